@@ -1,0 +1,3 @@
+from streamds.errors import StreamdsError
+
+__all__ = ["StreamdsError"]

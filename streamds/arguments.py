@@ -1,0 +1,44 @@
+"""Checks of users' arguments. Like ``errors``, open to every layer."""
+
+import numbers
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from streamds.errors import StreamdsError
+
+_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def whole_number(name: str, value: Any, minimum: int | None = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise StreamdsError(f"{name} must be a whole number, not {value!r}.")
+    if minimum is not None and int(value) < minimum:
+        raise StreamdsError(f"{name} must be at least {minimum}, not {value}.")
+    return int(value)
+
+
+def one_of(name: str, value: Any, choices: Sequence[Any]) -> Any:
+    if value not in choices:
+        raise StreamdsError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+    return value
+
+
+def byte_size(name: str, value: int | str, minimum: int = 1) -> int:
+    """Bytes from a number or from text such as ``"256KiB"`` (powers of 1,024) or ``"2GB"`` (of 1,000)."""
+    if isinstance(value, str):
+        match = _SIZE.fullmatch(value)
+        if match is None:
+            raise StreamdsError(f'{name} must be a size such as "256KiB" or "2GB", not {value!r}.')
+        number, prefix, binary = match.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        value = int(float(number) * (1024 if binary else 1000) ** power)
+    return whole_number(name, value, minimum)
+
+
+def describe_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"

@@ -1,0 +1,25 @@
+"""How the library speaks up: one error type, and notices on the ``streamds`` logger."""
+
+import difflib
+import logging
+from collections.abc import Iterable
+
+_logger = logging.getLogger("streamds")
+
+
+class StreamdsError(Exception):
+    """Base of every error the library raises itself."""
+
+
+def notice(message: str) -> None:
+    """Tell the user something that is no error. With logging unconfigured, it goes to stderr."""
+    _logger.warning("streamds: %s", message)
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of an error about an unknown name: the nearest known one, and the choices."""
+    names = list(known)
+    nearest = difflib.get_close_matches(str(name), names, n=1)
+    hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    listed = ", ".join(map(repr, names[:20])) + (", ..." if len(names) > 20 else "")
+    return f"{hint}Available: {listed or 'none'}."

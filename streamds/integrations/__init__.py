@@ -1,0 +1,1 @@
+"""One file a framework. Optional frameworks are imported only here."""

@@ -1,0 +1,1 @@
+"""Running a recipe: lanes, cursors, read-ahead and worker processes."""

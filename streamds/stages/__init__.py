@@ -1,0 +1,1 @@
+"""One file a verb. A stage says what it does to rows; ``runtime`` decides where and when it runs."""

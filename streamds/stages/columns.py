@@ -1,0 +1,56 @@
+"""A column in flight: an Arrow array or, where Arrow would change a value, a NumPy array of Python objects."""
+
+import enum
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from streamds.format.values import decode_values, native_array
+
+Column: TypeAlias = "pa.Array | np.ndarray"
+
+
+class _Absent(enum.Enum):
+    ABSENT = enum.auto()
+
+
+# Stands in an object column for a row that lacks the column altogether, which is not the same as holding None.
+ABSENT = _Absent.ABSENT
+
+
+def object_column(values: Sequence[Any]) -> np.ndarray:
+    return np.fromiter(values, dtype=object, count=len(values))
+
+
+def from_values(values: list[Any]) -> Column:
+    """The column that gives exactly these values back."""
+    array = native_array(values)
+    return object_column(values) if array is None else array
+
+
+def to_values(column: Column) -> list[Any]:
+    return column.tolist() if isinstance(column, np.ndarray) else decode_values(column)
+
+
+def concatenate(parts: Sequence[Column]) -> Column:
+    """Join columns without changing a value: unlike types become objects, never a wider type."""
+    if all(isinstance(part, pa.Array) for part in parts):
+        arrays: Sequence[pa.Array] = parts
+        if all(array.type == arrays[0].type for array in arrays):
+            return pa.concat_arrays(arrays)
+        wide = [_with_wide_offsets(array.type) for array in arrays if not pa.types.is_null(array.type)]
+        if all(kind == wide[0] for kind in wide):
+            return pa.concat_arrays([array.cast(wide[0]) for array in arrays])
+    return np.concatenate([object_column(to_values(part)) for part in parts])
+
+
+def _with_wide_offsets(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_string(kind):
+        return pa.large_string()
+    if pa.types.is_binary(kind):
+        return pa.large_binary()
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return pa.large_list(_with_wide_offsets(kind.value_type))
+    return kind
