@@ -1,0 +1,64 @@
+"""The ``tokenizers`` library, which defines the right ids."""
+
+from functools import cached_property
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+import tokenizers
+
+from streamds.errors import StreamdsError
+from streamds.format.ragged import Ragged, offsets_of
+from streamds.text.engines.texts import bytes_of, starts_character
+
+
+def ragged_of(rows: list[list[int]]) -> Ragged:
+    offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
+    return Ragged(np.fromiter(chain.from_iterable(rows), np.int32, offsets[-1]), offsets)
+
+
+class Reference:
+    """Encodes a text at a time, because the batch calls use a thread pool that can hang in a forked child."""
+
+    def __init__(self, source: str, split_special_tokens: bool) -> None:
+        self.backend = tokenizers.Tokenizer.from_str(source)
+        self.backend.encode_special_tokens = split_special_tokens  # Which the JSON does not hold.
+        self.backend.post_processor = None  # Layouts stand in for it, and it would trim offsets.
+
+    def _encoding(self, text: str) -> tokenizers.Encoding:
+        try:
+            return self.backend.encode(text, add_special_tokens=False)
+        except Exception as error:  # tokenizers raises bare Exception.
+            raise StreamdsError(f"The tokenizer cannot encode the text {text[:80]!r}: {error}") from error
+
+    def encode(self, texts: pa.LargeStringArray) -> Ragged:
+        return ragged_of([self._encoding(text).ids for text in texts.to_pylist()])
+
+    def encode_with_ends(self, texts: pa.LargeStringArray) -> tuple[Ragged, np.ndarray, np.ndarray]:
+        encodings = [self._encoding(text) for text in texts.to_pylist()]
+        ids = ragged_of([encoding.ids for encoding in encodings])
+        pairs = chain.from_iterable(chain.from_iterable(encoding.offsets for encoding in encodings))
+        characters = np.fromiter(pairs, np.int64, 2 * len(ids.values)).reshape(-1, 2)
+        data, offsets = bytes_of(texts)
+        byte_of_character = np.append(np.flatnonzero(starts_character(data)), len(data))
+        text_start = np.repeat(offsets[:-1], ids.lengths)
+        first_character = np.repeat(np.searchsorted(byte_of_character, offsets[:-1]), ids.lengths)
+        starts, ends = (byte_of_character[first_character + column] - text_start for column in characters.T)
+        return ids, starts, ends
+
+    def token_id(self, token: str) -> int | None:
+        return self.backend.token_to_id(token)
+
+    def tokens(self, ids: list[int]) -> list[str]:
+        return [self.backend.id_to_token(id) or "" for id in ids]
+
+    def decode(self, ids: list[int]) -> str:
+        return self.backend.decode(ids, skip_special_tokens=False)
+
+    @cached_property
+    def vocab_size(self) -> int:
+        return max(self.backend.get_vocab().values(), default=-1) + 1
+
+    @cached_property
+    def special_ids(self) -> frozenset[int]:
+        return frozenset(id for id, token in self.backend.get_added_tokens_decoder().items() if token.special)
