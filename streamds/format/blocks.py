@@ -1,0 +1,58 @@
+"""Where rows are cut into blocks."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from streamds.format.ragged import offsets_of
+from streamds.format.values import record_batch
+
+BLOCK_SIZE = 256 << 10
+BLOCK_ROWS = 1024
+MAX_BLOCK_SIZE = (1 << 31) - 1  # Readers refuse a larger block, so writers do too.
+
+
+def row_ends(batch: pa.RecordBatch) -> np.ndarray:
+    """About how many bytes come before each row of a batch of stored types, and before its end."""
+    rows = np.arange(batch.num_rows + 1)
+    ends = sum((_bytes_before(column, rows) for column in batch.columns), np.zeros_like(rows))
+    return ends - ends[0]
+
+
+def table_row_ends(batches: Iterable[pa.RecordBatch]) -> np.ndarray:
+    return offsets_of(np.concatenate([np.zeros(0, np.int64), *(np.diff(row_ends(batch)) for batch in batches)]))
+
+
+def _bytes_before(array: pa.Array, rows: np.ndarray) -> np.ndarray:
+    if isinstance(array, pa.ExtensionArray):
+        array = array.storage
+    kind = array.type
+    if pa.types.is_null(kind) or not len(array):
+        return np.zeros_like(rows)
+    if pa.types.is_struct(kind):
+        return sum((_bytes_before(array.field(index), rows) for index in range(kind.num_fields)), np.zeros_like(rows))
+    if pa.types.is_fixed_size_list(kind):
+        return _bytes_before(array.values, (rows + array.offset) * kind.list_size)
+    if kind.num_fields or kind.num_buffers == 3:
+        width = 8 if pa.types.is_large_binary(kind) else 4
+        offsets = np.frombuffer(array.buffers()[1], f"<i{width}", len(array) + 1, width * array.offset)
+        items = offsets[rows].astype(np.int64)
+        return width * rows + (_bytes_before(array.values, items) if kind.num_fields else items)
+    return rows * max(kind.bit_width // 8, 1)
+
+
+def cut_blocks(ends: np.ndarray, block_size: int) -> Iterator[tuple[int, int]]:
+    """The first and the stop row of each block. A row larger than ``block_size`` is a block by itself."""
+    start, rows = 0, len(ends) - 1
+    while start < rows:
+        fitting = int(ends.searchsorted(ends[start] + block_size, "right")) - 1
+        stop = min(max(fitting, start + 1), start + BLOCK_ROWS)
+        yield start, stop
+        start = stop
+
+
+def take_block(table: pa.Table, start: int, stop: int) -> pa.RecordBatch:
+    """A copy of these rows. A mere slice would be written with bits of its neighbours, and so not always alike."""
+    columns = [pa.concat_arrays(column.slice(start, stop - start).chunks) for column in table.columns]
+    return record_batch(dict(zip(table.schema.names, columns, strict=True)), stop - start)

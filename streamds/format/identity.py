@@ -1,0 +1,28 @@
+"""A row's identity: a hash of where it came from, which appending, syncing and shuffling leave alone."""
+
+import numpy as np
+import xxhash
+
+# Ask a reader for this column to get one uint64 a row. Give it to a writer whose rows are not in their sources' order.
+IDENTITY = "\0identity"
+# What that column is called in a shard, since other tools cannot read a name that holds NUL.
+STORED_IDENTITY = "__streamds_identity__"
+
+
+def origin_key(origin: str | int) -> int:
+    """The key of a source file's relative name, or of the number of a write that had no file."""
+    label = f"file:{origin}" if isinstance(origin, str) else f"write:{origin}"
+    return xxhash.xxh3_64_intdigest(label.encode(errors="surrogateescape"))
+
+
+def identities(origin: str | int, first: int, count: int) -> np.ndarray:
+    """The identities of ``count`` rows of one origin, from position ``first`` on."""
+    return identities_at(np.uint64(origin_key(origin)), np.arange(first, first + count))
+
+
+def identities_at(keys: np.ndarray | np.uint64, positions: np.ndarray) -> np.ndarray:
+    """MurmurHash3's finalizer of key plus position. It is a bijection, so no two rows of an origin collide."""
+    mixed = positions.astype(np.uint64) + keys
+    for factor in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):
+        mixed = (mixed ^ mixed >> np.uint64(33)) * np.uint64(factor)
+    return mixed ^ mixed >> np.uint64(33)

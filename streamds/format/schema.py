@@ -1,0 +1,241 @@
+"""The Arrow types that are stored, how unlike ones are unified without loss, and how they are written down."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from streamds.errors import StreamdsError
+from streamds.format.identity import IDENTITY
+from streamds.format.ragged import offsets_of
+from streamds.format.values import MSGPACK, decode_values, is_name, pack_values, record_batch
+
+MAX_TYPE_DEPTH = 32
+_SLICE_ROWS = 1 << 16
+_SIMPLE = {
+    name: pa.type_for_alias(name)
+    for name in "null bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()
+    + "string binary date32 date64 month_day_nano_interval".split()
+} | {"uuid": pa.uuid(), "msgpack": MSGPACK}
+_SIMPLE_NAMES = {kind: name for name, kind in _SIMPLE.items()}
+_WITH_PARAMETERS = {
+    "timestamp": ("unit", "tz"),
+    "time32": ("unit",),
+    "time64": ("unit",),
+    "duration": ("unit",),
+    "decimal128": ("precision", "scale"),
+    "decimal256": ("precision", "scale"),
+}
+_NARROW = {
+    pa.large_string(): pa.string(),
+    pa.string_view(): pa.string(),
+    pa.large_binary(): pa.binary(),
+    pa.binary_view(): pa.binary(),
+}
+
+
+def children(kind: pa.DataType) -> list[pa.DataType]:
+    return [kind.field(index).type for index in range(kind.num_fields)]
+
+
+def plain_type(kind: pa.DataType, depth: int = 0) -> pa.DataType:
+    """The stored type for values of ``kind``: no dictionaries, views, runs or 64-bit offsets."""
+    if depth > MAX_TYPE_DEPTH or pa.types.is_union(kind) or isinstance(kind, pa.FixedShapeTensorType):
+        return MSGPACK
+    if isinstance(kind, pa.BaseExtensionType):
+        kept = {"streamds.msgpack": MSGPACK, "arrow.uuid": pa.uuid(), "arrow.bool8": pa.bool_()}
+        return kept.get(kind.extension_name) or plain_type(kind.storage_type, depth)
+    if isinstance(kind, pa.DictionaryType | pa.RunEndEncodedType):
+        return plain_type(kind.value_type, depth)
+    if pa.types.is_decimal(kind) and kind.bit_width < 128:
+        return pa.decimal128(kind.precision, kind.scale)
+    if not pa.types.is_nested(kind):
+        return _NARROW.get(kind, kind)
+    return _rebuilt(kind, [plain_type(child, depth + 1) for child in children(kind)])
+
+
+def _rebuilt(kind: pa.DataType, parts: list[pa.DataType]) -> pa.DataType:
+    """A nested type like ``kind`` with other children. MSGPACK is only ever a whole column."""
+    if MSGPACK in parts:
+        return MSGPACK
+    if pa.types.is_map(kind):
+        return pa.map_(*children(parts[0]))
+    if pa.types.is_struct(kind):
+        if len(set(kind.names)) < len(parts):
+            raise StreamdsError(f"A field's name is used twice in {kind}. Rename one of them.")
+        return pa.struct(zip(kind.names, parts, strict=True)) if all(map(is_name, kind.names)) else MSGPACK
+    return pa.list_(parts[0], kind.list_size if pa.types.is_fixed_size_list(kind) else -1)
+
+
+def plain_array(array: pa.Array) -> pa.Array:
+    """The same values in their stored type."""
+    kind = plain_type(array.type)
+    if isinstance(array.type, pa.FixedShapeTensorType):
+        tensors = iter(array.drop_null().to_numpy_ndarray() if array.null_count < len(array) else ())
+        return pack_values([next(tensors) if valid else None for valid in array.is_valid().to_pylist()])
+    # Types that differ only in the name of a list's item compare equal, but are written differently.
+    if str(array.type) == str(kind) and array.type == kind:
+        return array
+    if kind == MSGPACK:
+        return pack_values(decode_values(array))
+    if "list_view" not in str(array.type):  # Arrow's cast from list views gives wrong offsets.
+        try:
+            return pa.concat_arrays([array]).cast(kind)  # The copy brings a slice's offsets down to zero.
+        except (pa.ArrowNotImplementedError, pa.ArrowTypeError):
+            pass
+    return pa.array(array.to_pylist(), kind)
+
+
+def plain_batches(data: pa.Table | pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """The rows in stored types, in batches that are not empty and are small enough for 32-bit offsets."""
+    check_names(data.schema.names)
+    for batch in data.to_batches() if isinstance(data, pa.Table) else [data]:
+        for start in range(0, batch.num_rows, _SLICE_ROWS):
+            yield from _plain_or_halved(batch.slice(start, min(_SLICE_ROWS, batch.num_rows - start)))
+
+
+def _plain_or_halved(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    try:
+        plain = record_batch(dict(zip(batch.schema.names, map(plain_array, batch.columns), strict=True)), len(batch))
+    except (pa.ArrowInvalid, pa.ArrowCapacityError) as error:
+        if len(batch) == 1:
+            raise StreamdsError(f"A row cannot be stored: {error}. A row must be valid and under 2 GiB.") from error
+        yield from _plain_or_halved(batch.slice(0, len(batch) // 2))
+        yield from _plain_or_halved(batch.slice(len(batch) // 2))
+    else:
+        yield plain
+
+
+def plain_schema(schema: pa.Schema) -> pa.Schema:
+    check_names(schema.names)
+    return pa.schema([(field.name, plain_type(field.type)) for field in schema])
+
+
+def check_names(names: list[str]) -> None:
+    seen = set()
+    for name in names:
+        if name in seen or not (is_name(name) or name == IDENTITY):
+            raise StreamdsError(f"The column name {name!r} is used twice or holds NUL. Rename the column.")
+        seen.add(name)
+
+
+def unify(first: pa.DataType, second: pa.DataType) -> pa.DataType:
+    """The narrowest stored type from which the values of both come back as they were."""
+    if first == second or pa.types.is_null(second):
+        return first
+    if pa.types.is_null(first):
+        return second
+    both = (first, second)
+    if all(map(pa.types.is_integer, both)):
+        if not any(map(pa.types.is_signed_integer, both)):
+            return max(both, key=lambda kind: kind.bit_width)
+        bits = max(kind.bit_width * (1 if pa.types.is_signed_integer(kind) else 2) for kind in both)
+        return _SIMPLE.get(f"int{bits}", MSGPACK)
+    if all(map(pa.types.is_floating, both)):
+        return max(both, key=lambda kind: kind.bit_width)
+    if all(pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind) for kind in both):
+        return _rebuilt(pa.list_(pa.null()), [unify(first.value_type, second.value_type)])
+    if all(map(pa.types.is_struct, both)) and first.names == second.names:
+        return _rebuilt(first, list(map(unify, children(first), children(second))))
+    return MSGPACK
+
+
+def unify_schemas(schemas: Iterable[pa.Schema]) -> pa.Schema:
+    """Columns in order of first appearance. One that some schema lacks is MSGPACK, which can say ABSENT."""
+    kinds: dict[str, pa.DataType] | None = None
+    for schema in schemas:
+        own = dict(zip(schema.names, schema.types, strict=True))
+        if kinds is None:
+            kinds = own
+        elif own != kinds:
+            kinds = {name: unify(kinds.get(name, MSGPACK), own.get(name, MSGPACK)) for name in kinds | own}
+    return pa.schema(kinds or {})
+
+
+def conform(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    """The same values as ``kind``, which is what ``unify`` made of the array's type and others."""
+    if array.type == kind:
+        return array
+    if pa.types.is_null(array.type):
+        return pa.nulls(len(array), kind)
+    if kind == MSGPACK:
+        return pack_values(decode_values(array))
+    # Arrow's cast of nested arrays loses the length of a child of type null, so they are rebuilt by hand.
+    mask = array.is_null() if array.null_count else None
+    if pa.types.is_struct(kind):
+        return pa.StructArray.from_arrays(list(map(conform, array.flatten(), children(kind))), kind.names, mask=mask)
+    if pa.types.is_list(kind):
+        offsets = pa.array(offsets_of(array.value_lengths().fill_null(0).to_numpy()), pa.int32())
+        return pa.ListArray.from_arrays(offsets, conform(array.flatten(), kind.value_type), mask=mask)
+    return array.cast(kind)
+
+
+def join(arrays: Sequence[pa.Array]) -> pa.Array:
+    """Arrays of one type as one array, with 64-bit offsets if 32 bits are too few."""
+    try:
+        return pa.concat_arrays(arrays)
+    except (pa.ArrowInvalid, pa.ArrowCapacityError):
+        return pa.concat_arrays([array.cast(_wide(array.type)) for array in arrays])
+
+
+def _wide(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        return pa.large_list(_wide(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct(zip(kind.names, map(_wide, children(kind)), strict=True))
+    return {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}.get(kind, kind)
+
+
+def describe_schema(fields: pa.Schema | pa.StructType) -> list[Any]:
+    """A stored schema as plain values. Arrow's own encoding is avoided, as reading it can run extensions' code."""
+    return [[field.name, _describe(field.type)] for field in fields]
+
+
+def _describe(kind: pa.DataType) -> list[Any]:
+    if kind in _SIMPLE_NAMES:
+        return [_SIMPLE_NAMES[kind]]
+    if pa.types.is_struct(kind):
+        return ["struct", describe_schema(kind)]
+    if pa.types.is_map(kind):
+        return ["map", _describe(kind.key_type), _describe(kind.item_type)]
+    if pa.types.is_list(kind):
+        return ["list", _describe(kind.value_type)]
+    if pa.types.is_fixed_size_list(kind):
+        return ["fixed_list", _describe(kind.value_type), kind.list_size]
+    if pa.types.is_fixed_size_binary(kind):
+        return ["fixed_binary", kind.byte_width]
+    for name, parameters in _WITH_PARAMETERS.items():
+        if getattr(pa.types, f"is_{name}")(kind):
+            return [name, *(getattr(kind, parameter) for parameter in parameters)]
+    raise StreamdsError(f"The Arrow type {kind} cannot be stored. Cast the column to another type.")
+
+
+def parse_schema(description: list[Any], depth: int = 0) -> pa.Schema:
+    """The inverse of ``describe_schema``, for input that may be damaged: any exception means that it is."""
+    schema = pa.schema([(name, _parse(kind, depth)) for name, kind in description])
+    if len(set(schema.names)) < len(schema) or not all(map(is_name, schema.names)):
+        raise ValueError("a column's name is repeated or holds NUL")
+    return schema
+
+
+def _parse(description: list[Any], depth: int) -> pa.DataType:
+    if depth > MAX_TYPE_DEPTH:
+        raise ValueError("a type is nested too deep")
+    match description:
+        case [str(name)] if name in _SIMPLE and (name != "msgpack" or depth == 0):
+            return _SIMPLE[name]
+        case ["struct", fields]:
+            return pa.struct(parse_schema(fields, depth + 1))
+        case ["map", key, item] if key != ["null"]:
+            return pa.map_(_parse(key, depth + 2), _parse(item, depth + 2))
+        case ["list", item]:
+            return pa.list_(_parse(item, depth + 1))
+        case ["fixed_list", item, int(size)] if size >= 0:
+            return pa.list_(_parse(item, depth + 1), size)
+        case ["fixed_binary", int(size)] if 0 <= size < 1 << 28:
+            return pa.binary(size)
+        case ["decimal128" | "decimal256", _, int(scale)] if abs(scale) > 76:
+            pass
+        case [str(name), *parameters] if name in _WITH_PARAMETERS:
+            return getattr(pa, name)(*parameters)
+    raise ValueError(f"unknown type {str(description)[:80]}")

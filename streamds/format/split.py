@@ -1,0 +1,69 @@
+"""What the rest of the library sees of stored data: shards of blocks of rows."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from streamds.errors import StreamdsError, suggest
+from streamds.format.identity import IDENTITY
+from streamds.format.statistics import ColumnStatistics
+
+
+@dataclass(frozen=True, eq=False)
+class BlockTable:
+    """The blocks of one shard, as int64. Sizes are uncompressed bytes of all columns, and at least 1."""
+
+    rows: np.ndarray
+    sizes: np.ndarray
+
+
+class Run(NamedTuple):
+    """Adjacent blocks of one shard."""
+
+    shard: int
+    first: int
+    stop: int
+
+
+class SplitReader(ABC):
+    """One version of one split. Immutable, picklable, thread-safe and fork-safe."""
+
+    url: str  # Safe to print.
+    split: str
+    splits: tuple[str, ...]
+    version: int
+    fingerprint: str  # Of this split's contents: equal for a copy elsewhere, and when only other splits change.
+    schema: pa.Schema
+    label_names: dict[str, tuple[str, ...]]
+    num_rows: int
+    shard_rows: np.ndarray  # int64 per shard, like the next two. No shard is empty.
+    shard_sizes: np.ndarray
+    shard_blocks: np.ndarray
+    column_sizes: dict[str, int]  # Uncompressed.
+    stored_size: int
+    statistics: dict[str, ColumnStatistics]
+    io_stats: Counter[str]
+
+    @abstractmethod
+    def block_tables(self, shards: Sequence[int]) -> list[BlockTable]:
+        """The tables of these shards, fetched together if they are not at hand."""
+
+    @abstractmethod
+    def read(self, runs: Sequence[Run], columns: Sequence[str]) -> Iterator[dict[str, pa.Array]]:
+        """One dict per block, in order, in the types of ``schema``. IDENTITY may be among the columns."""
+
+    @abstractmethod
+    def at_version(self, version: int) -> "SplitReader":
+        """The same split as it was, or is, in another version."""
+
+    def _column_types(self, columns: Sequence[str]) -> dict[str, pa.DataType]:
+        known = dict(zip(self.schema.names, self.schema.types, strict=True)) | {IDENTITY: pa.uint64()}
+        for name in columns:
+            if name not in known:
+                raise StreamdsError(f"{self.url} has no column {name!r}. {suggest(name, self.schema.names)}")
+        return {name: known[name] for name in columns}
