@@ -1,8 +1,27 @@
 """The storage format: shards of hashed blocks under a versioned index. docs/format.md specifies it."""
 
-from streamds.format.identity import IDENTITY
+from streamds.format.commit import Destination
+from streamds.format.identity import IDENTITY, identities
+from streamds.format.index import Contents
 from streamds.format.memory import memory_split
+from streamds.format.reader import open_split, read_split
+from streamds.format.shards import Shard
 from streamds.format.split import BlockTable, Run, SplitReader
 from streamds.format.statistics import ColumnStatistics
+from streamds.format.writer import ShardWriter
 
-__all__ = ["IDENTITY", "BlockTable", "ColumnStatistics", "Run", "SplitReader", "memory_split"]
+__all__ = [
+    "IDENTITY",
+    "BlockTable",
+    "ColumnStatistics",
+    "Contents",
+    "Destination",
+    "Run",
+    "Shard",
+    "ShardWriter",
+    "SplitReader",
+    "identities",
+    "memory_split",
+    "open_split",
+    "read_split",
+]

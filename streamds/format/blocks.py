@@ -11,6 +11,7 @@ from streamds.format.values import record_batch
 BLOCK_SIZE = 256 << 10
 BLOCK_ROWS = 1024
 MAX_BLOCK_SIZE = (1 << 31) - 1  # Readers refuse a larger block, so writers do too.
+MAX_BLOCK_ROWS = 1 << 26  # The most that Arrow puts in a row group of Parquet.
 
 
 def row_ends(batch: pa.RecordBatch) -> np.ndarray:
@@ -42,12 +43,14 @@ def _bytes_before(array: pa.Array, rows: np.ndarray) -> np.ndarray:
     return rows * max(kind.bit_width // 8, 1)
 
 
-def cut_blocks(ends: np.ndarray, block_size: int) -> Iterator[tuple[int, int]]:
+def cut_blocks(
+    ends: np.ndarray, block_size: int = BLOCK_SIZE, block_rows: int = BLOCK_ROWS
+) -> Iterator[tuple[int, int]]:
     """The first and the stop row of each block. A row larger than ``block_size`` is a block by itself."""
     start, rows = 0, len(ends) - 1
     while start < rows:
         fitting = int(ends.searchsorted(ends[start] + block_size, "right")) - 1
-        stop = min(max(fitting, start + 1), start + BLOCK_ROWS)
+        stop = min(max(fitting, start + 1), start + block_rows)
         yield start, stop
         start = stop
 

@@ -1,5 +1,8 @@
 """A row's identity: a hash of where it came from, which appending, syncing and shuffling leave alone."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import numpy as np
 import xxhash
 
@@ -7,6 +10,8 @@ import xxhash
 IDENTITY = "\0identity"
 # What that column is called in a shard, since other tools cannot read a name that holds NUL.
 STORED_IDENTITY = "__streamds_identity__"
+# [origin, first, count]: adjacent rows that stood from position ``first`` on in one origin.
+Segment = list[Any]
 
 
 def origin_key(origin: str | int) -> int:
@@ -26,3 +31,25 @@ def identities_at(keys: np.ndarray | np.uint64, positions: np.ndarray) -> np.nda
     for factor in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):
         mixed = (mixed ^ mixed >> np.uint64(33)) * np.uint64(factor)
     return mixed ^ mixed >> np.uint64(33)
+
+
+def join_segments(segments: Iterable[Segment]) -> list[Segment]:
+    """The fewest segments that say the same."""
+    joined: list[Segment] = []
+    for origin, first, count in segments:
+        if joined and joined[-1][0] == origin and joined[-1][1] + joined[-1][2] == first:
+            joined[-1][2] += count
+        elif count:
+            joined.append([origin, first, count])
+    return joined
+
+
+def cut_segments(segments: Iterable[Segment], start: int, stop: int) -> list[Segment]:
+    """The segments of rows ``start`` to ``stop``."""
+    cut, row = [], 0
+    for origin, first, count in segments:
+        low, high = max(start - row, 0), min(stop - row, count)
+        if low < high:
+            cut.append([origin, first + low, high - low])
+        row += count
+    return cut

@@ -6,9 +6,9 @@ from typing import Any
 import pyarrow as pa
 
 from streamds.errors import StreamdsError
-from streamds.format.identity import IDENTITY
+from streamds.format.identity import IDENTITY, STORED_IDENTITY
 from streamds.format.ragged import offsets_of
-from streamds.format.values import MSGPACK, decode_values, is_name, pack_values, record_batch
+from streamds.format.values import MSGPACK, absent_array, decode_values, is_name, pack_values, record_batch
 
 MAX_TYPE_DEPTH = 32
 _SLICE_ROWS = 1 << 16
@@ -97,6 +97,7 @@ def plain_batches(data: pa.Table | pa.RecordBatch) -> Iterator[pa.RecordBatch]:
 def _plain_or_halved(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     try:
         plain = record_batch(dict(zip(batch.schema.names, map(plain_array, batch.columns), strict=True)), len(batch))
+        plain.validate(full=True)  # Readers do, so what fails here could be written but never read.
     except (pa.ArrowInvalid, pa.ArrowCapacityError) as error:
         if len(batch) == 1:
             raise StreamdsError(f"A row cannot be stored: {error}. A row must be valid and under 2 GiB.") from error
@@ -114,8 +115,8 @@ def plain_schema(schema: pa.Schema) -> pa.Schema:
 def check_names(names: list[str]) -> None:
     seen = set()
     for name in names:
-        if name in seen or not (is_name(name) or name == IDENTITY):
-            raise StreamdsError(f"The column name {name!r} is used twice or holds NUL. Rename the column.")
+        if name in seen or name == STORED_IDENTITY or not (is_name(name) or name == IDENTITY):
+            raise StreamdsError(f"The column name {name!r} is used twice, is reserved or holds NUL. Rename the column.")
         seen.add(name)
 
 
@@ -168,6 +169,18 @@ def conform(array: pa.Array, kind: pa.DataType) -> pa.Array:
         offsets = pa.array(offsets_of(array.value_lengths().fill_null(0).to_numpy()), pa.int32())
         return pa.ListArray.from_arrays(offsets, conform(array.flatten(), kind.value_type), mask=mask)
     return array.cast(kind)
+
+
+def conform_batch(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """The same rows in ``schema``, which is what ``unify_schemas`` made of the batch's own and others."""
+    if batch.schema == schema:
+        return batch
+    own = dict(zip(batch.schema.names, batch.columns, strict=True))
+    columns = {
+        name: conform(own[name], kind) if name in own else absent_array(len(batch))
+        for name, kind in zip(schema.names, schema.types, strict=True)
+    }
+    return record_batch(columns, len(batch))
 
 
 def join(arrays: Sequence[pa.Array]) -> pa.Array:

@@ -1,0 +1,116 @@
+"""Shards that are Arrow IPC files: the kind that streamds writes."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from xxhash import xxh3_64_intdigest
+
+from streamds.arguments import describe_size
+from streamds.errors import StreamdsError
+from streamds.format import ipc
+from streamds.format.blocks import MAX_BLOCK_SIZE, take_block
+from streamds.format.documents import pack_numbers, require, seal, unpack_numbers
+from streamds.format.ragged import offsets_of, ranges
+from streamds.format.shards import (
+    MAX_TABLE_SIZE,
+    Fetched,
+    Selection,
+    Shard,
+    ShardTable,
+    hashed_range,
+    pack_schema,
+    shard_record,
+    table_document,
+    unpack_schema,
+)
+from streamds.format.statistics import measure
+from streamds.storage import Range
+
+
+class _Layout(NamedTuple):
+    """Where each column's nodes and buffers begin among a block's, and where the last one's end."""
+
+    nodes: np.ndarray
+    buffers: np.ndarray
+    never_null: list[int]  # The entries and keys of maps. Arrow aborts the process on a null there.
+
+    def per_column(self, numbers: np.ndarray) -> np.ndarray:
+        """Sums of a figure of each buffer."""
+        return np.diff(np.pad(numbers.cumsum(axis=1), [(0, 0), (1, 0)])[:, self.buffers], axis=1)
+
+
+@lru_cache(maxsize=64)
+def _layout(packed_schema: bytes) -> _Layout:
+    kinds = unpack_schema(packed_schema).types
+    nodes = [ipc.nodes_of(kind) for kind in kinds]
+    maps = [index for index, node in enumerate(node for column in nodes for node in column) if pa.types.is_map(node)]
+    return _Layout(
+        offsets_of(np.array(list(map(len, nodes)), np.int64)),
+        offsets_of(np.array(list(map(ipc.count_buffers, kinds)), np.int64)),
+        [index + step for index in maps for step in (1, 2)],
+    )
+
+
+def most_blocks(schema: pa.Schema) -> int:
+    """How many blocks a shard may hold before its table grows too large."""
+    layout = _layout(pack_schema(schema))
+    numbers = 1 + 4 * len(schema) + 2 * layout.nodes[-1] + layout.buffers[-1]
+    return max(1, int(MAX_TABLE_SIZE // 2 // (8 * numbers)))
+
+
+def encode_shard(table: pa.Table, bounds: Sequence[tuple[int, int]], level: int) -> tuple[bytes, Shard]:
+    """The file and the record of a shard whose blocks are these adjacent rows of a table of stored types."""
+    schema, layout = table.schema, _layout(pack_schema(table.schema))
+    file = ipc.write_file(schema, (take_block(table, *pair) for pair in bounds), level)
+    bodies, nodes, buffers = map(np.array, zip(*ipc.messages(file), strict=True))
+    offsets, lengths = buffers[:, :, 0], buffers[:, :, 1]
+    if not np.array_equal(offsets + ipc.padded(lengths), ipc.padded(lengths).cumsum(axis=1)):
+        raise StreamdsError(f"pyarrow {pa.__version__} lays out buffers in a way that streamds does not know.")
+    sizes = layout.per_column(ipc.decoded_sizes(file, bodies[:, None] + offsets, lengths))
+    if (largest := sizes.sum(axis=1).max()) > MAX_BLOCK_SIZE:
+        raise StreamdsError(f"A row of {describe_size(largest)} cannot be stored: the limit is 2 GiB. Split it up.")
+    stored = layout.per_column(ipc.padded(lengths))
+    stops = bodies[:, None] + stored.cumsum(axis=1)
+    starts = stops - stored
+    hashes = [xxh3_64_intdigest(file[piece]) for piece in map(slice, starts.ravel().tolist(), stops.ravel().tolist())]
+    rows = np.diff(bounds).ravel()
+    document = table_document(schema, rows, starts, stops, sizes, hashes)
+    sealed = seal(document | {"nodes": pack_numbers(nodes), "buffers": pack_numbers(lengths)}, "A shard's table")
+    data, place = ipc.with_trailer(file, sealed)
+    held = table.slice(bounds[0][0], rows.sum())
+    statistics = dict(zip(schema.names, map(measure, held.columns), strict=True))
+    return data, shard_record("arrow", data, slice(place, place + len(sealed)), schema, rows, sizes, statistics)
+
+
+class ArrowTable(ShardTable):
+    def __init__(self, name: str, document: dict[str, Any]) -> None:
+        super().__init__(name, document)
+        layout, count = _layout(self.packed_schema), len(self.blocks.rows)
+        self.nodes = unpack_numbers(document["nodes"], count, layout.nodes[-1], 2, high=MAX_BLOCK_SIZE)
+        self.buffers = unpack_numbers(document["buffers"], count, layout.buffers[-1], high=2 * MAX_BLOCK_SIZE)
+        require((layout.per_column(ipc.padded(self.buffers)) == self.lengths).all(), "buffers do not fill a column")
+        require((self.starts[:, 1:] == (self.starts + self.lengths)[:, :-1]).all(), "columns are not adjacent")
+        require(not self.nodes[:, layout.never_null, 1].any(), "a map has a null key")
+
+    def ranges(self, first: int, stop: int, selection: Selection) -> Iterator[list[Range]]:
+        for extents in self.extents(first, stop, selection.columns):
+            groups = (extents[group] for group in selection.groups)
+            yield [hashed_range(self.name, group) for group in groups if group[0][0] < group[-1][1]]
+
+    @classmethod
+    def decode(cls, blocks: Sequence[Fetched], selection: Selection) -> list[list[pa.Array]]:
+        tables: list[tuple[Any, int]] = [(table, block) for table, block, _ in blocks]
+        layout, columns = _layout(tables[0][0].packed_schema), selection.columns
+        nodes, buffers = (ranges(ends[columns], np.diff(ends)[columns]) for ends in (layout.nodes, layout.buffers))
+        batches = ipc.read_blocks(
+            selection.schema.serialize(),
+            np.array([table.blocks.rows[block] for table, block in tables]),
+            np.array([table.nodes[block] for table, block in tables])[:, nodes],
+            np.array([table.buffers[block] for table, block in tables])[:, buffers],
+            [block.pieces for block in blocks],
+            int(np.array([table.sizes[block] for table, block in tables])[:, columns].sum()),
+        )
+        return [batch.columns for batch in batches]

@@ -1,0 +1,103 @@
+"""Indexes, block tables and ledgers are all documents: a msgpack map in one zstd frame."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgpack
+import numpy as np
+import zstandard
+
+from streamds.arguments import describe_size
+from streamds.errors import StreamdsError
+from streamds.format.packing import packer, unpack
+
+MAX_DOCUMENT = 128 << 20
+# Outside binary values a byte can unpack to some 70 bytes of Python objects, so there the limit is far lower.
+MAX_STRUCTURE = 4 << 20
+_MAP_MARKS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
+_BINARY_MARKS = frozenset([0xC4, 0xC5, 0xC6])
+
+
+class Damaged(StreamdsError):
+    """A file breaks the format's rules."""
+
+
+class TooNew(StreamdsError):
+    """A file uses something that a later release added to the format."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}, which this release cannot read. Upgrade it: pip install --upgrade streamds"
+
+
+@contextmanager
+def untrusted(where: str) -> Iterator[None]:
+    """Around code that interprets stored bytes, where any exception at all means that they are wrong."""
+    try:
+        yield
+    except StreamdsError:
+        raise
+    except Exception as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error) or type(error).__name__
+        raise Damaged(
+            f"{where} is damaged ({reason[:200]!r}). Restore it from a copy, or convert the source again; "
+            "`streamds verify` checks a whole dataset."
+        ) from error
+
+
+def require(condition: Any, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)
+
+
+def seal(document: dict[str, Any], what: str, structure: int = MAX_STRUCTURE) -> bytes:
+    try:
+        packed = packer()(document)
+        require(len(packed) <= MAX_DOCUMENT, f"it is larger than {describe_size(MAX_DOCUMENT)}")
+        _check_structure(packed, structure)
+    except (TypeError, ValueError) as error:
+        raise StreamdsError(f"{what} cannot be stored: {error}.") from None
+    return zstandard.compress(packed, 3)
+
+
+def unseal(frame: bytes | memoryview, structure: int = MAX_STRUCTURE) -> dict[str, Any]:
+    """The inverse of ``seal``, to be called under ``untrusted``."""
+    size = zstandard.frame_content_size(frame)
+    require(0 < size <= MAX_DOCUMENT, f"its size is unstated or over the limit of {describe_size(MAX_DOCUMENT)}")
+    packed = zstandard.ZstdDecompressor().decompress(frame, allow_extra_data=False)
+    _check_structure(packed, structure)
+    document = unpack(packed)
+    require(type(document) is dict, "it is not a map")
+    return document
+
+
+def _check_structure(packed: bytes, limit: int) -> None:
+    """Weighs what would become Python objects, without making them. Binary values in the outer maps weigh nothing."""
+    if len(packed) <= limit:
+        return
+    scanner = msgpack.Unpacker(max_buffer_size=len(packed))
+    scanner.feed(packed)
+    weight, waiting = 0, 1
+    while waiting:
+        start, waiting = scanner.tell(), waiting - 1
+        if packed[start] in _MAP_MARKS:
+            waiting += 2 * scanner.read_map_header()
+        else:
+            scanner.skip()
+        weight += 8 if packed[start] in _BINARY_MARKS else max(scanner.tell() - start, 8)
+        require(weight <= limit, f"it holds over {describe_size(limit)} of names, types and labels")
+
+
+def pack_numbers(numbers: Any) -> bytes:
+    return np.asarray(numbers, "<u8").tobytes()
+
+
+def unpack_numbers(data: bytes, *shape: int, low: int = 0, high: int = 1 << 62) -> np.ndarray:
+    """Read-only int64 of this shape, all from ``low`` to ``high``."""
+    numbers = np.frombuffer(data, "<i8").reshape(shape)
+    require(not numbers.size or (numbers.min() >= low and numbers.max() <= high), "a number is out of range")
+    return numbers
+
+
+def unpack_hashes(data: bytes, *shape: int) -> np.ndarray:
+    return np.frombuffer(data, "<u8").reshape(shape)

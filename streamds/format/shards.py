@@ -1,0 +1,150 @@
+"""What every kind of shard has: a record for its writer to commit, and a table of its blocks for readers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache, partial
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
+
+from streamds.format.blocks import MAX_BLOCK_ROWS, MAX_BLOCK_SIZE
+from streamds.format.documents import MAX_STRUCTURE, pack_numbers, require, unpack_hashes, unpack_numbers
+from streamds.format.identity import IDENTITY, STORED_IDENTITY
+from streamds.format.packing import packer, unpack
+from streamds.format.schema import describe_schema, parse_schema
+from streamds.format.split import BlockTable
+from streamds.format.statistics import ColumnStatistics
+from streamds.storage import Range, Store
+
+# A shard as its writer reports it and the ledger keeps it. The keys are those that ``shard_record`` sets.
+Shard = dict[str, Any]
+MAX_TABLE_SIZE = 64 << 20
+SUFFIXES = {"arrow": "arrow", "parquet": "table"}
+
+
+def shard_name(digest: str, kind: str) -> str:
+    return f"shards/{digest}.{SUFFIXES[kind]}"
+
+
+def pack_schema(schema: pa.Schema) -> bytes:
+    return packer()(describe_schema(schema))
+
+
+@lru_cache(maxsize=64)
+def unpack_schema(packed: bytes) -> pa.Schema:
+    require(len(packed) <= MAX_STRUCTURE, "its schema is too large")
+    return parse_schema(unpack(packed))
+
+
+def table_document(schema: pa.Schema, rows: Any, starts: Any, stops: Any, sizes: Any, hashes: Any) -> dict[str, Any]:
+    """The part of a table that all formats share. The last four have a row for each block, and in it each column."""
+    numbers = {"rows": rows, "starts": starts, "lengths": stops - starts, "sizes": sizes, "hashes": hashes}
+    return {"schema": pack_schema(schema)} | {key: pack_numbers(value) for key, value in numbers.items()}
+
+
+def shard_record(
+    kind: str,
+    file: bytes,
+    table: slice,
+    schema: pa.Schema,
+    rows: np.ndarray,
+    sizes: np.ndarray,
+    statistics: Mapping[str, ColumnStatistics],
+) -> Shard:
+    """The record of ``file``, which holds its table at ``table``. The caller adds the segments."""
+    column_sizes = dict(zip(schema.names, sizes.sum(axis=0).tolist(), strict=True))
+    columns = {name: [column_sizes[name], *figures] for name, figures in statistics.items() if name != STORED_IDENTITY}
+    return {
+        "format": kind,
+        "name": shard_name(xxh3_128_hexdigest(file), kind),
+        "size": len(file),
+        "rows": int(rows.sum()),
+        "bytes": int(block_sizes(sizes).sum()),
+        "blocks": len(rows),
+        "table": [table.start, table.stop, xxh3_64_intdigest(memoryview(file)[table])],
+        "schema": pack_schema(pa.schema([schema.field(name) for name in columns])),
+        "columns": packer()(columns),  # Packed here, since a sum can pass what plain msgpack holds.
+    }
+
+
+def block_sizes(sizes: np.ndarray) -> np.ndarray:
+    return np.maximum(sizes.sum(axis=1), 1)
+
+
+def hashed_range(name: str, extents: Sequence[Sequence[int]]) -> Range:
+    """One range over adjacent (start, stop, hash), which checks each."""
+    start, stop = extents[0][0], extents[-1][1]
+    key = xxh3_128_hexdigest(repr(extents).encode())
+    return Range(name, start, stop, partial(_matches, extents), key)
+
+
+def _matches(extents: Sequence[Sequence[int]], data: memoryview) -> bool:
+    base = extents[0][0]
+    return all(xxh3_64_intdigest(data[start - base : stop - base]) == hashed for start, stop, hashed in extents)
+
+
+class Selection:
+    """Some columns of the shards that have one schema, in stored order."""
+
+    def __init__(self, schema: pa.Schema, names: Sequence[str]) -> None:
+        wanted = {STORED_IDENTITY if name == IDENTITY else name for name in names}
+        self.whole = schema
+        self.columns = np.array([index for index, name in enumerate(schema.names) if name in wanted], np.intp)
+        self.schema = pa.schema([schema.field(index) for index in self.columns.tolist()])
+        self.names = [IDENTITY if name == STORED_IDENTITY else name for name in self.schema.names]
+        adjacent = groupby(range(len(self.columns)), lambda place: self.columns[place] - place)
+        self.groups = [slice(places[0], places[-1] + 1) for places in (list(group) for _, group in adjacent)]
+
+
+class Fetched(NamedTuple):
+    """A block's bytes, one piece for each of its ranges."""
+
+    table: "ShardTable"
+    block: int
+    pieces: list[memoryview]
+
+
+class ShardTable(ABC):
+    """Where each column of each block of one shard lies. The constructor is to be called under ``untrusted``."""
+
+    def __init__(self, name: str, document: dict[str, Any]) -> None:
+        self.name = name  # Of the file that holds the blocks.
+        self.packed_schema: bytes = document["schema"]
+        self.schema = unpack_schema(self.packed_schema)
+        rows = unpack_numbers(document["rows"], -1, low=1, high=MAX_BLOCK_ROWS)
+        shape = len(rows), len(self.schema)
+        self.sizes = unpack_numbers(document["sizes"], *shape, high=MAX_BLOCK_SIZE)
+        self.lengths = unpack_numbers(document["lengths"], *shape, high=2 * MAX_BLOCK_SIZE)
+        self.starts = unpack_numbers(document["starts"], *shape)
+        self.hashes = unpack_hashes(document["hashes"], *shape)
+        self.blocks = BlockTable(rows, block_sizes(self.sizes))
+        require((self.blocks.sizes <= MAX_BLOCK_SIZE).all(), "a block is larger than 2 GiB")
+        require((self.lengths.sum(axis=1) <= 2 * MAX_BLOCK_SIZE).all(), "a block is stored in more than 4 GiB")
+        self.first_rows = rows.cumsum() - rows
+        self.nbytes = 2000 + sum(len(value) for value in document.values() if isinstance(value, bytes))
+
+    def extents(self, first: int, stop: int, columns: np.ndarray) -> Iterator[list[tuple[int, int, int]]]:
+        """For each block, the (start, stop, hash) of these columns."""
+        starts, lengths, hashes = (
+            numbers[first:stop].take(columns, 1) for numbers in (self.starts, self.lengths, self.hashes)
+        )
+        return map(list, map(zip, starts.tolist(), (starts + lengths).tolist(), hashes.tolist()))
+
+    @abstractmethod
+    def ranges(self, first: int, stop: int, selection: Selection) -> Iterator[list[Range]]:
+        """What to fetch for each of these blocks. No range is empty."""
+
+    @classmethod
+    @abstractmethod
+    def decode(cls, blocks: Sequence[Fetched], selection: Selection) -> list[list[pa.Array]]:
+        """The selected columns of blocks from shards of this class, validated. To be called under ``untrusted``."""
+
+    def explain(self, store: Store) -> str:
+        """What to do when this shard's bytes are missing or wrong."""
+        return (
+            f"If the dataset was cleaned up since it was opened, open it again; otherwise `streamds verify {store.url}` "
+            "lists what to restore or convert again."
+        )

@@ -1,0 +1,121 @@
+"""Rows in, shards out. Each task of a conversion has a writer of its own, and they share nothing."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from streamds.arguments import byte_size, whole_number
+from streamds.errors import StreamdsError
+from streamds.format.arrow_shards import encode_shard, most_blocks
+from streamds.format.blocks import BLOCK_ROWS, BLOCK_SIZE, MAX_BLOCK_ROWS, cut_blocks, row_ends, table_row_ends
+from streamds.format.identity import IDENTITY, STORED_IDENTITY, Segment, cut_segments, join_segments
+from streamds.format.schema import conform_batch, plain_batches, unify_schemas
+from streamds.format.shards import Shard
+from streamds.storage import Store
+
+SHARD_SIZE = 64 << 20
+COMPRESSION_LEVEL = 1
+
+
+class ShardWriter:
+    """Writes shards that no version names yet. What ``close`` returns goes to ``Destination.commit``.
+
+    Sizes count uncompressed bytes. The shards depend on the rows and the options, not on how calls divide the rows.
+
+    >>> with ShardWriter(Store("memory://writer-example")) as writer:
+    ...     writer.write(pa.table({"text": ["a", "b"]}), "letters.txt")
+    ...     [shard["segments"] for shard in writer.close()]
+    [[['letters.txt', 0, 2]]]
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        *,
+        block_size: int | str | None = None,
+        block_rows: int | None = None,
+        shard_size: int | str | None = None,
+        compression_level: int | None = None,
+    ) -> None:
+        self._store = store
+        self._block_size = _option("block_size", block_size, BLOCK_SIZE, 1 << 30, byte_size)
+        self._block_rows = _option("block_rows", block_rows, BLOCK_ROWS, MAX_BLOCK_ROWS, whole_number)
+        self._shard_size = _option("shard_size", shard_size, SHARD_SIZE, 1 << 40, byte_size)
+        self._level = _option("compression_level", compression_level, COMPRESSION_LEVEL, 22, whole_number)
+        self._batches: list[pa.RecordBatch] = []
+        self._segments: list[Segment] = []
+        self._size = 0
+        self._positions: dict[str | None, int] = {}
+        self._shards: list[Shard] = []
+        self._thread = ThreadPoolExecutor(1, "streamds-shards")
+        self._saving: Future[list[Shard]] | None = None
+
+    def write(self, data: pa.Table | pa.RecordBatch, origin: str | None = None, first: int | None = None) -> None:
+        """Add rows that stood from position ``first`` on in the file ``origin``; None is the write itself.
+
+        Rows that are out of their sources' order bring an IDENTITY column instead.
+        """
+        position = self._positions.get(origin, 0) if first is None else first
+        for batch in plain_batches(data):
+            if IDENTITY in batch.schema.names:
+                batch = batch.drop_columns(IDENTITY).append_column(STORED_IDENTITY, batch[IDENTITY].cast(pa.uint64()))
+            if self._batches and len({STORED_IDENTITY in each.schema.names for each in (batch, self._batches[0])}) > 1:
+                self.cut()
+            ends, start = row_ends(batch), 0
+            ends = np.maximum(ends, np.arange(len(ends)))  # Rows of nulls must fill a shard too.
+            while start < len(batch):
+                stop = min(int(ends.searchsorted(ends[start] + self._shard_size - self._size)), len(batch))
+                self._batches.append(batch.slice(start, stop - start))
+                self._segments.append([origin, position + start, stop - start])
+                self._size += int(ends[stop] - ends[start])
+                if self._size >= self._shard_size:
+                    self.cut()
+                start = stop
+            position += len(batch)
+        self._positions[origin] = position
+
+    def cut(self) -> None:
+        """End the current shard. It is compressed and uploaded while the next one fills."""
+        if self._batches:
+            self._wait()
+            self._saving = self._thread.submit(self._save, self._batches, self._segments)
+            self._batches, self._segments, self._size = [], [], 0
+
+    def close(self) -> list[Shard]:
+        """The records of all shards, once the store holds them."""
+        self.cut()
+        self._wait()
+        self._thread.shutdown()
+        return self._shards
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._thread.shutdown()
+
+    def _wait(self) -> None:
+        if self._saving is not None:
+            self._shards += self._saving.result()  # A failure stays in place, so that no later call can succeed.
+            self._saving = None
+
+    def _save(self, batches: list[pa.RecordBatch], segments: list[Segment]) -> list[Shard]:
+        schema = unify_schemas(batch.schema for batch in batches)
+        batches = [conform_batch(batch, schema) for batch in batches]
+        table = pa.Table.from_batches(batches, schema)
+        bounds = list(cut_blocks(table_row_ends(batches), self._block_size, self._block_rows))
+        shards, step = [], most_blocks(schema)
+        for part in (bounds[first : first + step] for first in range(0, len(bounds), step)):
+            file, shard = encode_shard(table, part, self._level)
+            self._store.write(shard["name"], file)
+            shards.append(shard | {"segments": cut_segments(join_segments(segments), part[0][0], part[-1][1])})
+        return shards
+
+
+def _option(name: str, value: Any, default: int, most: int, parse: Any) -> int:
+    number = default if value is None else parse(name, value, 1)
+    if number > most:
+        raise StreamdsError(f"{name} must be at most {most:,}, not {value!r}.")
+    return number
