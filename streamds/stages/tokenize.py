@@ -1,0 +1,227 @@
+"""``tokenize``: text to unpadded ids, cut to length."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from streamds.arguments import whole_number
+from streamds.errors import StreamdsError
+from streamds.format.ragged import Ragged
+from streamds.stages.encoders import AnswerEncoder, Encoder
+from streamds.stages.few_shot import SHOTS, with_fewer_shots
+from streamds.stages.fields import columns_of, require_field
+from streamds.stages.sequences import Sequences, count_by_row, special_count
+from streamds.stages.span import Span
+from streamds.stages.stage import IGNORED_LABEL, RowStage, Tally, Tokens, Traits, Wanted
+from streamds.text import Piece, Tokenizer
+
+TRUNCATIONS = ("longest_first", "only_first", "only_second", "error")
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_length: int | None
+    max_target_length: int | None
+    truncation: str | None
+    sides: Mapping[str, str]  # By field.
+    overlap: int | None
+
+    def side_of(self, field: str) -> str:
+        return self.sides.get(field, "right")
+
+
+class Tokenize(RowStage):
+    verb = "tokenize"
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        encoder: Encoder,
+        target_encoder: Encoder | None,
+        limits: Limits,
+        style: str | None,
+        decoder_start_id: int | None,
+    ) -> None:
+        self.encoder, self.target_encoder, self.limits = encoder, target_encoder, limits
+        self.one_to_one = limits.overlap is None
+        has_two_parts = any(piece.sequence == 1 for piece in encoder.layout)
+        is_answer = isinstance(encoder, AnswerEncoder)
+        self.strategy = limits.truncation or ("joined" if is_answer else "longest_first")
+        if limits.overlap is not None and self.strategy == "longest_first":
+            self.strategy = "only_second" if has_two_parts else "only_first"
+        if self.strategy == "only_second" and not has_two_parts:
+            raise StreamdsError('truncation="only_second" needs a pair, or a target with style="causal".')
+        if limits.overlap is not None and self.strategy == "joined":
+            raise StreamdsError('With a causal target, overlap needs truncation="only_first" or "only_second".')
+        check_room("max_length", limits.max_length, encoder.layout, limits.overlap or 0)
+        if target_encoder is not None:
+            check_room("max_target_length", limits.max_target_length, target_encoder.layout)
+
+        has_targets = encoder.has_labels or target_encoder is not None
+        has_type_ids = has_two_parts and not is_answer and tokenizer.uses_type_ids
+        inputs = ("input_ids", *["token_type_ids"] * has_type_ids, *["labels"] * has_targets)
+        self.tokens = Tokens(tokenizer, inputs, style, has_targets, decoder_start_id)
+
+    @property
+    def _encoders(self) -> list[Encoder]:
+        return [self.encoder] if self.target_encoder is None else [self.encoder, self.target_encoder]
+
+    @staticmethod
+    def _columns(encoder: Encoder) -> list[str]:
+        fields = encoder.fields + encoder.optional_fields
+        return list(dict.fromkeys(name for field in fields for name in columns_of(field)))
+
+    def arguments(self) -> dict[str, Any]:
+        return {
+            "tokenizer": self.tokens.tokenizer.fingerprint,
+            "inputs": [encoder.arguments() for encoder in self._encoders],
+            "style": self.tokens.style,
+            "decoder_start_id": self.tokens.decoder_start_id,
+            **asdict(self.limits),
+        }
+
+    def traits(self, before: Traits) -> Traits:
+        for encoder in self._encoders:
+            for field in encoder.fields:
+                require_field(before, field, self.verb)
+        cells = before.tokens.cells if before.tokens else ()
+        tokens = replace(self.tokens, inputs=(*self.tokens.inputs, *(each.column for each in cells)), cells=cells)
+        return replace(before.adding(self.tokens.inputs), tokens=tokens)
+
+    def needs(self, wanted: Wanted) -> Wanted:
+        if wanted is None:
+            return None
+        read = {name for encoder in self._encoders for name in self._columns(encoder)}
+        return wanted - set(self.tokens.inputs) | read | ({SHOTS} if self.limits.max_length else set())
+
+    def apply(self, span: Span, wanted: Wanted, tally: Tally) -> Span:
+        max_length, overlap = self.limits.max_length, self.limits.overlap
+        lost, targets = np.zeros(len(span), np.int64), None
+        with reporting_engine(self.encoder.tokenizer, tally):
+            span, whole = self._encode_with_fitting_shots(span, tally)
+            if self.target_encoder is not None:
+                answers = self.target_encoder.encode(span, tally)
+                cut = self._truncate(span, answers, self.target_encoder, "max_target_length")
+                targets, lost = cut.laid_out()["input_ids"], answers.lengths - cut.lengths
+        counts = None
+        if max_length is not None and overlap is not None:
+            self._require_room(span, whole, max_length, overlap)
+            side = self.limits.side_of(self.encoder.fields[self._part_to_cut])
+            sequences, counts = whole.windows(self._part_to_cut, max_length, overlap, side)
+        else:
+            sequences = self._truncate(span, whole, self.encoder, "max_length")
+            lost = lost + whole.lengths - sequences.lengths
+        if max_length is not None or self.limits.max_target_length is not None:
+            count_losses(span, lost, tally)
+        if counts is not None:
+            targets = None if targets is None else targets.take(np.repeat(np.arange(len(span)), counts))
+            span = span.only(wanted).expand(counts)
+
+        made = sequences.laid_out("token_type_ids" in self.tokens.inputs)
+        if targets is not None:
+            made["labels"] = targets
+        if "labels" in made:
+            self._count_untrained(span, made["labels"], tally)
+        return span.with_columns({name: ids.to_arrow() for name, ids in made.items()})
+
+    def _encode_with_fitting_shots(self, span: Span, tally: Tally) -> tuple[Span, Sequences]:
+        limit, sequences = self.limits.max_length, self.encoder.encode(span, tally)
+        if SHOTS not in span.columns:
+            return span, sequences
+
+        def too_long(rows: Span) -> np.ndarray:
+            return self.encoder.encode(rows, Tally()).lengths > limit
+
+        if limit is not None:
+            span, changed = with_fewer_shots(span, sequences.lengths > limit, self._columns(self.encoder), too_long)
+            tally.count("rows_with_fewer_shots", changed)
+            if changed:
+                sequences = self.encoder.encode(span, Tally())
+        return span.only(span.columns.keys() - {SHOTS}), sequences
+
+    def _truncate(self, span: Span, sequences: Sequences, encoder: Encoder, name: str) -> Sequences:
+        limit, lengths = getattr(self.limits, name), sequences.lengths
+        if limit is None or lengths.max() <= limit:
+            return sequences
+        if self.strategy == "error":
+            row = int(np.argmax(lengths > limit))
+            raise too_long_error(span, row, lengths[row], name, limit)
+        if self.strategy.startswith("only") and len(sequences.parts) == 2:
+            self._require_room(span, sequences, limit, 0)
+        return sequences.truncated(limit, self.strategy, [self.limits.side_of(field) for field in encoder.fields])
+
+    @property
+    def _part_to_cut(self) -> int:
+        return int(self.strategy == "only_second")
+
+    def _require_room(self, span: Span, sequences: Sequences, limit: int, overlap: int) -> None:
+        room = sequences.room_for(self._part_to_cut, limit)
+        for row in np.flatnonzero((sequences.lengths > limit) & (room <= overlap))[:1]:
+            cut, kept = self.encoder.fields[self._part_to_cut], self.encoder.fields[1 - self._part_to_cut]
+            advice = "lower overlap" if overlap else 'cut both with truncation="longest_first"'
+            raise StreamdsError(
+                f"{span.locate(row)} cannot fit max_length={limit} by cutting only {cut!r}: {kept!r} and the special "
+                f"tokens take {limit - room[row]}. Raise max_length, {advice}, or filter such rows out."
+            )
+
+    def _count_untrained(self, span: Span, labels: Ragged, tally: Tally) -> None:
+        trained = labels.values != IGNORED_LABEL
+        if self.tokens.style == "causal":
+            trained[labels.offsets[:-1][labels.lengths > 0]] = False  # Nothing predicts a row's first token.
+        untrained = count_by_row(trained, labels.offsets) == 0
+        tally.count(
+            "rows_without_target",
+            np.count_nonzero(untrained),
+            f"some rows have no token to train on, such as {span.locate(int(np.argmax(untrained)))}; a batch of only "
+            "such rows has a loss of NaN. If truncation is the cause, raise max_length or pass "
+            'truncation_side="left". Loader.stats counts them as rows_without_target.',
+        )
+
+
+def check_room(name: str, limit: int | None, layout: tuple[Piece, ...], overlap: int = 0) -> None:
+    if limit is not None and limit <= special_count(layout) + overlap:
+        taken = f"{special_count(layout)} special tokens" + (f" and overlap={overlap}" if overlap else "")
+        raise StreamdsError(f"{name}={limit} leaves no room for text beside {taken}. Raise it.")
+
+
+def too_long_error(span: Span, row: int, length: int, name: str, limit: int) -> StreamdsError:
+    return StreamdsError(
+        f'{span.locate(row)} has {length} tokens, more than {name}={limit}, and truncation is "error". '
+        f"Raise {name}, or choose another truncation."
+    )
+
+
+def count_losses(span: Span, lost: np.ndarray, tally: Tally) -> None:
+    tally.count("truncated_tokens", lost.sum())
+    tally.count(
+        "truncated_rows",
+        np.count_nonzero(lost),
+        f"tokenize cut rows that were too long, such as {span.locate(int(np.argmax(lost > 0)))}. "
+        "Loader.stats counts them as truncated_rows.",
+    )
+
+
+@contextmanager
+def reporting_engine(tokenizer: Tokenizer, tally: Tally) -> Iterator[None]:
+    guarded = tokenizer.guarded_texts
+    yield
+    tally.facts["engine"] = tokenizer.engine
+    if tokenizer.guarded_texts > guarded:
+        tally.count("texts_sent_to_reference", tokenizer.guarded_texts - guarded)
+
+
+def decoder_start(tokenizer: Tokenizer, given: int | None) -> int | None:
+    if given is False:
+        return None
+    if given is not None:
+        return whole_number("decoder_start_id", given)
+    if tokenizer.decoder_start_id is None:
+        raise StreamdsError(
+            f"No config of {tokenizer.name!r} gives the id that its decoder starts with. Pass "
+            "decoder_start_id=model.config.decoder_start_token_id, or decoder_start_id=False to leave "
+            "decoder_input_ids for the model to make from the labels."
+        )
+    return tokenizer.decoder_start_id

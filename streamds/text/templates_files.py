@@ -1,0 +1,73 @@
+"""Templates kept in files."""
+
+import json
+import os
+import tomllib
+from typing import Any
+
+from streamds.errors import StreamdsError
+from streamds.storage import filesystem, redact
+
+
+def _read_text(path: str | os.PathLike, storage_options: dict[str, Any] | None = None) -> str:
+    url = os.fspath(path)
+    files, name = filesystem(url, storage_options)
+    try:
+        return files.cat_file(name).decode("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise StreamdsError(redact(f"Cannot read the template file {url}: {error}")) from error
+
+
+def read_template(path: os.PathLike) -> str:
+    """A file that is one template. The line ending that editors put last is not part of it."""
+    return _read_text(path).removesuffix("\n").removesuffix("\r")
+
+
+def read_templates(
+    path: str | os.PathLike, *, storage_options: dict[str, Any] | None = None
+) -> dict[str, str | list[str]]:
+    """The fields for ``prompt``, from a TOML, YAML or JSON file at a path or URL.
+
+    The file maps each field to a template or a list of them, or lists variants, each with the same fields::
+
+        [[templates]]
+        input = "Is this review positive? {{ sentence }}"
+        target = "{{ ['no', 'yes'][label] }}"
+
+    >>> reviews.prompt(**sds.read_templates("sentiment.toml"))  # doctest: +SKIP
+    """
+    where = redact(os.fspath(path))
+    suffix = os.path.splitext(os.fspath(path).partition("?")[0])[1].lower()
+    if suffix not in (".toml", ".json", ".yaml", ".yml"):
+        raise StreamdsError(
+            f"read_templates reads .toml, .yaml and .json files, not {where}. "
+            "For a file that is one template, pass its pathlib.Path as a field of prompt."
+        )
+    content = _parse(_read_text(path, storage_options), suffix, where)
+    if isinstance(content, dict) and list(content) == ["templates"]:
+        content = content["templates"]
+    if isinstance(content, list) and content and all(isinstance(variant, dict) for variant in content):
+        for number, variant in enumerate(content, 1):
+            if variant.keys() != content[0].keys():
+                raise StreamdsError(
+                    f"Template {number} in {where} has the fields {list(variant)}, but the first has "
+                    f"{list(content[0])}. Give them all the same fields."
+                )
+        content = {name: [variant[name] for variant in content] for name in content[0]}
+    if not isinstance(content, dict) or not content:
+        raise StreamdsError(f"{where} must map field names to templates, or list variants under 'templates'.")
+    for name, value in content.items():
+        for template in value if isinstance(value, list) else [value]:
+            if not isinstance(template, str):
+                raise StreamdsError(f"The field {name!r} in {where} holds {template!r}. Put each template in quotes.")
+    return content
+
+
+def _parse(text: str, suffix: str, where: str) -> Any:
+    import yaml
+
+    parse = {".toml": tomllib.loads, ".json": json.loads}.get(suffix, yaml.safe_load)
+    try:
+        return parse(text)
+    except (ValueError, yaml.YAMLError) as error:
+        raise StreamdsError(f"{where} is not valid {suffix[1:].upper()}: {error}") from error
