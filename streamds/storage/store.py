@@ -1,118 +1,254 @@
 """A folder at a URL."""
 
 import builtins
+import functools
 import os
 import re
-import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterable, Mapping
+from contextlib import suppress
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
-import fsspec
-
+from streamds.arguments import describe_size
 from streamds.errors import StreamdsError
+from streamds.storage.backend import Backend, Entry
+from streamds.storage.cache import Cache, CacheUser, as_cache
+from streamds.storage.faults import Fault, Kind, Missing, diagnose
+from streamds.storage.filesystems import as_options, as_url, scheme_of
+from streamds.storage.local import LocalBackend
+from streamds.storage.ranges import Range, Request, join, read_ahead
+from streamds.storage.redaction import redact, scrub
+from streamds.storage.remotes import connect
+from streamds.storage.retry import BRIEF, PATIENT, TRUSTING, Call, Link, Patience, Retry, failure
+from streamds.storage.threads import CONCURRENCY, PerProcess
 
+T = TypeVar("T")
 
-class Missing(StreamdsError):
-    """A file is not there."""
-
-
-class AlreadyExists(StreamdsError):
-    """An exclusive write found its name taken."""
-
-
-class Range(NamedTuple):
-    name: str
-    start: int
-    stop: int
-    check: Callable[[memoryview], bool] | None = None
-    key: str | None = None
-
-
-class Entry(NamedTuple):
-    name: str
-    size: int
-    modified: float
-
-
-@dataclass(frozen=True)
-class Cache:
-    folder: str | os.PathLike[str]
-    limit: int | str | None = None
-
-
-@dataclass(frozen=True)
-class Retry:
-    deadline: float = 120.0
-
-
-def redact(text: str) -> str:
-    return re.sub(r"(://)[^/\s@]+@", r"\1***@", re.sub(r"(://[^\s?]*\?)\S+", r"\1***", text))
-
-
-def filesystem(url: Any, storage_options: dict[str, Any] | None = None) -> tuple[fsspec.AbstractFileSystem, str]:
-    return fsspec.core.url_to_fs(os.fspath(url), **(storage_options or {}))
+_COUNTERS = "requests retries races bytes_fetched bytes_written cache_hits cache_misses bytes_from_cache"
+_LEAVES = re.compile(r"^[/~]|^[A-Za-z]:/|://|::|\\|(^|/)\.\.(/|$)")
+_LARGEST_LOCAL_JOIN = 256 << 10  # Larger reads save no time here, and fall out of the processor's cache.
 
 
 class Store:
-    def __init__(self, url, *, storage_options=None, cache=None, retry=None, allow_outside=False):
-        self._fs, self._root = filesystem(url, storage_options)
-        self._local = "file" in self._fs.protocol
-        self.url = self._root if self._local else redact(os.fspath(url)).rstrip("/")
-        self.stats: Counter[str] = Counter()
+    """Files under one folder, local or remote. Picklable, thread-safe and fork-safe.
+
+    Names are relative and may not leave the folder, since they come from an index that anyone may have written. With
+    ``allow_outside`` they may, and may be URLs. A pickle holds the credentials that were passed in; nothing else does.
+
+    Example::
+
+        store = Store("s3://lab/reviews", cache="/scratch/cache")
+        first, second = store.read_ranges([Range("a", 0, 100), Range("a", 100, 300)])  # One request.
+    """
+
+    def __init__(
+        self,
+        url: str | os.PathLike[str],
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        cache: Cache | str | os.PathLike[str] | bool | None = None,
+        retry: Retry | None = None,
+        allow_outside: bool = False,
+    ) -> None:
+        if retry is not None and not isinstance(retry, Retry):
+            raise StreamdsError(f"retry must be a streamds.Retry, such as Retry(deadline=600), not {retry!r}.")
+        url = re.sub(r"^(file|local)://", "", as_url(url))
+        self.is_local = not scheme_of(url)
+        self.can_list = scheme_of(url) not in ("http", "https")
+        self._url = os.path.abspath(os.path.expanduser(url)) if self.is_local else url
+        self.url = self._url if self.is_local else redact(url).rstrip("/")  # For printing: it may not open the store.
+        self.stats: Counter[str] = Counter(dict.fromkeys(_COUNTERS.split(), 0))
+        self._options, self._allow_outside = as_options(storage_options), allow_outside
+        self._link = Link(retry, self.stats, functools.partial(scrub, url=self._url, storage_options=self._options))
+        disk = as_cache(cache)
+        self._cache = CacheUser(disk, self.url) if disk else None
+        self._backends: PerProcess[dict[str, Backend]] = PerProcess(dict)
+        self._backend(self._url)  # A missing package or a wrong option shows now.
+
+    def __repr__(self) -> str:
+        return f"Store({self.url!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_backends": PerProcess(dict)}
 
     def locate(self, name: str) -> str:
-        return f"{self.url}/{name}"
+        """Where a file is, safe to print."""
+        if scheme_of(name) or name.startswith("/"):
+            return redact(name)
+        folder, mark, query = (self.url, "", "") if self.can_list else self.url.partition("?")
+        return f"{folder.rstrip('/')}/{name}{mark}{query}"
 
-    def read(self, name: str, *, limit: int) -> bytes:
-        if self.info(name).size > limit:
-            raise StreamdsError(f"{self.locate(name)} is larger than {limit} bytes.")
-        return self._fs.cat_file(f"{self._root}/{name}")
+    def read(
+        self, name: str, *, limit: int, check: Callable[[bytes], bool] | None = None, confirm: bool = True
+    ) -> bytes:
+        """A whole file of at most ``limit`` bytes, never from the cache. What fails ``check`` is fetched again.
 
-    def read_ranges(self, ranges: Sequence[Range]) -> Iterator[memoryview]:
-        for part in ranges:
-            try:
-                data = memoryview(self._fs.cat_file(f"{self._root}/{part.name}", start=part.start, end=part.stop))
-            except FileNotFoundError:
-                raise Missing(f"{self.locate(part.name)} is not there.") from None
-            self.stats.update(requests=1, bytes_fetched=len(data))
-            if len(data) != part.stop - part.start or (part.check and not part.check(data)):
-                raise StreamdsError(f"{self.locate(part.name)} is damaged at bytes {part.start} to {part.stop}.")
-            yield data
+        Stores now and then deny that a file exists, so that answer is confirmed unless ``confirm`` is false.
+        """
+        return self._do("read", name, functools.partial(_read_whole, limit, check), BRIEF if confirm else TRUSTING)
+
+    def start_read(
+        self, name: str, *, limit: int, check: Callable[[bytes], bool] | None = None, confirm: bool = True
+    ) -> Call[bytes]:
+        """Like ``read``, in the background. Call ``result()`` to wait for it, or ``cancel()``."""
+        return self._start("read", name, functools.partial(_read_whole, limit, check), BRIEF if confirm else TRUSTING)
+
+    def read_ranges(self, ranges: Iterable[Range]) -> Generator[memoryview, None, None]:
+        """The checked bytes of each range, in order.
+
+        From a remote store they are fetched together and ahead of need, from now until the generator is closed.
+        """
+        if self.is_local and not self._allow_outside:
+            return self._read_in_turn(join(ranges, _LARGEST_LOCAL_JOIN))
+        return read_ahead(join(ranges), self._start_fetch)
 
     def write(self, name: str, data: Any, *, exclusive: bool = False) -> None:
-        path = f"{self._root}/{name}"
-        try:
-            if not self._local:
-                return self._fs.pipe_file(path, bytes(data), mode="create" if exclusive else "overwrite")
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            partial = f"{path}.{uuid.uuid4().hex}.partial"
-            try:
-                with open(partial, "wb") as file:
-                    file.write(data)
-                (os.link if exclusive else os.replace)(partial, path)
-            finally:
-                if os.path.exists(partial):
-                    os.unlink(partial)
-        except FileExistsError:
-            raise AlreadyExists(f"{self.locate(name)} already exists.") from None
+        """Publish a buffer, whole or not at all. If ``exclusive``, a name that is taken raises ``AlreadyExists``."""
+        self._do("write", name, self._writer(data, exclusive), BRIEF, memoryview(data).nbytes)
+
+    def start_write(self, name: str, data: Any) -> Call[None]:
+        """Like ``write``, in the background. Call ``result()`` to wait for it, or ``cancel()``."""
+        return self._start("write", name, self._writer(data, False), BRIEF, memoryview(data).nbytes)
 
     def list(self, folder: str = "") -> builtins.list[Entry]:
-        found = self._fs.find(f"{self._root}/{folder}", detail=True)
-        return [Entry(path[len(self._root) + 1 :], i["size"], i.get("mtime", 0.0)) for path, i in found.items()]
-
-    def exists(self, name: str) -> bool:
-        return self._fs.exists(f"{self._root}/{name}")
-
-    def info(self, name: str) -> Entry:
+        """All files under a folder, at any depth, sorted by name. A folder that is not there has none."""
         try:
-            found = self._fs.info(f"{self._root}/{name}")
-        except (FileNotFoundError, NotADirectoryError):
-            raise Missing(f"{self.locate(name)} is not there.") from None
-        return Entry(name, found["size"], found.get("mtime", 0.0))
+            return sorted(self._do("list", folder.rstrip("/"), lambda backend, path: backend.find(path), BRIEF))
+        except Missing:
+            return []
+
+    def exists(self, name: str, *, confirm: bool = True) -> bool:
+        """A store that fails to answer is an error, not a no."""
+        try:
+            self.info(name, confirm=confirm)
+        except Missing:
+            return False
+        return True
+
+    def info(self, name: str, *, confirm: bool = True) -> Entry:
+        found = self._do("read", name, lambda backend, path: backend.info(path), BRIEF if confirm else TRUSTING)
+        return found._replace(name=name)
 
     def delete(self, names: Iterable[str]) -> None:
+        """Files that are not there are passed over. Nothing outside the folder is ever deleted."""
+        names = builtins.list(names)
         for name in names:
-            if self.exists(name):
-                self._fs.rm_file(f"{self._root}/{name}")
+            if _LEAVES.search(name):
+                raise StreamdsError(f"{redact(name)!r} is outside {self.url}, so it is not deleted.")
+        for first in range(0, len(names), CONCURRENCY):
+            some = names[first : first + CONCURRENCY]
+            for call in [self._start("delete", name, lambda to, path: to.delete(path), BRIEF) for name in some]:
+                with suppress(Missing):
+                    call.result()
+
+    def _backend(self, url: str) -> Backend:
+        backends = self._backends()
+        if url not in backends:
+            if not scheme_of(url):
+                backends[url] = LocalBackend(url, self._link.count)
+            else:
+                backends[url] = connect(url, self._options if self._trusts(url) else {}, self._link.count)
+        return backends[url]
+
+    def _trusts(self, url: str) -> bool:
+        """Whether ``url`` may have this store's credentials, which an index must not be able to send elsewhere."""
+        if url == self._url or scheme_of(url) in ("s3", "s3a", "gs", "gcs", "hf"):  # These name no server.
+            return self.is_local or scheme_of(url) == scheme_of(self._url)
+        return urlsplit(url)[:2] == urlsplit(self._url)[:2] or (self.is_local and scheme_of(url) in ("az", "abfs"))
+
+    def _resolve(self, name: str) -> tuple[Backend, str]:
+        if "\0" in name:
+            raise StreamdsError(f"{self.url} names a file {name!r}, which cannot exist.")
+        if not _LEAVES.search(name):
+            return self._backend(self._url), name
+        if not self._allow_outside:
+            raise StreamdsError(
+                f"{redact(name)!r} is outside {self.url}. If you trust the dataset, open it with allow_outside=True."
+            )
+        if not scheme_of(name) and not name.startswith("/"):
+            if self.is_local:
+                return self._backend(self._url), name
+            folder, mark, query = self._url.partition("?")
+            scheme, _, path = folder.partition("://")
+            name = f"{scheme}://{os.path.normpath(f'{path}/{name}')}{mark}{query}"
+        name = name.removeprefix("file://")
+        path, mark, query = name.partition("?") if scheme_of(name) in ("http", "https") else (name, "", "")
+        folder, _, last = path.rpartition("/")
+        return self._backend(f"{folder or '/'}{mark}{query}"), last
+
+    def _start(
+        self, verb: str, name: str, attempt: Callable[[Backend, str], T], patience: Patience, size: int = 0
+    ) -> Call[T]:
+        backend, path = self._resolve(name)
+        if isinstance(backend, LocalBackend):  # A disk's first answer is its last.
+            patience = dict.fromkeys(Kind, 1)
+        return Call(self._link, verb, self.locate(name), lambda: attempt(backend, path), patience, size)
+
+    def _do(self, verb: str, name: str, attempt: Callable[[Backend, str], T], patience: Patience, size: int = 0) -> T:
+        backend, path = self._resolve(name)
+        if not isinstance(backend, LocalBackend):
+            return self._start(verb, name, attempt, patience, size).result()
+        for _ in range(2):
+            try:
+                return attempt(backend, path)
+            except (OSError, Fault) as error:
+                fault = diagnose(error)
+                if isinstance(error, OSError):
+                    kind = Kind.HOPELESS if fault.kind is Kind.DENIED else fault.kind
+                    fault = Fault(kind, error.strerror or str(error))
+            if fault.kind is not Kind.DAMAGED:  # A mounted network disk can deliver wrong bytes once.
+                break
+        raise failure(fault, verb, self.locate(name), fault.cause)
+
+    def _read_in_turn(self, requests: Iterable[Request]) -> Generator[memoryview, None, None]:
+        for request in requests:
+            yield from self._do("read", request.name, functools.partial(self._fetch, request), PATIENT)
+
+    def _start_fetch(self, request: Request) -> Call[builtins.list[memoryview]]:
+        return self._start("read", request.name, functools.partial(self._fetch, request), PATIENT, request.size)
+
+    def _fetch(self, request: Request, backend: Backend, path: str) -> builtins.list[memoryview]:
+        def download(request: Request) -> builtins.list[memoryview]:
+            if not 0 <= request.start <= request.stop:
+                raise Fault(Kind.HOPELESS, f"bytes {request.start} to {request.stop} are no range")
+            return request.cut(backend.get(path, request.start, request.stop) if request.size else b"")
+
+        if self._cache is None or isinstance(backend, LocalBackend):
+            return download(request)
+        cached = [self._cache.get(part) for part in request.parts]
+        fetched = []
+        for missed in join(part for part, view in zip(request.parts, cached, strict=True) if view is None):
+            fetched += (views := download(missed))
+            self._cache.put(missed.parts, views)
+        hits = [len(view) for view in cached if view is not None]
+        self._link.count(cache_hits=len(hits), cache_misses=len(fetched), bytes_from_cache=sum(hits))
+        fresh = iter(fetched)
+        return [next(fresh) if view is None else view for view in cached]
+
+    def _writer(self, data: Any, exclusive: bool) -> Callable[[Backend, str], None]:
+        view, attempts = memoryview(data).cast("B"), 0
+
+        def attempt(backend: Backend, path: str) -> None:
+            nonlocal attempts
+            may_have_landed, attempts = attempts > 0 or backend.repeats_writes, attempts + 1
+            try:
+                backend.put(path, data if isinstance(data, bytes) else view, exclusive)
+            except Exception as error:
+                # If only the reply to an earlier attempt was lost, the name was taken by this very write.
+                if not may_have_landed or diagnose(error).kind is not Kind.TAKEN:
+                    raise
+                if backend.get_all(path, len(view)) != view:
+                    raise
+            self._link.count(bytes_written=len(view))
+
+        return attempt
+
+
+def _read_whole(limit: int, check: Callable[[bytes], bool] | None, backend: Backend, path: str) -> bytes:
+    data = backend.get_all(path, limit)
+    if len(data) > limit:
+        raise Fault(Kind.HOPELESS, f"it is larger than the limit of {describe_size(limit)} for such a file")
+    if check is not None and not check(data):
+        raise Fault(Kind.DAMAGED, "it fails its check")
+    return data

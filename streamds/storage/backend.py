@@ -1,0 +1,145 @@
+"""Single attempts at a store. Retries, checks and the wording of errors are the caller's."""
+
+import datetime
+import posixpath
+import threading
+import uuid
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, NamedTuple
+
+from streamds.storage.faults import Fault, Kind, diagnose
+from streamds.storage.filesystems import filesystem
+from streamds.storage.threads import PerProcess
+
+Count = Callable[..., None]
+
+
+class Entry(NamedTuple):
+    """A file, named relative to its store. ``modified`` is in seconds since 1970, or 0 where it is unknown."""
+
+    name: str
+    size: int
+    modified: float
+
+
+class Backend:
+    """A folder, used by many threads of one process. Failures are whatever ``diagnose`` understands."""
+
+    # Whether a library below may repeat a write unseen, so that an exclusive one can collide with itself.
+    repeats_writes = False
+
+    def get(self, name: str, start: int, stop: int) -> bytes:
+        """Those bytes; fewer if the file ends first."""
+        raise NotImplementedError
+
+    def get_all(self, name: str, limit: int) -> bytes:
+        """The file, or just over ``limit`` bytes of it."""
+        try:
+            return self.get(name, 0, limit + 1)
+        except Exception as error:
+            if diagnose(error).kind is Kind.DAMAGED:  # An empty file has no range at all.
+                return b""
+            raise
+
+    def info(self, name: str) -> Entry:
+        raise NotImplementedError
+
+    def put(self, name: str, data: Any, exclusive: bool) -> None:
+        """All of it appears at once, or none."""
+        raise Fault(Kind.HOPELESS, "a web server is read-only. Write to a folder or a bucket, and serve that")
+
+    def find(self, folder: str) -> list[Entry]:
+        raise Fault(Kind.HOPELESS, "a web server cannot list its files. Use the folder or bucket that it serves")
+
+    def delete(self, name: str) -> None:
+        raise Fault(Kind.HOPELESS, "a web server is read-only")
+
+
+def partial_name(path: str) -> str:
+    return f"{path}.{uuid.uuid4().hex}.partial"
+
+
+_turns: PerProcess[defaultdict[type, threading.Lock]] = PerProcess(lambda: defaultdict(threading.Lock))
+_in_use: PerProcess[dict[int, Any]] = PerProcess(dict)
+
+
+class FsspecBackend(Backend):
+    """Anything that fsspec can reach."""
+
+    def __init__(self, url: str, options: dict[str, Any], count: Count) -> None:
+        self._fs, root = filesystem(url, options)
+        self._root, self._count = root.rstrip("/"), count
+        self.repeats_writes = self._fs.async_impl
+        self._is_bucket = self._fs.async_impl or "hf" in self._fs.protocol
+        # Filesystems such as FTP and zip have one channel or one file position for all their users.
+        self._turn: AbstractContextManager[Any] = nullcontext() if self._is_bucket else _turns()[type(self._fs)]
+        if self._fs.async_impl and self._fs.cachable and not options.get("skip_instance_cache"):
+            _in_use()[id(self._fs)] = self._fs  # A fork empties fsspec's own cache, which would run its finalizers.
+
+    def get(self, name: str, start: int, stop: int) -> bytes:
+        data = self._ask(self._fs.cat_file, self._path(name), start=start, end=stop)
+        self._count(bytes_fetched=len(data))
+        return data[start:stop] if len(data) > stop - start else data  # The server ignored the range.
+
+    def info(self, name: str) -> Entry:
+        self._fs.invalidate_cache()  # Listings are kept for ever, and hide what others have written since.
+        found = self._ask(self._fs.info, self._path(name))
+        if found["type"] == "directory":
+            raise IsADirectoryError("it is a folder")
+        return entry_of(name, found)
+
+    def put(self, name: str, data: Any, exclusive: bool) -> None:
+        path = self._path(name)
+        if self._is_bucket:
+            self._fs.invalidate_cache()
+            self._ask(self._fs.pipe_file, path, bytes(data), **({"mode": "create"} if exclusive else {}))
+        else:
+            self._ask(self._put_by_renaming, path, bytes(data), exclusive)
+
+    def find(self, folder: str) -> list[Entry]:
+        self._fs.invalidate_cache()
+        found = self._ask(self._fs.find, self._path(folder), detail=True)
+        root = self._root.strip("/")
+        return [
+            entry_of(path.lstrip("/").removeprefix(root).lstrip("/"), about)
+            for path, about in found.items()
+            if about["type"] != "directory" and not path.endswith("/")
+        ]
+
+    def delete(self, name: str) -> None:
+        self._ask(self._fs.rm_file, self._path(name))
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}".rstrip("/")
+
+    def _ask(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        self._count(requests=1)
+        with self._turn:
+            return method(*arguments, **options)
+
+    def _put_by_renaming(self, path: str, data: bytes, exclusive: bool) -> None:
+        partial = partial_name(path)
+        self._fs.makedirs(posixpath.dirname(path), exist_ok=True)
+        try:
+            self._fs.pipe_file(partial, data)
+            if exclusive and self._fs.exists(path):
+                raise FileExistsError(path)
+            self._fs.mv(partial, path)
+        except Exception:
+            with suppress(Exception):
+                self._fs.rm_file(partial)
+            raise
+
+
+def entry_of(name: str, about: dict[str, Any]) -> Entry:
+    times = (about.get(key) for key in ("mtime", "LastModified", "last_modified", "updated", "created"))
+    modified = next((time for time in times if time), getattr(about.get("last_commit"), "date", 0.0))
+    if isinstance(modified, str):
+        try:
+            modified = datetime.datetime.fromisoformat(modified)
+        except ValueError:
+            modified = 0.0
+    seconds = modified.timestamp() if isinstance(modified, datetime.datetime) else float(modified)
+    return Entry(name, int(about.get("size", about.get("Size")) or 0), seconds)

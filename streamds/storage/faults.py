@@ -1,0 +1,126 @@
+"""What can go wrong with a request, in the same terms for every kind of store."""
+
+import enum
+import http.client
+import socket
+import ssl
+from collections.abc import Iterator
+
+from streamds.errors import StreamdsError
+
+
+class Missing(StreamdsError):
+    """A file is not there."""
+
+
+class Denied(StreamdsError):
+    """The store refused access. One that forbids listing also says so of files that are not there."""
+
+
+class Damaged(StreamdsError):
+    """A file is cut short or fails its check, however often it is read."""
+
+
+class AlreadyExists(StreamdsError):
+    """An exclusive write found its name taken."""
+
+
+class Kind(enum.Enum):
+    PASSING = enum.auto()  # Overload, a broken connection, a time-out.
+    UNREACHABLE = enum.auto()  # Nothing answers at the address.
+    MISSING = enum.auto()
+    DENIED = enum.auto()
+    DAMAGED = enum.auto()
+    TAKEN = enum.auto()
+    REJECTED = enum.auto()  # The server calls the request wrong.
+    HOPELESS = enum.auto()  # Wrong on our side, so asking again cannot help.
+
+
+class Fault(Exception):
+    """One failed attempt. It never reaches the user: its cause may quote credentials."""
+
+    def __init__(self, kind: Kind, cause: str, pause: float = 0.0) -> None:
+        super().__init__(cause)
+        self.kind, self.cause = kind, cause
+        self.pause = pause  # Seconds for which the server asked to be left alone.
+
+
+_STATUSES = {
+    401: Kind.DENIED,
+    403: Kind.DENIED,
+    404: Kind.MISSING,
+    408: Kind.PASSING,
+    409: Kind.PASSING,  # S3's answer while another writer is creating the same name.
+    410: Kind.MISSING,
+    412: Kind.TAKEN,
+    416: Kind.DAMAGED,
+    429: Kind.PASSING,
+    501: Kind.HOPELESS,
+}
+# By name, since the libraries that define them are optional. The first that any error of a chain has decides.
+_CLASSES = {
+    "FileExistsError": Kind.TAKEN,
+    "FileNotFoundError": Kind.MISSING,
+    "NotADirectoryError": Kind.MISSING,
+    "IsADirectoryError": Kind.MISSING,
+    "PermissionError": Kind.DENIED,
+    "NoCredentialsError": Kind.DENIED,
+    "PartialCredentialsError": Kind.DENIED,
+    "DefaultCredentialsError": Kind.DENIED,
+    "ClientAuthenticationError": Kind.DENIED,
+    "ProfileNotFound": Kind.HOPELESS,
+    "ParamValidationError": Kind.HOPELESS,
+    "OfflineModeIsEnabled": Kind.HOPELESS,
+}
+
+
+def kind_of_status(status: int, words: str = "") -> Kind:
+    if status == 400 and any(code in words for code in ("RequestTimeout", "IncompleteBody", "Mismatch", "BadDigest")):
+        return Kind.PASSING  # S3's ways to say that an upload was harmed on its way.
+    return _STATUSES.get(status, Kind.PASSING if status >= 500 else Kind.REJECTED)
+
+
+def diagnose(error: BaseException) -> Fault:
+    if isinstance(error, Fault):
+        return error
+    chain = list(_chain(error))
+    words = f"{type(error).__name__}: {error}".rstrip(": ")[:500]
+    if isinstance(error, FileExistsError):
+        return Fault(Kind.TAKEN, words)
+    # Back ends wrap errors in misleading ones (fsspec reports a 503 as a missing file), so a status counts first.
+    for link in chain:
+        if status := _status(link):
+            return Fault(kind_of_status(status, str(link)), f"HTTP {status}, {words}")
+    for link in chain:
+        if isinstance(link, ssl.SSLCertVerificationError | http.client.InvalidURL):
+            return Fault(Kind.HOPELESS, words)
+        if isinstance(link, ConnectionRefusedError | socket.gaierror):
+            return Fault(Kind.UNREACHABLE, words)
+        if isinstance(link, ConnectionError | TimeoutError):
+            return Fault(Kind.PASSING, words)
+    names = {kind.__name__ for link in chain for kind in type(link).__mro__}
+    for name, kind in _CLASSES.items():
+        if name in names:
+            return Fault(kind, words)
+    if str(error).startswith("Forbidden"):  # All that gcsfs tells of a 403.
+        return Fault(Kind.DENIED, words)
+    ours = TypeError | ValueError | LookupError | AttributeError | ImportError | NotImplementedError | MemoryError
+    return Fault(Kind.HOPELESS if isinstance(error, ours) else Kind.PASSING, words)
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(8):
+        if error is None:
+            return
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _status(error: BaseException) -> int | None:
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):
+        candidates = [response.get("ResponseMetadata", {}).get("HTTPStatusCode")]
+    else:
+        holders = ((error, "status"), (error, "status_code"), (response, "status_code"))
+        candidates = [getattr(holder, name, None) for holder, name in holders] + [vars(error).get("code")]
+    return next((status for status in candidates if isinstance(status, int) and 300 <= status < 600), None)

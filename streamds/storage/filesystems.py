@@ -1,0 +1,61 @@
+"""From a URL to an fsspec filesystem, with errors that say what to install."""
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from streamds.errors import StreamdsError
+from streamds.storage.redaction import redact, scrub
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+
+_EXTRAS = {
+    **dict.fromkeys(("s3", "s3a"), "s3"),
+    **dict.fromkeys(("gs", "gcs"), "gcs"),
+    **dict.fromkeys(("az", "abfs", "abfss"), "azure"),
+    **dict.fromkeys(("http", "https"), "http"),
+}
+
+
+def as_url(url: Any) -> str:
+    text = os.fspath(url) if isinstance(url, os.PathLike) else url
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise StreamdsError(f"Expected a path or a URL, not {redact(repr(url))[:200]}.")
+    return text
+
+
+def as_options(storage_options: Any) -> dict[str, Any]:
+    if storage_options is not None and not isinstance(storage_options, Mapping):
+        raise StreamdsError(f"storage_options must be a dict, not {type(storage_options).__name__}.")
+    return dict(storage_options or {})
+
+
+def scheme_of(url: str) -> str:
+    """``"s3"``; ``""`` for a local path; ``"zip::s3"`` or the like for a chain of filesystems."""
+    scheme, found, _ = url.partition("://")
+    if found and "::" in url and "://" in url.partition("::")[2]:
+        return "::".join(link.partition("://")[0] for link in url.split("::"))
+    return scheme.lower() if found and "/" not in scheme else ""
+
+
+def filesystem(url: Any, storage_options: Mapping[str, Any] | None = None) -> tuple["AbstractFileSystem", str]:
+    """The filesystem that serves ``url``, and the path on it. Do not keep it across a fork.
+
+    >>> files, path = filesystem("memory://corpus/train.txt")
+    """
+    import fsspec
+
+    url, options = as_url(url), as_options(storage_options)
+    scheme = scheme_of(url)
+    try:
+        if not scheme:  # Options meant for a remote side must not reach this one, and "::" is just part of a name.
+            return fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(url))
+        return fsspec.core.url_to_fs(url, **options)
+    except Exception as error:
+        problem = scrub(str(error) or type(error).__name__, url, options)
+        extra = _EXTRAS.get(scheme.rpartition("::")[2])
+        if isinstance(error, ImportError) and extra:
+            problem = f"{scheme}:// needs a package that is not installed. Run: pip install 'streamds[{extra}]'"
+    # Raised out here, so that the original, which may quote credentials, is not chained to it.
+    raise StreamdsError(f"Cannot use {redact(url)}: {problem}")

@@ -1,0 +1,111 @@
+"""Byte ranges as requests: neighbours joined, fetched ahead of need, delivered in order."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from streamds.storage.faults import Fault, Kind
+from streamds.storage.retry import Call
+
+LARGEST_JOIN = 4 << 20
+BYTES_AHEAD = 32 << 20
+REQUESTS_AHEAD = 256
+
+
+class Range(NamedTuple):
+    """Bytes ``start`` to ``stop`` of a file.
+
+    ``check`` says whether they are right, and may be called from any thread. ``key`` names their contents (a hash);
+    only ranges that have one are cached.
+    """
+
+    name: str
+    start: int
+    stop: int
+    check: Callable[[memoryview], bool] | None = None
+    key: str | None = None
+
+    def accepts(self, data: memoryview) -> bool:
+        return len(data) == self.stop - self.start and (self.check is None or bool(self.check(data)))
+
+
+@dataclass
+class Request:
+    """One stretch of one file, which holds all of ``parts``."""
+
+    name: str
+    start: int
+    stop: int
+    parts: list[Range]
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    def absorb(self, part: Range, largest: int) -> bool:
+        last = self.parts[-1]
+        gap = max(part.start - self.stop, self.start - part.stop)
+        # A gap is fetched for nothing, so it must be small beside what is wanted on either side of it.
+        bearable = 1024 + (last.stop - last.start + part.stop - part.start) // 16
+        start, stop = min(self.start, part.start), max(self.stop, part.stop)
+        if part.name != self.name or gap > bearable or stop - start > largest:
+            return False
+        self.start, self.stop = start, stop
+        self.parts.append(part)
+        return True
+
+    def cut(self, data: bytes) -> list[memoryview]:
+        """The checked parts of what was fetched."""
+        whole = memoryview(data)
+        views = [whole[part.start - self.start : part.stop - self.start] for part in self.parts]
+        for part, view in zip(self.parts, views, strict=True):
+            if len(view) < part.stop - part.start:
+                raise Fault(Kind.DAMAGED, f"it ends before byte {part.stop}")
+            if not part.accepts(view):
+                raise Fault(Kind.DAMAGED, f"bytes {part.start} to {part.stop} fail their check")
+        return views
+
+
+def join(ranges: Iterable[Range], largest: int = LARGEST_JOIN) -> Iterator[Request]:
+    request = None
+    for part in ranges:
+        if request is None or not request.absorb(part, largest):
+            if request is not None:
+                yield request
+            request = Request(part.name, part.start, part.stop, [part])
+    if request is not None:
+        yield request
+
+
+def read_ahead(
+    requests: Iterator[Request], start: Callable[[Request], Call[list[memoryview]]]
+) -> Generator[memoryview, None, None]:
+    """The parts of all requests. Fetching begins now, and ends when the generator is closed or dropped."""
+    reader = _read_ahead(requests, start)
+    next(reader)
+    return reader
+
+
+def _read_ahead(
+    requests: Iterator[Request], start: Callable[[Request], Call[list[memoryview]]]
+) -> Generator[Any, None, None]:
+    ahead: deque[tuple[Request, Call[list[memoryview]]]] = deque()
+    size, process = 0, os.getpid()
+    views: list[Any] = [None]  # The first is for read_ahead.
+    try:
+        while True:
+            while size < BYTES_AHEAD and len(ahead) < REQUESTS_AHEAD and (request := next(requests, None)):
+                ahead.append((request, start(request)))
+                size += request.size
+            yield from views
+            if not ahead:
+                return
+            if process != os.getpid():  # The threads at work on these were left behind in a fork.
+                ahead, process = deque((request, start(request)) for request, _ in ahead), os.getpid()
+            views = ahead[0][1].result()
+            size -= ahead.popleft()[0].size
+    finally:
+        for _, call in reversed(ahead):  # Those still queued first, or freed threads would start on them.
+            call.cancel()

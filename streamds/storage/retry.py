@@ -1,0 +1,242 @@
+"""The one retry policy: a request is repeated, and raced when it stalls, until it succeeds or its time is up."""
+
+import numbers
+import os
+import queue
+import random
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from streamds.errors import StreamdsError, notice
+from streamds.storage.faults import AlreadyExists, Damaged, Denied, Fault, Kind, Missing, diagnose
+from streamds.storage.threads import PerProcess, pool
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Retry:
+    """How long to bear with a store that fails. All values are seconds.
+
+    Args:
+        deadline: How long to wait for one request, over all its attempts, before it is an error.
+        stall: When an unanswered read is raced by a second one. Slow stores and large reads get longer.
+        backoff: The first pause between attempts. Pauses double, up to 10 seconds, and are jittered.
+
+    Example::
+
+        sds.open("s3://lab/reviews", retry=sds.Retry(deadline=900))  # Sit out a quarter of an hour's outage.
+    """
+
+    deadline: float = 120.0
+    stall: float = 2.0
+    backoff: float = 0.05
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+                raise StreamdsError(f"Retry's {name} must be a positive number of seconds, not {value!r}.")
+
+
+_LONGEST_PAUSE = 10.0
+_MOST_RACERS = 4
+_NOTICE_AFTER = 10.0
+_SLOW_DOWNLOAD = 2 << 20  # Bytes a second. What a read of its size would take at this rate is no stall.
+_SLOW_UPLOAD = 256 << 10
+
+# How many times an answer is heard before it is believed. Kinds not named are retried until the deadline.
+Patience = Mapping[Kind, int]
+PATIENT: Patience = {
+    Kind.MISSING: 7,
+    Kind.DENIED: 7,
+    Kind.DAMAGED: 7,
+    Kind.REJECTED: 3,
+    Kind.TAKEN: 1,
+    Kind.HOPELESS: 1,
+}
+BRIEF: Patience = {**PATIENT, Kind.MISSING: 3, Kind.DENIED: 3}
+TRUSTING: Patience = {**PATIENT, Kind.MISSING: 1, Kind.DENIED: 1}
+
+_ERRORS = {
+    Kind.MISSING: (Missing, "{place} is not there ({cause})."),
+    Kind.DENIED: (Denied, "Access to {place} was denied ({cause}). Check your credentials and storage_options."),
+    Kind.DAMAGED: (Damaged, "{place} is damaged: {cause}. Restore it from a copy, or convert the data again."),
+    Kind.TAKEN: (AlreadyExists, "{place} already exists."),
+}
+
+_counting = PerProcess(threading.Lock)
+_running = threading.local()
+_jitter = random.SystemRandom()  # The global generator is the user's, and is alike in ranks seeded alike.
+
+
+def failure(fault: Fault, verb: str, place: str, cause: str) -> StreamdsError:
+    """The error for a fault that lasts. ``place`` and ``cause`` must be safe to print."""
+    error, words = _ERRORS.get(fault.kind, (StreamdsError, "Cannot {verb} {place}: {cause}."))
+    if fault.kind is Kind.MISSING and verb == "write":
+        words = "Cannot write {place}: its bucket or repository is not there ({cause}). Create that first."
+    return error(words.format(verb=verb, place=place, cause=cause.rstrip(".")))
+
+
+@contextmanager
+def interruptible(interrupt: Callable[[], None]) -> Iterator[None]:
+    """Within an attempt: has ``interrupt`` called, from another thread, once the attempt is no longer wanted."""
+    call = _running.call
+    call._interrupts.append(interrupt)
+    try:
+        if call._over:
+            interrupt()
+        yield
+    finally:
+        call._interrupts.remove(interrupt)
+
+
+class Link:
+    """What the requests to one store share: the policy, the counters, and what has been learnt of the store."""
+
+    def __init__(self, retry: Retry | None, stats: Counter[str], scrub: Callable[[str], str]) -> None:
+        self.retry, self.stats, self.scrub = retry or Retry(), stats, scrub
+        # A mistyped address should not take the whole default deadline to show.
+        self.doubts_address = retry is None
+        self.usual_seconds = 0.0
+        self.noticed_at = -float("inf")
+
+    def count(self, **amounts: int) -> None:
+        with _counting():
+            self.stats.update(amounts)
+
+
+class Call(Generic[T]):
+    """One request, under way in the background from the moment it is made.
+
+    The deadline runs, and stalls are raced, only while someone waits in ``result``: an outage that ends before the
+    data is needed is no error. Signals pass through ``SimpleQueue``, which is safe to use from a finalizer.
+    """
+
+    def __init__(
+        self, link: Link, verb: str, place: str, attempt: Callable[[], T], patience: Patience, size: int = 0
+    ) -> None:
+        self._link, self._verb, self._place, self._attempt, self._size = link, verb, place, attempt, size
+        self._patience = {**patience, Kind.UNREACHABLE: 7} if link.doubts_address else patience
+        self._process = os.getpid()
+        self._heard: Counter[Kind] = Counter()
+        self._fault: Fault | None = None
+        self._outcomes: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._outcome: Any = None  # (value,) or a StreamdsError.
+        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._interrupts: list[Callable[[], None]] = []
+        self._unclaimed = [True]  # Taken by whichever runner starts first: the queued one, or an urgent one.
+        self._attempt_began: float | None = None
+        self._give_up_at = time.monotonic() + link.retry.deadline
+        self._over = False
+        pool().submit(self._run_once)
+
+    def result(self) -> T:
+        if self._outcome is None:
+            try:
+                self._outcome = self._wait()
+            finally:
+                self.cancel()
+        if isinstance(self._outcome, StreamdsError):
+            raise self._outcome
+        return self._outcome[0]
+
+    def cancel(self) -> None:
+        """Stop trying. A write that has already left may still arrive."""
+        if self._over or self._process != os.getpid():
+            return
+        self._over = True
+        for _ in range(_MOST_RACERS):
+            self._wake.put(None)
+        for interrupt in self._interrupts.copy():
+            interrupt()
+
+    def _wait(self) -> Any:
+        link, began = self._link, time.monotonic()
+        # A write is never raced: the loser could land late, on top of something newer.
+        writing = self._verb in ("write", "delete")
+        allowed = link.retry.deadline + (self._size / _SLOW_UPLOAD if writing else 0)
+        stall = max(link.retry.stall, 4 * link.usual_seconds) + self._size / _SLOW_DOWNLOAD
+        self._give_up_at, racers = began + allowed, _MOST_RACERS if writing else 1
+        if self._unclaimed:
+            pool().submit(self._run_once, urgent=True)
+        while not (self._over and self._outcomes.empty()):
+            now, attempt_began = time.monotonic(), self._attempt_began
+            race_at = (attempt_began or now) + stall if racers < _MOST_RACERS else float("inf")
+            try:
+                outcome = self._outcomes.get(timeout=max(0.0, min(race_at - now, self._give_up_at - now, 1.0)))
+                if outcome is not None:
+                    return outcome
+                pool().submit(self._run, urgent=True)  # Its runner gave up while nobody was waiting.
+            except queue.Empty:
+                now = time.monotonic()
+                if now >= self._give_up_at:
+                    return StreamdsError(
+                        f"Cannot {self._verb} {self._place}: {self._last_cause()}. Gave up after {round(allowed, 1):g} s; "
+                        "to wait longer, pass retry=streamds.Retry(deadline=...)."
+                    )
+                if now >= race_at and self._attempt_began == attempt_began and attempt_began:
+                    racers, stall, self._attempt_began = racers + 1, stall * 2, now
+                    link.count(retries=1, races=1)
+                    pool().submit(self._run, urgent=True)
+                if self._fault and now - began > _NOTICE_AFTER and now - link.noticed_at > 6 * _NOTICE_AFTER:
+                    link.noticed_at = now
+                    notice(f"Still trying to {self._verb} {self._place} ({self._last_cause()}), for {allowed:.0f} s.")
+        return StreamdsError(f"The request to {self._verb} {self._place} was cancelled.")
+
+    def _last_cause(self) -> str:
+        return self._link.scrub(self._fault.cause).rstrip(".") if self._fault else "no answer"
+
+    def _run_once(self) -> None:
+        try:
+            self._unclaimed.pop()
+        except IndexError:
+            return
+        self._run()
+
+    def _run(self) -> None:
+        _running.call = self
+        try:
+            while not self._over and self._try():
+                pass
+        finally:
+            _running.call = None
+
+    def _try(self) -> bool:
+        """One attempt, and the pause after it. True if another should follow."""
+        link = self._link
+        self._attempt_began = began = time.monotonic()
+        try:
+            value = self._attempt()
+        except BaseException as error:  # Back ends also raise asyncio's CancelledError.
+            found = diagnose(error)
+            fault = Fault(found.kind, found.cause, found.pause)  # Free of the traceback, and the buffers it holds.
+        else:
+            link.doubts_address = False
+            if self._verb == "read":
+                link.usual_seconds += (time.monotonic() - began - link.usual_seconds) / 16
+            return self._finish((value,))
+        if self._over:
+            return False
+        self._fault, self._attempt_began = fault, None
+        self._heard[fault.kind] += 1
+        if self._heard[fault.kind] >= self._patience.get(fault.kind, float("inf")):
+            return self._finish(failure(fault, self._verb, self._place, link.scrub(fault.cause)))
+        pause = min(_LONGEST_PAUSE, link.retry.backoff * 2 ** min(self._heard.total() - 1, 30))
+        try:
+            self._wake.get(timeout=max(pause * _jitter.uniform(0.5, 1.0), min(fault.pause, 6 * _LONGEST_PAUSE)))
+        except queue.Empty:
+            link.count(retries=1)
+            if time.monotonic() < self._give_up_at:
+                return True
+            self._outcomes.put(None)
+        return False
+
+    def _finish(self, outcome: Any) -> bool:
+        self._outcomes.put(outcome)
+        self.cancel()
+        return False

@@ -1,0 +1,70 @@
+"""The threads that wait for the network.
+
+Threads, and not an event loop: beside a busy training loop each system call costs a wait for the GIL, which threads
+sit out together and a loop one after another. They are daemons, so a stalled request cannot hold up exit.
+"""
+
+import os
+import queue
+import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+CONCURRENCY = 64
+IDLE_SECONDS = 10.0
+
+
+class PerProcess(Generic[T]):
+    """A value that each process makes for itself, since threads, locks and connections do not survive a fork."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+        # What a child inherits is kept, not dropped: finalizers would close connections that its parent still uses.
+        self._values: dict[int, T] = {}
+
+    def __call__(self) -> T:
+        process = os.getpid()
+        if process not in self._values:
+            self._values.setdefault(process, self._make())
+        return self._values[process]
+
+
+class _Pool:
+    """Threads start when there is work and end when there has been none for a while."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._threads = 0
+        self._unfinished = 0
+
+    def submit(self, job: Callable[[], None], urgent: bool = False) -> None:
+        """An urgent job never waits behind others. Jobs must not raise."""
+        with self._lock:
+            crowded = self._unfinished >= CONCURRENCY
+            if not (urgent and crowded):
+                self._unfinished += 1
+                self._jobs.put(job)
+                if self._threads >= min(self._unfinished, CONCURRENCY):
+                    return
+                self._threads += 1
+                job = self._serve
+        threading.Thread(target=job, name="streamds-io", daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                self._jobs.get(timeout=IDLE_SECONDS)()
+            except queue.Empty:
+                with self._lock:
+                    if self._threads > self._unfinished:
+                        self._threads -= 1
+                        return
+            else:
+                with self._lock:
+                    self._unfinished -= 1
+
+
+pool = PerProcess(_Pool)

@@ -1,0 +1,251 @@
+"""GET requests on kept connections, with the standard library: a tenth of the CPU of a cloud SDK, and no logging."""
+
+import base64
+import email.utils
+import functools
+import http.client
+import re
+import socket
+import ssl
+import threading
+import time
+import urllib.request
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
+
+from streamds.errors import notice
+from streamds.storage.backend import Backend, Count, Entry
+from streamds.storage.faults import Fault, Kind, kind_of_status
+from streamds.storage.redaction import redact
+from streamds.storage.retry import interruptible
+from streamds.storage.threads import CONCURRENCY, PerProcess
+
+_SILENCE_SECONDS = 20.0  # After which a connection counts as broken.
+_KEEP_CONNECTION_SECONDS = 60.0
+_KEEP_ADDRESS_SECONDS = 300.0
+_URL_CHARACTERS = "%/:=&?~+!$,;'@()*[]"
+
+Connection = http.client.HTTPConnection
+
+
+class Address(NamedTuple):
+    url: str
+    headers: Mapping[str, str]
+
+
+class _Host:
+    """The idle connections to one server, and the way to make more."""
+
+    def __init__(self, scheme: str, netloc: str, certificates: str | None) -> None:
+        self._secure, self._netloc, self._certificates = scheme == "https", netloc, certificates
+        proxy = None if urllib.request.proxy_bypass(netloc) else urllib.request.getproxies().get(scheme)
+        self._proxy = urlsplit(proxy if "://" in proxy else f"http://{proxy}") if proxy else None
+        self._proxy_login = _login("Proxy-Authorization", self._proxy) if self._proxy else {}
+        self.idle: deque[tuple[Connection, float]] = deque()
+
+    def take(self) -> Connection:
+        try:
+            return self.idle.pop()[0]
+        except IndexError:
+            netloc = self._proxy.netloc.rpartition("@")[2] if self._proxy else self._netloc
+        if not self._secure:
+            return Connection(netloc, timeout=_SILENCE_SECONDS)
+        connection = http.client.HTTPSConnection(netloc, timeout=_SILENCE_SECONDS, context=_tls(self._certificates))
+        if self._proxy:
+            connection.set_tunnel(self._netloc, headers=self._proxy_login)
+        return connection
+
+    def send(self, connection: Connection, target: str, headers: Mapping[str, str]) -> http.client.HTTPResponse:
+        if self._proxy and not self._secure:
+            target, headers = f"http://{self._netloc}{target}", {**headers, **self._proxy_login}
+        connection.request("GET", target, headers=headers)
+        return connection.getresponse()
+
+
+_hosts: PerProcess[dict[tuple[str, str, str | None], _Host]] = PerProcess(dict)
+
+
+@functools.cache
+def _tls(certificates: str | None) -> ssl.SSLContext:
+    system = ssl.get_default_verify_paths()
+    if not (certificates or system.cafile or system.capath):
+        import certifi  # Comes with huggingface_hub.
+
+        certificates = certifi.where()
+    return ssl.create_default_context(cafile=certificates)
+
+
+def _login(header: str, url: SplitResult) -> dict[str, str]:
+    if url.username is None:
+        return {}
+    login = f"{unquote(url.username)}:{unquote(url.password or '')}"
+    return {header: f"Basic {base64.b64encode(login.encode()).decode()}"}
+
+
+def _keep(host: _Host, connection: Connection) -> None:
+    now = time.monotonic()
+    host.idle.append((connection, now))
+    for other in list(_hosts().values()):
+        with suppress(IndexError):  # Another thread took the last one.
+            while len(other.idle) > CONCURRENCY or other.idle[0][1] < now - _KEEP_CONNECTION_SECONDS:
+                other.idle.popleft()[0].close()
+
+
+@contextmanager
+def _exchange(url: str, headers: Mapping[str, str], certificates: str | None) -> Iterator[http.client.HTTPResponse]:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise Fault(Kind.HOPELESS, f"{url} is no web address")
+    key = (parts.scheme, parts.netloc.rpartition("@")[2], certificates)
+    host = _hosts().get(key) or _hosts().setdefault(key, _Host(*key))
+    target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
+    headers = {"User-Agent": "streamds", **_login("Authorization", parts), **headers}
+    connection, response, interrupted = host.take(), None, False
+    channel = connection.sock
+
+    def interrupt() -> None:
+        nonlocal interrupted
+        interrupted = True
+        if (open_channel := connection.sock or channel) is not None:
+            with suppress(OSError):
+                socket.socket.shutdown(open_channel, socket.SHUT_RDWR)
+
+    try:
+        with interruptible(interrupt):
+            if channel is not None:
+                with suppress(ConnectionError, ssl.SSLEOFError):  # Servers drop idle connections, which is no fault.
+                    response = host.send(connection, target, headers)
+            if response is None and not interrupted:
+                connection.close()
+                connection.connect()
+                channel = connection.sock
+                response = None if interrupted else host.send(connection, target, headers)
+            if response is None:
+                raise ConnectionAbortedError
+            yield response
+    finally:
+        if response is not None and response.isclosed() and not response.length and not interrupted:
+            _keep(host, connection)
+        else:
+            connection.close()
+            if response is not None:
+                response.close()
+
+
+class WebBackend(Backend):
+    """Files that ``address`` gives a URL for. Addresses, which may be costly to sign or to follow, are kept a while."""
+
+    def __init__(self, address: Callable[[str], Address], count: Count, certificates: str | None = None) -> None:
+        self._address, self._count, self._certificates = address, count, certificates
+        self._known: dict[str, tuple[Address, float]] = {}
+        self._signing = threading.Lock()
+        self._ranges_ignored = 0
+
+    def get(self, name: str, start: int, stop: int) -> bytes:
+        with self._open(name, {"Range": f"bytes={start}-{stop - 1}"}) as response:
+            if response.status == 206:
+                if not response.getheader("Content-Range", "").startswith(f"bytes {start}-"):
+                    raise Fault(Kind.DAMAGED, f"the server sent other bytes than {start} to {stop}")
+                self._ranges_ignored = 0
+            else:
+                self._ranges_ignored += 1
+                if self._ranges_ignored == 8:
+                    where = redact(self._address(name).url)
+                    notice(f"The server of {where} ignores byte ranges, so reading is slow. Use one that serves them.")
+                for skipped in range(0, start, 1 << 20):
+                    self._body(response, min(1 << 20, start - skipped))
+            return self._body(response, stop - start)
+
+    def get_all(self, name: str, limit: int) -> bytes:
+        self._known.pop(name, None)  # Such a file may be replaced, and then a redirect leads elsewhere.
+        with self._open(name, {"Cache-Control": "no-cache"}) as response:
+            return self._body(response, limit + 1)
+
+    def info(self, name: str) -> Entry:
+        self._known.pop(name, None)
+        # Not HEAD, which a URL signed for GET does not allow.
+        with self._open(name, {"Range": "bytes=0-0", "Cache-Control": "no-cache"}, empty_too=True) as response:
+            size = response.getheader("Content-Range", "").rpartition("/")[2] or response.length
+            size = size if response.status != 416 else 0
+            if size in (None, "*"):
+                raise Fault(Kind.REJECTED, "the server does not tell its size")
+            self._body(response, 4096)
+            modified = email.utils.parsedate_tz(response.getheader("Last-Modified", ""))
+            return Entry(name, int(size or 0), email.utils.mktime_tz(modified) if modified else 0.0)
+
+    def _body(self, response: http.client.HTTPResponse, size: int) -> bytes:
+        # Reading in pieces keeps memory to what arrives, whatever size is claimed.
+        pieces = []
+        while size and (piece := response.read(min(size, 16 << 20))):
+            pieces.append(piece)
+            size -= len(piece)
+            self._count(bytes_fetched=len(piece))
+        if size and response.length:
+            raise Fault(Kind.PASSING, f"the connection closed {response.length} bytes early")
+        return b"".join(pieces)
+
+    @contextmanager
+    def _open(self, name: str, extra: dict[str, str], empty_too: bool = False) -> Iterator[http.client.HTTPResponse]:
+        address, remembered = self._look_up(name)
+        for _ in range(10):
+            self._count(requests=1)
+            with _exchange(address.url, {**address.headers, **extra}, self._certificates) as response:
+                if response.status in (200, 206) or (empty_too and response.status == 416):
+                    yield response
+                    return
+                fault, location = _fault(response), response.getheader("Location")
+            if response.status in (301, 302, 303, 307, 308) and location:
+                address = self._remember(name, _redirected(address, location))
+            elif remembered and fault.kind in (Kind.DENIED, Kind.REJECTED):  # Its signature may have run out.
+                address, remembered = self._remember(name, self._address(name)), False
+            else:
+                if fault.kind is not Kind.PASSING:
+                    self._known.pop(name, None)
+                raise fault
+        self._known.pop(name, None)
+        raise Fault(Kind.REJECTED, "it redirects without end")
+
+    def _look_up(self, name: str) -> tuple[Address, bool]:
+        # In turn, so that many readers of one file sign once; but one that hangs does not hold up the rest for long.
+        my_turn = self._signing.acquire(timeout=1.0)
+        try:
+            address, expires = self._known.get(name, (None, 0.0))
+            if address is not None and expires > time.monotonic():
+                return address, True
+            return self._remember(name, self._address(name)), False
+        finally:
+            if my_turn:
+                self._signing.release()
+
+    def _remember(self, name: str, address: Address) -> Address:
+        if len(self._known) > 4096:
+            self._known.clear()
+        self._known[name] = (address, time.monotonic() + _KEEP_ADDRESS_SECONDS)
+        return address
+
+
+def website(url: str, headers: Mapping[str, str]) -> Callable[[str], Address]:
+    """Addresses in a folder on a web server. The folder's query, a signature perhaps, goes with every file."""
+    folder, mark, query = quote(url.partition("#")[0], safe=_URL_CHARACTERS).partition("?")
+    return lambda name: Address(f"{folder.rstrip('/')}/{quote(name)}{mark}{query}", headers)
+
+
+def _redirected(address: Address, location: str) -> Address:
+    url = urljoin(address.url, quote(location, safe=_URL_CHARACTERS, encoding="latin-1"))
+    old, new = urlsplit(address.url), urlsplit(url)
+    # Credentials are for the server that they were given for.
+    same = old.netloc.rpartition("@")[2] == new.netloc.rpartition("@")[2] and new.scheme in (old.scheme, "https")
+    return Address(url, {**_login("Authorization", old), **address.headers} if same else {})
+
+
+def _fault(response: http.client.HTTPResponse) -> Fault:
+    # Of the body only a bucket's error code is quoted: the rest echoes keys and signatures.
+    code = re.search(rb"<Code>(\w{1,60})</Code>", response.read(1 << 16))
+    words = f"HTTP {response.status} {code[1].decode() if code else http.client.responses.get(response.status, '')}"
+    if response.status == 416:
+        words = f"it is shorter than its index says ({words})"
+    pause = response.getheader("Retry-After", "")
+    return Fault(kind_of_status(response.status, words), words.strip(), float(pause) if pause.isdecimal() else 0.0)
