@@ -176,7 +176,7 @@ class Call(Generic[T]):
                 now = time.monotonic()
                 if now >= self._give_up_at:
                     return StreamdsError(
-                        f"Cannot {self._verb} {self._place}: {self._last_cause()}. Gave up after {round(allowed, 1):g} s; "
+                        f"Cannot {self._verb} {self._place}: {self._last_cause()}. Gave up after {allowed:.1f} s; "
                         "to wait longer, pass retry=streamds.Retry(deadline=...)."
                     )
                 if now >= race_at and self._attempt_began == attempt_began and attempt_began:
