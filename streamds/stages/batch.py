@@ -1,0 +1,89 @@
+"""``Batch``: what a training loop receives."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from streamds.stages.provenance import Origins
+
+
+class Batch(dict[str, Any]):
+    """A dict of tensors (or NumPy arrays) and lists that knows where its rows came from.
+
+    ``filler`` is true for a batch that a ``Loader`` repeats so that all ranks take the same number of steps.
+
+    Example::
+
+        for batch in loader:
+            loss = model(**batch.to("cuda")).loss
+            if loss.isnan():
+                print(batch.rows)  # [Origin(task='sentiment', row=4012), ...]
+    """
+
+    filler = False
+    _origins: tuple[Origins, int, int] | None = None  # Those of a whole span, and this batch's range in it.
+
+    @property
+    def rows(self) -> list[Any]:
+        """Each row's ``(task, row)``: its source's name in a mixture (else ``""``) and its number in that split.
+
+        A packed row has a list of them, one for each document or example in it.
+        """
+        if self._origins is None:
+            return []
+        origins, start, stop = self._origins
+        return origins.slice(start, stop).listed()
+
+    def to(self, device: Any, non_blocking: bool = False) -> "Batch":
+        """A batch with every array as a tensor on ``device``. Lists stay as they are."""
+        return self._with_tensors(lambda tensor: tensor.to(device=device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> "Batch":
+        """A batch with every array as a tensor in page-locked memory, from which ``to`` need not block."""
+        return self._with_tensors(lambda tensor: tensor.pin_memory())
+
+    def copy(self) -> "Batch":
+        """A shallow copy that keeps ``rows`` and ``filler``."""
+        copied = Batch(self)
+        vars(copied).update(vars(self))
+        return copied
+
+    __copy__ = copy
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(vars(self))
+        if self._origins is not None:
+            origins, start, stop = self._origins
+            state["_origins"] = origins.slice(start, stop), 0, stop - start
+        return state
+
+    def _with_tensors(self, change: Callable[[Any], Any]) -> "Batch":
+        import torch
+
+        def changed(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: changed(field) for name, field in value.items()}
+            return change(value) if isinstance(value, torch.Tensor) else value
+
+        result = as_torch(self.copy())
+        result.update(changed(result))
+        return result
+
+
+def as_torch(batch: Any) -> Any:
+    """Turn a ``Batch``'s arrays into tensors that share their memory, in place. A user's collated result is left."""
+    if isinstance(batch, Batch):
+        import torch
+
+        _convert(batch, torch.from_numpy)
+    return batch
+
+
+def _convert(columns: dict[str, Any], from_numpy: Callable[[np.ndarray], Any]) -> dict[str, Any]:
+    for name, value in columns.items():
+        if type(value) is np.ndarray:
+            columns[name] = from_numpy(value)
+        elif type(value) is dict:
+            columns[name] = _convert(dict(value), from_numpy)  # Copies of a batch share their records.
+    return columns

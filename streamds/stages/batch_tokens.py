@@ -1,0 +1,122 @@
+"""A model's inputs: padded ids, and the masks, labels and boundaries that follow from them."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from streamds.errors import StreamdsError
+from streamds.format.ragged import Ragged
+from streamds.stages.ids import read_causal_labels, read_ids, require_aligned
+from streamds.stages.pack import SEQ_LENGTHS
+from streamds.stages.padding import Grid, Nested, Padding
+from streamds.stages.span import Span
+from streamds.stages.stage import IGNORED_LABEL, Tally, Tokens
+
+_USER = "batch"
+
+Made = dict[str, list[Any]]  # By name, a value for each batch.
+
+
+class TokenShape(NamedTuple):
+    """How ``input_ids`` was padded, for the columns that have a value for each token."""
+
+    lengths: np.ndarray  # By row, before any truncation.
+    widths: np.ndarray  # By batch.
+
+
+def no_pad_id(name: str, reason: str, suggested: int | None) -> StreamdsError:
+    hint = "" if suggested is None else " (its end token will do, since padding is masked)"
+    return StreamdsError(
+        f"batch has no id to pad {name!r} with: {reason}. "
+        f"Pass pad_values={{{name!r}: {'...' if suggested is None else suggested}}}{hint}."
+    )
+
+
+@dataclass(frozen=True)
+class ModelInputs:
+    padding: Padding
+    columns: tuple[str, ...]  # ``input_ids``, and the other lists of ids that the rows have.
+    pad_id: int | None
+    style: str | None
+    decoder_start_id: int | None
+    makes_mask: bool
+
+    @classmethod
+    def of(cls, tokens: Tokens | None, columns: tuple[str, ...], packed: bool, padding: Padding) -> "ModelInputs":
+        pad_id = padding.pad_values.get("input_ids", tokens and tokens.tokenizer.pad_id)
+        if pad_id is None and tokens is not None and not packed:
+            reason = f"the tokenizer {tokens.tokenizer.name!r} has no pad token"
+            raise no_pad_id("input_ids", reason, tokens.tokenizer.eos_id)
+        # Beside restarting positions, even a mask of all ones lets packed examples attend to each other.
+        makes_mask = "attention_mask" not in columns and not (packed and "position_ids" in columns)
+        return cls(padding, columns, pad_id, tokens and tokens.style, tokens and tokens.decoder_start_id, makes_mask)  # type: ignore[arg-type]
+
+    @property
+    def outputs(self) -> set[str]:
+        targets = {None: (), "causal": ("labels",)}.get(self.style, ("labels", "decoder_input_ids"))
+        return {*self.columns, "attention_mask", *targets}
+
+    def fixed_size(self, name: str) -> int | None:
+        is_target = self.style == "seq2seq" and name in ("labels", "decoder_input_ids")
+        return self.padding.fixed_length("labels" if is_target else "input_ids")
+
+    def make(self, span: Span, bounds: np.ndarray, tally: Tally) -> tuple[Made, TokenShape]:
+        padding, fixed = self.padding, self.padding.fixed_length("input_ids")
+        ids = read_ids(span, "input_ids", _USER)
+        grid, values = self._lay_out(span, ids, "input_ids", bounds, padding.side == "left", tally)
+        if self.pad_id is None and grid.padding:
+            raise no_pad_id("input_ids", "these ids do not come from tokenize, or its tokenizer has no pad token", None)
+        made: Made = {"input_ids": padding.arrays("input_ids", grid, values, self.pad_id or 0, np.int64)}
+
+        def add_aligned(name: str, lists: Ragged) -> None:
+            require_aligned(span, ids, lists, name)
+            kept = padding.fit(Nested(lists.values, (lists.lengths,)), 0, fixed, name, span, Tally()).values
+            made[name] = padding.arrays(name, grid, kept, self._pad(name), np.int64)
+
+        own_labels = self.style == "seq2seq" and "labels" in self.columns
+        for name in self.columns:
+            if name not in ("input_ids", SEQ_LENGTHS) and not (name == "labels" and self.style is not None):
+                add_aligned(name, read_ids(span, name, _USER))
+        if self.makes_mask:
+            made["attention_mask"] = padding.arrays("attention_mask", grid, 1, 0, np.int64)
+        if own_labels:
+            made |= self._targets(span, bounds, tally)
+        elif self.style == "causal":
+            add_aligned("labels", read_causal_labels(span, ids, _USER) if "labels" in self.columns else ids)
+        if SEQ_LENGTHS in self.columns:
+            made |= _boundaries(made["position_ids"])
+        return made, TokenShape(ids.lengths, grid.widths[0])
+
+    def _pad(self, name: str) -> int:
+        return self.padding.pad_values.get(name, IGNORED_LABEL if name == "labels" else 0)
+
+    def _lay_out(
+        self, span: Span, ids: Ragged, name: str, bounds: np.ndarray, left: bool, tally: Tally
+    ) -> tuple[Grid, np.ndarray]:
+        fixed = self.padding.fixed_length(name)
+        nested = self.padding.fit(Nested(ids.values, (ids.lengths,)), 0, fixed, name, span, tally)
+        grid = Grid(bounds, nested.lengths, [self.padding.widths(nested.longest(0, bounds), fixed)], left)
+        tally.count("padding_tokens", grid.padding)
+        return grid, nested.values
+
+    def _targets(self, span: Span, bounds: np.ndarray, tally: Tally) -> Made:
+        """A decoder has no padding mask, so its side is always padded on the right."""
+        grid, labels = self._lay_out(span, read_ids(span, "labels", _USER), "labels", bounds, False, tally)
+        made = {"labels": self.padding.arrays("labels", grid, labels, self._pad("labels"), np.int64)}
+        if self.decoder_start_id is not None:
+            pad = self.padding.pad_values.get("decoder_input_ids", self.pad_id or 0)
+            dtype = self.padding.dtypes.get("decoder_input_ids", np.int64)
+            padded = grid.place(np.where(labels == IGNORED_LABEL, pad, labels), pad, dtype)
+            shifted = np.empty(grid.size + 1, dtype)  # The last place takes the start of rows that have no width.
+            shifted[1:] = padded
+            shifted[grid.row_starts] = self.decoder_start_id
+            made["decoder_input_ids"] = grid.split(shifted)
+        return made
+
+
+def _boundaries(position_ids: list[np.ndarray]) -> Made:
+    """Flash attention's arguments: where sequences begin in each flattened batch, and the longest of them."""
+    ends = [np.append(np.flatnonzero(batch.ravel() == 0), batch.size).astype(np.int32) for batch in position_ids]
+    longest = [int(batch.max()) + 1 for batch in position_ids]
+    return {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends, "max_length_q": longest, "max_length_k": longest}

@@ -1,0 +1,66 @@
+"""Reading columns of token ids, whether ``tokenize`` made them or they were stored."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamds.errors import StreamdsError
+from streamds.format.ragged import Ragged, offsets_of
+from streamds.stages import columns as cols
+from streamds.stages.columns import Column
+from streamds.stages.fields import read_lists
+from streamds.stages.span import Span
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def list_lengths(column: Column) -> np.ndarray:
+    """The length of each row's list or array, and 0 where it has something else."""
+    if isinstance(column, np.ndarray):
+        sized = (len(value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) else 0 for value in column)
+        return np.fromiter(sized, np.int64, len(column))
+    if not is_list(column.type):
+        return np.zeros(len(column), np.int64)
+    lengths = pc.list_value_length(column)
+    return (lengths.fill_null(0) if lengths.null_count else lengths).to_numpy().astype(np.int64)
+
+
+def _has_nulls(lists: pa.Array) -> bool:
+    return bool(lists.null_count or lists.flatten().null_count)
+
+
+def read_ids(span: Span, name: str, user: str) -> Ragged:
+    """A list of whole numbers from each row. The values may be read-only, and of any integer type."""
+    column = span.column(name, user)
+    if isinstance(column, np.ndarray):
+        arrays = [np.asarray(value) if isinstance(value, list) or hasattr(value, "ndim") else None for value in column]
+        if all(array is not None and array.ndim == 1 and array.dtype.kind in "iu" for array in arrays):
+            return Ragged(np.concatenate(arrays, dtype=np.int64, casting="unsafe"), offsets_of(list_lengths(column)))  # type: ignore[arg-type]
+    elif is_list(column.type) and pa.types.is_integer(column.type.value_type) and not _has_nulls(column):
+        return Ragged.from_arrow(column)
+    return Ragged.from_arrow(read_lists(span, name, int, user))
+
+
+def read_causal_labels(span: Span, ids: Ragged, user: str) -> Ragged:
+    """Each row's ``labels``, or its ids if it has none, as plain text in a mixture with chats does not."""
+    column = span.columns.get("labels")
+    if column is None:
+        return ids
+    if isinstance(column, np.ndarray):
+        rows = zip(column, np.split(ids.values, ids.offsets[1:-1]), strict=True)
+        filled = cols.object_column([row_ids if labels is cols.ABSENT else labels for labels, row_ids in rows])
+        span = span.with_columns({"labels": filled})
+    labels = read_ids(span, "labels", user)
+    require_aligned(span, ids, labels, "labels")
+    return labels
+
+
+def require_aligned(span: Span, ids: Ragged, other: Ragged, name: str) -> None:
+    if not np.array_equal(ids.offsets, other.offsets):
+        row = int(np.argmax(ids.lengths != other.lengths))
+        raise StreamdsError(
+            f"{span.locate(row)} has {ids.lengths[row]} input_ids but {other.lengths[row]} {name}. "
+            f"A function that changes input_ids must change {name} to match."
+        )

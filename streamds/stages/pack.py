@@ -1,0 +1,185 @@
+"""``pack``: rows of one length, made by cutting joined text or by fitting whole examples together."""
+
+from bisect import bisect_left, insort
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from streamds.errors import StreamdsError
+from streamds.format.ragged import Ragged, offsets_of, ranges
+from streamds.order.hashing import scramble
+from streamds.stages.ids import list_lengths, read_causal_labels, read_ids
+from streamds.stages.provenance import PIECES, pieces_column
+from streamds.stages.span import KEY, Span
+from streamds.stages.stage import IGNORED_LABEL, Cuts, CutStage, GroupStage, Stage, Tally, Traits, Wanted
+
+SEQ_LENGTHS = "seq_lengths"  # A packed row that has this column asks ``batch`` for ``cu_seq_lens_q`` and its kin.
+
+
+@dataclass(frozen=True)
+class _Pack(Stage):
+    verb = "pack"
+
+    length: int
+    end_id: int | None  # Ends each row that does not end so already. None leaves rows as they are.
+    pad_id: int
+    isolate: bool
+    cu_seqlens: bool
+    reads_labels: bool
+
+    def arguments(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "reads_labels"}
+
+    @property
+    def _inputs(self) -> tuple[str, ...]:
+        bounds = "position_ids" if self.isolate else "attention_mask"
+        return ("input_ids", bounds, "labels", *[SEQ_LENGTHS] * self.cu_seqlens)
+
+    def traits(self, before: Traits) -> Traits:
+        tokens = before.tokens and replace(before.tokens, inputs=self._inputs, cells=())
+        return replace(before, columns=self._inputs, complete=True, label_names={}, tokens=tokens, packed=True)
+
+    def needs(self, wanted: Wanted) -> Wanted:
+        return frozenset(["input_ids", *["labels"] * self.reads_labels])
+
+    def _ended(self, ids: Ragged, *aligned: Ragged) -> list[Ragged]:
+        """``ids``, and lists of the same lengths, with the end token added where ``ids`` lacks it."""
+        if self.end_id is None:
+            return [ids, *aligned]
+        lengths = ids.lengths
+        lacks = lengths == 0
+        lacks[~lacks] = ids.values[ids.offsets[1:][~lacks] - 1] != self.end_id
+        places, offsets = ids.offsets[1:][lacks], offsets_of(lengths + lacks)
+        return [Ragged(np.insert(_signed(lists.values), places, self.end_id), offsets) for lists in (ids, *aligned)]
+
+    def _rows(
+        self, span: Span, ids: np.ndarray, labels: np.ndarray, pieces: tuple[np.ndarray, ...], firsts: np.ndarray
+    ) -> Span:
+        """Packs from the pieces' tokens laid end to end.
+
+        ``pieces`` is each piece's row in ``span``, its start in that row and its length. Pack ``i`` holds pieces
+        ``firsts[i]:firsts[i + 1]``.
+        """
+        rows, starts, lengths = pieces
+        used = np.diff(offsets_of(lengths)[firsts])
+        tails = self.length - used
+        runs = np.column_stack([used, tails]).ravel()
+        real = np.repeat(np.tile([True, False], len(used)), runs)
+
+        def padded(values: np.ndarray, pad: int) -> np.ndarray:
+            if len(values) == len(real):
+                return values
+            result = np.full(len(real), pad, _signed(values).dtype)
+            result[real] = values
+            return result
+
+        made = {"input_ids": padded(ids, self.pad_id), "labels": padded(labels, IGNORED_LABEL)}
+        if self.isolate:
+            # The tail is one more sequence, so that the sequences of a batch cover all of its positions.
+            sequences = np.insert(lengths, firsts[1:][tails > 0], tails[tails > 0])
+            beginnings = offsets_of(sequences)[:-1]
+            made["position_ids"] = np.arange(len(real), dtype=np.int32) - beginnings.astype(np.int32).repeat(sequences)
+            made["labels"] = made["labels"].astype(_signed(labels).dtype)
+            made["labels"][beginnings] = IGNORED_LABEL  # Else the end of one example is trained to predict the next.
+        else:
+            made["attention_mask"] = real.view(np.int8)
+        offsets = np.arange(len(used) + 1) * self.length
+        columns = {name: Ragged(made[name], offsets).to_arrow() for name in self._inputs if name in made}
+        if self.cu_seqlens:
+            columns[SEQ_LENGTHS] = Ragged(sequences, firsts + offsets_of(tails > 0)).to_arrow()
+        columns[PIECES] = pieces_column(span.marks[rows], starts, lengths, firsts)
+        marks = span.marks[rows[firsts[:-1]]]
+        marks[:, KEY] = scramble(marks[:, KEY].view(np.uint64), starts[firsts[:-1]]).view(np.int64)
+        return Span(columns, marks, span.sources)
+
+
+def _signed(values: np.ndarray) -> np.ndarray:
+    """Stored ids may be of a type, such as uint16, that has no room for -100 or for an added end token."""
+    return values if values.dtype in (np.int32, np.int64) else values.astype(np.int64)
+
+
+@dataclass(frozen=True)
+class JoinAndCut(_Pack, CutStage):
+    """Plain text. ``reads_labels`` is only a guard, for when a function may have added targets unannounced."""
+
+    def cut(self, span: Span, offset: int, final: bool, tally: Tally) -> Cuts:
+        if self.reads_labels and "labels" in span.columns:
+            for row in np.flatnonzero(list_lengths(span.columns["labels"]))[:1]:
+                raise StreamdsError(
+                    f"{span.locate(row)} has labels of its own, which pack would replace. Pass whole=True to keep "
+                    "each example whole with its labels, or whole=False to train on every token."
+                )
+        (ids,) = self._ended(read_ids(span, "input_ids", self.verb) if len(span) else _NO_IDS)
+        total = len(ids.values)
+        edges = np.arange(offset, total + 1, self.length)
+        if final and edges[-1] < total:
+            tally.count("padding_tokens", edges[-1] + self.length - total)
+            edges = np.append(edges, total)
+        # Every row has at least its end token, so no two rows start at the same place.
+        breaks = np.union1d(edges, ids.offsets[(ids.offsets > offset) & (ids.offsets < edges[-1])])
+        rows = np.searchsorted(ids.offsets, breaks, side="right") - 1
+        starts = breaks - ids.offsets[rows]
+        firsts = np.searchsorted(breaks, edges)
+        values = ids.values[offset : edges[-1]]
+        packs = self._rows(span, values, values, (rows[:-1], starts[:-1], np.diff(breaks)), firsts)
+        return Cuts(packs, rows[firsts[1:]], starts[firsts[1:]])
+
+
+_NO_IDS = Ragged(np.zeros(0, np.int32), np.zeros(1, np.int64))
+
+
+@dataclass(frozen=True)
+class BestFit(_Pack, GroupStage):
+    """Whole examples."""
+
+    group_rows: int
+    too_long: str
+
+    def regroup(self, span: Span, tally: Tally) -> Span:
+        ids = read_ids(span, "input_ids", self.verb)
+        ids, labels = self._ended(ids, read_causal_labels(span, ids, self.verb) if self.reads_labels else ids)
+        lengths = self._kept_lengths(span, ids.lengths, tally)
+        packs = best_fit(lengths, self.length)
+        rows = np.flatnonzero(lengths)
+        rows = rows[np.argsort(packs[rows], kind="stable")]
+        firsts = np.append(np.flatnonzero(np.diff(packs[rows], prepend=-1)), len(rows))
+        tally.count("padding_tokens", (len(firsts) - 1) * self.length - lengths.sum())
+        taken = ranges(ids.offsets[rows], lengths[rows])
+        pieces = (rows, np.zeros_like(rows), lengths[rows])
+        return self._rows(span, ids.values[taken], labels.values[taken], pieces, firsts)
+
+    def _kept_lengths(self, span: Span, lengths: np.ndarray, tally: Tally) -> np.ndarray:
+        """How many of each example's tokens are packed."""
+        tally.count("dropped_empty_rows", np.count_nonzero(lengths == 0), "pack left out rows that have no tokens.")
+        over = lengths > self.length
+        if not over.any():
+            return lengths
+        row = int(np.argmax(over))
+        found = f"{span.locate(row)} has {lengths[row]} tokens, more than a pack of {self.length} holds"
+        advice = "Raise the length, or give tokenize a max_length"
+        if self.too_long == "error":
+            raise StreamdsError(f'{found}. {advice}, or pass too_long="drop" or "truncate".')
+        kept = np.where(over, self.length if self.too_long == "truncate" else 0, lengths)
+        name, fate = ("truncated", "cut short") if self.too_long == "truncate" else ("dropped_long", "left out")
+        notice = f"{found}. Such examples are {fate}, and Loader.stats counts them as {name}_rows. {advice}."
+        tally.count(f"{name}_rows", np.count_nonzero(over), notice)
+        tally.count(f"{name}_tokens", (lengths - kept).sum())
+        return kept
+
+
+def best_fit(lengths: np.ndarray, capacity: int) -> np.ndarray:
+    """Each row's pack: longest first, each goes where it leaves the least room.
+
+    A pack is numbered by the row that opened it, so packs come in the order of the input and not by length.
+    """
+    count = len(lengths)
+    packs = [0] * count
+    open_packs: list[int] = []  # Sorted ``room * count + pack``; plain integers compare faster than pairs.
+    order = np.argsort(-lengths, kind="stable")
+    for row, size in zip(order.tolist(), (lengths[order] * count).tolist(), strict=True):
+        place = bisect_left(open_packs, size)
+        chosen = open_packs.pop(place) if place < len(open_packs) else capacity * count + row
+        packs[row] = chosen % count
+        insort(open_packs, chosen - size)
+    return np.array(packs, np.int64)

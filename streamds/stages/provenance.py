@@ -1,0 +1,98 @@
+"""Which source rows, and how many of their tokens, the rows of a span stand for."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from streamds.format.ragged import Ragged, offsets_of
+from streamds.stages.ids import list_lengths
+from streamds.stages.span import HIDDEN, ROW, SOURCE, SourceInfo, Span
+from streamds.stages.stage import Tokens
+
+# What each packed row is made of, as a flat list of ``_FIELDS`` integers a piece.
+PIECES = HIDDEN + "pieces"
+_SOURCE, _ROW, _START, _LENGTH = range(_FIELDS := 4)
+
+
+class Origin(NamedTuple):
+    """Where a row came from: its task in a mixture (else ``""``), and its number in that task's split."""
+
+    task: str
+    row: int
+
+
+def pieces_column(marks: np.ndarray, starts: np.ndarray, lengths: np.ndarray, offsets: np.ndarray) -> pa.Array:
+    """``PIECES`` for packs that hold pieces ``offsets[i]:offsets[i + 1]``, each a range of the tokens of one row."""
+    pieces = np.column_stack([marks[:, SOURCE], marks[:, ROW], starts, lengths])
+    return Ragged(pieces.ravel(), offsets * _FIELDS).to_arrow()
+
+
+def _pieces(span: Span, tokens: Tokens | None) -> tuple[np.ndarray, np.ndarray]:
+    """One line a piece, and where each row's pieces begin. A row that was never packed is its own one piece."""
+    column = span.columns.get(PIECES)
+    if isinstance(column, pa.Array):
+        flat = Ragged.from_arrow(column)
+        return flat.values.reshape(-1, _FIELDS), flat.offsets // _FIELDS
+    whole = np.zeros((len(span), _FIELDS), np.int64)
+    whole[:, _SOURCE], whole[:, _ROW] = span.marks[:, SOURCE], span.marks[:, ROW]
+    whole[:, _LENGTH] = _unpacked_counts(span, tokens)
+    if column is None or not len(span):
+        return whole, np.arange(len(span) + 1)
+    rows = [own if isinstance(own, list) else alone for own, alone in zip(column, whole.tolist(), strict=True)]
+    return np.concatenate(rows).reshape(-1, _FIELDS), offsets_of(np.array(list(map(len, rows)))) // _FIELDS
+
+
+def token_columns(tokens: Tokens | None) -> tuple[str, ...]:
+    """The columns whose tokens a model reads. Labels count only if they are a sequence of their own."""
+    return ("input_ids", "labels") if tokens is not None and tokens.style == "seq2seq" else ("input_ids",)
+
+
+def _unpacked_counts(span: Span, tokens: Tokens | None) -> np.ndarray:
+    counts = np.zeros(len(span), np.int64)
+    for name in token_columns(tokens):
+        if name in span.columns:
+            counts += list_lengths(span.columns[name])
+    return counts
+
+
+def token_counts(span: Span, tokens: Tokens | None = None) -> np.ndarray:
+    """Each row's real tokens: its ``input_ids`` less a pack's padding, plus seq2seq labels. 0 if untokenized."""
+    if PIECES not in span.columns:
+        return _unpacked_counts(span, tokens)
+    pieces, offsets = _pieces(span, tokens)
+    return np.diff(offsets_of(pieces[:, _LENGTH])[offsets])
+
+
+def task_totals(span: Span, tokens: Tokens | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Source rows and real tokens, each indexed by source. A document that was split counts where it starts."""
+    pieces, _ = _pieces(span, tokens)
+    sources, size = pieces[:, _SOURCE], len(span.sources)
+    rows = np.bincount(sources[pieces[:, _START] == 0], minlength=size)
+    return rows, np.bincount(sources, pieces[:, _LENGTH], minlength=size).astype(np.int64)
+
+
+class Origins(NamedTuple):
+    """The origins of a span's rows without its data, so that a batch can hold on to them."""
+
+    sources: tuple[SourceInfo, ...]
+    pieces: np.ndarray  # Lines that start with (source, row).
+    offsets: np.ndarray | None  # Where each packed row's pieces begin; None if rows are not packed.
+
+    @classmethod
+    def of(cls, span: Span) -> "Origins":
+        if PIECES in span.columns:
+            return cls(span.sources, *_pieces(span, None))
+        return cls(span.sources, span.marks[:, [SOURCE, ROW]], None)
+
+    def slice(self, start: int, stop: int) -> "Origins":
+        if self.offsets is None:
+            return Origins(self.sources, self.pieces[start:stop], None)
+        offsets = self.offsets[start : stop + 1]
+        return Origins(self.sources, self.pieces[offsets[0] : offsets[-1]], offsets - offsets[0])
+
+    def listed(self) -> list[Origin] | list[list[Origin]]:
+        origins = [Origin(self.sources[source].name, row) for source, row in self.pieces[:, :2].tolist()]
+        if self.offsets is None:
+            return origins
+        return [origins[start:stop] for start, stop in zip(self.offsets[:-1], self.offsets[1:], strict=True)]
