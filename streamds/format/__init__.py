@@ -8,6 +8,7 @@ from streamds.format.reader import open_split, read_split
 from streamds.format.shards import Shard
 from streamds.format.split import BlockTable, Run, SplitReader
 from streamds.format.statistics import ColumnStatistics
+from streamds.format.upkeep import collect_garbage, list_versions, verify
 from streamds.format.writer import ShardWriter
 
 __all__ = [
@@ -20,8 +21,11 @@ __all__ = [
     "Shard",
     "ShardWriter",
     "SplitReader",
+    "collect_garbage",
     "identities",
+    "list_versions",
     "memory_split",
     "open_split",
     "read_split",
+    "verify",
 ]

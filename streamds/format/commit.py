@@ -1,5 +1,6 @@
 """Making shards part of a dataset. Readers see nothing until the last step, which creates one file exclusively."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,7 @@ from streamds.format.index import Contents, describe_split
 from streamds.format.shards import Shard
 from streamds.format.values import is_name
 from streamds.format.versions import Index, encode_index, newest_index, version_name, write_pointer
-from streamds.storage import AlreadyExists, Store
+from streamds.storage import AlreadyExists, Missing, Store
 
 _ATTEMPTS = 100
 
@@ -28,13 +29,11 @@ def read_contents(store: Store, index: Index, split: str) -> Contents:
     checked = index.split(split)
     with untrusted(index.where):
         name = ledger_name(index.entries[split])
-    data = store.read(name, limit=MAX_DOCUMENT)
+    data = store.read(name, limit=MAX_DOCUMENT, check=lambda data: xxh3_128_hexdigest(data) in name)
     with untrusted(store.locate(name)):
-        require(xxh3_128_hexdigest(data) in name, "its hash does not match")
         ledger = unseal(data, MAX_DOCUMENT)
         shards = [shard | {"schema": ledger["schemas"][shard["schema"]]} for shard in ledger["shards"]]
-        names = list(map(checked.name, range(len(checked.rows))))
-        require([shard["name"] for shard in shards] == names, "it lists other shards than the index does")
+        require([shard["name"] for shard in shards] == checked.names(), "it lists other shards than the index does")
         return Contents(shards, checked.label_names, dict(ledger["metadata"]), checked.schema)
 
 
@@ -80,6 +79,9 @@ class Destination:
     def commit(self, changes: Mapping[str, Contents | None]) -> int:
         """The version that holds these changes. None removes a split. For ``append``, pass only what is new."""
         self.check(changes)
+        self._check_present([shard for contents in changes.values() if contents for shard in contents.shards])
+        # A remote store tells its own repeated write from a rival's by the bytes, so equal appends must differ.
+        mark = {"nonce": os.urandom(8)} if self._mode == "append" and not self._store.is_local else {}
         for _ in range(_ATTEMPTS):
             # Read afresh even at first: after a long conversion, the number next to the base may be used and cleaned.
             newest = self._newest()
@@ -97,7 +99,7 @@ class Destination:
             version = newest.version + (entries != newest.entries or not newest.version)
             try:
                 if version > newest.version:
-                    self._store.write(version_name(version), encode_index(version, entries), exclusive=True)
+                    self._store.write(version_name(version), encode_index(version, entries, **mark), exclusive=True)
             except AlreadyExists:
                 continue
             self._base = Index(version, entries, self._store.locate(version_name(version)))
@@ -107,6 +109,15 @@ class Destination:
                 notice(f"Version {version} is committed and can be read, but its pointer was not updated: {error}")
             return version
         raise StreamdsError(f"Other writers kept changing {self._store.url}, so this write was left out. Try again.")
+
+    def _check_present(self, shards: Sequence[Shard]) -> None:
+        present = {entry.name for entry in self._store.list("shards")} if shards else set()
+        for shard in shards:
+            if shard["name"] not in present:
+                raise Missing(
+                    f"{self._store.locate(shard['name'])} was removed before this write could be committed, perhaps "
+                    "by `streamds gc`. Convert again, with the mode overwrite if it is part of the dataset already."
+                )
 
     def _newest(self) -> Index:
         return newest_index(self._store) or Index(0, {}, self._store.url)

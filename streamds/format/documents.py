@@ -11,16 +11,13 @@ import zstandard
 from streamds.arguments import describe_size
 from streamds.errors import StreamdsError
 from streamds.format.packing import packer, unpack
+from streamds.storage import Damaged
 
 MAX_DOCUMENT = 128 << 20
 # Outside binary values a byte can unpack to some 70 bytes of Python objects, so there the limit is far lower.
 MAX_STRUCTURE = 4 << 20
 _MAP_MARKS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
 _BINARY_MARKS = frozenset([0xC4, 0xC5, 0xC6])
-
-
-class Damaged(StreamdsError):
-    """A file breaks the format's rules."""
 
 
 class TooNew(StreamdsError):

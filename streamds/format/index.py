@@ -99,6 +99,7 @@ class SplitIndex:
         require(((self.blocks <= self.sizes) & (self.sizes <= self.blocks * MAX_BLOCK_SIZE)).all(), "sizes are false")
         require(self.rows.sum(dtype=float) <= MAX_ROWS and self.sizes.sum(dtype=float) < 2**62, "it is too large")
         self.starts = offsets_of(self.rows)
+        self.num_rows = int(self.starts[-1])
         self._formats = unpack_numbers(shards["formats"], count, high=len(self.formats) - 1)
         self._digests = np.frombuffer(shards["digests"], np.uint8).reshape(count, 16)
         self._tables = unpack_hashes(shards["tables"], count, 3)
@@ -106,7 +107,7 @@ class SplitIndex:
         require(((first < stop) & (stop - first <= MAX_TABLE_SIZE) & (stop < 2**62)).all(), "a table's place is false")
 
         keys, firsts, counts = unpack_hashes(entry["segments"], -1, 3).T
-        require(counts.sum(dtype=float) == self.starts[-1] and counts.all(), "its segments do not cover its rows")
+        require(counts.sum(dtype=float) == self.num_rows and counts.all(), "its segments do not cover its rows")
         self._segment_starts = offsets_of(counts.astype(np.int64))[:-1]
         # Adding a row's number to this gives its origin's key plus its position there, modulo 2 ** 64.
         self._segment_keys = keys + firsts - self._segment_starts.astype(np.uint64)
@@ -121,6 +122,9 @@ class SplitIndex:
 
     def name(self, shard: int) -> str:
         return shard_name(self._digests[shard].tobytes().hex(), self.format(shard))
+
+    def names(self) -> list[str]:
+        return list(map(self.name, range(len(self.rows))))
 
     def table_range(self, shard: int) -> Range:
         return hashed_range(self.name(shard), [self._tables[shard].tolist()])

@@ -57,7 +57,7 @@ def _extend(depth: int, value: Any) -> Any:
         return msgpack.ExtType(_ABSENT, b"")
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError("a masked array would lose its mask; store its data and its mask apart")
-    if isinstance(value, np.ndarray) or isinstance(value, np.datetime64 | np.timedelta64 | np.complexfloating):
+    if isinstance(value, np.ndarray | np.datetime64 | np.timedelta64 | np.complexfloating):
         if value.dtype.kind not in _ARRAY_KINDS:
             raise TypeError(f"a NumPy array of dtype {value.dtype} cannot be stored; use .tolist()")
         shape = list(value.shape) if isinstance(value, np.ndarray) else None

@@ -3,7 +3,6 @@
 import contextlib
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from typing import Any
 
 import pyarrow as pa
@@ -11,14 +10,14 @@ import pyarrow as pa
 from streamds.arguments import whole_number
 from streamds.errors import StreamdsError, suggest
 from streamds.format.arrow_shards import ArrowTable
-from streamds.format.documents import Damaged, require, unseal, untrusted
+from streamds.format.documents import require, unseal, untrusted
 from streamds.format.identity import IDENTITY, STORED_IDENTITY
 from streamds.format.schema import conform, unify
 from streamds.format.shards import Fetched, Selection, ShardTable
 from streamds.format.split import BlockTable, Run, SplitReader
 from streamds.format.values import MSGPACK, absent_array
 from streamds.format.versions import Index, require_index
-from streamds.storage import Range, Store
+from streamds.storage import Damaged, Missing, Range, Store
 
 TABLE_CACHE_SIZE = 64 << 20
 _PLANNED_BLOCKS = 4096  # Ranges are handed to the store this many blocks at a time.
@@ -55,11 +54,11 @@ class StoredSplit(SplitReader):
     def __init__(self, store: Store, index: Index, split: str, splits: tuple[str, ...]) -> None:
         self._store, self._source = store, index
         self.url, self.split, self.splits, self.version = store.url, split, splits, index.version
-        self._index = own = index.split(split)
+        self.index = own = index.split(split)
         self.fingerprint, self.schema, self.label_names = own.fingerprint, own.schema, own.label_names
         self.shard_rows, self.shard_sizes, self.shard_blocks = own.rows, own.sizes, own.blocks
         self.column_sizes, self.stored_size, self.statistics = own.column_sizes, own.stored_size, own.statistics
-        self.num_rows = int(own.starts[-1])
+        self.num_rows = own.num_rows
         # These take no lock, which a fork could leave held. Each step on them is atomic, and a race costs a request.
         self._tables: OrderedDict[int, ShardTable] = OrderedDict()
         self._fitting: set[bytes] = set()
@@ -108,16 +107,18 @@ class StoredSplit(SplitReader):
         pieces = iter(self._store.read_ranges([each for *_, ranges in plan for each in ranges]))
         shards, blocks, size = [], [], 0
         for place, (shard, table, block, selection, ranges) in enumerate(plan, 1):
-            try:
-                blocks.append(Fetched(table, block, list(islice(pieces, len(ranges)))))
-            except StreamdsError as error:
-                error.args = (f"{error} {table.explain(self._store)}",)
-                raise
+            blocks.append(Fetched(table, block, [self._next(pieces, table) for _ in ranges]))
             shards.append(shard)
             size += table.blocks.sizes[block]
             if size >= _DECODED_SIZE or place == len(plan) or plan[place][3] is not selection:
                 yield selection, shards, blocks
                 shards, blocks, size = [], [], 0
+
+    def _next(self, pieces: Iterator[memoryview], table: ShardTable | type[ShardTable]) -> memoryview:
+        try:
+            return next(pieces)
+        except (Missing, Damaged) as error:
+            raise type(error)(f"{error} {table.advice}") from error
 
     def _decode(self, blocks: list[Fetched], selection: Selection) -> list[list[pa.Array]]:
         if not selection.names:
@@ -138,8 +139,8 @@ class StoredSplit(SplitReader):
         rows = int(table.blocks.rows[block])
         if IDENTITY in types:
             if IDENTITY not in arrays:
-                first = int(self._index.starts[shard] + table.first_rows[block])
-                arrays[IDENTITY] = pa.array(self._index.identities(first, rows))
+                first = int(self.index.starts[shard] + table.first_rows[block])
+                arrays[IDENTITY] = pa.array(self.index.identities(first, rows))
             elif arrays[IDENTITY].null_count:
                 raise Damaged(f"Block {block} of {self._store.locate(table.name)} has a row with no identity.")
         return {
@@ -156,9 +157,15 @@ class StoredSplit(SplitReader):
             except KeyError:
                 lacking.append(shard)
         if lacking:
-            ranges = list(map(self._index.table_range, lacking))
-            for shard, data in zip(lacking, self._store.read_ranges(ranges), strict=True):
-                tables[shard] = self._tables[shard] = self._parse(shard, data)
+            pieces = iter(self._store.read_ranges(list(map(self.index.table_range, lacking))))
+            loaded = {shard: self._parse(shard, self._next(pieces, ShardTable)) for shard in lacking}
+            footers = {table: table.footer for table in loaded.values() if table.footer}
+            pieces = iter(self._store.read_ranges(list(footers.values())))
+            for table in footers:
+                with untrusted(self._store.locate(table.name)):
+                    table.read_footer(self._next(pieces, table))
+            tables |= loaded
+            self._tables.update(loaded)
             excess = sum(table.nbytes for table in list(self._tables.values())) - TABLE_CACHE_SIZE
             with contextlib.suppress(KeyError):
                 while excess > 0:
@@ -166,9 +173,9 @@ class StoredSplit(SplitReader):
         return tables
 
     def _parse(self, shard: int, data: memoryview) -> ShardTable:
-        name = self._index.name(shard)
+        name = self.index.name(shard)
         with untrusted(f"The table of {self._store.locate(name)}"):
-            if self._index.format(shard) == "arrow":
+            if self.index.format(shard) == "arrow":
                 table: ShardTable = ArrowTable(name, unseal(data))
             else:
                 from streamds.format.parquet import ParquetTable  # Only here, as it is slow to import.

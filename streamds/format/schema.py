@@ -12,11 +12,11 @@ from streamds.format.values import MSGPACK, absent_array, decode_values, is_name
 
 MAX_TYPE_DEPTH = 32
 _SLICE_ROWS = 1 << 16
-_SIMPLE = {
-    name: pa.type_for_alias(name)
-    for name in "null bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()
-    + "string binary date32 date64 month_day_nano_interval".split()
-} | {"uuid": pa.uuid(), "msgpack": MSGPACK}
+_ALIASES = (
+    "null bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 "
+    "string binary date32 date64 month_day_nano_interval"
+)
+_SIMPLE = {name: pa.type_for_alias(name) for name in _ALIASES.split()} | {"uuid": pa.uuid(), "msgpack": MSGPACK}
 _SIMPLE_NAMES = {kind: name for name, kind in _SIMPLE.items()}
 _WITH_PARAMETERS = {
     "timestamp": ("unit", "tz"),

@@ -17,7 +17,7 @@ from streamds.format.packing import packer, unpack
 from streamds.format.schema import describe_schema, parse_schema
 from streamds.format.split import BlockTable
 from streamds.format.statistics import ColumnStatistics
-from streamds.storage import Range, Store
+from streamds.storage import Range
 
 # A shard as its writer reports it and the ledger keeps it. The keys are those that ``shard_record`` sets.
 Shard = dict[str, Any]
@@ -110,6 +110,9 @@ class Fetched(NamedTuple):
 class ShardTable(ABC):
     """Where each column of each block of one shard lies. The constructor is to be called under ``untrusted``."""
 
+    advice = "If `streamds gc` ran since the dataset was opened, open it again. `streamds verify` lists all faults."
+    footer: Range | None = None  # If there is one, ``read_footer`` must get its bytes before ``decode`` is called.
+
     def __init__(self, name: str, document: dict[str, Any]) -> None:
         self.name = name  # Of the file that holds the blocks.
         self.packed_schema: bytes = document["schema"]
@@ -142,9 +145,5 @@ class ShardTable(ABC):
     def decode(cls, blocks: Sequence[Fetched], selection: Selection) -> list[list[pa.Array]]:
         """The selected columns of blocks from shards of this class, validated. To be called under ``untrusted``."""
 
-    def explain(self, store: Store) -> str:
-        """What to do when this shard's bytes are missing or wrong."""
-        return (
-            f"If the dataset was cleaned up since it was opened, open it again; otherwise `streamds verify {store.url}` "
-            "lists what to restore or convert again."
-        )
+    def read_footer(self, data: memoryview) -> None:
+        raise NotImplementedError

@@ -1,9 +1,11 @@
 """Versions of the index: one immutable file each, and how the newest is found without listing a folder."""
 
+import contextlib
+import glob
 import json
+import os
 import re
 import struct
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest
@@ -11,11 +13,11 @@ from xxhash import xxh3_64_intdigest
 from streamds.errors import StreamdsError
 from streamds.format.documents import MAX_DOCUMENT, TooNew, require, seal, unseal, untrusted
 from streamds.format.index import SplitIndex
-from streamds.storage import Entry, Missing, Store
+from streamds.storage import Damaged, Denied, Entry, Missing, Store
 
 FORMAT = 1
 POINTER = "streamds.json"
-_HEADER = struct.Struct("<8sQQ")
+_HEADER = struct.Struct("<8sQQ")  # The magic, the hash of all that follows it, and the format's version.
 _MAGIC = b"STREAMDS"
 _PROBES = 3
 _MAX_LAG = 1000
@@ -43,13 +45,13 @@ def stored_versions(store: Store) -> dict[int, Entry]:
     return dict(sorted((int(match[1]), entry) for match, entry in matches if match))
 
 
-def encode_index(version: int, entries: dict[str, dict[str, Any]]) -> bytes:
-    frame = seal({"version": version, "splits": entries}, "The index")
-    return _HEADER.pack(_MAGIC, FORMAT, xxh3_64_intdigest(frame)) + frame
+def encode_index(version: int, entries: dict[str, dict[str, Any]], **more: Any) -> bytes:
+    hashed = struct.pack("<Q", FORMAT) + seal({"version": version, "splits": entries} | more, "The index")
+    return _MAGIC + struct.pack("<Q", xxh3_64_intdigest(hashed)) + hashed
 
 
 def read_index(store: Store, version: int) -> Index:
-    return _decode(store, version, _fetch(store, version))
+    return _decode(store, version, store.read(version_name(version), limit=MAX_DOCUMENT, check=_intact))
 
 
 def newest_index(store: Store) -> Index | None:
@@ -61,11 +63,7 @@ def newest_index(store: Store) -> Index | None:
     pointed = _read_pointer(store)
     version, data = _probe(store, pointed or 1)
     if data is None:  # The pointer is lost or false, and the versions near it were cleaned away.
-        try:
-            version = max(stored_versions(store), default=0)
-        except StreamdsError:
-            version = 0  # Not every store can list.
-        if version:
+        if store.can_list and (version := max(stored_versions(store), default=0)):
             return read_index(store, version)
         if pointed:
             raise Missing(
@@ -92,56 +90,62 @@ def require_index(store: Store, version: int | None = None) -> Index:
 
 
 def write_pointer(store: Store, version: int) -> None:
-    store.write(POINTER, json.dumps({"version": version}).encode() + b"\n")
+    store.write(POINTER, json.dumps({"version": version, "index": version_name(version)}).encode() + b"\n")
 
 
 def _read_pointer(store: Store) -> int | None:
     try:
-        data = store.read(POINTER, limit=1 << 16)
-    except Missing:
-        return None
-    try:
-        version = json.loads(data)["version"]
-    except (ValueError, TypeError, KeyError, RecursionError):
+        return _pointed(store.read(POINTER, limit=1 << 16, check=lambda data: _pointed(data) is not None))
+    except (Missing, Damaged):
         return None  # It is only a hint.
-    return version if type(version) is int and 0 < version < 10**17 else None
+
+
+def _pointed(data: bytes) -> int | None:
+    try:
+        pointer = json.loads(data)
+        version = pointer["version"]
+        return version if 0 < version < 10**17 and pointer["index"] == version_name(version) else None
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return None
 
 
 def _probe(store: Store, first: int) -> tuple[int, bytes | None]:
     """The last version that can be reached from ``first``."""
-
-    def fetch(version: int) -> bytes | None:
-        try:
-            return _fetch(store, version)
-        except Missing:
-            return None
-
     newest, data = 0, None
-    with ThreadPoolExecutor(_PROBES, "streamds-index") as threads:
-        for start in range(first, first + _MAX_LAG, _PROBES):
-            versions = range(start, start + _PROBES)
-            for version, found in zip(versions, threads.map(fetch, versions), strict=True):
-                if found is not None:
-                    newest, data = version, found
-            if newest != versions[-1] or not (data and data.startswith(_MAGIC)):
-                return newest, data
+    for start in range(first, first + _MAX_LAG, _PROBES):
+        calls = {
+            version: store.start_read(
+                version_name(version), limit=MAX_DOCUMENT, check=_intact, confirm=version == first
+            )
+            for version in range(start, start + _PROBES)
+        }
+        try:
+            for version, call in calls.items():
+                try:
+                    newest, data = version, call.result()
+                except (Missing, Denied) as error:  # Stores that forbid listing deny access to what is not there.
+                    if version == first and isinstance(error, Denied):
+                        raise
+        finally:
+            for call in calls.values():
+                call.cancel()
+        if newest != max(calls):
+            return newest, data
     raise StreamdsError(f"{store.locate(POINTER)} is over {_MAX_LAG:,} versions behind. `streamds gc` repairs it.")
 
 
-def _fetch(store: Store, version: int) -> bytes:
-    return store.read(version_name(version), limit=MAX_DOCUMENT)
+def _intact(data: bytes) -> bool:
+    """Every version of the format, future ones too, starts this way. So damage is never taken for a newer format."""
+    return len(data) > _HEADER.size and _HEADER.unpack_from(data)[:2] == (_MAGIC, xxh3_64_intdigest(data[16:]))
 
 
 def _decode(store: Store, version: int, data: bytes) -> Index:
     where = store.locate(version_name(version))
     with untrusted(where):
-        require(data.startswith(_MAGIC) and len(data) > _HEADER.size, "it is not an index")
-        _, number, hashed = _HEADER.unpack_from(data)
-        if number > FORMAT:
+        number = _HEADER.unpack_from(data)[2]
+        if number != FORMAT:
             raise TooNew(f"{where} is in version {number} of the format")
-        frame = memoryview(data)[_HEADER.size :]
-        require(number == FORMAT and xxh3_64_intdigest(frame) == hashed, "its hash does not match")
-        document = unseal(frame)
+        document = unseal(memoryview(data)[_HEADER.size :])
         require(document["version"] == version, "it belongs to another version")
         entries = document["splits"]
         require(all(type(name) is str and type(entry) is dict for name, entry in entries.items()), "a split is no map")
@@ -151,14 +155,14 @@ def _decode(store: Store, version: int, data: bytes) -> Index:
 def _explain_absence(store: Store) -> str:
     absent = f"There is no dataset at {store.url}"
     convert = f"Raw files must be converted first: streamds convert {store.url} DEST, or sds.convert(source, dest)."
-    try:
-        names = [entry.name for entry in store.list()]
-    except StreamdsError:
-        names = []
-    if inner := [name.removesuffix(f"/{POINTER}") for name in names if name.endswith(f"/{POINTER}")]:
-        return f"{absent}, but there is one at {store.locate(min(inner))}."
-    if any(name.startswith("shards/") for name in names):
-        return f"{absent}, only shards: its conversion is still running, or was stopped and must be run again."
-    if names or re.search(r"\.\w{2,8}$|\*", store.url):
-        return f"{absent}: it has no {POINTER}. {convert}"
-    return f"{absent}: {POINTER} was not found there. Check the path. {convert}"
+    with contextlib.suppress(StreamdsError):
+        if store.list("shards"):
+            return f"{absent}, only shards: its conversion is still running, or was stopped and must be run again."
+    if store.is_local:
+        if inner := sorted(glob.glob(f"*/{POINTER}", root_dir=store.url)):
+            return f"{absent}, but there is one at {store.locate(os.path.dirname(inner[0]))}."
+        if os.path.exists(store.url):
+            return f"{absent}: it {'is a file' if os.path.isfile(store.url) else f'has no {POINTER}'}. {convert}"
+        if not glob.has_magic(store.url):
+            return f"{absent}: no such folder. Check the path."
+    return f"{absent}: {POINTER} was not found there. Check the address. {convert}"

@@ -1,5 +1,6 @@
 """Rows in, shards out. Each task of a conversion has a writer of its own, and they share nothing."""
 
+import contextlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from streamds.storage import Store
 
 SHARD_SIZE = 64 << 20
 COMPRESSION_LEVEL = 1
+_UPLOADS_AHEAD = 1
 
 
 class ShardWriter:
@@ -48,9 +50,10 @@ class ShardWriter:
         self._segments: list[Segment] = []
         self._size = 0
         self._positions: dict[str | None, int] = {}
-        self._shards: list[Shard] = []
+        self.shards: list[Shard] = []  # Those sent to the store so far.
         self._thread = ThreadPoolExecutor(1, "streamds-shards")
-        self._saving: Future[list[Shard]] | None = None
+        self._encoding: Future[None] | None = None
+        self._uploads: list[Any] = []
 
     def write(self, data: pa.Table | pa.RecordBatch, origin: str | None = None, first: int | None = None) -> None:
         """Add rows that stood from position ``first`` on in the file ``origin``; None is the write itself.
@@ -77,41 +80,50 @@ class ShardWriter:
         self._positions[origin] = position
 
     def cut(self) -> None:
-        """End the current shard. It is compressed and uploaded while the next one fills."""
+        """End the current shard. It is compressed, and the ones before it are uploaded, while the next one fills."""
         if self._batches:
-            self._wait()
-            self._saving = self._thread.submit(self._save, self._batches, self._segments)
+            self._wait(_UPLOADS_AHEAD)
+            self._encoding = self._thread.submit(self._save, self._batches, self._segments)
             self._batches, self._segments, self._size = [], [], 0
 
     def close(self) -> list[Shard]:
         """The records of all shards, once the store holds them."""
         self.cut()
-        self._wait()
+        self._wait(0)
         self._thread.shutdown()
-        return self._shards
+        return self.shards
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._thread.shutdown()
+        try:
+            if isinstance(error, Exception | None):  # So that the caller can delete ``shards``; but never on Ctrl-C.
+                with contextlib.suppress(Exception):
+                    self._wait(0)
+        finally:
+            for upload in self._uploads:
+                upload.cancel()
 
-    def _wait(self) -> None:
-        if self._saving is not None:
-            self._shards += self._saving.result()  # A failure stays in place, so that no later call can succeed.
-            self._saving = None
+    def _wait(self, uploads: int) -> None:
+        """A failure stays in place, so that no later call can succeed without its rows."""
+        if self._encoding is not None:
+            self._encoding.result()
+        while len(self._uploads) > uploads:
+            self._uploads[0].result()
+            del self._uploads[0]
 
-    def _save(self, batches: list[pa.RecordBatch], segments: list[Segment]) -> list[Shard]:
+    def _save(self, batches: list[pa.RecordBatch], segments: list[Segment]) -> None:
         schema = unify_schemas(batch.schema for batch in batches)
         batches = [conform_batch(batch, schema) for batch in batches]
         table = pa.Table.from_batches(batches, schema)
         bounds = list(cut_blocks(table_row_ends(batches), self._block_size, self._block_rows))
-        shards, step = [], most_blocks(schema)
+        step = most_blocks(schema)
         for part in (bounds[first : first + step] for first in range(0, len(bounds), step)):
             file, shard = encode_shard(table, part, self._level)
-            self._store.write(shard["name"], file)
-            shards.append(shard | {"segments": cut_segments(join_segments(segments), part[0][0], part[-1][1])})
-        return shards
+            self._uploads.append(self._store.start_write(shard["name"], file))
+            self.shards.append(shard | {"segments": cut_segments(join_segments(segments), part[0][0], part[-1][1])})
 
 
 def _option(name: str, value: Any, default: int, most: int, parse: Any) -> int:

@@ -1,0 +1,177 @@
+"""Shards that are Parquet files, left where they lie. A row group is a block, and the table is a file of its own."""
+
+import bisect
+import io
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from xxhash import xxh3_64_intdigest
+
+from streamds.errors import StreamdsError
+from streamds.format.blocks import MAX_BLOCK_ROWS, MAX_BLOCK_SIZE
+from streamds.format.documents import pack_numbers, require, seal, unpack_numbers
+from streamds.format.schema import plain_array, plain_schema
+from streamds.format.shards import (
+    MAX_TABLE_SIZE,
+    Fetched,
+    Selection,
+    Shard,
+    ShardTable,
+    hashed_range,
+    shard_record,
+    table_document,
+)
+from streamds.format.statistics import measure, merge
+from streamds.storage import Range, Store
+
+_MAGIC = b"PAR1"
+
+
+def index_parquet(store: Store, name: str, origin: str | None = None) -> Shard | None:
+    """Read a Parquet file once, write its table, and return the record to commit; None if it has no rows.
+
+    ``name`` is relative to the dataset. It is also the rows' origin unless another is given.
+    """
+    try:
+        return _index(store, name, name if origin is None else origin)
+    except (ValueError, OSError, pa.ArrowException) as error:
+        raise StreamdsError(
+            f"{store.locate(name)} cannot be indexed as Parquet: {error}. If it is sound, use `streamds convert`."
+        ) from error
+
+
+def _index(store: Store, name: str, origin: str) -> Shard | None:
+    def fetch(start: int, stop: int) -> memoryview:
+        return next(iter(store.read_ranges([Range(name, start, stop)])))
+
+    size = store.info(name).size
+    end = bytes(fetch(size - 8, size)) if size >= 12 else b""
+    require(end.endswith(_MAGIC), "it does not end as a Parquet file does")
+    footer_size = int.from_bytes(end[:4], "little") + 8
+    require(footer_size <= min(size, MAX_TABLE_SIZE), "its footer is damaged, or larger than 64 MiB")
+    footer = fetch(size - footer_size, size)
+    file = _File(footer)
+    schema = plain_schema(file.schema)
+    groups = [group for group in range(file.metadata.num_row_groups) if file.metadata.row_group(group).num_rows]
+    if not groups:
+        return None
+
+    rows = np.array([file.metadata.row_group(group).num_rows for group in groups])
+    require(rows.max() <= MAX_BLOCK_ROWS, f"a row group has over {MAX_BLOCK_ROWS:,} rows")
+    places = [[file.extent(group, column) for column in schema.names] for group in groups]
+    starts, stops = np.array(places, np.int64).reshape(len(groups), len(schema), 2).transpose(2, 0, 1)
+    require(((starts >= 0) & (starts < stops) & (stops <= size)).all(), "a column lies outside the file")
+    sizes, hashes = np.zeros_like(starts), np.zeros(starts.shape, np.uint64)
+    parts: dict[str, list[Any]] = {column: [] for column in schema.names}
+    pieces = store.read_ranges([Range(name, *extent) for group in places for extent in group])
+    for (block, place), piece in zip(np.ndindex(starts.shape), pieces, strict=True):
+        field = schema.field(place)
+        (array,) = file.read(groups[block], rows[block], pa.schema([field]), [(starts[block, place], piece)])
+        sizes[block, place], hashes[block, place] = array.nbytes, xxh3_64_intdigest(piece)
+        require(sizes[block].sum() <= MAX_BLOCK_SIZE, "a row group holds over 2 GiB")
+        parts[field.name].append(measure(pa.chunked_array([array])))
+
+    document = table_document(schema, rows, starts, stops, sizes, hashes)
+    document |= {"path": name, "footer": [size - footer_size, size, xxh3_64_intdigest(footer)]}
+    table = seal(document | {"groups": pack_numbers(groups)}, f"The table of {store.locate(name)}")
+    statistics = {field.name: merge(parts[field.name], field.type) for field in schema}
+    shard = shard_record("parquet", table, slice(0, len(table)), schema, rows, sizes, statistics)
+    store.write(shard["name"], table)
+    return shard | {"size": size + len(table), "segments": [[origin, 0, shard["rows"]]]}
+
+
+class ParquetTable(ShardTable):
+    advice = "This Parquet file has changed or moved since it was indexed. Put it back, or run `streamds index` again."
+
+    def __init__(self, name: str, document: dict[str, Any]) -> None:
+        path, (start, stop, hashed) = document["path"], document["footer"]
+        require(type(path) is str and type(start) is type(stop) is type(hashed) is int, "its file is not named")
+        require(0 <= start < stop <= start + MAX_TABLE_SIZE < 2**62, "the footer's place is false")
+        super().__init__(path, document)
+        require(self.lengths.all(), "a column is empty")
+        self.groups = unpack_numbers(document["groups"], len(self.blocks.rows), high=2**31 - 1)
+        # Fetched from the file, not copied to the table: then a file that has changed is found out at once.
+        self.footer = hashed_range(path, [(start, stop, hashed)])
+
+    def read_footer(self, data: memoryview) -> None:
+        self._file = _File(data)
+        self.nbytes += 8 * len(data)  # About what Arrow makes of it.
+
+    def ranges(self, first: int, stop: int, selection: Selection) -> Iterator[list[Range]]:
+        for extents in self.extents(first, stop, selection.columns):
+            yield [hashed_range(self.name, [extent]) for extent in extents]
+
+    @classmethod
+    def decode(cls, blocks: Sequence[Fetched], selection: Selection) -> list[list[pa.Array]]:
+        decoded = []
+        for table, block, pieces in blocks:
+            assert isinstance(table, cls)
+            placed = list(zip(table.starts[block, selection.columns].tolist(), pieces, strict=True))
+            decoded.append(table._file.read(table.groups[block], table.blocks.rows[block], selection.schema, placed))
+        return decoded
+
+
+class _File:
+    """A Parquet file of which only the footer is at hand."""
+
+    def __init__(self, footer: memoryview) -> None:
+        reader = _open(pa.BufferReader(_MAGIC + bytes(footer)), None)
+        self.metadata, self.schema = reader.metadata, reader.schema_arrow
+        self._leaves: dict[str, list[int]] = {}
+        for leaf, path in enumerate(reader.column_paths):
+            self._leaves.setdefault(path[0], []).append(leaf)
+
+    def extent(self, group: int, column: str) -> tuple[int, int]:
+        """From the start of the column's first chunk to the end of its last."""
+        places = []
+        for leaf in self._leaves.get(column, ()):
+            chunk = self.metadata.row_group(group).column(leaf)
+            start = min(filter(None, (chunk.data_page_offset, chunk.dictionary_page_offset)))
+            places += [start, start + chunk.total_compressed_size]
+        return min(places), max(places)
+
+    def read(self, group: int, rows: int, schema: pa.Schema, pieces: list[tuple[int, memoryview]]) -> list[pa.Array]:
+        leaves = [leaf for column in schema.names for leaf in self._leaves[column]]
+        table = _open(_Pieces(pieces), self.metadata).read_row_group(int(group), leaves, use_threads=False)
+        table.validate(full=True)
+        require(table.num_rows == rows, "a row group has the wrong count of rows")
+        arrays = []
+        for field in schema:
+            chunks = list(map(plain_array, table[field.name].chunks))
+            array = chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks)
+            require(array.type == field.type, f"{field.name} is read as {array.type}, but was indexed as {field.type}")
+            arrays.append(array)
+        return arrays
+
+
+def _open(source: Any, metadata: pq.FileMetaData | None) -> Any:
+    return pq.ParquetFile(source, metadata=metadata, pre_buffer=False).reader
+
+
+class _Pieces(io.RawIOBase):
+    """A file of which only some pieces, already checked, can be read."""
+
+    def __init__(self, pieces: list[tuple[int, memoryview]]) -> None:
+        self._pieces = sorted(pieces, key=lambda piece: piece[0])
+        self._starts = [start for start, _ in self._pieces]
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        end = max(start + len(data) for start, data in self._pieces)
+        self._position = int(offset + (0, self._position, end)[whence])
+        return self._position
+
+    def read(self, size: int = -1) -> Any:
+        start, data = self._pieces[max(bisect.bisect(self._starts, self._position) - 1, 0)]
+        found = data[self._position - start :][:size] if start <= self._position else b""
+        self._position += len(found)
+        return found

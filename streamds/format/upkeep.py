@@ -1,0 +1,139 @@
+"""Looking after a dataset: its versions, whether it is sound, and what it no longer needs."""
+
+import contextlib
+import re
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import xxhash
+
+from streamds.arguments import whole_number
+from streamds.errors import StreamdsError
+from streamds.format.commit import ledger_name, read_contents
+from streamds.format.documents import untrusted
+from streamds.format.identity import IDENTITY
+from streamds.format.reader import StoredSplit
+from streamds.format.split import Run
+from streamds.format.versions import Index, read_index, require_index, stored_versions, version_name, write_pointer
+from streamds.storage import Damaged, Missing, Range, Store
+
+GRACE = 24 * 60 * 60.0
+_HASHED_AT_ONCE = 8 << 20
+_OURS = re.compile(r"(shards|ledgers)/[0-9a-f]{32}\.(arrow|table|ledger)|(shards|ledgers|versions)/[^/]*\.partial")
+
+
+class Version(NamedTuple):
+    number: int
+    modified: float  # Seconds since 1970.
+    rows: dict[str, int]  # By split.
+
+
+class Verified(NamedTuple):
+    version: int
+    shards: int
+    rows: int
+    size: int
+    problems: list[str]
+
+
+class Garbage(NamedTuple):
+    names: list[str]
+    size: int
+    kept: list[int]  # Versions.
+
+
+def list_versions(store: Store) -> list[Version]:
+    """Oldest first. Needs a store that can list."""
+    require_index(store)
+    versions = []
+    for number, entry in stored_versions(store).items():
+        index = read_index(store, number)
+        versions.append(Version(number, entry.modified, {name: index.split(name).num_rows for name in index.entries}))
+    return versions
+
+
+def verify(store: Store, version: int | None = None, progress: Callable[[int, int], object] | None = None) -> Verified:
+    """Check every byte of one version against its hash, and go on past faults to list them all.
+
+    ``progress`` is called with the shards done and their total. The store should have no cache.
+    """
+    index = require_index(store, version)
+    readers = [StoredSplit(store, index, name, ()) for name in index.entries]
+    total, done = sum(len(reader.shard_rows) for reader in readers), 0
+    problems: list[str] = []
+
+    @contextlib.contextmanager
+    def noted() -> Iterator[None]:
+        try:
+            yield
+        except StreamdsError as error:
+            problems.append(str(error))
+
+    for reader in readers:
+        with noted():
+            read_contents(store, index, reader.split)
+        for shard, blocks in enumerate(reader.shard_blocks.tolist()):
+            with noted():
+                _check_digest(store, reader.index.name(shard))
+                # The digest covers all of an Arrow shard, but only the table of one whose blocks lie elsewhere.
+                stop = 1 if reader.index.format(shard) == "arrow" else blocks
+                for _ in reader.read([Run(shard, 0, stop)], [*reader.schema.names, IDENTITY]):
+                    pass
+            done += 1
+            if progress:
+                progress(done, total)
+    rows, size = sum(reader.num_rows for reader in readers), sum(reader.stored_size for reader in readers)
+    return Verified(index.version, total, rows, size, list(dict.fromkeys(problems)))
+
+
+def _check_digest(store: Store, name: str) -> None:
+    size, digest = store.info(name).size, xxhash.xxh3_128()
+    starts = range(0, size, _HASHED_AT_ONCE)
+    for piece in store.read_ranges([Range(name, start, min(start + _HASHED_AT_ONCE, size)) for start in starts]):
+        digest.update(piece)
+    if digest.hexdigest() not in name:
+        raise Damaged(f"{store.locate(name)} is damaged: its contents do not match the hash in its name.")
+
+
+def collect_garbage(store: Store, keep: int = 1, grace: float = GRACE, dry_run: bool = False) -> Garbage:
+    """Remove all but the newest ``keep`` versions, and the files that no kept version needs.
+
+    A file that no version accounts for may belong to a conversion in progress, so it stays until it is ``grace``
+    seconds old. Files that streamds did not write, indexed Parquet among them, are never removed.
+    """
+    keep = whole_number("keep", keep, 1)
+    if not grace >= 0:
+        raise StreamdsError(f"grace must be 0 seconds or more, not {grace!r}.")
+    # Files are listed before versions, so that whatever is committed in between is seen to be needed.
+    files = [entry for folder in ("shards", "ledgers", "versions") for entry in store.list(folder)]
+    files = [entry for entry in files if _OURS.fullmatch(entry.name)]
+    versions = stored_versions(store)
+    if not versions and not files:
+        require_index(store)
+    kept, dropped = list(versions)[-keep:], list(versions)[:-keep]
+    needed = {name for number in kept for name in _files_of(read_index(store, number))}
+    last_needed: dict[str, float] = {}
+    for number in dropped:
+        with contextlib.suppress(Damaged, Missing):
+            last_needed |= dict.fromkeys(_files_of(read_index(store, number)), versions[number].modified)
+    stale = time.time() - grace if grace else float("inf")
+    unneeded = [
+        entry
+        for entry in files
+        if entry.name not in needed and entry.modified <= max(stale, last_needed.get(entry.name, stale))
+    ]
+    garbage = [*(versions[number] for number in dropped), *unneeded]
+    if not dry_run:
+        if kept:
+            write_pointer(store, kept[-1])  # A pointer that lags could otherwise lead only to what is removed.
+        store.delete(list(map(version_name, dropped)))  # First, so that no version is ever there without its shards.
+        store.delete([entry.name for entry in unneeded])
+    return Garbage([entry.name for entry in garbage], sum(entry.size for entry in garbage), kept)
+
+
+def _files_of(index: Index) -> Iterator[str]:
+    for name, entry in index.entries.items():
+        yield from index.split(name).names()
+        with untrusted(index.where):
+            yield ledger_name(entry)
