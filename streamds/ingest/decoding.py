@@ -1,0 +1,231 @@
+"""Text files of any encoding and line end, as chunks of whole lines of UTF-8."""
+
+import codecs
+import re
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+from streamds.errors import StreamdsError
+from streamds.ingest.files import SourceFile, too_large
+from streamds.ingest.reader import MIB, Piece, Plan, Reader, Report, Rows
+
+NOT_UTF8 = "it is not valid UTF-8. If the whole file is in another encoding, name that with --encoding."
+
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+_GUESSABLE = ["cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp874", "koi8_r", "mac_roman"]
+_GUESSABLE += ["cp932", "euc_jp", "gb18030", "big5", "cp949", "latin_1"]
+# In Western text, bytes past ASCII come one or two at a time, and those inside a word are letters or punctuation.
+_NOT_WESTERN = re.compile(
+    rb"[\x80-\xff]{4}|(?<=[a-z])[\x80-\x84\x86-\x90\x98\x9a\x9d-\x9f\xa1-\xac\xaf-\xb3\xb8-\xde\xf7][a-z]"
+)
+_PAST_ASCII = re.compile(rb"[\x80-\xff]+")
+_SAMPLE = 256 << 10
+
+
+def detect_encoding(file: SourceFile, thorough: bool) -> str:
+    """Judged from the file's start; if ``thorough``, from the first stretch of it that is not ASCII."""
+    with file.open() as stream:
+        sample = stream.read(_SAMPLE)
+        while thorough and sample.isascii() and b"\0" not in sample[:4] and (more := stream.read(_SAMPLE)):
+            sample = more if more.isascii() else more + stream.read(_SAMPLE)
+    return guess_encoding(sample, file.url)
+
+
+def guess_encoding(sample: bytes, url: str) -> str:
+    for mark, encoding in _MARKS.items():
+        if sample.startswith(mark):
+            return encoding
+    for start, encoding in enumerate(("utf-16-be", "utf-16-le")):  # Half of each space, digit and line end is zero.
+        if sample[start::2].count(0) > max(len(sample) // 64, 4 * sample[1 - start :: 2].count(0), 1):
+            return encoding
+    if sample.isascii():
+        return "utf-8"
+    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample, len(sample) < _SAMPLE)
+    invalid = len(text) - len(text.encode(errors="ignore").decode())
+    if 2 * invalid <= len(text) - len(text.encode("ascii", "ignore")):
+        return "utf-8"  # A few broken bytes in UTF-8 are bad rows, not another encoding.
+    lines = b"\n".join(line for line in sample.split(b"\n") if not line.isascii())[:_SAMPLE]
+    western = len(_NOT_WESTERN.findall(lines)) * 20 <= len(_PAST_ASCII.findall(lines))
+    if western and not re.search(rb"[\x81\x8d\x8f\x90\x9d]", lines):
+        return "cp1252"  # Statistics go astray on a few accents, and this is by far the commonest code page.
+    import charset_normalizer
+
+    best = charset_normalizer.from_bytes(lines, cp_isolation=_GUESSABLE, preemptive_behaviour=False).best()
+    if best is None:
+        raise StreamdsError(f"{url} is not text in any common encoding. Name its --encoding, or its --format.")
+    return codecs.lookup(best.encoding).name
+
+
+class TextReader(Reader):
+    """A reader of a format whose rows end where lines do.
+
+    ``plan["skip"]`` is the number of lines above the first row. A plain UTF-8 file is read in ranges of bytes, each
+    by its own worker; any other is read from its start and handed out in chunks.
+    """
+
+    place_name = "line"
+
+    def inspect_text(self, file: SourceFile, thorough: bool = True) -> Plan:
+        encoding = self.options.encoding or detect_encoding(file, thorough)
+        if encoding != "utf-8" and not self.options.encoding:
+            self.note(f"read as {encoding}" + ("" if encoding in _MARKS.values() else " (a guess: --encoding)"))
+        with file.open() as stream:
+            seekable = stream.seekable()
+            head = stream.read(_SAMPLE).decode(encoding, "ignore")
+        # A carriage return alone is text, except in a file whose lines end that way.
+        mac = re.match(r"[^\r\n]*\r(?!\r*\n)", head) is not None
+        if mac:
+            head = re.sub(r'"[^"]*"', "", head)
+            mac = len(re.findall(r"\r(?!\r*\n)", head)) > head.count("\n")
+        return {"encoding": encoding, "mac": mac, "seekable": seekable, "skip": self.options.skip_lines or 0}
+
+    def blocks(self, file: SourceFile | None = None, plan: Plan | None = None) -> Iterator[bytes]:
+        """The file from its first row on, as UTF-8 without a byte order mark, cut anywhere."""
+        file, plan = file or self.file, plan or self.plan
+        with file.open() as stream:
+            blocks = _read_blocks(stream, self.chunk_size)
+            if plan["encoding"] != "utf-8":
+                blocks = _transcode(blocks, plan["encoding"], file.url)
+            held, skip = b"", plan["skip"]
+            for number, block in enumerate(blocks):
+                if number == 0:
+                    block = block.removeprefix(codecs.BOM_UTF8)
+                if plan["mac"]:
+                    block, held = held + block, b"\r" if block.endswith(b"\r") else b""
+                    block = block.removesuffix(held).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+                if skip:
+                    *skipped, block = block.split(b"\n", skip)
+                    skip -= len(skipped)
+                if not skip:
+                    yield block
+            if held and not skip:
+                yield b"\n"
+
+    def head(self, lines: int) -> bytes:
+        """The start of the file, with at least this many lines unless they are very long."""
+        head = bytearray()
+        for block in self.blocks():
+            head += block
+            if len(head) >= _SAMPLE and (len(head) > 4 * MIB or head.count(b"\n") > lines):
+                break
+        return bytes(head)
+
+    def last_row_end(self, data: bytes) -> int:
+        """Where the last whole row in ``data``, which begins with a row, ends; 0 if there is none."""
+        return data.rfind(b"\n") + 1
+
+    def whole_rows(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
+        limit = self.options.row_limit
+        parts: list[bytes] = []
+        size = tried = 0
+        for block in blocks:
+            parts.append(block)
+            size += len(block)
+            # A long row is searched again only when it has doubled, which keeps the search linear.
+            if size >= 2 * tried or size > limit:
+                data = b"".join(parts)
+                parts.clear()
+                end = self.last_row_end(data)
+                if end:
+                    yield data[:end]
+                parts, size = [data[end:]], len(data) - end
+                tried = size
+                if size > limit:
+                    start = data[end : end + 40].decode(errors="replace")
+                    raise RowTooLarge(f"{self.file.url}: the row that starts {start!r} {too_large(limit)}")
+        if size:
+            yield b"".join(parts)
+
+    def chunks(self) -> Iterator[tuple[bytes, int]]:
+        return ((chunk, len(chunk)) for chunk in self.whole_rows(self.blocks()))
+
+    def cuts(self, start: int) -> list[int] | None:
+        """Offsets from ``start`` on, such that the first line to begin at or after each begins a row. None if unknown."""
+        size = self.file.size - start
+        count = max(1, round(size / self.piece_size))
+        return [start + size * number // count for number in range(count)]
+
+    def pieces(self) -> Iterator[Piece]:
+        plan, size = self.plan, self.file.size
+        if plan["seekable"] and plan["encoding"] == "utf-8" and not plan["mac"] and size:
+            cuts = self.cuts(self._first_row())
+            if cuts is not None:
+                for start, stop in zip(cuts, [*cuts[1:], size], strict=True):
+                    yield Piece(start if start > cuts[0] else 0, stop, share=(stop - start) / size)
+                return
+        for number, piece in enumerate(super().pieces()):
+            yield piece._replace(start=number)
+
+    def _first_row(self) -> int:
+        with self.file.open() as stream:
+            self._seek_first_row(stream)
+            return stream.tell()
+
+    def _seek_first_row(self, stream: IO[bytes]) -> None:
+        if stream.read(3) != codecs.BOM_UTF8:
+            stream.seek(0)
+        skip = self.plan["skip"]
+        while skip and (line := stream.readline(MIB)):
+            skip -= line.endswith(b"\n")
+
+    def read(self, piece: Piece, report: Report) -> Iterator[Rows]:
+        if piece.start == 0:
+            report.advance(self.plan["skip"])
+        for chunk in self.whole_rows(self._lines_from(piece)) if piece.chunks is None else piece.chunks:
+            yield from self.parse(chunk, report)
+
+    def _lines_from(self, piece: Piece) -> Iterator[bytes]:
+        """The lines that start within the piece's range."""
+        with self.file.open() as stream:
+            if piece.start:
+                stream.seek(piece.start - 1)
+                while stream.tell() < piece.stop and (skipped := stream.readline(MIB)) and skipped[-1:] != b"\n":
+                    pass
+            else:
+                self._seek_first_row(stream)
+            block = b"\n"
+            while (left := piece.stop - stream.tell()) > 0:
+                if not (block := stream.read(min(left, self.chunk_size))):
+                    raise StreamdsError(f"{self.file.url} became shorter while it was read. Convert it again.")
+                yield block
+            while not block.endswith(b"\n") and (block := stream.readline(self.chunk_size)):
+                yield block
+
+
+class RowTooLarge(StreamdsError):
+    pass
+
+
+def without_line_ends(chunk: bytes) -> bytes:
+    """Lines with a line feed between them and none after. A lone carriage return stays in its line."""
+    return (chunk.replace(b"\r\n", b"\n") if b"\r" in chunk else chunk).removesuffix(b"\n")
+
+
+def split_lines(chunk: bytes) -> list[bytes]:
+    return without_line_ends(chunk).split(b"\n")
+
+
+def _read_blocks(stream: IO[bytes], size: int) -> Iterator[bytes]:
+    while block := stream.read(max(size, 16)):
+        yield block
+
+
+def _transcode(blocks: Iterator[bytes], encoding: str, url: str) -> Iterator[bytes]:
+    decoder = codecs.getincrementaldecoder(encoding)()
+    lines = 1
+    try:
+        for block in blocks:
+            data = decoder.decode(block).encode()
+            lines += data.count(b"\n")
+            yield data
+        yield decoder.decode(b"", final=True).encode()
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            lines += error.object[: error.start].decode(encoding, "replace").count("\n")
+        raise StreamdsError(f"{url}, line {lines}: it is not valid {encoding}. Name the file's --encoding.") from None

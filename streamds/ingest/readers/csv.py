@@ -1,0 +1,218 @@
+"""CSV and TSV as people save them. Quoting and types are judged from the whole file before any row is read."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+
+import pyarrow as pa
+
+from streamds.errors import StreamdsError
+from streamds.ingest.decoding import NOT_UTF8, RowTooLarge, TextReader
+from streamds.ingest.reader import Report, Rows
+from streamds.ingest.readers import csv_head
+from streamds.ingest.readers.csv_syntax import MAX_COLUMNS, Record, Syntax
+from streamds.ingest.readers.csv_types import ColumnType, read_as
+
+_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum", re.IGNORECASE)
+
+
+@dataclass
+class _Survey:
+    """What one pass over the file found."""
+
+    types: list[ColumnType]
+    rows: int = 0
+    bad_rows: int = 0
+    quotes: Counter[str] = field(default_factory=Counter)
+    cuts: list[int] = field(default_factory=lambda: [0])
+    notes: list[str] = field(default_factory=list)
+
+
+class CsvRows(TextReader):
+    """``plan["names"]`` has a name for each cell of a row, and ``plan["readings"]`` the columns that are kept."""
+
+    def inspect(self) -> None:
+        self.plan.update(self.inspect_text(self.file))
+        quotes_all = self._inspect_head()
+        survey = self._survey_quoting(quotes_all)
+        self.plan.update(cuts=survey.cuts, readings={})
+        for note in survey.notes:
+            self.note(note)
+        for index, (name, kind) in enumerate(zip(self.plan["names"], survey.types, strict=True)):
+            readings, doubtful = (["text"], "") if name in self.options.as_text else kind.conclude()
+            if doubtful:
+                self.note(f"column {name!r} stays text, as {doubtful} could be a fraction or thousands (--decimal)")
+            if not (index in self.plan["nameless"] and readings[0] == "empty"):
+                self.plan["readings"][name] = readings
+
+    def _inspect_head(self) -> bool:
+        """Finds the delimiter and the names. Returns whether the first row shows a writer that quotes all text."""
+        options, plan = self.options, self.plan
+        head, quoting = self.head(lines=20), options.quoting is not False
+        expected = "\t" if self.unit.format == "tsv" else ","
+        stated = re.match(rb'"?sep=([^"\r\n])"?[,;\t]*\r?\n', head)  # Excel's way to say it.
+        if stated:
+            head, plan["skip"] = head[stated.end() :], plan["skip"] + 1
+        if len(head) > 1 << 17:  # Its last line may be cut short.
+            head = head[: head.rfind(b"\n") + 1 or None]
+        delimiter = options.delimiter or (stated and stated[1].decode("latin-1"))
+        delimiter = delimiter or csv_head.find_delimiter(head, expected, quoting)
+        if delimiter != expected and not options.delimiter:
+            self.note(f"cells are separated by {delimiter!r} (--delimiter)")
+        plan.update(delimiter=delimiter, quoting=quoting, padded=False, names=[], nameless=[])
+        if not (rows := csv_head.sample(head, Syntax(delimiter, quoting))):
+            return False
+        if csv_head.is_padded(rows, delimiter) and not options.delimiter:
+            plan["padded"], rows = True, csv_head.sample(head, Syntax(delimiter, quoting, padded=True))
+            self.note("spaces after the delimiter passed over (--delimiter keeps them)")
+        if options.skip_lines is None and (start := csv_head.table_start(rows)):
+            self.note(
+                f"the table starts on line {plan['skip'] + rows[start].line + 1}, below {rows[0].cells[0][:40]!r} (--skip-lines)"
+            )
+            rows = rows[start:]
+        first, body = rows[0], rows[1:]
+        if len(first.cells) > MAX_COLUMNS:
+            raise StreamdsError(f"{self.file.url} has over {MAX_COLUMNS:,} columns. Is {delimiter!r} its --delimiter?")
+        self._name_columns(first, body)
+        texts = [cell for cell in first.cells if re.search(r"[^\d.,eE+-]", cell)]
+        return first.text.count(b'"') >= 2 * len(texts) > 0 and not any('"' in cell for cell in texts)
+
+    def _name_columns(self, first: csv_head.Row, body: list[csv_head.Row]) -> None:
+        options, cells = self.options, first.cells
+        header = options.header
+        if header is None:
+            header = csv_head.has_header(first, body, self.file.url)
+            if not header and not options.names:
+                self.note("has no header, so its columns are numbered (--names, or --header if it has one)")
+            elif header and options.names:
+                self.note(
+                    f"its header, {first.text[:60].decode(errors='replace').strip()!r}, passed over (--no-header)"
+                )
+        self.plan["skip"] += first.end if header else first.line
+        width = csv_head.usual_width(body) if body else len(cells)
+        # Some programs end each row with a delimiter but not the header, and others the reverse.
+        if header and not any("".join(row.cells[min(width, len(cells)) :]).strip() for row in [first, *body]):
+            cells = (cells + [""] * width)[:width]
+        if options.names and len(options.names) != len(cells):
+            raise StreamdsError(f"{self.file.url} has {len(cells)} columns, but --names gives {len(options.names)}.")
+        names = self.plan["names"] = list(
+            options.names or csv_head.column_names(cells if header else [""] * len(cells))
+        )
+        if header and not options.names:
+            self.plan["nameless"] = [index for index, cell in enumerate(cells) if not cell.strip()]
+            if renamed := [name for name, cell in zip(names, cells, strict=True) if cell.strip() not in ("", name)]:
+                self.note(f"repeats names in its header, which became {', '.join(renamed[:5])}")
+
+    def _survey_quoting(self, quotes_all: bool) -> _Survey:
+        """Surveys the file with quoting, and again without where its quotes do not look like a CSV writer's."""
+        plan = self.plan
+        settled = self.options.quoting is not None or quotes_all
+        try:
+            quoted = self._survey(plan["quoting"])
+        except RowTooLarge:  # Perhaps only because a quote is never closed.
+            if settled or (plain := self._survey(quoting=False)).bad_rows:
+                raise
+        else:
+            quotes, tabs = quoted.quotes, plan["delimiter"] == "\t"
+            against = quotes["stray"] + quotes["inner"] * tabs
+            if not quotes["quoted"] and not quotes["stray"]:
+                plan["quoting"] = False  # It makes no difference, and is quicker.
+            if settled or not quotes["quoted"] or not (against or tabs) or quotes["doubled"] > against:
+                if quotes["stray"]:
+                    self.note(f"quotes that enclose no whole cell were kept as text: {quotes['stray']:,}")
+                return quoted
+            plain = self._survey(quoting=False)
+            if plain.bad_rows > quoted.bad_rows:
+                return quoted
+            if not against and plain.rows != quoted.rows and plain.bad_rows == quoted.bad_rows:
+                raise StreamdsError(
+                    f"{self.file.url} has {quoted.rows:,} rows if quotes enclose its cells, and {plain.rows:,} if they "
+                    "are plain text. Say which with --quoting or --no-quoting."
+                )
+        plan["quoting"] = False
+        self.note("quotes were read as plain text (--quoting)")
+        return plain
+
+    def _survey(self, quoting: bool) -> _Survey:
+        plan = self.plan
+        self._syntax = Syntax(plan["delimiter"], quoting, plan["padded"])
+        survey = _Survey([ColumnType(self.options.decimal, plan["delimiter"] == ";") for _ in plan["names"]])
+        report, offset, last = Report(strict=False, lines=plan["skip"]), 0, []
+        for chunk in self.whole_rows(self.blocks()):
+            if offset - survey.cuts[-1] >= self.piece_size:
+                survey.cuts.append(offset)
+            offset += len(chunk)
+            survey.quotes += self._syntax.quotes(chunk)
+            columns, place = self._cells(chunk, report)
+            survey.bad_rows += len(report.bad_rows)
+            report.bad_rows.clear()
+            if columns:
+                survey.rows += len(columns[0])
+                last = [column[-1].as_py().strip() for column in columns[:100]]
+                for name, kind, cells in zip(plan["names"], survey.types, columns, strict=True):
+                    kind.see(cells)
+                    if kind.obstacle and name not in self.options.as_text and len(survey.notes) < 5:
+                        (index, cell), kind.obstacle = kind.obstacle, None
+                        survey.notes.append(f"column {name!r} stays text, as line {place(index)} has {cell[:40]!r}")
+        del self._syntax
+        if "" in last and _TOTAL.fullmatch(next(filter(None, last), "")):
+            survey.notes.append("its last row looks like totals, and was kept")
+        return survey
+
+    @cached_property
+    def _syntax(self) -> Syntax:
+        return Syntax(self.plan["delimiter"], self.plan["quoting"], self.plan["padded"])
+
+    def last_row_end(self, data: bytes) -> int:
+        return self._syntax.last_row_end(data)
+
+    def cuts(self, start: int) -> list[int]:
+        return [start + cut for cut in self.plan["cuts"]]
+
+    def parse(self, chunk: bytes, report: Report) -> Iterator[Rows]:
+        cells, place = self._cells(chunk, report)
+        if cells:
+            columns, chosen = dict(zip(self.plan["names"], cells, strict=True)), self.plan["chosen"]
+            try:
+                typed = {name: read_as(columns[name], chosen[name], self.options.decimal) for name in chosen}
+            except ValueError:
+                raise StreamdsError(f"{self.file.url} changed while it was read. Convert it again.") from None
+            yield Rows(typed, len(cells[0]), place)
+
+    def _cells(self, chunk: bytes, report: Report) -> tuple[list[pa.Array], Callable[[int], int]]:
+        """The good rows as columns of text (none if there are no rows), and the line of each."""
+        syntax, width = self._syntax, len(self.plan["names"])
+        first = report.advance(chunk.count(b"\n") + (not chunk.endswith(b"\n"))).start
+        if width and (columns := syntax.regular_columns(chunk, width)):
+            lines = cache(lambda: [record.line for record in syntax.records(chunk)])
+            return columns, lambda index: first + lines()[index]
+        kept = []
+        for record in syntax.records(chunk):
+            if syntax.is_blank(record) and not (self.options.keep_blank and len(record.cells) == width):
+                report.counts["Empty rows passed over: {} (--keep-blank keeps them)"] += 1
+            elif fault := self._fault(record):
+                report.reject(first + record.line, fault, record.text.rstrip(b"\r\n"))
+            else:
+                kept.append(record)
+        columns = [pa.array(cells, pa.string()) for cells in zip(*(record.cells for record in kept), strict=True)]
+        return columns, lambda index: first + kept[index].line
+
+    def _fault(self, record: Record) -> str | None:
+        found, width = len(record.cells), len(self.plan["names"])
+        if record.text.startswith(b"```") and found != width:
+            return "it is a code fence, not a row. Remove it."
+        if found != width:
+            cells = f"{found} cell{'s' * (found > 1)}" if found <= MAX_COLUMNS else f"over {MAX_COLUMNS:,} cells"
+            hint = "Put quotes around a cell that holds the delimiter or a line break"
+            if width == 1:
+                hint = "If the first line is a title, give --skip-lines; if each line is one text, --format text"
+            return f"it has {cells} where the first row has {width}. {hint}."
+        if self._syntax.breaks_off(record):
+            return "the file ends inside a quoted cell. It may be cut short; if not, give --no-quoting."
+        try:
+            record.text.decode()
+        except UnicodeDecodeError:
+            return NOT_UTF8
+        return None

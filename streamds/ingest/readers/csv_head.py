@@ -1,0 +1,161 @@
+"""What the top of a CSV file shows: its delimiter, where the table starts, and whether it has a header."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from itertools import count, islice
+from typing import NamedTuple
+
+from streamds.errors import StreamdsError
+from streamds.ingest.readers.csv_syntax import Syntax
+
+_USUAL = ("\t", ",", ";", "|||", "||", "|", "\x01")
+_UNUSUAL = ("::", ":", "^", "~", " ")  # Common in prose, so taken only when they give a table with numbers in it.
+_SAMPLE_ROWS = 200
+_MAX_TITLE_ROWS = 30
+_VALUE = re.compile(r"[-+]?\.?\d[\d.,:/ TZ+-]*(e[-+]?\d+)?|true|false", re.IGNORECASE)
+_MISSING = {"", "na", "n/a", "nan", "null", "none", "-", "?"}
+_NAME = re.compile(r"(?!\s)(\S+\s?){1,5}(?<![.!?。])")
+
+
+class Row(NamedTuple):
+    line: int
+    end: int  # The line after it.
+    cells: list[str]
+    text: bytes
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+
+def sample(head: bytes, syntax: Syntax) -> list[Row]:
+    """The first rows that are not blank."""
+    records = (record for record in islice(syntax.records(head), 20 * _SAMPLE_ROWS) if not syntax.is_blank(record))
+    return [
+        Row(line, line + max(1, text.count(b"\n")), [cell.decode(errors="replace") for cell in cells], text)
+        for line, cells, text in islice(records, _SAMPLE_ROWS)
+    ]
+
+
+def usual_width(rows: Sequence[Row]) -> int:
+    """The commonest number of cells, not counting comments. Of equals, the first that is above one."""
+    widths = Counter(len(row.cells) for row in rows if row.text[:1] != b"#") or Counter(len(row.cells) for row in rows)
+    return max(widths, key=lambda width: (widths[width], width > 1), default=1)
+
+
+def find_delimiter(head: bytes, expected: str, quoting: bool) -> str:
+    """The one that gives the most rows of one width. ``expected``, from the file's name, needs the least evidence."""
+    scores = {}
+    for delimiter in (*_USUAL, *_UNUSUAL):
+        if delimiter.encode() not in head or (delimiter in _UNUSUAL and scores):
+            continue
+        rows = sample(head, Syntax(delimiter, quoting))
+        width = usual_width(rows)
+        fits = [len(row.cells) == width for row in rows if row.text[:1] != b"#" or len(row.cells) == width]
+        if width == 1 or (delimiter in ("|||", "||") and delimiter.encode() not in rows[0].text):
+            continue
+        if delimiter in _UNUSUAL:
+            plausible = all(fits) and _names_over_values(rows[0], rows[1:])
+        elif delimiter == expected or fits[0]:
+            plausible = delimiter == expected or sum(fits) * 2 >= len(fits)
+        else:
+            plausible = _table_start(rows, width) > 0
+        if plausible:
+            decimal_commas = delimiter == "," and not re.search(rb"(?<!\d),|,(?!\d)", head) and b";" in rows[0].text
+            # Quotes that enclose whole cells under one delimiter stand in the middle of cells under another.
+            loose = sum('"' in cell for cell in rows[0].cells)
+            scores[delimiter] = (sum(fits) / len(fits), -loose, not decimal_commas)
+    return max(scores, key=scores.__getitem__, default=expected)
+
+
+def is_padded(rows: Sequence[Row], delimiter: str) -> bool:
+    """Whether the writer put a space after every delimiter, as the first row of the table shows."""
+    first = next((row for row in rows if len(row.cells) == usual_width(rows)), rows[0])
+    spaced = [cell.startswith(" ") for cell in first.cells[1:] if cell]
+    return delimiter in ",;|" and bool(spaced) and all(spaced)
+
+
+def table_start(rows: Sequence[Row]) -> int:
+    """The index of the table's first row: 0 unless the rows above another are clearly titles or comments."""
+    return _table_start(rows, usual_width(rows))
+
+
+def _table_start(rows: Sequence[Row], width: int) -> int:
+    for index, row in enumerate(rows[:_MAX_TITLE_ROWS]):
+        above = rows[:index]
+        if len(row.cells) != width or not above or width == 1:
+            continue
+        if all(title.text[:1] == b"#" and title.filled < width for title in above) and row.filled > 1:
+            if len(rows[0].cells) != width or _names_over_values(row, rows[index + 1 :]):
+                return index
+        if row.filled <= max(title.filled for title in above):
+            continue
+        full_width = [title for title in above if len(title.cells) == width]
+        if _names_over_values(row, rows[index + 1 :]) and not any(map(_has_value, full_width)):
+            return index
+        set_apart = row.line > above[-1].end or not full_width
+        if set_apart and all(title.filled == 1 for title in above) and all(map(_NAME.fullmatch, row.cells)):
+            return index
+    return 0
+
+
+def _has_value(row: Row) -> bool:
+    return row.filled > 2 and any(_VALUE.fullmatch(cell.strip()) for cell in row.cells)
+
+
+def _over_values(first: Row, body: Sequence[Row]) -> list[str]:
+    """The cells of ``first`` that stand above columns of numbers, dates or booleans."""
+    found = []
+    for index, cell in enumerate(first.cells[:1000]):
+        below = [row.cells[index].strip() for row in body if len(row.cells) > index]
+        below = [other for other in below if other.lower() not in _MISSING]
+        if cell.strip().lower() not in _MISSING and sum(bool(_VALUE.fullmatch(other)) for other in below) * 2 > len(
+            below
+        ):
+            found.append(cell.strip())
+    return found
+
+
+def _names_over_values(first: Row, body: Sequence[Row]) -> bool:
+    cells = _over_values(first, body)
+    return bool(cells) and not any(map(_VALUE.fullmatch, cells))
+
+
+def has_header(first: Row, body: Sequence[Row], url: str) -> bool:
+    cells = [cell.strip() for cell in first.cells]
+    body = [row for row in body if row.cells != first.cells]
+    over = _over_values(first, body)
+    values = [cell for cell in over if _VALUE.fullmatch(cell)]
+    if len(values) < len(over):
+        return True
+    years = len(values) > 1 and values[0].isdigit() and 1900 < int(values[0][:9]) < 2100
+    if years and values == [str(int(values[0]) + step) for step in range(len(values))]:
+        return True
+    if len(cells) > 1 and [cell for cell in cells if cell] == list(map(str, range(first.filled))) and not values[1:]:
+        return True  # pandas numbers the columns that have no names.
+    if values or (not body and any(map(_VALUE.fullmatch, cells))):
+        return False
+    if any(cell and [cell] == row.cells[index : index + 1] for index, cell in enumerate(cells[:1000]) for row in body):
+        return False  # A class, such as "spam", comes again in its column.
+    ended = [cell.endswith((".", "!", "?", "。")) for cell in cells]
+    if all(ended):
+        return False
+    if any(len(cell) > 100 or (end and cell.count(" ") > 1) for cell, end in zip(cells, ended, strict=True)):
+        raise StreamdsError(
+            f"{url}: its first row, {first.text[:80].decode(errors='replace').strip()!r}, could be column names or "
+            "data. Say which with --header or --no-header."
+        )
+    return True
+
+
+def column_names(cells: Sequence[str]) -> list[str]:
+    """A blank name becomes "column_3", and the second "text" becomes "text_2"."""
+    given = [cell.replace("\0", "").strip() for cell in cells]
+    reserved, names = set(given), {}
+    for number, name in enumerate(given, 1):
+        if not name or name in names:
+            choices = (f"{name or 'column'}_{suffix}" for suffix in count(2 if name else number))
+            name = next(choice for choice in choices if choice not in reserved and choice not in names)
+        names[name] = number
+    return list(names)

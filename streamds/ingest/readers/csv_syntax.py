@@ -1,0 +1,125 @@
+"""Cutting CSV text into rows and cells.
+
+One rule beyond RFC 4180 covers stray quotes: a cell is quoted only if it starts with a quote whose partner ends a
+cell. Any other quote is text, so it cannot swallow the rows after it.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.csv
+
+MAX_COLUMNS = 100_000
+_INSIDE_QUOTES = rb'[^"]*+(?:""[^"]*+)*+'
+
+
+class Record(NamedTuple):
+    line: int  # Counted from 0, in the text that was cut.
+    cells: list[bytes]
+    text: bytes
+
+
+class Syntax:
+    def __init__(self, delimiter: str, quoting: bool, padded: bool = False) -> None:
+        """``padded`` is whether spaces after a delimiter belong to it."""
+        self.delimiter, self.quoting, self.padded = delimiter.encode(), quoting, padded
+        mark = re.escape(self.delimiter)
+        between = mark + (b" *+" if padded else b"")
+        ends = rb"(?=%s|\r*+(?:\n|\Z))" % mark
+        plain = rb"[^%s\n]*+" % mark if len(self.delimiter) == 1 else rb"(?:(?!%s)[^\n])*+" % mark
+        quoted = rb'"(%s)"%s' % (_INSIDE_QUOTES, ends) if quoting else rb"(?!)()"
+        self._cell = re.compile(rb"(?:%s|(%s))(?:(%s)|\r*\n|\r*\Z)" % (quoted, plain, between))
+        # A pattern that starts with a fixed byte is found many times faster, hence the look back past the quote.
+        opens = rb'(?:^|(?<=%s) *+)"' % mark if padded else rb'"(?:(?<=%s")|(?<![^\n]"))' % mark
+        self._opens = re.compile(opens, re.MULTILINE)
+        self._quoted = re.compile(rb'%s%s"%s' % (opens, _INSIDE_QUOTES, ends), re.MULTILINE)
+        self._quoted_or_open = re.compile(rb'%s%s(?:"%s|\Z)' % (opens, _INSIDE_QUOTES, ends), re.MULTILINE)
+        self._blank = re.compile(rb"(?:%s)*+\s*+\Z" % between)
+        self._holds_blank = re.compile(rb"\n(?=[\s%s])(?:%s)*+[^\S\n]*+(?:\n|\Z)" % (mark, between))
+
+    def last_row_end(self, data: bytes) -> int:
+        end = data.rfind(b"\n") + 1
+        if self.quoting and b'"' in data:
+            for start, stop in reversed([match.span() for match in self._quoted_or_open.finditer(data, 0, end)]):
+                if stop < end:
+                    break
+                end = data.rfind(b"\n", 0, start) + 1
+        return end
+
+    def records(self, data: bytes) -> Iterator[Record]:
+        """All rows, blank ones too. One with too many cells has only the first of them."""
+        line = start = 0
+        while start < len(data):
+            stop = data.find(b"\n", start) + 1 or len(data)
+            text = data[start:stop]
+            if self.padded or (self.quoting and b'"' in text):
+                cells = []
+                for cell in self._cell.finditer(data, start):
+                    quoted, plain, more = cell.groups()
+                    if quoted is None:
+                        cells.append(plain if more else plain.rstrip(b"\r"))
+                    else:
+                        cells.append(quoted.replace(b'""', b'"'))
+                    if not more or len(cells) > MAX_COLUMNS:
+                        stop = data.find(b"\n", cell.end()) + 1 or len(data) if more else cell.end()
+                        break
+                text = data[start:stop]
+            else:
+                cells = text.rstrip(b"\r\n").split(self.delimiter, MAX_COLUMNS)
+            yield Record(line, cells, text)
+            line, start = line + text.count(b"\n"), stop
+
+    def is_blank(self, record: Record) -> bool:
+        return self._blank.match(record.text) is not None
+
+    def breaks_off(self, record: Record) -> bool:
+        """Whether the file ends inside this row's last cell, in the middle of a line."""
+        last = record.cells[-1]
+        return (
+            self.quoting
+            and last[:1] == b'"'
+            and last.count(b'"') == 1
+            and record.text.endswith(last)
+            and (last[1:] != b"")
+        )
+
+    def quotes(self, data: bytes) -> Counter[str]:
+        """Counts quoted cells, those with a doubled quote, quotes that open no cell, and quotes inside plain cells."""
+        if not self.quoting or b'"' not in data:
+            return Counter()
+        cells = self._quoted.findall(data)
+        outside = self._quoted.sub(b"_", data)
+        stray = len(self._opens.findall(outside))
+        doubled = sum(b'""' in cell for cell in cells)
+        return Counter(quoted=len(cells), doubled=doubled, stray=stray, inner=outside.count(b'"') - stray)
+
+    def regular_columns(self, data: bytes, width: int) -> list[pa.Array] | None:
+        """The columns by Arrow's parser, or None for text that it might cut otherwise than ``records`` does."""
+        quoted = self.quoting and b'"' in data
+        outside = self._quoted.sub(b"_", data) if quoted else data
+        if (
+            self.padded
+            or len(self.delimiter) > 1
+            or data.startswith(b"\xef\xbb\xbf")
+            or b"\0" in data
+            or (quoted and self._opens.search(outside))
+            or (b"\r" in outside and outside.count(b"\r") != outside.count(b"\r\n"))
+            or self._holds_blank.search(b"\n" + outside)
+        ):
+            return None
+        names = list(map(str, range(width)))
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(data),
+                pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self.delimiter.decode(), quote_char='"' if quoted else False, newlines_in_values=quoted
+                ),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+            )
+        except pa.ArrowInvalid:
+            return None
+        return [column.combine_chunks() for column in table.columns]

@@ -1,0 +1,111 @@
+"""The type of a CSV column: a number or a boolean only if every cell is one and would lose nothing by it."""
+
+import math
+from decimal import Decimal
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamds.format.values import encode_values
+
+# No plus signs or leading zeros, which belong to phone numbers and postcodes.
+_WHOLE = r"(0|[1-9][0-9]{0,37})"
+_FLOAT = rf"-?({_WHOLE}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{{1,3}})?|-?(?i:inf|infinity|nan)"
+_PATTERNS = {
+    "empty": "",
+    "integer": r"0|-?[1-9][0-9]{0,37}",
+    "float": _FLOAT,
+    "decimal comma": _FLOAT.replace(r"\.", ","),
+    "boolean": "(?i:true|false)",
+}
+_THOUSANDS = r"^-?[1-9][0-9]{0,2}([.,][0-9]{3})?$|^0?$"
+_LIKE_A_NUMBER = r"^\s*[-−(]?[0-9][0-9.,\x{a0}\x{202f} ]*[-)]?\s*$"
+
+
+class ColumnType:
+    """Sees all of a column's cells and keeps the readings that fit them, best first."""
+
+    def __init__(self, decimal: str | None, semicolons: bool) -> None:
+        # Semicolons separate cells where commas are decimal marks. There 1.234 could be a thousand, or one.
+        self._decimal, self._doubtful = decimal, semicolons and decimal is None
+        self.readings = [reading for reading in _PATTERNS if reading != "decimal comma" or self._doubtful]
+        self._has_digits = False
+        self._example = ""
+        self.obstacle: tuple[int, str] | None = None
+
+    def see(self, cells: pa.Array) -> None:
+        """If ``cells`` end the last reading of a column that is mostly numbers, ``obstacle`` is which one, and why."""
+        if not self.readings:
+            return
+        if self.readings[0] == "empty" and pc.max(pc.binary_length(cells)).as_py():
+            del self.readings[0]
+        distinct = pc.unique(_tidy(cells, self._decimal))
+        misfits = {reading: _misfits(distinct, reading) for reading in self.readings}
+        self.readings = [reading for reading in self.readings if not len(misfits[reading])]
+        if self.readings:
+            self._has_digits = self._has_digits or pc.match_substring_regex(distinct, "[0-9]").true_count > 0
+            self._doubtful = self._doubtful and pc.match_substring_regex(distinct, _THOUSANDS).false_count == 0
+            self._example = (
+                self._example or next((cell for cell in distinct.to_pylist() if set(cell) & set(".,")), "")
+                if self._doubtful
+                else ""
+            )
+        elif self._has_digits or pc.match_substring_regex(cells, _LIKE_A_NUMBER).true_count * 2 >= len(cells):
+            first = min(misfits.values(), key=len)[0]
+            index = pc.index(_tidy(cells, self._decimal), first).as_py()
+            self.obstacle = index, cells[index].as_py()
+
+    def conclude(self) -> tuple[list[str], str]:
+        """The readings, and a cell whose decimal mark cannot be told from a thousands mark, if that made it text."""
+        only_words = self.readings[:1] == ["float"] and not self._has_digits  # "Infinity" and "Nan" are also names.
+        return (["text"] if only_words or self._example else [*self.readings, "text"]), self._example
+
+
+def read_as(cells: pa.Array, reading: str, decimal: str | None) -> pa.Array:
+    """Empty cells are null among numbers and booleans, and stay empty among text."""
+    if reading in ("text", "empty"):
+        return cells
+    cells = _tidy(cells, decimal)
+    cells = pc.if_else(pc.equal(pc.binary_length(cells), 0), None, cells)
+    if reading == "boolean":
+        return pc.ascii_lower(cells).cast(pa.bool_())
+    if reading != "integer":
+        return pc.replace_substring(cells, ",", ".").cast(pa.float64())
+    try:
+        return cells.cast(pa.int64())
+    except pa.ArrowInvalid:
+        return encode_values([cell and int(cell) for cell in cells.to_pylist()])
+
+
+def _tidy(cells: pa.Array, decimal: str | None) -> pa.Array:
+    """Without spaces around them and, if the user named the decimal mark, with numbers written the plain way."""
+    cells = pc.ascii_trim(cells, " ")
+    if decimal is None:
+        return cells
+    separators = r"[%s'\x{a0}\x{202f} ]" % ("," if decimal == "." else ".")
+    grouped = pc.match_substring_regex(cells, rf"^-?[1-9][0-9]{{0,2}}({separators}[0-9]{{3}})+(\{decimal}[0-9]*)?$")
+    cells = pc.if_else(grouped, pc.replace_substring_regex(cells, separators, ""), cells)
+    if decimal == ",":  # A point that is left is no decimal mark, and must not be read as one.
+        cells = pc.replace_substring(pc.replace_substring(cells, ".", "_"), ",", ".")
+    return cells
+
+
+def _misfits(cells: pa.Array, reading: str) -> pa.Array:
+    fits = pc.match_substring_regex(cells, f"^({_PATTERNS[reading]}|)$")
+    if fits.false_count or reading not in ("float", "decimal comma"):
+        return cells.filter(pc.invert(fits))
+    # A float holds any 15 digits, and whatever it prints as itself.
+    risky = cells.filter(
+        pc.or_(pc.greater(pc.binary_length(cells), 15), pc.match_substring_regex(cells, r"[eE].?\d{3}"))
+    )
+    pointed = pc.replace_substring(risky, ",", ".")
+    risky = risky.filter(pc.not_equal(pointed.cast(pa.float64()).cast(pa.string()), pointed))
+    return pa.array([cell for cell in risky.to_pylist() if not _float_holds(cell.replace(",", "."))], pa.string())
+
+
+def _float_holds(text: str) -> bool:
+    number, exact = float(text), Decimal(text)
+    if not math.isfinite(number):
+        return False
+    digits = len(exact.as_tuple().digits)
+    return exact == Decimal(repr(number)) or exact == Decimal(f"{number:.{digits - 1}e}")

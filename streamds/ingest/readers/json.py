@@ -1,0 +1,305 @@
+"""JSON Lines, JSON arrays (also under a key), and objects one after another, whatever the file is named."""
+
+import contextlib
+import json
+import math
+import re
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from streamds.errors import StreamdsError, suggest
+from streamds.format.values import UnstorableValue, encode_values, is_name
+from streamds.ingest.decoding import NOT_UTF8, TextReader
+from streamds.ingest.reader import Report, Rows, from_dicts
+
+_USUAL_FIELDS = ("data", "rows", "records", "items", "examples", "instances", "samples", "results")
+_FLAT_TYPES: dict[Any, pa.DataType] = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
+_OUTLINE_STEP = 1 << 20  # An outline can take many times the memory of its text.
+_KEY_BEFORE = re.compile(rb'("(?:[^"\\]|\\.)*")\s*:\s*$')
+_decode = msgspec.json.Decoder().decode
+_FAILURES = (ValueError, RecursionError, msgspec.MsgspecError)
+
+
+class JsonRows(TextReader):
+    """``plan["layout"]`` is one of:
+
+    - "lines": a value a line;
+    - "array": values between the offsets "start" and "stop";
+    - "values": objects one after another, laid out anyhow;
+    - "object": one object that is a whole table.
+    """
+
+    def inspect(self) -> None:
+        self.plan.update(self.inspect_text(self.file, thorough=False), layout="lines")
+        head = self.head(lines=2)
+        first, _, rest = head.lstrip().partition(b"\n")
+        second = rest.lstrip(b"\r\n").partition(b"\n")[0]
+        # One whole line is enough to show lines, so that a broken first row is a bad row like any other.
+        opens_document = re.search(rb"[\[{:,]\s*$", first[-100:]) is not None
+        whole_line = _is_json(first) or (second[:1] == b"{" and not opens_document and _is_json(second))
+        if not (whole_line and rest.strip()) or self.options.field:
+            if first.startswith(b"["):
+                self.plan.update(layout="array", start=head.index(b"[") + 1, stop=None)
+            elif first.startswith(b"{") and (self.unit.format == "json" or self.options.field):
+                self._inspect_object()
+            elif first.startswith(b"{") and not whole_line and (opens_document or b"}{" in first):
+                self.plan["layout"] = "values"
+        first = head[self.plan.get("start", 0) :].lstrip()[:1]
+        if first and first in b'"[-0123456789':
+            self.plan["wrap"] = "text" if first == b'"' else "value"
+            self.note(f"holds bare values, which became the column {self.plan['wrap']!r}")
+
+    def _inspect_object(self) -> None:
+        """The file starts with an object: is it a row, or a wrapper around the rows?"""
+        self.plan["layout"] = "values"
+        arrays: dict[str, tuple[int, int]] = {}
+        wanted = (self.options.field, "data")
+        outline, before, offset, opened, ended = Outline(), b"", 0, None, False
+        for block in self.blocks():
+            text = before + block
+            places, marks, depths = outline.feed(block)
+            for index in np.flatnonzero(depths <= 2).tolist():
+                place, mark, depth = int(places[index]), chr(marks[index]), depths[index]
+                if ended and self.options.field:
+                    raise StreamdsError(f"{self.file.url} holds many objects, each a row, so --field does not apply.")
+                if ended:
+                    return
+                ended = depth == 0
+                if mark == "[" and depth == 2:
+                    key = _KEY_BEFORE.search(text[max(0, len(before) + place - 300) : len(before) + place])
+                    holds_objects = block[place + 1 : place + 500].lstrip()[:1] in (b"{", b"")
+                    name = json.loads(key[1]) if key and _is_json(key[1]) else ""
+                    opened = (name, offset + place + 1) if holds_objects or name in wanted else None
+                elif mark == "]" and depth == 1 and opened:
+                    arrays[opened[0]], opened = (opened[1], offset + place), None
+            before, offset = text[-300:], offset + len(block)
+        if not ended:
+            return  # Reading it as values will say where it breaks off.
+        field = self.options.field
+        if field is None and offset <= self.options.row_limit:
+            with contextlib.suppress(*_FAILURES):
+                if table := _table_in(self._whole(arrays)):
+                    self.plan["layout"] = "object"
+                    return self.note(f"holds one object, read as {table[0]}")
+        if field is not None and field not in arrays:
+            raise StreamdsError(f"{self.file.url} has no list under {field!r}. {suggest(field, arrays)}")
+        choices = [field] if field else [name for name in arrays if name in _USUAL_FIELDS] or list(arrays)
+        if len(choices) > 1:
+            raise StreamdsError(
+                f"{self.file.url} has lists of objects under {', '.join(map(repr, choices))}. Say which holds the "
+                "rows with --field."
+            )
+        if choices:
+            self.plan.update(layout="array", field=choices[0], start=arrays[choices[0]][0], stop=arrays[choices[0]][1])
+            self.note(f"rows taken from under {choices[0]!r}; any other keys passed over (--field)")
+        else:
+            self.note("holds one object, which became one row")
+
+    def _whole(self, arrays: dict[str, tuple[int, int]]) -> Any:
+        """The file's one object, unless its start shows lists of rows, which are read in bounded memory instead."""
+        if arrays and not self.head(lines=0).translate(None, b" \t\r\n").startswith(b'{"columns":["'):
+            return None
+        return _decode_leniently(b"".join(self.blocks()))
+
+    def cuts(self, start: int) -> list[int] | None:
+        return super().cuts(start) if self.plan["layout"] == "lines" else None
+
+    def last_row_end(self, data: bytes) -> int:
+        if self.plan["layout"] == "lines":
+            return super().last_row_end(data)
+        ends = self._ends(data)
+        return ends[-1] if ends else 0
+
+    def _ends(self, data: bytes) -> list[int]:
+        """Where values end: in an array, after their comma."""
+        outline, ends = Outline(), []
+        for start in range(0, len(data), _OUTLINE_STEP):
+            places, marks, depths = outline.feed(data[start : start + _OUTLINE_STEP])
+            ending = marks == ord(",") if self.plan["layout"] == "array" else marks != ord(",")
+            ends += (places[ending & (depths == 0)] + start + 1).tolist()
+        return ends
+
+    def chunks(self) -> Iterator[tuple[bytes, int]]:
+        blocks = self._inside_array() if self.plan["layout"] == "array" else self.blocks()
+        return ((chunk, len(chunk)) for chunk in self.whole_rows(blocks))
+
+    def _inside_array(self) -> Iterator[bytes]:
+        """What is between the array's brackets, on the lines where it stands, with a comma after the last value too."""
+        start, stop, offset, held = self.plan["start"], self.plan["stop"], 0, b""
+        for block in self.blocks():
+            skip = max(0, start - offset)
+            inside = block[skip : None if stop is None else max(0, stop + 1 - offset)]
+            offset += len(block)
+            if inside.strip():
+                yield held
+                held = b""
+            held += b"\n" * block.count(b"\n", 0, skip) + inside
+            if len(held) > self.options.row_limit:
+                break
+        held = held.rstrip()
+        if not held.endswith(b"]"):
+            raise StreamdsError(
+                f"{self.file.url} starts a JSON array but ends with {held[-30:].decode(errors='replace')!r}, not with "
+                "']'. It may be cut short."
+            )
+        yield held[:-1] + b","
+
+    def parse(self, chunk: bytes, report: Report) -> Iterator[Rows]:
+        layout = self.plan["layout"]
+        if layout == "object":
+            table = _table_in(_decode_leniently(chunk)) if chunk.strip() else None
+            return from_dicts(table[1], [1] * len(table[1]), report) if table else iter(())
+        if layout != "lines":
+            return self._parse_values(chunk, report)
+        count = chunk.count(b"\n") + (not chunk.endswith(b"\n"))
+        places = report.advance(count)
+        if "wrap" not in self.plan and (columns := _parse_alike(chunk, count)):
+            return iter([Rows(columns, count, places.__getitem__)])
+        return self._parse_each(chunk.removesuffix(b"\n").split(b"\n"), places, report)
+
+    def _parse_values(self, chunk: bytes, report: Report) -> Iterator[Rows]:
+        comma = self.plan["layout"] == "array"
+        texts, places, start = [], [], 0
+        for end in [*self._ends(chunk), len(chunk) + comma]:
+            text = chunk[start : end - comma]
+            value = text.lstrip()
+            if value:
+                texts.append(value)
+                places.append(report.lines + 1 + text.count(b"\n", 0, len(text) - len(value)))
+            report.lines += text.count(b"\n")
+            start = end
+        return self._parse_each(texts, places, report)
+
+    def _parse_each(self, texts: list[bytes], places: Sequence[int], report: Report) -> Iterator[Rows]:
+        try:
+            values = list(map(_decode, texts))
+        except _FAILURES:
+            found = []
+            for text, place in zip(texts, places, strict=True):
+                try:
+                    if text.strip():
+                        found.append((_decode_leniently(text), place))
+                except _FAILURES as error:
+                    report.reject(place + getattr(error, "lineno", 1) - 1, _explain(error, text), text.rstrip())
+            values, places = [value for value, _ in found], [place for _, place in found]
+        if "wrap" in self.plan:
+            values = [{self.plan["wrap"]: value} for value in values]
+        return from_dicts(values, places, report)
+
+
+class Outline:
+    """Finds the brackets and commas of JSON text that are outside strings, a block at a time, without parsing it."""
+
+    _IS_MARK = np.isin(np.arange(256), list(b'"[]{},'))
+    _STEP = np.isin(np.arange(256), list(b"[{")).astype(np.int8) - np.isin(np.arange(256), list(b"]}"))
+
+    def __init__(self) -> None:
+        self._escaped, self._quoted, self._depth = False, False, 0
+
+    def feed(self, block: bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Their offsets in ``block``, their bytes, and the depth after each."""
+        if self._escaped and block:
+            block, self._escaped = b"_" + block[1:], False
+        if b"\\" in block:
+            block = block.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+            self._escaped = block.endswith(b"\\")
+        data = np.frombuffer(block, np.uint8)
+        places = np.flatnonzero(self._IS_MARK[data])
+        quotes = data[places] == ord('"')
+        quoted = np.logical_xor.accumulate(quotes) ^ self._quoted
+        self._quoted ^= bool(np.count_nonzero(quotes) % 2)
+        places = places[~(quoted | quotes)]
+        marks = data[places]
+        depths = self._depth + np.cumsum(self._STEP[marks], dtype=np.int32)
+        self._depth = int(depths[-1]) if len(depths) else self._depth
+        return places, marks, depths
+
+
+def _parse_alike(chunk: bytes, count: int) -> dict[str, pa.Array] | None:
+    """The columns of ``count`` lines that all have the first one's keys, or None. Twice as fast as making dicts."""
+    try:
+        first = _decode(chunk[: chunk.find(b"\n") + 1 or None])
+        if not (type(first) is dict and len(first) <= 256 and all(map(is_name, first))):
+            return None
+        # Floats are not among the declared types, because the decoder would take 1 for 1.0.
+        kinds = [type(value) if type(value) in _FLAT_TYPES else Any for value in first.values()]
+        try:
+            rows = _record_decoder(tuple(first), tuple(kinds)).decode_lines(chunk)
+        except msgspec.ValidationError:
+            kinds = [Any] * len(first)
+            rows = _record_decoder(tuple(first), tuple(kinds)).decode_lines(chunk)
+        columns = {}
+        for number, (name, kind) in enumerate(zip(first, kinds, strict=True)):
+            values = list(map(attrgetter(f"f{number}"), rows))
+            columns[name] = encode_values(values) if kind is Any else pa.array(values, _FLAT_TYPES[kind])
+    except (*_FAILURES, OverflowError, UnstorableValue):
+        return None
+    return columns if len(rows) == count else None
+
+
+@lru_cache(maxsize=64)
+def _record_decoder(names: tuple[str, ...], kinds: tuple[Any, ...]) -> msgspec.json.Decoder:
+    fields = [(f"f{number}", kind, msgspec.field(name=names[number])) for number, kind in enumerate(kinds)]
+    return msgspec.json.Decoder(msgspec.defstruct("Record", fields, forbid_unknown_fields=True, gc=False))
+
+
+def _table_in(value: Any) -> tuple[str, list[dict[str, Any]]] | None:
+    """How an object is a table, and its rows; None if it is more like a row. pandas writes the first two ways."""
+    if not value:
+        return None
+    parts = list(value.values())
+    if set(value) - {"index"} == {"columns", "data"} and set(map(type, value["data"])) == {list}:
+        return "column names and rows", [dict(zip(value["columns"], row, strict=True)) for row in value["data"]]
+    if set(map(type, parts)) == {dict}:
+        if parts[0] and all(map(str.isdigit, parts[0])) and all(part.keys() == parts[0].keys() for part in parts):
+            return "a column under each key", [{name: value[name][key] for name in value} for key in parts[0]]
+        if len(parts) > 1 and set(parts[0]).intersection(*parts) and not any("key" in part for part in parts):
+            return "a row under each key, which became the column 'key'", [{"key": key, **value[key]} for key in value]
+    if set(map(type, parts)) == {list} and len(set(map(len, parts))) == 1:
+        return "a column under each key", [dict(zip(value, row, strict=True)) for row in zip(*parts, strict=True)]
+    return None
+
+
+def _decode_leniently(text: bytes) -> Any:
+    """Also takes NaN and Infinity, which Python writes, and a byte order mark, which joining files leaves."""
+    try:
+        return _decode(text)
+    except msgspec.MsgspecError:
+        return json.loads(text.decode("utf-8-sig").rstrip(), parse_float=_finite)
+
+
+def _finite(text: str) -> float:
+    if math.isinf(value := float(text)):
+        raise ValueError(f"{text[:30]} is too large for a float")
+    return value
+
+
+def _is_json(text: bytes) -> bool:
+    try:
+        _decode_leniently(text)
+    except _FAILURES:
+        return False
+    return True
+
+
+def _explain(error: BaseException, text: bytes) -> str:
+    if isinstance(error, UnicodeError):
+        return NOT_UTF8
+    if isinstance(error, RecursionError):
+        return "it is nested too deeply."
+    if not isinstance(error, json.JSONDecodeError):
+        return f"{error}."
+    rest = error.doc[error.pos :]
+    if rest.startswith(("//", "/*", "#", "```")):
+        cause = "a code fence" if rest[0] == "`" else "a comment"
+    elif rest.rstrip() == "," or (rest[:1] in ("]", "}") and error.doc[: error.pos].rstrip().endswith(",")):
+        cause = "a comma after the last item"
+    else:
+        cause = error.msg.removesuffix(" at").removesuffix(" starting").lower()
+    return f"it is not valid JSON: {cause}, at {rest[:30]!r}." if rest else "it is not valid JSON: it ends too soon."

@@ -1,0 +1,125 @@
+"""Plain text by line, paragraph or file, and line-aligned files such as a parallel corpus."""
+
+import re
+from collections.abc import Iterator
+from itertools import chain, groupby, zip_longest
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamds.errors import StreamdsError
+from streamds.ingest.decoding import NOT_UTF8, TextReader, guess_encoding, split_lines, without_line_ends
+from streamds.ingest.files import with_archives
+from streamds.ingest.reader import Piece, Report, Rows, WholeFiles, from_sized, gather
+
+_THROUGH_BLANK_LINE = re.compile(rb".*\n[ \t\r]*\n", re.DOTALL)
+
+
+class TextLines(TextReader):
+    def inspect(self) -> None:
+        self.plan.update(self.inspect_text(self.file))
+
+    def cuts(self, start: int) -> list[int] | None:
+        return super().cuts(start) if self.options.text_by == "line" else None
+
+    def last_row_end(self, data: bytes) -> int:
+        if self.options.text_by == "line":
+            return super().last_row_end(data)
+        match = _THROUGH_BLANK_LINE.match(data)
+        return match.end() if match else 0
+
+    def parse(self, chunk: bytes, report: Report) -> Iterator[Rows]:
+        if self.options.text_by == "paragraph":
+            split = split_lines(chunk)
+            numbered = zip(report.advance(len(split)), split, strict=True)
+            runs = [list(run) for filled, run in groupby(numbered, lambda row: bool(row[1].strip())) if filled]
+            paragraphs = [b"\n".join(line for _, line in run) for run in runs]
+            yield from _text_rows({"text": pa.array(paragraphs, pa.binary())}, [run[0][0] for run in runs], report)
+            return
+        lines = pc.split_pattern(pa.array([without_line_ends(chunk)], pa.binary()), b"\n").values
+        places = np.arange(len(lines)) + report.advance(len(lines)).start
+        if not self.options.keep_blank:
+            blank = pc.or_(pc.equal(pc.binary_length(lines), 0), pc.ascii_is_space(lines.view(pa.string())))
+            if blank.true_count:
+                report.counts["Blank lines passed over: {} (--keep-blank keeps them)"] += blank.true_count
+                lines, places = lines.filter(pc.invert(blank)), places[~blank.to_numpy(zero_copy_only=False)]
+        yield from _text_rows({"text": lines}, places, report)
+
+
+class AlignedLines(TextReader):
+    """Line n of every file makes row n, with a column a file. Blank lines stay, as they hold the files in step."""
+
+    def inspect(self) -> None:
+        self.plan["files"] = [self.inspect_text(file) for file in self.unit.files]
+        self.plan.update(self.plan["files"][0])
+        self.note("read as aligned text, with a column for each file (--format text reads them one after another)")
+
+    def cuts(self, start: int) -> None:
+        return None
+
+    def locate(self, place: int) -> str:
+        return f"{' and '.join(file.url for file in self.unit.files)}, line {place}"
+
+    def chunks(self) -> Iterator[tuple[list[tuple[bytes, ...]], int]]:  # type: ignore[override]
+        return gather(((row, sum(map(len, row)) + 8) for row in self._rows()), self.chunk_size)
+
+    def _rows(self) -> Iterator[tuple[bytes, ...]]:
+        files = self.unit.files
+        columns = [
+            chain.from_iterable(map(split_lines, self.whole_rows(self.blocks(file, plan))))
+            for file, plan in zip(files, self.plan["files"], strict=True)
+        ]
+        for number, row in enumerate(zip_longest(*columns)):
+            if None not in row:
+                yield row
+            elif any(line and line.strip() for line in row):
+                longer = next(file for file, line in zip(files, row, strict=True) if line and line.strip())
+                raise StreamdsError(
+                    f"{files[row.index(None)].url} ends after {number:,} lines, but {longer.url} goes on, so they are "
+                    "not aligned. To read them as separate texts, give --format text."
+                )
+
+    def parse(self, chunk: list[tuple[bytes, ...]], report: Report) -> Iterator[Rows]:
+        lines = (pa.array(column, pa.binary()) for column in zip(*chunk, strict=True))
+        return _text_rows(
+            dict(zip(self.unit.details["columns"], lines, strict=True)), report.advance(len(chunk)), report
+        )
+
+
+class TextFiles(WholeFiles):
+    """Each file is one row, exactly as it is but for its encoding."""
+
+    def read(self, piece: Piece, report: Report) -> Iterator[Rows]:
+        return from_sized(self._rows(report), self.chunk_size, report)
+
+    def _rows(self, report: Report) -> Iterator[tuple[int, dict[str, str], int]]:
+        for file, archive in with_archives(self.unit.files):
+            data = file.read(self.options.row_limit, archive)
+            (place,) = report.advance(1)
+            encoding = self.options.encoding or guess_encoding(data, file.url)
+            if encoding != "utf-8" and not self.options.encoding:
+                report.counts[f"Files read as {encoding}: {{}} (--encoding names another)"] += 1
+            try:
+                yield place, {"text": data.decode(encoding).removeprefix("\ufeff"), "file": file.name}, len(data)
+            except UnicodeError:
+                report.reject(place, f"it is not valid {encoding}. Name its --encoding.")
+
+
+def _text_rows(columns: dict[str, pa.Array], places: Any, report: Report) -> Iterator[Rows]:
+    """From columns of bytes, and the number of each row's line."""
+    try:
+        texts = {name: column.cast(pa.string()) for name, column in columns.items()}
+    except pa.ArrowInvalid:
+        valid = []
+        for index, cells in enumerate(zip(*(column.to_pylist() for column in columns.values()), strict=True)):
+            try:
+                b"\t".join(cells).decode()
+                valid.append(index)
+            except UnicodeDecodeError:
+                report.reject(int(places[index]), NOT_UTF8, b"\t".join(cells))
+        texts = {name: column.take(pa.array(valid, pa.int64())).cast(pa.string()) for name, column in columns.items()}
+        places = [places[index] for index in valid]
+    if len(places):
+        yield Rows(texts, len(places), lambda index: int(places[index]))

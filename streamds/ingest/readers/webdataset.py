@@ -1,0 +1,138 @@
+"""WebDataset tars: neighbouring members that share a name up to its first dot are one row, a column a suffix."""
+
+import gzip
+import io
+import json
+import posixpath
+import re
+import struct
+import tarfile
+import zlib
+from collections.abc import Callable, Iterator
+from typing import IO, Any, Self, cast
+
+import msgpack
+import numpy as np
+
+from streamds.errors import StreamdsError
+from streamds.ingest.files import read_at_most, suffix_of, too_large
+from streamds.ingest.reader import MIB, Reader, Report, Rows, from_sized, gather
+
+_TABLES = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow")
+_LONG_HEADERS = (tarfile.XHDTYPE, tarfile.XGLTYPE, tarfile.SOLARIS_XHDTYPE, b"L", b"K")
+
+Sample = tuple[str, list[tuple[str, bytes]]]
+
+
+class _CheckedHeader(tarfile.TarInfo):
+    """tarfile takes a damaged or missing header for the end of the archive, which would lose rows in silence."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ == "EOFHeaderError":
+                raise
+            raise tarfile.ReadError(f"it is cut short, damaged or not a tar file ({error})") from None
+
+    def _proc_member(self, archive: tarfile.TarFile) -> Any:
+        if self.size < 0 or (self.type in _LONG_HEADERS and self.size > MIB):
+            raise tarfile.ReadError("a header is of an impossible size")
+        return super()._proc_member(archive)  # type: ignore[misc]
+
+
+class TarSamples(Reader):
+    place_name = "sample"
+
+    def chunks(self) -> Iterator[tuple[list[Sample], int]]:
+        return gather(self._samples(), self.chunk_size)
+
+    def _samples(self) -> Iterator[tuple[Sample, int]]:
+        key, parts, size = "", [], 0
+        with self.file.open() as stream, tarfile.open(fileobj=stream, mode="r|", tarinfo=_CheckedHeader) as archive:
+            while member := archive.next():
+                archive.members.clear()  # type: ignore[attr-defined]  # It would remember every header.
+                folder, name = posixpath.split(member.name.removeprefix("./"))
+                if member.isdir() or name.startswith("."):
+                    continue
+                self._check(member)
+                stem, _, suffix = name.partition(".")
+                if (owner := posixpath.join(folder, stem)) != key and parts:
+                    yield (key, parts), size
+                    parts, size = [], 0
+                key, size = owner, size + member.size + 100
+                if size > self.options.row_limit:
+                    raise StreamdsError(f"{self.file.url}: the sample {key!r} {too_large(self.options.row_limit)}")
+                parts.append((suffix or "data", cast(IO[bytes], archive.extractfile(member)).read()))
+            while stream.read(MIB):  # A compressed stream's checksum comes last.
+                pass
+        if parts:
+            yield (key, parts), size
+
+    def _check(self, member: tarfile.TarInfo) -> None:
+        if not member.isfile():
+            raise StreamdsError(
+                f"{self.file.url}: {member.name} is a link or a device, not a file. Make the archive again with "
+                "tar --dereference --hard-dereference."
+            )
+        if suffix_of(member.name) in _TABLES and not self.options.format:
+            raise StreamdsError(
+                f"{self.file.url} holds {member.name}, so it seems to be an archive of data files. Unpack it first, or "
+                "give --format webdataset to make each member a value."
+            )
+
+    def parse(self, chunk: list[Sample], report: Report) -> Iterator[Rows]:
+        return from_sized(self._rows(chunk, report), self.chunk_size, report)
+
+    def _rows(self, chunk: list[Sample], report: Report) -> Iterator[tuple[int, dict[str, Any], int]]:
+        for place, (key, parts) in zip(report.advance(len(chunk)), chunk, strict=True):
+            row, size = {"__key__": key}, 0
+            try:
+                for suffix, data in parts:
+                    name = suffix.removesuffix(".gz")
+                    if name != suffix:
+                        data = read_at_most(gzip.open(io.BytesIO(data)), self.options.row_limit, "it")  # type: ignore[arg-type]
+                    size += len(data)
+                    if name in row or size > self.options.row_limit:
+                        raise ValueError("it comes twice" if name in row else f"it {too_large(self.options.row_limit)}")
+                    row[name] = _DECODERS.get(name.rpartition(".")[2].lower(), bytes)(data)
+            except (*_DECODING_ERRORS, OSError, zlib.error, StreamdsError) as error:
+                report.reject(place, f"{key}.{suffix} cannot be read: {str(error).rstrip('.')}.", key)
+            else:
+                yield place, row, size
+
+
+def _npy(data: bytes) -> np.ndarray:
+    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+
+
+def _tenbin(data: bytes) -> list[np.ndarray]:
+    """Chunks, each a magic word, a length and bytes padded to 64. They alternate: an array's header, then its data."""
+    chunks, offset = [], 0
+    while offset < len(data):
+        magic, length = struct.unpack_from("<8sQ", data, offset)
+        if magic != b"~TenBin~" or offset + 16 + length > len(data):
+            raise ValueError("it is not in the tenbin format")
+        chunks.append(data[offset + 16 : offset + 16 + length])
+        offset += 16 + length + -length % 64
+    arrays = []
+    for header, values in zip(chunks[::2], chunks[1::2], strict=True):
+        dtype, _, dimensions = struct.unpack_from("<8s8sq", header)
+        if not re.fullmatch(rb"[fiu][1248]\0*", dtype):
+            raise ValueError(f"{dtype!r} is not a tenbin type")
+        shape = np.frombuffer(header, "<i8", dimensions, 24)
+        arrays.append(np.frombuffer(values, "<" + dtype[:2].decode()).reshape(shape))
+    return arrays
+
+
+_DECODING_ERRORS = (ValueError, TypeError, EOFError, RecursionError, MemoryError, struct.error, msgpack.UnpackException)
+# Any other suffix stays bytes: images, audio, and pickles, which would run code if they were loaded.
+_DECODERS: dict[str, Callable[[bytes], Any]] = {
+    **dict.fromkeys(("txt", "text", "transcript"), bytes.decode),
+    **dict.fromkeys(("cls", "cls2", "index", "inx"), int),
+    **dict.fromkeys(("json", "jsn"), json.loads),
+    **dict.fromkeys(("mp", "msg", "msgpack"), lambda data: msgpack.unpackb(data, strict_map_key=False)),
+    **dict.fromkeys(("ten", "tb"), _tenbin),
+    "npy": _npy,
+}

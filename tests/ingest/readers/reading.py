@@ -1,0 +1,75 @@
+"""Runs readers as a conversion does, without writing shards."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import fsspec
+
+from streamds.errors import StreamdsError
+from streamds.format.values import ABSENT, decode_values
+from streamds.ingest.files import SourceFile
+from streamds.ingest.options import Options
+from streamds.ingest.reader import Report, Stop
+from streamds.ingest.readers import find_units, reader_for, settle
+
+
+@dataclass
+class Result:
+    rows: list = field(default_factory=list)
+    lines: list = field(default_factory=list)
+    by_unit: dict = field(default_factory=dict)
+    splits: dict = field(default_factory=dict)
+    labels: dict = field(default_factory=dict)
+    bad: list = field(default_factory=list)
+    notes: str = ""
+    pieces: int = 0
+
+
+def read(path, strict=True, **options):
+    path, options, result = Path(path), Options(**options), Result()
+    root, paths = (path, sorted(path.rglob("*"))) if path.is_dir() else (path.parent, [path])
+    local = fsspec.filesystem("file")
+    files = [
+        SourceFile(local, str(p), str(p.relative_to(root)), p.stat().st_size, None, named=p == path)
+        for p in paths
+        if p.is_file()
+    ]
+    units, notes = find_units(files, options)
+    plans = [{} for _ in units]
+    for unit, plan in zip(units, plans, strict=True):
+        reader_for(unit, options, plan).inspect()
+    settle(plans)
+    for unit, plan in zip(units, plans, strict=True):
+        notes += plan.get("notes", [])
+        result.labels |= plan.get("labels", {})
+        result.splits[unit.name] = unit.split
+        result.by_unit[unit.name] = _read_unit(unit, options, plan, strict, result, notes)
+        result.rows += result.by_unit[unit.name]
+    result.notes = "\n".join(notes)
+    return result
+
+
+def _read_unit(unit, options, plan, strict, result, notes):
+    found, before = [], 0
+    for piece in reader_for(unit, options, plan).pieces():
+        reader, report = reader_for(unit, options, plan), Report(strict)
+        try:
+            for rows in reader.read(piece, report):
+                columns = {name: decode_values(column) for name, column in rows.columns.items()}
+                assert all(len(column) == rows.size for column in columns.values())
+                for index in range(rows.size):
+                    found.append({name: cells[index] for name, cells in columns.items() if cells[index] is not ABSENT})
+                    result.lines.append(before + rows.place(index))
+        except Stop:
+            bad = report.bad_rows[0]
+            raise StreamdsError(f"{reader.locate(before + bad.place)}: {bad.reason}") from None
+        result.bad += [before + bad.place for bad in report.bad_rows]
+        notes += [text.format(count) for text, count in report.counts.items()]
+        before += report.lines
+        result.pieces += 1
+    return found
+
+
+def exactly(value):
+    """Equal only for the same values of the same types: 1 is not 1.0 or True, and 0.0 is not -0.0."""
+    return repr([sorted(row.items()) for row in value])
