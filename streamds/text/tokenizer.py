@@ -11,11 +11,11 @@ import pyarrow as pa
 from streamds.errors import StreamdsError
 from streamds.format.ragged import Ragged
 from streamds.text.definition import Definition, Piece
+from streamds.text.engines import loaded
+from streamds.text.engines.checked import CheckedEngine
 from streamds.text.engines.reference import Reference
 from streamds.text.engines.texts import as_texts
 from streamds.text.files import ModelFiles
-
-_references: dict[str, Reference] = {}
 
 
 class Tokenizer:
@@ -45,30 +45,42 @@ class Tokenizer:
         return f"Tokenizer({self.name!r})"
 
     @cached_property
+    def _loaded(self) -> loaded.Loaded:
+        return loaded.load(self._definition)
+
+    @property
     def _reference(self) -> Reference:
-        key = self._definition.encoding_key
-        if key not in _references:
-            _references[key] = Reference(str(self._definition.source), self._definition.split_special_tokens)
-        return _references[key]
+        return self._loaded.reference
+
+    @property
+    def _engine(self) -> CheckedEngine:
+        return self._loaded.engine(self._choice)
 
     def prepare(self) -> None:
-        """Load and admit the engine now, so that forked workers inherit it and spawned ones skip the probes."""
-        self._reference  # noqa: B018
+        """Load and admit the engine now, so that forked workers inherit it."""
+        self._loaded.engine(self._choice)
 
     @property
     def engine(self) -> str:
-        return "reference"
+        """What computes the ids: "gigatoken", "memo" or "reference"."""
+        return self._engine.name
 
     def encode(self, texts: pa.Array) -> Ragged:
         """The int32 ids of each text, with no special ids around them and no truncation."""
-        return self._reference.encode(as_texts(texts))
+        with loaded.lock:
+            ids, guarded = self._engine.encode(as_texts(texts))
+            self.guarded_texts += guarded
+        return ids
 
     def encode_with_ends(self, texts: pa.Array) -> tuple[Ragged, np.ndarray, np.ndarray]:
         """The ids, and each token's start and end in its own text, in UTF-8 bytes.
 
         A token's range includes the space that it carries. Tokens that share a character each cover all of it.
         """
-        return self._reference.encode_with_ends(as_texts(texts))
+        with loaded.lock:
+            ids_and_ranges, guarded = self._engine.encode_with_ends(as_texts(texts))
+            self.guarded_texts += guarded
+        return ids_and_ranges
 
     def layout(self, *, pair: bool = False, target: bool = False) -> tuple[Piece, ...]:
         """Where special ids stand around sequence 0, and sequence 1 of a pair."""

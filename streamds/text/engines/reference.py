@@ -1,7 +1,9 @@
 """The ``tokenizers`` library, which defines the right ids."""
 
+import json
 from functools import cached_property
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,13 +19,45 @@ def ragged_of(rows: list[list[int]]) -> Ragged:
     return Ragged(np.fromiter(chain.from_iterable(rows), np.int32, offsets[-1]), offsets)
 
 
+def _flattened(step: dict[str, Any] | None) -> list[dict[str, Any]]:
+    if step is None or step["type"] != "Sequence":
+        return [step] if step else []
+    return [inner for member in step.get("normalizers", step.get("pretokenizers")) for inner in _flattened(member)]
+
+
+def _with_exact_scores(settings: dict[str, Any], unigram: Any) -> tokenizers.Tokenizer:
+    """tokenizers misreads the last bit of many scores in JSON, and that bit settles ties such as "0" + "00".
+
+    So the model is made apart, and takes the place of a stand-in that only gives the added tokens their ids.
+    """
+    added = {token["content"]: token["id"] for token in settings["added_tokens"]}
+    stand_in = {"type": "WordLevel", "vocab": added, "unk_token": ""}
+    backend = tokenizers.Tokenizer.from_str(json.dumps(settings | {"model": stand_in}))
+    pieces = list(map(tuple, unigram["vocab"]))
+    backend.model = tokenizers.models.Unigram(pieces, unigram["unk_id"], unigram["byte_fallback"])
+    return backend
+
+
 class Reference:
     """Encodes a text at a time, because the batch calls use a thread pool that can hang in a forked child."""
 
     def __init__(self, source: str, split_special_tokens: bool) -> None:
-        self.backend = tokenizers.Tokenizer.from_str(source)
+        self.source = source
+        self.split_special_tokens = split_special_tokens
+        head, _, model = source.partition(',"model":{')
+        self.settings: dict[str, Any] = json.loads(head + "}")  # All but the model, which runs to megabytes.
+        self.unigram: dict[str, Any] | None = None
+        if model.startswith('"type":"Unigram"'):
+            self.unigram = json.loads("{" + model[:-1])
+            self.backend = _with_exact_scores(self.settings, self.unigram)
+        else:
+            self.backend = tokenizers.Tokenizer.from_str(source)
         self.backend.encode_special_tokens = split_special_tokens  # Which the JSON does not hold.
         self.backend.post_processor = None  # Layouts stand in for it, and it would trim offsets.
+
+    def steps(self, part: str) -> list[dict[str, Any]]:
+        """The settings of each step of the "normalizer" or the "pre_tokenizer", in order."""
+        return _flattened(self.settings[part])
 
     def _encoding(self, text: str) -> tokenizers.Encoding:
         try:
@@ -31,8 +65,11 @@ class Reference:
         except Exception as error:  # tokenizers raises bare Exception.
             raise StreamdsError(f"The tokenizer cannot encode the text {text[:80]!r}: {error}") from error
 
+    def ids_of(self, text: str) -> list[int]:
+        return self._encoding(text).ids
+
     def encode(self, texts: pa.LargeStringArray) -> Ragged:
-        return ragged_of([self._encoding(text).ids for text in texts.to_pylist()])
+        return ragged_of(list(map(self.ids_of, texts.to_pylist())))
 
     def encode_with_ends(self, texts: pa.LargeStringArray) -> tuple[Ragged, np.ndarray, np.ndarray]:
         encodings = [self._encoding(text) for text in texts.to_pylist()]

@@ -1,9 +1,13 @@
 """Columns of text as bytes and offsets, which is how engines and guards look at them."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from streamds.errors import StreamdsError
+from streamds.format.ragged import Ragged
 
 
 def _byte_characters() -> str:
@@ -38,3 +42,44 @@ def bytes_of(texts: pa.LargeStringArray) -> tuple[np.ndarray, np.ndarray]:
 
 def starts_character(data: np.ndarray) -> np.ndarray:
     return (data & 0xC0) != 0x80
+
+
+def cut(data: np.ndarray, offsets: np.ndarray, begins: np.ndarray) -> tuple[pa.LargeStringArray, np.ndarray]:
+    """Cut texts, without a copy, before each byte that ``begins`` marks. It has one entry more than ``data``.
+
+    Returns the parts, none of them empty, and where each text's parts start among them.
+    """
+    begins[offsets] = True
+    cuts = np.flatnonzero(begins)
+    parts = pa.LargeStringArray.from_buffers(len(cuts) - 1, pa.py_buffer(cuts), pa.py_buffer(data))
+    return parts, np.searchsorted(cuts, offsets)
+
+
+def matches(texts: pa.LargeStringArray, pattern: str) -> np.ndarray:
+    """Which texts hold a match of an RE2 pattern. The empty pattern stands for one that never matches."""
+    if not pattern:
+        return np.zeros(len(texts), bool)
+    return pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)
+
+
+def any_of(literals: Iterable[str]) -> str:
+    """An RE2 pattern for these very strings. They are sorted so that RE2 factors out what they start with."""
+    return "|".join(
+        "".join(f"\\x{{{ord(character):x}}}" for character in literal) for literal in sorted(set(literals)) if literal
+    )
+
+
+def rows_holding(marked: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Which of the rows that ``offsets`` delimit have a marked element."""
+    rows = np.zeros(len(offsets) - 1, bool)
+    rows[np.searchsorted(offsets, np.flatnonzero(marked), "right") - 1] = True
+    return rows
+
+
+def with_rows(lists: Ragged, rows: np.ndarray, replacements: Ragged) -> Ragged:
+    """``lists``, with the given rows replaced."""
+    if not len(rows):
+        return lists
+    chosen = np.arange(len(lists.offsets) - 1)
+    chosen[rows] = len(chosen) + np.arange(len(rows))
+    return Ragged.from_arrow(pa.concat_arrays([lists.to_arrow(), replacements.to_arrow()]).take(chosen))

@@ -1,0 +1,24 @@
+"""What a fast engine must offer."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+import pyarrow as pa
+
+from streamds.format.ragged import Ragged
+
+
+class Refused(Exception):
+    """An engine cannot be exact for this tokenizer. The message says why."""
+
+
+class Engine(ABC):
+    """Made from a ``Reference``, or else raises ``Refused``. It starts no thread, so a fork cannot break it."""
+
+    name: str
+    # The bytes of text that each id stands for, where tokens spell out their text exactly. It gives offsets.
+    token_sizes: np.ndarray | None = None
+
+    @abstractmethod
+    def encode(self, texts: pa.LargeStringArray) -> tuple[Ragged, np.ndarray]:
+        """The ids, and which texts are guarded: their ids may be wrong, and the reference must supply them."""

@@ -1,0 +1,48 @@
+"""The engines of this process: each is loaded once, and found again by its tokenizer's contents."""
+
+import os
+import threading
+from collections import OrderedDict
+
+from streamds.text.definition import Definition
+from streamds.text.engines.checked import CheckedEngine
+from streamds.text.engines.reference import Reference
+
+KEPT = 8  # Tokenizers that stay loaded after their last user is gone.
+
+# Engines change their caches as they run, so one thread at a time uses them, and none while the process forks.
+lock = threading.RLock()
+
+
+def _release_in_child() -> None:
+    lock._at_fork_reinit()  # type: ignore[attr-defined]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=_release_in_child)
+
+
+class Loaded:
+    def __init__(self, definition: Definition) -> None:
+        self.reference = Reference(str(definition.source), definition.split_special_tokens)
+        self.plain = CheckedEngine(self.reference, None)
+        self._fast: CheckedEngine | None = None
+
+    def engine(self, choice: str) -> CheckedEngine:
+        if choice == "reference":
+            return self.plain
+        with lock:
+            self._fast = self._fast or CheckedEngine.admit(self.reference)
+            return self._fast
+
+
+_loaded: OrderedDict[str, Loaded] = OrderedDict()
+
+
+def load(definition: Definition) -> Loaded:
+    with lock:
+        key = definition.encoding_key
+        _loaded[key] = loaded = _loaded.pop(key, None) or Loaded(definition)
+        if len(_loaded) > KEPT:
+            _loaded.popitem(last=False)
+        return loaded
