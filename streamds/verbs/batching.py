@@ -14,7 +14,6 @@ from streamds.stages.calls import require_function
 from streamds.stages.pack import BestFit, JoinAndCut
 from streamds.stages.padding import Padding
 from streamds.stages.provenance import token_columns
-from streamds.stages.sequences import ids_around
 from streamds.stages.stage import Tokens, Traits
 from streamds.verbs.base import Verbs
 
@@ -46,6 +45,10 @@ class BatchingVerbs(Verbs):
         ``position_ids`` that restart at each example. A transformers model keeps them from attending to each other
         only with ``use_cache=False``, which ``Trainer`` sets and a loop of your own must.
 
+        >>> import streamds as sds
+        >>> [row["input_ids"] for row in sds.from_rows([{"text": "ab"}, {"text": "cde"}]).tokenize("bytes").pack(4)]
+        [[97, 98, 257, 99], [100, 101, 257, 256]]
+
         Args:
             whole: Keep rows whole. By default, those with targets are.
             isolate: Give cut text restarting ``position_ids`` in place of a mask, as whole examples have.
@@ -54,10 +57,6 @@ class BatchingVerbs(Verbs):
                 ``Loader.stats`` with a notice, or ``"error"``.
             window: How many whole examples are fitted at a time. By default ``length``, within 1,024 to 8,192.
             end_id: The id that ends each document, if not the tokenizer's. It is not added where it already is.
-
-        Example::
-
-            sds.open("data/books").tokenize("gpt2").pack(1024).batch(8)
         """
         traits, tokens = self._traits, self._traits.tokens
         length = whole_number("length", length, 1)
@@ -112,6 +111,11 @@ class BatchingVerbs(Verbs):
         and the columns in ``keep``; otherwise every column. Whole numbers become int64 and others float32, NumPy
         arrays keep their type, records become dicts, and text and bytes stay lists.
 
+        >>> import streamds as sds
+        >>> rows = sds.from_rows([{"text": "ab", "label": 1}, {"text": "c", "label": 0}])
+        >>> {name: value.tolist() for name, value in next(iter(rows.tokenize("bytes").batch(2))).items()}
+        {'input_ids': [[97, 98, 257], [99, 257, 256]], 'attention_mask': [[1, 1, 1], [1, 1, 0]], 'labels': [1, 0]}
+
         Args:
             size: The rows in a batch; with ``max_tokens`` or ``group_by``, the most it may have.
             drop_last: Leave out a last batch that is short, and count its rows in ``Loader.stats``.
@@ -132,10 +136,6 @@ class BatchingVerbs(Verbs):
             dtypes: By name in the batch, a NumPy type, as in ``{"input_ids": "int32"}``.
             table: The number columns of a ragged table: parallel lists, or fields such as ``"lines.price"``.
             lines: Pad tables to this many lines and not to the batch's longest.
-
-        Example::
-
-            sds.open("data/reviews").shuffle().tokenize("bert-base-uncased", "sentence").batch(32, bucket=True)
         """
         padding = Padding(
             _by_name("pad_values", pad_values, _pad_value),
@@ -193,6 +193,8 @@ def _end_id(tokens: Tokens | None) -> int | None:
     """The end token, or else the one that closes every text, as BERT's separator does."""
     if tokens is None:
         return None
+    from streamds.stages.sequences import ids_around  # Loads ``tokenizers``, which ``import streamds`` must not.
+
     closing = ids_around(tokens.tokenizer.layout())[1]
     return closing[-1] if tokens.tokenizer.eos_id is None and closing else tokens.tokenizer.eos_id
 
