@@ -4,8 +4,6 @@ A *unit* is the least that can be converted alone: usually one file. A reader cu
 becomes its own shards. The cuts depend on the data and the options only, so any number of workers writes the same bytes.
 """
 
-import codecs
-import dataclasses
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,7 +13,6 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from streamds.arguments import byte_size, one_of, whole_number
 from streamds.errors import StreamdsError
 from streamds.format.values import UnstorableValue, encode_rows
 from streamds.ingest.files import SourceFile
@@ -92,7 +89,7 @@ class Report:
 class Reader:
     place_name = "row"
 
-    def __init__(self, unit: Unit, options: plan: Plan) -> None:
+    def __init__(self, unit: Unit, options: Options, plan: Plan) -> None:
         self.unit, self.options, self.plan = unit, options, plan
         self.file = unit.files[0]
 

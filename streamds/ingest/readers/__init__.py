@@ -26,6 +26,6 @@ _READERS = {
 }
 
 
-def reader_for(unit: Unit, options: plan: Plan) -> Reader:
+def reader_for(unit: Unit, options: Options, plan: Plan) -> Reader:
     module, name = _READERS[unit.format].split(".")
     return getattr(import_module(f"{__name__}.{module}"), name)(unit, options, plan)

@@ -62,7 +62,9 @@ def find_units(files: Sequence[SourceFile], options: Options) -> tuple[list[Unit
     left = {file.name: file for file in files}
     position = {name: number for number, name in enumerate(left)}
     units = [*_saved_datasets(left), *_mosaic_shards(left)] if options.format in (None, "arrow", "mds") else []
-    left = {name: file for name, file in left.items() if file.named or not _PAPERWORK.fullmatch(posixpath.basename(name))}
+    left = {
+        name: file for name, file in left.items() if file.named or not _PAPERWORK.fullmatch(posixpath.basename(name))
+    }
     if options.format in (None, "aligned") and options.text_by == "line":
         units += _aligned(left, options)
 
@@ -97,7 +99,7 @@ def _some(names: Iterable[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
 
 
-def _format_of(file: SourceFile, options: sure: bool) -> str | None:
+def _format_of(file: SourceFile, options: Options, sure: bool) -> str | None:
     """``sure`` is whether the file is known to hold data."""
     suffix = re.sub(r"-\d+-of-\d+$", "", suffix_of(file.name))
     format = SUFFIXES.get(suffix)
