@@ -56,21 +56,18 @@ _BYTES_A_UNIT = 64 * MIB
 Files = dict[str, SourceFile]
 
 
-def find_units(files: Sequence[SourceFile], options: Options) -> tuple[list[Unit], list[str]]:
-    """The units in one source's files, and notes on what was left out. No file that the user named is."""
-    named = all(file.named for file in files)
+def find_units(files: Sequence[SourceFile], options: Options, *, named: bool = False) -> tuple[list[Unit], list[str]]:
+    """The units in one source's files, and notes on what was left out. No file that the user ``named`` is."""
     left = {file.name: file for file in files}
     position = {name: number for number, name in enumerate(left)}
     units = [*_saved_datasets(left), *_mosaic_shards(left)] if options.format in (None, "arrow", "mds") else []
-    left = {
-        name: file for name, file in left.items() if file.named or not _PAPERWORK.fullmatch(posixpath.basename(name))
-    }
+    left = {name: file for name, file in left.items() if named or not _PAPERWORK.fullmatch(posixpath.basename(name))}
     if options.format in (None, "aligned") and options.text_by == "line":
         units += _aligned(left, options)
 
     by_format = defaultdict(list)
     for file in left.values():
-        by_format[_format_of(file, options, sure=file.named or len(files) == 1)].append(file)
+        by_format[_format_of(file, options, sure=named or len(files) == 1)].append(file)
     by_format.pop(None, None)
     if not named:
         _keep_the_data(by_format, bool(units), options)

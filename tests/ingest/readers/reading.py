@@ -25,21 +25,24 @@ class Result:
     pieces: int = 0
 
 
-def read(path, strict=True, **options):
-    path, options, result = Path(path), Options(**options), Result()
+def readers(path, **options):
+    """A reader for each unit, inspected and settled, and the notes on the folder."""
+    path, options = Path(path), Options(**options)
     root, paths = (path, sorted(path.rglob("*"))) if path.is_dir() else (path.parent, [path])
     local = fsspec.filesystem("file")
-    files = [
-        SourceFile(local, str(p), str(p.relative_to(root)), p.stat().st_size, None, named=p == path)
-        for p in paths
-        if p.is_file()
-    ]
-    units, notes = find_units(files, options)
+    files = [SourceFile(local, str(p), str(p.relative_to(root)), p.stat().st_size, None) for p in paths if p.is_file()]
+    units, notes = find_units(files, options, named=path.is_file())
     plans = [{} for _ in units]
     for unit, plan in zip(units, plans, strict=True):
         reader_for(unit, options, plan).inspect()
     settle(plans)
-    for unit, plan in zip(units, plans, strict=True):
+    return [reader_for(unit, options, plan) for unit, plan in zip(units, plans, strict=True)], notes
+
+
+def read(path, strict=True, **options):
+    found, notes = readers(path, **options)
+    result = Result()
+    for unit, options, plan in ((reader.unit, reader.options, reader.plan) for reader in found):
         notes += plan.get("notes", [])
         result.labels |= plan.get("labels", {})
         result.splits[unit.name] = unit.split
@@ -73,3 +76,10 @@ def _read_unit(unit, options, plan, strict, result, notes):
 def exactly(value):
     """Equal only for the same values of the same types: 1 is not 1.0 or True, and 0.0 is not -0.0."""
     return repr([sorted(row.items()) for row in value])
+
+
+def write(folder, files):
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+    return folder

@@ -1,0 +1,84 @@
+import pickle
+
+import pytest
+
+from streamds.errors import StreamdsError
+from streamds.ingest.options import Options
+from tests.ingest.readers.reading import read, write
+
+
+@pytest.mark.parametrize(
+    "names, units, passed",
+    [
+        ("a.jsonl B.JSON README.md LICENSE notes.txt plot.png run.py", "B.JSON a.jsonl", "notes.txt, plot.png, run.py"),
+        ("a.txt b.md README.md", "a.txt b.md", "README.md"),
+        ("train.jsonl test.txt", "test.txt train.jsonl", ""),
+        (
+            "licenses.jsonl license_plates.jsonl readme_texts.json",
+            "license_plates.jsonl licenses.jsonl readme_texts.json",
+            "",
+        ),
+        ("wiki_00 wiki_01 corpus.train", "corpus.train wiki_00 wiki_01", ""),
+        ("a.old.txt a.new.txt", "a.new.txt a.old.txt", ""),
+        ("val.source val.target train.de-en.de train.de-en.en", "train.de-en val", ""),
+        ("train.en train.fr test.en", "test.en train", ""),
+        ("a.en.jsonl a.fr.jsonl", "a.en.jsonl a.fr.jsonl", ""),
+    ],
+)
+def test_which_files_are_data(tmp_path, names, units, passed):
+    result = read(write(tmp_path, dict.fromkeys(names.split(), '{"a": 1}\n')))
+    assert list(result.by_unit) == units.split()
+    assert passed in result.notes and ("Passed over" in result.notes) == bool(passed)
+
+
+def test_a_file_that_is_named_is_read_or_refused(tmp_path):
+    write(tmp_path, {"README.md": "a\n", "rows.dat": '{"a": 1}\n', "rows.pkl": pickle.dumps([1]), "t.log": "a;b\n1;2"})
+    assert read(tmp_path / "README.md").rows == [{"text": "a"}]
+    assert read(tmp_path / "rows.dat").rows == [{"a": 1}]
+    assert read(tmp_path / "t.log", format="csv").rows == [{"a": 1, "b": 2}]
+    with pytest.raises(StreamdsError, match="Pickles can run code"):
+        read(tmp_path / "rows.pkl")
+
+
+def test_class_folders_are_labels(tmp_path):
+    names = [
+        "all/test/1.png",
+        "all/train/dog/2.JPG",
+        "all/train/train/3.png",
+        "all/val/dog/4.png",
+        "all/train/ant/5.png",
+    ]
+    result = read(write(tmp_path, {name: name for name in names} | {"all/classes.txt": "dog"}))
+    assert result.labels == {"label": ["ant", "dog", "train"]}
+    assert [(row["file"], row.get("label")) for row in result.rows] == sorted(
+        zip(names, [None, 1, 2, 1, 0], strict=True)
+    )
+    assert all(row["image"] == row["file"].encode() for row in result.rows)
+
+
+def test_a_metadata_file_describes_its_folder(tmp_path):
+    write(tmp_path, {"clips/1.wav": b"1", "clips/2.wav": b"2", "metadata.csv": "file_name,words\nclips/2.wav,two\n"})
+    with pytest.raises(StreamdsError, match=r"1\.wav: metadata.csv has no row"):
+        read(tmp_path)
+    assert read(tmp_path, strict=False).rows == [{"audio": b"2", "file": "clips/2.wav", "words": "two"}]
+
+
+def test_text_beside_a_picture_is_its_caption(tmp_path):
+    write(tmp_path, {"1.png": b"1", "1.txt": "a cat\n", "2.png": b"2", "2.txt": "a dog"})
+    assert [(row["image"], row["text"]) for row in read(tmp_path).rows] == [(b"1", "a cat"), (b"2", "a dog")]
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"format": "xlsx"},
+        {"encoding": "hex"},
+        {"delimiter": '"'},
+        {"names": "a,a"},
+        {"skip_lines": -1},
+        {"header": "no"},
+    ],
+)
+def test_a_bad_option_is_named(option):
+    with pytest.raises(StreamdsError, match=next(iter(option))):
+        Options(**option)

@@ -1,0 +1,91 @@
+import gzip
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from streamds.errors import StreamdsError
+from tests.ingest.readers.reading import read, write
+
+
+def texts(path, **options):
+    return [row["text"] for row in read(path, **options).rows]
+
+
+@pytest.mark.parametrize("shard_size", [None, 1])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_lines_and_paragraphs(tmp_path, encoding, end, shard_size):
+    write(tmp_path, {"a.txt": "Été “un”\n deux \n \n\ntrois\n".replace("\n", end).encode(encoding)})
+    assert texts(tmp_path, shard_size=shard_size) == ["Été “un”", " deux ", "trois"]
+    assert texts(tmp_path, shard_size=shard_size, keep_blank=True, skip_lines=1) == [" deux ", " ", "", "trois"]
+    assert texts(tmp_path, shard_size=shard_size, text_by="paragraph") == ["Été “un”\n deux ", "trois"]
+
+
+@pytest.mark.parametrize(
+    "encoding, text",
+    [
+        ("cp1252", "naïve"),
+        ("cp1252", "Größe: 5 m², 20 €, ¿qué? L’œuvre à « Noël », não, Ação"),
+        ("cp1250", "Właściwie każdy mógł wziąć udział w tych zajęciach, ale przyszło tylko pięć osób."),
+        ("cp1251", "Сегодня утром мы пошли в магазин, чтобы купить хлеба и молока для всей семьи."),
+        ("cp932", "今日は天気がとても良いので、みんなで公園へ散歩に行きました。"),
+        ("gb18030", "今天的天气很好，我们一起去公园散步，然后在湖边的饭店吃了午饭。"),
+        ("cp949", "오늘은 날씨가 아주 좋아서 우리는 함께 공원에 산책을 하러 갔습니다."),
+        ("mac_roman", "Le café était très bon, et la crème brûlée nous a été servie à côté de la fenêtre."),
+    ],
+)
+def test_an_encoding_is_found_even_after_much_plain_text(tmp_path, encoding, text):
+    result = read(write(tmp_path, {"a.txt": ("plain " * 50_000 + f"\n{text}\n").encode(encoding)}))
+    assert result.rows[1]["text"] == text
+    assert "--encoding" in result.notes
+
+
+def test_a_broken_byte_in_utf8_is_a_bad_row_and_not_another_encoding(tmp_path):
+    write(tmp_path, {"a.txt": "été\n\n".encode() + b"\xff\nend"})
+    with pytest.raises(StreamdsError, match=r"a.txt, line 3: .*--encoding"):
+        read(tmp_path)
+    assert texts(tmp_path, strict=False) == ["été", "end"]
+    assert texts(tmp_path, encoding="Latin-1")[1] == "ÿ"
+    with pytest.raises(StreamdsError, match="line 1: it is not valid ascii"):
+        read(tmp_path, encoding="ascii")
+
+
+def test_by_file(tmp_path):
+    write(tmp_path, {"a.txt": "\ufeffone\r\n\r\ntwo", "b.txt": "été".encode("cp1252")})
+    rows = [{"text": "one\r\n\r\ntwo", "file": "a.txt"}, {"text": "été", "file": "b.txt"}]
+    assert read(tmp_path, text_by="file").rows == rows
+
+
+def test_an_endless_line_is_refused(tmp_path):
+    write(tmp_path, {"a.txt.gz": gzip.compress(b"x" * 100_000)})
+    for text_by in ("line", "paragraph", "file"):
+        with pytest.raises(StreamdsError, match="--max-row-size"):
+            read(tmp_path, text_by=text_by, max_row_size=1000)
+
+
+@pytest.mark.parametrize("shard_size", [None, 1])
+def test_aligned_files_stay_in_step(tmp_path, shard_size):
+    write(tmp_path, {"train.de.gz": gzip.compress("a\tb\u2028c\r\n\r\nü".encode()), "train.en": "one\rtwo\nx\ny\n\n"})
+    rows = [{"de": "a\tb\u2028c", "en": "one\rtwo"}, {"de": "", "en": "x"}, {"de": "ü", "en": "y"}]
+    assert read(tmp_path, shard_size=shard_size).by_unit == {"train": rows}
+
+
+def test_files_of_unequal_length_are_not_aligned(tmp_path):
+    write(tmp_path, {"wiki.en.txt": "a\nb\n", "wiki.fr.txt": "c\n"})
+    with pytest.raises(StreamdsError, match=r"wiki.fr.txt ends after 1 line.*--format text"):
+        read(tmp_path)
+    assert texts(tmp_path, format="text") == ["a", "b", "c"]
+
+
+def test_any_files_can_be_aligned_on_request(tmp_path):
+    write(tmp_path, {"articles.txt": "long\n", "titles.txt": "short\n"})
+    assert read(tmp_path, format="aligned").rows == [{"articles": "long", "titles": "short"}]
+    assert read(tmp_path, format="aligned", names="x,y").rows == [{"x": "long", "y": "short"}]
+
+
+@given(st.lists(st.text().filter(lambda line: not set(line) & set("\r\n\0"))), st.sampled_from([None, 1]))
+def test_round_trip(tmp_path_factory, lines, shard_size):
+    lines = ["first", *lines]
+    folder = write(tmp_path_factory.getbasetemp() / "lines", {"a.txt": "".join(f"{line}\n" for line in lines)})
+    assert texts(folder, keep_blank=True, shard_size=shard_size) == lines
