@@ -1,0 +1,49 @@
+"""The ``streamds`` command. Each subcommand is the function of its name in the file of its name."""
+
+import json
+import logging
+from importlib import import_module
+from typing import Any
+
+import click
+
+from streamds.cli.terminal import paragraphs
+from streamds.errors import StreamdsError
+
+COMMANDS = ("convert", "info", "head", "index", "export", "verify", "gc", "cache")
+INTERRUPTED = 130
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(paragraphs(record.getMessage()), err=True)
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return getattr(import_module(f"{__name__}.{cmd_name}"), cmd_name) if cmd_name in COMMANDS else None
+
+    def invoke(self, ctx: click.Context) -> Any:
+        logger, handler = logging.getLogger("streamds"), _Notices()
+        logger.addHandler(handler)
+        try:
+            return super().invoke(ctx)
+        except StreamdsError as error:
+            if ctx.meta.get("json"):
+                click.echo(json.dumps({"error": str(error)}))
+            click.echo(paragraphs(f"Error: {error}"), err=True)
+            ctx.exit(1)
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted.", err=True)
+            ctx.exit(INTERRUPTED)
+        finally:
+            logger.removeHandler(handler)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="streamds", prog_name="streamds")
+def main() -> None:
+    """Turn raw files into datasets that stream, and look after them."""

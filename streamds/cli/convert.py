@@ -1,0 +1,118 @@
+"""``streamds convert``"""
+
+import os
+import re
+from typing import Any
+
+import click
+
+from streamds.cli import shared
+from streamds.cli.describing import report
+from streamds.ingest.conversion import Conversion
+from streamds.ingest.routing import ENGINES, convert_source
+from streamds.ingest.settings import MODES, READING_OPTIONS, Settings
+
+
+def _labels(ctx: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, list[str] | None]:
+    parts = (label.partition("=") for label in given)
+    return {column: shared.names(ctx, option, names or None) for column, _, names in parts}
+
+
+def _reading_options(command: shared.Command) -> shared.Command:
+    """A flag for each thing that a reader can be told."""
+    for name, field in reversed(READING_OPTIONS.items()):
+        flag, kind, settings = name.replace("_", "-"), str(field.type), {"help": field.metadata["help"]}
+        if "bool" in kind:
+            flag = flag if field.default is False else f"{flag}/--no-{flag}"
+            settings["is_flag"] = True
+        elif "choices" in field.metadata:
+            settings["type"] = click.Choice(field.metadata["choices"])
+            if len(field.metadata["choices"]) > 3:
+                settings |= {
+                    "metavar": "NAME",
+                    "help": f"{settings['help'][:-1]}: {', '.join(field.metadata['choices'])}.",
+                }
+        elif "str" not in kind:
+            settings |= {"type": int, "metavar": "N"}
+        command = click.option(f"--{flag}", default=field.default, show_default=bool(field.default), **settings)(
+            command
+        )
+    return command
+
+
+@click.command()
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@click.argument("dest")
+@click.option("--split", metavar="NAME", help="The split for all rows. [default: by the files' names, or train]")
+@click.option(
+    "--mode", type=click.Choice(MODES), default="create", metavar="MODE", help=f"{', '.join(MODES)}. [default: create]"
+)
+@shared.columns
+@click.option("--rename", multiple=True, metavar="OLD=NEW", callback=shared.pairs, help="Rename a column. Repeatable.")
+@click.option(
+    "--type",
+    "types",
+    multiple=True,
+    metavar="COLUMN=TYPE",
+    callback=shared.pairs,
+    help="Cast a column, as in id=string. Repeatable.",
+)
+@click.option(
+    "--label",
+    "labels",
+    multiple=True,
+    metavar="COLUMN[=A,B]",
+    callback=_labels,
+    help="Name a column's classes, or find their names. Repeatable.",
+)
+@click.option("--shuffle", is_flag=True, help="Store the rows in a random order.")
+@click.option("--seed", type=int, default=0, metavar="N", help="The shuffle's seed. [default: 0]")
+@click.option("--rejects", metavar="FILE", help="Set bad rows aside in this file and go on.")
+@_reading_options
+@click.option("--block-size", metavar="SIZE", help="Bytes in a block. [default: 256KiB]")
+@click.option("--block-rows", type=int, metavar="N", help="The most rows in a block. [default: 1024]")
+@click.option("--shard-size", metavar="SIZE", help="The most bytes in a shard. [default: 64MiB]")
+@click.option("--compression-level", type=int, metavar="N", help="Of zstd, up to 22. [default: 1]")
+@click.option("--workers", type=int, metavar="N", help="Processes to use. [default: all cores]")
+@click.option("--engine", type=click.Choice(ENGINES), default="local", help="Where they run. [default: local]")
+@shared.storage_options
+@shared.progress
+@shared.as_json
+def convert(
+    sources: tuple[str, ...],
+    dest: str,
+    split: str | None,
+    mode: str,
+    rejects: str | None,
+    workers: int | None,
+    engine: str,
+    storage_options: dict[str, Any] | None,
+    progress: bool | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Convert files into a dataset.
+
+    Each SOURCE is a file, folder, glob or URL, and DEST a folder or URL. Formats, encodings and splits are detected;
+    the summary says what was assumed.
+
+    \b
+      streamds convert reviews.tsv data/reviews --label label=no,yes
+      streamds convert train=a.jsonl test=b.jsonl s3://lab/qa
+      streamds convert "crawl/*.jsonl.gz" data/crawl --mode sync
+    """
+    settings = Settings.of(**options)
+    conversion = Conversion(dest, mode, settings, rejects=rejects, storage_options=storage_options, progress=progress)
+    summary = convert_source(conversion, _by_split(sources), split, workers, engine)
+    report(conversion.store, summary, "Converted", as_json)
+
+
+def _by_split(sources: tuple[str, ...]) -> list[str] | dict[str, list[str]]:
+    splits: dict[str, list[str]] = {}
+    for source in sources:
+        match = re.fullmatch(r"([\w.-]+)=(.+)", source)
+        named = match and not os.path.exists(source.split("/")[0]) and match[2] != "*"  # Not Spark's year=2024/...
+        splits.setdefault(match[1] if match and named else "", []).append(match[2] if match and named else source)
+    if "" in splits and len(splits) > 1:
+        raise click.UsageError("Give every source as SPLIT=PATH, or none.")
+    return splits.get("", splits)

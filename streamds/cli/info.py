@@ -1,0 +1,45 @@
+"""``streamds info``"""
+
+import json
+from datetime import datetime
+from typing import Any
+
+import click
+
+from streamds.cli import shared
+from streamds.cli.describing import describe, show_tables
+from streamds.cli.terminal import paragraphs, table
+from streamds.format import list_versions
+from streamds.storage import Store
+
+
+@click.command()
+@shared.dataset
+@click.option("--split", metavar="NAME", help="Only this split.")
+@click.option("--versions", is_flag=True, help="List the versions too.")
+@shared.as_json
+def info(url: str, version: int | None, split: str | None, versions: bool, as_json: bool, **opening: Any) -> None:
+    """Show a dataset's splits, columns and sizes.
+
+    Only the index is read.
+    """
+    store = Store(url, **opening)
+    facts = describe(store, version, [split] if split else None)
+    listed = list_versions(store) if versions else []
+    if as_json:
+        click.echo(
+            json.dumps(facts | ({"versions": [each._asdict() for each in listed]} if versions else {}), indent=2)
+        )
+        return
+    click.echo(paragraphs(f"{store.url}, version {facts['version']}"))
+    show_tables(facts["splits"])
+    if versions:
+        rows = [
+            [
+                number,
+                f"{datetime.fromtimestamp(modified):%Y-%m-%d %H:%M}",
+                ", ".join(f"{s} {n:,}" for s, n in sizes.items()),
+            ]
+            for number, modified, sizes in listed
+        ]
+        click.echo("\n" + table(["version", "written", "rows"], rows, numeric=[0]))

@@ -1,0 +1,60 @@
+"""The options that several commands have."""
+
+import contextlib
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def pairs(ctx: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    for pair in given:
+        if "=" not in pair:
+            raise click.BadParameter(f"give it as {option.metavar}.")
+    return dict(pair.split("=", 1) for pair in given)
+
+
+def names(ctx: click.Context, option: click.Parameter, given: str | None) -> list[str] | None:
+    return None if given is None else [name.strip() for name in given.split(",")]
+
+
+def _storage_options(ctx: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, Any] | None:
+    options: dict[str, Any] = dict(pairs(ctx, option, given))
+    for name, value in options.items():
+        with contextlib.suppress(ValueError):
+            options[name] = json.loads(value.lower() if value in ("True", "False") else value)
+    return options or None
+
+
+def _remember_json(ctx: click.Context, option: click.Parameter, given: bool) -> bool:
+    ctx.meta["json"] = given  # An error is then given as JSON too.
+    return given
+
+
+as_json = click.option("--json", "as_json", is_flag=True, callback=_remember_json, help="Print JSON.")
+storage_options = click.option(
+    "--storage-option",
+    "storage_options",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=_storage_options,
+    help="An fsspec option, such as anon=true. Repeatable.",
+)
+progress = click.option("--progress/--no-progress", default=None, help="Show a progress bar. [default: on a terminal]")
+columns = click.option("--columns", metavar="A,B", callback=names, help="Only these columns, in this order.")
+split = click.option("--split", metavar="NAME", help="The split. [default: the only one, or train]")
+
+
+def dataset(command: Command) -> Command:
+    """The argument DATASET and the options for opening it. They are keywords of ``open_split``."""
+    for decorate in (
+        storage_options,
+        click.option("--allow-outside", is_flag=True, help="Let the index name files outside its folder."),
+        click.option("--version", type=int, metavar="N", help="The version. [default: the newest]"),
+        click.argument("url", metavar="DATASET"),
+    ):
+        command = decorate(command)
+    return command

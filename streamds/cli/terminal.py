@@ -1,0 +1,77 @@
+"""Output for a person at a terminal. Whatever came from a user's data passes through ``safe``."""
+
+import re
+import shutil
+import unicodedata
+from collections.abc import Sequence
+
+# Control codes, line separators, marks that reorder text, and bytes of a file's name that are no characters.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def safe(text: object) -> str:
+    r"""On one line, and with nothing that a terminal would obey: an escape code is spelled ``\x1b``."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def screen_width() -> int:
+    return max(shutil.get_terminal_size().columns, 40)
+
+
+def width(text: str) -> int:
+    """In the terminal's cells."""
+    if text.isascii():
+        return len(text)
+    visible = (char for char in text if unicodedata.category(char) not in ("Mn", "Me", "Cf"))
+    return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in visible)
+
+
+def clip(text: str, limit: int) -> str:
+    return text if width(text) <= limit else text[: _fitting(text, limit - 3)] + "..."
+
+
+def wrap(text: str, limit: int, split_words: bool = True) -> list[str]:
+    lines = []
+    while (end := _fitting(text, limit)) < len(text):
+        space = text.rfind(" ", 1, end + 1)
+        if space < 0 and not split_words and (space := text.find(" ", end)) < 0:
+            break
+        lines.append(text[: end if space < 0 else space])
+        text = text[end if space < 0 else space + 1 :]
+    return [*lines, text]
+
+
+def paragraphs(text: str, hang: str = "") -> str:
+    """A message, wrapped. Long words stay whole, as they are mostly paths that someone will copy."""
+    limit = screen_width() - len(hang)
+    return "\n".join(f"\n{hang}".join(wrap(safe(line), limit, split_words=False)) for line in text.split("\n"))
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]], numeric: Sequence[int] = ()) -> str:
+    """The widest columns are clipped until it fits. Those in ``numeric`` are set to the right."""
+    lines = [list(header), *([safe(cell) for cell in row] for row in rows)]
+    widths = [max(map(width, column)) for column in zip(*lines, strict=True)]
+    while sum(widths) + 2 * (len(widths) - 1) > screen_width() and max(widths) > 8:
+        widths[widths.index(max(widths))] -= 1
+    for line in lines:
+        for index, limit in enumerate(widths):
+            cell = clip(line[index], limit)
+            padding = " " * (limit - width(cell))
+            line[index] = padding + cell if index in numeric else cell + padding
+    return "\n".join("  ".join(line).rstrip() for line in lines)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _fitting(text: str, limit: int) -> int:
+    """How many characters from the start fit in ``limit`` cells; at least one."""
+    if text[: limit + 1].isascii():
+        return min(limit, len(text))
+    used = 0
+    for index, char in enumerate(text):
+        used += width(char)
+        if used > limit:
+            return max(index, 1)
+    return len(text)

@@ -1,0 +1,190 @@
+"""One change to a dataset, from its first row to its commit. ``planning`` feeds it files, and ``sink`` objects."""
+
+import contextlib
+import json
+import os
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+import pyarrow as pa
+
+from streamds.arguments import one_of
+from streamds.errors import StreamdsError
+from streamds.format import Contents, Destination, Shard, collect_garbage
+from streamds.ingest.files import Interrupted, is_local, replacing
+from streamds.ingest.reader import BadRow
+from streamds.ingest.settings import MODES, Settings, location
+from streamds.ingest.splits import DEFAULT_SPLIT, check_split_name
+from streamds.ingest.tasks import JOURNAL, note_key
+from streamds.storage import Store, filesystem, redact
+
+
+@dataclass
+class Summary:
+    """What a conversion did, and what it assumed."""
+
+    version: int = 0
+    changed: bool = False
+    seconds: float = 0
+    splits: list[str] = field(default_factory=list)  # Those that the source went to.
+    rows_written: int = 0
+    rows_rejected: int = 0
+    bytes_read: int = 0
+    files_converted: int = 0
+    files_unchanged: int = 0
+    files_removed: int = 0
+    pieces_resumed: int = 0
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Change:
+    """What a split is to hold or, in an append, to gain."""
+
+    shards: list[Shard] = field(default_factory=list)
+    label_names: dict[str, Sequence[str]] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
+    schema: pa.Schema | None = None  # For a split with no rows.
+
+
+class Conversion:
+    """As a context manager, it takes back what it wrote if the input turns out to be bad."""
+
+    def __init__(
+        self,
+        dest: Any,
+        mode: str,
+        settings: Settings,
+        *,
+        rejects: Any = None,
+        storage_options: dict[str, Any] | None = None,
+        progress: bool | None = None,
+    ) -> None:
+        self._started = time.monotonic()
+        self.dest, self.mode = location("dest", dest), one_of("mode", mode, MODES)
+        self.rejects = rejects if rejects is None else location("rejects", rejects)
+        self.settings, self.storage_options, self.progress = settings, storage_options, progress
+        self.store = Store(self.dest, storage_options=storage_options)
+        self.fs, root = filesystem(self.dest, storage_options)
+        if is_local(self.fs) and os.path.isfile(root):
+            raise StreamdsError(f"{root} is a file, but a dataset is a folder. Is the destination missing or first?")
+        folders = [f"{root}/{JOURNAL}", *(path for path in (f"{root}/shards", root) if not os.path.exists(path))]
+        self._new_folders = folders if is_local(self.fs) else []
+        self.destination = Destination(self.store, "overwrite" if mode == "sync" else mode)
+        self.summary = Summary()
+        self.changes: dict[str, Change] = {}
+        self.removed: set[str] = set()  # Splits that go, unless they have a change.
+        self.counts: Counter[str] = Counter()  # Sentences with "{}" for the number.
+        self.columns: dict[str, None] = {}  # Those seen in the source.
+        self.written: set[str] = set()  # Shards, whether or not they end up in the dataset.
+        self.journal_keys: set[str] = set()
+        self.resumable = self._input_is_good = False
+        self._old: dict[str, Contents | None] = {}
+        self._rejected: IO[bytes] | None = None
+        self._first_rejected = ""
+        self.label_names = self._known_labels()
+
+    def old(self, split: str) -> Contents | None:
+        """What the split holds now, if that is to be built upon."""
+        if split not in self._old:
+            self._old[split] = self.destination.contents(split) if self.mode in ("append", "sync") else None
+        return self._old[split]
+
+    @property
+    def default_split(self) -> str:
+        """Where ``open`` would look."""
+        splits = self.destination.splits
+        return splits[0] if self.mode == "append" and len(splits) == 1 else DEFAULT_SPLIT
+
+    def claim(self, splits: Iterable[str], chosen: bool) -> None:
+        """Begin these splits. Unless the user has ``chosen`` them, they are the whole of an overwritten dataset."""
+        names = list(map(check_split_name, splits))
+        self.destination.check(names)
+        if self.mode == "overwrite" and not chosen:
+            self.removed |= set(self.destination.splits)
+        self.changes |= {name: Change() for name in names}
+        self.summary.splits += names
+
+    def add(self, split: str, shards: list[Shard], **facts: Any) -> None:
+        """Put new shards at the end of a split."""
+        self.changes[split].shards.extend(shard | facts for shard in shards)
+        self.summary.rows_written += sum(shard["rows"] for shard in shards)
+
+    def reject(self, row: BadRow, where: str, **facts: Any) -> None:
+        if self.rejects is None:
+            hint = "To set bad rows aside and go on, name a file for them with --rejects (in Python, rejects=)."
+            raise StreamdsError(f"{where}: {row.reason}\n{hint}")
+        self._rejected = self._rejected or tempfile.TemporaryFile()  # noqa: SIM115
+        line = json.dumps(facts | {"reason": row.reason, "text": row.text}, ensure_ascii=False)
+        self._rejected.write(line.encode(errors="backslashreplace") + b"\n")
+        self._first_rejected = self._first_rejected or f"{where}: {row.reason}"
+        self.summary.rows_rejected += 1
+
+    def commit(self) -> Summary:
+        summary = self.summary
+        self._save_rejects()
+        if summary.rows_rejected and not summary.rows_written and not summary.files_unchanged:
+            raise StreamdsError(f"All {summary.rows_rejected:,} rows are bad. The first is {self._first_rejected}")
+        if self.columns:
+            self.settings.shaping.check_found(list(self.columns))
+        changes: dict[str, Contents | None] = dict.fromkeys(sorted(self.removed - set(self.changes)))
+        summary.notes += [f"The split {split!r} was removed, as the source has nothing for it." for split in changes]
+        for split, change in self.changes.items():
+            labels = change.label_names | {name: names for name, names in self.label_names.items() if names}
+            changes[split] = Contents(change.shards, labels, change.metadata, change.schema)
+        before, self._input_is_good = self.destination.version, True
+        summary.version = self.destination.commit(changes)
+        summary.changed = summary.version != before
+        self.written -= {shard["name"] for change in self.changes.values() for shard in change.shards}
+        self._tidy()
+        summary.notes += [text.replace("{}", f"{count:,}", 1) for text, count in self.counts.items() if count]
+        if summary.rows_rejected:
+            summary.notes.append(f"Bad rows set aside: {summary.rows_rejected:,}, in {redact(str(self.rejects))}")
+        summary.seconds = time.monotonic() - self._started
+        return summary
+
+    def __enter__(self) -> "Conversion":
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if self._rejected is not None:
+            self._rejected.close()
+        bad_input = isinstance(error, StreamdsError) and not (isinstance(error, Interrupted) or self._input_is_good)
+        if error is not None and (bad_input or not self.resumable):
+            self._tidy()
+
+    def _known_labels(self) -> dict[str, list[str]]:
+        asked, known = self.settings.shaping.labels, {}
+        for split in self.destination.splits:
+            # Another split's names are taken up too, so that a number means one class throughout the dataset.
+            if self.mode == "append" or (asked and self.mode != "overwrite"):
+                contents = self.old(split) or self.destination.contents(split)
+                for name, names in contents.label_names.items() if contents else ():
+                    if (self.mode == "append" or name in asked) and len(names) > len(known.get(name, ())):
+                        known[name] = list(names)
+        return known | {name: names or known.get(name, []) for name, names in asked.items()}
+
+    def _save_rejects(self) -> None:
+        if self.rejects is not None:
+            with replacing(self.rejects, self.storage_options) as file:
+                if self._rejected is not None:
+                    self._rejected.seek(0)
+                    file.writelines(self._rejected)
+
+    def _tidy(self) -> None:
+        """Remove this run's notes, and those of its shards that no version needs: equal shards share a name."""
+        with contextlib.suppress(StreamdsError):  # Whatever is left harms nobody, and gc removes it.
+            if self.journal_keys:
+                self.store.delete(
+                    note.name for note in self.store.list(JOURNAL) if note_key(note.name) in self.journal_keys
+                )
+            if self.written and Destination(self.store, "append").version:
+                self.written &= set(collect_garbage(self.store, keep=1 << 62, grace=0, dry_run=True).names)
+            self.store.delete(sorted(self.written))
+        for folder in self._new_folders:
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)

@@ -1,0 +1,209 @@
+"""Rows out again: as Parquet, JSON Lines, CSV or TSV."""
+
+import base64
+import json
+import os
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+
+from streamds.arguments import one_of
+from streamds.errors import StreamdsError, notice
+from streamds.format import IDENTITY, Run, SplitReader
+from streamds.format.schema import conform, plain_batches, unify
+from streamds.format.values import ABSENT, MSGPACK, decode_values, encode_values, record_batch
+from streamds.ingest.files import replacing, suffix_of, without_compression
+from streamds.ingest.objects import Source
+from streamds.ingest.progress import Progress
+from streamds.ingest.reader import gather
+from streamds.ingest.settings import location
+from streamds.ingest.shuffling import read_spool, write_spool
+from streamds.storage import filesystem, redact
+
+FORMATS = ("parquet", "jsonl", "csv", "tsv")
+
+_SUFFIXES = {".pq": "parquet", ".ndjson": "jsonl", ".json": "jsonl"} | {f".{name}": name for name in FORMATS}
+_CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".lz4": "lz4"}
+_ROW_GROUP_SIZE = 32 << 20
+# What a spreadsheet would run. A signed number it only reads.
+_FORMULA = re.compile(r"[\t\r]|\s*(?![+-]\d+(\.\d+)?\Z)[=+\-@＝＋－＠]")
+
+
+def stored_rows(reader: SplitReader, columns: list[str] | None = None) -> Source:
+    """A split in file order."""
+    names = columns or reader.schema.names
+    schema = pa.schema(reader._column_types(names))
+    runs = [Run(shard, 0, blocks) for shard, blocks in enumerate(reader.shard_blocks.tolist())]
+    asked = names or [IDENTITY]  # Without a column, a block's length would be unknown.
+    blocks = (record_batch(block, 0).select(names) for block in reader.read(runs, asked))
+    return Source(blocks, True, reader.num_rows, schema, reader.label_names, exact=True)
+
+
+def export(
+    source: Source,
+    dest: Any,
+    format: str | None,
+    raw: bool,
+    overwrite: bool,
+    storage_options: dict[str, Any] | None,
+    progress: bool | None = None,
+) -> int:
+    """Writes to a path or to a binary file, and returns the number of rows."""
+    name = "" if hasattr(dest, "write") else location("dest", dest)
+    format = one_of("format", format, FORMATS) if format else _SUFFIXES.get(suffix_of(name))
+    if format is None:
+        raise StreamdsError(
+            f"The name {redact(name)!r} tells no format. End it in, or give as format, one of: {', '.join(FORMATS)}."
+        )
+    packing = name[len(without_compression(name)) :].lower()
+    if packing and (packing not in _CODECS or format == "parquet"):
+        raise StreamdsError(f"{format} is not written as {packing}. Text can end in .gz, .zst, .bz2 or .lz4.")
+    if name and not overwrite:
+        fs, path = filesystem(name, storage_options)
+        if fs.exists(path):
+            raise StreamdsError(f"{redact(name)} exists. To replace it, give --overwrite (in Python, overwrite=True).")
+    changes: Counter[str] = Counter()  # Sentences with "{}" for the number.
+    rows = 0
+
+    def counted() -> Iterator[pa.RecordBatch]:
+        nonlocal rows
+        with Progress(progress, "Exporting", source.size, " rows") as bar:
+            for batch in source.items:
+                yield batch
+                rows += len(batch)
+                bar.advance(len(batch))
+
+    with ExitStack() as stack:
+        file = stack.enter_context(replacing(name, storage_options)) if name else dest
+        if packing:
+            file = stack.enter_context(pa.CompressedOutputStream(file, _CODECS[packing]))
+        if format == "jsonl":
+            for batch in counted():
+                file.write("".join(f"{line}\n" for line in json_lines(batch, changes)).encode())
+        else:
+            schema, batches = source.schema, counted()
+            if schema is None or not source.exact or (format == "parquet" and MSGPACK in schema.types):
+                schema, batches = _one_schema(batches, schema, stack.enter_context(tempfile.TemporaryDirectory()))
+            if format == "parquet":
+                _write_parquet(file, schema, batches, source.label_names, changes)
+            else:
+                _write_csv(file, schema.names, batches, "," if format == "csv" else "\t", raw, changes)
+    for text, count in changes.items():
+        notice(text.replace("{}", f"{count:,}", 1))
+    return rows
+
+
+def json_lines(batch: pa.RecordBatch, changes: Counter[str]) -> Iterator[str]:
+    encode, names = _json_encoder(changes), batch.schema.names
+    for row in zip(*map(decode_values, batch.columns), strict=True) if names else [()] * len(batch):
+        yield encode({name: value for name, value in zip(names, row, strict=True) if value is not ABSENT})
+
+
+def _json_encoder(changes: Counter[str]) -> Any:
+    encoder = json.JSONEncoder(ensure_ascii=False, default=lambda value: _plain(value, changes))
+
+    def encode(value: Any) -> str:
+        try:
+            return encoder.encode(value)
+        except (TypeError, ValueError) as error:
+            raise StreamdsError(f"A value has no form in JSON ({error}). Leave its column out.") from None
+
+    return encode
+
+
+def _plain(value: Any, changes: Counter[str]) -> Any:
+    """What stands in a text file for a value that JSON has no type for."""
+    if isinstance(value, np.ndarray | np.generic):
+        changes["NumPy arrays written as lists: {}"] += 1
+        return value.tolist()
+    if isinstance(value, bytes):
+        changes["Binary values written as base64 text: {}"] += 1
+        return base64.b64encode(value).decode()
+    changes[f"Values of type {type(value).__name__} written as text: {{}}"] += 1
+    return value.isoformat() if hasattr(value, "isoformat") else str(value)
+
+
+def _one_schema(
+    batches: Iterable[pa.RecordBatch], known: pa.Schema | None, folder: str
+) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    """A header must be written first but is known last, so the rows wait in a file. Absent cells become null."""
+    kinds: dict[str, pa.DataType] = {}
+    spool = os.path.join(folder, "rows")
+    for batch in (plain for given in batches for plain in plain_batches(given)):
+        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+        for name, column in columns.items():
+            if column.type == MSGPACK:
+                columns[name] = encode_values([None if value is ABSENT else value for value in decode_values(column)])
+            kinds[name] = unify(kinds.get(name, pa.null()), columns[name].type)
+        write_spool(spool, record_batch(columns, len(batch)))
+    if not os.path.exists(spool):
+        return known or pa.schema([]), iter(())
+
+    def conformed(batch: pa.RecordBatch) -> pa.RecordBatch:
+        own = dict(zip(batch.schema.names, batch.columns, strict=True))
+        return record_batch(
+            {n: conform(own.get(n, pa.nulls(len(batch))), kind) for n, kind in kinds.items()}, len(batch)
+        )
+
+    return pa.schema(kinds), map(conformed, read_spool(spool))
+
+
+def _write_parquet(
+    file: IO[bytes], schema: pa.Schema, batches: Iterable[pa.RecordBatch], labels: Any, changes: Counter[str]
+) -> None:
+    import pyarrow.parquet as pq
+
+    features = {}
+    for name in labels.keys() & set(schema.names):
+        label = {"names": list(labels[name]), "_type": "ClassLabel"}
+        features[name] = {"feature": label, "_type": "List"} if pa.types.is_list(schema.field(name).type) else label
+    metadata = {"huggingface": json.dumps({"info": {"features": features}}, sort_keys=True)} if features else None
+    written = pa.schema([(f.name, pa.json_() if f.type == MSGPACK else f.type) for f in schema], metadata)
+    encode = _json_encoder(changes)
+
+    def column(name: str, array: pa.Array) -> pa.Array:
+        if array.type != MSGPACK:
+            return array
+        changes[f"Values of {name!r} written as JSON text, since Parquet gives a column one type: {{}}"] += len(array)
+        return pa.array([None if value is None else encode(value) for value in decode_values(array)], pa.json_())
+
+    with pq.ParquetWriter(file, written, compression="zstd") as writer:
+        for group, _ in gather(((batch, batch.nbytes + len(batch)) for batch in batches), _ROW_GROUP_SIZE):
+            parts = [pa.record_batch(list(map(column, schema.names, batch.columns)), schema=written) for batch in group]
+            writer.write_table(pa.Table.from_batches(parts, written))
+
+
+def _write_csv(
+    file: IO[bytes],
+    names: list[str],
+    batches: Iterable[pa.RecordBatch],
+    delimiter: str,
+    raw: bool,
+    changes: Counter[str],
+) -> None:
+    # Spreadsheets in much of the world cut at semicolons, which would free the rest of a cell to be a formula.
+    encode, needs_quotes = _json_encoder(changes), re.compile(r'[",;\t\r\n]|^\s|\s$|^$').search
+    nothing = '""' if len(names) == 1 else ""  # An empty line would be no row.
+
+    def cell(value: Any) -> str:
+        if value is None or value is ABSENT:
+            return nothing
+        if isinstance(value, int | float | list | dict | tuple | np.ndarray):
+            text = repr(value) if type(value) is int else encode(value)
+        else:
+            text = value if isinstance(value, str) else _plain(value, changes)
+            if not raw and _FORMULA.match(text):
+                changes["Cells given a leading ' so that no spreadsheet runs them (--raw leaves them): {}"] += 1
+                text = f"'{text}"
+        return '"' + text.replace('"', '""') + '"' if needs_quotes(text) else text
+
+    file.write(f"{delimiter.join(map(cell, names))}\n".encode())
+    for batch in batches:
+        columns = [map(cell, decode_values(column)) for column in batch.columns]
+        file.write("".join(f"{delimiter.join(row)}\n" for row in zip(*columns, strict=True)).encode())

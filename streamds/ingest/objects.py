@@ -1,0 +1,108 @@
+"""Sources that are already in Python: tables, data frames, Hugging Face datasets and any iterable of dicts."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from streamds.errors import StreamdsError
+from streamds.format.schema import check_names, plain_batches
+from streamds.format.values import UnstorableValue, encode_values
+
+_FRAME_ROWS = 1 << 16
+
+
+class Source(NamedTuple):
+    items: Iterable[Any]  # Batches if ``tabular``, else rows.
+    tabular: bool = True
+    size: int | None = None
+    schema: pa.Schema | None = None
+    label_names: Mapping[str, Any] = {}
+    exact: bool = False  # Every batch has that very schema.
+
+
+def as_source(source: Any) -> Source:
+    if isinstance(source, Source):
+        return source
+    if hasattr(source, "_saved_rows"):  # One of our own streams.
+        return source._saved_rows()
+    if _is(source, "pandas", "DataFrame"):
+        return Source(_pandas_batches(source), size=len(source), schema=next(_pandas_batches(source[:0])).schema)
+    if _is(source, "polars", "LazyFrame"):
+        frames = source.collect_batches() if hasattr(source, "collect_batches") else [source.collect()]
+        batches = (batch for frame in frames for batch in plain_batches(frame.to_arrow()))
+        return Source(batches, schema=source.clear().collect().to_arrow().schema)
+    if _is(source, "polars", "DataFrame"):
+        source = source.to_arrow()
+    if _is(source, "datasets", "Dataset") or _is(source, "datasets", "IterableDataset"):
+        return _hugging_face(source)
+    if isinstance(source, pa.Table | pa.RecordBatch):
+        return _arrow([source], source.schema, len(source))
+    if _is(source, "pyarrow.dataset", "Dataset"):
+        return _arrow(source.to_batches(), source.schema, None)
+    if hasattr(source, "__arrow_c_stream__") and not _is(source, "pandas", "Series"):
+        try:
+            reader = pa.RecordBatchReader.from_stream(source)
+        except pa.ArrowException as error:
+            raise StreamdsError(f"A {type(source).__name__} that is no table cannot be converted: {error}") from None
+        return _arrow(reader, reader.schema, None)
+    if isinstance(source, bytes) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
+        raise StreamdsError(
+            f"A {type(source).__name__} cannot be converted. Give a path, a table, or an iterable of dicts"
+            + (", such as the result of calling this function." if callable(source) else ".")
+        )
+    return Source(source, tabular=False, size=len(source) if isinstance(source, list | tuple) else None)
+
+
+def _is(source: Any, module: str, kind: str) -> bool:
+    """Imports nothing: an object cannot be of a library that is not loaded."""
+    return isinstance(source, getattr(sys.modules.get(module), kind, ()))
+
+
+def _arrow(tables: Iterable[Any], schema: pa.Schema, size: int | None) -> Source:
+    from streamds.ingest.readers.arrow import label_names
+
+    return Source((b for table in tables for b in plain_batches(table)), True, size, schema, label_names(schema))
+
+
+def _hugging_face(dataset: Any) -> Source:
+    """Read as Arrow, which leaves images and audio as their files' bytes, unless the rows come from Python code."""
+    size = len(dataset) if hasattr(dataset, "__len__") else None
+    formatting = getattr(dataset, "format", {})
+    if dataset.features is None or formatting.get("type") == "custom":
+        return Source(dataset, tabular=False, size=size)
+    tables = dataset.with_format("arrow").iter(batch_size=1000)
+    if any(name in repr(dataset.features) for name in ("Image(", "Audio(", "Video(", "Pdf(")):
+        from datasets.table import embed_table_storage
+
+        tables = map(embed_table_storage, tables)  # A cell may hold only the path of its file.
+    return _arrow(tables, dataset.features.arrow_schema, size)
+
+
+def _pandas_batches(frame: Any) -> Iterator[pa.RecordBatch]:
+    if any(name is not None and name not in frame.columns for name in frame.index.names):  # Such an index is data.
+        frame = frame.reset_index([name for name in frame.index.names if name not in (None, *frame.columns)])
+    names = [name if isinstance(name, str) else str(name) for name in frame.columns]
+    check_names(names)
+    for start in range(0, max(len(frame), 1), _FRAME_ROWS):
+        part = frame.iloc[start : start + _FRAME_ROWS]
+        try:
+            arrays = [_pandas_column(part.iloc[:, index]) for index in range(len(names))]
+        except UnstorableValue as error:
+            raise StreamdsError(f"Row {start + error.index} of the data frame: {error.reason}.") from None
+        table = pa.table(arrays, names=names)
+        yield from plain_batches(table) if len(table) else [pa.RecordBatch.from_pylist([], table.schema)]
+
+
+def _pandas_column(series: Any) -> pa.Array | pa.ChunkedArray:
+    if series.dtype != object:
+        try:  # In a column of floats NaN is a value, and stays one.
+            return pa.array(series, from_pandas=not (series.dtype.kind == "f" and hasattr(series.dtype, "char")))
+        except (pa.ArrowException, TypeError):
+            pass
+    # Arrow's inference would change Python objects. Among those, pandas marks what is missing by NaN, NA or NaT.
+    values, missing = series.tolist(), series.isna().tolist()
+    if any(isinstance(value, float) and not lacks for value, lacks in zip(values, missing, strict=True)):
+        missing = [lacks and not isinstance(value, float) for value, lacks in zip(values, missing, strict=True)]
+    return encode_values([None if lacks else value for value, lacks in zip(values, missing, strict=True)])

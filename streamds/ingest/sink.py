@@ -1,0 +1,161 @@
+"""Rows and batches from this process, on their way into one split."""
+
+import datetime as dt
+from collections.abc import Mapping
+from decimal import Decimal
+from operator import length_hint
+from types import NoneType
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from streamds.errors import StreamdsError
+from streamds.format import IDENTITY, ShardWriter
+from streamds.format.identity import identities
+from streamds.format.schema import plain_schema
+from streamds.format.values import UnstorableValue, encode_values, record_batch
+from streamds.ingest.conversion import Conversion
+from streamds.ingest.finding import natural_order
+from streamds.ingest.objects import Source
+from streamds.ingest.progress import Progress
+from streamds.ingest.reader import Report, Rows, Stop, from_dicts
+from streamds.ingest.shaping import Labels, extend_labels
+from streamds.ingest.shuffling import Shuffler
+
+_BUFFER_ROWS = 4096
+_BUFFER_SIZE = 4 << 20
+_IMMUTABLE = frozenset({str, int, float, bool, NoneType, bytes, dt.datetime, dt.date, dt.time, dt.timedelta, Decimal})
+
+
+class Sink:
+    """A context manager that adds its rows to the conversion on a clean exit."""
+
+    def __init__(self, conversion: Conversion, split: str, **shard_facts: Any) -> None:
+        self._conversion, self._split, self._facts = conversion, split, shard_facts
+        settings = conversion.settings
+        self._writer = ShardWriter(conversion.store, **settings.sizes)
+        self._shuffler = None if settings.shuffle is None else Shuffler(settings.shuffle)
+        self._origin = conversion.destination.write_number(split)
+        self._rows: list[Any] = []
+        self._size = self._given = self._kept = 0
+        self._failure: BaseException | None = None
+
+    def write_source(self, source: Source) -> None:
+        conversion = self._conversion
+        shaping = conversion.settings.shaping
+        for name, names in shaping.renamed(source.label_names).items():
+            if not shaping.labels.get(name):
+                extend_labels(conversion.label_names, name, names)
+        with Progress(conversion.progress, self._split, source.size, " rows") as progress:
+            for item in source.items:
+                if source.tabular:
+                    self.write_batch(item, source.label_names)
+                else:
+                    self.write_row(item)
+                progress.advance(len(item) if source.tabular else 1)
+        if source.schema is not None and not self._given:
+            types = shaping.renamed({field.name: field.type for field in plain_schema(source.schema)})
+            schema = pa.schema({name: shaping.types.get(name, kind) for name, kind in types.items()})
+            conversion.changes[self._split].schema = schema
+
+    def write_row(self, row: Any) -> None:
+        """The row is copied, since its maker may go on to change it."""
+        if type(row) is dict and _IMMUTABLE.issuperset(map(type, row.values())):
+            self._rows.append(row.copy())
+            self._size += sum(map(length_hint, row.values()))
+        else:
+            try:
+                self._rows.append(self._copy(row if isinstance(row, Mapping) else object()))
+            except (UnstorableValue, RecursionError):
+                self._flush()  # The bad row goes alone, so that it fails now and takes no other row with it.
+                self._rows.append(row)
+                self._flush()
+        if len(self._rows) >= _BUFFER_ROWS or self._size >= _BUFFER_SIZE or self._failure:
+            self._flush()
+
+    def write_batch(self, batch: pa.RecordBatch, own_labels: Labels) -> None:
+        self._flush()
+        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+        self._take(lambda places, _: [Rows(columns, len(batch), places.__getitem__)], len(batch), own_labels)
+
+    def write_shaped(self, batch: pa.RecordBatch) -> None:
+        """Rows that are ready to be stored. If they are to be shuffled, they bring their identities."""
+        if self._shuffler is None:
+            self._writer.write(batch)
+        else:
+            self._shuffler.add(batch)
+
+    def __enter__(self) -> "Sink":
+        return self
+
+    def __exit__(self, kind: Any, *exception: Any) -> None:
+        try:
+            if kind is not None:
+                self._writer.__exit__(kind, *exception)
+                return
+            with self._writer:
+                self._flush()
+                for batch in self._shuffler.batches() if self._shuffler else ():
+                    self._writer.write(batch)
+                self._conversion.add(self._split, self._writer.close(), **self._facts)
+        finally:
+            self._conversion.written.update(shard["name"] for shard in self._writer.shards)
+            if self._shuffler:
+                self._shuffler.close()
+
+    def _flush(self) -> None:
+        if self._failure is not None:
+            raise StreamdsError(f"Rows were lost to an earlier error, so nothing is saved: {self._failure}")
+        rows, self._rows, self._size = self._rows, [], 0
+        try:
+            if rows:
+                self._take(lambda places, report: from_dicts(rows, places, report), len(rows), {})
+        except BaseException as error:
+            if len(rows) > 1 or not isinstance(error.__context__, Stop):
+                self._failure = error
+            raise
+
+    def _take(self, read: Any, count: int, own_labels: Labels) -> None:
+        conversion, report = self._conversion, Report(self._conversion.rejects is None)
+        places = range(self._given, self._given + count)
+        self._given += count
+        try:
+            for rows in read(places, report):
+                conversion.columns.update(dict.fromkeys(rows.columns))
+                for name, found in conversion.settings.shaping.classes_in(rows, own_labels).items():
+                    extend_labels(conversion.label_names, name, sorted(found, key=natural_order))
+                for kept in conversion.settings.shaping.apply(rows, own_labels, conversion.label_names, report):
+                    if self._shuffler:
+                        kept.columns[IDENTITY] = pa.array(identities(self._origin, self._kept, kept.size))
+                    self._kept += kept.size
+                    self.write_shaped(record_batch(kept.columns, kept.size))
+        except Stop:
+            self._reject(report)
+        self._reject(report)
+
+    def _reject(self, report: Report) -> None:
+        for row in sorted(report.bad_rows):
+            self._conversion.reject(row, f"Row {row.place} (counting from 0)", split=self._split, row=row.place)
+
+    def _copy(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in _IMMUTABLE:
+            self._size += length_hint(value)
+            return value
+        if kind in (list, tuple):
+            kinds = set(map(type, value))
+            self._size += 16 * len(value)
+            if not kinds <= _IMMUTABLE:
+                return kind(map(self._copy, value))
+            self._size += sum(map(length_hint, value)) if kinds & {str, bytes} else 0
+            return kind(value)
+        if isinstance(value, Mapping):
+            self._size += 32 * len(value)
+            return {key: self._copy(item) for key, item in value.items()}
+        if isinstance(value, np.ndarray | bytearray):
+            self._size += getattr(value, "nbytes", len(value))
+            return value.copy()
+        if not isinstance(value, np.generic):
+            encode_values([value])
+        return value

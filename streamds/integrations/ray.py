@@ -1,0 +1,75 @@
+"""A conversion's tasks on a Ray cluster."""
+
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any
+
+from streamds.errors import StreamdsError
+from streamds.ingest.files import Interrupted
+from streamds.ingest.pool import Pool
+
+try:
+    import ray
+except ImportError:
+    raise StreamdsError("The ray engine needs Ray. Run: pip install 'streamds[ray]'") from None
+
+
+class RayPool(Pool):
+    """Uses the cluster that this process has joined, else the one at RAY_ADDRESS, else the one on this machine."""
+
+    def __init__(self, workers: int | None) -> None:
+        self._joined_here = not ray.is_initialized()
+        if self._joined_here:
+            try:
+                ray.init(address="auto", logging_level="error")
+            except ConnectionError:
+                raise StreamdsError(
+                    "There is no Ray cluster to run on. Set RAY_ADDRESS, start one with `ray start --head`, or call "
+                    "ray.init() first. On one machine, the default engine uses all cores already."
+                ) from None
+        self._workers = workers
+        self._remote = ray.remote(_call)
+        self._running: dict[Future[Any], Any] = {}
+
+    @property
+    def size(self) -> int:  # type: ignore[override]
+        return self._workers or max(int(ray.cluster_resources().get("CPU", 0)), 1)
+
+    def submit(self, task: Callable[[], Any]) -> Future[Any]:
+        # Tasks that wait are what makes an autoscaler add machines.
+        if len(self._running) >= (self._workers or 2 * self.size):
+            for done in wait(self._running, return_when=FIRST_COMPLETED).done:
+                del self._running[done]
+        reference = self._remote.remote(task)
+        result: Future[Any] = Future()
+        self._running[result] = reference
+        reference.future().add_done_callback(lambda done: _pass_on(done, result))
+        return result
+
+    def close(self) -> None:
+        for future, reference in self._running.items():
+            if not future.done():
+                ray.cancel(reference, force=True)
+        if self._joined_here:
+            ray.shutdown()
+
+
+def _call(task: Callable[[], Any]) -> tuple[StreamdsError | None, Any]:
+    try:
+        return None, task()
+    except StreamdsError as error:  # Ray would wrap it in a traceback.
+        return error, None
+
+
+def _pass_on(done: Future[Any], result: Future[Any]) -> None:
+    try:
+        error, value = done.result()
+    except BaseException as failure:
+        error, value = (
+            Interrupted(f"A task failed on Ray. Does every node have this version of streamds?\n{failure}"),
+            None,
+        )
+    if error is None:
+        result.set_result(value)
+    else:
+        result.set_exception(error)

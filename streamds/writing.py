@@ -1,0 +1,175 @@
+"""Making datasets: ``convert`` for a whole source, ``Writer`` for a row at a time."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, Self
+
+from streamds.errors import StreamdsError, notice
+
+if TYPE_CHECKING:
+    from streamds.dataset import Dataset
+    from streamds.ingest.conversion import Conversion, Summary
+    from streamds.ingest.sink import Sink
+
+Location = str | os.PathLike[str]
+
+
+def convert(
+    source: Any,
+    dest: Location,
+    *,
+    split: str | None = None,
+    mode: str = "create",
+    columns: Sequence[str] | None = None,
+    rename: Mapping[str, str] | None = None,
+    types: Mapping[str, Any] | None = None,
+    labels: Mapping[str, Sequence[str] | None] | Sequence[str] | None = None,
+    shuffle: bool = False,
+    seed: int = 0,
+    rejects: Location | None = None,
+    block_size: int | str | None = None,
+    block_rows: int | None = None,
+    shard_size: int | str | None = None,
+    compression_level: int | None = None,
+    workers: int | None = None,
+    engine: str = "local",
+    storage_options: dict[str, Any] | None = None,
+    progress: bool | None = None,
+    **reading: Any,
+) -> "Dataset":
+    """Write ``source`` as a dataset at ``dest``, with no value changed, and return it.
+
+    Args:
+        source: A path, glob, folder or URL, or a list of them; an iterable of dicts; a pandas, Polars or Arrow table;
+            a Hugging Face dataset; or a dict from split names to any of these.
+        dest: A folder or URL. It changes only if the whole conversion succeeds.
+        split: The split that gets all rows. By default the files' names say, and otherwise it is "train".
+        mode: "create" refuses a split that exists, "append" adds to it, and "overwrite" replaces it. "sync" converts
+            only the files that were added or edited since last time, and drops the rows of removed ones.
+        columns: The columns to keep, in order.
+        rename: New names, as ``{"sentence": "text"}``.
+        types: Types to cast to, as ``{"id": "string", "score": "float32"}``.
+        labels: Class names, as ``{"label": ["no", "yes"]}``; or just ``["label"]``, to find them in the data.
+        shuffle: Store the rows in a random order, fixed by ``seed``. Worth it for a source that is sorted.
+        rejects: A JSON Lines file for bad rows. Without one, the first bad row is an error.
+        block_size: The bytes in a block before compression, as a number or as "256KiB", the default.
+        block_rows: The most rows in a block: 1,024 by default.
+        shard_size: The most bytes in a shard before compression: "64MiB" by default.
+        compression_level: Of zstd: 1 by default.
+        workers: The processes that convert files: by default, all cores that the input can keep busy.
+        engine: "local", or "ray" to convert files on a Ray cluster.
+        storage_options: For fsspec: credentials, an endpoint and so on.
+        progress: Whether to show a progress bar: by default, on a terminal and in a notebook.
+        **reading: How to read files, where what is detected is wrong: ``format``, ``encoding``, ``header`` and so on.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     convert([{"text": "good", "label": "yes"}], folder, labels={"label": ["no", "yes"]})[0]
+    {'text': 'good', 'label': 1}
+    """
+    from streamds.ingest.conversion import Conversion
+    from streamds.ingest.routing import convert_source
+    from streamds.ingest.settings import Settings
+
+    settings = Settings.of(
+        columns=columns,
+        rename=rename,
+        types=types,
+        labels=labels,
+        shuffle=shuffle,
+        seed=seed,
+        block_size=block_size,
+        block_rows=block_rows,
+        shard_size=shard_size,
+        compression_level=compression_level,
+        **reading,
+    )
+    conversion = Conversion(dest, mode, settings, rejects=rejects, storage_options=storage_options, progress=progress)
+    summary = convert_source(conversion, source, split, workers, engine)
+    _announce(summary)
+    return _opened(conversion, summary)
+
+
+class Writer:
+    """Writes a dataset a row at a time, in bounded memory. Nothing is visible until the ``with`` block ends cleanly.
+
+    ``options`` are those of ``convert`` for columns, labels, shuffling and sizes.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     with Writer(folder) as writer:
+    ...         writer.write({"text": "one row"})
+    ...     len(writer.dataset)
+    1
+    """
+
+    def __init__(
+        self,
+        dest: Location,
+        *,
+        split: str | None = None,
+        mode: str = "create",
+        rejects: Location | None = None,
+        storage_options: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        from streamds.arguments import one_of
+        from streamds.ingest.conversion import Conversion
+        from streamds.ingest.settings import Settings
+
+        mode = one_of("mode", mode, ("create", "append", "overwrite"))
+        conversion = Conversion(dest, mode, Settings.of(**options), rejects=rejects, storage_options=storage_options)
+        conversion.claim([conversion.default_split if split is None else split], chosen=split is not None)
+        self._conversion = conversion
+        self._stack: ExitStack | None = None
+        self._sink: Sink | None = None
+        self._summary: Summary | None = None
+
+    def __enter__(self) -> Self:
+        from streamds.ingest.sink import Sink
+
+        if self._stack is not None:
+            raise StreamdsError('A Writer writes once. Make another, with mode="append" to add rows.')
+        self._stack = ExitStack()
+        self._stack.enter_context(self._conversion)
+        self._stack.push(self._commit)
+        self._sink = self._stack.enter_context(Sink(self._conversion, self._conversion.summary.splits[0]))
+        return self
+
+    def write(self, row: Mapping[str, Any]) -> None:
+        """Add one row: a dict of text, bytes, numbers, dates, lists, dicts or NumPy arrays."""
+        if self._sink is None:
+            raise StreamdsError("A Writer takes rows only inside its block: `with Writer(dest) as writer:`.")
+        self._sink.write_row(row)
+
+    def __exit__(self, *exception: Any) -> None:
+        self._sink = None
+        if self._stack is not None:
+            self._stack.__exit__(*exception)
+
+    @property
+    def dataset(self) -> "Dataset":
+        """The split as it was committed."""
+        if self._summary is None:
+            raise StreamdsError("There is no dataset until the Writer's block has ended cleanly.")
+        return _opened(self._conversion, self._summary)
+
+    def _commit(self, kind: Any, *exception: Any) -> None:
+        if kind is None:
+            self._summary = self._conversion.commit()
+            _announce(self._summary)
+
+
+def _announce(summary: "Summary") -> None:
+    for note in summary.notes:
+        notice(note)
+
+
+def _opened(conversion: "Conversion", summary: "Summary") -> "Dataset":
+    from streamds.dataset import Dataset
+    from streamds.format import open_split
+
+    split = "train" if "train" in summary.splits else summary.splits[0]
+    options = conversion.storage_options
+    return Dataset._of(open_split(conversion.dest, split=split, version=summary.version, storage_options=options))
