@@ -27,9 +27,6 @@ class Entry(NamedTuple):
 class Backend:
     """A folder, used by many threads of one process. Failures are whatever ``diagnose`` understands."""
 
-    # Whether a library below may repeat a write unseen, so that an exclusive one can collide with itself.
-    repeats_writes = False
-
     def get(self, name: str, start: int, stop: int) -> bytes:
         """Those bytes; fewer if the file ends first."""
         raise NotImplementedError
@@ -46,9 +43,13 @@ class Backend:
     def info(self, name: str) -> Entry:
         raise NotImplementedError
 
-    def put(self, name: str, data: Any, exclusive: bool) -> None:
-        """All of it appears at once, or none."""
+    def put(self, name: str, data: Any, claim: str | None) -> None:
+        """All of it appears at once, or none. With a ``claim``, unique to one write, the name must be free."""
         raise Fault(Kind.HOPELESS, "a web server is read-only. Write to a folder or a bucket, and serve that")
+
+    def is_claimed(self, name: str, data: memoryview, claim: str) -> bool:
+        """Whether that very write took the name, in an attempt whose reply was lost."""
+        return False
 
     def find(self, folder: str) -> list[Entry]:
         raise Fault(Kind.HOPELESS, "a web server cannot list its files. Use the folder or bucket that it serves")
@@ -62,7 +63,6 @@ def partial_name(path: str) -> str:
 
 
 _turns: PerProcess[defaultdict[type, threading.Lock]] = PerProcess(lambda: defaultdict(threading.Lock))
-_in_use: PerProcess[dict[int, Any]] = PerProcess(dict)
 
 
 class FsspecBackend(Backend):
@@ -71,12 +71,9 @@ class FsspecBackend(Backend):
     def __init__(self, url: str, options: dict[str, Any], count: Count) -> None:
         self._fs, root = filesystem(url, options)
         self._root, self._count = root.rstrip("/"), count
-        self.repeats_writes = self._fs.async_impl
         self._is_bucket = self._fs.async_impl or "hf" in self._fs.protocol
         # Filesystems such as FTP and zip have one channel or one file position for all their users.
         self._turn: AbstractContextManager[Any] = nullcontext() if self._is_bucket else _turns()[type(self._fs)]
-        if self._fs.async_impl and self._fs.cachable and not options.get("skip_instance_cache"):
-            _in_use()[id(self._fs)] = self._fs  # A fork empties fsspec's own cache, which would run its finalizers.
 
     def get(self, name: str, start: int, stop: int) -> bytes:
         data = self._ask(self._fs.cat_file, self._path(name), start=start, end=stop)
@@ -90,13 +87,16 @@ class FsspecBackend(Backend):
             raise IsADirectoryError("it is a folder")
         return entry_of(name, found)
 
-    def put(self, name: str, data: Any, exclusive: bool) -> None:
+    def put(self, name: str, data: Any, claim: str | None) -> None:
         path = self._path(name)
         if self._is_bucket:
             self._fs.invalidate_cache()
-            self._ask(self._fs.pipe_file, path, bytes(data), **({"mode": "create"} if exclusive else {}))
+            self._ask(self._fs.pipe_file, path, bytes(data), **(self._claiming(claim) if claim else {}))
         else:
-            self._ask(self._put_by_renaming, path, bytes(data), exclusive)
+            self._ask(self._put_by_renaming, path, bytes(data), claim is not None)
+
+    def is_claimed(self, name: str, data: memoryview, claim: str) -> bool:
+        return self._is_bucket and self.get_all(name, len(data)) == data
 
     def find(self, folder: str) -> list[Entry]:
         self._fs.invalidate_cache()
@@ -110,6 +110,9 @@ class FsspecBackend(Backend):
 
     def delete(self, name: str) -> None:
         self._ask(self._fs.rm_file, self._path(name))
+
+    def _claiming(self, claim: str) -> dict[str, Any]:
+        return {"mode": "create"}
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}".rstrip("/")

@@ -57,7 +57,7 @@ _STATUSES = {
     429: Kind.PASSING,
     501: Kind.HOPELESS,
 }
-# By name, since the libraries that define them are optional. The first that any error of a chain has decides.
+# By name, since the libraries that define them are optional. The first one found among an error's causes decides.
 _CLASSES = {
     "FileExistsError": Kind.TAKEN,
     "FileNotFoundError": Kind.MISSING,
@@ -99,6 +99,8 @@ def diagnose(error: BaseException) -> Fault:
         if isinstance(link, ConnectionError | TimeoutError):
             return Fault(Kind.PASSING, words)
     names = {kind.__name__ for link in chain for kind in type(link).__mro__}
+    if "NoCredentialsError" in names:
+        words += '; a public bucket needs storage_options={"anon": True}'
     for name, kind in _CLASSES.items():
         if name in names:
             return Fault(kind, words)

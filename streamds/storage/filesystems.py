@@ -16,6 +16,8 @@ _EXTRAS = {
     **dict.fromkeys(("az", "abfs", "abfss"), "azure"),
     **dict.fromkeys(("http", "https"), "http"),
 }
+# A fork empties fsspec's cache in the child, where finalizers would then wait for an event loop that is not there.
+_in_use: dict[int, Any] = {}
 
 
 def as_url(url: Any) -> str:
@@ -51,7 +53,10 @@ def filesystem(url: Any, storage_options: Mapping[str, Any] | None = None) -> tu
     try:
         if not scheme:  # Options meant for a remote side must not reach this one, and "::" is just part of a name.
             return fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(url))
-        return fsspec.core.url_to_fs(url, **options)
+        files, path = fsspec.core.url_to_fs(url, **options)
+        if files.async_impl and files.cachable and not options.get("skip_instance_cache"):
+            _in_use[id(files)] = files
+        return files, path
     except Exception as error:
         problem = scrub(str(error) or type(error).__name__, url, options)
         extra = _EXTRAS.get(scheme.rpartition("::")[2])

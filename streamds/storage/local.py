@@ -34,7 +34,7 @@ class LocalBackend(Backend):
             raise IsADirectoryError("it is a folder")
         return Entry(name, about.st_size, about.st_mtime)
 
-    def put(self, name: str, data: Any, exclusive: bool) -> None:
+    def put(self, name: str, data: Any, claim: str | None) -> None:
         path = os.path.join(self._root, name)
         try:
             os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -46,7 +46,7 @@ class LocalBackend(Backend):
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())  # After a power cut, no index may name a shard that never reached the disk.
-            (_rename_exclusively if exclusive else os.replace)(partial, path)
+            (_rename_exclusively if claim else os.replace)(partial, path)
         finally:
             with suppress(FileNotFoundError):
                 os.unlink(partial)

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 # Elsewhere "name@" is no secret (an Azure container, a Hub revision), and a bare "?" is a wildcard.
 _LOGIN = re.compile(r"((?:https?|ftps?)://)[^/\s]+@|(://)[^/\s:]*:[^/\s]*@", re.IGNORECASE)
-_QUERY = re.compile(r"""(https?://[^\s?]*\?)[^\s'"]+|(://[^\s?]*\?)[^\s'"=]*=[^\s'"]*""", re.IGNORECASE)
+_QUERY = re.compile(r"""(https?://[^\s?]*\?)[^\s'"]+|(://[^\n?]*\?)[^\s'"=]*=[^\s'"]*""", re.IGNORECASE)
 _SECRET_NAME = re.compile(r"key|secret|token|passw|credential|auth|cookie|sig|connection_string|headers", re.IGNORECASE)
 _SHORTEST_SECRET = 6  # Blanking shorter values, such as token="anon", would garble ordinary words.
 

@@ -1,6 +1,7 @@
 """Which back end serves a URL, and the stores that have a quicker way to read than fsspec's."""
 
 import os
+import re
 import ssl
 from collections.abc import Callable
 from functools import cached_property
@@ -9,8 +10,8 @@ from urllib.parse import quote
 
 from streamds.storage.backend import Backend, Count, Entry, FsspecBackend, entry_of
 from streamds.storage.faults import Fault, Kind
-from streamds.storage.filesystems import scheme_of
-from streamds.storage.web import Address, WebBackend, website
+from streamds.storage.filesystems import filesystem, scheme_of
+from streamds.storage.web import Address, WebBackend, WrongRegion, website
 
 T = TypeVar("T")
 
@@ -40,7 +41,7 @@ class _AiohttpBackend(FsspecBackend):
 class _ShortcutBackend(FsspecBackend):
     """Reads by plain GET from addresses that the store's own library gives, and leaves all else to that library.
 
-    Whatever is refused that way (a bucket in another region, or one that needs special headers) is asked of the
+    Whatever is refused that way (a bucket may need special headers, or forbid signed URLs) is asked of the
     library too. Where that keeps making the difference, the shortcut is given up.
     """
 
@@ -85,12 +86,17 @@ class _S3Backend(_ShortcutBackend):
         config = {"signature_version": "s3v4", "max_pool_connections": 64, "retries": {"total_max_attempts": 1}}
         verify = (options.get("client_kwargs") or {}).get("verify", os.environ.get("AWS_CA_BUNDLE"))
         certificates = verify if isinstance(verify, str) and os.path.isfile(verify) else None
-        super().__init__(url, {**options, "config_kwargs": config | theirs}, count, certificates)
+        self._url, self._options = url, {**options, "config_kwargs": config | theirs}
+        super().__init__(url, self._options, count, certificates)
+        self._signer: Any = None
         self._fs.retries = 1  # The instance is ours alone, since fsspec tells instances apart by their options.
-        self.repeats_writes = "retries" in theirs
-        self._bucket, _, self._prefix = f"{self._root}/".partition("/")
+        self._bucket, self._prefix, _ = self._fs.split_path(f"{self._root}/")
         if verify is False or options.get("requester_pays") or {"proxies", "client_cert"} & theirs.keys():
             self._chances = 0
+
+    def is_claimed(self, name: str, data: memoryview, claim: str) -> bool:
+        about = self._ask(self._fs.call_s3, "head_object", Bucket=self._bucket, Key=self._prefix + name)
+        return claim in about["Metadata"].values()
 
     # s3fs's own methods for these ask several times over, and take some failures for an empty folder.
     def find(self, folder: str) -> list[Entry]:
@@ -107,8 +113,32 @@ class _S3Backend(_ShortcutBackend):
     def delete(self, name: str) -> None:
         self._ask(self._fs.call_s3, "delete_object", Bucket=self._bucket, Key=self._prefix + name)
 
+    def _claiming(self, claim: str) -> dict[str, Any]:
+        return {"mode": "create", "Metadata": {**self._fs.s3_additional_kwargs.get("Metadata", {}), "write": claim}}
+
     def _address(self, name: str) -> Address:
-        return Address(self._fs.url(self._path(name), expires=3600), {})
+        self._signer = self._signer or self._make_signer(None)
+        return Address(self._signer.url(self._path(name), expires=3600), {})
+
+    def _either(self, shortcut: Callable[..., T], library: Callable[..., T], *arguments: Any) -> T:
+        def in_its_region(*arguments: Any) -> T:
+            try:
+                return shortcut(*arguments)
+            except WrongRegion as fault:
+                self._signer = self._make_signer(fault.region)
+            return shortcut(*arguments)
+
+        return super()._either(in_its_region, library, *arguments)
+
+    def _make_signer(self, region: str | None) -> Any:
+        """botocore follows a bucket to its region, but not when signing URLs, and then prefers the global endpoint."""
+        at_amazon = re.fullmatch(r"https://s3(\.[a-z0-9-]+)?\.amazonaws\.com", self._fs.s3.meta.endpoint_url)
+        if not (region or at_amazon):
+            return self._fs
+        config = ({"s3": {"addressing_style": "virtual"}} if at_amazon else {}) | self._options["config_kwargs"]
+        client = (self._options.get("client_kwargs") or {}) | ({"region_name": region} if region else {})
+        changes = {"config_kwargs": config, "client_kwargs": client, "session": self._fs.session}
+        return filesystem(self._url, self._options | changes)[0]
 
 
 class _HubBackend(_ShortcutBackend):

@@ -4,6 +4,7 @@ import builtins
 import functools
 import os
 import re
+import uuid
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import suppress
@@ -227,18 +228,14 @@ class Store:
         return [next(fresh) if view is None else view for view in cached]
 
     def _writer(self, data: Any, exclusive: bool) -> Callable[[Backend, str], None]:
-        view, attempts = memoryview(data).cast("B"), 0
+        view, claim = memoryview(data).cast("B"), uuid.uuid4().hex if exclusive else None
 
         def attempt(backend: Backend, path: str) -> None:
-            nonlocal attempts
-            may_have_landed, attempts = attempts > 0 or backend.repeats_writes, attempts + 1
             try:
-                backend.put(path, data if isinstance(data, bytes) else view, exclusive)
+                backend.put(path, data if isinstance(data, bytes) else view, claim)
             except Exception as error:
-                # If only the reply to an earlier attempt was lost, the name was taken by this very write.
-                if not may_have_landed or diagnose(error).kind is not Kind.TAKEN:
-                    raise
-                if backend.get_all(path, len(view)) != view:
+                # Even a first attempt can collide with itself: HTTP clients repeat a request that got no reply.
+                if not (claim and diagnose(error).kind is Kind.TAKEN and backend.is_claimed(path, view, claim)):
                     raise
             self._link.count(bytes_written=len(view))
 

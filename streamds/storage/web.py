@@ -36,6 +36,12 @@ class Address(NamedTuple):
     headers: Mapping[str, str]
 
 
+class WrongRegion(Fault):
+    def __init__(self, cause: str, region: str) -> None:
+        super().__init__(Kind.REJECTED, cause)
+        self.region = region
+
+
 class _Host:
     """The idle connections to one server, and the way to make more."""
 
@@ -44,6 +50,7 @@ class _Host:
         proxy = None if urllib.request.proxy_bypass(netloc) else urllib.request.getproxies().get(scheme)
         self._proxy = urlsplit(proxy if "://" in proxy else f"http://{proxy}") if proxy else None
         self._proxy_login = _login("Proxy-Authorization", self._proxy) if self._proxy else {}
+        self._loading = threading.Lock()
         self.idle: deque[tuple[Connection, float]] = deque()
 
     def take(self) -> Connection:
@@ -53,7 +60,9 @@ class _Host:
             netloc = self._proxy.netloc.rpartition("@")[2] if self._proxy else self._netloc
         if not self._secure:
             return Connection(netloc, timeout=_SILENCE_SECONDS)
-        connection = http.client.HTTPSConnection(netloc, timeout=_SILENCE_SECONDS, context=_tls(self._certificates))
+        with self._loading:  # Reading the system's certificates takes tens of milliseconds.
+            context = _tls(self._certificates, ssl.get_default_verify_paths())
+        connection = http.client.HTTPSConnection(netloc, timeout=_SILENCE_SECONDS, context=context)
         if self._proxy:
             connection.set_tunnel(self._netloc, headers=self._proxy_login)
         return connection
@@ -69,8 +78,7 @@ _hosts: PerProcess[dict[tuple[str, str, str | None], _Host]] = PerProcess(dict)
 
 
 @functools.cache
-def _tls(certificates: str | None) -> ssl.SSLContext:
-    system = ssl.get_default_verify_paths()
+def _tls(certificates: str | None, system: ssl.DefaultVerifyPaths) -> ssl.SSLContext:
     if not (certificates or system.cafile or system.capath):
         import certifi  # Comes with huggingface_hub.
 
@@ -243,9 +251,13 @@ def _redirected(address: Address, location: str) -> Address:
 
 def _fault(response: http.client.HTTPResponse) -> Fault:
     # Of the body only a bucket's error code is quoted: the rest echoes keys and signatures.
-    code = re.search(rb"<Code>(\w{1,60})</Code>", response.read(1 << 16))
-    words = f"HTTP {response.status} {code[1].decode() if code else http.client.responses.get(response.status, '')}"
+    body = response.read(1 << 16).decode("latin-1")
+    code = re.search(r"<Code>(\w{1,60})</Code>", body)
+    words = f"HTTP {response.status} {code[1] if code else http.client.responses.get(response.status, '')}"
     if response.status == 416:
         words = f"it is shorter than its index says ({words})"
+    region = re.search(r"<Region>([a-z0-9-]+)<", f"<Region>{response.getheader('x-amz-bucket-region', '')}<{body}")
+    if region and response.status in (301, 400):
+        return WrongRegion(words, region[1])
     pause = response.getheader("Retry-After", "")
     return Fault(kind_of_status(response.status, words), words.strip(), float(pause) if pause.isdecimal() else 0.0)

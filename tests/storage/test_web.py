@@ -1,0 +1,214 @@
+"""Redirects, TLS, proxies, the Hub and credentials, against a server in this process that records what it is sent."""
+
+import base64
+import json
+import logging
+import re
+import shutil
+import ssl
+import subprocess
+import threading
+import traceback
+from contextlib import ExitStack
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from streamds.errors import StreamdsError
+from streamds.storage import Denied, Missing, Retry, Store, redact
+from streamds.storage.redaction import scrub
+from tests.servers.proxy import Rule
+from tests.servers.stores import S3_KEY, S3_SECRET
+from tests.storage.blocks import CONTENTS, UNRACED, block, expected, read, stocked
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        self.server.seen.append((self.path, self.headers["Authorization"]))
+        self.server.clients.add(self.client_address)
+        status, headers, body = self.server.answer(self.path) or (200, {}, CONTENTS)
+        if body is CONTENTS and self.headers["Range"]:
+            first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
+            status, headers, body = 206, {"Content-Range": f"bytes {first}-{last}/{len(body)}"}, body[first : last + 1]
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+        self.close_connection = self.server.hangs_up
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def serve():
+    def start(answer=lambda path: None, tls=None, hangs_up=False):
+        server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+        server.answer, server.hangs_up, server.seen, server.clients = answer, hangs_up, [], set()
+        server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        stack.callback(server.shutdown)
+        return server
+
+    with ExitStack() as stack:
+        yield start
+
+
+def read_one_by_one(store):
+    assert [read(store, [number])[0] for number in range(3)] == expected(range(3))
+
+
+@pytest.mark.parametrize(("hangs_up", "connections"), [(False, 1), (True, 3)])
+def test_connections_are_kept_and_dropped_ones_are_no_fault(serve, hangs_up, connections):
+    server = serve(hangs_up=hangs_up)
+    read_one_by_one(store := Store(server.url, retry=UNRACED))
+    assert (len(server.clients), store.stats["retries"]) == (connections, 0)
+
+
+def test_a_signed_url_with_a_login_works_and_is_not_shown(serve):
+    server = serve()
+    store = Store(server.url.replace("//", "//me:p%40ssword@") + "/my data/?sig=a%2Fb&t=1", retry=UNRACED)
+    assert read(store, [1]) == expected([1])
+    assert server.seen == [("/my%20data/shard?sig=a%2Fb&t=1", f"Basic {base64.b64encode(b'me:p@ssword').decode()}")]
+    assert store.locate("shard") == server.url.replace("//", "//***@") + "/my data/shard?***"
+    assert not re.search("ssword|sig", repr(store) + store.url)
+
+
+def test_a_redirect_is_followed_once_without_credentials_and_renewed_when_it_expires(serve):
+    valid = ["/signed?n=1"]
+    files = serve(lambda path: None if path in valid else (403, {}, b""))
+    origin = serve(lambda path: (302, {"Location": files.url + valid[0]}, b"Moved"))
+    store = Store(origin.url, storage_options={"headers": {"Authorization": "Bearer abc"}}, retry=UNRACED)
+    read_one_by_one(store)
+    assert (origin.seen, files.seen) == ([("/shard", "Bearer abc")], [("/signed?n=1", None)] * 3)
+    valid[0] = "/signed?n=2"
+    read_one_by_one(store)
+    assert len(origin.seen) == 2
+
+
+@pytest.mark.parametrize(
+    ("location", "message"), [("/again", "redirects without end"), ("file:///x", "no web address")]
+)
+def test_bad_redirects(serve, location, message):
+    server = serve(lambda path: (307, {"Location": location}, b""))
+    with pytest.raises(StreamdsError, match=message):
+        read(Store(server.url, retry=UNRACED), [0])
+
+
+def test_an_index_cannot_send_credentials_to_another_server(serve):
+    home, other = serve(), serve()
+    store = Store(home.url, storage_options={"headers": {"Authorization": "Bearer abc"}}, allow_outside=True)
+    names = [f"{other.url}/a/shard", f"{home.url}/b/shard"]
+    assert list(store.read_ranges([block(0, name) for name in names])) == expected([0, 0])
+    assert (other.seen, home.seen) == ([("/a/shard", None)], [("/b/shard", "Bearer abc")])
+
+
+def test_a_server_that_asks_for_a_pause_gets_it(serve):
+    server = serve(lambda path: (429, {"Retry-After": "30"}, b""))
+    with pytest.raises(StreamdsError, match="Gave up"):
+        read(Store(server.url, retry=Retry(deadline=0.3, backoff=0.001)), [0])
+    assert len(server.seen) <= 1
+
+
+def test_the_environments_proxy_is_used(serve, monkeypatch):
+    server, proxy = serve(), serve()
+    monkeypatch.setenv("http_proxy", proxy.url)
+    monkeypatch.setenv("no_proxy", "")
+    assert read(Store(server.url, retry=UNRACED), [0]) == expected([0])
+    assert (proxy.seen, server.seen) == ([(f"{server.url}/shard", None)], [])
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
+def test_certificates_are_verified(serve, tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key", tmp_path / "certificate"
+    make = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=tests -addext"
+    files = ["-keyout", key, "-out", certificate]
+    subprocess.run([*make.split(), "subjectAltName=IP:127.0.0.1", *files], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    server = serve(tls=tls)
+    with pytest.raises(StreamdsError, match="certificate verify failed"):
+        read(Store(server.url, retry=UNRACED), [0])
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    read_one_by_one(Store(server.url, retry=UNRACED))
+    assert len(server.clients) == 1
+
+
+def test_a_bucket_in_another_region(serve, running_s3):
+    def answer(path):
+        refusal = b"<Error><Code>AuthorizationQueryParametersError</Code><Region>eu-west-1</Region></Error>"
+        return None if "eu-west-1" in path else (400, {}, refusal)
+
+    server = serve(answer)
+    read_one_by_one(Store("s3://lab/data", storage_options=running_s3[0].behind(server.url), retry=UNRACED))
+    assert ["X-Amz-Signature" in path for path, _ in server.seen] == [True] * 4
+
+
+def test_the_hub_is_asked_once_for_a_file(serve):
+    files = serve()
+
+    def answer(path):
+        if path.startswith("/api/datasets/lab/reviews/revision/v1"):
+            return 200, {}, json.dumps({"id": "lab/reviews", "sha": "0" * 40}).encode()
+        if path == "/datasets/lab/reviews/resolve/v1/data/shard":
+            return 302, {"Location": f"{files.url}/signed"}, b""
+        return 404, {"X-Error-Code": "EntryNotFound"}, b""
+
+    hub = serve(answer)
+    options = {"endpoint": hub.url, "token": "hf_made_up"}
+    store = Store("hf://datasets/lab/reviews@v1/data", storage_options=options, retry=UNRACED)
+    read_one_by_one(store)
+    assert [login for _, login in hub.seen + files.seen] == ["Bearer hf_made_up"] * 2 + [None] * 3
+    with pytest.raises(Missing, match="hf://datasets/lab/reviews@v1/data/gone"):
+        store.read("gone", limit=1)
+
+
+@pytest.mark.parametrize("options", [{}, {"client_kwargs": {}}], ids=["plain", "through-fsspec"])
+def test_errors_and_logs_hold_no_signature(web, options, caplog):
+    url = web.url.replace("//", "//me:hunter22@") + "?signature=opensesame"
+    store = stocked(web._replace(url=url, options=options))
+    web.proxy.set(rules=[Rule("403", times=None, skip=1)])
+    with caplog.at_level(logging.DEBUG, "streamds"), pytest.raises(Denied) as caught:
+        read(store, [0, 2])
+    assert (caught.value.__cause__, caught.value.__context__) == (None, None)
+    assert not re.search("hunter22|opensesame", "".join(traceback.format_exception(caught.value)) + caplog.text)
+
+
+def test_errors_hold_no_keys(s3, running_s3):
+    if running_s3[0].server == "moto":
+        pytest.skip("moto accepts any key")
+    stocked(s3)
+    store = Store(s3.url, storage_options=s3.options | {"secret": S3_SECRET + "!"}, retry=UNRACED)
+    with pytest.raises(Denied, match="signature") as caught:
+        read(store, [0])
+    shown = "".join(traceback.format_exception(caught.value)) + repr(store)
+    assert not re.search(f"{S3_KEY}|{S3_SECRET}|X-Amz", shown)
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("see 'https://h/a?sig=1&b=2' now", "see 'https://h/a?***' now"),
+        ("https://token@h/a?opaque", "https://***@h/a?***"),
+        ("sftp://me:p@ss@h/a", "sftp://***@h/a"),
+        ("zip://a.txt::https://h/a.zip?sig=1", "zip://a.txt::https://h/a.zip?***"),
+        ("az://lab/a?sv=1&sig=2", "az://lab/a?***"),
+        ("s3://lab/part-?.jsonl", "s3://lab/part-?.jsonl"),
+        ("abfs://lab@account.dfs.core.windows.net/a", "abfs://lab@account.dfs.core.windows.net/a"),
+        ("hf://datasets/lab/reviews@v1", "hf://datasets/lab/reviews@v1"),
+    ],
+)
+def test_redact(text, shown):
+    assert redact(text) == redact(redact(text)) == shown
+
+
+def test_scrub_blanks_credentials_outside_urls():
+    options = {"headers": {"X-Api": "Bearer abcdef"}, "connection_string": "A=b;AccountKey=c2VjcmV0==", "token": "anon"}
+    text = "bad abcdef, c2VjcmV0, /a?sig=x%2Fyz123 or x/yz123 for anon"
+    assert scrub(text, "https://h/a?sig=x%2Fyz123", options) == "bad ***, ***, /a?*** or *** for anon"
