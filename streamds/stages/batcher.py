@@ -15,9 +15,9 @@ from streamds.stages.batch_tables import Tables
 from streamds.stages.batch_tokens import Made, ModelInputs
 from streamds.stages.columns import ABSENT, Column
 from streamds.stages.fields import columns_of, require_field
-from streamds.stages.ids import is_list
+from streamds.stages.ids import is_list, is_present
 from streamds.stages.padding import Padding
-from streamds.stages.provenance import PIECES, Origins
+from streamds.stages.provenance import Origins
 from streamds.stages.span import Span
 from streamds.stages.stage import BatchStage, Tally, Traits, Wanted
 
@@ -97,7 +97,12 @@ class Batcher(BatchStage):
         if self._shown is None:
             return None
         paths = (*self.table, *self.grouping.paths)
-        return self._shown | {name for path in paths for name in columns_of(path)} | {PIECES}
+        return self._shown | {name for path in paths for name in columns_of(path)}
+
+    @property
+    def model_outputs(self) -> set[str]:
+        """The outputs that have a value for each token of a model's input or target."""
+        return set() if self.collate is not None or self._model is None else self._model.outputs
 
     def fixed_sizes(self, name: str) -> tuple[int | None, ...]:
         """The sizes that the recipe sets for an output's axes after the first, as far as it sets any."""
@@ -121,7 +126,8 @@ class Batcher(BatchStage):
         if len(bounds) > 2 and not self._is_uniform(span, bounds):
             parts = (span.slice(start, stop) for start, stop in pairwise(bounds.tolist()))
             return [self.assemble(part, np.array([0, len(part)]), tally)[0] for part in parts]
-        made = self._make(_without_absent_columns(span), bounds, tally)
+        span = _without_absent_columns(span)
+        made = self._make(span, bounds, tally)
         values = zip(*made.values(), strict=True) if made else [()] * (len(bounds) - 1)
         batches = list(map(Batch, map(zip, repeat(list(made)), values)))
         origins = Origins.of(span)
@@ -132,7 +138,7 @@ class Batcher(BatchStage):
     def _is_uniform(self, span: Span, bounds: np.ndarray) -> bool:
         """Whether all batches have the same columns, as those of a mixture may not."""
         columns = span.only(self._shown).columns.values()
-        found = (np.logical_or.reduceat(_present(c), bounds[:-1]) for c in columns if isinstance(c, np.ndarray))
+        found = (np.logical_or.reduceat(is_present(c), bounds[:-1]) for c in columns if isinstance(c, np.ndarray))
         return all(by_batch.all() or not by_batch.any() for by_batch in found)
 
     def _collated(self, collate: Callable[..., Any], span: Span, bounds: np.ndarray) -> Iterator[Any]:
@@ -195,16 +201,6 @@ def _is_nested(value: Any) -> bool:
     return getattr(value, "ndim", 1) != 1 or (isinstance(value, list) and bool(value) and isinstance(value[0], list))
 
 
-def _present(column: np.ndarray) -> np.ndarray:
-    return np.fromiter((value is not ABSENT for value in column), bool, len(column))
-
-
 def _without_absent_columns(span: Span) -> Span:
     """A column that none of the rows have is there only because other rows of the span had it."""
-    return span.only(
-        [
-            name
-            for name, column in span.columns.items()
-            if not isinstance(column, np.ndarray) or any(value is not ABSENT for value in column)
-        ]
-    )
+    return replace(span, columns={name: column for name, column in span.columns.items() if is_present(column).any()})

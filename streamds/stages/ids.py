@@ -16,6 +16,13 @@ def is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
 
 
+def is_present(column: Column) -> np.ndarray:
+    """Which rows have the column at all."""
+    if isinstance(column, pa.Array):
+        return np.ones(len(column), bool)
+    return np.fromiter((value is not cols.ABSENT for value in column), bool, len(column))
+
+
 def list_lengths(column: Column) -> np.ndarray:
     """The length of each row's list or array, and 0 where it has something else."""
     if isinstance(column, np.ndarray):

@@ -9,7 +9,7 @@ import numpy as np
 from streamds.errors import StreamdsError
 from streamds.format.ragged import Ragged, offsets_of, ranges
 from streamds.order.hashing import scramble
-from streamds.stages.ids import list_lengths, read_causal_labels, read_ids
+from streamds.stages.ids import is_present, list_lengths, read_causal_labels, read_ids
 from streamds.stages.provenance import PIECES, pieces_column
 from streamds.stages.span import KEY, Span
 from streamds.stages.stage import IGNORED_LABEL, Cuts, CutStage, GroupStage, Stage, Tally, Traits, Wanted
@@ -22,7 +22,7 @@ class _Pack(Stage):
     verb = "pack"
 
     length: int
-    end_id: int | None  # Ends each row that does not end so already. None leaves rows as they are.
+    end_id: int | None  # Ends each row that has no labels of its own, unless it ends so already.
     pad_id: int
     isolate: bool
     cu_seqlens: bool
@@ -43,15 +43,18 @@ class _Pack(Stage):
     def needs(self, wanted: Wanted) -> Wanted:
         return frozenset(["input_ids", *["labels"] * self.reads_labels])
 
-    def _ended(self, ids: Ragged, *aligned: Ragged) -> list[Ragged]:
-        """``ids``, and lists of the same lengths, with the end token added where ``ids`` lacks it."""
+    def _lacks_end(self, ids: Ragged) -> np.ndarray:
         if self.end_id is None:
-            return [ids, *aligned]
-        lengths = ids.lengths
-        lacks = lengths == 0
+            return np.zeros(len(ids.offsets) - 1, bool)
+        lacks = ids.lengths == 0
         lacks[~lacks] = ids.values[ids.offsets[1:][~lacks] - 1] != self.end_id
-        places, offsets = ids.offsets[1:][lacks], offsets_of(lengths + lacks)
-        return [Ragged(np.insert(_signed(lists.values), places, self.end_id), offsets) for lists in (ids, *aligned)]
+        return lacks
+
+    def _ended(self, lists: Ragged, lacks: np.ndarray) -> Ragged:
+        if not lacks.any():
+            return lists
+        values = np.insert(_signed(lists.values), lists.offsets[1:][lacks], self.end_id or 0)
+        return Ragged(values, offsets_of(lists.lengths + lacks))
 
     def _rows(
         self, span: Span, ids: np.ndarray, labels: np.ndarray, pieces: tuple[np.ndarray, ...], firsts: np.ndarray
@@ -103,6 +106,10 @@ def _signed(values: np.ndarray) -> np.ndarray:
 class JoinAndCut(_Pack, CutStage):
     """Plain text. ``reads_labels`` is only a guard, for when a function may have added targets unannounced."""
 
+    def sizes(self, span: Span) -> np.ndarray:
+        ids = read_ids(span, "input_ids", self.verb)
+        return ids.lengths + self._lacks_end(ids)
+
     def cut(self, span: Span, offset: int, final: bool, tally: Tally) -> Cuts:
         if self.reads_labels and "labels" in span.columns:
             for row in np.flatnonzero(list_lengths(span.columns["labels"]))[:1]:
@@ -110,7 +117,8 @@ class JoinAndCut(_Pack, CutStage):
                     f"{span.locate(row)} has labels of its own, which pack would replace. Pass whole=True to keep "
                     "each example whole with its labels, or whole=False to train on every token."
                 )
-        (ids,) = self._ended(read_ids(span, "input_ids", self.verb) if len(span) else _NO_IDS)
+        ids = read_ids(span, "input_ids", self.verb)
+        ids = self._ended(ids, self._lacks_end(ids))
         total = len(ids.values)
         edges = np.arange(offset, total + 1, self.length)
         if final and edges[-1] < total:
@@ -126,9 +134,6 @@ class JoinAndCut(_Pack, CutStage):
         return Cuts(packs, rows[firsts[1:]], starts[firsts[1:]])
 
 
-_NO_IDS = Ragged(np.zeros(0, np.int32), np.zeros(1, np.int64))
-
-
 @dataclass(frozen=True)
 class BestFit(_Pack, GroupStage):
     """Whole examples."""
@@ -138,7 +143,11 @@ class BestFit(_Pack, GroupStage):
 
     def regroup(self, span: Span, tally: Tally) -> Span:
         ids = read_ids(span, "input_ids", self.verb)
-        ids, labels = self._ended(ids, read_causal_labels(span, ids, self.verb) if self.reads_labels else ids)
+        labels, lacks = ids, self._lacks_end(ids)
+        if self.reads_labels and "labels" in span.columns:
+            labels = read_causal_labels(span, ids, self.verb)
+            lacks &= ~is_present(span.columns["labels"])  # Whatever made a row's labels has decided how it ends.
+        ids, labels = self._ended(ids, lacks), self._ended(labels, lacks)
         lengths = self._kept_lengths(span, ids.lengths, tally)
         packs = best_fit(lengths, self.length)
         rows = np.flatnonzero(lengths)

@@ -56,7 +56,8 @@ class BatchingVerbs(Verbs):
             too_long: For a whole example longer than a pack: ``"drop"`` or ``"truncate"``, both counted in
                 ``Loader.stats`` with a notice, or ``"error"``.
             window: How many whole examples are fitted at a time. By default ``length``, within 1,024 to 8,192.
-            end_id: The id that ends each document, if not the tokenizer's. It is not added where it already is.
+            end_id: The id that ends each document, if not the tokenizer's. It is never doubled, nor added to a row
+                that has labels of its own.
         """
         traits, tokens = self._traits, self._traits.tokens
         length = whole_number("length", length, 1)
@@ -78,8 +79,6 @@ class BatchingVerbs(Verbs):
             guard = whole is None and unannounced
             cut = JoinAndCut(length, ending, pad_id, bool(isolate or cu_seqlens), bool(cu_seqlens), guard)
             return self._then(cut)  # type: ignore[return-value]
-        if has_labels and end_id is None:
-            ending = None  # Whatever made the labels has decided how an example ends.
         least, most = _PACK_WINDOW_ROWS
         rows = min(max(length, least), most) if window is None else whole_number("window", window, 1)
         fit = BestFit(length, ending, pad_id, True, bool(cu_seqlens), has_labels or unannounced, rows, too_long)
