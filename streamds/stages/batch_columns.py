@@ -107,18 +107,20 @@ class Stacker:
         if len(present) < len(arrays) and name not in self.padding.pad_values:
             return self._with_holes(name, values)
         item, pad = present[0].shape[1:], self._pad(name)
-        if not present[0].ndim:
-            stacked = np.stack([np.asarray(pad, present[0].dtype) if array is None else array for array in arrays])
-            return stacked.astype(self.padding.dtypes.get(name, stacked.dtype))
-        # The first axis is laid out as a list of row numbers, which then fetches the rest.
-        lengths = np.array([0 if array is None else len(array) for array in arrays])
-        grid, nested = self._lay_out(name, Nested(np.arange(lengths.sum()), (lengths,)), is_sequence=not item)
-        items = np.concatenate(present)
-        items = items.astype(self.padding.dtypes.get(name, items.dtype.newbyteorder("=")), copy=False)
-        if grid.padding or len(nested.values) < len(items):
+        items = np.concatenate([np.atleast_1d(array) for array in present])
+        items = items.astype(items.dtype.newbyteorder("="), copy=False)
+        # The first axis is laid out as a list of numbers into ``items``, with -1 for padding.
+        lengths = np.array([0 if array is None else len(np.atleast_1d(array)) for array in arrays])
+        places = Nested(np.arange(len(items)), (lengths,))
+        if present[0].ndim:
+            grid, places = self._lay_out(name, places, is_sequence=not item)
+        else:
+            grid = Grid(self.bounds, places.lengths, [np.ones(1, np.int64)])
+        if grid.padding or len(places.values) < len(items):
             dtype = items.dtype if _holds(items.dtype, pad) else np.result_type(items, np.asarray(pad))
-            items = np.concatenate([items, np.full((1, *item), pad, dtype)])[grid.place(nested.values, -1, np.int64)]
-        return items.reshape(len(arrays), grid.widths[0][0], *item)
+            items = np.concatenate([items, np.full((1, *item), pad, dtype)])[grid.place(places.values, -1, np.int64)]
+        shape = (len(arrays), grid.widths[0][0], *item)[: present[0].ndim + 1]
+        return self.padding.cast(name, items).reshape(shape)
 
     def _with_holes(self, name: str, values: list[Any]) -> list[Any]:
         notice = (

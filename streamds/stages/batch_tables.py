@@ -78,7 +78,7 @@ class Tables:
             lines = _common_lines(span, columns)
             lines = lines if self.padding.lines is None else np.minimum(lines, self.padding.lines)
             grid = Grid(bounds, [lines], [self._line_widths(Nested(lines[:0], (lines,)), bounds)])
-            made[name] = self.padding.arrays(name, grid, True, False, np.bool_)
+            made[name] = self.padding.masks(name, grid)
         return made
 
     def _line_widths(self, nested: Nested, bounds: np.ndarray) -> np.ndarray:
@@ -95,7 +95,7 @@ class Tables:
         grid = Grid(bounds, ids.lengths, widths, padding.side == "left", level)
         made = {cells.column: padding.arrays(cells.column, grid, ids.values, pad_id, np.int64)}
         for name in [*[f"{cells.path}_token_mask"] * level, f"{cells.path}_mask"]:
-            made[name] = padding.arrays(name, grid, True, False, np.bool_)
+            made[name] = padding.masks(name, grid)
         return made
 
     def _number(self, path: str, column: Column, span: Span, bounds: np.ndarray, tally: Tally) -> Made:
@@ -148,7 +148,7 @@ def _read_cell_ids(span: Span, name: str) -> Nested:
 
 
 def _numbers_of(values: list[Any], path: str, span: Span) -> Nested:
-    lists = [[] if value is None else value.tolist() if hasattr(value, "tolist") else value for value in values]
+    lists: list[Any] = [[] if value is None else value.tolist() if hasattr(value, "tolist") else value for value in values]
     nested = as_numbers(lists)
     if nested is not None and len(nested.lengths) == 1:
         return nested

@@ -50,7 +50,8 @@ class ModelInputs:
             raise no_pad_id("input_ids", reason, tokens.tokenizer.eos_id)
         # Beside restarting positions, even a mask of all ones lets packed examples attend to each other.
         makes_mask = "attention_mask" not in columns and not (packed and "position_ids" in columns)
-        return cls(padding, columns, pad_id, tokens and tokens.style, tokens and tokens.decoder_start_id, makes_mask)  # type: ignore[arg-type]
+        style, decoder_start_id = (None, None) if tokens is None else (tokens.style, tokens.decoder_start_id)
+        return cls(padding, columns, pad_id, style, decoder_start_id, makes_mask)
 
     @property
     def outputs(self) -> set[str]:
@@ -79,7 +80,7 @@ class ModelInputs:
             if name not in ("input_ids", SEQ_LENGTHS) and not (name == "labels" and self.style is not None):
                 add_aligned(name, read_ids(span, name, _USER))
         if self.makes_mask:
-            made["attention_mask"] = padding.arrays("attention_mask", grid, 1, 0, np.int64)
+            made["attention_mask"] = padding.masks("attention_mask", grid, np.int64)
         if own_labels:
             made |= self._targets(span, bounds, tally)
         elif self.style == "causal":
@@ -106,12 +107,10 @@ class ModelInputs:
         made = {"labels": self.padding.arrays("labels", grid, labels, self._pad("labels"), np.int64)}
         if self.decoder_start_id is not None:
             pad = self.padding.pad_values.get("decoder_input_ids", self.pad_id or 0)
-            dtype = self.padding.dtypes.get("decoder_input_ids", np.int64)
-            padded = grid.place(np.where(labels == IGNORED_LABEL, pad, labels), pad, dtype)
-            shifted = np.empty(grid.size + 1, dtype)  # The last place takes the start of rows that have no width.
-            shifted[1:] = padded
+            shifted = np.empty(grid.size + 1, np.int64)  # The last place takes the start of rows that have no width.
+            shifted[1:] = grid.place(np.where(labels == IGNORED_LABEL, pad, labels), pad, np.int64)
             shifted[grid.row_starts] = self.decoder_start_id
-            made["decoder_input_ids"] = grid.split(shifted)
+            made["decoder_input_ids"] = grid.split(self.padding.cast("decoder_input_ids", shifted))
         return made
 
 

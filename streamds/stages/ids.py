@@ -1,5 +1,7 @@
 """Reading columns of token ids, whether ``tokenize`` made them or they were stored."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,6 +18,10 @@ def is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
 
 
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+
+
 def is_present(column: Column) -> np.ndarray:
     """Which rows have the column at all."""
     if isinstance(column, pa.Array):
@@ -26,8 +32,7 @@ def is_present(column: Column) -> np.ndarray:
 def list_lengths(column: Column) -> np.ndarray:
     """The length of each row's list or array, and 0 where it has something else."""
     if isinstance(column, np.ndarray):
-        sized = (len(value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) else 0 for value in column)
-        return np.fromiter(sized, np.int64, len(column))
+        return np.fromiter((len(value) if _is_sequence(value) else 0 for value in column), np.int64, len(column))
     if not is_list(column.type):
         return np.zeros(len(column), np.int64)
     lengths = pc.list_value_length(column)
@@ -42,9 +47,11 @@ def read_ids(span: Span, name: str, user: str) -> Ragged:
     """A list of whole numbers from each row. The values may be read-only, and of any integer type."""
     column = span.column(name, user)
     if isinstance(column, np.ndarray):
-        arrays = [np.asarray(value) if isinstance(value, list) or hasattr(value, "ndim") else None for value in column]
-        if all(array is not None and array.ndim == 1 and array.dtype.kind in "iu" for array in arrays):
-            return Ragged(np.concatenate(arrays, dtype=np.int64, casting="unsafe"), offsets_of(list_lengths(column)))  # type: ignore[arg-type]
+        if all(hasattr(value, "ndim") for value in column):  # Arrays and tensors, which need no look at each id.
+            arrays = list(map(np.asarray, column))
+            if all(array.ndim == 1 and array.dtype.kind in "iu" for array in arrays):
+                values = np.concatenate(arrays, dtype=np.int64, casting="unsafe")
+                return Ragged(values, offsets_of(list_lengths(column)))
     elif is_list(column.type) and pa.types.is_integer(column.type.value_type) and not _has_nulls(column):
         return Ragged.from_arrow(column)
     return Ragged.from_arrow(read_lists(span, name, int, user))

@@ -110,7 +110,7 @@ class Grid:
         return ranges(starts, self._lengths[-1])
 
     def place(self, values: Any, pad: Any, dtype: Any) -> np.ndarray:
-        """A new flat buffer of all batches. ``values`` may be one value for every real position."""
+        """A new flat buffer of all batches."""
         buffer = np.empty(self.size, dtype)
         if self.padding:
             buffer.fill(pad)
@@ -118,6 +118,11 @@ class Grid:
         else:
             buffer[:] = values
         return buffer
+
+    @cached_property
+    def real(self) -> np.ndarray:
+        """A flat mask of the positions that are not padding."""
+        return self.place(True, False, np.bool_)
 
     @cached_property
     def _parts(self) -> list[tuple[list[int], int]]:
@@ -163,16 +168,23 @@ class Padding:
         tally.count("truncated_values", len(nested.values) - len(clipped.values), notice)
         return clipped
 
+    def cast(self, name: str, values: Any) -> np.ndarray:
+        """In the type that the user chose for the output ``name``, if any. Whole numbers never change."""
+        values = np.asarray(values)
+        with np.errstate(invalid="ignore"):
+            cast = values.astype(self.dtypes.get(name, values.dtype), copy=False)
+        if cast is not values and cast.dtype.kind in "biu" and (changed := values[cast != values]).size:
+            raise StreamdsError(f"dtypes makes {name!r} {cast.dtype}, which cannot hold {changed[0]}. Widen it.")
+        return cast
+
     def arrays(self, name: str, grid: Grid, values: Any, pad: Any, dtype: Any) -> list[np.ndarray]:
         """The batches of the output ``name``, whose type is ``dtype`` unless the user chose one."""
         if name in self.dtypes:
-            dtype = np.dtype(self.dtypes[name])
-            for wanted in (np.asarray(values), np.asarray(pad)):
-                with np.errstate(invalid="ignore"):
-                    changed = wanted[wanted.astype(dtype) != wanted]
-                if dtype.kind in "biu" and changed.size:
-                    raise StreamdsError(f"dtypes makes {name!r} {dtype}, which cannot hold {changed[0]}. Widen it.")
+            values, pad, dtype = self.cast(name, values), self.cast(name, pad), self.dtypes[name]
         return grid.split(grid.place(values, pad, dtype))
+
+    def masks(self, name: str, grid: Grid, dtype: Any = np.bool_) -> list[np.ndarray]:
+        return grid.split(grid.real.astype(self.dtypes.get(name, dtype)))
 
     def numbers(self, name: str, grid: Grid, nested: Nested, pad: Any) -> list[np.ndarray]:
         """As ``arrays``, with nulls as ``pad``, in the usual type for these values and this ``pad``."""

@@ -69,7 +69,7 @@ class BatchingVerbs(Verbs):
         is_whole = has_labels if whole is None else whole
 
         ending = _end_id(tokens) if end_id is None else whole_number("end_id", end_id)
-        pad_id = tokens and tokens.tokenizer.pad_id
+        pad_id = None if tokens is None else tokens.tokenizer.pad_id
         pad_id = (ending or 0) if pad_id is None else pad_id
         if not is_whole:
             if ending is None:
