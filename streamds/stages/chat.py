@@ -108,7 +108,9 @@ class ChatEncoder(Encoder):
                 if stored is not cols.ABSENT and (tools := read_tools(stored)):
                     found[row] = tools
             except ValueError as error:
-                raise StreamdsError(f"tokenize cannot read {self.tools!r} of {span.locate(row)}: {error}.") from None
+                raise StreamdsError(
+                    f"tokenize cannot read {self.tools!r} of {span.locate(row)}: {error}. To ignore it, pass tools=[]."
+                ) from None
         return found
 
     def _render_rows(

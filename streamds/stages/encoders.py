@@ -85,7 +85,9 @@ class AnswerEncoder(Encoder):
             answered = answer_lengths > 0
             unended[answered] = ids.values[ids.offsets[1:][answered] - 1] != self.ending[0]
         added = unended * len(self.ending)
-        values = np.insert(ids.values, np.repeat(ids.offsets[1:], added), np.tile(np.int32(self.ending), unended.sum()))
+        values = np.insert(
+            ids.values, np.repeat(ids.offsets[1:], added), np.tile(np.array(self.ending, np.int32), unended.sum())
+        )
         starts = offsets_of(ids.lengths + added)[:-1]
         answer = Part(values, starts + prompt_lengths, answer_lengths + added, labels=values)
         return Sequences((Part(values, starts, prompt_lengths), answer), self.layout)

@@ -8,7 +8,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamds.errors import StreamdsError, suggest
-from streamds.format.ragged import Ragged
 from streamds.stages import columns as cols
 from streamds.stages.columns import Column
 from streamds.stages.span import Span
@@ -104,9 +103,3 @@ def as_text_array(texts: list[Any], locate: Callable[[int], str], path: str) -> 
             f"{path!r} in {where} holds a lone surrogate, {error.object[error.start]!r}, which is not "
             'text. Clean it with map, as in text.encode(errors="replace").decode().'
         ) from None
-
-
-def read_ids(span: Span, name: str, user: str) -> Ragged:
-    """Token ids, which a user's function may have turned into lists or arrays of another type."""
-    ids = Ragged.from_arrow(read_lists(span, name, int, user))
-    return ids._replace(values=ids.values.astype(np.int32, copy=False))

@@ -11,7 +11,7 @@ import numpy as np
 from streamds.errors import StreamdsError
 from streamds.format.ragged import Ragged, offsets_of, ranges
 from streamds.order.hashing import below, scramble, uniform
-from streamds.stages.fields import read_ids
+from streamds.stages.ids import read_ids
 from streamds.stages.provenance import token_counts
 from streamds.stages.sequences import Part, Sequences, ids_around
 from streamds.stages.span import Span
@@ -44,6 +44,7 @@ class _Objective(RowStage):
     def _read(self, span: Span) -> tuple[Ragged, np.ndarray, np.ndarray]:
         """The ids, how many in each row are not padding, and each row's random key."""
         ids = read_ids(span, "input_ids", self.verb)
+        ids = ids._replace(values=ids.values.astype(np.int32, copy=False))
         lengths = token_counts(span) if self.packed else ids.lengths
         return ids, lengths, span.random(self.verb, self.seed, self.draw)
 

@@ -46,7 +46,7 @@ class Tokenize(RowStage):
         decoder_start_id: int | None,
     ) -> None:
         self.encoder, self.target_encoder, self.limits = encoder, target_encoder, limits
-        self.one_to_one = limits.overlap is None
+        self.one_to_one, self.multiplies = limits.overlap is None, limits.overlap is not None
         has_two_parts = any(piece.sequence == 1 for piece in encoder.layout)
         is_answer = isinstance(encoder, AnswerEncoder)
         self.strategy = limits.truncation or ("joined" if is_answer else "longest_first")
@@ -129,18 +129,16 @@ class Tokenize(RowStage):
 
     def _encode_with_fitting_shots(self, span: Span, tally: Tally) -> tuple[Span, Sequences]:
         limit, sequences = self.limits.max_length, self.encoder.encode(span, tally)
-        if SHOTS not in span.columns:
+        if limit is None or SHOTS not in span.columns:
             return span, sequences
 
         def too_long(rows: Span) -> np.ndarray:
             return self.encoder.encode(rows, Tally()).lengths > limit
 
-        if limit is not None:
-            span, changed = with_fewer_shots(span, sequences.lengths > limit, self._columns(self.encoder), too_long)
-            tally.count("rows_with_fewer_shots", changed)
-            if changed:
-                sequences = self.encoder.encode(span, Tally())
-        return span.only(span.columns.keys() - {SHOTS}), sequences
+        span, changed = with_fewer_shots(span, sequences.lengths > limit, self._columns(self.encoder), too_long)
+        tally.count("rows_with_fewer_shots", changed)
+        span = replace(span, columns={name: column for name, column in span.columns.items() if name != SHOTS})
+        return span, self.encoder.encode(span, Tally()) if changed else sequences
 
     def _truncate(self, span: Span, sequences: Sequences, encoder: Encoder, name: str) -> Sequences:
         limit, lengths = getattr(self.limits, name), sequences.lengths

@@ -159,7 +159,7 @@ class TokenizeOptions:
         if not self.target:
             return encoder, None
         layout = self._layout(tokenizer, target=True)
-        languages = [piece.id for piece in layout if _is_language(tokenizer, piece) and piece in encoder.layout]
+        languages = [piece.id or 0 for piece in layout if _is_language(tokenizer, piece) and piece in encoder.layout]
         if languages and not self.target_language:
             notice(
                 f"targets are marked with {tokenizer.tokens(languages)[0]!r}, as inputs are. For a translation, pass "
@@ -202,7 +202,7 @@ class TokenizeOptions:
         train_on = None if self.add_generation_prompt else one_of("train_on", self.train_on or "assistant", TRAIN_ON)
         special_tokens = tuple(tokenizer.tokens(sorted(tokenizer.special_ids)))
         settings = ChatSettings({**tokenizer.special_tokens, **options}, special_tokens, train_on)
-        templates = {name: ChatTemplate(sources[name], settings) for name in ("default", "tool_use") if name in sources}
+        templates = {name: ChatTemplate(sources[name], settings) for name in sources if name in ("default", "tool_use")}
         encoder = ChatEncoder(
             tokenizer, (messages,), (Piece(0, None, 0),), templates, "tools" if tools is None else tools, None
         )

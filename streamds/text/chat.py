@@ -1,10 +1,10 @@
 """A conversation as text, through a chat template, with the ranges of it that the assistant wrote."""
 
 import datetime as dt
-import os
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from streamds.errors import StreamdsError
@@ -16,6 +16,9 @@ TRAIN_ON = ("assistant", "last", "all")
 DEFAULT_NOW = "2025-01-01"
 
 _PROBE = [{"role": role, "content": f"Probe{number}."} for number, role in enumerate(["user", "assistant"] * 2)]
+_SOUGHT, _CALL_ID = "Sought", "probe0000"
+_UNIT = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
+_ADD_TAGS = "Pass a chat_template= that has {% generation %} and {% endgeneration %} around them"
 
 # Finds the text of each of the assistant's turns, perhaps with a header before it and a separator after it.
 Finder = Callable[[Rendering, list[Message], Any], list[Range]]
@@ -25,6 +28,11 @@ class ChatSettings(NamedTuple):
     variables: dict[str, Any]  # The special tokens by role, and the user's options.
     special_tokens: tuple[str, ...]
     train_on: str | None  # None: the conversation ends with the assistant's header, for the model to go on from.
+
+
+class CallForm(NamedTuple):
+    no_content: str | None = ""  # The content of a message that only calls tools.
+    arguments_as_text: bool = False
 
 
 class _Habits(NamedTuple):
@@ -44,7 +52,6 @@ class ChatTemplate:
             raise StreamdsError(f'chat_options["now"] must be a date such as "{DEFAULT_NOW}".') from None
         self.jinja = ChatJinja(source, settings.variables, now)
         self.shows_tools = "tools" in self.jinja.names
-        self.shows_tool_calls = "tool_calls" in source
         self.takes_parts = re.search(r"""\.text\b|['"]text['"]""", source) is not None
         self._shown_roles: dict[str, bool] = {}
 
@@ -64,46 +71,54 @@ class ChatTemplate:
     def shows(self, role: str) -> bool:
         """False if the template passes over messages of this role in silence."""
         if role not in self._shown_roles:
-            message = {"role": role, "content": "Probe4."}
-            try:
-                probe = [message, *_PROBE] if role in ("system", "developer") else [*_PROBE, message]
-                self._shown_roles[role] = "Probe4." in self.jinja.render(probe).text
-            except Exception:  # Then it is not silent, and will speak for itself about a real conversation.
-                self._shown_roles[role] = True
+            message = {"role": role, "content": _SOUGHT, "name": "probe", "tool_call_id": _CALL_ID}
+            probes = [[message, *_PROBE], [*_PROBE, message], [_PROBE[0], _call(self.call_form or CallForm()), message]]
+            self._shown_roles[role] = any(self._writes(probe) is not False for probe in probes[role == "tool" :])
         return self._shown_roles[role]
+
+    @cached_property
+    def call_form(self) -> CallForm | None:
+        """How the template wants tool calls, or None if it would leave them out."""
+        forms = [CallForm(content, as_text) for as_text in (False, True) for content in ("", None)]
+        verdicts = [self._writes([_PROBE[0], _call(form, _SOUGHT)]) for form in forms]
+        if True in verdicts:
+            return forms[verdicts.index(True)]
+        return forms[0] if "tool_calls" in self.source and False not in verdicts else None
+
+    def _writes(self, messages: list[Message]) -> bool | None:
+        """None if the template fails. Then it is not silent, and will speak for itself about a real conversation."""
+        try:
+            return _SOUGHT in self.jinja.render(messages).text
+        except Exception:
+            return None
 
     def _answer(self, text: str, start: int, stop: int) -> Range:
         """A turn without the header that prompts it, up to the end of its stop token."""
-        headers, tails = self._habits.headers, self._habits.tails
+        _, headers, tails = self._habits
         header = next((header for header in headers if text.startswith(header, start, stop)), None)
         start += len(_shared_start(headers[-1], text[start:stop]) if header is None else header)
         for tail, after_stop in tails:
             if tail.strip() and text.endswith(tail, start, stop):
                 return start, stop - after_stop
         if any(tail.strip() for tail, _ in tails):  # Ended in some other way, as tool calls may be.
-            stop = start + len(text[start:stop].rstrip())
-        closing = self._closing.match(text, stop)
+            return start, start + len(text[start:stop].rstrip())
+        # The stop token stands outside the turn: after the closing tag, after the loop, or first in the next turn.
+        closing = self._special_next.match(text, stop)
         return start, closing.end() if closing else stop
 
     @cached_property
     def special_pattern(self) -> str:
-        return "|".join(map(re.escape, sorted(self.settings.special_tokens, key=len, reverse=True))) or "(?!)"
+        return "|".join(map(re.escape, sorted(self.settings.special_tokens, key=len, reverse=True))) or r"\b\B"
 
     @cached_property
-    def _closing(self) -> re.Pattern[str]:
-        """A stop token that stands just outside its turn: after the closing tag, or after the loop."""
-        if any(re.search(self.special_pattern, tail) for tail, _ in self._habits.tails):
-            return re.compile("(?!)")
-        if self._habits.find is _by_tags:
-            return re.compile(rf"\s*(?:{self.special_pattern})")
-        eos = self.settings.variables.get("eos_token")
-        return re.compile(rf"\s*{re.escape(eos)}" if eos else "(?!)")
+    def _special_next(self) -> re.Pattern[str]:
+        return re.compile(rf"\s*(?:{self.special_pattern})")
 
     @cached_property
     def _habits(self) -> _Habits:
         probe, rendering = self._probe()
-        answers = [message["content"] for message in probe if message["role"] == "assistant"]
-        for find in (_by_tags, _by_loops, self._by_prefixes):
+        answers = [probe[number]["content"] for number in _answers(probe)]
+        for find in (_by_tags, self._by_loops, self._by_prefixes):
             try:
                 turns = [rendering.text[start:stop] for start, stop in find(rendering, probe, None)]
             except ValueError:
@@ -111,12 +126,16 @@ class ChatTemplate:
             if len(turns) == len(answers) and all(map(str.__contains__, turns, answers)):
                 break
         else:
-            raise ValueError(
-                "the assistant's turns cannot be told from the rest. Pass a chat_template= that has "
-                "{% generation %} and {% endgeneration %} around them"
-            )
+            raise ValueError(f"the assistant's turns cannot be told from the rest. {_ADD_TAGS}")
         befores, _, tails = zip(*map(str.partition, turns, answers), strict=True)
-        headers = {self._header(before, probe, find) for before in befores}
+
+        # A header is what the model is given at inference, and so need not learn.
+        closed, opened = (self.jinja.render(probe[:-1], None, flag).text for flag in (False, True))
+        prompt = opened.removeprefix(_shared_start(closed, opened))
+        if prompt or find is _by_tags:
+            headers = {_shared_start(before, prompt) or _overlap(opened, before, find) for before in befores}
+        else:
+            headers = {before.rstrip(" ") for before in befores}  # A space belongs to the answer's first token.
         endings = [(tail, self._after_stop(tail)) for tail in sorted(tails, key=len, reverse=True)]
         return _Habits(find, sorted(headers, key=len, reverse=True), endings)
 
@@ -129,45 +148,57 @@ class ChatTemplate:
                 problem = error
         raise problem
 
-    def _header(self, before: str, probe: list[Message], find: Finder) -> str:
-        """Of the text before an answer, the part that the model is given at inference, and so need not learn."""
-        closed, opened = (self.jinja.render(probe[:-1], None, flag).text for flag in (False, True))
-        if opened == closed:
-            return "" if find is _by_tags else before.rstrip(" ")  # A space belongs to the answer's first token.
-        for length in range(len(before), 0, -1):
-            if opened.endswith(before[:length]):
-                return before[:length]
-        return _shared_start(before, opened.removeprefix(closed))
-
     def _after_stop(self, tail: str) -> int:
-        stop = re.search(self.special_pattern, tail)
-        return len(tail) - (stop.end() if stop else len(tail.rstrip()))
+        """How much of the text after an answer comes after the special tokens that end it."""
+        stop = re.search(f"(?:{self.special_pattern})+", tail)
+        if stop is None:
+            return len(tail) - len(tail.rstrip())
+        eos = self.settings.variables.get("eos_token")
+        return len(tail) - (tail.index(eos) + len(eos) if eos and eos in stop[0] else stop.end())
+
+    def _by_loops(self, rendering: Rendering, messages: list[Message], tools: Any) -> list[Range]:
+        looped, turns = rendering.looped(messages), []
+        for number in filter(looped.__contains__, _answers(messages)):
+            (start, stop), (next_start, next_stop) = looped[number], looped.get(number + 1, (0, 0))
+            if number + 1 < len(messages) and next_start == next_stop:
+                # The template looked ahead, and wrote the next message, such as a tool's reply, in this one's turn.
+                so_far = self.jinja.render(messages[: number + 1], tools).text
+                own = len(_shared_start(so_far, rendering.text))
+                stop = own if start < own < stop else stop
+            turns.append((start, stop))
+        return turns
 
     def _by_prefixes(self, rendering: Rendering, messages: list[Message], tools: Any) -> list[Range]:
         def end_of(count: int) -> int:
             text = self.jinja.render(messages[:count], tools).text if count else ""
             if not rendering.text.startswith(text):
-                raise ValueError(
-                    "the template rewrites earlier turns, so the assistant's cannot be found. Pass a "
-                    "chat_template= that has {% generation %} and {% endgeneration %} around them"
-                )
+                raise ValueError(f"the template rewrites earlier turns, so the answers cannot be found. {_ADD_TAGS}")
             return len(text)
 
         return [(end_of(number), end_of(number + 1)) for number in _answers(messages)]
-
-
-def _shared_start(first: str, second: str) -> str:
-    return os.path.commonprefix([first, second])  # noqa: RUF071 (They are not paths.)
-
-
-def _answers(messages: Sequence[Message]) -> list[int]:
-    return [number for number, message in enumerate(messages) if message["role"] == "assistant"]
 
 
 def _by_tags(rendering: Rendering, messages: list[Message], tools: Any) -> list[Range]:
     return rendering.tagged()
 
 
-def _by_loops(rendering: Rendering, messages: list[Message], tools: Any) -> list[Range]:
-    ranges = rendering.looped(messages)
-    return [ranges[number] for number in _answers(messages) if number in ranges]
+def _answers(messages: Sequence[Message]) -> list[int]:
+    return [number for number, message in enumerate(messages) if message["role"] == "assistant"]
+
+
+def _call(form: CallForm, name: str = "probe") -> Message:
+    function = {"name": name, "arguments": "{}" if form.arguments_as_text else {}}
+    calls = [{"type": "function", "id": _CALL_ID, "function": function}]
+    return {"role": "assistant", "content": form.no_content, "tool_calls": calls}
+
+
+def _shared_start(first: str, second: str) -> str:
+    """In whole tags and words: ``<think>`` and ``</think>`` share nothing."""
+    pairs = zip(_UNIT.findall(first), _UNIT.findall(second), strict=False)
+    return "".join(unit for unit, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+def _overlap(opened: str, before: str, find: Finder) -> str:
+    """The end of a header that began with the previous turn. Generation tags are taken at their word."""
+    starts = (before[:length] for length in range(len(before), 0, -1))
+    return "" if find is _by_tags else next(filter(opened.endswith, starts), "")

@@ -5,7 +5,6 @@ of roles, by rendering blanks, and Arrow fills it in. Every other conversation, 
 """
 
 from bisect import bisect_right
-from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -14,8 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamds.format.ragged import offsets_of, ranges
+from streamds.text import templates_arrow
 from streamds.text.chat import ChatTemplate
-from streamds.text.chat_jinja import Blank
+from streamds.text.chat_jinja import Blank, Inspected
 from streamds.text.chat_messages import LAYOUTS, role_of
 
 _TEXT = pa.large_string()
@@ -39,11 +39,6 @@ class _Form(NamedTuple):
     targets: np.ndarray  # Starts and stops in turn, each as a literal's piece and a count of bytes into it.
 
 
-@cache
-def _whitespace() -> str:
-    return "".join(filter(str.isspace, map(chr, range(0x3001))))  # What str.strip removes; U+3000 is the last.
-
-
 class ColumnRenderer:
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
@@ -60,7 +55,7 @@ class ColumnRenderer:
         if keys is None or any(fields[key].type not in (pa.string(), _TEXT) for key in keys):
             return None
         roles, contents = pc.dictionary_encode(fields[keys[0]].fill_null("")), fields[keys[1]].cast(_TEXT).fill_null("")
-        trimmed = pc.utf8_trim(contents, _whitespace())
+        trimmed = templates_arrow.trimmed(contents)
         odd = pc.binary_length(trimmed).to_numpy() == 0
         for name in set(names) - set(keys):
             odd |= fields[name].is_valid().to_numpy(zero_copy_only=False)
@@ -100,7 +95,7 @@ class ColumnRenderer:
                     for number, role in enumerate(roles)
                 ]
             )
-        except Exception:
+        except (Exception, Inspected):
             return None
         parts = text.split("\ud800")
         starts = list(accumulate((len(part) + 1 for part in parts), initial=0))

@@ -11,7 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from streamds.errors import StreamdsError
-from streamds.text.templates import to_json
+from streamds.text.templates import generate, to_json
 
 Message = dict[str, Any]
 Range = tuple[int, int]
@@ -61,8 +61,11 @@ class _Tracer(NodeTransformer):
         return node
 
 
-class Inspected(Exception):
-    """A template looked into a ``Blank``, so what it writes may depend on what the messages say."""
+class Inspected(BaseException):
+    """A template looked into a ``Blank``, so what it writes may depend on what the messages say.
+
+    Not an ``Exception``, which some of Jinja's tests would catch and answer with False.
+    """
 
 
 class Blank:
@@ -187,6 +190,6 @@ class ChatJinja:
             "add_generation_prompt": add_generation_prompt,
             _TRACE: (chunks, events),
         }
-        for chunk in self._template.root_render_func(self._template.new_context(variables, shared=True)):
+        for chunk in generate(self._template, variables):
             chunks.append(chunk)  # One at a time, since events count them.
         return Rendering(chunks, events)

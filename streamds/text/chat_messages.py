@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from streamds.errors import suggest
-from streamds.text.chat import ChatTemplate
+from streamds.text.chat import CallForm, ChatTemplate
 from streamds.text.chat_jinja import Message
 
 # The keys of the role and of the text: in the ``messages`` layout, and in ShareGPT's.
@@ -42,7 +42,7 @@ def read_messages(stored: Any, template: ChatTemplate) -> tuple[list[Message], b
     if not isinstance(stored, list | tuple) or not stored:
         raise ValueError(f"a conversation must be a list of messages, not {stored!r:.80}")
     messages = [_message(message, template) for message in stored]
-    unshown = [message for message in messages if message.get("tool_calls") and not template.shows_tool_calls]
+    unshown = [message for message in messages if message.get("tool_calls") and template.call_form is None]
     for message in unshown:
         calls = [call.get("function", call) for call in message.pop("tool_calls")]
         lines = [message["content"], *(json.dumps(call, ensure_ascii=False) for call in calls)]
@@ -60,9 +60,9 @@ def _message(stored: Any, template: ChatTemplate) -> Message:
     if name == "function_call":
         calls = _parsed(content, "a function_call")
         calls = calls if isinstance(calls, list) else [calls]
-        content, rest["tool_calls"] = "", [{"type": "function", "function": call} for call in calls]
-    if content is None and rest.get("tool_calls"):
-        content = ""
+        content, rest["tool_calls"] = "", [_tool_call(call, template) for call in calls]
+    if not content and rest.get("tool_calls"):
+        return {"role": role_of(name, template), "content": (template.call_form or CallForm()).no_content, **rest}
     if isinstance(content, list) and not template.takes_parts:
         texts = [part.get("text") if isinstance(part, dict) else None for part in content]
         if not all(isinstance(text, str) for text in texts):
@@ -74,6 +74,14 @@ def _message(stored: Any, template: ChatTemplate) -> Message:
             "Filter such rows out, or make it text with map"
         )
     return {"role": role_of(name, template), "content": content, **rest}
+
+
+def _tool_call(call: Any, template: ChatTemplate) -> dict[str, Any]:
+    if not isinstance(call, dict) or "name" not in call:
+        raise ValueError(f"a function_call needs a 'name' and 'arguments', but one is {call!r:.80}")
+    if template.call_form and template.call_form.arguments_as_text and not isinstance(call.get("arguments"), str):
+        call = {**call, "arguments": json.dumps(call.get("arguments", {}), ensure_ascii=False)}
+    return {"type": "function", "function": call}
 
 
 def read_tools(stored: Any) -> list[Any] | None:

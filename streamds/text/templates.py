@@ -8,6 +8,7 @@ from typing import Any
 
 import jinja2
 from jinja2 import meta, nodes
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
@@ -229,9 +230,9 @@ class Template:
                 variables[name] = _guarded(row[column], column)
             elif name != column:
                 variables[name] = _Undefined(name=column)
-        return render(self._compiled, variables)
+        return "".join(generate(self._compiled, variables))
 
 
-def render(template: jinja2.Template, variables: dict[str, Any]) -> str:
-    """``template.render``, less its copying of globals, which ``variables`` must hold."""
-    return "".join(template.root_render_func(template.new_context(variables, shared=True)))
+def generate(template: jinja2.Template, variables: dict[str, Any]) -> Iterator[str]:
+    """``template.generate``, less its copying of globals, which ``variables`` must hold."""
+    return template.root_render_func(Context(template.environment, variables, None, template.blocks))

@@ -3,7 +3,7 @@
 Only what is sure to equal Jinja's text is done here. Everything else, and so every error, is left to Jinja.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -13,60 +13,93 @@ from jinja2 import nodes
 from streamds.text.templates import Template
 
 _TEXT = pa.large_string()
+_WHITESPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))  # U+3000 is the last.
 
 
 class _NotSimple(Exception):
     pass
 
 
+def trimmed(texts: pa.Array) -> pa.Array:
+    """As ``str.strip`` leaves them."""
+    return pc.utf8_trim(texts, _WHITESPACE)
+
+
 def render_columns(template: Template, columns: Mapping[str, Any], count: int) -> pa.Array | None:
     """The template's text for each of ``count`` rows, or None if it takes Jinja."""
     variables = {name: columns.get(column) for name, column in template.inputs.items()}
     try:
-        parts = [_text(node, variables) for statement in template.tree.body for node in _printed(statement)]
+        texts = _joined(template.tree.body, variables)
     except _NotSimple:
         return None
-    if all(isinstance(part, str) for part in parts):
-        return pa.repeat(pa.scalar("".join(parts), _TEXT), count)
-    if len(parts) == 1:
-        return parts[0]
-    operands = [pa.scalar(part, _TEXT) if isinstance(part, str) else part for part in [*parts, ""]]
-    return pc.binary_join_element_wise(*operands)
+    return pa.repeat(texts, count) if isinstance(texts, pa.Scalar) else texts
 
 
-def _printed(statement: nodes.Node) -> list[nodes.Expr]:
-    if not isinstance(statement, nodes.Output):
-        raise _NotSimple
-    return statement.nodes
+def _joined(parts: Sequence[nodes.Node], variables: Mapping[str, Any]) -> Any:
+    texts = [_text(part, variables) for part in parts] or [pa.scalar("", _TEXT)]
+    return texts[0] if len(texts) == 1 else pc.binary_join_element_wise(*texts, pa.scalar("", _TEXT))
 
 
 def _text(node: nodes.Node, variables: Mapping[str, Any]) -> Any:
-    if isinstance(node, nodes.TemplateData):
-        return node.data
-    if isinstance(node, nodes.Const) and isinstance(node.value, str):
-        return node.value
+    """An array, or a scalar if the text is the same in every row."""
+    match node:
+        case nodes.TemplateData(data=str(text)) | nodes.Const(value=str(text)):
+            return pa.scalar(text, _TEXT)
+        case nodes.Output() | nodes.Concat():
+            return _joined(node.nodes, variables)
+        case nodes.CondExpr(expr2=nodes.Expr() as otherwise):
+            return pc.if_else(_truth(node.test, variables), _text(node.expr1, variables), _text(otherwise, variables))
+        case nodes.If():
+            texts = _joined(node.else_, variables)
+            for branch in reversed([node, *node.elif_]):
+                texts = pc.if_else(_truth(branch.test, variables), _joined(branch.body, variables), texts)
+            return texts
     array = _value(node, variables)
-    if not (array.type in (pa.string(), _TEXT) or pa.types.is_integer(array.type)):
+    if not (_is_text(array) or pa.types.is_integer(array.type)):
         raise _NotSimple
     return array.cast(_TEXT)
 
 
-def _value(node: nodes.Node | None, variables: Mapping[str, Any]) -> pa.Array:
-    if isinstance(node, nodes.Name):
-        array = variables.get(node.name)
-    elif isinstance(node, nodes.Getattr):
-        array = _item(_value(node.node, variables), node.attr)
-    elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Const):
-        array = _item(_value(node.node, variables), node.arg.value)
-    elif isinstance(node, nodes.Filter) and node.name == "choose" and len(node.args) == 1:
-        array = _choice(_value(node.node, variables), node.args[0])
-    else:
+def _truth(node: nodes.Node, variables: Mapping[str, Any]) -> pa.Array:
+    if isinstance(node, nodes.Not):
+        return pc.invert(_truth(node.node, variables))
+    if isinstance(node, nodes.Compare):
+        array = _value(node.expr, variables)
+        match node.ops:
+            case [nodes.Operand(op="eq" | "ne" as operator, expr=nodes.Const(value=other))] if (
+                _is_text(array) if type(other) is str else type(other) is int and pa.types.is_integer(array.type)
+            ):
+                equal = pc.equal(array.cast(_TEXT), pa.scalar(str(other), _TEXT))  # As text, no number overflows.
+                return equal if operator == "eq" else pc.invert(equal)
         raise _NotSimple
+    array = _value(node, variables)
+    if not (_is_text(array) or pa.types.is_integer(array.type) or pa.types.is_boolean(array.type)):
+        raise _NotSimple
+    return (pc.binary_length(array) if _is_text(array) else array).cast(pa.bool_())
+
+
+def _value(node: nodes.Node | None, variables: Mapping[str, Any]) -> pa.Array:
+    match node:
+        case nodes.Name():
+            array = variables.get(node.name)
+        case nodes.Getattr(attr=key) | nodes.Getitem(arg=nodes.Const(value=key)):
+            array = _item(_value(node.node, variables), key)
+        case nodes.Filter(name="choose", args=[choices]):
+            array = _choice(_value(node.node, variables), choices)
+        case nodes.Filter(name="trim", args=[], kwargs=[], dyn_args=None, dyn_kwargs=None):
+            array = _value(node.node, variables)
+            array = trimmed(array) if _is_text(array) else None
+        case _:
+            raise _NotSimple
     if isinstance(array, pa.DictionaryArray):
         array = array.dictionary_decode()
     if not isinstance(array, pa.Array) or array.null_count:
         raise _NotSimple
     return array
+
+
+def _is_text(array: pa.Array) -> bool:
+    return array.type in (pa.string(), _TEXT)
 
 
 def _item(array: pa.Array, key: Any) -> pa.Array:
@@ -78,10 +111,12 @@ def _item(array: pa.Array, key: Any) -> pa.Array:
     raise _NotSimple
 
 
-def _choice(positions: pa.Array, choices: nodes.Node) -> pa.Array:
-    if not isinstance(choices, nodes.List | nodes.Tuple):
+def _choice(positions: pa.Array, choices: nodes.Expr) -> pa.Array:
+    # Jinja may have folded a list of constants into one constant.
+    items = choices.items if isinstance(choices, nodes.List | nodes.Tuple) else [choices]
+    if not all(isinstance(item, nodes.Const) for item in items):
         raise _NotSimple
-    texts = [item.value if isinstance(item, nodes.Const) else None for item in choices.items]
+    texts = choices.as_const()
     if pa.types.is_boolean(positions.type):
         positions = positions.cast(pa.int8())
     if not pa.types.is_integer(positions.type) or not all(isinstance(text, str) for text in texts):
