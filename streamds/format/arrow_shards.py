@@ -12,10 +12,9 @@ from streamds.arguments import describe_size
 from streamds.errors import StreamdsError
 from streamds.format import ipc
 from streamds.format.blocks import MAX_BLOCK_SIZE, take_block
-from streamds.format.documents import pack_numbers, require, seal, unpack_numbers
+from streamds.format.documents import TABLE, pack_numbers, require, seal, unpack_numbers
 from streamds.format.ragged import offsets_of, ranges
 from streamds.format.shards import (
-    MAX_TABLE_SIZE,
     Fetched,
     Selection,
     Shard,
@@ -58,7 +57,7 @@ def most_blocks(schema: pa.Schema) -> int:
     """How many blocks a shard may hold before its table grows too large."""
     layout = _layout(pack_schema(schema))
     numbers = 1 + 4 * len(schema) + 2 * layout.nodes[-1] + layout.buffers[-1]
-    return max(1, int(MAX_TABLE_SIZE // 2 // (8 * numbers)))
+    return max(1, int(TABLE.size // 2 // (8 * numbers)))
 
 
 def encode_shard(table: pa.Table, bounds: Sequence[tuple[int, int]], level: int) -> tuple[bytes, Shard]:
@@ -78,7 +77,7 @@ def encode_shard(table: pa.Table, bounds: Sequence[tuple[int, int]], level: int)
     hashes = [xxh3_64_intdigest(file[piece]) for piece in map(slice, starts.ravel().tolist(), stops.ravel().tolist())]
     rows = np.diff(bounds).ravel()
     document = table_document(schema, rows, starts, stops, sizes, hashes)
-    sealed = seal(document | {"nodes": pack_numbers(nodes), "buffers": pack_numbers(lengths)}, "A shard's table")
+    sealed = seal(document | {"nodes": pack_numbers(nodes), "buffers": pack_numbers(lengths)}, TABLE, "A shard's table")
     data, place = ipc.with_trailer(file, sealed)
     held = table.slice(bounds[0][0], rows.sum())
     statistics = dict(zip(schema.names, map(measure, held.columns), strict=True))

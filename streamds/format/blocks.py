@@ -14,6 +14,11 @@ MAX_BLOCK_SIZE = (1 << 31) - 1  # Readers refuse a larger block, so writers do t
 MAX_BLOCK_ROWS = 1 << 26  # The most that Arrow puts in a row group of Parquet.
 
 
+def usual_size(schema: pa.Schema) -> int:
+    """Each column of a block is compressed, hashed and listed alone, so very many columns call for larger blocks."""
+    return min(max(BLOCK_SIZE, 4096 * sum(max(kind.num_fields, 1) for kind in schema.types)), 16 * BLOCK_SIZE)
+
+
 def row_ends(batch: pa.RecordBatch) -> np.ndarray:
     """About how many bytes come before each row of a batch of stored types, and before its end."""
     rows = np.arange(batch.num_rows + 1)

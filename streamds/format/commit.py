@@ -9,7 +9,7 @@ from xxhash import xxh3_128_hexdigest
 
 from streamds.arguments import one_of
 from streamds.errors import StreamdsError, notice
-from streamds.format.documents import MAX_DOCUMENT, require, seal, unseal, untrusted
+from streamds.format.documents import LEDGER, require, seal, unseal, untrusted
 from streamds.format.index import Contents, describe_split
 from streamds.format.shards import Shard
 from streamds.format.values import is_name
@@ -29,9 +29,9 @@ def read_contents(store: Store, index: Index, split: str) -> Contents:
     checked = index.split(split)
     with untrusted(index.where):
         name = ledger_name(index.entries[split])
-    data = store.read(name, limit=MAX_DOCUMENT, check=lambda data: xxh3_128_hexdigest(data) in name)
+    data = store.read(name, limit=LEDGER.size, check=lambda data: xxh3_128_hexdigest(data) in name)
     with untrusted(store.locate(name)):
-        ledger = unseal(data, MAX_DOCUMENT)
+        ledger = unseal(data, LEDGER)
         shards = [shard | {"schema": ledger["schemas"][shard["schema"]]} for shard in ledger["shards"]]
         require([shard["name"] for shard in shards] == checked.names(), "it lists other shards than the index does")
         return Contents(shards, checked.label_names, dict(ledger["metadata"]), checked.schema)
@@ -138,7 +138,7 @@ class Destination:
         schemas = {schema: place for place, schema in enumerate({shard["schema"]: 0 for shard in contents.shards})}
         records = [shard | {"schema": schemas[shard["schema"]]} for shard in contents.shards]
         document = {"shards": records, "schemas": list(schemas), "metadata": dict(contents.metadata)}
-        ledger = seal(document, f"The list of shards and sources of the split {split!r}", MAX_DOCUMENT)
+        ledger = seal(document, LEDGER, f"The list of shards and sources of the split {split!r}")
         with untrusted(f"A shard's record for {self._store.url}"):
             entry = describe_split(contents) | {"writes": writes, "ledger": bytes.fromhex(xxh3_128_hexdigest(ledger))}
         Index(0, {split: entry}, f"The new index of {self._store.url}").split(split)  # Never commit the unreadable.

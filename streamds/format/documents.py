@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
@@ -13,9 +13,17 @@ from streamds.errors import StreamdsError
 from streamds.format.packing import packer, unpack
 from streamds.storage import Damaged
 
-MAX_DOCUMENT = 128 << 20
-# Outside binary values a byte can unpack to some 70 bytes of Python objects, so there the limit is far lower.
-MAX_STRUCTURE = 4 << 20
+
+class Limits(NamedTuple):
+    """Uncompressed bytes. Outside binary values a byte can unpack to 70 bytes of objects, hence the second figure."""
+
+    size: int
+    structure: int
+
+
+INDEX = Limits(128 << 20, 4 << 20)
+TABLE = Limits(64 << 20, 1 << 20)
+LEDGER = Limits(1 << 30, 1 << 30)  # Only someone who writes to a dataset unpacks its ledger.
 _MAP_MARKS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
 _BINARY_MARKS = frozenset([0xC4, 0xC5, 0xC6])
 
@@ -47,22 +55,22 @@ def require(condition: Any, problem: str) -> None:
         raise ValueError(problem)
 
 
-def seal(document: dict[str, Any], what: str, structure: int = MAX_STRUCTURE) -> bytes:
+def seal(document: dict[str, Any], limits: Limits, what: str) -> bytes:
     try:
         packed = packer()(document)
-        require(len(packed) <= MAX_DOCUMENT, f"it is larger than {describe_size(MAX_DOCUMENT)}")
-        _check_structure(packed, structure)
+        require(len(packed) <= limits.size, f"it is larger than {describe_size(limits.size)}")
+        _check_structure(packed, limits.structure)
     except (TypeError, ValueError) as error:
         raise StreamdsError(f"{what} cannot be stored: {error}.") from None
     return zstandard.compress(packed, 3)
 
 
-def unseal(frame: bytes | memoryview, structure: int = MAX_STRUCTURE) -> dict[str, Any]:
+def unseal(frame: bytes | memoryview, limits: Limits) -> dict[str, Any]:
     """The inverse of ``seal``, to be called under ``untrusted``."""
     size = zstandard.frame_content_size(frame)
-    require(0 < size <= MAX_DOCUMENT, f"its size is unstated or over the limit of {describe_size(MAX_DOCUMENT)}")
+    require(0 < size <= limits.size, f"its size is unstated or over the limit of {describe_size(limits.size)}")
     packed = zstandard.ZstdDecompressor().decompress(frame, allow_extra_data=False)
-    _check_structure(packed, structure)
+    _check_structure(packed, limits.structure)
     document = unpack(packed)
     require(type(document) is dict, "it is not a map")
     return document

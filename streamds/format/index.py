@@ -9,13 +9,12 @@ import pyarrow as pa
 import xxhash
 
 from streamds.format.blocks import MAX_BLOCK_ROWS, MAX_BLOCK_SIZE
-from streamds.format.documents import TooNew, pack_numbers, require, unpack_hashes, unpack_numbers
+from streamds.format.documents import TABLE, TooNew, pack_numbers, require, unpack_hashes, unpack_numbers
 from streamds.format.identity import identities_at, join_segments, origin_key
 from streamds.format.packing import packer, unpack
 from streamds.format.ragged import offsets_of
 from streamds.format.schema import plain_schema, unify_schemas
 from streamds.format.shards import (
-    MAX_TABLE_SIZE,
     SUFFIXES,
     Shard,
     hashed_range,
@@ -27,7 +26,7 @@ from streamds.format.statistics import ColumnStatistics, merge
 from streamds.storage import Range
 
 MAX_ROWS = 1 << 48
-_MAX_BLOCKS = MAX_TABLE_SIZE // 8
+_MAX_BLOCKS = TABLE.size // 8
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ def describe_split(contents: Contents) -> dict[str, Any]:
         "schema": pack_schema(schema),
         "columns": columns,
         "labels": {name: list(names) for name, names in contents.label_names.items() if name in schema.names},
-        "stored_size": sum(shard["size"] for shard in shards),
+        "stored_size": sum({shard["name"]: shard["size"] for shard in shards}.values()),
         "formats": formats,
         "shards": {
             "formats": pack_numbers([formats.index(shard["format"]) for shard in shards]),
@@ -104,7 +103,7 @@ class SplitIndex:
         self._digests = np.frombuffer(shards["digests"], np.uint8).reshape(count, 16)
         self._tables = unpack_hashes(shards["tables"], count, 3)
         first, stop = self._tables[:, 0], self._tables[:, 1]
-        require(((first < stop) & (stop - first <= MAX_TABLE_SIZE) & (stop < 2**62)).all(), "a table's place is false")
+        require(((first < stop) & (stop - first <= TABLE.size) & (stop < 2**62)).all(), "a table's place is false")
 
         keys, firsts, counts = unpack_hashes(entry["segments"], -1, 3).T
         require(counts.sum(dtype=float) == self.num_rows and counts.all(), "its segments do not cover its rows")

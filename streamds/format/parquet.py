@@ -12,10 +12,9 @@ from xxhash import xxh3_64_intdigest
 
 from streamds.errors import StreamdsError
 from streamds.format.blocks import MAX_BLOCK_ROWS, MAX_BLOCK_SIZE
-from streamds.format.documents import pack_numbers, require, seal, unpack_numbers
+from streamds.format.documents import TABLE, pack_numbers, require, seal, unpack_numbers
 from streamds.format.schema import plain_array, plain_schema
 from streamds.format.shards import (
-    MAX_TABLE_SIZE,
     Fetched,
     Selection,
     Shard,
@@ -51,7 +50,7 @@ def _index(store: Store, name: str, origin: str) -> Shard | None:
     end = bytes(fetch(size - 8, size)) if size >= 12 else b""
     require(end.endswith(_MAGIC), "it does not end as a Parquet file does")
     footer_size = int.from_bytes(end[:4], "little") + 8
-    require(footer_size <= min(size, MAX_TABLE_SIZE), "its footer is damaged, or larger than 64 MiB")
+    require(footer_size <= min(size, TABLE.size), "its footer is damaged, or larger than 64 MiB")
     footer = fetch(size - footer_size, size)
     file = _File(footer)
     schema = plain_schema(file.schema)
@@ -76,7 +75,7 @@ def _index(store: Store, name: str, origin: str) -> Shard | None:
 
     document = table_document(schema, rows, starts, stops, sizes, hashes)
     document |= {"path": name, "footer": [size - footer_size, size, xxh3_64_intdigest(footer)]}
-    table = seal(document | {"groups": pack_numbers(groups)}, f"The table of {store.locate(name)}")
+    table = seal(document | {"groups": pack_numbers(groups)}, TABLE, f"The table of {store.locate(name)}")
     statistics = {field.name: merge(parts[field.name], field.type) for field in schema}
     shard = shard_record("parquet", table, slice(0, len(table)), schema, rows, sizes, statistics)
     store.write(shard["name"], table)
@@ -89,16 +88,17 @@ class ParquetTable(ShardTable):
     def __init__(self, name: str, document: dict[str, Any]) -> None:
         path, (start, stop, hashed) = document["path"], document["footer"]
         require(type(path) is str and type(start) is type(stop) is type(hashed) is int, "its file is not named")
-        require(0 <= start < stop <= start + MAX_TABLE_SIZE < 2**62, "the footer's place is false")
+        require(0 <= start < stop <= start + TABLE.size < 2**62, "the footer's place is false")
         super().__init__(path, document)
         require(self.lengths.all(), "a column is empty")
         self.groups = unpack_numbers(document["groups"], len(self.blocks.rows), high=2**31 - 1)
         # Fetched from the file, not copied to the table: then a file that has changed is found out at once.
-        self.footer = hashed_range(path, [(start, stop, hashed)])
+        self.unread_footer = hashed_range(path, [(start, stop, hashed)])
+        self.nbytes += 8 * (stop - start)  # About what Arrow makes of it.
 
     def read_footer(self, data: memoryview) -> None:
         self._file = _File(data)
-        self.nbytes += 8 * len(data)  # About what Arrow makes of it.
+        self.unread_footer = None
 
     def ranges(self, first: int, stop: int, selection: Selection) -> Iterator[list[Range]]:
         for extents in self.extents(first, stop, selection.columns):

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter, OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -10,7 +10,7 @@ import pyarrow as pa
 from streamds.arguments import whole_number
 from streamds.errors import StreamdsError, suggest
 from streamds.format.arrow_shards import ArrowTable
-from streamds.format.documents import require, unseal, untrusted
+from streamds.format.documents import TABLE, require, unseal, untrusted
 from streamds.format.identity import IDENTITY, STORED_IDENTITY
 from streamds.format.schema import conform, unify
 from streamds.format.shards import Fetched, Selection, ShardTable
@@ -19,7 +19,7 @@ from streamds.format.values import MSGPACK, absent_array
 from streamds.format.versions import Index, require_index
 from streamds.storage import Damaged, Missing, Range, Store
 
-TABLE_CACHE_SIZE = 64 << 20
+TABLE_CACHE_SIZE = 128 << 20
 _PLANNED_BLOCKS = 4096  # Ranges are handed to the store this many blocks at a time.
 _PLANNED_SHARDS = 256
 _DECODED_SIZE = 2 << 20  # Enough to make the cost of a call to Arrow, and of winning back the GIL, small.
@@ -59,9 +59,8 @@ class StoredSplit(SplitReader):
         self.shard_rows, self.shard_sizes, self.shard_blocks = own.rows, own.sizes, own.blocks
         self.column_sizes, self.stored_size, self.statistics = own.column_sizes, own.stored_size, own.statistics
         self.num_rows = own.num_rows
-        # These take no lock, which a fork could leave held. Each step on them is atomic, and a race costs a request.
-        self._tables: OrderedDict[int, ShardTable] = OrderedDict()
-        self._fitting: set[bytes] = set()
+        self._tables = _Tables()
+        self._fitting: set[bytes] = set()  # Shards' schemas that were found to fit the split's.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._store, self._source, self.split, self.splits)
@@ -74,18 +73,15 @@ class StoredSplit(SplitReader):
         return self if version == self.version else read_split(self._store, self.split, version)
 
     def block_tables(self, shards: Sequence[int]) -> list[BlockTable]:
-        found = {}
-        for start in range(0, len(shards), _PLANNED_SHARDS):
-            found |= {
-                shard: table.blocks for shard, table in self._load(shards[start : start + _PLANNED_SHARDS]).items()
-            }
+        found = {shard: table.blocks for shard, table in self._load(shards)}
         return [found[shard] for shard in shards]
 
     def read(self, runs: Sequence[Run], columns: Sequence[str]) -> Iterator[dict[str, pa.Array]]:
         types = self._column_types(columns)
         selections: dict[tuple[type, bytes], Selection] = {}
         for part in _in_parts(runs):
-            tables = self._load([run.shard for run in part])
+            tables = dict(self._load(run.shard for run in part))
+            self._load_footers(tables.values())
             plan = []
             for shard, first, stop in part:
                 table = tables[shard]
@@ -104,21 +100,15 @@ class StoredSplit(SplitReader):
         self, plan: list[tuple[int, ShardTable, int, Selection, list[Range]]]
     ) -> Iterator[tuple[Selection, list[int], list[Fetched]]]:
         """The blocks' bytes, in groups that can be decoded together."""
-        pieces = iter(self._store.read_ranges([each for *_, ranges in plan for each in ranges]))
+        pieces = self._store.read_ranges([each for *_, ranges in plan for each in ranges])
         shards, blocks, size = [], [], 0
         for place, (shard, table, block, selection, ranges) in enumerate(plan, 1):
-            blocks.append(Fetched(table, block, [self._next(pieces, table) for _ in ranges]))
+            blocks.append(Fetched(table, block, [_next(pieces, table.advice) for _ in ranges]))
             shards.append(shard)
             size += table.blocks.sizes[block]
             if size >= _DECODED_SIZE or place == len(plan) or plan[place][3] is not selection:
                 yield selection, shards, blocks
                 shards, blocks, size = [], [], 0
-
-    def _next(self, pieces: Iterator[memoryview], table: ShardTable | type[ShardTable]) -> memoryview:
-        try:
-            return next(pieces)
-        except (Missing, Damaged) as error:
-            raise type(error)(f"{error} {table.advice}") from error
 
     def _decode(self, blocks: list[Fetched], selection: Selection) -> list[list[pa.Array]]:
         if not selection.names:
@@ -147,40 +137,35 @@ class StoredSplit(SplitReader):
             name: conform(arrays[name], kind) if name in arrays else absent_array(rows) for name, kind in types.items()
         }
 
-    def _load(self, shards: Sequence[int]) -> dict[int, ShardTable]:
-        """The tables of these shards. Those that are not at hand are fetched together."""
-        tables, lacking = {}, []
+    def _load(self, shards: Iterable[int]) -> Iterator[tuple[int, ShardTable]]:
+        """The tables of these shards, in any order. Those that are not at hand are fetched together."""
+        lacking = []
         for shard in dict.fromkeys(shards):
-            try:
-                self._tables.move_to_end(shard)
-                tables[shard] = self._tables[shard]
-            except KeyError:
+            if (table := self._tables.get(shard)) is None:
                 lacking.append(shard)
+            else:
+                yield shard, table
         if lacking:
-            pieces = iter(self._store.read_ranges(list(map(self.index.table_range, lacking))))
-            loaded = {shard: self._parse(shard, self._next(pieces, ShardTable)) for shard in lacking}
-            footers = {table: table.footer for table in loaded.values() if table.footer}
-            pieces = iter(self._store.read_ranges(list(footers.values())))
+            pieces = self._store.read_ranges(map(self.index.table_range, lacking))
+            for shard in lacking:
+                yield shard, self._tables.keep(shard, self._parse(shard, _next(pieces, ShardTable.advice)))
+
+    def _load_footers(self, tables: Iterable[ShardTable]) -> None:
+        if footers := {table: footer for table in tables if (footer := table.unread_footer)}:
+            pieces = self._store.read_ranges(footers.values())
             for table in footers:
                 with untrusted(self._store.locate(table.name)):
-                    table.read_footer(self._next(pieces, table))
-            tables |= loaded
-            self._tables.update(loaded)
-            excess = sum(table.nbytes for table in list(self._tables.values())) - TABLE_CACHE_SIZE
-            with contextlib.suppress(KeyError):
-                while excess > 0:
-                    excess -= self._tables.popitem(last=False)[1].nbytes
-        return tables
+                    table.read_footer(_next(pieces, table.advice))
 
     def _parse(self, shard: int, data: memoryview) -> ShardTable:
         name = self.index.name(shard)
         with untrusted(f"The table of {self._store.locate(name)}"):
             if self.index.format(shard) == "arrow":
-                table: ShardTable = ArrowTable(name, unseal(data))
+                table: ShardTable = ArrowTable(name, unseal(data, TABLE))
             else:
                 from streamds.format.parquet import ParquetTable  # Only here, as it is slow to import.
 
-                table = ParquetTable(name, unseal(data))
+                table = ParquetTable(name, unseal(data, TABLE))
             totals = table.blocks.rows.sum(), table.blocks.sizes.sum(), len(table.blocks.rows)
             stated = self.shard_rows[shard], self.shard_sizes[shard], self.shard_blocks[shard]
             require(totals == stated, "its totals are not those in the index")
@@ -190,6 +175,38 @@ class StoredSplit(SplitReader):
                 require(fits and own[STORED_IDENTITY] == pa.uint64(), "its types do not fit those in the index")
                 self._fitting.add(table.packed_schema)
         return table
+
+
+class _Tables:
+    """The tables used last, up to TABLE_CACHE_SIZE.
+
+    It takes no lock, which a fork could leave held. Each step is atomic, and a race costs no more than a request.
+    """
+
+    def __init__(self) -> None:
+        self._kept: OrderedDict[int, ShardTable] = OrderedDict()
+        self._size = 0
+
+    def get(self, shard: int) -> ShardTable | None:
+        with contextlib.suppress(KeyError):
+            self._kept.move_to_end(shard)
+        return self._kept.get(shard)
+
+    def keep(self, shard: int, table: ShardTable) -> ShardTable:
+        if self._kept.setdefault(shard, table) is table:
+            self._size += table.nbytes
+        with contextlib.suppress(KeyError):
+            while self._size > TABLE_CACHE_SIZE:
+                _, oldest = self._kept.popitem(last=False)
+                self._size -= oldest.nbytes
+        return table
+
+
+def _next(pieces: Iterator[memoryview], advice: str) -> memoryview:
+    try:
+        return next(pieces)
+    except (Missing, Damaged) as error:
+        raise type(error)(f"{error} {advice}") from None
 
 
 def _in_parts(runs: Sequence[Run]) -> Iterator[list[Run]]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 from streamds.format.blocks import MAX_BLOCK_ROWS, MAX_BLOCK_SIZE
-from streamds.format.documents import MAX_STRUCTURE, pack_numbers, require, unpack_hashes, unpack_numbers
+from streamds.format.documents import INDEX, pack_numbers, require, unpack_hashes, unpack_numbers
 from streamds.format.identity import IDENTITY, STORED_IDENTITY
 from streamds.format.packing import packer, unpack
 from streamds.format.schema import describe_schema, parse_schema
@@ -21,7 +21,6 @@ from streamds.storage import Range
 
 # A shard as its writer reports it and the ledger keeps it. The keys are those that ``shard_record`` sets.
 Shard = dict[str, Any]
-MAX_TABLE_SIZE = 64 << 20
 SUFFIXES = {"arrow": "arrow", "parquet": "table"}
 
 
@@ -35,7 +34,7 @@ def pack_schema(schema: pa.Schema) -> bytes:
 
 @lru_cache(maxsize=64)
 def unpack_schema(packed: bytes) -> pa.Schema:
-    require(len(packed) <= MAX_STRUCTURE, "its schema is too large")
+    require(len(packed) <= INDEX.structure, "its schema is too large")
     return parse_schema(unpack(packed))
 
 
@@ -111,7 +110,7 @@ class ShardTable(ABC):
     """Where each column of each block of one shard lies. The constructor is to be called under ``untrusted``."""
 
     advice = "If `streamds gc` ran since the dataset was opened, open it again. `streamds verify` lists all faults."
-    footer: Range | None = None  # If there is one, ``read_footer`` must get its bytes before ``decode`` is called.
+    unread_footer: Range | None = None  # If there is one, ``read_footer`` must get its bytes before any ``decode``.
 
     def __init__(self, name: str, document: dict[str, Any]) -> None:
         self.name = name  # Of the file that holds the blocks.

@@ -10,7 +10,7 @@ import xxhash
 
 from streamds.arguments import whole_number
 from streamds.errors import StreamdsError
-from streamds.format.commit import ledger_name, read_contents
+from streamds.format.commit import ledger_name
 from streamds.format.documents import untrusted
 from streamds.format.identity import IDENTITY
 from streamds.format.reader import StoredSplit
@@ -71,8 +71,8 @@ def verify(store: Store, version: int | None = None, progress: Callable[[int, in
             problems.append(str(error))
 
     for reader in readers:
-        with noted():
-            read_contents(store, index, reader.split)
+        with noted(), untrusted(index.where):
+            _check_digest(store, ledger_name(index.entries[reader.split]))
         for shard, blocks in enumerate(reader.shard_blocks.tolist()):
             with noted():
                 _check_digest(store, reader.index.name(shard))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from streamds.errors import StreamdsError
-from streamds.format.documents import MAX_DOCUMENT, TooNew, require, seal, unseal, untrusted
+from streamds.format.documents import INDEX, TooNew, require, seal, unseal, untrusted
 from streamds.format.index import SplitIndex
 from streamds.storage import Damaged, Denied, Entry, Missing, Store
 
@@ -46,12 +46,12 @@ def stored_versions(store: Store) -> dict[int, Entry]:
 
 
 def encode_index(version: int, entries: dict[str, dict[str, Any]], **more: Any) -> bytes:
-    hashed = struct.pack("<Q", FORMAT) + seal({"version": version, "splits": entries} | more, "The index")
+    hashed = struct.pack("<Q", FORMAT) + seal({"version": version, "splits": entries} | more, INDEX, "The index")
     return _MAGIC + struct.pack("<Q", xxh3_64_intdigest(hashed)) + hashed
 
 
 def read_index(store: Store, version: int) -> Index:
-    return _decode(store, version, store.read(version_name(version), limit=MAX_DOCUMENT, check=_intact))
+    return _decode(store, version, store.read(version_name(version), limit=INDEX.size, check=_intact))
 
 
 def newest_index(store: Store) -> Index | None:
@@ -61,17 +61,18 @@ def newest_index(store: Store) -> Index | None:
     the versions after it are asked for in the same round trip as its own.
     """
     pointed = _read_pointer(store)
-    version, data = _probe(store, pointed or 1)
-    if data is None:  # The pointer is lost or false, and the versions near it were cleaned away.
-        if store.can_list and (version := max(stored_versions(store), default=0)):
-            return read_index(store, version)
-        if pointed:
-            raise Missing(
-                f"{store.locate(POINTER)} names version {pointed}, but {store.locate(version_name(pointed))} is not "
-                "there. If the dataset is a copy, the copy is incomplete: copy the whole folder."
-            )
-        return None
-    return _decode(store, version, data)
+    if pointed or not store.can_list:
+        version, data = _probe(store, pointed or 1)
+        if data is not None:
+            return _decode(store, version, data)
+    if store.can_list and (versions := stored_versions(store)):
+        return read_index(store, max(versions))
+    if pointed:
+        raise Missing(
+            f"{store.locate(POINTER)} names version {pointed}, but {store.locate(version_name(pointed))} is not "
+            "there. If the dataset is a copy, the copy is incomplete: copy the whole folder."
+        )
+    return None
 
 
 def require_index(store: Store, version: int | None = None) -> Index:
@@ -94,8 +95,9 @@ def write_pointer(store: Store, version: int) -> None:
 
 
 def _read_pointer(store: Store) -> int | None:
-    try:
-        return _pointed(store.read(POINTER, limit=1 << 16, check=lambda data: _pointed(data) is not None))
+    try:  # Where a listing can stand in for it, its absence is not worth confirming.
+        data = store.read(POINTER, limit=1 << 16, check=lambda data: bool(_pointed(data)), confirm=not store.can_list)
+        return _pointed(data)
     except (Missing, Damaged):
         return None  # It is only a hint.
 
@@ -114,15 +116,15 @@ def _probe(store: Store, first: int) -> tuple[int, bytes | None]:
     newest, data = 0, None
     for start in range(first, first + _MAX_LAG, _PROBES):
         calls = {
-            version: store.start_read(
-                version_name(version), limit=MAX_DOCUMENT, check=_intact, confirm=version == first
-            )
+            version: store.start_read(version_name(version), limit=INDEX.size, check=_intact, confirm=version == first)
             for version in range(start, start + _PROBES)
         }
         try:
             for version, call in calls.items():
                 try:
                     newest, data = version, call.result()
+                except Damaged as error:
+                    raise Damaged(f"{error} Restore it from a copy, or delete it to go back one version.") from None
                 except (Missing, Denied) as error:  # Stores that forbid listing deny access to what is not there.
                     if version == first and isinstance(error, Denied):
                         raise
@@ -145,7 +147,7 @@ def _decode(store: Store, version: int, data: bytes) -> Index:
         number = _HEADER.unpack_from(data)[2]
         if number != FORMAT:
             raise TooNew(f"{where} is in version {number} of the format")
-        document = unseal(memoryview(data)[_HEADER.size :])
+        document = unseal(memoryview(data)[_HEADER.size :], INDEX)
         require(document["version"] == version, "it belongs to another version")
         entries = document["splits"]
         require(all(type(name) is str and type(entry) is dict for name, entry in entries.items()), "a split is no map")

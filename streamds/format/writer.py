@@ -10,7 +10,7 @@ import pyarrow as pa
 from streamds.arguments import byte_size, whole_number
 from streamds.errors import StreamdsError
 from streamds.format.arrow_shards import encode_shard, most_blocks
-from streamds.format.blocks import BLOCK_ROWS, BLOCK_SIZE, MAX_BLOCK_ROWS, cut_blocks, row_ends, table_row_ends
+from streamds.format.blocks import BLOCK_ROWS, MAX_BLOCK_ROWS, cut_blocks, row_ends, table_row_ends, usual_size
 from streamds.format.identity import IDENTITY, STORED_IDENTITY, Segment, cut_segments, join_segments
 from streamds.format.schema import conform_batch, plain_batches, unify_schemas
 from streamds.format.shards import Shard
@@ -42,7 +42,7 @@ class ShardWriter:
         compression_level: int | None = None,
     ) -> None:
         self._store = store
-        self._block_size = _option("block_size", block_size, BLOCK_SIZE, 1 << 30, byte_size)
+        self._block_size = _option("block_size", block_size, 0, 1 << 30, byte_size)  # 0: as suits the schema.
         self._block_rows = _option("block_rows", block_rows, BLOCK_ROWS, MAX_BLOCK_ROWS, whole_number)
         self._shard_size = _option("shard_size", shard_size, SHARD_SIZE, 1 << 40, byte_size)
         self._level = _option("compression_level", compression_level, COMPRESSION_LEVEL, 22, whole_number)
@@ -118,7 +118,7 @@ class ShardWriter:
         schema = unify_schemas(batch.schema for batch in batches)
         batches = [conform_batch(batch, schema) for batch in batches]
         table = pa.Table.from_batches(batches, schema)
-        bounds = list(cut_blocks(table_row_ends(batches), self._block_size, self._block_rows))
+        bounds = list(cut_blocks(table_row_ends(batches), self._block_size or usual_size(schema), self._block_rows))
         step = most_blocks(schema)
         for part in (bounds[first : first + step] for first in range(0, len(bounds), step)):
             file, shard = encode_shard(table, part, self._level)
