@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import IO
 
@@ -120,8 +121,8 @@ class TextReader(Reader):
         """Where the last whole row in ``data``, which begins with a row, ends; 0 if there is none."""
         return data.rfind(b"\n") + 1
 
-    def whole_rows(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
-        limit = self.options.row_limit
+    def whole_rows(self, blocks: Iterable[bytes], file: SourceFile | None = None) -> Iterator[bytes]:
+        limit, line = self.options.row_limit, self.plan["skip"] + 1
         parts: list[bytes] = []
         size = tried = 0
         for block in blocks:
@@ -133,12 +134,12 @@ class TextReader(Reader):
                 parts.clear()
                 end = self.last_row_end(data)
                 if end:
+                    line += data.count(b"\n", 0, end)
                     yield data[:end]
                 parts, size = [data[end:]], len(data) - end
                 tried = size
                 if size > limit:
-                    start = data[end : end + 40].decode(errors="replace")
-                    raise RowTooLarge(f"{self.file.url}: the row that starts {start!r} {too_large(limit)}")
+                    raise RowTooLarge(f"{(file or self.file).url}, line {line}: the row {too_large(limit)}")
         if size:
             yield b"".join(parts)
 
@@ -146,7 +147,7 @@ class TextReader(Reader):
         return ((chunk, len(chunk)) for chunk in self.whole_rows(self.blocks()))
 
     def cuts(self, start: int) -> list[int] | None:
-        """Offsets from ``start`` on, such that the first line to begin at or after each begins a row. None if unknown."""
+        """Offsets from ``start`` on, where the next line to begin also begins a row. None if there are no such."""
         size = self.file.size - start
         count = max(1, round(size / self.piece_size))
         return [start + size * number // count for number in range(count)]
@@ -177,8 +178,13 @@ class TextReader(Reader):
     def read(self, piece: Piece, report: Report) -> Iterator[Rows]:
         if piece.start == 0:
             report.advance(self.plan["skip"])
-        for chunk in self.whole_rows(self._lines_from(piece)) if piece.chunks is None else piece.chunks:
-            yield from self.parse(chunk, report)
+        try:
+            for chunk in self.whole_rows(self._lines_from(piece)) if piece.chunks is None else piece.chunks:
+                yield from self.parse(chunk, report)
+        except RowTooLarge:
+            # A range does not know the number of its first line, so the file is read again from its start.
+            deque(self.chunks(), maxlen=0)
+            raise
 
     def _lines_from(self, piece: Piece) -> Iterator[bytes]:
         """The lines that start within the piece's range."""
@@ -199,7 +205,7 @@ class TextReader(Reader):
 
 
 class RowTooLarge(StreamdsError):
-    pass
+    """Ends a conversion even where bad rows are let pass, since the row's end may never come."""
 
 
 def without_line_ends(chunk: bytes) -> bytes:

@@ -1,7 +1,7 @@
 """What a reader of one input format must do, and the things that pass through it.
 
 A *unit* is the least that can be converted alone: usually one file. A reader cuts it into *pieces*, each of which
-becomes its own shards. The cuts depend on the data and the options only, so any number of workers writes the same bytes.
+becomes its own shards. The cuts depend only on the data and the options, so any number of workers write the same bytes.
 """
 
 import math
@@ -120,7 +120,7 @@ class Reader:
 
     @property
     def piece_size(self) -> int:
-        """Grows as the root of the unit's size: small files still keep a few cores busy, large ones get large shards."""
+        """Grows as the root of the unit's size: small files keep a few cores busy, large ones get large shards."""
         size = min(max(math.isqrt(self.unit.size * MIB), 4 * MIB), 64 * MIB)
         shard_size = self.options.shard_size
         return size if shard_size is None else shard_size * min(max(size // shard_size, 1), 64)
@@ -147,6 +147,12 @@ class WholeFiles(Reader):
 
     def locate(self, place: int) -> str:
         return self.unit.files[place - 1].url
+
+
+def bundles(files: Iterable[SourceFile]) -> Iterator[tuple[SourceFile, ...]]:
+    """Small files in groups that are each a fair task: at most 2,048 files, and about 64 MiB."""
+    weighed = ((file, max(0 if file.member else file.size, 32 << 10)) for file in files)
+    return (tuple(group) for group, _ in gather(weighed, 64 * MIB))
 
 
 def settle(plans: Sequence[Plan]) -> None:

@@ -5,9 +5,11 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import IO, Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from streamds.errors import StreamdsError
 from streamds.format.schema import plain_batches
@@ -28,6 +30,17 @@ def label_names(schema: pa.Schema) -> dict[str, list[str]]:
     except (LookupError, ValueError, TypeError, AttributeError):
         pass  # Metadata is a courtesy: the values are whole without it.
     return found
+
+
+def _spread_size(batch: pa.RecordBatch) -> int:
+    """In bytes, with each value of a dictionary counted as often as it is used."""
+    texts = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+    return sum(
+        column.indices.nbytes + (pc.sum(pc.binary_length(column.dictionary).take(column.indices)).as_py() or 0)
+        if pa.types.is_dictionary(column.type) and column.type.value_type in texts
+        else column.nbytes
+        for column in batch.columns
+    )
 
 
 class _Columnar(Reader):
@@ -57,15 +70,15 @@ class _Columnar(Reader):
 
     def _rows(self, batch: pa.RecordBatch, report: Report) -> Iterator[Rows]:
         """``batch`` is valid, and of any size."""
-        if batch.nbytes > min(2 * _BATCH_BYTES, self.options.row_limit):
-            half = len(batch) // 2
-            if half and batch.slice(0, half).nbytes + batch.slice(half).nbytes < 1.5 * batch.nbytes:
-                yield from self._rows(batch.slice(0, half), report)
-                yield from self._rows(batch.slice(half), report)
+        size = _spread_size(batch)
+        if size > min(2 * _BATCH_BYTES, self.options.row_limit) and len(batch) > 1:
+            halves = batch.slice(0, len(batch) // 2), batch.slice(len(batch) // 2)
+            if sum(map(_spread_size, halves)) < 1.5 * size:  # Slices of some types all count the whole buffer.
+                yield from chain.from_iterable(self._rows(half, report) for half in halves)
                 return
-            if len(batch) == 1 and batch.nbytes > self.options.row_limit:
-                report.reject(report.advance(1)[0], f"it {too_large(self.options.row_limit)}")
-                return
+        elif size > self.options.row_limit:
+            report.reject(report.advance(1)[0], f"it {too_large(self.options.row_limit)}")
+            return
         try:
             for plain in plain_batches(batch):
                 columns = dict(zip(plain.schema.names, plain.columns, strict=True))
@@ -96,7 +109,7 @@ class ParquetRows(_Columnar):
             for group in range(piece.start, piece.stop or parquet.num_row_groups):
                 for batch in parquet.iter_batches(count, [group], use_threads=False):
                     batch.validate(full=True)
-                    fitting = _BATCH_BYTES * len(batch) // max(batch.nbytes, 1)
+                    fitting = _BATCH_BYTES * len(batch) // max(_spread_size(batch), 1)
                     count = max(1, min(count * 16, fitting, 1 << 16))
                     parquet.reader.set_batch_size(count)
                     yield from self._rows(batch, report)

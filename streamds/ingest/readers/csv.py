@@ -68,9 +68,8 @@ class CsvRows(TextReader):
             plan["padded"], rows = True, csv_head.sample(head, Syntax(delimiter, quoting, padded=True))
             self.note("spaces after the delimiter passed over (--delimiter keeps them)")
         if options.skip_lines is None and (start := csv_head.table_start(rows)):
-            self.note(
-                f"the table starts on line {plan['skip'] + rows[start].line + 1}, below {rows[0].cells[0][:40]!r} (--skip-lines)"
-            )
+            line = plan["skip"] + rows[start].line + 1
+            self.note(f"the table starts on line {line}, below {rows[0].cells[0][:40]!r} (--skip-lines)")
             rows = rows[start:]
         first, body = rows[0], rows[1:]
         if len(first.cells) > MAX_COLUMNS:
@@ -107,32 +106,36 @@ class CsvRows(TextReader):
 
     def _survey_quoting(self, quotes_all: bool) -> _Survey:
         """Surveys the file with quoting, and again without where its quotes do not look like a CSV writer's."""
-        plan = self.plan
         settled = self.options.quoting is not None or quotes_all
         try:
-            quoted = self._survey(plan["quoting"])
+            quoted = self._survey(self.plan["quoting"])
         except RowTooLarge:  # Perhaps only because a quote is never closed.
             if settled or (plain := self._survey(quoting=False)).bad_rows:
                 raise
         else:
-            quotes, tabs = quoted.quotes, plan["delimiter"] == "\t"
-            against = quotes["stray"] + quotes["inner"] * tabs
-            if not quotes["quoted"] and not quotes["stray"]:
-                plan["quoting"] = False  # It makes no difference, and is quicker.
-            if settled or not quotes["quoted"] or not (against or tabs) or quotes["doubled"] > against:
-                if quotes["stray"]:
-                    self.note(f"quotes that enclose no whole cell were kept as text: {quotes['stray']:,}")
+            if settled or (better := self._better_without_quoting(quoted)) is None:
+                if quoted.quotes["stray"]:
+                    self.note(f"quotes that enclose no whole cell were kept as text: {quoted.quotes['stray']:,}")
                 return quoted
-            plain = self._survey(quoting=False)
-            if plain.bad_rows > quoted.bad_rows:
-                return quoted
-            if not against and plain.rows != quoted.rows and plain.bad_rows == quoted.bad_rows:
-                raise StreamdsError(
-                    f"{self.file.url} has {quoted.rows:,} rows if quotes enclose its cells, and {plain.rows:,} if they "
-                    "are plain text. Say which with --quoting or --no-quoting."
-                )
-        plan["quoting"] = False
+            plain = better
+        self.plan["quoting"] = False
         self.note("quotes were read as plain text (--quoting)")
+        return plain
+
+    def _better_without_quoting(self, quoted: _Survey) -> _Survey | None:
+        """Between commas, quotes are quoting until shown otherwise. Between tabs they are mostly plain text."""
+        quotes, tabs = quoted.quotes, self.plan["delimiter"] == "\t"
+        against = quotes["stray"] + quotes["inner"] * tabs
+        if not quotes["quoted"] or not (against or tabs) or quotes["doubled"] > against:
+            return None
+        plain = self._survey(quoting=False)
+        if plain.bad_rows > (quoted.bad_rows if tabs else max(quoted.bad_rows - 1, 0)):
+            return None
+        if not against and plain.rows != quoted.rows and plain.bad_rows == quoted.bad_rows:
+            raise StreamdsError(
+                f"{self.file.url} has {quoted.rows:,} rows if quotes enclose its cells, and {plain.rows:,} if they are "
+                "plain text. Say which with --quoting or --no-quoting."
+            )
         return plain
 
     def _survey(self, quoting: bool) -> _Survey:

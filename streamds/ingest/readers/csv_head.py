@@ -86,16 +86,17 @@ def _table_start(rows: Sequence[Row], width: int) -> int:
         above = rows[:index]
         if len(row.cells) != width or not above or width == 1:
             continue
-        if all(title.text[:1] == b"#" and title.filled < width for title in above) and row.filled > 1:
-            if len(rows[0].cells) != width or _names_over_values(row, rows[index + 1 :]):
-                return index
+        comments = row.filled > 1 and all(title.text[:1] == b"#" and title.filled < width for title in above)
+        if comments and (len(rows[0].cells) != width or _names_over_values(row, rows[index + 1 :])):
+            return index
         if row.filled <= max(title.filled for title in above):
             continue
         full_width = [title for title in above if len(title.cells) == width]
         if _names_over_values(row, rows[index + 1 :]) and not any(map(_has_value, full_width)):
             return index
         set_apart = row.line > above[-1].end or not full_width
-        if set_apart and all(title.filled == 1 for title in above) and all(map(_NAME.fullmatch, row.cells)):
+        like_names = all(map(_NAME.fullmatch, row.cells)) and b", " not in row.text
+        if set_apart and like_names and all(title.filled == 1 for title in above):
             return index
     return 0
 
@@ -132,8 +133,9 @@ def has_header(first: Row, body: Sequence[Row], url: str) -> bool:
     years = len(values) > 1 and values[0].isdigit() and 1900 < int(values[0][:9]) < 2100
     if years and values == [str(int(values[0]) + step) for step in range(len(values))]:
         return True
-    if len(cells) > 1 and [cell for cell in cells if cell] == list(map(str, range(first.filled))) and not values[1:]:
-        return True  # pandas numbers the columns that have no names.
+    numbered = [cell for cell in cells if cell] == list(map(str, range(first.filled)))  # As pandas names columns.
+    if numbered and len(cells) > 1 and not all(cells[0] and "".join(row.cells).isdigit() for row in body):
+        return True
     if values or (not body and any(map(_VALUE.fullmatch, cells))):
         return False
     if any(cell and [cell] == row.cells[index : index + 1] for index, cell in enumerate(cells[:1000]) for row in body):

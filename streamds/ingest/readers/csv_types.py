@@ -45,11 +45,10 @@ class ColumnType:
         if self.readings:
             self._has_digits = self._has_digits or pc.match_substring_regex(distinct, "[0-9]").true_count > 0
             self._doubtful = self._doubtful and pc.match_substring_regex(distinct, _THOUSANDS).false_count == 0
-            self._example = (
-                self._example or next((cell for cell in distinct.to_pylist() if set(cell) & set(".,")), "")
-                if self._doubtful
-                else ""
-            )
+            if not self._doubtful:
+                self._example = ""
+            elif len(marked := distinct.filter(pc.match_substring_regex(distinct, "[.,]"))):
+                self._example = marked[0].as_py()
         elif self._has_digits or pc.match_substring_regex(cells, _LIKE_A_NUMBER).true_count * 2 >= len(cells):
             first = min(misfits.values(), key=len)[0]
             index = pc.index(_tidy(cells, self._decimal), first).as_py()

@@ -39,10 +39,10 @@ class JsonRows(TextReader):
         self.plan.update(self.inspect_text(self.file, thorough=False), layout="lines")
         head = self.head(lines=2)
         first, _, rest = head.lstrip().partition(b"\n")
-        second = rest.lstrip(b"\r\n").partition(b"\n")[0]
-        # One whole line is enough to show lines, so that a broken first row is a bad row like any other.
+        following = [line[:1] == b"{" and _is_json(line) for line in rest.lstrip(b"\r\n").split(b"\n", 2)[:2]]
+        # Whole lines further down are enough to show lines, so that a broken first row is a bad row like any other.
         opens_document = re.search(rb"[\[{:,]\s*$", first[-100:]) is not None
-        whole_line = _is_json(first) or (second[:1] == b"{" and not opens_document and _is_json(second))
+        whole_line = _is_json(first) or (following == [True, True] if opens_document else following[0])
         if not (whole_line and rest.strip()) or self.options.field:
             if first.startswith(b"["):
                 self.plan.update(layout="array", start=head.index(b"[") + 1, stop=None)
@@ -51,7 +51,7 @@ class JsonRows(TextReader):
             elif first.startswith(b"{") and not whole_line and (opens_document or b"}{" in first):
                 self.plan["layout"] = "values"
         first = head[self.plan.get("start", 0) :].lstrip()[:1]
-        if first and first in b'"[-0123456789':
+        if first and first in b'"[-0123456789' and not (self.plan["layout"] == "lines" and following[0]):
             self.plan["wrap"] = "text" if first == b'"' else "value"
             self.note(f"holds bare values, which became the column {self.plan['wrap']!r}")
 

@@ -1,20 +1,75 @@
 """Folders of images, audio or video. A file's bytes are kept as they are, so nothing is decoded or loses quality."""
 
 import posixpath
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from streamds.errors import StreamdsError
 from streamds.format.values import ABSENT, decode_values
-from streamds.ingest.files import SourceFile, suffix_of, with_archives
-from streamds.ingest.reader import Piece, Plan, Report, Rows, Unit, WholeFiles, from_sized, settle
-from streamds.ingest.readers import reader_for
-from streamds.ingest.readers.layouts import SUFFIXES
+from streamds.ingest.decoding import guess_encoding
+from streamds.ingest.files import SourceFile, with_archives, without_compression
+from streamds.ingest.reader import Piece, Plan, Report, Rows, Unit, WholeFiles, bundles, from_sized, settle
+from streamds.ingest.readers.formats import MEDIA, format_by_name, is_under
+from streamds.ingest.splits import DEFAULT_SPLIT, split_of
+
+
+def media_units(files: dict[str, SourceFile], sure: bool) -> list[Unit]:
+    """Units of the media in ``files``, which is emptied; none unless one is ``sure``, or they are its data."""
+    media = [file for file in files.values() if format_by_name(file) in MEDIA]
+    captions = {name: files[name] for name in map(_caption_name, media) if name in files}
+    listings = {
+        posixpath.dirname(name): file
+        for name, file in files.items()
+        if posixpath.basename(without_compression(name)) in ("metadata.csv", "metadata.jsonl")
+    }
+    own = {file.name for file in (*media, *captions.values(), *listings.values())}
+    others = [format_by_name(file) for name, file in files.items() if name not in own]
+    # A few figures beside a table are not the data, and nor is one table beside thousands of pictures.
+    if not sure and len(media) <= sum(1 if format == "text" else 10 for format in others if format):
+        return []
+    files.clear()
+
+    folders = defaultdict(list)
+    for file in media:
+        folders[posixpath.dirname(file.name)].append(file)
+    splits, classes = _splits_and_classes(folders)
+    names = sorted(set(filter(None, classes.values())))
+    units = []
+    for folder, group in folders.items():
+        above = sorted((top for top in listings if is_under(folder, top)), key=len)[-1:]
+        labelled = classes[folder] and len(names) > 1 and not above
+        details = {"label": names.index(classes[folder]), "classes": names} if labelled else {}
+        for number, part in enumerate(bundles(group)):
+            extras = {name: captions[name] for name in map(_caption_name, part) if name in captions}
+            members = (*part, *extras.values(), *map(listings.__getitem__, above))
+            units.append(Unit(posixpath.join(folder, f"files-{number}"), "media", members, splits[folder], details))
+    return units
+
+
+def _caption_name(file: SourceFile) -> str:
+    return posixpath.splitext(file.name)[0] + ".txt"
+
+
+def _splits_and_classes(folders: Iterable[str]) -> tuple[dict[str, str], dict[str, str]]:
+    """Of each folder. Only a level where most folders are named as splits holds splits, for "train" is also a class."""
+    paths = {folder: folder.split("/") if folder else [] for folder in folders}
+    splits = {folder: DEFAULT_SPLIT if split_of(f"{folder}/") else "" for folder in paths}
+    for depth in range(max(map(len, paths.values()), default=0)):
+        level = {path[depth]: split_of(f"{path[depth]}/") for path in paths.values() if len(path) > depth}
+        if 2 * sum(map(bool, level.values())) > len(level):
+            for folder, path in paths.items():
+                if len(path) > depth:
+                    name = path.pop(depth)
+                    splits[folder] = level[name] or name
+            break
+    shared = len(posixpath.commonprefix([path for path in paths.values() if path]))
+    return splits, {folder: "/".join(path[shared:]) for folder, path in paths.items()}
 
 
 class MediaFiles(WholeFiles):
-    """``details`` may hold the folder's "label" among the "classes", or say that the last file has "listed" the rest."""
+    """The unit has its media first, then their captions, then the metadata file that lists them, if there is one."""
 
     def inspect(self) -> None:
         if "classes" in self.unit.details:
@@ -24,13 +79,22 @@ class MediaFiles(WholeFiles):
         return from_sized(self._rows(report), self.chunk_size, report)
 
     def _rows(self, report: Report) -> Iterator[tuple[int, dict[str, Any], int]]:
-        details, files, listed = self.unit.details, self.unit.files, None
-        if details.get("listed"):
-            files, listed = files[:-1], self._listed(files[-1])
-        for file, archive in with_archives(files):
+        details, last = self.unit.details, self.unit.files[-1]
+        listed = self._listed(last) if format_by_name(last) in ("csv", "jsonl") else None
+        captions = {}
+        for file, archive in with_archives(file for file in self.unit.files if format_by_name(file) == "text"):
+            data = file.read(self.options.row_limit, archive)
+            try:
+                text = data.decode(self.options.encoding or guess_encoding(data, file.url))
+            except UnicodeError as error:
+                raise StreamdsError(f"{file.url} cannot be decoded: {error}. Name its --encoding.") from None
+            captions[file.name] = text.removeprefix("\ufeff").rstrip("\r\n")
+        for file, archive in with_archives(file for file in self.unit.files if format_by_name(file) in MEDIA):
             (place,) = report.advance(1)
             data = file.read(self.options.row_limit, archive)
-            row: dict[str, Any] = {SUFFIXES[suffix_of(file.name)]: data, "file": file.name}
+            row: dict[str, Any] = {str(format_by_name(file)): data, "file": file.name}
+            if _caption_name(file) in captions:
+                row["text"] = captions[_caption_name(file)]
             if "label" in details:
                 row["label"] = details["label"]
             if not data:
@@ -38,15 +102,17 @@ class MediaFiles(WholeFiles):
             elif listed is None:
                 yield place, row, len(data)
             elif file.name not in listed:
-                report.reject(place, f"{self.unit.files[-1].name} has no row for it.")
+                report.reject(place, f"{last.name} has no row for it.")
             else:
                 for fields in listed[file.name]:  # Such as one for each of an image's captions.
                     yield place, row | {f"{key}_2" if key in row else key: fields[key] for key in fields}, len(data)
 
     def _listed(self, listing: SourceFile) -> dict[str, list[dict[str, Any]]]:
         """The rows of a metadata file that describe this unit's files."""
+        from streamds.ingest.readers import reader_for  # The package imports this module.
+
         plan: Plan = {}
-        unit = Unit(listing.name, SUFFIXES[suffix_of(listing.name)], (listing,))
+        unit = Unit(listing.name, str(format_by_name(listing)), (listing,))
         reader = reader_for(unit, replace(self.options, as_text=(*self.options.as_text, "file_name")), plan)
         reader.inspect()
         settle([plan])

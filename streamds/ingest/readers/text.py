@@ -68,16 +68,16 @@ class AlignedLines(TextReader):
     def _rows(self) -> Iterator[tuple[bytes, ...]]:
         files = self.unit.files
         columns = [
-            chain.from_iterable(map(split_lines, self.whole_rows(self.blocks(file, plan))))
+            chain.from_iterable(map(split_lines, self.whole_rows(self.blocks(file, plan), file)))
             for file, plan in zip(files, self.plan["files"], strict=True)
         ]
-        for number, row in enumerate(zip_longest(*columns)):
+        for number, row in enumerate(zip_longest(*columns), self.plan["skip"]):
             if None not in row:
                 yield row
             elif any(line and line.strip() for line in row):
                 longer = next(file for file, line in zip(files, row, strict=True) if line and line.strip())
                 raise StreamdsError(
-                    f"{files[row.index(None)].url} ends after {number:,} lines, but {longer.url} goes on, so they are "
+                    f"{files[row.index(None)].url} ends after line {number:,}, but {longer.url} goes on, so they are "
                     "not aligned. To read them as separate texts, give --format text."
                 )
 

@@ -15,7 +15,7 @@ import msgpack
 import numpy as np
 
 from streamds.errors import StreamdsError
-from streamds.ingest.files import read_at_most, suffix_of, too_large
+from streamds.ingest.files import suffix_of, too_large
 from streamds.ingest.reader import MIB, Reader, Report, Rows, from_sized, gather
 
 _TABLES = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow")
@@ -92,12 +92,13 @@ class TarSamples(Reader):
                 for suffix, data in parts:
                     name = suffix.removesuffix(".gz")
                     if name != suffix:
-                        data = read_at_most(gzip.open(io.BytesIO(data)), self.options.row_limit, "it")  # type: ignore[arg-type]
+                        with gzip.open(io.BytesIO(data)) as packed:
+                            data = packed.read(self.options.row_limit + 1)
                     size += len(data)
                     if name in row or size > self.options.row_limit:
                         raise ValueError("it comes twice" if name in row else f"it {too_large(self.options.row_limit)}")
                     row[name] = _DECODERS.get(name.rpartition(".")[2].lower(), bytes)(data)
-            except (*_DECODING_ERRORS, OSError, zlib.error, StreamdsError) as error:
+            except (*_DECODING_ERRORS, OSError, zlib.error) as error:
                 report.reject(place, f"{key}.{suffix} cannot be read: {str(error).rstrip('.')}.", key)
             else:
                 yield place, row, size

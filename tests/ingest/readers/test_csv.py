@@ -44,7 +44,7 @@ SAVED_OTHERWISE = {
     "all quoted": (saved(quoting=csv.QUOTE_ALL), ""),
     "all quoted, tabs": (saved(quoting=csv.QUOTE_ALL, delimiter="\t"), ""),
     "crlf": (saved(lineterminator="\r\n"), ""),
-    "cr": (saved(lineterminator="\r"), ""),
+    "cr": (saved(lineterminator="\r\n").replace("\r\n", "\r"), ""),
     "cr cr lf": (saved(lineterminator="\r\r\n"), ""),
     "no last line end": (CLEAN.rstrip(), ""),
     "bom": (CLEAN.encode("utf-8-sig"), ""),

@@ -147,8 +147,8 @@ def test_a_document_cut_short_anywhere_is_refused(document, whole):
 @pytest.mark.parametrize("dump", [lines, json.dumps])
 def test_limits(document, dump):
     rows = [{"a": "x"}, {"a": "x" * 5000}]
-    with pytest.raises(StreamdsError, match="--max-row-size"):
-        document(dump(rows), max_row_size="2KiB")
+    with pytest.raises(StreamdsError, match=f"line {2 if dump is lines else 1}: .*--max-row-size"):
+        document(dump(rows), max_row_size="2KiB", shard_size=10)
     assert document(dump(rows), max_row_size="8KiB").rows == rows
     deep = [{"a": json.loads("[" * 200 + "]" * 200)}] * 2
     assert document(dump(deep)).rows == deep

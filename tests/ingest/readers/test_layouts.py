@@ -56,6 +56,20 @@ def test_class_folders_are_labels(tmp_path):
     assert all(row["image"] == row["file"].encode() for row in result.rows)
 
 
+def test_a_class_may_bear_the_name_of_a_split(tmp_path):
+    result = read(write(tmp_path / "a", dict.fromkeys(["val/train/1.png", "val/dog/2.png"], "x")))
+    assert (result.labels["label"], set(result.splits.values())) == (["dog", "train"], {"validation"})
+    result = read(write(tmp_path / "b", dict.fromkeys(["test_tube/1.png", "dog/2.png"], "x")))
+    assert (result.labels["label"], set(result.splits.values()) - {""}) == (["dog", "test_tube"], {"train"})
+
+
+def test_a_format_picks_its_files_from_a_folder(tmp_path):
+    write(tmp_path, {"a.csv": "a\n1", "a.jsonl": '{"a": 2}', "a.png": "x", "b.png": "y", "c.png": "z"})
+    assert read(tmp_path, format="json").rows == [{"a": 2}]
+    assert len(read(tmp_path, format="media").rows) == 3
+    assert read(tmp_path).rows == [{"a": 1}, {"a": 2}]
+
+
 def test_a_metadata_file_describes_its_folder(tmp_path):
     write(tmp_path, {"clips/1.wav": b"1", "clips/2.wav": b"2", "metadata.csv": "file_name,words\nclips/2.wav,two\n"})
     with pytest.raises(StreamdsError, match=r"1\.wav: metadata.csv has no row"):

@@ -50,8 +50,13 @@ def test_tar_members_that_share_a_key_are_one_row(tmp_path):
 
 @pytest.mark.parametrize(
     "member",
-    [("b.cls", b"cat"), ("b.txt", b"twice"), ("b.npy", npy(np.array([Explosive()]))), ("b.ten", b"x" * 99)]
-    + [("b.bin.gz", gzip.compress(bytes(50_000)))],
+    [
+        ("b.cls", b"cat"),
+        ("b.txt", b"twice"),
+        ("b.npy", npy(np.array([Explosive()]))),
+        ("b.ten", b"x" * 99),
+        ("b.bin.gz", gzip.compress(bytes(50_000))),
+    ],
     ids=lambda member: member[0],
 )
 def test_a_bad_sample_is_named(tmp_path, member):

@@ -73,7 +73,7 @@ def test_aligned_files_stay_in_step(tmp_path, shard_size):
 
 def test_files_of_unequal_length_are_not_aligned(tmp_path):
     write(tmp_path, {"wiki.en.txt": "a\nb\n", "wiki.fr.txt": "c\n"})
-    with pytest.raises(StreamdsError, match=r"wiki.fr.txt ends after 1 line.*--format text"):
+    with pytest.raises(StreamdsError, match=r"wiki.fr.txt ends after line 1.*--format text"):
         read(tmp_path)
     assert texts(tmp_path, format="text") == ["a", "b", "c"]
 
