@@ -4,11 +4,14 @@ import json
 import random
 from functools import cache
 
+import numpy as np
+import pyarrow as pa
 import tokenizers
 from tokenizers import AddedToken, Regex, models, trainers
 from tokenizers import normalizers as n
 from tokenizers import pre_tokenizers as p
 
+from streamds.text import Tokenizer, load_tokenizer
 from streamds.text.engines.probes import AWKWARD_TEXTS
 
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -52,7 +55,9 @@ ADDED = {
         AddedToken("<r>", rstrip=True, normalized=False, special=True),
         AddedToken("<b>", lstrip=True, rstrip=True, normalized=False),
     ],
-    "normalized": [AddedToken(token, normalized=True) for token in ("Élan", "x<", "中文", "he", "<N>", "New York", "a1")],
+    "normalized": [
+        AddedToken(token, normalized=True) for token in ("Élan", "x<", "中文", "he", "<N>", "New York", "a1")
+    ],
     "spaced": [
         AddedToken("  ", normalized=True),
         AddedToken("\n\n", normalized=False),
@@ -94,7 +99,10 @@ def _corpus() -> list[str]:
 def _trained(kind: str, normalizer, pre_tokenizer, **options) -> tokenizers.Tokenizer:
     common = {"vocab_size": 1500, "special_tokens": ["<unk>", "<s>", "</s>"], "show_progress": False}
     model, trainer = {
-        "bytes": lambda: (models.BPE(**options), trainers.BpeTrainer(initial_alphabet=p.ByteLevel.alphabet(), **common)),
+        "bytes": lambda: (
+            models.BPE(**options),
+            trainers.BpeTrainer(initial_alphabet=p.ByteLevel.alphabet(), **common),
+        ),
         "bpe": lambda: (models.BPE(**options), trainers.BpeTrainer(**common)),
         "suffix": lambda: (models.BPE(**options), trainers.BpeTrainer(end_of_word_suffix="</w>", **common)),
         "wordpiece": lambda: (models.WordPiece(unk_token="<unk>", **options), trainers.WordPieceTrainer(**common)),
@@ -215,16 +223,38 @@ def added_tokens(tokenizer: tokenizers.Tokenizer) -> list[str]:
     return [token.content for token in tokenizer.get_added_tokens_decoder().values()]
 
 
-def showing_cuts(family: str) -> tokenizers.Tokenizer:
-    """A byte-level family's steps, with merges that join each anchor to any byte beside it unless a cut is between."""
+def showing_cuts(original: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """If byte-level: the same steps, with merges that join each anchor to any byte beside it unless a cut is between."""
+    if "ByteLevel" not in str(original.pre_tokenizer):
+        return original
     alphabet = sorted(p.ByteLevel.alphabet())
     merges = list(dict.fromkeys(pair for a in "aB1.Ġ" for byte in alphabet for pair in ((a, byte), (byte, a))))
     vocabulary = {token: id for id, token in enumerate([*alphabet, *map("".join, merges)])}
     tokenizer = tokenizers.Tokenizer(models.BPE(vocabulary, merges))
-    tokenizer.normalizer, tokenizer.pre_tokenizer = sample(family).normalizer, sample(family).pre_tokenizer
+    tokenizer.normalizer, tokenizer.pre_tokenizer = original.normalizer, original.pre_tokenizer
     return tokenizer
 
 
 def in_contexts(character: str) -> str:
     """A character beside a letter of each case, a digit, a mark, spaces and an apostrophe."""
-    return "{0}a{0}B{0}{0}B1{0}1.{0}. {0} {0}\na'{0}a".format(character)
+    return f"{character}a{character}B{character}{character}B1{character}1.{character}. {character} {character}\na'{character}a {character}"
+
+
+def differences(tokenizer: Tokenizer, original: tokenizers.Tokenizer, texts: list[str]) -> list[str]:
+    """The texts whose ids are not those of the object that the tokenizer was loaded from."""
+    found = []
+    for start in range(0, len(texts), 5000):
+        found += tokenizer.encode(pa.array(texts[start : start + 5000], pa.string())).to_arrow().to_pylist()
+    expected = (original.encode(text, add_special_tokens=False).ids for text in texts)
+    return [text for text, ours, theirs in zip(texts, found, expected, strict=True) if ours != theirs]
+
+
+def range_differences(tokenizer: Tokenizer, original: tokenizers.Tokenizer, texts: list[str]) -> list[str]:
+    """The texts where a token's id, start or end is not the reference's."""
+
+    def by_text(tokenizer: Tokenizer) -> list[list]:
+        ids, starts, ends = tokenizer.encode_with_ends(pa.array(texts, pa.string()))
+        return [tokens.tolist() for tokens in np.split(np.stack([ids.values, starts, ends], 1), ids.offsets[1:-1])]
+
+    expected = by_text(load_tokenizer(original, engine="reference"))
+    return [text for text, ours, theirs in zip(texts, by_text(tokenizer), expected, strict=True) if ours != theirs]

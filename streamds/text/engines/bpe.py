@@ -11,12 +11,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from streamds.format.ragged import Ragged
 from streamds.text.engines.engine import Engine, Refused
 from streamds.text.engines.reference import Reference
-from streamds.text.engines.texts import BYTE_CHARACTERS, any_of, bytes_of, cut, matches, rows_holding
+from streamds.text.engines.texts import BYTE_CHARACTERS, any_of, bytes_of, cut, matches, rows_holding, with_rows
 
 # gigatoken remembers every word it has met and has no way to forget, so it is loaded afresh after this much text.
 RELOAD_BYTES = 128 << 20
@@ -26,13 +25,29 @@ _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": T
 _PREFIX = {"type": "Prepend", "prepend": "▁"}
 _SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 _BYTE_TOKEN = re.compile(r'"<0x\w\w>"')
-_NEW_CHARACTERS = ""
+# gigatoken knows Unicode 17 and the reference 16, so they cut differently around these. tools/check_engines.py finds them.
+_NEW_RANGES = (
+    "88f c5c cdc 1acf-1aeb 20c1 2b96 a7ce-a7cf a7d2 a7d4 a7f1 fbc3-fbd2 fd90-fd91 fdc8-fdce 10940-10959 10ec5-10efb "
+    "11b60-11b67 11db0-11de9 16ea0-16ed3 16ff2-16ff6 187f8-187ff 18d09-18df2 1ccfa-1cef0 1e6c0-1e6ff 1f6d8 1f777-1f77a "
+    "1f8d0-1f8d8 1fa54-1fa57 1fa8a 1fa8e 1fac8 1facd 1faea 1faef 1fbfa 2b73a-2b73f 2cea2-2cead 323b0-33479"
+)
+_NEW_CHARACTERS = "[" + re.sub(r"(\w+) ?", r"\\x{\1}", _NEW_RANGES) + "]"
+_MARK = r"[\pM\x{800}-\x{8ff}\x{10000}-\x{1efff}]"
+_OTHER_DIGITS = r"[^\PN0-9]|[\x{10000}-\x{1efff}]"  # RE2 does not know the digits of the newest scripts.
 
 
 def _is_plain_split(step: dict[str, Any]) -> bool:
     """gigatoken refuses patterns that it does not know. But it reads "{1,3}+" as possessive, not as a repeat."""
     isolates = step["type"] == "Split" and step["behavior"] == "Isolated" and not step["invert"]
     return isolates and "Regex" in step["pattern"] and "{1,3}+" not in step["pattern"]["Regex"]
+
+
+def _is_nfc(text: str) -> bool:
+    return unicodedata.is_normalized("NFC", text)
+
+
+def _sentencepiece_size(token: str) -> int:
+    return 1 if _BYTE_TOKEN.fullmatch(f'"{token}"') else len(token.replace("▁", " ").encode())
 
 
 class Gigatoken(Engine):
@@ -47,8 +62,10 @@ class Gigatoken(Engine):
             raise Refused("the model has dropout, or marks the parts of words")
         self._settings = dict(reference.settings, post_processor=None, decoder=None)
         self._guards: list[str] = []
+        self._odd_characters = ""  # A guard like the others, but one that no ASCII matches.
         self._missing_bytes: list[str] = []
         self._cuts_digits = self._needs_nfc = False
+        self._prefix = ""  # Where the tokenizer puts a space of its own.
         self._byte_level = not model.byte_fallback
         if self._byte_level:
             self._plan_byte_level()
@@ -62,7 +79,7 @@ class Gigatoken(Engine):
         normalizers = self._reference.steps("normalizer")
         if any(step["type"] != "NFC" for step in normalizers):
             raise Refused("its normalizer is not NFC")
-        # Nearly all text is in NFC already. Guarding the rest keeps gigatoken's newer Unicode tables out of it.
+        # Nearly all text is in NFC already. The reference normalizes the rest, since their Unicode tables differ.
         self._needs_nfc = bool(normalizers)
         self._settings["normalizer"] = None
 
@@ -71,15 +88,15 @@ class Gigatoken(Engine):
             raise Refused("it is not byte-level")
         if last["add_prefix_space"] and any(token["content"][0] == " " for token in self._settings["added_tokens"]):
             raise Refused("its prefix space could begin an added token")
+        self._prefix = "unless there" if last["add_prefix_space"] else ""
         if not before and (last["use_regex"] or self._has_no_merges):
             self._settings["pre_tokenizer"] = last | {"use_regex": True}
         elif before == [_DIGITS] and last["use_regex"]:
             self._cuts_digits = True
             self._settings["pre_tokenizer"] = last
-            self._guards.append(r"[^\PN0-9]")
         elif not before or last["use_regex"] or not all(map(_is_plain_split, before)):
             raise Refused("its pre-tokenizer is of an unknown kind")
-        self._guards.append(_NEW_CHARACTERS)
+        self._odd_characters = f"{_NEW_CHARACTERS}|{_OTHER_DIGITS}" if self._cuts_digits else _NEW_CHARACTERS
 
         # gigatoken wants a token for every byte. A missing one gets a stand-in, whose id gives the text away.
         model = self._reference.backend.model
@@ -98,6 +115,10 @@ class Gigatoken(Engine):
             raise Refused("it has byte fallback, but not the steps of SentencePiece")
         if kinds == ["Split"] and steps[0]["invert"]:
             raise Refused("its pre-tokenizer is of an unknown kind")
+        if _PREFIX in normalizers:
+            self._prefix = "each part"
+        elif kinds == ["Metaspace"] and steps[0]["prepend_scheme"] != "never":
+            self._prefix = "unless there"
         model = self._reference.backend.model
         source = self._reference.source
         if model.ignore_merges or _BYTE_TOKEN.search(source, source.rindex('"merges":[')):
@@ -133,6 +154,18 @@ class Gigatoken(Engine):
         self._guards.append(any_of(token["content"] for token in tokens if doubtful(token)))
         self._settings["added_tokens"] = [token for token in tokens if not (split and token["special"])]
 
+        # Some tokens are matched before NFC, which can make one (of a Kelvin sign, say) or join a mark to one.
+        contents = [token["content"] for token in tokens]
+        lasting = {content for content in contents if content.isascii() and not set(content) & set("K;`")}
+        marked = [any_of(set(contents) - lasting), lasting and f"({any_of(lasting)})" + _MARK]
+        self._fragile = "|".join(filter(None, marked))
+
+        # With a prefix, tokens can be longer than their text, so nothing else may make them shorter or longer.
+        uneven = [
+            t["content"] for t in tokens if t["lstrip"] or t["rstrip"] or (t["normalized"] and not self._byte_level)
+        ]
+        self._misleading = any_of([*uneven, *([] if self._byte_level else ["▁"])])
+
     def _load(self) -> None:
         try:
             from gigatoken.gigatoken_rs import load_hf_json
@@ -155,6 +188,36 @@ class Gigatoken(Engine):
         self._bytes_left = RELOAD_BYTES
 
     def encode(self, texts: pa.LargeStringArray) -> tuple[Ragged, np.ndarray]:
+        ids, guarded, unnormalized = self._encode_as_they_are(texts)
+        if len(unnormalized):
+            originals = texts.take(unnormalized)
+            normalize = self._reference.backend.normalizer.normalize_str
+            forms = pa.array(map(normalize, originals.to_pylist()), pa.large_string())
+            more, still_guarded, _ = self._encode_as_they_are(forms)
+            guarded[unnormalized] = still_guarded | matches(originals, self._fragile) | matches(forms, self._fragile)
+            ids = with_rows(ids, unnormalized, more)
+        return ids, guarded
+
+    def encode_with_sizes(self, texts: pa.LargeStringArray) -> tuple[Ragged, np.ndarray, np.ndarray]:
+        ids, guarded, unnormalized = self._encode_as_they_are(texts)
+        guarded[unnormalized] = True
+        guarded |= matches(texts, self._misleading)
+        sizes = self._token_sizes[ids.values]
+        # A prefix space is in the first token and not in the text.
+        filled = ids.lengths > 0
+        firsts, (data, offsets) = ids.offsets[:-1][filled], bytes_of(texts)
+        if self._prefix == "each part":
+            added = np.isin(ids.values, [token["id"] for token in self._settings["added_tokens"]])
+            opens = np.append(False, added[:-1])
+            opens[firsts] = True
+            sizes -= opens & ~added
+        elif self._prefix == "unless there":
+            added = np.isin(ids.values[firsts], [token["id"] for token in self._settings["added_tokens"]])
+            sizes[firsts] -= ~added & (data[offsets[:-1][filled]] != ord(" "))
+        return ids, guarded, sizes
+
+    def _encode_as_they_are(self, texts: pa.LargeStringArray) -> tuple[Ragged, np.ndarray, np.ndarray]:
+        """The ids, the guarded texts, and the rows that the normalizer may change."""
         data, offsets = bytes_of(texts)
         if self._cuts_digits:
             digits = data - np.uint8(ord("0")) < 10
@@ -163,13 +226,18 @@ class Gigatoken(Engine):
             ids = Ragged(ids.values, ids.offsets[firsts])
         else:
             ids = self._run(data, offsets)
-        guarded = np.zeros(len(texts), bool) | matches(texts, self._guard)
+        guarded = matches(texts, self._guard)
         if self._missing_bytes:
             guarded |= rows_holding(ids.values >= self._reference.vocab_size, ids.offsets)
-        if self._needs_nfc:
-            rows = np.flatnonzero(~pc.string_is_ascii(texts).to_numpy(zero_copy_only=False))
-            guarded[rows[[not unicodedata.is_normalized("NFC", text) for text in texts.take(rows).to_pylist()]]] = True
-        return ids, guarded
+
+        # In most text little is beyond ASCII, and one look at that clears all the rows.
+        beyond_ascii = pa.array([data[data > 0x7F].tobytes()], pa.large_string())
+        if matches(beyond_ascii, self._odd_characters)[0]:
+            guarded |= matches(texts, self._odd_characters)
+        unnormalized = []
+        if self._needs_nfc and (matches(beyond_ascii, r"\pM")[0] or not _is_nfc(beyond_ascii[0].as_py())):
+            unnormalized = [row for row, text in enumerate(texts.to_pylist()) if not _is_nfc(text)]
+        return ids, guarded, np.array(unnormalized, np.int64)
 
     def _run(self, data: np.ndarray, offsets: np.ndarray) -> Ragged:
         import awkward as ak
@@ -184,12 +252,11 @@ class Gigatoken(Engine):
         return Ragged(ids.content.data.view(np.int32), ids.offsets.data)
 
     @cached_property
-    def token_sizes(self) -> np.ndarray | None:  # type: ignore[override]
-        if not self._byte_level or self._settings["pre_tokenizer"].get("add_prefix_space"):
-            return None
+    def _token_sizes(self) -> np.ndarray:
+        """The bytes of text that each id stands for."""
         vocabulary = self._reference.backend.get_vocab(with_added_tokens=False)
         sizes = np.zeros(self._reference.vocab_size + len(self._missing_bytes), np.int64)
-        sizes[list(vocabulary.values())] = list(map(len, vocabulary))
+        sizes[list(vocabulary.values())] = list(map(len if self._byte_level else _sentencepiece_size, vocabulary))
         for token in self._settings["added_tokens"]:
             sizes[token["id"]] = len(token["content"].encode())
         return sizes

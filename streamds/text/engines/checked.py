@@ -49,17 +49,20 @@ class CheckedEngine:
         """The ids, and how many texts a fast engine left to the reference."""
         if self.engine is None or not len(texts):
             return self.reference.encode(texts), 0
-        ids, guarded = self._audited(self.engine, texts)
+        ids, guarded = self.engine.encode(texts)
+        self._audit(self.engine, texts, ids, guarded)
         rows = np.flatnonzero(guarded)
         return (with_rows(ids, rows, self.reference.encode(texts.take(rows))) if len(rows) else ids), len(rows)
 
     def encode_with_ends(self, texts: pa.LargeStringArray) -> tuple[tuple[Ragged, np.ndarray, np.ndarray], int]:
         if self.engine is None or not len(texts):
             return self.reference.encode_with_ends(texts), 0
-        if self.engine.token_sizes is None:
+        sized = self.engine.encode_with_sizes(texts)
+        if sized is None:
             return self.reference.encode_with_ends(texts), len(texts)
-        ids, guarded = self._audited(self.engine, texts)
-        starts, ends, misfits = _token_ranges(texts, ids, self.engine.token_sizes)
+        ids, guarded, sizes = sized
+        self._audit(self.engine, texts, ids, guarded)
+        starts, ends, misfits = _token_ranges(texts, ids, sizes)
         rows = np.flatnonzero(guarded | misfits)
         if len(rows):
             more, more_starts, more_ends = self.reference.encode_with_ends(texts.take(rows))
@@ -68,8 +71,7 @@ class CheckedEngine:
             ids = with_rows(ids, rows, more)
         return (ids, starts, ends), len(rows)
 
-    def _audited(self, engine: Engine, texts: pa.LargeStringArray) -> tuple[Ragged, np.ndarray]:
-        ids, guarded = engine.encode(texts)
+    def _audit(self, engine: Engine, texts: pa.LargeStringArray, ids: Ragged, guarded: np.ndarray) -> None:
         row = self._until_audit
         while row < len(texts):
             text = texts[row].as_py()
@@ -85,7 +87,6 @@ class CheckedEngine:
                 )
             row += AUDIT_EVERY * max(1, len(text.encode()) // _AUDIT_BYTES)
         self._until_audit = row - len(texts)
-        return ids, guarded
 
 
 def _probe(engine: Engine, reference: Reference) -> None:
@@ -99,14 +100,15 @@ def _probe(engine: Engine, reference: Reference) -> None:
 def _token_ranges(texts: pa.Array, ids: Ragged, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each token's start and end, and the texts whose tokens do not add up to them, as where a space is stripped."""
     data, offsets = bytes_of(texts)
-    edges = np.append(0, np.cumsum(sizes[ids.values]))
+    edges = np.append(0, np.cumsum(sizes))
     misfits = np.diff(edges[ids.offsets]) != np.diff(offsets)
     first_edge, text_start = (np.repeat(at[:-1], ids.lengths) for at in (edges[ids.offsets], offsets))
     starts, ends = edges[:-1] - first_edge, edges[1:] - first_edge
+    ends += sizes == 0  # A prefix on its own covers the character after it.
     inside = np.append(~starts_character(data), False)
     for edge, step in (starts, -1), (ends, 1):
         tokens = np.flatnonzero(inside.take(text_start + edge, mode="clip"))
         while len(tokens):
             edge[tokens] += step
-            tokens = tokens[inside[text_start[tokens] + edge[tokens]]]
+            tokens = tokens[inside.take(text_start[tokens] + edge[tokens], mode="clip")]
     return starts, ends, misfits

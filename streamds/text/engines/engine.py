@@ -16,9 +16,11 @@ class Engine(ABC):
     """Made from a ``Reference``, or else raises ``Refused``. It starts no thread, so a fork cannot break it."""
 
     name: str
-    # The bytes of text that each id stands for, where tokens spell out their text exactly. It gives offsets.
-    token_sizes: np.ndarray | None = None
 
     @abstractmethod
     def encode(self, texts: pa.LargeStringArray) -> tuple[Ragged, np.ndarray]:
         """The ids, and which texts are guarded: their ids may be wrong, and the reference must supply them."""
+
+    def encode_with_sizes(self, texts: pa.LargeStringArray) -> tuple[Ragged, np.ndarray, np.ndarray] | None:
+        """As ``encode``, with the bytes of text that each token stands for. They are right where they add up."""
+        return None

@@ -1,92 +1,92 @@
-"""The ids of words that the memo has not seen, and the conditions under which words can be encoded alone."""
+"""The ids of words that the memo has not seen: the tokenizer's steps, on arrays of code points.
 
+What a step does to a character is never written here. It is learned from the reference when the character is first met.
+"""
+
+import sys
 import unicodedata
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+from tokenizers import pre_tokenizers
 
-from streamds.format.ragged import Ragged
+from streamds.format.ragged import Ragged, offsets_of
 from streamds.text.engines.engine import Refused
-from streamds.text.engines.reference import Reference, ragged_of
-from streamds.text.engines.texts import any_of, matches, with_rows
+from streamds.text.engines.models import Model
+from streamds.text.engines.numbering import appended
+from streamds.text.engines.reference import Reference
+from streamds.text.engines.separable import treatment_of_spaces
+from streamds.text.engines.texts import any_of, code_points, matches, rows_holding, strings_of, with_rows
 
-_DROP_WHITESPACE = ("BertPreTokenizer", "WhitespaceSplit", "Whitespace")
-# Each of these maps a character, or one with its marks, without a look at the rest.
-_BY_CHARACTER = ("BertNormalizer", "Precompiled", "NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents", "Nmt")
-_SPACE_RUNS = ({"Regex": " {2,}"}, {"Regex": r"\s+"})
-_TEXT = pa.large_string()
+_SPACE = ord(" ")
 _IN_CONTEXT = "\uffff"  # Stands for a character whose normal form depends on its neighbours.
+_WHITESPACE = r"[\s\pZ\x85\v]"
 
 
-class _Table(dict):
-    """For ``str.translate``: learns what each character becomes when it is first met."""
+class _Translation:
+    """Replaces each character by what ``learn`` makes of it."""
 
     def __init__(self, learn: Callable[[str], str]) -> None:
         self._learn = learn
+        self._starts, self._lengths = np.zeros((2, sys.maxunicode + 1), np.int32)  # A start of 0 is yet to be learned.
+        self._codes, self._used = np.zeros(1, np.int32), 1
 
-    def __missing__(self, code: int) -> str:
-        self[code] = learned = self._learn(chr(code))
-        return learned
+    def __call__(self, words: Ragged) -> Ragged:
+        new = np.unique(words.values[self._starts.take(words.values) == 0])
+        if len(new):
+            learned = code_points([self._learn(chr(code)) for code in new.tolist()])
+            start, self._codes = self._used, appended(self._codes, self._used, learned.values)
+            self._used += len(learned.values)
+            self._lengths[new], self._starts[new] = learned.lengths, start + learned.offsets[:-1]
+        characters = Ragged(self._codes, words.offsets).cut(
+            self._starts.take(words.values), self._lengths.take(words.values)
+        )
+        return Ragged(characters.values, characters.offsets[words.offsets])
 
 
 def _may_join(character: str) -> bool:
     """Whether a character can compose with the one before it, or share a grapheme with it."""
     first = unicodedata.normalize("NFKD", character)[0]
-    category = unicodedata.category(first)
     hangul_tail = "\u1160" <= first <= "\u11ff" or "\ud7b0" <= first <= "\ud7ff"
-    return category[0] == "M" or (category in ("Cf", "Cn", "Sk") and first > "\x7f") or hangul_tail
+    return first > "\x7f" and (hangul_tail or unicodedata.category(first) in ("Mn", "Mc", "Me", "Cf", "Cn", "Sk"))
 
 
-def _cuts_before_spaces(steps: list[dict[str, Any]]) -> bool:
-    """Whether a pre-tokenizer that keeps spaces starts a piece at each one that follows a word."""
-    for step in steps:
-        if step["type"] in ("Metaspace", "ByteLevel"):
-            return step.get("split", step.get("use_regex"))
-        if step["type"] != "Digits" and (step["type"], step.get("behavior")) != ("Punctuation", "Isolated"):
-            break
-    return False
+def _cut_at_spaces(words: Ragged) -> tuple[Ragged, np.ndarray]:
+    """The pieces between spaces, and where each word's pieces start."""
+    kept = words.values != _SPACE
+    begins = np.append(True, ~kept)
+    begins[words.offsets] = True
+    starts = np.flatnonzero(begins[:-1] & kept)
+    offsets = offsets_of(kept)
+    return Ragged(words.values[kept], np.append(offsets[starts], offsets[-1])), np.searchsorted(starts, words.offsets)
 
 
-def _stays_within_words(step: dict[str, Any], drops_whitespace: bool, space: str) -> bool:
-    if step["type"] == "Strip":
-        return drops_whitespace or not step["strip_left"]
-    if step["type"] == "Replace":
-        if step["pattern"] in _SPACE_RUNS:
-            return step["content"] == " " or (step["content"] == space and not drops_whitespace)
-        literal = step["pattern"].get("String", "")
-        return bool(literal) and not any(character.isspace() or character == space for character in literal)
-    return step["type"] in _BY_CHARACTER
+def _metaspace(words: Ragged, space: int) -> tuple[Ragged, np.ndarray]:
+    """Pieces that each begin with the character for a space, and where each word's pieces start."""
+    codes = np.where(words.values == _SPACE, space, words.values)
+    bare = words.lengths > 0
+    bare[bare] = codes[words.offsets[:-1][bare]] != space
+    codes = np.insert(codes, words.offsets[:-1][bare], space)
+    starts = np.flatnonzero(codes == space)
+    return Ragged(codes, np.append(starts, len(codes))), np.searchsorted(starts, words.offsets + offsets_of(bare))
 
 
 class WordEncoder:
-    """Runs the tokenizer's own steps on a column of words, without the offsets that are most of its cost."""
-
     def __init__(self, reference: Reference) -> None:
         self._reference = reference
-        backend = reference.backend
-        normalizers, self._steps = reference.steps("normalizer"), reference.steps("pre_tokenizer")
-        self._kinds = [step["type"] for step in self._steps]
-        self._drops_whitespace = bool(self._kinds) and self._kinds[0] in _DROP_WHITESPACE
-        self._space = next((step["replacement"] for step in self._steps if step["type"] == "Metaspace"), " ")
-        if getattr(backend.model, "dropout", None):
-            raise Refused("the model has dropout")
-        if not (self._drops_whitespace or _cuts_before_spaces(self._steps)):
-            raise Refused("its pre-tokenizer is not known to cut at spaces")
-        if not all(_stays_within_words(step, self._drops_whitespace, self._space) for step in normalizers):
-            raise Refused("its normalizer may look across words")
-
-        self._normalize = backend.normalizer.normalize_str if normalizers else str
-        self._by_character = not any("String" in step.get("pattern", ()) for step in normalizers)
-        self._normal_forms = _Table(self._normal_form)
-        self._boundaries = _Table(self._boundary)
-        spaces = " \t\n\r" if self._drops_whitespace else " "
-        self.separators = [ord(c) for c in " \t\n\r" if self._normalize(f"0{c}0") in [f"0{s}0" for s in spaces]]
-        if ord(" ") not in self.separators:
-            raise Refused("its normalizer changes spaces")
+        self._drops_whitespace, self._space = treatment_of_spaces(reference)
+        normalizers = reference.steps("normalizer")
+        self._normalize = reference.backend.normalizer.normalize_str if normalizers else str
+        self._replaces_strings = any("String" in step.get("pattern", ()) for step in normalizers)
+        self._normal_forms = _Translation(self._normal_form)
+        spaces = [f"0{space}0" for space in (" \t\n\r" if self._drops_whitespace else " ")]
+        self.separators = [ord(space) for space in " \t\n\r" if self._normalize(f"0{space}0") in spaces]
+        if _SPACE not in self.separators:
+            raise Refused("its normalizer changes spaces or digits")
         self._plan_added_tokens(strips=any(step["type"] == "Strip" for step in normalizers))
+        self._plan_pieces()
+        self._model = Model(reference)
 
     def _plan_added_tokens(self, strips: bool) -> None:
         """Patterns for the words that hold an added token, and for those whose token may reach into the next word."""
@@ -100,89 +100,81 @@ class WordEncoder:
             holds[token["normalized"]].append(content)
             reaches[token["normalized"]].extend([content[:at] for at in spaces] + [content] * token["rstrip"])
         self._holds_raw, self._holds_normalized = map(any_of, holds)
-        self._reaches_raw, self._reaches_normalized = (p and rf"({p})[\s\pZ\x85\v]*$" for p in map(any_of, reaches))
+        self._reaches_raw, self._reaches_normalized = (p and f"({p}){_WHITESPACE}*$" for p in map(any_of, reaches))
+
+    def _plan_pieces(self) -> None:
+        steps = self._reference.steps("pre_tokenizer")
+        # "first" puts its prefix where the offset is 0, and only the reference keeps offsets.
+        self._needs_offsets = any(step.get("prepend_scheme") == "first" for step in steps)
+        self._ends_in_metaspace = steps[-1].get("prepend_scheme") == "always" and steps[-1]["split"]
+        others = [step["type"] for step in (steps[:-1] if self._ends_in_metaspace else steps)]
+        self._cuts_in_numpy = others in ([], ["BertPreTokenizer"], ["WhitespaceSplit"])
+        self._spaced: _Translation | None = None  # Puts a space at each cut.
+        if others and self._cuts_in_numpy:
+            split = getattr(pre_tokenizers, others[0])().pre_tokenize_str
+            self._spaced = _Translation(lambda character: " ".join(piece for piece, _ in split(f"0{character}0"))[1:-1])
 
     def encode(self, words: pa.LargeStringArray) -> tuple[Ragged, np.ndarray]:
-        """The ids of each word, and whether it is entangled: a word after it may change, or be changed by it."""
+        """The ids of each word, and whether it is entangled: a word after it may change it, or be changed by it."""
         normalized, entangled = self._normalized(words)
-        entangled |= matches(words, self._reaches_raw) | matches(normalized, self._reaches_normalized)
-        # "first" puts its prefix where the offset is 0, and only the reference keeps offsets.
-        if any(step.get("prepend_scheme") == "first" for step in self._steps):
+        entangled |= matches(words, self._reaches_raw)
+        added = matches(words, self._holds_raw)
+        if self._holds_normalized:
+            forms = pa.array(strings_of(normalized), pa.large_string())
+            entangled |= matches(forms, self._reaches_normalized)
+            added = added | matches(forms, self._holds_normalized)
+        if self._needs_offsets:
             return self._reference.encode(words), entangled
         pieces, firsts = self._pieces(normalized)
         try:
-            ids = self._model(pieces)
-        except Exception:  # Such as an unknown word and no token for it. The reference words the error.
+            ids = self._model.encode(pieces)
+        except Exception:  # An unknown word and no token for it. Unless it is an added token, this words the error.
             return self._reference.encode(words), entangled
-        added = np.flatnonzero(matches(words, self._holds_raw) | matches(normalized, self._holds_normalized))
-        ids = Ragged(ids.values, ids.offsets[firsts])
-        return with_rows(ids, added, self._reference.encode(words.take(added))), entangled
-
-    def _model(self, pieces: pa.LargeStringArray) -> Ragged:
-        coded = pieces.dictionary_encode()
-        tokenize = self._reference.backend.model.tokenize
-        ids = ragged_of([[token.id for token in tokenize(piece)] for piece in coded.dictionary.to_pylist()])
-        return ids.take(coded.indices.to_numpy())
+        rows = np.flatnonzero(added)
+        return with_rows(
+            Ragged(ids.values, ids.offsets[firsts]), rows, self._reference.encode(words.take(rows))
+        ), entangled
 
     def _normal_form(self, character: str) -> str:
-        # A return and its newline are one grapheme, which may become one space where two would count.
-        if _may_join(character) or (character == "\r" and not self._drops_whitespace):
-            return _IN_CONTEXT
-        return self._normalize(f"0{character}0")[1:-1]
+        form = self._normalize(f"0{character}0")[1:-1]
+        # Spaces may yet be merged or stripped, which counts where they are kept or may be part of a token.
+        spaces_count = not self._drops_whitespace or self._reaches_normalized
+        odd_space = spaces_count and character != " " and (not form or self._space in form or form != form.strip())
+        return _IN_CONTEXT if odd_space or self._replaces_strings or _may_join(character) else form
 
-    def _normalized(self, words: pa.LargeStringArray) -> tuple[pa.LargeStringArray, np.ndarray]:
-        originals = words.to_pylist()
-        table = self._normal_forms
-        forms = [word.translate(table) for word in originals]
+    def _normalized(self, words: pa.LargeStringArray) -> tuple[Ragged, np.ndarray]:
+        forms = self._normal_forms(code_points(words))
+        doubtful = forms.values == ord(_IN_CONTEXT)
+        if not self._drops_whitespace or self._reaches_normalized:
+            spaces = forms.values == _SPACE
+            alone = np.append(~spaces[1:], False)  # A space with something else after it in the same word.
+            alone[forms.offsets[1:] - 1] = False
+            doubtful |= spaces & ~alone
+        rows = np.flatnonzero(rows_holding(doubtful, forms.offsets))
         entangled = np.zeros(len(words), bool)
-        # Spaces may yet be merged or stripped, which matters if they are kept or may be part of a token.
-        keeps_spaces = not self._drops_whitespace or bool(self._reaches_normalized)
-        doubtful = _IN_CONTEXT + (r"|[\s\pZ\x85\v]{2}|[\s\pZ\x85\v]$|^[\t-\r]|^$" if keeps_spaces else "")
-        rows = np.flatnonzero(matches(pa.array(forms, _TEXT), doubtful if self._by_character else "^"))
-        for row in rows.tolist():
-            form = forms[row] = self._normalize(originals[row])
-            if not self._drops_whitespace:
-                ends_in_space = not form or form[-1].isspace() or form[-1] == self._space
-                entangled[row] = ends_in_space or self._normalize(f"{originals[row]} 0") != f"{form} 0"
-        return pa.array(forms, _TEXT), entangled
+        if not len(rows):
+            return forms, entangled
+        originals = words.take(rows).to_pylist()
+        exact = list(map(self._normalize, originals))
+        if not self._drops_whitespace:
+            entangled[rows] = [
+                not form or form[-1].isspace() or form[-1] == self._space or self._normalize(f"{word} 0") != f"{form} 0"
+                for word, form in zip(originals, exact, strict=True)
+            ]
+        return with_rows(forms, rows, code_points(exact)), entangled
 
-    def _boundary(self, character: str) -> str:
-        """A character with a space on each side where the first pre-tokenizer cuts, and without it if it is dropped."""
-        return " ".join(piece for piece, _ in self._first_step.pre_tokenize_str(f"0{character}0"))[1:-1]
-
-    @property
-    def _first_step(self) -> Any:
-        from tokenizers import pre_tokenizers
-
-        return getattr(pre_tokenizers, self._kinds[0])()
-
-    def _pieces(self, words: pa.LargeStringArray) -> tuple[pa.LargeStringArray, np.ndarray]:
+    def _pieces(self, words: Ragged) -> tuple[Ragged, np.ndarray]:
         """What the model is given, and where each word's pieces start."""
-        last = self._steps[-1]
-        prefixes = last["type"] == "Metaspace" and last["split"] and last["prepend_scheme"] == "always"
-        before = self._kinds[:-1] if prefixes else self._kinds
-        if before not in ([], ["BertPreTokenizer"], ["WhitespaceSplit"]):
-            pre_tokenize = self._reference.backend.pre_tokenizer.pre_tokenize_str
-            lists = [[piece for piece, _ in pre_tokenize(word)] if word else [] for word in words.to_pylist()]
-            return _flat(pa.array(lists, pa.list_(_TEXT)))
-        firsts = np.arange(len(words) + 1)
-        if before:
-            table = self._boundaries
-            spaced = pa.array([word.translate(table) for word in words.to_pylist()], _TEXT)
-            words, firsts = _without_empty(*_flat(pc.split_pattern(spaced, " ")))
-        if prefixes:
-            words, firsts = _without_empty(words, firsts)
-            spaced = pc.replace_substring(words, self._space, " ")
-            spaced = pc.if_else(pc.starts_with(spaced, " "), pc.utf8_slice_codeunits(spaced, 1), spaced)
-            words, inner = _flat(pc.split_pattern(spaced, " "))
-            words, firsts = pc.binary_replace_slice(words, 0, 0, self._space), inner[firsts]
+        if not self._cuts_in_numpy:
+            split = self._reference.backend.pre_tokenizer.pre_tokenize_str
+            lists = [[piece for piece, _ in split(word)] if word else [] for word in strings_of(words)]
+            return code_points([piece for pieces in lists for piece in pieces]), offsets_of(
+                np.array([*map(len, lists)])
+            )
+        firsts = np.arange(len(words.offsets))
+        if self._spaced:
+            words, firsts = _cut_at_spaces(self._spaced(words))
+        if self._ends_in_metaspace:
+            words, inner = _metaspace(words, ord(self._space))
+            firsts = inner[firsts]
         return words, firsts
-
-
-def _flat(lists: pa.ListArray) -> tuple[pa.LargeStringArray, np.ndarray]:
-    return lists.flatten(), lists.offsets.to_numpy().astype(np.int64)
-
-
-def _without_empty(pieces: pa.LargeStringArray, firsts: np.ndarray) -> tuple[pa.LargeStringArray, np.ndarray]:
-    kept = np.flatnonzero(pc.binary_length(pieces).to_numpy())
-    return pieces.take(kept), np.searchsorted(kept, firsts)
