@@ -6,11 +6,13 @@ import threading
 import uuid
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 from streamds.storage.faults import Fault, Kind, diagnose
 from streamds.storage.filesystems import filesystem
+from streamds.storage.retry import interruptible
 from streamds.storage.threads import PerProcess
 
 Count = Callable[..., None]
@@ -33,12 +35,7 @@ class Backend:
 
     def get_all(self, name: str, limit: int) -> bytes:
         """The file, or just over ``limit`` bytes of it."""
-        try:
-            return self.get(name, 0, limit + 1)
-        except Exception as error:
-            if diagnose(error).kind is Kind.DAMAGED:  # An empty file has no range at all.
-                return b""
-            raise
+        return self.get(name, 0, limit + 1)
 
     def info(self, name: str) -> Entry:
         raise NotImplementedError
@@ -76,13 +73,21 @@ class FsspecBackend(Backend):
         self._turn: AbstractContextManager[Any] = nullcontext() if self._is_bucket else _turns()[type(self._fs)]
 
     def get(self, name: str, start: int, stop: int) -> bytes:
-        data = self._ask(self._fs.cat_file, self._path(name), start=start, end=stop)
+        data = self._ask("cat_file", self._path(name), start=start, end=stop)
         self._count(bytes_fetched=len(data))
         return data[start:stop] if len(data) > stop - start else data  # The server ignored the range.
 
+    def get_all(self, name: str, limit: int) -> bytes:
+        try:
+            return FsspecBackend.get(self, name, 0, limit + 1)
+        except Exception as error:
+            if diagnose(error).kind is Kind.DAMAGED:  # An empty file has no range at all.
+                return b""
+            raise
+
     def info(self, name: str) -> Entry:
         self._fs.invalidate_cache()  # Listings are kept for ever, and hide what others have written since.
-        found = self._ask(self._fs.info, self._path(name))
+        found = self._ask("info", self._path(name))
         if found["type"] == "directory":
             raise IsADirectoryError("it is a folder")
         return entry_of(name, found)
@@ -91,16 +96,17 @@ class FsspecBackend(Backend):
         path = self._path(name)
         if self._is_bucket:
             self._fs.invalidate_cache()
-            self._ask(self._fs.pipe_file, path, bytes(data), **(self._claiming(claim) if claim else {}))
+            self._ask("pipe_file", path, bytes(data), **(self._claiming(claim) if claim else {}))
         else:
-            self._ask(self._put_by_renaming, path, bytes(data), claim is not None)
+            with self._turn:
+                self._put_by_renaming(path, bytes(data), claim is not None)
 
     def is_claimed(self, name: str, data: memoryview, claim: str) -> bool:
         return self._is_bucket and self.get_all(name, len(data)) == data
 
     def find(self, folder: str) -> list[Entry]:
         self._fs.invalidate_cache()
-        found = self._ask(self._fs.find, self._path(folder), detail=True)
+        found = self._ask("find", self._path(folder), detail=True)
         root = self._root.strip("/")
         return [
             entry_of(path.lstrip("/").removeprefix(root).lstrip("/"), about)
@@ -109,7 +115,7 @@ class FsspecBackend(Backend):
         ]
 
     def delete(self, name: str) -> None:
-        self._ask(self._fs.rm_file, self._path(name))
+        self._ask("rm_file", self._path(name))
 
     def _claiming(self, claim: str) -> dict[str, Any]:
         return {"mode": "create"}
@@ -117,10 +123,18 @@ class FsspecBackend(Backend):
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}".rstrip("/")
 
-    def _ask(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    def _ask(self, method: str, *arguments: Any, **options: Any) -> Any:
         self._count(requests=1)
-        with self._turn:
-            return method(*arguments, **options)
+        if not self._fs.async_impl:
+            with self._turn:
+                return getattr(self._fs, method)(*arguments, **options)
+        import asyncio
+
+        # The blocking methods cannot be interrupted, and some have no time-out, so a stall would keep its thread.
+        answer = asyncio.run_coroutine_threadsafe(getattr(self._fs, f"_{method}")(*arguments, **options), self._fs.loop)
+        with interruptible(answer.cancel), suppress(CancelledError):
+            return answer.result()
+        raise Fault(Kind.PASSING, "no answer")
 
     def _put_by_renaming(self, path: str, data: bytes, exclusive: bool) -> None:
         partial = partial_name(path)

@@ -107,7 +107,7 @@ def diagnose(error: BaseException) -> Fault:
     if str(error).startswith("Forbidden"):  # All that gcsfs tells of a 403.
         return Fault(Kind.DENIED, words)
     ours = TypeError | ValueError | LookupError | AttributeError | ImportError | NotImplementedError | MemoryError
-    return Fault(Kind.HOPELESS if isinstance(error, ours) else Kind.PASSING, words)
+    return Fault(Kind.HOPELESS if isinstance(error, ours | StreamdsError) else Kind.PASSING, words)
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

@@ -95,7 +95,7 @@ class _S3Backend(_ShortcutBackend):
             self._chances = 0
 
     def is_claimed(self, name: str, data: memoryview, claim: str) -> bool:
-        about = self._ask(self._fs.call_s3, "head_object", Bucket=self._bucket, Key=self._prefix + name)
+        about = self._ask("call_s3", "head_object", Bucket=self._bucket, Key=self._prefix + name)
         return claim in about["Metadata"].values()
 
     # s3fs's own methods for these ask several times over, and take some failures for an empty folder.
@@ -103,7 +103,7 @@ class _S3Backend(_ShortcutBackend):
         query = {"Bucket": self._bucket, "Prefix": self._prefix + (f"{folder}/" if folder else "")}
         entries = []
         while True:
-            page = self._ask(self._fs.call_s3, "list_objects_v2", **query)
+            page = self._ask("call_s3", "list_objects_v2", **query)
             files = (about for about in page.get("Contents", ()) if not about["Key"].endswith("/"))
             entries += [entry_of(about["Key"].removeprefix(self._prefix), about) for about in files]
             if not page.get("IsTruncated"):
@@ -111,7 +111,7 @@ class _S3Backend(_ShortcutBackend):
             query["ContinuationToken"] = page["NextContinuationToken"]
 
     def delete(self, name: str) -> None:
-        self._ask(self._fs.call_s3, "delete_object", Bucket=self._bucket, Key=self._prefix + name)
+        self._ask("call_s3", "delete_object", Bucket=self._bucket, Key=self._prefix + name)
 
     def _claiming(self, claim: str) -> dict[str, Any]:
         return {"mode": "create", "Metadata": {**self._fs.s3_additional_kwargs.get("Metadata", {}), "write": claim}}

@@ -83,7 +83,7 @@ def failure(fault: Fault, verb: str, place: str, cause: str) -> StreamdsError:
 
 
 @contextmanager
-def interruptible(interrupt: Callable[[], None]) -> Iterator[None]:
+def interruptible(interrupt: Callable[[], object]) -> Iterator[None]:
     """Within an attempt: has ``interrupt`` called, from another thread, once the attempt is no longer wanted."""
     call = _running.call
     call._interrupts.append(interrupt)
@@ -128,7 +128,7 @@ class Call(Generic[T]):
         self._outcomes: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._outcome: Any = None  # (value,) or a StreamdsError.
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._interrupts: list[Callable[[], None]] = []
+        self._interrupts: list[Callable[[], object]] = []
         self._unclaimed = [True]  # Taken by whichever runner starts first: the queued one, or an urgent one.
         self._attempt_began: float | None = None
         self._give_up_at = time.monotonic() + link.retry.deadline
@@ -152,23 +152,27 @@ class Call(Generic[T]):
         self._over = True
         for _ in range(_MOST_RACERS):
             self._wake.put(None)
+        self._interrupt()
+
+    def _interrupt(self) -> None:
         for interrupt in self._interrupts.copy():
             interrupt()
 
     def _wait(self) -> Any:
         link, began = self._link, time.monotonic()
-        # A write is never raced: the loser could land late, on top of something newer.
-        writing = self._verb in ("write", "delete")
-        allowed = link.retry.deadline + (self._size / _SLOW_UPLOAD if writing else 0)
-        stall = max(link.retry.stall, 4 * link.usual_seconds) + self._size / _SLOW_DOWNLOAD
-        self._give_up_at, racers = began + allowed, _MOST_RACERS if writing else 1
+        allowed, stall = link.retry.deadline, max(link.retry.stall, 4 * link.usual_seconds)
+        if self._verb == "read":
+            stall += self._size / _SLOW_DOWNLOAD
+        else:
+            allowed, stall = allowed + self._size / _SLOW_UPLOAD, 5 * stall + self._size / _SLOW_UPLOAD
+        self._give_up_at, stalls = began + allowed, 0
         if self._unclaimed:
             pool().submit(self._run_once, urgent=True)
         while not (self._over and self._outcomes.empty()):
             now, attempt_began = time.monotonic(), self._attempt_began
-            race_at = (attempt_began or now) + stall if racers < _MOST_RACERS else float("inf")
+            stalled_at = (attempt_began or now) + stall * 2**stalls
             try:
-                outcome = self._outcomes.get(timeout=max(0.0, min(race_at - now, self._give_up_at - now, 1.0)))
+                outcome = self._outcomes.get(timeout=max(0.0, min(stalled_at - now, self._give_up_at - now, 1.0)))
                 if outcome is not None:
                     return outcome
                 pool().submit(self._run, urgent=True)  # Its runner gave up while nobody was waiting.
@@ -179,14 +183,21 @@ class Call(Generic[T]):
                         f"Cannot {self._verb} {self._place}: {self._last_cause()}. Gave up after {allowed:.1f} s; "
                         "to wait longer, pass retry=streamds.Retry(deadline=...)."
                     )
-                if now >= race_at and self._attempt_began == attempt_began and attempt_began:
-                    racers, stall, self._attempt_began = racers + 1, stall * 2, now
-                    link.count(retries=1, races=1)
-                    pool().submit(self._run, urgent=True)
-                if self._fault and now - began > _NOTICE_AFTER and now - link.noticed_at > 6 * _NOTICE_AFTER:
+                if attempt_began and self._attempt_began == attempt_began and now >= stalled_at:
+                    stalls, self._attempt_began = stalls + 1, now
+                    self._unstall(stalls)
+                if now - began > _NOTICE_AFTER and self._fault and now - link.noticed_at > 6 * _NOTICE_AFTER:
                     link.noticed_at = now
                     notice(f"Still trying to {self._verb} {self._place} ({self._last_cause()}), for {allowed:.0f} s.")
         return StreamdsError(f"The request to {self._verb} {self._place} was cancelled.")
+
+    def _unstall(self, stalls: int) -> None:
+        # A write is broken off and repeated, never raced: the loser could land late, on top of something newer.
+        if self._verb == "read" and stalls < _MOST_RACERS:
+            self._link.count(retries=1, races=1)
+            pool().submit(self._run, urgent=True)
+        else:
+            self._interrupt()
 
     def _last_cause(self) -> str:
         return self._link.scrub(self._fault.cause).rstrip(".") if self._fault else "no answer"

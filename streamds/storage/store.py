@@ -27,7 +27,7 @@ from streamds.storage.threads import CONCURRENCY, PerProcess
 T = TypeVar("T")
 
 _COUNTERS = "requests retries races bytes_fetched bytes_written cache_hits cache_misses bytes_from_cache"
-_LEAVES = re.compile(r"^[/~]|^[A-Za-z]:/|://|::|\\|(^|/)\.\.(/|$)")
+_LEAVES = re.compile(r"^/|^[A-Za-z]:/|://|::|\\|(^|/)\.\.(/|$)")
 _LARGEST_LOCAL_JOIN = 256 << 10  # Larger reads save no time here, and fall out of the processor's cache.
 
 

@@ -114,9 +114,9 @@ def test_a_server_without_ranges_works_and_is_pointed_out(web, caplog):
     assert caplog.text.count("ignores byte ranges") == 1
 
 
-@pytest.mark.parametrize("fault", ["429", "500", "503", "reset", "lost"])
+@pytest.mark.parametrize("fault", ["429", "500", "503", "reset", "lost", "stall"])
 def test_an_exclusive_write_knows_its_own_earlier_attempt(s3, fault):
-    store = Store(s3.url, storage_options=s3.options, retry=UNRACED)
+    store = Store(s3.url, storage_options=s3.options, retry=Retry(deadline=10, stall=0.05, backoff=0.001))
     s3.proxy.set(rules=[Rule(fault, "^PUT")])
     store.write("version", b"mine", exclusive=True)
     s3.proxy.set(rules=[Rule(fault, "^PUT")])
