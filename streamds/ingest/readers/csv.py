@@ -15,6 +15,7 @@ from streamds.ingest.readers import csv_head
 from streamds.ingest.readers.csv_syntax import MAX_COLUMNS, Record, Syntax
 from streamds.ingest.readers.csv_types import ColumnType, read_as
 
+_FENCE = "it is a code fence, not a row. Remove it."
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum", re.IGNORECASE)
 
 
@@ -46,6 +47,12 @@ class CsvRows(TextReader):
                 self.note(f"column {name!r} stays text, as {doubtful} could be a fraction or thousands (--decimal)")
             if not (index in self.plan["nameless"] and readings[0] == "empty"):
                 self.plan["readings"][name] = readings
+        if blank := [
+            name for index in self.plan["nameless"] if (name := self.plan["names"][index]) in self.plan["readings"]
+        ]:
+            self.note(
+                f"blank names in its header became {', '.join(blank[:5])} (--names; --skip-lines if it is a title)"
+            )
 
     def _inspect_head(self) -> bool:
         """Finds the delimiter and the names. Returns whether the first row shows a writer that quotes all text."""
@@ -59,7 +66,9 @@ class CsvRows(TextReader):
             head = head[: head.rfind(b"\n") + 1 or None]
         delimiter = options.delimiter or (stated and stated[1].decode("latin-1"))
         delimiter = delimiter or csv_head.find_delimiter(head, expected, quoting)
-        if delimiter != expected and not options.delimiter:
+        if delimiter == csv_head.NO_DELIMITER:
+            self.note(f"has one name in its header, so each {expected!r} was kept as text (--delimiter)")
+        elif delimiter != expected and not options.delimiter:
             self.note(f"cells are separated by {delimiter!r} (--delimiter)")
         plan.update(delimiter=delimiter, quoting=quoting, padded=False, names=[], nameless=[])
         if not (rows := csv_head.sample(head, Syntax(delimiter, quoting))):
@@ -72,6 +81,8 @@ class CsvRows(TextReader):
             self.note(f"the table starts on line {line}, below {rows[0].cells[0][:40]!r} (--skip-lines)")
             rows = rows[start:]
         first, body = rows[0], rows[1:]
+        if first.text.startswith(b"```"):
+            raise StreamdsError(f"{self.locate(plan['skip'] + first.line + 1)}: {_FENCE}")
         if len(first.cells) > MAX_COLUMNS:
             raise StreamdsError(f"{self.file.url} has over {MAX_COLUMNS:,} columns. Is {delimiter!r} its --delimiter?")
         self._name_columns(first, body)
@@ -125,16 +136,18 @@ class CsvRows(TextReader):
     def _better_without_quoting(self, quoted: _Survey) -> _Survey | None:
         """Between commas, quotes are quoting until shown otherwise. Between tabs they are mostly plain text."""
         quotes, tabs = quoted.quotes, self.plan["delimiter"] == "\t"
-        against = quotes["stray"] + quotes["inner"] * tabs
+        against = quotes["stray"] + quotes["inner"]  # A writer that quotes leaves neither.
         if not quotes["quoted"] or not (against or tabs) or quotes["doubled"] > against:
             return None
+        if not against and quotes["quoted"] >= quoted.rows > 1:
+            return None  # It quotes whole columns.
         plain = self._survey(quoting=False)
         if plain.bad_rows > (quoted.bad_rows if tabs else max(quoted.bad_rows - 1, 0)):
             return None
         if not against and plain.rows != quoted.rows and plain.bad_rows == quoted.bad_rows:
             raise StreamdsError(
-                f"{self.file.url} has {quoted.rows:,} rows if quotes enclose its cells, and {plain.rows:,} if they are "
-                "plain text. Say which with --quoting or --no-quoting."
+                f"{self.file.url} has {plain.rows:,} rows if its quotes are plain text, and {quoted.rows:,} if they "
+                "enclose cells. Say which with --quoting or --no-quoting."
             )
         return plain
 
@@ -160,7 +173,7 @@ class CsvRows(TextReader):
                         (index, cell), kind.obstacle = kind.obstacle, None
                         survey.notes.append(f"column {name!r} stays text, as line {place(index)} has {cell[:40]!r}")
         del self._syntax
-        if "" in last and _TOTAL.fullmatch(next(filter(None, last), "")):
+        if len(last) > 1 and _TOTAL.fullmatch(next(filter(None, last), "")):
             survey.notes.append("its last row looks like totals, and was kept")
         return survey
 
@@ -205,7 +218,7 @@ class CsvRows(TextReader):
     def _fault(self, record: Record) -> str | None:
         found, width = len(record.cells), len(self.plan["names"])
         if record.text.startswith(b"```") and found != width:
-            return "it is a code fence, not a row. Remove it."
+            return _FENCE
         if found != width:
             cells = f"{found} cell{'s' * (found > 1)}" if found <= MAX_COLUMNS else f"over {MAX_COLUMNS:,} cells"
             hint = "Put quotes around a cell that holds the delimiter or a line break"

@@ -11,6 +11,7 @@ from streamds.ingest.readers.csv_syntax import Syntax
 
 _USUAL = ("\t", ",", ";", "|||", "||", "|", "\x01")
 _UNUSUAL = ("::", ":", "^", "~", " ")  # Common in prose, so taken only when they give a table with numbers in it.
+NO_DELIMITER = "\x1f"  # For a file of one column: a control character that text does not hold.
 _SAMPLE_ROWS = 200
 _MAX_TITLE_ROWS = 30
 _VALUE = re.compile(r"[-+]?\.?\d[\d.,:/ TZ+-]*(e[-+]?\d+)?|true|false", re.IGNORECASE)
@@ -46,7 +47,7 @@ def usual_width(rows: Sequence[Row]) -> int:
 
 def find_delimiter(head: bytes, expected: str, quoting: bool) -> str:
     """The one that gives the most rows of one width. ``expected``, from the file's name, needs the least evidence."""
-    scores = {}
+    scores: dict[str, tuple[float, int, bool]] = {}
     for delimiter in (*_USUAL, *_UNUSUAL):
         if delimiter.encode() not in head or (delimiter in _UNUSUAL and scores):
             continue
@@ -66,7 +67,12 @@ def find_delimiter(head: bytes, expected: str, quoting: bool) -> str:
             # Quotes that enclose whole cells under one delimiter stand in the middle of cells under another.
             loose = sum('"' in cell for cell in rows[0].cells)
             scores[delimiter] = (sum(fits) / len(fits), -loose, not decimal_commas)
-    return max(scores, key=scores.__getitem__, default=expected)
+    best = max(scores, key=scores.__getitem__, default=expected)
+    rows = sample(head, Syntax(best, quoting))
+    widths = {len(row.cells) for row in rows[1:]}
+    # Under one name, lines that hold the delimiter now and then are prose.
+    prose = rows and len(rows[0].cells) == 1 and len(widths) > 1 and (usual_width(rows) == 1 or len(widths) > 2)
+    return NO_DELIMITER if prose and not table_start(rows) else best
 
 
 def is_padded(rows: Sequence[Row], delimiter: str) -> bool:
@@ -84,7 +90,12 @@ def table_start(rows: Sequence[Row]) -> int:
 def _table_start(rows: Sequence[Row], width: int) -> int:
     for index, row in enumerate(rows[:_MAX_TITLE_ROWS]):
         above = rows[:index]
-        if len(row.cells) != width or not above or width == 1:
+        if len(row.cells) != width or not above:
+            continue
+        if width == 1:  # With one column, only a phrase set apart from a single word is clearly a title.
+            marked = row.line > above[-1].end or not above[-1].filled or all(r.text[:1] == b"#" for r in above)
+            if marked and row.cells[0].isidentifier() and all(" " in r.cells[0].strip() or not r.filled for r in above):
+                return index if index < 4 else 0
             continue
         comments = row.filled > 1 and all(title.text[:1] == b"#" and title.filled < width for title in above)
         if comments and (len(rows[0].cells) != width or _names_over_values(row, rows[index + 1 :])):

@@ -26,6 +26,7 @@ class Syntax:
     def __init__(self, delimiter: str, quoting: bool, padded: bool = False) -> None:
         """``padded`` is whether spaces after a delimiter belong to it."""
         self.delimiter, self.quoting, self.padded = delimiter.encode(), quoting, padded
+        self._last: tuple[bytes, bytes, list[bytes]] = b"", b"", []
         mark = re.escape(self.delimiter)
         between = mark + (b" *+" if padded else b"")
         ends = rb"(?=%s|\r*+(?:\n|\Z))" % mark
@@ -35,7 +36,7 @@ class Syntax:
         # A pattern that starts with a fixed byte is found many times faster, hence the look back past the quote.
         opens = rb'(?:^|(?<=%s) *+)"' % mark if padded else rb'"(?:(?<=%s")|(?<![^\n]"))' % mark
         self._opens = re.compile(opens, re.MULTILINE)
-        self._quoted = re.compile(rb'%s%s"%s' % (opens, _INSIDE_QUOTES, ends), re.MULTILINE)
+        self._quoted = re.compile(rb'%s(%s)"%s' % (opens, _INSIDE_QUOTES, ends), re.MULTILINE)
         self._quoted_or_open = re.compile(rb'%s%s(?:"%s|\Z)' % (opens, _INSIDE_QUOTES, ends), re.MULTILINE)
         self._blank = re.compile(rb"(?:%s)*+\s*+\Z" % between)
         self._holds_blank = re.compile(rb"\n(?=[\s%s])(?:%s)*+[^\S\n]*+(?:\n|\Z)" % (mark, between))
@@ -86,20 +87,26 @@ class Syntax:
             and (last[1:] != b"")
         )
 
+    def _apart(self, data: bytes) -> tuple[bytes, list[bytes]]:
+        """The text with a mark for each quoted cell, and those cells. A survey asks twice for each chunk."""
+        if data is not self._last[0]:
+            parts = self._quoted.split(data)
+            self._last = data, b"_".join(parts[::2]), parts[1::2]
+        return self._last[1:]
+
     def quotes(self, data: bytes) -> Counter[str]:
         """Counts quoted cells, those with a doubled quote, quotes that open no cell, and quotes inside plain cells."""
         if not self.quoting or b'"' not in data:
             return Counter()
-        cells = self._quoted.findall(data)
-        outside = self._quoted.sub(b"_", data)
+        outside, cells = self._apart(data)
         stray = len(self._opens.findall(outside))
-        doubled = sum(b'""' in cell for cell in cells)
+        doubled = sum(not cell or b'"' in cell for cell in cells)
         return Counter(quoted=len(cells), doubled=doubled, stray=stray, inner=outside.count(b'"') - stray)
 
     def regular_columns(self, data: bytes, width: int) -> list[pa.Array] | None:
         """The columns by Arrow's parser, or None for text that it might cut otherwise than ``records`` does."""
         quoted = self.quoting and b'"' in data
-        outside = self._quoted.sub(b"_", data) if quoted else data
+        outside = self._apart(data)[0] if quoted else data
         if (
             self.padded
             or len(self.delimiter) > 1

@@ -40,7 +40,12 @@ class ColumnType:
         if self.readings[0] == "empty" and pc.max(pc.binary_length(cells)).as_py():
             del self.readings[0]
         distinct = pc.unique(_tidy(cells, self._decimal))
-        misfits = {reading: _misfits(distinct, reading) for reading in self.readings}
+        misfits = {reading: _misfits(distinct, reading) for reading in self.readings[:1]}
+        if "integer" in misfits and not len(misfits["integer"]):  # Short integers are also floats.
+            rest = pa.concat_arrays([distinct[:2], distinct.filter(pc.greater(pc.binary_length(distinct), 15))])
+        else:
+            rest = distinct
+        misfits |= {reading: _misfits(rest, reading) for reading in self.readings[1:]}
         self.readings = [reading for reading in self.readings if not len(misfits[reading])]
         if self.readings:
             self._has_digits = self._has_digits or pc.match_substring_regex(distinct, "[0-9]").true_count > 0

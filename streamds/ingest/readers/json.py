@@ -5,7 +5,8 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
+from itertools import pairwise
 from operator import attrgetter
 from typing import Any
 
@@ -64,7 +65,7 @@ class JsonRows(TextReader):
         for block in self.blocks():
             text = before + block
             places, marks, depths = outline.feed(block)
-            for index in np.flatnonzero(depths <= 2).tolist():
+            for index in np.flatnonzero((depths <= 1) | ((depths == 2) & (marks == ord("[")))).tolist():
                 place, mark, depth = int(places[index]), chr(marks[index]), depths[index]
                 if ended and self.options.field:
                     raise StreamdsError(f"{self.file.url} holds many objects, each a row, so --field does not apply.")
@@ -159,22 +160,34 @@ class JsonRows(TextReader):
             return self._parse_values(chunk, report)
         count = chunk.count(b"\n") + (not chunk.endswith(b"\n"))
         places = report.advance(count)
-        if "wrap" not in self.plan and (columns := _parse_alike(chunk, count)):
+        if columns := self._parse_alike(chunk, chunk.find(b"\n") + 1, count):
             return iter([Rows(columns, count, places.__getitem__)])
         return self._parse_each(chunk.removesuffix(b"\n").split(b"\n"), places, report)
 
     def _parse_values(self, chunk: bytes, report: Report) -> Iterator[Rows]:
-        comma = self.plan["layout"] == "array"
-        texts, places, start = [], [], 0
-        for end in [*self._ends(chunk), len(chunk) + comma]:
-            text = chunk[start : end - comma]
-            value = text.lstrip()
-            if value:
-                texts.append(value)
-                places.append(report.lines + 1 + text.count(b"\n", 0, len(text) - len(value)))
-            report.lines += text.count(b"\n")
-            start = end
-        return self._parse_each(texts, places, report)
+        comma, ends, first_line = self.plan["layout"] == "array", self._ends(chunk), report.lines + 1
+        report.lines += chunk.count(b"\n")
+
+        @cache
+        def apart() -> tuple[list[bytes], list[int]]:
+            texts, places, line = [], [], first_line
+            for start, end in pairwise([0, *ends, len(chunk) + comma]):
+                text = chunk[start : end - comma]
+                if value := text.lstrip():
+                    texts.append(value)
+                    places.append(line + text.count(b"\n", 0, len(text) - len(value)))
+                line += text.count(b"\n")
+            return texts, places
+
+        if comma and ends:
+            spaced = np.frombuffer(chunk, np.uint8).copy()
+            spaced[np.array(ends) - 1] = ord(" ")
+            if columns := self._parse_alike(spaced.tobytes(), ends[0], len(ends)):
+                return iter([Rows(columns, len(ends), lambda index: apart()[1][index])])
+        return self._parse_each(*apart(), report)
+
+    def _parse_alike(self, text: bytes, first_end: int, count: int) -> dict[str, pa.Array] | None:
+        return None if "wrap" in self.plan else _parse_alike(text, first_end or len(text), count)
 
     def _parse_each(self, texts: list[bytes], places: Sequence[int], report: Report) -> Iterator[Rows]:
         try:
@@ -196,7 +209,7 @@ class JsonRows(TextReader):
 class Outline:
     """Finds the brackets and commas of JSON text that are outside strings, a block at a time, without parsing it."""
 
-    _IS_MARK = np.isin(np.arange(256), list(b'"[]{},'))
+    _IS_MARK = np.isin(np.arange(256), list(b'"[]{},')).tobytes()
     _STEP = np.isin(np.arange(256), list(b"[{")).astype(np.int8) - np.isin(np.arange(256), list(b"]}"))
 
     def __init__(self) -> None:
@@ -210,7 +223,7 @@ class Outline:
             block = block.replace(b"\\\\", b"__").replace(b'\\"', b"__")
             self._escaped = block.endswith(b"\\")
         data = np.frombuffer(block, np.uint8)
-        places = np.flatnonzero(self._IS_MARK[data])
+        places = np.flatnonzero(np.frombuffer(block.translate(self._IS_MARK), np.bool_))
         quotes = data[places] == ord('"')
         quoted = np.logical_xor.accumulate(quotes) ^ self._quoted
         self._quoted ^= bool(np.count_nonzero(quotes) % 2)
@@ -221,14 +234,14 @@ class Outline:
         return places, marks, depths
 
 
-def _parse_alike(chunk: bytes, count: int) -> dict[str, pa.Array] | None:
-    """The columns of ``count`` lines that all have the first one's keys, or None. Twice as fast as making dicts."""
+def _parse_alike(chunk: bytes, first_end: int, count: int) -> dict[str, pa.Array] | None:
+    """The columns of ``count`` objects that all have the first one's keys, or None. Twice as fast as making dicts."""
     try:
-        first = _decode(chunk[: chunk.find(b"\n") + 1 or None])
+        first = _decode(chunk[:first_end])
         if not (type(first) is dict and len(first) <= 256 and all(map(is_name, first))):
             return None
         # Floats are not among the declared types, because the decoder would take 1 for 1.0.
-        kinds = [type(value) if type(value) in _FLAT_TYPES else Any for value in first.values()]
+        kinds: list[Any] = [type(value) if type(value) in _FLAT_TYPES else Any for value in first.values()]
         try:
             rows = _record_decoder(tuple(first), tuple(kinds)).decode_lines(chunk)
         except msgspec.ValidationError:

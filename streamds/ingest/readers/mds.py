@@ -93,7 +93,8 @@ def _decoder(encoding: str) -> Callable[[bytes], Any]:
         unpack = struct.Struct("<" + _NUMBERS[kind]).unpack
         return lambda data: unpack(data)[0]
     if kind == "ndarray":
-        return partial(_array, *(details + ["", ""])[:2])  # noqa: RUF005
+        dtype, shape, *_ = *details, "", ""
+        return partial(_array, dtype, shape)
     known: dict[str, Callable[[bytes], Any]] = {
         "str": bytes.decode,
         "json": json.loads,

@@ -49,7 +49,8 @@ class TarSamples(Reader):
         return gather(self._samples(), self.chunk_size)
 
     def _samples(self) -> Iterator[tuple[Sample, int]]:
-        key, parts, size = "", [], 0
+        key, size = "", 0
+        parts: list[tuple[str, bytes]] = []
         with self.file.open() as stream, tarfile.open(fileobj=stream, mode="r|", tarinfo=_CheckedHeader) as archive:
             while member := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]  # It would remember every header.

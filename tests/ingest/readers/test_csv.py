@@ -112,6 +112,12 @@ def test_a_stray_quote_among_quoted_cells_swallows_no_row(table):
     assert "kept as text: 2" in result.notes
 
 
+def test_quotes_are_judged_by_how_the_whole_file_uses_them(table):
+    assert column(table('id\ttext\n1\t"a"\n2\t"b"\n', "data.tsv"), "text") == ["a", "b"]
+    assert column(table('id,text\n1,"opens\n2,a "b" c\n3,closes"\n'), "id") == [1, 2, 3]
+    assert column(table('id,text\n1,"opens\n2,closes"\n3,a "b" c\n'), "id") == [1, 2, 3]
+
+
 def test_a_quote_that_is_never_closed_is_not_a_huge_row(table):
     assert len(table('id\ttext\n0\t"open\n' + "1\tplain\n" * 500, "data.tsv", max_row_size=200).rows) == 501
 
@@ -182,6 +188,9 @@ def test_a_mark_that_may_separate_thousands_is_not_guessed(table):
         ("#tag,1\nword,2\nword,3\n", ["column_1", "column_2"], 3),
         ("Questions\nquestion,answer\nwhy,because\n", ["question", "answer"], 1),
         ("text\nfirst; one\nsecond: two\nthird\n", ["text"], 3),
+        ("text\nfirst, one\nsecond\nthird\n", ["text"], 3),
+        ("My report\n\ntext\nfirst one\n", ["text"], 1),
+        ("# Source: here\ntext\nfirst one\n", ["text"], 1),
         ("user::rating\n1::5\n", ["user", "rating"], 1),
     ],
 )
@@ -221,9 +230,10 @@ def test_a_bad_row_is_named_by_file_and_line(table, row, reason, shard_size):
         ('id,text\n1,"a, b"\n2,"cut sho', "line 3: .*cut short"),
         ("text\nhello, world\nbye, now\n", "line 2: .*--format text"),
         ("a,b\n1,2,3\n4,5,6\n", "line 2: .*3 cells"),
+        ("```csv\ntext\na\n```\n", "line 1: .*code fence"),
         ("a," * 200_000, "100,000 columns"),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_refusals(table, text, message):
     with pytest.raises(StreamdsError, match=message):
@@ -232,6 +242,7 @@ def test_refusals(table, text, message):
 
 def test_rows_that_are_probably_not_data_are_pointed_out(table):
     assert "totals" in table("name,note,size\na,x,1\nb,y,2\nTotal,,3\n").notes
+    assert "--skip-lines" in table("Group,\nquestion,answer\nwhy,because\n").notes
     assert "line 3 has 'id'" in table("id,text\n1,a\nid,text\n2,b\n").notes
 
 
