@@ -1,3 +1,29 @@
-from streamds.errors import StreamdsError
+"""Stream raw text into training batches as fast as pre-tokenized data, with exact resume on any hardware."""
 
-__all__ = ["StreamdsError"]
+from streamds.dataset import Dataset, from_rows, open
+from streamds.errors import StreamdsError
+from streamds.loader import Loader
+from streamds.mixing import mix
+from streamds.stages.batch import Batch
+from streamds.storage import Cache, Retry
+from streamds.stream import Stream
+from streamds.text.templates_files import read_templates
+from streamds.writing import Writer, convert
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Batch",
+    "Cache",
+    "Dataset",
+    "Loader",
+    "Retry",
+    "Stream",
+    "StreamdsError",
+    "Writer",
+    "convert",
+    "from_rows",
+    "mix",
+    "open",
+    "read_templates",
+]

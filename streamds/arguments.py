@@ -42,3 +42,12 @@ def describe_size(size: float) -> str:
             return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
         size /= 1024
     return f"{size:.1f} TiB"
+
+
+def column_names(user: str, *given: Any) -> tuple[str, ...]:
+    """Distinct names, from names and from lists of them."""
+    names = [name for item in given for name in (item if isinstance(item, list | tuple) else [item])]
+    for name in names:
+        if not isinstance(name, str) or name.startswith("\0"):
+            raise StreamdsError(f"{user} takes names of columns, not {name!r}.")
+    return tuple(dict.fromkeys(names))

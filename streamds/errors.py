@@ -11,6 +11,14 @@ class StreamdsError(Exception):
     """Base of every error the library raises itself."""
 
 
+class UnknownLength(StreamdsError, TypeError):
+    """Also a TypeError, which is how ``list`` and the training frameworks expect to hear that there is no length."""
+
+
+class RowOutOfRange(StreamdsError, IndexError):
+    """Also an IndexError, as from any sequence."""
+
+
 def notice(message: str) -> None:
     """Tell the user something that is no error. With logging unconfigured, it goes to stderr."""
     _logger.warning("streamds: %s", message)

@@ -1,23 +1,16 @@
 """A column in flight: an Arrow array or, where Arrow would change a value, a NumPy array of Python objects."""
 
-import enum
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
+from streamds.format.values import ABSENT as ABSENT
 from streamds.format.values import decode_values, native_array
 
+# In an object column, ABSENT stands for a row that lacks the column, which is not the same as holding None.
 Column: TypeAlias = "pa.Array | np.ndarray"
-
-
-class _Absent(enum.Enum):
-    ABSENT = enum.auto()
-
-
-# Stands in an object column for a row that lacks the column altogether, which is not the same as holding None.
-ABSENT = _Absent.ABSENT
 
 
 def object_column(values: Sequence[Any]) -> np.ndarray:

@@ -87,10 +87,11 @@ class Span:
         return replace(self, columns={**self.columns, **added})
 
     def only(self, names: Collection[str] | None) -> "Span":
-        """Without the columns that are not among ``names``. None keeps all."""
+        """Without the visible columns that are not among ``names``. None keeps all."""
         if names is None:
             return self
-        return replace(self, columns={name: column for name, column in self.columns.items() if name in names})
+        kept = {name: column for name, column in self.columns.items() if name in names or name.startswith(HIDDEN)}
+        return Span(kept, self.marks, self.sources)
 
     def random(self, *purpose: object) -> np.ndarray:
         """One uint64 a row, fixed by ``purpose`` (JSON values, a seed among them) and the row's key."""

@@ -1,0 +1,250 @@
+"""The stored rows that an epoch reads, as a tree of sources, slices, repetitions and mixtures of known counts.
+
+A layout is plain data. States keep it, so that a later run can find each source's place under another recipe.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from streamds.errors import StreamdsError
+from streamds.order.lanes import Cut
+from streamds.order.quotas import ENDLESS, Schedule, quotas
+from streamds.order.routes import Interleaving, Passes, Piece, Place, Route, Stretch, Turn
+from streamds.order.windows import Shuffle
+
+Places = Mapping[str, Place]
+
+
+class Layout:
+    @property
+    def count(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        raise NotImplementedError
+
+    @property
+    def period(self) -> int:
+        """How many positions it takes to pass over every source once."""
+        return self.count
+
+    def cut(self, low: int, high: int, of: int, turn: Turn) -> Route:
+        """The route over positions [low, high), given that all lanes together read only the first ``of``."""
+        raise NotImplementedError
+
+    def lane(self, lane: int, cut: Cut, turn: Turn) -> Route:
+        return self.cut(*cut.share(self.count, lane), self.count, turn)
+
+    def go_on(self, places: Places, lane: int, lanes: int, turn: Turn) -> Route:
+        """A lane's route for the rest of an epoch in which another layout had brought its sources to ``places``."""
+        raise NotImplementedError
+
+    def to_json(self) -> list[Any]:
+        raise NotImplementedError
+
+    @staticmethod
+    def from_json(fields: list[Any]) -> "Layout":
+        match fields:
+            case ["rows", name, count, shuffle]:
+                return Rows(name, count, shuffle and Shuffle(*shuffle))
+            case ["sliced", inner, start, stop]:
+                return Sliced(Layout.from_json(inner), start, stop)
+            case ["repeated", inner, times]:
+                return Repeated(Layout.from_json(inner), times)
+            case ["mixed", parts, weights, until]:
+                return Mixed(tuple(map(Layout.from_json, parts)), weights and tuple(weights), until)
+        raise ValueError(f"unknown layout {fields!r}")
+
+
+def pass_reached(places: Places, sources: tuple[str, ...], depth: int) -> int:
+    """The pass that a repetition enclosed by ``depth`` others had come to."""
+    turns = [places[name].piece.turn for name in sources if name in places]
+    return max((turn[depth] for turn in turns if len(turn) > depth), default=0)
+
+
+def cannot_go_on(verb: str) -> StreamdsError:
+    return StreamdsError(
+        f"allow_changes cannot keep the sources' places under {verb}, which counts over the whole stream. "
+        "Leave it out and stop the loop yourself."
+    )
+
+
+@dataclass(frozen=True)
+class Rows(Layout):
+    name: str
+    rows: int
+    shuffle: Shuffle | None
+
+    @property
+    def count(self) -> int:
+        return self.rows
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return (self.name,)
+
+    def cut(self, low: int, high: int, of: int, turn: Turn) -> Route:
+        length = high - low
+        if self.shuffle is not None and 0 < of < self.rows:
+            # Part of a shuffled pass: each lane begins a full-sized piece, so that it samples whole windows.
+            low, high = low * self.rows // of, high * self.rows // of
+        return Stretch(Piece(self.name, self.shuffle, turn, low, high), 0, length)
+
+    def go_on(self, places: Places, lane: int, lanes: int, turn: Turn) -> Route:
+        if self.name not in places:
+            return self.lane(lane, Cut(lanes), turn)
+        piece, done, _ = places[self.name]
+        return Stretch(piece, done, piece.high - piece.low - done)
+
+    def to_json(self) -> list[Any]:
+        return ["rows", self.name, self.rows, self.shuffle and list(self.shuffle)]
+
+
+@dataclass(frozen=True)
+class Sliced(Layout):
+    inner: Layout
+    start: int
+    stop: int
+
+    @property
+    def count(self) -> int:
+        stop = min(self.stop, self.inner.count)
+        return ENDLESS if stop == ENDLESS else max(0, stop - self.start)
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return self.inner.sources
+
+    @property
+    def period(self) -> int:
+        return self.inner.period
+
+    def cut(self, low: int, high: int, of: int, turn: Turn) -> Route:
+        start = min(self.start, self.inner.count)
+        return self.inner.cut(start + low, min(start + high, ENDLESS), min(start + of, ENDLESS), turn)
+
+    def go_on(self, places: Places, lane: int, lanes: int, turn: Turn) -> Route:
+        if not any(name in places for name in self.sources):
+            return self.lane(lane, Cut(lanes), turn)
+        if not isinstance(self.inner, Rows):
+            raise cannot_go_on("take or skip")
+        piece, done, left = places[self.inner.name]
+        return Stretch(piece, done, min(left, self.count))
+
+    def to_json(self) -> list[Any]:
+        return ["sliced", self.inner.to_json(), self.start, self.stop]
+
+
+@dataclass(frozen=True)
+class Repeated(Layout):
+    inner: Layout  # Finite.
+    times: int | None = None
+
+    @property
+    def count(self) -> int:
+        if self.times is None:
+            return ENDLESS if self.inner.count else 0
+        return min(self.inner.count * self.times, ENDLESS)
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return self.inner.sources
+
+    @property
+    def period(self) -> int:
+        return self.inner.count
+
+    def cut(self, low: int, high: int, of: int, turn: Turn) -> Route:
+        size = self.inner.count
+        if size == 0:
+            return self.inner.cut(0, 0, 0, (*turn, 0))
+
+        def part(number: int) -> Route:
+            start, stop, end = (min(max(edge - number * size, 0), size) for edge in (low, high, of))
+            return self.inner.cut(start, stop, end, (*turn, number))
+
+        first = low // size
+        length = ENDLESS if high == ENDLESS else high - low
+        return Passes(part(first), [size], lambda later: part(first + 1 + later), length)
+
+    def lane(self, lane: int, cut: Cut, turn: Turn) -> Route:
+        if self.times is not None:
+            return super().lane(lane, cut, turn)
+        return self._rotate(self.inner.lane(lane, Cut(cut.lanes), (*turn, 0)), 0, lane, cut.lanes, turn)
+
+    def go_on(self, places: Places, lane: int, lanes: int, turn: Turn) -> Route:
+        if self.times is not None and lanes > 1:
+            raise cannot_go_on("repeat(times) on several lanes")
+        reached = pass_reached(places, self.sources, len(turn))
+        return self._rotate(self.inner.go_on(places, lane, lanes, (*turn, reached)), reached, lane, lanes, turn)
+
+    def _rotate(self, head: Route, first: int, lane: int, lanes: int, turn: Turn) -> Route:
+        """After ``head``, which is pass ``first``, pass p reads share (lane + p) mod lanes: none is favoured."""
+        cut = Cut(lanes)
+        shares = [cut.share(self.inner.count, (lane + first + 1 + later) % lanes) for later in range(lanes)]
+
+        def part(later: int) -> Route:
+            return self.inner.cut(*shares[later % lanes], self.inner.count, (*turn, first + 1 + later))
+
+        length = self.count if self.times is None else head.length + max(0, self.times - first - 1) * self.inner.count
+        return Passes(head, [high - low for low, high in shares], part, length)
+
+    def to_json(self) -> list[Any]:
+        return ["repeated", self.inner.to_json(), self.times]
+
+
+@dataclass(frozen=True)
+class Mixed(Layout):
+    parts: tuple[Layout, ...]
+    weights: tuple[float, ...] | None  # None: every row once.
+    until: str
+
+    @cached_property
+    def _schedule(self) -> Schedule:
+        return Schedule(quotas([part.count for part in self.parts], self.weights, self.until), self.weights)
+
+    @cached_property
+    def _supplies(self) -> list[Layout]:
+        repeats = self.weights is not None and self.until == "all"
+        return [Repeated(part) if repeats and part.count < ENDLESS else part for part in self.parts]
+
+    @property
+    def count(self) -> int:
+        return self._schedule.length
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return tuple(name for part in self.parts for name in part.sources)
+
+    @property
+    def period(self) -> int:
+        if self.weights is None:
+            return self.count
+        longest = max(part.period / weight for part, weight in zip(self.parts, self.weights, strict=True))
+        return int(longest * sum(self.weights)) + 1
+
+    def cut(self, low: int, high: int, of: int, turn: Turn) -> Route:
+        lows, highs, ends = (
+            [ENDLESS] * len(self.parts) if edge == ENDLESS else self._schedule.counts_before(edge).tolist()
+            for edge in (low, high, of)
+        )
+        routes = [supply.cut(*edges, turn) for supply, *edges in zip(self._supplies, lows, highs, ends, strict=True)]
+        route = Interleaving(routes, self._schedule, low, high - low)
+        route.length = ENDLESS if high == ENDLESS else route.length
+        return route
+
+    def lane(self, lane: int, cut: Cut, turn: Turn) -> Route:
+        if self.count < ENDLESS:
+            return super().lane(lane, cut, turn)
+        return Interleaving([supply.lane(lane, cut, turn) for supply in self._supplies], self._schedule)
+
+    def go_on(self, places: Places, lane: int, lanes: int, turn: Turn) -> Route:
+        left = [part.go_on(places, lane, lanes, turn).length for part in self.parts]
+        routes = [supply.go_on(places, lane, lanes, turn) for supply in self._supplies]
+        return Interleaving(routes, Schedule(quotas(left, self.weights, self.until), self.weights))
+
+    def to_json(self) -> list[Any]:
+        return ["mixed", [part.to_json() for part in self.parts], self.weights and list(self.weights), self.until]

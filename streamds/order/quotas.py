@@ -1,0 +1,54 @@
+"""How many rows each source gives to a mixture, and in which order the sources take their turns."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from streamds.format.ragged import ranges
+
+ENDLESS = 1 << 62  # A count that is never reached.
+
+
+def quotas(counts: Sequence[int], weights: Sequence[float] | None, until: str) -> list[int]:
+    """Rows per source in one pass over a mixture. Weights are positive; exact fractions keep rounding out of it."""
+    if weights is None:
+        return list(counts)
+    shares = [Fraction(weight) for weight in weights]
+    ends = [count / share for count, share in zip(counts, shares, strict=True) if count < ENDLESS]
+    if not ends or (until == "all" and len(ends) < len(counts)):
+        return [ENDLESS] * len(counts)
+    end = max(ends) if until == "all" else min(ends)
+    return [round(end * share) for share in shares]
+
+
+class Schedule:
+    """Sources in turn, evenly spread: draw d of a source comes at time (d + 1/2) / rate, ties in source order."""
+
+    def __init__(self, quotas: Sequence[int], weights: Sequence[float] | None = None) -> None:
+        self.length = min(sum(quotas), ENDLESS)
+        self._quotas = np.array(quotas, np.int64)
+        rates = np.array(weights if self.length == ENDLESS else quotas, np.float64)
+        self._total_rate = float(sum(rates.tolist())) or 1.0
+        self._rates = np.where(rates > 0, rates, 1.0)
+
+    def counts_before(self, position: int) -> np.ndarray:
+        """How many draws each source has had among the first ``position``."""
+        return self.between(position, position)[0]
+
+    def between(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each source's draws before ``start``, and whose turn it is at each position from there to ``stop``."""
+        margin = len(self._rates) + 1  # Each source's count is within one of its exact share.
+        first = self._drawn_by((start - margin) / self._total_rate)
+        counts = self._drawn_by((stop + margin) / self._total_rate) - first
+        sources = np.repeat(np.arange(len(counts)), counts)
+        turns = sources[np.argsort((ranges(first, counts) + 0.5) / self._rates[sources], kind="stable")]
+        early = start - int(first.sum())
+        return first + np.bincount(turns[:early], minlength=len(first)), turns[early : early + stop - start]
+
+    def _drawn_by(self, time: float) -> np.ndarray:
+        # The estimate is put right by the very division that orders the draws, so the two never disagree.
+        counts = np.ceil(time * self._rates - 0.5).astype(np.int64)
+        counts -= (counts - 0.5) / self._rates >= time
+        counts += (counts + 0.5) / self._rates < time
+        return np.clip(counts, 0, self._quotas)

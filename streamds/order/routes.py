@@ -1,0 +1,134 @@
+"""A route is what one lane reads: it turns the lane's positions into positions in pieces of sources."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from streamds.order.quotas import ENDLESS, Schedule
+from streamds.order.windows import Shuffle
+
+Turn = tuple[int, ...]  # Which pass this is, for each repetition from the outermost in.
+
+
+class Piece(NamedTuple):
+    """Positions [low, high) of the run order of one pass over a source."""
+
+    source: str
+    shuffle: Shuffle | None
+    turn: Turn
+    low: int
+    high: int
+
+    @property
+    def plain_turn(self) -> Turn:
+        """Without trailing zeros, so that the first pass is the same however many repetitions enclose it."""
+        turn = self.turn
+        while turn and turn[-1] == 0:
+            turn = turn[:-1]
+        return turn
+
+
+class Place(NamedTuple):
+    """How far a lane has come in a source."""
+
+    piece: Piece
+    done: int
+    left: int
+
+    def to_json(self) -> list[Any]:
+        piece = self.piece
+        return [piece.shuffle and list(piece.shuffle), list(piece.turn), piece.low, piece.high, self.done, self.left]
+
+    @classmethod
+    def from_json(cls, source: str, fields: list[Any]) -> "Place":
+        shuffle, turn, low, high, done, left = fields
+        return cls(Piece(source, shuffle and Shuffle(*shuffle), tuple(turn), low, high), done, left)
+
+
+Located = tuple[Piece, np.ndarray, np.ndarray]
+
+
+class Route:
+    length: int
+
+    def locate(self, positions: np.ndarray, slots: np.ndarray) -> Iterator[Located]:
+        """Split rising ``positions`` by piece. Each position's slot travels with it, to restore the order by."""
+        raise NotImplementedError
+
+    def places(self, position: int) -> dict[str, Place]:
+        raise NotImplementedError
+
+
+@dataclass
+class Stretch(Route):
+    piece: Piece
+    start: int
+    length: int
+
+    def locate(self, positions: np.ndarray, slots: np.ndarray) -> Iterator[Located]:
+        yield self.piece, positions + self.start, slots
+
+    def places(self, position: int) -> dict[str, Place]:
+        return {self.piece.source: Place(self.piece, self.start + position, self.length - position)}
+
+
+class Passes(Route):
+    """``head``, then further passes whose sizes go round ``sizes``. Later passes are made when they are reached."""
+
+    def __init__(self, head: Route, sizes: Sequence[int], later: Callable[[int], Route], length: int) -> None:
+        self.head, self._later, self.length = head, later, length
+        self._starts = [0, *accumulate(sizes)]
+        self._made: tuple[int, Route] | None = None
+
+    def locate(self, positions: np.ndarray, slots: np.ndarray) -> Iterator[Located]:
+        done = 0
+        while done < len(positions):
+            route, start = self._pass_at(int(positions[done]))
+            stop = int(np.searchsorted(positions, start + route.length))
+            yield from route.locate(positions[done:stop] - start, slots[done:stop])
+            done = stop
+
+    def places(self, position: int) -> dict[str, Place]:
+        # The pass of the last row read: a finished pass is a place, one not yet begun may not exist.
+        route, start = self._pass_at(position - 1)
+        return route.places(position - start)
+
+    def _pass_at(self, position: int) -> tuple[Route, int]:
+        if position < self.head.length:
+            return self.head, 0
+        rounds, within = divmod(position - self.head.length, self._starts[-1])
+        index = bisect_right(self._starts, within) - 1
+        number = rounds * (len(self._starts) - 1) + index
+        if self._made is None or self._made[0] != number:
+            self._made = number, self._later(number)
+        return self._made[1], position - within + self._starts[index]
+
+
+class Interleaving(Route):
+    """Positions [start, start + length) of a schedule, whose sources read ``routes`` from their beginnings."""
+
+    def __init__(self, routes: Sequence[Route], schedule: Schedule, start: int = 0, length: int = ENDLESS) -> None:
+        self._routes, self._schedule, self._start = routes, schedule, start
+        self.length = min(length, schedule.length - start)
+        self._first = schedule.counts_before(start)
+
+    def locate(self, positions: np.ndarray, slots: np.ndarray) -> Iterator[Located]:
+        low = int(positions[0])
+        counts, turns = self._schedule.between(self._start + low, self._start + int(positions[-1]) + 1)
+        asked = positions - low
+        owners = turns[asked]
+        for source in np.unique(owners):
+            mine = np.flatnonzero(owners == source)
+            draws = np.searchsorted(np.flatnonzero(turns == source), asked[mine])
+            yield from self._routes[source].locate(draws + (counts[source] - self._first[source]), slots[mine])
+
+    def places(self, position: int) -> dict[str, Place]:
+        counts = self._schedule.counts_before(self._start + position) - self._first
+        places: dict[str, Place] = {}
+        for route, count in zip(self._routes, counts.tolist(), strict=True):
+            places |= route.places(count)
+        return places

@@ -1,0 +1,77 @@
+"""Which rows of a split a dataset shows, and in what order: slices, lists of rows and true shuffles."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from streamds.order.hashing import derive, permute
+
+
+class Permutation(NamedTuple):
+    seed: int
+    epoch: int | None = None  # None: drawn anew for each epoch and pass.
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Steps are kept as written, not as row numbers, so that they also apply to another version of the data."""
+
+    steps: tuple[slice | np.ndarray | Permutation, ...] = ()
+
+    def picking(self, rows: slice | np.ndarray, epoch: int) -> "Selection":
+        # Picking pins earlier permutations, or rows left out of one epoch would turn up in the next.
+        pinned = tuple(
+            step._replace(epoch=epoch) if isinstance(step, Permutation) and step.epoch is None else step
+            for step in self.steps
+        )
+        return Selection((*pinned, rows))
+
+    def permuted(self, seed: int) -> "Selection":
+        return replace(self, steps=(*self.steps, Permutation(seed)))
+
+    def count(self, total: int) -> int:
+        return self._sizes(total)[-1]
+
+    def contiguous(self, total: int) -> range | None:
+        """The rows, if they are adjacent and in file order."""
+        rows = range(total)
+        for step in self.steps:
+            if not isinstance(step, slice):
+                return None
+            rows = rows[step]
+        return rows if rows.step == 1 else None
+
+    def rows(self, total: int, positions: np.ndarray, epoch: int, turn: tuple[int, ...] = ()) -> np.ndarray:
+        """The split's row numbers at ``positions``."""
+        for step, size in reversed(list(zip(self.steps, self._sizes(total), strict=False))):
+            if isinstance(step, Permutation):
+                moment = (epoch, turn) if step.epoch is None else (step.epoch, ())
+                positions = permute(derive("permute", step.seed, *moment), size, positions)
+            elif isinstance(step, slice):
+                start, _, stride = step.indices(size)
+                positions = start + positions * stride
+            else:
+                positions = step[positions]
+        return positions
+
+    def describe(self) -> list[Any]:
+        described: list[Any] = []
+        for step in self.steps:
+            if isinstance(step, Permutation):
+                described.append({"permute": list(step)})
+            elif isinstance(step, slice):
+                described.append({"slice": [step.start, step.stop, step.step]})
+            else:
+                described.append({"rows": f"{derive(step.tolist()):016x}"})
+        return described
+
+    def _sizes(self, total: int) -> list[int]:
+        """How many rows go into each step, and how many come out of the last."""
+        sizes = [total]
+        for step in self.steps:
+            if isinstance(step, slice):
+                sizes.append(len(range(sizes[-1])[step]))
+            else:
+                sizes.append(sizes[-1] if isinstance(step, Permutation) else len(step))
+        return sizes

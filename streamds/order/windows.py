@@ -1,0 +1,151 @@
+"""From a position in a pass over one source to the blocks that hold it.
+
+Shards are permuted, and taken in bounded groups. Within a group, runs of adjacent blocks are permuted. That is the
+*run order*, which lanes cut into pieces. A piece is read a *window* at a time: as many of its runs as fill the buffer.
+Windows never cross a group, so finding one needs the block tables of that group alone.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from streamds.format import BlockTable
+from streamds.format.ragged import offsets_of, ranges
+from streamds.order.hashing import derive, permutation
+
+RUNS_PER_WINDOW = 64
+SHARDS_PER_GROUP = 32
+WINDOWS_PER_GROUP = 4
+IN_ORDER_WINDOW_BYTES = 8 << 20  # Not part of the order: without a shuffle, windows only pace the reading.
+
+
+class Shuffle(NamedTuple):
+    key: int
+    buffer: int
+    unit: str  # "rows" or "bytes"
+
+
+class Shards(Protocol):
+    @property
+    def shard_rows(self) -> np.ndarray: ...
+    @property
+    def shard_sizes(self) -> np.ndarray: ...
+    def block_tables(self, shards: Sequence[int]) -> list[BlockTable]: ...
+
+
+class Blocks(NamedTuple):
+    """Parts of blocks, as parallel arrays."""
+
+    shard: np.ndarray
+    number: np.ndarray  # Within its shard.
+    skipped: np.ndarray  # Rows of the block before the part.
+    first_row: np.ndarray  # In the split.
+    rows: np.ndarray
+    size: np.ndarray  # Stored uncompressed bytes.
+
+    def take(self, chosen: np.ndarray | slice) -> "Blocks":
+        return Blocks(*(field[chosen] for field in self))
+
+    def clip(self, starts: np.ndarray, low: int, high: int) -> tuple["Blocks", np.ndarray]:
+        """The parts inside [low, high) on a scale where they start at ``starts``, and which ones those are."""
+        before = np.clip(low - starts, 0, self.rows)
+        rows = np.clip(high - starts, 0, self.rows) - before
+        kept = np.flatnonzero(rows > 0)
+        size = self.size * rows // np.maximum(self.rows, 1)
+        return Blocks(self.shard, self.number, self.skipped + before, self.first_row + before, rows, size).take(
+            kept
+        ), kept
+
+
+class Window(NamedTuple):
+    start: int  # Position in the piece.
+    stop: int
+    blocks: Blocks  # In file order.
+    key: int | None
+
+    def order(self) -> np.ndarray:
+        """For each position of the window, which of the blocks' rows comes there."""
+        size = self.stop - self.start
+        return np.arange(size) if self.key is None else permutation(self.key, size)
+
+
+class Windows:
+    """The windows of positions [low, high) of the run order, for one pass over ``rows`` of a split."""
+
+    def __init__(
+        self, shards: Shards, rows: range, shuffle: Shuffle | None, moment: object, lanes: int, low: int, high: int
+    ) -> None:
+        self._source, self._rows, self._lanes, self._low, self._high = shards, rows, lanes, low, high
+        self._key = None if shuffle is None else derive("shuffle", shuffle.key, moment)
+        self._buffer = shuffle.buffer if shuffle else IN_ORDER_WINDOW_BYTES
+        self._by_rows = shuffle is not None and shuffle.unit == "rows"
+
+        self._shard_starts = offsets_of(shards.shard_rows)
+        counts = np.diff(np.clip(self._shard_starts, rows.start, rows.stop))
+        chosen = np.flatnonzero(counts)
+        self._weight = len(rows) if self._by_rows else int(shards.shard_sizes[chosen].sum())
+        if self._key is not None:
+            chosen = chosen[permutation(derive(self._key, "shards"), len(chosen))]
+        most_groups = len(chosen) // SHARDS_PER_GROUP if shuffle else len(chosen)
+        groups = max(1, min(most_groups, self._weight // (WINDOWS_PER_GROUP * self._buffer)))
+        self._shards = chosen
+        self._group_bounds = np.arange(groups + 1) * len(chosen) // groups
+        self._group_starts = offsets_of(counts[chosen])[self._group_bounds]
+        self._planned: tuple[int, Blocks, np.ndarray, np.ndarray] | None = None
+
+    def at(self, position: int) -> Window:
+        """The window that holds a position of the piece."""
+        group = int(np.searchsorted(self._group_starts, self._low + position, "right")) - 1
+        planned = self._planned  # Read once: a thread that reads ahead may replace it.
+        if planned is None or planned[0] != group:
+            planned = self._planned = (group, *self._plan(group))
+        _, blocks, bounds, starts = planned
+        index = int(np.searchsorted(starts, position, "right")) - 1
+        inside = blocks.take(slice(bounds[index], bounds[index + 1]))
+        start, stop = int(starts[index]), int(starts[index + 1])
+        key = None if self._key is None else derive(self._key, "rows", self._low + start)
+        return Window(start, stop, inside.take(np.argsort(inside.first_row)), key)
+
+    def _plan(self, group: int) -> tuple[Blocks, np.ndarray, np.ndarray]:
+        """The piece's blocks within a group, in run order; where windows begin among them; and at which positions."""
+        blocks, runs = self._in_run_order(group)
+        group_start = int(self._group_starts[group])
+        blocks, kept = blocks.clip(group_start + offsets_of(blocks.rows)[:-1], self._low, self._high)
+        run_bounds = np.flatnonzero(np.diff(runs[kept], prepend=-1, append=-1))
+        filled = offsets_of(self._weights(blocks))[run_bounds]
+        # Equal windows, rather than full ones and a remainder too small to mix.
+        total = int(filled[-1])
+        windows = min(-(-total // self._buffer), len(run_bounds) - 1)
+        targets = [total * index // windows for index in range(windows + 1)]
+        bounds = run_bounds[np.unique(np.searchsorted(filled, targets))]
+        return blocks, bounds, max(group_start - self._low, 0) + offsets_of(blocks.rows)[bounds]
+
+    def _in_run_order(self, group: int) -> tuple[Blocks, np.ndarray]:
+        """A group's blocks, and the run that each belongs to."""
+        shards = self._shards[self._group_bounds[group] : self._group_bounds[group + 1]]
+        tables = self._source.block_tables(shards.tolist())
+        counts = np.array([len(table.rows) for table in tables])
+        rows = np.concatenate([table.rows for table in tables])
+        first_row = np.concatenate(
+            [
+                start + offsets_of(table.rows)[:-1]
+                for start, table in zip(self._shard_starts[shards], tables, strict=True)
+            ]
+        )
+        sizes = np.concatenate([table.sizes for table in tables])
+        numbers = ranges(np.zeros_like(counts), counts)
+        blocks = Blocks(np.repeat(shards, counts), numbers, np.zeros_like(rows), first_row, rows, sizes)
+        blocks, _ = blocks.clip(first_row, self._rows.start, self._rows.stop)
+        if self._key is None:
+            return blocks, np.arange(len(blocks.rows))
+
+        window = min(self._buffer, self._weight // self._lanes)
+        run_length = max(1, window * len(blocks.rows) // (RUNS_PER_WINDOW * int(self._weights(blocks).sum())))
+        run_starts = np.flatnonzero((blocks.number % run_length == 0) | (np.diff(blocks.shard, prepend=-1) != 0))
+        lengths = np.diff(run_starts, append=len(blocks.rows))
+        order = permutation(derive(self._key, "runs", group), len(run_starts))
+        return blocks.take(ranges(run_starts[order], lengths[order])), np.repeat(order, lengths[order])
+
+    def _weights(self, blocks: Blocks) -> np.ndarray:
+        return blocks.rows if self._by_rows else np.maximum(blocks.size, 1)

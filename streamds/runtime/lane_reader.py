@@ -1,0 +1,137 @@
+"""One lane's items as one rank needs them: by number, a little ahead, and with the cursor at any of them."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from streamds.errors import StreamdsError
+from streamds.runtime.flow import Chunk, Cursor, Lane
+from streamds.runtime.planner import Plan
+from streamds.stages.span import Span
+
+_BATCHES_AT_ONCE = 64
+_ROWS_AT_ONCE = 2048
+
+
+class _Made(NamedTuple):
+    """This rank's items from number ``first`` on, ready to deliver."""
+
+    first: int
+    items: Sequence[Any]
+    span: Span
+    bounds: np.ndarray
+
+
+class LaneReader:
+    """Of the lane's items, every ``stride``-th is this rank's. ``delivered`` is told of the rows that were."""
+
+    def __init__(
+        self, plan: Plan, lane: Lane, stride: int, start: tuple[int, Cursor] | None, delivered: Callable[[Span], None]
+    ) -> None:
+        self._plan, self._flow, self._lane, self._stride, self._delivered = plan, plan.flow, lane, stride, delivered
+        self._step = stride if self._flow.strides else 1  # From one item of a chunk to the next.
+        self._chunks: Iterator[Chunk] | None = None
+        self._held: deque[tuple[int, Chunk]] = deque()  # Each with the number of its first item.
+        self._before = start or (0, self._flow.seek(lane, 0))  # The place before the first chunk held.
+        self._made: _Made | None = None
+        self._floor = 0
+        self.read = self._before[0]  # The number of the first item not yet read.
+        self.ended = False
+        self.progress: Callable[[int], None] | None = None
+
+    def release(self, floor: int) -> None:
+        """Items before ``floor`` will not be asked for again."""
+        self._floor = floor
+        while self._held and (end := self._held[0][0] + len(self._held[0][1]) * self._step) <= floor:
+            _, chunk = self._held.popleft()
+            self._before = end, chunk.after(len(chunk))
+
+    def has(self, number: int) -> bool:
+        if self._flow.seekable and (self._chunks is None or number - self.read >= self._stride) and number >= self.read:
+            self._jump(number)
+        while number >= self.read and not self.ended:
+            self._read_on()
+        return number < self.read
+
+    def cursor(self, items: int) -> tuple[int, Cursor]:
+        """The place after so many items, or at the lane's end if it has fewer."""
+        if items > self._before[0]:
+            self.has(items - 1)
+        for first, chunk in reversed(self._held):
+            if first < items:
+                used = min(items - first, len(chunk))
+                return first + used, chunk.after(used)
+        return self._before
+
+    def items(self, number: int) -> Sequence[Any]:
+        """This rank's items from ``number`` on: at least one."""
+        made = self._made
+        if made is None or not 0 <= (index := (number - made.first) // self._stride) < len(made.items):
+            self.settle(number)
+            made = self._made = self._make(number)
+            index = 0
+        return made.items[index:]
+
+    def settle(self, items: int) -> None:
+        """Report what was made of the first so many items as delivered, and forget the rest."""
+        if (made := self._made) is not None:
+            self._made = None
+            if (count := min(-(-(items - made.first) // self._stride), len(made.items))) > 0:
+                self._delivered(made.span.slice(0, int(made.bounds[count])))
+
+    def drain(self) -> int:
+        """Read to the end, so that all that is dropped there is counted. Returns the number after the last item."""
+        while not self.ended:
+            self.release(self.read)
+            self._read_on()
+        return self.read
+
+    def close(self) -> None:
+        """Stop reading ahead. What is held stays, so reading can go on later."""
+        self._chunks = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._chunks is not None
+
+    def _jump(self, number: int) -> None:
+        self._held.clear()
+        self.read, self.ended = number, False
+        if self._step > 1:
+            self._chunks = self._flow.read_every(self._lane, number, self._step)
+        else:
+            self._chunks = self._flow.read(self._lane, self._flow.seek(self._lane, number))
+
+    def _read_on(self) -> None:
+        # Taken out while it runs: a generator that has raised would look as if it had ended.
+        chunks, self._chunks = self._chunks, None
+        if chunks is None:
+            last = self._held[-1][1] if self._held else None
+            chunks = self._flow.read(self._lane, self._before[1] if last is None else last.after(len(last)))
+        if (chunk := next(chunks, None)) is None:
+            self.ended = True
+        else:
+            self._held.append((self.read, chunk))
+            self.read += len(chunk) * self._step
+            self._chunks = chunks
+            self.release(self._floor)
+        if self.progress is not None:
+            self.progress(self.read if not self.ended else -1)
+
+    def _make(self, number: int) -> _Made:
+        if not self.has(number):
+            raise StreamdsError(
+                f"The stream ended before item {number} of lane {self._lane.share}, which it counted on."
+            )
+        first, chunk = next((first, chunk) for first, chunk in reversed(self._held) if first <= number)
+        mine = range((number - first) // self._step, len(chunk), self._stride // self._step)
+        span, bounds = chunk.pick(mine[: _ROWS_AT_ONCE if chunk.bounds is None else _BATCHES_AT_ONCE])
+        if self._plan.batching is None or bounds is None:
+            return _Made(number, span.rows(), span, np.arange(len(span) + 1))
+        began = time.perf_counter()
+        batches = self._plan.batching.assemble(span, bounds, self._lane.tally)
+        self._lane.tally.spend("batch", time.perf_counter() - began)
+        return _Made(number, batches, span, bounds)

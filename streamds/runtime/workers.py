@@ -1,0 +1,262 @@
+"""Worker processes. They hold no state, so one that dies is replaced and its spans are run again.
+
+The training process runs no thread for them: each worker queues its own jobs and results, so that the only work left
+on this side is to copy bytes through a socket when it wants to.
+"""
+
+import multiprocessing
+import os
+import pickle
+import queue
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from streamds.errors import StreamdsError
+from streamds.runtime.work import Inputs, Work
+from streamds.stages.span import Span
+from streamds.stages.stage import Tally
+
+ATTEMPTS = 3
+
+_parent_ends: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def _close_parent_ends() -> None:
+    # A worker learns of its parent's death from the end of its socket, which no other child may hold open.
+    for end in list(_parent_ends):
+        end.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_parent_ends)
+
+
+def run(work: Work, inputs: Inputs) -> tuple[Span | None, Tally, float]:
+    tally, began = Tally(), time.perf_counter()
+    return work(inputs, tally), tally, time.perf_counter() - began
+
+
+@dataclass(eq=False)
+class Job:
+    request: bytes
+    where: str
+    worker: "_Worker"
+    attempts: int = 1
+    reply: bytearray | None = None
+
+    def result(self) -> tuple[Span | None, Tally, float]:
+        while self.reply is None:
+            self.worker.collect()
+        outcome = pickle.loads(self.reply)
+        if isinstance(outcome, _Failure):
+            raise outcome.error() from outcome.cause()
+        return outcome
+
+
+class _Works:
+    """Forked workers inherit these as they are. For the others they travel by cloudpickle, lambdas and all."""
+
+    def __init__(self, works: Sequence[Work]) -> None:
+        self.works = works
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            return cloudpickle.loads, (cloudpickle.dumps(_Plain(self.works)),)
+        except Exception as error:
+            raise StreamdsError(
+                f"A function of this stream cannot be sent to a worker ({type(error).__name__}: {error}). Open files "
+                'and locks inside the function, or use multiprocessing_context="fork" or num_workers=0.'
+            ) from error
+
+
+@dataclass
+class _Plain:
+    works: Sequence[Work]
+
+
+class _Worker:
+    def __init__(self, context: Any, works: _Works, tally: Tally) -> None:
+        self._context, self._works, self._tally = context, works, tally
+        self.jobs: deque[Job] = deque()
+        self._start()
+
+    def _start(self) -> None:
+        self._socket, far_end = socket.socketpair()
+        _parent_ends.add(self._socket)
+        with far_end:
+            for end in (self._socket, far_end):
+                end.setblocking(True)
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
+            self._process = self._context.Process(target=_serve, args=(far_end, self._works), daemon=True)
+            self._process.start()
+
+    def send(self, job: Job) -> None:
+        try:
+            _send(self._socket, job.request)
+        except OSError:
+            self._process.kill()  # ``collect`` will find it dead.
+
+    def collect(self) -> None:
+        """Receive the oldest job's reply, or replace a dead process."""
+        reply = _receive(self._socket)
+        if reply is not None:
+            self.jobs.popleft().reply = reply
+            return
+        self._process.join(1)
+        code, job = self._process.exitcode, self.jobs[0]
+        if job.attempts == ATTEMPTS:
+            how = f"exit code {code}" if code is None or code >= 0 else signal.Signals(-code).name
+            raise StreamdsError(
+                f"A worker died {ATTEMPTS} times ({how}) on {job.where}. SIGKILL usually means that memory ran out; "
+                'spawned workers also need the script\'s `if __name__ == "__main__":` guard. '
+                "Run with num_workers=0 to see the fault in this process."
+            )
+        job.attempts += 1
+        self._tally.count("worker_restarts", 1, "A worker died. It was replaced, and its rows are being made again.")
+        self.kill()
+        self.reap()
+        self._start()
+        for job in self.jobs:
+            self.send(job)
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._socket.close()
+
+    def reap(self) -> None:
+        self._process.join()
+        self._process.close()
+
+
+class Pool:
+    def __init__(self, works: Sequence[Work], size: int, context: Any, tally: Tally) -> None:
+        if multiprocessing.current_process().daemon:
+            raise StreamdsError("A worker process cannot have workers of its own. Use num_workers=0 here.")
+        if context is None or isinstance(context, str):
+            # Asking for the default context would fix it, and a later ``set_start_method`` would then fail.
+            method = context or multiprocessing.get_start_method(allow_none=True)
+            context = multiprocessing.get_context(method or multiprocessing.get_all_start_methods()[0])
+        self._numbers = {work: number for number, work in enumerate(works)}
+        self._workers: deque[_Worker] = deque()
+        self.close = weakref.finalize(self, _stop, self._workers, os.getpid())
+        for _ in range(size):
+            self._workers.append(_Worker(context, _Works(works), tally))
+
+    def submit(self, work: Work, inputs: Inputs) -> Job:
+        self._workers.rotate()
+        worker = min(self._workers, key=lambda worker: len(worker.jobs))
+        first = next(iter(inputs.values()))
+        where = f"the {sum(map(len, inputs.values()))} rows that include {first.locate(0)}"
+        job = Job(cloudpickle.dumps((self._numbers[work], inputs)), where, worker)
+        worker.jobs.append(job)
+        worker.send(job)
+        return job
+
+
+def _stop(workers: deque[_Worker], owner: int) -> None:
+    if os.getpid() == owner:
+        for worker in workers:
+            worker.kill()
+        for worker in workers:
+            worker.reap()
+
+
+def _send(channel: socket.socket, data: bytes) -> None:
+    channel.sendall(len(data).to_bytes(8, "little"))
+    channel.sendall(data)
+
+
+def _receive(channel: socket.socket) -> bytearray | None:
+    """One message, or None if the other side is gone."""
+
+    def exactly(size: int) -> bytearray:
+        data = bytearray(size)
+        missing = memoryview(data)
+        while missing:
+            if not (received := channel.recv_into(missing, 0, socket.MSG_WAITALL)):
+                raise ConnectionResetError
+            missing = missing[received:]
+        return data
+
+    try:
+        return exactly(int.from_bytes(exactly(8), "little"))
+    except ConnectionError:
+        return None
+
+
+class _Failure:
+    """An exception in a form that always unpickles, whatever its class."""
+
+    def __init__(self, error: BaseException) -> None:
+        ours = isinstance(error, StreamdsError)
+        cause = error.__cause__ if ours else error
+        self._message = str(error) if ours else f"A worker failed: {type(error).__name__}: {error}"
+        if cause is not None:
+            self._message += "\n\nIn the worker:\n" + "".join(traceback.format_exception(cause)).rstrip()
+        try:
+            self._cause = cloudpickle.dumps(cause)
+        except Exception:
+            self._cause = pickle.dumps(None)
+
+    def error(self) -> StreamdsError:
+        return StreamdsError(self._message)
+
+    def cause(self) -> BaseException | None:
+        try:
+            return pickle.loads(self._cause)
+        except Exception:
+            return None
+
+
+def _serve(channel: socket.socket, works: _Works | _Plain) -> None:
+    _leave_parent_behind()
+    channel.setblocking(True)
+    requests: queue.SimpleQueue[bytearray] = queue.SimpleQueue()
+    replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+
+    def listen() -> None:
+        while (request := _receive(channel)) is not None:
+            requests.put(request)
+        os._exit(0)
+
+    def answer() -> None:
+        try:
+            while True:
+                _send(channel, replies.get())
+        finally:
+            os._exit(0)
+
+    for loop in (listen, answer):
+        threading.Thread(target=loop, daemon=True).start()
+    while True:
+        try:
+            number, inputs = pickle.loads(requests.get())
+            reply = cloudpickle.dumps(run(works.works[number], inputs))
+        except Exception as error:
+            reply = pickle.dumps(_Failure(error))
+        for stream in (sys.stdout, sys.stderr):  # Workers end by being killed, which flushes nothing.
+            if stream is not None:
+                stream.flush()
+        replies.put(reply)
+
+
+def _leave_parent_behind() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent stops its workers.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    sys.setswitchinterval(0.001)  # The parent waits while ``listen`` waits for the GIL.
+    np.random.seed()  # Else forked workers would all draw alike from the global generators.
+    if (torch := sys.modules.get("torch")) is not None:
+        torch.set_num_threads(1)
+        torch.default_generator.seed()

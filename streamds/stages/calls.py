@@ -1,0 +1,40 @@
+"""Calling users' functions."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from streamds.errors import StreamdsError
+from streamds.stages.span import Span
+
+
+def user_error(span: Span, index: int, verb: str, error: BaseException) -> StreamdsError:
+    """The error to raise, ``from error``, when a user's function fails on a row."""
+    return StreamdsError(
+        f"The function given to {verb} failed on {span.locate(index)}: {type(error).__name__}: {error}"
+    )
+
+
+def require_function(verb: str, function: Any) -> None:
+    if not callable(function):
+        raise StreamdsError(f"{verb} takes a function, not {function!r}.")
+
+
+def call_on_rows(
+    verb: str, function: Callable[..., Any], span: Span, rows: list[dict[str, Any]], seeds: np.ndarray | None
+) -> list[Any]:
+    """``function(row)`` for each row, or ``function(row, generator)`` if there are seeds."""
+    calls: Iterable[Any]
+    if seeds is None:
+        calls = (function(row) for row in rows)
+    else:
+        generators = (np.random.Generator(np.random.PCG64(seed)) for seed in seeds.tolist())
+        calls = (function(row, generator) for row, generator in zip(rows, generators, strict=True))
+    results: list[Any] = []
+    try:
+        for result in calls:
+            results.append(result)
+    except Exception as error:
+        raise user_error(span, len(results), verb, error) from error
+    return results

@@ -1,0 +1,102 @@
+"""Choosing and naming columns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from streamds.errors import StreamdsError, suggest
+from streamds.stages.span import HIDDEN, Span
+from streamds.stages.stage import RowStage, Tally, Traits, Wanted
+
+
+def _renamed(before: Traits, names: Mapping[str, str]) -> Traits:
+    """The traits once columns go by ``names``; those not among them are gone."""
+    tokens = before.tokens
+    if tokens is not None:
+        inputs = tuple(names[name] for name in tokens.inputs if name in names)
+        lost_ids = "input_ids" in tokens.inputs and "input_ids" not in inputs
+        has_targets = tokens.has_targets and "labels" in inputs
+        start_id = tokens.decoder_start_id if has_targets else None
+        tokens = (
+            None if lost_ids else replace(tokens, inputs=inputs, has_targets=has_targets, decoder_start_id=start_id)
+        )
+    label_names = {names[name]: labels for name, labels in before.label_names.items() if name in names}
+    return replace(before, columns=tuple(names.values()), label_names=label_names, tokens=tokens)
+
+
+@dataclass(frozen=True)
+class Select(RowStage):
+    names: tuple[str, ...]
+    lenient: bool  # After a mixture, some tasks may lack a column.
+    verb = "select"
+    is_light = True
+
+    def arguments(self) -> dict[str, Any]:
+        return {"columns": list(self.names)}
+
+    def traits(self, before: Traits) -> Traits:
+        before.require(self.names, "select")
+        return replace(_renamed(before, {name: name for name in self.names}), complete=True)
+
+    def needs(self, wanted: Wanted) -> Wanted:
+        return frozenset(self.names) if wanted is None else wanted & frozenset(self.names)
+
+    def apply(self, span: Span, wanted: Wanted, tally: Tally) -> Span:
+        for name in self.names:
+            if name not in span.columns and not self.lenient and (wanted is None or name in wanted):
+                span.column(name, "select")
+        order = [*self.names, *(name for name in span.columns if name.startswith(HIDDEN))]
+        return replace(span, columns={name: span.columns[name] for name in order if name in span.columns})
+
+
+@dataclass(frozen=True)
+class Drop(RowStage):
+    names: tuple[str, ...]
+    others: frozenset[str] | None  # The columns that stay, if all are known.
+    verb = "drop"
+    is_light = True
+
+    def arguments(self) -> dict[str, Any]:
+        return {"columns": list(self.names)}
+
+    def traits(self, before: Traits) -> Traits:
+        before.require(self.names, "drop")
+        return _renamed(before, {name: name for name in before.columns if name not in self.names})
+
+    def needs(self, wanted: Wanted) -> Wanted:
+        return self.others if wanted is None else wanted - frozenset(self.names)
+
+    def apply(self, span: Span, wanted: Wanted, tally: Tally) -> Span:
+        return span.only(span.columns.keys() - set(self.names))
+
+
+@dataclass(frozen=True)
+class Rename(RowStage):
+    names: Mapping[str, str]  # Old to new.
+    lenient: bool
+    verb = "rename"
+    is_light = True
+
+    def arguments(self) -> dict[str, Any]:
+        return {"columns": dict(self.names)}
+
+    def traits(self, before: Traits) -> Traits:
+        before.require(self.names, "rename")
+        return _renamed(before, self._for((*before.columns, *self.names)))
+
+    def needs(self, wanted: Wanted) -> Wanted:
+        return None if wanted is None else wanted | {old for old, new in self.names.items() if new in wanted}
+
+    def apply(self, span: Span, wanted: Wanted, tally: Tally) -> Span:
+        for old, new in self.names.items():
+            if old not in span.columns and not self.lenient and (wanted is None or new in wanted):
+                raise StreamdsError(f"rename finds no column {old!r} in {span.locate(0)}. {suggest(old, span.visible)}")
+        return replace(span, columns={new: span.columns[old] for old, new in self._for(tuple(span.columns)).items()})
+
+    def _for(self, columns: tuple[str, ...]) -> dict[str, str]:
+        names = {name: self.names.get(name, name) for name in columns}
+        new = list(names.values())
+        for name in self.names.values():
+            if new.count(name) > 1:
+                raise StreamdsError(f"rename would give two columns the name {name!r}. Drop one of them first.")
+        return names
