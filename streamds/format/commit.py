@@ -11,6 +11,7 @@ from streamds.arguments import one_of
 from streamds.errors import StreamdsError, notice
 from streamds.format.documents import LEDGER, require, seal, unseal, untrusted
 from streamds.format.index import Contents, describe_split
+from streamds.format.packing import packer
 from streamds.format.shards import Shard
 from streamds.format.values import is_name
 from streamds.format.versions import Index, encode_index, newest_index, version_name, write_pointer
@@ -87,7 +88,7 @@ class Destination:
             newest = self._newest()
             entries = dict(newest.entries)
             for split, contents in changes.items():
-                if self._mode != "append" and entries.get(split) != self._base.entries.get(split):
+                if self._mode != "append" and _differ(entries.get(split), self._base.entries.get(split)):
                     raise AlreadyExists(
                         f"Another writer changed the split {split!r} of {self._store.url} meanwhile, so this write "
                         "was left out. Run it again if it is still wanted."
@@ -96,7 +97,7 @@ class Destination:
                     entries.pop(split, None)
                 else:
                     entries[split] = self._entry(newest, split, contents)
-            version = newest.version + (entries != newest.entries or not newest.version)
+            version = newest.version + (_differ(entries, newest.entries) or not newest.version)
             try:
                 if version > newest.version:
                     self._store.write(version_name(version), encode_index(version, entries, **mark), exclusive=True)
@@ -160,6 +161,10 @@ class Destination:
             both_maps = isinstance(value, dict) and isinstance(metadata.get(key), dict)
             metadata[key] = metadata[key] | value if both_maps else value
         return Contents([*old.shards, *new.shards], labels, metadata, old.schema or new.schema)
+
+
+def _differ(first: Any, second: Any) -> bool:
+    return packer()(first) != packer()(second)  # Not !=, since a sum can be NaN.
 
 
 def _numbered(shard: Shard, number: int) -> Shard:

@@ -93,6 +93,7 @@ def _extend(depth: int, value: Any) -> Any:
         return str.__str__(value)  # Not str(), which gives an enum's name.
     if isinstance(value, Mapping):
         return dict(value)
+    base: Any
     for base in (list, float, bytes):
         if isinstance(value, base):
             return base(value)

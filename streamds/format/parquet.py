@@ -24,7 +24,7 @@ from streamds.format.shards import (
     table_document,
 )
 from streamds.format.statistics import measure, merge
-from streamds.storage import Range, Store
+from streamds.storage import Range, Store, redact
 
 _MAGIC = b"PAR1"
 
@@ -34,6 +34,8 @@ def index_parquet(store: Store, name: str, origin: str | None = None) -> Shard |
 
     ``name`` is relative to the dataset. It is also the rows' origin unless another is given.
     """
+    if redact(name) != name:
+        raise StreamdsError(f"{redact(name)} holds credentials, which an index must not. Pass them as storage_options.")
     try:
         return _index(store, name, name if origin is None else origin)
     except (ValueError, OSError, pa.ArrowException) as error:
@@ -68,7 +70,7 @@ def _index(store: Store, name: str, origin: str) -> Shard | None:
     pieces = store.read_ranges([Range(name, *extent) for group in places for extent in group])
     for (block, place), piece in zip(np.ndindex(starts.shape), pieces, strict=True):
         field = schema.field(place)
-        (array,) = file.read(groups[block], rows[block], pa.schema([field]), [(starts[block, place], piece)])
+        (array,) = file.read(groups[block], rows[block], pa.schema([field]), [(places[block][place][0], piece)])
         sizes[block, place], hashes[block, place] = array.nbytes, xxh3_64_intdigest(piece)
         require(sizes[block].sum() <= MAX_BLOCK_SIZE, "a row group holds over 2 GiB")
         parts[field.name].append(measure(pa.chunked_array([array])))

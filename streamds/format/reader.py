@@ -93,8 +93,8 @@ class StoredSplit(SplitReader):
                 for block, ranges in enumerate(table.ranges(first, stop, selections[key]), first):
                     plan.append((shard, table, block, selections[key], ranges))
             for selection, shards, blocks in self._fetch(plan):
-                for shard, block, arrays in zip(shards, blocks, self._decode(blocks, selection), strict=True):
-                    yield self._conformed(shard, block, dict(zip(selection.names, arrays, strict=True)), types)
+                for shard, fetched, arrays in zip(shards, blocks, self._decode(blocks, selection), strict=True):
+                    yield self._conformed(shard, fetched, dict(zip(selection.names, arrays, strict=True)), types)
 
     def _fetch(
         self, plan: list[tuple[int, ShardTable, int, Selection, list[Range]]]

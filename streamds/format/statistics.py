@@ -59,4 +59,4 @@ def merge(parts: Sequence[ColumnStatistics], kind: pa.DataType) -> ColumnStatist
         [figure for figure in figures if figure is not None] for figures in zip(ColumnStatistics(), *parts, strict=True)
     ]
     folds: Any = (sum, sum, min, max, sum, min, max, sum)
-    return ColumnStatistics(*(fold(figures) if figures else None for fold, figures in zip(folds, known, strict=True)))
+    return ColumnStatistics._make(fold(some) if some else None for fold, some in zip(folds, known, strict=True))

@@ -9,6 +9,7 @@ from operator import itemgetter
 from types import NoneType
 from typing import Any
 
+import msgpack
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -191,8 +192,10 @@ def _decode(array: pa.Array) -> list[Any]:
         cells = array.storage.fill_null(b"\xc0") if array.null_count else array.storage
         _, offsets, data = cells.buffers()
         ends = np.frombuffer(offsets, np.int64, len(cells) + 1, 8 * cells.offset)
-        # Cells that lie end to end are one msgpack array but for its header.
-        return unpack(b"".join((b"\xdd", len(cells).to_bytes(4, "big"), memoryview(data)[ends[0] : ends[-1]])))
+        try:  # Cells that lie end to end are one msgpack array but for its header.
+            return unpack(b"".join((b"\xdd", len(cells).to_bytes(4, "big"), memoryview(data)[ends[0] : ends[-1]])))
+        except msgpack.StackError:  # That array was one level too many.
+            return list(map(unpack, cells.to_pylist()))
     if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
         return array.to_numpy(zero_copy_only=False).tolist()
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):

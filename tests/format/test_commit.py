@@ -25,7 +25,7 @@ def test_append_adds_rows_and_touches_nothing_old(tmp_path):
 
 def test_create_refuses_a_split_that_exists_but_adds_another(tmp_path):
     train = write(tmp_path, numbered(0, 3))
-    with pytest.raises(StreamdsError, match="already has a split 'train'.*append"):
+    with pytest.raises(StreamdsError, match=r"already has a split 'train'.*append"):
         write(tmp_path, numbered(3, 6))
     assert write(tmp_path, numbered(3, 6), split="test").splits == ("train", "test")
     assert open_split(tmp_path).fingerprint == train.fingerprint
@@ -44,6 +44,11 @@ def test_overwrite_replaces_or_removes_only_the_named_splits(tmp_path):
 def test_no_change_makes_no_version(tmp_path):
     write(tmp_path, numbered(0, 3))
     assert write(tmp_path, numbered(0, 3), mode="overwrite").version == write(tmp_path, mode="append").version == 1
+
+
+def test_a_sum_that_is_nan_does_not_pass_for_a_change(tmp_path):
+    rows = [{"x": float("inf")}, {"x": -float("inf")}]
+    assert [write(tmp_path, rows, mode="overwrite").version for _ in range(2)] == [1, 1]
 
 
 def test_a_split_with_no_rows_keeps_its_schema(tmp_path):
@@ -143,6 +148,6 @@ def test_shards_that_are_gone_are_not_committed(tmp_path):
 
 
 def test_an_index_that_readers_would_refuse_is_not_committed(tmp_path):
-    with pytest.raises(StreamdsError, match="4.0 MiB of names"):
+    with pytest.raises(StreamdsError, match=r"4.0 MiB of names"):
         write(tmp_path, numbered(0, 2), label_names={"n": ["x" * 1000] * 5000})
     assert not (tmp_path / "versions").exists()

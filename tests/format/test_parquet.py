@@ -54,7 +54,7 @@ def test_a_file_changed_since_is_an_error(tmp_path, rows):
     (tmp_path / "a.parquet").unlink()
     if rows:
         save(tmp_path / "a.parquet", rows, row_group_size=2)
-    with pytest.raises(StreamdsError, match="a.parquet.*changed or moved since it was indexed"):
+    with pytest.raises(StreamdsError, match=r"a.parquet.*changed or moved since it was indexed"):
         read_rows(open_split(tmp_path), runs=[Run(0, 0, 1)])
     assert len(verify(Store(tmp_path)).problems) == 1
 
@@ -68,10 +68,16 @@ def test_a_file_outside_the_dataset_needs_permission(tmp_path):
             read_rows(open_split(tmp_path / "index"))
 
 
+def test_credentials_are_never_written_to_a_table(tmp_path):
+    with pytest.raises(StreamdsError, match="holds credentials") as refusal:
+        index(tmp_path, "memory://user:secret@bucket/a.parquet", allow_outside=True)
+    assert "secret" not in str(refusal.value)
+
+
 @pytest.mark.parametrize("data", [b"", b"n,text\n1,one\n2,two\n", b"PAR1" + bytes(20) + b"\x14\0\0\0PAR1"])
 def test_what_is_not_parquet_is_refused(tmp_path, data):
     (tmp_path / "a.parquet").write_bytes(data)
-    with pytest.raises(StreamdsError, match="a.parquet cannot be indexed as Parquet"):
+    with pytest.raises(StreamdsError, match=r"a.parquet cannot be indexed as Parquet"):
         index(tmp_path, "a.parquet")
 
 

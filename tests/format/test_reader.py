@@ -26,7 +26,7 @@ def test_runs_come_in_the_order_asked(tmp_path):
     assert [row["n"] for row in read_rows(reader, runs=runs)] == [16, 17, 18, 19, 2, 3, 16, 17, 0, 1]
     assert [list(block) for block in reader.read([Run(0, 0, 1)], ["text", "n"])] == [["text", "n"]]
     assert list(reader.read([Run(0, 0, 2)], [])) == [{}, {}]
-    with pytest.raises(StreamdsError, match="no column 'txet'. Did you mean 'text'"):
+    with pytest.raises(StreamdsError, match=r"no column 'txet'. Did you mean 'text'"):
         list(reader.read(runs, ["txet"]))
 
 
@@ -76,13 +76,13 @@ def test_which_split_is_opened(tmp_path):
     write(tmp_path, numbered(0, 1), split="test")
     assert open_split(tmp_path).split == "test"
     write(tmp_path, numbered(0, 1), split="validation")
-    with pytest.raises(StreamdsError, match="Choose one with split=.*'test', 'validation'"):
+    with pytest.raises(StreamdsError, match=r"Choose one with split=.*'test', 'validation'"):
         open_split(tmp_path)
     write(tmp_path, numbered(0, 1), split="train")
     assert open_split(tmp_path).split == "train"
-    with pytest.raises(StreamdsError, match="no split 'valid'. Did you mean 'validation'"):
+    with pytest.raises(StreamdsError, match=r"no split 'valid'. Did you mean 'validation'"):
         open_split(tmp_path, split="valid")
-    with pytest.raises(StreamdsError, match="Version 9 .* does not exist. The newest is 3"):
+    with pytest.raises(StreamdsError, match=r"Version 9 .* does not exist. The newest is 3"):
         open_split(tmp_path, version=9)
 
 

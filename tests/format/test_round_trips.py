@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from streamds.errors import StreamdsError
 from streamds.format import ColumnStatistics, memory_split
-from streamds.format.values import MSGPACK, decode_values, encode_rows
+from streamds.format.values import MSGPACK, decode_values, encode_rows, pack_values
 from tests.format.datasets import every_type, exactly, numbered, read_identities, read_rows, write
 
 _folders = (f"memory://round-trips/{number}" for number in itertools.count())
@@ -136,6 +136,15 @@ def test_a_key_that_a_row_lacks_is_not_null(tmp_path):
 def test_what_cannot_be_stored_is_refused_by_row_and_column(value, words):
     with pytest.raises(StreamdsError, match=f"Row 1: in column 'x'.*{words}"):
         encode_rows([{"x": 1}, {"x": value}])
+
+
+def test_a_value_nested_as_deep_as_can_be_written_can_be_read():
+    value, deepest = 1, None
+    with pytest.raises(StreamdsError, match="nested too deep"):
+        for _ in range(2000):
+            value = [value]
+            deepest = pack_values([value])
+    assert pack_values(decode_values(deepest)) == deepest
 
 
 def test_what_could_not_be_read_is_not_written(tmp_path):

@@ -30,7 +30,7 @@ def test_gc_removes_what_no_kept_version_needs(tmp_path, store):
     assert set(before) - set(files_of(tmp_path)) == set(planned.names)
     assert planned.size == sum(len(before[name]) for name in planned.names)
     assert not verify(store, 2).problems and not verify(store).problems
-    with pytest.raises(StreamdsError, match="removed by `streamds gc`. The newest is 3"):
+    with pytest.raises(StreamdsError, match=r"removed by `streamds gc`. The newest is 3"):
         open_split(tmp_path, version=1)
     with pytest.raises(StreamdsError, match="`streamds gc` ran since"):
         read_rows(running)
@@ -60,7 +60,7 @@ def test_gc_goes_by_the_versions_and_repairs_the_pointer(tmp_path, store):
 def test_gc_removes_nothing_if_a_kept_version_cannot_be_read(tmp_path, store):
     (tmp_path / "versions/00000003.index").write_bytes(b"damaged")
     before = files_of(tmp_path)
-    with pytest.raises(StreamdsError, match="00000003.index"):
+    with pytest.raises(StreamdsError, match=r"00000003.index"):
         collect_garbage(store, grace=0)
     assert files_of(tmp_path) == before
 
