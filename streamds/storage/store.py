@@ -154,9 +154,11 @@ class Store:
 
     def _trusts(self, url: str) -> bool:
         """Whether ``url`` may have this store's credentials, which an index must not be able to send elsewhere."""
-        if url == self._url or scheme_of(url) in ("s3", "s3a", "gs", "gcs", "hf"):  # These name no server.
-            return self.is_local or scheme_of(url) == scheme_of(self._url)
-        return urlsplit(url)[:2] == urlsplit(self._url)[:2] or (self.is_local and scheme_of(url) in ("az", "abfs"))
+        if self.is_local or url == self._url:  # A local store's options can only be meant for what is outside it.
+            return True
+        ours, theirs = urlsplit(self._url), urlsplit(url)
+        names_no_server = theirs.scheme in ("s3", "s3a", "gs", "gcs", "az", "hf") and "@" not in theirs.netloc
+        return theirs.scheme == ours.scheme and (names_no_server or theirs.netloc == ours.netloc)
 
     def _resolve(self, name: str) -> tuple[Backend, str]:
         if "\0" in name:
@@ -169,7 +171,7 @@ class Store:
             )
         if not scheme_of(name) and not name.startswith("/"):
             if self.is_local:
-                return self._backend(self._url), name
+                return self._backend(self._url), os.path.normpath(f"{self._url}/{name}")
             folder, mark, query = self._url.partition("?")
             scheme, _, path = folder.partition("://")
             name = f"{scheme}://{os.path.normpath(f'{path}/{name}')}{mark}{query}"
@@ -230,13 +232,19 @@ class Store:
     def _writer(self, data: Any, exclusive: bool) -> Callable[[Backend, str], None]:
         view, claim = memoryview(data).cast("B"), uuid.uuid4().hex if exclusive else None
 
-        def attempt(backend: Backend, path: str) -> None:
+        def is_written(backend: Backend, path: str) -> bool:
             try:
                 backend.put(path, data if isinstance(data, bytes) else view, claim)
             except Exception as error:
-                # Even a first attempt can collide with itself: HTTP clients repeat a request that got no reply.
-                if not (claim and diagnose(error).kind is Kind.TAKEN and backend.is_claimed(path, view, claim)):
-                    raise
+                if claim and diagnose(error).kind is Kind.TAKEN:
+                    return False
+                raise
+            return True
+
+        def attempt(backend: Backend, path: str) -> None:
+            # Even a first attempt can collide with itself: HTTP clients repeat a request that got no reply.
+            if not is_written(backend, path) and not backend.is_claimed(path, view, claim or ""):
+                raise Fault(Kind.TAKEN, "it already exists")
             self._link.count(bytes_written=len(view))
 
         return attempt

@@ -8,7 +8,7 @@ from streamds.errors import StreamdsError
 from streamds.storage import AlreadyExists, Damaged, Denied, Missing, Retry, Store, retry
 from tests.servers.processes import free_port
 from tests.servers.proxy import FAULTS, Rule
-from tests.storage.blocks import CONTENTS, QUICK, UNRACED, block, expected, read, stocked
+from tests.storage.blocks import CONTENTS, QUICK, block, expected, read, stocked
 
 
 @pytest.mark.parametrize("fault", [*FAULTS, "403"])
@@ -117,7 +117,7 @@ def test_a_server_without_ranges_works_and_is_pointed_out(web, caplog):
 @pytest.mark.parametrize("fault", ["429", "500", "503", "reset", "lost", "stall"])
 def test_an_exclusive_write_knows_its_own_earlier_attempt(s3, fault):
     store = Store(s3.url, storage_options=s3.options, retry=Retry(deadline=10, stall=0.05, backoff=0.001))
-    s3.proxy.set(rules=[Rule(fault, "^PUT")])
+    s3.proxy.set(rules=[Rule(fault, "^PUT"), Rule("reset", "^HEAD", times=3)])
     store.write("version", b"mine", exclusive=True)
     s3.proxy.set(rules=[Rule(fault, "^PUT")])
     with pytest.raises(AlreadyExists):

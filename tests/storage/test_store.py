@@ -115,7 +115,6 @@ def test_a_web_server_is_read_only(web, options):
 @pytest.mark.parametrize("name", ["../secret", "a/../../secret", "{folder}/secret", "file://{folder}/secret"])
 def test_names_stay_inside_unless_allowed(tmp_path, name):
     (tmp_path / "secret").write_bytes(b"outside")
-    (tmp_path / "data" / "a").mkdir(parents=True)
     name = name.format(folder=tmp_path)
     with pytest.raises(StreamdsError, match="allow_outside=True"):
         list(Store(tmp_path / "data").read_ranges([Range(name, 0, 7)]))
@@ -155,6 +154,12 @@ def test_exclusive_writes_need_no_hard_links(tmp_path, monkeypatch):
     with pytest.raises(AlreadyExists):
         Store(tmp_path).write("file", b"second", exclusive=True)
     assert (tmp_path / "file").read_bytes() == b"first"
+
+
+def test_a_file_in_place_of_a_folder_is_no_race(tmp_path):
+    (tmp_path / "versions").write_bytes(b"")
+    with pytest.raises(StreamdsError, match="a file stands where a folder is needed"):
+        Store(tmp_path).write("versions/1", b"", exclusive=True)
 
 
 def test_a_pipe_in_place_of_a_file_is_an_error(tmp_path):
