@@ -1,0 +1,197 @@
+import json
+import logging
+
+import numpy as np
+import pytest
+
+import streamds as sds
+
+PAD, END = 256, 257
+
+
+def texts(*documents):
+    return sds.from_rows([{"text": text} for text in documents]).tokenize("bytes", add_special_tokens=False)
+
+
+def examples(lengths):
+    """Example ``i`` is the id ``i + 1`` over and over, all of it a target."""
+    return sds.from_rows([{"input_ids": [i + 1] * n, "labels": [i + 1] * n} for i, n in enumerate(lengths)])
+
+
+def run(stream, **options):
+    loader = sds.Loader(stream, format="numpy", **options)
+    return list(loader), loader
+
+
+def test_plain_text_is_joined_cut_and_padded():
+    assert list(texts("abc", "", "d").pack(5)) == [
+        {"input_ids": [97, 98, 99, END, END], "attention_mask": [1] * 5, "labels": [97, 98, 99, END, END]},
+        {"input_ids": [100, END, PAD, PAD, PAD], "attention_mask": [1, 1, 0, 0, 0], "labels": [100, END, *[-100] * 3]},
+    ]
+
+
+def test_the_end_token_is_not_doubled():
+    ended = sds.from_rows([{"text": "a"}, {"text": "b"}]).tokenize("bytes")
+    assert ended[0]["input_ids"] == [97, END]
+    assert [row["input_ids"] for row in ended.pack(4)] == [[97, END, 98, END]]
+
+
+def test_a_pad_that_is_the_end_token_hides_no_real_end():
+    (batch,), _ = run(sds.from_rows([{"text": "Hello"}]).tokenize("gpt2").pack(4).batch(1))
+    assert batch["input_ids"].tolist() == [[15496, 50256, 50256, 50256]]
+    assert batch["labels"].tolist() == [[15496, 50256, -100, -100]]
+    assert batch["attention_mask"].tolist() == [[1, 1, 0, 0]]
+
+
+@pytest.mark.parametrize("length", [16, 17])
+def test_cutting_keeps_every_token(length):
+    documents = [letter * n for letter, n in zip("abcde", [1, length - 1, length, length + 1, 3 * length], strict=True)]
+    batches, _ = run(texts(*documents).pack(length).batch(3))
+    assert {batch["input_ids"].shape[1] for batch in batches} == {length}
+    kept = np.concatenate([batch["input_ids"][batch["attention_mask"] == 1] for batch in batches])
+    assert kept.tolist() == [id for text in documents for id in [*text.encode(), END]]
+    assert batches[0].rows[0] == [("", 0), ("", 1)]
+
+
+@pytest.mark.parametrize("length", [16, 17])
+@pytest.mark.parametrize(("rule", "stat"), [("drop", "dropped_long"), ("truncate", "truncated")])
+def test_examples_are_never_split_and_losses_are_counted(length, rule, stat, caplog):
+    lengths = [1, length - 1, length, length + 1, 3 * length]
+    with caplog.at_level(logging.WARNING, "streamds"):
+        batches, loader = run(examples(lengths).pack(length, too_long=rule).batch(1))
+    packs = [batch["input_ids"][0].tolist() for batch in batches]
+    cut_short = [[4] * length, [5] * length] if rule == "truncate" else []
+    assert packs == [[1] + [2] * (length - 1), [3] * length, *cut_short]
+    assert loader.stats[f"{stat}_rows"] == 2
+    assert len(packs) * length + loader.stats[f"{stat}_tokens"] == sum(lengths)
+    assert caplog.text.count(f"more than a pack of {length}") == 1
+
+
+def test_an_example_too_long_can_be_an_error():
+    with pytest.raises(sds.StreamdsError, match=r"row 1 .* 9 tokens, more than a pack of 8"):
+        list(examples([2, 9]).pack(8, too_long="error"))
+
+
+def test_a_window_of_nothing_but_long_examples_gives_no_pack():
+    assert [row["input_ids"] for row in examples([9, 9, 2]).pack(2, window=2)] == [[3, 3]]
+
+
+def test_whole_examples_restart_positions_and_have_no_mask():
+    (batch,), _ = run(examples([3, 4, 2]).pack(6, cu_seqlens=True).batch(2))
+    assert {name: np.asarray(value).tolist() for name, value in batch.items()} == {
+        "input_ids": [[1, 1, 1, 0, 0, 0], [2, 2, 2, 2, 3, 3]],
+        "position_ids": [[0, 1, 2, 0, 1, 2], [0, 1, 2, 3, 0, 1]],
+        "labels": [[-100, 1, 1, -100, -100, -100], [-100, 2, 2, 2, -100, 3]],
+        "cu_seq_lens_q": [0, 3, 6, 10, 12],
+        "cu_seq_lens_k": [0, 3, 6, 10, 12],
+        "max_length_q": 4,
+        "max_length_k": 4,
+    }
+    assert batch["cu_seq_lens_q"].dtype == np.int32 and type(batch["max_length_q"]) is int
+    assert batch.rows == [[("", 0)], [("", 1), ("", 2)]]
+
+
+def test_isolated_text_restarts_at_documents_and_at_cuts():
+    assert list(texts("a", "bcd").pack(4, isolate=True)) == [
+        {"input_ids": [97, END, 98, 99], "position_ids": [0, 1, 0, 1], "labels": [-100, END, -100, 99]},
+        {"input_ids": [100, END, PAD, PAD], "position_ids": [0, 1, 0, 1], "labels": [-100, END, -100, -100]},
+    ]
+
+
+def test_plain_text_can_stay_whole():
+    packs = texts("abc", "de", "f").pack(6, whole=True)
+    assert [row["input_ids"] for row in packs] == [[97, 98, 99, END, 102, END], [100, 101, END, PAD, PAD, PAD]]
+
+
+def test_plain_text_beside_examples_gets_an_end_and_is_trained_on():
+    plain = sds.from_rows([{"text": "ab"}]).tokenize("bytes", style="causal", add_special_tokens=False)
+    answers = sds.from_rows([{"q": "qq", "a": "c"}]).tokenize("bytes", "q", target="a", style="causal")
+    mixed = sds.mix({"plain": plain, "answers": answers})
+    (row,) = mixed.pack(7)
+    assert row["labels"] in ([-100, 98, END, -100, -100, 99, END], [-100, -100, 99, END, -100, 98, END])
+    labels = {batch.rows[0].task: batch["labels"].tolist() for batch in mixed.batch(1)}
+    assert labels == {"plain": [[97, 98]], "answers": [[-100, -100, 99, END]]}
+
+
+def test_best_fit_leaves_little_room():
+    lengths = np.random.default_rng(0).integers(10, 200, 1000)
+    packs = list(examples(lengths.tolist()).pack(512))
+    ids = np.array([row["input_ids"] for row in packs])
+    assert np.bincount(ids.ravel())[1:].tolist() == lengths.tolist()
+    assert (ids == 0).mean() < 0.01
+
+
+def test_stored_ids_of_a_narrow_type_can_be_packed():
+    stored = sds.from_rows([{"input_ids": np.array([65535, 7], np.uint16)}])
+    (row,) = stored.pack(4, end_id=70000)
+    assert row["labels"] == [65535, 7, 70000, -100]
+
+
+def test_labels_made_by_a_function_are_not_replaced_in_silence():
+    labelled = texts("ab").map(lambda row: {"labels": [-100, 98]})
+    with pytest.raises(sds.StreamdsError, match="whole=True"):
+        list(labelled.pack(4))
+    assert next(iter(labelled.pack(4, whole=True)))["labels"] == [-100, 98, -100, -100]
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda ds: ds.pack(8), "tokenize first"),
+        (lambda ds: ds.tokenize("bytes", target="text", style="seq2seq").pack(8), "seq2seq.*bucket"),
+        (lambda ds: ds.tokenize("bytes").mask_tokens().pack(8), "encoder"),
+        (lambda ds: ds.tokenize("bytes").pack(8).pack(16), "packed already"),
+        (lambda ds: ds.tokenize("bytes").pack(0), "at least 1"),
+        (lambda ds: ds.rename({"text": "input_ids"}).pack(8), "end_id"),
+    ],
+)
+def test_what_cannot_be_packed_is_refused_when_built(build, message):
+    with pytest.raises(sds.StreamdsError, match=message):
+        build(sds.from_rows([{"text": "a"}]))
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_packed_batches_resume_exactly_on_other_workers(whole):
+    stream = texts(*("x" * (n * 7 % 23) for n in range(150))).shuffle(seed=1)
+    stream = stream.pack(32, whole=whole, window=40 if whole else None).batch(4)
+    expected = [(batch["labels"].tolist(), batch.rows) for batch in run(stream)[0]]
+    first = sds.Loader(stream, format="numpy")
+    for _ in zip(range(5), first, strict=False):
+        pass
+    second = sds.Loader(stream, format="numpy", num_workers=2)
+    second.load_state_dict(json.loads(json.dumps(first.state_dict())))
+    assert [(batch["labels"].tolist(), batch.rows) for batch in second] == expected[5:]
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("cu_seqlens", [False, True])
+def test_packed_loss_equals_the_loss_of_separate_examples(attention, cu_seqlens):
+    import torch
+
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=400, initializer_range=0.5, attn_implementation=attention, **sizes)
+    model = transformers.LlamaForCausalLM(config).eval()
+    rows = [{"q": "1+1=", "a": "two"}, {"q": "stop</s>go", "a": "a</s>b"}, {"q": "", "a": "only an answer"}]
+    tokenized = sds.from_rows([*rows, rows[0]]).tokenize("bytes", "q", target="a", style="causal")
+    assert tokenized[1]["input_ids"].count(END) == 3
+
+    def summed_loss(stream):
+        with torch.no_grad():
+            losses = [model(**batch, use_cache=False, num_items_in_batch=1).loss for batch in sds.Loader(stream)]
+        return float(sum(losses))
+
+    packed = tokenized.pack(28, cu_seqlens=cu_seqlens).batch(2)
+    assert [len(batch.rows) for batch in packed] == [2]
+    assert summed_loss(packed) == pytest.approx(summed_loss(tokenized.batch(1)), rel=1e-5)
+
+
+def test_alpaca_wastes_under_two_percent(public_data):
+    rows = json.loads((public_data / "instruct-chat" / "alpaca_en_demo.json").read_text())
+    prompted = sds.from_rows(rows).prompt(prompt="{{ instruction }}\n{{ input }}\n")
+    tokenized = prompted.tokenize("gpt2", "prompt", target="output", style="causal")
+    batches, loader = run(tokenized.pack(2048).batch(4))
+    positions = sum(batch["input_ids"].size for batch in batches)
+    assert positions - loader.stats["padding_tokens"] == sum(len(row["input_ids"]) for row in tokenized)
+    assert loader.stats["padding_tokens"] / positions < 0.02
