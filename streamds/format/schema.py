@@ -12,6 +12,7 @@ from streamds.format.values import MSGPACK, absent_array, decode_values, is_name
 
 MAX_TYPE_DEPTH = 32
 _SLICE_ROWS = 1 << 16
+_SLICE_SIZE = 32 << 20
 _ALIASES = (
     "null bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 "
     "string binary date32 date64 month_day_nano_interval"
@@ -95,16 +96,19 @@ def plain_batches(data: pa.Table | pa.RecordBatch) -> Iterator[pa.RecordBatch]:
 
 
 def _plain_or_halved(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-    try:
-        plain = record_batch(dict(zip(batch.schema.names, map(plain_array, batch.columns), strict=True)), len(batch))
-        plain.validate(full=True)  # Readers do, so what fails here could be written but never read.
-    except (pa.ArrowInvalid, pa.ArrowCapacityError) as error:
-        if len(batch) == 1:
-            raise StreamdsError(f"A row cannot be stored: {error}. A row must be valid and under 2 GiB.") from error
-        yield from _plain_or_halved(batch.slice(0, len(batch) // 2))
-        yield from _plain_or_halved(batch.slice(len(batch) // 2))
-    else:
-        yield plain
+    copied = sum(column.nbytes for column in batch.columns if column.type in (pa.large_string(), pa.large_binary()))
+    if copied <= _SLICE_SIZE or len(batch) == 1:
+        try:
+            plain = record_batch({name: plain_array(batch[name]) for name in batch.schema.names}, len(batch))
+            plain.validate(full=True)  # Readers do, so what fails here could be written but never read.
+        except (pa.ArrowInvalid, pa.ArrowCapacityError) as error:
+            if len(batch) == 1:
+                raise StreamdsError(f"A row cannot be stored: {error}. A row must be valid and under 2 GiB.") from error
+        else:
+            yield plain
+            return
+    yield from _plain_or_halved(batch.slice(0, len(batch) // 2))
+    yield from _plain_or_halved(batch.slice(len(batch) // 2))
 
 
 def plain_schema(schema: pa.Schema) -> pa.Schema:

@@ -6,10 +6,11 @@ import pyarrow as pa
 import pytest
 
 from streamds.errors import StreamdsError
-from streamds.format import Contents, Destination, open_split
+from streamds.format import Contents, Destination, ShardWriter, collect_garbage, open_split, read_split, verify
 from streamds.storage import Store
 from streamds.storage.local import LocalBackend
 from tests.format.datasets import files_of, numbered, read_identities, read_rows, write, write_shards
+from tests.servers.fixtures import running_s3, s3  # noqa: F401
 
 
 def test_append_adds_rows_and_touches_nothing_old(tmp_path):
@@ -92,6 +93,17 @@ def test_racing_appends_all_land(tmp_path):
     reader = open_split(tmp_path)
     assert sorted(read_rows(reader), key=lambda row: row["n"]) == numbered(0, 30)
     assert len(set(read_identities(reader))) == 30
+
+
+def test_equal_appends_that_race_on_s3_all_land(s3):  # noqa: F811
+    store = Store(s3.url, storage_options=s3.options)
+    with ShardWriter(store) as writer:
+        writer.write(pa.Table.from_pylist(numbered(0, 2)))
+        changes = {"train": Contents(writer.close())}
+    with ThreadPoolExecutor(3) as threads:
+        assert sorted(threads.map(lambda _: Destination(store, "append").commit(changes), range(3))) == [1, 2, 3]
+    assert collect_garbage(store).kept == [3] and not verify(store).problems
+    assert read_rows(read_split(store)) == numbered(0, 2) * 3
 
 
 @pytest.mark.parametrize("mode", ["create", "overwrite", "append"])

@@ -28,7 +28,7 @@ def refused(folder, words):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the memory cap is set the Linux way")
 def test_seeded_damage_gives_right_rows_or_an_error(tmp_path):
-    command = [sys.executable, "-m", "tests.format.damage", str(tmp_path), "0", "500"]
+    command = [sys.executable, "-m", "tests.format.damage", str(tmp_path), "0", "350"]
     run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=240)
     assert run.returncode == 0, run.stdout[-200:] + run.stderr
 

@@ -61,7 +61,6 @@ def test_a_file_changed_since_is_an_error(tmp_path, rows):
 
 def test_a_file_outside_the_dataset_needs_permission(tmp_path):
     save(tmp_path / "a.parquet", numbered(0, 3))
-    (tmp_path / "index").mkdir()
     for name in ("../a.parquet", str(tmp_path / "a.parquet")):
         assert read_rows(index(tmp_path / "index", name, allow_outside=True)) == numbered(0, 3)
         with pytest.raises(StreamdsError, match="allow_outside=True"):

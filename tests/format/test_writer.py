@@ -8,6 +8,7 @@ import pytest
 
 from streamds.errors import StreamdsError
 from streamds.format import IDENTITY, Contents, Destination, ShardWriter, arrow_shards, identities, open_split, writer
+from streamds.format.schema import plain_batches
 from streamds.format.values import encode_rows
 from streamds.storage import Store
 from streamds.storage.local import LocalBackend
@@ -32,6 +33,15 @@ def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(arrow_shards, "MAX_BLOCK_SIZE", 1000)
     with pytest.raises(StreamdsError, match="the limit is 2 GiB"):
         write(tmp_path, [{"a": "x" * 600, "b": "x" * 600}])
+
+
+def test_an_array_past_32_bit_offsets_is_taken_in_small_batches():
+    zeros = pa.py_buffer(np.zeros(2100 << 20, np.uint8))  # Untouched pages take no memory.
+    array = pa.Array.from_buffers(pa.large_binary(), 2100, [None, pa.py_buffer(np.arange(2101) << 20), zeros])
+    for rows in (array, array.slice(2090)):
+        batch = next(plain_batches(pa.table({"data": rows})))
+        assert batch.schema.types == [pa.binary()] and batch.nbytes <= 32 << 20
+        assert batch["data"][0].as_py() == bytes(1 << 20)
 
 
 def test_very_many_columns_get_larger_blocks(tmp_path):
@@ -97,7 +107,7 @@ def test_a_failed_upload_fails_every_later_close(tmp_path):
     with ShardWriter(Store(tmp_path)) as shards:
         shards.write(encode_rows(numbered(0, 1)))
         for _ in range(2):
-            with pytest.raises(StreamdsError, match="shards"):
+            with pytest.raises(StreamdsError, match="Cannot write"):
                 shards.close()
 
 
