@@ -25,7 +25,6 @@ __all__ = [
     "decode_values",
     "encode_rows",
     "encode_values",
-    "has_absent",
     "native_array",
 ]
 
@@ -160,11 +159,6 @@ def count_absent(array: pa.Array) -> int:
     if not isinstance(array.type, _MsgpackType):
         return 0
     return pc.equal(array.storage, pa.scalar(_PACKED_ABSENT, pa.large_binary())).true_count
-
-
-def has_absent(array: pa.Array) -> bool:
-    """Whether ``decode_values`` would give ABSENT for some row. Only a MSGPACK array can."""
-    return count_absent(array) > 0
 
 
 def decode_values(array: pa.Array | pa.ChunkedArray) -> list[Any]:
