@@ -129,7 +129,10 @@ class ArrowRows(_Columnar):
     def _batches(self) -> Iterator[Any]:
         options = pa.ipc.IpcReadOptions(use_threads=False)
         with self.file.open() if self.plan["stream"] else self._seekable() as stream:
-            yield (pa.ipc.open_stream if self.plan["stream"] else pa.ipc.open_file)(stream, options=options)
+            try:
+                yield (pa.ipc.open_stream if self.plan["stream"] else pa.ipc.open_file)(stream, options=options)
+            except MemoryError:
+                raise StreamdsError(f"{self.file.url} is damaged, or has a batch larger than memory.") from None
 
     def read(self, piece: Piece, report: Report) -> Iterator[Rows]:
         with self._batches() as batches:

@@ -205,9 +205,9 @@ class CsvRows(TextReader):
             lines = cache(lambda: [record.line for record in syntax.records(chunk)])
             return columns, lambda index: first + lines()[index]
         kept = []
-        for record in syntax.records(chunk):
+        for record in syntax.records(chunk, join_blank=not self.options.keep_blank):
             if syntax.is_blank(record) and not (self.options.keep_blank and len(record.cells) == width):
-                report.counts["Empty rows passed over: {} (--keep-blank keeps them)"] += 1
+                report.counts["Empty rows passed over: {} (--keep-blank keeps them)"] += record.text.count(b"\n") or 1
             elif fault := self._fault(record):
                 report.reject(first + record.line, fault, record.text.rstrip(b"\r\n"))
             else:

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 MAX_COLUMNS = 100_000
+_EMPTY_LINES = re.compile(rb"(?:\r?\n)++")
 _INSIDE_QUOTES = rb'[^"]*+(?:""[^"]*+)*+'
 
 
@@ -50,13 +51,15 @@ class Syntax:
                 end = data.rfind(b"\n", 0, start) + 1
         return end
 
-    def records(self, data: bytes) -> Iterator[Record]:
-        """All rows, blank ones too. One with too many cells has only the first of them."""
+    def records(self, data: bytes, join_blank: bool = True) -> Iterator[Record]:
+        """All rows; a run of empty lines may come as one. A row with too many cells has only the first of them."""
         line = start = 0
         while start < len(data):
             stop = data.find(b"\n", start) + 1 or len(data)
             text = data[start:stop]
-            if self.padded or (self.quoting and b'"' in text):
+            if join_blank and len(text) < 3 and (run := _EMPTY_LINES.match(data, start)):
+                cells, text, stop = [b""], run[0], run.end()
+            elif self.padded or (self.quoting and b'"' in text):
                 cells = []
                 for cell in self._cell.finditer(data, start):
                     quoted, plain, more = cell.groups()

@@ -7,7 +7,6 @@ import posixpath
 import re
 import struct
 import tarfile
-import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any, Self, cast
 
@@ -99,7 +98,7 @@ class TarSamples(Reader):
                     if name in row or size > self.options.row_limit:
                         raise ValueError("it comes twice" if name in row else f"it {too_large(self.options.row_limit)}")
                     row[name] = _DECODERS.get(name.rpartition(".")[2].lower(), bytes)(data)
-            except (*_DECODING_ERRORS, OSError, zlib.error) as error:
+            except Exception as error:  # Each decoder fails in ways of its own on damaged bytes.
                 report.reject(place, f"{key}.{suffix} cannot be read: {str(error).rstrip('.')}.", key)
             else:
                 yield place, row, size
@@ -128,7 +127,6 @@ def _tenbin(data: bytes) -> list[np.ndarray]:
     return arrays
 
 
-_DECODING_ERRORS = (ValueError, TypeError, EOFError, RecursionError, MemoryError, struct.error, msgpack.UnpackException)
 # Any other suffix stays bytes: images, audio, and pickles, which would run code if they were loaded.
 _DECODERS: dict[str, Callable[[bytes], Any]] = {
     **dict.fromkeys(("txt", "text", "transcript"), bytes.decode),
