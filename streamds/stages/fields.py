@@ -23,7 +23,7 @@ def columns_of(path: str) -> tuple[str, str]:
 
 def require_field(traits: Traits, path: str, user: str) -> None:
     if not set(columns_of(path)) & set(traits.columns):
-        traits.require([path], user)
+        traits.require([columns_of(path)[1]], user)
 
 
 def read_field(span: Span, path: str, user: str) -> Column:

@@ -95,13 +95,15 @@ class Prompt(RowStage):
     def _to_make(self, wanted: Wanted) -> list[str]:
         if wanted is None:
             return list(self.fields)
-        return [name for name in self.fields if name in wanted or (SHOTS in wanted and name in self.few_shot_fields)]
+        if not wanted.isdisjoint(self.few_shot_fields):  # They lose examples together, whichever of them are read.
+            wanted = wanted.union(self.few_shot_fields)
+        return [name for name in self.fields if name in wanted]
 
     def needs(self, wanted: Wanted) -> Wanted:
         read = self._reads(self._makers(self._to_make(wanted)))
         if wanted is None or read is None:
             return None
-        return wanted - self.fields.keys() - ({SHOTS} if self.pool is not None else set()) | read
+        return wanted - self.fields.keys() | read
 
     def _reads(self, makers: Sequence[Maker]) -> Wanted:
         names: set[str] = set()
@@ -130,13 +132,12 @@ class Prompt(RowStage):
         )
         source = source.with_columns({EXAMPLES: cols.object_column(examples)})
         made = {name: self._field(name, source, variants, keys) for name in names}
-        if wanted is None or SHOTS in wanted:
-            fields = [self.fields[name] for name in self.few_shot_fields]
-            makers = [[field[variant % len(field)] for field in fields] for variant in range(self.variants)]
-            values = zip(*(cols.to_values(made[name]) for name in self.few_shot_fields), strict=True)
-            made[SHOTS] = cols.object_column(
-                list(map(Shots, [makers[variant] for variant in variants], values, rows, examples, keys.tolist()))
-            )
+        fields = [self.fields[name] for name in self.few_shot_fields]
+        makers = [[field[variant % len(field)] for field in fields] for variant in range(self.variants)]
+        values = zip(*(cols.to_values(made[name]) for name in self.few_shot_fields), strict=True)
+        made[SHOTS] = cols.object_column(
+            list(map(Shots, [makers[variant] for variant in variants], values, rows, examples, keys.tolist()))
+        )
         return span.with_columns(made)
 
     def _field(self, name: str, span: Span, variants: np.ndarray, keys: np.ndarray) -> Column:

@@ -95,7 +95,7 @@ class Tokenize(RowStage):
         if wanted is None:
             return None
         read = {name for encoder in self._encoders for name in self._columns(encoder)}
-        return wanted - set(self.tokens.inputs) | read | ({SHOTS} if self.limits.max_length else set())
+        return wanted - set(self.tokens.inputs) | read
 
     def apply(self, span: Span, wanted: Wanted, tally: Tally) -> Span:
         max_length, overlap = self.limits.max_length, self.limits.overlap
@@ -129,14 +129,16 @@ class Tokenize(RowStage):
 
     def _encode_with_fitting_shots(self, span: Span, tally: Tally) -> tuple[Span, Sequences]:
         limit, sequences = self.limits.max_length, self.encoder.encode(span, tally)
-        if limit is None or SHOTS not in span.columns:
+        if SHOTS not in span.columns:
             return span, sequences
 
         def too_long(rows: Span) -> np.ndarray:
             return self.encoder.encode(rows, Tally()).lengths > limit
 
-        span, changed = with_fewer_shots(span, sequences.lengths > limit, self._columns(self.encoder), too_long)
-        tally.count("rows_with_fewer_shots", changed)
+        changed = 0
+        if limit is not None:
+            span, changed = with_fewer_shots(span, sequences.lengths > limit, self._columns(self.encoder), too_long)
+            tally.count("rows_with_fewer_shots", changed)
         span = replace(span, columns={name: column for name, column in span.columns.items() if name != SHOTS})
         return span, self.encoder.encode(span, Tally()) if changed else sequences
 

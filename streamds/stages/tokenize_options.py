@@ -165,7 +165,7 @@ class TokenizeOptions:
                 f"targets are marked with {tokenizer.tokens(languages)[0]!r}, as inputs are. For a translation, pass "
                 "source_language= and target_language= to tokenize."
             )
-        return encoder, Encoder(tokenizer, (self.target,), layout)
+        return encoder, Encoder(tokenizer.for_targets(), (self.target,), layout)
 
     def _layout(self, tokenizer: Tokenizer, pair: bool = False, target: bool = False) -> tuple[Piece, ...]:
         language = self.target_language if target else self.source_language

@@ -130,7 +130,10 @@ class ChatTemplate:
         befores, _, tails = zip(*map(str.partition, turns, answers), strict=True)
 
         # A header is what the model is given at inference, and so need not learn.
-        closed, opened = (self.jinja.render(probe[:-1], None, flag).text for flag in (False, True))
+        try:
+            closed, opened = (self.jinja.render(probe[:-1], None, flag).text for flag in (False, True))
+        except Exception:  # A template made for training may insist on a last answer.
+            closed = opened = ""
         prompt = opened.removeprefix(_shared_start(closed, opened))
         if prompt or find is _by_tags:
             headers = {_shared_start(before, prompt) or _overlap(opened, before, find) for before in befores}

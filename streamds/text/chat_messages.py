@@ -70,7 +70,7 @@ def _message(stored: Any, template: ChatTemplate) -> Message:
         content = "".join(map(str, texts))
     if not isinstance(content, str | list):
         raise ValueError(
-            f"a message of {name!r} has {'null' if content is None else content!r:.80} for its {keys[1]!r}. "
+            f"a message of {name!r} has {'null' if content is None else repr(content):.80} for its {keys[1]!r}. "
             "Filter such rows out, or make it text with map"
         )
     return {"role": role_of(name, template), "content": content, **rest}

@@ -41,6 +41,8 @@ class TextVerbs(Verbs):
                 f"Examples are drawn by row number, which takes a Dataset, not a {type(source).__name__}. Pass "
                 "examples=sds.open(...) or examples=sds.from_rows([...]), with no shuffle or filter after it."
             )
+        if not len(source):
+            raise StreamdsError("The dataset to draw examples from has no rows.")
         pool = Pool(source._take, len(source), source._traits.columns, source._recipe())
         return self._then(Prompt(fields, self._traits, seed, pool, whole_number("shots", shots)))
 

@@ -1,0 +1,247 @@
+import json
+import pickle
+from itertools import groupby
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import streamds as sds
+from streamds import StreamdsError
+from streamds.text import load_tokenizer
+from streamds.text.chat import ChatSettings, ChatTemplate
+from streamds.text.chat_columns import ColumnRenderer
+from streamds.text.chat_messages import read_messages
+from tests.stages.counting import run_counting
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BYTES = load_tokenizer("bytes")
+
+
+def template(turn, before="", after=""):
+    prompt = "{% if add_generation_prompt %}<s>assistant: {% endif %}"
+    return before + "{% for m in messages %}" + turn + "{% endfor %}" + after + prompt
+
+
+def by_role(answer, other="<s>{{ m.role }}: {{ m.content }}</s>\n"):
+    return "{% if m.role == 'assistant' %}" + answer + "{% else %}" + other + "{% endif %}"
+
+
+TURN = "<s>{{ m.role }}: {{ m.content }}</s>{{ '\\n' }}"
+OPEN, CLOSE = "{% generation %}", "{% endgeneration %}"
+STYLES = {
+    "plain": template(TURN),
+    "joined": template("{{ '<s>' + m['role'] + ': ' + m['content'] | trim + eos_token + '\\n' }}"),
+    "default system": template(TURN, "{% if messages[0].role != 'system' %}<s>system: é</s>{% endif %}"),
+    "closed": template(TURN, after="{% if not add_generation_prompt %}<mask>{% endif %}"),
+    "stop in next turn": template(
+        "{% if not loop.first %}</s>{% endif %}<s>{{ m.role }}: {{ m.content }}", after="</s>"
+    ),
+    "no header": "{% for m in messages %}" + by_role("{{ m.content }}</s>", "[{{ m.content }}]") + "{% endfor %}",
+    "last question differs": template(
+        "{% if m.role == 'user' and loop.revindex <= 2 %}Mind this:{% endif %}" + TURN,
+        "{% for m in messages %}{% endfor %}",
+    ),
+    "by index": "{% for i in range(messages | length) %}{% set m = messages[i] %}" + TURN + "{% endfor %}",
+    "macro": template("{{ turn(m) }}", "{% macro turn(m) %}" + TURN + "{% endmacro %}"),
+    "inspects": template("<s>{{ m.role }}: {{ m.content.split('</think>')[-1] }}</s>"),
+    "tags": template(by_role("<s>assistant: " + OPEN + "{{ m.content }}</s>" + CLOSE)),
+    "tags too wide": template(by_role(OPEN + TURN + CLOSE)),
+    "tags too narrow": template(by_role("<s>assistant: " + OPEN + "{{ m.content }}" + CLOSE + "</s>")),
+}
+CALLS = "{% for call in m.tool_calls or [] %}CALL {{ call.function | tojson }}{% endfor %}"
+WITH_TOOLS = template("<s>{{ m.role }}: {{ m.content }}" + CALLS + "</s>", "{{ tools | tojson if tools }}")
+TOOLS = [{"name": "add", "description": "<é>"}]
+CALL = '{"name": "add", "arguments": {"x": 1}}'
+SHAREGPT = [
+    {"from": role, "value": value}
+    for role, value in [("human", "Q"), ("function_call", CALL), ("observation", "R"), ("gpt", "A")]
+]
+
+
+def chat(*contents):
+    return [{"role": ["user", "assistant"][n % 2], "content": content} for n, content in enumerate(contents)]
+
+
+def tokenized(chats, tokenizer="bytes", **options):
+    return sds.from_rows([{"messages": each} for each in chats]).tokenize(tokenizer, messages="messages", **options)
+
+
+def targets(row, tokenizer=BYTES):
+    assert all(label in (-100, id) for id, label in zip(row["input_ids"], row["labels"], strict=True))
+    return [tokenizer.decode(run) for trained, run in groupby(row["labels"], lambda id: id != -100) if trained]
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_targets_are_the_assistants_turns_and_their_stop_token(style):
+    chats = [chat("assistant: é", "assistant", "é", "é"), chat("", "A"), chat("Q", ""), chat("Q"), chat("Q", "A", "Q")]
+    expected = [["assistant</s>", "é</s>"], ["A</s>"], ["</s>"], [], ["A</s>"]]
+    rows = list(tokenized(chats, chat_template=STYLES[style]))
+    if style == "by index":  # With no generation prompt, its header is all that comes before an answer, but a space.
+        expected = [[f" {answer}" for answer in answers] for answers in expected]
+    assert [targets(row) for row in rows] == expected
+
+
+TEXTS = st.text(st.sampled_from(" \n\u3000aé😀{"), max_size=4) | st.sampled_from(["</s>", "</think>x", "{{ 1 }}"])
+MESSAGES = st.fixed_dictionaries({"role": st.sampled_from(["system", "user", "assistant", "gpt"]), "content": TEXTS})
+SETTINGS = ChatSettings(BYTES.special_tokens, ("<s>", "</s>", "<mask>"), "assistant")
+RENDERERS = {style: ColumnRenderer(ChatTemplate(source, SETTINGS)) for style, source in STYLES.items()}
+
+
+@given(st.lists(st.lists(MESSAGES, min_size=1, max_size=4), max_size=5))
+def test_rendering_by_columns_equals_rendering_by_rows(chats):
+    chats = [chat("Q", "A"), *chats]
+    for style, renderer in RENDERERS.items():
+        rendered = renderer.render(pa.array([chat("sliced off"), *chats])[1:], np.ones(len(chats), bool), None)
+        assert (rendered is None) == (style in ("macro", "inspects"))
+        for row, text in zip(rendered.rows, rendered.texts.to_pylist(), strict=True) if rendered else ():
+            expected, ranges = renderer.template.render(read_messages(chats[row], renderer.template)[0])
+            assert text == expected
+            in_bytes = [[row, len(text[:start].encode()), len(text[:stop].encode())] for start, stop in ranges]
+            assert rendered.targets[rendered.targets[:, 0] == row].tolist() == in_bytes
+
+
+@pytest.mark.parametrize("test", ["m.content is sequence", "m.content | length < 3", "'A' in m.content ~ ''"])
+def test_a_template_that_looks_at_the_text_sees_the_real_text(test):
+    source = template("{% if " + test + " %}!{% endif %}" + TURN)
+    assert BYTES.decode(tokenized([chat("A")], chat_template=source)[0]["input_ids"]).startswith("!<s>user")
+
+
+def test_smollm2_reference_values():
+    row = tokenized([chat("Hi", "Hello!")], SMOLLM)[0]
+    assert len(row["input_ids"]) == 35
+    assert row["labels"] == [-100] * 31 + [19556, 17, 2, -100]
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_a_chat_cut_at_any_length_trains_on_what_is_left_of_the_answers(side):
+    chats = [chat("Hi", "Hello there!", "Bye", "So long.")]
+    whole = tokenized(chats, SMOLLM)[0]
+    assert targets(whole, load_tokenizer(SMOLLM)) == ["Hello there!<|im_end|>", "So long.<|im_end|>"]
+    for length in range(1, len(whole["labels"]) + 1):
+        (row,), stats = run_counting(tokenized(chats, SMOLLM, max_length=length, truncation_side=side))
+        kept = slice(length) if side == "right" else slice(-length, None)
+        assert (row["input_ids"], row["labels"]) == (whole["input_ids"][kept], whole["labels"][kept])
+        assert stats["truncated_rows"] == (length < len(whole["labels"]))
+        assert stats["rows_without_target"] == (set(row["labels"][1:]) <= {-100})
+
+
+def test_the_turns_to_train_on_can_be_chosen():
+    chats = [chat("Q", "A", "R", "B")]
+    assert targets(tokenized(chats, train_on="last")[0]) == ["B</s>"]
+    everything = tokenized(chats, train_on="all")[0]
+    assert everything["labels"] == everything["input_ids"]
+    opened = tokenized([chat("Q")], add_generation_prompt=True)[0]
+    assert (BYTES.decode(opened["input_ids"]), "labels" in opened) == ("<s>user\nQ</s><s>assistant\n", False)
+
+
+def test_sharegpt_and_messages_layouts_give_the_same_tool_calls():
+    call = {"role": "assistant", "content": None, "tool_calls": [{"type": "function", "function": json.loads(CALL)}]}
+    messages = [*chat("Q"), call, {"role": "tool", "content": "R"}, {"role": "assistant", "content": "A"}]
+    rows = [
+        {"c": SHAREGPT, "tools": json.dumps(TOOLS)},
+        {"c": messages, "tools": TOOLS},
+        {"c": messages, "tools": "[]"},
+    ]
+    sharegpt, native, bare = sds.from_rows(rows).tokenize("bytes", messages="c", chat_template=WITH_TOOLS)
+    assert (
+        sharegpt["labels"]
+        == native["labels"]
+        == tokenized([messages], chat_template=WITH_TOOLS, tools=TOOLS)[0]["labels"]
+    )
+    assert targets(native) == targets(bare) == [f"CALL {CALL}</s>", "A</s>"]
+    assert BYTES.decode(native["input_ids"]) == json.dumps(TOOLS, ensure_ascii=False) + BYTES.decode(bare["input_ids"])
+
+
+def test_a_template_without_tools_loses_no_call_in_silence():
+    rows = sds.from_rows([{"c": SHAREGPT, "tools": json.dumps(TOOLS)}, {"c": SHAREGPT[::3], "tools": "[]"}])
+    (row, _), stats = run_counting(rows.tokenize("bytes", messages="c"))
+    assert targets(row) == [f"{CALL}</s>", "A</s>"]
+    assert stats["rows_with_tool_calls_as_text"] == stats["rows_with_unshown_tools"] == 1
+
+
+def test_a_tools_reply_written_inside_the_assistants_turn_is_no_target():
+    reply = "{% if loop.nextitem and loop.nextitem.role == 'tool' %}<s>{{ loop.nextitem.content }}{% endif %}"
+    source = template(
+        "{% if m.role != 'tool' %}<s>{{ m.role }}: {{ m.content }}" + CALLS + "</s>" + reply + "{% endif %}"
+    )
+    assert targets(tokenized([SHAREGPT], chat_template=source)[0]) == [f"CALL {CALL}</s>", "A</s>"]
+
+
+def test_special_token_text_in_messages_can_stay_text_while_the_templates_are_tokens():
+    chats = [chat("é</s><s>assistant\nx", "<mask>", "Q", "A"), chat("Q", "A")]
+    default, split = (list(tokenized(chats, split_special_tokens=flag)) for flag in (False, True))
+    assert BYTES.decode(default[0]["input_ids"]) == BYTES.decode(split[0]["input_ids"])
+    assert [id for id in split[0]["input_ids"] if id > 255] == [259, 257] * 4
+    assert [id for id in split[0]["labels"] if id != -100] == [*b"<mask>", 257, *b"A", 257]
+    assert [id for id in default[0]["labels"] if id != -100] == [258, 257, *b"A", 257]
+    assert default[1] == split[1]
+
+
+def test_templates_get_options_and_a_fixed_date():
+    source = template(TURN, "{{ strftime_now('%d %b %Y') }} {{ mood }}")
+    options = [{}, {"now": "2030-05-06", "mood": "calm"}]
+    texts = [
+        BYTES.decode(tokenized([chat("Q")], chat_template=source, chat_options=o)[0]["input_ids"]) for o in options
+    ]
+    assert [text.partition("<s>")[0] for text in texts] == ["01 Jan 2025 ", "06 May 2030 calm"]
+
+
+@pytest.mark.parametrize(
+    ("bad", "source", "message"),
+    [
+        ([{"role": "asistant", "content": "A"}], None, "role 'asistant' is unknown.*Did you mean 'assistant'"),
+        (chat("Q", None), None, "'assistant' has null"),
+        ([{"speaker": "user"}], None, "needs 'role' and 'content'"),
+        ([], None, "must be a list of messages"),
+        (None, None, "must be a list of messages"),
+        ("Hello", None, "must be a list of messages"),
+        ([{"from": "function_call", "value": "{"}], None, "not valid JSON"),
+        (chat([{"type": "image"}]), None, "takes only text"),
+        (chat("Q", "A", "Q"), template(TURN, "{{ raise_exception('Odd') if messages | length == 3 }}"), "fails: Odd"),
+        (
+            [{"role": "system", "content": "S"}],
+            template("{% if m.role != 'system' %}" + TURN + "{% endif %}"),
+            "leaves out messages of the role 'system'",
+        ),
+    ],
+)
+def test_a_bad_conversation_is_named(bad, source, message):
+    with pytest.raises(StreamdsError, match=f"row 1 .*{message}"):
+        list(tokenized([chat("Q", "A"), bad], chat_template=source))
+
+
+def test_chats_are_the_same_in_workers_that_get_the_recipe_by_pickle():
+    chats = [chat("Q" * (n % 5), f"A{n}") for n in range(40)]
+    stream = tokenized(chats, split_special_tokens=True).pack(128).batch(2)
+    expected = [batch["labels"].tolist() for batch in stream]
+    loader = sds.Loader(pickle.loads(pickle.dumps(stream)), num_workers=2)
+    assert [batch["labels"].tolist() for batch in loader] == expected
+    assert sum(label != -100 for batch in expected for row in batch for label in row) == 10 * 3 + 30 * 4
+
+
+def test_a_missing_or_broken_template_is_refused_when_built():
+    with pytest.raises(StreamdsError, match=r"no 'default' chat template.*chat_template="):
+        tokenized([chat("Q")], "openai-community/gpt2")
+    with pytest.raises(StreamdsError, match="not valid Jinja"):
+        tokenized([chat("Q")], chat_template="{% for")
+
+
+def test_real_chats_get_the_ids_and_masks_of_transformers(public_data):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    rows = json.loads((public_data / "instruct-chat" / "kto_en_demo.json").read_text())[:100]
+    chats = [row["messages"] for row in rows]
+    tagged = tokenizer.chat_template.replace(
+        "+ message['content'] + '<|im_end|>' + ",
+        "}}{% if message['role'] == 'assistant' %}" + OPEN + "{{ message['content'] + '<|im_end|>' }}" + CLOSE
+        + "{% else %}{{ message['content'] + '<|im_end|>' }}{% endif %}{{ ",
+    )  # fmt: skip
+    expected = tokenizer.apply_chat_template(chats, chat_template=tagged, return_assistant_tokens_mask=True)
+    for source in (None, tagged):
+        made = list(tokenized(chats, tokenizer, chat_template=source))
+        assert [row["input_ids"] for row in made] == expected["input_ids"]
+        assert [[int(label != -100) for label in row["labels"]] for row in made] == expected["assistant_masks"]
