@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import tokenizers
 import xxhash
 
+STAND_INS = (2**31, 2**31 + 1)  # For sequences 0 and 1: ids that no vocabulary reaches.
+
 
 class Piece(NamedTuple):
     """One place in a model's input: the tokens of sequence 0 or 1, or else one special id."""
@@ -34,34 +36,34 @@ class Definition:
     target_layouts: Layouts | str  # Text says why this tokenizer cannot encode targets.
     # A pickle differs from one process to the next, so it comes with a steady account of what it holds.
     summary: str | None = dataclasses.field(default=None, repr=False)
+    for_targets: bool = False  # Only one in Python can have a second model for targets.
 
     @cached_property
     def encoding_key(self) -> str:
         """Equal for definitions that turn every text into the same ids, before special ids are laid around them."""
-        digest = xxhash.xxh3_128(str(self.summary or self.source).encode())
-        digest.update(bytes([self.split_special_tokens]))
+        digest = xxhash.xxh3_128(self.source.encode() if isinstance(self.source, str) else self.source)
+        digest.update(bytes([self.split_special_tokens, self.for_targets]))
         return digest.hexdigest()
 
     @cached_property
     def fingerprint(self) -> str:
         targets = None if isinstance(self.target_layouts, str) else self.target_layouts
-        facts = [self.encoding_key, self.special_tokens, self.chat_template, self.uses_type_ids, self.layouts, targets]
+        contents = [self.summary, self.split_special_tokens] if self.summary else self.encoding_key
+        facts = [contents, self.special_tokens, self.chat_template, self.uses_type_ids, self.layouts, targets]
         return xxhash.xxh3_128_hexdigest(json.dumps(facts, sort_keys=True).encode())
 
 
 def layouts_of(post_processor: Any) -> Layouts:
-    """Read any post-processor by running it on two stand-in tokens, whose ids no vocabulary reaches."""
-    stand_ins = {"a": 2**31, "b": 2**31 + 1}
-    model = tokenizers.Tokenizer(tokenizers.models.WordLevel(stand_ins, unk_token="a"))
+    """Read any post-processor by running it on two stand-in tokens."""
+    model = tokenizers.Tokenizer(tokenizers.models.WordLevel(dict(zip("ab", STAND_INS, strict=True)), unk_token="a"))
     if post_processor is not None:
         model.post_processor = post_processor
     single, pair = model.encode("a"), model.encode("a", "b")
-    sequences = list(stand_ins.values())
-    return Layouts(pieces_of(single.ids, single.type_ids, sequences), pieces_of(pair.ids, pair.type_ids, sequences))
+    return Layouts(pieces_of(single.ids, single.type_ids), pieces_of(pair.ids, pair.type_ids))
 
 
-def pieces_of(ids: list[int], type_ids: list[int], stand_ins: list[int]) -> tuple[Piece, ...]:
+def pieces_of(ids: list[int], type_ids: list[int]) -> tuple[Piece, ...]:
     return tuple(
-        Piece(stand_ins.index(id), None, type_id) if id in stand_ins else Piece(None, id, type_id)
+        Piece(STAND_INS.index(id), None, type_id) if id in STAND_INS else Piece(None, id, type_id)
         for id, type_id in zip(ids, type_ids, strict=True)
     )

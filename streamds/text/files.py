@@ -11,7 +11,7 @@ from streamds.text.definition import Definition, layouts_of
 
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
-# Older repositories leave these roles to the defaults of a transformers class. A name counts only if it is a special token.
+# Older repositories leave these roles to the defaults of a transformers class. A name counts only if it is special.
 _CUSTOMARY = {
     "bos_token": ("<s>", "<bos>", "[BOS]", "<|begin_of_text|>"),
     "eos_token": ("</s>", "<eos>", "[EOS]", "<|end_of_text|>", "<|endoftext|>"),

@@ -13,6 +13,7 @@ from streamds.format.ragged import Ragged
 from streamds.text.definition import Definition, Piece
 from streamds.text.engines import loaded
 from streamds.text.engines.checked import CheckedEngine
+from streamds.text.engines.python import PythonReference
 from streamds.text.engines.reference import Reference
 from streamds.text.engines.texts import as_texts
 from streamds.text.files import ModelFiles
@@ -38,6 +39,13 @@ class Tokenizer:
             definition = dataclasses.replace(definition, split_special_tokens=True)
         return Tokenizer(self.name, definition, self._choice if engine == "auto" else engine, self._decoder_start)
 
+    def for_targets(self) -> "Tokenizer":
+        """What encodes a decoder's targets: this tokenizer, unless it may have a second model, as Marian has."""
+        if isinstance(self._definition.source, str):
+            return self
+        definition = dataclasses.replace(self._definition, for_targets=True)
+        return Tokenizer(self.name, definition, self._choice, self._decoder_start)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Tokenizer, (self.name, self._definition, self._choice, self._decoder_start)
 
@@ -49,7 +57,7 @@ class Tokenizer:
         return loaded.load(self._definition)
 
     @property
-    def _reference(self) -> Reference:
+    def _reference(self) -> Reference | PythonReference:
         return self._loaded.reference
 
     @property

@@ -87,7 +87,7 @@ def awkward_texts(count: int, seed: int, more_pieces: list[str] | tuple[str, ...
         return rng.choice(more_pieces if more_pieces and draw < 0.15 else choices)
 
     # A text draws on a few pieces, so that they meet in every order.
-    palettes = (rng.sample(_PIECES, rng.choice([2, 4, 30])) + [" ", "a"] for _ in range(count))
+    palettes = ([*rng.sample(_PIECES, rng.choice([2, 4, 30])), " ", "a"] for _ in range(count))
     return ["".join(piece(palette) for _ in range(rng.randrange(14))) for palette in palettes]
 
 
@@ -224,7 +224,7 @@ def added_tokens(tokenizer: tokenizers.Tokenizer) -> list[str]:
 
 
 def showing_cuts(original: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
-    """If byte-level: the same steps, with merges that join each anchor to any byte beside it unless a cut is between."""
+    """If byte-level: the same steps, with merges that join an anchor to any byte beside it, so that cuts show."""
     if "ByteLevel" not in str(original.pre_tokenizer):
         return original
     alphabet = sorted(p.ByteLevel.alphabet())
@@ -237,7 +237,7 @@ def showing_cuts(original: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
 
 def in_contexts(character: str) -> str:
     """A character beside a letter of each case, a digit, a mark, spaces and an apostrophe."""
-    return f"{character}a{character}B{character}{character}B1{character}1.{character}. {character} {character}\na'{character}a {character}"
+    return "@a@B@@B1@1.@. @ @\na'@a @".replace("@", character)
 
 
 def differences(tokenizer: Tokenizer, original: tokenizers.Tokenizer, texts: list[str]) -> list[str]:

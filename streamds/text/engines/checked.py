@@ -1,5 +1,6 @@
 """A fast engine held to the reference: admitted by probes, bypassed for guarded texts, and audited as it runs."""
 
+import contextlib
 import logging
 
 import numpy as np
@@ -11,22 +12,24 @@ from streamds.text.engines.bpe import Gigatoken
 from streamds.text.engines.engine import Engine, Refused
 from streamds.text.engines.memo import Memo
 from streamds.text.engines.probes import probes
+from streamds.text.engines.python import PythonReference
 from streamds.text.engines.reference import Reference
 from streamds.text.engines.texts import bytes_of, starts_character, with_rows
 
 ENGINES = (Gigatoken, Memo)  # In order of preference.
+FEWEST_BYTES = 256  # Any call of a fast engine takes about as long as the reference does for this much text.
 AUDIT_EVERY = 1000
 # The reference is a hundred times slower, so the audit of a longer text than this buys a longer pause.
 _AUDIT_BYTES = 750
-_LONGEST_AUDIT = 8000  # Of a longer text, only the start is compared.
+_LONGEST_AUDIT = 8000  # Characters. Of a longer text, only the start is compared.
 
 _logger = logging.getLogger("streamds")
 
 
 class CheckedEngine:
-    """Gives the reference's ids, by the first engine that is admitted or else by the reference itself."""
+    """Gives the reference's ids, by a fast engine if it has one. Each method also counts the guarded texts."""
 
-    def __init__(self, reference: Reference, engine: Engine | None) -> None:
+    def __init__(self, reference: Reference | PythonReference, engine: Engine | None) -> None:
         self.reference = reference
         self.engine = engine
         self.name = engine.name if engine else "reference"
@@ -45,23 +48,28 @@ class CheckedEngine:
                 _logger.debug("The %s engine is not used: %s", kind.name, error)
         return cls(reference, None)
 
+    def _engine_for(self, texts: pa.LargeStringArray) -> Engine | None:
+        return self.engine if len(bytes_of(texts)[0]) >= FEWEST_BYTES else None
+
     def encode(self, texts: pa.LargeStringArray) -> tuple[Ragged, int]:
-        """The ids, and how many texts a fast engine left to the reference."""
-        if self.engine is None or not len(texts):
+        engine = self._engine_for(texts)
+        if engine is None:
             return self.reference.encode(texts), 0
-        ids, guarded = self.engine.encode(texts)
-        self._audit(self.engine, texts, ids, guarded)
+        try:
+            ids, guarded = engine.encode(texts)
+        except StreamdsError:  # The model failed on a word. The reference names its text, if that fails as well.
+            return self.reference.encode(texts), len(texts)
+        self._audit(engine, texts, ids, guarded)
         rows = np.flatnonzero(guarded)
         return (with_rows(ids, rows, self.reference.encode(texts.take(rows))) if len(rows) else ids), len(rows)
 
     def encode_with_ends(self, texts: pa.LargeStringArray) -> tuple[tuple[Ragged, np.ndarray, np.ndarray], int]:
-        if self.engine is None or not len(texts):
-            return self.reference.encode_with_ends(texts), 0
-        sized = self.engine.encode_with_sizes(texts)
-        if sized is None:
-            return self.reference.encode_with_ends(texts), len(texts)
+        engine = self._engine_for(texts)
+        sized = engine.encode_with_sizes(texts) if engine else None
+        if engine is None or sized is None:
+            return self.reference.encode_with_ends(texts), len(texts) if engine else 0
         ids, guarded, sizes = sized
-        self._audit(self.engine, texts, ids, guarded)
+        self._audit(engine, texts, ids, guarded)
         starts, ends, misfits = _token_ranges(texts, ids, sizes)
         rows = np.flatnonzero(guarded | misfits)
         if len(rows):
@@ -75,11 +83,11 @@ class CheckedEngine:
         row = self._until_audit
         while row < len(texts):
             text = texts[row].as_py()
-            found, passed = ids.values[ids.offsets[row] : ids.offsets[row + 1]], guarded[row]
+            found, exempt = ids.values[ids.offsets[row] : ids.offsets[row + 1]], guarded[row]
             if len(text) > _LONGEST_AUDIT:
                 text = text[:_LONGEST_AUDIT]
-                (found, _), (passed,) = engine.encode(pa.array([text], pa.large_string()))
-            if not passed and found.tolist() != self.reference.ids_of(text):
+                (found, _), (exempt,) = engine.encode(pa.array([text], pa.large_string()))
+            if not exempt and found.tolist() != self.reference.ids_of(text):
                 raise StreamdsError(
                     f"The {engine.name} engine and the tokenizers library give different ids for the text "
                     f'{text[:200]!r}, so earlier batches may hold wrong ids too. Pass engine="reference" to tokenize, '
@@ -90,15 +98,18 @@ class CheckedEngine:
 
 
 def _probe(engine: Engine, reference: Reference) -> None:
-    texts = probes(reference)
-    ids, guarded = engine.encode(texts)
-    for text, found, passed in zip(texts.to_pylist(), ids.to_arrow().to_pylist(), guarded, strict=True):
-        if not passed and found != reference.ids_of(text):
+    expected = {}
+    for text in probes(reference):
+        with contextlib.suppress(StreamdsError):  # A model with no token for the unknown fails on many.
+            expected[text] = reference.ids_of(text)
+    ids, guarded = engine.encode(pa.array(list(expected), pa.large_string()))
+    for text, found, exempt in zip(expected, ids.to_arrow().to_pylist(), guarded, strict=True):
+        if not exempt and found != expected[text]:
             raise Refused(f"it differs from the reference on {text!r}")
 
 
 def _token_ranges(texts: pa.Array, ids: Ragged, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each token's start and end, and the texts whose tokens do not add up to them, as where a space is stripped."""
+    """Each token's start and end, and which texts are not as long as their tokens' sizes add up to."""
     data, offsets = bytes_of(texts)
     edges = np.append(0, np.cumsum(sizes))
     misfits = np.diff(edges[ids.offsets]) != np.diff(offsets)
@@ -106,9 +117,9 @@ def _token_ranges(texts: pa.Array, ids: Ragged, sizes: np.ndarray) -> tuple[np.n
     starts, ends = edges[:-1] - first_edge, edges[1:] - first_edge
     ends += sizes == 0  # A prefix on its own covers the character after it.
     inside = np.append(~starts_character(data), False)
-    for edge, step in (starts, -1), (ends, 1):
+    for edge, outwards in (starts, -1), (ends, 1):
         tokens = np.flatnonzero(inside.take(text_start + edge, mode="clip"))
         while len(tokens):
-            edge[tokens] += step
+            edge[tokens] += outwards
             tokens = tokens[inside.take(text_start[tokens] + edge[tokens], mode="clip")]
     return starts, ends, misfits

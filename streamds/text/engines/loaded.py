@@ -4,8 +4,10 @@ import os
 import threading
 from collections import OrderedDict
 
+from streamds.errors import notice
 from streamds.text.definition import Definition
 from streamds.text.engines.checked import CheckedEngine
+from streamds.text.engines.python import PythonReference
 from streamds.text.engines.reference import Reference
 
 KEPT = 8  # Tokenizers that stay loaded after their last user is gone.
@@ -24,13 +26,20 @@ if hasattr(os, "register_at_fork"):
 
 class Loaded:
     def __init__(self, definition: Definition) -> None:
-        self.reference = Reference(str(definition.source), definition.split_special_tokens)
-        self.plain = CheckedEngine(self.reference, None)
+        source, split = definition.source, definition.split_special_tokens
+        self.reference: Reference | PythonReference
+        if isinstance(source, str):
+            self.reference = Reference(source, split)
+            if getattr(self.reference.backend.model, "dropout", None):
+                notice("the tokenizer has BPE dropout, so it runs slowly and no two runs give the same ids.")
+        else:
+            self.reference = PythonReference(source, split, definition.for_targets)
+        self._plain = CheckedEngine(self.reference, None)
         self._fast: CheckedEngine | None = None
 
     def engine(self, choice: str) -> CheckedEngine:
-        if choice == "reference":
-            return self.plain
+        if choice == "reference" or isinstance(self.reference, PythonReference):
+            return self._plain
         with lock:
             self._fast = self._fast or CheckedEngine.admit(self.reference)
             return self._fast

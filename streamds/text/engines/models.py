@@ -14,7 +14,7 @@ from streamds.text.engines.texts import code_points, rows_holding, strings_of, w
 # NumPy pays by the call, and makes some for each character of the longest piece. These are left to the reference.
 FEWEST_CHARACTERS = 1000
 _LONGEST_PIECE = 200
-_CHARACTERS_AT_ONCE = 1 << 16  # Unigram's lattice takes a few hundred bytes for each.
+_CHARACTERS_AT_ONCE = 1 << 15  # Unigram's lattice takes a few hundred bytes for each.
 
 
 def _edges(nodes: np.ndarray, codes: np.ndarray) -> np.ndarray:
@@ -76,8 +76,7 @@ def _walk(first: np.ndarray, stop: np.ndarray, steps: np.ndarray) -> np.ndarray:
 
 
 def _chosen(ids: np.ndarray, chosen: np.ndarray, pieces: Ragged) -> Ragged:
-    at = np.flatnonzero(chosen)
-    return Ragged(ids[at], offsets_of(chosen)[pieces.offsets])
+    return Ragged(ids[chosen], offsets_of(chosen)[pieces.offsets])
 
 
 class _WordPiece:
@@ -170,10 +169,8 @@ class Model:
             return self._one_by_one(pieces)
         long = pieces.lengths > _LONGEST_PIECE
         short = pieces.cut(pieces.offsets[:-1], np.where(long, 1, pieces.lengths)) if long.any() else pieces
-        bounds = [
-            *np.searchsorted(short.offsets, np.arange(0, len(short.values) - _LONGEST_PIECE, _CHARACTERS_AT_ONCE))
-        ]
-        bounds = [0, *bounds[1:], len(long)]
+        marks = np.arange(0, len(short.values), _CHARACTERS_AT_ONCE)
+        bounds = np.unique([*np.searchsorted(short.offsets, marks), len(long)])
         parts = [self._in_numpy.encode(_rows(short, start, stop)) for start, stop in pairwise(bounds)]
         ids = Ragged(np.concatenate([p.values for p in parts]), offsets_of(np.concatenate([p.lengths for p in parts])))
         left = np.flatnonzero(long | rows_holding(ids.values < 0, ids.offsets))  # -1 asks for the reference.

@@ -51,7 +51,7 @@ class Numbering:
         return numbers
 
     def add(self, *keys: np.ndarray) -> np.ndarray:
-        """Number keys that are absent, some of which may be equal. Returns a row that holds each new number's key."""
+        """Number the keys that are absent. Returns, for each new number in turn, a row that holds its key."""
         if (self.count + len(keys[0])) * _SLOTS_PER_KEY > len(self._slots):
             known = [part[1 : self.count] for part in self._keys]
             self._slots = np.zeros(2 << ((self.count + len(keys[0])) * _SLOTS_PER_KEY).bit_length(), np.int32)

@@ -1,7 +1,5 @@
 """Texts on which an engine must match the reference before it is used."""
 
-import pyarrow as pa
-
 from streamds.text.engines.reference import Reference
 
 AWKWARD_TEXTS = (
@@ -29,7 +27,7 @@ _SAMPLED_WORDS = 400
 _TOKENS_OF_EACH_KIND = 3
 
 
-def probes(reference: Reference) -> pa.LargeStringArray:
+def probes(reference: Reference) -> list[str]:
     """The awkward texts, then each kind of added token in several places, then words from all over the vocabulary."""
     kinds: dict[tuple, list[str]] = {}
     for token in reference.settings["added_tokens"]:
@@ -38,9 +36,8 @@ def probes(reference: Reference) -> pa.LargeStringArray:
     tokens = [token for kind in kinds.values() for token in kind[:: -(-len(kind) // _TOKENS_OF_EACH_KIND)]]
     size = reference.backend.get_vocab_size(with_added_tokens=False)
     words = [reference.decode([id]) for id in range(0, size, size // _SAMPLED_WORDS + 1)]
-    texts = [
+    return [
         *AWKWARD_TEXTS,
         *(context.format(token) for token in tokens for context in _TOKEN_CONTEXTS),
         *(glue.join(words[start : start + 10]) for start in range(0, len(words), 10) for glue in ("", " ")),
     ]
-    return pa.array(texts, pa.large_string())

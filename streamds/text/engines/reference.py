@@ -25,16 +25,12 @@ def _flattened(step: dict[str, Any] | None) -> list[dict[str, Any]]:
     return [inner for member in step.get("normalizers", step.get("pretokenizers")) for inner in _flattened(member)]
 
 
-def _with_exact_scores(settings: dict[str, Any], unigram: Any) -> tokenizers.Tokenizer:
-    """tokenizers misreads the last bit of many scores in JSON, and that bit settles ties such as "0" + "00".
-
-    So the model is made apart, and takes the place of a stand-in that only gives the added tokens their ids.
-    """
+def _assembled(settings: dict[str, Any], model: Any) -> tokenizers.Tokenizer:
+    """A model and the rest of its tokenizer. Read together with it, added tokens could be given other ids."""
     added = {token["content"]: token["id"] for token in settings["added_tokens"]}
     stand_in = {"type": "WordLevel", "vocab": added, "unk_token": ""}
     backend = tokenizers.Tokenizer.from_str(json.dumps(settings | {"model": stand_in}))
-    pieces = list(map(tuple, unigram["vocab"]))
-    backend.model = tokenizers.models.Unigram(pieces, unigram["unk_id"], unigram["byte_fallback"])
+    backend.model = model
     return backend
 
 
@@ -44,14 +40,17 @@ class Reference:
     def __init__(self, source: str, split_special_tokens: bool) -> None:
         self.source = source
         self.split_special_tokens = split_special_tokens
-        head, _, model = source.partition(',"model":{')
+        head, _, tail = source.partition(',"model":')
         self.settings: dict[str, Any] = json.loads(head + "}")  # All but the model, which runs to megabytes.
         self.unigram: dict[str, Any] | None = None
-        if model.startswith('"type":"Unigram"'):
-            self.unigram = json.loads("{" + model[:-1])
-            self.backend = _with_exact_scores(self.settings, self.unigram)
+        if tail.startswith('{"type":"Unigram"'):
+            # tokenizers misreads the last bit of many scores in JSON, and that bit settles ties such as "-" + "--".
+            self.unigram = unigram = json.loads(tail[:-1])
+            pieces = list(map(tuple, unigram["vocab"]))
+            model = tokenizers.models.Unigram(pieces, unigram["unk_id"], unigram["byte_fallback"])
         else:
-            self.backend = tokenizers.Tokenizer.from_str(source)
+            model = tokenizers.Tokenizer.from_str('{"model":' + tail).model
+        self.backend = _assembled(self.settings, model)
         self.backend.encode_special_tokens = split_special_tokens  # Which the JSON does not hold.
         self.backend.post_processor = None  # Layouts stand in for it, and it would trim offsets.
 

@@ -1,0 +1,132 @@
+"""Fast engines give the ids of the object they were loaded from, whatever its structure."""
+
+import json
+
+import pyarrow as pa
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from streamds.text import load_tokenizer
+from streamds.text.engines import bpe, checked, memo
+from tests.text import samples
+from tests.text.samples import ADDED, FAMILIES, awkward_texts, differences, range_differences, sample
+
+PROSE = "It was late,\r\nand “nobody” didn't care: 1,024 cafés had shut.\r\n\r\n    Chapter 2 — the end. "
+
+
+@pytest.fixture(autouse=True)
+def fast_for_the_smallest_input(monkeypatch):
+    monkeypatch.setattr(checked, "FEWEST_BYTES", 0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_structure_gets_its_engine_and_its_own_ids(family):
+    original = sample(family)
+    tokenizer = load_tokenizer(original)
+    assert tokenizer.engine == FAMILIES[family][0]
+    assert differences(tokenizer, original, [PROSE] * 5) == []
+    assert tokenizer.guarded_texts == 0
+    texts = awkward_texts(1000, 0, samples.added_tokens(original))
+    assert differences(tokenizer, original, texts) == []
+    assert tokenizer.guarded_texts < 0.15 * len(texts)
+
+
+@pytest.mark.parametrize("added", [kind for kind in ADDED if kind != "plain"])
+@pytest.mark.parametrize("family", ["gpt2", "digits", "qwen2", "llama2", "mistral", "bert", "t5", "albert"])
+def test_added_tokens_with_every_flag(family, added):
+    original = sample(family, added)
+    original.encode_special_tokens = added == "single-word"
+    tokenizer = load_tokenizer(original)
+    assert tokenizer.engine != "reference"
+    texts = awkward_texts(600, 1, samples.added_tokens(original))
+    assert differences(tokenizer, original, texts) == []
+    if tokenizer.engine == "gigatoken":
+        assert range_differences(tokenizer, original, texts) == []
+
+
+@pytest.mark.parametrize("family", ["gpt2", "prefix-space", "missing-bytes", "llama3", "llama2", "mistral", "gemma"])
+def test_token_ranges_of_chats_are_fast_and_exact(family):
+    original = sample(family)
+    tokenizer = load_tokenizer(original)
+    assert range_differences(tokenizer, original, [f"<s> user\n{PROSE}</s><s> 中文 🙂", "", PROSE]) == []
+    assert tokenizer.guarded_texts == 0
+    assert range_differences(tokenizer, original, awkward_texts(500, 2, ["<s>", "</s>"])) == []
+
+
+def test_an_added_token_that_merges_also_make_has_the_right_range():
+    original = sample("llama2")
+    original.add_tokens([tokenizers.AddedToken("▁▁", normalized=False)])
+    assert range_differences(load_tokenizer(original), original, awkward_texts(500, 3, ["  ", "<s>"])) == []
+
+
+@pytest.mark.parametrize("family", ["gpt2", "digits", "o200k", "deepseek"])
+def test_characters_that_only_newer_unicode_knows(family):
+    original = samples.showing_cuts(sample(family))
+    texts = [samples.in_contexts(character) for character in "\u088f\u1acf\u20c1\U00010d40\U00011de0\U000323b0é"]
+    assert differences(load_tokenizer(original), original, texts) == []
+
+
+def test_text_that_is_not_in_nfc_stays_on_the_fast_engine():
+    original = sample("qwen2")
+    tokenizer = load_tokenizer(original)
+    assert differences(tokenizer, original, ["<s>cafe\u0301 \u0958 \u1112\u1161</s>", "plain"]) == []
+    assert tokenizer.guarded_texts == 0
+    assert differences(tokenizer, original, ["<s>\u0338"]) == []  # NFC would make a "≯" of the token's end.
+
+
+@pytest.mark.parametrize("family", ["gpt2", "digits", "llama2", "bert", "t5", "unigram"])
+def test_columns_of_every_shape(family):
+    original = sample(family)
+    tokenizer = load_tokenizer(original)
+    for texts in [], [""], ["", "", "a", ""], ["ab" * 5000, "中" * 3000, " " * 300]:
+        assert differences(tokenizer, original, texts) == []
+    assert tokenizer.encode(pa.array([], pa.string())).offsets.tolist() == [0]
+    texts = ["skipped", PROSE, "", PROSE]
+    expected = [original.encode(text).ids for text in texts[1:]]
+    column = pa.array(texts)
+    for shape in column, column.dictionary_encode(), column.cast(pa.string_view()), pa.chunked_array([column] * 2)[:4]:
+        ids = tokenizer.encode(shape[1:])
+        assert ids.to_arrow().to_pylist() == expected
+        assert (ids.values.dtype, ids.offsets.dtype) == ("int32", "int64")
+
+
+@pytest.mark.parametrize("family", ["llama3", "gemma", "bert", "mbart"])
+def test_any_unicode(family):
+    original = sample(family, "stripping")
+    tokenizer = load_tokenizer(original)
+
+    @given(st.lists(st.text(), max_size=8))
+    def check(texts):
+        assert differences(tokenizer, original, texts) == []
+
+    check()
+
+
+def test_unigram_scores_keep_their_last_bit():
+    scores = [-3.0 - n / 7 for n in range(400)]
+    original = tokenizers.Tokenizer(tokenizers.models.Unigram([(str(n), s) for n, s in enumerate(scores)], 0))
+    for copy, same in (tokenizers.Tokenizer.from_str(original.to_str()), False), (load_tokenizer(original), True):
+        backend = copy._reference.backend if same else copy
+        assert ([score for _, score in json.loads(backend.to_str())["model"]["vocab"]] == scores) == same
+
+
+def test_the_memo_forgets_when_it_is_full(monkeypatch):
+    monkeypatch.setattr(memo, "MEMO_BYTES", 50_000)
+    original = sample("bert")
+    tokenizer = load_tokenizer(original)
+    for start in range(0, 5000, 250):
+        assert differences(tokenizer, original, [f"w{n} {n:020}" for n in range(start, start + 250)]) == []
+        assert tokenizer._engine.engine._numbers.count < 1200
+
+
+def test_gigatoken_is_loaded_afresh_to_bound_its_cache(monkeypatch):
+    monkeypatch.setattr(bpe, "RELOAD_BYTES", 1000)
+    original = sample("missing-bytes")
+    original.add_tokens(["<loaded afresh>"])
+    tokenizer = load_tokenizer(original)
+    first = tokenizer._engine.engine._backend
+    for _ in range(3):
+        assert differences(tokenizer, original, [PROSE * 12]) == []
+    assert tokenizer._engine.engine._backend is not first
