@@ -66,6 +66,8 @@ def read_texts(span: Span, path: str, user: str) -> pa.LargeStringArray:
     for row, value in enumerate(values):
         if not isinstance(value, str):
             advice = "Filter such rows out, or fill them in" if value is None else "Make it text with prompt or map"
+            if isinstance(value, list):
+                advice += ", or pass a chat as messages= and a table's column in columns="
             raise StreamdsError(f"{user} needs text in {path!r}, but {span.locate(row)} has {shown(value)}. {advice}.")
     return as_text_array(values, span.locate, path)
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import cloudpickle
 import numpy as np
 
-from streamds.errors import StreamdsError, suggest
+from streamds.errors import StreamdsError, notice, suggest
 from streamds.order.hashing import below
 from streamds.stages import columns as cols
 from streamds.stages.calls import user_error
@@ -174,6 +174,8 @@ def _maker(name: str, value: Any, before: Traits) -> Maker:
     if isinstance(value, os.PathLike):
         value = read_template(value)
     if isinstance(value, str):
+        for column in [column for column in before.columns if "{{" not in value and f"{{{column}}}" in value][:1]:
+            notice(f"{{{column}}} in the template of {name!r} is plain text. For the column, write {{{{ {column} }}}}.")
         return Template(value, before.columns, before.label_names)
     if callable(value):
         return Function(value)

@@ -172,13 +172,7 @@ class Tokenize(RowStage):
         if self.tokens.style == "causal":
             trained[labels.offsets[:-1][labels.lengths > 0]] = False  # Nothing predicts a row's first token.
         untrained = count_by_row(trained, labels.offsets) == 0
-        tally.count(
-            "rows_without_target",
-            np.count_nonzero(untrained),
-            f"some rows have no token to train on, such as {span.locate(int(np.argmax(untrained)))}; a batch of only "
-            "such rows has a loss of NaN. If truncation is the cause, raise max_length or pass "
-            'truncation_side="left". Loader.stats counts them as rows_without_target.',
-        )
+        _count_rows("rows_without_target", "has no token to train on", span, untrained, tally)
 
 
 def check_room(name: str, limit: int | None, layout: tuple[Piece, ...], overlap: int = 0) -> None:
@@ -196,12 +190,19 @@ def too_long_error(span: Span, row: int, length: int, name: str, limit: int) -> 
 
 def count_losses(span: Span, lost: np.ndarray, tally: Tally) -> None:
     tally.count("truncated_tokens", lost.sum())
-    tally.count(
-        "truncated_rows",
-        np.count_nonzero(lost),
-        f"tokenize cut rows that were too long, such as {span.locate(int(np.argmax(lost > 0)))}. "
-        "Loader.stats counts them as truncated_rows.",
-    )
+    _count_rows("truncated_rows", "was too long, so tokenize cut it", span, lost > 0, tally)
+
+
+def _count_rows(name: str, problem: str, span: Span, flags: np.ndarray, tally: Tally) -> None:
+    """The two counts share a notice, since the first is the usual cause of the second."""
+    tally.count(name, np.count_nonzero(flags))
+    if flags.any():
+        tally.notices.setdefault(
+            "tokenize",
+            f"{span.locate(int(flags.argmax()))} {problem}. Loader.stats counts rows that were cut as truncated_rows, "
+            "and those left with no target as rows_without_target; a batch of only these has a loss of NaN. To lose "
+            'less, raise max_length or pass truncation_side="left".',
+        )
 
 
 @contextmanager

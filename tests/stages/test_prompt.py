@@ -71,6 +71,12 @@ def test_label_names_are_those_stored_with_the_data(tmp_path):
     assert [(row["input"], row["target"]) for row in prompted] == [("bad/good", "good"), ("bad/good", "bad")]
 
 
+def test_single_braces_around_a_column_get_a_notice(caplog):
+    assert numbered(1).prompt(input="{id}", json='{"id": 1}')[0]["input"] == "{id}"
+    (notice,) = caplog.messages
+    assert "{{ id }}" in notice
+
+
 def test_a_template_may_be_a_file(tmp_path):
     (tmp_path / "question.jinja").write_text("Number:\n{{ id }}\n")
     assert numbered(1).prompt(input=tmp_path / "question.jinja")[0]["input"] == "Number:\n0"

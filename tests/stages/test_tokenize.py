@@ -151,11 +151,12 @@ def test_special_token_text_is_a_token_unless_it_is_split():
     assert spelled(one({"text": "a</s>"}, "bytes", split_special_tokens=True)["input_ids"]) == "a</s>$"
 
 
-def test_cut_rows_and_rows_without_a_target_are_counted_with_one_notice_each(caplog):
+def test_cut_rows_and_rows_without_a_target_are_counted_with_one_notice(caplog):
     rows = sds.from_rows([{"q": "a" * (n % 4 * 2), "a": "b"} for n in range(20_000)])
     _, stats = run_counting(rows.tokenize("bytes", "q", target="a", style="causal", max_length=5))
     assert (stats["truncated_rows"], stats["truncated_tokens"], stats["rows_without_target"]) == (10_000, 20_000, 5000)
-    assert caplog.text.count("truncated_rows") == caplog.text.count("rows_without_target") == 1
+    (notice,) = caplog.messages
+    assert "row 2 " in notice and "truncated_rows" in notice and "rows_without_target" in notice
 
 
 def test_tokenizing_before_or_after_a_mixture_gives_the_same_rows():
@@ -200,6 +201,7 @@ def test_bad_arguments_are_refused_when_built(options, message):
     [
         ({"text": "a"}, {"text": None}, {}, "has null. Filter"),
         ({"text": "a"}, {"text": 3}, {}, "has 3. Make it text"),
+        ({"text": "a"}, {"text": [{"role": "user"}]}, {}, "messages="),
         ({"text": "a"}, {"text": "\ud800"}, {}, "lone surrogate"),
         ({"t": {"en": "a"}}, {"t": {"fr": "a"}}, {"text": "t.en"}, "has no 'en'"),
         ({"text": "a"}, {"text": "abc"}, {"max_length": 3, "truncation": "error"}, "has 4 tokens"),
