@@ -53,8 +53,8 @@ def build_model():
         features.append(ops.sum(vectors * mask, axis=2) / ops.maximum(ops.sum(mask, axis=2), 1))
     for field in ("lines.latest", "lines.earliest"):
         features.append(ops.stack([column(field) / 10, column(f"{field}_mask")], axis=-1))
-    reader = keras.layers.Bidirectional(keras.layers.GRU(WIDTH, return_sequences=True))
-    context = reader(ops.concatenate(features, axis=-1), mask=column("lines.line_mask", dtype="bool"))
+    lines = ops.concatenate(features, axis=-1) * ops.expand_dims(column("lines.line_mask"), -1)
+    context = keras.layers.Conv1D(WIDTH, 5, padding="same", activation="relu")(lines)  # Each line and its neighbours.
     return keras.Model(inputs, keras.layers.Dense(2)(context))
 
 

@@ -36,7 +36,8 @@ def to_tf(
         model.fit(to_tf(loader, labels="labels"), epochs=3)
     """
     stream = source._stream if isinstance(source, Loader) else source
-    if getattr(stream, "_batching", None) is None:
+    stage = getattr(stream, "_batching", None)
+    if not isinstance(stage, Batcher):
         raise StreamdsError("to_tf takes batches. Call batch on the stream first.")
     # A loader of its own, so that looking at the first batches leaves the user's where it is.
     own = Loader(stream, rank=0, world_size=1, format="numpy")
@@ -44,7 +45,7 @@ def to_tf(
     samples = list(islice(own, _SAMPLED_BATCHES))
     if not samples:
         raise StreamdsError("to_tf finds the element spec from the first batches, and this stream has none.")
-    spec = _infer(samples, "", stream._batching, stream._traits.packed, dict(element_spec or {}))
+    spec = _infer(samples, "", stage, stream._traits.packed, dict(element_spec or {}))
 
     def elements() -> Iterator[Any]:
         for batch in loader:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamds.stages import columns as cols
-from streamds.stages.batch_tokens import TokenShape
+from streamds.stages.batch_tokens import TokenShape, no_pad_id
 from streamds.stages.columns import Column
 from streamds.stages.padding import Grid, Nested, Padding
 from streamds.stages.span import Span
@@ -147,6 +147,8 @@ class Stacker:
             filled = np.count_nonzero(~nested.valid)
             self.tally.count("filled_nulls", filled, None if name in self.padding.pad_values else notice)
         grid, nested = self._lay_out(name, nested, is_sequence=len(nested.lengths) == 1)
+        if name == "input_ids" and grid.padding and name not in self.padding.pad_values:
+            raise no_pad_id(name, "these ids do not come from tokenize", None)
         pad = self._pad(name) if nested.lengths or nested.valid is not None or name != "labels" else 0
         return self.padding.numbers(name, grid, nested, pad)
 

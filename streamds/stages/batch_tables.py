@@ -109,6 +109,7 @@ class Tables:
             rows, own = marks.slice(start, stop), np.array([0, stop - start])
             nested = _numbers_of(values[start:stop], path, rows)
             if not nested.present(own)[0] and path not in self.padding.pad_values:
+                _require_field(span.slice(start, stop), path)
                 nested = nested._replace(values=nested.values.astype(np.float32))
             for name, batches in self._pad_numbers(path, nested, rows, own, tally).items():
                 made[name] += batches
@@ -148,7 +149,9 @@ def _read_cell_ids(span: Span, name: str) -> Nested:
 
 
 def _numbers_of(values: list[Any], path: str, span: Span) -> Nested:
-    lists: list[Any] = [[] if value is None else value.tolist() if hasattr(value, "tolist") else value for value in values]
+    lists: list[Any] = [
+        [] if value is None else value.tolist() if hasattr(value, "tolist") else value for value in values
+    ]
     nested = as_numbers(lists)
     if nested is not None and len(nested.lengths) == 1:
         return nested
@@ -162,34 +165,52 @@ def _numbers_of(values: list[Any], path: str, span: Span) -> Nested:
     raise StreamdsError(f"The numbers in {path!r} fit no one type, at or after {span.locate(0)}. Make them floats.")
 
 
+def _root(span: Span, path: str) -> tuple[Column, list[str]]:
+    name, *keys = [path] if path in span.columns else path.split(".")
+    return span.columns.get(name, pa.nulls(len(span))), keys
+
+
 def _read_lines(span: Span, path: str) -> Column:
     """Each row's list of the values at ``path``, which leads through a list of records or a record of lists."""
-    name, *keys = [path] if path in span.columns else path.split(".")
-    column = span.columns.get(name, pa.nulls(len(span)))
-    found = _follow_arrow(column, keys, path) if isinstance(column, pa.Array) else None
-    return cols.object_column([_follow(value, keys) for value in with_nulls(column)]) if found is None else found
+    column, keys = _root(span, path)
+    found = _follow_arrow(column, keys) if isinstance(column, pa.Array) else None
+    return cols.object_column([_follow(value, keys, []) for value in with_nulls(column)]) if found is None else found
 
 
-def _follow_arrow(array: pa.Array, keys: Sequence[str], path: str) -> pa.Array | None:
+def _require_field(span: Span, path: str) -> None:
+    """For a batch with no number at ``path``. A field that some records lack is null, but this may be a typo."""
+    column, keys = _root(span, path)
+    for row, value in enumerate(with_nulls(column)):
+        lacking: list[tuple[str, dict[str, Any]]] = []
+        _follow(value, keys, lacking)
+        for key, record in lacking:
+            raise StreamdsError(
+                f"table needs {path!r}, but {span.locate(row)} has no {key!r} there. {suggest(key, map(str, record))} "
+                "If records may lack it, name it in pad_values."
+            )
+
+
+def _follow_arrow(array: pa.Array, keys: Sequence[str]) -> pa.Array | None:
     if not keys:
         return array
-    if isinstance(array, pa.StructArray):
-        if keys[0] not in array.type.names:
-            raise StreamdsError(
-                f"table needs {path!r}, but there is no {keys[0]!r}. {suggest(keys[0], array.type.names)}"
-            )
-        return _follow_arrow(array.flatten()[array.type.get_field_index(keys[0])], keys[1:], path)
-    items = _follow_arrow(array.flatten(), keys, path) if is_list(array.type) else None
+    if isinstance(array, pa.StructArray) and keys[0] in array.type.names:
+        return _follow_arrow(array.flatten()[array.type.get_field_index(keys[0])], keys[1:])
+    if not is_list(array.type) or not pa.types.is_struct(array.type.value_type):
+        return None
+    items = _follow_arrow(array.flatten(), keys)
     return None if items is None else pa.LargeListArray.from_arrays(offsets_of(list_lengths(array)), items)
 
 
-def _follow(value: Any, keys: Sequence[str], in_line: bool = False) -> Any:
+def _follow(value: Any, keys: Sequence[str], lacking: list[Any], in_line: bool = False) -> Any:
+    """For values that Arrow cannot hold. ``lacking`` collects each key that is missed, and the record without it."""
     if not keys:
         return value
     if isinstance(value, dict):
-        return _follow(value.get(keys[0]), keys[1:], in_line)
+        if keys[0] not in value:
+            lacking.append((keys[0], value))
+        return _follow(value.get(keys[0]), keys[1:], lacking, in_line)
     if isinstance(value, list | tuple) and not in_line:
-        return [_follow(line, keys, True) for line in value]
+        return [_follow(line, keys, lacking, True) for line in value]
     if isinstance(value, list | tuple) and keys[0].isdecimal():
-        return _follow(value[int(keys[0])], keys[1:], True) if int(keys[0]) < len(value) else None
+        return _follow(value[int(keys[0])], keys[1:], lacking, True) if int(keys[0]) < len(value) else None
     return value

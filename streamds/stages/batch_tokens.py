@@ -48,6 +48,11 @@ class ModelInputs:
         if pad_id is None and tokens is not None and not packed:
             reason = f"the tokenizer {tokens.tokenizer.name!r} has no pad token"
             raise no_pad_id("input_ids", reason, tokens.tokenizer.eos_id)
+        if packed and {"attention_mask", "position_ids"} <= set(columns):
+            raise StreamdsError(
+                "Some of these packs keep their examples apart and some do not, and one batch cannot hold both. "
+                "Give every pack isolate=True, or mix first and pack once."
+            )
         # Beside restarting positions, even a mask of all ones lets packed examples attend to each other.
         makes_mask = "attention_mask" not in columns and not (packed and "position_ids" in columns)
         style, decoder_start_id = (None, None) if tokens is None else (tokens.style, tokens.decoder_start_id)
@@ -85,7 +90,7 @@ class ModelInputs:
             made |= self._targets(span, bounds, tally)
         elif self.style == "causal":
             add_aligned("labels", read_causal_labels(span, ids, _USER) if "labels" in self.columns else ids)
-        if SEQ_LENGTHS in self.columns:
+        if SEQ_LENGTHS in self.columns and "position_ids" in made:
             made |= _boundaries(made["position_ids"])
         return made, TokenShape(ids.lengths, grid.widths[0])
 

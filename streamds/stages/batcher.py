@@ -15,13 +15,14 @@ from streamds.stages.batch_tables import Tables
 from streamds.stages.batch_tokens import Made, ModelInputs
 from streamds.stages.columns import ABSENT, Column
 from streamds.stages.fields import columns_of, require_field
-from streamds.stages.ids import is_list, is_present
+from streamds.stages.ids import is_list, is_present, may_gain
+from streamds.stages.pack import PACKED
 from streamds.stages.padding import Padding
 from streamds.stages.provenance import Origins
 from streamds.stages.span import Span
 from streamds.stages.stage import BatchStage, Tally, Traits, Wanted
 
-_MADE_FROM_IDS = ("attention_mask", "labels", "decoder_input_ids")
+_MODEL_INPUTS = ("input_ids", "attention_mask", "labels", "decoder_input_ids")
 
 
 class Batcher(BatchStage):
@@ -46,6 +47,8 @@ class Batcher(BatchStage):
         for path in (*table, *grouping.paths):
             require_field(before, path, self.verb)
         self._labels = self._label_column(before)
+        # What a function may have added, to be used in place of what ``batch`` would make.
+        self._overrides = {name for name in ("labels", "attention_mask") if may_gain(before, name)}
         if self._labels:  # A user may call the column by either of its names.
             self.padding = padding = replace(
                 padding, pad_values=_for_labels(padding.pad_values), dtypes=_for_labels(padding.dtypes)
@@ -64,13 +67,15 @@ class Batcher(BatchStage):
         tokens = before.tokens
         if tokens is None:
             # Ids that were stored or come from a function. Whether rows have them shows only when they are read.
-            columns = before.columns if before.packed else ("input_ids",)
+            columns = tuple(name for name in before.columns if name in PACKED) if before.packed else ("input_ids",)
             return ModelInputs.of(None, columns, before.packed, self.padding)
         columns = tuple(name for name in tokens.inputs if name not in {each.column for each in tokens.cells})
+        if tokens.style == "causal" and "labels" in self._overrides:
+            columns += ("labels",)
         return ModelInputs.of(tokens, columns, before.packed, self.padding) if "input_ids" in columns else None
 
     def _check_names(self, before: Traits) -> None:
-        known = list(dict.fromkeys([*before.columns, *_MADE_FROM_IDS, *self._tables.outputs]))
+        known = list(dict.fromkeys([*before.columns, *_MODEL_INPUTS, *self._tables.outputs]))
         for option in ("pad_values", "dtypes", "length"):
             names = getattr(self.padding, option)
             for name in names if before.complete and isinstance(names, dict) else ():
@@ -79,9 +84,8 @@ class Batcher(BatchStage):
 
     def arguments(self) -> dict[str, Any]:
         padding = asdict(self.padding)
-        padding["pad_values"] = {
-            name: repr(value) for name, value in self.padding.pad_values.items()
-        }  # NaN is no JSON.
+        # As text, since JSON has no NaN.
+        padding["pad_values"] = {name: repr(value) for name, value in self.padding.pad_values.items()}
         grouping = {name: list(v) if isinstance(v, tuple) else v for name, v in asdict(self.grouping).items()}
         keep = None if self.keep is None else list(self.keep)
         return {**grouping, **padding, "keep": keep, "table": list(self.table), "collate": self.collate is not None}
@@ -91,7 +95,7 @@ class Batcher(BatchStage):
         """The columns that go into a batch, or to ``collate``. None is all."""
         if self.tokens is None or (self.collate is not None and self.keep is None):
             return None
-        return frozenset([*self.tokens.inputs, *self._labels, *(self.keep or ())])
+        return frozenset([*self.tokens.inputs, *self._labels, *self._overrides, *(self.keep or ())])
 
     def needs(self, wanted: Wanted) -> Wanted:
         if self._shown is None:
@@ -137,6 +141,8 @@ class Batcher(BatchStage):
 
     def _is_uniform(self, span: Span, bounds: np.ndarray) -> bool:
         """Whether all batches have the same columns, as those of a mixture may not."""
+        if self.tokens is None and isinstance(span.columns.get("input_ids"), np.ndarray) and not _has_ids(span):
+            return False  # Some batches may have ids in every row, and those get a mask.
         columns = span.only(self._shown).columns.values()
         found = (np.logical_or.reduceat(is_present(c), bounds[:-1]) for c in columns if isinstance(c, np.ndarray))
         return all(by_batch.all() or not by_batch.any() for by_batch in found)
@@ -167,17 +173,20 @@ class Batcher(BatchStage):
         """The columns that are stacked as they are, by the names they get."""
         keep, missing = self.keep or (), np.full(len(span), ABSENT, object)
         if self.tokens is None:
-            taken = {name for path in self.table for name in columns_of(path)} - set(keep)
-            taken |= set(self._model.columns) if self._model and "input_ids" in made else set()
-            filled = [name for name in self.padding.pad_values if name in self._columns and name not in taken]
-            names = [name for name in span.visible if name not in taken] + filled
-            # The rows' own mask replaces the one made from their lengths.
-            names = [name for name in (*names, *keep) if name not in made or name == "attention_mask"]
+            used = {name for path in self.table for name in columns_of(path)}
+            used |= set(self._model.columns) if self._model and "input_ids" in made else set()
+            filled = [name for name in self.padding.pad_values if name in self._columns]
+            names = [name for name in (*span.visible, *filled) if name not in used]
         else:
-            names = [name for name in keep if name not in made]
-        for name in keep:
-            if not any(name in known for known in (span.columns, made, self._columns, self.padding.pad_values)):
-                span.column(name, "keep")  # Raises the error that lists the columns.
+            names = [name for name in self._overrides - {"labels"} if name in span.columns]
+        # The rows' own mask replaces the one made from their lengths.
+        names = [
+            name for name in (*names, *keep) if name not in made or name in span.columns.keys() & {"attention_mask"}
+        ]
+        known = {*span.columns, *self._columns, *self.padding.pad_values}
+        for name in (*(name for name in keep if name not in made), *self.table):
+            if known.isdisjoint(columns_of(name) if name in self.table else [name]):
+                span.column(name, "table" if name in self.table else "keep")  # Raises, and lists the columns.
         others = {name: span.columns.get(name, missing) for name in names}
         labels = [span.columns[name] for name in self._labels if name in span.columns]
         if labels or (self._labels and "labels" in self.padding.pad_values):

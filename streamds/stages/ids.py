@@ -12,6 +12,12 @@ from streamds.stages import columns as cols
 from streamds.stages.columns import Column
 from streamds.stages.fields import read_lists
 from streamds.stages.span import Span
+from streamds.stages.stage import Traits
+
+
+def may_gain(traits: Traits, name: str) -> bool:
+    """Whether rows may turn out to have a column, such as ``labels``, that only a user's function can have made."""
+    return not traits.complete and name not in traits.columns
 
 
 def is_list(kind: pa.DataType) -> bool:

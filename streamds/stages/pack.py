@@ -15,6 +15,7 @@ from streamds.stages.span import KEY, Span
 from streamds.stages.stage import IGNORED_LABEL, Cuts, CutStage, GroupStage, Stage, Tally, Traits, Wanted
 
 SEQ_LENGTHS = "seq_lengths"  # A packed row that has this column asks ``batch`` for ``cu_seq_lens_q`` and its kin.
+PACKED = ("input_ids", "attention_mask", "position_ids", "labels", SEQ_LENGTHS)  # All that a packed row may have.
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from streamds.errors import StreamdsError
 from streamds.stages.batch_order import Grouping
 from streamds.stages.batcher import Batcher
 from streamds.stages.calls import require_function
+from streamds.stages.ids import may_gain
 from streamds.stages.pack import BestFit, JoinAndCut
 from streamds.stages.padding import Padding
 from streamds.stages.provenance import token_columns
@@ -65,7 +66,7 @@ class BatchingVerbs(Verbs):
         one_of("too_long", too_long, ("drop", "truncate", "error"))
         _require_packable(traits)
         has_labels = tokens.has_targets if tokens else "labels" in traits.columns
-        unannounced = not traits.complete and "labels" not in traits.columns
+        unannounced = may_gain(traits, "labels")
         is_whole = has_labels if whole is None else whole
 
         ending = _end_id(tokens) if end_id is None else whole_number("end_id", end_id)
@@ -78,11 +79,11 @@ class BatchingVerbs(Verbs):
                 )
             guard = whole is None and unannounced
             cut = JoinAndCut(length, ending, pad_id, bool(isolate or cu_seqlens), bool(cu_seqlens), guard)
-            return self._then(cut)  # type: ignore[return-value]
+            return cast("Stream", self._then(cut))
         least, most = _PACK_WINDOW_ROWS
         rows = min(max(length, least), most) if window is None else whole_number("window", window, 1)
         fit = BestFit(length, ending, pad_id, True, bool(cu_seqlens), has_labels or unannounced, rows, too_long)
-        return self._then(fit)  # type: ignore[return-value]
+        return cast("Stream", self._then(fit))
 
     def batch(
         self,
@@ -154,7 +155,7 @@ class BatchingVerbs(Verbs):
                     "too_long, dtypes, table and lines."
                 )
         grouping = _grouping(self._traits, size, max_tokens, bucket, group_by, bool(drop_last), window)
-        return self._then(Batcher(self._traits, grouping, padding, kept, table, collate))  # type: ignore[return-value]
+        return cast("Stream", self._then(Batcher(self._traits, grouping, padding, kept, table, collate)))
 
     def to_tf(self, *, labels: str | Iterable[str] | None = None, element_spec: Any = None) -> Any:
         """These batches as a ``tf.data.Dataset``. Needs the ``tensorflow`` extra.

@@ -100,6 +100,21 @@ class TestModelInputs:
         assert lists(batch) == expected
         assert {value.dtype.name for value in batch.values()} == {"int64"}
 
+    def test_labels_and_a_mask_made_by_a_function_are_used(self):
+        tokenized = sds.from_rows(REVIEWS).tokenize("bytes", style="causal")
+        own = tokenized.map(lambda row: {name: [0, *row["input_ids"][1:]] for name in ("labels", "attention_mask")})
+        batch = lists(only(own.batch(2)))
+        assert batch["labels"] == [[0, 98, END], [0, END, -100]]
+        assert batch["attention_mask"] == [[0, 98, END], [0, END, 0]]
+        with pytest.raises(sds.StreamdsError, match="3 input_ids but 1 labels"):
+            batches(tokenized.map(lambda row: {"labels": [1]}).batch(2))
+
+    def test_ids_for_each_choice_need_a_pad_id_too(self):
+        rows = sds.from_rows([{"input_ids": [[1, 2], [3]]}])
+        with pytest.raises(sds.StreamdsError, match="no id to pad"):
+            batches(rows.batch(1))
+        assert lists(only(rows.batch(1, pad_values={"input_ids": 9}))) == {"input_ids": [[[1, 2], [3, 9]]]}
+
     def test_a_stored_mask_is_kept(self):
         rows = sds.from_rows([{"input_ids": [1, 0], "attention_mask": [1, 0]}])
         assert only(rows.batch(1))["attention_mask"].tolist() == [[1, 0]]

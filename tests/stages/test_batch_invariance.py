@@ -83,6 +83,11 @@ def test_a_batch_depends_on_its_own_rows_alone(kind, data, size):
     assert_each_batch_is_its_own(Recipe(Traits(("x",))).batch(size, **options), rows, size)
 
 
+def test_a_batch_has_a_mask_if_its_own_rows_all_have_ids():
+    rows = [{"input_ids": [1]}, {"input_ids": [2, 3]}, {"input_ids": [4]}, {"x": 1}]
+    assert_each_batch_is_its_own(Recipe(Traits(("input_ids", "x"))).batch(2, pad_values={"input_ids": 0}), rows, 2)
+
+
 @given(
     tables=st.lists(st.lists(st.fixed_dictionaries({"n": st.none() | whole | halves}), max_size=3), min_size=2),
     size=st.integers(1, 3),

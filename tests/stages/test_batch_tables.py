@@ -99,6 +99,17 @@ def test_a_table_of_numbers_needs_no_tokenizer():
     }
 
 
+def test_fields_and_columns_that_no_row_of_a_batch_has_must_be_declared():
+    rows = sds.from_rows([{"t": [{"a": 1}, {"a": 2, "b": 3}]}, {"t": [{"a": 4}]}])
+    assert batches(rows.batch(2, table="t.b"))[0]["t.b_mask"].tolist() == [[False, True], [False, False]]
+    with pytest.raises(sds.StreamdsError, match=r"row 1 .* no 'b'.*pad_values"):
+        batches(rows.batch(1, table="t.b"))
+    declared = rows.batch(1, table="t.b", pad_values={"t.b": -1})
+    assert [batch["t.b"].tolist() for batch in batches(declared)] == [[[-1, 3]], [[-1]]]
+    with pytest.raises(sds.StreamdsError, match="table needs a column 'prise'"):
+        batches(rows.map(lambda row: {"price": [1]}).batch(1, table="prise"))
+
+
 def test_too_many_lines_are_an_error_or_are_counted():
     tokenized = sds.from_rows([{"name": ["a", "bcd", "e"], "n": [1, 2, 3]}]).tokenize("bytes", columns=["name"])
     with pytest.raises(sds.StreamdsError, match=r"row 0 .* 3 items in 'name', more than the 2"):

@@ -127,6 +127,12 @@ def test_stored_ids_of_a_narrow_type_can_be_packed():
     assert row["labels"] == [65535, 7, 70000, -100]
 
 
+def test_packs_of_stored_ids_can_be_mixed():
+    (batch,), _ = run(sds.mix({"a": examples([2]).pack(2), "b": examples([1, 1]).pack(2)}).batch(2))
+    assert sorted(zip(batch["task"], batch["position_ids"].tolist(), strict=True)) == [("a", [0, 1]), ("b", [0, 0])]
+    assert "attention_mask" not in batch
+
+
 def test_labels_made_by_a_function_are_not_replaced_in_silence():
     labelled = texts("ab").map(lambda row: {"labels": [-100, 98]})
     with pytest.raises(sds.StreamdsError, match="whole=True"):
@@ -141,6 +147,7 @@ def test_labels_made_by_a_function_are_not_replaced_in_silence():
         (lambda ds: ds.tokenize("bytes", target="text", style="seq2seq").pack(8), "seq2seq.*bucket"),
         (lambda ds: ds.tokenize("bytes").mask_tokens().pack(8), "encoder"),
         (lambda ds: ds.tokenize("bytes").pack(8).pack(16), "packed already"),
+        (lambda ds: sds.mix({"a": texts("a").pack(8), "b": texts("b").pack(8, whole=True)}).batch(2), "isolate=True"),
         (lambda ds: ds.tokenize("bytes").pack(0), "at least 1"),
         (lambda ds: ds.rename({"text": "input_ids"}).pack(8), "end_id"),
     ],
