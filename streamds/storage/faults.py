@@ -84,7 +84,8 @@ def diagnose(error: BaseException) -> Fault:
     if isinstance(error, Fault):
         return error
     chain = list(_chain(error))
-    words = f"{type(error).__name__}: {error}".rstrip(": ")[:500]
+    # Further lines quote the server's reply, which can echo a signature.
+    words = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0].rstrip(": ")
     if isinstance(error, FileExistsError):
         return Fault(Kind.TAKEN, words)
     # Back ends wrap errors in misleading ones (fsspec reports a 503 as a missing file), so a status counts first.

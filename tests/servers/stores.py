@@ -70,7 +70,6 @@ def s3_server(folder: str | os.PathLike | None = None) -> Iterator[Bucket]:
         }
         with serve(command, env | {"MINIO_API_REQUESTS_MAX": "4096", "HOME": scratch}) as endpoint:
             options = {"key": S3_KEY, "secret": S3_SECRET, "endpoint_url": endpoint}
-            options["client_kwargs"] = {"region_name": "us-east-1"}
             _make_bucket("s3", options)
             yield Bucket(f"s3://{BUCKET}", endpoint, options, "minio" if minio else "moto")
 

@@ -12,6 +12,7 @@ import fsspec  # noqa: F401
 import pyarrow as pa
 import pytest
 
+import streamds as sds
 from streamds.errors import StreamdsError
 from streamds.storage import AlreadyExists, Damaged, Missing, Range, Retry, Store, filesystem
 from tests.servers.fixtures import or_skip
@@ -56,6 +57,13 @@ def test_files_are_written_listed_read_and_deleted(store):
         store.read("ab", limit=10)
     with pytest.raises(StreamdsError, match="larger than the limit of 4 B"):
         store.read(entry.name, limit=4)
+
+
+def test_a_dataset_is_converted_appended_to_and_read(place):
+    url, rows = f"{place[0]}/{uuid.uuid4().hex}", [{"number": number} for number in range(3000)]
+    sds.convert(rows[:2000], url, storage_options=place[1])
+    sds.convert(rows[2000:], url, storage_options=place[1], mode="append")
+    assert list(sds.open(url, storage_options=place[1])) == rows
 
 
 def test_ranges_come_in_order_also_after_pickling(store):
