@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from streamds.arguments import one_of, whole_number
 from streamds.errors import StreamdsError, UnknownLength, notice
+from streamds.integrations.callers import follow_lightning
 from streamds.order.lanes import ranks_per_lane
 from streamds.runtime import state as states
 from streamds.runtime.changes import Changes, carry_over
@@ -142,11 +143,7 @@ class Loader:
         finally:
             self._rest_if_idle()
         state = states.write(self._identity, start)
-        if not gather or len(start.cursors) == self._plan.lanes:
-            return state
-        channel = self._open_channel("save state_dict() on every rank and load the list of them")
-        gathered = states.combine(channel.exchange(state, "every rank to call state_dict(gather=True)"))
-        return states.write(self._identity, states.start_of(gathered))
+        return self._gathered(state) if gather else state
 
     def load_state_dict(
         self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]], allow_changes: bool = False
@@ -203,12 +200,19 @@ class Loader:
             raise UnknownLength(f"This loader has no length: {why}. Give the training loop a number of steps instead.")
         return length
 
+    def __getitem__(self, index: Any) -> Any:
+        raise StreamdsError(
+            "A Loader makes its own batches and is no dataset, so loop over it as it is. For a Hugging Face Trainer, "
+            "use streamds.integrations.transformers.Trainer; for a DataLoader, stream.to_torch()."
+        )
+
     def __bool__(self) -> bool:
         return True
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, so nothing happens until the first item is asked for: frameworks call ``iter`` just to check.
         self._take_seat()
+        follow_lightning(self)
         if not self._goes_on and not self._plan.endless and (self._epoch.position or self._epoch.start.carried):
             self._enter(Start(self.epoch))
         self._goes_on, convert, meter = False, self._converter(), self._meter
@@ -249,6 +253,17 @@ class Loader:
 
     def __getstate__(self) -> None:
         raise StreamdsError("A Loader cannot be pickled or copied. Pickle its stream, and save its state_dict().")
+
+    def _gathered(self, state: dict[str, Any]) -> dict[str, Any]:
+        if len(state["cursors"]) == self._plan.lanes:
+            return state
+        channel = self._open_channel("save state_dict() on every rank and load the list of them")
+        gathered = states.combine(channel.exchange(state, "every rank to call state_dict(gather=True)"))
+        return states.write(self._identity, states.start_of(gathered))
+
+    def _steps_left(self) -> int | None:
+        self._take_seat()
+        return self._epoch.length()
 
     def _finish(self, steps: int) -> None:
         """The epoch is over as soon as its last item is handed out, whether or not the loop asks for another."""

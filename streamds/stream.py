@@ -15,6 +15,7 @@ from streamds.stages.ordering import Repeat, Shuffle, Skip, Take
 from streamds.stages.span import Span
 from streamds.stages.stage import BatchStage, Stage, Tally, Traits
 from streamds.verbs.batching import BatchingVerbs
+from streamds.verbs.frameworks import FrameworkVerbs
 from streamds.verbs.rows import RowVerbs
 from streamds.verbs.saving import SavingVerbs
 from streamds.verbs.text import TextVerbs
@@ -25,7 +26,7 @@ _NOT_INDEXED = (
 )
 
 
-class Stream(RowVerbs, TextVerbs, BatchingVerbs, SavingVerbs):
+class Stream(RowVerbs, TextVerbs, BatchingVerbs, FrameworkVerbs, SavingVerbs):
     """A lazy recipe. Every verb returns a new stream; iterating one yields a whole epoch, in this process.
 
     >>> import streamds as sds

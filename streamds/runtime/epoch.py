@@ -72,15 +72,16 @@ class Epoch:
         return None if first is None else [self._flow.count(self._lane(lane)) or 0 for lane in range(self._lanes)]
 
     def length(self) -> int | None:
-        """The steps that this rank takes in a whole epoch."""
+        """The steps that this rank takes from ``position`` to the end of the epoch."""
         if self.counts is None or self._setting.plan.endless:
             return None
+        steps = max(self._first_empty - self.position, 0) // self._ranks
         if self._uneven == "drop":
-            return self._first_empty // self._ranks
+            return steps
         if self._uneven == "keep":
-            return sum(self._own_slots(lane, 0, self.counts[lane]) for lane in self._mine)
-        steps = self._first_empty // self._ranks
-        start = self._next_step(steps * self._ranks)
+            used = {lane: batches_before(self.position, lane, self._lanes) for lane in self._mine}
+            return sum(self._own_slots(lane, used[lane], self.counts[lane]) for lane in self._mine)
+        start = self._next_step(self.position + steps * self._ranks)
         while start is not None:
             steps, start = steps + 1, self._next_step(start + self._ranks)
         return steps

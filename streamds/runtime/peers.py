@@ -27,6 +27,11 @@ def _distributed() -> Any:
     return module if module is not None and module.is_available() and module.is_initialized() else None
 
 
+def in_job() -> bool:
+    """Whether this process has others that it takes steps with."""
+    return _default_seat(None).world_size > 1
+
+
 class Seat(NamedTuple):
     rank: int
     world_size: int

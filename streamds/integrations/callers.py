@@ -1,0 +1,47 @@
+"""Who is asking for data.
+
+A ``DataLoader`` tells its dataset nothing of its batch size, Accelerate nothing of splitting it again, and Lightning
+nothing of reading ahead, yet each decides whether rows are lost. The call stack is the only place that says so.
+This module imports no framework.
+"""
+
+import sys
+from types import FrameType
+from typing import Any
+
+from streamds.errors import StreamdsError
+
+
+def callers(*modules: str) -> list[dict[str, Any]]:
+    """The variables of each running method, innermost first, whose module's name ends in one of these."""
+    found = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).endswith(modules) and "self" in frame.f_locals:
+            found.append(frame.f_locals)
+        frame = frame.f_back
+    return found
+
+
+def follow_lightning(loader: Any) -> None:
+    """If Lightning is training on this very loader, take its epoch, and refuse what would skip or repeat data."""
+    for caller in callers("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")[:1]:
+        loop = caller["self"]
+        sources = getattr(loop._combined_loader, "flattened", ())
+        way_out = "Give it streamds.integrations.lightning.DataModule(train=...) instead."
+        if any(source is loader._stream for source in sources):
+            raise StreamdsError(f"Lightning would give every rank all of a Stream, in one order. {way_out}")
+        if not any(source is loader for source in sources):
+            return
+        if loader._steps_left() is None:
+            raise StreamdsError(
+                f"Lightning reads ahead of a loader with no length, so its checkpoints would skip a batch. {way_out}"
+            )
+        loader.set_epoch(loader._stream._epoch + loop.epoch_progress.current.processed)
+        counted = loop.epoch_loop.batch_progress.current.ready
+        taken = len(loader) - loader._steps_left() if loader._goes_on else 0
+        if counted and counted != taken:
+            raise StreamdsError(
+                f"Lightning resumes at step {counted} of the epoch, but the loader is at step {taken}: the number of "
+                f"ranks has changed, or Lightning did not load the loader's state. {way_out}"
+            )
