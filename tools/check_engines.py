@@ -26,6 +26,9 @@ from tests.text import samples
 
 def report(title: str, original: tokenizers.Tokenizer, texts: list[str], ranges: bool) -> int:
     tokenizer = load_tokenizer(original)
+    if tokenizer.engine == "reference":
+        print(f"{title:48}reference")
+        return 0
     wrong = samples.differences(tokenizer, original, texts)
     guarded = tokenizer.guarded_texts
     if ranges and tokenizer.engine == "gigatoken":

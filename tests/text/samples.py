@@ -40,6 +40,7 @@ SPLITS = {
     "unheard-of": [r"\w+ \w+|\S|\s"],
 }
 
+PROSE = "It was late,\r\nand “nobody” didn't care: 1,024 cafés had shut.\r\n\r\n    Chapter 2 — the end. "
 _PIECES = [
     *" " * 12,
     *"\n\n\r\t\x0b\x0c\x1c\x1f\x00\x01\x7f\x85\xa0\u1680\u180e\u2003\u2028\u3000\u200b\u200c\u200d\ufeff\ufffd\uffff\xad",
@@ -93,7 +94,7 @@ def awkward_texts(count: int, seed: int, more_pieces: list[str] | tuple[str, ...
 
 @cache
 def _corpus() -> list[str]:
-    return [text.replace("<0x41>", "") for text in [*AWKWARD_TEXTS[:-2] * 3, *awkward_texts(1200, seed=-1)]]
+    return [text.replace("<0x41>", "") for text in [PROSE, *AWKWARD_TEXTS[:-2] * 3, *awkward_texts(1200, seed=-1)]]
 
 
 def _trained(kind: str, normalizer, pre_tokenizer, **options) -> tokenizers.Tokenizer:
@@ -152,6 +153,10 @@ def _sentencepiece(normalizer, pre_tokenizer):
 
 
 _COLLAPSE = Regex(" {2,}")
+_SPELLS_RUNS = n.Sequence([n.Nmt(), n.NFKC(), n.Strip(left=False), n.Replace(_COLLAPSE, "▁")])
+_TIDIES_WHITESPACE = n.Sequence([n.Replace(Regex(r"\s{2,}|[\n\r\t]"), " "), n.NFC(), n.Replace(Regex(r" +\z"), "")])
+_CLIP_WORDS = Regex(r"'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+")
+_CLIP = p.Sequence([p.Split(_CLIP_WORDS, "removed", invert=True), _byte_level()])
 # For each structure: the engine that should take it, and how to make one.
 FAMILIES = {
     "gpt2": ("gigatoken", lambda: _trained("bytes", None, _byte_level())),
@@ -185,14 +190,11 @@ FAMILIES = {
     "unigram": ("memo", lambda: _trained("unigram", None, p.Metaspace())),
     "unigram-bytes": ("memo", lambda: _with_byte_fallback(_trained("unigram", n.NFKC(), p.Metaspace()))),
     "unigram-first": ("memo", lambda: _trained("unigram", n.Nmt(), p.Metaspace(prepend_scheme="first"))),
-    "mbart": (
-        "memo",
-        lambda: _trained(
-            "unigram",
-            n.Sequence([n.Nmt(), n.NFKC(), n.Strip(left=False), n.Replace(_COLLAPSE, "▁")]),
-            p.Metaspace(),
-        ),
-    ),
+    "mbart": ("memo", lambda: _trained("unigram", _SPELLS_RUNS, p.Sequence([p.WhitespaceSplit(), p.Metaspace()]))),
+    "nllb": ("memo", lambda: _trained("bpe", _SPELLS_RUNS, p.Metaspace(), unk_token="<unk>", fuse_unk=True)),
+    "deberta": ("memo", lambda: _trained("unigram", _TIDIES_WHITESPACE, p.Metaspace())),
+    "clip": ("memo", lambda: _trained("suffix", n.Sequence([n.Replace(Regex(r"\s+"), " "), n.Lowercase()]), _CLIP)),
+    "falcon": ("memo", lambda: _trained("bytes", None, p.Sequence([p.Punctuation("contiguous"), _byte_level()]))),
     "albert": (
         "memo",
         lambda: _trained(

@@ -61,7 +61,9 @@ class Reference:
     def _encoding(self, text: str) -> tokenizers.Encoding:
         try:
             return self.backend.encode(text, add_special_tokens=False)
-        except Exception as error:  # tokenizers raises bare Exception.
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # tokenizers raises bare Exception, or panics, which is no Exception.
             raise StreamdsError(f"The tokenizer cannot encode the text {text[:80]!r}: {error}") from error
 
     def ids_of(self, text: str) -> list[int]:

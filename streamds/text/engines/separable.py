@@ -1,46 +1,64 @@
 """Whether a tokenizer's steps let each word be encoded alone."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from streamds.text.engines.engine import Refused
 from streamds.text.engines.reference import Reference
 
-_DROP_WHITESPACE = ("BertPreTokenizer", "WhitespaceSplit", "Whitespace")
 # Each of these maps a character, or one with its marks, without a look at the rest.
 _BY_CHARACTER = ("BertNormalizer", "Precompiled", "NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents", "Nmt")
-_SPACE_RUNS = ({"Regex": " {2,}"}, {"Regex": r"\s+"})
+# No pattern is analysed. These are the ones in use that are known to match only whitespace, or never any.
+_WHITESPACE_PATTERNS = (" {2,}", " +", r"\s", r"\s+", r"\s{2,}|[\n\r\t]", r"[\n\r\t]", r"\n")
+_TRAILING_SPACES = {"type": "Replace", "pattern": {"Regex": r" +\z"}, "content": ""}
+_CLIP_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+"
+_CLIP_SPLITS = [
+    {"type": "Split", "pattern": {"Regex": start + _CLIP_WORDS}, "behavior": "Removed", "invert": True}
+    for start in ("", r"<\|startoftext\|>|<\|endoftext\|>|")
+]
+
+
+class Spacing(NamedTuple):
+    ignored: bool  # Whether all whitespace between two words does the same: it parts them, and is dropped.
+    stripped: bool  # Whether some is taken off the ends of a text.
+    character: str  # What spells a space for the model.
 
 
 def _cuts_before_spaces(steps: list[dict[str, Any]]) -> bool:
-    """Whether a pre-tokenizer that keeps spaces starts a piece at each one that follows a word."""
+    """Whether a pre-tokenizer starts a piece at each space that follows a word."""
     for step in steps:
         if step["type"] in ("Metaspace", "ByteLevel"):
             return step.get("split", step.get("use_regex"))
-        if step["type"] != "Digits" and (step["type"], step.get("behavior")) != ("Punctuation", "Isolated"):
+        isolates = step["type"] == "Punctuation" and step["behavior"] in ("Isolated", "Contiguous")
+        if not isolates and step["type"] not in ("Digits", "WhitespaceSplit"):
             break
     return False
 
 
-def _stays_within_words(step: dict[str, Any], drops_whitespace: bool, space: str) -> bool:
+def _stays_within_words(step: dict[str, Any], spacing: Spacing) -> bool:
     if step["type"] == "Strip":
-        return drops_whitespace or not step["strip_left"]
-    if step["type"] == "Replace":
-        if step["pattern"] in _SPACE_RUNS:
-            return step["content"] == " " or (step["content"] == space and not drops_whitespace)
-        literal = step["pattern"].get("String", "")
-        return bool(literal) and not any(character.isspace() or character == space for character in literal)
-    return step["type"] in _BY_CHARACTER
+        return spacing.ignored or not step["strip_left"]
+    if step["type"] != "Replace":
+        return step["type"] in _BY_CHARACTER
+    if step["pattern"].get("Regex") in _WHITESPACE_PATTERNS:
+        return step["content"] in (" ", spacing.character)
+    literal = step["pattern"].get("String", " ")
+    return step == _TRAILING_SPACES or (literal.split() == [literal] and spacing.character not in literal)
 
 
-def treatment_of_spaces(reference: Reference) -> tuple[bool, str]:
-    """Whether whitespace is dropped, and the character that spells a space. Refuses if words affect each other."""
-    steps = reference.steps("pre_tokenizer")
-    drops_whitespace = bool(steps) and steps[0]["type"] in _DROP_WHITESPACE
-    space = next((step["replacement"] for step in steps if step["type"] == "Metaspace"), " ")
+def spacing_of(reference: Reference) -> Spacing:
+    """How a tokenizer treats whitespace. Refuses one whose words may affect each other."""
+    normalizers, steps = reference.steps("normalizer"), reference.steps("pre_tokenizer")
+    first = steps[0] if steps else {"type": None}
+    character = next((step["replacement"] for step in steps if step["type"] == "Metaspace"), " ")
+    drops = first["type"] in ("BertPreTokenizer", "WhitespaceSplit", "Whitespace") or first in _CLIP_SPLITS
+    # mBART spells a run of spaces before it drops the single ones.
+    spells = character != " " and any(step.get("content") == character for step in normalizers)
+    stripped = any(step["type"] == "Strip" or step == _TRAILING_SPACES for step in normalizers)
+    spacing = Spacing(drops and not spells, stripped, character)
     if getattr(reference.backend.model, "dropout", None):
         raise Refused("the model has dropout")
-    if not (drops_whitespace or _cuts_before_spaces(steps)):
+    if not (spacing.ignored or _cuts_before_spaces(steps)):
         raise Refused("its pre-tokenizer is not known to cut at spaces")
-    if not all(_stays_within_words(step, drops_whitespace, space) for step in reference.steps("normalizer")):
+    if not all(_stays_within_words(step, spacing) for step in normalizers):
         raise Refused("its normalizer may look across words")
-    return drops_whitespace, space
+    return spacing

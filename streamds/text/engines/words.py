@@ -16,7 +16,7 @@ from streamds.text.engines.engine import Refused
 from streamds.text.engines.models import Model
 from streamds.text.engines.numbering import appended
 from streamds.text.engines.reference import Reference
-from streamds.text.engines.separable import treatment_of_spaces
+from streamds.text.engines.separable import spacing_of
 from streamds.text.engines.texts import any_of, code_points, matches, rows_holding, strings_of, with_rows
 
 _SPACE = ord(" ")
@@ -75,16 +75,16 @@ def _metaspace(words: Ragged, space: int) -> tuple[Ragged, np.ndarray]:
 class WordEncoder:
     def __init__(self, reference: Reference) -> None:
         self._reference = reference
-        self._drops_whitespace, self._space = treatment_of_spaces(reference)
+        self._ignores_whitespace, strips, self._space = spacing_of(reference)
         normalizers = reference.steps("normalizer")
         self._normalize = reference.backend.normalizer.normalize_str if normalizers else str
         self._replaces_strings = any("String" in step.get("pattern", ()) for step in normalizers)
         self._normal_forms = _Translation(self._normal_form)
-        spaces = [f"0{space}0" for space in (" \t\n\r" if self._drops_whitespace else " ")]
+        spaces = [f"0{space}0" for space in (" \t\n\r" if self._ignores_whitespace else " ")]
         self.separators = [ord(space) for space in " \t\n\r" if self._normalize(f"0{space}0") in spaces]
         if _SPACE not in self.separators:
             raise Refused("its normalizer changes spaces or digits")
-        self._plan_added_tokens(strips=any(step["type"] == "Strip" for step in normalizers))
+        self._plan_added_tokens(strips)
         self._plan_pieces()
         self._model = Model(reference)
 
@@ -138,14 +138,14 @@ class WordEncoder:
     def _normal_form(self, character: str) -> str:
         form = self._normalize(f"0{character}0")[1:-1]
         # Spaces may yet be merged or stripped, which counts where they are kept or may be part of a token.
-        spaces_count = not self._drops_whitespace or self._reaches_normalized
+        spaces_count = not self._ignores_whitespace or self._reaches_normalized
         odd_space = spaces_count and character != " " and (not form or self._space in form or form != form.strip())
         return _IN_CONTEXT if odd_space or self._replaces_strings or _may_join(character) else form
 
     def _normalized(self, words: pa.LargeStringArray) -> tuple[Ragged, np.ndarray]:
         forms = self._normal_forms(code_points(words))
         doubtful = forms.values == ord(_IN_CONTEXT)
-        if not self._drops_whitespace or self._reaches_normalized:
+        if not self._ignores_whitespace or self._reaches_normalized:
             spaces = forms.values == _SPACE
             alone = np.append(~spaces[1:], False)  # A space with something else after it in the same word.
             alone[forms.offsets[1:] - 1] = False
@@ -156,7 +156,7 @@ class WordEncoder:
             return forms, entangled
         originals = words.take(rows).to_pylist()
         exact = list(map(self._normalize, originals))
-        if not self._drops_whitespace:
+        if not self._ignores_whitespace:
             entangled[rows] = [
                 not form or form[-1].isspace() or form[-1] == self._space or self._normalize(f"{word} 0") != f"{form} 0"
                 for word, form in zip(originals, exact, strict=True)

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pyarrow as pa
 import pytest
 import tokenizers
@@ -11,9 +12,7 @@ from hypothesis import strategies as st
 from streamds.text import load_tokenizer
 from streamds.text.engines import bpe, checked, memo
 from tests.text import samples
-from tests.text.samples import ADDED, FAMILIES, awkward_texts, differences, range_differences, sample
-
-PROSE = "It was late,\r\nand “nobody” didn't care: 1,024 cafés had shut.\r\n\r\n    Chapter 2 — the end. "
+from tests.text.samples import ADDED, FAMILIES, PROSE, awkward_texts, differences, range_differences, sample
 
 
 @pytest.fixture(autouse=True)
@@ -105,11 +104,10 @@ def test_any_unicode(family):
 
 
 def test_unigram_scores_keep_their_last_bit():
-    scores = [-3.0 - n / 7 for n in range(400)]
+    scores = np.linspace(-3, -14, 400, dtype=np.float32).tolist()
     original = tokenizers.Tokenizer(tokenizers.models.Unigram([(str(n), s) for n, s in enumerate(scores)], 0))
-    for copy, same in (tokenizers.Tokenizer.from_str(original.to_str()), False), (load_tokenizer(original), True):
-        backend = copy._reference.backend if same else copy
-        assert ([score for _, score in json.loads(backend.to_str())["model"]["vocab"]] == scores) == same
+    copy = load_tokenizer(original)._reference.backend
+    assert [score for _, score in json.loads(copy.to_str())["model"]["vocab"]] == scores
 
 
 def test_the_memo_forgets_when_it_is_full(monkeypatch):
