@@ -59,7 +59,7 @@ def convert(
         compression_level: Of zstd: 1 by default.
         workers: The processes that convert files: by default, all cores that the input can keep busy.
         engine: "local", or "ray" to convert files on a Ray cluster.
-        storage_options: For fsspec: credentials, an endpoint and so on.
+        storage_options: For fsspec: credentials, an endpoint and so on; or one dict a scheme, as ``{"s3": {...}}``.
         progress: Whether to show a progress bar: by default, on a terminal and in a notebook.
         **reading: How to read files, where what is detected is wrong: ``format``, ``encoding``, ``header`` and so on.
 
@@ -171,5 +171,5 @@ def _opened(conversion: "Conversion", summary: "Summary") -> "Dataset":
     from streamds.format import open_split
 
     split = "train" if "train" in summary.splits else summary.splits[0]
-    options = conversion.storage_options
+    options = conversion.options_for(conversion.dest)
     return Dataset._of(open_split(conversion.dest, split=split, version=summary.version, storage_options=options))

@@ -2,21 +2,27 @@
 
 import json
 import logging
+import sys
 from importlib import import_module
 from typing import Any
 
 import click
 
-from streamds.cli.terminal import paragraphs
+from streamds.cli.terminal import paragraphs, safe
 from streamds.errors import StreamdsError
 
 COMMANDS = ("convert", "info", "head", "index", "export", "verify", "gc", "cache")
 INTERRUPTED = 130
 
 
+def _complain(text: str) -> None:
+    """Wrapped for a terminal, but left whole for a log, where it will be searched for."""
+    click.echo(paragraphs(text) if sys.stderr.isatty() else "\n".join(map(safe, text.split("\n"))), err=True)
+
+
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        click.echo(paragraphs(record.getMessage()), err=True)
+        _complain(record.getMessage())
 
 
 class _Commands(click.Group):
@@ -34,7 +40,7 @@ class _Commands(click.Group):
         except StreamdsError as error:
             if ctx.meta.get("json"):
                 click.echo(json.dumps({"error": str(error)}))
-            click.echo(paragraphs(f"Error: {error}"), err=True)
+            _complain(f"Error: {error}")
             ctx.exit(1)
         except KeyboardInterrupt:
             click.echo("\nInterrupted.", err=True)

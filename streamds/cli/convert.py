@@ -2,6 +2,11 @@
 
 import os
 import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import click
@@ -93,8 +98,8 @@ def convert(
 ) -> None:
     """Convert files into a dataset.
 
-    Each SOURCE is a file, folder, glob or URL, and DEST a folder or URL. Formats, encodings and splits are detected;
-    the summary says what was assumed.
+    Each SOURCE is a file, folder, glob or URL, or - for standard input. DEST is a folder or URL. Formats, encodings
+    and splits are detected; the summary says what was assumed.
 
     \b
       streamds convert reviews.tsv data/reviews --label label=no,yes
@@ -103,8 +108,18 @@ def convert(
     """
     settings = Settings.of(**options)
     conversion = Conversion(dest, mode, settings, rejects=rejects, storage_options=storage_options, progress=progress)
-    summary = convert_source(conversion, _by_split(sources), split, workers, engine)
+    with _standard_input() if sources == ("-",) else nullcontext(_by_split(sources)) as source:
+        summary = convert_source(conversion, source, split, workers, engine)
     report(conversion.store, summary, "Converted", as_json)
+
+
+@contextmanager
+def _standard_input() -> Iterator[Any]:
+    """As a file, since a source is read more than once."""
+    with tempfile.TemporaryDirectory(prefix="streamds-") as folder:
+        with open(path := os.path.join(folder, "stdin"), "wb") as file:
+            shutil.copyfileobj(sys.stdin.buffer, file)
+        yield path
 
 
 def _by_split(sources: tuple[str, ...]) -> list[str] | dict[str, list[str]]:

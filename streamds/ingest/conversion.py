@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import IO, Any
 
 import pyarrow as pa
+from fsspec import available_protocols
 
 from streamds.arguments import one_of
 from streamds.errors import StreamdsError
@@ -21,6 +22,7 @@ from streamds.ingest.settings import MODES, Settings, location
 from streamds.ingest.splits import DEFAULT_SPLIT, check_split_name
 from streamds.ingest.tasks import JOURNAL, note_key
 from streamds.storage import Store, filesystem, redact
+from streamds.storage.filesystems import as_options, scheme_of
 
 
 @dataclass
@@ -67,9 +69,13 @@ class Conversion:
         self._started = time.monotonic()
         self.dest, self.mode = location("dest", dest), one_of("mode", mode, MODES)
         self.rejects = rejects if rejects is None else location("rejects", rejects)
-        self.settings, self.storage_options, self.progress = settings, storage_options, progress
-        self.store = Store(self.dest, storage_options=storage_options)
-        self.fs, root = filesystem(self.dest, storage_options)
+        self.settings, self.progress, self._storage_options = settings, progress, as_options(storage_options)
+        self.store = Store(self.dest, storage_options=self.options_for(self.dest))
+        if not self.store.can_list:
+            raise StreamdsError(
+                f"{self.store.url} is on the web, which is read-only. Convert to a folder and upload that."
+            )
+        self.fs, root = filesystem(self.dest, self.options_for(self.dest))
         if is_local(self.fs) and os.path.isfile(root):
             raise StreamdsError(f"{root} is a file, but a dataset is a folder. Is the destination missing or first?")
         folders = [f"{root}/{JOURNAL}", *(path for path in (f"{root}/shards", root) if not os.path.exists(path))]
@@ -87,6 +93,13 @@ class Conversion:
         self._rejected: IO[bytes] | None = None
         self._first_rejected = ""
         self.label_names = self._known_labels()
+
+    def options_for(self, url: Any) -> dict[str, Any]:
+        """Options may be nested by scheme. Flat ones are a remote destination's, and go to no other kind of store."""
+        options, scheme, dest_scheme = self._storage_options, scheme_of(os.fspath(url)), scheme_of(self.dest)
+        if "::" not in scheme and options and options.keys() <= set(available_protocols()):
+            return as_options(options.get(scheme))
+        return options if scheme.endswith(dest_scheme) else {}
 
     def old(self, split: str) -> Contents | None:
         """What the split holds now, if that is to be built upon."""
@@ -114,7 +127,7 @@ class Conversion:
         self.changes[split].shards.extend(shard | facts for shard in shards)
         self.summary.rows_written += sum(shard["rows"] for shard in shards)
 
-    def reject(self, row: BadRow, where: str, **facts: Any) -> None:
+    def reject(self, row: BadRow, where: str, /, **facts: Any) -> None:
         if self.rejects is None:
             hint = "To set bad rows aside and go on, name a file for them with --rejects (in Python, rejects=)."
             raise StreamdsError(f"{where}: {row.reason}\n{hint}")
@@ -158,7 +171,8 @@ class Conversion:
             self._tidy()
 
     def _known_labels(self) -> dict[str, list[str]]:
-        asked, known = self.settings.shaping.labels, {}
+        asked = self.settings.shaping.labels
+        known: dict[str, list[str]] = {}
         for split in self.destination.splits:
             # Another split's names are taken up too, so that a number means one class throughout the dataset.
             if self.mode == "append" or (asked and self.mode != "overwrite"):
@@ -170,7 +184,7 @@ class Conversion:
 
     def _save_rejects(self) -> None:
         if self.rejects is not None:
-            with replacing(self.rejects, self.storage_options) as file:
+            with replacing(self.rejects, self.options_for(self.rejects)) as file:
                 if self._rejected is not None:
                     self._rejected.seek(0)
                     file.writelines(self._rejected)

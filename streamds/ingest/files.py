@@ -9,13 +9,14 @@ import posixpath
 import re
 import tarfile
 import tempfile
+import time
 import uuid
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from typing import IO, Any, cast
+from typing import IO, Any, TypeVar, cast
 
 import pyarrow as pa
 from fsspec import AbstractFileSystem
@@ -24,7 +25,10 @@ from fsspec.implementations.local import LocalFileSystem
 from streamds.arguments import describe_size
 from streamds.errors import StreamdsError
 from streamds.storage import filesystem, redact
+from streamds.storage.faults import Kind, diagnose
 from streamds.storage.redaction import scrub
+
+T = TypeVar("T")
 
 # Real text shrinks 3 to 50 times. A file is refused once it has grown past both of these.
 MAX_EXPANSION = 500
@@ -40,6 +44,7 @@ _DECOMPRESSORS: list[tuple[re.Pattern[bytes], Any]] = [
     (re.compile(rb"\x04\x22\x4d\x18"), lambda raw: pa.CompressedInputStream(raw, "lz4")),
 ]
 _READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, pa.ArrowException)
+_PAUSES = (0.2, 1, 4)  # Seconds before each further try at a remote file.
 _CLIENTS = ("aiohttp", "botocore", "gcsfs", "azure", "httpx", "huggingface_hub", "fsspec")
 
 
@@ -81,6 +86,18 @@ def replacing(url: str, storage_options: dict[str, Any] | None) -> Iterator[IO[b
             os.remove(partial)
 
 
+def patiently(request: Callable[[], T]) -> T:
+    """Asks again after a fault that may pass. fsspec's client of the web never does."""
+    for pause in _PAUSES:
+        try:
+            return request()
+        except Exception as error:
+            if diagnose(error).kind is not Kind.PASSING:
+                raise
+        time.sleep(pause)
+    return request()
+
+
 class Interrupted(StreamdsError):
     """A failure that is not the data's fault. The work done so far is kept for the next run."""
 
@@ -102,6 +119,13 @@ class SourceFile:
     size: int
     stamp: str | None  # Changes when the contents do. None if the filesystem offers nothing of the kind.
     member: str | None = None  # The name inside the zip archive at ``path``.
+    archive_size: int = 0
+    ranged: bool = True  # False if its server can only send it from the start.
+
+    @property
+    def stored_size(self) -> int:
+        """Of what lies at ``path``."""
+        return self.size if self.member is None else self.archive_size
 
     @property
     def url(self) -> str:
@@ -141,7 +165,7 @@ class SourceFile:
     def _open_stored(self) -> io.BufferedReader:
         if is_local(self.fs):
             return open(self.path, "rb")
-        return io.BufferedReader(_Remote(self.fs.open(self.path, "rb", block_size=4 << 20)))
+        return io.BufferedReader(_Remote(self), 64 << 10)
 
     def _open_member(self, archive: zipfile.ZipFile) -> IO[bytes]:
         try:
@@ -207,32 +231,43 @@ class _Expanded(io.RawIOBase):
 class _Remote(io.RawIOBase):
     """Any fsspec file as a raw stream with a position of its own. Some filesystems hand all readers one object."""
 
-    def __init__(self, file: Any) -> None:
-        self._file, self._position = file, 0
+    def __init__(self, source: SourceFile) -> None:
+        self._source, self._position = source, 0
+        self._file: Any = None
 
     def readable(self) -> bool:
         return True
 
     def seekable(self) -> bool:
-        return bool(self._file.seekable())
+        return self._source.ranged
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if whence == io.SEEK_END:
-            offset += self._file.seek(0, io.SEEK_END)
-        self._position = offset + (self._position if whence == io.SEEK_CUR else 0)
+        self._position = offset + (0, self._position, self._source.stored_size)[whence]
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        if isinstance(self._file, io.BytesIO):
-            data = self._file.getbuffer()[self._position : self._position + len(buffer)]
+        if self._position and not self._source.ranged:
+            return self._read(buffer)  # There is no way back to this place.
+        return patiently(lambda: self._read(buffer))
+
+    def _read(self, buffer: Any) -> int:
+        source = self._source
+        file, self._file = self._file, None  # One that fails is not used again.
+        if file is None:
+            file = source.fs.open(source.path, "rb", block_size=4 << 20 if source.ranged else 0)
+        if isinstance(file, io.BytesIO):
+            data = file.getbuffer()[self._position : self._position + len(buffer)]
         else:
-            if self._file.tell() != self._position:
-                self._file.seek(self._position)
-            data = self._file.read(len(buffer))
+            if source.ranged and file.tell() != self._position:
+                file.seek(self._position)
+            data = file.read(len(buffer))
+        if len(buffer) and not len(data) and self._position < source.stored_size:
+            raise ConnectionError(f"it ends after {self._position:,} of its {source.stored_size:,} bytes")
         buffer[: len(data)] = data
-        self._position += len(data)
+        self._file, self._position = file, self._position + len(data)
         return len(data)
 
     def close(self) -> None:
-        self._file.close()
+        if self._file is not None:
+            self._file.close()
         super().close()

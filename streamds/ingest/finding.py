@@ -5,7 +5,7 @@ import os
 import posixpath
 import re
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from fsspec import AbstractFileSystem
 
 from streamds.errors import StreamdsError
-from streamds.ingest.files import SourceFile, is_local, reading
+from streamds.ingest.files import SourceFile, is_local, patiently, reading
 from streamds.storage import filesystem, redact
 
 # What filesystems call the facts that change along with a file's contents.
@@ -43,21 +43,20 @@ class Found(NamedTuple):
     root: str  # The folder from which they are named.
 
 
-def find_files(sources: Sequence[Any], storage_options: dict[str, Any] | None, outputs: Sequence[Any] = ()) -> Found:
-    """The files of ``sources``, named from the folder that holds them all. The ``outputs`` are left out."""
-    listings = [_list(os.fspath(source), storage_options) for source in sources]
+def find_files(sources: Sequence[Any], options_for: Callable[[Any], Any], output: str | None = None) -> Found:
+    """The files of ``sources``, named from the folder that holds them all. The path ``output`` is left out."""
+    listings = [_list(os.fspath(source), options_for(source)) for source in sources]
     root = _common_folder([listing.base for listing in listings])
-    skipped = {filesystem(output, storage_options)[1] for output in outputs}
     files: dict[str, SourceFile] = {}
     named = all(listing.named for listing in listings)
     for fs, base, infos, itself in listings:
         for path, info in infos.items():
-            if not itself and (_is_hidden(path[len(base) :]) or path in skipped or _OUR_OWN.search(path)):
+            if not itself and (_is_hidden(path[len(base) :]) or path == output or _OUR_OWN.search(path)):
                 continue
             name = _without_query(fs, path)[len(root) :].lstrip("/")
             name = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
-            stamp = " ".join(str(info[key]) for key in _STAMPS if info.get(key))
-            file = SourceFile(fs, path, name, info.get("size") or 0, stamp or None)
+            ranged = not _is_web(fs) or _serves_ranges(fs, path, info)
+            file = SourceFile(fs, path, name, info.get("size") or 0, _stamp(info), ranged=ranged)
             members = list(_members(file)) if name.lower().endswith(".zip") else [file]
             named = named and len(members) == 1
             for member in members:
@@ -67,14 +66,22 @@ def find_files(sources: Sequence[Any], storage_options: dict[str, Any] | None, o
         raise StreamdsError(f"{redact(listings[0].base)} is a dataset already. To copy it, use open(...).save(...).")
     if not files:
         raise StreamdsError(f"There are no files to convert in {', '.join(redact(os.fspath(s)) for s in sources)}.")
-    location = redact(filesystem(sources[0], storage_options)[1]).rstrip("/") if len(sources) == 1 else None
+    location = redact(filesystem(sources[0], options_for(sources[0]))[1]).rstrip("/") if len(sources) == 1 else None
     return Found(sorted(files.values(), key=lambda file: natural_order(file.name)), location, named, root)
 
 
-def natural_order(name: str) -> tuple[list[Any], str]:
+def has_changed(file: SourceFile) -> bool:
+    """Asked of local files only: an object in a bucket appears whole."""
+    if file.member is not None or not is_local(file.fs):
+        return False
+    with reading(file.url, file.fs):
+        info = _file_info(file.fs, file.path, file.fs.info(file.path))
+    return (info["size"], _stamp(info)) != (file.size, file.stamp)
+
+
+def natural_order(name: str) -> tuple[str, str]:
     """A sort key that puts part-2 before part-10."""
-    parts = re.split(r"([0-9]{1,30})", name)
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(30), name), name
 
 
 class _Listing(NamedTuple):
@@ -91,7 +98,9 @@ def _list(source: str, storage_options: dict[str, Any] | None) -> _Listing:
     with reading(source, fs):
         fs.invalidate_cache()
         if _is_web(fs) and not glob.has_magic(path.partition("?")[0]):  # A web page is no folder of its links.
-            return _Listing(fs, posixpath.dirname(_without_query(fs, path)), {path: fs.info(path)}, True)
+            return _Listing(
+                fs, posixpath.dirname(_without_query(fs, path)), {path: patiently(lambda: fs.info(path))}, True
+            )
         path = path.rstrip("/") or "/"
         if fs.isdir(path):
             return _Listing(fs, path.rstrip("/"), _walk(fs, path), False)
@@ -134,6 +143,23 @@ def _file_info(fs: AbstractFileSystem, path: str, info: dict[str, Any]) -> dict[
     return info
 
 
+def _stamp(info: dict[str, Any]) -> str | None:
+    return " ".join(str(info[key]) for key in _STAMPS if info.get(key)) or None
+
+
+def _serves_ranges(fs: AbstractFileSystem, url: str, info: dict[str, Any]) -> bool:
+    if (info.get("size") or 0) < 2:
+        return False
+    headers = {**fs.storage_options.get("headers", {}), "Range": "bytes=1-1"}
+
+    def probe() -> bool:
+        with fs.open(url, block_size=0, headers=headers) as reply:
+            return len(reply.read(1) + reply.read(1)) == 1
+
+    with reading(url, fs):
+        return patiently(probe)
+
+
 def _members(file: SourceFile) -> Iterator[SourceFile]:
     with reading(file.url, file.fs), file.open() as stream, zipfile.ZipFile(stream) as archive:
         members = [info for info in archive.infolist() if not info.is_dir() and not _is_hidden(info.filename)]
@@ -144,7 +170,9 @@ def _members(file: SourceFile) -> Iterator[SourceFile]:
     for info in members:
         name = f"{file.name[: -len('.zip')]}/{info.filename}"
         stamp = f"{info.CRC} {info.file_size}"
-        yield replace(file, name=name, size=info.compress_size, stamp=stamp, member=info.filename)
+        yield replace(
+            file, name=name, size=info.compress_size, stamp=stamp, member=info.filename, archive_size=file.size
+        )
 
 
 def _is_hidden(relative: str) -> bool:

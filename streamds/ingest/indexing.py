@@ -11,8 +11,9 @@ from streamds.format.parquet import index_parquet
 from streamds.ingest.conversion import Summary
 from streamds.ingest.files import SourceFile, suffix_of
 from streamds.ingest.finding import find_files
+from streamds.ingest.options import Options
 from streamds.ingest.progress import Progress
-from streamds.ingest.reader import ReadOptions, Unit
+from streamds.ingest.reader import Unit
 from streamds.ingest.readers import find_units, reader_for
 from streamds.ingest.splits import DEFAULT_SPLIT, assign_splits, check_split_name
 from streamds.ingest.tasks import fingerprint
@@ -23,11 +24,11 @@ def index_files(
     source: str, dest: str | None, split: str | None, storage_options: dict[str, Any] | None, progress: bool | None
 ) -> tuple[str, Summary]:
     """Where the dataset is, and what was done. Files that an earlier run saw as they are now are not read again."""
-    found = find_files([source], storage_options)
+    found = find_files([source], lambda _: storage_options)
     files = [f for f in found.files if found.named or suffix_of(f.name) in (".parquet", ".pq", ".parq")]
     if not files or any(file.member for file in files):
         raise StreamdsError(f"{redact(source)} has no Parquet files to index. For other formats, use convert.")
-    units, _ = find_units(files, ReadOptions(format="parquet"), named=True)
+    units, _ = find_units(files, Options(format="parquet"), named=True)
     for unit in units:
         if unit.details.get("constants"):
             raise StreamdsError(f"{unit.files[0].url} has columns that only its folders' names hold. Use convert.")
@@ -52,9 +53,9 @@ def index_files(
         if stamp and stamp in known:
             return known[stamp], False
         shard = index_parquet(store, paths[unit.name], unit.name)
-        reader = reader_for(unit, ReadOptions(), {})
+        reader = reader_for(unit, Options(), {})
         reader.inspect()
-        return shard and shard | {"indexed": stamp, "labels": reader.plan.get("labels", {})}, True
+        return shard and shard | {"indexed": stamp, "unit": unit.name, "labels": reader.plan.get("labels", {})}, True
 
     shards: dict[str, list[Shard]] = defaultdict(list)
     with ThreadPoolExecutor(4) as threads, Progress(progress, "Indexing", sum(file.size for file in files)) as bar:

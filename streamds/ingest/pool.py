@@ -44,15 +44,10 @@ class Pool:
     def run(self, tasks: Iterable[Callable[[], Any]]) -> Iterator[Any]:
         """The tasks' results, in order."""
         running: deque[Future[Any]] = deque()
-        try:
-            for task in tasks:
-                running.append(self.submit(task))
-                del task  # Its data may go while the next one is made.
-                while running and running[0].done():
-                    yield running.popleft().result()
-        except StreamdsError as error:  # Raised in its turn, so that which error is seen does not depend on timing.
-            running.append(Future())
-            running[-1].set_exception(error)
+        for task in tasks:
+            running.append(self.submit(task))
+            while running and running[0].done():
+                yield running.popleft().result()
         while running:
             yield running.popleft().result()
 
@@ -68,7 +63,9 @@ def local_pool(workers: int | None, size: int) -> Pool:
 def _may_fork() -> bool:
     """A fork starts at once, but a lock held by a thread that we do not know would stay taken in it for ever."""
     others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
-    return sys.platform == "linux" and all(thread.name == "streamds-io" for thread in others)
+    return sys.platform == "linux" and all(
+        t.name == "streamds-io" or type(t).__module__ == "tqdm._monitor" for t in others
+    )
 
 
 class _Processes(Pool):

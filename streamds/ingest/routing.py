@@ -50,6 +50,8 @@ def _by_split(source: Any, split: str | None) -> dict[str | None, Any]:
 
 
 def _is_column(value: Any) -> bool:
+    if value is None or isinstance(value, int | float):
+        return True
     if not isinstance(value, list | tuple) or not value or isinstance(value[0], Mapping | os.PathLike):
         return False
     return not isinstance(value[0], str) or not (os.path.exists(value[0]) or set(value[0]) & set("/*."))

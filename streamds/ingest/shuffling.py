@@ -13,7 +13,7 @@ from streamds.format.values import absent_array, record_batch
 from streamds.ingest.files import Interrupted
 from streamds.order.hashing import derive, scramble
 
-MEMORY = 48 << 20  # Of rows held at once. Sorting them takes about three times as much.
+MEMORY = 32 << 20  # Of rows held at once. Sorting them takes about three times as much.
 _BITS = 6  # Of the hash, by which one pass deals rows out to files.
 _OPTIONS = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
 

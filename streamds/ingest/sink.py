@@ -1,7 +1,8 @@
 """Rows and batches from this process, on their way into one split."""
 
 import datetime as dt
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from decimal import Decimal
 from operator import length_hint
 from types import NoneType
@@ -21,7 +22,7 @@ from streamds.ingest.objects import Source
 from streamds.ingest.progress import Progress
 from streamds.ingest.reader import Report, Rows, Stop, from_dicts
 from streamds.ingest.shaping import Labels, extend_labels
-from streamds.ingest.shuffling import Shuffler
+from streamds.ingest.shuffling import MEMORY, Shuffler
 
 _BUFFER_ROWS = 4096
 _BUFFER_SIZE = 4 << 20
@@ -34,7 +35,9 @@ class Sink:
     def __init__(self, conversion: Conversion, split: str, **shard_facts: Any) -> None:
         self._conversion, self._split, self._facts = conversion, split, shard_facts
         settings = conversion.settings
-        self._writer = ShardWriter(conversion.store, **settings.sizes)
+        # A writer holds two shards' rows, and a shuffle needs room beside them.
+        defaults = {} if settings.shuffle is None else {"shard_size": MEMORY}
+        self._writer = ShardWriter(conversion.store, **defaults | settings.sizes)
         self._shuffler = None if settings.shuffle is None else Shuffler(settings.shuffle)
         self._origin = conversion.destination.write_number(split)
         self._rows: list[Any] = []
@@ -64,13 +67,12 @@ class Sink:
         if type(row) is dict and _IMMUTABLE.issuperset(map(type, row.values())):
             self._rows.append(row.copy())
             self._size += sum(map(length_hint, row.values()))
+        elif (copy := self._copy_row(row)) is not None:
+            self._rows.append(copy)
         else:
-            try:
-                self._rows.append(self._copy(row if isinstance(row, Mapping) else object()))
-            except (UnstorableValue, RecursionError):
-                self._flush()  # The bad row goes alone, so that it fails now and takes no other row with it.
-                self._rows.append(row)
-                self._flush()
+            self._flush()  # A bad row goes alone, so that it fails now and takes no other row with it.
+            self._rows.append(row)
+            self._flush()
         if len(self._rows) >= _BUFFER_ROWS or self._size >= _BUFFER_SIZE or self._failure:
             self._flush()
 
@@ -108,35 +110,41 @@ class Sink:
         if self._failure is not None:
             raise StreamdsError(f"Rows were lost to an earlier error, so nothing is saved: {self._failure}")
         rows, self._rows, self._size = self._rows, [], 0
-        try:
-            if rows:
-                self._take(lambda places, report: from_dicts(rows, places, report), len(rows), {})
-        except BaseException as error:
-            if len(rows) > 1 or not isinstance(error.__context__, Stop):
-                self._failure = error
-            raise
+        if rows:
+            self._take(lambda places, report: from_dicts(rows, places, report), len(rows), {})
 
-    def _take(self, read: Any, count: int, own_labels: Labels) -> None:
+    def _take(self, read: Callable[[range, Report], Iterable[Rows]], count: int, own_labels: Labels) -> None:
         conversion, report = self._conversion, Report(self._conversion.rejects is None)
         places = range(self._given, self._given + count)
         self._given += count
         try:
-            for rows in read(places, report):
-                conversion.columns.update(dict.fromkeys(rows.columns))
-                for name, found in conversion.settings.shaping.classes_in(rows, own_labels).items():
-                    extend_labels(conversion.label_names, name, sorted(found, key=natural_order))
-                for kept in conversion.settings.shaping.apply(rows, own_labels, conversion.label_names, report):
-                    if self._shuffler:
-                        kept.columns[IDENTITY] = pa.array(identities(self._origin, self._kept, kept.size))
-                    self._kept += kept.size
-                    self.write_shaped(record_batch(kept.columns, kept.size))
-        except Stop:
-            self._reject(report)
-        self._reject(report)
+            with suppress(Stop):
+                for rows in read(places, report):
+                    self._shape(rows, own_labels, report)
+            for row in sorted(report.bad_rows):
+                conversion.reject(row, f"Row {row.place} (counting from 0)", split=self._split, row=row.place)
+        except BaseException as error:
+            if count > 1 or not report.bad_rows:
+                self._failure = error
+            raise
 
-    def _reject(self, report: Report) -> None:
-        for row in sorted(report.bad_rows):
-            self._conversion.reject(row, f"Row {row.place} (counting from 0)", split=self._split, row=row.place)
+    def _shape(self, rows: Rows, own_labels: Labels, report: Report) -> None:
+        conversion, shaping = self._conversion, self._conversion.settings.shaping
+        conversion.columns.update(dict.fromkeys(rows.columns))
+        for name, found in shaping.classes_in(rows, own_labels).items():
+            extend_labels(conversion.label_names, name, sorted(found, key=natural_order))
+        for kept in shaping.apply(rows, own_labels, conversion.label_names, report):
+            if self._shuffler:
+                kept.columns[IDENTITY] = pa.array(identities(self._origin, self._kept, kept.size))
+            self._kept += kept.size
+            self.write_shaped(record_batch(kept.columns, kept.size))
+
+    def _copy_row(self, row: Any) -> Any:
+        """None if it plainly cannot be stored."""
+        try:
+            return self._copy(row) if isinstance(row, Mapping) else None
+        except (UnstorableValue, RecursionError):
+            return None
 
     def _copy(self, value: Any) -> Any:
         kind = type(value)

@@ -8,8 +8,9 @@ import pyarrow as pa
 
 from streamds.errors import StreamdsError
 from streamds.format import values
+from streamds.runtime.planner import Plan
 from streamds.stages.columns import ABSENT
-from streamds.stages.span import Span
+from streamds.stages.span import HIDDEN, Span
 from streamds.verbs.base import Verbs
 
 if TYPE_CHECKING:
@@ -59,11 +60,14 @@ class SavingVerbs(Verbs):
         from streamds.ingest.objects import Source
 
         stream: Any = self
-        traits = self._traits
-        names = [name for name in traits.columns if not name.startswith("\0")]
-        size = len(stream) if hasattr(stream, "schema") else None
-        schema = stream.schema if size == 0 else pa.schema([(name, pa.null()) for name in names])
-        return Source(_batches(stream._spans()), True, size, schema, traits.label_names)
+        if stream._batching is not None:
+            raise StreamdsError("Rows are saved, not batches. Save the stream as it is before batch.")
+        if Plan(stream._node, 1, None).endless:
+            raise StreamdsError("This stream never ends, so it cannot be saved. Use take(n), or repeat(times).")
+        size = len(stream) if hasattr(type(stream), "schema") else None
+        names = [name for name in self._traits.columns if not name.startswith(HIDDEN)]
+        schema = pa.schema([(name, pa.null()) for name in names])  # For want of rows to tell the types.
+        return Source(_batches(stream._spans()), True, size, schema, self._traits.label_names)
 
 
 def _batches(spans: Iterator[Span]) -> Iterator[pa.RecordBatch]:

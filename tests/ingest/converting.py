@@ -1,0 +1,53 @@
+"""Helpers for tests of conversion."""
+
+import json
+from pathlib import Path
+
+from streamds.format import IDENTITY, Run, open_split
+from streamds.format.values import ABSENT, decode_values
+from streamds.ingest.conversion import Conversion
+from streamds.ingest.routing import convert_source
+from streamds.ingest.settings import Settings
+
+
+def run(source, dest, *, mode="create", split=None, workers=None, engine="local", **options):
+    """Like ``convert``, but returns the summary."""
+    where = {name: options.pop(name, None) for name in ("rejects", "storage_options")}
+    return convert_source(Conversion(dest, mode, Settings.of(**options), **where), source, split, workers, engine)
+
+
+def rows_of(url, identities=False, **opening):
+    reader = open_split(url, **opening)
+    runs = [Run(shard, 0, blocks) for shard, blocks in enumerate(reader.shard_blocks.tolist())]
+    rows = []
+    for block in reader.read(runs, [*reader.schema.names, IDENTITY]):
+        for values in zip(*map(decode_values, block.values()), strict=True):
+            cells = zip(block, values, strict=True)
+            rows.append({key: value for key, value in cells if value is not ABSENT and (identities or key != IDENTITY)})
+    return rows
+
+
+def ids_of(url, **opening):
+    return [row["id"] for row in rows_of(url, **opening)]
+
+
+def sizes_of(url, **opening):
+    from streamds.format.versions import require_index
+    from streamds.storage import Store
+
+    splits = require_index(Store(url, **opening), None).entries
+    return {split: open_split(url, split=split, **opening).num_rows for split in splits}
+
+
+def numbered(start, stop):
+    return [{"id": number, "text": f"row {number}"} for number in range(start, stop)]
+
+
+def jsonl(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(f"{row if isinstance(row, str) else json.dumps(row)}\n" for row in rows))
+    return path
+
+
+def files_of(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
