@@ -14,14 +14,8 @@ KEPT = 8  # Tokenizers that stay loaded after their last user is gone.
 
 # Engines change their caches as they run, so one thread at a time uses them, and none while the process forks.
 lock = threading.RLock()
-
-
-def _release_in_child() -> None:
-    lock._at_fork_reinit()  # type: ignore[attr-defined]
-
-
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=_release_in_child)
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 class Loaded:
