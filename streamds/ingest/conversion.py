@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import tempfile
 import time
 from collections import Counter
@@ -16,7 +17,7 @@ from fsspec import available_protocols
 from streamds.arguments import one_of
 from streamds.errors import StreamdsError
 from streamds.format import Contents, Destination, Shard, collect_garbage
-from streamds.ingest.files import Interrupted, is_local, replacing
+from streamds.ingest.files import Interrupted, is_local, reading, replacing
 from streamds.ingest.reader import BadRow
 from streamds.ingest.settings import MODES, Settings, location
 from streamds.ingest.splits import DEFAULT_SPLIT, check_split_name
@@ -81,6 +82,7 @@ class Conversion:
         folders = [f"{root}/{JOURNAL}", *(path for path in (f"{root}/shards", root) if not os.path.exists(path))]
         self._new_folders = folders if is_local(self.fs) else []
         self.destination = Destination(self.store, "overwrite" if mode == "sync" else mode)
+        self._check_rejects()
         self.summary = Summary()
         self.changes: dict[str, Change] = {}
         self.removed: set[str] = set()  # Splits that go, unless they have a change.
@@ -181,6 +183,18 @@ class Conversion:
                     if (self.mode == "append" or name in asked) and len(names) > len(known.get(name, ())):
                         known[name] = list(names)
         return known | {name: names or known.get(name, []) for name, names in asked.items()}
+
+    def _check_rejects(self) -> None:
+        """Each run replaces that file, so a slip in its name must not cost the user another, such as the source."""
+        if self.rejects is None:
+            return
+        fs, path = filesystem(self.rejects, self.options_for(self.rejects))
+        with reading(self.rejects, fs, "written"):
+            start = fs.cat_file(path, start=0, end=4096) if fs.exists(path) and fs.size(path) else None
+        if start is not None and not re.match(rb'\{"(file|split)": .*"reason": ', start):
+            raise StreamdsError(
+                f"{redact(self.rejects)} exists and holds no bad rows. Name a new file for the rejects."
+            )
 
     def _save_rejects(self) -> None:
         if self.rejects is not None:

@@ -1,6 +1,7 @@
 """Rows out again: as Parquet, JSON Lines, CSV or TSV."""
 
 import base64
+import io
 import json
 import os
 import re
@@ -55,6 +56,8 @@ def export(
     progress: bool | None = None,
 ) -> int:
     """Writes to a path or to a binary file, and returns the number of rows."""
+    if isinstance(dest, io.TextIOBase):
+        raise StreamdsError('Rows are exported to a path or to a binary file. Open the file with "wb".')
     name = "" if hasattr(dest, "write") else location("dest", dest)
     format = one_of("format", format, FORMATS) if format else _SUFFIXES.get(suffix_of(name))
     if format is None:

@@ -151,9 +151,10 @@ def _serves_ranges(fs: AbstractFileSystem, url: str, info: dict[str, Any]) -> bo
     if (info.get("size") or 0) < 2:
         return False
     headers = {**fs.storage_options.get("headers", {}), "Range": "bytes=1-1"}
+    asking = type(fs)(**fs.storage_options | {"headers": headers})
 
     def probe() -> bool:
-        with fs.open(url, block_size=0, headers=headers) as reply:
+        with asking.open(url, block_size=0, size=info["size"]) as reply:
             return len(reply.read(1) + reply.read(1)) == 1
 
     with reading(url, fs):

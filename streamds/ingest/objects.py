@@ -1,5 +1,6 @@
 """Sources that are already in Python: tables, data frames, Hugging Face datasets and any iterable of dicts."""
 
+import io
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -47,7 +48,7 @@ def as_source(source: Any) -> Source:
         except pa.ArrowException as error:
             raise StreamdsError(f"A {type(source).__name__} that is no table cannot be converted: {error}") from None
         return _arrow(reader, reader.schema, None)
-    if isinstance(source, bytes) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
+    if isinstance(source, bytes | io.IOBase) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
         raise StreamdsError(
             f"A {type(source).__name__} cannot be converted. Give a path, a table, or an iterable of dicts"
             + (", such as the result of calling this function." if callable(source) else ".")

@@ -4,7 +4,6 @@ A *unit* is the least that can be converted alone: usually one file. A reader cu
 becomes its own shards. The cuts depend only on the data and the options, so any number of workers write the same bytes.
 """
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -120,8 +119,8 @@ class Reader:
 
     @property
     def piece_size(self) -> int:
-        """Grows as the root of the unit's size: small files keep a few cores busy, large ones get large shards."""
-        size = min(max(math.isqrt(self.unit.size * MIB), 4 * MIB), 64 * MIB)
+        """Small files still keep a few cores busy. The upper bound is what a worker's memory follows."""
+        size = min(max(self.unit.size // 8, 4 * MIB), 24 * MIB)
         shard_size = self.options.shard_size
         return size if shard_size is None else shard_size * min(max(size // shard_size, 1), 64)
 

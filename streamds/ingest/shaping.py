@@ -56,7 +56,10 @@ class Shaping:
             columns,
             rename,
             {new.get(name, name): parse_type(kind) for name, kind in types.items()},
-            {new.get(name, name): names and _names(f"labels[{name!r}]", names) for name, names in labels.items()},
+            {
+                new.get(name, name): None if names is None else _names(f"labels[{name!r}]", names)
+                for name, names in labels.items()
+            },
         )
 
     def new_name(self, name: str) -> str:
@@ -115,7 +118,7 @@ class Shaping:
         columns, found = self.renamed(rows.columns), {}
         for name in self.labels.keys() & columns.keys() - self.renamed(own).keys():
             if not self.labels[name]:
-                column = columns[name]
+                column = _label_column(columns[name])
                 while pa.types.is_list(column.type):
                     column = column.flatten()
                 found[name] = set(_as_text(column).unique().to_pylist()) - {None, ""}
@@ -201,10 +204,7 @@ def _encode(column: pa.Array, own: Sequence[str] | None, names: Sequence[str], b
     """Each value's number among ``names``. Integers are such numbers already, unless ``own`` or ``by_name`` says."""
     if own is not None and list(own) == list(names[: len(own)]):
         return column
-    column = plain_array(column)
-    if column.type == MSGPACK:
-        values = [None if value is ABSENT else value for value in decode_values(column)]
-        column = _as_text(column) if (native := native_array(values)) is None else native
+    column = _label_column(column)
     if pa.types.is_list(column.type):
         offsets = pa.array(offsets_of(column.value_lengths().fill_null(0).to_numpy()), pa.int32())
         return pa.ListArray.from_arrays(offsets, _encode(column.flatten(), own, names, by_name), mask=column.is_null())
@@ -224,6 +224,15 @@ def _encode(column: pa.Array, own: Sequence[str] | None, names: Sequence[str], b
     if pc.and_(codes.is_null(), pc.not_equal(texts, "")).true_count:
         raise _Unfit(f"{_first(column)} is none of the label's names. {suggest(str(texts[0]), names)}")
     return codes
+
+
+def _label_column(column: pa.Array) -> pa.Array:
+    """In one type. A row without the key has no label."""
+    column = plain_array(column)
+    if column.type != MSGPACK:
+        return column
+    native = native_array([None if value is ABSENT else value for value in decode_values(column)])
+    return _as_text(column) if native is None else native
 
 
 def _first(column: pa.Array) -> str:

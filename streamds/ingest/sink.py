@@ -18,7 +18,7 @@ from streamds.format.schema import plain_schema
 from streamds.format.values import UnstorableValue, encode_values, record_batch
 from streamds.ingest.conversion import Conversion
 from streamds.ingest.finding import natural_order
-from streamds.ingest.objects import Source
+from streamds.ingest.objects import Source, as_source
 from streamds.ingest.progress import Progress
 from streamds.ingest.reader import Report, Rows, Stop, from_dicts
 from streamds.ingest.shaping import Labels, extend_labels
@@ -54,6 +54,9 @@ class Sink:
             for item in source.items:
                 if source.tabular:
                     self.write_batch(item, source.label_names)
+                elif type(item) is not dict and hasattr(item, "__arrow_c_stream__"):  # A table among the rows.
+                    for batch in as_source(item).items:
+                        self.write_batch(batch, {})
                 else:
                     self.write_row(item)
                 progress.advance(len(item) if source.tabular else 1)

@@ -20,7 +20,9 @@ from tests.servers.proxy import Rule
 def test_folders_globs_and_lists_are_read_in_natural_order(raw, tmp_path):
     paths = [jsonl(raw / "deep" / f"part-{n}.jsonl", numbered(n, n + 1)) for n in (10, 2, 1)]
     jsonl(raw / ".ipynb_checkpoints/part-1.jsonl", numbered(0, 5))
-    for number, source in enumerate([raw, f"{raw}/", f"{raw}/*/part-*.jsonl", f"{raw}/**/*.jsonl", paths]):
+    for number, source in enumerate(
+        [raw, f"{raw}/", f"{raw}/*/part-*.jsonl", f"{raw}/**/*.jsonl", paths, raw.glob("deep/*")]
+    ):
         run(source, tmp_path / str(number))
         assert ids_of(tmp_path / str(number)) == [1, 2, 10]
 

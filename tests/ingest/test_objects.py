@@ -13,7 +13,9 @@ TABLE = pa.table({"id": pa.array([1, None], pa.int16()), "text": ["a", "b"], "li
 def test_arrow_in_its_forms(tmp_path):
     import pyarrow.dataset
 
-    for number, source in enumerate([TABLE, TABLE.to_batches()[0], TABLE.to_reader(), pyarrow.dataset.dataset(TABLE)]):
+    for number, source in enumerate(
+        [TABLE, iter([TABLE[:1], TABLE[1:]]), TABLE.to_batches()[0], TABLE.to_reader(), pyarrow.dataset.dataset(TABLE)]
+    ):
         run(source, tmp_path / str(number))
         assert open_split(tmp_path / str(number)).schema == TABLE.schema
         assert rows_of(tmp_path / str(number)) == TABLE.to_pylist()

@@ -29,13 +29,13 @@ def either_start(request, monkeypatch):
 def test_any_number_of_workers_writes_the_same_bytes(raw, tmp_path, either_start):
     data = jsonl(raw / "a.jsonl", numbered(0, 4000)).read_bytes()
     (raw / "b.jsonl.gz").write_bytes(gzip.compress(data))
-    (raw / "c.csv").write_text("id,text\n" + "".join(f'{n},"a\nb"\n' for n in range(9000)))
+    (raw / "c.csv").write_text("id,text\n" + "".join(f'{n},"a\nb"\n' for n in range(6000)))
     before = set(psutil.Process().children())
     for workers in (1, 3):
         run(raw, tmp_path / str(workers), workers=workers, shard_size=1000)
     assert files_of(tmp_path / "1") == files_of(tmp_path / "3")
     rows = rows_of(tmp_path / "3", identities=True)
-    assert [row["id"] for row in rows] == [*range(4000), *range(4000), *range(9000)]
+    assert [row["id"] for row in rows] == [*range(4000), *range(4000), *range(6000)]
     assert [row[IDENTITY] for row in rows[:4000]] == identities("a.jsonl", 0, 4000).tolist()
     assert set(psutil.Process().children()) == before
 

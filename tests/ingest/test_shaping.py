@@ -82,6 +82,11 @@ def test_label_names_for_numbers_words_and_lists(dest):
     assert open_split(dest).label_names["tags"] == ("O", "B")
 
 
+def test_labels_are_found_in_lists_that_some_rows_lack(dest):
+    run([{"tags": ["b", "a"]}, {"tags": []}, {}], dest, labels=["tags"])
+    assert rows_of(dest) == [{"tags": [1, 0]}, {"tags": []}, {"tags": None}]
+
+
 def test_found_labels_are_shared_by_splits_and_keep_their_numbers(raw, dest):
     write(raw, {"train.csv": "kind,id\ndog,1\ncat,2\n", "test.csv": "kind,id\neel,3\n"})
     run(raw, dest, labels=["kind"])

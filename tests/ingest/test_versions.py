@@ -135,7 +135,7 @@ def test_a_bad_row_names_its_line_and_changes_nothing(raw, dest, workers, modes)
         with pytest.raises(StreamdsError, match=r"a\.jsonl, line 2501: .*\n.*--rejects"):
             run(source, dest, mode=mode, shard_size=800, workers=workers)
         assert files_of(dest) == before
-    summary = run(source, dest, mode="sync", shard_size=800, workers=workers, rejects=raw / "bad")
+    summary = run(source, dest, mode="sync", shard_size=800, rejects=raw / "bad")
     rejected = [json.loads(line) for line in (raw / "bad").read_text().splitlines()]
     assert [(row["file"], row["line"], row["text"]) for row in rejected] == [
         (str(source), 2501, "{oops"),
@@ -147,6 +147,15 @@ def test_a_bad_row_names_its_line_and_changes_nothing(raw, dest, workers, modes)
 def test_a_ragged_row_names_its_line(raw, dest):
     with pytest.raises(StreamdsError, match=r"a\.csv, line 5"):
         run(write(raw, {"a.csv": 'id,x\n1,"two\nlines"\n2,b\n3,c,extra\n4,d\n'}), dest)
+
+
+def test_rejects_replace_no_other_file(raw, dest):
+    first, _ = parts(raw, 2)
+    before = files_of(raw)
+    for source in (first, raw):
+        with pytest.raises(StreamdsError, match="holds no bad rows"):
+            run(source, dest, rejects=first)
+    assert files_of(raw) == before
 
 
 def test_rejecting_every_row_is_a_failure(raw, dest):
