@@ -254,7 +254,9 @@ class _Pass:
         self._reading = [*reading.seat, worker, reading.workers]
         if self._loaded is not None:
             if list(self._loaded["reading"]) != self._reading:
-                was, now = ("rank {} of {}, worker {} of {}".format(*r) for r in (self._loaded["reading"], self._reading))
+                was, now = (
+                    "rank {} of {}, worker {} of {}".format(*r) for r in (self._loaded["reading"], self._reading)
+                )
                 raise StreamdsError(
                     f"The state is of {was}, but this is {now}. A state of to_torch resumes only where it was saved; "
                     "one of sds.Loader resumes anywhere."
@@ -278,11 +280,12 @@ class _Crossing(Batch):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         batch = self.copy()
-        if all(type(value) is not np.ndarray for value in batch.values()):  # Else a ``collate_fn`` wants it to stay one.
+        if all(
+            type(value) is not np.ndarray for value in batch.values()
+        ):  # Else a ``collate_fn`` wants it to stay one.
             batch.update({name: value.numpy() for name, value in batch.items() if _is_small(value)})
             return as_torch, (batch,)
         return Batch.copy, (batch,)
-
 
 
 _NUMPY_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool, torch.float32)

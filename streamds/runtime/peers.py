@@ -17,6 +17,7 @@ from streamds.arguments import whole_number
 from streamds.errors import StreamdsError
 
 _LONGEST_WAIT = 600.0
+_LONGEST_LINGER = 30.0
 
 _channels_opened: Counter[str] = Counter()
 
@@ -77,7 +78,7 @@ class Channel:
             raise StreamdsError(f"This loader needs to reach the other ranks, but {reason}; or {purpose}.")
         group = group or distributed.group.WORLD
         self.seat = seat
-        self.hosts_store = distributed.get_rank() == 0
+        self._hosts_store = distributed.get_rank() == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         self._store = distributed.distributed_c10d._get_process_group_store(group)
         self._timeout = timeout or min(self._store.timeout.total_seconds(), _LONGEST_WAIT)
         name = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{group.group_name}/{name}"
@@ -120,7 +121,15 @@ class Channel:
             return len(found) == len(ranks)
 
         self.wait(all_found, what)
+        self.post("heard", self._exchanges)
+        self.linger(lambda: sum(heard >= self._exchanges for heard in self.notes("heard", 0).values()))
         return [found[rank] for rank in ranks]
+
+    def linger(self, count_done: Callable[[], int]) -> None:
+        """The process that serves the store gives slower ranks a while to read it, in case it is about to exit."""
+        if self._hosts_store:
+            with contextlib.suppress(StreamdsError):
+                self.wait(lambda: count_done() == self.seat.world_size, "the others", _LONGEST_LINGER)
 
     def _key(self, topic: str, rank: int) -> str:
         return f"{self._prefix}/{topic}/{rank}"
@@ -163,11 +172,7 @@ class Agreement:
         self._post(finished=True)
 
     def linger(self) -> None:
-        """The process that serves the store gives slower ranks a while to read it, in case it is about to exit."""
-        if self._channel.hosts_store:
-            ranks = self._channel.seat.world_size
-            with contextlib.suppress(StreamdsError):
-                self._channel.wait(lambda: self._listen(0) and len(self._finished) == ranks, "the others", 30)
+        self._channel.linger(lambda: self._listen(0) and len(self._finished))
 
     def _post(self, finished: bool) -> None:
         self._channel.post(self._topic, [finished, list(self._mine.items())])

@@ -1,0 +1,120 @@
+"""A ``Loader`` under Accelerate, which must not split it among ranks a second time."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from streamds.errors import StreamdsError
+from streamds.loader import Loader
+
+try:
+    from accelerate import Accelerator
+    from accelerate.utils import gather_object, recursively_apply, send_to_device
+except ImportError as error:
+    raise StreamdsError('This needs Accelerate. Install it with: pip install "streamds[accelerate]"') from error
+
+__all__ = ["prepare"]
+
+
+def prepare(accelerator: Accelerator, loader: Loader) -> "PreparedLoader":
+    """What ``accelerator.prepare`` does for a ``DataLoader``, and the loader's state in ``save_state`` too.
+
+    Batches arrive on the device, ``accumulate`` steps at the end of an epoch, and inside the loop
+    ``gather_for_metrics`` leaves out filler and takes batches of unequal sizes.
+
+    Example::
+
+        loader = prepare(accelerator, sds.Loader(stream, num_workers=4))
+        for batch in loader:
+            with accelerator.accumulate(model):
+                ...
+    """
+    prepared = PreparedLoader(accelerator, loader)
+    accelerator.register_for_checkpointing(prepared)
+    accelerator.gather_for_metrics = partial(gather_for_metrics, accelerator)
+    return prepared
+
+
+class PreparedLoader:
+    """A loader that Accelerate knows of. It reads no batch ahead, and has all of ``Loader``'s methods."""
+
+    remainder = -1  # Read by Accelerate, like ``end_of_dataloader``.
+
+    def __init__(self, accelerator: Accelerator, loader: Loader) -> None:
+        if not isinstance(loader, Loader):
+            raise StreamdsError(f"prepare takes a loader, such as sds.Loader(stream), not {type(loader).__name__}.")
+        require_own_share(accelerator, loader)
+        self._accelerator, self._loader = accelerator, loader
+        self.end_of_dataloader = False
+        self.latest: Any = None
+
+    def state_dict(self, gather: bool = True) -> dict[str, Any]:
+        """For all ranks by default, since only one of them writes the checkpoint."""
+        return self._loader.state_dict(gather)
+
+    def load_state_dict(self, state: Mapping[str, Any], allow_changes: bool = False) -> Any:
+        return self._loader.load_state_dict(state, allow_changes)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        accelerator, epoch = self._accelerator, self._loader.epoch
+        self.end_of_dataloader = False
+        accelerator.gradient_state._add_dataloader(self)
+        try:
+            for batch in self._loader:
+                self.end_of_dataloader = self._loader.epoch != epoch
+                if accelerator.device_placement:
+                    batch = send_to_device(batch, accelerator.device, accelerator.non_blocking)
+                self.latest = batch
+                yield batch
+        finally:
+            self.latest = None
+            accelerator.gradient_state._remove_dataloader(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+
+def require_own_share(accelerator: Accelerator, loader: Loader) -> None:
+    """Refuse a loader that is split in another way than the job is."""
+    layout = getattr(accelerator, "parallelism_config", None)
+    replicas = accelerator.num_processes // (layout.non_data_parallel_size if layout else 1)
+    loader._take_seat()
+    if loader._seat.world_size != replicas:
+        raise StreamdsError(
+            f"The job has {replicas} data-parallel ranks, but the loader is split among {loader._seat.world_size}. "
+            "Leave out rank= and world_size=, or under tensor or context parallelism build sds.Loader(stream, group=...)."
+        )
+
+
+def gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_object: bool = False) -> Any:
+    """All ranks' rows of this step, without filler. Outside a loop over one of our loaders it is Accelerate's own."""
+    active = accelerator.gradient_state.active_dataloader
+    if not isinstance(active, PreparedLoader):
+        return type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
+    if accelerator.num_processes == 1:
+        return input_data
+    try:
+        recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
+    except TypeError:
+        use_gather_object = True
+    if use_gather_object:
+        return gather_object([] if active.filler else input_data)
+    return recursively_apply(partial(_gather_rows, accelerator, active.filler), input_data)
+
+
+def _gather_rows(accelerator: Accelerator, is_filler: bool, tensor: torch.Tensor) -> torch.Tensor:
+    rows = torch.atleast_1d(tensor)[: 0 if is_filler else None]
+    counts = accelerator.gather(torch.tensor([len(rows)], device=rows.device)).tolist()
+    padded = torch.cat([rows, rows.new_zeros(max(*counts, 1) - len(rows), *rows.shape[1:])])
+    parts = accelerator.gather(padded).chunk(len(counts))
+    return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])

@@ -1,0 +1,190 @@
+"""Streams under Lightning, with the loader's place in each checkpoint.
+
+The loader alone says where training is. Lightning's own count of steps is set from it on a resume, since it is wrong
+on another number of ranks.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from streamds.errors import StreamdsError
+from streamds.loader import Loader
+from streamds.stages.batch import Batch
+from streamds.stream import Stream
+
+try:
+    import lightning.pytorch as pl
+except ImportError as error:
+    raise StreamdsError('This needs Lightning. Install it with: pip install "streamds[lightning]"') from error
+
+__all__ = ["DataModule"]
+
+
+class DataModule(pl.LightningDataModule):
+    """Batched streams, or loaders, for each of Lightning's loops. ``options`` go to the ``Loader`` of each stream.
+
+    ``val``, ``test`` and ``predict`` may be lists. A subclass may set all four as attributes, in ``setup``.
+
+    Example::
+
+        data = DataModule(train=stream.batch(32), val=validation.batch(64), num_workers=4)
+        trainer.fit(model, datamodule=data, ckpt_path="last")
+    """
+
+    def __init__(
+        self, train: Any = None, val: Any = None, test: Any = None, predict: Any = None, **options: Any
+    ) -> None:
+        super().__init__()
+        self.train, self.val, self.test, self.predict, self._options = train, val, test, predict, options
+        self._feed: _Feed | None = None
+        self._saved: Mapping[str, Any] | None = None
+
+    def train_dataloader(self) -> Any:
+        if self._feed is None or self._feed.trainer is not self.trainer:
+            loader = self._loader("train", self.train)
+            if self._saved is not None:
+                loader.load_state_dict(self._saved)
+            self._feed, self._saved = _Feed(loader, self.trainer, self._saved is not None), None
+        self._follow()
+        return self._feed
+
+    def val_dataloader(self) -> Any:
+        return self._evaluating("val", self.val)
+
+    def test_dataloader(self) -> Any:
+        return self._evaluating("test", self.test)
+
+    def predict_dataloader(self) -> Any:
+        return self._evaluating("predict", self.predict, uneven="keep")  # Predicting takes no steps together.
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self._saved if self._feed is None else self._feed.loader._gathered(self._feed.place())
+        return {} if state is None else {"loader": state}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.trainer is None or self.trainer.state.fn == "fit":
+            self._saved, self._feed = state_dict.get("loader"), None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_feed": None}
+
+    def _follow(self) -> None:
+        callbacks = self.trainer.callbacks if self.trainer else None
+        if callbacks is not None and not any(isinstance(callback, _Follower) for callback in callbacks):
+            callbacks.insert(0, _Follower())
+
+    def _evaluating(self, name: str, data: Any, **defaults: Any) -> Any:
+        self._follow()
+        if data is None and name == "val":
+            return []
+        listed = data if isinstance(data, list | tuple) else [data]
+        return [_Evaluation(self._loader(name, one, **defaults)) for one in listed]
+
+    def _loader(self, name: str, data: Any, **defaults: Any) -> Loader:
+        if isinstance(data, Loader):
+            return data
+        if not isinstance(data, Stream) or data._batching is None:
+            raise StreamdsError(
+                f"DataModule needs {name}= to be a batched stream, such as stream.batch(32), or a Loader. "
+                f"It is {'not batched' if isinstance(data, Stream) else repr(data)}."
+            )
+        seat = getattr(self.trainer, "distributed_sampler_kwargs", None)
+        if seat and not {"rank", "world_size", "group"} & set(self._options):
+            defaults |= {"rank": seat["rank"], "world_size": seat["num_replicas"]}
+        return Loader(data, **self._options | defaults)
+
+
+class _Evaluation:
+    """A loader whose every pass is the same epoch, so that scores compare."""
+
+    def __init__(self, loader: Loader) -> None:
+        self.loader = loader
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.loader.set_epoch(self.loader._stream._epoch)
+        yield from self.loader
+
+
+class _Feed:
+    """The training loader, and its place without the batch that Lightning may have read ahead."""
+
+    def __init__(self, loader: Loader, trainer: Any, is_resumed: bool) -> None:
+        self.loader, self.trainer, self._is_resumed = loader, trainer, is_resumed
+        self._before_latest: dict[str, Any] | None = None
+        self._epoch = loader.epoch  # That of the latest pass.
+
+    def place(self) -> dict[str, Any]:
+        is_ahead = self._before_latest is not None and getattr(self.trainer.fit_loop._data_fetcher, "batches", None)
+        return self._before_latest if is_ahead and self._before_latest else self.loader.state_dict()
+
+    def begin(self) -> None:
+        """Tell Lightning how many steps of the epoch are behind it."""
+        loop, was_resumed, self._is_resumed = self.trainer.fit_loop.epoch_loop, self._is_resumed, False
+        progress = loop.batch_progress
+        if not was_resumed:
+            return
+        if not progress.is_last_batch:
+            if (left := self.loader._steps_left()) is not None:
+                progress.current.increment_by(max(len(self.loader) - left, 0) - progress.current.ready)
+        elif loop.restarted_on_train_batch_end or self.trainer.fit_loop.restarted_on_epoch_end:
+            # It has moved on to the next epoch, but would take that for finished too.
+            progress.reset_on_run()
+            progress.current.completed -= loop.restarted_on_train_batch_end  # It is about to add that batch.
+
+    def end_epoch(self) -> None:
+        """An epoch that ``limit_train_batches`` cuts short is over too."""
+        if self.loader.epoch == self._epoch and not self.loader._plan.endless:
+            self.loader.set_epoch(self._epoch + 1)
+
+    def stop(self) -> None:
+        """Give back what was read ahead, for a later checkpoint or ``fit``."""
+        self.loader.load_state_dict(self.place())
+        self._before_latest = None
+
+    # Without these Lightning warns that it cannot resume. The data module keeps the state, as Lightning does not
+    # always load this one.
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        pass
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        loader, self._epoch = self.loader, self.loader.epoch
+        is_read_ahead = self.trainer is not None and loader._steps_left() is None
+        self._before_latest = None
+        before = loader.state_dict() if is_read_ahead else None
+        for batch in loader:
+            self._before_latest = before
+            yield batch
+            before = loader.state_dict() if is_read_ahead else None
+
+
+class _Follower(pl.Callback):
+    """Tells a data module of the moments for which it has no hooks."""
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        if isinstance(feed := trainer.train_dataloader, _Feed):
+            feed.begin()
+
+    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+        if trainer.is_last_batch and isinstance(feed := trainer.train_dataloader, _Feed):
+            feed.end_epoch()
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        if isinstance(feed := trainer.train_dataloader, _Feed):
+            feed.stop()
+
+    def on_validation_batch_start(self, trainer: Any, module: Any, batch: Any, *_: Any, **__: Any) -> None:
+        # The weight of what ``self.log`` is given in this step. Lightning averages the ranks' total weights as whole
+        # numbers, which is exact only for multiples of the world size.
+        if isinstance(batch, Batch) and (rows := len(batch.rows)):
+            trainer._results.batch_size = 0 if batch.filler else rows * trainer.world_size
+
+    on_test_batch_start = on_validation_batch_start

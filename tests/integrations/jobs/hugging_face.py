@@ -1,0 +1,172 @@
+"""Jobs under Accelerate and Trainer."""
+
+import os
+from pathlib import Path
+
+import torch
+import transformers
+from accelerate import Accelerator, DataLoaderConfiguration
+from torch.utils.data import DataLoader
+
+import streamds as sds
+from streamds.integrations.accelerate import prepare
+from streamds.integrations.transformers import Seq2SeqTrainer, Trainer
+from tests.integrations.jobs import tiny
+from tests.integrations.jobs.ranks import refusal
+
+
+def outcome(action):
+    try:
+        return action()
+    except sds.StreamdsError as error:
+        return str(error)
+
+
+def numbers(count):
+    return tiny.rows(count).select("id")
+
+
+def prepared_by_accelerate():
+    results = {}
+    for dispatch in (True, False):
+        accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(dispatch_batches=dispatch))
+        seat = {"rank": accelerator.process_index, "world_size": accelerator.num_processes}
+        loaders = {
+            "rows": DataLoader(numbers(64).to_torch(), batch_size=4),
+            "workers": DataLoader(numbers(67).shuffle().to_torch(), batch_size=4, num_workers=2),
+            "filtered": DataLoader(numbers(99).filter(lambda row: row["id"] < 64).to_torch(), batch_size=4),
+            "map-style": DataLoader(numbers(64), batch_size=4, shuffle=True) if not dispatch else None,
+            "loader": sds.Loader(numbers(64).batch(4)),
+            "split": DataLoader(numbers(64).to_torch(**seat), batch_size=4),
+            "batches": DataLoader(numbers(64).batch(4).to_torch(), batch_size=None),
+        }
+        for name, loader in loaders.items():
+            if loader is not None:
+                batches = accelerator.prepare(loader)
+                results[name, dispatch] = outcome(lambda: [id for b in batches for id in b["id"].tolist()])  # noqa: B023
+    return results
+
+
+class Echo(torch.nn.Module):
+    """Its loss is the mean of the ids, and its logits are the ids."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.seen = torch.nn.Parameter(torch.zeros(1)), []
+
+    def forward(self, id, labels=None):
+        self.seen += id.tolist()
+        return {"loss": id.float().mean() + 0 * self.weight.sum(), "logits": id[:, None].float()}
+
+
+def arguments(folder, kind=transformers.TrainingArguments, **options):
+    quiet = {"report_to": [], "disable_tqdm": True, "logging_strategy": "no", "save_strategy": "no"}
+    distributed = {"ddp_backend": "gloo"} if "RANK" in os.environ else {}
+    return kind(output_dir=folder, use_cpu=True, **distributed, **quiet | options)
+
+
+def trained_on(folder):
+    def run(kind, data, dispatch=None, **options):
+        model, config = Echo(), {"dispatch_batches": dispatch}
+        args = arguments(
+            folder, num_train_epochs=2, per_device_train_batch_size=4, accelerator_config=config, **options
+        )
+        kind(model, args, train_dataset=data).train()
+        return model.seen
+
+    stock = transformers.Trainer
+    return {
+        "to_torch": run(stock, numbers(64).to_torch()),
+        "to_torch, no dispatch": run(stock, numbers(64).to_torch(), False, dataloader_num_workers=3),
+        "map-style": run(stock, numbers(64)),
+        "our map-style": run(Trainer, numbers(64), dataloader_num_workers=1),
+        "our batches": run(Trainer, numbers(64).shuffle().batch(8), gradient_accumulation_steps=3),
+        "our to_torch": run(Trainer, numbers(64).to_torch()),
+    }, [
+        refusal(lambda: run(stock, sds.Loader(numbers(64).batch(4)))),
+        refusal(lambda: run(stock, numbers(64).shuffle(), max_steps=2)),
+        refusal(lambda: run(stock, numbers(64).batch(4).to_torch())),
+        refusal(lambda: run(Trainer, sds.Loader(numbers(64).batch(4), rank=0, world_size=1))),
+    ]
+
+
+def evaluate(folder):
+    def labelled(count):
+        return numbers(count).map(lambda row: {"labels": row["id"]})
+
+    def score(output):
+        return {"ids": output.label_ids.tolist()}
+
+    sets = {"ten": labelled(10), "one": labelled(1), "odd": labelled(20).filter(lambda row: row["id"] % 2)}
+    sets["loader"] = sds.Loader(labelled(10).batch(3))
+    args = arguments(folder, per_device_eval_batch_size=4)
+    trainer = Trainer(Echo(), args, eval_dataset=sets, compute_metrics=score)
+    predicted = trainer.predict(labelled(11))
+    return trainer.evaluate(), trainer.evaluate(), predicted.predictions[:, 0].tolist()
+
+
+def translate(folder):
+    torch.manual_seed(0)
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2, "vocab_size": 260}
+    config = transformers.T5Config(**sizes, pad_token_id=256, eos_token_id=257, decoder_start_token_id=256)
+    pairs = tiny.rows(7).prompt(target="{{ id }}")
+    pairs = pairs.tokenize("bytes", target="target", style="seq2seq", decoder_start_id=256)
+    options = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 3, "generation_max_length": 4}
+    args = arguments(folder, transformers.Seq2SeqTrainingArguments, max_steps=3, predict_with_generate=True, **options)
+    trainer = Seq2SeqTrainer(transformers.T5ForConditionalGeneration(config), args, train_dataset=pairs)
+    steps = trainer.train().global_step
+    output = trainer.predict(pairs)
+    return steps, len(output.predictions), output.label_ids[:, 0].tolist()
+
+
+class Language(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = tiny.model()
+
+    def forward(self, input_ids, attention_mask, labels):
+        return {"loss": tiny.loss(self.layers, {"input_ids": input_ids, "labels": labels})}
+
+
+def train(folder, run, kind, kill_at=None, checkpoint=None, **options):
+    class Recording(Trainer):
+        def training_step(self, model, inputs, *more):
+            tiny.record(folder, run, inputs, kill_at)
+            return super().training_step(model, inputs, *more)
+
+    args = arguments(Path(folder, run), save_strategy="steps", save_steps=1, learning_rate=0.01, **options)
+    trainer = Recording(Language(), args, train_dataset=tiny.stream(kind))
+    if (error := refusal(lambda: trainer.train(resume_from_checkpoint=checkpoint))) is not None:
+        return error
+    return tiny.weights(trainer.model), trainer.state.global_step, trainer.state.max_steps
+
+
+def loop(folder, run, kill_at=None, checkpoint=None):
+    """Three epochs of a loop of one's own, with a checkpoint after every update."""
+    accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=3), tiny.model()
+    model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters(), lr=0.01))
+    loader, updates = prepare(accelerator, sds.Loader(tiny.stream("packed"))), []
+    if checkpoint is not None:
+        accelerator.load_state(checkpoint)
+    for _ in range(loader.epoch, 3):
+        for batch in loader:
+            tiny.record(folder, run, batch, kill_at)
+            with accelerator.accumulate(model):
+                accelerator.backward(tiny.loss(model, batch))
+                optimizer.step()
+                optimizer.zero_grad()
+            if accelerator.sync_gradients:
+                accelerator.save_state(Path(folder, run))
+                accelerator.wait_for_everyone()
+        updates.append(accelerator.sync_gradients)
+    return tiny.weights(model), updates
+
+
+def metrics():
+    accelerator, ids, texts = Accelerator(cpu=True), [], []
+    for batch in prepare(accelerator, sds.Loader(tiny.rows(7).batch(2), lanes=1)):
+        ids += accelerator.gather_for_metrics({"id": batch["id"]})["id"].tolist()
+        texts += accelerator.gather_for_metrics(batch["text"])
+    for batch in accelerator.prepare(DataLoader(range(7), batch_size=2)):
+        ids += accelerator.gather_for_metrics(batch).tolist()
+    return ids, texts, refusal(lambda: prepare(accelerator, tiny.rows(7)))

@@ -1,0 +1,67 @@
+"""Jobs under Lightning."""
+
+import os
+import pickle
+from pathlib import Path
+
+import lightning.pytorch as pl
+import torch
+
+import streamds as sds
+from streamds.integrations.lightning import DataModule
+from tests.integrations.jobs import tiny
+from tests.integrations.jobs.ranks import refusal
+
+
+class Language(pl.LightningModule):
+    def __init__(self, note=None, counts_steps=False):
+        super().__init__()
+        self.layers, self.note, self.counts_steps = tiny.model(), note, counts_steps
+
+    def training_step(self, batch):
+        self.note(batch)
+        return tiny.loss(self.layers, batch)
+
+    def validation_step(self, batch):
+        self.log("id", batch["id"].float().mean(), sync_dist=True)
+
+    test_step = validation_step
+
+    def predict_step(self, batch):
+        return batch["id"].tolist()
+
+    def configure_optimizers(self):
+        if self.counts_steps:  # As for a schedule. It makes Lightning ask for the loader before it restores its loops.
+            assert self.trainer.estimated_stepping_batches
+        return torch.optim.Adam(self.parameters(), lr=0.01)
+
+
+def trainer(**options):
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    options.setdefault("enable_checkpointing", "callbacks" in options)
+    return pl.Trainer(accelerator="cpu", devices=ranks, strategy="ddp" if ranks > 1 else "auto", **quiet, **options)
+
+
+def train(folder, run, kind, kill_at=None, checkpoint=None, saves="steps", plain=False, counts_steps=False, **options):
+    """``saves`` after each of the "steps", "epochs" or "validations"; or only at the "end"."""
+    model = Language(lambda batch: tiny.record(folder, run, batch, kill_at), counts_steps)
+    when = {"steps": {"every_n_train_steps": 1}}.get(saves, {"save_on_train_epoch_end": saves == "epochs"})
+    saver = pl.callbacks.ModelCheckpoint(Path(folder, run), "{step}", save_top_k=-1, **when)
+    running = trainer(**options, **({} if saves == "end" else {"callbacks": [saver]}))
+    data = DataModule(train=tiny.stream(kind), val=tiny.rows(5).batch(2) if saves == "validations" else None)
+    data = sds.Loader(tiny.stream(kind)) if plain is True else tiny.stream(kind) if plain else data
+    if (error := refusal(lambda: running.fit(model, data, ckpt_path=checkpoint))) is not None:
+        return error
+    if saves == "end":
+        running.save_checkpoint(Path(folder, run, f"step={running.global_step}.ckpt"))
+    return tiny.weights(model)
+
+
+def evaluate():
+    running, model = trainer(), Language()
+    rows = tiny.rows(10).select("id")
+    data = DataModule(val=rows.batch(4), test=rows.filter(lambda row: row["id"] < 7).batch(2), predict=rows.batch(4))
+    data = pickle.loads(pickle.dumps(data))  # As by the "ddp_spawn" strategy.
+    scores = [run(model, datamodule=data, verbose=False)[0]["id"] for run in (running.validate, running.test)]
+    return scores, running.predict(model, datamodule=data), refusal(lambda: running.test(model, DataModule(test=rows)))

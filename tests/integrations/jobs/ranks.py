@@ -1,0 +1,168 @@
+"""Jobs on bare torch.distributed. As a script, it is the training job that torchrun runs."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+import streamds as sds
+from tests.integrations.jobs import tiny
+from tests.numbered import ids, loader, plain
+
+FILTERS = {"all": None, "one share empty": lambda row: row["id"] < 40, "nothing": lambda row: False}
+
+
+def refusal(action):
+    try:
+        action()
+    except sds.StreamdsError as error:
+        return str(error)
+    return None
+
+
+def in_step(batches):
+    """The batches, with a collective after each that would pair up wrongly if ranks took unequal steps."""
+    for step, batch in enumerate(batches):
+        total = torch.tensor([step])
+        dist.all_reduce(total)
+        assert total.item() == step * dist.get_world_size()
+        yield batch
+    total = torch.tensor([-1])
+    dist.all_reduce(total)
+    assert total.item() == -dist.get_world_size()
+
+
+def uneven_ends(url):
+    dist.init_process_group("gloo")
+    ds, results = sds.open(url), {}
+    streams = {name: ds.filter(keep) if keep else ds for name, keep in FILTERS.items()}
+    streams["packed"] = ds.filter(lambda row: row["id"] < 70).tokenize("bytes").pack(32)
+    for name, stream in streams.items():
+        for uneven in ("pad", "drop"):
+            for lanes in (None, 3 * dist.get_world_size()):
+                running = loader(stream.batch(4), uneven=uneven, lanes=lanes)
+                epochs = [[(plain(b), b.filler) for b in in_step(running)] for _ in range(2)]
+                results[name, uneven, lanes] = epochs, running.stats["dropped_batches"]
+    return results
+
+
+def pipeline(url):
+    """Ranks 0 and 1 are one stage of a pipeline, and 2 and 3 the other."""
+    dist.init_process_group("gloo")
+    stage, groups = dist.get_rank() // 2, [dist.new_group([0, 1]), dist.new_group([2, 3])]
+    stream = sds.open(url).shuffle().filter(lambda row: row["id"] < 70).batch(4)
+
+    def run():
+        running = loader(stream, group=groups[stage])
+        batches = [(plain(batch), batch.filler, running.state_dict(gather=True)) for batch in running]
+        return batches, ids(sds.open(url).batch(4).to_torch(group=groups[stage]))
+
+    results = {"all": run(), "last stage": run() if stage else None}
+    results["foreign"] = refusal(lambda: loader(stream, group=groups[1 - stage]))
+    results["no group"] = refusal(lambda: list(loader(stream, rank=dist.get_rank() % 2, world_size=2)))
+    dist.barrier()
+    return results
+
+
+def gather(steps):
+    dist.init_process_group("gloo")
+    running = loader(tiny.stream("packed"))
+    batches = iter(running)
+    for _ in range(steps):
+        next(batches)
+    state, own = running.state_dict(gather=True), running.state_dict()
+    return state, own, [plain(batch) for batch in batches if not batch.filler]
+
+
+def last_words(gathers):
+    """Rank 0, which serves the store, has nothing more to do while rank 1 is still listening."""
+    dist.init_process_group("gloo")
+    running = loader(tiny.rows(40).filter(lambda row: row["id"] < 30).batch(2))
+    count = 0
+    for _ in running:
+        count += 1
+        time.sleep(0.02 * dist.get_rank())
+    if gathers:
+        time.sleep(0.3 * (1 - dist.get_rank()))
+        running.state_dict(gather=True)
+    return count
+
+
+def disagree():
+    dist.init_process_group("gloo")
+    rank, stream = dist.get_rank(), tiny.rows(40).filter(lambda row: row["id"] < 30)
+    results = {"recipes": refusal(lambda: list(loader(stream.batch(2 + rank), timeout=0.3)))}
+    dist.barrier()
+    if rank == 0:
+        results["alone"] = refusal(lambda: loader(stream.batch(4), timeout=0.3).state_dict(gather=True))
+    running = loader(stream.batch(5))
+    running.skip(1 + rank)
+    results["steps"] = refusal(lambda: running.state_dict(gather=True))
+    results["to_torch"] = refusal(lambda: list(DataLoader(stream.to_torch(), num_workers=1)))
+    dist.barrier()
+    return results
+
+
+def before_init(url):
+    ds = sds.open(url)
+    results = {"counted": ids(loader(ds.batch(4)))}
+    filtered = loader(ds.filter(lambda row: row["id"] < 70).batch(4))
+    results["too early"] = refusal(lambda: list(filtered))
+    dist.init_process_group("gloo")
+    return results | {"filtered": ids(in_step(filtered))}
+
+
+def no_variables(url):
+    """Built before the process knows that it is in a job, as under ``torch.multiprocessing.spawn``."""
+    rank, ranks = int(os.environ.pop("RANK")), int(os.environ.pop("WORLD_SIZE"))
+    stream = sds.open(url).batch(4)
+    early, dataset = loader(stream), stream.to_torch()
+    dist.init_process_group("gloo", rank=rank, world_size=ranks)
+    method = "spawn" if rank else "fork"
+    stock = DataLoader(dataset, batch_size=None, num_workers=1, multiprocessing_context=method)
+    return ids(in_step(early)), ids(in_step(stock))
+
+
+def train(folder, run, kill_at=None, checkpoint=None):
+    """Three epochs, with a checkpoint every third step."""
+    model, batches, step = tiny.model(), sds.Loader(tiny.stream("packed"), num_workers=1), 0
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    if checkpoint is not None:
+        saved = torch.load(checkpoint)
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+        batches.load_state_dict(saved["loader"])
+        step = saved["step"]
+    if "RANK" in os.environ:
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        store, rank, ranks = next(dist.rendezvous("env://"))
+        dist.init_process_group("gloo", store=dist.PrefixStore(attempt, store), rank=rank, world_size=ranks)
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    while batches.epoch < 3:
+        for batch in batches:
+            tiny.record(folder, run, batch, kill_at)
+            tiny.loss(model, batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if (step := step + 1) % 3 == 0:
+                saved = {"loader": batches.state_dict(gather=True), "step": step, "optimizer": optimizer.state_dict()}
+                if tiny.rank() == 0:
+                    torch.save(
+                        saved | {"model": getattr(model, "module", model).state_dict()}, Path(folder, f"{run}.pt")
+                    )
+    return tiny.weights(model)
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        train(folder, "killed", kill_at=int(sys.argv[2]))
+    else:
+        weights = train(folder, "resumed", checkpoint=folder / "killed.pt")
+        (folder / f"weights{tiny.rank()}.json").write_text(json.dumps(weights))
+        dist.destroy_process_group()

@@ -1,0 +1,106 @@
+"""Loaders in real jobs of several processes."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.integrations.jobs import tiny
+from tests.integrations.launcher import ENVIRONMENT, ROOT, free_port
+from tests.numbered import loader, numbered, plain, resumed
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rows")
+    numbered(folder, [3, 50, 50])
+    return folder
+
+
+def real_ids(batches):
+    return [id for batch, is_filler, *_ in batches if not is_filler for id in batch["id"]]
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_take_equal_steps_however_their_shares_end(launch, url, ranks):
+    results = launch("ranks.uneven_ends", ranks, url=url)
+    for name, uneven, lanes in results[0]:
+        for epoch in range(2):
+            padded, given = ([r[name, how, lanes][0][epoch] for r in results] for how in ("pad", uneven))
+            assert len({len(batches) for batches in given}) == 1
+            real = [batch for batches in given for batch in batches if not batch[1]]
+            if uneven == "drop":
+                whole = sum(not is_filler for batches in padded for _, is_filler in batches)
+                assert real == [batch for batches in padded for batch in batches[: len(given[0])]]
+                assert sum(r[name, uneven, lanes][1] for r in results) == 2 * (whole - len(real))
+            elif name == "packed":
+                tokens = sum(sum(map(sum, batch["attention_mask"])) for batch, _ in real)
+                assert tokens == sum(2 + n * 7 % 40 for n in range(70))
+            else:
+                assert sorted(real_ids(real)) == list(range({"all": 103, "one share empty": 40, "nothing": 0}[name]))
+
+
+def test_stages_of_a_pipeline_get_equal_batches_and_wait_only_for_their_own_group(launch, url):
+    results = launch("ranks.pipeline", 4, url=url)
+    runs = [result["all"] for result in results]
+    assert runs[:2] == runs[2:] == [result["last stage"] for result in results[2:]]
+    assert sorted(real_ids(runs[0][0] + runs[1][0])) == list(range(70))
+    assert sorted(runs[0][1] + runs[1][1]) == list(range(103))
+    assert all("no member of the group" in result["foreign"] for result in results)
+    assert all("group=" in result["no group"] for result in results)
+
+
+def test_a_gathered_state_resumes_anywhere_without_replay(launch, caplog):
+    (state, own, rest), (other_state, _, other_rest) = launch("ranks.gather", 2, steps=2)
+    assert state == other_state
+    assert (list(state["cursors"]), list(own["cursors"])) == (["0", "1"], ["0"])
+    alone = [plain(batch) for batch in resumed(tiny.stream("packed"), state)]
+    assert alone == [plain(batch) for batch in loader(tiny.stream("packed"), lanes=2)][4:]
+    assert sorted(map(str, alone)) == sorted(map(str, rest + other_rest))
+    assert "made again" not in caplog.text
+
+
+@pytest.mark.parametrize("gathers", [False, True])
+def test_the_rank_that_serves_the_store_lets_the_others_finish(launch, gathers):
+    assert launch("ranks.last_words", 2, gathers=gathers) == [10, 10]
+
+
+def test_ranks_that_cannot_agree_fail_in_time(launch):
+    results = launch("ranks.disagree", 2)
+    assert "waited 0.3 s for every rank to call state_dict(gather=True)" in results[0]["alone"]
+    for rank, result in enumerate(results):
+        assert f"Rank {rank} waited 0.3 s for rank {1 - rank}" in result["recipes"]
+        assert "different steps" in result["steps"]
+        assert "equal numbers of steps" in result["to_torch"]
+
+
+def test_torchruns_variables_serve_before_init(launch, url):
+    first, second = launch("ranks.before_init", 2, url=url)
+    assert first["counted"] + second["counted"] == list(range(103))
+    assert first["filtered"] + second["filtered"] == list(range(70))
+    assert "init_process_group" in first["too early"]
+
+
+def test_what_was_built_before_the_job_finds_its_rank_also_in_spawned_workers(launch, url):
+    for first, second in zip(*launch("ranks.no_variables", 2, url=url), strict=True):
+        assert (first, second) == (list(range(52)), list(range(52, 103)))
+
+
+def test_a_torchrun_job_that_is_killed_ends_with_the_same_weights(launch, tmp_path):
+    weights = launch("ranks.train", 2, folder=tmp_path, run="whole")
+    whole = tiny.recorded(tmp_path, "whole")
+    saved = 3 * (tiny.first_epoch("packed") // 3 + 1)  # The first checkpoint of the second epoch.
+    assert any(None in step for step in whole), "some step should have filler"
+
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
+    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--local-addr=127.0.0.1"]
+    job = ["-m", "tests.integrations.jobs.ranks", str(tmp_path), str(saved + 2)]
+    subprocess.run([*torchrun, *address, *job], cwd=ROOT, env=os.environ | ENVIRONMENT, check=True, timeout=240)
+    assert tiny.recorded(tmp_path, "killed") == whole[: saved + 2]
+    assert tiny.recorded(tmp_path, "resumed") == whole[saved:]
+    assert [json.loads((tmp_path / f"weights{rank}.json").read_text()) for rank in range(2)] == weights
+
+    launch("ranks.train", 1, folder=tmp_path, run="alone", checkpoint=tmp_path / "killed.pt")
+    assert [batch for (batch,) in tiny.recorded(tmp_path, "alone")] == [b for step in whole[saved:] for b in step if b]
