@@ -2,6 +2,7 @@
 
 from streamds.dataset import Dataset, from_rows, open
 from streamds.errors import StreamdsError
+from streamds.inspection.column import Column
 from streamds.loader import Loader
 from streamds.mixing import mix
 from streamds.stages.batch import Batch
@@ -15,6 +16,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Batch",
     "Cache",
+    "Column",
     "Dataset",
     "Loader",
     "Retry",

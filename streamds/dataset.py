@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self, overload
@@ -132,7 +132,7 @@ class Dataset(Stream):
     def _take(self, positions: np.ndarray) -> Span:
         """The rows at one or more positions, after all stages."""
         leaf, work, tally = self._by_number
-        span = work({"": leaf.take(positions, self._epoch)}, tally)
+        span = work({"": leaf.take(self._epoch, [((), positions)])}, tally)
         tally.announce()
         assert span is not None
         return span
@@ -197,6 +197,14 @@ def open(
     return Dataset._of(reader, None if columns is None else column_names("columns", columns))
 
 
-def from_rows(rows: Iterable[Mapping[str, Any]]) -> Dataset:
-    """A dataset in memory, with no files: ``sds.from_rows([{"text": "Hi", "label": 1}])``."""
-    return Dataset._of(memory_split(encode_rows(list(rows))))
+def from_rows(rows: Any) -> Dataset:
+    """A dataset in memory, with no files: ``sds.from_rows([{"text": "Hi", "label": 1}])``.
+
+    ``rows`` is an iterable of dicts, an Arrow table, a pandas or Polars DataFrame, a Hugging Face dataset, or anything
+    else that offers an Arrow stream.
+    """
+    if isinstance(rows, list):
+        return Dataset._of(memory_split(encode_rows(rows)))
+    from streamds.inspection.tables import read_into_memory
+
+    return Dataset._of(read_into_memory(rows))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from streamds.arguments import one_of, whole_number
 from streamds.errors import StreamdsError, UnknownLength, notice
+from streamds.inspection.reprs import describe_loader, never_failing
 from streamds.integrations.callers import follow_lightning
 from streamds.order.lanes import ranks_per_lane
 from streamds.runtime import state as states
@@ -49,6 +50,9 @@ class Loader:
     >>> [batch["id"].tolist() for batch in resumed]
     [[2, 3], [4, 5]]
     """
+
+    _epoch: Epoch
+    _meter: Meter
 
     def __init__(
         self,
@@ -250,6 +254,14 @@ class Loader:
             if self._iterator is me:
                 self._iterator = None
                 self._rest_if_idle()
+
+    @never_failing
+    def __repr__(self) -> str:
+        return str(describe_loader(self))
+
+    @never_failing
+    def _repr_html_(self) -> str:
+        return describe_loader(self)._repr_html_()
 
     def __getstate__(self) -> None:
         raise StreamdsError("A Loader cannot be pickled or copied. Pickle its stream, and save its state_dict().")

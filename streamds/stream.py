@@ -16,6 +16,7 @@ from streamds.stages.span import Span
 from streamds.stages.stage import BatchStage, Stage, Tally, Traits
 from streamds.verbs.batching import BatchingVerbs
 from streamds.verbs.frameworks import FrameworkVerbs
+from streamds.verbs.inspecting import InspectingVerbs
 from streamds.verbs.rows import RowVerbs
 from streamds.verbs.saving import SavingVerbs
 from streamds.verbs.text import TextVerbs
@@ -26,7 +27,7 @@ _NOT_INDEXED = (
 )
 
 
-class Stream(RowVerbs, TextVerbs, BatchingVerbs, FrameworkVerbs, SavingVerbs):
+class Stream(RowVerbs, TextVerbs, BatchingVerbs, FrameworkVerbs, SavingVerbs, InspectingVerbs):
     """A lazy recipe. Every verb returns a new stream; iterating one yields a whole epoch, in this process.
 
     >>> import streamds as sds
@@ -62,7 +63,7 @@ class Stream(RowVerbs, TextVerbs, BatchingVerbs, FrameworkVerbs, SavingVerbs):
         return self._then(Shuffle(whole_number("buffer", buffer, 1), "rows", seed))
 
     def take(self, count: int) -> "Stream":
-        """The first rows, or batches after ``batch``, of the whole stream and not of each rank: ``stream.take(100)``."""
+        """The first rows, or batches after ``batch``, of the whole stream, not of each rank: ``stream.take(100)``."""
         return self._then(Take(whole_number("count", count)))
 
     def skip(self, count: int) -> "Stream":
@@ -120,7 +121,7 @@ class Stream(RowVerbs, TextVerbs, BatchingVerbs, FrameworkVerbs, SavingVerbs):
     def _spans(
         self, columns: Iterable[str] | None = None, workers: int = 0, tally: Tally | None = None
     ) -> Iterator[Span]:
-        """The epoch's rows, before they are padded into batches. Spans have at least those of ``columns`` that exist."""
+        """The epoch's rows, before they are padded into batches. Spans have those of ``columns`` that exist."""
         plan = Plan(self._node, 1, None if columns is None else frozenset(columns))
         lane = Lane(1, 0, self._epoch, plan.workshop(workers), tally or Tally())
         try:

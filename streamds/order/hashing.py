@@ -53,6 +53,8 @@ def permute(key: int, size: int, positions: np.ndarray) -> np.ndarray:
 
     A Feistel network over the next even power of two, walked again until the value falls inside the range.
     """
+    if size <= 4096:  # A network this narrow mixes poorly, and walks long.
+        return permutation(key, size)[positions]
     half = np.uint64(max(3, ((size - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
     round_keys = scramble(key, np.arange(6))

@@ -231,7 +231,8 @@ class Mixed(Layout):
             [ENDLESS] * len(self.parts) if edge == ENDLESS else self._schedule.counts_before(edge).tolist()
             for edge in (low, high, of)
         )
-        routes = [supply.cut(*edges, turn) for supply, *edges in zip(self._supplies, lows, highs, ends, strict=True)]
+        edges = zip(self._supplies, lows, highs, ends, strict=True)
+        routes = [supply.cut(start, stop, end, turn) for supply, start, stop, end in edges]
         route = Interleaving(routes, self._schedule, low, high - low)
         route.length = ENDLESS if high == ENDLESS else route.length
         return route

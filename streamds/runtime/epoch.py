@@ -20,6 +20,8 @@ from streamds.runtime.workshop import Workshop
 from streamds.stages.span import Span
 from streamds.stages.stage import Tally
 
+_FILLER_BYTES = 8 << 20  # Of each lane's first items, kept so that filler need not fetch their window again.
+
 
 @dataclass(frozen=True)
 class Carried:
@@ -189,6 +191,8 @@ class Epoch:
         count = self.counts[lane] if self.counts else self._readers[lane].read
         if count:
             wanted = number % count
+            if lane in self._readers and (kept := self._readers[lane].again(wanted)):
+                return kept[0]
         else:
             slot = next(filter(self._is_filled, range(self.position, self.position + self._ranks)))
             wanted, lane = divmod(slot, self._lanes)
@@ -230,6 +234,8 @@ class Epoch:
             start = None if self._flow.seekable else self.start.cursors.get(lane)
             reader = self._readers[lane] = LaneReader(setting.plan, self._lane(lane), stride, start, setting.delivered)
             reader.release(batches_before(self.position, lane, self._lanes))
+            if self._uneven == "pad" and not setting.plan.endless:
+                reader.head_bytes = _FILLER_BYTES
             missed = batches_before(self.start.position, lane, self._lanes)
             if missed and start is None and not self._flow.seekable:
                 reader.progress = _replay_bar(lane, missed)

@@ -3,7 +3,7 @@
 import atexit
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,13 +28,16 @@ class Leaf:
     number: int
     infos: tuple[SourceInfo, ...]
 
-    def span(self, arrays: Arrays, rows: np.ndarray, epoch: int, turn: Turn) -> Span:
-        key = derive("row", self.infos[self.number].name, epoch, turn)
-        return Span.of(arrays, rows, key, self.infos, self.number)
+    def key(self, epoch: int, turn: Turn) -> int:
+        return derive("row", self.infos[self.number].name, epoch, turn)
 
-    def take(self, positions: np.ndarray, epoch: int, turn: Turn = ()) -> Span:
-        rows = self.source.selection.rows(self.source.reader.num_rows, positions, epoch, turn)
-        return self.span(self.stored.take(rows), rows, epoch, turn)
+    def take(self, epoch: int, passes: Sequence[tuple[Turn, np.ndarray]]) -> Span:
+        """The rows at any positions of the source, in any of its passes."""
+        selection, total = self.source.selection, self.source.reader.num_rows
+        rows = np.concatenate([selection.rows(total, positions, epoch, turn) for turn, positions in passes])
+        keys = np.array([self.key(epoch, turn) for turn, _ in passes], np.uint64)
+        keys = keys.repeat([len(positions) for _, positions in passes])
+        return Span.of(self.stored.take(rows), rows, keys, self.infos, self.number)
 
 
 class _Load:
@@ -117,11 +120,12 @@ def _stop_reading() -> None:
 class Fetcher:
     def __init__(self, leaf: Leaf, epoch: int, lanes: int) -> None:
         self._leaf, self._epoch, self._lanes = leaf, epoch, lanes
-        self._range = leaf.source.selection.contiguous(leaf.source.reader.num_rows)
+        self._range = leaf.source.windowed_rows
         self._piece: Piece | None = None
         self._windows: Windows
         self._current: _Load | None = None
         self._next: _Load | None = None
+        self.windows_entered = 0
 
     def expect(self, piece: Piece, position: int) -> None:
         """Begin the first read, so that the sources of a mixture do not wait for one another."""
@@ -129,23 +133,26 @@ class Fetcher:
             self._enter(piece, self._range)
             self._next = _Load(self._leaf.stored, self._windows, position).begin()
 
-    def spans(self, piece: Piece, positions: np.ndarray) -> Iterator[Span]:
-        """The rows at rising positions of a piece."""
+    def span(self, asked: Sequence[tuple[Piece, np.ndarray]]) -> Span:
+        """The rows at rising positions of some pieces."""
         if self._range is None:
-            yield self._leaf.take(self._scattered(piece, positions), self._epoch, piece.plain_turn)
-            return
+            return self._leaf.take(self._epoch, [(piece.plain_turn, self._scattered(piece, at)) for piece, at in asked])
+        return Span.join([span for piece, at in asked for span in self._from_windows(piece, at, self._range)])
+
+    def _from_windows(self, piece: Piece, positions: np.ndarray, source_rows: range) -> Iterator[Span]:
         if piece != self._piece:
-            self._enter(piece, self._range)
+            self._enter(piece, source_rows)
+        leaf = self._leaf
         while len(positions):
             load = self._load_at(piece, int(positions[0]))
             inside = int(np.searchsorted(positions, load.window.stop))
             arrays, rows = load.pick(positions[:inside])
             del load  # The next window must not arrive while this one is still held here.
-            yield self._leaf.span(arrays, rows, self._epoch, piece.plain_turn)
+            yield Span.of(arrays, rows, leaf.key(self._epoch, piece.plain_turn), leaf.infos, leaf.number)
             positions = positions[inside:]
 
     def _scattered(self, piece: Piece, positions: np.ndarray) -> np.ndarray:
-        # Rows that lie anywhere gain nothing from windows, so their shuffle is a true one.
+        # With no windows to keep to, the shuffle is a true one.
         if piece.shuffle is None:
             return piece.low + positions
         key = derive("shuffle", piece.shuffle.key, (self._epoch, piece.plain_turn))
@@ -169,6 +176,7 @@ class Fetcher:
         if load is None or position >= load.finish().window.stop:
             load = _Load(self._leaf.stored, self._windows, position).finish()
         self._current = load
+        self.windows_entered += 1
         return self._load_at(piece, position) if was_reading else load
 
     def close(self) -> None:

@@ -11,9 +11,11 @@ from streamds.errors import StreamdsError
 from streamds.runtime.flow import Chunk, Cursor, Lane
 from streamds.runtime.planner import Plan
 from streamds.stages.span import Span
+from streamds.stages.stage import Tally
 
 _BATCHES_AT_ONCE = 64
 _ROWS_AT_ONCE = 2048
+_CHUNK_BYTES = 1 << 18  # Added to each kept chunk's size, so that many small ones are bounded too.
 
 
 class _Made(NamedTuple):
@@ -38,6 +40,8 @@ class LaneReader:
         self._before = start or (0, self._flow.seek(lane, 0))  # The place before the first chunk held.
         self._made: _Made | None = None
         self._floor = 0
+        self._head: list[tuple[int, Chunk]] = []
+        self.head_bytes = 0  # How much more of the lane's beginning to keep, for ``again``.
         self.read = self._before[0]  # The number of the first item not yet read.
         self.ended = False
         self.progress: Callable[[int], None] | None = None
@@ -74,6 +78,13 @@ class LaneReader:
             made = self._made = self._make(number)
             index = 0
         return made.items[index:]
+
+    def again(self, number: int) -> Sequence[Any]:
+        """One of the lane's first items, made anew and not counted; or none, if it was not kept."""
+        for first, chunk in self._head:
+            if number < first + len(chunk):
+                return self._items(*chunk.pick(range(number - first, number - first + 1)), Tally())
+        return []
 
     def settle(self, items: int) -> None:
         """Report what was made of the first so many items as delivered, and forget the rest."""
@@ -115,6 +126,9 @@ class LaneReader:
             self.ended = True
         else:
             self._held.append((self.read, chunk))
+            if self.head_bytes > 0 and self._step == 1 and self.read == sum(len(kept) for _, kept in self._head):
+                self._head.append(self._held[-1])
+                self.head_bytes -= chunk.span.size + _CHUNK_BYTES
             self.read += len(chunk) * self._step
             self._chunks = chunks
             self.release(self._floor)
@@ -129,9 +143,13 @@ class LaneReader:
         first, chunk = next((first, chunk) for first, chunk in reversed(self._held) if first <= number)
         mine = range((number - first) // self._step, len(chunk), self._stride // self._step)
         span, bounds = chunk.pick(mine[: _ROWS_AT_ONCE if chunk.bounds is None else _BATCHES_AT_ONCE])
+        items = self._items(span, bounds, self._lane.tally)
+        return _Made(number, items, span, np.arange(len(span) + 1) if bounds is None else bounds)
+
+    def _items(self, span: Span, bounds: np.ndarray | None, tally: Tally) -> Sequence[Any]:
         if self._plan.batching is None or bounds is None:
-            return _Made(number, span.rows(), span, np.arange(len(span) + 1))
+            return span.rows()
         began = time.perf_counter()
-        batches = self._plan.batching.assemble(span, bounds, self._lane.tally)
-        self._lane.tally.spend("batch", time.perf_counter() - began)
-        return _Made(number, batches, span, bounds)
+        batches = self._plan.batching.assemble(span, bounds, tally)
+        tally.spend("batch", time.perf_counter() - began)
+        return batches

@@ -117,7 +117,7 @@ class Limit(Onward):
                 verb = "skip" if self.start else "take"
                 raise StreamdsError(
                     f"{verb} counts over the whole stream, but after filter, flat_map, pack or a mixture of those, "
-                    f"{lane.lanes} lanes cannot know one another's counts. Put {verb} before that stage, or use lanes=1."
+                    f"{lane.lanes} lanes cannot know each other's counts. Put {verb} before that stage, or use lanes=1."
                 )
             known = [ENDLESS if size is None else size for size in counts]
             self._edges.extend(deal(edge, known) for edge in (self.start, self.stop))

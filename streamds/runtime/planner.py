@@ -127,7 +127,7 @@ class Plan:
             if self.lanes == 1:
                 small = max(small, int(_in_bytes(source.row_size, largest)))
         columns = [column for column in source.traits.columns if demand.wanted is None or column in demand.wanted]
-        if source.selection.contiguous(source.reader.num_rows) is None:
+        if source.windowed_rows is None:
             cache = CACHE_BYTES
         else:
             cache = 2 * small if source.count * source.row_size <= small else 0
@@ -224,7 +224,7 @@ def _is_counted(flow: Flow) -> bool:
 
 
 def _has_schedule(node: Node, through: tuple[type[Stage], ...]) -> bool:
-    while isinstance(node, Step) and isinstance(node.stage, through):
+    while isinstance(node, Step) and (isinstance(node.stage, through) or node.stage == Repeat(None)):
         node = node.before
     return isinstance(node, Mix) and bool(node.mixture.schedule)
 

@@ -6,14 +6,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
-import pyarrow as pa
 
 from streamds.errors import StreamdsError
 from streamds.format.ragged import ranges
 from streamds.order.lanes import Cut
 from streamds.order.layouts import Layout
 from streamds.order.quotas import ENDLESS
-from streamds.order.routes import Passes, Route
+from streamds.order.routes import Located, Passes, Route
 from streamds.runtime.fetch import Fetcher, Leaf
 from streamds.runtime.flow import Chunk, Cursor, Flow, Lane, place_among
 from streamds.runtime.work import Inputs, Work
@@ -24,6 +23,8 @@ FIRST_SPAN_ROWS = 64
 SPAN_ROWS = 8192
 SPAN_BYTES = 2 << 20
 SPAN_SECONDS = 0.05
+SPAN_PASSES = 64
+SPAN_WINDOWS = 8  # Of any one source.
 
 READ, YIELDED = "\0read ", "\0yielded "  # Before a source's name: its counts in a tally.
 
@@ -31,24 +32,15 @@ READ, YIELDED = "\0read ", "\0yielded "  # Before a source's name: its counts in
 class Pace:
     """How many rows go into the next span."""
 
-    def __init__(self, row_size: float) -> None:
-        self._most = int(min(SPAN_ROWS, max(SPAN_BYTES // row_size, 1)))
+    def __init__(self, row_size: float, pass_rows: int) -> None:
+        self._most = int(max(1, min(SPAN_ROWS, SPAN_BYTES // row_size, SPAN_PASSES * pass_rows)))
         self.rows = min(FIRST_SPAN_ROWS, self._most)
 
-    def learn(self, rows: int, seconds: float, made: Span | None) -> None:
-        load = max(seconds / SPAN_SECONDS, _weight(made) / (2 * SPAN_BYTES) if made is not None else 0, 1 / 8)
+    def learn(self, rows: int, windows: int, seconds: float, made: Span | None) -> None:
+        size = made.size if made is not None else 0
+        load = max(seconds / SPAN_SECONDS, windows / SPAN_WINDOWS, size / (2 * SPAN_BYTES), 1 / 8)
         fitting = max(1, min(self._most, int(rows / load)))
         self.rows = fitting if load > 1 else max(self.rows, fitting)
-
-
-def _weight(span: Span) -> int:
-    """Roughly the bytes of a span. Of Python objects only arrays, such as decoded images, weigh much."""
-    return sum(
-        column.get_total_buffer_size()
-        if isinstance(column, pa.Array)
-        else len(column) * getattr(column[0], "nbytes", 0)
-        for column in span.columns.values()
-    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,14 +117,16 @@ class Read(Flow):
 
     def _spans(self, lane: Lane, start: int, width: int, step: int) -> Iterator[Span]:
         if not self._paces:
-            self._paces.append(Pace(max(leaf.source.row_size for leaf in self.leaves.values())))
+            sources = [leaf.source for leaf in self.leaves.values()]
+            pass_rows = -(-sum(source.count for source in sources) // lane.lanes)
+            self._paces.append(Pace(max(source.row_size for source in sources), pass_rows))
         fetchers = {name: Fetcher(leaf, lane.epoch, lane.lanes) for name, leaf in self.leaves.items()}
         route = self._route(lane)
         orders = (self._fetch(lane, route, fetchers, at) for at in self._positions(lane, route, start, width, step))
         barren, most_barren = 0, self.layout.period * most_barren_turns(lane)
         try:
-            for span, read, seconds in lane.workshop.results(self.work, orders, lane.tally):
-                self._paces[0].learn(sum(read.values()), seconds, span)
+            for span, (read, windows), seconds in lane.workshop.results(self.work, orders, lane.tally):
+                self._paces[0].learn(sum(read.values()), windows, seconds, span)
                 self._count(lane, read, span)
                 barren = barren + sum(read.values()) if span is None else 0
                 if span is not None:
@@ -156,22 +150,23 @@ class Read(Flow):
 
     def _fetch(
         self, lane: Lane, route: Route, fetchers: Mapping[str, Fetcher], positions: np.ndarray
-    ) -> tuple[Inputs, dict[str, int]]:
+    ) -> tuple[Inputs, tuple[dict[str, int], int]]:
+        """A job's inputs; and its rows by source, and the most windows that one source went through."""
         began = time.perf_counter()
-        located = list(route.locate(positions, positions))
-        if len(fetchers) > 1:
-            for piece, inside, _ in located:
-                fetchers[piece.source].expect(piece, int(inside[0]))
-        spans: dict[str, list[Span]] = {}
-        slots: dict[str, list[np.ndarray]] = {}
-        for piece, inside, their_slots in located:
-            spans.setdefault(piece.source, []).extend(fetchers[piece.source].spans(piece, inside))
-            slots.setdefault(piece.source, []).append(their_slots)
-        inputs = {name: Span.join(parts) for name, parts in spans.items()}
-        for name, span in inputs.items():
-            span.marks[:, SLOT] = np.concatenate(slots[name])
+        located: dict[str, list[Located]] = {}
+        for found in route.locate(positions, positions):
+            located.setdefault(found[0].source, []).append(found)
+        if len(located) > 1:
+            for name, ((piece, inside, _), *_) in located.items():
+                fetchers[name].expect(piece, int(inside[0]))
+        inputs, windows = {}, 0
+        for name, parts in located.items():
+            entered = fetchers[name].windows_entered
+            inputs[name] = fetchers[name].span([(piece, inside) for piece, inside, _ in parts])
+            inputs[name].marks[:, SLOT] = np.concatenate([slots for _, _, slots in parts])
+            windows = max(windows, fetchers[name].windows_entered - entered)
         lane.tally.spend("read", time.perf_counter() - began)
-        return inputs, {name: len(span) for name, span in inputs.items()}
+        return inputs, ({name: len(span) for name, span in inputs.items()}, windows)
 
     def _count(self, lane: Lane, read: dict[str, int], made: Span | None) -> None:
         if not self.work.one_to_one:

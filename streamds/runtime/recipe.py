@@ -29,6 +29,14 @@ class Source:
         return self.selection.count(self.reader.num_rows)
 
     @property
+    def windowed_rows(self) -> range | None:
+        """The rows, if they are read in windows. Scattered rows and one small block are read by number instead."""
+        reader = self.reader
+        if reader.shard_blocks.sum() == 1 and reader.shard_sizes[0] <= 1 << 20:  # Part of the order.
+            return None
+        return self.selection.contiguous(reader.num_rows)
+
+    @property
     def row_size(self) -> float:
         """Stored uncompressed bytes of an average row, whichever columns are read."""
         return max(int(self.reader.shard_sizes.sum()) / max(self.reader.num_rows, 1), 1.0)

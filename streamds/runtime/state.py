@@ -68,8 +68,8 @@ def combine(states: Any) -> State:
     for number, state in enumerate(others, 1):
         if (state["epoch"], state["position"]) != (first["epoch"], first["position"]):
             raise StreamdsError(
-                f"The states are of different steps: state 0 is at batch {first['position']} of epoch {first['epoch']}, "
-                f"and state {number} at batch {state['position']} of epoch {state['epoch']}. "
+                f"The states are of different steps: state 0 is at item {first['position']} of epoch {first['epoch']}, "
+                f"and state {number} at item {state['position']} of epoch {state['epoch']}. "
                 "Save on all ranks after the same step."
             )
         for key in ("recipe", "data", "lanes", "carried"):
@@ -152,7 +152,7 @@ def at_saved_versions(node: Node, data: Mapping[str, Any], strict: bool) -> Node
             return source
         raise StreamdsError(
             f"The state is of other data than {reader.url}{f' (task {name!r})' if name else ''}: {reason}. Open the "
-            f"dataset it was saved on, or a copy, with version={version}; or pass allow_changes=True to begin this anew."
+            f"dataset it was saved on, or a copy, with version={version}; or pass allow_changes=True to begin it anew."
         )
 
     return with_sources(node, reopen)

@@ -12,7 +12,7 @@ from streamds.stages.span import HIDDEN, Span
 from streamds.stages.stage import Tally
 
 _ALWAYS_SHOWN = ("filler", "skipped", "dropped_rows", "dropped_batches", "worker_restarts")
-_IO = ("bytes_fetched", "requests", "retries", "cache_hits")
+_IO = ("bytes_fetched", "requests", "retries", "races", "cache_hits", "cache_misses", "bytes_from_cache")
 
 
 class Meter:

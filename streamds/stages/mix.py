@@ -44,6 +44,9 @@ class Mixture:
 
 def mixed_traits(parts: Mapping[str, Traits]) -> Traits:
     every = list(parts.values())
+    if len({traits.packed for traits in every}) > 1:
+        packed = next(name for name, traits in parts.items() if traits.packed)
+        raise StreamdsError(f"Task {packed!r} is packed and another is not. Pack them all, or put pack after mix.")
     columns = tuple(dict.fromkeys(name for traits in every for name in traits.columns))
     label_names = {}
     for name in columns:

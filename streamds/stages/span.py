@@ -40,7 +40,12 @@ class Span:
 
     @classmethod
     def of(
-        cls, columns: Mapping[str, Column], rows: np.ndarray, key: int, sources: tuple[SourceInfo, ...], source: int = 0
+        cls,
+        columns: Mapping[str, Column],
+        rows: np.ndarray,
+        key: int | np.ndarray,
+        sources: tuple[SourceInfo, ...],
+        source: int = 0,
     ) -> "Span":
         """Rows fresh from one source; ``key`` stands for (source, epoch, pass)."""
         marks = np.empty((len(rows), 4), np.int64)
@@ -96,6 +101,21 @@ class Span:
     def random(self, *purpose: object) -> np.ndarray:
         """One uint64 a row, fixed by ``purpose`` (JSON values, a seed among them) and the row's key."""
         return scramble(derive(*purpose), self.marks[:, KEY].view(np.uint64))
+
+    @property
+    def size(self) -> int:
+        """Roughly its bytes. Python objects are judged by the first: arrays, images and long texts are what weigh."""
+
+        def weight(value: Any) -> int:
+            if isinstance(value, str | bytes):
+                return len(value)
+            return getattr(value, "nbytes", None) or 3 * getattr(value, "width", 0) * getattr(value, "height", 0)
+
+        return sum(
+            column.get_total_buffer_size() if isinstance(column, pa.Array) else len(column) * weight(column[0])
+            for column in self.columns.values()
+            if len(column)
+        )
 
     @property
     def visible(self) -> list[str]:

@@ -28,7 +28,7 @@ class RowVerbs(Verbs):
         return self._then(Drop(names, frozenset(traits.columns) - frozenset(names) if traits.complete else None))
 
     def rename(self, names: Mapping[str, str] | str | None = None, new: str | None = None, /, **more: str) -> Self:
-        """Give columns new names: ``ds.rename(sentence="text")``, ``rename({"old": "new"})`` or ``rename("old", "new")``."""
+        """Give columns new names: ``rename(old="new")``, ``rename({"old": "new"})`` or ``rename("old", "new")``."""
         given = {names: new} if isinstance(names, str) else names or {}
         if not isinstance(given, Mapping) or not all(
             isinstance(name, str) for name in (*given.values(), *more.values())

@@ -1,0 +1,60 @@
+"""The code in the manual runs, and its links lead somewhere."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import streamds
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code_of(page):
+    blocks = re.findall(r"(<!-- not run -->\s*)?```python\n(.*?)```", page.read_text(), re.DOTALL)
+    return "\n".join(code for not_run, code in blocks if not not_run)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
+def test_code_blocks_run(page, tmp_path):
+    ran = subprocess.run([sys.executable, "-c", code_of(page)], cwd=tmp_path, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_docstring_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = [found.name for found in pkgutil.walk_packages(streamds.__path__, "streamds.")]
+    modules = [importlib.import_module(name) for name in names if not re.search("integrations|__main__", name)]
+    results = [doctest.testmod(module) for module in modules]
+    assert sum(result.attempted for result in results) > 20
+    assert not sum(result.failed for result in results)
+
+
+def test_the_quickstart_learns_and_resumes():
+    output = subprocess.check_output([sys.executable, ROOT / "docs/examples/quickstart.py"], text=True)
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+    assert losses[-1] < losses[0] / 5
+    assert "equal those of a run that never stopped" in output
+
+
+def test_nothing_heavy_is_imported_before_it_is_needed():
+    heavy = {"torch", "transformers", "pandas", "tensorflow", "ray", "s3fs"}
+    script = f"import sys, streamds, streamds.cli; print(*{heavy} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []
