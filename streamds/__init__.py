@@ -5,6 +5,7 @@ from streamds.errors import StreamdsError
 from streamds.inspection.column import Column
 from streamds.loader import Loader
 from streamds.mixing import mix
+from streamds.recipes import read_recipe
 from streamds.stages.batch import Batch
 from streamds.storage import Cache, Retry
 from streamds.stream import Stream
@@ -27,5 +28,6 @@ __all__ = [
     "from_rows",
     "mix",
     "open",
+    "read_recipe",
     "read_templates",
 ]

@@ -16,9 +16,10 @@ from streamds.format import SplitReader, memory_split, open_split
 from streamds.format.values import MSGPACK, encode_rows
 from streamds.order.selection import Selection
 from streamds.runtime.fetch import Leaf
+from streamds.runtime.finished import FinishedRows
 from streamds.runtime.planner import Plan
 from streamds.runtime.read import Read
-from streamds.runtime.recipe import Source, sources_of, with_sources
+from streamds.runtime.recipe import Source, sources_of, stages_of, with_sources
 from streamds.runtime.stored import CACHE_BYTES
 from streamds.runtime.work import Work
 from streamds.stages.span import Span
@@ -111,6 +112,8 @@ class Dataset(Stream):
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         """Several rows at once. A ``DataLoader`` calls this for each batch."""
+        if len(indices) > 1 and self._finished is not None:
+            return self._finished.take(self._positions(indices), self._take).rows()
         return self._take(self._positions(indices)).rows() if len(indices) else []
 
     def _positions(self, indices: Any) -> np.ndarray:
@@ -136,6 +139,13 @@ class Dataset(Stream):
         tally.announce()
         assert span is not None
         return span
+
+    @cached_property
+    def _finished(self) -> FinishedRows | None:
+        # A user's function runs each time it is asked for: it may well be a random augmentation.
+        if any(isinstance(stage, RowStage) and stage.runs_user_code for stage in stages_of(self._node)):
+            return None
+        return FinishedRows(len(self), self._source.row_size)
 
     @cached_property
     def _by_number(self) -> tuple[Leaf, Work, Tally]:

@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
-from streamds.cli.terminal import paragraphs, safe
 from streamds.errors import StreamdsError
+from streamds.inspection.terminal import paragraphs, safe
 
-COMMANDS = ("convert", "info", "head", "index", "export", "verify", "gc", "cache")
+COMMANDS = ("convert", "info", "head", "preview", "stats", "index", "export", "verify", "gc", "cache")
 INTERRUPTED = 130
 
 

@@ -5,13 +5,11 @@ import json
 from typing import TYPE_CHECKING, Any
 
 import click
-import pyarrow as pa
 
 from streamds.arguments import describe_size
-from streamds.cli.terminal import count, paragraphs, table
 from streamds.format import SplitReader, read_split
-from streamds.format.values import MSGPACK
 from streamds.format.versions import require_index
+from streamds.inspection.terminal import count, paragraphs, table, type_name
 from streamds.storage import Store
 
 if TYPE_CHECKING:
@@ -65,16 +63,6 @@ def report(store: Store, summary: "Summary", verb: str, as_json: bool) -> None:
         click.echo("\nNotes:")
         for note in summary.notes:
             click.echo(paragraphs(f"- {note}", hang="  "))
-
-
-def type_name(kind: pa.DataType) -> str:
-    if kind == MSGPACK:
-        return "any"
-    if pa.types.is_list(kind):
-        return f"list<{type_name(kind.value_type)}>"
-    if pa.types.is_struct(kind):
-        return "{" + ", ".join(f"{field.name}: {type_name(field.type)}" for field in kind) + "}"
-    return {"halffloat": "float16", "float": "float32", "double": "float64"}.get(str(kind), str(kind))
 
 
 def _describe_split(reader: SplitReader) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from typing import Any
 import click
 
 from streamds.cli import shared
-from streamds.cli.terminal import count, paragraphs
 from streamds.format import open_split
 from streamds.ingest import exporting
+from streamds.inspection.terminal import count, paragraphs
 from streamds.storage import redact
 
 

@@ -3,21 +3,18 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import click
 import numpy as np
 import pyarrow as pa
 
-from streamds.arguments import describe_size
 from streamds.cli import shared
-from streamds.cli.terminal import clip, count, safe, screen_width, width, wrap
 from streamds.format import IDENTITY, Run, SplitReader, open_split
 from streamds.format.values import ABSENT, decode_values, record_batch
 from streamds.ingest.exporting import json_lines
-
-_MOST_LINES = 4  # Of one value.
+from streamds.inspection.terminal import clip, count, safe, screen_width, shortened, spelled, width
 
 
 @click.command()
@@ -47,9 +44,9 @@ def head(url: str, rows: int, skip: int, columns: list[str] | None, full: bool, 
             number += 1
             for name, column in zip(names, values, strict=True):
                 if column[index] is not ABSENT:
-                    text = _spelled(column[index], reader.label_names.get(name, ()))
+                    text = spelled(column[index], reader.label_names.get(name, ()))
                     title = clip(safe(name), indent)
-                    lines = _lines(text, screen_width() - indent - 4, full)
+                    lines = shortened(text, screen_width() - indent - 4, full)
                     click.echo(f"  {title}{' ' * (indent - width(title))}  " + f"\n{' ' * (indent + 4)}".join(lines))
     if rows and skip >= reader.num_rows:
         click.echo(f"The split {safe(reader.split)} has {count(reader.num_rows, 'row')}.", err=True)
@@ -66,24 +63,3 @@ def _batches(reader: SplitReader, names: list[str], start: int, stop: int) -> It
         read = reader.read([Run(shard, blocks[0], blocks[-1] + 1)], names or [IDENTITY])
         for first, block in zip(starts[blocks].tolist(), read, strict=True):
             yield record_batch(block, 0)[max(start - first, 0) : stop - first].select(names)
-
-
-def _spelled(value: Any, labels: Sequence[str]) -> str:
-    if type(value) is int and 0 <= value < len(labels):
-        return f"{value} ({labels[value]})"
-    if isinstance(value, str):
-        return value if value.strip() else json.dumps(value)
-    if isinstance(value, bytes):
-        return f"<{describe_size(len(value))} of binary>"
-    if isinstance(value, np.ndarray):
-        return f"<{value.dtype} array of shape {value.shape}>"
-    if value is None or isinstance(value, bool | list | dict):
-        return json.dumps(value, ensure_ascii=False, default=lambda item: _spelled(item, ()), skipkeys=True)
-    return str(value)
-
-
-def _lines(text: str, limit: int, full: bool) -> list[str]:
-    lines = wrap(safe(text if full else text[: 4 * _MOST_LINES * limit]), limit)
-    if full or len(lines) <= _MOST_LINES + 1:
-        return lines
-    return [*lines[:_MOST_LINES], f"... ({len(text):,} characters)"]

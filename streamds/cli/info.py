@@ -8,8 +8,8 @@ import click
 
 from streamds.cli import shared
 from streamds.cli.describing import describe, show_tables
-from streamds.cli.terminal import paragraphs, table
 from streamds.format import list_versions
+from streamds.inspection.terminal import paragraphs, table
 from streamds.storage import Store
 
 

@@ -104,12 +104,14 @@ class ArrowTable(ShardTable):
         tables: list[tuple[Any, int]] = [(table, block) for table, block, _ in blocks]
         layout, columns = _layout(tables[0][0].packed_schema), selection.columns
         nodes, buffers = (ranges(ends[columns], np.diff(ends)[columns]) for ends in (layout.nodes, layout.buffers))
-        batches = ipc.read_blocks(
-            selection.schema.serialize(),
-            np.array([table.blocks.rows[block] for table, block in tables]),
-            np.array([table.nodes[block] for table, block in tables])[:, nodes],
-            np.array([table.buffers[block] for table, block in tables])[:, buffers],
-            [block.pieces for block in blocks],
-            int(np.array([table.sizes[block] for table, block in tables])[:, columns].sum()),
-        )
-        return [batch.columns for batch in batches]
+        schema, bodies = selection.schema, [block.pieces for block in blocks]
+        counts = np.array([table.nodes[block] for table, block in tables])[:, nodes]
+        lengths = np.array([table.buffers[block] for table, block in tables])[:, buffers]
+        if selection.outline:  # A list's own two buffers come first, and items of type null have none.
+            schema, counts, lengths = pa.schema([("", pa.list_(pa.null()))]), counts[:, :2], lengths[:, :2]
+            counts[:, 1, 1] = counts[:, 1, 0]
+            ends = ipc.padded(lengths).sum(axis=1).tolist()
+            bodies = [[piece[:end] for piece in body] for body, end in zip(bodies, ends, strict=True)]
+        rows = np.array([table.blocks.rows[block] for table, block in tables])
+        size = int(np.array([table.sizes[block] for table, block in tables])[:, columns].sum())
+        return [batch.columns for batch in ipc.read_blocks(schema.serialize(), rows, counts, lengths, bodies, size)]

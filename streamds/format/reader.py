@@ -77,7 +77,12 @@ class StoredSplit(SplitReader):
         return [found[shard] for shard in shards]
 
     def read(self, runs: Sequence[Run], columns: Sequence[str]) -> Iterator[dict[str, pa.Array]]:
-        types = self._column_types(columns)
+        return self._read(runs, self._column_types(columns), outline=False)
+
+    def read_outlines(self, runs: Sequence[Run], column: str) -> Iterator[pa.Array]:
+        return (block[column] for block in self._read(runs, self._column_types([column]), outline=True))
+
+    def _read(self, runs: Sequence[Run], types: dict[str, pa.DataType], outline: bool) -> Iterator[dict[str, pa.Array]]:
         selections: dict[tuple[type, bytes], Selection] = {}
         for part in _in_parts(runs):
             tables = dict(self._load(run.shard for run in part))
@@ -89,12 +94,13 @@ class StoredSplit(SplitReader):
                     raise IndexError(f"shard {shard} has no blocks {first} to {stop}")
                 key = type(table), table.packed_schema
                 if key not in selections:
-                    selections[key] = Selection(table.schema, list(types))
+                    selections[key] = Selection(table.schema, list(types), outline)
                 for block, ranges in enumerate(table.ranges(first, stop, selections[key]), first):
                     plan.append((shard, table, block, selections[key], ranges))
             for selection, shards, blocks in self._fetch(plan):
                 for shard, fetched, arrays in zip(shards, blocks, self._decode(blocks, selection), strict=True):
-                    yield self._conformed(shard, fetched, dict(zip(selection.names, arrays, strict=True)), types)
+                    named = dict(zip(selection.names, arrays, strict=True))
+                    yield named if selection.outline else self._conformed(shard, fetched, named, types)
 
     def _fetch(
         self, plan: list[tuple[int, ShardTable, int, Selection, list[Range]]]

@@ -88,12 +88,14 @@ def _matches(extents: Sequence[Sequence[int]], data: memoryview) -> bool:
 class Selection:
     """Some columns of the shards that have one schema, in stored order."""
 
-    def __init__(self, schema: pa.Schema, names: Sequence[str]) -> None:
+    def __init__(self, schema: pa.Schema, names: Sequence[str], outline: bool = False) -> None:
         wanted = {STORED_IDENTITY if name == IDENTITY else name for name in names}
         self.whole = schema
         self.columns = np.array([index for index, name in enumerate(schema.names) if name in wanted], np.intp)
         self.schema = pa.schema([schema.field(index) for index in self.columns.tolist()])
         self.names = [IDENTITY if name == STORED_IDENTITY else name for name in self.schema.names]
+        # It is one column of lists, whose items need not be decoded.
+        self.outline = outline and len(self.schema) == 1 and pa.types.is_list(self.schema[0].type)
         adjacent = groupby(range(len(self.columns)), lambda place: self.columns[place] - place)
         self.groups = [slice(places[0], places[-1] + 1) for places in (list(group) for _, group in adjacent)]
 

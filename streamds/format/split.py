@@ -57,6 +57,10 @@ class SplitReader(ABC):
     def read(self, runs: Sequence[Run], columns: Sequence[str]) -> Iterator[dict[str, pa.Array]]:
         """One dict per block, in order, in the types of ``schema``. IDENTITY may be among the columns."""
 
+    def read_outlines(self, runs: Sequence[Run], column: str) -> Iterator[pa.Array]:
+        """A column of lists, block by block, for its lengths alone: the items may be left undecoded, as nulls."""
+        return (block[column] for block in self.read(runs, [column]))
+
     @abstractmethod
     def at_version(self, version: int) -> "SplitReader":
         """The same split as it was, or is, in another version."""

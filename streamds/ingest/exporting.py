@@ -103,12 +103,12 @@ def export(
 
 
 def json_lines(batch: pa.RecordBatch, changes: Counter[str]) -> Iterator[str]:
-    encode, names = _json_encoder(changes), batch.schema.names
+    encode, names = json_encoder(changes), batch.schema.names
     for row in zip(*map(decode_values, batch.columns), strict=True) if names else [()] * len(batch):
         yield encode({name: value for name, value in zip(names, row, strict=True) if value is not ABSENT})
 
 
-def _json_encoder(changes: Counter[str]) -> Any:
+def json_encoder(changes: Counter[str]) -> Any:
     encoder = json.JSONEncoder(ensure_ascii=False, default=lambda value: _plain(value, changes))
 
     def encode(value: Any) -> str:
@@ -157,18 +157,23 @@ def _one_schema(
     return pa.schema(kinds), map(conformed, read_spool(spool))
 
 
+def label_metadata(schema: pa.Schema, labels: Any) -> dict[str, str] | None:
+    """Class names as Hugging Face datasets keeps them in a schema."""
+    features = {}
+    for name in labels.keys() & set(schema.names):
+        label = {"names": list(labels[name]), "_type": "ClassLabel"}
+        features[name] = {"feature": label, "_type": "List"} if pa.types.is_list(schema.field(name).type) else label
+    return {"huggingface": json.dumps({"info": {"features": features}}, sort_keys=True)} if features else None
+
+
 def _write_parquet(
     file: IO[bytes], schema: pa.Schema, batches: Iterable[pa.RecordBatch], labels: Any, changes: Counter[str]
 ) -> None:
     import pyarrow.parquet as pq
 
-    features = {}
-    for name in labels.keys() & set(schema.names):
-        label = {"names": list(labels[name]), "_type": "ClassLabel"}
-        features[name] = {"feature": label, "_type": "List"} if pa.types.is_list(schema.field(name).type) else label
-    metadata = {"huggingface": json.dumps({"info": {"features": features}}, sort_keys=True)} if features else None
+    metadata = label_metadata(schema, labels)
     written = pa.schema([(f.name, pa.json_() if f.type == MSGPACK else f.type) for f in schema], metadata)
-    encode = _json_encoder(changes)
+    encode = json_encoder(changes)
 
     def column(name: str, array: pa.Array) -> pa.Array:
         if array.type != MSGPACK:
@@ -191,7 +196,7 @@ def _write_csv(
     changes: Counter[str],
 ) -> None:
     # Spreadsheets in much of the world cut at semicolons, which would free the rest of a cell to be a formula.
-    encode, needs_quotes = _json_encoder(changes), re.compile(r'[",;\t\r\n]|^\s|\s$|^$').search
+    encode, needs_quotes = json_encoder(changes), re.compile(r'[",;\t\r\n]|^\s|\s$|^$').search
     nothing = '""' if len(names) == 1 else ""  # An empty line would be no row.
 
     def cell(value: Any) -> str:

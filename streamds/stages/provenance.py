@@ -28,7 +28,7 @@ def pieces_column(marks: np.ndarray, starts: np.ndarray, lengths: np.ndarray, of
     return Ragged(pieces.ravel(), offsets * _FIELDS).to_arrow()
 
 
-def _pieces(span: Span, tokens: Tokens | None) -> tuple[np.ndarray, np.ndarray]:
+def pieces_of(span: Span, tokens: Tokens | None) -> tuple[np.ndarray, np.ndarray]:
     """One line a piece, and where each row's pieces begin. A row that was never packed is its own one piece."""
     column = span.columns.get(PIECES)
     if isinstance(column, pa.Array):
@@ -60,13 +60,13 @@ def token_counts(span: Span, tokens: Tokens | None = None) -> np.ndarray:
     """Each row's real tokens: its ``input_ids`` less a pack's padding, plus seq2seq labels. 0 if untokenized."""
     if PIECES not in span.columns:
         return _unpacked_counts(span, tokens)
-    pieces, offsets = _pieces(span, tokens)
+    pieces, offsets = pieces_of(span, tokens)
     return np.diff(offsets_of(pieces[:, _LENGTH])[offsets])
 
 
 def task_totals(span: Span, tokens: Tokens | None = None) -> tuple[np.ndarray, np.ndarray]:
     """Source rows and real tokens, each indexed by source. A document that was split counts where it starts."""
-    pieces, _ = _pieces(span, tokens)
+    pieces, _ = pieces_of(span, tokens)
     sources, size = pieces[:, _SOURCE], len(span.sources)
     rows = np.bincount(sources[pieces[:, _START] == 0], minlength=size)
     return rows, np.bincount(sources, pieces[:, _LENGTH], minlength=size).astype(np.int64)
@@ -82,7 +82,7 @@ class Origins(NamedTuple):
     @classmethod
     def of(cls, span: Span) -> "Origins":
         if PIECES in span.columns:
-            return cls(span.sources, *_pieces(span, None))
+            return cls(span.sources, *pieces_of(span, None))
         return cls(span.sources, span.marks[:, [SOURCE, ROW]], None)
 
     def slice(self, start: int, stop: int) -> "Origins":

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from streamds.arguments import whole_number
-from streamds.errors import StreamdsError
+from streamds.errors import StreamdsError, notice
 from streamds.format.ragged import Ragged
 from streamds.stages.encoders import AnswerEncoder, Encoder
 from streamds.stages.few_shot import SHOTS, with_fewer_shots
@@ -87,6 +87,11 @@ class Tokenize(RowStage):
         for encoder in self._encoders:
             for field in encoder.fields:
                 require_field(before, field, self.verb)
+        if before.tokens and before.tokens.has_targets and not self.tokens.has_targets:
+            raise StreamdsError(
+                "These rows have labels that belong to the input_ids which this tokenize would replace. Drop the "
+                "labels first, or encode the second text beside the first with columns=."
+            )
         cells = before.tokens.cells if before.tokens else ()
         tokens = replace(self.tokens, inputs=(*self.tokens.inputs, *(each.column for each in cells)), cells=cells)
         return replace(before.adding(self.tokens.inputs), tokens=tokens)
@@ -126,6 +131,16 @@ class Tokenize(RowStage):
         if "labels" in made:
             self._count_untrained(span, made["labels"], tally)
         return span.with_columns({name: ids.to_arrow() for name, ids in made.items()})
+
+    def trace(self, span: Span) -> tuple[Span, list[tuple[Encoder, Sequences, Sequences]]]:
+        """The rows as they are encoded, and each encoder's sequences before and after truncation."""
+        span, whole = self._encode_with_fitting_shots(span, Tally())
+        kept = whole if self.multiplies else self._truncate(span, whole, self.encoder, "max_length")
+        traced = [(self.encoder, whole, kept)]
+        if (encoder := self.target_encoder) is not None:
+            whole = encoder.encode(span, Tally())
+            traced.append((encoder, whole, self._truncate(span, whole, encoder, "max_target_length")))
+        return span, traced
 
     def _encode_with_fitting_shots(self, span: Span, tally: Tally) -> tuple[Span, Sequences]:
         limit, sequences = self.limits.max_length, self.encoder.encode(span, tally)
@@ -220,9 +235,9 @@ def decoder_start(tokenizer: Tokenizer, given: int | None) -> int | None:
     if given is not None:
         return whole_number("decoder_start_id", given)
     if tokenizer.decoder_start_id is None:
-        raise StreamdsError(
-            f"No config of {tokenizer.name!r} gives the id that its decoder starts with. Pass "
-            "decoder_start_id=model.config.decoder_start_token_id, or decoder_start_id=False to leave "
-            "decoder_input_ids for the model to make from the labels."
+        notice(
+            f"no config of {tokenizer.name!r} gives the id that its decoder starts with, so batches have no "
+            "decoder_input_ids. A transformers model makes them from the labels. To get them, pass "
+            "decoder_start_id=model.config.decoder_start_token_id; to go without and not be told, False."
         )
     return tokenizer.decoder_start_id

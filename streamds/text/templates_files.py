@@ -18,9 +18,9 @@ def _read_text(path: str | os.PathLike, storage_options: dict[str, Any] | None =
         raise StreamdsError(redact(f"Cannot read the template file {url}: {error}")) from error
 
 
-def read_template(path: os.PathLike) -> str:
+def read_template(path: str | os.PathLike, storage_options: dict[str, Any] | None = None) -> str:
     """A file that is one template. The line ending that editors put last is not part of it."""
-    return _read_text(path).removesuffix("\n").removesuffix("\r")
+    return _read_text(path, storage_options).removesuffix("\n").removesuffix("\r")
 
 
 def read_templates(
@@ -43,7 +43,7 @@ def read_templates(
             f"read_templates reads .toml, .yaml and .json files, not {where}. "
             "For a file that is one template, pass its pathlib.Path as a field of prompt."
         )
-    content = _parse(_read_text(path, storage_options), suffix, where)
+    content = parse_file(_read_text(path, storage_options), suffix, where)
     if isinstance(content, dict) and list(content) == ["templates"]:
         content = content["templates"]
     if isinstance(content, list) and content and all(isinstance(variant, dict) for variant in content):
@@ -63,7 +63,7 @@ def read_templates(
     return content
 
 
-def _parse(text: str, suffix: str, where: str) -> Any:
+def parse_file(text: str, suffix: str, where: str) -> Any:
     import yaml
 
     parse = {".toml": tomllib.loads, ".json": json.loads}.get(suffix, yaml.safe_load)

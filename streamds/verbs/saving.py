@@ -67,12 +67,12 @@ class SavingVerbs(Verbs):
         size = len(stream) if hasattr(type(stream), "schema") else None
         names = [name for name in self._traits.columns if not name.startswith(HIDDEN)]
         schema = pa.schema([(name, pa.null()) for name in names])  # For want of rows to tell the types.
-        return Source(_batches(stream._spans()), True, size, schema, self._traits.label_names)
+        return Source(stored_batches(stream._spans()), True, size, schema, self._traits.label_names)
 
 
-def _batches(spans: Iterator[Span]) -> Iterator[pa.RecordBatch]:
+def stored_batches(spans: Iterator[Span], hidden: tuple[str, ...] = ()) -> Iterator[pa.RecordBatch]:
     for span in spans:
-        columns = {name: span.columns[name] for name in span.visible}
+        columns = {name: span.columns[name] for name in (*span.visible, *hidden)}
         for name, column in columns.items():
             if not isinstance(column, pa.Array):
                 try:

@@ -1,12 +1,21 @@
 """Output for a person at a terminal. Whatever came from a user's data passes through ``safe``."""
 
+import json
 import re
 import shutil
 import unicodedata
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from streamds.arguments import describe_size
+from streamds.format.values import MSGPACK
 
 # Control codes, line separators, marks that reorder text, and bytes of a file's name that are no characters.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_MOST_LINES = 4  # Of one value.
 
 
 def safe(text: object) -> str:
@@ -47,22 +56,55 @@ def paragraphs(text: str, hang: str = "") -> str:
     return "\n".join(f"\n{hang}".join(wrap(safe(line), limit, split_words=False)) for line in text.split("\n"))
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[object]], numeric: Sequence[int] = ()) -> str:
+def table(
+    header: Sequence[str], rows: Sequence[Sequence[object]], numeric: Sequence[int] = (), indent: str = ""
+) -> str:
     """The widest columns are clipped until it fits. Those in ``numeric`` are set to the right."""
     lines = [list(header), *([safe(cell) for cell in row] for row in rows)]
     widths = [max(map(width, column)) for column in zip(*lines, strict=True)]
-    while sum(widths) + 2 * (len(widths) - 1) > screen_width() and max(widths) > 8:
+    while sum(widths) + 2 * (len(widths) - 1) > screen_width() - len(indent) and max(widths) > 8:
         widths[widths.index(max(widths))] -= 1
     for line in lines:
         for index, limit in enumerate(widths):
             cell = clip(line[index], limit)
             padding = " " * (limit - width(cell))
             line[index] = padding + cell if index in numeric else cell + padding
-    return "\n".join("  ".join(line).rstrip() for line in lines)
+    return "\n".join(indent + "  ".join(line).rstrip() for line in lines)
 
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def type_name(kind: pa.DataType) -> str:
+    if kind == MSGPACK:
+        return "any"
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return f"list<{type_name(kind.value_type)}>"
+    if pa.types.is_struct(kind):
+        return "{" + ", ".join(f"{field.name}: {type_name(field.type)}" for field in kind) + "}"
+    return {"halffloat": "float16", "float": "float32", "double": "float64"}.get(str(kind), str(kind))
+
+
+def spelled(value: Any, labels: Sequence[str] = ()) -> str:
+    if type(value) is int and 0 <= value < len(labels):
+        return f"{value} ({labels[value]})"
+    if isinstance(value, str):
+        return value if value.strip() else json.dumps(value)
+    if isinstance(value, bytes):
+        return f"<{describe_size(len(value))} of binary>"
+    if isinstance(value, np.ndarray):
+        return f"<{value.dtype} array of shape {value.shape}>"
+    if value is None or isinstance(value, bool | list | dict):
+        return json.dumps(value, ensure_ascii=False, default=spelled, skipkeys=True)
+    return str(value)
+
+
+def shortened(text: str, limit: int, full: bool) -> list[str]:
+    lines = wrap(safe(text if full else text[: 4 * _MOST_LINES * limit]), limit)
+    if full or len(lines) <= _MOST_LINES + 1:
+        return lines
+    return [*lines[:_MOST_LINES], f"... ({len(text):,} characters)"]
 
 
 def _fitting(text: str, limit: int) -> int:

@@ -1,0 +1,107 @@
+"""What ``preview`` and ``stats`` look at: a recipe, or a dataset and how to tokenize it."""
+
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import click
+import pyarrow as pa
+
+from streamds.cli import shared
+from streamds.dataset import Dataset
+from streamds.dataset import open as open_dataset
+from streamds.errors import StreamdsError
+from streamds.ingest.files import replacing
+from streamds.inspection.page import Page
+from streamds.inspection.terminal import safe
+from streamds.recipes import SUFFIXES, read_recipe, suffix_of
+from streamds.storage import redact
+from streamds.stream import Stream
+
+_TEXT = (pa.string(), pa.large_string())
+_TOKENIZING = ("text", "pair", "target", "messages", "style", "max_length")
+_WITHOUT_UNICODE = str.maketrans({**dict.fromkeys("█▏▎▍▌▋▊▉", "#"), "▁": "_", "→": "->", "µ": "u"})
+
+
+def options(command: shared.Command) -> shared.Command:
+    for decorate in (
+        click.option(
+            "--html",
+            is_flag=False,
+            flag_value=f"{command.__name__}.html",
+            metavar="[FILE]",
+            help=f"Also write one self-contained page. [default: {command.__name__}.html]",
+        ),
+        click.option("--max-length", type=click.IntRange(1), metavar="N", help="Cut rows to so many tokens."),
+        click.option("--style", type=click.Choice(["seq2seq", "causal"]), help="How to train on the target."),
+        click.option("--messages", metavar="COLUMN", help="Conversations, for the chat template."),
+        click.option("--target", metavar="COLUMN", help="The text to train on."),
+        click.option("--pair", metavar="COLUMN", help="A second text."),
+        click.option("--text", metavar="COLUMN", help="The text. [default: each column of text, apart]"),
+        click.option("--tokenizer", metavar="NAME", help='A hub name, a path or "bytes".'),
+        shared.columns,
+        shared.split,
+        shared.dataset,
+    ):
+        command = decorate(command)
+    return command
+
+
+def stream_of(url: str, tokenizer: str | None, columns: list[str] | None, **given: Any) -> Stream:
+    tokenizing = {name: value for name in _TOKENIZING if (value := given.pop(name)) is not None}
+    if tokenizing and tokenizer is None:
+        raise click.UsageError(f"--{next(iter(tokenizing)).replace('_', '-')} needs --tokenizer.")
+    stream: Stream
+    if suffix_of(url) in SUFFIXES and not os.path.isdir(url):
+        if given.pop("version") is not None or columns is not None:
+            raise click.UsageError("--version and --columns are for a dataset. A recipe has keys of these names.")
+        stream = read_recipe(url, **given)
+    else:
+        stream = open_dataset(url, columns=columns, **given)
+    if tokenizer is None:
+        return stream
+    if stream._traits.tokens is not None or stream._batching is not None:
+        raise click.UsageError("This recipe tokenizes or batches its rows itself, so leave --tokenizer out.")
+    if not tokenizing.keys() & {"text", "pair", "target", "messages"}:
+        if not isinstance(stream, Dataset):
+            raise click.UsageError("Say which column of the recipe to tokenize, with --text or --messages.")
+        paths = [path for field in stream.schema for path in _texts(field.name, field.type, False)]
+        paths = [path for path in paths if path not in stream.label_names]
+        if not paths:
+            raise StreamdsError("No column holds only text. Name one with --text, or a chat's with --messages.")
+        is_one = len(paths) == 1 and paths[0] in stream.schema.names and stream.schema.field(paths[0]).type in _TEXT
+        known = stream._reader.statistics.get(paths[0])
+        tokenizing |= {"text": paths[0]} if is_one and not (known and known.nulls) else {"columns": paths}
+    return stream.tokenize(tokenizer, **tokenizing)
+
+
+def _texts(path: str, kind: pa.DataType, in_list: bool) -> Iterator[str]:
+    if kind in _TEXT:
+        yield path
+    elif pa.types.is_struct(kind):
+        for field in kind:
+            if "." not in field.name:
+                yield from _texts(f"{path}.{field.name}", field.type, in_list)
+    elif pa.types.is_list(kind) and not in_list:
+        yield from _texts(path, kind.value_type, True)
+
+
+def show(page: Page) -> None:
+    text, encoding = str(page), getattr(sys.stdout, "encoding", None) or "utf-8"
+    if not encoding.lower().startswith("utf"):
+        text = text.translate(_WITHOUT_UNICODE).encode(encoding, "backslashreplace").decode(encoding)
+    click.echo(text)
+
+
+def write_html(page: Page, path: str | None) -> None:
+    if path is not None:
+        with replacing(path, None) as file:
+            file.write(page.to_html().encode())
+        click.echo(f"Wrote {safe(redact(path))}", err=True)
+
+
+def require_page_name(path: str | None) -> None:
+    """``--html DATASET`` or ``--html recipe.toml`` must not replace what was meant to be read."""
+    if path is not None and suffix_of(path) not in (".html", ".htm"):
+        raise click.UsageError("The file after --html must end in .html.")

@@ -1,0 +1,1 @@
+"""Looking at data: columns, tables, previews, profiles, and how they are shown."""

@@ -1,0 +1,217 @@
+"""``Column``: one column of a stream, and what can be asked of it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+from numbers import Real
+from typing import Any, overload
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamds.errors import StreamdsError, UnknownLength
+from streamds.format.statistics import measure
+from streamds.format.values import MSGPACK, decode_values
+from streamds.inspection import cells
+from streamds.inspection.quantiles import count_keys, quantiles
+from streamds.inspection.scan import Scan
+from streamds.inspection.terminal import safe, type_name
+
+
+class Column:
+    """One column, from ``ds.column(name)``. Nothing is read until it is asked for, and then only this column.
+
+    Nulls and NaN are skipped. Where that leaves no values, the sum is 0 and the other figures are None.
+
+    >>> import streamds as sds
+    >>> text = sds.from_rows([{"text": "one"}, {"text": "three"}, {"text": None}]).column("text")
+    >>> text.lengths().max(), text.lengths().mean(), list(text[1:])
+    (5, 4.0, ['three', None])
+    """
+
+    def __init__(self, scan: Scan) -> None:
+        self._scan = scan
+        self._kind = scan.kind()
+
+    @property
+    def name(self) -> str:
+        return self._scan.pick.path
+
+    def lengths(self) -> "Column":
+        """The characters of each text, bytes of binary or items of a list: ``column.lengths().max()``."""
+        if self._scan.pick.measured:
+            raise StreamdsError(f"These are already the lengths of {self.name!r}.")
+        return Column(replace(self._scan, pick=replace(self._scan.pick, measured=True)))
+
+    def min(self) -> Any:
+        """The least number, text or time: ``column.min()``."""
+        return self._extreme(min)
+
+    def max(self) -> Any:
+        """The greatest number, text or time: ``column.max()``."""
+        return self._extreme(max)
+
+    def sum(self) -> Any:
+        """The total, which for whole numbers is exact at any size: ``column.lengths().sum()``."""
+        return self._total("sum")[0]
+
+    def mean(self) -> Any:
+        """The average: ``column.lengths().mean()``."""
+        total, count = self._total("mean")
+        return total / count if count else None
+
+    def count(self) -> int:
+        """How many values are neither null nor NaN: ``len(column) - column.count()`` are missing."""
+        if known := self._scan.statistics():
+            return known[1]
+
+        def present(part: pa.Array) -> int:
+            if part.type == MSGPACK:
+                return sum(not _is_missing(value) for value in decode_values(part))
+            return len(part) - cells.nan_as_null(part).null_count
+
+        return sum(self._scan.map(present, ordered=False))
+
+    @overload
+    def quantile(self, q: float = 0.5) -> float | None: ...
+    @overload
+    def quantile(self, q: Sequence[float] | np.ndarray) -> list[float | None]: ...
+    def quantile(self, q: Any = 0.5) -> Any:
+        """Exact, and interpolated as in pandas: ``column.quantile(0.99)``, or ``quantile([0.5, 0.9])`` for a list."""
+        is_many = isinstance(q, list | tuple | np.ndarray)
+        shares = list(q) if is_many else [q]
+        if not all(isinstance(share, Real) and 0 <= float(share) <= 1 for share in shares):
+            raise StreamdsError(f"quantile takes shares from 0 to 1, such as 0.99, not {q!r}.")
+
+        def counted(part: pa.Array) -> Any:
+            return count_keys(cells.numbers(part, self.name, "quantile").to_numpy(zero_copy_only=False))
+
+        found = quantiles(lambda: self._scan.map(counted, ordered=False), list(map(float, shares)))
+        return found if is_many else found[0]
+
+    def value_counts(self, *, dropna: bool = True, label_names: bool = False) -> dict[Any, int]:
+        """How often each value comes, the most frequent first: ``ds.column("label").value_counts()``.
+
+        With ``dropna=False``, nulls and NaN are counted under None. ``label_names=True`` gives classes by name.
+        """
+        names = dict(enumerate(self._label_names())) if label_names else {}
+        counts: Counter[Any] = Counter()
+        for value, count in self._counts("value_counts").items():
+            if value is not None or not dropna:
+                counts[names.get(value, value)] += count
+        return dict(counts.most_common())
+
+    def unique(self) -> list[Any]:
+        """The distinct values as they first come, with None for nulls and NaN: ``column.unique()``."""
+        return list(self._counts("unique"))
+
+    def to_arrow(self) -> pa.ChunkedArray:
+        """All of the column, in memory: ``column.to_arrow()``."""
+        from streamds.inspection.tables import one_type
+
+        return one_type(list(self._scan.map(lambda part: part)), self._kind)
+
+    def to_numpy(self) -> np.ndarray:
+        """All of the column, in memory: ``column.lengths().to_numpy()``. Numbers with nulls become floats with NaN."""
+        return cells.as_numpy(self.to_arrow())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.to_numpy(), dtype)
+
+    def __iter__(self) -> Iterator[Any]:
+        return chain.from_iterable(map(decode_values, self._scan.map(lambda part: part)))
+
+    def __len__(self) -> int:
+        return len(self._dataset())
+
+    def __bool__(self) -> bool:
+        return bool(self._scan.stream)
+
+    def __getitem__(self, index: Any) -> Any:
+        """A value for a number; a ``Column`` for a slice or a list of numbers."""
+        dataset = self._dataset()
+        if isinstance(index, slice) or np.ndim(index):
+            return Column(replace(self._scan, stream=dataset[index]))
+        (row,) = dataset._positions([index]).tolist()
+        return self._scan.at(row)
+
+    def __repr__(self) -> str:
+        stream = self._scan.stream
+        facts = [f"{'lengths of ' if self._scan.pick.measured else ''}{self.name!r}"]
+        facts += [] if pa.types.is_null(self._kind) else [type_name(self._kind)]
+        facts += [f"{len(stream):,} rows"] if hasattr(stream, "_take") else []
+        return safe(f"Column({', '.join(facts)})")
+
+    def _dataset(self) -> Any:
+        if not hasattr(self._scan.stream, "_take"):
+            raise UnknownLength("A Stream's column has no length or index. Loop over it, or use to_numpy().")
+        return self._scan.stream
+
+    def _label_names(self) -> Sequence[str]:
+        names = self._scan.stream._traits.label_names
+        if self.name not in names or self._scan.pick.measured:
+            raise StreamdsError(f"{self!r} has no label names. They are given to convert, as labels=.")
+        return names[self.name]
+
+    def _extreme(self, best: Callable[..., Any]) -> Any:
+        which = best.__name__
+        if known := self._scan.statistics():
+            return getattr(known[0], which)
+
+        def of_part(part: pa.Array) -> list[Any]:
+            if part.type == MSGPACK:
+                values = [value for value in decode_values(part) if not _is_missing(value)]
+                if not all(isinstance(value, int | float) for value in values):
+                    raise cells.unfit(part.type, self.name, which)
+                return [best(values)] if values else []
+            is_duration = pa.types.is_duration(part.type)
+            try:
+                found = pc.min_max(part.cast(pa.int64()) if is_duration else cells.nan_as_null(part))[which]
+            except pa.ArrowNotImplementedError:
+                raise cells.unfit(part.type, self.name, which) from None
+            return [(found.cast(part.type) if is_duration else found).as_py()] if found.is_valid else []
+
+        candidates = list(chain.from_iterable(self._scan.map(of_part, ordered=False)))
+        try:
+            return best(candidates, default=None)
+        except TypeError:
+            raise cells.unfit(MSGPACK, self.name, which) from None
+
+    def _total(self, user: str) -> tuple[Any, int]:
+        if known := self._scan.statistics():
+            return known[0].sum, known[1]
+
+        def of_part(part: pa.Array) -> tuple[Any, int]:
+            numbers = cells.numbers(part, self.name, user)
+            if pa.types.is_decimal(numbers.type):
+                return sum(numbers.to_pylist()), len(numbers)
+            return measure(pa.chunked_array([numbers])).sum or 0, len(numbers)
+
+        total, count = 0, 0
+        for part_total, part_count in self._scan.map(of_part, ordered=False):
+            total, count = total + part_total, count + part_count
+        return total, count
+
+    def _counts(self, user: str) -> Counter[Any]:
+        def of_part(part: pa.Array) -> dict[Any, int]:
+            try:
+                if isinstance(part.type, pa.BaseExtensionType):
+                    return Counter(None if _is_missing(value) else value for value in decode_values(part))
+                values, counts = pc.value_counts(cells.nan_as_null(part)).flatten()
+            except (pa.ArrowNotImplementedError, TypeError):
+                raise cells.unfit(part.type, self.name, user) from None
+            counted: dict[Any, int] = {}
+            for value, count in zip(decode_values(values), counts.to_pylist(), strict=True):
+                counted[value] = counted.get(value, 0) + count  # Arrow tells 0.0 from -0.0.
+            return counted
+
+        counts: Counter[Any] = Counter()
+        for counted in self._scan.map(of_part):
+            counts.update(counted)
+        return counts
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and value != value)

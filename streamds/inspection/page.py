@@ -1,0 +1,177 @@
+"""A page of headings, tables and plots, drawn for a terminal or as HTML.
+
+Blocks hold plain text, and only their ``text`` and ``html`` methods escape it, so no caller can forget to.
+"""
+
+import html
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from streamds.inspection import terminal
+from streamds.inspection.terminal import safe
+
+INDENT = "  "
+_MOST_CHARACTERS = 1200  # Of one value in HTML.
+
+# Colours follow the text's, so that a notebook's dark theme needs no second set.
+_STYLE = """
+.sds{font:14px/1.45 system-ui,sans-serif;max-width:1040px;--ink:#3b7dd8;--faint:rgba(128,128,128,.16)}
+.sds h2{font-size:20px;margin:0 0 6px}.sds p{margin:6px 0;overflow-wrap:anywhere}
+.sds h3{font-size:15px;margin:0 0 8px;overflow-wrap:anywhere}
+.sds h4{font-size:13px;margin:10px 0 0;overflow-wrap:anywhere}
+.sds main{display:grid;grid-template-columns:repeat(auto-fit,minmax(min(440px,100%),1fr));gap:14px;margin-top:12px}
+.sds main.wide{grid-template-columns:minmax(0,1fr)}
+.sds section{border:1px solid var(--faint);border-radius:8px;padding:12px 16px;overflow-x:auto}
+.sds table{border-collapse:collapse;margin:6px 0;font-size:inherit;table-layout:auto}
+.sds tr{background:none!important}
+.sds td,.sds th{padding:2px 16px 2px 0;text-align:left!important;vertical-align:top;border:0}
+.sds th{white-space:pre;font-weight:500;opacity:.7}.sds td{white-space:pre-wrap;overflow-wrap:break-word;unicode-bidi:isolate}
+.sds .n{text-align:right!important;font-variant-numeric:tabular-nums;white-space:nowrap}
+.sds .v{overflow-wrap:anywhere}.sds .bar{width:160px}.sds .bar div{height:11px;margin-top:5px;background:var(--ink)}
+.sds .t{font:12.5px/1.9 ui-monospace,monospace}
+.sds .t span{padding:1px 2px;border-radius:3px;background:var(--faint);unicode-bidi:isolate}
+.sds .trained span{background:rgba(46,160,67,.28)}
+.sds .cut span{background:rgba(229,83,75,.2);text-decoration:line-through}
+.sds svg{width:100%;max-width:640px;display:block}.sds svg rect{fill:var(--ink)}.sds svg rect.cut{fill:#e5534b}
+.sds svg text{font-size:11px;fill:currentColor;opacity:.7}.sds svg line{stroke:currentColor;opacity:.4}
+"""
+
+
+def escaped(text: object) -> str:
+    return html.escape(safe(text))
+
+
+class Block(Protocol):
+    def text(self, indent: str) -> str: ...
+    def html(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class Note:
+    words: str
+
+    def text(self, indent: str) -> str:
+        lines = terminal.wrap(safe(self.words), terminal.screen_width() - len(indent), split_words=False)
+        return "\n".join(indent + line for line in lines)
+
+    def html(self) -> str:
+        return f"<p>{escaped(self.words)}</p>"
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    numeric: Sequence[int] = ()
+    bars: Sequence[float] = ()  # For each row, from 0 to 1.
+
+    def text(self, indent: str) -> str:
+        if not self.bars:
+            return terminal.table(list(map(safe, self.header)), self.rows, self.numeric, indent)
+        rows = [[*row, bar(share, 24)] for row, share in zip(self.rows, self.bars, strict=True)]
+        return terminal.table([*map(safe, self.header), ""], rows, self.numeric, indent)
+
+    def html(self) -> str:
+        def cells(tag: str, row: Sequence[object]) -> str:
+            kinds = (" class=n" if place in self.numeric else "" for place in range(len(row)))
+            return "".join(f"<{tag}{kind}>{escaped(cell)}</{tag}>" for kind, cell in zip(kinds, row, strict=True))
+
+        bars = [f'<td class=bar><div style="width:{share:.1%}"></div></td>' for share in self.bars]
+        rows = zip(self.rows, bars or [""] * len(self.rows), strict=True)
+        body = "".join(f"<tr>{cells('td', row)}{drawn}</tr>" for row, drawn in rows)
+        return f"<table><tr>{cells('th', self.header)}</tr>{body}</table>"
+
+
+def bar(share: float, cells: int) -> str:
+    whole, eighths = divmod(max(round(share * cells * 8), share > 0), 8)
+    return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
+
+
+@dataclass(frozen=True)
+class Fields:
+    """Names, each with a text that may be long or with tokens. For tokens the name also sets the colour."""
+
+    pairs: Sequence[tuple[str, str | list[str]]]
+    full: bool = True
+    title: str = ""
+
+    def text(self, indent: str) -> str:
+        lines = [Note(self.title).text(indent)] if self.title else []
+        indent += INDENT * bool(self.title)
+        names = [terminal.clip(safe(name), 20) for name, _ in self.pairs]
+        hang = len(indent) + max(map(terminal.width, names), default=0) + 2
+        for name, (_, value) in zip(names, self.pairs, strict=True):
+            words = value if isinstance(value, str) else " ".join(value)
+            wrapped = terminal.shortened(words, terminal.screen_width() - hang, self.full or isinstance(value, list))
+            lines.append(indent + name + " " * (hang - len(indent) - terminal.width(name)) + wrapped[0])
+            lines += [" " * hang + line for line in wrapped[1:]]
+        return "\n".join(lines)
+
+    def html(self) -> str:
+        rows = []
+        for name, value in self.pairs:
+            if isinstance(value, list):
+                kind = "t " + (name if name in ("trained", "cut") else "")
+                cell = " ".join(f"<span>{escaped(token)}</span>" for token in value)
+            else:
+                if not self.full and len(value) > _MOST_CHARACTERS:
+                    value = f"{value[:_MOST_CHARACTERS]}... ({len(value):,} characters)"
+                kind, cell = "", "<br>".join(map(escaped, value.split("\n")))
+            rows.append(f'<tr><th>{escaped(name)}</th><td class="v {kind}">{cell}</td></tr>')
+        return f"<h4>{escaped(self.title)}</h4>" * bool(self.title) + f"<table>{''.join(rows)}</table>"
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: Sequence[Block]
+
+    def text(self, indent: str) -> str:
+        lines = ["", Note(self.title).text(indent), *(block.text(indent + INDENT) for block in self.blocks)]
+        return "\n".join(lines).rstrip("\n")
+
+    def html(self) -> str:
+        return f"<section><h3>{escaped(self.title)}</h3>{''.join(block.html() for block in self.blocks)}</section>"
+
+
+class Page:
+    """Prints as text, and shows as HTML in a notebook."""
+
+    _columns = False  # Whether sections may stand side by side.
+
+    def _content(self) -> tuple[str, Iterable[Block]]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        title, blocks = self._content()
+        drawn = (block.text("" if isinstance(block, Section) else INDENT) for block in blocks)
+        return "\n".join([Note(title).text(""), *drawn])
+
+    def _repr_html_(self) -> str:
+        title, content = self._content()
+        blocks = list(content)
+        head = "".join(block.html() for block in blocks if not isinstance(block, Section))
+        sections = "".join(block.html() for block in blocks if isinstance(block, Section))
+        body = f"<main{'' if self._columns else ' class=wide'}>{sections}</main>" if sections else ""
+        # These two classes keep a notebook from reading dollar signs in the data as mathematics.
+        classes = "sds tex2jax_ignore mathjax_ignore"
+        return f'<div class="{classes}"><style>{_STYLE}</style><h2>{escaped(title)}</h2>{head}{body}</div>'
+
+    def to_html(self) -> str:
+        """One page that needs no other file and runs no script: ``Path("a.html").write_text(it.to_html())``."""
+        page = (
+            '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+            "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+            f'<meta name="color-scheme" content="light dark"><title>{escaped(self._content()[0])}</title>'
+            f'<body style="max-width:1040px;margin:24px auto;padding:0 16px">{self._repr_html_()}</body></html>\n'
+        )
+        return page.encode("ascii", "xmlcharrefreplace").decode()  # Whatever encoding it is then written in.
+
+
+class Plain(Page):
+    def __init__(self, title: str, blocks: Iterable[Block]) -> None:
+        self._title, self._blocks = title, list(blocks)
+
+    def _content(self) -> tuple[str, Iterable[Block]]:
+        return self._title, self._blocks

@@ -1,0 +1,230 @@
+"""``preview``: a few rows, from their source to their tokens."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from streamds.format.values import decode_values
+from streamds.inspection.page import Block, Fields, Note, Page, Section
+from streamds.inspection.terminal import count, spelled
+from streamds.inspection.tracing import Silent, Trace, trace_columns, traced, traits_along, up_to
+from streamds.runtime.recipe import Source, sources_of, stages_of
+from streamds.runtime.stored import StoredRows
+from streamds.stages.columns import ABSENT
+from streamds.stages.provenance import PIECES, pieces_of
+from streamds.stages.span import ROW, SOURCE, Span
+from streamds.stages.stage import IGNORED_LABEL, BatchStage, Tokens
+from streamds.text import Tokenizer
+
+if TYPE_CHECKING:
+    from streamds.stream import Stream
+
+_EDGE_TOKENS = 48  # Of a long run, this many are shown from each end.
+_MOST_RUNS = 24
+_MOST_PIECES = 6
+
+Pairs = list[tuple[str, str | list[str]]]
+
+
+class Piece(NamedTuple):
+    """The part of a packed row that one source row gave."""
+
+    task: str
+    row: int
+    start: int  # Among that row's tokens.
+    length: int
+    cut: int  # Tokens that ``tokenize`` had cut from that row.
+
+
+@dataclass
+class PreviewRow:
+    task: str
+    row: int  # In its split. For a packed row, that of its first piece.
+    values: dict[str, Any]  # The row as the stream gives it.
+    source: dict[str, Any] = field(default_factory=dict)
+    prompt: dict[str, Any] = field(default_factory=dict)
+    tokens: dict[str, list[str]] = field(default_factory=dict)  # By column of ids.
+    trained: dict[str, list[bool]] = field(default_factory=dict)  # Beside the tokens, for columns that have a loss.
+    cut: dict[str, list[str]] = field(default_factory=dict)  # By field of text.
+    pieces: list[Piece] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    answers: dict[int, str] = field(default_factory=dict)  # By place in ``input_ids``: a label that is not the token.
+
+
+class Preview(Page):
+    """What ``stream.preview()`` returns. Print it, or read its ``rows``."""
+
+    def __init__(self, rows: list[PreviewRow], sources: dict[str, Source], full: bool) -> None:
+        self.rows, self._full = rows, full
+        self._labels = {task: source.traits.label_names for task, source in sources.items()}
+
+    def _content(self) -> tuple[str, list[Block]]:
+        title = f"Preview of {count(len(self.rows), 'row')}" if self.rows else "There are no rows to show."
+        return title, [
+            Section(f"Packed row {number}", list(self._packed(row)))
+            if row.pieces
+            else Section(_origin(row.task, row.row), list(self._single(row)))
+            for number, row in enumerate(self.rows)
+        ]
+
+    def _single(self, row: PreviewRow) -> Iterator[Block]:
+        labels = self._labels[row.task]
+        added = {
+            name: value
+            for name, value in row.values.items()
+            if name not in (*row.tokens, *row.prompt, *["task"] * bool(row.task))
+            and not (name in ("labels", "token_type_ids") and "input_ids" in row.tokens)
+            and (name not in row.source or spelled(value) != spelled(row.source[name]))
+        }
+        for title, values in (("source", row.source), ("prompt", row.prompt), ("computed", added)):
+            if values:
+                names = labels if title == "source" else {}
+                pairs: Pairs = [(name, spelled(value, names.get(name, ()))) for name, value in values.items()]
+                yield Fields(pairs, self._full, title)
+        for name, tokens in row.tokens.items():
+            trained = row.trained.get(name)
+            title = f"{name}: {count(len(tokens), 'token')}"
+            title += "" if trained is None else f", {sum(trained):,} trained on"
+            yield Fields(self._runs(row, name, 0, len(tokens)), True, title)
+        for name, tokens in row.cut.items():
+            yield Fields([("cut", self._shortened(tokens))], True, f"{count(len(tokens), 'token')} cut from {name}")
+        yield from map(Note, row.notes)
+
+    def _packed(self, row: PreviewRow) -> Iterator[Block]:
+        used, length = sum(piece.length for piece in row.pieces), len(row.values.get("input_ids", ()))
+        facts = [f"{count(used, 'token')} joined from {count(len(row.pieces), 'row')}"]
+        facts += [f"{sum(row.trained['input_ids']):,} trained on"] if "input_ids" in row.trained else []
+        yield Note(", ".join([*facts, f"{max(length - used, 0):,} of padding"]))
+        shown, start = row.pieces if self._full else row.pieces[:_MOST_PIECES], 0
+        for piece in shown:
+            title = (
+                f"{_origin(piece.task, piece.row)}: its tokens {piece.start:,} to {piece.start + piece.length - 1:,}"
+            )
+            title += " (it began in an earlier pack)" if piece.start else ""
+            title += f"; tokenize cut {piece.cut:,} more" if piece.cut else ""
+            is_whole = "input_ids" in row.tokens and length >= used
+            yield Fields(self._runs(row, "input_ids", start, start + piece.length) if is_whole else [], True, title)
+            start += piece.length
+        if len(shown) < len(row.pieces):
+            yield Note(f"... and {len(row.pieces) - len(shown):,} more rows")
+        if length < used:
+            yield from self._single(row)
+        else:
+            yield from map(Note, row.notes)
+
+    def _runs(self, row: PreviewRow, name: str, start: int, stop: int) -> Pairs:
+        tokens, trained = row.tokens[name], row.trained.get(name)
+        if trained is None or (row.answers and name == "input_ids"):
+            answers = row.answers if name == "input_ids" else {}
+            marked = [tokens[at] + (f"→{answers[at]}" if at in answers else "") for at in range(start, stop)]
+            return [("input", self._shortened(marked))]
+        runs: Pairs = [
+            ("trained" if is_trained else "input", self._shortened([tokens[at] for at in places]))
+            for is_trained, places in groupby(range(start, stop), trained.__getitem__)
+        ]
+        if len(runs) > _MOST_RUNS and not self._full:
+            runs[_MOST_RUNS - 4 : -4] = [("...", f"{len(runs) - _MOST_RUNS:,} more stretches")]
+        return runs
+
+    def _shortened(self, tokens: list[str]) -> list[str]:
+        if self._full or len(tokens) <= 2 * _EDGE_TOKENS + 8:
+            return tokens
+        return [*tokens[:_EDGE_TOKENS], f"... {len(tokens) - 2 * _EDGE_TOKENS:,} more ...", *tokens[-_EDGE_TOKENS:]]
+
+
+def _origin(task: str, row: int) -> str:
+    return f"Row {row:,}" + (f" of {task}" if task else "")
+
+
+def preview(stream: "Stream", n: int, full: bool) -> Preview:
+    lost: dict[tuple[int, int], int] = {}
+    node = up_to(stream._node, (BatchStage,))
+    sources, rows = sources_of(node), list[PreviewRow]()
+    # A mixture's own tokens are None if some task has none, so each task keeps the last that it had.
+    tokens = {task: [each.tokens for each in traits_along(node, task) if each.tokens][-1:] for task in sources}
+    is_masked = any(stage.verb == "mask_tokens" for stage in stages_of(node))
+    spans: Any = stream._from(traced(node, ("prompt", "tokenize"), lost), stream._epoch)._spans(tally=Silent())
+    with closing(spans):
+        while len(rows) < n and (span := next(spans, None)) is not None:
+            for index in range(min(len(span), n - len(rows))):
+                row = _row(span.slice(index, index + 1), sources, lost)
+                for own in tokens[row.task]:
+                    _add_tokens(row, own, is_masked)
+                rows.append(row)
+    return Preview(rows, sources, full)
+
+
+def _row(span: Span, sources: dict[str, Source], lost: dict[tuple[int, int], int]) -> PreviewRow:
+    task, number = span.sources[span.marks[0, SOURCE]].name, int(span.marks[0, ROW])
+    row = PreviewRow(task, number, span.rows()[0])
+    if PIECES in span.columns and span.columns[PIECES][0] is not ABSENT:
+        row.pieces = [
+            Piece(span.sources[source].name, at, start, length, lost.get((source, at), 0))
+            for source, at, start, length in pieces_of(span, None)[0].tolist()
+        ]
+        return row
+    stored = StoredRows(sources[task].reader, sources[task].traits.columns, 0).take(np.array([number]))
+    row.source = {name: value for name, array in stored.items() if (value := decode_values(array)[0]) is not ABSENT}
+    for column in trace_columns(span):
+        if column[0] is not ABSENT:
+            _add_trace(row, *column[0])
+    return row
+
+
+def _add_trace(row: PreviewRow, trace: Trace, index: int) -> None:
+    seen = trace.span.slice(index, index + 1).rows()[0]
+    # ``tokenize`` may have taken few-shot examples out of a prompt, so what it saw comes last.
+    row.prompt |= {name: seen[name] for name in trace.shown if trace.tokenizer is None or name in row.prompt}
+    for encoded in trace.encoded:
+        assert trace.tokenizer is not None
+        row.cut |= {name: spell(trace.tokenizer, ids) for name, ids in encoded.cut(index).items()}
+    if trace.in_windows and (first := trace.encoded[0]).lengths[index] > (first.limit or 0):
+        row.notes.append(f"This is one of several overlapping windows on {first.lengths[index]:,} tokens.")
+
+
+def _add_tokens(row: PreviewRow, tokens: Tokens, is_masked: bool) -> None:
+    has_own_labels = tokens.style == "seq2seq"
+    for name in ("input_ids", *["labels"] * has_own_labels, *(each.column for each in tokens.cells)):
+        if name in row.values:
+            row.tokens[name] = spell(tokens.tokenizer, _flat(row.values[name]))
+    ids, labels = _flat(row.values.get("input_ids")), _flat(row.values.get("labels"))
+    if has_own_labels and "labels" in row.tokens:
+        row.trained["labels"] = [label != IGNORED_LABEL for label in labels]
+    elif "labels" in row.values and len(labels) == len(ids) and (tokens.has_targets or tokens.style or row.pieces):
+        row.trained["input_ids"] = [label != IGNORED_LABEL for label in labels]
+        places = [at for at, label in enumerate(labels) if label != IGNORED_LABEL]
+        if is_masked:
+            row.answers = dict(zip(places, spell(tokens.tokenizer, [labels[at] for at in places]), strict=True))
+        elif tokens.style != "causal" and any(labels[at] != ids[at] for at in places):
+            row.answers = {at: str(labels[at]) for at in places}
+    elif tokens.style == "causal" and "input_ids" in row.tokens:
+        row.trained["input_ids"] = [True] * len(ids)
+    if row.trained and not any(map(any, row.trained.values())):
+        row.notes.append("No token of this row is trained on.")
+
+
+def _flat(value: Any) -> list[Any]:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(value, list | tuple):
+        return [] if value is None else [value]
+    return list(value) if all(type(item) is int for item in value) else [id for item in value for id in _flat(item)]
+
+
+def spell(tokenizer: Tokenizer, ids: list[Any]) -> list[str]:
+    """Each token as the text it stands for, with ▁ for a space. Part of a character keeps the vocabulary's name."""
+
+    def text(id: Any) -> str:
+        if not isinstance(id, int) or not 0 <= id < tokenizer.vocab_size:
+            return f"<{id}>"
+        (name,) = tokenizer.tokens([id])
+        if name and not name.isascii() and "▁" not in name:
+            decoded = tokenizer.decode([id])
+            name = decoded if decoded and "\ufffd" not in decoded else name
+        return (name or f"<{id}>").replace(" ", "▁")
+
+    known = {id: text(id) for id in set(ids)}
+    return [known[id] for id in ids]

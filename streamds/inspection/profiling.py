@@ -1,0 +1,243 @@
+"""Making a profile, in two runs: the recipe as it is, for times and shares; and traced, for lengths and labels."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamds.arguments import byte_size, whole_number
+from streamds.errors import StreamdsError
+from streamds.format.ragged import ranges
+from streamds.format.values import decode_values
+from streamds.inspection import cells
+from streamds.inspection.lengths import Lengths
+from streamds.inspection.profile import Profile
+from streamds.inspection.reprs import steps
+from streamds.inspection.tracing import Silent, Trace, trace_columns, traced, traits_along, up_to
+from streamds.order.quotas import ENDLESS
+from streamds.runtime.fetch import Leaf
+from streamds.runtime.flow import Lane
+from streamds.runtime.planner import Plan
+from streamds.runtime.read import READ, Read
+from streamds.runtime.recipe import Node, sources_of, stages_of, walk
+from streamds.stages.columns import ABSENT
+from streamds.stages.ids import is_list, is_present
+from streamds.stages.ordering import Repeat, Skip, Take
+from streamds.stages.provenance import task_totals
+from streamds.stages.span import HIDDEN, SOURCE, Span
+from streamds.stages.stage import BatchStage, CutStage, GroupStage
+
+if TYPE_CHECKING:
+    from streamds.stream import Stream
+
+_MOST_ROWS = 100_000  # In a sample that is given in bytes.
+_BATCHES_AT_ONCE = 32
+_TIMED_BYTES = 8 << 20
+_MOST_CLASSES = 12  # A column with no label names and more distinct values than this is not taken for labels,
+_MOST_LABELS = 10_000  # unless its name says so.
+_LABEL_COLUMNS = ("label", "labels", "class", "category")
+_MOST_FIELDS = 24  # Of text that is not tokenized, for each task.
+
+
+def profile(stream: "Stream", sample: int | str | None) -> Profile:
+    plan, made = Plan(stream._node, 1), Profile(recipe=steps(stream._node))
+    limit, total = _most_rows(plan, sample), plan.flow.count(Lane(1))
+    size = 1 if plan.batching is None else plan.batching.size
+    # Where rows can be counted the sample is exact. Elsewhere it ends with the span in which it is full.
+    if total is not None and size is not None and not plan.node.traits.packed and total * size >= limit + size:
+        plan, made.sampled = Plan(stream.take(math.ceil(limit / size))._node, 1), True
+    _run(plan, stream._epoch, limit, made)
+
+    node = up_to(stream._node, (BatchStage, CutStage, GroupStage))
+    rows = stream._from(traced(node, ("tokenize",)), stream._epoch)
+    if made.sampled:  # The first rows of a sorted file say little of the rest.
+        rows = rows.shuffle()
+    # Rows that pack or drop_last left out are surveyed too, but not those beyond a take that follows them.
+    left = made.rows if made.sampled or _limits(node) < _limits(stream._node) else ENDLESS
+    survey = _Survey(node)
+    spans: Any = rows._spans(tally=Silent())
+    with closing(spans):
+        while left > 0 and (span := next(spans, None)) is not None:
+            survey.add(span.slice(0, min(left, len(span))))
+            left -= len(span)
+    made.lengths, made.labels = survey.lengths(), survey.labels()
+    return made
+
+
+def _most_rows(plan: Plan, sample: int | str | None) -> float:
+    if sample is None and plan.endless:
+        raise StreamdsError("This stream never ends, so it has no whole epoch to profile. Give a size of sample.")
+    if not isinstance(sample, str):
+        return math.inf if sample is None else whole_number("sample", sample, 1)
+    row_size = sum(plan.sources[name].row_size * share(0) for name, share in plan.shares.items())
+    return min(max(byte_size("sample", sample) // max(row_size, 1), 1), _MOST_ROWS)
+
+
+def _limits(node: Node) -> int:
+    return sum(isinstance(stage, Take | Skip | Repeat) for stage in stages_of(node))
+
+
+def _run(plan: Plan, epoch: int, limit: float, made: Profile) -> None:
+    pa.array([0])  # Arrow's first conversion imports pandas. That and loading an engine are no part of a row's cost.
+    for _, node in walk(plan.node):
+        if node.traits.tokens:
+            node.traits.tokens.tokenizer.prepare()
+    tally, first_read = Silent(), None
+    lane = Lane(1, 0, epoch, plan.workshop(), tally)
+    rows, tokens = np.zeros((2, len(plan.sources)), np.int64)
+    chunks: Any = plan.flow.read(lane, plan.flow.seek(lane, 0))
+    with closing(chunks):
+        for chunk in chunks:
+            if rows.sum() >= limit:
+                made.sampled = True
+                break
+            first_read = tally.seconds.get("read", 0.0) if first_read is None else first_read
+            if plan.batching is not None:
+                began = time.perf_counter()
+                for at in range(0, len(chunk), _BATCHES_AT_ONCE):
+                    plan.batching.assemble(chunk.span, chunk.bounds[at : at + _BATCHES_AT_ONCE + 1], tally)
+                tally.spend("batch", time.perf_counter() - began)
+            more_rows, more_tokens = task_totals(chunk.span, plan.node.traits.tokens)
+            rows, tokens = rows + more_rows, tokens + more_tokens
+            made.seconds = dict(tally.seconds)
+            made.counts = {name: n for name, n in tally.counts.items() if n and not name.startswith(HIDDEN)}
+    made.rows, made.tokens = int(rows.sum()), int(tokens.sum())
+    padding = made.counts.pop("padding_tokens", 0)
+    if made.tokens and (plan.batching is not None or plan.node.traits.packed):
+        made.padding = padding / (padding + made.tokens)
+    by_task = dict(zip(plan.sources, rows.tolist(), strict=True))
+    if made.sampled:
+        # The first read fills a whole shuffle buffer, of which a sample uses a part.
+        leaves = {name: leaf for flow in plan.flows() if isinstance(flow, Read) for name, leaf in flow.leaves.items()}
+        fetching = sum(_cost_of_a_row(leaf) * (tally.counts[READ + n] or by_task[n]) for n, leaf in leaves.items())
+        made.seconds["read"] = max(made.seconds.get("read", 0.0) - (first_read or 0.0), fetching)
+    if list(plan.sources) != [""]:
+        for name, own_tokens in zip(plan.sources, tokens.tolist(), strict=True):
+            asked = plan.shares[name](0) if name in plan.shares else 0.0
+            shares = by_task[name] / max(made.rows, 1), own_tokens / max(made.tokens, 1)
+            made.tasks[name] = dict(zip(("asked", "rows", "tokens"), (asked, *shares), strict=True))
+
+
+def _cost_of_a_row(leaf: Leaf) -> float:
+    """Seconds to fetch and decode one, judged by some blocks."""
+    reader = leaf.source.reader
+    if not reader.num_rows:
+        return 0.0
+    (table,) = reader.block_tables([0])
+    blocks = min(int(np.searchsorted(np.cumsum(table.sizes), _TIMED_BYTES)) + 1, len(table.rows))
+    began = time.perf_counter()
+    for _ in leaf.stored.with_cache(0).blocks([(0, number) for number in range(blocks)]):
+        pass
+    return (time.perf_counter() - began) / int(table.rows[:blocks].sum())
+
+
+class _Survey:
+    """Lengths and labels by task, in memory that does not grow with the rows."""
+
+    def __init__(self, node: Node) -> None:
+        self._tasks = list(sources_of(node))
+        # A mixture forgets label names on which its tasks differ, but each task's own still hold.
+        self._names = {
+            task: {name: names for each in traits_along(node, task) for name, names in each.label_names.items()}
+            for task in self._tasks
+        }
+        self._lengths: dict[tuple[str, str], Lengths] = {}
+        self._labels: dict[tuple[str, str], Counter[Any] | None] = {}
+
+    def add(self, span: Span) -> None:
+        for number in np.unique(span.marks[:, SOURCE]).tolist():
+            task = span.sources[number].name
+            own = span if len(span.sources) == 1 else span.take(np.flatnonzero(span.marks[:, SOURCE] == number))
+            traces = [column for column in trace_columns(own) if column[0] is not ABSENT]
+            for column in traces:
+                rows: dict[Trace, list[int]] = {}
+                for trace, row in column:
+                    rows.setdefault(trace, []).append(row)
+                for trace, chosen in rows.items():
+                    self._add_tokens(task, trace, np.unique(chosen))  # The windows on one row count once.
+            made = {"token_type_ids", "labels"} if traces else set()
+            made |= {encoded.column for column in traces for encoded in column[0][0].encoded}
+            for name in own.visible:
+                if not (task and name == "task") and is_present(own.columns[name]).any():
+                    self._add_column(task, name, own.columns[name], name in made, bool(traces))
+
+    def _series(self, task: str, name: str, unit: str, is_sequence: bool = False, limit: int | None = None) -> Lengths:
+        return self._lengths.setdefault((task, name), Lengths(task, name, unit, is_sequence, limit))
+
+    def _add_tokens(self, task: str, trace: Trace, rows: np.ndarray) -> None:
+        for each in trace.encoded:
+            places = rows if each.lines is None else ranges(each.lines[rows], np.diff(each.lines)[rows])
+            name = f"{each.column} ({' + '.join(each.fields)})" if trace.shown else each.fields[0]
+            self._series(task, name, "tokens", True, each.limit).add(each.lengths[places])
+            for field, part in zip(each.fields, each.whole, strict=True) if len(each.whole) > 1 else ():
+                self._series(task, field, "tokens").add(part.lengths[places])
+
+    def _add_column(self, task: str, name: str, column: Any, is_made: bool, is_tokenized: bool) -> None:
+        if is_made and not isinstance(column, pa.Array):
+            return
+        try:
+            array = cells.typed(column)
+        except StreamdsError:  # Objects of a user's own, such as decoded images.
+            return
+        names = self._names[task]
+        if name in names and is_list(array.type) and not is_made:
+            array = array.flatten()
+        for path, leaf in _leaves(name, array):
+            if pa.types.is_integer(leaf.type) or pa.types.is_boolean(leaf.type) or cells.is_text(leaf.type):
+                self._add_labels(task, path, leaf)
+            is_known = (task, path) in self._lengths
+            has_room = is_known or sum(own == task for own, _ in self._lengths) < _MOST_FIELDS
+            if not is_tokenized and has_room and (cells.is_text(leaf.type) or is_list(leaf.type)):
+                is_ids = path == "input_ids"
+                unit = "tokens" if is_ids else "items" if is_list(leaf.type) else "characters"
+                self._series(task, path, unit, is_ids).add(cells.lengths(leaf, path).drop_null().to_numpy())
+
+    def _is_named(self, task: str, path: str) -> bool:
+        return path in self._names[task] or path in _LABEL_COLUMNS
+
+    def _add_labels(self, task: str, path: str, array: pa.Array) -> None:
+        if (counts := self._labels.setdefault((task, path), Counter())) is None:
+            return
+        values, numbers = pc.value_counts(array).flatten()
+        most = np.inf if path in self._names[task] else _MOST_LABELS if self._is_named(task, path) else _MOST_CLASSES
+        if len(values) <= most:
+            counts.update(dict(zip(decode_values(values), numbers.to_pylist(), strict=True)))
+        if max(len(values), len(counts)) > most:
+            self._labels[task, path] = None
+
+    def labels(self) -> dict[str, dict[str, dict[str, int]]]:
+        found: dict[str, dict[str, dict[str, int]]] = {}
+        for (task, path), counts in sorted(self._labels.items(), key=lambda item: self._tasks.index(item[0][0])):
+            if counts and (self._is_named(task, path) or 1 < len(counts) <= counts.total() / 4):
+                names = dict(enumerate(self._names[task].get(path, ())))
+                named = Counter(dict.fromkeys(names.values(), 0))  # A class that never comes is worth seeing.
+                for value, number in counts.items():
+                    named["(missing)" if value is None else names.get(value, str(value))] += number
+                found.setdefault(task, {})[path] = dict(named.most_common())
+        return found
+
+    def lengths(self) -> list[Lengths]:
+        labels = self.labels()
+        shown = (
+            each
+            for each in self._lengths.values()
+            if each.counts and (each.unit == "tokens" or each.name not in labels.get(each.task, ()))
+        )
+        return sorted(shown, key=lambda each: self._tasks.index(each.task))
+
+
+def _leaves(path: str, array: pa.Array) -> Iterator[tuple[str, pa.Array]]:
+    """The fields of records; for lists of records, the lists and then their fields."""
+    if pa.types.is_struct(array.type):
+        for name, field in zip(array.type.names, array.flatten(), strict=True):
+            yield from _leaves(f"{path}.{name}", field)
+        return
+    yield path, array
+    if is_list(array.type) and pa.types.is_struct(array.type.value_type):
+        yield from _leaves(path, array.flatten())

@@ -1,0 +1,165 @@
+"""What datasets, streams and loaders say of themselves. It comes from the index and the recipe: no row is read."""
+
+from collections.abc import Callable, Iterator
+from functools import wraps
+from typing import TYPE_CHECKING, Any
+
+from streamds.arguments import describe_size
+from streamds.inspection.page import Block, Fields, Note, Page, Plain, Table
+from streamds.inspection.scan import stored_column
+from streamds.inspection.terminal import count, type_name
+from streamds.order.selection import Permutation
+from streamds.runtime.recipe import Mix, Node, Source, Step, walk
+from streamds.storage import redact
+
+if TYPE_CHECKING:
+    from streamds.loader import Loader
+    from streamds.stream import Stream
+
+_MOST_LISTED = 30
+_LONGEST_ARGUMENT = 60
+_DEFAULTS = {"side": "right", "multiple_of": 1, "too_long": "error", "by": "rows", "until": "all"}
+_INTERNAL = ("tasks", "measured", "pad_id", "end_id", "start", "group_rows")
+
+
+def never_failing(method: Callable[[Any], str]) -> Callable[[Any], str]:
+    """Debuggers and tracebacks ask for the repr of objects in any state, such as half built."""
+
+    @wraps(method)
+    def guarded(self: Any) -> str:
+        try:
+            return method(self)
+        except Exception:
+            return f"{type(self).__name__}(...)"
+
+    return guarded
+
+
+def describe_stream(stream: "Stream") -> Page:
+    node = stream._node
+    dataset: Any = stream
+    is_dataset = hasattr(stream, "_take")
+    title = f"Dataset of {count(len(stream), 'row')}" if is_dataset else "Stream of rows"
+    title = "Stream of batches" if stream._batching is not None else title
+    blocks: list[Block] = [Fields(steps(node))]
+    if is_dataset and len(dataset.splits) > 1:
+        blocks = [Fields([*steps(node), ("splits", ", ".join(dataset.splits[:_MOST_LISTED]))])]
+    if stream._batching is None:
+        blocks += _columns(node)
+    return Plain(title + (f", at epoch {stream._epoch}" if stream._epoch else ""), blocks)
+
+
+def describe_loader(loader: "Loader") -> Page:
+    seat, lanes = loader._seat, loader._plan.lanes
+    facts = [
+        ("position", f"epoch {loader.epoch}, step {loader._epoch.position // seat.world_size:,}"),
+        ("runs on", f"rank {seat.rank} of {seat.world_size}, {count(lanes, 'lane')}"),
+        ("workers", str(loader._workers[0])),
+    ]
+    what = "rows" if loader._plan.batching is None else f"{loader._format} batches"
+    return Plain(f"Loader of {what}", [Fields([*facts, *steps(loader._plan.node)])])
+
+
+def _columns(node: Node) -> Iterator[Block]:
+    traits, rows = node.traits, []
+    for name in traits.columns[:_MOST_LISTED]:
+        labels = traits.label_names.get(name, ())
+        rows.append([name, _type_of(node, name), ", ".join(labels[:_MOST_LISTED]) + ", ..." * (len(labels) > 30)])
+    shown = 3 if traits.label_names else 2
+    if rows:
+        yield Table(["column", "type", "labels"][:shown], [row[:shown] for row in rows])
+    if len(traits.columns) > len(rows):
+        yield Note(f"... and {len(traits.columns) - len(rows):,} more")
+    if not traits.complete:
+        yield Note("A function may add or change columns.")
+
+
+def _type_of(node: Node, name: str) -> str:
+    if stored := stored_column(node, name):
+        return type_name(stored[0].reader.schema.field(stored[1]).type)
+    if isinstance(node, Mix):
+        kinds = {_type_of(part, name) for part in node.parts if name in part.traits.columns} or {"string"}
+        return kinds.pop() if len(kinds) == 1 else "any"
+    if isinstance(node, Step):
+        stage: Any = node.stage
+        if stage.verb == "rename":
+            name = next((old for old, new in stage.names.items() if new == name), name)
+        elif stage.verb == "prompt" and name in stage.fields:
+            return "computed" if stage.runs_user_code else "string"
+        elif node.traits.tokens is not None and name in node.traits.tokens.inputs:
+            return "token ids"
+        return _type_of(node.before, name) if name in node.before.traits.columns else "computed"
+    return "computed"
+
+
+def steps(node: Node) -> list[tuple[str, str | list[str]]]:
+    """The sources and stages in order, each as its verb and its arguments."""
+    listed: list[tuple[str, str | list[str]]] = []
+    for path, found in walk(node):
+        if isinstance(found, Source):
+            verb, words = "data", describe_source(found)
+        elif isinstance(found, Mix):
+            verb, words = "mix", ", ".join(found.mixture.names)
+            words += f"; {given}" if (given := _keywords(found.mixture.arguments())) else ""
+        else:
+            verb, words = found.stage.verb, _arguments(found.stage)
+        if path:
+            listed += [("task", path)] if isinstance(found, Source) else []
+            verb = f"  {verb}"
+        listed.append((verb, redact(words)))
+    return listed
+
+
+def describe_source(source: Source) -> str:
+    reader = source.reader
+    rows, size = count(reader.num_rows, "row"), describe_size(int(reader.shard_sizes.sum()))
+    if reader.url == "memory":
+        words = f"in memory: {rows}, {size}"
+    else:
+        words = f"{reader.url}, split {reader.split}, version {reader.version}: {rows}"
+        words += f", {describe_size(reader.stored_size)} stored, {size} unpacked"
+    for step in source.selection.steps[:_MOST_LISTED]:
+        if isinstance(step, slice):
+            edges = (step.start, step.stop, step.step)[: 2 if step.step is None else 3]
+            words += f"; [{':'.join('' if edge is None else str(edge) for edge in edges)}]"
+        else:
+            words += f"; permute({step.seed})" if isinstance(step, Permutation) else f"; {len(step):,} chosen"
+    return words
+
+
+def _arguments(stage: Any) -> str:
+    given, first = stage.arguments(), []
+    if hasattr(stage, "function"):  # Only its name: the repr of a partial or of an object shows what it holds.
+        first = [getattr(stage.function, "__name__", type(stage.function).__name__)]
+    elif stage.verb == "prompt":
+        fields = {name: [maker and maker[0] for maker in makers] for name, makers in given["fields"].items()}
+        first = [
+            f"{name}={'function' if texts[0] is None else _short(texts[0])}"
+            + f" (1 of {len(texts)})" * (len(texts) > 1)
+            for name, texts in fields.items()
+        ]
+        given = {"seed": given["seed"], "shots": given["shots"]}
+    elif hasattr(stage, "cells"):
+        first, given = [stage.tokenizer.name], {"columns": [each.path for each in stage.cells]}
+    elif stage.verb == "tokenize":
+        first = [stage.tokens.tokenizer.name, *(repr(name) for each in given["inputs"] for name in each["fields"])]
+        given = {name: given[name] for name in ("style", "max_length", "max_target_length", "truncation", "overlap")}
+    elif stage.verb == "shuffle" and stage.unit == "bytes":
+        given["buffer"] = describe_size(stage.buffer)
+    elif stage.verb == "repeat" and not given:
+        first = ["without end"]
+    return ", ".join(filter(None, [*first, _keywords(given)]))
+
+
+def _keywords(given: dict[str, Any]) -> str:
+    shown = {
+        name: value
+        for name, value in given.items()
+        if (value or name == "count") and name not in _INTERNAL and value != _DEFAULTS.get(name)
+    }
+    return ", ".join(f"{name}={_short(value)}" for name, value in shown.items())
+
+
+def _short(value: Any) -> str:
+    text = redact(repr(value))
+    return text if len(text) <= _LONGEST_ARGUMENT else text[: _LONGEST_ARGUMENT - 3] + "..."

@@ -1,0 +1,215 @@
+"""Whole streams as Arrow, pandas and Polars tables, and tables as splits in memory."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import reduce
+from importlib import import_module
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamds.errors import StreamdsError, notice
+from streamds.format import IDENTITY, SplitReader, memory_split
+from streamds.format.schema import (
+    conform,
+    conform_batch,
+    plain_array,
+    plain_batches,
+    plain_schema,
+    unify,
+    unify_schemas,
+)
+from streamds.format.values import MSGPACK, decode_values, encode_rows, record_batch
+from streamds.ingest.exporting import json_encoder, label_metadata, stored_rows
+from streamds.ingest.objects import as_source
+from streamds.inspection import cells
+from streamds.inspection.terminal import type_name
+from streamds.runtime.recipe import Source
+
+if TYPE_CHECKING:
+    from streamds.stream import Stream
+
+LabelNames = Mapping[str, Sequence[str]]
+
+_JUDGED_ROWS = 10_000  # A stream of Arrow batches states its types first, so computed ones are judged by so many rows,
+_JUDGED_BYTES = 32 << 20  # or so many bytes.
+
+
+def one_type(parts: Sequence[pa.Array], if_empty: pa.DataType) -> pa.ChunkedArray:
+    """The parts in the narrowest type that changes no value."""
+    if len({part.type for part in parts}) > 1:
+        parts = list(map(plain_array, parts))
+    kind = reduce(unify, (part.type for part in parts)) if parts else if_empty
+    return pa.chunked_array([conform(part, kind) for part in parts], kind)
+
+
+def _batches(stream: "Stream") -> Iterable[pa.RecordBatch]:
+    node = stream._node
+    if isinstance(node, Source) and not node.selection.steps and node.traits.columns:
+        return stored_rows(node.reader, list(node.traits.columns)).items
+    return (plain for batch in stream._saved_rows().items for plain in plain_batches(batch))
+
+
+def schema_without_rows(stream: Any) -> pa.Schema:
+    return plain_schema(stream.schema) if hasattr(stream, "_take") else stream._saved_rows().schema
+
+
+def _table(batches: Sequence[pa.RecordBatch]) -> dict[str, pa.ChunkedArray]:
+    columns = [dict(zip(batch.schema.names, batch.columns, strict=True)) for batch in batches]
+    return {
+        name: one_type(
+            [
+                cells.typed(own[name]) if name in own else pa.nulls(len(batch))
+                for own, batch in zip(columns, batches, strict=True)
+            ],
+            pa.null(),
+        )
+        for name in dict.fromkeys(chain.from_iterable(columns))
+    }
+
+
+def to_arrow(stream: "Stream") -> pa.Table:
+    batches = list(_batches(stream))
+    table = pa.table(_table(batches)) if batches else pa.Table.from_batches([], schema_without_rows(stream))
+    return table.replace_schema_metadata(label_metadata(table.schema, stream._traits.label_names))
+
+
+def arrow_stream(stream: "Stream") -> pa.RecordBatchReader:
+    """Holds a few batches at a time. Values that share no type are JSON text, which other tools can read."""
+    batches, first, rows, size = iter(_batches(stream)), [], 0, 0
+    if not isinstance(stream._node, Source):
+        while rows < _JUDGED_ROWS and size < _JUDGED_BYTES and (batch := next(batches, None)) is not None:
+            first.append(batch)
+            rows, size = rows + len(batch), size + batch.nbytes
+    judged = pa.table(_table(first)).schema if first else schema_without_rows(stream)
+    fields = [(field.name, pa.json_() if field.type == MSGPACK else field.type) for field in judged]
+    schema = pa.schema(fields, label_metadata(judged, stream._traits.label_names))
+    encode = json_encoder(Counter())
+
+    def fitted(batch: pa.RecordBatch, name: str) -> pa.Array:
+        array = cells.typed(batch[name]) if name in batch.schema.names else pa.nulls(len(batch))
+        kind = judged.field(name).type if name in judged.names else None
+        if kind == MSGPACK:
+            return pa.array([None if value is None else encode(value) for value in decode_values(array)], pa.json_())
+        if kind is None or unify(kind, array.type) != kind:
+            raise StreamdsError(
+                f"Later rows have {type_name(array.type)} in {name!r}, which the first {rows:,} did not, and an Arrow "
+                "stream cannot change its types. Use to_arrow() or in_memory(), which look at all rows."
+            )
+        return conform(array, kind)
+
+    def made() -> Iterator[pa.RecordBatch]:
+        for batch in chain(first, batches):
+            names = dict.fromkeys([*schema.names, *batch.schema.names])
+            yield record_batch({name: fitted(batch, name) for name in names}, len(batch))
+
+    return pa.RecordBatchReader.from_batches(schema, made())
+
+
+def _library(name: str) -> Any:
+    try:
+        return import_module(name)
+    except ImportError:
+        raise StreamdsError(f"to_{name} needs {name}. Run: pip install {name}") from None
+
+
+def _classes(table: pa.Table, labels: LabelNames) -> dict[str, Sequence[str]]:
+    """The columns whose every value has a name of its own."""
+    found = {}
+    for name, names in labels.items():
+        if name in table.column_names and pa.types.is_integer(table[name].type) and len(set(names)) == len(names):
+            low, high = pc.min_max(table[name]).as_py().values()
+            if low is None or 0 <= low <= high < len(names):
+                found[name] = names
+    return found
+
+
+def to_pandas(stream: "Stream", label_names: bool) -> Any:
+    pandas, table, labels = _library("pandas"), to_arrow(stream), stream._traits.label_names
+    classes = _classes(table, labels) if label_names else {}
+
+    def series(name: str, column: pa.ChunkedArray) -> Any:
+        kind = column.type
+        if name in classes:
+            return pandas.Categorical.from_codes(column.cast(pa.int64()).fill_null(-1).to_numpy(), list(classes[name]))
+        if kind == MSGPACK:
+            return pandas.Series(cells.as_numpy(column), dtype=object)
+        is_usual = cells.is_text(kind) or pa.types.is_timestamp(kind) or pa.types.is_duration(kind)
+        if is_usual or (cells.is_number(kind) and not column.null_count):
+            return column.to_pandas()
+        return pandas.arrays.ArrowExtensionArray(column)  # NumPy has no type that holds these unchanged.
+
+    frame = pandas.DataFrame({name: series(name, table[name]) for name in table.column_names})
+    if labels:
+        frame.attrs["label_names"] = {name: list(names) for name, names in labels.items()}
+    return frame
+
+
+def to_polars(stream: "Stream", label_names: bool) -> Any:
+    polars, table = _library("polars"), to_arrow(stream)
+    labels = stream._traits.label_names if label_names else {}
+    classes = _classes(table, labels)
+    for name in labels.keys() - classes.keys():
+        notice(f"{name!r} stays numbers in Polars, without its label names: not every value is one named class.")
+
+    def series(name: str, column: pa.ChunkedArray) -> Any:
+        if name in classes:
+            named = pa.array(classes[name], pa.string()).take(column)
+            return polars.Series(name, named).cast(polars.Enum(list(classes[name])))
+        if column.type == MSGPACK:
+            return polars.Series(name, decode_values(column), dtype=polars.Object)
+        return polars.Series(name, column)
+
+    return polars.DataFrame([series(name, table[name]) for name in table.column_names])
+
+
+def read_into_memory(given: Any) -> SplitReader:
+    """Rows, or anything else in Python that ``convert`` takes."""
+    if isinstance(given, str | bytes) or hasattr(given, "__fspath__"):
+        raise StreamdsError("from_rows takes rows or a table. For files, use sds.convert and then sds.open.")
+    if isinstance(given, Mapping):
+        raise StreamdsError("from_rows takes a list of rows or a table. For a dict of columns, pass pa.table(columns).")
+    given, labels = _with_class_numbers(given)
+    source = as_source(given)
+    if not source.tabular:
+        return memory_split(encode_rows(list(source.items)))
+    return split_of(source.items, source.schema, {**source.label_names, **labels})
+
+
+def split_of(batches: Iterable[pa.RecordBatch], if_empty: pa.Schema | None, labels: LabelNames) -> SplitReader:
+    plain = [each for batch in batches for each in plain_batches(batch)]
+    schema = unify_schemas(batch.schema for batch in plain) if plain else plain_schema(if_empty or pa.schema([]))
+    table = pa.Table.from_batches([conform_batch(batch, schema) for batch in plain], schema)
+    if IDENTITY in schema.names and schema.field(IDENTITY).type != pa.uint64():
+        table = table.drop_columns(IDENTITY)
+    return memory_split(table, {name: names for name, names in labels.items() if name in schema.names})
+
+
+def _with_class_numbers(frame: Any) -> tuple[Any, dict[str, Sequence[str]]]:
+    """Undoes what ``to_pandas`` and ``to_polars`` do to labels, and to values that share no type."""
+    pandas, polars = sys.modules.get("pandas"), sys.modules.get("polars")
+    labels: dict[str, Sequence[str]] = {}
+    if pandas and isinstance(frame, pandas.DataFrame) and frame.columns.is_unique:
+        for name, names in frame.attrs.get("label_names", {}).items():
+            if name in frame.columns and isinstance(frame[name].dtype, pandas.CategoricalDtype):
+                # By name, since a class keeps its number however the categories were reordered or thinned out.
+                labels[name] = list(dict.fromkeys([*names, *map(str, frame[name].cat.categories)]))
+                codes = frame[name].cat.rename_categories(str).cat.set_categories(labels[name]).cat.codes
+                frame = frame.assign(**{name: codes.astype("Int64").mask(codes < 0)})
+            elif name in frame.columns and (frame[name].dtype.kind in "iu" or "list<" in str(frame[name].dtype)):
+                labels[name] = names
+    elif polars and isinstance(frame, polars.DataFrame):
+        for name, kind in frame.schema.items():
+            if isinstance(kind, polars.Enum):
+                labels[name] = kind.categories.to_list()
+                frame = frame.with_columns(frame[name].to_physical().cast(polars.Int64))
+        if polars.Object in frame.dtypes:  # Arrow would get their addresses.
+            columns = {
+                each.name: cells.typed(each.to_numpy()) if each.dtype == polars.Object else each.to_arrow()
+                for each in frame
+            }
+            frame = pa.table(columns)
+    return frame, labels

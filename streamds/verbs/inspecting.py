@@ -1,0 +1,142 @@
+"""The verbs that look at a stream, and those that hand all of it to another library."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self, cast
+
+from streamds.arguments import column_names, one_of, whole_number
+from streamds.errors import StreamdsError
+from streamds.format import IDENTITY
+from streamds.inspection.column import Column
+from streamds.inspection.reprs import describe_stream, never_failing
+from streamds.inspection.scan import Pick, Scan
+from streamds.runtime.planner import Plan
+from streamds.runtime.recipe import Source
+from streamds.stages.fields import require_field
+from streamds.stages.holdout import Holdout
+from streamds.verbs.base import Verbs
+from streamds.verbs.saving import stored_batches
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from streamds.dataset import Dataset
+    from streamds.inspection.preview import Preview
+    from streamds.inspection.profile import Profile
+    from streamds.stream import Stream
+
+
+class InspectingVerbs(Verbs):
+    def column(self, name: str, *, workers: int | None = None) -> Column:
+        """One column: stored, nested (``"translation.en"``) or computed.
+
+        ``workers`` is the number of threads for a stored column and of processes for a computed one. By default all
+        cores are used where the data is large enough to gain from it.
+
+        >>> import streamds as sds
+        >>> sds.from_rows([{"text": "a"}, {"text": "abc"}]).tokenize("bytes").column("input_ids").lengths().max()
+        4
+        """
+        if not isinstance(name, str):
+            raise StreamdsError(f"column takes the name of one column, not {name!r:.80}. For several, use select.")
+        require_field(self._traits, *column_names("column", name), "column")
+        workers = None if workers is None else whole_number("workers", workers)
+        return Column(Scan(self._all_rows("column"), Pick(name, measured=False), workers))
+
+    def preview(self, n: int = 3, *, full: bool = False) -> "Preview":
+        """The first rows as a model gets them: source, prompt, tokens, which are trained on and which were cut.
+
+        Print the result, or let a notebook show it. Long values are shortened unless ``full``.
+
+        >>> import streamds as sds
+        >>> row = sds.from_rows([{"text": "abcd"}]).tokenize("bytes", max_length=3).preview(1).rows[0]
+        >>> row.tokens, row.cut
+        ({'input_ids': ['a', 'b', '</s>']}, {'text': ['c', 'd']})
+        """
+        from streamds.inspection.preview import preview
+
+        return preview(cast("Stream", self), whole_number("n", n), full)
+
+    def profile(self, sample: int | str | None = "16MiB") -> "Profile":
+        """Token lengths, label balance, task shares, padding and the time of each stage.
+
+        ``sample`` is the most to read: rows, stored bytes (then at most 100,000 rows), or None for the whole epoch.
+
+        >>> import streamds as sds
+        >>> profile = sds.from_rows([{"text": "a"}, {"text": "abcde"}]).tokenize("bytes").batch(2).profile()
+        >>> profile.lengths[0].max, round(profile.padding, 2), profile.sampled
+        (6, 0.33, False)
+        """
+        from streamds.inspection.profiling import profile
+
+        return profile(cast("Stream", self), sample)
+
+    def with_format(self, format: str) -> Self:
+        """Give each row's numbers, and lists of them, as ``"numpy"`` or ``"torch"`` values. Text stays text.
+
+        >>> import streamds as sds
+        >>> sds.from_rows([{"ids": [1, 2], "text": "Hi"}]).with_format("numpy")[0]
+        {'ids': array([1, 2]), 'text': 'Hi'}
+        """
+        from streamds.inspection.arrays import WithFormat
+
+        if cast("Stream", self)._batching is not None:
+            raise StreamdsError('with_format is for rows. For batches, use Loader(stream, format="numpy").')
+        tokens = self._traits.tokens
+        return self._then(WithFormat(one_of("format", format, ("numpy", "torch")), tokens.inputs if tokens else ()))
+
+    def in_memory(self) -> "Dataset":
+        """Run the stream once, and hold its rows in memory. Random choices are made once and kept.
+
+        >>> import streamds as sds
+        >>> len(sds.from_rows([{"n": 1}, {"n": 2}]).filter(lambda row: row["n"] > 1).in_memory())
+        1
+        """
+        from streamds.dataset import Dataset
+        from streamds.inspection.tables import schema_without_rows, split_of
+
+        stream, traits = self._all_rows("in_memory"), self._traits
+        # Holding out nothing makes rows bring their identities, so a later holdout agrees with one of the stored data.
+        rows = stream if traits.packed else stream._then(Holdout(0.0, 0, held=False))
+        batches = list(stored_batches(rows._spans(), hidden=() if traits.packed else (IDENTITY,)))
+        source = Source.of(split_of(batches, None if batches else schema_without_rows(stream), traits.label_names))
+        kept = replace(source.traits, tokens=traits.tokens, packed=traits.packed, draws=traits.draws)
+        return Dataset._from(replace(source, traits=kept))
+
+    def to_arrow(self) -> "pa.Table":
+        """All rows as a table, with label names in its metadata: ``ds.to_arrow()``."""
+        from streamds.inspection.tables import to_arrow
+
+        return to_arrow(self._all_rows("to_arrow"))
+
+    def to_pandas(self, *, label_names: bool = True) -> Any:
+        """All rows as a DataFrame: ``ds[:1000].to_pandas()``. Labels are categories, unless ``label_names=False``."""
+        from streamds.inspection.tables import to_pandas
+
+        return to_pandas(self._all_rows("to_pandas"), label_names)
+
+    def to_polars(self, *, label_names: bool = True) -> Any:
+        """All rows as a DataFrame: ``ds[:1000].to_polars()``. Labels are Enums, unless ``label_names=False``."""
+        from streamds.inspection.tables import to_polars
+
+        return to_polars(self._all_rows("to_polars"), label_names)
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+        from streamds.inspection.tables import arrow_stream
+
+        return arrow_stream(self._all_rows("An Arrow stream")).__arrow_c_stream__(requested_schema)
+
+    @never_failing
+    def __repr__(self) -> str:
+        return str(describe_stream(cast("Stream", self)))
+
+    @never_failing
+    def _repr_html_(self) -> str:
+        return describe_stream(cast("Stream", self))._repr_html_()
+
+    def _all_rows(self, user: str) -> "Stream":
+        stream = cast("Stream", self)
+        if stream._batching is not None:
+            raise StreamdsError(f"{user} works on rows, not batches. Use the stream as it is before batch.")
+        if not hasattr(stream, "_take") and Plan(stream._node, 1).endless:
+            raise StreamdsError(f"{user} reads every row, but this stream never ends. Use take(n) or repeat(times).")
+        return stream
