@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from streamds.arguments import one_of, whole_number
 from streamds.errors import StreamdsError, UnknownLength, notice
 from streamds.inspection.reprs import describe_loader, never_failing
-from streamds.integrations.callers import follow_lightning
+from streamds.integrations.callers import filler_warning, follow_lightning
 from streamds.order.lanes import ranks_per_lane
 from streamds.runtime import state as states
 from streamds.runtime.changes import Changes, carry_over
@@ -90,6 +90,7 @@ class Loader:
         self._channel: Channel | None = None
         self._agreements: dict[str, Agreement] = {}
         self._iterator: object | None = None  # Stands for the one that is live.
+        self._skipped_out: object | None = None  # And for one whose epoch ``skip`` has ended.
         self._revision = 0  # Moves whenever the position is set, so that a live iterator drops what it has ready.
         self._goes_on = False  # The next ``iter`` does not restart the epoch.
         self._filler = False
@@ -118,7 +119,7 @@ class Loader:
             self._enter(Start(int(epoch)))
 
     def skip(self, steps: int) -> None:
-        """Pass over the next steps, into the next epoch if need be. Every rank must do the same."""
+        """Pass over the next steps, into the next epoch if need be, which ends a running loop. All ranks must."""
         left = whole_number("steps", steps)
         self._take_seat()
         try:
@@ -129,11 +130,12 @@ class Loader:
                 self._tally.count("skipped", skipped)
                 if is_over:
                     self._enter(Start(self.epoch + 1))
+                    self._skipped_out, self._iterator = self._iterator or self._skipped_out, None
                 if is_whole and not skipped:
                     break
         finally:
             self._revision += 1
-            self._goes_on = self._iterator is None
+            self._goes_on |= left < steps
             self._rest_if_idle()
 
     def state_dict(self, gather: bool = False) -> dict[str, Any]:
@@ -180,7 +182,7 @@ class Loader:
         start, changes = carry_over(saved, identity, differences) if differences else (states.start_of(saved), None)
         self._seat = Seat.find(*self._asked_seat)
         self._adopt(plan, start)
-        self._goes_on = self._iterator is None
+        self._goes_on = True
         if changes is not None:
             notice(str(changes))
         return changes
@@ -219,12 +221,13 @@ class Loader:
         follow_lightning(self)
         if not self._goes_on and not self._plan.endless and (self._epoch.position or self._epoch.start.carried):
             self._enter(Start(self.epoch))
-        self._goes_on, convert, meter = False, self._converter(), self._meter
+        convert = self._converter()
         self._iterator = me = object()
         self._revision += 1
         try:
             while self._iterator is me:
                 began, epoch, ranks = time.perf_counter(), self._epoch, self._seat.world_size
+                self._goes_on = False
                 items, self._filler, is_last = epoch.upcoming()
                 if convert is not None:
                     items = list(map(convert, items))
@@ -245,7 +248,8 @@ class Loader:
                     yield item
                     if self._revision != revision:
                         break
-            raise StreamdsError("A newer iterator of this loader has begun. Build a second Loader for a second loop.")
+            if self._skipped_out is not me:
+                raise StreamdsError("A newer iterator of this loader has begun. Build a Loader for each loop.")
         except (Exception, KeyboardInterrupt):
             if self._iterator is me:
                 self.close()  # A message to or from a worker may have been cut short.
@@ -299,7 +303,7 @@ class Loader:
         return as_torch
 
     def _as_filler(self, item: Any) -> Any:
-        self._tally.count("filler", 1)
+        self._tally.count("filler", 1, filler_warning())
         if isinstance(item, Batch) or self._plan.batching is None:
             item = item.copy() if isinstance(item, Batch) else Batch(item)
             item.filler = True

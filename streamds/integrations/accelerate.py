@@ -92,7 +92,7 @@ def require_own_share(accelerator: Accelerator, loader: Loader) -> None:
     if loader._seat.world_size != replicas:
         raise StreamdsError(
             f"The job has {replicas} data-parallel ranks, but the loader is split among {loader._seat.world_size}. "
-            "Leave out rank= and world_size=, or under tensor or context parallelism build sds.Loader(stream, group=...)."
+            "Leave out rank= and world_size=, or under tensor or context parallelism give the loader group=."
         )
 
 

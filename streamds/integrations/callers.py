@@ -45,3 +45,16 @@ def follow_lightning(loader: Any) -> None:
                 f"Lightning resumes at step {counted} of the epoch, but the loader is at step {taken}: the number of "
                 f"ranks has changed, or Lightning did not load the loader's state. {way_out}"
             )
+
+
+def filler_warning() -> str | None:
+    """What to tell someone who loops over a plain loader in a job of Accelerate, whose gathering knows no filler."""
+    state = sys.modules.get("accelerate.state")
+    if state is None or not state.PartialState._shared_state:
+        return None
+    if callers("streamds.integrations.accelerate", "transformers.trainer"):
+        return None
+    return (
+        "This batch is filler, which gather_for_metrics would count twice. Leave out batches whose .filler is set, "
+        "or use streamds.integrations.accelerate.prepare(accelerator, loader)."
+    )

@@ -5,15 +5,18 @@ on another number of ranks.
 """
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
-from streamds.errors import StreamdsError
+from streamds.errors import StreamdsError, notice
 from streamds.loader import Loader
 from streamds.stages.batch import Batch
 from streamds.stream import Stream
 
 try:
     import lightning.pytorch as pl
+    from lightning.pytorch.utilities.data import extract_batch_size
+    from lightning.pytorch.utilities.exceptions import MisconfigurationException
 except ImportError as error:
     raise StreamdsError('This needs Lightning. Install it with: pip install "streamds[lightning]"') from error
 
@@ -36,6 +39,8 @@ class DataModule(pl.LightningDataModule):
     ) -> None:
         super().__init__()
         self.train, self.val, self.test, self.predict, self._options = train, val, test, predict, options
+        if val is None and type(self) is DataModule:
+            self.val_dataloader = None  # type: ignore[assignment]  # Else Lightning asks for a ``validation_step``.
         self._feed: _Feed | None = None
         self._saved: Mapping[str, Any] | None = None
 
@@ -99,13 +104,17 @@ class _Evaluation:
 
     def __init__(self, loader: Loader) -> None:
         self.loader = loader
+        self.fillers: set[int] = set()  # By number, as Lightning may have read ahead of the batch it is at.
 
     def __len__(self) -> int:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
         self.loader.set_epoch(self.loader._stream._epoch)
-        yield from self.loader
+        for number, batch in enumerate(self.loader):
+            if self.loader.filler:
+                self.fillers.add(number)
+            yield batch
 
 
 class _Feed:
@@ -117,15 +126,18 @@ class _Feed:
         self._epoch = loader.epoch  # That of the latest pass.
 
     def place(self) -> dict[str, Any]:
-        is_ahead = self._before_latest is not None and getattr(self.trainer.fit_loop._data_fetcher, "batches", None)
-        return self._before_latest if is_ahead and self._before_latest else self.loader.state_dict()
+        if self._before_latest is not None and getattr(self.trainer.fit_loop._data_fetcher, "batches", None):
+            return self._before_latest
+        return self.loader.state_dict()
 
     def begin(self) -> None:
         """Tell Lightning how many steps of the epoch are behind it."""
-        loop, was_resumed, self._is_resumed = self.trainer.fit_loop.epoch_loop, self._is_resumed, False
+        loop = self.trainer.fit_loop.epoch_loop
         progress = loop.batch_progress
-        if not was_resumed:
+        if not self.trainer.fit_loop.is_resuming:
             return
+        if not self._is_resumed:
+            notice("The checkpoint has no state of a loader, so the stream is read from its beginning.")
         if not progress.is_last_batch:
             if (left := self.loader._steps_left()) is not None:
                 progress.current.increment_by(max(len(self.loader) - left, 0) - progress.current.ready)
@@ -144,13 +156,14 @@ class _Feed:
         self.loader.load_state_dict(self.place())
         self._before_latest = None
 
-    # Without these Lightning warns that it cannot resume. The data module keeps the state, as Lightning does not
-    # always load this one.
     def state_dict(self) -> dict[str, Any]:
+        """Empty, since Lightning does not always load it: the data module keeps the state."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        pass
+        if state:  # From a run that gave Lightning a plain ``Loader``.
+            self.loader.load_state_dict(state)
+            self._is_resumed = True
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -181,10 +194,20 @@ class _Follower(pl.Callback):
         if isinstance(feed := trainer.train_dataloader, _Feed):
             feed.stop()
 
-    def on_validation_batch_start(self, trainer: Any, module: Any, batch: Any, *_: Any, **__: Any) -> None:
-        # The weight of what ``self.log`` is given in this step. Lightning averages the ranks' total weights as whole
-        # numbers, which is exact only for multiples of the world size.
-        if isinstance(batch, Batch) and (rows := len(batch.rows)):
-            trainer._results.batch_size = 0 if batch.filler else rows * trainer.world_size
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        if isinstance(exception, KeyboardInterrupt):  # As in a notebook, where a checkpoint or a ``fit`` may follow.
+            self.on_train_end(trainer, module)
+
+    def on_validation_batch_start(
+        self, trainer: Any, module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        """Set the weight of what ``self.log`` is given in this step."""
+        sources = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+        if not isinstance(sources, list) or not isinstance(source := sources[dataloader_idx], _Evaluation):
+            return
+        with suppress(MisconfigurationException):  # If the size cannot be told, ``self.log`` asks for it.
+            rows = len(batch.rows) if isinstance(batch, Batch) and batch.rows else extract_batch_size(batch)
+            # Lightning averages the ranks' total weights as whole numbers, which is exact only for such multiples.
+            trainer._results.batch_size = 0 if batch_idx in source.fillers else rows * trainer.world_size
 
     on_test_batch_start = on_validation_batch_start

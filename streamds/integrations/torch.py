@@ -103,7 +103,7 @@ class TorchStream(IterableDataset):
         return vars(self) | {"_pass": None, "_seen": (self._own_seat(), in_job() or self._seen[1], self._outer())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__ = state
         self._shared.share_memory_()
 
     def _is_in(self, wrapper: Any) -> bool:
@@ -231,7 +231,7 @@ class _Pass:
         loader = self._open(reading, worker, worker * ranks + rank)
         # A lane that has given its last item is in the next epoch.
         with closing(loader):
-            items = iter(loader if loader.epoch == self._epoch else ())
+            items: Iterator[Any] = iter(loader if loader.epoch == self._epoch else ())
             if loader._steps_left() is None:
                 if ranks > 1 and dataset._uneven != "keep" and not loader._plan.endless:
                     dataset._allow_unequal_steps(worker)

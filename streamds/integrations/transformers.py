@@ -3,7 +3,7 @@
 import json
 import math
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -23,8 +23,13 @@ __all__ = ["Seq2SeqTrainer", "Trainer", "TrainerMixin"]
 
 STATE_FILE = "streamds_state.json"
 
+if TYPE_CHECKING:
+    from transformers import Trainer as _Host
+else:
+    _Host = object
 
-class TrainerMixin:
+
+class TrainerMixin(_Host):
     """Lets any subclass of ``transformers.Trainer`` take a ``Stream`` or a ``Loader`` wherever it takes a dataset.
 
     Example::
@@ -32,44 +37,43 @@ class TrainerMixin:
         class MyTrainer(TrainerMixin, SomeTrainer): ...
     """
 
-    args: Any
-    state: Any
-    accelerator: Any
+    train_dataset: Any
 
-    def __init__(self: Any, *arguments: Any, **options: Any) -> None:
+    def __init__(self, *arguments: Any, **options: Any) -> None:
         if not hasattr(super(), "get_resumed_dataloader"):
             raise StreamdsError(f"This needs transformers 5.27 or later, not {transformers.__version__}. Upgrade it.")
         self._has_collator = options.get("data_collator", arguments[2] if len(arguments) > 2 else None) is not None
-        self._loader = self._checkpoint = None
-        self._evaluation_loaders = {}
-        super().__init__(*arguments, **options)  # type: ignore[safe-super]
+        self._loader: Any = None  # That of the latest training, if it is ours.
+        self._checkpoint: Any = None  # The folder that the loader is resumed from.
+        self._evaluation_loaders: dict[Stream, Loader] = {}
+        super().__init__(*arguments, **options)
 
-    def get_train_dataloader(self: Any) -> Any:
+    def get_train_dataloader(self) -> Any:
         data, args, self._loader = self.train_dataset, self.args, None
         if not isinstance(data, Stream | Loader):
-            return super().get_train_dataloader()  # type: ignore[misc]
+            return super().get_train_dataloader()
         if isinstance(data, Dataset) and args.train_sampling_strategy != "sequential":
             data = data.shuffle(seed=args.seed if args.data_seed is None else args.data_seed)
         loader = data if isinstance(data, Loader) else self._load(data, self._train_batch_size, training=True)
         require_own_share(self.accelerator, loader)
-        if self._checkpoint is not None and not args.ignore_data_skip:
+        if self._checkpoint:
             loader.load_state_dict(_saved_state(self._checkpoint))
         self._loader = loader
         return loader
 
-    def get_resumed_dataloader(self: Any, dataloader: Any, num_batches: int) -> Any:
-        return dataloader if self._loader else super().get_resumed_dataloader(dataloader, num_batches)  # type: ignore[misc]
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return dataloader if self._loader else super().get_resumed_dataloader(dataloader, num_batches)
 
-    def get_eval_dataloader(self: Any, eval_dataset: Any = None) -> Any:
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         data = self.eval_dataset if eval_dataset is None else eval_dataset
         data = self.eval_dataset[data] if isinstance(data, str) else data
-        return self._evaluating(data) or super().get_eval_dataloader(eval_dataset)  # type: ignore[misc]
+        return self._evaluating(data) or super().get_eval_dataloader(eval_dataset)
 
-    def get_test_dataloader(self: Any, test_dataset: Any) -> Any:
-        return self._evaluating(test_dataset) or super().get_test_dataloader(test_dataset)  # type: ignore[misc]
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        return self._evaluating(test_dataset) or super().get_test_dataloader(test_dataset)
 
-    def set_initial_training_values(self: Any, args: Any, dataloader: Any) -> tuple[Any, ...]:
-        values = super().set_initial_training_values(args, dataloader)  # type: ignore[misc]
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
+        values = super().set_initial_training_values(args, dataloader)
         if self._steps_left_on_resume() is None:
             return values
         # On another number of ranks an epoch has another number of steps, so count on from the checkpoint's.
@@ -82,73 +86,72 @@ class TrainerMixin:
             max_steps += step - as_if
         return epochs, per_epoch, *unchanged, max_steps
 
-    def evaluation_loop(self: Any, dataloader: Any, *arguments: Any, **options: Any) -> Any:
+    def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
         if not isinstance(dataloader, PreparedLoader):
-            return super().evaluation_loop(dataloader, *arguments, **options)  # type: ignore[misc]
+            return super().evaluation_loop(dataloader, *arguments, **options)
         averaged, self._rows_evaluated = self.args.average_tokens_across_devices, 0
         self.args.average_tokens_across_devices = False  # That would count the tokens of filler.
         self.gather_function = lambda data: self._gather(dataloader, data)
         try:
-            output = super().evaluation_loop(dataloader, *arguments, **options)  # type: ignore[misc]
+            output = super().evaluation_loop(dataloader, *arguments, **options)
         finally:
             self.args.average_tokens_across_devices = averaged
             self.gather_function = self.accelerator.gather_for_metrics
         rows = self.accelerator.gather(torch.tensor([self._rows_evaluated], device=self.args.device))
         return output._replace(num_samples=int(rows.sum()))
 
-    def prediction_step(self: Any, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
+    def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
         active = self.accelerator.gradient_state.active_dataloader
         if isinstance(active, PreparedLoader) and not active.filler:
             self._rows_evaluated += find_batch_size(inputs)
-        return super().prediction_step(model, inputs, *arguments, **options)  # type: ignore[misc]
+        return super().prediction_step(model, inputs, *arguments, **options)
 
-    def _gather(self: Any, loader: PreparedLoader, data: Any) -> Any:
+    def _gather(self, loader: PreparedLoader, data: Any) -> Any:
         rows = find_batch_size(loader.latest)
         if isinstance(data, torch.Tensor) and data.shape == (self.args.eval_batch_size,) and len(data) != rows:
             data = data[:1].repeat(rows)  # The batch's loss, which Trainer repeats for what it takes to be each row.
         return gather_for_metrics(self.accelerator, data)
 
-    def _validate_args(self: Any) -> None:
+    def _validate_args(self) -> None:
         data = self.train_dataset
         if isinstance(data, Stream):  # It has no length of its own; its loader's is checked when training begins.
             self.train_dataset = None
-        super()._validate_args()  # type: ignore[misc]
+        super()._validate_args()
         self.train_dataset = data
 
-    def _inner_training_loop(self: Any, *arguments: Any, **options: Any) -> Any:
-        self._checkpoint = options.get("resume_from_checkpoint")
+    def _inner_training_loop(self, *arguments: Any, **options: Any) -> Any:
+        self._checkpoint = None if self.args.ignore_data_skip else options.get("resume_from_checkpoint")
         try:
-            return super()._inner_training_loop(*arguments, **options)  # type: ignore[misc]
+            return super()._inner_training_loop(*arguments, **options)
         finally:
             self._checkpoint = None
             if self._loader:
                 self._loader.close()
 
-    def _init_training_state(self: Any, *arguments: Any, **options: Any) -> tuple[int, int]:
-        place = super()._init_training_state(*arguments, **options)  # type: ignore[misc]
-        if not self._loader or self._checkpoint is None or self.args.ignore_data_skip:
+    def _init_training_state(self, *arguments: Any, **options: Any) -> tuple[int, int]:
+        place = super()._init_training_state(*arguments, **options)
+        if not (self._loader and self._checkpoint):
             return place
         return self._loader.epoch, self._updates_taken() * self.args.gradient_accumulation_steps
 
-    def _save_checkpoint(self: Any, model: Any, trial: Any, *arguments: Any, **options: Any) -> None:
+    def _save_checkpoint(self, model: Any, trial: Any, *arguments: Any, **options: Any) -> None:
         if self._loader:  # First, so that whatever Trainer takes for a whole checkpoint has it.
             state = self._loader.state_dict(gather=True)
             if self.args.should_save:
                 folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
                 folder.mkdir(parents=True, exist_ok=True)
                 (folder / STATE_FILE).write_text(json.dumps(state))
-        super()._save_checkpoint(model, trial, *arguments, **options)  # type: ignore[misc]
+        super()._save_checkpoint(model, trial, *arguments, **options)
 
-    def _steps_left_on_resume(self: Any) -> int | None:
-        is_resumed = self._loader and self._checkpoint is not None and not self.args.ignore_data_skip
-        return self._loader._steps_left() if is_resumed else None
+    def _steps_left_on_resume(self) -> int | None:
+        return self._loader._steps_left() if self._loader and self._checkpoint else None
 
-    def _updates_taken(self: Any) -> int:
+    def _updates_taken(self) -> int:
         """In the resumed epoch. Rounded down, so that Trainer never ends the epoch before the loader does."""
         left = self._steps_left_on_resume()
         return 0 if left is None else max(len(self._loader) - left, 0) // self.args.gradient_accumulation_steps
 
-    def _evaluating(self: Any, data: Any) -> PreparedLoader | None:
+    def _evaluating(self, data: Any) -> PreparedLoader | None:
         if not isinstance(data, Stream | Loader):
             return None
         if isinstance(data, Stream):
@@ -158,7 +161,7 @@ class TrainerMixin:
         data.set_epoch(data._stream._epoch)  # The same prompts and masks each time, so that scores compare.
         return PreparedLoader(self.accelerator, data)
 
-    def _load(self: Any, stream: Stream, batch_size: int, training: bool) -> Loader:
+    def _load(self, stream: Stream, batch_size: int, training: bool) -> Loader:
         args = self.args
         if stream._batching is None:
             collate = self._get_collator_with_removed_columns(self.data_collator) if self._has_collator else None
@@ -184,7 +187,7 @@ class Trainer(TrainerMixin, transformers.Trainer):
 
 
 class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
-    """``transformers.Seq2SeqTrainer`` for streams and loaders: ``Seq2SeqTrainer(model, args, train_dataset=stream)``."""
+    """The same for ``transformers.Seq2SeqTrainer``: ``Seq2SeqTrainer(model, args, train_dataset=stream)``."""
 
 
 def _saved_state(checkpoint: str) -> dict[str, Any]:

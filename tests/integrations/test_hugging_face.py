@@ -96,6 +96,17 @@ def test_accelerate_accumulates_and_resumes_exactly(launch, tmp_path):
 
 
 def test_gather_for_metrics_leaves_out_filler(launch):
-    for ids, texts, error in launch("hugging_face.metrics", 3):
+    for rank, (ids, texts, notices, error) in enumerate(launch("hugging_face.metrics", 3)):
+        assert notices.count("would count twice") == (rank > 0)  # Only of the plain loader.
         assert (ids, texts) == (2 * list(range(7)), [row["text"] for row in tiny.rows(7)])
         assert "sds.Loader(stream)" in error
+
+
+def test_the_t5_example_trains_on_both_tasks(launch, tmp_path):
+    files = {"s.tsv": "sentence\tlabel\ngood\t1\nbad\t0\n", "t.en": "A dog.\nA cat.\n", "t.fr": "Un chien.\nUn chat.\n"}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    options = [*(tmp_path / name for name in files), "--steps=2", "--batch-size=2"]
+    [output] = launch("hugging_face.example", 1, name="t5_multitask", options=options)
+    for line in ("step 2: loss", "sentiment: 1 rows", "translation: 3 rows", "model:  Un ch"):
+        assert line in output

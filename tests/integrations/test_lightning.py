@@ -70,6 +70,8 @@ def test_a_plain_loader_is_exact_or_refused(train):
     weights, whole = train("whole", 2, **options)
     for update in (7, 9):
         assert train(f"at{update}", 2, ("whole", update), **options) == (weights, whole[update:])
+    _, rest = train("module", 1, ("whole", 9), **options | {"plain": False})
+    assert tiny.real(rest) == tiny.real(whole[9:])
     refused = [
         train("alone", 1, ("whole", 9), **options),
         train("unloaded", 2, ("whole", 9), counts_steps=True, **options),

@@ -205,6 +205,35 @@ def test_a_dataset_is_map_style_and_at_epoch_draws_anew(tmp_path, workers):
     assert prompts[0] == prompts[2] != prompts[1]
 
 
+def test_a_small_dataset_is_finished_once_and_gives_the_same_rows(tmp_path):
+    ds = numbered(tmp_path, [3000, 6000], block_rows=500).prompt(text=["a {{ text }}", "b {{ text }}"])
+    ds = ds.tokenize("bytes").permute().at_epoch(1)
+    expected = list(ds)
+    for rows in DataLoader(ds, batch_size=100, shuffle=True, collate_fn=list):
+        rows[0]["input_ids"].clear()
+    assert ds._finished._whole is not None
+    assert [row for rows in DataLoader(ds, batch_size=1000, collate_fn=list) for row in rows] == expected
+
+
+def test_a_map_style_dataset_runs_functions_each_time_and_minds_no_bad_row_that_is_not_asked_for():
+    calls = []
+    counting = tiny.rows(50).map(lambda row: calls.append(row["id"]) or {})
+    damaged = sds.from_rows([{"text": "a"}] * 49 + [{"text": None}]).tokenize("bytes")
+    for _ in range(20):
+        counting.__getitems__([3, 4])
+        assert [row["text"] for row in damaged.__getitems__([3, 4])] == ["a", "a"]
+    assert calls == [3, 4] * 20
+    with pytest.raises(sds.StreamdsError, match="row 49"):
+        damaged.__getitems__([3, 49])
+
+
+def test_sst2_with_a_stock_collator(launch, public_data, tmp_path):
+    sds.convert(public_data / "sst2" / "train.tsv", tmp_path)
+    [(batches, rows, first)] = launch("hugging_face.sst2", 1, url=tmp_path)
+    assert (batches, rows) == (2105, 67_349)
+    assert first == [101, 5342, 2047, 3595, 8496, 2013, 1996, 18643, 3197, 102]
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_pinned_batches_reach_the_gpu():
     stream = tiny.rows(3).batch(3)

@@ -1,6 +1,11 @@
 """Jobs under Accelerate and Trainer."""
 
+import contextlib
+import io
+import logging
 import os
+import runpy
+import sys
 from pathlib import Path
 
 import torch
@@ -45,6 +50,21 @@ def prepared_by_accelerate():
                 batches = accelerator.prepare(loader)
                 results[name, dispatch] = outcome(lambda: [id for b in batches for id in b["id"].tolist()])  # noqa: B023
     return results
+
+
+def sst2(url):
+    tok = transformers.AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
+    ds = sds.open(url).tokenize(tok, "sentence").drop("sentence")
+    loader = DataLoader(ds, batch_size=32, shuffle=True, collate_fn=transformers.DataCollatorWithPadding(tok))
+    sizes = [len(batch["labels"]) for batch in loader]
+    return len(sizes), sum(sizes), ds.__getitems__([0, 1])[0]["input_ids"]
+
+
+def example(name, options):
+    sys.argv = [name, *options]
+    with contextlib.redirect_stdout(output := io.StringIO()):
+        runpy.run_path(f"docs/examples/{name}.py", run_name="__main__")
+    return output.getvalue()
 
 
 class Echo(torch.nn.Module):
@@ -163,10 +183,13 @@ def loop(folder, run, kill_at=None, checkpoint=None):
 
 
 def metrics():
+    logging.getLogger("streamds").addHandler(logging.StreamHandler(notices := io.StringIO()))
     accelerator, ids, texts = Accelerator(cpu=True), [], []
     for batch in prepare(accelerator, sds.Loader(tiny.rows(7).batch(2), lanes=1)):
         ids += accelerator.gather_for_metrics({"id": batch["id"]})["id"].tolist()
         texts += accelerator.gather_for_metrics(batch["text"])
     for batch in accelerator.prepare(DataLoader(range(7), batch_size=2)):
         ids += accelerator.gather_for_metrics(batch).tolist()
-    return ids, texts, refusal(lambda: prepare(accelerator, tiny.rows(7)))
+    plain = sds.Loader(tiny.rows(1).batch(2))
+    list(accelerator.prepare(plain))
+    return ids, texts, notices.getvalue(), refusal(lambda: prepare(accelerator, tiny.rows(7)))

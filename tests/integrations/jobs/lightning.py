@@ -1,5 +1,7 @@
 """Jobs under Lightning."""
 
+import contextlib
+import importlib
 import os
 import pickle
 from pathlib import Path
@@ -11,6 +13,10 @@ import streamds as sds
 from streamds.integrations.lightning import DataModule
 from tests.integrations.jobs import tiny
 from tests.integrations.jobs.ranks import refusal
+
+for name in ("adlfs", "gcsfs", "s3fs"):  # Lightning would import these in each job, to tell what a folder is.
+    with contextlib.suppress(ImportError):
+        importlib.import_module(name)
 
 
 class Language(pl.LightningModule):
@@ -61,7 +67,8 @@ def train(folder, run, kind, kill_at=None, checkpoint=None, saves="steps", plain
 def evaluate():
     running, model = trainer(), Language()
     rows = tiny.rows(10).select("id")
-    data = DataModule(val=rows.batch(4), test=rows.filter(lambda row: row["id"] < 7).batch(2), predict=rows.batch(4))
+    few = rows.filter(lambda row: row["id"] < 7).batch(2, collate=torch.utils.data.default_collate)
+    data = DataModule(val=rows.batch(4), test=few, predict=rows.batch(4))
     data = pickle.loads(pickle.dumps(data))  # As by the "ddp_spawn" strategy.
     scores = [run(model, datamodule=data, verbose=False)[0]["id"] for run in (running.validate, running.test)]
     return scores, running.predict(model, datamodule=data), refusal(lambda: running.test(model, DataModule(test=rows)))

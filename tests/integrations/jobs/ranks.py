@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import torch
+import torch._dynamo  # An optimizer would import it in each job.
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
