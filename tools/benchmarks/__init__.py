@@ -1,0 +1,1 @@
+"""The benchmarks of docs/benchmarks.md. Run them with tools/bench."""

@@ -1,0 +1,36 @@
+"""LitData, with the chunk size that its documentation advises. It shuffles chunks, and rows within them."""
+
+import os
+import tempfile
+
+import litdata
+
+from ..corpus import parts
+
+
+def optimize(function, inputs, folder, workers):
+    os.environ["DATA_OPTIMIZER_CACHE_FOLDER"] = tempfile.mkdtemp()
+    os.environ["DATA_OPTIMIZER_DATA_CACHE_FOLDER"] = tempfile.mkdtemp()
+    options = {"chunk_bytes": "64MB", "compression": "zstd", "start_method": "fork", "verbose": False}
+    litdata.optimize(function, inputs, str(folder), num_workers=workers, **options)
+
+
+def write(rows, folder):
+    halves = parts(rows, 2)
+
+    def half(number):
+        yield from halves[number]
+
+    optimize(half, [0, 1], folder, workers=2)
+
+
+def batches(folders, workload, collate, workers, storage_options=None):
+    streams = [
+        litdata.StreamingDataset(
+            str(folder), shuffle=True, storage_options=storage_options, cache_dir=storage_options and tempfile.mkdtemp()
+        )
+        for folder in folders
+    ]
+    stream = streams[0] if len(streams) == 1 else litdata.CombinedStreamingDataset(streams)
+    loader = litdata.StreamingDataLoader(stream, batch_size=workload.group, collate_fn=collate, num_workers=workers)
+    return workload.finish(loader)

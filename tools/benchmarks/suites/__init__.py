@@ -1,0 +1,22 @@
+"""Each suite is a function from the ``Bench`` to a ``Report``. Here they are by name, in the order of a whole run."""
+
+SUITES = {
+    "sst2": "epochs",
+    "novels": "epochs",
+    "rows": "epochs",
+    "t5": "epochs",
+    "chat": "epochs",
+    "multilingual": "epochs",
+    "images": "epochs",
+    "map_style": "map_style",
+    "workers": "workers",
+    "wait": "wait",
+    "resume": "resume",
+    "padding": "padding",
+    "tables": "tables",
+    "cloud": "cloud",
+    "convert": "convert",
+    "columns": "columns",
+    "scale": "scale",
+    "cluster": "cluster",
+}

@@ -1,0 +1,61 @@
+"""Each side's tokenizer, loaded before any clock starts. The peers' give flat ids and their lengths."""
+
+from collections.abc import Callable
+from functools import cache
+from itertools import chain
+
+import numpy as np
+import tokie
+from huggingface_hub import hf_hub_download
+from transformers import AutoTokenizer
+
+from streamds.text.loading import load_tokenizer
+
+BERT = "google-bert/bert-base-uncased"
+GPT2 = "openai-community/gpt2"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+T5 = "google-t5/t5-small"
+XLMR = "FacebookAI/xlm-roberta-base"
+
+Encode = Callable[[list[str]], tuple[np.ndarray, np.ndarray]]
+
+
+@cache
+def transformers_tokenizer(name: str):
+    return AutoTokenizer.from_pretrained(name)
+
+
+@cache
+def streamds_tokenizer(name: str):
+    """Made from the peers' object, so that both give the same ids."""
+    tokenizer = load_tokenizer(transformers_tokenizer(name))
+    tokenizer.prepare()
+    _ = tokenizer.decoder_start_id  # Read from the hub when it is first asked for.
+    return tokenizer
+
+
+def transformers_encode(name: str) -> Encode:
+    tokenizer = transformers_tokenizer(name)
+    return lambda texts: flat(tokenizer(texts, return_attention_mask=False, return_token_type_ids=False)["input_ids"])
+
+
+@cache
+def tokie_encode(name: str) -> Encode:
+    tokenizer = tokie.Tokenizer.from_json(hf_hub_download(name, "tokenizer.json"))
+
+    def encode(texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        ids, lengths = tokenizer.encode_batch_flat(texts)
+        return ids, lengths.astype(np.int64)
+
+    return encode
+
+
+def flat(lists: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
+    return np.fromiter(chain.from_iterable(lists), np.int32), np.fromiter(map(len, lists), np.int64)
+
+
+def pad(ids: np.ndarray, lengths: np.ndarray, value: int) -> tuple[np.ndarray, np.ndarray]:
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    padded = np.full(mask.shape, value, np.int64)
+    padded[mask] = ids
+    return padded, mask.astype(np.int64)
