@@ -17,6 +17,7 @@ from fsspec import available_protocols
 from streamds.arguments import one_of
 from streamds.errors import StreamdsError
 from streamds.format import Contents, Destination, Shard, collect_garbage
+from streamds.format.schema import plain_schema
 from streamds.ingest.files import Interrupted, is_local, reading, replacing
 from streamds.ingest.reader import BadRow
 from streamds.ingest.settings import MODES, Settings, location
@@ -128,6 +129,13 @@ class Conversion:
         """Put new shards at the end of a split."""
         self.changes[split].shards.extend(shard | facts for shard in shards)
         self.summary.rows_written += sum(shard["rows"] for shard in shards)
+
+    def describe_empty(self, split: str, source: pa.Schema) -> None:
+        """Give a split that has no rows the columns that its source would have filled."""
+        shaping = self.settings.shaping
+        self.columns.update(dict.fromkeys(source.names))
+        types = shaping.renamed({column.name: column.type for column in plain_schema(source)})
+        self.changes[split].schema = pa.schema({name: shaping.types.get(name, kind) for name, kind in types.items()})
 
     def reject(self, row: BadRow, where: str, /, **facts: Any) -> None:
         if self.rejects is None:

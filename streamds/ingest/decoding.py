@@ -2,13 +2,14 @@
 
 import codecs
 import re
-from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import IO
 
+import numpy as np
+
 from streamds.errors import StreamdsError
 from streamds.ingest.files import SourceFile, too_large
-from streamds.ingest.reader import MIB, Piece, Plan, Reader, Report, Rows
+from streamds.ingest.reader import MAX_CARRIED, MIB, Piece, Plan, Reader, Report, Rows
 
 NOT_UTF8 = "it is not valid UTF-8. If the whole file is in another encoding, name that with --encoding."
 
@@ -72,6 +73,11 @@ class TextReader(Reader):
 
     place_name = "line"
 
+    @property
+    def by_line(self) -> bool:
+        """Whether each line is a row, so that any line end is a safe place to cut at or to go on from."""
+        return False
+
     def inspect_text(self, file: SourceFile, thorough: bool = True) -> Plan:
         encoding = self.options.encoding or detect_encoding(file, thorough)
         if encoding != "utf-8" and not self.options.encoding:
@@ -125,7 +131,11 @@ class TextReader(Reader):
         limit, line = self.options.row_limit, self.plan["skip"] + 1
         parts: list[bytes] = []
         size = tried = 0
+        skipping = False
         for block in blocks:
+            if skipping:
+                _, ended, block = block.partition(b"\n")
+                skipping = not ended
             parts.append(block)
             size += len(block)
             # A long row is searched again only when it has doubled, which keeps the search linear.
@@ -134,23 +144,28 @@ class TextReader(Reader):
                 parts.clear()
                 end = self.last_row_end(data)
                 if end:
-                    line += data.count(b"\n", 0, end)
+                    line += 0 if self.by_line else data.count(b"\n", 0, end)
                     yield data[:end]
                 parts, size = [data[end:]], len(data) - end
-                tried = size
                 if size > limit:
-                    raise RowTooLarge(f"{(file or self.file).url}, line {line}: the row {too_large(limit)}")
+                    if not self.by_line:
+                        raise RowTooLarge(f"{(file or self.file).url}, line {line}: the row {too_large(limit)}")
+                    start, parts, size, skipping, data = parts[0][:1000], [], 0, True, b""
+                    yield _LongLine(start)
+                tried = size
         if size:
             yield b"".join(parts)
 
     def chunks(self) -> Iterator[tuple[bytes, int]]:
-        return ((chunk, len(chunk)) for chunk in self.whole_rows(self.blocks()))
+        # A line that is too long ends its piece, so that it is refused before the rest of it is read.
+        rows = self.whole_rows(self.blocks())
+        return ((chunk, MAX_CARRIED if isinstance(chunk, _LongLine) else len(chunk)) for chunk in rows)
 
     def cuts(self, start: int) -> list[int] | None:
         """Offsets from ``start`` on, where the next line to begin also begins a row. None if there are no such."""
         size = self.file.size - start
         count = max(1, round(size / self.piece_size))
-        return [start + size * number // count for number in range(count)]
+        return [start + size * number // count for number in range(count)] if self.by_line else None
 
     def pieces(self) -> Iterator[Piece]:
         plan, size = self.plan, self.file.size
@@ -178,13 +193,11 @@ class TextReader(Reader):
     def read(self, piece: Piece, report: Report) -> Iterator[Rows]:
         if piece.start == 0:
             report.advance(self.plan["skip"])
-        try:
-            for chunk in self.whole_rows(self._lines_from(piece)) if piece.chunks is None else piece.chunks:
+        for chunk in self.whole_rows(self._lines_from(piece)) if piece.chunks is None else piece.chunks:
+            if isinstance(chunk, _LongLine):
+                report.reject(report.advance(1)[0], f"the row {too_large(self.options.row_limit)}", chunk)
+            else:
                 yield from self.parse(chunk, report)
-        except RowTooLarge:
-            # A range does not know the number of its first line, so the file is read again from its start.
-            deque(self.chunks(), maxlen=0)
-            raise
 
     def _lines_from(self, piece: Piece) -> Iterator[bytes]:
         """The lines that start within the piece's range."""
@@ -205,7 +218,16 @@ class TextReader(Reader):
 
 
 class RowTooLarge(StreamdsError):
-    """Ends a conversion even where bad rows are let pass, since the row's end may never come."""
+    """Ends a conversion even where bad rows are let pass, since there is no telling where the next row begins."""
+
+
+class _LongLine(bytes):
+    """The start of a line that is larger than a row may be."""
+
+
+def count_lines(chunk: bytes) -> int:
+    """The last need not be ended. NumPy counts twice as fast as ``bytes.count``."""
+    return int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n"))) + (not chunk.endswith(b"\n"))
 
 
 def without_line_ends(chunk: bytes) -> bytes:

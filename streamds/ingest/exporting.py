@@ -18,11 +18,12 @@ from streamds.arguments import one_of
 from streamds.errors import StreamdsError, notice
 from streamds.format import IDENTITY, Run, SplitReader
 from streamds.format.schema import conform, plain_batches, unify
-from streamds.format.values import ABSENT, MSGPACK, decode_values, encode_values, record_batch
+from streamds.format.values import ABSENT, MSGPACK, count_absent, decode_values, encode_values, record_batch
 from streamds.ingest.files import replacing, suffix_of, without_compression
 from streamds.ingest.objects import Source
 from streamds.ingest.progress import Progress
 from streamds.ingest.reader import gather
+from streamds.ingest.readers.arrow import MIXED
 from streamds.ingest.settings import location
 from streamds.ingest.shuffling import read_spool, write_spool
 from streamds.storage import filesystem, redact
@@ -92,12 +93,13 @@ def export(
         else:
             schema, batches = source.schema, counted()
             if schema is None or not source.exact or (format == "parquet" and MSGPACK in schema.types):
-                schema, batches = _one_schema(batches, schema, stack.enter_context(tempfile.TemporaryDirectory()))
+                folder = stack.enter_context(tempfile.TemporaryDirectory())
+                schema, batches = _one_schema(batches, schema, folder, changes if format == "parquet" else Counter())
             if format == "parquet":
                 _write_parquet(file, schema, batches, source.label_names, changes)
             else:
                 _write_csv(file, schema.names, batches, "," if format == "csv" else "\t", raw, changes)
-    for text, count in changes.items():
+    for text, count in (+changes).items():
         notice(text.replace("{}", f"{count:,}", 1))
     return rows
 
@@ -133,7 +135,7 @@ def _plain(value: Any, changes: Counter[str]) -> Any:
 
 
 def _one_schema(
-    batches: Iterable[pa.RecordBatch], known: pa.Schema | None, folder: str
+    batches: Iterable[pa.RecordBatch], known: pa.Schema | None, folder: str, changes: Counter[str]
 ) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
     """A header must be written first but is known last, so the rows wait in a file. Absent cells become null."""
     kinds: dict[str, pa.DataType] = {}
@@ -142,6 +144,7 @@ def _one_schema(
         columns = dict(zip(batch.schema.names, batch.columns, strict=True))
         for name, column in columns.items():
             if column.type == MSGPACK:
+                changes["Missing keys written as null: {}"] += count_absent(column)
                 columns[name] = encode_values([None if value is ABSENT else value for value in decode_values(column)])
             kinds[name] = unify(kinds.get(name, pa.null()), columns[name].type)
         write_spool(spool, record_batch(columns, len(batch)))
@@ -172,7 +175,9 @@ def _write_parquet(
     import pyarrow.parquet as pq
 
     metadata = label_metadata(schema, labels)
-    written = pa.schema([(f.name, pa.json_() if f.type == MSGPACK else f.type) for f in schema], metadata)
+    written = pa.schema(
+        [pa.field(f.name, pa.json_(), metadata=MIXED) if f.type == MSGPACK else f for f in schema], metadata
+    )
     encode = json_encoder(changes)
 
     def column(name: str, array: pa.Array) -> pa.Array:
@@ -197,11 +202,10 @@ def _write_csv(
 ) -> None:
     # Spreadsheets in much of the world cut at semicolons, which would free the rest of a cell to be a formula.
     encode, needs_quotes = json_encoder(changes), re.compile(r'[",;\t\r\n]|^\s|\s$|^$').search
-    nothing = '""' if len(names) == 1 else ""  # An empty line would be no row.
 
     def cell(value: Any) -> str:
         if value is None or value is ABSENT:
-            return nothing
+            return ""
         if isinstance(value, int | float | list | dict | tuple | np.ndarray):
             text = repr(value) if type(value) is int else encode(value)
         else:
@@ -214,4 +218,5 @@ def _write_csv(
     file.write(f"{delimiter.join(map(cell, names))}\n".encode())
     for batch in batches:
         columns = [map(cell, decode_values(column)) for column in batch.columns]
-        file.write("".join(f"{delimiter.join(row)}\n" for row in zip(*columns, strict=True)).encode())
+        rows = (row if any(row) else ('""', *row[1:]) for row in zip(*columns, strict=True))  # Or it would be no row.
+        file.write("".join(f"{delimiter.join(row)}\n" for row in rows).encode())

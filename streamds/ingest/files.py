@@ -151,7 +151,9 @@ class SourceFile:
             else:
                 archive = archive or stack.enter_context(zipfile.ZipFile(stack.enter_context(self._open_stored())))
                 stream = self._limited(stack.enter_context(self._open_member(archive)))
-            magic = stream.peek(10)[:10]
+            magic = stream.peek(64)[:64]
+            if magic.startswith(b"version https://git-lfs.github.com/spec/v1\noid "):
+                raise StreamdsError(f"{self.url} is only a pointer to a file in Git LFS. Run `git lfs pull` first.")
             for pattern, decompress in _DECOMPRESSORS:
                 if pattern.match(magic):
                     stream = self._limited(stack.enter_context(decompress(stream)))

@@ -8,6 +8,7 @@ from typing import Any
 from streamds.errors import StreamdsError
 from streamds.format import Contents, Destination, Shard
 from streamds.format.parquet import index_parquet
+from streamds.format.shards import unpack_schema
 from streamds.ingest.conversion import Summary
 from streamds.ingest.files import SourceFile, suffix_of
 from streamds.ingest.finding import find_files
@@ -29,9 +30,6 @@ def index_files(
     if not files or any(file.member for file in files):
         raise StreamdsError(f"{redact(source)} has no Parquet files to index. For other formats, use convert.")
     units, _ = find_units(files, Options(format="parquet"), named=True)
-    for unit in units:
-        if unit.details.get("constants"):
-            raise StreamdsError(f"{unit.files[0].url} has columns that only its folders' names hold. Use convert.")
     dest = dest or files[0].fs.unstrip_protocol(found.root)
     store = Store(dest, storage_options=storage_options, allow_outside=True)
     destination = Destination(store, "overwrite")
@@ -69,6 +67,11 @@ def index_files(
     before = destination.version
     summary.version = destination.commit(changes)
     summary.changed = summary.version != before
+    stored = {name for listed in shards.values() for shard in listed for name in unpack_schema(shard["schema"]).names}
+    if lost := {name for unit in units for name in unit.details.get("constants", ())} - stored:
+        summary.notes.append(
+            f"Left out, as only the names of folders hold them: {', '.join(sorted(lost))} (convert makes them columns)"
+        )
     if any("://" in path for path in paths.values()):
         summary.notes.append("The files lie outside the dataset's folder, so open it with allow_outside=True.")
     return dest, summary

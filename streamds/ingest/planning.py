@@ -2,13 +2,11 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, cycle, groupby
 from typing import Any
-
-import pyarrow as pa
 
 from streamds.errors import StreamdsError
 from streamds.ingest.conversion import Conversion
@@ -18,7 +16,7 @@ from streamds.ingest.pool import Pool, local_pool
 from streamds.ingest.progress import Progress
 from streamds.ingest.reader import Report
 from streamds.ingest.readers import reader_for, settle
-from streamds.ingest.records import Entry, assemble, compare, find_entries, records_of, some, spoil_shuffled
+from streamds.ingest.records import Entry, assemble, bundle, compare, find_entries, records_of, some, spoil_shared
 from streamds.ingest.shaping import extend_labels
 from streamds.ingest.tasks import (
     JOURNAL,
@@ -30,8 +28,11 @@ from streamds.ingest.tasks import (
     inspect_unit,
     note_key,
     run_pieces,
+    write_bundle,
     write_piece,
 )
+
+Job = list[tuple[Entry, Work]]  # One unit, or those of a bundle.
 
 
 def convert_files(
@@ -41,6 +42,7 @@ def convert_files(
     entries = [entry for split, paths in sources.items() for entry in find_entries(conversion, split, paths)]
     conversion.claim(dict.fromkeys(entry.split for entry in entries), chosen=None not in sources)
     conversion.resumable = True
+    bundle(entries)
     if conversion.mode == "sync":
         compare(conversion, entries, chosen=None not in sources)
     pool = _open_pool(conversion, [entry for entry in entries if entry.old is None], workers, engine)
@@ -66,10 +68,8 @@ def _open_pool(conversion: Conversion, entries: list[Entry], workers: int | None
         from streamds.integrations.ray import RayPool
 
         return RayPool(workers)
-    # What is imported now, forked workers need not each import: the readers, and pandas, which Arrow looks for.
     for unit in {entry.unit.format: entry.unit for entry in entries}.values():
-        reader_for(unit, conversion.settings.reading, {})
-        pa.array([])
+        reader_for(unit, conversion.settings.reading, {})  # What is imported now, forked workers need not import.
     return local_pool(workers, sum(file.size * (3 if file.is_packed else 1) for file in files))
 
 
@@ -90,7 +90,7 @@ def _inspect(conversion: Conversion, entries: list[Entry], pool: Pool) -> None:
     for entry in entries:
         if entry.old is not None and entry.old["plan"].get("chosen") != entry.record["plan"].get("chosen"):
             entry.old = None
-    spoil_shuffled(conversion, entries, {entry.split for entry in entries if entry.old is None})
+    spoil_shared(conversion, entries)
 
 
 def _name_labels(conversion: Conversion, entries: list[Entry], stale: list[Entry], pool: Pool) -> None:
@@ -102,8 +102,8 @@ def _name_labels(conversion: Conversion, entries: list[Entry], stale: list[Entry
                 extend_labels(names, column, [*(old.label_names.get(column, ()) if old else ()), *own])
     if not all(shaping.labels.values()):
         found: dict[str, set[str]] = defaultdict(set)
-        works = [(entry, _work(conversion, entry, strict=False)) for entry in stale]  # Bad rows are met again later.
-        for _, outcome in _run(conversion, "Finding labels", find_classes, works, pool):
+        jobs = [[(entry, _work(conversion, entry, strict=False))] for entry in stale]  # Bad rows are met again later.
+        for _, outcome in _run(conversion, "Finding labels", find_classes, jobs, pool):
             if outcome.error:
                 raise outcome.error
             for column, classes in outcome.classes.items():
@@ -117,14 +117,15 @@ def _work(conversion: Conversion, entry: Entry, strict: bool) -> Work:
 
 
 def _write(conversion: Conversion, entries: list[Entry], pool: Pool) -> None:
-    works = [(entry, _work(conversion, entry, conversion.rejects is None)) for entry in entries]
-    if len(works) > 1 or any(work.unit.size * 4 > work.reader().piece_size for _, work in works):
-        works = list(_with_journal(conversion, works))
+    groups = groupby(entries, lambda entry: entry.record["bundle"] or entry)
+    jobs = [[(entry, _work(conversion, entry, conversion.rejects is None)) for entry in group] for _, group in groups]
+    if len(jobs) > 1 or any(work.unit.size * 4 > work.reader().piece_size for job in jobs for _, work in job):
+        _add_journal(conversion, jobs)
     lines: dict[Entry, int] = defaultdict(int)
     rows: dict[Entry, int] = defaultdict(int)
     seen: dict[Entry, dict[str, None]] = defaultdict(dict)
     failure: StreamdsError | None = None
-    for entry, outcome in _run(conversion, "Converting", write_piece, works, pool):
+    for entry, outcome in _run(conversion, "Converting", write_piece, jobs, pool):
         conversion.written.update(shard["name"] for shard in outcome.shards)
         if failure is not None:
             continue  # Tasks under way are heard out, so that their shards can be removed.
@@ -144,55 +145,61 @@ def _write(conversion: Conversion, entries: list[Entry], pool: Pool) -> None:
         raise failure
     for file in filter(has_changed, (file for entry in entries for file in entry.unit.files)):
         raise Interrupted(f"{file.url} changed while it was read. Convert again once it is complete.")
+    filled = {(e.split, segment[0]) for e in entries for shard in e.shards for segment in shard["segments"]}
+    if empty := [entry.unit.name for entry in entries if (entry.split, entry.unit.name) not in filled]:
+        conversion.summary.notes.append(f"{some(empty)}: gave no rows")
     for entry in entries:
         entry.record |= {"shards": len(entry.shards), "columns": list(seen[entry])}
         conversion.summary.bytes_read += entry.unit.size
 
 
-def _with_journal(conversion: Conversion, works: list[tuple[Entry, Work]]) -> Iterator[tuple[Entry, Work]]:
+def _add_journal(conversion: Conversion, jobs: list[Job]) -> None:
     noted = defaultdict(set)
     for note in conversion.store.list(JOURNAL):
         if (number := note.name.rpartition("-")[2]).isdecimal():
             noted[note_key(note.name)].add(int(number))
     shared = fingerprint(conversion.settings, conversion.label_names)
-    for entry, work in works:
-        if entry.record["stamp"]:
-            key = fingerprint(shared, entry.split, entry.unit.name, entry.record["stamp"], work.plan)
+    for job in jobs:
+        if all(entry.record["stamp"] for entry, _ in job):
+            key = fingerprint(shared, [(e.split, e.unit.name, e.record["stamp"], work.plan) for e, work in job])
             conversion.journal_keys.add(key)
-            work = replace(work, key=key, noted=frozenset(noted[key]))
-        yield entry, work
+            job[-1] = job[-1][0], replace(job[-1][1], key=key, noted=frozenset(noted[key]))
 
 
 def _run(
-    conversion: Conversion, title: str, action: Action, works: list[tuple[Entry, Work]], pool: Pool
+    conversion: Conversion, title: str, action: Action, jobs: list[Job], pool: Pool
 ) -> Iterator[tuple[Entry, Outcome]]:
     """The outcome of each piece, in order. After one that failed, no more are begun."""
-    total = sum(work.unit.size for _, work in works)
-    owners: list[Entry] = []
+    sizes = {entry: entry.unit.size for job in jobs for entry, _ in job}
+    total = sum(sizes.values())
+    owners: list[Iterable[Entry]] = []  # Of each task's outcomes.
     failed = False
 
-    def tasks() -> Iterator[Any]:
-        for entry, work in works:
-            # Among many small units each goes whole, so that even its decompression is done by a worker.
-            whole = pool.size > 1 and work.unit.size * pool.size * 4 <= total
+    def tasks_of(job: Job) -> Iterator[Any]:
+        work = job[0][1]
+        if len(job) > 1:
+            yield partial(write_bundle, [work for _, work in job])
+        elif pool.size > 1 and work.unit.size * pool.size * 4 <= total:
+            yield partial(run_pieces, action, work, None)  # Whole, so that even its decompression is a worker's.
+        else:
             try:
-                for pieces in [None] if whole else ([piece] for piece in enumerate(work.reader().pieces())):
-                    if failed:
-                        return
-                    owners.append(entry)
-                    yield partial(run_pieces, action, work, pieces)
+                yield from (partial(run_pieces, action, work, [piece]) for piece in enumerate(work.reader().pieces()))
             except StreamdsError as error:  # It takes its turn, as a worker's would, behind any earlier bad row.
-                owners.append(entry)
                 yield partial(list, [Outcome(0, Report(), error=error)])
-                return
 
-    sizes = {entry: entry.unit.size for entry, _ in works}
+    def tasks() -> Iterator[Any]:
+        for job in jobs:
+            for task in tasks_of(job):
+                owners.append(cycle([entry for entry, _ in job]))
+                yield task
+                if failed:
+                    return
+
     ends = dict(zip(sizes, accumulate(sizes.values()), strict=True))
     done = 0
     with Progress(conversion.progress, title, total) as progress:
         for number, outcomes in enumerate(pool.run(tasks())):
-            entry = owners[number]
-            for outcome in outcomes:
+            for entry, outcome in zip(owners[number], outcomes, strict=False):
                 failed = failed or outcome.failed
                 # Shares are guesses, so they are held within the bounds of their unit.
                 reached = min(max(done, ends[entry] - sizes[entry]) + int(outcome.share * sizes[entry]), ends[entry])

@@ -100,6 +100,10 @@ class Reader:
         can be read, best first; ``settle`` then puts in "chosen" the best way that suits every unit.
         """
 
+    def schema(self) -> pa.Schema | None:
+        """The columns, where the unit states them apart from its rows."""
+        return None
+
     def chunks(self) -> Iterator[tuple[Any, int]]:
         """The unit from its start, as (some whole rows not yet parsed, their size in bytes)."""
         raise NotImplementedError

@@ -1,18 +1,20 @@
 """What the index remembers of source files, and so which of them a conversion can leave alone."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from streamds.format import IDENTITY, identities
 from streamds.ingest.conversion import Change, Conversion
 from streamds.ingest.finding import find_files
 from streamds.ingest.progress import Progress
-from streamds.ingest.reader import Unit
-from streamds.ingest.readers import find_units
+from streamds.ingest.reader import MIB, Unit
+from streamds.ingest.readers import find_units, reader_for
 from streamds.ingest.sink import Sink
 from streamds.ingest.splits import assign_splits
 from streamds.ingest.tasks import fingerprint
@@ -20,6 +22,9 @@ from streamds.storage import filesystem
 
 # A split's metadata has a record of each unit under this key, and each shard its unit's name ("" once shuffled).
 _UNITS, _UNIT = "units", "unit"
+_OTHER_OPTIONS = "Files converted again because the options are not the same as before: {}"
+# More than this many files of less than this size are bundled, about that many bytes at a time.
+_MANY, _SMALL, _BUNDLE = 128, MIB, 4 * MIB
 
 
 @dataclass(eq=False)
@@ -58,6 +63,29 @@ def find_entries(conversion: Conversion, split: str | None, paths: Sequence[Any]
         yield Entry(unit, split or unit.split or named[unit.name] or conversion.default_split, record)
 
 
+def bundle(entries: list[Entry]) -> None:
+    """Marks the runs of small units that are to share their shards.
+
+    A hash of its name says whether a unit ends a run, so that adding or removing one disturbs only its own.
+    """
+    for (_, small), adjacent in groupby(entries, lambda entry: (entry.split, entry.unit.size < _SMALL)):
+        members = list(adjacent)
+        runs: list[list[Entry]] = [[]]
+        size = 0
+        for entry in members:
+            runs[-1].append(entry)
+            weight = max(entry.unit.size, 16 << 10)
+            size += weight
+            ends = int(fingerprint(entry.unit.name), 16) % _BUNDLE < weight or size >= 4 * _BUNDLE
+            if ends or not small or len(members) <= _MANY:
+                runs.append([])
+                size = 0
+        for run in runs:
+            mark = fingerprint([(entry.split, entry.unit.name) for entry in run]) if len(run) > 1 else None
+            for entry in run:
+                entry.record["bundle"] = mark
+
+
 def some(names: list[str]) -> str:
     return ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1:,} more"
 
@@ -77,12 +105,11 @@ def compare(conversion: Conversion, entries: list[Entry], chosen: bool) -> None:
     for entry in entries:
         old = records_of(conversion, entry.split).get(entry.unit.name)
         if old and old["stamp"] == entry.record["stamp"] is not None:
-            if old["recipe"] == entry.record["recipe"]:
+            if old["recipe"] != entry.record["recipe"]:
+                conversion.counts[_OTHER_OPTIONS] += old["files"]
+            elif old.get("bundle") == entry.record["bundle"]:
                 entry.old = old
-            else:
-                conversion.counts["Files converted again because the options are not the same as before: {}"] += old[
-                    "files"
-                ]
+    shrunk = set()
     present = {(entry.split, entry.unit.name) for entry in entries}
     places = {(entry.record["place"], False) for entry in entries if entry.record["place"] and not chosen}
     for split in conversion.destination.splits:
@@ -95,14 +122,19 @@ def compare(conversion: Conversion, entries: list[Entry], chosen: bool) -> None:
         removed = [record for name, record in records_of(conversion, split).items() if (split, name) not in present]
         summary.files_removed += sum(record["files"] for record in removed)
         if removed:
-            spoil_shuffled(conversion, entries, {split})
-    spoil_shuffled(conversion, entries, {entry.split for entry in entries if entry.old is None})
+            shrunk.add(split)
+    spoil_shared(conversion, entries, shrunk)
 
 
-def spoil_shuffled(conversion: Conversion, entries: list[Entry], splits: set[str]) -> None:
-    """Shuffled shards hold rows of every file, so a change to one file spoils them all."""
+def spoil_shared(conversion: Conversion, entries: list[Entry], shrunk: Collection[str] = ()) -> None:
+    """A change to one unit spoils all whose rows share shards with its own: its bundle or, if shuffled, its split."""
+
+    def sharing(entry: Entry) -> Any:
+        return (entry.record["bundle"] or entry) if conversion.settings.shuffle is None else entry.split
+
+    spoiled = {*shrunk, *(sharing(entry) for entry in entries if entry.old is None)}
     for entry in entries:
-        if conversion.settings.shuffle is not None and entry.split in splits:
+        if sharing(entry) in spoiled:
             entry.old = None
 
 
@@ -137,17 +169,20 @@ def assemble(conversion: Conversion, split: str, entries: list[Entry]) -> None:
         _shuffle(conversion, split, [shard for entry in entries for shard in entry.shards])
     if _unfiled(conversion, split):
         _keep_unfiled(conversion, split)
+    for entry in entries if not contents.shards else ():
+        if schema := reader_for(entry.unit, conversion.settings.reading, entry.record["plan"]).schema():
+            return conversion.describe_empty(split, schema)
 
 
 def _shuffle(conversion: Conversion, split: str, shards: list[dict[str, Any]]) -> None:
     total = sum(shard["size"] for shard in shards)
     with Progress(conversion.progress, "Shuffling", total) as progress, Sink(conversion, split, **{_UNIT: ""}) as sink:
         for shard in shards:
-            ((origin, first, _),) = shard["segments"]
+            left = np.concatenate([identities(*segment) for segment in shard["segments"]])
             file = pa.ipc.open_file(conversion.store.read(shard["name"], limit=shard["size"]))
             for batch in map(file.get_batch, range(file.num_record_batches)):
-                sink.write_shaped(batch.append_column(IDENTITY, pa.array(identities(origin, first, len(batch)))))
-                first += len(batch)
+                sink.write_shaped(batch.append_column(IDENTITY, pa.array(left[: len(batch)])))
+                left = left[len(batch) :]
             progress.advance(shard["size"])
 
 

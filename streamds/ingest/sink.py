@@ -14,7 +14,6 @@ import pyarrow as pa
 from streamds.errors import StreamdsError
 from streamds.format import IDENTITY, ShardWriter
 from streamds.format.identity import identities
-from streamds.format.schema import plain_schema
 from streamds.format.values import UnstorableValue, encode_values, record_batch
 from streamds.ingest.conversion import Conversion
 from streamds.ingest.finding import natural_order
@@ -61,9 +60,7 @@ class Sink:
                     self.write_row(item)
                 progress.advance(len(item) if source.tabular else 1)
         if source.schema is not None and not self._given:
-            types = shaping.renamed({field.name: field.type for field in plain_schema(source.schema)})
-            schema = pa.schema({name: shaping.types.get(name, kind) for name, kind in types.items()})
-            conversion.changes[self._split].schema = schema
+            conversion.describe_empty(self._split, source.schema)
 
     def write_row(self, row: Any) -> None:
         """The row is copied, since its maker may go on to change it."""

@@ -1,6 +1,7 @@
 """The work on files that any process or machine can do: each function depends on its arguments alone."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +13,7 @@ from streamds.errors import StreamdsError
 from streamds.format import ShardWriter
 from streamds.format.values import record_batch
 from streamds.ingest.files import Interrupted
-from streamds.ingest.reader import BadRow, Piece, Reader, Report, Stop, Unit
+from streamds.ingest.reader import BadRow, Piece, Reader, Report, Rows, Stop, Unit
 from streamds.ingest.readers import reader_for
 from streamds.ingest.settings import Settings
 from streamds.ingest.shaping import MAX_LABELS, Labels
@@ -101,26 +102,48 @@ def find_classes(work: Work, reader: Reader, number: int, piece: Piece, outcome:
 
 
 def write_piece(work: Work, reader: Reader, number: int, piece: Piece, outcome: Outcome) -> None:
-    note = f"{JOURNAL}/{work.key}-{number}"
-    if number in work.noted and _recall(work.store, note, outcome):
+    _write([work], number, [reader.read(piece, outcome.report)], [outcome])
+
+
+def write_bundle(works: Sequence[Work]) -> list[Outcome]:
+    """Whole small units into shards that they share. Each has an outcome, and the last one's holds the shards."""
+
+    def read(reader: Reader, report: Report) -> Iterator[Rows]:
+        return (rows for piece in reader.pieces() for rows in reader.read(piece, report))
+
+    outcomes = [Outcome(1, Report(work.strict)) for work in works]
+    try:
+        _write(works, 0, (read(w.reader(), o.report) for w, o in zip(works, outcomes, strict=True)), outcomes)
+    except Stop:
+        pass
+    except StreamdsError as error:
+        outcomes[-1].error = error
+    return outcomes
+
+
+def _write(works: Sequence[Work], number: int, sources: Iterable[Iterator[Rows]], outcomes: list[Outcome]) -> None:
+    last = works[-1]
+    note = f"{JOURNAL}/{last.key}-{number}"
+    if number in last.noted and _recall(last.store, note, outcomes):
         return
-    report, columns = outcome.report, {}
-    writer = ShardWriter(work.store, **work.settings.sizes)
+    writer = ShardWriter(last.store, **last.settings.sizes)
     try:
         with writer:
-            for rows in reader.read(piece, report):
-                columns.update(dict.fromkeys(rows.columns))
-                for kept in work.settings.shaping.apply(rows, work.plan.get("labels", {}), work.label_names, report):
-                    with _storing():
-                        writer.write(record_batch(kept.columns, kept.size), work.unit.name)
+            for work, source, outcome in zip(works, sources, outcomes, strict=True):
+                shaping, labels = work.settings.shaping, work.plan.get("labels", {})
+                for rows in source:
+                    outcome.columns = list(dict.fromkeys([*outcome.columns, *rows.columns]))
+                    for kept in shaping.apply(rows, labels, work.label_names, outcome.report):
+                        with _storing():
+                            writer.write(record_batch(kept.columns, kept.size), work.unit.name)
             with _storing():
                 writer.close()
     finally:
-        outcome.shards, outcome.columns = writer.shards, list(columns)
-    if work.key:
-        facts = [outcome.shards, outcome.columns, report.lines, report.counts, report.bad_rows]
+        outcomes[-1].shards = writer.shards
+    if last.key:
+        facts = [[o.columns, o.report.lines, o.report.counts, o.report.bad_rows] for o in outcomes]
         with _storing():
-            work.store.write(note, msgpack.packb(facts, unicode_errors="surrogateescape"))
+            last.store.write(note, msgpack.packb([writer.shards, facts], unicode_errors="surrogateescape"))
 
 
 @contextmanager
@@ -131,17 +154,19 @@ def _storing() -> Iterator[None]:
         raise Interrupted(str(error)) from error
 
 
-def _recall(store: Store, note: str, outcome: Outcome) -> bool:
+def _recall(store: Store, note: str, outcomes: list[Outcome]) -> bool:
     """Takes a piece from the journal, unless its note is damaged or its shards have since been collected."""
     try:
-        facts = msgpack.unpackb(store.read(note, limit=1 << 30), unicode_errors="surrogateescape")
-        shards, columns, lines, counts, bad_rows = facts
-        bad_rows = [BadRow(*row) for row in bad_rows]
+        shards, facts = msgpack.unpackb(store.read(note, limit=1 << 30), unicode_errors="surrogateescape")
+        recalled = [
+            (outcome, columns, Report(outcome.report.strict, lines, Counter(counts), [BadRow(*row) for row in bad]))
+            for outcome, (columns, lines, counts, bad) in zip(outcomes, facts, strict=True)
+        ]
         if any(store.info(shard["name"]).size != shard["size"] for shard in shards):
             return False
     except (StreamdsError, ValueError, TypeError, KeyError):
         return False
-    outcome.shards, outcome.columns, outcome.resumed = shards, columns, True
-    outcome.report.lines, outcome.report.bad_rows = lines, bad_rows
-    outcome.report.counts.update(counts)
+    for outcome, columns, report in recalled:
+        outcome.columns, outcome.report = columns, report
+    outcomes[-1].shards, outcomes[-1].resumed = shards, True
     return True

@@ -68,6 +68,26 @@ def test_awkward_numbers_survive_convert_and_export(raw, dest):
     export(dest, raw / "a.parquet")
     table = pq.read_table(raw / "a.parquet").to_pylist()
     assert exactly([row | {"mixed": row["mixed"] and json.loads(row["mixed"])} for row in table]) == exactly(rows)
+    run(raw / "a.parquet", dest, mode="overwrite")
+    assert exactly(rows_of(dest)) == exactly(rows)
+
+
+def test_a_row_of_nulls_survives_csv(raw, dest):
+    run(rows := [{"a": 1, "b": 2}, {"a": None, "b": None}], dest)
+    export(dest, raw / "a.csv")
+    run(raw / "a.csv", dest, mode="overwrite")
+    assert rows_of(dest) == rows
+
+
+def test_files_without_rows_keep_their_columns(raw, tmp_path):
+    (raw / "a.csv").write_text("id,text\n")
+    pq.write_table(pa.schema({"id": pa.int8(), "text": pa.string()}).empty_table(), raw / "a.parquet")
+    for name in ("a.csv", "a.parquet"):
+        summary = run(raw / name, tmp_path / name, rename={"text": "body"}, types={"id": "int32"})
+        assert open_split(tmp_path / name).schema == pa.schema({"id": pa.int32(), "body": pa.string()})
+        assert summary.notes == [f"{name}: gave no rows"]
+    with pytest.raises(StreamdsError, match="no column 'other'"):
+        run(raw / "a.csv", tmp_path / "c", columns=["other"])
 
 
 def test_cells_that_look_like_something_else(raw, dest):
@@ -110,10 +130,11 @@ def test_text_exports_say_what_they_had_to_respell(dest, caplog):
     assert "base64" in caplog.text and "date" in caplog.text
 
 
-def test_parquet_keeps_labels_and_optional_columns(raw, dest, tmp_path):
+def test_parquet_keeps_labels_and_optional_columns(raw, dest, tmp_path, caplog):
     run([{"label": "b", "note": "hi"}, {"label": "a"}], dest, labels=["label"])
     export(dest, raw / "a.parquet")
     assert pq.read_schema(raw / "a.parquet").types == [pa.int64(), pa.string()]
+    assert "Missing keys written as null: 1" in caplog.text
     run(raw / "a.parquet", tmp_path / "again")
     assert rows_of(tmp_path / "again") == [{"label": 1, "note": "hi"}, {"label": 0, "note": None}]
     assert open_split(tmp_path / "again").label_names == {"label": ("a", "b")}

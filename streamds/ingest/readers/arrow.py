@@ -13,10 +13,13 @@ import pyarrow.compute as pc
 
 from streamds.errors import StreamdsError
 from streamds.format.schema import plain_batches
+from streamds.format.values import UnstorableValue, decode_values, encode_values
 from streamds.ingest.files import too_large
 from streamds.ingest.reader import MIB, Piece, Reader, Report, Rows, gather
 
 _BATCH_BYTES = 4 * MIB
+# Marks a field of an exported Parquet file whose values, being of mixed types, had to be written as JSON text.
+MIXED = {b"streamds": b"json"}
 
 
 def label_names(schema: pa.Schema) -> dict[str, list[str]]:
@@ -41,6 +44,13 @@ def _spread_size(batch: pa.RecordBatch) -> int:
         else column.nbytes
         for column in batch.columns
     )
+
+
+def _from_json(texts: pa.Array) -> pa.Array:
+    try:
+        return encode_values([None if text is None else json.loads(text) for text in decode_values(texts)])
+    except (ValueError, TypeError, RecursionError, UnstorableValue):
+        return texts  # Another tool has changed the column and kept its mark.
 
 
 class _Columnar(Reader):
@@ -82,6 +92,9 @@ class _Columnar(Reader):
         try:
             for plain in plain_batches(batch):
                 columns = dict(zip(plain.schema.names, plain.columns, strict=True))
+                for field in batch.schema:
+                    if field.metadata and MIXED.items() <= field.metadata.items():
+                        columns[field.name] = _from_json(columns[field.name])
                 for name, value in self.unit.details.get("constants", {}).items():
                     columns.setdefault(name, pa.repeat(value, len(plain)))
                 yield Rows(columns, len(plain), report.advance(len(plain)).__getitem__)
@@ -101,6 +114,10 @@ class ParquetRows(_Columnar):
         with self._parquet() as parquet:
             sizes = [parquet.metadata.row_group(group).total_byte_size for group in range(parquet.num_row_groups)]
             self._describe(parquet.schema_arrow, sizes if self.plan.get("seekable", True) else None)
+
+    def schema(self) -> pa.Schema:
+        with self._parquet() as parquet:
+            return parquet.schema_arrow
 
     def read(self, piece: Piece, report: Report) -> Iterator[Rows]:
         with self._parquet() as parquet:
@@ -133,6 +150,10 @@ class ArrowRows(_Columnar):
                 yield (pa.ipc.open_stream if self.plan["stream"] else pa.ipc.open_file)(stream, options=options)
             except MemoryError:
                 raise StreamdsError(f"{self.file.url} is damaged, or has a batch larger than memory.") from None
+
+    def schema(self) -> pa.Schema:
+        with self._batches() as batches:
+            return batches.schema
 
     def read(self, piece: Piece, report: Report) -> Iterator[Rows]:
         with self._batches() as batches:

@@ -1,6 +1,7 @@
 """CSV and TSV as people save them. Quoting and types are judged from the whole file before any row is read."""
 
 import re
+from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -9,13 +10,14 @@ from functools import cache, cached_property
 import pyarrow as pa
 
 from streamds.errors import StreamdsError
-from streamds.ingest.decoding import NOT_UTF8, RowTooLarge, TextReader
+from streamds.ingest.decoding import NOT_UTF8, RowTooLarge, TextReader, count_lines
 from streamds.ingest.reader import Report, Rows
 from streamds.ingest.readers import csv_head
 from streamds.ingest.readers.csv_syntax import MAX_COLUMNS, Record, Syntax
 from streamds.ingest.readers.csv_types import ColumnType, read_as
 
 _FENCE = "it is a code fence, not a row. Remove it."
+_GROUPED = re.compile(r"\s*-?[1-9]\d*([.,' \xa0\u202f]\d{3})*[.,' \xa0\u202f]\d+\s*", re.ASCII)
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum", re.IGNORECASE)
 
 
@@ -58,6 +60,8 @@ class CsvRows(TextReader):
         """Finds the delimiter and the names. Returns whether the first row shows a writer that quotes all text."""
         options, plan = self.options, self.plan
         head, quoting = self.head(lines=20), options.quoting is not False
+        if re.match(rb"(?i)\s*<!doctype html[^\n,;\t]*\n", head) and not options.format:
+            raise StreamdsError(f"{self.file.url} is a web page, not a table. Download the raw file.")
         expected = "\t" if self.unit.format == "tsv" else ","
         stated = re.match(rb'"?sep=([^"\r\n])"?[,;\t]*\r?\n', head)  # Excel's way to say it.
         if stated:
@@ -96,11 +100,15 @@ class CsvRows(TextReader):
             header = csv_head.has_header(first, body, self.file.url)
             if not header and not options.names:
                 self.note("has no header, so its columns are numbered (--names, or --header if it has one)")
+            elif header and not options.names and csv_head.could_be_data(first, body):
+                self.note("its first row was taken for column names (--no-header if it is data)")
             elif header and options.names:
                 self.note(
                     f"its header, {first.text[:60].decode(errors='replace').strip()!r}, passed over (--no-header)"
                 )
         self.plan["skip"] += first.end if header else first.line
+        if header and first.filled > 1 and any(map(str.isalpha, "".join(cells))):
+            self.plan["header"] = first.text.rstrip(b"\r\n").decode("latin-1")
         width = csv_head.usual_width(body) if body else len(cells)
         # Some programs end each row with a delimiter but not the header, and others the reverse.
         if header and not any("".join(row.cells[min(width, len(cells)) :]).strip() for row in [first, *body]):
@@ -171,7 +179,10 @@ class CsvRows(TextReader):
                     kind.see(cells)
                     if kind.obstacle and name not in self.options.as_text and len(survey.notes) < 5:
                         (index, cell), kind.obstacle = kind.obstacle, None
-                        survey.notes.append(f"column {name!r} stays text, as line {place(index)} has {cell[:40]!r}")
+                        option = "--decimal" if _GROUPED.fullmatch(cell) else "--type"
+                        survey.notes.append(
+                            f"column {name!r} stays text, as line {place(index)} has {cell[:40]!r} ({option})"
+                        )
         del self._syntax
         if len(last) > 1 and _TOTAL.fullmatch(next(filter(None, last), "")):
             survey.notes.append("its last row looks like totals, and was kept")
@@ -183,6 +194,10 @@ class CsvRows(TextReader):
 
     def last_row_end(self, data: bytes) -> int:
         return self._syntax.last_row_end(data)
+
+    def schema(self) -> pa.Schema:
+        none = pa.array([], pa.string())
+        return pa.schema({name: read_as(none, reading, None).type for name, reading in self.plan["chosen"].items()})
 
     def cuts(self, start: int) -> list[int]:
         return [start + cut for cut in self.plan["cuts"]]
@@ -200,14 +215,17 @@ class CsvRows(TextReader):
     def _cells(self, chunk: bytes, report: Report) -> tuple[list[pa.Array], Callable[[int], int]]:
         """The good rows as columns of text (none if there are no rows), and the line of each."""
         syntax, width = self._syntax, len(self.plan["names"])
-        first = report.advance(chunk.count(b"\n") + (not chunk.endswith(b"\n"))).start
-        if width and (columns := syntax.regular_columns(chunk, width)):
+        first = report.advance(count_lines(chunk)).start
+        header = self.plan.get("header", "").encode("latin-1")  # Files that were joined have it again.
+        if width and not (header and header in chunk) and (columns := syntax.regular_columns(chunk, width)):
             lines = cache(lambda: [record.line for record in syntax.records(chunk)])
             return columns, lambda index: first + lines()[index]
         kept = []
         for record in syntax.records(chunk, join_blank=not self.options.keep_blank):
             if syntax.is_blank(record) and not (self.options.keep_blank and len(record.cells) == width):
                 report.counts["Empty rows passed over: {} (--keep-blank keeps them)"] += record.text.count(b"\n") or 1
+            elif header and record.text.removeprefix(BOM_UTF8).rstrip(b"\r\n") == header:
+                report.counts["Repeats of the header passed over: {}"] += 1
             elif fault := self._fault(record):
                 report.reject(first + record.line, fault, record.text.rstrip(b"\r\n"))
             else:

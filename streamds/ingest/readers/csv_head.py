@@ -162,6 +162,12 @@ def has_header(first: Row, body: Sequence[Row], url: str) -> bool:
     return True
 
 
+def could_be_data(first: Row, body: Sequence[Row]) -> bool:
+    """Whether nothing but habit speaks for a header: no numbers are below it, and it is not written like code."""
+    like_code = all(re.fullmatch(r"[a-z_][\w.]*|", cell.strip()) for cell in first.cells)
+    return not (like_code or _over_values(first, body))
+
+
 def column_names(cells: Sequence[str]) -> list[str]:
     """A blank name becomes "column_3", and the second "text" becomes "text_2"."""
     given = [cell.replace("\0", "").strip() for cell in cells]

@@ -57,8 +57,10 @@ def format_of(file: SourceFile, options: Options, sure: bool) -> str | None:
     if head.startswith((b"\xff\xfe", b"\xfe\xff")) or options.encoding or not re.search(rb"[\0\x02-\x08]", head):
         return "csv" if options.delimiter else "text"
     if sure:
-        advice = "Pickles can run code, so none is ever loaded" if head[:1] == b"\x80" else "Name its --format"
-        raise StreamdsError(f"{file.url} is in no format that streamds knows. {advice}; or export it as CSV or JSON.")
+        advice = "Name its --format, or export it as CSV or JSON."
+        if head[:1] == b"\x80":
+            advice = "Pickles can run code, so none is ever loaded: export it as CSV or JSON."
+        raise StreamdsError(f"{file.url} is in no format that streamds knows. {advice}")
     return None
 
 

@@ -5,9 +5,8 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
-from functools import cache, lru_cache
+from functools import cache
 from itertools import pairwise
-from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -15,12 +14,13 @@ import numpy as np
 import pyarrow as pa
 
 from streamds.errors import StreamdsError, suggest
-from streamds.format.values import UnstorableValue, encode_values, is_name
-from streamds.ingest.decoding import NOT_UTF8, TextReader
+from streamds.format.values import is_name
+from streamds.ingest.decoding import NOT_UTF8, TextReader, count_lines
 from streamds.ingest.reader import Report, Rows, from_dicts
+from streamds.ingest.readers.json_columns import parse_flat, parse_records
 
 _USUAL_FIELDS = ("data", "rows", "records", "items", "examples", "instances", "samples", "results")
-_FLAT_TYPES: dict[Any, pa.DataType] = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
+_AS_ROW = "--format jsonl makes it one row"
 _OUTLINE_STEP = 1 << 20  # An outline can take many times the memory of its text.
 _KEY_BEFORE = re.compile(rb'("(?:[^"\\]|\\.)*")\s*:\s*$')
 _decode = msgspec.json.Decoder().decode
@@ -35,6 +35,8 @@ class JsonRows(TextReader):
     - "values": objects one after another, laid out anyhow;
     - "object": one object that is a whole table.
     """
+
+    _seems_flat = True
 
     def inspect(self) -> None:
         self.plan.update(self.inspect_text(self.file, thorough=False), layout="lines")
@@ -87,7 +89,7 @@ class JsonRows(TextReader):
             with contextlib.suppress(*_FAILURES):
                 if table := _table_in(self._whole(arrays)):
                     self.plan["layout"] = "object"
-                    return self.note(f"holds one object, read as {table[0]}")
+                    return self.note(f"holds one object, read as {table[0]} ({_AS_ROW})")
         if field is not None and field not in arrays:
             raise StreamdsError(f"{self.file.url} has no list under {field!r}. {suggest(field, arrays)}")
         choices = [field] if field else [name for name in arrays if name in _USUAL_FIELDS] or list(arrays)
@@ -98,7 +100,7 @@ class JsonRows(TextReader):
             )
         if choices:
             self.plan.update(layout="array", field=choices[0], start=arrays[choices[0]][0], stop=arrays[choices[0]][1])
-            self.note(f"rows taken from under {choices[0]!r}; any other keys passed over (--field)")
+            self.note(f"rows taken from under {choices[0]!r}; any other keys passed over (--field; {_AS_ROW})")
         else:
             self.note("holds one object, which became one row")
 
@@ -108,11 +110,12 @@ class JsonRows(TextReader):
             return None
         return _decode_leniently(b"".join(self.blocks()))
 
-    def cuts(self, start: int) -> list[int] | None:
-        return super().cuts(start) if self.plan["layout"] == "lines" else None
+    @property
+    def by_line(self) -> bool:
+        return self.plan["layout"] == "lines"
 
     def last_row_end(self, data: bytes) -> int:
-        if self.plan["layout"] == "lines":
+        if self.by_line:
             return super().last_row_end(data)
         ends = self._ends(data)
         return ends[-1] if ends else 0
@@ -127,8 +130,9 @@ class JsonRows(TextReader):
         return ends
 
     def chunks(self) -> Iterator[tuple[bytes, int]]:
-        blocks = self._inside_array() if self.plan["layout"] == "array" else self.blocks()
-        return ((chunk, len(chunk)) for chunk in self.whole_rows(blocks))
+        if self.plan["layout"] != "array":
+            return super().chunks()
+        return ((chunk, len(chunk)) for chunk in self.whole_rows(self._inside_array()))
 
     def _inside_array(self) -> Iterator[bytes]:
         """What is between the array's brackets, on the lines where it stands, with a comma after the last value too."""
@@ -158,7 +162,7 @@ class JsonRows(TextReader):
             return from_dicts(table[1], [1] * len(table[1]), report) if table else iter(())
         if layout != "lines":
             return self._parse_values(chunk, report)
-        count = chunk.count(b"\n") + (not chunk.endswith(b"\n"))
+        count = count_lines(chunk)
         places = report.advance(count)
         if columns := self._parse_alike(chunk, chunk.find(b"\n") + 1, count):
             return iter([Rows(columns, count, places.__getitem__)])
@@ -187,7 +191,17 @@ class JsonRows(TextReader):
         return self._parse_each(*apart(), report)
 
     def _parse_alike(self, text: bytes, first_end: int, count: int) -> dict[str, pa.Array] | None:
-        return None if "wrap" in self.plan else _parse_alike(text, first_end or len(text), count)
+        """The columns of ``count`` objects that all have the first one's keys, or None. Making dicts is slower."""
+        try:
+            first = _decode(text[: first_end or None])
+        except _FAILURES:
+            return None
+        if "wrap" in self.plan or not (type(first) is dict and len(first) <= 256 and all(map(is_name, first))):
+            return None
+        if self._seems_flat and (columns := parse_flat(text, first, count)):
+            return columns
+        self._seems_flat = False
+        return parse_records(text, first, count)
 
     def _parse_each(self, texts: list[bytes], places: Sequence[int], report: Report) -> Iterator[Rows]:
         try:
@@ -232,34 +246,6 @@ class Outline:
         depths = self._depth + np.cumsum(self._STEP[marks], dtype=np.int32)
         self._depth = int(depths[-1]) if len(depths) else self._depth
         return places, marks, depths
-
-
-def _parse_alike(chunk: bytes, first_end: int, count: int) -> dict[str, pa.Array] | None:
-    """The columns of ``count`` objects that all have the first one's keys, or None. Twice as fast as making dicts."""
-    try:
-        first = _decode(chunk[:first_end])
-        if not (type(first) is dict and len(first) <= 256 and all(map(is_name, first))):
-            return None
-        # Floats are not among the declared types, because the decoder would take 1 for 1.0.
-        kinds: list[Any] = [type(value) if type(value) in _FLAT_TYPES else Any for value in first.values()]
-        try:
-            rows = _record_decoder(tuple(first), tuple(kinds)).decode_lines(chunk)
-        except msgspec.ValidationError:
-            kinds = [Any] * len(first)
-            rows = _record_decoder(tuple(first), tuple(kinds)).decode_lines(chunk)
-        columns = {}
-        for number, (name, kind) in enumerate(zip(first, kinds, strict=True)):
-            values = list(map(attrgetter(f"f{number}"), rows))
-            columns[name] = encode_values(values) if kind is Any else pa.array(values, _FLAT_TYPES[kind])
-    except (*_FAILURES, OverflowError, UnstorableValue):
-        return None
-    return columns if len(rows) == count else None
-
-
-@lru_cache(maxsize=64)
-def _record_decoder(names: tuple[str, ...], kinds: tuple[Any, ...]) -> msgspec.json.Decoder:
-    fields = [(f"f{number}", kind, msgspec.field(name=names[number])) for number, kind in enumerate(kinds)]
-    return msgspec.json.Decoder(msgspec.defstruct("Record", fields, forbid_unknown_fields=True, gc=False))
 
 
 def _table_in(value: Any) -> tuple[str, list[dict[str, Any]]] | None:

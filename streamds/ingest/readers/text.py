@@ -21,11 +21,12 @@ class TextLines(TextReader):
     def inspect(self) -> None:
         self.plan.update(self.inspect_text(self.file))
 
-    def cuts(self, start: int) -> list[int] | None:
-        return super().cuts(start) if self.options.text_by == "line" else None
+    @property
+    def by_line(self) -> bool:
+        return self.options.text_by == "line"
 
     def last_row_end(self, data: bytes) -> int:
-        if self.options.text_by == "line":
+        if self.by_line:
             return super().last_row_end(data)
         match = _THROUGH_BLANK_LINE.match(data)
         return match.end() if match else 0
@@ -55,9 +56,6 @@ class AlignedLines(TextReader):
         self.plan["files"] = [self.inspect_text(file) for file in self.unit.files]
         self.plan.update(self.plan["files"][0])
         self.note("read as aligned text, with a column for each file (--format text reads them one after another)")
-
-    def cuts(self, start: int) -> None:
-        return None
 
     def locate(self, place: int) -> str:
         return f"{' and '.join(file.url for file in self.unit.files)}, line {place}"

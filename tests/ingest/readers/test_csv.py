@@ -243,7 +243,7 @@ def test_refusals(table, text, message):
 def test_rows_that_are_probably_not_data_are_pointed_out(table):
     assert "totals" in table("name,note,size\na,x,1\nb,y,2\nTotal,,3\n").notes
     assert "--skip-lines" in table("Group,\nquestion,answer\nwhy,because\n").notes
-    assert "line 3 has 'id'" in table("id,text\n1,a\nid,text\n2,b\n").notes
+    assert "(--decimal)" in table('id,price\n1,4.5\n2,"1,000.5"\n').notes
 
 
 @pytest.mark.parametrize("text", ["", "\n\n", "id,text\n", "id,text"])
@@ -262,3 +262,22 @@ def test_round_trip(tmp_path_factory, values, delimiter, quoting, shard_size):
     path = tmp_path_factory.getbasetemp() / "round.csv"
     path.write_bytes(saved(rows, delimiter=delimiter, quoting=quoting, lineterminator="\r\n").encode())
     assert exactly(read(path, shard_size=shard_size).rows) == exactly(rows)
+
+
+def test_the_headers_of_joined_files_are_no_rows(table):
+    result = table(saved() + saved() + "\ufeff" + saved(lineterminator="\r\n"))
+    assert exactly(result.rows) == exactly(ROWS * 3) and "Repeats of the header passed over: 2" in result.notes
+    assert column(table("word\na\nword\n"), "word") == ["a", "word"]
+
+
+def test_a_header_that_is_only_a_guess_is_pointed_out(table):
+    assert "--no-header" in table("a man walks,a person moves\nthe dog runs,an animal runs\n").notes
+    assert not table("premise,hypothesis\na,b\n").notes and not table("Full name,Age\nA B,3\n").notes
+
+
+def test_a_failed_download_is_no_table(table):
+    with pytest.raises(StreamdsError, match="web page"):
+        table("<!DOCTYPE html>\n<html>\n<body>Not found</body>\n</html>\n")
+    for name in ("a.csv", "a.jsonl", "a.parquet"):
+        with pytest.raises(StreamdsError, match="git lfs pull"):
+            table("version https://git-lfs.github.com/spec/v1\noid sha256:0a\nsize 123\n", name)

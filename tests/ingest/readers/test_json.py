@@ -180,3 +180,36 @@ def test_round_trip(tmp_path_factory, rows, dump, shard_size):
     path = tmp_path_factory.getbasetemp() / "round.json"
     path.write_bytes(dump(rows).encode())
     assert exactly(read(path, shard_size=shard_size).rows) == exactly(rows)
+
+
+VALUES = ["1.0", "1e2", "-0", str(2**63), '"1"', "true", "null", "NaN", "[1]", '"\\u0000\\ud83d\\ude00\\/"']
+
+
+@pytest.mark.parametrize("first", ["1", '"x"', "true"])
+def test_the_first_rows_types_change_no_later_value(document, first):
+    for second in [*(f'{{"a": {value}}}' for value in VALUES), "{}", '{"a": 1, "a": 2}', f'{{"a": {first}, "b": 1}}']:
+        text = f'{{"a": {first}}}\n{second}\n'
+        assert exactly(document(text).rows) == exactly(map(json.loads, text.splitlines())), second
+
+
+@pytest.mark.parametrize(
+    "bad", [b"null", b'{"a": "y"}\0z', b'{"a": "\\udc00"}', b'{"a": "\xed\xa0\x80"}', b'{"a": "\t"}', b'{"a": "y",}']
+)
+def test_a_bad_line_among_flat_rows(document, bad):
+    result = document(b'{"a": "x"}\n' * 2 + bad + b"\n", strict=False, encoding="utf-8")
+    assert (result.rows, result.bad) == ([{"a": "x"}] * 2, [3])
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("end", ["\n", ""])
+def test_a_line_that_is_too_long_can_be_set_aside(document, pack, end):
+    rows = [{"a": "x" * size} for size in (1, 9000, 2, 9000, 30_000, 3, 9000)]
+    result = document(pack((lines(rows)[:-1] + end).encode()), strict=False, max_row_size=1000, shard_size=100)
+    assert (result.lines, result.bad) == ([1, 3, 6], [2, 4, 5, 7])
+    assert result.rows == [{"a": "x"}, {"a": "xx"}, {"a": "xxx"}]
+
+
+def test_a_file_that_is_one_row_can_be_kept_whole(document):
+    row = {"id": 1, "messages": [{"role": "user"}]}
+    assert "--format jsonl" in document(json.dumps(row, indent=1)).notes
+    assert document(json.dumps(row, indent=1), format="jsonl").rows == [row]
