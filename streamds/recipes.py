@@ -147,7 +147,9 @@ class _Recipe:
     def _open(self, table: dict[str, Any], key: str, split: str | None) -> Stream:
         if not isinstance(table.get("dataset"), str):
             raise self._error(_join(key, "dataset"), "the path or URL of a dataset is needed here, or else tasks.")
-        given = {name: table[name] for name in _SOURCE_KEYS[1:] if name in table} | ({"split": split} if split else {})
+        given = {name: table[name] for name in _SOURCE_KEYS[1:] if name in table}
+        if split is not None:
+            given["split"] = split
         try:
             return dataset.open(self._resolve(table["dataset"]), **given, **self._opening)
         except StreamdsError as error:
@@ -211,7 +213,7 @@ class _Recipe:
 
     def _prompt(self, value: Any, key: str) -> dict[str, Any]:
         fields = self._table({"file": value} if isinstance(value, str) else value, key)
-        options = {name: fields.pop(name) for name in ("seed", "shots") if name in fields}
+        options: dict[str, Any] = {name: fields.pop(name) for name in ("seed", "shots") if name in fields}
         if "examples" in fields:
             at, given = _join(key, "examples"), fields.pop("examples")
             table = self._table({"dataset": given} if isinstance(given, str) else given, at, _SOURCE_KEYS)

@@ -99,7 +99,7 @@ class Lengths:
             ]
             sizes = ", ".join(f"{percent(self.padding(size))} at {size}" for size in BATCH_SIZES)
             blocks.append(Table(["max_length", "rows cut", "tokens cut", "padding if fixed"], rows, range(4)))
-            blocks.append(Note(f"Padding by batch size, shuffled: {sizes}."))
+            blocks.append(Note(f"Padding by batch size: {sizes}."))
         return blocks
 
 
@@ -138,6 +138,7 @@ class Histogram:
     def html(self) -> str:
         starts, names, counts = self._bins(48)
         left, floor, width = 42, 112, 410 / len(starts)
+        step = starts[1] - starts[0] if len(starts) > 1 else 1
         shapes = [
             f'<line x1="{left}" x2="456" y1="{floor}" y2="{floor}"/>',
             f'<text x="{left - 4}" y="20" text-anchor="end">{percent(counts.max() / counts.sum())}</text>',
@@ -151,7 +152,7 @@ class Histogram:
                 f"<title>{name} {self.lengths.unit}: {count:,}</title></rect>"
             )
             is_last = place == len(starts) - 1
-            if is_last or (place % every == 0 and len(starts) - place > every * 0.8):
+            if is_last or (start // step % every == 0 and len(starts) - place > every * 0.8):
                 label = name if name.endswith("+") else f"{start:,}"
                 shapes.append(f'<text x="{x + width / 2:.1f}" y="127" text-anchor="middle">{label}</text>')
         if limit is not None and starts[-1] > limit:

@@ -26,7 +26,8 @@ _STYLE = """
 .sds table{border-collapse:collapse;margin:6px 0;font-size:inherit;table-layout:auto}
 .sds tr{background:none!important}
 .sds td,.sds th{padding:2px 16px 2px 0;text-align:left!important;vertical-align:top;border:0}
-.sds th{white-space:pre;font-weight:500;opacity:.7}.sds td{white-space:pre-wrap;overflow-wrap:break-word;unicode-bidi:isolate}
+.sds th{white-space:pre;font-weight:500;opacity:.7}
+.sds td{white-space:pre-wrap;overflow-wrap:break-word;unicode-bidi:isolate}
 .sds .n{text-align:right!important;font-variant-numeric:tabular-nums;white-space:nowrap}
 .sds .v{overflow-wrap:anywhere}.sds .bar{width:160px}.sds .bar div{height:11px;margin-top:5px;background:var(--ink)}
 .sds .t{font:12.5px/1.9 ui-monospace,monospace}

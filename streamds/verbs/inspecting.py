@@ -38,7 +38,7 @@ class InspectingVerbs(Verbs):
         """
         if not isinstance(name, str):
             raise StreamdsError(f"column takes the name of one column, not {name!r:.80}. For several, use select.")
-        require_field(self._traits, *column_names("column", name), "column")
+        require_field(self._traits, column_names("column", name)[0], "column")
         workers = None if workers is None else whole_number("workers", workers)
         return Column(Scan(self._all_rows("column"), Pick(name, measured=False), workers))
 
@@ -59,7 +59,7 @@ class InspectingVerbs(Verbs):
     def profile(self, sample: int | str | None = "16MiB") -> "Profile":
         """Token lengths, label balance, task shares, padding and the time of each stage.
 
-        ``sample`` is the most to read: rows, stored bytes (then at most 100,000 rows), or None for the whole epoch.
+        ``sample`` is how much to read: rows, stored bytes (then at most 100,000 rows), or None for the whole epoch.
 
         >>> import streamds as sds
         >>> profile = sds.from_rows([{"text": "a"}, {"text": "abcde"}]).tokenize("bytes").batch(2).profile()
@@ -99,7 +99,7 @@ class InspectingVerbs(Verbs):
         rows = stream if traits.packed else stream._then(Holdout(0.0, 0, held=False))
         batches = list(stored_batches(rows._spans(), hidden=() if traits.packed else (IDENTITY,)))
         source = Source.of(split_of(batches, None if batches else schema_without_rows(stream), traits.label_names))
-        kept = replace(source.traits, tokens=traits.tokens, packed=traits.packed, draws=traits.draws)
+        kept = replace(traits, columns=source.traits.columns, complete=True, label_names=source.traits.label_names)
         return Dataset._from(replace(source, traits=kept))
 
     def to_arrow(self) -> "pa.Table":
@@ -124,6 +124,12 @@ class InspectingVerbs(Verbs):
         from streamds.inspection.tables import arrow_stream
 
         return arrow_stream(self._all_rows("An Arrow stream")).__arrow_c_stream__(requested_schema)
+
+    def __arrow_c_schema__(self) -> Any:
+        # Without this DuckDB goes by ``schema``, whose types for computed and untyped columns are not the stream's.
+        from streamds.inspection.tables import arrow_stream
+
+        return arrow_stream(self._all_rows("An Arrow stream")).schema.__arrow_c_schema__()
 
     @never_failing
     def __repr__(self) -> str:

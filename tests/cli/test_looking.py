@@ -1,0 +1,66 @@
+import json
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+import streamds as sds
+from streamds.cli import main
+from streamds.inspection.terminal import width
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "80")
+    sds.convert([{"text": "é " * n, "label": n % 2} for n in range(40)], "ds", labels={"label": ["no", "yes"]})
+    Path("r.toml").write_text('dataset = "ds"\nprompt.q = "Q: {{ text }}"\ntokenize = {tokenizer="bytes", text="q"}')
+
+
+def cli(line, code=0, charset="utf-8"):
+    result = CliRunner(charset).invoke(main, line, catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result
+
+
+def test_stats_of_a_dataset():
+    shown = cli("stats ds --tokenizer bytes --max-length 32 --batch-size 4 --html").stdout
+    assert "█" in shown and "(yours) 32" in shown and "bottleneck" in shown and "50.0%" in shown
+    assert max(map(width, shown.split("\n"))) <= 80
+    page = Path("stats.html").read_text()
+    assert "<svg" in page and not any(outside in page for outside in ("<script", "src=", "href=", "url(", "@import"))
+    assert "###" in cli("stats ds", charset="ascii").stdout
+
+
+def test_a_recipe_serves_both_commands():
+    assert json.loads(cli("stats r.toml --json").stdout)["lengths"][0]["max"] == 3 + 39 * 3 + 1
+    assert json.loads(cli("stats r.toml --json --sample 10").stdout)["sampled"]
+    assert "Q : ▁ </s>" in cli("preview r.toml -n 1 --html p.html").stdout
+    assert "Preview of 1 row" in Path("p.html").read_text()
+
+
+def test_every_column_of_text_is_tokenized_unless_one_is_named():
+    sds.convert([{"pair": {"en": "a", "fr": "bb"}, "note": None}, {"pair": {"en": "", "fr": ""}, "note": "ccc"}], "two")
+    found = json.loads(cli("stats two --tokenizer bytes --json").stdout)["lengths"]
+    assert {each["name"]: each["max"] for each in found} == {"pair.en": 2, "pair.fr": 3, "note": 4}
+    assert (
+        "trained  b b </s>"
+        in cli("preview two --tokenizer bytes --text pair.en --target pair.fr --style causal").stdout
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "message"),
+    [
+        ("stats ds --text text", 2, "needs --tokenizer"),
+        ("stats r.toml --tokenizer bytes", 2, "leave --tokenizer out"),
+        ("stats ds --html r.toml", 2, "must end in .html"),
+        ("stats ds --sample lots", 1, "sample must be"),
+        ("stats ds --html r.toml/a.html", 1, "a.html"),
+        ("preview ds --tokenizer bytes --text txt", 1, "Did you mean 'text'"),
+        ("preview ds --tokenizer bytes --columns label", 1, "No column holds only text"),
+        ("preview gone.yaml", 1, "no such file"),
+    ],
+)
+def test_refusals(line, code, message):
+    assert message in cli(line, code).stderr
