@@ -227,8 +227,8 @@ class Loader:
         try:
             while self._iterator is me:
                 began, epoch, ranks = time.perf_counter(), self._epoch, self._seat.world_size
-                self._goes_on = False
                 items, self._filler, is_last = epoch.upcoming()
+                self._goes_on = False
                 if convert is not None:
                     items = list(map(convert, items))
                 if self._filler:

@@ -80,7 +80,7 @@ def _check_streams(streams: Any) -> None:
             raise StreamdsError(
                 f'Task {name!r} is batched, but mix works on rows. For batches of one task, use batch(group_by="task").'
             )
-        if TASK in stream._traits.columns and not is_mixed(stream._node):
+        if TASK in stream._traits.columns and stream._traits.complete and not is_mixed(stream._node):
             raise task_taken(name)
 
 

@@ -68,10 +68,12 @@ class Stream(RowVerbs, TextVerbs, BatchingVerbs, FrameworkVerbs, SavingVerbs, In
 
     def skip(self, count: int) -> "Stream":
         """All but the first rows, or batches after ``batch``, of the whole stream: ``stream.skip(100)``."""
-        if any(isinstance(stage, Shuffle) for stage in stages_of(self._node)):
+        is_permuted = any(source.selection.varies for source in sources_of(self._node).values())
+        if is_permuted or any(isinstance(stage, Shuffle) for stage in stages_of(self._node)):
+            verb, where = ("permute", "straight after") if is_permuted else ("shuffle", "before")
             raise StreamdsError(
-                "skip after shuffle would skip other rows in each epoch, so held-out rows would leak into training. "
-                "Use holdout(fraction), put skip before shuffle, or use Loader.skip to pass over steps."
+                f"This skip after {verb} would skip other rows in each epoch, so held-out rows would leak into "
+                f"training. Use holdout(fraction), put skip {where} {verb}, or use Loader.skip to pass over steps."
             )
         return self._then(Skip(whole_number("count", count)))
 

@@ -25,6 +25,8 @@ def recipes():
         "shuffled": data.shuffle(40, seed=1).batch(4),
         "by bytes": data.shuffle("1kB").repeat().batch(4),
         "permuted": data.permute(3).holdout(0.5)[1].batch(4),
+        "held twice": data.holdout(0.3)[0].holdout(0.3)[1].batch(4),
+        "repeated": data[:11].shuffle(40).repeat(3).batch(4),
         "mixed": sds.mix({"a": data, "b": small}, temperature=3).shuffle(40).batch(4),
         "packed": sds.mix({"a": odd, "b": tokens}, weights=[1, 2], by="tokens").shuffle(40).pack(8).shuffle(4).batch(1),
         "whole": answers.shuffle(40).pack(32, window=10).batch(1),

@@ -11,7 +11,7 @@ from typing import Any
 from streamds.errors import StreamdsError
 from streamds.order.lanes import Cut
 from streamds.order.quotas import ENDLESS, Schedule, quotas
-from streamds.order.routes import Interleaving, Passes, Piece, Place, Route, Stretch, Turn
+from streamds.order.routes import Interleaving, Passes, Piece, Place, Portions, Route, Stretch, Turn
 from streamds.order.windows import Shuffle
 
 Places = Mapping[str, Place]
@@ -35,8 +35,12 @@ class Layout:
         """The route over positions [low, high), given that all lanes together read only the first ``of``."""
         raise NotImplementedError
 
+    def spread(self, low: int, high: int, of: int, turn: Turn) -> Route:
+        """As ``cut``, where it matters only that the lanes read the first ``of`` positions between them."""
+        return self.cut(low, high, of, turn)
+
     def lane(self, lane: int, cut: Cut, turn: Turn) -> Route:
-        return self.cut(*cut.share(self.count, lane), self.count, turn)
+        return self.spread(*cut.share(self.count, lane), self.count, turn)
 
     def go_on(self, places: Places, lane: int, lanes: int, turn: Turn) -> Route:
         """A lane's route for the rest of an epoch in which another layout had brought its sources to ``places``."""
@@ -126,6 +130,9 @@ class Sliced(Layout):
         start = min(self.start, self.inner.count)
         return self.inner.cut(start + low, min(start + high, ENDLESS), min(start + of, ENDLESS), turn)
 
+    def spread(self, low: int, high: int, of: int, turn: Turn) -> Route:
+        return (self.cut if self.start else self.inner.spread)(low, high, of, turn)
+
     def go_on(self, places: Places, lane: int, lanes: int, turn: Turn) -> Route:
         if not any(name in places for name in self.sources):
             return self.lane(lane, Cut(lanes), turn)
@@ -169,6 +176,24 @@ class Repeated(Layout):
         first = low // size
         length = ENDLESS if high == ENDLESS else high - low
         return Passes(part(first), [size], lambda later: part(first + 1 + later), length)
+
+    def spread(self, low: int, high: int, of: int, turn: Turn) -> Route:
+        """Lanes share each pass. With whole passes of their own, ranks would train on the same rows side by side."""
+        size = self.inner.count
+        if of <= size or high - low == of:
+            return self.cut(low, high, of, turn)
+        whole, rest = divmod(of, size)
+
+        def before(edge: int, passes: int) -> int:
+            """Of the rows that the lanes before ``edge`` read, how many are in the first so many passes."""
+            each, spare = divmod(edge - edge * rest // of, whole)
+            return edge if passes > whole else each * passes + max(0, passes + spare - whole)
+
+        def part(number: int) -> Route:
+            start, stop = (before(edge, number + 1) - before(edge, number) for edge in (low, high))
+            return self.inner.spread(start, stop, size if number < whole else rest, (*turn, number))
+
+        return Portions(whole + (rest > 0), lambda number: before(high, number) - before(low, number), part)
 
     def lane(self, lane: int, cut: Cut, turn: Turn) -> Route:
         if self.times is not None:

@@ -5,9 +5,11 @@ from fractions import Fraction
 
 import numpy as np
 
+from streamds.errors import StreamdsError
 from streamds.format.ragged import ranges
 
 ENDLESS = 1 << 62  # A count that is never reached.
+_MOST_ROWS = 1 << 52  # Beyond this, a float cannot tell one draw's time from the next.
 
 
 def quotas(counts: Sequence[int], weights: Sequence[float] | None, until: str) -> list[int]:
@@ -19,6 +21,11 @@ def quotas(counts: Sequence[int], weights: Sequence[float] | None, until: str) -
     if not ends or (until == "all" and len(ends) < len(counts)):
         return [ENDLESS] * len(counts)
     end = max(ends) if until == "all" else min(ends)
+    if end * sum(shares) > _MOST_ROWS:
+        raise StreamdsError(
+            f"With the weights {list(weights)}, a full pass over every task would take over {_MOST_ROWS:.0e} rows. "
+            'Even them out, give a task 0 to leave it out, or use until="first".'
+        )
     return [round(end * share) for share in shares]
 
 

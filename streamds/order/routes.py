@@ -108,6 +108,18 @@ class Passes(Route):
         return self._made[1], position - within + self._starts[index]
 
 
+class Portions(Passes):
+    """So many passes of any sizes, where ``start`` gives the position at which each begins."""
+
+    def __init__(self, passes: int, start: Callable[[int], int], make: Callable[[int], Route]) -> None:
+        super().__init__(make(0), (), make, start(passes))
+        self._passes, self._start = range(passes), start
+
+    def _pass_at(self, position: int) -> tuple[Route, int]:
+        number = max(bisect_right(self._passes, position, key=self._start) - 1, 0)
+        return self._later(number), self._start(number)
+
+
 class Interleaving(Route):
     """Positions [start, start + length) of a schedule, whose sources read ``routes`` from their beginnings."""
 

@@ -30,6 +30,11 @@ class Selection:
     def permuted(self, seed: int) -> "Selection":
         return replace(self, steps=(*self.steps, Permutation(seed)))
 
+    @property
+    def varies(self) -> bool:
+        """Whether the order is new in each epoch."""
+        return any(isinstance(step, Permutation) and step.epoch is None for step in self.steps)
+
     def count(self, total: int) -> int:
         return self._sizes(total)[-1]
 

@@ -106,6 +106,8 @@ class Epoch:
     def skip(self, steps: int) -> tuple[int, bool]:
         """Pass over steps. Returns how many there were, and whether the epoch is over."""
         self.settle()
+        for reader in self._readers.values():
+            reader.forget()
         skipped = 0
         if self.counts is not None:
             skipped = max(0, min(steps, (self._first_empty - self.position) // self._ranks))
@@ -133,7 +135,7 @@ class Epoch:
         self.settle()
         left = 0
         for lane in self._mine:
-            if self.counts is None or (lane in self._readers and self._readers[lane].is_open):
+            if not (self.counts and self.counts[lane]) or (lane in self._readers and self._readers[lane].is_open):
                 self._reader(lane).drain()
             count = self._readers[lane].read if self.counts is None else self.counts[lane]
             left += self._own_slots(lane, batches_before(self.position, lane, self._lanes), count)

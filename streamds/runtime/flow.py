@@ -101,6 +101,10 @@ class Flow:
         """For an endless repetition: whether the item before ``cursor`` came after the first pass."""
         raise NotImplementedError
 
+    def turns(self, lane: Lane, cursor: Cursor) -> int:
+        """For an endless flow: how often the lane has been through all of its rows at ``cursor``."""
+        raise NotImplementedError
+
 
 class Backlog:
     """Rows that a flow has read from its input and not yet used."""

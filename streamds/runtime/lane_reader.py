@@ -25,6 +25,7 @@ class _Made(NamedTuple):
     items: Sequence[Any]
     span: Span
     bounds: np.ndarray
+    reported: int = 0
 
 
 class LaneReader:
@@ -87,11 +88,16 @@ class LaneReader:
         return []
 
     def settle(self, items: int) -> None:
-        """Report what was made of the first so many items as delivered, and forget the rest."""
+        """Report what was made of the first so many items as delivered, unless it has been already."""
         if (made := self._made) is not None:
-            self._made = None
-            if (count := min(-(-(items - made.first) // self._stride), len(made.items))) > 0:
-                self._delivered(made.span.slice(0, int(made.bounds[count])))
+            count = min(-(-(items - made.first) // self._stride), len(made.items))
+            if count > made.reported:
+                self._delivered(made.span.slice(int(made.bounds[made.reported]), int(made.bounds[count])))
+                self._made = made._replace(reported=count)
+
+    def forget(self) -> None:
+        """What was made and not yet reported will not be delivered."""
+        self._made = None
 
     def drain(self) -> int:
         """Read to the end, so that all that is dropped there is counted. Returns the number after the last item."""

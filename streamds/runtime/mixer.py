@@ -63,6 +63,11 @@ class Mixer(Flow):
         parts = [part.seek(lane, 0) for part in self.parts]
         return {"parts": parts, "sent": [0] * len(parts), "phase": 0, "clock": 0}
 
+    def turns(self, lane: Lane, cursor: Cursor) -> int:
+        # By the last weights: a task that is yet to come has not been tried.
+        parts = zip(self.parts, cursor["parts"], self.phases[-1][1], strict=True)
+        return min(part.turns(lane, place) for part, place, weight in parts if weight)
+
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
         feeds = [Backlog(part, lane, start) for part, start in zip(self.parts, cursor["parts"], strict=True)]
         changes = [

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 
-from streamds.errors import StreamdsError
 from streamds.order.lanes import deal
 from streamds.order.layouts import cannot_go_on, pass_reached
 from streamds.order.quotas import ENDLESS
@@ -29,7 +28,10 @@ class Repetition(Onward):
             return ENDLESS
         if self.input.count(lane) is None:
             return None
-        return sum(self._size(lane, number) for number in range(self._first(lane), self.times))
+        first = self._first(lane)
+        head, *sizes = (self._size(lane, first + later) for later in range(lane.lanes + 1))
+        turns, rest = divmod(self.times - first - 1, lane.lanes)
+        return head + turns * sum(sizes) + sum(sizes[:rest]) if first < self.times else 0
 
     def seek(self, lane: Lane, items: int) -> Cursor:
         number = self._first(lane)
@@ -48,6 +50,9 @@ class Repetition(Onward):
 
     def has_repeated(self, lane: Lane, cursor: Cursor) -> bool:
         return bool(cursor["pass"] > self._first(lane))
+
+    def turns(self, lane: Lane, cursor: Cursor) -> int:
+        return int(cursor["pass"] // lane.lanes)
 
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
         barren = 0
@@ -113,12 +118,6 @@ class Limit(Onward):
             raise cannot_go_on("take or skip")
         if not self._edges:
             counts = [self.input.count(replace(lane, share=share, places={})) for share in range(lane.lanes)]
-            if None in counts and lane.lanes > 1:
-                verb = "skip" if self.start else "take"
-                raise StreamdsError(
-                    f"{verb} counts over the whole stream, but after filter, flat_map, pack or a mixture of those, "
-                    f"{lane.lanes} lanes cannot know each other's counts. Put {verb} before that stage, or use lanes=1."
-                )
             known = [ENDLESS if size is None else size for size in counts]
             self._edges.extend(deal(edge, known) for edge in (self.start, self.stop))
         return self._edges[0][lane.share], self._edges[1][lane.share]

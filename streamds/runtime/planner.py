@@ -96,9 +96,11 @@ class Plan:
             case Shuffle():
                 return self._flow(node.before, replace(below, shuffles=(stage, *demand.shuffles)))
             case Take(count):
-                return self._limited(self._flow(node.before, below), 0, count)
+                return self._limited(self._flow(node.before, below), 0, min(count, ENDLESS))
             case Skip(count):
-                return self._limited(self._flow(node.before, replace(below, clock=None)), count, ENDLESS)
+                return self._limited(
+                    self._flow(node.before, replace(below, clock=None)), min(count, ENDLESS), ENDLESS, "skip"
+                )
             case Repeat(None) if _has_schedule(node.before, (RowStage, Shuffle, CutStage, GroupStage, BatchStage)):
                 return self._flow(node.before, replace(below, endless=True))
             case Repeat(times):
@@ -136,16 +138,22 @@ class Plan:
         leaf = Leaf(source, stored, list(self.sources).index(name), self.infos)
         return Read(Rows(name, source.count, shuffle), Work(name), {name: leaf})
 
-    def _limited(self, flow: Flow, start: int, stop: int) -> Flow:
-        if _is_counted(flow):
+    def _limited(self, flow: Flow, start: int, stop: int, verb: str = "take") -> Flow:
+        # An endless layout cannot be cut into ranges, so lanes skip in their own rounds.
+        can_cut = stop < ENDLESS or self.lanes == 1 or not self._is_endless(flow)
+        if can_cut and _is_counted(flow):
             assert isinstance(flow, Read)
             return replace(flow, layout=Sliced(flow.layout, start, stop))
-        if isinstance(flow, Batches) and flow.stage.group_rows is None and _is_counted(flow.input):
+        if can_cut and isinstance(flow, Batches) and flow.stage.group_rows is None and _is_counted(flow.input):
             rows = (min(edge * (flow.stage.size or 1), ENDLESS) for edge in (start, stop))
             return replace(flow, input=self._limited(flow.input, *rows))
-        limit = Limit(flow, start, stop)
-        limit.count(Lane(self.lanes))  # Refuses now what cannot be counted.
-        return limit
+        if self.lanes > 1 and flow.count(Lane(self.lanes)) is None:
+            raise StreamdsError(
+                f"{verb} counts over the whole stream, but after filter, holdout, flat_map, pack or a mixture that is "
+                f"weighed as it is read, {self.lanes} lanes cannot know each other's counts. Put "
+                f"{'take' if verb == 'cap' else verb} before that stage, or use lanes=1."
+            )
+        return Limit(flow, start, stop)
 
     def _repeated(self, flow: Flow, times: int | None) -> Flow:
         if self._is_endless(flow):
@@ -160,7 +168,7 @@ class Plan:
         mixture = node.mixture
         weighted = mixture.weights is not None or mixture.temperature is not None
         phases = ((0, weights_of(node)), *mixture.schedule)
-        used = [task for task in range(len(node.parts)) if any(weights[task] for _, weights in phases)] or [0]
+        used = [task for task in range(len(node.parts)) if any(weights[task] for _, weights in phases)]
         tokens = node.traits.tokens if weighted and mixture.by == "tokens" else None
         parts = [self._task(node, task, phases, demand, tokens.inputs if tokens else ()) for task in used]
         phases = tuple((batch, tuple(weights[task] for task in used)) for batch, weights in phases)
@@ -212,8 +220,10 @@ class Plan:
         )
         if cap is not None:
             # On stored rows, so that it also holds before a filter, on any number of lanes.
-            is_read = isinstance(flow, Read)
-            flow = replace(flow, layout=Sliced(flow.layout, 0, cap)) if is_read else self._limited(flow, 0, cap)  # type: ignore
+            if isinstance(flow, Read):
+                flow = replace(flow, layout=Sliced(flow.layout, 0, cap))
+            else:
+                flow = self._limited(flow, 0, cap, "cap")
         for stage, wanted in ((NameTask(name, is_mixed(part)), demand.wanted), *demand.later):
             flow = _then(flow, stage, keeping(wanted))
         return flow

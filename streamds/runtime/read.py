@@ -85,6 +85,9 @@ class Read(Flow):
         assert isinstance(route, Passes)
         return cursor["at"] + (cursor["done"] > 0) > route.head.length
 
+    def turns(self, lane: Lane, cursor: Cursor) -> int:
+        return int(cursor["at"] // self.layout.period)
+
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
         at, done = cursor["at"], cursor["done"]
         for span in self._spans(lane, at - at % (self.work.group_rows or 1), 1, 1):

@@ -9,6 +9,7 @@ import numpy as np
 
 from streamds.order.quotas import ENDLESS
 from streamds.runtime.flow import Backlog, Chunk, Cursor, Flow, Lane, place_among
+from streamds.runtime.read import most_barren_turns, nothing_to_repeat
 from streamds.runtime.work import Inputs, Work
 from streamds.stages.span import SLOT, Span
 from streamds.stages.stage import BatchStage, CutStage
@@ -29,6 +30,9 @@ class Onward(Flow):
 
     def seek(self, lane: Lane, items: int) -> Cursor:
         return {"input": self.input.seek(lane, items), "done": 0}
+
+    def turns(self, lane: Lane, cursor: Cursor) -> int:
+        return self.input.turns(lane, cursor["input"])
 
     def _seek_in_groups(self, lane: Lane, items: int, rows: int, outputs: int) -> Cursor:
         """The cursor after so many items, if each group of ``rows`` gives ``outputs``."""
@@ -69,7 +73,7 @@ class Apply(Onward):
         return self._seek_in_groups(lane, items, rows, rows) if rows else super().seek(lane, items)
 
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
-        done = cursor["done"]
+        done, is_endless, barren_since = cursor["done"], self.count(lane) == ENDLESS, None
         orders = map(
             partial(self._order, lane), Backlog(self.input, lane, cursor["input"]).groups(self.work.group_rows)
         )
@@ -79,6 +83,12 @@ class Apply(Onward):
             elif span is not None and done < len(span):
                 yield Chunk(span, partial(_among, group, span.marks[:, SLOT].copy())).slice(done, len(span))
             done = 0
+            if span is not None or not is_endless:
+                barren_since = None
+            elif barren_since is None:
+                barren_since = self.input.turns(lane, group.after(0))
+            elif self.input.turns(lane, group.after(0)) > barren_since + most_barren_turns(lane):
+                raise nothing_to_repeat(self.sources)
 
     def _order(self, lane: Lane, group: Chunk) -> tuple[Inputs, Chunk]:
         # A slice would be pickled with all of the buffers it is cut from.

@@ -15,9 +15,13 @@ _BYTES_PER_TOKEN = 4
 class Size(NamedTuple):
     rows: float
     bytes: float
+    is_endless: bool = False
 
     def of_rows(self, rows: float) -> "Size":
-        return Size(rows, self.bytes * rows / self.rows if self.rows else 0.0)
+        return Size(rows, self.bytes * rows / self.rows if self.rows else 0.0, self.is_endless)
+
+    def at_most(self, rows: int) -> "Size":
+        return self.of_rows(rows if self.is_endless else min(self.rows, rows))._replace(is_endless=False)
 
 
 def size_of(node: Node) -> Size:
@@ -26,25 +30,26 @@ def size_of(node: Node) -> Size:
         return Size(node.count, node.count * node.row_size)
     if isinstance(node, Mix):
         parts = _capped_sizes(node)
-        return Size(sum(part.rows for part in parts), sum(part.bytes for part in parts))
+        is_endless = (any if node.mixture.until == "all" else all)(part.is_endless for part in parts)
+        return Size(sum(part.rows for part in parts), sum(part.bytes for part in parts), is_endless)
     size = size_of(node.before)
     match node.stage:
         case Take(count):
-            return size.of_rows(min(size.rows, count))
-        case Skip(count):
+            return size.at_most(count)
+        case Skip(count) if not size.is_endless:
             return size.of_rows(max(size.rows - count, 0))
-        case Repeat(times) if times is not None:
-            return size.of_rows(size.rows * times)
-        case Holdout(fraction, _, held):
+        case Repeat(times):
+            return size._replace(is_endless=True) if times is None else size.of_rows(size.rows * times)
+        case Holdout(fraction=fraction, held=held):
             return size.of_rows(size.rows * (fraction if held else 1 - fraction))
         case CutStage(length=length) | GroupStage(length=length):
-            return Size(size.bytes / (_BYTES_PER_TOKEN * length), size.bytes)
+            return size._replace(rows=size.bytes / (_BYTES_PER_TOKEN * length))
     return size
 
 
 def _capped_sizes(node: Mix) -> list[Size]:
     sizes = zip(map(size_of, node.parts), node.mixture.caps, strict=True)
-    return [size if cap is None else size.of_rows(min(size.rows, cap)) for size, cap in sizes]
+    return [size if cap is None else size.at_most(cap) for size, cap in sizes]
 
 
 def weights_of(node: Mix) -> Weights:
@@ -53,7 +58,7 @@ def weights_of(node: Mix) -> Weights:
     if mixture.weights is not None:
         return mixture.weights
     sizes = [size.bytes if mixture.by == "tokens" else size.rows for size in _capped_sizes(node)]
-    if mixture.temperature is None:
+    if mixture.temperature is None or not any(sizes):
         return tuple(max(size, 1.0) for size in sizes)
     # Rounded, since the last bits of a power differ between machines.
     return tuple(float(f"{(size / max(sizes)) ** (1 / mixture.temperature):.9g}") if size else 0.0 for size in sizes)

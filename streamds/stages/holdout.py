@@ -1,6 +1,6 @@
 """One side of a split by the hash of each row's identity."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ class Holdout(RowStage):
     fraction: float
     seed: int
     held: bool
+    earlier: int = 0  # How many holdouts the rows have been through.
     verb = "holdout"
     one_to_one = False
     is_light = True
@@ -27,9 +28,9 @@ class Holdout(RowStage):
     def traits(self, before: Traits) -> Traits:
         if before.packed:
             raise StreamdsError("holdout cannot follow pack, which joins rows of both sides. Put it before pack.")
-        return before
+        return replace(before, holdouts=before.holdouts + 1)
 
     def apply(self, span: Span, wanted: Wanted, tally: Tally) -> Span:
         identities = np.asarray(span.columns[IDENTITY])
-        held = uniform(scramble(derive("holdout", self.seed), identities)) < self.fraction
+        held = uniform(scramble(derive("holdout", self.seed, self.earlier), identities)) < self.fraction
         return span.take(np.flatnonzero(held == self.held))

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from streamds.errors import StreamdsError, suggest
+from streamds.errors import StreamdsError
+from streamds.stages.mix import TASK
 from streamds.stages.span import HIDDEN, Span
 from streamds.stages.stage import RowStage, Tally, Traits, Wanted
 
@@ -24,10 +25,17 @@ def _renamed(before: Traits, names: Mapping[str, str]) -> Traits:
     return replace(before, columns=tuple(names.values()), label_names=label_names, tokens=tokens)
 
 
+def _require(span: Span, name: str, before: Traits, verb: str) -> None:
+    """Check a name that only the rows can vouch for: in each of them, or an error would depend on the span's size."""
+    # After a mixture, some tasks may lack a column.
+    if TASK not in before.columns and not (name in before.columns and name in span.columns):
+        span.column(name, verb)
+
+
 @dataclass(frozen=True)
 class Select(RowStage):
     names: tuple[str, ...]
-    lenient: bool  # After a mixture, some tasks may lack a column.
+    before: Traits
     verb = "select"
     is_light = True
 
@@ -43,8 +51,8 @@ class Select(RowStage):
 
     def apply(self, span: Span, wanted: Wanted, tally: Tally) -> Span:
         for name in self.names:
-            if name not in span.columns and not self.lenient and (wanted is None or name in wanted):
-                span.column(name, "select")
+            if wanted is None or name in wanted:
+                _require(span, name, self.before, self.verb)
         order = [*self.names, *(name for name in span.columns if name.startswith(HIDDEN))]
         return replace(span, columns={name: span.columns[name] for name in order if name in span.columns})
 
@@ -73,7 +81,7 @@ class Drop(RowStage):
 @dataclass(frozen=True)
 class Rename(RowStage):
     names: Mapping[str, str]  # Old to new.
-    lenient: bool
+    before: Traits
     verb = "rename"
     is_light = True
 
@@ -82,15 +90,17 @@ class Rename(RowStage):
 
     def traits(self, before: Traits) -> Traits:
         before.require(self.names, "rename")
-        return _renamed(before, self._for((*before.columns, *self.names)))
+        # After a function, only the rows show whether a new name is still taken: flat_map may have left it out.
+        known = (name for name in before.columns if before.complete or name not in self.names.values())
+        return _renamed(before, self._for((*known, *self.names)))
 
     def needs(self, wanted: Wanted) -> Wanted:
         return None if wanted is None else wanted | {old for old, new in self.names.items() if new in wanted}
 
     def apply(self, span: Span, wanted: Wanted, tally: Tally) -> Span:
         for old, new in self.names.items():
-            if old not in span.columns and not self.lenient and (wanted is None or new in wanted):
-                raise StreamdsError(f"rename finds no column {old!r} in {span.locate(0)}. {suggest(old, span.visible)}")
+            if wanted is None or new in wanted:
+                _require(span, old, self.before, self.verb)
         return replace(span, columns={new: span.columns[old] for old, new in self._for(tuple(span.columns)).items()})
 
     def _for(self, columns: tuple[str, ...]) -> dict[str, str]:

@@ -133,7 +133,7 @@ class Span:
                 if value is ABSENT:
                     raise StreamdsError(
                         f"{user} needs a column {name!r}, which {self.locate(index)} lacks. "
-                        "Add it to every source, with rename, prompt or map."
+                        "Add it to every row of every source, with rename, prompt or map."
                     )
         return column
 

@@ -37,6 +37,8 @@ class Tokens:
     has_targets: bool = False  # Rows have ``labels`` of their own, so they are packed whole.
     decoder_start_id: int | None = None  # If set, ``batch`` makes ``decoder_input_ids`` from ``labels``.
     cells: tuple[Cells, ...] = ()  # Their columns are among ``inputs``, which may then lack ``input_ids``.
+    partial: frozenset[str] = frozenset()  # The ``inputs`` that only some tasks of a mixture have.
+    padding_side: str = "right"  # Where ``batch`` pads, unless it is told.
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Traits:
     tokens: Tokens | None = None
     packed: bool = False  # Rows come from ``pack``.
     draws: int = 0  # How many stages so far draw at random. Each hashes its own number, so none repeats another.
+    holdouts: int = 0  # Likewise for ``holdout``, or a second one would find nothing among the rest.
 
     def require(self, names: Iterable[str], user: str) -> None:
         for name in names:

@@ -9,7 +9,6 @@ from streamds.errors import StreamdsError
 from streamds.stages.calls import require_function
 from streamds.stages.functions import Filter, FlatMap, Map, MapBatches
 from streamds.stages.holdout import Holdout
-from streamds.stages.mix import TASK
 from streamds.stages.reshape import Drop, Rename, Select
 from streamds.verbs.base import Verbs
 
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
 class RowVerbs(Verbs):
     def select(self, *columns: str | Iterable[str]) -> Self:
         """Keep only these columns, in this order: ``ds.select("text", "label")``."""
-        return self._then(Select(column_names("select", *columns), lenient=TASK in self._traits.columns))
+        return self._then(Select(column_names("select", *columns), self._traits))
 
     def drop(self, *columns: str | Iterable[str]) -> Self:
         """Leave out these columns: ``ds.drop("url")``."""
@@ -36,7 +35,7 @@ class RowVerbs(Verbs):
             raise StreamdsError('rename takes old names and new ones, as in rename(sentence="text").')
         renames = cast(dict[str, str], {**given, **more})
         column_names("rename", *renames, *renames.values())
-        return self._then(Rename(renames, lenient=TASK in self._traits.columns))
+        return self._then(Rename(renames, self._traits))
 
     def map(self, function: Callable[..., Mapping[str, Any]], *, with_rng: bool = False, seed: int = 0) -> Self:
         """Merge the dict that ``function(row)`` returns into each row.
@@ -81,9 +80,9 @@ class RowVerbs(Verbs):
         """
         if isinstance(fraction, bool) or not isinstance(fraction, Real) or not 0 <= float(fraction) <= 1:
             raise StreamdsError(f"holdout takes the fraction to hold out, from 0 to 1, not {fraction!r}.")
-        seed = whole_number("seed", seed, None)
-        rest, held = (cast("Stream", self._then(Holdout(float(fraction), seed, side))) for side in (False, True))
-        return rest, held
+        seed, earlier = whole_number("seed", seed, None), self._traits.holdouts
+        rest, held = (self._then(Holdout(float(fraction), seed, side, earlier)) for side in (False, True))
+        return cast("Stream", rest), cast("Stream", held)
 
     def _draw(self, verb: str, function: Any, with_rng: bool, seed: int) -> tuple[int, int] | None:
         require_function(verb, function)

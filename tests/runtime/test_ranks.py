@@ -88,6 +88,11 @@ def test_workers_add_no_batches(tmp_path, workers):
         assert running.stats["dropped_rows"] == 4 * drop_last
 
 
+def test_rows_dropped_from_a_lane_with_no_batch_are_counted(tmp_path):
+    running = loader(numbered(tmp_path, 23).batch(4, drop_last=True), lanes=8)
+    assert (len(ids(running)), running.stats["dropped_rows"]) == (20, 3)
+
+
 def test_ranks_that_share_a_lane_repeat_no_work_where_counts_are_known(tmp_path, caplog):
     seen = []
     stream = numbered(tmp_path, 200).shuffle(50).map(lambda row: seen.append(row["id"]) or {}).batch(4)

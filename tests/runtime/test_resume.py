@@ -118,6 +118,32 @@ def test_skip_and_roll_back_inside_the_loop(tmp_path, filtered):
     assert (running.epoch, ids(running)) == (2, list(range(3, 20)))
 
 
+def test_a_skip_past_the_epoch_ends_the_loop(tmp_path):
+    running, epochs = loader(numbered(tmp_path, 6)), [[], []]
+    for epoch, seen in enumerate(epochs):
+        running.set_epoch(epoch)
+        for row in running:
+            seen.append(row["id"])
+            if (epoch, row["id"]) == (0, 3):
+                running.skip(4)
+    assert epochs == [[0, 1, 2, 3], [2, 3, 4, 5]]
+
+
+def test_an_iterator_kept_from_a_peek_does_not_undo_a_load_or_a_skip(tmp_path):
+    data = numbered(tmp_path, 8)
+    running = loader(data)
+    for move in [lambda: running.load_state_dict(after(data, 5)[1]), lambda: running.skip(4)]:
+        peek = iter(running)
+        next(peek)
+        move()
+        assert ids(running) == [5, 6, 7]
+
+
+def test_stats_are_right_at_every_step(tmp_path):
+    running = loader(numbered(tmp_path, 200).batch(4))
+    assert [running.stats["rows"] for _ in running] == list(range(4, 204, 4))
+
+
 def test_a_state_is_right_after_an_error(tmp_path):
     broken = True
 
