@@ -31,7 +31,7 @@ def report(title: str, original: tokenizers.Tokenizer, texts: list[str], ranges:
         return 0
     wrong = samples.differences(tokenizer, original, texts)
     guarded = tokenizer.guarded_texts
-    if ranges and tokenizer.engine == "gigatoken":
+    if ranges:
         wrong += samples.range_differences(tokenizer, original, texts)
     print(f"{title:48}{tokenizer.engine:11}{guarded / len(texts):6.1%} guarded {len(wrong):6} wrong", flush=True)
     for text in sorted(wrong, key=len)[:5]:

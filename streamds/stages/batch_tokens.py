@@ -7,7 +7,7 @@ import numpy as np
 
 from streamds.errors import StreamdsError
 from streamds.format.ragged import Ragged
-from streamds.stages.ids import read_causal_labels, read_ids, require_aligned
+from streamds.stages.ids import read_aligned, read_ids, require_aligned
 from streamds.stages.pack import SEQ_LENGTHS
 from streamds.stages.padding import Grid, Nested, Padding
 from streamds.stages.span import Span
@@ -41,13 +41,15 @@ class ModelInputs:
     style: str | None
     decoder_start_id: int | None
     makes_mask: bool
+    partial: frozenset[str]  # The columns that only some tasks of a mixture have.
 
     @classmethod
     def of(cls, tokens: Tokens | None, columns: tuple[str, ...], packed: bool, padding: Padding) -> "ModelInputs":
         pad_id = padding.pad_values.get("input_ids", tokens and tokens.tokenizer.pad_id)
-        if pad_id is None and tokens is not None and not packed:
-            reason = f"the tokenizer {tokens.tokenizer.name!r} has no pad token"
-            raise no_pad_id("input_ids", reason, tokens.tokenizer.eos_id)
+        if pad_id is None and tokens is not None:
+            pad_id = tokens.tokenizer.eos_id  # Which is what the tails of packs hold.
+            if not packed:
+                raise no_pad_id("input_ids", f"the tokenizer {tokens.tokenizer.name!r} has no pad token", pad_id)
         if packed and {"attention_mask", "position_ids"} <= set(columns):
             raise StreamdsError(
                 "Some of these packs keep their examples apart and some do not, and one batch cannot hold both. "
@@ -55,8 +57,9 @@ class ModelInputs:
             )
         # Beside restarting positions, even a mask of all ones lets packed examples attend to each other.
         makes_mask = "attention_mask" not in columns and not (packed and "position_ids" in columns)
-        style, decoder_start_id = (None, None) if tokens is None else (tokens.style, tokens.decoder_start_id)
-        return cls(padding, columns, pad_id, style, decoder_start_id, makes_mask)
+        if tokens is None:
+            return cls(padding, columns, pad_id, None, None, makes_mask, frozenset())
+        return cls(padding, columns, pad_id, tokens.style, tokens.decoder_start_id, makes_mask, tokens.partial)
 
     @property
     def outputs(self) -> set[str]:
@@ -72,7 +75,7 @@ class ModelInputs:
         ids = read_ids(span, "input_ids", _USER)
         grid, values = self._lay_out(span, ids, "input_ids", bounds, padding.side == "left", tally)
         if self.pad_id is None and grid.padding:
-            raise no_pad_id("input_ids", "these ids do not come from tokenize, or its tokenizer has no pad token", None)
+            raise no_pad_id("input_ids", "these ids do not come from tokenize, or its tokenizer has none", None)
         made: Made = {"input_ids": padding.arrays("input_ids", grid, values, self.pad_id or 0, np.int64)}
 
         def add_aligned(name: str, lists: Ragged) -> None:
@@ -80,16 +83,18 @@ class ModelInputs:
             kept = padding.fit(Nested(lists.values, (lists.lengths,)), 0, fixed, name, span, Tally()).values
             made[name] = padding.arrays(name, grid, kept, self._pad(name), np.int64)
 
-        own_labels = self.style == "seq2seq" and "labels" in self.columns
+        has_labels = "labels" in self.columns and ("labels" in span.columns or "labels" not in self.partial)
         for name in self.columns:
-            if name not in ("input_ids", SEQ_LENGTHS) and not (name == "labels" and self.style is not None):
+            if name == "token_type_ids" and name in self.partial:  # A single text is all of the first type.
+                add_aligned(name, read_aligned(span, name, ids._replace(values=np.zeros_like(ids.values)), _USER))
+            elif name not in ("input_ids", SEQ_LENGTHS) and (name != "labels" or (has_labels and self.style is None)):
                 add_aligned(name, read_ids(span, name, _USER))
         if self.makes_mask:
             made["attention_mask"] = padding.masks("attention_mask", grid, np.int64)
-        if own_labels:
+        if self.style == "seq2seq" and has_labels:
             made |= self._targets(span, bounds, tally)
         elif self.style == "causal":
-            add_aligned("labels", read_causal_labels(span, ids, _USER) if "labels" in self.columns else ids)
+            add_aligned("labels", read_aligned(span, "labels", ids, _USER) if has_labels else ids)
         if SEQ_LENGTHS in self.columns and "position_ids" in made:
             made |= _boundaries(made["position_ids"])
         return made, TokenShape(ids.lengths, grid.widths[0])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import reduce
 from itertools import pairwise, repeat
 from typing import Any
 
@@ -13,7 +14,7 @@ from streamds.stages.batch_columns import Stacker
 from streamds.stages.batch_order import Grouping
 from streamds.stages.batch_tables import Tables
 from streamds.stages.batch_tokens import Made, ModelInputs
-from streamds.stages.columns import ABSENT, Column
+from streamds.stages.columns import ABSENT, Column, object_column, to_values
 from streamds.stages.fields import columns_of, require_field
 from streamds.stages.ids import is_list, is_present, may_gain
 from streamds.stages.pack import PACKED
@@ -23,6 +24,10 @@ from streamds.stages.span import Span
 from streamds.stages.stage import BatchStage, Tally, Traits, Wanted
 
 _MODEL_INPUTS = ("input_ids", "attention_mask", "labels", "decoder_input_ids")
+_TEXT_LABELS = (
+    "the labels are text, so batches hold them as a list, which no loss takes. Number the classes with "
+    'convert(..., labels=["label"]) or map, or train on their text with tokenize(target=).'
+)
 
 
 class Batcher(BatchStage):
@@ -61,7 +66,9 @@ class Batcher(BatchStage):
     def _label_column(self, before: Traits) -> tuple[str, ...]:
         """The columns that may be a tokenized row's ``labels``; the first that it has is."""
         tokens = before.tokens
-        return () if tokens is None or "labels" in tokens.inputs or tokens.style == "causal" else ("labels", "label")
+        if tokens is None or tokens.style == "causal" or "labels" in set(tokens.inputs) - tokens.partial:
+            return ()
+        return ("labels", "label")
 
     def _model_inputs(self, before: Traits) -> ModelInputs | None:
         tokens = before.tokens
@@ -167,6 +174,8 @@ class Batcher(BatchStage):
         stacker = Stacker(self.padding, span, bounds, shape, tally)
         for name, column in self._others(span, made).items():
             made[name] = stacker.stack(name, column)
+        if self._labels and any(map(_holds_text, made.get("labels", ()))):
+            tally.notices.setdefault("text labels", _TEXT_LABELS)
         return made
 
     def _others(self, span: Span, made: Made) -> dict[str, Column]:
@@ -189,9 +198,18 @@ class Batcher(BatchStage):
                 span.column(name, "table" if name in self.table else "keep")  # Raises, and lists the columns.
         others = {name: span.columns.get(name, missing) for name in names}
         labels = [span.columns[name] for name in self._labels if name in span.columns]
-        if labels or (self._labels and "labels" in self.padding.pad_values):
-            others = {"labels": labels[0] if labels else missing, **others}
+        if "labels" not in made and (labels or (self._labels and "labels" in self.padding.pad_values)):
+            others = {"labels": reduce(_first_present, labels) if labels else missing, **others}
         return others
+
+
+def _first_present(first: Column, second: Column) -> Column:
+    present = is_present(first)
+    return first if present.all() else np.where(present, first, object_column(to_values(second)))
+
+
+def _holds_text(values: Any) -> bool:
+    return isinstance(values, list) and any(isinstance(value, str) for value in values)
 
 
 def _for_labels(options: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -63,18 +63,18 @@ def read_ids(span: Span, name: str, user: str) -> Ragged:
     return Ragged.from_arrow(read_lists(span, name, int, user))
 
 
-def read_causal_labels(span: Span, ids: Ragged, user: str) -> Ragged:
-    """Each row's ``labels``, or its ids if it has none, as plain text in a mixture with chats does not."""
-    column = span.columns.get("labels")
+def read_aligned(span: Span, name: str, default: Ragged, user: str) -> Ragged:
+    """A value for each token. Rows that lack the column get ``default``, as plain text beside chats gets its ids."""
+    column = span.columns.get(name)
     if column is None:
-        return ids
+        return default
     if isinstance(column, np.ndarray):
-        rows = zip(column, np.split(ids.values, ids.offsets[1:-1]), strict=True)
-        filled = cols.object_column([row_ids if labels is cols.ABSENT else labels for labels, row_ids in rows])
-        span = span.with_columns({"labels": filled})
-    labels = read_ids(span, "labels", user)
-    require_aligned(span, ids, labels, "labels")
-    return labels
+        rows = zip(column, np.split(default.values, default.offsets[1:-1]), strict=True)
+        filled = cols.object_column([other if own is cols.ABSENT else own for own, other in rows])
+        span = span.with_columns({name: filled})
+    values = read_ids(span, name, user)
+    require_aligned(span, default, values, name)
+    return values
 
 
 def require_aligned(span: Span, ids: Ragged, other: Ragged, name: str) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from streamds.errors import StreamdsError
 from streamds.format.ragged import Ragged, offsets_of, ranges
 from streamds.order.hashing import scramble
-from streamds.stages.ids import is_present, list_lengths, read_causal_labels, read_ids
+from streamds.stages.ids import is_present, list_lengths, read_aligned, read_ids
 from streamds.stages.provenance import PIECES, pieces_column
 from streamds.stages.span import KEY, Span
 from streamds.stages.stage import IGNORED_LABEL, Cuts, CutStage, GroupStage, Stage, Tally, Traits, Wanted
@@ -146,7 +146,7 @@ class BestFit(_Pack, GroupStage):
         ids = read_ids(span, "input_ids", self.verb)
         labels, lacks = ids, self._lacks_end(ids)
         if self.reads_labels and "labels" in span.columns:
-            labels = read_causal_labels(span, ids, self.verb)
+            labels = read_aligned(span, "labels", ids, self.verb)
             lacks &= ~is_present(span.columns["labels"])  # Whatever made a row's labels has decided how it ends.
         ids, labels = self._ended(ids, lacks), self._ended(labels, lacks)
         lengths = self._kept_lengths(span, ids.lengths, tally)

@@ -57,15 +57,17 @@ class Sequences:
         """How many tokens a part may have if nothing else is cut."""
         return max_length - (self.lengths - self.parts[part].lengths)
 
-    def truncated(self, max_length: int, strategy: str, sides: Sequence[str]) -> "Sequences":
+    def truncated(
+        self, max_length: int, strategy: str, sides: Sequence[str], favours_first: bool = False
+    ) -> "Sequences":
         """Cut as ``tokenizers`` does. The strategy "joined" cuts the two parts as if they were one."""
         room = max_length - special_count(self.layout)
         if len(self.parts) == 1:
             return replace(self, parts=(self.parts[0].cut(np.minimum(self.parts[0].lengths, room), sides[0]),))
         first, second = (part.lengths for part in self.parts)
         if strategy == "longest_first":
-            # The odd token goes to the longer part, or to the second of equals.
-            share = np.where(first > second, room - room // 2, room // 2)
+            # The odd token goes to the longer part, or the second of equals. Tokenizers in Python give it to the first.
+            share = np.where(favours_first | (first > second), room - room // 2, room // 2)
             first = np.minimum(first, np.maximum(share, room - second))
         elif strategy == "only_first" or (strategy == "joined" and sides[0] == "left"):
             first = np.clip(room - second, 0, first)

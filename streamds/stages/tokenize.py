@@ -44,6 +44,7 @@ class Tokenize(RowStage):
         limits: Limits,
         style: str | None,
         decoder_start_id: int | None,
+        padding_side: str,
     ) -> None:
         self.encoder, self.target_encoder, self.limits = encoder, target_encoder, limits
         self.one_to_one, self.multiplies = limits.overlap is None, limits.overlap is not None
@@ -63,7 +64,7 @@ class Tokenize(RowStage):
         has_targets = encoder.has_labels or target_encoder is not None
         has_type_ids = has_two_parts and not is_answer and tokenizer.uses_type_ids
         inputs = ("input_ids", *["token_type_ids"] * has_type_ids, *["labels"] * has_targets)
-        self.tokens = Tokens(tokenizer, inputs, style, has_targets, decoder_start_id)
+        self.tokens = Tokens(tokenizer, inputs, style, has_targets, decoder_start_id, padding_side=padding_side)
 
     @property
     def _encoders(self) -> list[Encoder]:
@@ -166,7 +167,8 @@ class Tokenize(RowStage):
             raise too_long_error(span, row, lengths[row], name, limit)
         if self.strategy.startswith("only") and len(sequences.parts) == 2:
             self._require_room(span, sequences, limit, 0)
-        return sequences.truncated(limit, self.strategy, [self.limits.side_of(field) for field in encoder.fields])
+        sides = [self.limits.side_of(field) for field in encoder.fields]
+        return sequences.truncated(limit, self.strategy, sides, favours_first=encoder.tokenizer.is_python)
 
     @property
     def _part_to_cut(self) -> int:

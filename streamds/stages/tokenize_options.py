@@ -52,7 +52,7 @@ class TokenizeOptions:
     style: str | None
     max_length: int | None
     max_target_length: int | None
-    truncation: str | None
+    truncation: str | bool | None
     truncation_side: str | Mapping[str, str] | None
     overlap: int | None
     add_special_tokens: bool
@@ -77,8 +77,9 @@ class TokenizeOptions:
             fields = [*encoder.fields, *(target_encoder.fields if target_encoder else ())]
             limits = self._limits(fields, cells)
             start = decoder_start(tokenizer, self.decoder_start_id) if target_encoder else None
-            style = "causal" if self.messages else self.style
-            stages.append(Tokenize(tokenizer, encoder, target_encoder, limits, style, start))
+            style = "causal" if self.messages and not self.add_generation_prompt else self.style
+            side = getattr(self.tokenizer, "padding_side", "right")
+            stages.append(Tokenize(tokenizer, encoder, target_encoder, limits, style, start, side))
         else:
             limits = self._limits([], cells)
         if cells:
@@ -105,6 +106,10 @@ class TokenizeOptions:
         for name, minimum in (("max_length", 1), ("max_target_length", 1), ("overlap", 0)):
             if getattr(self, name) is not None:
                 setattr(self, name, whole_number(name, getattr(self, name), minimum))
+        if self.truncation is True:  # As transformers spells its default.
+            if self.max_length is None and self.max_target_length is None and not isinstance(self.columns, Mapping):
+                raise StreamdsError("truncation=True needs max_length=, since the model's own limit is never guessed.")
+            self.truncation = None
         one_of("style", self.style, ("causal", None) if self.messages else ("seq2seq", "causal", None))
         if self.target and not self.style:
             raise StreamdsError(

@@ -71,16 +71,24 @@ class ModelFiles:
     def backend(self) -> tokenizers.Tokenizer:
         text = self.text(self.tokenizer_file)
         if text is None:
-            cause = f" ({str(self._problem).strip().splitlines()[0]})" if self._problem else ""
-            place = f"the folder {self.name!r}" if self.folder else f"{self.name!r}, as a path or on the hub{cause}"
-            raise StreamdsError(
-                f'Found no tokenizer.json in {place}. Check the name, or use "bytes". For a model that has no such '
-                "file, pass the object that transformers.AutoTokenizer.from_pretrained returns."
-            ) from self._problem
+            raise self._not_found() from self._problem
         try:
             return tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # tokenizers raises bare Exception.
             raise StreamdsError(f"{self.tokenizer_file} of {self.name!r} is not a valid tokenizer: {error}") from error
+
+    def _not_found(self) -> StreamdsError:
+        cause = f" ({str(self._problem).strip().splitlines()[0]})" if self._problem else ""
+        if self.text("tokenizer_config.json") or self.text("config.json"):
+            return StreamdsError(
+                f"The model {self.name!r} has no tokenizer.json. In place of its name, pass the object "
+                f"transformers.AutoTokenizer.from_pretrained({self.name!r})."
+            )
+        place = f"the folder {self.name!r}" if self.folder else f"{self.name!r}, as a path or on the hub{cause}"
+        return StreamdsError(
+            f'Found no tokenizer.json in {place}. Check the name, or use "bytes". The tokenizer comes before the '
+            'column, as in tokenize("google-t5/t5-small", "text").'
+        )
 
     def chat_template(self, settings: dict[str, Any]) -> str | dict[str, str] | None:
         default = self.text("chat_template.jinja")

@@ -28,6 +28,7 @@ class Tokenizer:
         self.special_tokens = dict(definition.special_tokens)
         self.chat_template = definition.chat_template
         self.uses_type_ids = definition.uses_type_ids
+        self.is_python = not isinstance(definition.source, str)
         self.guarded_texts = 0
         self._definition = definition
         self._choice = engine
@@ -41,7 +42,7 @@ class Tokenizer:
 
     def for_targets(self) -> "Tokenizer":
         """What encodes a decoder's targets: this tokenizer, unless it may have a second model, as Marian has."""
-        if isinstance(self._definition.source, str):
+        if not self.is_python:
             return self
         definition = dataclasses.replace(self._definition, for_targets=True)
         return Tokenizer(self.name, definition, self._choice, self._decoder_start)

@@ -99,7 +99,7 @@ class BatchingVerbs(Verbs):
         window: int | None = None,
         length: int | Mapping[str, int] | None = None,
         multiple_of: int = 1,
-        side: str = "right",
+        side: str | None = None,
         too_long: str = "error",
         dtypes: Mapping[str, Any] | None = None,
         table: str | Iterable[str] = (),
@@ -131,12 +131,15 @@ class BatchingVerbs(Verbs):
                 batches, or 4,096 rows.
             length: Pad to this and not to the batch's longest: one number, or a dict by column.
             multiple_of: Round the padded length up to a multiple of this, where it is not fixed.
-            side: ``"left"`` pads before the tokens, for generation.
+            side: ``"left"`` pads before the tokens, for generation. The default is ``"right"``, or the
+                ``padding_side`` of a transformers object given to ``tokenize``.
             too_long: For a list longer than ``length`` or ``lines``: ``"error"``, or ``"truncate"`` and count it.
             dtypes: By name in the batch, a NumPy type, as in ``{"input_ids": "int32"}``.
             table: The number columns of a ragged table: parallel lists, or fields such as ``"lines.price"``.
             lines: Pad tables to this many lines and not to the batch's longest.
         """
+        if side is None:
+            side = self._traits.tokens.padding_side if self._traits.tokens and collate is None else "right"
         padding = Padding(
             _by_name("pad_values", pad_values, _pad_value),
             _by_name("dtypes", dtypes, _dtype),

@@ -59,7 +59,7 @@ class TextVerbs(Verbs):
         style: str | None = None,
         max_length: int | None = None,
         max_target_length: int | None = None,
-        truncation: str | None = None,
+        truncation: str | bool | None = None,
         truncation_side: str | Mapping[str, str] | None = None,
         overlap: int | None = None,
         add_special_tokens: bool = True,
@@ -101,7 +101,8 @@ class TextVerbs(Verbs):
             add_special_tokens: Whether to put the tokenizer's special ids around the text.
             split_special_tokens: Keep text such as ``"</s>"`` in the data as text. By default it becomes that token.
             label_all_tokens: Give a word's label to all of its tokens, not just the first.
-            decoder_start_id: The first of ``decoder_input_ids``; by default from the model's config. False makes none.
+            decoder_start_id: The first of ``decoder_input_ids``; by default from the model's config. If that has
+                none, or this is False, the model is left to make them.
             source_language: The token that marks an input's language, for tokenizers such as mBART's.
             target_language: The same for targets.
             tools: A column of JSON schemas for the chat template (``"tools"`` by default), or one list for all rows.

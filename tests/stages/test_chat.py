@@ -135,6 +135,8 @@ def test_the_turns_to_train_on_can_be_chosen():
     assert everything["labels"] == everything["input_ids"]
     opened = tokenized([chat("Q")], add_generation_prompt=True)[0]
     assert (BYTES.decode(opened["input_ids"]), "labels" in opened) == ("<s>user\nQ</s><s>assistant\n", False)
+    prompts = sds.from_rows([{"m": chat("Q")}]).tokenize("bytes", messages="m", add_generation_prompt=True)
+    assert list(next(iter(sds.Loader(prompts.batch(1), format="numpy")))) == ["input_ids", "attention_mask"]
 
 
 def test_sharegpt_and_messages_layouts_give_the_same_tool_calls():

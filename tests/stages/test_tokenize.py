@@ -99,16 +99,54 @@ def test_seq2seq_targets_have_their_own_length_and_side():
     assert spelled(one({"q": "abcd", "a": "WXYZ"}, "bytes", "q", **options, max_target_length=4)["labels"]) == "WXY$"
 
 
-def test_the_decoders_start_is_never_guessed():
+def test_the_decoders_start_is_never_guessed(caplog):
     rows = sds.from_rows([{"text": "a"}])
-    with pytest.raises(StreamdsError, match="decoder_start_id="):
-        rows.tokenize(letters(), target="text", style="seq2seq")
+    (unknown,) = rows.tokenize(letters(), target="text", style="seq2seq").batch(1)
+    assert list(unknown) == ["input_ids", "attention_mask", "labels"]
+    assert "decoder_start_id=" in caplog.text
     given, none = (
         next(iter(rows.tokenize(letters(), target="text", style="seq2seq", decoder_start_id=start).batch(1)))
         for start in (0, False)
     )
     assert given["decoder_input_ids"].tolist() == [[0, 1, 6]]
     assert "decoder_input_ids" not in none
+
+
+def test_labels_of_an_earlier_tokenize_do_not_outlive_their_ids():
+    answered = sds.from_rows([{"text": "a", "to": "b"}]).tokenize("bytes", target="to", style="causal")
+    with pytest.raises(StreamdsError, match="Drop the labels"):
+        answered.tokenize("bytes", "to")
+    assert answered.drop("labels").tokenize("bytes", "to")[0]["input_ids"] == [98, END]
+
+
+def test_truncation_true_is_the_default_strategy():
+    assert spelled(one({"text": "abcd"}, "bytes", truncation=True, max_length=3)["input_ids"]) == "ab$"
+    with pytest.raises(StreamdsError, match="needs max_length"):
+        one({"text": "abcd"}, "bytes", truncation=True)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_tokenizer_written_in_python_cuts_and_pads_pairs_as_it_does_itself(side):
+    from transformers import ByT5Tokenizer
+
+    tokenizer = ByT5Tokenizer(truncation_side=side, padding_side=side)
+    pairs = [{"a": "abcdefg"[:a], "b": "tuvwxyz"[:b]} for a in range(1, 8) for b in range(1, 8)]
+    for limit in (8, 9):
+        expected = tokenizer(
+            *([pair[key] for pair in pairs] for key in "ab"), padding=True, truncation=True, max_length=limit
+        )
+        tokenized = sds.from_rows(pairs).tokenize(tokenizer, "a", pair="b", max_length=limit)
+        assert {name: ids.tolist() for name, ids in next(iter(tokenized.batch(49))).items()} == dict(expected)
+    assert next(iter(tokenized.batch(49, side="right")))["attention_mask"][:, 0].all()
+    assert next(iter(tokenized.batch(49, collate=len))) == 49
+
+
+def test_a_model_without_a_tokenizer_json_is_told_from_a_wrong_name(tmp_path):
+    with pytest.raises(StreamdsError, match="Check the name"):
+        one({"text": "a"}, tmp_path)
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(StreamdsError, match="AutoTokenizer"):
+        one({"text": "a"}, tmp_path)
 
 
 def test_a_translations_target_gets_its_own_language_token(caplog):

@@ -13,7 +13,7 @@ from streamds.format.ragged import Ragged
 from streamds.text.engines.bpe_plan import BYTE_TOKEN, plan_for
 from streamds.text.engines.engine import Engine
 from streamds.text.engines.reference import Reference
-from streamds.text.engines.texts import bytes_of, cut, matches, rows_holding, with_rows
+from streamds.text.engines.texts import bytes_of, cut, matches, rows_holding, starts_character, with_rows
 
 # gigatoken remembers every word it has met and has no way to forget, so it is loaded afresh after this much text.
 RELOAD_BYTES = 128 << 20
@@ -64,7 +64,7 @@ class Gigatoken(Engine):
             ids = with_rows(ids, rows, more)
         return ids, guarded
 
-    def encode_with_sizes(self, texts: pa.LargeStringArray) -> tuple[Ragged, np.ndarray, np.ndarray]:
+    def encode_with_ends(self, texts: pa.LargeStringArray) -> tuple[Ragged, np.ndarray, np.ndarray, np.ndarray]:
         ids, guarded, rows = self._encode_unnormalized(texts)
         guarded[rows] = True
         guarded |= matches(texts, self._plan.guard_for_sizes)
@@ -79,7 +79,8 @@ class Gigatoken(Engine):
                 prefixed, bare = np.zeros_like(added), data[offsets[:-1][filled]] != ord(" ")
             prefixed[ids.offsets[:-1][filled]] = bare
             sizes -= prefixed & ~added
-        return ids, guarded, sizes
+        starts, ends, misfits = _token_ranges(texts, ids, sizes)
+        return ids, guarded | misfits, starts, ends
 
     def _encode_unnormalized(self, texts: pa.LargeStringArray) -> tuple[Ragged, np.ndarray, np.ndarray]:
         """The ids, which texts are guarded, and the rows that the normalizer may change."""
@@ -127,3 +128,20 @@ class Gigatoken(Engine):
             if byte_level or "▁" not in token["content"]:  # Text with that character is guarded, so merges made it.
                 sizes[token["id"]], is_added[token["id"]] = len(token["content"].encode()), True
         return sizes, is_added
+
+
+def _token_ranges(texts: pa.Array, ids: Ragged, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each token's start and end, and which texts are not as long as their tokens' sizes add up to."""
+    data, offsets = bytes_of(texts)
+    edges = np.append(0, np.cumsum(sizes))
+    misfits = np.diff(edges[ids.offsets]) != np.diff(offsets)
+    first_edge, text_start = (np.repeat(at[:-1], ids.lengths) for at in (edges[ids.offsets], offsets))
+    starts, ends = edges[:-1] - first_edge, edges[1:] - first_edge
+    ends += sizes == 0  # A prefix on its own covers the character after it.
+    inside = np.append(~starts_character(data), False)
+    for edge, outwards in (starts, -1), (ends, 1):
+        tokens = np.flatnonzero(inside.take(text_start + edge, mode="clip"))
+        while len(tokens):
+            edge[tokens] += outwards
+            tokens = tokens[inside.take(text_start[tokens] + edge[tokens], mode="clip")]
+    return starts, ends, misfits

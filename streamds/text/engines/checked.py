@@ -14,7 +14,7 @@ from streamds.text.engines.memo import Memo
 from streamds.text.engines.probes import probes
 from streamds.text.engines.python import PythonReference
 from streamds.text.engines.reference import Reference
-from streamds.text.engines.texts import bytes_of, starts_character, with_rows
+from streamds.text.engines.texts import bytes_of, with_rows
 
 ENGINES = (Gigatoken, Memo)  # In order of preference.
 FEWEST_BYTES = 256  # Any call of a fast engine takes about as long as the reference does for this much text.
@@ -65,13 +65,14 @@ class CheckedEngine:
 
     def encode_with_ends(self, texts: pa.LargeStringArray) -> tuple[tuple[Ragged, np.ndarray, np.ndarray], int]:
         engine = self._engine_for(texts)
-        sized = engine.encode_with_sizes(texts) if engine else None
-        if engine is None or sized is None:
-            return self.reference.encode_with_ends(texts), len(texts) if engine else 0
-        ids, guarded, sizes = sized
+        if engine is None:
+            return self.reference.encode_with_ends(texts), 0
+        try:
+            ids, guarded, starts, ends = engine.encode_with_ends(texts)
+        except StreamdsError:
+            return self.reference.encode_with_ends(texts), len(texts)
         self._audit(engine, texts, ids, guarded)
-        starts, ends, misfits = _token_ranges(texts, ids, sizes)
-        rows = np.flatnonzero(guarded | misfits)
+        rows = np.flatnonzero(guarded)
         if len(rows):
             more, more_starts, more_ends = self.reference.encode_with_ends(texts.take(rows))
             starts = with_rows(Ragged(starts, ids.offsets), rows, Ragged(more_starts, more.offsets)).values
@@ -106,20 +107,3 @@ def _probe(engine: Engine, reference: Reference) -> None:
     for text, found, exempt in zip(expected, ids.to_arrow().to_pylist(), guarded, strict=True):
         if not exempt and found != expected[text]:
             raise Refused(f"it differs from the reference on {text!r}")
-
-
-def _token_ranges(texts: pa.Array, ids: Ragged, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each token's start and end, and which texts are not as long as their tokens' sizes add up to."""
-    data, offsets = bytes_of(texts)
-    edges = np.append(0, np.cumsum(sizes))
-    misfits = np.diff(edges[ids.offsets]) != np.diff(offsets)
-    first_edge, text_start = (np.repeat(at[:-1], ids.lengths) for at in (edges[ids.offsets], offsets))
-    starts, ends = edges[:-1] - first_edge, edges[1:] - first_edge
-    ends += sizes == 0  # A prefix on its own covers the character after it.
-    inside = np.append(~starts_character(data), False)
-    for edge, outwards in (starts, -1), (ends, 1):
-        tokens = np.flatnonzero(inside.take(text_start + edge, mode="clip"))
-        while len(tokens):
-            edge[tokens] += outwards
-            tokens = tokens[inside.take(text_start[tokens] + edge[tokens], mode="clip")]
-    return starts, ends, misfits

@@ -21,6 +21,6 @@ class Engine(ABC):
     def encode(self, texts: pa.LargeStringArray) -> tuple[Ragged, np.ndarray]:
         """The ids, and which texts are guarded: their ids may be wrong, and the reference must supply them."""
 
-    def encode_with_sizes(self, texts: pa.LargeStringArray) -> tuple[Ragged, np.ndarray, np.ndarray] | None:
-        """As ``encode``, with the bytes of text that each token stands for. They are right where they add up."""
-        return None
+    @abstractmethod
+    def encode_with_ends(self, texts: pa.LargeStringArray) -> tuple[Ragged, np.ndarray, np.ndarray, np.ndarray]:
+        """As ``encode``, and then each token's start and end in its own text, in bytes."""

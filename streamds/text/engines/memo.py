@@ -7,11 +7,12 @@ change its ids. Added tokens are inside words like any other text.
 import numpy as np
 import pyarrow as pa
 
-from streamds.format.ragged import Ragged
+from streamds.errors import StreamdsError
+from streamds.format.ragged import Ragged, ranges
 from streamds.text.engines.engine import Engine
 from streamds.text.engines.numbering import Numbering, appended
 from streamds.text.engines.reference import Reference
-from streamds.text.engines.texts import bytes_of, cut, rows_holding
+from streamds.text.engines.texts import any_of, bytes_of, cut, matches, rows_holding
 from streamds.text.engines.words import WordEncoder
 
 # The memo starts again when it holds this much. Common words are back within a few thousand texts.
@@ -20,13 +21,23 @@ _BYTES_PER_WORD = 120  # With the table's spare room, or a dict's entry for a lo
 _SHORT = 15  # A word of up to this many bytes is its own key, with its length in a sixteenth byte.
 _MASKS = (np.tri(_SHORT + 2, 16, -1, np.uint8) * np.uint8(255)).view("V16").ravel()
 _MASKS[_SHORT + 1] = _MASKS[0]
+# When SentencePiece's normalizer drops one of these, the reference shifts the places of tokens in later words.
+_CONTROL = r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"
+
+
+def _as_long_as(array: np.ndarray, other: np.ndarray) -> np.ndarray:
+    return array if len(array) >= len(other) else np.pad(array, (0, len(other) - len(array)))
 
 
 class Memo(Engine):
     name = "memo"
 
     def __init__(self, reference: Reference) -> None:
+        self._reference = reference
         self._encoder = WordEncoder(reference)
+        tokens = reference.settings["added_tokens"]
+        reaching = any_of(token["content"] for token in tokens if token["lstrip"] or token["single_word"])
+        self._moves_places = _CONTROL + (reaching and f"|(?i:{reaching})")
         self._forget()
 
     def _forget(self) -> None:
@@ -36,8 +47,43 @@ class Memo(Engine):
         self._id_bytes = np.zeros(2, np.int64)  # Where the ids of each numbered word start.
         self._entangled = np.zeros(1, bool)
         self._size = 0
+        # Filled only for the words whose tokens have been asked for their places.
+        self._placed = np.zeros(0, bool)
+        self._starts, self._ends = np.zeros((2, 0), np.int32)  # In the word, beside ``_ids``.
 
     def encode(self, texts: pa.LargeStringArray) -> tuple[Ragged, np.ndarray]:
+        return self._ids_of(*self._look_up(texts)[1:])
+
+    def encode_with_ends(self, texts: pa.LargeStringArray) -> tuple[Ragged, np.ndarray, np.ndarray, np.ndarray]:
+        words, numbers, firsts = self._look_up(texts)
+        ids, guarded = self._ids_of(numbers, firsts)
+        self._place(words, numbers)
+        guarded |= matches(texts, self._moves_places)
+        word_starts = bytes_of(words)[1]
+        places, counts = self._places(numbers)
+        shifts = np.repeat(word_starts[:-1] - np.repeat(word_starts[firsts[:-1]], np.diff(firsts)), counts)
+        return ids, guarded, self._starts.take(places) + shifts, self._ends.take(places) + shifts
+
+    def _places(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where the tokens of these words are in the memo, and how many each word has."""
+        starts, stops = self._id_bytes.take(numbers) // 4, self._id_bytes.take(numbers + 1) // 4
+        return ranges(starts, stops - starts), stops - starts
+
+    def _place(self, words: pa.LargeStringArray, numbers: np.ndarray) -> None:
+        """Learn from the reference where in each word its tokens are."""
+        self._placed = _as_long_as(self._placed, self._entangled)
+        self._starts, self._ends = _as_long_as(self._starts, self._ids), _as_long_as(self._ends, self._ids)
+        rows = np.flatnonzero(~self._placed.take(numbers))
+        new, firsts = np.unique(numbers[rows], return_index=True)
+        ids, starts, ends = self._reference.encode_with_ends(words.take(rows[firsts]))
+        places, counts = self._places(new)
+        if not np.array_equal(counts, ids.lengths):
+            raise StreamdsError("The memo and the reference differ on a word.")
+        self._starts[places], self._ends[places], self._placed[new] = starts, ends, True
+        self._size += 16 * len(places)
+
+    def _look_up(self, texts: pa.LargeStringArray) -> tuple[pa.LargeStringArray, np.ndarray, np.ndarray]:
+        """The words, their numbers in the memo, and where each text's words start."""
         data, offsets = bytes_of(texts)
         begins = np.zeros(len(data) + 1, bool)
         for separator in self._encoder.separators:
@@ -47,11 +93,12 @@ class Memo(Engine):
         if self._size > MEMO_BYTES:
             self._forget()
         try:
-            numbers = self._numbers_of(words)
+            return words, self._numbers_of(words), firsts
         except BaseException:
             self._forget()  # Some words may have a number and no ids.
             raise
 
+    def _ids_of(self, numbers: np.ndarray, firsts: np.ndarray) -> tuple[Ragged, np.ndarray]:
         # Taken as bytes, because Arrow copies those several times as fast as it does lists.
         buffers = [None, pa.py_buffer(self._id_bytes), pa.py_buffer(self._ids)]
         ids, id_bytes = bytes_of(pa.Array.from_buffers(pa.large_binary(), self._numbers.count, buffers).take(numbers))

@@ -22,7 +22,8 @@ def ragged_of(rows: list[list[int]]) -> Ragged:
 def _flattened(step: dict[str, Any] | None) -> list[dict[str, Any]]:
     if step is None or step["type"] != "Sequence":
         return [step] if step else []
-    return [inner for member in step.get("normalizers", step.get("pretokenizers")) for inner in _flattened(member)]
+    members = step["normalizers"] if "normalizers" in step else step["pretokenizers"]
+    return [inner for member in members for inner in _flattened(member)]
 
 
 def _assembled(settings: dict[str, Any], model: Any) -> tokenizers.Tokenizer:

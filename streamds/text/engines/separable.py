@@ -27,7 +27,7 @@ def _cuts_before_spaces(steps: list[dict[str, Any]]) -> bool:
     """Whether a pre-tokenizer starts a piece at each space that follows a word."""
     for step in steps:
         if step["type"] in ("Metaspace", "ByteLevel"):
-            return step.get("split", step.get("use_regex"))
+            return bool(step.get("split", step.get("use_regex")))
         isolates = step["type"] == "Punctuation" and step["behavior"] in ("Isolated", "Contiguous")
         if not isolates and step["type"] not in ("Digits", "WhitespaceSplit"):
             break

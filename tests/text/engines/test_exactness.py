@@ -41,17 +41,33 @@ def test_added_tokens_with_every_flag(family, added):
     assert tokenizer.engine != "reference"
     texts = awkward_texts(600, 1, samples.added_tokens(original))
     assert differences(tokenizer, original, texts) == []
-    if tokenizer.engine == "gigatoken":
-        assert range_differences(tokenizer, original, texts) == []
+    assert range_differences(tokenizer, original, texts) == []
 
 
-@pytest.mark.parametrize("family", ["gpt2", "prefix-space", "missing-bytes", "llama3", "llama2", "mistral", "gemma"])
+@pytest.mark.parametrize(
+    "family", ["gpt2", "prefix-space", "missing-bytes", "llama3", "llama2", "mistral", "gemma", "bert", "t5", "clip"]
+)
 def test_token_ranges_of_chats_are_fast_and_exact(family):
     original = sample(family)
     tokenizer = load_tokenizer(original)
     assert range_differences(tokenizer, original, [f"<s> user\n{PROSE}</s><s> 中文 🙂", "", PROSE]) == []
     assert tokenizer.guarded_texts == 0
     assert range_differences(tokenizer, original, awkward_texts(500, 2, ["<s>", "</s>"])) == []
+
+
+def test_token_ranges_stay_right_when_the_memo_is_shared_with_plain_encoding_or_starts_again(monkeypatch):
+    monkeypatch.setattr(memo, "MEMO_BYTES", 100_000)
+    original = sample("t5")
+    tokenizer = load_tokenizer(original)
+    for seed in range(6):
+        assert differences(tokenizer, original, awkward_texts(100, seed)) == []
+        assert range_differences(tokenizer, original, awkward_texts(200, seed)) == []
+
+
+def test_token_ranges_after_a_character_that_sentencepiece_drops():
+    tokenizer = load_tokenizer("google-t5/t5-small")
+    assert range_differences(tokenizer, tokenizer, ["\x1f\uff76\xb2 `>", "\x0b\u0338 a", PROSE]) == []
+    assert tokenizer.guarded_texts == 2
 
 
 def test_an_added_token_that_merges_also_make_has_the_right_range():
