@@ -94,7 +94,7 @@ def export(
             schema, batches = source.schema, counted()
             if schema is None or not source.exact or (format == "parquet" and MSGPACK in schema.types):
                 folder = stack.enter_context(tempfile.TemporaryDirectory())
-                schema, batches = _one_schema(batches, schema, folder, changes if format == "parquet" else Counter())
+                schema, batches = _one_schema(batches, schema, folder, changes)
             if format == "parquet":
                 _write_parquet(file, schema, batches, source.label_names, changes)
             else:
@@ -137,7 +137,9 @@ def _plain(value: Any, changes: Counter[str]) -> Any:
 def _one_schema(
     batches: Iterable[pa.RecordBatch], known: pa.Schema | None, folder: str, changes: Counter[str]
 ) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
-    """A header must be written first but is known last, so the rows wait in a file. Absent cells become null."""
+    """A header must be written first but is known last, so the rows wait in a file. Absent cells become null,
+    and arrays lists.
+    """
     kinds: dict[str, pa.DataType] = {}
     spool = os.path.join(folder, "rows")
     for batch in (plain for given in batches for plain in plain_batches(given)):
@@ -145,7 +147,8 @@ def _one_schema(
         for name, column in columns.items():
             if column.type == MSGPACK:
                 changes["Missing keys written as null: {}"] += count_absent(column)
-                columns[name] = encode_values([None if value is ABSENT else value for value in decode_values(column)])
+                values = (None if value is ABSENT else value for value in decode_values(column))
+                columns[name] = encode_values([_plain(v, changes) if type(v) is np.ndarray else v for v in values])
             kinds[name] = unify(kinds.get(name, pa.null()), columns[name].type)
         write_spool(spool, record_batch(columns, len(batch)))
     if not os.path.exists(spool):

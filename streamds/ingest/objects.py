@@ -1,8 +1,10 @@
 """Sources that are already in Python: tables, data frames, Hugging Face datasets and any iterable of dicts."""
 
 import io
+import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -12,6 +14,8 @@ from streamds.format.schema import check_names, plain_batches
 from streamds.format.values import UnstorableValue, encode_values
 
 _FRAME_ROWS = 1 << 16
+
+Columns = Iterator[tuple[str, Callable[[], Any]]]  # Each name, with a function that makes its array.
 
 
 class Source(NamedTuple):
@@ -29,13 +33,12 @@ def as_source(source: Any) -> Source:
     if hasattr(source, "_saved_rows"):  # One of our own streams.
         return source._saved_rows()
     if _is(source, "pandas", "DataFrame"):
-        return Source(_pandas_batches(source), size=len(source), schema=next(_pandas_batches(source[:0])).schema)
+        return _frames([source], _pandas_columns, source.iloc[:0], len(source))
+    if _is(source, "polars", "DataFrame"):
+        return _frames([source], _polars_columns, source[:0], len(source))
     if _is(source, "polars", "LazyFrame"):
         frames = source.collect_batches() if hasattr(source, "collect_batches") else [source.collect()]
-        batches = (batch for frame in frames for batch in plain_batches(frame.to_arrow()))
-        return Source(batches, schema=source.clear().collect().to_arrow().schema)
-    if _is(source, "polars", "DataFrame"):
-        source = source.to_arrow()
+        return _frames(frames, _polars_columns, source.clear().collect(), None)
     if _is(source, "datasets", "Dataset") or _is(source, "datasets", "IterableDataset"):
         return _hugging_face(source)
     if isinstance(source, pa.Table | pa.RecordBatch):
@@ -81,23 +84,48 @@ def _hugging_face(dataset: Any) -> Source:
     return _arrow(tables, dataset.features.arrow_schema, size)
 
 
-def _pandas_batches(frame: Any) -> Iterator[pa.RecordBatch]:
+def _frames(frames: Iterable[Any], columns: Callable[[Any], Columns], empty: Any, size: int | None) -> Source:
+    """Data frames, a slice at a time, so that no whole copy is made."""
+
+    def table(part: Any, first: int) -> pa.Table:
+        names, arrays = [], []
+        for name, convert in columns(part):
+            try:
+                arrays.append(convert())
+            except UnstorableValue as error:
+                raise StreamdsError(f"Row {first + error.index}, column {name!r}: {error.reason}.") from None
+            names.append(name)
+        check_names(names)
+        return pa.table(arrays, names=names)
+
+    def tables() -> Iterator[pa.Table]:
+        before = 0
+        for frame in frames:
+            rows = frame.iloc if _is(frame, "pandas", "DataFrame") else frame
+            for start in range(0, len(frame), _FRAME_ROWS):
+                yield table(rows[start : start + _FRAME_ROWS], before + start)
+            before += len(frame)
+
+    return _arrow(tables(), table(empty, 0).schema, size)
+
+
+def _polars_columns(frame: Any) -> Columns:
+    return ((series.name, partial(_polars_column, series)) for series in frame.get_columns())
+
+
+def _polars_column(series: Any) -> pa.Array:
+    # As Arrow, Python objects would be their addresses, and 128-bit integers have no type.
+    return encode_values(series.to_list()) if re.search("Object|Int128", str(series.dtype)) else series.to_arrow()
+
+
+def _pandas_columns(frame: Any) -> Columns:
     if any(name is not None and name not in frame.columns for name in frame.index.names):  # Such an index is data.
         frame = frame.reset_index([name for name in frame.index.names if name not in (None, *frame.columns)])
-    names = [name if isinstance(name, str) else str(name) for name in frame.columns]
-    check_names(names)
-    for start in range(0, max(len(frame), 1), _FRAME_ROWS):
-        part = frame.iloc[start : start + _FRAME_ROWS]
-        try:
-            arrays = [_pandas_column(part.iloc[:, index]) for index in range(len(names))]
-        except UnstorableValue as error:
-            raise StreamdsError(f"Row {start + error.index} of the data frame: {error.reason}.") from None
-        table = pa.table(arrays, names=names)
-        yield from plain_batches(table) if len(table) else [pa.RecordBatch.from_pylist([], table.schema)]
+    return ((str(name), partial(_pandas_column, series)) for name, series in frame.items())
 
 
 def _pandas_column(series: Any) -> pa.Array | pa.ChunkedArray:
-    if series.dtype != object:
+    if series.dtype != object and not _is(series.dtype, "pandas", "PeriodDtype"):  # Arrow makes periods bare numbers.
         try:  # In a column of floats NaN is a value, and stays one.
             return pa.array(series, from_pandas=not (series.dtype.kind == "f" and hasattr(series.dtype, "char")))
         except (pa.ArrowException, TypeError):

@@ -166,6 +166,9 @@ def _cast(column: pa.Array, kind: pa.DataType) -> pa.Array:
             if wide != narrow:
                 raise ValueError
         numbers = pa.types.is_integer(source.type) or pa.types.is_floating(source.type)
+        drops_time = pa.types.is_timestamp(source.type) and pa.types.is_date(kind)
+        if drops_time and pc.not_equal(pc.floor_temporal(source, unit="day"), source).true_count:
+            raise ValueError
         if numbers and pa.types.is_boolean(kind) and not result.cast(source.type).equals(source):
             raise ValueError  # Arrow would take 2 for true.
         return result
@@ -188,16 +191,22 @@ def _cast_mixed(values: list[Any], kind: pa.DataType) -> pa.Array:
 def _as_text(column: pa.Array) -> pa.Array:
     """Text as it is, and other values as JSON has them."""
     kind = column.type
-    if kind == MSGPACK or pa.types.is_nested(kind) or pa.types.is_floating(kind):
-        values = [None if value is ABSENT else value for value in decode_values(column)]
-        texts = [
-            v if v is None or isinstance(v, str) else json.dumps(v, ensure_ascii=False, default=str) for v in values
-        ]
-        return pa.array(texts, pa.string())
     try:
+        if kind == MSGPACK or pa.types.is_nested(kind) or pa.types.is_floating(kind):
+            return pa.array(list(map(_text, decode_values(column))), pa.string())
         return column.cast(pa.string())
-    except pa.ArrowException:
+    except (pa.ArrowException, ValueError, TypeError):
         raise _Unfit(f"{_first(column)} cannot be made text.") from None
+
+
+def _text(value: Any) -> str | None:
+    if value is None or value is ABSENT:
+        return None
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if isinstance(value, int | float | list | tuple | dict):
+        return json.dumps(value, ensure_ascii=False, default=_text)
+    return value.decode() if isinstance(value, bytes) else str(value)
 
 
 def _encode(column: pa.Array, own: Sequence[str] | None, names: Sequence[str], by_name: bool) -> pa.Array:

@@ -109,3 +109,13 @@ def test_rows_from_python_can_be_shuffled(dest):
 def test_what_is_no_source(dest, source, words):
     with pytest.raises(StreamdsError, match=words):
         run(source, dest)
+
+
+def test_columns_that_arrow_would_garble(dest, tmp_path):
+    pl, pd = pytest.importorskip("polars"), pytest.importorskip("pandas")
+    run(
+        pl.DataFrame({"any": pl.Series([1, "a"], dtype=pl.Object), "big": pl.Series([2**70, 1], dtype=pl.Int128)}), dest
+    )
+    assert rows_of(dest) == [{"any": 1, "big": 2**70}, {"any": "a", "big": 1}]
+    with pytest.raises(StreamdsError, match="Row 0, column 'month': a value of type Period"):
+        run(pd.DataFrame({"month": pd.period_range("2020", periods=2, freq="M")}), tmp_path / "periods")

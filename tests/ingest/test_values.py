@@ -153,3 +153,16 @@ def test_export_compresses_and_never_leaves_half_a_file(raw, dest):
     with pytest.raises(StreamdsError):
         export(dest, raw / "a.jsonl.gz", overwrite=True)
     assert [path.read_bytes() for path in raw.iterdir()] == [written]
+
+
+def test_a_given_type_drops_no_part_of_a_value(dest):
+    with pytest.raises(StreamdsError, match=r"Row 1 .* cannot be made date"):
+        run([{"a": dt.datetime(2020, 1, 2)}, {"a": dt.datetime(2020, 1, 2, 10)}], dest, types={"a": "date"})
+    run([{"a": value} for value in (b"x", 1, dt.date(2020, 1, 2), np.arange(2000))], dest, types={"a": "string"})
+    assert [row["a"] for row in rows_of(dest)] == ["x", "1", "2020-01-02", json.dumps(list(range(2000)))]
+
+
+def test_arrays_are_exported_to_parquet_as_lists(raw, dest):
+    run([{"a": np.ones(2, np.float32)}], dest)
+    export(dest, raw / "a.parquet")
+    assert pq.read_table(raw / "a.parquet").to_pylist() == [{"a": [1.0, 1.0]}]
