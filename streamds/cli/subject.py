@@ -21,7 +21,7 @@ from streamds.stream import Stream
 
 _TEXT = (pa.string(), pa.large_string())
 _TOKENIZING = ("text", "pair", "target", "messages", "style", "max_length")
-_WITHOUT_UNICODE = str.maketrans({**dict.fromkeys("█▏▎▍▌▋▊▉", "#"), "▁": "_", "→": "->", "µ": "u"})
+_WITHOUT_UNICODE = str.maketrans({**dict.fromkeys("█▏▎▍▌▋▊▉", "#"), "▁": "_", "→": "->", "…": "~", "µ": "u"})
 
 
 def options(command: shared.Command) -> shared.Command:

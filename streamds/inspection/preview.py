@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 _EDGE_TOKENS = 48  # Of a long run, this many are shown from each end.
 _MOST_RUNS = 24
 _MOST_PIECES = 6
+_MOST_SHARING = 12  # Tokens in a row of which none ends where a character does.
 
 Pairs = list[tuple[str, str | list[str]]]
 
@@ -215,16 +216,19 @@ def _flat(value: Any) -> list[Any]:
 
 
 def spell(tokenizer: Tokenizer, ids: list[Any]) -> list[str]:
-    """Each token as the text it stands for, with ▁ for a space. Part of a character keeps the vocabulary's name."""
+    """Each token as the text it stands for, with ▁ for a space.
 
-    def text(id: Any) -> str:
-        if not isinstance(id, int) or not 0 <= id < tokenizer.vocab_size:
-            return f"<{id}>"
-        (name,) = tokenizer.tokens([id])
-        if name and not name.isascii() and "▁" not in name:
-            decoded = tokenizer.decode([id])
-            name = decoded if decoded and "\ufffd" not in decoded else name
-        return (name or f"<{id}>").replace(" ", "▁")
-
-    known = {id: text(id) for id in set(ids)}
-    return [known[id] for id in ids]
+    Where tokens share a character, the first shows their text and the others an ellipsis.
+    """
+    names = {id: (tokenizer.tokens([id])[0] if id in range(tokenizer.vocab_size) else "") for id in set(ids)}
+    texts: list[str] = []
+    while (at := len(texts)) < len(ids):
+        name = names[ids[at]]
+        shown = [name or f"<{ids[at]}>"]
+        if not name.isascii() and "▁" not in name:  # Byte-level vocabularies have letters that stand for bytes.
+            for size, _ in enumerate(takewhile(names.get, ids[at : at + _MOST_SHARING]), 1):
+                if (decoded := tokenizer.decode(ids[at : at + size])) and "\ufffd" not in decoded:
+                    shown = [decoded, *"…" * (size - 1)]
+                    break
+        texts += [text.replace(" ", "▁") for text in shown]
+    return texts

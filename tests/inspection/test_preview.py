@@ -90,3 +90,8 @@ def test_long_rows_are_shortened_unless_asked():
     assert len(repr(stream.preview())) < 1500 and "size  7" in repr(stream.preview())
     assert repr(stream.preview(full=True)).count("j") == 6000
     assert "no rows" in repr(stream[:0].preview())
+
+
+def test_tokens_that_share_a_character_show_it():
+    (row,) = sds.from_rows([{"text": "é 字!"}]).tokenize("bytes").preview().rows
+    assert row.tokens["input_ids"] == ["é", "…", "▁", "字", "…", "…", "!", "</s>"]
