@@ -127,10 +127,6 @@ class Tokenizer:
         return self._id_of("eos_token")
 
     @property
-    def bos_id(self) -> int | None:
-        return self._id_of("bos_token")
-
-    @property
     def mask_id(self) -> int | None:
         return self._id_of("mask_token")
 
