@@ -297,9 +297,9 @@ class Loader:
             import torch
             from torch.utils.data._utils.pin_memory import pin_memory
 
-            if torch.accelerator.is_available():
+            if torch.accelerator.is_available() and not torch.backends.mps.is_available():  # MPS cannot pin.
                 return lambda batch: batch.pin_memory() if isinstance(as_torch(batch), Batch) else pin_memory(batch)
-            self._tally.notices["pin_memory"] = "pin_memory=True does nothing, since there is no GPU."
+            self._tally.notices["pin_memory"] = "pin_memory=True does nothing, since there is no GPU that needs it."
         return as_torch
 
     def _as_filler(self, item: Any) -> Any:

@@ -4,8 +4,11 @@ The loader alone says where training is. Lightning's own count of steps is set f
 on another number of ranks.
 """
 
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from streamds.errors import StreamdsError, notice
@@ -13,10 +16,12 @@ from streamds.loader import Loader
 from streamds.stages.batch import Batch
 from streamds.stream import Stream
 
+# Lightning comes under two names whose classes do not mix. The older serves if it alone is in use or installed.
+_IS_OLDER = "lightning.pytorch" not in sys.modules and (
+    "pytorch_lightning" in sys.modules or not find_spec("lightning")
+)
 try:
-    import lightning.pytorch as pl
-    from lightning.pytorch.utilities.data import extract_batch_size
-    from lightning.pytorch.utilities.exceptions import MisconfigurationException
+    pl: Any = import_module("pytorch_lightning" if _IS_OLDER else "lightning.pytorch")
 except ImportError as error:
     raise StreamdsError('This needs Lightning. Install it with: pip install "streamds[lightning]"') from error
 
@@ -205,8 +210,8 @@ class _Follower(pl.Callback):
         sources = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
         if not isinstance(sources, list) or not isinstance(source := sources[dataloader_idx], _Evaluation):
             return
-        with suppress(MisconfigurationException):  # If the size cannot be told, ``self.log`` asks for it.
-            rows = len(batch.rows) if isinstance(batch, Batch) and batch.rows else extract_batch_size(batch)
+        with suppress(pl.utilities.exceptions.MisconfigurationException):  # Then ``self.log`` asks for the size.
+            rows = (isinstance(batch, Batch) and len(batch.rows)) or pl.utilities.data.extract_batch_size(batch)
             # Lightning averages the ranks' total weights as whole numbers, which is exact only for such multiples.
             trainer._results.batch_size = 0 if batch_idx in source.fillers else rows * trainer.world_size
 

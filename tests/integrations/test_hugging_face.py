@@ -20,6 +20,11 @@ def test_accelerates_own_prepare_gives_all_rows_or_an_error(launch):
             assert sorted(mine + theirs) == list(range(64)), (name, dispatch)
 
 
+def test_accelerate_on_one_process_takes_batches_unless_it_would_cut_their_boundaries(launch):
+    [(rows, error)] = launch("hugging_face.dispatched_alone", 1)
+    assert rows == 9 and "cut this stream's batches apart" in error
+
+
 def test_trainers_train_on_all_rows_or_refuse(launch, tmp_path):
     (first, refusals), (second, _) = launch("hugging_face.trained_on", 2, folder=tmp_path)
     for name in first:
@@ -32,13 +37,15 @@ def test_trainers_train_on_all_rows_or_refuse(launch, tmp_path):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_evaluation_counts_each_row_once(launch, tmp_path, ranks):
-    for scores, again, predictions in launch("hugging_face.evaluate", ranks, folder=tmp_path):
+    for scores, again, predictions, steps in launch("hugging_face.evaluate", ranks, folder=tmp_path):
         for name, ids in {"ten": range(10), "one": [0], "odd": range(1, 20, 2), "loader": range(10)}.items():
             found = scores[f"eval_{name}_ids"]
             assert (sorted(found) if name == "loader" else found) == list(ids)
             assert again[f"eval_{name}_ids"] == found
             assert scores[f"eval_{name}_loss"] == pytest.approx(sum(ids) / len(ids))
         assert predictions == list(range(11))
+        assert [id for ids, _ in steps for id in ids] == list(range(0, 70, 10))
+        assert [is_last for _, is_last in steps] == [False] * (len(steps) - 1) + [True]
 
 
 def test_seq2seq_trainer_trains_and_generates(launch, tmp_path):

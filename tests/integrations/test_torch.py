@@ -61,6 +61,16 @@ def test_the_length_is_true_for_any_number_of_workers(batched, workers):
         assert len(loader) == len(list(loader)) == steps
 
 
+@pytest.mark.parametrize("uneven", ["pad", "drop"])
+def test_lanes_of_very_unequal_lengths_still_give_equal_steps(uneven):
+    stream = tiny.rows(21).tokenize("bytes").batch(4, bucket=True, keep="id").repeat(3)
+    datasets = [stream.to_torch(rank=rank, world_size=4, uneven=uneven) for rank in range(4)]
+    loaders = [DataLoader(dataset, batch_size=None, num_workers=2) for dataset in datasets]
+    given = [list(loader) for loader in loaders]
+    assert len({len(one) for one in loaders + given}) == 1
+    assert uneven == "drop" or sorted(ids(batch for batches in given for batch in batches)) == sorted([*range(21)] * 3)
+
+
 def test_single_rows_and_lengths_without_a_loader():
     datasets = [tiny.rows(5).to_torch(rank=rank, world_size=2) for rank in range(2)]
     assert [len(dataset) for dataset in datasets] == [3, 3]

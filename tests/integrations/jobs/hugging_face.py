@@ -52,6 +52,13 @@ def prepared_by_accelerate():
     return results
 
 
+def dispatched_alone():
+    accelerator, tokens = Accelerator(cpu=True), tiny.rows(9).tokenize("bytes")
+    streams = (tokens.batch(2), tokens.pack(32, cu_seqlens=True).batch(1))
+    loaders = [accelerator.prepare(DataLoader(stream.to_torch(), batch_size=None)) for stream in streams]
+    return sum(len(batch["input_ids"]) for batch in loaders[0]), refusal(lambda: list(loaders[1]))
+
+
 def sst2(url):
     tok = transformers.AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
     ds = sds.open(url).tokenize(tok, "sentence").drop("sentence")
@@ -122,7 +129,17 @@ def evaluate(folder):
     args = arguments(folder, per_device_eval_batch_size=4)
     trainer = Trainer(Echo(), args, eval_dataset=sets, compute_metrics=score)
     predicted = trainer.predict(labelled(11))
-    return trainer.evaluate(), trainer.evaluate(), predicted.predictions[:, 0].tolist()
+
+    def collate(rows):
+        return {name: 10 * column for name, column in torch.utils.data.default_collate(rows).items()}
+
+    def note(output, compute_result):
+        steps.append((output.label_ids.tolist(), compute_result))
+        return {}
+
+    steps, args = [], arguments(folder, per_device_eval_batch_size=3, batch_eval_metrics=True)
+    Trainer(Echo(), args, collate, compute_metrics=note).evaluate(labelled(7).map(lambda row: {"unused": "text"}))
+    return trainer.evaluate(), trainer.evaluate(), predicted.predictions[:, 0].tolist(), steps
 
 
 def translate(folder):
