@@ -58,3 +58,10 @@ def test_nothing_heavy_is_imported_before_it_is_needed():
     heavy = {"torch", "transformers", "pandas", "tensorflow", "ray", "s3fs"}
     script = f"import sys, streamds, streamds.cli; print(*{heavy} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []
+
+
+def test_the_api_page_names_everything_public():
+    page = (ROOT / "docs/api.md").read_text()
+    kinds = [streamds.Dataset, streamds.Loader, streamds.Column, streamds.Batch, streamds.Writer, streamds.Cache]
+    members = {name for kind in kinds for name in dir(kind) if not name.startswith("_") and not hasattr(dict, name)}
+    assert [name for name in (*streamds.__all__, *members) if not re.search(rf"`{name}[`(]", page)] == []
