@@ -27,6 +27,7 @@ WORKERS = (0, 2)
 BUFFER_ROWS = 10_000
 _CONTENDER = 0.75  # A setting slower than this share of its side's best is not run again.
 _PATIENCE_SECONDS = 900
+_unfinished: list = []  # Kept from being closed, which takes some peers long. Their processes are killed instead.
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,10 @@ class Bench:
     def remembered(self, name: str, compute: Callable[[], Any]) -> Any:
         folder = self.prepared(name, lambda folder: (folder / "value").write_bytes(pickle.dumps(compute())))
         return pickle.loads((folder / "value").read_bytes())
+
+    def middle(self, run: Callable[[], Any]) -> Any:
+        """The median run's result. Tuples go by their first entry."""
+        return sorted(measured(run) for _ in range(self.repeats))[self.repeats // 2]
 
     def medians(self, runs: Mapping[Any, Callable[[], float]]) -> dict[Any, float]:
         """The runs take turns, so that a slow spell of the machine falls on all of them."""
@@ -121,12 +126,14 @@ def _best(settings: Mapping[int, list[Run]], repeats: int) -> Best:
 def epoch(build: Callable[[], Iterable], count: Callable | None, total: int, limit: float, slack: float = 0) -> Run:
     """Times an epoch from building its loader, and checks that it delivers ``total``, give or take the share ``slack``.
 
-    An epoch that passes the limit is taken to go on at the rate it has had since its first batch. So its start-up is
-    spread over the whole epoch, as that of a quicker side is. Without ``count``, each item counts as one.
+    An epoch that passes the limit, and will not end within twice that, is taken to go on at the rate it has had since
+    its first batch. So its start-up is spread over the whole epoch, as that of a quicker side is.
+    Without ``count``, each item counts as one.
     """
     clock = time.perf_counter
     began = clock()
     items = iter(build())
+    _unfinished.append(items)
     first = next(items)
     done = at_first = count(first) if count else 1
     started = clock()
@@ -134,8 +141,9 @@ def epoch(build: Callable[[], Iterable], count: Callable | None, total: int, lim
     for item in items:
         done += count(item) if count else 1
         if (count or not done % 1024) and clock() > deadline and done < total:
-            steady = (done - at_first) / (clock() - started)
-            return Run(total / (started - began + (total - at_first) / steady), whole=False)
+            rest = (total - at_first) * (clock() - started) / (done - at_first)
+            if rest > 2 * limit or clock() > started + 2 * limit:
+                return Run(total / (started - began + rest), whole=False)
     seconds = clock() - began
     if abs(done - total) > slack * total:
         raise AssertionError(f"an epoch delivered {done:,} where {total:,} were due")
@@ -208,5 +216,5 @@ def _serve(function: Callable[[], Any], scratch: str, answer: Path, log: Path) -
     except BaseException:
         traceback.print_exc()
     sys.stderr.flush()
-    signal.alarm(10)
+    signal.alarm(1)
     atexit._run_exitfuncs()  # Mosaic frees its shared memory here.

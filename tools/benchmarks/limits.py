@@ -31,7 +31,7 @@ def limit_of(bench: Bench, workload: Workload) -> tuple[str, float]:
 
     name = f"the {tokenizer.engine} engine" if tokenizer else "zstd"
     function = tokenizer.encode if tokenizer else zstandard.decompress
-    return name, bench.medians({name: lambda: on_all_cores(function, pieces())})[name]
+    return name, bench.middle(lambda: on_all_cores(function, pieces()))
 
 
 def on_all_cores(function: Callable, pieces: Sequence) -> float:

@@ -1,4 +1,4 @@
-"""Puts results into docs/benchmarks.md, between its markers, and draws the chart of the three headline suites."""
+"""Puts results into docs/benchmarks.md, and the README, between their markers, and draws the chart of the three headline suites."""
 
 import re
 from html import escape
@@ -6,9 +6,10 @@ from html import escape
 from .harness import ROOT
 from .report import Report, figure, table
 
-PAGE, CHART = ROOT / "docs/benchmarks.md", ROOT / "docs/benchmarks.svg"
+README, PAGE, CHART = ROOT / "README.md", ROOT / "docs/benchmarks.md", ROOT / "docs/benchmarks.svg"
 HEADLINES = {"sst2": "rows/s", "novels": "tokens/s", "rows": "rows/s"}
 _SECTION = re.compile(r"<!-- results: (\w+) -->\n.*?<!-- end -->", re.DOTALL)
+_HEADLINE = re.compile(r"<!-- headline -->(.*?<!-- /headline -->)?", re.DOTALL)
 
 
 def write(reports: dict[str, Report]) -> None:
@@ -17,6 +18,7 @@ def write(reports: dict[str, Report]) -> None:
     if HEADLINES.keys() <= reports.keys():
         sections |= {"headlines": _headlines(reports), "missed": _missed(reports), "machine": _machines(reports)}
         CHART.write_text(_chart(reports))
+        README.write_text(_HEADLINE.sub(lambda _: _readme(reports), README.read_text()))
 
     def fill(match: re.Match) -> str:
         name = match[1]
@@ -24,6 +26,14 @@ def write(reports: dict[str, Report]) -> None:
 
     PAGE.write_text(_SECTION.sub(fill, PAGE.read_text()))
     print(f"Wrote the results of {len(reports)} suites to {PAGE}")
+
+
+def _readme(reports: dict[str, Report]) -> str:
+    return (
+        f"<!-- headline -->\n\n{_headlines(reports)}\n\n![Each side's speed on the three workloads](docs/{CHART.name})\n\n"
+        f"One shuffled epoch. {_machines(reports)} [Benchmarks](docs/{PAGE.name}) has the method, all other "
+        "workloads, and where streamds loses.\n\n<!-- /headline -->"
+    )
 
 
 def _headlines(reports: dict[str, Report]) -> str:
@@ -39,15 +49,10 @@ def _headlines(reports: dict[str, Report]) -> str:
 def _missed(reports: dict[str, Report]) -> str:
     targets = [(name, target) for name, report in reports.items() for target in report.targets]
     rows = [[f"`{name}`", target.name, target.shown, target.goal] for name, target in targets if not target.met]
-    losses = [
-        [f"`{name}`", side, f"{figure(rate / report.figures['streamds'])}×"]
-        for name, report in reports.items()
-        for side, rate in report.figures.items()
-        if rate > report.figures.get("streamds", rate)
-    ]
+    losses = [loss for report in reports.values() for loss in report.losses]
     blocks = [f"Of {len(targets)} targets, {len(targets) - len(rows)} are met."]
     blocks += [table(["Suite", "Missed", "Result", "Target"], rows)] if rows else []
-    blocks += [table(["Suite", "Faster than streamds", "By"], losses)] if losses else []
+    blocks += [table(["Workload", "Faster than streamds", "By"], losses)] if losses else []
     return "\n\n".join(blocks)
 
 

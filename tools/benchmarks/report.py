@@ -36,13 +36,19 @@ class Report:
     blocks: list[str] = field(default_factory=list)  # Markdown.
     targets: list[Target] = field(default_factory=list)
     figures: dict[str, float] = field(default_factory=dict)
+    losses: list[list[str]] = field(default_factory=list)  # The sides that beat streamds, and by how much.
     machine: str = ""
 
     def table(self, header: Sequence[str], rows: Sequence[Sequence]) -> None:
         self.blocks.append(table(header, rows))
 
-    def ranking(self, unit: str, results: Mapping[str, Best]) -> None:
+    def ranking(self, unit: str, results: Mapping[str, Best], case: str = "") -> None:
         ours = results["streamds"].rate
+        self.losses += [
+            [f"{self.title}: {case.lower()}" if case else self.title, name, f"{figure(best.rate / ours)}×"]
+            for name, best in results.items()
+            if best.rate > ours and not name.startswith("streamds")
+        ]
         rows = [
             [name, figure(best.rate) + ("" if best.whole else " †"), best.workers, f"{figure(ours / best.rate)}×"]
             for name, best in sorted(results.items(), key=lambda entry: -entry[1].rate)

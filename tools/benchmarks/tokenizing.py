@@ -42,10 +42,14 @@ def transformers_encode(name: str) -> Encode:
 @cache
 def tokie_encode(name: str) -> Encode:
     tokenizer = tokie.Tokenizer.from_json(hf_hub_download(name, "tokenizer.json"))
+    # tokie leaves out the end token of T5 and XLM-R, so it is added here.
+    closing = transformers_tokenizer(name)("")["input_ids"][-1:]
+    missing = [id for id in closing if id not in tokenizer.encode("").ids]
 
     def encode(texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
         ids, lengths = tokenizer.encode_batch_flat(texts)
-        return ids, lengths.astype(np.int64)
+        lengths = lengths.astype(np.int64)
+        return (np.insert(ids, lengths.cumsum(), missing[0]), lengths + 1) if missing else (ids, lengths)
 
     return encode
 

@@ -9,7 +9,7 @@ from zephon.work import StaticMixtureWorkSource
 
 from ..harness import BUFFER_ROWS
 from ..tokenizing import flat, transformers_tokenizer
-from ..workloads import Chat, Classification, Pretraining
+from ..workloads import Chat, Classification, Images, Pretraining
 from . import huggingface
 
 
@@ -20,13 +20,15 @@ def write(rows, folder):
 
 def batches(folders, workload, collate, workers):
     datasets = [Dataset.from_path(f"task-{number}", str(folder)) for number, folder in enumerate(folders)]
+    # It can shuffle row numbers or buffer rows. The first is quicker on text, and the second on images.
+    buffered = isinstance(workload, Images)
     source = StaticMixtureWorkSource(
         datasets,
         {dataset.name: len(dataset) for dataset in datasets},
-        shuffle_block_size=BUFFER_ROWS,
+        shuffle_block_size=None if buffered else BUFFER_ROWS,
         exhausted_policy="redistribute",
     )
-    pipeline = Pipeline(source)
+    pipeline = Pipeline(source).shuffle(BUFFER_ROWS) if buffered else Pipeline(source)
     if workers:
         pipeline.options(runner="process", mp_context=multiprocessing.get_context("fork"))
     options = {"parallelism": workers or None}

@@ -1,0 +1,58 @@
+"""Measurements of memory. Each runs in a new interpreter, since a fork would count all that its parent imported."""
+
+import json
+import re
+import resource
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import streamds as sds
+
+
+def in_new_interpreter(function, *arguments) -> dict:
+    """What the function returns, and ``peak``: the most memory in MB that the process, or any child of it, held."""
+    command = [sys.executable, "-m", __name__, function.__name__, json.dumps(arguments, default=str)]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def convert(source: str, dest: str) -> dict:
+    return {"rows": len(sds.convert(source, dest, workers=2))}
+
+
+def read_epoch(folder: str, buffer: str, tokenizer: str | None) -> dict:
+    stream = sds.open(folder).shuffle(buffer)
+    if tokenizer:
+        stream = stream.tokenize(tokenizer).pack(1024).batch(8)
+    return {"items": sum(1 for _ in sds.Loader(stream, format="numpy"))}
+
+
+def median_length(folder: str) -> dict:
+    """The median is not in the index, so this reads the column."""
+    return {"median": float(sds.open(folder).column("input_ids").lengths().quantile(0.5))}
+
+
+def plan_huge() -> dict:
+    from tests.format.huge import huge_url
+
+    list(sds.Loader(sds.from_rows([{"text": "for the imports"}]).shuffle().batch(1), format="numpy"))
+    url = huge_url()
+    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak that making the index caused.
+    before, began = _status("VmRSS"), time.perf_counter()
+    loader = sds.Loader(sds.open(url).shuffle().batch(32), rank=1023, world_size=1024, format="numpy")
+    steps = len(loader)
+    planned, growth = time.perf_counter() - began, _status("VmHWM") - before
+    batches = iter(loader)
+    next(batches)
+    return {"steps": steps, "seconds": planned, "growth": growth, "first_batch": time.perf_counter() - began}
+
+
+def _status(name: str) -> float:
+    return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+
+
+if __name__ == "__main__":
+    result = globals()[sys.argv[1]](*json.loads(sys.argv[2]))
+    children = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6
+    print(json.dumps(result | {"peak": max(_status("VmHWM"), children)}))

@@ -1,0 +1,110 @@
+"""Prose in MinIO on loopback, behind a proxy that adds 30 ms to each request."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import fsspec
+
+import streamds as sds
+from tests.servers.processes import find_program
+from tests.servers.proxy import proxy
+from tests.servers.stores import S3_KEY, S3_SECRET, s3_server
+
+from ..corpus import NOVELS
+from ..harness import BUFFER_ROWS, Bench, epoch, format_version, isolated
+from ..peers import huggingface, litdata
+from ..report import Report, figure
+from ..sides import HUGGING_FACE, LITDATA, collate_of, our_folder, peer_folder, total_of
+from ..tokenizing import GPT2, streamds_tokenizer
+from ..workloads import Pretraining, Rows
+from .epochs import PROSE
+
+DELAY, RANKS, LOCAL = 0.03, 4, "streamds, from local disk"
+
+
+@contextmanager
+def _served(bench: Bench, name: str, folders: dict[str, Path]) -> Iterator:
+    if not find_program("minio", "minio/bin"):
+        raise FileNotFoundError("Put MinIO on PATH, or: micromamba create -p .tools/minio -c conda-forge minio-server")
+
+    def upload(data: Path) -> None:
+        with s3_server(data) as bucket:
+            for side, folder in folders.items():
+                fsspec.filesystem("s3", **bucket.options).put(f"{folder}/", f"{bucket.url}/{side}/", recursive=True)
+
+    data = bench.prepared(f"{name}/minio", upload, format_version())
+    with s3_server(data) as bucket, proxy(bucket.endpoint, delay=DELAY) as front:
+        yield bucket, front
+
+
+def cloud(bench: Bench) -> Report:
+    report, copies = Report("Cloud"), 5 if bench.quick else 50
+    corpus = NOVELS.times(copies)
+    local, tokens, documents = our_folder(bench, corpus), copies * total_of(bench, PROSE), corpus.size(bench)
+    stored = sum(path.stat().st_size for path in local.rglob("*") if path.is_file())
+    folders = {"streamds": local, "parquet": peer_folder(bench, corpus, huggingface)}
+    folders["litdata"] = peer_folder(bench, corpus, litdata)
+    packed, plain = Pretraining((corpus,), GPT2), Rows((corpus,))
+    streamds_tokenizer(GPT2)
+    os.environ["AWS_ALLOW_HTTP"] = "true"  # For LitData's downloader.
+
+    with _served(bench, corpus.name, folders) as (bucket, front):
+        options = bucket.behind(front.url)
+        boto = {"endpoint_url": front.url, "aws_access_key_id": S3_KEY, "aws_secret_access_key": S3_SECRET}
+
+        def remote() -> sds.Dataset:
+            return sds.open(f"{bucket.url}/streamds", storage_options=options)
+
+        def race(workload, total):
+            def ours(dataset, workers):
+                def build():
+                    return sds.Loader(workload.stream([dataset()]), num_workers=workers)
+
+                return epoch(build, workload.count, total, 2 * bench.limit, workload.slack)
+
+            def theirs(peer, name, options, workers):
+                build = partial(peer.batches, [f"{bucket.url}/{name}"], workload, collate, workers, options)
+                return epoch(build, workload.count, total, 2 * bench.limit, workload.slack)
+
+            collate = collate_of(workload)
+            results = bench.contest(
+                {
+                    "streamds": partial(ours, remote),
+                    LOCAL: partial(ours, partial(sds.open, local)),
+                    LITDATA: partial(theirs, litdata, "litdata", boto | {"region_name": "us-east-1"}),
+                    HUGGING_FACE: partial(theirs, huggingface, "parquet", options),
+                }
+            )
+            case = "Packed" if workload.tokenizer else "No tokenizer"
+            report.ranking(workload.unit, results, case)
+            for peer in (LITDATA, HUGGING_FACE):
+                report.at_least(f"{case}: over {peer}", results["streamds"].rate / results[peer].rate, 1)
+            return results["streamds"].rate / results[LOCAL].rate
+
+        def first_batch() -> int:
+            batches = iter(sds.Loader(packed.stream([remote()])))
+            next(batches)
+            return front.round_trips()
+
+        def read_rank(rank: int) -> float:
+            began = time.process_time()
+            stream = remote().shuffle(BUFFER_ROWS).batch(64)
+            sum(1 for _ in sds.Loader(stream, rank=rank, world_size=RANKS))
+            return time.process_time() - began
+
+        report.blocks.append(f"{documents:,} documents, {figure(stored / 1e6)} MB compressed. Packed with GPT-2:")
+        report.at_least("Packed: share of the local speed", 100 * race(packed, tokens), 80, "%")
+        report.blocks.append("With no tokenizer, as shuffled Python rows:")
+        race(plain, documents)
+        front.set(delay=DELAY)
+        report.at_most("Round trips in sequence before the first batch", isolated(first_batch), 6, "")
+        front.set(delay=DELAY)
+        seconds = sum(isolated(partial(read_rank, rank)) for rank in range(RANKS))
+        report.at_most(f"Bytes fetched by {RANKS} ranks over the dataset's", front.bytes_sent() / stored, 1.1)
+        costs = {"bytes": front.bytes_sent(), "requests": len(front.log()), "cpu_seconds": seconds}
+    report.figures = {name: cost / tokens for name, cost in costs.items()}
+    return report
