@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar
 
 from streamds.errors import StreamdsError, notice
 from streamds.storage.faults import AlreadyExists, Damaged, Denied, Fault, Kind, Missing, diagnose
-from streamds.storage.threads import PerProcess, pool
+from streamds.storage.threads import Mailbox, PerProcess, pool
 
 T = TypeVar("T")
 
@@ -114,7 +114,7 @@ class Call(Generic[T]):
     """One request, under way in the background from the moment it is made.
 
     The deadline runs, and stalls are raced, only while someone waits in ``result``: an outage that ends before the
-    data is needed is no error. Signals pass through ``SimpleQueue``, which is safe to use from a finalizer.
+    data is needed is no error. Signals pass through a ``Mailbox``, which is safe to use from a finalizer.
     """
 
     def __init__(
@@ -125,9 +125,9 @@ class Call(Generic[T]):
         self._process = os.getpid()
         self._heard: Counter[Kind] = Counter()
         self._fault: Fault | None = None
-        self._outcomes: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._outcomes: Mailbox[Any] = Mailbox()
         self._outcome: Any = None  # (value,) or a StreamdsError.
-        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wake: Mailbox[None] = Mailbox()
         self._interrupts: list[Callable[[], object]] = []
         self._unclaimed = [True]  # Taken by whichever runner starts first: the queued one, or an urgent one.
         self._attempt_began: float | None = None
@@ -168,7 +168,7 @@ class Call(Generic[T]):
         self._give_up_at, stalls = began + allowed, 0
         if self._unclaimed:
             pool().submit(self._run_once, urgent=True)
-        while not (self._over and self._outcomes.empty()):
+        while not self._over or self._outcomes.items:
             now, attempt_began = time.monotonic(), self._attempt_began
             stalled_at = (attempt_began or now) + stall * 2**stalls
             try:

@@ -7,7 +7,10 @@ sit out together and a loop one after another. They are daemons, so a stalled re
 import os
 import queue
 import threading
+import time
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -31,11 +34,44 @@ class PerProcess(Generic[T]):
         return self._values[process]
 
 
+class Mailbox(Generic[T]):
+    """A queue whose ``put`` never waits, so that a finalizer may call it.
+
+    ``queue.SimpleQueue`` is one too, but if its timeout runs out just as it wakes in vain, it waits for ever.
+    """
+
+    def __init__(self) -> None:
+        self.items: deque[T] = deque()
+        self._bell = threading.Lock()  # Released to wake one waiter.
+
+    def put(self, item: T) -> None:
+        self.items.append(item)
+        self._ring()
+
+    def get(self, timeout: float) -> T:
+        """Raises ``queue.Empty`` once the time is up."""
+        end = time.monotonic() + timeout
+        while True:
+            try:
+                item = self.items.popleft()
+            except IndexError:
+                if not self._bell.acquire(timeout=max(0.0, end - time.monotonic())) and not self.items:
+                    raise queue.Empty from None
+            else:
+                if self.items:  # Two rings may have counted as one.
+                    self._ring()
+                return item
+
+    def _ring(self) -> None:
+        with suppress(RuntimeError):
+            self._bell.release()
+
+
 class _Pool:
     """Threads start when there is work and end when there has been none for a while."""
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._jobs: Mailbox[Callable[[], None]] = Mailbox()
         self._lock = threading.Lock()
         self._threads = 0
         self._unfinished = 0
