@@ -17,7 +17,6 @@ from streamds.order.hashing import derive, permutation
 RUNS_PER_WINDOW = 64
 SHARDS_PER_GROUP = 32
 WINDOWS_PER_GROUP = 4
-IN_ORDER_WINDOW_BYTES = 8 << 20  # Not part of the order: without a shuffle, windows only pace the reading.
 
 
 class Shuffle(NamedTuple):
@@ -71,14 +70,24 @@ class Window(NamedTuple):
 
 
 class Windows:
-    """The windows of positions [low, high) of the run order, for one pass over ``rows`` of a split."""
+    """The windows of a ``piece`` of the run order, for one pass over ``rows`` of a split.
+
+    Without a shuffle, windows only pace the reading: they hold ``in_order`` bytes, which is no part of the order.
+    """
 
     def __init__(
-        self, shards: Shards, rows: range, shuffle: Shuffle | None, moment: object, lanes: int, low: int, high: int
+        self,
+        shards: Shards,
+        rows: range,
+        shuffle: Shuffle | None,
+        moment: object,
+        lanes: int,
+        piece: range,
+        in_order: int,
     ) -> None:
-        self._source, self._rows, self._lanes, self._low, self._high = shards, rows, lanes, low, high
+        self._source, self._rows, self._lanes, self._low, self._high = shards, rows, lanes, piece.start, piece.stop
         self._key = None if shuffle is None else derive("shuffle", shuffle.key, moment)
-        self._buffer = shuffle.buffer if shuffle else IN_ORDER_WINDOW_BYTES
+        self._buffer = shuffle.buffer if shuffle else in_order
         self._by_rows = shuffle is not None and shuffle.unit == "rows"
 
         self._shard_starts = offsets_of(shards.shard_rows)

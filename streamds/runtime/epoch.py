@@ -90,12 +90,13 @@ class Epoch:
 
     def upcoming(self) -> Upcoming:
         """Items for one or more steps from ``position``, which the caller moves on as it delivers them."""
-        self._release()
         if (start := self._next_step(self.position)) is None:
             return Upcoming([], is_last=True)
         self.position = start
         slot = slot_of(self._rank, self._ranks, start)
         number, lane = divmod(slot, self._lanes)
+        if lane in self._readers:  # Each lane at its own turn, so that a step costs the same with many.
+            self._readers[lane].release(batches_before(start, lane, self._lanes))
         if not self._is_filled(slot):
             return Upcoming([self._filler(lane, number)], True, self._next_step(start + self._ranks) is None)
         items = self._reader(lane).items(number)

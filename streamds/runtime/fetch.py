@@ -17,6 +17,13 @@ from streamds.runtime.stored import Arrays, StoredRows, gather, join
 from streamds.stages.span import SourceInfo, Span
 
 _PART_BYTES = 32 << 20  # A window is joined in parts, so that joining never doubles it or overflows an offset.
+_IN_ORDER_BYTES = 8 << 20  # A window, if there is no shuffle.
+_FULL_PORTIONS = 8
+
+
+def portion(sources: int) -> float:
+    """How much each source gets of the memory that the buffer does not set. Many share what a few would have."""
+    return min(1.0, _FULL_PORTIONS / sources)
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,9 +168,8 @@ class Fetcher:
     def _enter(self, piece: Piece, rows: range) -> None:
         self.close()
         self._piece, moment = piece, (self._epoch, piece.plain_turn)
-        self._windows = Windows(
-            self._leaf.source.reader, rows, piece.shuffle, moment, self._lanes, piece.low, piece.high
-        )
+        positions, in_order = range(piece.low, piece.high), int(_IN_ORDER_BYTES * portion(len(self._leaf.infos))) + 1
+        self._windows = Windows(self._leaf.source.reader, rows, piece.shuffle, moment, self._lanes, positions, in_order)
 
     def _load_at(self, piece: Piece, position: int) -> _Load:
         if self._current is not None and position < self._current.window.stop:

@@ -114,6 +114,7 @@ class Backlog:
         self._held: list[Chunk] = []
         self.cursor = cursor  # Before the first row held.
         self.rows = 0
+        self.latest = 0  # The rows of the last chunk read.
         self.ended = False
 
     def fill(self, rows: int) -> int:
@@ -124,7 +125,7 @@ class Backlog:
                 self.ended = True
             else:
                 self._held.append(chunk)
-                self.rows += len(chunk)
+                self.rows, self.latest = self.rows + len(chunk), len(chunk)
         return self.rows
 
     def peek(self, rows: int) -> Chunk:

@@ -80,7 +80,8 @@ class Mixer(Flow):
             offers = [
                 self._offer(task, feeds[task], cursor["sent"][task], weight)
                 for task, weight in enumerate(self.phases[phase][1])
-                if weight and feeds[task].fill(1)
+                # A round ends when one task runs out, so many tasks with a few rows left would make many rounds.
+                if weight and feeds[task].fill(feeds[task].latest // 2 + 1)
             ]
             room = changes[phase + 1] - cursor["clock"] if phase + 1 < len(changes) else ENDLESS
             merged = self._merge(offers, self._end(lane, offers, cursor), room, cursor)

@@ -13,7 +13,7 @@ from streamds.order import windows
 from streamds.order.hashing import derive
 from streamds.order.layouts import Mixed, Repeated, Rows, Sliced
 from streamds.order.quotas import ENDLESS
-from streamds.runtime.fetch import Leaf
+from streamds.runtime.fetch import Leaf, portion
 from streamds.runtime.flow import Flow, Lane
 from streamds.runtime.mixer import Clock, Mixer
 from streamds.runtime.passes import Limit, Repetition
@@ -121,7 +121,7 @@ class Plan:
         raise NotImplementedError(stage)
 
     def _read(self, source: Source, demand: _Demand) -> Read:
-        name, shuffle, small = demand.path, None, _SMALL_SOURCE_BYTES
+        name, shuffle, small = demand.path, None, int(_SMALL_SOURCE_BYTES * portion(len(self.sources)))
         if demand.shuffles:
             largest = max(demand.shuffles, key=partial(_in_bytes, source.row_size))
             key = derive(name, [shuffle.seed for shuffle in demand.shuffles]) >> 11  # Exact in any reader of JSON.
@@ -130,7 +130,7 @@ class Plan:
                 small = max(small, int(_in_bytes(source.row_size, largest)))
         columns = [column for column in source.traits.columns if demand.wanted is None or column in demand.wanted]
         if source.windowed_rows is None:
-            cache = CACHE_BYTES
+            cache = int(CACHE_BYTES * portion(len(self.sources)))
         else:
             cache = 2 * small if source.count * source.row_size <= small else 0
         stored = StoredRows(source.reader, [*columns, IDENTITY] if demand.identities else columns, cache)

@@ -13,7 +13,7 @@ from streamds.order.lanes import Cut
 from streamds.order.layouts import Layout
 from streamds.order.quotas import ENDLESS
 from streamds.order.routes import Located, Passes, Route
-from streamds.runtime.fetch import Fetcher, Leaf
+from streamds.runtime.fetch import Fetcher, Leaf, portion
 from streamds.runtime.flow import Chunk, Cursor, Flow, Lane, place_among
 from streamds.runtime.work import Inputs, Work
 from streamds.stages.span import SLOT, SOURCE, Span
@@ -32,8 +32,8 @@ READ, YIELDED = "\0read ", "\0yielded "  # Before a source's name: its counts in
 class Pace:
     """How many rows go into the next span."""
 
-    def __init__(self, row_size: float, pass_rows: int) -> None:
-        self._most = int(max(1, min(SPAN_ROWS, SPAN_BYTES // row_size, SPAN_PASSES * pass_rows)))
+    def __init__(self, row_size: float, pass_rows: int, room: float) -> None:
+        self._most = int(max(1, min(SPAN_ROWS, SPAN_BYTES * room // row_size, SPAN_PASSES * pass_rows)))
         self.rows = min(FIRST_SPAN_ROWS, self._most)
 
     def learn(self, rows: int, windows: int, seconds: float, made: Span | None) -> None:
@@ -122,7 +122,8 @@ class Read(Flow):
         if not self._paces:
             sources = [leaf.source for leaf in self.leaves.values()]
             pass_rows = -(-sum(source.count for source in sources) // lane.lanes)
-            self._paces.append(Pace(max(source.row_size for source in sources), pass_rows))
+            room = min(1.0, sum(portion(len(leaf.infos)) for leaf in self.leaves.values()))
+            self._paces.append(Pace(max(source.row_size for source in sources), pass_rows, room))
         fetchers = {name: Fetcher(leaf, lane.epoch, lane.lanes) for name, leaf in self.leaves.items()}
         route = self._route(lane)
         orders = (self._fetch(lane, route, fetchers, at) for at in self._positions(lane, route, start, width, step))

@@ -2,6 +2,7 @@ from collections import Counter
 from itertools import islice
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import streamds as sds
@@ -134,3 +135,10 @@ def test_unsafe_mixtures_are_refused():
     ]:
         with pytest.raises(sds.StreamdsError, match=words):
             list(sds.mix(streams, **options))
+
+
+def test_many_tasks_share_the_memory_of_a_few(tmp_path):
+    data = numbered(tmp_path, 4000, 100, wide=lambda id: "w" * 1000)
+    before, running = pa.total_allocated_bytes(), iter(loader(sds.mix({str(task): data for task in range(200)})))
+    next(running)
+    assert pa.total_allocated_bytes() - before < 100e6  # Whole, the first span's 64 tasks would hold 500 MB.
