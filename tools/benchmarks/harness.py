@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 ROOT = Path(__file__).parents[2]
 WORKERS = (0, 2)
 BUFFER_ROWS = 10_000
-_CONTENDER = 0.75  # A setting slower than this share of its side's best is not run again.
+_CONTENDER = 0.8  # A setting slower than this share of its side's best is not run again.
 _PATIENCE_SECONDS = 900
 _unfinished: list = []  # Kept from being closed, which takes some peers long. Their processes are killed instead.
 
@@ -43,7 +43,7 @@ class Bench:
     @property
     def limit(self) -> float:
         """The seconds that an epoch may go on after its first batch."""
-        return 0.7 if self.quick else 2.0
+        return 0.5 if self.quick else 1.5
 
     def public(self, name: str) -> Path:
         if not (self.data / name).exists():

@@ -1,4 +1,4 @@
-"""Puts results into docs/benchmarks.md, and the README, between their markers, and draws the chart of the three headline suites."""
+"""Puts results between the markers of docs/benchmarks.md and the README, and draws the headline chart."""
 
 import re
 from html import escape
@@ -30,7 +30,8 @@ def write(reports: dict[str, Report]) -> None:
 
 def _readme(reports: dict[str, Report]) -> str:
     return (
-        f"<!-- headline -->\n\n{_headlines(reports)}\n\n![Each side's speed on the three workloads](docs/{CHART.name})\n\n"
+        f"<!-- headline -->\n\n{_headlines(reports)}\n\n"
+        f"![Each side's speed on the three workloads](docs/{CHART.name})\n\n"
         f"One shuffled epoch. {_machines(reports)} [Benchmarks](docs/{PAGE.name}) has the method, all other "
         "workloads, and where streamds loses.\n\n<!-- /headline -->"
     )

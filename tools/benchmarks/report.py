@@ -47,7 +47,7 @@ class Report:
         self.losses += [
             [f"{self.title}: {case.lower()}" if case else self.title, name, f"{figure(best.rate / ours)}×"]
             for name, best in results.items()
-            if best.rate > ours and not name.startswith("streamds")
+            if best.rate > ours
         ]
         rows = [
             [name, figure(best.rate) + ("" if best.whole else " †"), best.workers, f"{figure(ours / best.rate)}×"]

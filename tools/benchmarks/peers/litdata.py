@@ -4,6 +4,7 @@ import os
 import tempfile
 
 import litdata
+from litdata.streaming import downloader
 
 from ..corpus import parts
 
@@ -25,6 +26,8 @@ def write(rows, folder):
 
 
 def batches(folders, workload, collate, workers, storage_options=None):
+    if storage_options:  # The server on loopback speaks plain HTTP, and LitData does not pass this option to obstore.
+        downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
     streams = [
         litdata.StreamingDataset(
             str(folder), shuffle=True, storage_options=storage_options, cache_dir=storage_options and tempfile.mkdtemp()

@@ -1,6 +1,6 @@
 """Prose in MinIO on loopback, behind a proxy that adds 30 ms to each request."""
 
-import os
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ from tests.servers.proxy import proxy
 from tests.servers.stores import S3_KEY, S3_SECRET, s3_server
 
 from ..corpus import NOVELS
-from ..harness import BUFFER_ROWS, Bench, epoch, format_version, isolated
+from ..harness import BUFFER_ROWS, Bench, Best, epoch, format_version, isolated, measured
 from ..peers import huggingface, litdata
 from ..report import Report, figure
 from ..sides import HUGGING_FACE, LITDATA, collate_of, our_folder, peer_folder, total_of
@@ -23,7 +23,7 @@ from ..tokenizing import GPT2, streamds_tokenizer
 from ..workloads import Pretraining, Rows
 from .epochs import PROSE
 
-DELAY, RANKS, LOCAL = 0.03, 4, "streamds, from local disk"
+DELAY, RANKS = 0.03, 4
 
 
 @contextmanager
@@ -50,7 +50,6 @@ def cloud(bench: Bench) -> Report:
     folders["litdata"] = peer_folder(bench, corpus, litdata)
     packed, plain = Pretraining((corpus,), GPT2), Rows((corpus,))
     streamds_tokenizer(GPT2)
-    os.environ["AWS_ALLOW_HTTP"] = "true"  # For LitData's downloader.
 
     with _served(bench, corpus.name, folders) as (bucket, front):
         options = bucket.behind(front.url)
@@ -59,13 +58,13 @@ def cloud(bench: Bench) -> Report:
         def remote() -> sds.Dataset:
             return sds.open(f"{bucket.url}/streamds", storage_options=options)
 
-        def race(workload, total):
-            def ours(dataset, workers):
-                def build():
-                    return sds.Loader(workload.stream([dataset()]), num_workers=workers)
+        def ours(workload, total, dataset, limit, workers):
+            def build():
+                return sds.Loader(workload.stream([dataset()]), num_workers=workers)
 
-                return epoch(build, workload.count, total, 2 * bench.limit, workload.slack)
+            return epoch(build, workload.count, total, limit, workload.slack)
 
+        def race(workload, total) -> Best:
             def theirs(peer, name, options, workers):
                 build = partial(peer.batches, [f"{bucket.url}/{name}"], workload, collate, workers, options)
                 return epoch(build, workload.count, total, 2 * bench.limit, workload.slack)
@@ -73,8 +72,7 @@ def cloud(bench: Bench) -> Report:
             collate = collate_of(workload)
             results = bench.contest(
                 {
-                    "streamds": partial(ours, remote),
-                    LOCAL: partial(ours, partial(sds.open, local)),
+                    "streamds": partial(ours, workload, total, remote, 2 * bench.limit),
                     LITDATA: partial(theirs, litdata, "litdata", boto | {"region_name": "us-east-1"}),
                     HUGGING_FACE: partial(theirs, huggingface, "parquet", options),
                 }
@@ -83,7 +81,7 @@ def cloud(bench: Bench) -> Report:
             report.ranking(workload.unit, results, case)
             for peer in (LITDATA, HUGGING_FACE):
                 report.at_least(f"{case}: over {peer}", results["streamds"].rate / results[peer].rate, 1)
-            return results["streamds"].rate / results[LOCAL].rate
+            return results["streamds"]
 
         def first_batch() -> int:
             batches = iter(sds.Loader(packed.stream([remote()])))
@@ -97,10 +95,19 @@ def cloud(bench: Bench) -> Report:
             return time.process_time() - began
 
         report.blocks.append(f"{documents:,} documents, {figure(stored / 1e6)} MB compressed. Packed with GPT-2:")
-        report.at_least("Packed: share of the local speed", 100 * race(packed, tokens), 80, "%")
+        workers = race(packed, tokens).workers
+        far, near = (
+            measured(partial(ours, packed, tokens, dataset, math.inf, workers)).rate
+            for dataset in (remote, partial(sds.open, local))
+        )
+        report.blocks.append(
+            f"One whole epoch with {workers} workers runs at {figure(far)} tokens a second, and at {figure(near)} "
+            "from the local disk."
+        )
+        report.at_least("Packed: share of the local speed", 100 * far / near, 80, "%")
         report.blocks.append("With no tokenizer, as shuffled Python rows:")
         race(plain, documents)
-        front.set(delay=DELAY)
+        front.set(delay=0.5)  # So that requests which merely wait for the processor do not look like a sequence.
         report.at_most("Round trips in sequence before the first batch", isolated(first_batch), 6, "")
         front.set(delay=DELAY)
         seconds = sum(isolated(partial(read_rank, rank)) for rank in range(RANKS))

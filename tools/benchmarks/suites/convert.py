@@ -24,7 +24,8 @@ from ..peers import mosaic
 from ..report import Report, figure
 
 CORES, FILES = 2, 10
-MOSAIC, LITDATA, LIMIT = "Mosaic `MDSWriter`", "LitData `optimize`", "The limit: bare Arrow with zstd"
+MOSAIC, LITDATA = "Mosaic `MDSWriter`", "LitData `optimize`"
+TFRECORD, LIMIT = "TFRecord, uncompressed", "The limit: bare Arrow with zstd"
 
 
 def _rows(*paths: Path):
@@ -80,7 +81,7 @@ WRITERS = {
     MOSAIC: partial(_in_processes, _write_mosaic),
     LITDATA: _write_litdata,
     "Hugging Face, uncompressed": _write_hugging_face,
-    "TFRecord, uncompressed": partial(_in_processes, _write_tfrecord),
+    TFRECORD: partial(_in_processes, _write_tfrecord),
     LIMIT: partial(_in_processes, _write_arrow),
 }
 
@@ -104,9 +105,11 @@ def convert(bench: Bench) -> Report:
         files, rows = _source(bench, corpus), corpus.size(bench)
 
         def run(write, _, files=files, rows=rows):
+            is_sampled = write is WRITERS[TFRECORD]  # It is slow, and has no start-up to spread over more files.
+            files = files[:CORES] if is_sampled else files
             folder, began = Path(tempfile.mkdtemp()), time.perf_counter()
             written, seconds = write(files, folder), time.perf_counter() - began
-            if written != rows:
+            if written != (rows * CORES // FILES if is_sampled else rows):
                 raise AssertionError(f"{written:,} rows were written, of {rows:,}")
             return Run(_megabytes(files) / seconds)
 

@@ -53,16 +53,19 @@ def compare(bench: Bench, title: str, workload: Workload, targets: dict[str, flo
     remarks = check(bench, replace(workload, corpora=tuple(corpus.sample(sample) for corpus in workload.corpora)))
     total = total_of(bench, workload)
 
+    # Where the only question is who leads, a shorter look at the slow sides is enough.
+    time_limit = bench.limit if targets[BEST] > 1 else bench.limit / 2
+
     def run(side, workers):
-        return epoch(partial(side, workers), workload.count, total, bench.limit, workload.slack)
+        return epoch(partial(side, workers), workload.count, total, time_limit, workload.slack)
 
     results = bench.contest({name: partial(run, side) for name, side in all_sides(bench, workload).items()})
     report.ranking(workload.unit, results)
     limit, seconds = limit_of(bench, workload)
     ours = results["streamds"]
     report.blocks.append(
-        f"An epoch is {total:,} {workload.unit.lower()}. streamds runs at {figure(ours.by_workers[0])} a second with no "
-        f"workers and {figure(ours.by_workers[2])} with two. The limit, {limit} alone on {CORES} cores, is "
+        f"An epoch is {total:,} {workload.unit.lower()}. streamds runs at {figure(ours.by_workers[0])} a second with "
+        f"no workers and {figure(ours.by_workers[2])} with two. The limit, {limit} alone on {CORES} cores, is "
         f"{figure(total / seconds)}.{remarks}"
     )
     report.figures = {name: best.rate for name, best in results.items()}
