@@ -27,6 +27,13 @@ _NOT_WESTERN = re.compile(
     rb"[\x80-\xff]{4}|(?<=[a-z])[\x80-\x84\x86-\x90\x98\x9a\x9d-\x9f\xa1-\xac\xaf-\xb3\xb8-\xde\xf7][a-z]"
 )
 _PAST_ASCII = re.compile(rb"[\x80-\xff]+")
+_WESTERN_UTF8 = re.compile(rb"\xc3[\xa0-\xbf]|\xe2\x80[\x93-\xa6]")  # Small accented letters, dashes and quotes.
+_NOT_TEXT = {
+    b"PAR1\x15": "Parquet. Give --format parquet",
+    b"ARROW1\0": "Arrow. Give --format arrow",
+    b"PK\x03\x04": "a zip archive or a workbook. Name an archive .zip, and export a workbook as CSV",
+    b"\xd0\xcf\x11\xe0": "an Office file. Export it as CSV",
+}
 _SAMPLE = 256 << 10
 
 
@@ -79,12 +86,20 @@ class TextReader(Reader):
         return False
 
     def inspect_text(self, file: SourceFile, thorough: bool = True) -> Plan:
+        with file.open() as stream:
+            seekable, start = stream.seekable(), stream.read(_SAMPLE)
+        for magic, kind in _NOT_TEXT.items():
+            if start.startswith(magic):
+                raise StreamdsError(f"{file.url} is not text, but {kind}.")
         encoding = self.options.encoding or detect_encoding(file, thorough)
         if encoding != "utf-8" and not self.options.encoding:
             self.note(f"read as {encoding}" + ("" if encoding in _MARKS.values() else " (a guess: --encoding)"))
-        with file.open() as stream:
-            seekable = stream.seekable()
-            head = stream.read(_SAMPLE).decode(encoding, "ignore")
+            if encoding == "cp1252" and (garbled := _WESTERN_UTF8.search(start)):
+                line, text = start.count(b"\n", 0, garbled.start()) + 1, garbled[0].decode(encoding, "replace")
+                self.note(
+                    f"seems to mix encodings: line {line} has {text!r}, which in UTF-8 is {garbled[0].decode()!r}"
+                )
+        head = start.decode(encoding, "ignore")
         # A carriage return alone is text, except in a file whose lines end that way.
         mac = re.match(r"[^\r\n]*\r(?!\r*\n)", head) is not None
         if mac:

@@ -20,6 +20,10 @@ _THROUGH_BLANK_LINE = re.compile(rb".*\n[ \t\r]*\n", re.DOTALL)
 class TextLines(TextReader):
     def inspect(self) -> None:
         self.plan.update(self.inspect_text(self.file))
+        if self.by_line and not self.options.format:
+            lines = [line.strip() for line in self.head(lines=0)[: 1 << 16].split(b"\n", 50)[:-1] if line.strip()]
+            if format := _likely_format(lines):
+                self.note(f"read as lines of text, though it may have columns (--format {format})")
 
     @property
     def by_line(self) -> bool:
@@ -103,6 +107,18 @@ class TextFiles(WholeFiles):
                 yield place, {"text": data.decode(encoding).removeprefix("\ufeff"), "file": file.name}, len(data)
             except UnicodeError:
                 report.reject(place, f"it is not valid {encoding}. Name its --encoding.")
+
+
+def _likely_format(lines: list[bytes]) -> str | None:
+    """Tables are often named .txt or .data."""
+    if len(lines) < 2:
+        return None
+    if all(line.startswith(b'{"') and line.endswith(b"}") for line in lines):
+        return "jsonl"
+    for format, delimiter in (("tsv", b"\t"), ("csv", b",")):
+        if delimiter in lines[0] and len({line.count(delimiter) for line in lines}) == 1:
+            return format
+    return None
 
 
 def _text_rows(columns: dict[str, pa.Array], places: Any, report: Report) -> Iterator[Rows]:

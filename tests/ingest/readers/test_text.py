@@ -89,3 +89,23 @@ def test_round_trip(tmp_path_factory, lines, shard_size):
     lines = ["first", *lines]
     folder = write(tmp_path_factory.getbasetemp() / "lines", {"a.txt": "".join(f"{line}\n" for line in lines)})
     assert texts(folder, keep_blank=True, shard_size=shard_size) == lines
+
+
+@pytest.mark.parametrize(
+    ("text", "format"), [("a\t1\nb\t2\n", "tsv"), ("5.1,x\n4.9,y\n", "csv"), ('{"a": 1}\n{"a": 2}\n', "jsonl")]
+)
+def test_a_table_named_as_text_is_pointed_out(tmp_path, text, format):
+    result = read(write(tmp_path, {"a.txt": text}))
+    assert len(result.rows) == 2 and f"--format {format}" in result.notes
+    assert not read(tmp_path, format="text").notes and not read(write(tmp_path, {"a.txt": text + "Prose.\n"})).notes
+
+
+def test_mixed_encodings_are_pointed_out(tmp_path):
+    data = "où\nà\nlà\n".encode("cp1252") + "café\n".encode()
+    assert "line 4 has 'Ã©'" in read(write(tmp_path, {"a.txt": data})).notes
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.json"])
+def test_a_misnamed_binary_file_is_refused(tmp_path, name):
+    with pytest.raises(StreamdsError, match="--format parquet"):
+        read(write(tmp_path, {name: b"PAR1\x15\x04\n\x15\n"}))
