@@ -145,8 +145,8 @@ class Plan:
             assert isinstance(flow, Read)
             return replace(flow, layout=Sliced(flow.layout, start, stop))
         if can_cut and isinstance(flow, Batches) and flow.stage.group_rows is None and _is_counted(flow.input):
-            rows = (min(edge * (flow.stage.size or 1), ENDLESS) for edge in (start, stop))
-            return replace(flow, input=self._limited(flow.input, *rows))
+            low, high = (min(edge * (flow.stage.size or 1), ENDLESS) for edge in (start, stop))
+            return replace(flow, input=self._limited(flow.input, low, high))
         if self.lanes > 1 and flow.count(Lane(self.lanes)) is None:
             raise StreamdsError(
                 f"{verb} counts over the whole stream, but after filter, holdout, flat_map, pack or a mixture that is "

@@ -1,7 +1,7 @@
 """No shard sizes, lanes, ranks, workers, span sizes or stopping point lose, repeat or reorder a row."""
 
-import tempfile
 from collections import Counter
+from functools import cache
 from itertools import islice
 from unittest.mock import patch
 
@@ -67,6 +67,7 @@ OTHERS = {
     "packs": lambda a, b: tokens(a).shuffle(10).pack(16).shuffle(5).mask_tokens().batch(2),
     "mixed packs": lambda a, b: mixed(tokens(a).pack(16), tokens(b).pack(16), weights=[1, 2]).batch(2),
     "whole packs": lambda a, b: answers(a).shuffle(10).pack(64, window=6).batch(2),
+    "repeated mixture": lambda a, b: mixed(a.filter(odd), b).shuffle(10).repeat(3).batch(2),
     "endless": lambda a, b: mixed(a, b, weights=[1, 3]).shuffle(10).repeat().batch(3),
     "endless tasks": lambda a, b: mixed(a.repeat(), b, weights=[1, 3]).shuffle(10).batch(3),
     "endless packs": lambda a, b: tokens(a.filter(odd)).shuffle(10).repeat().pack(16).batch(2).take(50),
@@ -77,6 +78,14 @@ OTHERS = {
     "nested": lambda a, b: mixed(mixed(a.filter(odd), b, weights=[1, 1]), b, weights=[2, 1]).shuffle(9).batch(3),
 }
 RECIPES = WHOLE | OTHERS
+
+# The rows of each shard, and of a block.
+LAYOUTS = [((4,), 9), ((2, 3), 1), ((13,), 2), ((1, 7, 21), 4), ((8, 8, 8), 8), ((25, 2), 3), ((9, 17, 2, 19), 5)]
+
+
+@pytest.fixture(scope="module")
+def dataset(tmp_path_factory):
+    return cache(lambda shards, block_rows, first: numbered(tmp_path_factory.mktemp("rows"), shards, block_rows, first))
 
 
 def slots_by_lane(stream, lanes):
@@ -91,24 +100,22 @@ def slots_by_lane(stream, lanes):
 @pytest.mark.parametrize("name", RECIPES)
 @settings(max_examples=6)
 @given(
-    shards=st.lists(st.integers(2, 25), min_size=1, max_size=4),
-    other=st.integers(1, 30),
-    block_rows=st.integers(1, 9),
+    layouts=st.tuples(st.sampled_from(LAYOUTS), st.sampled_from([((1,), 1), *LAYOUTS])),
     lanes=st.integers(1, 5),
     ranks=st.tuples(st.integers(1, 5), st.integers(1, 5)),
-    span_rows=st.tuples(st.integers(1, 20), st.integers(1, 20)),
+    span_rows=st.sampled_from([(1, 20), (2, 7), (3, 11), (5, 16), (13, 4), (20, 9)]),
     workers=st.sampled_from([0, 0, 0, 2]),
     stop=st.floats(0, 1),
     only_one_state=st.booleans(),
 )
-def test_the_same_batches(name, shards, other, block_rows, lanes, ranks, span_rows, workers, stop, only_one_state):
-    shards = [*shards, 2] if sum(shards) < 4 else shards
-    with tempfile.TemporaryDirectory() as folder:
-        a, b = numbered(f"{folder}/a", shards, block_rows), numbered(f"{folder}/b", other, block_rows, first=1000)
+def test_the_same_batches(dataset, name, layouts, lanes, ranks, span_rows, workers, stop, only_one_state):
+    # Reading these few rows dozens of passes ahead would take most of the time, and none of it would be looked at.
+    with patch.multiple(read, SPAN_PASSES=2, FIRST_SPAN_ROWS=16):
+        a, b = dataset(*layouts[0], 0), dataset(*layouts[1], 1000)
         stream = RECIPES[name](a, b).at_epoch(1)
         slots, most = slots_by_lane(stream, lanes)
         if name in WHOLE:
-            assert Counter(ids(slots.values())) == Counter([*range(sum(shards)), *range(1000, 1000 + other)])
+            assert Counter(ids(slots.values())) == Counter([*range(len(a)), *range(1000, 1000 + len(b))])
 
         before, after = ranks
         unbroken = next(slot for slot in range(len(slots) + 1) if slot not in slots)
@@ -122,7 +129,8 @@ def test_the_same_batches(name, shards, other, block_rows, lanes, ranks, span_ro
                 states.append(running.state_dict())
         alone = loader(stream, lanes=lanes)
         assert len(list(islice(alone, steps * before))) == steps * before
-        assert all(state["cursors"].items() <= alone.state_dict()["cursors"].items() for state in states)
+        cursors = alone.state_dict()["cursors"]
+        assert all(state["cursors"].items() <= cursors.items() for state in states)
 
         with patch.object(read, "SPAN_ROWS", span_rows[1]):
             for rank in range(after):
