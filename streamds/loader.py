@@ -145,10 +145,10 @@ class Loader:
         """
         self._take_seat()
         try:
-            start = replace(self._epoch.start, position=self._epoch.position, cursors=self._epoch.cursors())
+            start = Start(self.epoch, self._epoch.position, self._epoch.cursors(), self._epoch.start.carried)
         finally:
             self._rest_if_idle()
-        state = states.write(self._identity, start)
+        state = self._identity.state(start)
         return self._gathered(state) if gather else state
 
     def load_state_dict(
@@ -166,14 +166,14 @@ class Loader:
                 "Lanes fix the order, so they cannot change: leave lanes= out."
             )
         node = self._stream._node
-        differences = states.recipe_differences(saved["recipe"], self._identity["recipe"])
+        differences = states.recipe_differences(saved["recipe"], self._identity.fields["recipe"])
         if differences and not allow_changes:
             raise StreamdsError(
                 f"The state is of another recipe: {'; '.join(differences)}. Build the same stream, or pass "
                 "allow_changes=True to keep each source's place under the new one."
             )
         plan = Plan(states.at_saved_versions(node, saved["data"], not allow_changes), saved["lanes"])
-        identity = states.identify(plan)
+        identity = states.Identity(plan).fields
         differences += [
             f"{plan.sources[name].reader.url} holds other data"
             for name, (_, _, fingerprint) in identity["data"].items()
@@ -275,7 +275,7 @@ class Loader:
             return state
         channel = self._open_channel("save state_dict() on every rank and load the list of them")
         gathered = states.combine(channel.exchange(state, "every rank to call state_dict(gather=True)"))
-        return states.write(self._identity, states.start_of(gathered))
+        return self._identity.state(states.start_of(gathered))
 
     def _steps_left(self) -> int | None:
         self._take_seat()
@@ -333,7 +333,7 @@ class Loader:
             self.close()
             meter.take_over(self._meter)
         self._plan, self._meter, self._setting, self._epoch = plan, meter, setting, epoch
-        self._identity = states.identify(plan)
+        self._identity = states.Identity(plan)
         self._revision += 1
         if (factor := ranks_per_lane(self._seat.world_size, plan.lanes)) > 1 and not plan.flow.strides:
             even = lcm(plan.lanes, self._seat.world_size)
@@ -357,11 +357,12 @@ class Loader:
 
     def _open_channel(self, way_out: str) -> Channel:
         if self._channel is None:
-            self._channel = Channel(self._seat, self._group, states.digest(self._identity), way_out, self._timeout)
+            name = self._identity.state(Start(0))["check"]
+            self._channel = Channel(self._seat, self._group, name, way_out, self._timeout)
         return self._channel
 
     def _agreement(self, start: Start) -> Agreement:
-        topic = states.write(self._identity, Start(start.epoch, carried=start.carried))["check"]
+        topic = self._identity.state(Start(start.epoch, carried=start.carried))["check"]
         if topic not in self._agreements:
             way_out = 'since only reading tells where this stream ends, use uneven="keep" or an endless repeat()'
             self._agreements = {topic: Agreement(self._open_channel(way_out), topic)}

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import streamds as sds
-from streamds.runtime import fetch, stored
+from streamds.runtime import stored, window
 from tests.numbered import ids, loader, numbered
 
 
@@ -30,9 +30,16 @@ def test_rows_by_number(data):
 
 def test_large_windows_and_scattered_reads_go_in_parts(data, monkeypatch):
     expected = ids(data.shuffle(200)), ids(data.permute())
-    monkeypatch.setattr(fetch, "_PART_BYTES", 1000)
+    monkeypatch.setattr(window, "_PART_BYTES", 1000)
+    monkeypatch.setattr(window, "_BYTES_PER_THREAD", 100)
     monkeypatch.setattr(stored, "_BLOCKS_AT_ONCE", 3)
     assert (ids(data.shuffle(200)), ids(data.permute())) == expected
+
+
+def test_long_values_are_picked_from_their_blocks(tmp_path):
+    data = numbered(tmp_path, [30, 30], text=lambda id: f"{id:2000}")
+    for stream in (data[3:], data[3:].shuffle(40)):
+        assert sorted((row["id"], int(row["text"])) for row in stream) == [(id, id) for id in range(3, 60)]
 
 
 def test_rows_by_number_are_those_that_iterating_gives(data):

@@ -2,8 +2,9 @@
 
 import contextlib
 import datetime as dt
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
+from functools import cache
 from itertools import chain, repeat
 from operator import itemgetter
 from types import NoneType
@@ -30,6 +31,7 @@ __all__ = [
 
 _MAX_NATIVE_DEPTH = 16
 _MAX_NATIVE_KEYS = 256  # An object with more keys than this is a look-up table, not a record.
+_MOST_DISPLAYED_KEYS = 15
 _PLAIN_TYPES = {
     float: pa.float64(),
     bool: pa.bool_(),
@@ -178,6 +180,21 @@ def decode_values(array: pa.Array | pa.ChunkedArray) -> list[Any]:
         ) from error
 
 
+def records(names: Sequence[str], columns: Sequence[list[Any]]) -> list[dict[str, Any]]:
+    """One dict for each row of one or more columns."""
+    if len(names) > _MOST_DISPLAYED_KEYS:
+        return list(map(dict, map(zip, repeat(names), zip(*columns, strict=True))))
+    return _record_maker(len(names))(columns, *names)
+
+
+@cache
+def _record_maker(count: int) -> Callable[..., list[dict[str, Any]]]:
+    # A dict display is three times as quick as dict(zip(...)). The source holds nothing but numbered variables.
+    keys, values = ("".join(f"{letter}{number}, " for number in range(count)) for letter in "kv")
+    items = ", ".join(f"k{number}: v{number}" for number in range(count))
+    return eval(f"lambda columns, {keys}: [{{{items}}} for {values} in zip(*columns)]")
+
+
 def _decode(array: pa.Array) -> list[Any]:
     kind = array.type
     if not len(array):
@@ -202,8 +219,7 @@ def _decode(array: pa.Array) -> list[Any]:
         bounds = (ends - ends[0]).tolist()
         values: list[Any] = list(map(items.__getitem__, map(slice, bounds, bounds[1:])))
     elif pa.types.is_struct(kind) and kind.num_fields:
-        fields = zip(*map(_decode, array.flatten()), strict=True)
-        values = list(map(dict, map(zip, repeat(kind.names), fields)))
+        values = records(kind.names, list(map(_decode, array.flatten())))
     else:
         return array.to_pylist()
     if array.null_count:
@@ -246,8 +262,8 @@ def _native(values: list[Any], depth: int) -> pa.Array:
         if not 0 < len(names) <= _MAX_NATIVE_KEYS or not all(type(name) is str and is_name(name) for name in names):
             raise ValueError
         blank = dict.fromkeys(names)
-        records = [value or blank for value in values] if has_nulls else values
-        fields = [_native(list(map(itemgetter(name), records)), depth + 1) for name in names]
+        filled = [value or blank for value in values] if has_nulls else values
+        fields = [_native(list(map(itemgetter(name), filled)), depth + 1) for name in names]
         return pa.StructArray.from_arrays(fields, names, mask=mask)
     if kind in (dt.datetime, dt.time) and not any(value.tzinfo or value.fold for value in present):
         return pa.array(values, pa.timestamp("us") if kind is dt.datetime else pa.time64("us"))

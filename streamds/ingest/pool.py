@@ -21,6 +21,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO, Any, NoReturn
 
+from streamds.cores import usable_cores
 from streamds.errors import StreamdsError
 from streamds.ingest.files import Interrupted
 
@@ -55,8 +56,7 @@ class Pool:
 def local_pool(workers: int | None, size: int) -> Pool:
     """``workers`` processes, or by default as many as repay their start on ``size`` bytes of input."""
     if workers is None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        workers = min(cores, size // ((4 if _may_fork() else 32) << 20))
+        workers = min(usable_cores(), size // ((4 if _may_fork() else 32) << 20))
     return _Processes(workers) if workers > 1 else Pool()
 
 

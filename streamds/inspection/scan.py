@@ -1,7 +1,6 @@
 """Reading one column alone, a bounded part at a time, on all cores."""
 
 import multiprocessing
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from streamds.cores import usable_cores
 from streamds.errors import StreamdsError, suggest
 from streamds.format import ColumnStatistics, Run, SplitReader
 from streamds.format.ragged import offsets_of
@@ -40,17 +40,13 @@ _PICKED = HIDDEN + "picked"
 Result = TypeVar("Result")
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def processes_for(node: Node, workers: int | None) -> int:
     if workers is not None:
         return workers
     has_functions = any(getattr(stage, "runs_user_code", False) for stage in stages_of(node))
     size = sum(source.count * source.row_size for source in sources_of(node).values())
     is_large = size > (_WORTH_PROCESSES_FOR_FUNCTIONS if has_functions else _WORTH_PROCESSES)
-    return cores() if is_large and cores() > 1 and not multiprocessing.current_process().daemon else 0
+    return usable_cores() if is_large and usable_cores() > 1 and not multiprocessing.current_process().daemon else 0
 
 
 def stored_column(node: Node, name: str) -> tuple[Source, str] | None:
@@ -178,7 +174,9 @@ class Scan:
                         blocks = [block[name] for block in reader.read([run], [name])]
                     return finish(self.pick.pick(join(blocks).slice(skipped, count), keys), count)
 
-                return _in_threads(read, _runs(reader, name, rows), cores() if self.workers is None else self.workers)
+                return _in_threads(
+                    read, _runs(reader, name, rows), usable_cores() if self.workers is None else self.workers
+                )
             if name == self.pick.split(stream._traits.columns)[0]:
                 stream = stream._from(source, stream._epoch)
         spans = stream._then(self.pick)._spans((), processes_for(stream._node, self.workers))

@@ -1,22 +1,21 @@
 """One lane's rows from one source: the window at hand, and the next one on its way."""
 
-import atexit
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from streamds.format.ragged import ranges
+from streamds.cores import usable_cores
 from streamds.order.hashing import derive, permute
 from streamds.order.routes import Piece, Turn
-from streamds.order.windows import Window, Windows
+from streamds.order.windows import Windows
 from streamds.runtime.recipe import Source
-from streamds.runtime.stored import Arrays, StoredRows, gather, join
+from streamds.runtime.stored import StoredRows
+from streamds.runtime.window import Aside, HeldWindow
 from streamds.stages.span import SourceInfo, Span
 
-_PART_BYTES = 32 << 20  # A window is joined in parts, so that joining never doubles it or overflows an offset.
+_MOST_THREADS = 4  # For a window that is being waited for. One that is read ahead takes one.
 _IN_ORDER_BYTES = 8 << 20  # A window, if there is no shuffle.
 _FULL_PORTIONS = 8
 
@@ -47,98 +46,21 @@ class Leaf:
         return Span.of(self.stored.take(rows), rows, keys, self.infos, self.number)
 
 
-class _Load:
-    """The window at a position, read in a thread of its own or in the one that first needs it."""
-
-    running: set["_Load"] = set()  # noqa: RUF012
-
-    def __init__(self, stored: StoredRows, windows: Windows, position: int) -> None:
-        self._stored, self._windows, self.position = stored, windows, position
-        self._thread: threading.Thread | None = None
-        self._cancelled = False
-        self._error: Exception | None = None
-        self.window: Window
-
-    def begin(self) -> "_Load":
-        self._thread = threading.Thread(target=self._run_aside, name="streamds-read-ahead", daemon=True)
-        self.running.add(self)
-        self._thread.start()
-        return self
-
-    def finish(self) -> "_Load":
-        if self._thread is None:
-            self._run()
-        else:
-            self._thread.join()
-        if self._error is not None:
-            raise self._error
-        return self
-
-    def cancel(self, patience: float = 0.0) -> None:
-        self._cancelled = True
-        if self._thread is not None and patience > 0:
-            self._thread.join(patience)
-
-    def _run_aside(self) -> None:
-        try:
-            self._run()
-        except Exception as error:
-            self._error = error
-        finally:
-            self.running.discard(self)
-
-    def _run(self) -> None:
-        self.window = self._windows.at(self.position)
-        blocks = self.window.blocks
-        keys = list(zip(blocks.shard.tolist(), blocks.number.tolist(), strict=True))
-        self._parts: list[Arrays] = []
-        pending: list[Arrays] = []
-        part_ends, size, rows = [0], 0, 0
-        shapes = zip(blocks.skipped.tolist(), blocks.rows.tolist(), blocks.size.tolist(), strict=True)
-        for block, (skipped, count, block_size) in zip(self._stored.blocks(keys), shapes, strict=True):
-            if self._cancelled:
-                return
-            pending.append({name: array.slice(skipped, count) for name, array in block.items()})
-            size, rows = size + block_size, rows + count
-            if size >= _PART_BYTES or rows == self.window.stop - self.window.start:
-                self._parts.append(join(pending))
-                part_ends.append(rows)
-                pending, size = [], 0
-        self._part_starts = np.array(part_ends)
-        self._order = self.window.order()
-        self._rows = ranges(blocks.first_row, blocks.rows)
-
-    def pick(self, positions: np.ndarray) -> tuple[Arrays, np.ndarray]:
-        chosen = self._order[positions - self.window.start]
-        owners = np.searchsorted(self._part_starts, chosen, "right") - 1
-        return gather(self._parts, owners, chosen - self._part_starts[owners]), self._rows[chosen]
-
-
-@atexit.register
-def _stop_reading() -> None:
-    # A thread caught inside Arrow as the interpreter ends can abort the process. One stalled on a socket cannot.
-    deadline = time.monotonic() + 1
-    for load in list(_Load.running):
-        load.cancel()
-    for load in list(_Load.running):
-        load.cancel(deadline - time.monotonic())
-
-
 class Fetcher:
     def __init__(self, leaf: Leaf, epoch: int, lanes: int) -> None:
         self._leaf, self._epoch, self._lanes = leaf, epoch, lanes
         self._range = leaf.source.windowed_rows
         self._piece: Piece | None = None
         self._windows: Windows
-        self._current: _Load | None = None
-        self._next: _Load | None = None
+        self._current: HeldWindow | None = None
+        self._next: Aside[HeldWindow] | None = None
         self.windows_entered = 0
 
     def expect(self, piece: Piece, position: int) -> None:
         """Begin the first read, so that the sources of a mixture do not wait for one another."""
         if self._piece is None and self._range is not None:
             self._enter(piece, self._range)
-            self._next = _Load(self._leaf.stored, self._windows, position).begin()
+            self._read_ahead(position)
 
     def span(self, asked: Sequence[tuple[Piece, np.ndarray]]) -> Span:
         """The rows at rising positions of some pieces."""
@@ -151,10 +73,10 @@ class Fetcher:
             self._enter(piece, source_rows)
         leaf = self._leaf
         while len(positions):
-            load = self._load_at(piece, int(positions[0]))
-            inside = int(np.searchsorted(positions, load.window.stop))
-            arrays, rows = load.pick(positions[:inside])
-            del load  # The next window must not arrive while this one is still held here.
+            window = self._window_at(piece, int(positions[0]))
+            inside = int(np.searchsorted(positions, window.stop))
+            arrays, rows = window.pick(positions[:inside])
+            del window  # The next one must not arrive while this one is still held here.
             yield Span.of(arrays, rows, leaf.key(self._epoch, piece.plain_turn), leaf.infos, leaf.number)
             positions = positions[inside:]
 
@@ -171,21 +93,26 @@ class Fetcher:
         positions, in_order = range(piece.low, piece.high), int(_IN_ORDER_BYTES * portion(len(self._leaf.infos))) + 1
         self._windows = Windows(self._leaf.source.reader, rows, piece.shuffle, moment, self._lanes, positions, in_order)
 
-    def _load_at(self, piece: Piece, position: int) -> _Load:
-        if self._current is not None and position < self._current.window.stop:
+    def _window_at(self, piece: Piece, position: int) -> HeldWindow:
+        if self._current is not None and position < self._current.stop:
             # Only from the second visit on, so that a mere peek fetches one window.
-            if self._next is None and self._current.window.stop < piece.high - piece.low:
-                self._next = _Load(self._leaf.stored, self._windows, self._current.window.stop).begin()
+            if self._next is None and self._current.stop < piece.high - piece.low:
+                self._read_ahead(self._current.stop)
             return self._current
         was_reading, self._current = self._current is not None, None
-        load, self._next = self._next, None
-        if load is None or position >= load.finish().window.stop:
-            load = _Load(self._leaf.stored, self._windows, position).finish()
-        self._current = load
+        window, self._next = self._next and self._next.result(), None
+        if window is None or position >= window.stop:
+            threads = min(usable_cores(), _MOST_THREADS)
+            window = HeldWindow(self._leaf.stored, self._windows.at(position), threading.Event(), threads)
+        self._current = window
         self.windows_entered += 1
-        return self._load_at(piece, position) if was_reading else load
+        return self._window_at(piece, position) if was_reading else window
+
+    def _read_ahead(self, position: int) -> None:
+        stored, windows = self._leaf.stored, self._windows
+        self._next = Aside(lambda stop: HeldWindow(stored, windows.at(position), stop))
 
     def close(self) -> None:
         if self._next is not None:
-            self._next.cancel()
+            self._next.stop.set()
         self._current = self._next = None

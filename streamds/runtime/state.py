@@ -1,9 +1,11 @@
 """A loader's state as plain JSON: writing it, and checking it before it is trusted."""
 
 import json
+import marshal
 from collections.abc import Mapping
 from dataclasses import replace
 from difflib import SequenceMatcher
+from functools import partial
 from typing import Any, TypeAlias
 
 import xxhash
@@ -21,33 +23,39 @@ STATE_VERSION = 1
 State: TypeAlias = dict[str, Any]
 
 
-def digest(value: Any) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True).encode())
+_PROGRESS = ("epoch", "position", "cursors", "carried")
+_canonical = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 
 
-def identify(plan: Plan) -> State:
+def _checksum(identity: str, progress: str) -> str:
+    return xxhash.xxh3_64_hexdigest((identity + progress).encode())
+
+
+class Identity:
     """The part of a state that says what is being read."""
-    reads = [flow for flow in plan.flows() if isinstance(flow, Read)]
-    identity = {
-        "streamds_state": STATE_VERSION,
-        "order": ORDER_VERSION,
-        "recipe": describe(plan.node),
-        "data": {name: [s.reader.split, s.reader.version, s.reader.fingerprint] for name, s in plan.sources.items()},
-        "layouts": {read.sources[0]: [read.layout.to_json(), read.unit, read.whole_units] for read in reads},
-        "lanes": plan.lanes,
-    }
-    return json.loads(json.dumps(identity))
 
+    def __init__(self, plan: Plan) -> None:
+        reads = [flow for flow in plan.flows() if isinstance(flow, Read)]
+        readers = {name: source.reader for name, source in plan.sources.items()}
+        fields = {
+            "streamds_state": STATE_VERSION,
+            "order": ORDER_VERSION,
+            "recipe": describe(plan.node),
+            "data": {name: [reader.split, reader.version, reader.fingerprint] for name, reader in readers.items()},
+            "layouts": {read.sources[0]: [read.layout.to_json(), read.unit, read.whole_units] for read in reads},
+            "lanes": plan.lanes,
+        }
+        self.fields: State = json.loads(json.dumps(fields))
+        self._text, self._copy = _canonical(self.fields), partial(marshal.loads, marshal.dumps(self.fields))
 
-def write(identity: State, start: Start) -> State:
-    carried = start.carried and {
-        "batches": start.carried.batches,
-        "places": [{name: place.to_json() for name, place in places.items()} for places in start.carried.places],
-    }
-    cursors = {str(lane): place for lane, place in sorted(start.cursors.items())}
-    progress = {"epoch": start.epoch, "position": start.position, "cursors": cursors, "carried": carried}
-    text = json.dumps(identity | progress, sort_keys=True)
-    return json.loads(text) | {"check": xxhash.xxh3_64_hexdigest(text.encode())}
+    def state(self, start: Start) -> State:
+        carried = start.carried and {
+            "batches": start.carried.batches,
+            "places": [{name: place.to_json() for name, place in places.items()} for places in start.carried.places],
+        }
+        cursors = {str(lane): place for lane, place in start.cursors.items()}
+        progress = _canonical(dict(zip(_PROGRESS, (start.epoch, start.position, cursors, carried), strict=True)))
+        return self._copy() | json.loads(progress) | {"check": _checksum(self._text, progress)}
 
 
 def start_of(state: State) -> Start:
@@ -93,8 +101,9 @@ def _checked(state: Any) -> State:
         copy = json.loads(json.dumps({key: value for key, value in state.items() if key != "check"}))
     except (TypeError, ValueError):
         copy = {}
-    if digest(copy) != state.get("check"):
-        keys = ("order", "recipe", "data", "layouts", "lanes", "epoch", "position", "cursors", "carried", "check")
+    identity, progress = ({key: copy[key] for key in copy if (key in _PROGRESS) == side} for side in (False, True))
+    if _checksum(_canonical(identity), _canonical(progress)) != state.get("check"):
+        keys = ("order", "recipe", "data", "layouts", "lanes", *_PROGRESS, "check")
         missing = ", ".join(repr(key) for key in keys if key not in state)
         raise StreamdsError(
             f"The state is truncated or was edited: {f'it lacks {missing}' if missing else 'its checksum is wrong'}. "

@@ -17,26 +17,21 @@ _FEW_ROWS = 8  # Up to this many, slices are quicker than a call of ``take``.
 Arrays = dict[str, pa.Array]
 
 
-def join(parts: Sequence[Arrays]) -> Arrays:
-    return {name: pa.concat_arrays([part[name] for part in parts]) for name in parts[0]}
-
-
-def gather(parts: Sequence[Arrays], owners: np.ndarray, offsets: np.ndarray) -> Arrays:
-    """Row ``offsets[i]`` of ``parts[owners[i]]``, for each i, as a copy."""
+def gather(parts: Sequence[pa.Array], owners: np.ndarray, offsets: np.ndarray, one_by_one: bool = False) -> pa.Array:
+    """Value ``offsets[i]`` of ``parts[owners[i]]``, for each i, as a copy."""
     if len(parts) == 1:
-        return _take(parts[0], offsets)
-    if len(owners) <= _FEW_ROWS * len(parts):
-        cells = [(parts[owner], offset) for owner, offset in zip(owners.tolist(), offsets.tolist(), strict=True)]
-        return {name: pa.concat_arrays([part[name].slice(at, 1) for part, at in cells]) for name in parts[0]}
-    order = np.argsort(owners, kind="stable")
+        return parts[0].take(offsets)
+    # Adjacent values go as one slice.
+    firsts = np.flatnonzero((np.diff(owners, prepend=-1) != 0) | (np.diff(offsets, prepend=-1) != 1))
+    if one_by_one or len(firsts) <= _FEW_ROWS * len(parts):
+        slices = zip(
+            owners[firsts].tolist(), offsets[firsts].tolist(), np.diff(firsts, append=len(owners)).tolist(), strict=True
+        )
+        return pa.concat_arrays([parts[owner].slice(offset, length) for owner, offset, length in slices])
+    order = np.argsort(owners.astype(np.min_scalar_type(len(parts))), kind="stable")
     bounds = np.searchsorted(owners[order], np.arange(len(parts) + 1))
-    taken = [_take(part, offsets[order[low:high]]) for part, low, high in zip(parts, bounds, bounds[1:], strict=False)]
-    return _take(join(taken), _inverse(order))
-
-
-def _take(arrays: Arrays, rows: np.ndarray) -> Arrays:
-    indices = pa.array(rows)
-    return {name: array.take(indices) for name, array in arrays.items()}
+    taken = [part.take(offsets[order[low:high]]) for part, low, high in zip(parts, bounds, bounds[1:], strict=False)]
+    return pa.concat_arrays(taken).take(_inverse(order))
 
 
 def _inverse(order: np.ndarray) -> np.ndarray:
@@ -97,11 +92,15 @@ class StoredRows:
         codes, owners = np.unique(shards << 32 | numbers, return_inverse=True)
         keys = [divmod(code, 1 << 32) for code in codes.tolist()]
         if len(keys) <= _BLOCKS_AT_ONCE:
-            return gather(list(self.blocks(keys)), owners, offsets)
+            return self._picked(keys, owners, offsets)
         parts, order = [], []
         for first in range(0, len(keys), _BLOCKS_AT_ONCE):
             mine = np.flatnonzero(owners // _BLOCKS_AT_ONCE == first // _BLOCKS_AT_ONCE)
-            blocks = list(self.blocks(keys[first : first + _BLOCKS_AT_ONCE]))
-            parts.append(gather(blocks, owners[mine] - first, offsets[mine]))
+            parts.append(self._picked(keys[first : first + _BLOCKS_AT_ONCE], owners[mine] - first, offsets[mine]))
             order.append(mine)
-        return _take(join(parts), _inverse(np.concatenate(order)))
+        places = _inverse(np.concatenate(order))
+        return {name: pa.concat_arrays([part[name] for part in parts]).take(places) for name in self._columns}
+
+    def _picked(self, keys: Sequence[tuple[int, int]], owners: np.ndarray, offsets: np.ndarray) -> Arrays:
+        blocks = list(self.blocks(keys))
+        return {name: gather([block[name] for block in blocks], owners, offsets) for name in self._columns}

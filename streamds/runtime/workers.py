@@ -4,6 +4,7 @@ The training process runs no thread for them: each worker queues its own jobs an
 on this side is to copy bytes through a socket when it wants to.
 """
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -256,6 +257,7 @@ def _leave_parent_behind() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent stops its workers.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     sys.setswitchinterval(0.001)  # The parent waits while ``listen`` waits for the GIL.
+    gc.freeze()  # A collection would touch, and so copy, every page that a forked worker shares with its parent.
     np.random.seed()  # Else forked workers would all draw alike from the global generators.
     if (torch := sys.modules.get("torch")) is not None:
         torch.set_num_threads(1)

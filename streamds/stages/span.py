@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from streamds.errors import StreamdsError, suggest
+from streamds.format.values import records
 from streamds.order.hashing import derive, scramble
 from streamds.stages import columns as cols
 from streamds.stages.columns import ABSENT, Column
@@ -143,9 +143,9 @@ class Span:
         if not names:
             return [{} for _ in range(len(self))]
         columns = [self.columns[name] for name in names]
-        values = zip(*map(cols.to_values, columns), strict=True)
         if all(isinstance(column, pa.Array) for column in columns):
-            return list(map(dict, map(zip, repeat(names), values)))
+            return records(names, list(map(cols.to_values, columns)))
+        values = zip(*map(cols.to_values, columns), strict=True)
         return [{name: value for name, value in zip(names, row, strict=True) if value is not ABSENT} for row in values]
 
     def locate(self, index: int) -> str:
