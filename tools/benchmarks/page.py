@@ -8,6 +8,7 @@ from .report import Report, figure, table
 
 README, PAGE, CHART = ROOT / "README.md", ROOT / "docs/benchmarks.md", ROOT / "docs/benchmarks.svg"
 HEADLINES = {"sst2": "rows/s", "novels": "tokens/s", "rows": "rows/s"}
+_CAPTION = "Each side's speed on the three headline workloads"
 _SECTION = re.compile(r"<!-- results: (\w+) -->\n.*?<!-- end -->", re.DOTALL)
 _HEADLINE = re.compile(r"<!-- headline -->(.*?<!-- /headline -->)?", re.DOTALL)
 
@@ -16,7 +17,8 @@ def write(reports: dict[str, Report]) -> None:
     """A section whose suite has no kept result stays as it is."""
     sections = {name: report.markdown() for name, report in reports.items()}
     if HEADLINES.keys() <= reports.keys():
-        sections |= {"headlines": _headlines(reports), "missed": _missed(reports), "machine": _machines(reports)}
+        sections["headlines"] = f"{_headlines(reports)}\n\n![{_CAPTION}]({CHART.name})"
+        sections |= {"missed": _missed(reports), "machine": _machines(reports)}
         CHART.write_text(_chart(reports))
         README.write_text(_HEADLINE.sub(lambda _: _readme(reports), README.read_text()))
 
@@ -31,7 +33,7 @@ def write(reports: dict[str, Report]) -> None:
 def _readme(reports: dict[str, Report]) -> str:
     return (
         f"<!-- headline -->\n\n{_headlines(reports)}\n\n"
-        f"![Each side's speed on the three workloads](docs/{CHART.name})\n\n"
+        f"![{_CAPTION}](docs/{CHART.name})\n\n"
         f"One shuffled epoch. {_machines(reports)} [Benchmarks](docs/{PAGE.name}) has the method, all other "
         "workloads, and where streamds loses.\n\n<!-- /headline -->"
     )

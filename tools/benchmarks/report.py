@@ -82,7 +82,7 @@ def figure(value: float) -> str:
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e4, "k")):
         if abs(value) >= size:
             return f"{value / (1e3 if suffix == 'k' else size):g}{suffix}"
-    return f"{value:,g}"
+    return f"{value:,.10f}".rstrip("0").rstrip(".")
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence]) -> str:

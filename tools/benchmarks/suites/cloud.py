@@ -64,15 +64,15 @@ def cloud(bench: Bench) -> Report:
 
             return epoch(build, workload.count, total, limit, workload.slack)
 
-        def race(workload, total) -> Best:
+        def race(workload, total, limit) -> Best:
             def theirs(peer, name, options, workers):
                 build = partial(peer.batches, [f"{bucket.url}/{name}"], workload, collate, workers, options)
-                return epoch(build, workload.count, total, 2 * bench.limit, workload.slack)
+                return epoch(build, workload.count, total, limit, workload.slack)
 
             collate = collate_of(workload)
             results = bench.contest(
                 {
-                    "streamds": partial(ours, workload, total, remote, 2 * bench.limit),
+                    "streamds": partial(ours, workload, total, remote, limit),
                     LITDATA: partial(theirs, litdata, "litdata", boto | {"region_name": "us-east-1"}),
                     HUGGING_FACE: partial(theirs, huggingface, "parquet", options),
                 }
@@ -95,7 +95,7 @@ def cloud(bench: Bench) -> Report:
             return time.process_time() - began
 
         report.blocks.append(f"{documents:,} documents, {figure(stored / 1e6)} MB compressed. Packed with GPT-2:")
-        workers = race(packed, tokens).workers
+        workers = race(packed, tokens, 2 * bench.limit).workers
         far, near = (
             measured(partial(ours, packed, tokens, dataset, math.inf, workers)).rate
             for dataset in (remote, partial(sds.open, local))
@@ -106,7 +106,7 @@ def cloud(bench: Bench) -> Report:
         )
         report.at_least("Packed: share of the local speed", 100 * far / near, 80, "%")
         report.blocks.append("With no tokenizer, as shuffled Python rows:")
-        race(plain, documents)
+        race(plain, documents, 3 * bench.limit)
         front.set(delay=0.5)  # So that requests which merely wait for the processor do not look like a sequence.
         report.at_most("Round trips in sequence before the first batch", isolated(first_batch), 6, "")
         front.set(delay=DELAY)
