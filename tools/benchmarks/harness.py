@@ -26,6 +26,7 @@ ROOT = Path(__file__).parents[2]
 WORKERS = (0, 2)
 BUFFER_ROWS = 10_000
 _CONTENDER = 0.8  # A setting slower than this share of its side's best is not run again.
+_SHORT_EPOCH_SECONDS = 3  # Such an epoch is let finish, since a side with caches is slowest at its start.
 _PATIENCE_SECONDS = 900
 _unfinished: list = []  # Kept from being closed, which takes some peers long. Their processes are killed instead.
 
@@ -126,7 +127,7 @@ def _best(settings: Mapping[int, list[Run]], repeats: int) -> Best:
 def epoch(build: Callable[[], Iterable], count: Callable | None, total: int, limit: float, slack: float = 0) -> Run:
     """Times an epoch from building its loader, and checks that it delivers ``total``, give or take the share ``slack``.
 
-    An epoch that passes the limit, and will not end within twice that, is taken to go on at the rate it has had since
+    An epoch that passes the limit, and is not about to end, is taken to go on at the rate it has had since
     its first batch. So its start-up is spread over the whole epoch, as that of a quicker side is.
     Without ``count``, each item counts as one.
     """
@@ -142,7 +143,7 @@ def epoch(build: Callable[[], Iterable], count: Callable | None, total: int, lim
         done += count(item) if count else 1
         if (count or not done % 1024) and clock() > deadline and done < total:
             rest = (total - at_first) * (clock() - started) / (done - at_first)
-            if rest > 2 * limit or clock() > started + 2 * limit:
+            if rest > max(2 * limit, _SHORT_EPOCH_SECONDS):
                 return Run(total / (started - began + rest), whole=False)
     seconds = clock() - began
     if abs(done - total) > slack * total:
