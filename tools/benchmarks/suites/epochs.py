@@ -54,7 +54,7 @@ def compare(bench: Bench, title: str, workload: Workload, targets: dict[str, flo
     total = total_of(bench, workload)
 
     # Where the only question is who leads, a shorter look at the slow sides is enough.
-    time_limit = bench.limit if targets[BEST] > 1 else bench.limit / 2
+    time_limit = bench.limit if targets[BEST] > 1 or bench.quick else bench.limit / 2
 
     def run(side, workers):
         return epoch(partial(side, workers), workload.count, total, time_limit, workload.slack)
