@@ -150,7 +150,8 @@ class Windows:
             return blocks, np.arange(len(blocks.rows))
 
         window = min(self._buffer, self._weight // self._lanes)
-        run_length = max(1, window * len(blocks.rows) // (RUNS_PER_WINDOW * int(self._weights(blocks).sum())))
+        blocks_per_window = window * len(blocks.rows) // int(self._weights(blocks).sum())
+        run_length = max(1, (blocks_per_window + RUNS_PER_WINDOW // 2) // RUNS_PER_WINDOW)
         run_starts = np.flatnonzero((blocks.number % run_length == 0) | (np.diff(blocks.shard, prepend=-1) != 0))
         lengths = np.diff(run_starts, append=len(blocks.rows))
         order = permutation(derive(self._key, "runs", group), len(run_starts))

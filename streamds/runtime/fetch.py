@@ -10,9 +10,10 @@ from streamds.cores import usable_cores
 from streamds.order.hashing import derive, permute
 from streamds.order.routes import Piece, Turn
 from streamds.order.windows import Windows
+from streamds.runtime.aside import Aside
 from streamds.runtime.recipe import Source
 from streamds.runtime.stored import StoredRows
-from streamds.runtime.window import Aside, HeldWindow
+from streamds.runtime.window import HeldWindow
 from streamds.stages.span import SourceInfo, Span
 
 _MOST_THREADS = 4  # For a window that is being waited for. One that is read ahead takes one.

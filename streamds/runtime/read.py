@@ -19,7 +19,8 @@ from streamds.runtime.work import Inputs, Work
 from streamds.stages.span import SLOT, SOURCE, Span
 
 # Spans start small and grow until they meet one of these. No result depends on their size.
-FIRST_SPAN_ROWS = 64
+FIRST_SPAN_ROWS = 64  # If a user's function, which may be slow, sees them.
+FIRST_SPAN_BYTES = 64 << 10
 SPAN_ROWS = 8192
 SPAN_BYTES = 2 << 20
 SPAN_SECONDS = 0.05
@@ -32,9 +33,9 @@ READ, YIELDED = "\0read ", "\0yielded "  # Before a source's name: its counts in
 class Pace:
     """How many rows go into the next span."""
 
-    def __init__(self, row_size: float, pass_rows: int, room: float) -> None:
+    def __init__(self, row_size: float, pass_rows: int, room: float, runs_user_code: bool) -> None:
         self._most = int(max(1, min(SPAN_ROWS, SPAN_BYTES * room // row_size, SPAN_PASSES * pass_rows)))
-        self.rows = min(FIRST_SPAN_ROWS, self._most)
+        self.rows = min(FIRST_SPAN_ROWS if runs_user_code else int(FIRST_SPAN_BYTES * room // row_size) + 1, self._most)
 
     def learn(self, rows: int, windows: int, seconds: float, made: Span | None) -> None:
         size = made.size if made is not None else 0
@@ -123,7 +124,8 @@ class Read(Flow):
             sources = [leaf.source for leaf in self.leaves.values()]
             pass_rows = -(-sum(source.count for source in sources) // lane.lanes)
             room = min(1.0, sum(portion(len(leaf.infos)) for leaf in self.leaves.values()))
-            self._paces.append(Pace(max(source.row_size for source in sources), pass_rows, room))
+            row_size = max(source.row_size for source in sources)
+            self._paces.append(Pace(row_size, pass_rows, room, self.work.runs_user_code))
         fetchers = {name: Fetcher(leaf, lane.epoch, lane.lanes) for name, leaf in self.leaves.items()}
         route = self._route(lane)
         orders = (self._fetch(lane, route, fetchers, at) for at in self._positions(lane, route, start, width, step))

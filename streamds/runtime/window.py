@@ -1,62 +1,21 @@
-"""A window's rows in memory, and the threads that read them."""
+"""A window's rows in memory."""
 
-import atexit
 import threading
-import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from streamds.format.ragged import offsets_of
 from streamds.order.windows import Window
+from streamds.runtime.aside import Aside
 from streamds.runtime.stored import Arrays, StoredRows, gather
 
 _PART_BYTES = 32 << 20  # Columns are joined in parts, so that joining never doubles a window or overflows an offset.
 _LONG_VALUE_BYTES = 1024  # Picking values this long out of their blocks one by one costs less than joining the blocks.
 _BYTES_PER_THREAD = 2 << 20
-
-T = TypeVar("T")
-
-
-class Aside(Generic[T]):
-    """A task in a thread of its own. It is given an event that tells it to stop."""
-
-    running: ClassVar[set["Aside"]] = set()
-
-    def __init__(self, task: Callable[[threading.Event], T], stop: threading.Event | None = None) -> None:
-        self.stop = stop or threading.Event()
-        self._error: Exception | None = None
-        self.thread = threading.Thread(target=self._run, args=(task,), name="streamds-read-ahead", daemon=True)
-        self.thread.start()
-
-    def result(self) -> T:
-        self.thread.join()
-        if self._error is not None:
-            raise self._error
-        return self._result
-
-    def _run(self, task: Callable[[threading.Event], T]) -> None:
-        self.running.add(self)
-        try:
-            self._result = task(self.stop)
-        except Exception as error:
-            self._error = error
-        finally:
-            self.running.discard(self)
-
-
-@atexit.register
-def _stop_reading() -> None:
-    # A thread caught inside Arrow as the interpreter ends can abort the process. One stalled on a socket cannot.
-    deadline, tasks = time.monotonic() + 1, list(Aside.running)
-    for task in tasks:
-        task.stop.set()
-    for task in tasks:
-        task.thread.join(max(0.0, deadline - time.monotonic()))
 
 
 class _Column:
@@ -106,13 +65,13 @@ class HeldWindow:
             column.finish()
         order = window.order()
         self._order = order.astype(np.min_scalar_type(len(order)))
-        self._block_starts, self._first_rows = offsets_of(blocks.rows), blocks.first_row
+        self._blocks = np.arange(len(keys), dtype=np.min_scalar_type(len(keys))).repeat(blocks.rows)
+        self._shifts = blocks.first_row - offsets_of(blocks.rows)[:-1]  # From a place in the window to a row's number.
 
     def pick(self, positions: np.ndarray) -> tuple[Arrays, np.ndarray]:
         """The columns at these positions of the piece, and the rows' numbers in their split."""
         chosen = self._order[positions - self._start].astype(np.int64)
-        blocks = np.searchsorted(self._block_starts, chosen, "right") - 1
-        rows = self._first_rows[blocks] + chosen - self._block_starts[blocks]
+        rows = chosen + self._shifts[self._blocks[chosen]]
         return {name: column.take(chosen) for name, column in self._columns.items()}, rows
 
 

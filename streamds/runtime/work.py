@@ -28,11 +28,13 @@ class Work:
     actions: tuple[Action, ...] = ()
     one_to_one: bool = True
     group_rows: int | None = None
+    runs_user_code: bool = False
 
     @classmethod
     def merging(cls, parts: tuple["Work", ...]) -> "Work":
         group_rows = max(part.group_rows or 0 for part in parts) or None
-        return cls(parts, (), all(part.one_to_one for part in parts), group_rows)
+        one_to_one = all(part.one_to_one for part in parts)
+        return cls(parts, (), one_to_one, group_rows, any(part.runs_user_code for part in parts))
 
     def then(self, stage: RowStage, wanted: Wanted) -> "Work":
         action = Action(stage.verb, lambda span, tally: stage.apply(span, wanted, tally).only(wanted), stage.is_light)
@@ -41,6 +43,7 @@ class Work:
             actions=(*self.actions, action),
             one_to_one=self.one_to_one and stage.one_to_one,
             group_rows=max(self.group_rows or 0, stage.group_rows or 0) or None,
+            runs_user_code=self.runs_user_code or stage.runs_user_code,
         )
 
     @property

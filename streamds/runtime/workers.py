@@ -31,6 +31,8 @@ from streamds.stages.stage import Tally
 
 ATTEMPTS = 3
 
+Outcome = tuple[Span | None, Tally, float]  # A job's output, what its stages counted, and the seconds it took.
+
 _parent_ends: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
@@ -44,7 +46,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_close_parent_ends)
 
 
-def run(work: Work, inputs: Inputs) -> tuple[Span | None, Tally, float]:
+def run(work: Work, inputs: Inputs) -> Outcome:
     tally, began = Tally(), time.perf_counter()
     return work(inputs, tally), tally, time.perf_counter() - began
 
@@ -57,7 +59,7 @@ class Job:
     attempts: int = 1
     reply: bytearray | None = None
 
-    def result(self) -> tuple[Span | None, Tally, float]:
+    def result(self) -> Outcome:
         while self.reply is None:
             self.worker.collect()
         outcome = pickle.loads(self.reply)

@@ -1,11 +1,16 @@
-"""Where spans are worked on: in this process, or in workers, with results in the order asked for."""
+"""Where spans are worked on: here, in a thread, or in workers, with results in the order asked for."""
 
+import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from streamds.cores import usable_cores
+from streamds.runtime.aside import Aside
 from streamds.runtime.work import Inputs, Work
-from streamds.runtime.workers import Job, Pool, run
+from streamds.runtime.workers import Job, Outcome, Pool, run
 from streamds.stages.span import Span
 from streamds.stages.stage import Tally
 
@@ -15,6 +20,47 @@ if TYPE_CHECKING:
 JOBS_PER_WORKER = 3
 
 Note = TypeVar("Note")
+
+
+class _Now(NamedTuple):
+    """A job that runs in the caller's thread, which is where users' functions expect to be."""
+
+    work: Work
+    inputs: Inputs
+
+    def result(self) -> Outcome:
+        return run(self.work, self.inputs)
+
+
+class _Beside:
+    """Jobs that run one after another in a thread. Built-in stages spend much of their time without the GIL."""
+
+    def __init__(self, work: Work) -> None:
+        self._work, self._lock = work, threading.Lock()
+        self._jobs: deque[tuple[Inputs, Future[Outcome]]] = deque()  # The thread lives while there are any.
+
+    def submit(self, inputs: Inputs) -> Future[Outcome]:
+        job: Future[Outcome] = Future()
+        with self._lock:
+            self._jobs.append((inputs, job))
+            if len(self._jobs) == 1:
+                Aside(self._serve)
+        return job
+
+    def _serve(self, stop: threading.Event) -> None:
+        while True:
+            inputs, job = self._jobs[0]
+            try:
+                if stop.is_set():
+                    job.cancel()
+                else:
+                    job.set_result(run(self._work, inputs))
+            except BaseException as error:  # A panic in Rust is no Exception.
+                job.set_exception(error)
+            with self._lock:
+                self._jobs.popleft()
+                if not self._jobs:
+                    return
 
 
 class Workshop:
@@ -33,29 +79,32 @@ class Workshop:
 
         Unless ``eager``, the queue fills gradually, so that the first result does not wait for later orders' inputs.
         """
-        if not self.workers or work.is_light:
-            for inputs, note in orders:
-                span, counted, seconds = run(work, inputs)
-                tally.add(counted)
-                yield span, note, seconds
-            return
-        if self._pool is None:  # Before any reading: a fork is safest while few threads run.
-            for tokenizer in self._tokenizers:
-                tokenizer.prepare()
-            self._pool = Pool(self._works, self.workers, self._context, tally)
-        pool, waiting = self._pool, iter(orders)
-        jobs: deque[tuple[Job, Note]] = deque()
-        depth = self.workers + 1 if eager else 1
+        submit: Callable[[Inputs], Job | Future[Outcome] | _Now]
+        if self.workers and not work.is_light:
+            submit, most = partial(self._started(tally).submit, work), JOBS_PER_WORKER * self.workers
+        elif work.is_light or work.runs_user_code or usable_cores() == 1:
+            submit, most = partial(_Now, work), 1
+        else:
+            submit, most = _Beside(work).submit, JOBS_PER_WORKER
+        waiting, depth = iter(orders), min(self.workers + 1, most) if eager else 1
+        jobs: deque[tuple[Job | Future[Outcome] | _Now, Note]] = deque()
         while True:
             while len(jobs) < depth and (order := next(waiting, None)) is not None:
-                jobs.append((pool.submit(work, order[0]), order[1]))
+                jobs.append((submit(order[0]), order[1]))
             if not jobs:
                 return
-            depth = min(depth + 1, JOBS_PER_WORKER * self.workers)
+            depth = min(depth + 1, most)
             job, note = jobs.popleft()
             span, counted, seconds = job.result()
             tally.add(counted)
             yield span, note, seconds
+
+    def _started(self, tally: Tally) -> Pool:
+        if self._pool is None:  # Before any reading: a fork is safest while few threads run.
+            for tokenizer in self._tokenizers:
+                tokenizer.prepare()
+            self._pool = Pool(self._works, self.workers, self._context, tally)
+        return self._pool
 
     def close(self) -> None:
         """Stop the workers. They start again when they are next needed, but ``results`` under way cannot go on."""

@@ -72,6 +72,11 @@ class Nested(NamedTuple):
         return Nested(self.values[kept], tuple(lengths), valid, self.has_null_lists)
 
 
+def _pooled(size: int, dtype: Any) -> np.ndarray:
+    """An empty array in Arrow's memory, which is reused. NumPy's comes fresh from the system, at a fault a page."""
+    return np.frombuffer(pa.allocate_buffer(size * np.dtype(dtype).itemsize), dtype)
+
+
 class Grid:
     """Where the values of nested lists go when level ``k`` of batch ``i`` is padded to ``widths[k][i]``."""
 
@@ -111,7 +116,7 @@ class Grid:
 
     def place(self, values: Any, pad: Any, dtype: Any) -> np.ndarray:
         """A new flat buffer of all batches."""
-        buffer = np.empty(self.size, dtype)
+        buffer = _pooled(self.size, dtype)
         if self.padding:
             buffer.fill(pad)
             buffer[self._places] = np.asarray(values, dtype)
@@ -184,7 +189,9 @@ class Padding:
         return grid.split(grid.place(values, pad, dtype))
 
     def masks(self, name: str, grid: Grid, dtype: Any = np.bool_) -> list[np.ndarray]:
-        return grid.split(grid.real.astype(self.dtypes.get(name, dtype)))
+        mask = _pooled(grid.size, self.dtypes.get(name, dtype))
+        mask[:] = grid.real
+        return grid.split(mask)
 
     def numbers(self, name: str, grid: Grid, nested: Nested, pad: Any) -> list[np.ndarray]:
         """As ``arrays``, with nulls as ``pad``, in the usual type for these values and this ``pad``."""

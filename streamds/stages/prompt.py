@@ -62,7 +62,8 @@ class Prompt(RowStage):
             for name, value in fields.items()
         }
         self.seed, self.draw, self.pool, self.shots = seed, before.draws, pool, shots
-        self.runs_user_code = any(isinstance(maker, Function) for maker in self._makers(self.fields))
+        has_functions = any(isinstance(maker, Function) for maker in self._makers(self.fields))
+        self.runs_user_code = has_functions or pool is not None  # The examples' own recipe may have some.
         self.few_shot_fields = [name for name, makers in self.fields.items() if any(map(self._sees_examples, makers))]
         if pool is not None and not self.few_shot_fields:
             raise StreamdsError(

@@ -66,6 +66,8 @@ def token_counts(span: Span, tokens: Tokens | None = None) -> np.ndarray:
 
 def task_totals(span: Span, tokens: Tokens | None = None) -> tuple[np.ndarray, np.ndarray]:
     """Source rows and real tokens, each indexed by source. A document that was split counts where it starts."""
+    if len(span.sources) == 1 and PIECES not in span.columns:
+        return np.array([len(span)]), _unpacked_counts(span, tokens).sum(keepdims=True)
     pieces, _ = pieces_of(span, tokens)
     sources, size = pieces[:, _SOURCE], len(span.sources)
     rows = np.bincount(sources[pieces[:, _START] == 0], minlength=size)

@@ -86,7 +86,7 @@ def test_abandoned_iterators_leave_nothing_behind(tmp_path):
         assert len(ids(running)) == 5000
         gc.collect()
         for thread in threading.enumerate():
-            if thread.name == "streamds-read-ahead":
+            if thread.name == "streamds-aside":
                 thread.join()
         return psutil.Process().num_fds(), threading.active_count(), psutil.Process().memory_info().rss
 
