@@ -113,7 +113,7 @@ class Dataset(Stream):
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         """Several rows at once. A ``DataLoader`` calls this for each batch."""
         if len(indices) > 1 and self._finished is not None:
-            return self._finished.take(self._positions(indices), self._take).rows()
+            return self._finished.take(self._positions(indices), self._take)
         return self._take(self._positions(indices)).rows() if len(indices) else []
 
     def _positions(self, indices: Any) -> np.ndarray:

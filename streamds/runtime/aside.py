@@ -16,7 +16,7 @@ class Aside(Generic[T]):
 
     def __init__(self, task: Callable[[threading.Event], T], stop: threading.Event | None = None) -> None:
         self.stop = stop or threading.Event()
-        self._error: Exception | None = None
+        self._error: BaseException | None = None
         self.thread = threading.Thread(target=self._run, args=(task,), name="streamds-aside", daemon=True)
         self.thread.start()
 
@@ -30,7 +30,7 @@ class Aside(Generic[T]):
         self.running.add(self)
         try:
             self._result = task(self.stop)
-        except Exception as error:
+        except BaseException as error:  # A panic in Rust is no Exception.
             self._error = error
         finally:
             self.running.discard(self)

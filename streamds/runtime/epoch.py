@@ -239,6 +239,9 @@ class Epoch:
             reader.release(batches_before(self.position, lane, self._lanes))
             if self._uneven == "pad" and not setting.plan.endless:
                 reader.head_bytes = _FILLER_BYTES
+            # Users' functions stay in the loop's own thread, and only one thread at a time talks to the workers.
+            shop = setting.workshop
+            reader.may_work_ahead = len(self._mine) == 1 if shop.workers else not shop.runs_user_code
             missed = batches_before(self.start.position, lane, self._lanes)
             if missed and start is None and not self._flow.seekable:
                 reader.progress = _replay_bar(lane, missed)

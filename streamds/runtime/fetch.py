@@ -8,6 +8,7 @@ import numpy as np
 
 from streamds.cores import usable_cores
 from streamds.order.hashing import derive, permute
+from streamds.order.quotas import ENDLESS
 from streamds.order.routes import Piece, Turn
 from streamds.order.windows import Windows
 from streamds.runtime.aside import Aside
@@ -55,7 +56,7 @@ class Fetcher:
         self._windows: Windows
         self._current: HeldWindow | None = None
         self._next: Aside[HeldWindow] | None = None
-        self.windows_entered = 0
+        self.window_rows = leaf.source.count if self._range else ENDLESS  # Of the latest window, once there is one.
 
     def expect(self, piece: Piece, position: int) -> None:
         """Begin the first read, so that the sources of a mixture do not wait for one another."""
@@ -105,8 +106,7 @@ class Fetcher:
         if window is None or position >= window.stop:
             threads = min(usable_cores(), _MOST_THREADS)
             window = HeldWindow(self._leaf.stored, self._windows.at(position), threading.Event(), threads)
-        self._current = window
-        self.windows_entered += 1
+        self._current, self.window_rows = window, window.stop - window.start
         return self._window_at(piece, position) if was_reading else window
 
     def _read_ahead(self, position: int) -> None:

@@ -1,13 +1,17 @@
 """One lane's items as one rank needs them: by number, a little ahead, and with the cursor at any of them."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamds.errors import StreamdsError
+from streamds.runtime.aside import Aside
 from streamds.runtime.flow import Chunk, Cursor, Lane
 from streamds.runtime.planner import Plan
 from streamds.stages.span import Span
@@ -15,6 +19,8 @@ from streamds.stages.stage import Tally
 
 _BATCHES_AT_ONCE = 64
 _ROWS_AT_ONCE = 2048
+_SLOW_LOOP_SECONDS = 0.015  # If the loop spends this long on a chunk, the next is prepared meanwhile.
+_PATIENCE_SECONDS = 1.0
 _CHUNK_BYTES = 1 << 18  # Added to each kept chunk's size, so that many small ones are bounded too.
 
 
@@ -26,6 +32,11 @@ class _Made(NamedTuple):
     span: Span
     bounds: np.ndarray
     reported: int = 0
+
+
+class _Next(NamedTuple):
+    chunk: Chunk | None
+    made: _Made | None = None  # Its first batches, if they were made ahead.
 
 
 class LaneReader:
@@ -40,6 +51,10 @@ class LaneReader:
         self._held: deque[tuple[int, Chunk]] = deque()  # Each with the number of its first item.
         self._before = start or (0, self._flow.seek(lane, 0))  # The place before the first chunk held.
         self._made: _Made | None = None
+        self._made_ahead: _Made | None = None
+        self._ahead: Aside[_Next] | None = None  # While it runs, it alone uses ``_chunks`` and the workers.
+        self._last_read = inf
+        self.may_work_ahead = False
         self._floor = 0
         self._head: list[tuple[int, Chunk]] = []
         self.head_bytes = 0  # How much more of the lane's beginning to keep, for ``again``.
@@ -108,13 +123,19 @@ class LaneReader:
 
     def close(self) -> None:
         """Stop reading ahead. What is held stays, so reading can go on later."""
-        self._chunks = None
+        ahead, self._ahead, self._chunks = self._ahead, None, None
+        if ahead is not None:
+            if ahead.thread is not threading.current_thread():  # The garbage collector may close from any thread.
+                ahead.thread.join(_PATIENCE_SECONDS)
+            if ahead.thread.is_alive():  # It is stalled, and must not share the workers with whatever comes next.
+                self._lane.workshop.close()
 
     @property
     def is_open(self) -> bool:
         return self._chunks is not None
 
     def _jump(self, number: int) -> None:
+        self.close()
         self._held.clear()
         self.read, self.ended = number, False
         if self._step > 1:
@@ -124,11 +145,20 @@ class LaneReader:
 
     def _read_on(self) -> None:
         # Taken out while it runs: a generator that has raised would look as if it had ended.
+        if self._chunks is None:
+            self.close()  # Ctrl-C may have cut short the wait for a chunk.
         chunks, self._chunks = self._chunks, None
         if chunks is None:
             last = self._held[-1][1] if self._held else None
             chunks = self._flow.read(self._lane, self._before[1] if last is None else last.after(len(last)))
-        if (chunk := next(chunks, None)) is None:
+        loop_is_slow = time.perf_counter() - self._last_read > _SLOW_LOOP_SECONDS
+        try:
+            chunk, self._made_ahead = self._ahead.result() if self._ahead else _Next(next(chunks, None))
+        except Exception:
+            self._ahead = None
+            raise
+        self._ahead, self._last_read = None, time.perf_counter()
+        if chunk is None:
             self.ended = True
         else:
             self._held.append((self.read, chunk))
@@ -138,15 +168,29 @@ class LaneReader:
             self.read += len(chunk) * self._step
             self._chunks = chunks
             self.release(self._floor)
+            if self.may_work_ahead and loop_is_slow:
+                self._ahead = Aside(partial(self._prepare, chunks, self.read))
         if self.progress is not None:
             self.progress(self.read if not self.ended else -1)
+
+    def _prepare(self, chunks: Iterator[Chunk], first: int, stop: threading.Event) -> _Next:
+        chunk, batching = next(chunks, None), self._plan.batching
+        if chunk is None or batching is None or batching.collate is not None or self._step != self._stride:
+            return _Next(chunk)
+        return _Next(chunk, self._made_from(chunk, first, first))
 
     def _make(self, number: int) -> _Made:
         if not self.has(number):
             raise StreamdsError(
                 f"The stream ended before item {number} of lane {self._lane.share}, which it counted on."
             )
+        ready, self._made_ahead = self._made_ahead, None
+        if ready is not None and ready.first == number:
+            return ready
         first, chunk = next((first, chunk) for first, chunk in reversed(self._held) if first <= number)
+        return self._made_from(chunk, first, number)
+
+    def _made_from(self, chunk: Chunk, first: int, number: int) -> _Made:
         mine = range((number - first) // self._step, len(chunk), self._stride // self._step)
         span, bounds = chunk.pick(mine[: _ROWS_AT_ONCE if chunk.bounds is None else _BATCHES_AT_ONCE])
         items = self._items(span, bounds, self._lane.tally)

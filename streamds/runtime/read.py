@@ -20,12 +20,12 @@ from streamds.stages.span import SLOT, SOURCE, Span
 
 # Spans start small and grow until they meet one of these. No result depends on their size.
 FIRST_SPAN_ROWS = 64  # If a user's function, which may be slow, sees them.
-FIRST_SPAN_BYTES = 64 << 10
+FIRST_SPAN_BYTES = 96 << 10
 SPAN_ROWS = 8192
 SPAN_BYTES = 2 << 20
 SPAN_SECONDS = 0.05
 SPAN_PASSES = 64
-SPAN_WINDOWS = 8  # Of any one source.
+_FEWEST_WINDOW_ROWS = 64
 
 READ, YIELDED = "\0read ", "\0yielded "  # Before a source's name: its counts in a tally.
 
@@ -35,11 +35,13 @@ class Pace:
 
     def __init__(self, row_size: float, pass_rows: int, room: float, runs_user_code: bool) -> None:
         self._most = int(max(1, min(SPAN_ROWS, SPAN_BYTES * room // row_size, SPAN_PASSES * pass_rows)))
-        self.rows = min(FIRST_SPAN_ROWS if runs_user_code else int(FIRST_SPAN_BYTES * room // row_size) + 1, self._most)
+        self.rows = self.first = min(
+            FIRST_SPAN_ROWS if runs_user_code else int(FIRST_SPAN_BYTES * room // row_size) + 1, self._most
+        )
 
-    def learn(self, rows: int, windows: int, seconds: float, made: Span | None) -> None:
+    def learn(self, rows: int, seconds: float, made: Span | None) -> None:
         size = made.size if made is not None else 0
-        load = max(seconds / SPAN_SECONDS, windows / SPAN_WINDOWS, size / (2 * SPAN_BYTES), 1 / 8)
+        load = max(seconds / SPAN_SECONDS, size / (2 * SPAN_BYTES), 1 / 8)
         fitting = max(1, min(self._most, int(rows / load)))
         self.rows = fitting if load > 1 else max(self.rows, fitting)
 
@@ -128,11 +130,13 @@ class Read(Flow):
             self._paces.append(Pace(row_size, pass_rows, room, self.work.runs_user_code))
         fetchers = {name: Fetcher(leaf, lane.epoch, lane.lanes) for name, leaf in self.leaves.items()}
         route = self._route(lane)
-        orders = (self._fetch(lane, route, fetchers, at) for at in self._positions(lane, route, start, width, step))
+        orders = (
+            self._fetch(lane, route, fetchers, at) for at in self._positions(lane, route, fetchers, start, width, step)
+        )
         barren, most_barren = 0, self.layout.period * most_barren_turns(lane)
         try:
-            for span, (read, windows), seconds in lane.workshop.results(self.work, orders, lane.tally):
-                self._paces[0].learn(sum(read.values()), windows, seconds, span)
+            for span, read, seconds in lane.workshop.results(self.work, orders, lane.tally):
+                self._paces[0].learn(sum(read.values()), seconds, span)
                 self._count(lane, read, span)
                 barren = barren + sum(read.values()) if span is None else 0
                 if span is not None:
@@ -143,10 +147,15 @@ class Read(Flow):
             for fetcher in fetchers.values():
                 fetcher.close()
 
-    def _positions(self, lane: Lane, route: Route, start: int, width: int, step: int) -> Iterator[np.ndarray]:
+    def _positions(
+        self, lane: Lane, route: Route, fetchers: Mapping[str, Fetcher], start: int, width: int, step: int
+    ) -> Iterator[np.ndarray]:
         each_worker = -(-route.length // (2 * step * lane.workshop.workers or 1))
+        ramp = self._paces[0].first  # Whatever the pace, the loop should not wait for a large span at the start.
         while start < route.length:
-            rows = min(self._paces[0].rows, each_worker)
+            # A span longer than a window would have to wait for one that is not yet read ahead.
+            windows = max(sum(fetcher.window_rows for fetcher in fetchers.values()), _FEWEST_WINDOW_ROWS)
+            rows, ramp = min(self._paces[0].rows, each_worker, windows, ramp), min(4 * ramp, SPAN_ROWS)
             if rows > self.unit:
                 rows -= rows % self.unit
             groups = max(1, (self.work.group_rows or rows) // width)
@@ -156,8 +165,8 @@ class Read(Flow):
 
     def _fetch(
         self, lane: Lane, route: Route, fetchers: Mapping[str, Fetcher], positions: np.ndarray
-    ) -> tuple[Inputs, tuple[dict[str, int], int]]:
-        """A job's inputs; and its rows by source, and the most windows that one source went through."""
+    ) -> tuple[Inputs, dict[str, int]]:
+        """A job's inputs, and its rows by source."""
         began = time.perf_counter()
         located: dict[str, list[Located]] = {}
         for found in route.locate(positions, positions):
@@ -165,14 +174,12 @@ class Read(Flow):
         if len(located) > 1:
             for name, ((piece, inside, _), *_) in located.items():
                 fetchers[name].expect(piece, int(inside[0]))
-        inputs, windows = {}, 0
+        inputs = {}
         for name, parts in located.items():
-            entered = fetchers[name].windows_entered
             inputs[name] = fetchers[name].span([(piece, inside) for piece, inside, _ in parts])
             inputs[name].marks[:, SLOT] = np.concatenate([slots for _, _, slots in parts])
-            windows = max(windows, fetchers[name].windows_entered - entered)
         lane.tally.spend("read", time.perf_counter() - began)
-        return inputs, ({name: len(span) for name, span in inputs.items()}, windows)
+        return inputs, {name: len(span) for name, span in inputs.items()}
 
     def _count(self, lane: Lane, read: dict[str, int], made: Span | None) -> None:
         if not self.work.one_to_one:

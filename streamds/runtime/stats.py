@@ -38,7 +38,7 @@ class Meter:
         self._tokens += tokens
 
     def report(self, batch: int, world_size: int) -> dict[str, Any]:
-        counts = {name: count for name, count in self._tally.counts.items() if not name.startswith(HIDDEN)}
+        counts = {name: count for name, count in dict(self._tally.counts).items() if not name.startswith(HIDDEN)}
         report: dict[str, Any] = {"steps": self.steps, "rows": int(self._rows.sum()), "tokens": int(self._tokens.sum())}
         report |= dict.fromkeys(_ALWAYS_SHOWN, 0) | counts | self._tally.facts
         if list(self._plan.sources) != [""]:

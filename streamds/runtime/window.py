@@ -53,7 +53,7 @@ class _Column:
 class HeldWindow:
     def __init__(self, stored: StoredRows, window: Window, stop: threading.Event, threads: int = 1) -> None:
         """Reads the window, unless it is told to ``stop``, after which it is of no use."""
-        self.stop, self._start, blocks = window.stop, window.start, window.blocks
+        self.stop, self.start, blocks = window.stop, window.start, window.blocks
         self._columns: dict[str, _Column] = {}
         keys = list(zip(blocks.shard.tolist(), blocks.number.tolist(), strict=True))
         threads = max(1, min(threads, len(keys), int(blocks.size.sum()) // _BYTES_PER_THREAD))
@@ -70,7 +70,7 @@ class HeldWindow:
 
     def pick(self, positions: np.ndarray) -> tuple[Arrays, np.ndarray]:
         """The columns at these positions of the piece, and the rows' numbers in their split."""
-        chosen = self._order[positions - self._start].astype(np.int64)
+        chosen = self._order[positions - self.start].astype(np.int64)
         rows = chosen + self._shifts[self._blocks[chosen]]
         return {name: column.take(chosen) for name, column in self._columns.items()}, rows
 

@@ -4,6 +4,7 @@ The training process runs no thread for them: each worker queues its own jobs an
 on this side is to copy bytes through a socket when it wants to.
 """
 
+import contextlib
 import gc
 import multiprocessing
 import os
@@ -93,6 +94,7 @@ class _Worker:
     def __init__(self, context: Any, works: _Works, tally: Tally) -> None:
         self._context, self._works, self._tally = context, works, tally
         self.jobs: deque[Job] = deque()
+        self.is_stopped = False  # For good. A thread that still waits for a reply must not replace the process.
         self._start()
 
     def _start(self) -> None:
@@ -117,6 +119,8 @@ class _Worker:
         if reply is not None:
             self.jobs.popleft().reply = reply
             return
+        if self.is_stopped:
+            raise StreamdsError("The workers have been stopped.")
         self._process.join(1)
         code, job = self._process.exitcode, self.jobs[0]
         if job.attempts == ATTEMPTS:
@@ -171,6 +175,7 @@ class Pool:
 def _stop(workers: deque[_Worker], owner: int) -> None:
     if os.getpid() == owner:
         for worker in workers:
+            worker.is_stopped = True
             worker.kill()
         for worker in workers:
             worker.reap()
@@ -259,6 +264,8 @@ def _leave_parent_behind() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent stops its workers.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     sys.setswitchinterval(0.001)  # The parent waits while ``listen`` waits for the GIL.
+    with contextlib.suppress(AttributeError, OSError):  # Else, on waking, it would push the training loop off its core.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     gc.freeze()  # A collection would touch, and so copy, every page that a forked worker shares with its parent.
     np.random.seed()  # Else forked workers would all draw alike from the global generators.
     if (torch := sys.modules.get("torch")) is not None:

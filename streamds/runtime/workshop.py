@@ -69,6 +69,7 @@ class Workshop:
     ) -> None:
         self._works = [work for work in works if not work.is_light]
         self.workers = workers if self._works else 0
+        self.runs_user_code = any(work.runs_user_code for work in works)
         self._tokenizers, self._context = tokenizers, context
         self._pool: Pool | None = None
 

@@ -1,7 +1,7 @@
 """The one interface that all stages share."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
@@ -169,6 +169,7 @@ class BatchStage(Stage):
     """The stage that turns rows into batches."""
 
     size: int | None  # None if the rows in a batch vary.
+    collate: Callable[[list[dict[str, Any]]], Any] | None  # The user's function, if that makes the batches.
     drop_last: bool  # The runtime drops the one short batch of a lane, and counts its rows.
     group_rows: int | None  # None: a batch is ``size`` consecutive rows. Else a multiple of ``size``, if there is one.
 

@@ -13,6 +13,8 @@ import psutil
 import pytest
 
 import streamds as sds
+from streamds.runtime import lane_reader, read
+from streamds.runtime.lane_reader import LaneReader
 from tests.numbered import ids, loader, numbered, plain
 
 
@@ -129,3 +131,39 @@ def test_a_script_that_stops_early_leaves_no_process(tmp_path, ending, code):
     while any(map(alive, workers)) and time.monotonic() < deadline:
         time.sleep(0.05)
     assert len(workers) == 2 and not any(map(alive, workers))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_working_ahead_of_a_slow_loop_changes_nothing(tmp_path, monkeypatch, workers):
+    def journey():
+        running = loader(stream, num_workers=workers, persistent_workers=True)
+        seen = [plain(batch) for batch in islice(running, 9)]
+        for step, batch in enumerate(running):
+            seen += [plain(batch), running.state_dict()]
+            if step == 20:
+                running.skip(30)
+            if step == 25:
+                running.close()
+        running.close()
+        return seen, running.stats["rows"]
+
+    data, prepared, prepare = numbered(tmp_path, 900, 50).shuffle(100).tokenize("bytes"), [], LaneReader._prepare
+    monkeypatch.setattr(read, "SPAN_ROWS", 40)
+    monkeypatch.setattr(LaneReader, "_prepare", lambda *arguments: prepared.append(0) or prepare(*arguments))
+    for stream in (data.batch(4), data.pack(32).batch(2)):  # noqa: B007
+        monkeypatch.setattr(lane_reader, "_SLOW_LOOP_SECONDS", 1e9)
+        expected = journey()
+        monkeypatch.setattr(lane_reader, "_SLOW_LOOP_SECONDS", 0)
+        assert journey() == expected
+    assert len(prepared) > 10 and not multiprocessing.active_children()
+
+
+def test_leaving_a_loop_does_not_wait_for_stalled_work_ahead(tmp_path, monkeypatch):
+    monkeypatch.setattr(lane_reader, "_SLOW_LOOP_SECONDS", 0)
+    monkeypatch.setattr(read, "SPAN_ROWS", 10)
+    stream = numbered(tmp_path, 100).map(lambda row: time.sleep(600) if row["id"] >= 20 else {})
+    assert ids(islice(loader(stream, num_workers=2), 15)) == list(range(15))
+    for thread in threading.enumerate():
+        if thread.name == "streamds-aside":
+            thread.join()
+    assert not multiprocessing.active_children()
