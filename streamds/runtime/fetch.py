@@ -102,7 +102,7 @@ class Fetcher:
                 self._read_ahead(self._current.stop)
             return self._current
         was_reading, self._current = self._current is not None, None
-        window, self._next = self._next and self._next.result(), None
+        window, self._next = self._next.result() if self._next else None, None
         if window is None or position >= window.stop:
             threads = min(usable_cores(), _MOST_THREADS)
             window = HeldWindow(self._leaf.stored, self._windows.at(position), threading.Event(), threads)
