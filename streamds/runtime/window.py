@@ -54,6 +54,7 @@ class HeldWindow:
     def __init__(self, stored: StoredRows, window: Window, stop: threading.Event, threads: int = 1) -> None:
         """Reads the window, unless it is told to ``stop``, after which it is of no use."""
         self.stop, self.start, blocks = window.stop, window.start, window.blocks
+        self._order = window.order().astype(np.min_scalar_type(window.stop - window.start))
         self._columns: dict[str, _Column] = {}
         keys = list(zip(blocks.shard.tolist(), blocks.number.tolist(), strict=True))
         threads = max(1, min(threads, len(keys), int(blocks.size.sum()) // _BYTES_PER_THREAD))
@@ -63,8 +64,6 @@ class HeldWindow:
                 self._columns.setdefault(name, _Column()).add(array, skipped, rows)
         for column in self._columns.values():
             column.finish()
-        order = window.order()
-        self._order = order.astype(np.min_scalar_type(len(order)))
         self._blocks = np.arange(len(keys), dtype=np.min_scalar_type(len(keys))).repeat(blocks.rows)
         self._shifts = blocks.first_row - offsets_of(blocks.rows)[:-1]  # From a place in the window to a row's number.
 

@@ -26,6 +26,7 @@ import cloudpickle
 import numpy as np
 
 from streamds.errors import StreamdsError
+from streamds.runtime.messages import Message, decode, encode, receive, send
 from streamds.runtime.work import Inputs, Work
 from streamds.stages.span import Span
 from streamds.stages.stage import Tally
@@ -54,16 +55,16 @@ def run(work: Work, inputs: Inputs) -> Outcome:
 
 @dataclass(eq=False)
 class Job:
-    request: bytes
+    request: Message
     where: str
     worker: "_Worker"
     attempts: int = 1
-    reply: bytearray | None = None
+    reply: Message | None = None
 
     def result(self) -> Outcome:
         while self.reply is None:
             self.worker.collect()
-        outcome = pickle.loads(self.reply)
+        outcome = decode(self.reply)
         if isinstance(outcome, _Failure):
             raise outcome.error() from outcome.cause()
         return outcome
@@ -109,13 +110,13 @@ class _Worker:
 
     def send(self, job: Job) -> None:
         try:
-            _send(self._socket, job.request)
+            send(self._socket, job.request)
         except OSError:
             self._process.kill()  # ``collect`` will find it dead.
 
     def collect(self) -> None:
         """Receive the oldest job's reply, or replace a dead process."""
-        reply = _receive(self._socket)
+        reply = receive(self._socket)
         if reply is not None:
             self.jobs.popleft().reply = reply
             return
@@ -166,7 +167,7 @@ class Pool:
         worker = min(self._workers, key=lambda worker: len(worker.jobs))
         first = next(iter(inputs.values()))
         where = f"the {sum(map(len, inputs.values()))} rows that include {first.locate(0)}"
-        job = Job(cloudpickle.dumps((self._numbers[work], inputs)), where, worker)
+        job = Job(encode((self._numbers[work], inputs)), where, worker)
         worker.jobs.append(job)
         worker.send(job)
         return job
@@ -179,29 +180,6 @@ def _stop(workers: deque[_Worker], owner: int) -> None:
             worker.kill()
         for worker in workers:
             worker.reap()
-
-
-def _send(channel: socket.socket, data: bytes) -> None:
-    channel.sendall(len(data).to_bytes(8, "little"))
-    channel.sendall(data)
-
-
-def _receive(channel: socket.socket) -> bytearray | None:
-    """One message, or None if the other side is gone."""
-
-    def exactly(size: int) -> bytearray:
-        data = bytearray(size)
-        missing = memoryview(data)
-        while missing:
-            if not (received := channel.recv_into(missing, 0, socket.MSG_WAITALL)):
-                raise ConnectionResetError
-            missing = missing[received:]
-        return data
-
-    try:
-        return exactly(int.from_bytes(exactly(8), "little"))
-    except ConnectionError:
-        return None
 
 
 class _Failure:
@@ -231,18 +209,18 @@ class _Failure:
 def _serve(channel: socket.socket, works: _Works | _Plain) -> None:
     _leave_parent_behind()
     channel.setblocking(True)
-    requests: queue.SimpleQueue[bytearray] = queue.SimpleQueue()
-    replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    requests: queue.SimpleQueue[Message] = queue.SimpleQueue()
+    replies: queue.SimpleQueue[Message] = queue.SimpleQueue()
 
     def listen() -> None:
-        while (request := _receive(channel)) is not None:
+        while (request := receive(channel)) is not None:
             requests.put(request)
         os._exit(0)
 
     def answer() -> None:
         try:
             while True:
-                _send(channel, replies.get())
+                send(channel, replies.get())
         finally:
             os._exit(0)
 
@@ -250,10 +228,10 @@ def _serve(channel: socket.socket, works: _Works | _Plain) -> None:
         threading.Thread(target=loop, daemon=True).start()
     while True:
         try:
-            number, inputs = pickle.loads(requests.get())
-            reply = cloudpickle.dumps(run(works.works[number], inputs))
+            number, inputs = decode(requests.get())
+            reply = encode(run(works.works[number], inputs))
         except Exception as error:
-            reply = pickle.dumps(_Failure(error))
+            reply = encode(_Failure(error))
         for stream in (sys.stdout, sys.stderr):  # Workers end by being killed, which flushes nothing.
             if stream is not None:
                 stream.flush()
