@@ -25,12 +25,6 @@ def is_number(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
 
 
-def unpacked(cells: Column) -> Column:
-    if isinstance(cells, pa.Array) and cells.type == MSGPACK:
-        return cols.object_column(decode_values(cells))
-    return cells
-
-
 def field(cells: Column, key: str, path: str) -> Column:
     """A field of records, an item of lists by number, or the field of each record in lists."""
     if isinstance(cells, pa.Array):
@@ -82,7 +76,7 @@ def lengths(cells: Column, path: str) -> pa.Array:
 
 def typed(cells: Column) -> pa.Array:
     """In Arrow, with null where a row lacks the column, and as MSGPACK only if no other type fits."""
-    cells = unpacked(cells)
+    cells = cols.unpacked(cells)
     return cells if isinstance(cells, pa.Array) else encode_values(_absent_as_none(cells.tolist()))
 
 

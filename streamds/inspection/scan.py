@@ -20,7 +20,7 @@ from streamds.format.values import MSGPACK
 from streamds.inspection import cells
 from streamds.order.selection import Permutation, Selection
 from streamds.runtime.recipe import Node, Source, Step, sources_of, stages_of, with_sources
-from streamds.stages.columns import ABSENT, Column, to_values
+from streamds.stages.columns import ABSENT, Column, to_values, unpacked
 from streamds.stages.fields import columns_of
 from streamds.stages.ids import is_present
 from streamds.stages.reshape import Drop, Rename, Select
@@ -92,7 +92,7 @@ class Pick(RowStage):
 
     def pick(self, column: Column, keys: list[str]) -> "Column | None":
         """None if no row has it."""
-        column = cells.unpacked(column)
+        column = unpacked(column)
         for key in keys:
             column = cells.field(column, key, self.path)
         if len(column) and isinstance(column, np.ndarray) and not is_present(column).any():

@@ -144,19 +144,15 @@ class LaneReader:
             self._chunks = self._flow.read(self._lane, self._flow.seek(self._lane, number))
 
     def _read_on(self) -> None:
-        # Taken out while it runs: a generator that has raised would look as if it had ended.
         if self._chunks is None:
-            self.close()  # Ctrl-C may have cut short the wait for a chunk.
+            self.close()  # An error or Ctrl-C may have cut short the wait for a chunk.
+        # Taken out while it runs: a generator that has raised would look as if it had ended.
         chunks, self._chunks = self._chunks, None
         if chunks is None:
             last = self._held[-1][1] if self._held else None
             chunks = self._flow.read(self._lane, self._before[1] if last is None else last.after(len(last)))
         loop_is_slow = time.perf_counter() - self._last_read > _SLOW_LOOP_SECONDS
-        try:
-            chunk, self._made_ahead = self._ahead.result() if self._ahead else _Next(next(chunks, None))
-        except Exception:
-            self._ahead = None
-            raise
+        chunk, self._made_ahead = self._ahead.result() if self._ahead else _Next(next(chunks, None))
         self._ahead, self._last_read = None, time.perf_counter()
         if chunk is None:
             self.ended = True

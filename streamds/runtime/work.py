@@ -6,10 +6,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from streamds.format.values import MSGPACK, decode_values
-from streamds.stages.columns import object_column
+from streamds.stages.columns import unpacked
 from streamds.stages.span import SLOT, Span
 from streamds.stages.stage import RowStage, Tally, Wanted
 
@@ -74,5 +72,4 @@ def merge(spans: list[Span]) -> Span | None:
 
 
 def _unpacked(span: Span) -> Span:
-    packed = [name for name, column in span.columns.items() if isinstance(column, pa.Array) and column.type == MSGPACK]
-    return span.with_columns({name: object_column(decode_values(span.columns[name])) for name in packed})
+    return span.with_columns({name: unpacked(column) for name, column in span.columns.items()})

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamds.format.values import ABSENT as ABSENT
-from streamds.format.values import decode_values, native_array
+from streamds.format.values import MSGPACK, decode_values, native_array
 
 # In an object column, ABSENT stands for a row that lacks the column, which is not the same as holding None.
 Column: TypeAlias = "pa.Array | np.ndarray"
@@ -25,6 +25,12 @@ def from_values(values: list[Any]) -> Column:
 
 def to_values(column: Column) -> list[Any]:
     return column.tolist() if isinstance(column, np.ndarray) else decode_values(column)
+
+
+def unpacked(column: Column) -> Column:
+    """Values that were stored as msgpack become objects, which is how stages expect them."""
+    is_packed = isinstance(column, pa.Array) and column.type == MSGPACK
+    return object_column(decode_values(column)) if is_packed else column
 
 
 def concatenate(parts: Sequence[Column]) -> Column:
