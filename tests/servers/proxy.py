@@ -82,9 +82,9 @@ class Proxy:
                 count, free_at = count + 1, each.ended
         return count
 
-    def wait_for(self, fault: str) -> None:
+    def wait_for(self, fault: str, pattern: str = "") -> None:
         for _ in range(6000):
-            if any(each.fault == fault for each in self.log()):
+            if any(each.fault == fault for each in self.log(pattern)):
                 return
             time.sleep(0.02)
         raise TimeoutError(f"no request met the fault {fault!r}")

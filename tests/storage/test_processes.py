@@ -101,7 +101,8 @@ next(views)
 {ending}
 """
     process = start(remote, body)
-    remote.proxy.wait_for("stall")
+    for method in ["GET", "PUT"] if kind == "s3" else ["GET"]:  # A web server is never written to.
+        remote.proxy.wait_for("stall", f"^{method}")
     if code < 0:
         process.send_signal(signal.SIGINT)
     returned, errors = outcome(process, timeout=12)  # Less than any of the time-outs that would end the stall.
