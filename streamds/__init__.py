@@ -5,11 +5,11 @@ from streamds.errors import StreamdsError
 from streamds.inspection.column import Column
 from streamds.loader import Loader
 from streamds.mixing import mix
-from streamds.recipes import read_recipe
-from streamds.stages.batch import Batch
+from streamds.recipe_files import read_recipe
+from streamds.stages.batch.batch import Batch
 from streamds.storage import Cache, Retry
 from streamds.stream import Stream
-from streamds.text.templates_files import read_templates
+from streamds.text.templates.files import read_templates
 from streamds.writing import Writer, convert
 
 __version__ = "0.1.0"

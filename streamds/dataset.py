@@ -11,19 +11,20 @@ import numpy as np
 import pyarrow as pa
 
 from streamds.arguments import column_names, whole_number
+from streamds.columns.span import Span
+from streamds.columns.values import MSGPACK, encode_rows
 from streamds.errors import RowOutOfRange, StreamdsError
+from streamds.execution.row_cache import RowCache
 from streamds.format import SplitReader, memory_split, open_split
-from streamds.format.values import MSGPACK, encode_rows
 from streamds.order.selection import Selection
-from streamds.runtime.fetch import Leaf
-from streamds.runtime.finished import FinishedRows
-from streamds.runtime.planner import Plan
-from streamds.runtime.read import Read
-from streamds.runtime.recipe import Source, sources_of, stages_of, with_sources
-from streamds.runtime.stored import CACHE_BYTES
-from streamds.runtime.work import Work
-from streamds.stages.span import Span
-from streamds.stages.stage import RowStage, Stage, Tally
+from streamds.plan.flows.read import Read
+from streamds.plan.pipeline import Pipeline
+from streamds.plan.planner import Plan
+from streamds.reading.block_cache import CACHE_BYTES
+from streamds.reading.prefetch import SourceReader
+from streamds.recipe.counters import Counters
+from streamds.recipe.nodes import Source, sources_of, stages_of, with_sources
+from streamds.recipe.stage import RowStage, Stage
 from streamds.storage import Cache, Retry
 from streamds.stream import Stream
 
@@ -134,25 +135,25 @@ class Dataset(Stream):
 
     def _take(self, positions: np.ndarray) -> Span:
         """The rows at one or more positions, after all stages."""
-        leaf, work, tally = self._by_number
-        span = work({"": leaf.take(self._epoch, [((), positions)])}, tally)
-        tally.announce()
+        reader, pipeline, counters = self._by_number
+        span = pipeline({"": reader.take(self._epoch, [((), positions)])}, counters)
+        counters.announce()
         assert span is not None
         return span
 
     @cached_property
-    def _finished(self) -> FinishedRows | None:
+    def _finished(self) -> RowCache | None:
         # A user's function runs each time it is asked for: it may well be a random augmentation.
         if any(isinstance(stage, RowStage) and stage.runs_user_code for stage in stages_of(self._node)):
             return None
-        return FinishedRows(len(self), self._source.row_size)
+        return RowCache(len(self), self._source.row_size)
 
     @cached_property
-    def _by_number(self) -> tuple[Leaf, Work, Tally]:
+    def _by_number(self) -> tuple[SourceReader, Pipeline, Counters]:
         read = Plan(self._node, 1).flow
         assert isinstance(read, Read)
-        leaf = read.leaves[""]
-        return replace(leaf, stored=leaf.stored.with_cache(CACHE_BYTES)), read.work, Tally()
+        reader = read.readers[""]
+        return replace(reader, stored=reader.stored.with_cache(CACHE_BYTES)), read.pipeline, Counters()
 
     @cached_property
     def _source(self) -> Source:

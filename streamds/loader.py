@@ -7,19 +7,19 @@ from dataclasses import replace
 from math import lcm
 from typing import TYPE_CHECKING, Any
 
+from streamds.adapters.callers import filler_warning, follow_lightning
 from streamds.arguments import one_of, whole_number
 from streamds.errors import StreamdsError, UnknownLength, notice
 from streamds.inspection.reprs import describe_loader, never_failing
-from streamds.integrations.callers import filler_warning, follow_lightning
+from streamds.loading import state as states
+from streamds.loading.changes import Changes, carry_over
+from streamds.loading.epoch import Epoch, Setting, Start
+from streamds.loading.ranks import Agreement, Channel, RankInfo
+from streamds.loading.stats import Meter
 from streamds.order.lanes import ranks_per_lane
-from streamds.runtime import state as states
-from streamds.runtime.changes import Changes, carry_over
-from streamds.runtime.epoch import Epoch, Setting, Start
-from streamds.runtime.peers import Agreement, Channel, Seat
-from streamds.runtime.planner import Plan
-from streamds.runtime.stats import Meter
-from streamds.stages.batch import Batch, as_torch
-from streamds.stages.stage import Tally
+from streamds.plan.planner import Plan
+from streamds.recipe.counters import Counters
+from streamds.stages.batch.batch import Batch, as_torch
 
 if TYPE_CHECKING:
     from streamds.stream import Stream
@@ -83,10 +83,10 @@ class Loader:
         self._persistent_workers = persistent_workers
         self._uneven = one_of("uneven", uneven, ("pad", "drop", "keep"))
         self._format, self._pin_memory = one_of("format", format, ("torch", "numpy")), pin_memory
-        self._asked_seat = (rank, world_size, group)
+        self._asked_rank = (rank, world_size, group)
         self._asked_lanes = None if lanes is None else whole_number("lanes", lanes, 1)
-        self._seat = Seat.find(*self._asked_seat)
-        self._tally = Tally()
+        self._rank_info = RankInfo.find(*self._asked_rank)
+        self._counters = Counters()
         self._channel: Channel | None = None
         self._agreements: dict[str, Agreement] = {}
         self._iterator: object | None = None  # Stands for the one that is live.
@@ -94,7 +94,7 @@ class Loader:
         self._revision = 0  # Moves whenever the position is set, so that a live iterator drops what it has ready.
         self._goes_on = False  # The next ``iter`` does not restart the epoch.
         self._filler = False
-        self._adopt(Plan(stream._node, self._asked_lanes or self._seat.world_size), Start(stream._epoch))
+        self._adopt(Plan(stream._node, self._asked_lanes or self._rank_info.world_size), Start(stream._epoch))
 
     @property
     def epoch(self) -> int:
@@ -111,7 +111,7 @@ class Loader:
         self._epoch.settle()
         carried = self._epoch.start.carried
         batch = self._epoch.position + (carried.batches if carried else 0)
-        return {"epoch": self.epoch} | self._meter.report(batch, self._seat.world_size)
+        return {"epoch": self.epoch} | self._meter.report(batch, self._rank_info.world_size)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the beginning of another epoch. For the current one it does nothing."""
@@ -121,13 +121,13 @@ class Loader:
     def skip(self, steps: int) -> None:
         """Pass over the next steps, into the next epoch if need be, which ends a running loop. All ranks must."""
         left = whole_number("steps", steps)
-        self._take_seat()
+        self._find_rank()
         try:
             while left:
                 is_whole = self._epoch.position == 0 and self._epoch.start.carried is None
                 skipped, is_over = self._epoch.skip(left)
                 left -= skipped
-                self._tally.count("skipped", skipped)
+                self._counters.count("skipped", skipped)
                 if is_over:
                     self._enter(Start(self.epoch + 1))
                     self._skipped_out, self._iterator = self._iterator or self._skipped_out, None
@@ -143,7 +143,7 @@ class Loader:
 
         With ``gather=True``, which every rank must then ask for at the same step, it covers all ranks' lanes.
         """
-        self._take_seat()
+        self._find_rank()
         try:
             start = Start(self.epoch, self._epoch.position, self._epoch.cursors(), self._epoch.start.carried)
         finally:
@@ -180,7 +180,7 @@ class Loader:
             if name in saved["data"] and saved["data"][name][2] != fingerprint
         ]
         start, changes = carry_over(saved, identity, differences) if differences else (states.start_of(saved), None)
-        self._seat = Seat.find(*self._asked_seat)
+        self._rank_info = RankInfo.find(*self._asked_rank)
         self._adopt(plan, start)
         self._goes_on = True
         if changes is not None:
@@ -189,17 +189,17 @@ class Loader:
 
     def to_tf(self, *, labels: str | Sequence[str] | None = None, element_spec: Any = None) -> Any:
         """The loader as a ``tf.data.Dataset``, as ``Stream.to_tf`` describes. Build it with ``format="numpy"``."""
-        from streamds.integrations.tensorflow import to_tf
+        from streamds.adapters.tensorflow import to_tf
 
         return to_tf(self, labels=labels, element_spec=element_spec)
 
     def close(self) -> None:
         """Stop the workers and the reading ahead. The position stays, and the loader can be used again."""
         self._epoch.close()
-        self._setting.workshop.close()
+        self._setting.executor.close()
 
     def __len__(self) -> int:
-        self._take_seat()
+        self._find_rank()
         length = Epoch(self._setting, Start(self.epoch)).length()
         if length is None:
             why = "it is endless" if self._plan.endless else "only reading tells, after filter, flat_map or pack"
@@ -217,7 +217,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, so nothing happens until the first item is asked for: frameworks call ``iter`` just to check.
-        self._take_seat()
+        self._find_rank()
         follow_lightning(self)
         if not self._goes_on and not self._plan.endless and (self._epoch.position or self._epoch.start.carried):
             self._enter(Start(self.epoch))
@@ -226,7 +226,7 @@ class Loader:
         self._revision += 1
         try:
             while self._iterator is me:
-                began, epoch, ranks = time.perf_counter(), self._epoch, self._seat.world_size
+                began, epoch, ranks = time.perf_counter(), self._epoch, self._rank_info.world_size
                 items, self._filler, is_last = epoch.upcoming()
                 self._goes_on = False
                 if convert is not None:
@@ -235,7 +235,7 @@ class Loader:
                     items = [self._as_filler(items[0])]
                 if is_last:
                     self._finish(len(items))
-                self._tally.announce()
+                self._counters.announce()
                 meter, revision = self._meter, self._revision
                 meter.wait_seconds += time.perf_counter() - began
                 if is_last:
@@ -278,12 +278,12 @@ class Loader:
         return self._identity.state(states.start_of(gathered))
 
     def _steps_left(self) -> int | None:
-        self._take_seat()
+        self._find_rank()
         return self._epoch.length()
 
     def _finish(self, steps: int) -> None:
         """The epoch is over as soon as its last item is handed out, whether or not the loop asks for another."""
-        self._epoch.position += steps * self._seat.world_size
+        self._epoch.position += steps * self._rank_info.world_size
         self._meter.steps += steps
         self._epoch.finish()
         self._enter(Start(self.epoch + 1))
@@ -299,31 +299,37 @@ class Loader:
 
             if torch.accelerator.is_available() and not torch.backends.mps.is_available():  # MPS cannot pin.
                 return lambda batch: batch.pin_memory() if isinstance(as_torch(batch), Batch) else pin_memory(batch)
-            self._tally.notices["pin_memory"] = "pin_memory=True does nothing, since there is no GPU that needs it."
+            self._counters.notices["pin_memory"] = "pin_memory=True does nothing, since there is no GPU that needs it."
         return as_torch
 
     def _as_filler(self, item: Any) -> Any:
-        self._tally.count("filler", 1, filler_warning())
+        self._counters.count("filler", 1, filler_warning())
         if isinstance(item, Batch) or self._plan.batching is None:
             item = item.copy() if isinstance(item, Batch) else Batch(item)
             item.filler = True
         return item
 
-    def _take_seat(self) -> None:
+    def _find_rank(self) -> None:
         """A loader built before its process joined a job, as under Lightning, finds its rank when it is first used."""
         if (
-            self._seat.world_size == 1
+            self._rank_info.world_size == 1
             and not self._meter.steps
-            and (seat := Seat.find(*self._asked_seat)) != self._seat
+            and (rank_info := RankInfo.find(*self._asked_rank)) != self._rank_info
         ):
-            self._seat, start = seat, replace(self._epoch.start, position=self._epoch.position)
+            self._rank_info, start = rank_info, replace(self._epoch.start, position=self._epoch.position)
             is_fresh = self._asked_lanes is None and not self._goes_on
-            self._adopt(Plan(self._plan.node, seat.world_size) if is_fresh else self._plan, start)
+            self._adopt(Plan(self._plan.node, rank_info.world_size) if is_fresh else self._plan, start)
 
     def _adopt(self, plan: Plan, start: Start) -> None:
-        meter = Meter(plan, self._tally)
+        meter = Meter(plan, self._counters)
         setting = Setting(
-            plan, self._seat, self._uneven, plan.workshop(*self._workers), self._tally, meter.delivered, self._agreement
+            plan,
+            self._rank_info,
+            self._uneven,
+            plan.executor(*self._workers),
+            self._counters,
+            meter.delivered,
+            self._agreement,
         )
         epoch = Epoch(setting, start)
         if start.carried:
@@ -335,11 +341,11 @@ class Loader:
         self._plan, self._meter, self._setting, self._epoch = plan, meter, setting, epoch
         self._identity = states.Identity(plan)
         self._revision += 1
-        if (factor := ranks_per_lane(self._seat.world_size, plan.lanes)) > 1 and not plan.flow.strides:
-            even = lcm(plan.lanes, self._seat.world_size)
+        if (factor := ranks_per_lane(self._rank_info.world_size, plan.lanes)) > 1 and not plan.flow.strides:
+            even = lcm(plan.lanes, self._rank_info.world_size)
             notice(
-                f"{self._seat.world_size} ranks share {plan.lanes} lanes, so each rank prepares {factor} times the "
-                f"rows it uses. To avoid that, begin a run with lanes={even} or another multiple of every world size."
+                f"{self._rank_info.world_size} ranks share {plan.lanes} lanes, so each rank prepares {factor} times "
+                f"the rows it uses. To avoid that, begin a run with lanes={even} or another multiple of every world size."
             )
 
     def _enter(self, start: Start) -> None:
@@ -353,12 +359,12 @@ class Loader:
         if self._iterator is None:
             self._epoch.close()
             if not self._persistent_workers:
-                self._setting.workshop.close()
+                self._setting.executor.close()
 
     def _open_channel(self, way_out: str) -> Channel:
         if self._channel is None:
             name = self._identity.state(Start(0))["check"]
-            self._channel = Channel(self._seat, self._group, name, way_out, self._timeout)
+            self._channel = Channel(self._rank_info, self._group, name, way_out, self._timeout)
         return self._channel
 
     def _agreement(self, start: Start) -> Agreement:

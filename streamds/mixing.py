@@ -7,8 +7,8 @@ from typing import Any
 
 from streamds.arguments import one_of, whole_number
 from streamds.errors import StreamdsError, suggest
-from streamds.runtime.recipe import Mix, is_mixed
-from streamds.stages.mix import TASK, Mixture, Weights, mixed_traits, task_taken
+from streamds.recipe.mixture import TASK, Mixture, Weights, mixed_traits, task_taken
+from streamds.recipe.nodes import Mix, is_mixed
 from streamds.stream import Stream
 
 GivenWeights = Mapping[str, float] | Sequence[float]

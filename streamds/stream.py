@@ -6,14 +6,16 @@ from typing import Any, Self, cast
 import cloudpickle
 
 from streamds.arguments import byte_size, whole_number
+from streamds.columns.span import Span
 from streamds.errors import StreamdsError, UnknownLength
 from streamds.loader import Loader
-from streamds.runtime.flow import Lane
-from streamds.runtime.planner import Plan
-from streamds.runtime.recipe import Node, Step, describe, sources_of, stages_of
+from streamds.plan.flows.base import Lane
+from streamds.plan.planner import Plan
+from streamds.recipe.counters import Counters
+from streamds.recipe.nodes import Node, Step, describe, sources_of, stages_of
+from streamds.recipe.stage import BatchStage, Stage
+from streamds.recipe.traits import Traits
 from streamds.stages.ordering import Repeat, Shuffle, Skip, Take
-from streamds.stages.span import Span
-from streamds.stages.stage import BatchStage, Stage, Tally, Traits
 from streamds.verbs.batching import BatchingVerbs
 from streamds.verbs.frameworks import FrameworkVerbs
 from streamds.verbs.inspecting import InspectingVerbs
@@ -121,17 +123,17 @@ class Stream(RowVerbs, TextVerbs, BatchingVerbs, FrameworkVerbs, SavingVerbs, In
         return [describe(self._node), [source.reader.fingerprint for source in sources_of(self._node).values()]]
 
     def _spans(
-        self, columns: Iterable[str] | None = None, workers: int = 0, tally: Tally | None = None
+        self, columns: Iterable[str] | None = None, workers: int = 0, counters: Counters | None = None
     ) -> Iterator[Span]:
         """The epoch's rows, before they are padded into batches. Spans have those of ``columns`` that exist."""
         plan = Plan(self._node, 1, None if columns is None else frozenset(columns))
-        lane = Lane(1, 0, self._epoch, plan.workshop(workers), tally or Tally())
+        lane = Lane(1, 0, self._epoch, plan.executor(workers), counters or Counters())
         try:
             for chunk in plan.flow.read(lane, plan.flow.seek(lane, 0)):
-                lane.tally.announce()
+                lane.counters.announce()
                 yield chunk.span
         finally:
-            lane.workshop.close()
+            lane.executor.close()
 
 
 def _unpickle(kind: type[Stream], node: bytes, epoch: int) -> Stream:

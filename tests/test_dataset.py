@@ -7,7 +7,8 @@ import pyarrow as pa
 import pytest
 
 import streamds as sds
-from streamds.runtime import stored, window
+from streamds.reading import block_cache as stored
+from streamds.reading import shuffle_buffer as window
 from tests.numbered import ids, loader, numbered
 
 

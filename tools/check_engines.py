@@ -20,7 +20,7 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 import tokenizers
 
 from streamds.text import load_tokenizer
-from streamds.text.files import ModelFiles
+from streamds.text.tokenizers.files import ModelFiles
 from tests.text import samples
 
 

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from streamds.cli import shared
+from streamds.columns.values import ABSENT, decode_values, record_batch
 from streamds.format import IDENTITY, Run, SplitReader, open_split
-from streamds.format.values import ABSENT, decode_values, record_batch
 from streamds.ingest.exporting import json_lines
 from streamds.inspection.terminal import clip, count, safe, screen_width, shortened, spelled, width
 

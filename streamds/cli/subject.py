@@ -15,7 +15,7 @@ from streamds.errors import StreamdsError
 from streamds.ingest.files import replacing
 from streamds.inspection.page import Page
 from streamds.inspection.terminal import safe
-from streamds.recipes import SUFFIXES, read_recipe, suffix_of
+from streamds.recipe_files import SUFFIXES, read_recipe, suffix_of
 from streamds.storage import redact
 from streamds.stream import Stream
 

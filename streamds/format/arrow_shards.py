@@ -9,11 +9,11 @@ import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
 from streamds.arguments import describe_size
+from streamds.columns.ragged import offsets_of, ranges
 from streamds.errors import StreamdsError
 from streamds.format import ipc
 from streamds.format.blocks import MAX_BLOCK_SIZE, take_block
 from streamds.format.documents import TABLE, pack_numbers, require, seal, unpack_numbers
-from streamds.format.ragged import offsets_of, ranges
 from streamds.format.shards import (
     Fetched,
     Selection,

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pyarrow as pa
 
-from streamds.format.ragged import offsets_of
-from streamds.format.values import record_batch
+from streamds.columns.ragged import offsets_of
+from streamds.columns.values import record_batch
 
 BLOCK_SIZE = 256 << 10
 BLOCK_ROWS = 1024

@@ -8,12 +8,12 @@ from typing import Any
 from xxhash import xxh3_128_hexdigest
 
 from streamds.arguments import one_of
+from streamds.columns.packing import packer
+from streamds.columns.values import is_name
 from streamds.errors import StreamdsError, notice
 from streamds.format.documents import LEDGER, require, seal, unseal, untrusted
 from streamds.format.index import Contents, describe_split
-from streamds.format.packing import packer
 from streamds.format.shards import Shard
-from streamds.format.values import is_name
 from streamds.format.versions import Index, encode_index, newest_index, version_name, write_pointer
 from streamds.storage import AlreadyExists, Missing, Store
 

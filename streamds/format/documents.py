@@ -9,8 +9,8 @@ import numpy as np
 import zstandard
 
 from streamds.arguments import describe_size
+from streamds.columns.packing import packer, unpack
 from streamds.errors import StreamdsError
-from streamds.format.packing import packer, unpack
 from streamds.storage import Damaged
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from streamds.columns.packing import packer, unpack
+from streamds.columns.ragged import offsets_of
 from streamds.format.blocks import MAX_BLOCK_ROWS, MAX_BLOCK_SIZE
 from streamds.format.documents import TABLE, TooNew, pack_numbers, require, unpack_hashes, unpack_numbers
 from streamds.format.identity import identities_at, join_segments, origin_key
-from streamds.format.packing import packer, unpack
-from streamds.format.ragged import offsets_of
 from streamds.format.schema import plain_schema, unify_schemas
 from streamds.format.shards import (
     SUFFIXES,

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from streamds.columns.packing import packer
 from streamds.errors import StreamdsError
 from streamds.format.blocks import BLOCK_SIZE, cut_blocks, table_row_ends, take_block
 from streamds.format.identity import IDENTITY, identities
-from streamds.format.packing import packer
 from streamds.format.schema import describe_schema, plain_batches, plain_schema
 from streamds.format.split import BlockTable, Run, SplitReader
 from streamds.format.statistics import measure

@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from streamds.arguments import whole_number
+from streamds.columns.values import MSGPACK, absent_array
 from streamds.errors import StreamdsError, suggest
 from streamds.format.arrow_shards import ArrowTable
 from streamds.format.documents import TABLE, require, unseal, untrusted
@@ -15,7 +16,6 @@ from streamds.format.identity import IDENTITY, STORED_IDENTITY
 from streamds.format.schema import conform, unify
 from streamds.format.shards import Fetched, Selection, ShardTable
 from streamds.format.split import BlockTable, Run, SplitReader
-from streamds.format.values import MSGPACK, absent_array
 from streamds.format.versions import Index, require_index
 from streamds.storage import Damaged, Missing, Range, Store
 

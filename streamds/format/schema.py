@@ -5,10 +5,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from streamds.columns.ragged import offsets_of
+from streamds.columns.values import MSGPACK, absent_array, decode_values, is_name, pack_values, record_batch
 from streamds.errors import StreamdsError
 from streamds.format.identity import IDENTITY, STORED_IDENTITY
-from streamds.format.ragged import offsets_of
-from streamds.format.values import MSGPACK, absent_array, decode_values, is_name, pack_values, record_batch
 
 MAX_TYPE_DEPTH = 32
 _SLICE_ROWS = 1 << 16

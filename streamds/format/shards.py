@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
+from streamds.columns.packing import packer, unpack
 from streamds.format.blocks import MAX_BLOCK_ROWS, MAX_BLOCK_SIZE
 from streamds.format.documents import INDEX, pack_numbers, require, unpack_hashes, unpack_numbers
 from streamds.format.identity import IDENTITY, STORED_IDENTITY
-from streamds.format.packing import packer, unpack
 from streamds.format.schema import describe_schema, parse_schema
 from streamds.format.split import BlockTable
 from streamds.format.statistics import ColumnStatistics

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamds.format.values import MSGPACK, count_absent, decode_values
+from streamds.columns.values import MSGPACK, count_absent, decode_values
 
 
 class ColumnStatistics(NamedTuple):

@@ -15,10 +15,10 @@ import numpy as np
 import pyarrow as pa
 
 from streamds.arguments import one_of
+from streamds.columns.values import ABSENT, MSGPACK, count_absent, decode_values, encode_values, record_batch
 from streamds.errors import StreamdsError, notice
 from streamds.format import IDENTITY, Run, SplitReader
 from streamds.format.schema import conform, plain_batches, unify
-from streamds.format.values import ABSENT, MSGPACK, count_absent, decode_values, encode_values, record_batch
 from streamds.ingest.files import replacing, suffix_of, without_compression
 from streamds.ingest.objects import Source
 from streamds.ingest.progress import Progress

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from streamds.columns.values import UnstorableValue, encode_values
 from streamds.errors import StreamdsError
 from streamds.format.schema import check_names, plain_batches
-from streamds.format.values import UnstorableValue, encode_values
 
 _FRAME_ROWS = 1 << 16
 

@@ -65,7 +65,7 @@ def _open_pool(conversion: Conversion, entries: list[Entry], workers: int | None
             raise StreamdsError("Ray's workers cannot reach memory://, which lies in this process. Use a shared store.")
         return Pool()
     if engine == "ray":
-        from streamds.integrations.ray import RayPool
+        from streamds.ingest.ray import RayPool
 
         return RayPool(workers)
     for unit in {entry.unit.format: entry.unit for entry in entries}.values():

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from streamds.columns.values import UnstorableValue, encode_rows
 from streamds.errors import StreamdsError
-from streamds.format.values import UnstorableValue, encode_rows
 from streamds.ingest.files import SourceFile
 from streamds.ingest.options import Options
 

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamds.columns.ragged import offsets_of
+from streamds.columns.values import ABSENT, MSGPACK, decode_values, is_name, native_array
 from streamds.errors import StreamdsError, suggest
-from streamds.format.ragged import offsets_of
 from streamds.format.schema import plain_array
-from streamds.format.values import ABSENT, MSGPACK, decode_values, is_name, native_array
 from streamds.ingest.reader import Report, Rows
 
 MAX_LABELS = 100_000

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
+from streamds.columns.values import absent_array, record_batch
 from streamds.format import IDENTITY
 from streamds.format.schema import conform, join, unify_schemas
-from streamds.format.values import absent_array, record_batch
+from streamds.hashing import derive, scramble
 from streamds.ingest.files import Interrupted
-from streamds.order.hashing import derive, scramble
 
 MEMORY = 32 << 20  # Of rows held at once. Sorting them takes about three times as much.
 _BITS = 6  # Of the hash, by which one pass deals rows out to files.

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from streamds.columns.values import UnstorableValue, encode_values, record_batch
 from streamds.errors import StreamdsError
 from streamds.format import IDENTITY, ShardWriter
 from streamds.format.identity import identities
-from streamds.format.values import UnstorableValue, encode_values, record_batch
 from streamds.ingest.conversion import Conversion
 from streamds.ingest.finding import natural_order
 from streamds.ingest.objects import Source, as_source

@@ -9,9 +9,9 @@ from typing import Any
 import msgpack
 import xxhash
 
+from streamds.columns.values import record_batch
 from streamds.errors import StreamdsError
 from streamds.format import ShardWriter
-from streamds.format.values import record_batch
 from streamds.ingest.files import Interrupted
 from streamds.ingest.reader import BadRow, Piece, Reader, Report, Rows, Stop, Unit
 from streamds.ingest.readers import reader_for

@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamds.columns import arrays as cols
+from streamds.columns.arrays import ABSENT, Column
+from streamds.columns.paths import shown
+from streamds.columns.ragged import offsets_of
+from streamds.columns.values import MSGPACK, decode_values, encode_values
 from streamds.errors import StreamdsError, suggest
-from streamds.format.ragged import offsets_of
-from streamds.format.values import MSGPACK, decode_values, encode_values
 from streamds.inspection.terminal import type_name
-from streamds.stages import columns as cols
-from streamds.stages.columns import ABSENT, Column
-from streamds.stages.fields import shown
 from streamds.stages.ids import is_list, list_lengths
 
 

@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamds.columns.values import MSGPACK, decode_values
 from streamds.errors import StreamdsError, UnknownLength
 from streamds.format.statistics import measure
-from streamds.format.values import MSGPACK, decode_values
 from streamds.inspection import cells
 from streamds.inspection.quantiles import count_keys, quantiles
 from streamds.inspection.scan import Scan

@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from streamds.format.values import decode_values
+from streamds.columns.arrays import ABSENT
+from streamds.columns.span import ROW, SOURCE, Span
+from streamds.columns.values import decode_values
 from streamds.inspection.page import Block, Fields, Note, Page, Section
 from streamds.inspection.terminal import count, spelled
 from streamds.inspection.tracing import Silent, Trace, trace_columns, traced, traits_along, up_to
-from streamds.runtime.recipe import Source, sources_of, stages_of
-from streamds.runtime.stored import StoredRows
-from streamds.stages.columns import ABSENT
+from streamds.reading.block_cache import BlockCache
+from streamds.recipe.nodes import Source, sources_of, stages_of
+from streamds.recipe.stage import BatchStage
+from streamds.recipe.traits import IGNORED_LABEL, Tokens
 from streamds.stages.provenance import PIECES, pieces_of
-from streamds.stages.span import ROW, SOURCE, Span
-from streamds.stages.stage import IGNORED_LABEL, BatchStage, Tokens
 from streamds.text import Tokenizer
 
 if TYPE_CHECKING:
@@ -148,7 +149,7 @@ def preview(stream: "Stream", n: int, full: bool) -> Preview:
     # A mixture's own tokens are None if some task has none, so each task keeps the last that it had.
     tokens = {task: [each.tokens for each in traits_along(node, task) if each.tokens][-1:] for task in sources}
     is_masked = any(stage.verb == "mask_tokens" for stage in stages_of(node))
-    spans: Any = stream._from(traced(node, ("prompt", "tokenize"), lost), stream._epoch)._spans(tally=Silent())
+    spans: Any = stream._from(traced(node, ("prompt", "tokenize"), lost), stream._epoch)._spans(counters=Silent())
     with closing(spans):
         while len(rows) < n and (span := next(spans, None)) is not None:
             for index in range(min(len(span), n - len(rows))):
@@ -168,7 +169,7 @@ def _row(span: Span, sources: dict[str, Source], lost: dict[tuple[int, int], int
             for source, at, start, length in pieces_of(span, None)[0].tolist()
         ]
         return row
-    stored = StoredRows(sources[task].reader, sources[task].traits.columns, 0).take(np.array([number]))
+    stored = BlockCache(sources[task].reader, sources[task].traits.columns, 0).take(np.array([number]))
     row.source = {name: value for name, array in stored.items() if (value := decode_values(array)[0]) is not ABSENT}
     for column in trace_columns(span):
         if column[0] is not ABSENT:

@@ -12,26 +12,26 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamds.arguments import byte_size, whole_number
+from streamds.columns.arrays import ABSENT
+from streamds.columns.ragged import ranges
+from streamds.columns.span import HIDDEN, SOURCE, Span
+from streamds.columns.values import decode_values
 from streamds.errors import StreamdsError
-from streamds.format.ragged import ranges
-from streamds.format.values import decode_values
 from streamds.inspection import cells
 from streamds.inspection.lengths import Lengths
 from streamds.inspection.profile import Profile
 from streamds.inspection.reprs import steps
 from streamds.inspection.tracing import Silent, Trace, trace_columns, traced, traits_along, up_to
 from streamds.order.quotas import ENDLESS
-from streamds.runtime.fetch import Leaf
-from streamds.runtime.flow import Lane
-from streamds.runtime.planner import Plan
-from streamds.runtime.read import READ, Read
-from streamds.runtime.recipe import Node, sources_of, stages_of, walk
-from streamds.stages.columns import ABSENT
+from streamds.plan.flows.base import Lane
+from streamds.plan.flows.read import READ, Read
+from streamds.plan.planner import Plan
+from streamds.reading.prefetch import SourceReader
+from streamds.recipe.nodes import Node, sources_of, stages_of, walk
+from streamds.recipe.stage import BatchStage, CutStage, GroupStage
 from streamds.stages.ids import is_list, is_present
 from streamds.stages.ordering import Repeat, Skip, Take
 from streamds.stages.provenance import task_totals
-from streamds.stages.span import HIDDEN, SOURCE, Span
-from streamds.stages.stage import BatchStage, CutStage, GroupStage
 
 if TYPE_CHECKING:
     from streamds.stream import Stream
@@ -61,7 +61,7 @@ def profile(stream: "Stream", sample: int | str | None) -> Profile:
     # Rows that pack or drop_last left out are surveyed too, but not those beyond a take that follows them.
     left = made.rows if made.sampled or _limits(node) < _limits(stream._node) else ENDLESS
     survey = _Survey(node)
-    spans: Any = rows._spans(tally=Silent())
+    spans: Any = rows._spans(counters=Silent())
     with closing(spans):
         while left > 0 and (span := next(spans, None)) is not None:
             survey.add(span.slice(0, min(left, len(span))))
@@ -88,8 +88,8 @@ def _run(plan: Plan, epoch: int, limit: float, made: Profile) -> None:
     for _, node in walk(plan.node):
         if node.traits.tokens:
             node.traits.tokens.tokenizer.prepare()
-    tally, first_read = Silent(), None
-    lane = Lane(1, 0, epoch, plan.workshop(), tally)
+    counters, first_read = Silent(), None
+    lane = Lane(1, 0, epoch, plan.executor(), counters)
     rows, tokens = np.zeros((2, len(plan.sources)), np.int64)
     chunks: Any = plan.flow.read(lane, plan.flow.seek(lane, 0))
     with closing(chunks):
@@ -97,16 +97,16 @@ def _run(plan: Plan, epoch: int, limit: float, made: Profile) -> None:
             if rows.sum() >= limit:
                 made.sampled = True
                 break
-            first_read = tally.seconds.get("read", 0.0) if first_read is None else first_read
+            first_read = counters.seconds.get("read", 0.0) if first_read is None else first_read
             if plan.batching is not None:
                 began = time.perf_counter()
                 for at in range(0, len(chunk), _BATCHES_AT_ONCE):
-                    plan.batching.assemble(chunk.span, chunk.bounds[at : at + _BATCHES_AT_ONCE + 1], tally)
-                tally.spend("batch", time.perf_counter() - began)
+                    plan.batching.assemble(chunk.span, chunk.bounds[at : at + _BATCHES_AT_ONCE + 1], counters)
+                counters.spend("batch", time.perf_counter() - began)
             more_rows, more_tokens = task_totals(chunk.span, plan.node.traits.tokens)
             rows, tokens = rows + more_rows, tokens + more_tokens
-            made.seconds = dict(tally.seconds)
-            made.counts = {name: n for name, n in tally.counts.items() if n and not name.startswith(HIDDEN)}
+            made.seconds = dict(counters.seconds)
+            made.counts = {name: n for name, n in counters.counts.items() if n and not name.startswith(HIDDEN)}
     made.rows, made.tokens = int(rows.sum()), int(tokens.sum())
     padding = made.counts.pop("padding_tokens", 0)
     if made.tokens and (plan.batching is not None or plan.node.traits.packed):
@@ -114,8 +114,12 @@ def _run(plan: Plan, epoch: int, limit: float, made: Profile) -> None:
     by_task = dict(zip(plan.sources, rows.tolist(), strict=True))
     if made.sampled:
         # The first read fills a whole shuffle buffer, of which a sample uses a part.
-        leaves = {name: leaf for flow in plan.flows() if isinstance(flow, Read) for name, leaf in flow.leaves.items()}
-        fetching = sum(_cost_of_a_row(leaf) * (tally.counts[READ + n] or by_task[n]) for n, leaf in leaves.items())
+        readers = {
+            name: reader for flow in plan.flows() if isinstance(flow, Read) for name, reader in flow.readers.items()
+        }
+        fetching = sum(
+            _cost_of_a_row(reader) * (counters.counts[READ + n] or by_task[n]) for n, reader in readers.items()
+        )
         made.seconds["read"] = max(made.seconds.get("read", 0.0) - (first_read or 0.0), fetching)
     if list(plan.sources) != [""]:
         for name, own_tokens in zip(plan.sources, tokens.tolist(), strict=True):
@@ -124,15 +128,15 @@ def _run(plan: Plan, epoch: int, limit: float, made: Profile) -> None:
             made.tasks[name] = dict(zip(("asked", "rows", "tokens"), (asked, *shares), strict=True))
 
 
-def _cost_of_a_row(leaf: Leaf) -> float:
+def _cost_of_a_row(source: SourceReader) -> float:
     """Seconds to fetch and decode one, judged by some blocks."""
-    reader = leaf.source.reader
+    reader = source.source.reader
     if not reader.num_rows:
         return 0.0
     (table,) = reader.block_tables([0])
     blocks = min(int(np.searchsorted(np.cumsum(table.sizes), _TIMED_BYTES)) + 1, len(table.rows))
     began = time.perf_counter()
-    for _ in leaf.stored.with_cache(0).blocks([(0, number) for number in range(blocks)]):
+    for _ in source.stored.with_cache(0).blocks([(0, number) for number in range(blocks)]):
         pass
     return (time.perf_counter() - began) / int(table.rows[:blocks].sum())
 
@@ -188,15 +192,15 @@ class _Survey:
         names = self._names[task]
         if name in names and is_list(array.type) and not is_made:
             array = array.flatten()
-        for path, leaf in _leaves(name, array):
-            if pa.types.is_integer(leaf.type) or pa.types.is_boolean(leaf.type) or cells.is_text(leaf.type):
-                self._add_labels(task, path, leaf)
+        for path, reader in _leaves(name, array):
+            if pa.types.is_integer(reader.type) or pa.types.is_boolean(reader.type) or cells.is_text(reader.type):
+                self._add_labels(task, path, reader)
             is_known = (task, path) in self._lengths
             has_room = is_known or sum(own == task for own, _ in self._lengths) < _MOST_FIELDS
-            if not is_tokenized and has_room and (cells.is_text(leaf.type) or is_list(leaf.type)):
+            if not is_tokenized and has_room and (cells.is_text(reader.type) or is_list(reader.type)):
                 is_ids = path == "input_ids"
-                unit = "tokens" if is_ids else "items" if is_list(leaf.type) else "characters"
-                self._series(task, path, unit, is_ids).add(cells.lengths(leaf, path).drop_null().to_numpy())
+                unit = "tokens" if is_ids else "items" if is_list(reader.type) else "characters"
+                self._series(task, path, unit, is_ids).add(cells.lengths(reader, path).drop_null().to_numpy())
 
     def _is_named(self, task: str, path: str) -> bool:
         return path in self._names[task] or path in _LABEL_COLUMNS

@@ -9,7 +9,7 @@ from streamds.inspection.page import Block, Fields, Note, Page, Plain, Table
 from streamds.inspection.scan import stored_column
 from streamds.inspection.terminal import count, type_name
 from streamds.order.selection import Permutation
-from streamds.runtime.recipe import Mix, Node, Source, Step, walk
+from streamds.recipe.nodes import Mix, Node, Source, Step, walk
 from streamds.storage import redact
 
 if TYPE_CHECKING:
@@ -50,10 +50,10 @@ def describe_stream(stream: "Stream") -> Page:
 
 
 def describe_loader(loader: "Loader") -> Page:
-    seat, lanes = loader._seat, loader._plan.lanes
+    rank_info, lanes = loader._rank_info, loader._plan.lanes
     facts = [
-        ("position", f"epoch {loader.epoch}, step {loader._epoch.position // seat.world_size:,}"),
-        ("runs on", f"rank {seat.rank} of {seat.world_size}, {count(lanes, 'lane')}"),
+        ("position", f"epoch {loader.epoch}, step {loader._epoch.position // rank_info.world_size:,}"),
+        ("runs on", f"rank {rank_info.rank} of {rank_info.world_size}, {count(lanes, 'lane')}"),
         ("workers", str(loader._workers[0])),
     ]
     what = "rows" if loader._plan.batching is None else f"{loader._format} batches"

@@ -11,21 +11,22 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from streamds.columns.arrays import ABSENT, Column, to_values, unpacked
+from streamds.columns.paths import columns_of
+from streamds.columns.ragged import offsets_of
+from streamds.columns.span import HIDDEN, Span
+from streamds.columns.values import MSGPACK
 from streamds.cores import usable_cores
 from streamds.errors import StreamdsError, suggest
 from streamds.format import ColumnStatistics, Run, SplitReader
-from streamds.format.ragged import offsets_of
 from streamds.format.schema import join
-from streamds.format.values import MSGPACK
 from streamds.inspection import cells
 from streamds.order.selection import Permutation, Selection
-from streamds.runtime.recipe import Node, Source, Step, sources_of, stages_of, with_sources
-from streamds.stages.columns import ABSENT, Column, to_values, unpacked
-from streamds.stages.fields import columns_of
+from streamds.recipe.counters import Counters
+from streamds.recipe.nodes import Node, Source, Step, sources_of, stages_of, with_sources
+from streamds.recipe.stage import RowStage, Wanted
 from streamds.stages.ids import is_present
 from streamds.stages.reshape import Drop, Rename, Select
-from streamds.stages.span import HIDDEN, Span
-from streamds.stages.stage import RowStage, Tally, Wanted
 
 if TYPE_CHECKING:
     from streamds.stream import Stream
@@ -79,7 +80,7 @@ class Pick(RowStage):
     def needs(self, wanted: Wanted) -> Wanted:
         return frozenset(columns_of(self.path))
 
-    def apply(self, span: Span, wanted: Wanted, tally: Tally) -> Span:
+    def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         name, keys = self.split(span.columns)
         if name not in span.columns:
             return replace(span, columns={})
@@ -146,7 +147,7 @@ class Scan:
     def at(self, row: int) -> Any:
         """One value of a dataset, by way of its cache of blocks."""
         dataset: Any = self.stream
-        picked = self.pick.apply(dataset._take(np.array([row])), None, Tally()).columns.get(_PICKED)
+        picked = self.pick.apply(dataset._take(np.array([row])), None, Counters()).columns.get(_PICKED)
         if picked is None:
             self._require_column()
         value = None if picked is None else to_values(picked)[0]
@@ -188,7 +189,7 @@ class Scan:
             return
         unsliced = with_sources(self.stream._node, lambda _, source: replace(source, selection=Selection()))
         span = next(self.stream._from(unsliced, self.stream._epoch)._spans())
-        if self.pick.apply(span, None, Tally()).columns:
+        if self.pick.apply(span, None, Counters()).columns:
             return
         name, keys = self.pick.split(span.columns)
         known = span.visible

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamds.columns.values import MSGPACK, decode_values, encode_rows, record_batch
 from streamds.errors import StreamdsError, notice
 from streamds.format import IDENTITY, SplitReader, memory_split
 from streamds.format.schema import (
@@ -22,12 +23,11 @@ from streamds.format.schema import (
     unify,
     unify_schemas,
 )
-from streamds.format.values import MSGPACK, decode_values, encode_rows, record_batch
 from streamds.ingest.exporting import json_encoder, label_metadata, stored_rows
 from streamds.ingest.objects import as_source
 from streamds.inspection import cells
 from streamds.inspection.terminal import type_name
-from streamds.runtime.recipe import Source
+from streamds.recipe.nodes import Source
 
 if TYPE_CHECKING:
     from streamds.stream import Stream

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamds.arguments import describe_size
-from streamds.format.values import MSGPACK
+from streamds.columns.values import MSGPACK
 
 # Control codes, line separators, marks that reorder text, and bytes of a file's name that are no characters.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

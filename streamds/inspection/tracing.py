@@ -6,20 +6,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamds.format.ragged import Ragged
-from streamds.runtime.recipe import Mix, Node, Source, Step, walk
-from streamds.stages.cells import TokenizeCells
-from streamds.stages.columns import object_column
-from streamds.stages.sequences import Part
-from streamds.stages.span import HIDDEN, ROW, SOURCE, Span
-from streamds.stages.stage import RowStage, Stage, Tally, Traits, Wanted
-from streamds.stages.tokenize import Tokenize
+from streamds.columns.arrays import object_column
+from streamds.columns.ragged import Ragged
+from streamds.columns.span import HIDDEN, ROW, SOURCE, Span
+from streamds.recipe.counters import Counters
+from streamds.recipe.nodes import Mix, Node, Source, Step, walk
+from streamds.recipe.stage import RowStage, Stage, Wanted
+from streamds.recipe.traits import Traits
+from streamds.stages.tokenize.cells import TokenizeCells
+from streamds.stages.tokenize.sequences import Part
+from streamds.stages.tokenize.stage import Tokenize
 from streamds.text import Tokenizer
 
 _TRACE = HIDDEN + "trace "
 
 
-class Silent(Tally):
+class Silent(Counters):
     """For a run whose result shows what notices would say."""
 
     def announce(self) -> None:
@@ -75,10 +77,10 @@ class Traced(RowStage):
     def needs(self, wanted: Wanted) -> Wanted:
         return None
 
-    def apply(self, span: Span, wanted: Wanted, tally: Tally) -> Span:
+    def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         stage = self.stage
         if not isinstance(stage, Tokenize | TokenizeCells):
-            made = stage.apply(span, None, tally)
+            made = stage.apply(span, None, counters)
             return self._marked(made, Trace(made, tuple(stage.fields)))
         trace = _trace_cells(stage, span) if isinstance(stage, TokenizeCells) else _trace_text(stage, span)
         if self._lost is not None and isinstance(stage, Tokenize):
@@ -87,7 +89,7 @@ class Traced(RowStage):
             )
             for row in np.flatnonzero(lost).tolist():
                 self._lost[int(span.marks[row, SOURCE]), int(span.marks[row, ROW])] = int(np.asarray(lost)[row])
-        return stage.apply(self._marked(span, trace), None, tally)
+        return stage.apply(self._marked(span, trace), None, counters)
 
     def _marked(self, span: Span, trace: Trace) -> Span:
         return span.with_columns({self._column: object_column([(trace, row) for row in range(len(span))])})
@@ -107,7 +109,7 @@ def _trace_text(stage: Tokenize, span: Span) -> Trace:
 def _trace_cells(stage: TokenizeCells, span: Span) -> Trace:
     uncut = [each._replace(max_length=None) for each in stage.cells]
     bare = tuple(piece for piece in stage.layout if piece.sequence is not None)
-    made = TokenizeCells(stage.tokenizer, uncut, bare, stage.limits).apply(span, None, Tally())
+    made = TokenizeCells(stage.tokenizer, uncut, bare, stage.limits).apply(span, None, Counters())
     encoded, specials = [], len(stage.layout) - len(bare)
     for each in stage.cells:
         ids: Any = made.columns[each.column]

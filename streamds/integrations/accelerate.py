@@ -88,10 +88,11 @@ def require_own_share(accelerator: Accelerator, loader: Loader) -> None:
     """Refuse a loader that is split in another way than the job is."""
     layout = getattr(accelerator, "parallelism_config", None)
     replicas = accelerator.num_processes // (layout.non_data_parallel_size if layout else 1)
-    loader._take_seat()
-    if loader._seat.world_size != replicas:
+    loader._find_rank()
+    ranks = loader._rank_info.world_size
+    if ranks != replicas:
         raise StreamdsError(
-            f"The job has {replicas} data-parallel ranks, but the loader is split among {loader._seat.world_size}. "
+            f"The job has {replicas} data-parallel ranks, but the loader is split among {ranks}. "
             "Leave out rank= and world_size=, or under tensor or context parallelism give the loader group=."
         )
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from streamds.errors import StreamdsError, notice
 from streamds.loader import Loader
-from streamds.stages.batch import Batch
+from streamds.stages.batch.batch import Batch
 from streamds.stream import Stream
 
 # Lightning comes under two names whose classes do not mix. The older serves if it alone is in use or installed.
@@ -98,9 +98,9 @@ class DataModule(pl.LightningDataModule):
                 f"DataModule needs {name}= to be a batched stream, such as stream.batch(32), or a Loader. "
                 f"It is {'not batched' if isinstance(data, Stream) else repr(data)}."
             )
-        seat = getattr(self.trainer, "distributed_sampler_kwargs", None)
-        if seat and not {"rank", "world_size", "group"} & set(self._options):
-            defaults |= {"rank": seat["rank"], "world_size": seat["num_replicas"]}
+        rank_info = getattr(self.trainer, "distributed_sampler_kwargs", None)
+        if rank_info and not {"rank", "world_size", "group"} & set(self._options):
+            defaults |= {"rank": rank_info["rank"], "world_size": rank_info["num_replicas"]}
         return Loader(data, **self._options | defaults)
 
 

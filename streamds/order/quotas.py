@@ -5,8 +5,8 @@ from fractions import Fraction
 
 import numpy as np
 
+from streamds.columns.ragged import ranges
 from streamds.errors import StreamdsError
-from streamds.format.ragged import ranges
 
 ENDLESS = 1 << 62  # A count that is never reached.
 _MOST_ROWS = 1 << 52  # Beyond this, a float cannot tell one draw's time from the next.

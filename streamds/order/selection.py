@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamds.order.hashing import derive, permute
+from streamds.hashing import derive, permute
 
 
 class Permutation(NamedTuple):

@@ -10,9 +10,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from streamds.columns.ragged import offsets_of, ranges
 from streamds.format import BlockTable
-from streamds.format.ragged import offsets_of, ranges
-from streamds.order.hashing import derive, permutation
+from streamds.hashing import derive, permutation
 
 RUNS_PER_WINDOW = 64
 SHARDS_PER_GROUP = 32

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from streamds.columns.span import Span
 from streamds.errors import StreamdsError
-from streamds.stages.span import Span
 
 
 def user_error(span: Span, index: int, verb: str, error: BaseException) -> StreamdsError:

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from streamds.columns import arrays as cols
+from streamds.columns.arrays import ABSENT, Column
+from streamds.columns.span import HIDDEN, Span
 from streamds.errors import StreamdsError
-from streamds.stages import columns as cols
+from streamds.recipe.counters import Counters
+from streamds.recipe.stage import RowStage, Wanted
+from streamds.recipe.traits import Traits
 from streamds.stages.calls import call_on_rows
-from streamds.stages.columns import ABSENT, Column
-from streamds.stages.span import HIDDEN, Span
-from streamds.stages.stage import RowStage, Tally, Traits, Wanted
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def _require_names(verb: str, names: Iterable[Any]) -> None:
 class Map(_OnRows):
     verb = "map"
 
-    def apply(self, span: Span, wanted: Wanted, tally: Tally) -> Span:
+    def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         results = self._call(span, self.function)
         added = {}
         for name in self._names(results, span, wanted):
@@ -78,9 +80,9 @@ class Filter(_OnRows):
     def traits(self, before: Traits) -> Traits:
         return replace(super().traits(before), complete=before.complete)
 
-    def apply(self, span: Span, wanted: Wanted, tally: Tally) -> Span:
+    def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         kept = np.flatnonzero(self._call(span, lambda *arguments: bool(self.function(*arguments))))
-        tally.count("filtered_rows", len(span) - len(kept))
+        counters.count("filtered_rows", len(span) - len(kept))
         return span.only(wanted).take(kept)
 
 
@@ -89,7 +91,7 @@ class FlatMap(_OnRows):
     one_to_one = False
     multiplies = True
 
-    def apply(self, span: Span, wanted: Wanted, tally: Tally) -> Span:
+    def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         families = self._call(span, self._children)
         born = span.only(()).expand(np.array(list(map(len, families))))
         rows = list(chain.from_iterable(families))
@@ -120,7 +122,7 @@ class MapBatches(RowStage):
     def needs(self, wanted: Wanted) -> Wanted:
         return None
 
-    def apply(self, span: Span, wanted: Wanted, tally: Tally) -> Span:
+    def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         starts = range(0, len(span), self.group_rows)
         return Span.join([self._one(span.slice(at, min(at + self.group_rows, len(span))), wanted) for at in starts])
 

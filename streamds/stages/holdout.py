@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.format import IDENTITY
-from streamds.order.hashing import derive, scramble, uniform
-from streamds.stages.span import Span
-from streamds.stages.stage import RowStage, Tally, Traits, Wanted
+from streamds.hashing import derive, scramble, uniform
+from streamds.recipe.counters import Counters
+from streamds.recipe.stage import RowStage, Wanted
+from streamds.recipe.traits import Traits
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Holdout(RowStage):
             raise StreamdsError("holdout cannot follow pack, which joins rows of both sides. Put it before pack.")
         return replace(before, holdouts=before.holdouts + 1)
 
-    def apply(self, span: Span, wanted: Wanted, tally: Tally) -> Span:
+    def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         identities = np.asarray(span.columns[IDENTITY])
         held = uniform(scramble(derive("holdout", self.seed, self.earlier), identities)) < self.fraction
         return span.take(np.flatnonzero(held == self.held))

@@ -6,13 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamds.columns import arrays as cols
+from streamds.columns.arrays import Column
+from streamds.columns.paths import read_lists
+from streamds.columns.ragged import Ragged, offsets_of
+from streamds.columns.span import Span
 from streamds.errors import StreamdsError
-from streamds.format.ragged import Ragged, offsets_of
-from streamds.stages import columns as cols
-from streamds.stages.columns import Column
-from streamds.stages.fields import read_lists
-from streamds.stages.span import Span
-from streamds.stages.stage import Traits
+from streamds.recipe.traits import Traits
 
 
 def may_gain(traits: Traits, name: str) -> bool:

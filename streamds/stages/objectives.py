@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from streamds.columns.ragged import Ragged, offsets_of, ranges
+from streamds.columns.span import Span
 from streamds.errors import StreamdsError
-from streamds.format.ragged import Ragged, offsets_of, ranges
-from streamds.order.hashing import below, scramble, uniform
+from streamds.hashing import below, scramble, uniform
+from streamds.recipe.counters import Counters
+from streamds.recipe.stage import RowStage, Wanted
+from streamds.recipe.traits import IGNORED_LABEL, Tokens, Traits
 from streamds.stages.ids import read_ids
 from streamds.stages.provenance import token_counts
-from streamds.stages.sequences import Part, Sequences, ids_around
-from streamds.stages.span import Span
-from streamds.stages.stage import IGNORED_LABEL, RowStage, Tally, Tokens, Traits, Wanted
-from streamds.stages.tokenize import decoder_start
+from streamds.stages.tokenize.sequences import Part, Sequences, ids_around
+from streamds.stages.tokenize.stage import decoder_start
 
 
 def share(name: str, value: Any) -> float:
@@ -75,7 +77,7 @@ class MaskTokens(_Objective):
     def _ordinary_ids(self) -> np.ndarray:
         return np.setdiff1d(np.arange(self.tokenizer.vocab_size), list(self.tokenizer.special_ids))
 
-    def apply(self, span: Span, wanted: Wanted, tally: Tally) -> Span:
+    def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         ids, lengths, keys = self._read(span)
         hashes = _hash_positions(keys, ids.lengths)
         chosen = np.flatnonzero(hashes >> np.uint64(11) < np.uint64(self.rate * 2**53))
@@ -90,7 +92,7 @@ class MaskTokens(_Objective):
         swapped = chosen[(fates >= self.mask) & (fates < self.mask + self.random)]
         inputs[chosen[fates < self.mask]] = self.tokenizer.mask_id or 0
         inputs[swapped] = self._ordinary_ids[below(scramble(hashes[swapped], 1), len(self._ordinary_ids))]
-        tally.count("rows_without_target", np.count_nonzero(np.bincount(rows, minlength=len(span)) == 0))
+        counters.count("rows_without_target", np.count_nonzero(np.bincount(rows, minlength=len(span)) == 0))
         return span.with_columns(
             {"input_ids": Ragged(inputs, ids.offsets).to_arrow(), "labels": Ragged(labels, ids.offsets).to_arrow()}
         )
@@ -127,7 +129,7 @@ class CorruptSpans(_Objective):
             draws=before.draws + 1,
         )
 
-    def apply(self, span: Span, wanted: Wanted, tally: Tally) -> Span:
+    def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         ids, lengths, keys = self._read(span)
         layout = self.tokenizer.layout()
         # A packed row is all text, so that rows of one length give inputs of one length.
@@ -138,8 +140,8 @@ class CorruptSpans(_Objective):
         hidden = np.where(lengths > 1, np.clip(np.rint(lengths * self.rate), 1, lengths - 1), 0).astype(np.int64)
         kept = lengths - hidden
         spans = np.minimum(np.maximum(np.rint(hidden / self.mean_span), 1).astype(np.int64), np.minimum(hidden, kept))
-        tally.count("rows_without_target", np.count_nonzero(spans == 0))
-        tally.count(
+        counters.count("rows_without_target", np.count_nonzero(spans == 0))
+        counters.count(
             "rows_short_of_sentinels",
             np.count_nonzero(spans > len(self.sentinels)),
             f"some rows need more than the tokenizer's {len(self.sentinels)} sentinels, so their spans are longer "

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from streamds.stages.stage import Stage
+from streamds.recipe.stage import Stage
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from streamds.columns.ragged import Ragged, offsets_of, ranges
+from streamds.columns.span import KEY, Span
 from streamds.errors import StreamdsError
-from streamds.format.ragged import Ragged, offsets_of, ranges
-from streamds.order.hashing import scramble
+from streamds.hashing import scramble
+from streamds.recipe.counters import Counters
+from streamds.recipe.stage import Cuts, CutStage, GroupStage, Stage, Wanted
+from streamds.recipe.traits import IGNORED_LABEL, Traits
 from streamds.stages.ids import is_present, list_lengths, read_aligned, read_ids
 from streamds.stages.provenance import PIECES, pieces_column
-from streamds.stages.span import KEY, Span
-from streamds.stages.stage import IGNORED_LABEL, Cuts, CutStage, GroupStage, Stage, Tally, Traits, Wanted
 
 SEQ_LENGTHS = "seq_lengths"  # A packed row that has this column asks ``batch`` for ``cu_seq_lens_q`` and its kin.
 PACKED = ("input_ids", "attention_mask", "position_ids", "labels", SEQ_LENGTHS)  # All that a packed row may have.
@@ -111,7 +113,7 @@ class JoinAndCut(_Pack, CutStage):
         ids = read_ids(span, "input_ids", self.verb)
         return ids.lengths + self._lacks_end(ids)
 
-    def cut(self, span: Span, offset: int, final: bool, tally: Tally) -> Cuts:
+    def cut(self, span: Span, offset: int, final: bool, counters: Counters) -> Cuts:
         if self.reads_labels and "labels" in span.columns:
             for row in np.flatnonzero(list_lengths(span.columns["labels"]))[:1]:
                 raise StreamdsError(
@@ -123,7 +125,7 @@ class JoinAndCut(_Pack, CutStage):
         total = len(ids.values)
         edges = np.arange(offset, total + 1, self.length)
         if final and edges[-1] < total:
-            tally.count("padding_tokens", edges[-1] + self.length - total)
+            counters.count("padding_tokens", edges[-1] + self.length - total)
             edges = np.append(edges, total)
         # Every row has at least its end token, so no two rows start at the same place.
         breaks = np.union1d(edges, ids.offsets[(ids.offsets > offset) & (ids.offsets < edges[-1])])
@@ -142,26 +144,26 @@ class BestFit(_Pack, GroupStage):
     group_rows: int
     too_long: str
 
-    def regroup(self, span: Span, tally: Tally) -> Span:
+    def regroup(self, span: Span, counters: Counters) -> Span:
         ids = read_ids(span, "input_ids", self.verb)
         labels, lacks = ids, self._lacks_end(ids)
         if self.reads_labels and "labels" in span.columns:
             labels = read_aligned(span, "labels", ids, self.verb)
             lacks &= ~is_present(span.columns["labels"])  # Whatever made a row's labels has decided how it ends.
         ids, labels = self._ended(ids, lacks), self._ended(labels, lacks)
-        lengths = self._kept_lengths(span, ids.lengths, tally)
+        lengths = self._kept_lengths(span, ids.lengths, counters)
         packs = best_fit(lengths, self.length)
         rows = np.flatnonzero(lengths)
         rows = rows[np.argsort(packs[rows], kind="stable")]
         firsts = np.append(np.flatnonzero(np.diff(packs[rows], prepend=-1)), len(rows))
-        tally.count("padding_tokens", (len(firsts) - 1) * self.length - lengths.sum())
+        counters.count("padding_tokens", (len(firsts) - 1) * self.length - lengths.sum())
         taken = ranges(ids.offsets[rows], lengths[rows])
         pieces = (rows, np.zeros_like(rows), lengths[rows])
         return self._rows(span, ids.values[taken], labels.values[taken], pieces, firsts)
 
-    def _kept_lengths(self, span: Span, lengths: np.ndarray, tally: Tally) -> np.ndarray:
+    def _kept_lengths(self, span: Span, lengths: np.ndarray, counters: Counters) -> np.ndarray:
         """How many of each example's tokens are packed."""
-        tally.count("dropped_empty_rows", np.count_nonzero(lengths == 0), "pack left out rows that have no tokens.")
+        counters.count("dropped_empty_rows", np.count_nonzero(lengths == 0), "pack left out rows that have no tokens.")
         over = lengths > self.length
         if not over.any():
             return lengths
@@ -173,8 +175,8 @@ class BestFit(_Pack, GroupStage):
         kept = np.where(over, self.length if self.too_long == "truncate" else 0, lengths)
         name, fate = ("truncated", "cut short") if self.too_long == "truncate" else ("dropped_long", "left out")
         notice = f"{found}. Such examples are {fate}, and Loader.stats counts them as {name}_rows. {advice}."
-        tally.count(f"{name}_rows", np.count_nonzero(over), notice)
-        tally.count(f"{name}_tokens", (lengths - kept).sum())
+        counters.count(f"{name}_rows", np.count_nonzero(over), notice)
+        counters.count(f"{name}_tokens", (lengths - kept).sum())
         return kept
 
 

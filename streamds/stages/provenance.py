@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from streamds.format.ragged import Ragged, offsets_of
+from streamds.columns.ragged import Ragged, offsets_of
+from streamds.columns.span import HIDDEN, ROW, SOURCE, SourceInfo, Span
+from streamds.recipe.traits import Tokens
 from streamds.stages.ids import list_lengths
-from streamds.stages.span import HIDDEN, ROW, SOURCE, SourceInfo, Span
-from streamds.stages.stage import Tokens
 
 # What each packed row is made of, as a flat list of ``_FIELDS`` integers a piece.
 PIECES = HIDDEN + "pieces"

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from streamds.columns.span import HIDDEN, Span
 from streamds.errors import StreamdsError
-from streamds.stages.mix import TASK
-from streamds.stages.span import HIDDEN, Span
-from streamds.stages.stage import RowStage, Tally, Traits, Wanted
+from streamds.recipe.counters import Counters
+from streamds.recipe.mixture import TASK
+from streamds.recipe.stage import RowStage, Wanted
+from streamds.recipe.traits import Traits
 
 
 def _renamed(before: Traits, names: Mapping[str, str]) -> Traits:
@@ -49,7 +51,7 @@ class Select(RowStage):
     def needs(self, wanted: Wanted) -> Wanted:
         return frozenset(self.names) if wanted is None else wanted & frozenset(self.names)
 
-    def apply(self, span: Span, wanted: Wanted, tally: Tally) -> Span:
+    def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         for name in self.names:
             if wanted is None or name in wanted:
                 _require(span, name, self.before, self.verb)
@@ -74,7 +76,7 @@ class Drop(RowStage):
     def needs(self, wanted: Wanted) -> Wanted:
         return self.others if wanted is None else wanted - frozenset(self.names)
 
-    def apply(self, span: Span, wanted: Wanted, tally: Tally) -> Span:
+    def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         return span.only(span.columns.keys() - set(self.names))
 
 
@@ -97,7 +99,7 @@ class Rename(RowStage):
     def needs(self, wanted: Wanted) -> Wanted:
         return None if wanted is None else wanted | {old for old, new in self.names.items() if new in wanted}
 
-    def apply(self, span: Span, wanted: Wanted, tally: Tally) -> Span:
+    def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         for old, new in self.names.items():
             if wanted is None or new in wanted:
                 _require(span, old, self.before, self.verb)

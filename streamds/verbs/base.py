@@ -2,7 +2,8 @@
 
 from typing import Self
 
-from streamds.stages.stage import Stage, Traits
+from streamds.recipe.stage import Stage
+from streamds.recipe.traits import Traits
 
 
 class Verbs:

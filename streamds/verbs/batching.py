@@ -8,14 +8,14 @@ import numpy as np
 
 from streamds.arguments import one_of, whole_number
 from streamds.errors import StreamdsError
-from streamds.stages.batch_order import Grouping
-from streamds.stages.batcher import Batcher
+from streamds.recipe.traits import Tokens, Traits
+from streamds.stages.batch.grouping import Grouping
+from streamds.stages.batch.padding import Padding
+from streamds.stages.batch.stage import Batcher
 from streamds.stages.calls import require_function
 from streamds.stages.ids import may_gain
 from streamds.stages.pack import BestFit, JoinAndCut
-from streamds.stages.padding import Padding
 from streamds.stages.provenance import token_columns
-from streamds.stages.stage import Tokens, Traits
 from streamds.verbs.base import Verbs
 
 if TYPE_CHECKING:
@@ -173,7 +173,7 @@ class BatchingVerbs(Verbs):
 
             model.fit(stream.batch(32).to_tf(labels="labels"), epochs=3)
         """
-        from streamds.integrations.tensorflow import to_tf
+        from streamds.adapters.tensorflow import to_tf
 
         return to_tf(self, labels=labels, element_spec=element_spec)
 
@@ -196,7 +196,9 @@ def _end_id(tokens: Tokens | None) -> int | None:
     """The end token, or else the one that closes every text, as BERT's separator does."""
     if tokens is None:
         return None
-    from streamds.stages.sequences import ids_around  # Loads ``tokenizers``, which ``import streamds`` must not.
+    from streamds.stages.tokenize.sequences import (
+        ids_around,  # Loads ``tokenizers``, which ``import streamds`` must not.
+    )
 
     closing = ids_around(tokens.tokenizer.layout())[1]
     return closing[-1] if tokens.tokenizer.eos_id is None and closing else tokens.tokenizer.eos_id

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from streamds.verbs.base import Verbs
 
 if TYPE_CHECKING:
-    from streamds.integrations.torch import TorchStream
+    from streamds.adapters.torch import TorchStream
 
 
 class FrameworkVerbs(Verbs):
@@ -36,6 +36,6 @@ class FrameworkVerbs(Verbs):
                 two need a stream whose length is known.
             format: ``"torch"`` or ``"numpy"``, for the arrays of batches.
         """
-        from streamds.integrations.torch import TorchStream
+        from streamds.adapters.torch import TorchStream
 
         return TorchStream(self, rank, world_size, group, uneven, format)  # type: ignore[arg-type]

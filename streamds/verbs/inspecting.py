@@ -4,14 +4,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from streamds.arguments import column_names, one_of, whole_number
+from streamds.columns.paths import require_field
 from streamds.errors import StreamdsError
 from streamds.format import IDENTITY
 from streamds.inspection.column import Column
 from streamds.inspection.reprs import describe_stream, never_failing
 from streamds.inspection.scan import Pick, Scan
-from streamds.runtime.planner import Plan
-from streamds.runtime.recipe import Source
-from streamds.stages.fields import require_field
+from streamds.plan.planner import Plan
+from streamds.recipe.nodes import Source
 from streamds.stages.holdout import Holdout
 from streamds.verbs.base import Verbs
 from streamds.verbs.saving import stored_batches
@@ -77,7 +77,7 @@ class InspectingVerbs(Verbs):
         >>> sds.from_rows([{"ids": [1, 2], "text": "Hi"}]).with_format("numpy")[0]
         {'ids': array([1, 2]), 'text': 'Hi'}
         """
-        from streamds.inspection.arrays import WithFormat
+        from streamds.stages.with_format import WithFormat
 
         if cast("Stream", self)._batching is not None:
             raise StreamdsError('with_format is for rows. For batches, use Loader(stream, format="numpy").')

@@ -6,11 +6,11 @@ from typing import IO, TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from streamds.columns import values
+from streamds.columns.arrays import ABSENT
+from streamds.columns.span import HIDDEN, Span
 from streamds.errors import StreamdsError
-from streamds.format import values
-from streamds.runtime.planner import Plan
-from streamds.stages.columns import ABSENT
-from streamds.stages.span import HIDDEN, Span
+from streamds.plan.planner import Plan
 from streamds.verbs.base import Verbs
 
 if TYPE_CHECKING:

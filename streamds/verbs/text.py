@@ -27,8 +27,8 @@ class TextVerbs(Verbs):
         >>> reviews.prompt(input="Is this positive? {{ sentence }}", target="{{ ['no', 'yes'][label] }}")[0]
         {'sentence': 'A joy.', 'label': 1, 'input': 'Is this positive? A joy.', 'target': 'yes'}
         """
-        from streamds.stages.few_shot import Pool
-        from streamds.stages.prompt import Prompt
+        from streamds.stages.prompt.few_shot import Pool
+        from streamds.stages.prompt.stage import Prompt
 
         seed = whole_number("seed", seed, None)
         if shots is None and examples is None:
@@ -113,7 +113,7 @@ class TextVerbs(Verbs):
             engine: ``"reference"`` uses the ``tokenizers`` library alone. The ids are the same.
         """
         arguments = {name: value for name, value in locals().items() if name != "self"}
-        from streamds.stages.tokenize_options import TokenizeOptions
+        from streamds.stages.tokenize.options import TokenizeOptions
 
         stream = self
         for stage in TokenizeOptions(**arguments).stages(self._traits):

@@ -20,10 +20,10 @@ import pyarrow.parquet as pq
 import zstandard
 from xxhash import xxh3_64_intdigest
 
+from streamds.columns.values import encode_values
 from streamds.errors import StreamdsError
 from streamds.format import Contents, Destination, open_split
 from streamds.format.parquet import index_parquet
-from streamds.format.values import encode_values
 from streamds.storage import Store
 from tests.format.datasets import every_type, exactly, files_of, read_rows, write
 

@@ -2,8 +2,8 @@
 
 import pyarrow as pa
 
+from streamds.columns.values import ABSENT, decode_values, encode_rows
 from streamds.format import IDENTITY, Contents, Destination, Run, ShardWriter, open_split
-from streamds.format.values import ABSENT, decode_values, encode_rows
 from streamds.storage import Store
 
 

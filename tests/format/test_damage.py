@@ -8,9 +8,9 @@ import pyarrow as pa
 import pytest
 import zstandard
 
+from streamds.columns.values import MSGPACK, decode_values
 from streamds.errors import StreamdsError
 from streamds.format import open_split
-from streamds.format.values import MSGPACK, decode_values
 from tests.format.damage import INDEX, Forger, numbers, packed
 from tests.format.datasets import numbered, read_rows, write
 

@@ -17,10 +17,10 @@ from tests.numbered import ids, numbered
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*set_vital")
 
 
-def stock(stream, batched, size=8, drop_last=False, kind=DataLoader, seat=(0, 1), uneven=None, **options):
+def stock(stream, batched, size=8, drop_last=False, kind=DataLoader, rank_info=(0, 1), uneven=None, **options):
     """A DataLoader whose batches are made by the stream, or by itself."""
     stream = stream.batch(size, drop_last=drop_last) if batched else stream
-    dataset = stream.to_torch(rank=seat[0], world_size=seat[1], uneven=uneven)
+    dataset = stream.to_torch(rank=rank_info[0], world_size=rank_info[1], uneven=uneven)
     return kind(
         dataset, **options, **({"batch_size": None} if batched else {"batch_size": size, "drop_last": drop_last})
     )
@@ -37,7 +37,7 @@ both_ways = pytest.mark.parametrize("batched", [True, False], ids=["batches", "r
 @pytest.mark.parametrize(("ranks", "workers"), [(1, 0), (1, 5), (2, 0), (2, 1), (2, 2), (3, 0), (3, 2), (20, 0)])
 def test_every_row_comes_once_in_equal_steps(tmp_path, batched, ranks, workers):
     stream = numbered(tmp_path, [1, 7, 93]).shuffle(buffer=20)
-    loaders = [stock(stream, batched, seat=(rank, ranks), num_workers=workers) for rank in range(ranks)]
+    loaders = [stock(stream, batched, rank_info=(rank, ranks), num_workers=workers) for rank in range(ranks)]
     given = [list(loader) for loader in loaders]
     assert sorted(ids(batch for batches in given for batch in batches)) == list(range(101))
     assert {len(batches) for batches in given} == {len(loader) for loader in loaders} == {-(-13 // ranks)}
@@ -46,7 +46,7 @@ def test_every_row_comes_once_in_equal_steps(tmp_path, batched, ranks, workers):
 @both_ways
 @pytest.mark.parametrize(("uneven", "steps"), [("drop", [4, 4, 4]), ("keep", [5, 4, 4])])
 def test_uneven_ends(batched, uneven, steps):
-    loaders = [stock(tiny.rows(100), batched, seat=(rank, 3), uneven=uneven, num_workers=2) for rank in range(3)]
+    loaders = [stock(tiny.rows(100), batched, rank_info=(rank, 3), uneven=uneven, num_workers=2) for rank in range(3)]
     given = [listed(loader) for loader in loaders]
     assert list(map(len, given)) == list(map(len, loaders)) == steps
     seen = [id for batches in given for batch, _ in batches for id in batch]
@@ -89,7 +89,9 @@ def test_all_workers_share_one_shard_without_reading_it_again(tmp_path):
 
     before, fetched, rows = ds._reader.io_stats["bytes_fetched"], {}, 0
     for rank in range(2):
-        for worker, count, total in stock(ds.shuffle(), True, 512, seat=(rank, 2), num_workers=4, collate_fn=summary):
+        for worker, count, total in stock(
+            ds.shuffle(), True, 512, rank_info=(rank, 2), num_workers=4, collate_fn=summary
+        ):
             fetched[rank, worker], rows = total - before, rows + count
     assert (len(fetched), rows) == (8, 65_536)
     size = sum(path.stat().st_size for path in (tmp_path / "shards").iterdir())
@@ -139,7 +141,7 @@ def test_a_stateful_loader_resumes_exactly(batched, workers, persistent, kind):
 
     def build():
         options = {"num_workers": workers, "persistent_workers": persistent}
-        return stock(stream, batched, 4, kind=StatefulDataLoader, seat=(1, 2), uneven=uneven, **options)
+        return stock(stream, batched, 4, kind=StatefulDataLoader, rank_info=(1, 2), uneven=uneven, **options)
 
     whole = build()
     whole.dataset.set_epoch(1)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import streamds as sds
-from streamds.order.hashing import permutation, permute, scramble
+from streamds.hashing import permutation, permute, scramble
 from streamds.order.lanes import deal
 from streamds.order.quotas import Schedule
 from tests.format.huge import huge_url
@@ -59,11 +59,11 @@ def test_a_shuffle_stays_above_take(tmp_path):
 
 
 @pytest.mark.parametrize("seat", [{}, {"rank": 1023, "world_size": 1024}])
-def test_ten_billion_rows_need_no_memory_per_row(seat):
+def test_ten_billion_rows_need_no_memory_per_row(rank_info):
     url = huge_url()
     tracemalloc.start()
     try:
-        running = loader(sds.open(url).shuffle(50_000).batch(32), **seat)
+        running = loader(sds.open(url).shuffle(50_000).batch(32), **rank_info)
         first = next(iter(running))
         running.skip(len(running) * 9 // 10)
         (late,) = islice(running, 1)

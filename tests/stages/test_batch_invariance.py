@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from streamds.stages import columns as cols
+from streamds.columns import arrays as cols
+from streamds.columns.span import KEY, SourceInfo, Span
+from streamds.recipe.counters import Counters
+from streamds.recipe.traits import Tokens, Traits
 from streamds.stages.provenance import task_totals, token_counts
-from streamds.stages.span import KEY, SourceInfo, Span
-from streamds.stages.stage import Tally, Tokens, Traits
 from streamds.text import load_tokenizer
 from streamds.verbs.batching import BatchingVerbs
 
@@ -47,9 +48,9 @@ def described(value):
 
 def assert_each_batch_is_its_own(stage, rows, size):
     bounds = np.append(np.arange(0, len(rows), size), len(rows))
-    together = stage.assemble(span_of(rows), bounds, Tally())
+    together = stage.assemble(span_of(rows), bounds, Counters())
     for batch, (start, stop) in zip(together, pairwise(bounds), strict=True):
-        (alone,) = stage.assemble(span_of(rows[start:stop], start), np.array([0, stop - start]), Tally())
+        (alone,) = stage.assemble(span_of(rows[start:stop], start), np.array([0, stop - start]), Counters())
         assert described(batch) == described(alone)
         assert batch.rows == alone.rows == [("a", row) for row in range(start, stop)]
 
@@ -106,11 +107,11 @@ def test_a_batch_of_tables_depends_on_its_own_rows_alone(tables, size):
 def test_cutting_is_the_same_however_rows_arrive(lengths, length, step, isolate):
     span = span_of([{"input_ids": [row + 1] * count} for row, count in enumerate(lengths)])
     stage = Recipe(Traits(("input_ids",))).pack(length, end_id=END, isolate=isolate)
-    at_once = stage.cut(span, 0, True, Tally())
+    at_once = stage.cut(span, 0, True, Counters())
 
     parts, row, offset = [], 0, 0
     for stop in range(step, len(span) + step, step):
-        cuts = stage.cut(span.slice(row, stop), offset, stop >= len(span), Tally())
+        cuts = stage.cut(span.slice(row, stop), offset, stop >= len(span), Counters())
         parts.append(cuts.span)
         if len(cuts.span):
             row, offset = row + int(cuts.rows[-1]), int(cuts.offsets[-1])
@@ -121,13 +122,13 @@ def test_cutting_is_the_same_however_rows_arrive(lengths, length, step, isolate)
     assert len(set(joined.marks[:, KEY])) == len(joined)
 
     for done, (row, offset) in enumerate(zip(at_once.rows, at_once.offsets, strict=True), 1):
-        rest = stage.cut(span.slice(int(row), len(span)), int(offset), True, Tally())
+        rest = stage.cut(span.slice(int(row), len(span)), int(offset), True, Counters())
         assert rest.span.rows() == at_once.span.rows()[done:]
 
 
 def test_totals_count_a_split_document_once_and_no_padding():
     documents = Span.join([span_of([{"input_ids": [1] * 9}]), span_of([{"input_ids": [2, 2]}] * 2, source=1)])
-    packs = Recipe(Traits(("input_ids",))).pack(6, end_id=END).cut(documents, 0, True, Tally()).span
+    packs = Recipe(Traits(("input_ids",))).pack(6, end_id=END).cut(documents, 0, True, Counters()).span
     assert token_counts(packs).tolist() == [6, 6, 4]
     assert np.array(task_totals(packs)).tolist() == [[1, 2], [10, 6]]
     assert np.array(task_totals(packs.slice(1, 2))).tolist() == [[0, 1], [4, 2]]

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 import streamds as sds
 from streamds import StreamdsError
 from streamds.text import load_tokenizer
-from streamds.text.chat import ChatSettings, ChatTemplate
-from streamds.text.chat_columns import ColumnRenderer
-from streamds.text.chat_messages import read_messages
+from streamds.text.chat.columns import ColumnRenderer
+from streamds.text.chat.messages import read_messages
+from streamds.text.chat.template import ChatSettings, ChatTemplate
 from tests.stages.counting import run_counting
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

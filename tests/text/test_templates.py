@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from jinja2.sandbox import SandboxedEnvironment
 
 from streamds.errors import StreamdsError
-from streamds.text.templates import Template
-from streamds.text.templates_arrow import render_columns
-from streamds.text.templates_files import read_templates
+from streamds.text.templates.arrow import render_columns
+from streamds.text.templates.files import read_templates
+from streamds.text.templates.jinja import Template
 
 SIMPLE = [
     "",

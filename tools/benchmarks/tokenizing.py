@@ -9,7 +9,7 @@ import tokie
 from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer
 
-from streamds.text.loading import load_tokenizer
+from streamds.text.tokenizers.loading import load_tokenizer
 
 BERT = "google-bert/bert-base-uncased"
 GPT2 = "openai-community/gpt2"

@@ -11,9 +11,9 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamds.columns.values import UnstorableValue, decode_values, encode_values
 from streamds.errors import StreamdsError
 from streamds.format.schema import plain_batches
-from streamds.format.values import UnstorableValue, decode_values, encode_values
 from streamds.ingest.files import too_large
 from streamds.ingest.reader import MIB, Piece, Reader, Report, Rows, gather
 

@@ -6,7 +6,7 @@ from decimal import Decimal
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamds.format.values import encode_values
+from streamds.columns.values import encode_values
 
 # No plus signs or leading zeros, which belong to phone numbers and postcodes.
 _WHOLE = r"(0|[1-9][0-9]{0,37})"

@@ -13,8 +13,8 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from streamds.columns.values import is_name
 from streamds.errors import StreamdsError, suggest
-from streamds.format.values import is_name
 from streamds.ingest.decoding import NOT_UTF8, TextReader, count_lines
 from streamds.ingest.reader import Report, Rows, from_dicts
 from streamds.ingest.readers.json_columns import parse_flat, parse_records

@@ -8,7 +8,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.json
 
-from streamds.format.values import UnstorableValue, encode_values
+from streamds.columns.values import UnstorableValue, encode_values
 
 # Floats are not among these, because both parsers would take 1 for 1.0.
 _FLAT_TYPES: dict[Any, pa.DataType] = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from streamds.columns.values import ABSENT, decode_values
 from streamds.errors import StreamdsError
-from streamds.format.values import ABSENT, decode_values
 from streamds.ingest.decoding import guess_encoding
 from streamds.ingest.files import SourceFile, with_archives, without_compression
 from streamds.ingest.reader import Piece, Plan, Report, Rows, Unit, WholeFiles, bundles, from_sized, settle

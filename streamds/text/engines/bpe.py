@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from streamds.format.ragged import Ragged
+from streamds.columns.ragged import Ragged
 from streamds.text.engines.bpe_plan import BYTE_TOKEN, plan_for
 from streamds.text.engines.engine import Engine
 from streamds.text.engines.reference import Reference

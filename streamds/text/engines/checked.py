@@ -6,8 +6,8 @@ import logging
 import numpy as np
 import pyarrow as pa
 
+from streamds.columns.ragged import Ragged
 from streamds.errors import StreamdsError
-from streamds.format.ragged import Ragged
 from streamds.text.engines.bpe import Gigatoken
 from streamds.text.engines.engine import Engine, Refused
 from streamds.text.engines.memo import Memo

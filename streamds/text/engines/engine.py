@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 import pyarrow as pa
 
-from streamds.format.ragged import Ragged
+from streamds.columns.ragged import Ragged
 
 
 class Refused(Exception):

@@ -5,10 +5,10 @@ import threading
 from collections import OrderedDict
 
 from streamds.errors import notice
-from streamds.text.definition import Definition
 from streamds.text.engines.checked import CheckedEngine
 from streamds.text.engines.python import PythonReference
 from streamds.text.engines.reference import Reference
+from streamds.text.tokenizers.definition import Definition
 
 KEPT = 8  # Tokenizers that stay loaded after their last user is gone.
 

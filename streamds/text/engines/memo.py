@@ -7,8 +7,8 @@ change its ids. Added tokens are inside words like any other text.
 import numpy as np
 import pyarrow as pa
 
+from streamds.columns.ragged import Ragged, ranges
 from streamds.errors import StreamdsError
-from streamds.format.ragged import Ragged, ranges
 from streamds.text.engines.engine import Engine
 from streamds.text.engines.numbering import Numbering, appended
 from streamds.text.engines.reference import Reference

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from streamds.format.ragged import Ragged, offsets_of
+from streamds.columns.ragged import Ragged, offsets_of
 from streamds.text.engines.numbering import Numbering
 from streamds.text.engines.reference import Reference, ragged_of
 from streamds.text.engines.texts import code_points, rows_holding, strings_of, with_rows

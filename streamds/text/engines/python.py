@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 
 import pyarrow as pa
 
+from streamds.columns.ragged import Ragged
 from streamds.errors import StreamdsError
-from streamds.format.ragged import Ragged
 from streamds.text.engines.reference import ragged_of
 
 

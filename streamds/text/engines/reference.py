@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import tokenizers
 
+from streamds.columns.ragged import Ragged, offsets_of
 from streamds.errors import StreamdsError
-from streamds.format.ragged import Ragged, offsets_of
 from streamds.text.engines.texts import bytes_of, starts_character
 
 

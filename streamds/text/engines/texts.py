@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamds.columns.ragged import Ragged, offsets_of
 from streamds.errors import StreamdsError
-from streamds.format.ragged import Ragged, offsets_of
 
 
 def _byte_characters() -> str:

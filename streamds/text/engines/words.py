@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from tokenizers import pre_tokenizers
 
-from streamds.format.ragged import Ragged, offsets_of
+from streamds.columns.ragged import Ragged, offsets_of
 from streamds.text.engines.engine import Refused
 from streamds.text.engines.models import Model
 from streamds.text.engines.numbering import appended

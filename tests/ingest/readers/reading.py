@@ -5,8 +5,8 @@ from pathlib import Path
 
 import fsspec
 
+from streamds.columns.values import ABSENT, decode_values
 from streamds.errors import StreamdsError
-from streamds.format.values import ABSENT, decode_values
 from streamds.ingest.files import SourceFile
 from streamds.ingest.options import Options
 from streamds.ingest.reader import Report, Stop

@@ -35,14 +35,14 @@ def prepared_by_accelerate():
     results = {}
     for dispatch in (True, False):
         accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(dispatch_batches=dispatch))
-        seat = {"rank": accelerator.process_index, "world_size": accelerator.num_processes}
+        rank_info = {"rank": accelerator.process_index, "world_size": accelerator.num_processes}
         loaders = {
             "rows": DataLoader(numbers(64).to_torch(), batch_size=4),
             "workers": DataLoader(numbers(67).shuffle().to_torch(), batch_size=4, num_workers=2),
             "filtered": DataLoader(numbers(99).filter(lambda row: row["id"] < 64).to_torch(), batch_size=4),
             "map-style": DataLoader(numbers(64), batch_size=4, shuffle=True) if not dispatch else None,
             "loader": sds.Loader(numbers(64).batch(4)),
-            "split": DataLoader(numbers(64).to_torch(**seat), batch_size=4),
+            "split": DataLoader(numbers(64).to_torch(**rank_info), batch_size=4),
             "batches": DataLoader(numbers(64).batch(4).to_torch(), batch_size=None),
         }
         for name, loader in loaders.items():

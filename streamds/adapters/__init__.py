@@ -1,0 +1,1 @@
+"""A recipe in the form that another framework's loader takes: ``to_torch`` and ``to_tf``."""

@@ -1,0 +1,181 @@
+"""Batches as a ``tf.data.Dataset``."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from streamds.columns.paths import shown
+from streamds.errors import StreamdsError, suggest
+from streamds.loader import Loader
+from streamds.stages.batch.stage import Batcher
+
+try:
+    import tensorflow as tf
+except ImportError as error:
+    raise StreamdsError('to_tf needs TensorFlow. Install it with: pip install "streamds[tensorflow]"') from error
+
+_SAMPLED_BATCHES = 16
+
+
+def to_tf(
+    source: Any, *, labels: str | Iterable[str] | None = None, element_spec: Mapping[str, Any] | None = None
+) -> "tf.data.Dataset":
+    """A batched stream, or a ``Loader`` with ``format="numpy"``, as a dataset whose every pass is the next epoch.
+
+    Types are read from the first batches. An axis has a size in the spec only where the recipe fixes it.
+
+    Args:
+        labels: Yield ``(inputs, labels)`` as Keras takes them, with this column, or a dict of these, as labels.
+        element_spec: By name, a ``tf.TensorSpec`` in place of the inferred one.
+
+    Example::
+
+        loader = sds.Loader(stream.batch(32), num_workers=2, format="numpy")
+        model.fit(to_tf(loader, labels="labels"), epochs=3)
+    """
+    stream = source._stream if isinstance(source, Loader) else source
+    stage = getattr(stream, "_batching", None)
+    if not isinstance(stage, Batcher):
+        raise StreamdsError("to_tf takes batches. Call batch on the stream first.")
+    # A loader of its own, so that looking at the first batches leaves the user's where it is.
+    own = Loader(stream, rank=0, world_size=1, format="numpy")
+    loader = source if isinstance(source, Loader) else Loader(stream, rank=0, world_size=1, format="numpy")
+    samples = list(islice(own, _SAMPLED_BATCHES))
+    if not samples:
+        raise StreamdsError("to_tf finds the element spec from the first batches, and this stream has none.")
+    spec = _infer(samples, "", stage, stream._traits.packed, dict(element_spec or {}))
+
+    def elements() -> Iterator[Any]:
+        for batch in loader:
+            yield _conform(batch, spec, "")
+
+    dataset = tf.data.Dataset.from_generator(elements, output_signature=spec)
+    if loader is not source and (length := _length(loader)) is not None:
+        # A user's loader may resume in the middle of an epoch, so the length of its passes is not known.
+        dataset = dataset.apply(tf.data.experimental.assert_cardinality(length))
+    if labels is not None:
+        dataset = _with_labels(dataset, labels)
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False  # A loader's state must not run ahead of training.
+    return dataset.with_options(options)
+
+
+def _length(loader: Loader) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:
+        return None
+
+
+def _with_labels(dataset: "tf.data.Dataset", labels: str | Iterable[str]) -> "tf.data.Dataset":
+    names = [labels] if isinstance(labels, str) else list(labels)
+    known = dataset.element_spec if isinstance(dataset.element_spec, dict) else {}
+    for name in names:
+        if name not in known:
+            raise StreamdsError(f"labels names {name!r}, which the batches lack. {suggest(name, known)}")
+
+    def split(batch: dict[str, Any]) -> tuple[Any, Any]:
+        inputs = {name: value for name, value in batch.items() if name not in names}
+        return inputs, batch[labels] if isinstance(labels, str) else {name: batch[name] for name in names}
+
+    return dataset.map(tf.autograph.experimental.do_not_convert(split))
+
+
+def _within(name: str, key: Any) -> str:
+    return f"{name}.{key}" if name else str(key)
+
+
+def _infer(samples: list[Any], name: str, stage: Batcher, packed: bool, given: dict[str, Any]) -> Any:
+    """The spec of one part of a batch, which ``samples`` has from several batches."""
+    first = samples[0]
+    if name in given:
+        return given[name]
+    if isinstance(first, Mapping | tuple):
+        keys = list(first) if isinstance(first, Mapping) else range(len(first))
+        parts = [_parts(sample, keys, name) for sample in samples]
+        specs = [
+            _infer(list(part), _within(name, key), stage, packed, given)
+            for key, part in zip(keys, zip(*parts, strict=True), strict=True)
+        ]
+        for unknown in (each for each in given if not name and each not in keys and "." not in each):
+            raise StreamdsError(f"element_spec names {unknown!r}, which the batches lack. {suggest(unknown, first)}")
+        return dict(zip(keys, specs, strict=True)) if isinstance(first, Mapping) else tuple(specs)
+
+    rows = stage.size if stage.drop_last and stage.collate is None and not name.startswith("cu_seq_lens") else None
+    if depth := max(map(_text_depth, samples)):
+        if depth == 1:
+            return tf.TensorSpec([rows], tf.string)
+        return tf.RaggedTensorSpec([rows, *[None] * (depth - 1)], tf.string)
+    arrays = [_numbers(sample, name) for sample in samples]
+    # Whole numbers in one batch and fractions in another are float32, as they would be in one batch.
+    dtype = np.result_type(*{array.dtype for array in arrays if array.dtype.kind == "f"} or {a.dtype for a in arrays})
+    shape = arrays[0].shape
+    fixed = stage.fixed_sizes(name)[-(len(shape) - 1) :] if len(shape) > 1 else ()
+    if packed and name in stage.model_outputs and len({array.shape[1:] for array in arrays}) == 1:
+        fixed = shape[1:]
+    return tf.TensorSpec([rows, *fixed, *[None] * len(shape)][: len(shape)], dtype)
+
+
+def _parts(value: Any, keys: Any, name: str) -> list[Any]:
+    if isinstance(value, tuple) and len(value) == len(keys):
+        return list(value)
+    if isinstance(value, Mapping) and value.keys() == set(keys):
+        return [value[key] for key in keys]
+    found = sorted(value) if isinstance(value, Mapping) else shown(value)
+    raise StreamdsError(
+        f"TensorFlow needs the same columns in every batch, but {name or 'one'} has {found} after {sorted(keys)}. "
+        "Select the columns that all rows have, or name the others in batch's pad_values."
+    )
+
+
+def _text_depth(value: Any) -> int:
+    """How deep in lists text or bytes lie; 0 if there are none."""
+    if not isinstance(value, list):
+        return 0
+    if any(isinstance(item, str | bytes) for item in value):
+        return 1
+    inner = max(map(_text_depth, value), default=0)
+    return inner and inner + 1
+
+
+def _no_tensor(name: str, value: Any) -> StreamdsError:
+    return StreamdsError(
+        f"TensorFlow has no tensor for {name or 'a batch'!r}, which holds {shown(value)}. Drop the column, change it "
+        "with map, or, if it is numbers with nulls, name it in batch's pad_values."
+    )
+
+
+def _numbers(value: Any, name: str) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise _no_tensor(name, value) from None
+    if array.dtype.kind not in "biufc":
+        raise _no_tensor(name, value)
+    return array
+
+
+def _conform(value: Any, spec: Any, name: str) -> Any:
+    """One part of a batch as its spec has it. TensorFlow's own conversion would round fractions in silence."""
+    if isinstance(spec, dict | tuple):
+        specs = spec if isinstance(spec, dict) else dict(enumerate(spec))
+        parts = zip(specs, _parts(value, list(specs), name), strict=True)
+        made = {key: _conform(part, specs[key], _within(name, key)) for key, part in parts}
+        return made if isinstance(spec, dict) else tuple(made.values())
+    if spec.dtype == tf.string:
+        try:
+            if isinstance(spec, tf.RaggedTensorSpec):
+                return tf.ragged.constant(value, tf.string, ragged_rank=spec.ragged_rank)
+            return tf.constant(value, tf.string)
+        except (TypeError, ValueError):
+            raise _no_tensor(name, value) from None
+    array = _numbers(value, name)
+    cast = array.astype(spec.dtype.as_numpy_dtype, copy=False)
+    if cast is not array and cast.dtype.kind in "biu" and not np.array_equal(cast, array):
+        raise StreamdsError(
+            f"{name!r} was {cast.dtype} in the first batches, which cannot hold its later values. "
+            f"Give batch dtypes={{{name!r}: {array.dtype.name!r}}}."
+        )
+    return cast

@@ -1,0 +1,55 @@
+"""A column in flight: an Arrow array or, where Arrow would change a value, a NumPy array of Python objects."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from streamds.columns.values import ABSENT as ABSENT
+from streamds.columns.values import MSGPACK, decode_values, native_array
+
+# In an object column, ABSENT stands for a row that lacks the column, which is not the same as holding None.
+Column: TypeAlias = "pa.Array | np.ndarray"
+
+
+def object_column(values: Sequence[Any]) -> np.ndarray:
+    return np.fromiter(values, dtype=object, count=len(values))
+
+
+def from_values(values: list[Any]) -> Column:
+    """The column that gives exactly these values back."""
+    array = native_array(values)
+    return object_column(values) if array is None else array
+
+
+def to_values(column: Column) -> list[Any]:
+    return column.tolist() if isinstance(column, np.ndarray) else decode_values(column)
+
+
+def unpacked(column: Column) -> Column:
+    """Values that were stored as msgpack become objects, which is how stages expect them."""
+    is_packed = isinstance(column, pa.Array) and column.type == MSGPACK
+    return object_column(decode_values(column)) if is_packed else column
+
+
+def concatenate(parts: Sequence[Column]) -> Column:
+    """Join columns without changing a value: unlike types become objects, never a wider type."""
+    if all(isinstance(part, pa.Array) for part in parts):
+        arrays: Sequence[pa.Array] = parts
+        if all(array.type == arrays[0].type for array in arrays):
+            return pa.concat_arrays(arrays)
+        wide = [_with_wide_offsets(array.type) for array in arrays if not pa.types.is_null(array.type)]
+        if all(kind == wide[0] for kind in wide):
+            return pa.concat_arrays([array.cast(wide[0]) for array in arrays])
+    return np.concatenate([object_column(to_values(part)) for part in parts])
+
+
+def _with_wide_offsets(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_string(kind):
+        return pa.large_string()
+    if pa.types.is_binary(kind):
+        return pa.large_binary()
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return pa.large_list(_with_wide_offsets(kind.value_type))
+    return kind

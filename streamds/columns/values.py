@@ -1,0 +1,288 @@
+"""Python values to Arrow arrays and back, with no value or type changed."""
+
+import contextlib
+import datetime as dt
+from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal
+from functools import cache
+from itertools import chain, repeat
+from operator import itemgetter
+from types import NoneType
+from typing import Any
+
+import msgpack
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamds.columns.packing import ABSENT, packer, unpack
+from streamds.columns.ragged import offsets_of
+from streamds.errors import StreamdsError
+
+__all__ = [
+    "ABSENT",
+    "MSGPACK",
+    "UnstorableValue",
+    "decode_values",
+    "encode_rows",
+    "encode_values",
+    "native_array",
+]
+
+_MAX_NATIVE_DEPTH = 16
+_MAX_NATIVE_KEYS = 256  # An object with more keys than this is a look-up table, not a record.
+_MOST_DISPLAYED_KEYS = 15
+_PLAIN_TYPES = {
+    float: pa.float64(),
+    bool: pa.bool_(),
+    dt.date: pa.date32(),
+    dt.timedelta: pa.duration("us"),
+}
+_PACKED_ABSENT = packer()(ABSENT)
+
+
+class _MsgpackType(pa.ExtensionType):
+    """A column of values that no single Arrow type holds unchanged, each packed on its own. Null is None."""
+
+    def __init__(self) -> None:
+        super().__init__(pa.large_binary(), "streamds.msgpack")
+
+    def __arrow_ext_serialize__(self) -> bytes:
+        return b""
+
+    @classmethod
+    def __arrow_ext_deserialize__(cls, storage_type: pa.DataType, serialized: bytes) -> "_MsgpackType":
+        return cls()
+
+    def __hash__(self) -> int:
+        return hash(self.extension_name)
+
+
+MSGPACK = _MsgpackType()
+with contextlib.suppress(pa.ArrowKeyError):  # Already there if this module is reloaded.
+    pa.register_extension_type(MSGPACK)
+
+
+class UnstorableValue(StreamdsError):
+    """Value number ``index`` cannot be stored. The caller knows the file and line, and should add them."""
+
+    def __init__(self, index: int, reason: str) -> None:
+        super().__init__(index, reason)
+        self.index, self.reason = index, reason
+
+    def __str__(self) -> str:
+        return f"Row {self.index}: {self.reason}."
+
+
+def native_array(values: list[Any]) -> pa.Array | None:
+    """An array that gives back exactly these values and types, or None if there is none.
+
+    >>> native_array([1, None]).type, native_array([1, 1.0])
+    (DataType(int64), None)
+    """
+    try:
+        return _native(values, 0)
+    except (ValueError, OverflowError, pa.ArrowException):
+        return None
+
+
+def encode_values(values: list[Any]) -> pa.Array:
+    """A native array if there is one, else MSGPACK. NumPy's numbers and subclasses of built-ins become built-ins.
+
+    >>> decode_values(encode_values([1, 1.0, "1"]))
+    [1, 1.0, '1']
+    """
+    array = native_array(values)
+    if array is not None:
+        return array
+    packed = pack_values(values)
+    if set(map(type, values)) & {np.ndarray, type(ABSENT)} or not _holds_subclass(values):
+        return packed
+    array = native_array(decode_values(packed))
+    return packed if array is None else array
+
+
+def encode_rows(rows: Sequence[Mapping[str, Any]]) -> pa.RecordBatch:
+    """Rows as columns. Where a row lacks a key, its column is MSGPACK and holds ABSENT.
+
+    >>> decode_values(encode_rows([{"a": 1}, {}])["a"])
+    [1, ABSENT]
+    """
+    if set(map(type, rows)) - {dict}:
+        for index, row in enumerate(rows):
+            if not isinstance(row, Mapping):
+                raise UnstorableValue(index, f"a row must be a dict, not {type(row).__name__}")
+    columns = {}
+    for name in dict.fromkeys(chain.from_iterable(rows)):
+        if not is_name(name):
+            index = next(index for index, row in enumerate(rows) if name in row)
+            raise UnstorableValue(index, f"a column's name must be Unicode text without NUL, not {name!r}")
+        try:
+            columns[name] = encode_values([row.get(name, ABSENT) for row in rows])
+        except UnstorableValue as error:
+            raise UnstorableValue(error.index, f"in column {name!r}, {error.reason}") from None
+    return record_batch(columns, len(rows))
+
+
+def record_batch(columns: Mapping[str, pa.Array], rows: int) -> pa.RecordBatch:
+    """Unlike Arrow's own constructor, this keeps the count of rows when there are no columns."""
+    if columns:
+        return pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
+    return pa.RecordBatch.from_arrays([pa.nulls(rows)], names=[""]).select([])
+
+
+def is_name(name: Any) -> bool:
+    """Whether Arrow, and the C interface through which other tools read it, can hold this as a field's name."""
+    return isinstance(name, str) and "\0" not in name and name.encode(errors="replace").decode() == name
+
+
+def pack_values(values: list[Any]) -> pa.Array:
+    """The values as a MSGPACK array, whatever they are."""
+    pack = packer()
+    cells: list[bytes | None] = []
+    try:
+        cells.extend(None if value is None else pack(value) for value in values)
+    except UnicodeEncodeError as error:
+        lone = error.object[error.start]
+        raise UnstorableValue(
+            len(cells), f"text holds {lone!r}, half of a surrogate pair, which is not Unicode"
+        ) from None
+    except (TypeError, ValueError, OverflowError) as error:
+        reason = "a value is nested too deep, or holds itself" if "recursion" in str(error) else str(error)
+        raise UnstorableValue(len(cells), reason) from None
+    return MSGPACK.wrap_array(pa.array(cells, pa.large_binary()))
+
+
+def absent_array(length: int) -> pa.Array:
+    return MSGPACK.wrap_array(pa.repeat(pa.scalar(_PACKED_ABSENT, pa.large_binary()), length))
+
+
+def count_absent(array: pa.Array) -> int:
+    if not isinstance(array.type, _MsgpackType):
+        return 0
+    return pc.equal(array.storage, pa.scalar(_PACKED_ABSENT, pa.large_binary())).true_count
+
+
+def decode_values(array: pa.Array | pa.ChunkedArray) -> list[Any]:
+    """The Python values of any array.
+
+    >>> decode_values(pa.array([[1, 2], None]))
+    [[1, 2], None]
+    """
+    if isinstance(array, pa.ChunkedArray):
+        return list(chain.from_iterable(map(decode_values, array.chunks)))
+    try:
+        return _decode(array)
+    except Exception as error:  # Bad msgpack, a year past 9999, an unknown time zone: each fails in a way of its own.
+        raise StreamdsError(
+            f"A stored value of type {array.type} has no Python form ({type(error).__name__}: {error}). "
+            "Leave its column out with columns=, or convert the source again with another type for it."
+        ) from error
+
+
+def records(names: Sequence[str], columns: Sequence[list[Any]]) -> list[dict[str, Any]]:
+    """One dict for each row of one or more columns."""
+    if len(names) > _MOST_DISPLAYED_KEYS:
+        return list(map(dict, map(zip, repeat(names), zip(*columns, strict=True))))
+    return _record_maker(len(names))(columns, *names)
+
+
+@cache
+def _record_maker(count: int) -> Callable[..., list[dict[str, Any]]]:
+    # A dict display is three times as quick as dict(zip(...)). The source holds nothing but numbered variables.
+    keys, values = ("".join(f"{letter}{number}, " for number in range(count)) for letter in "kv")
+    items = ", ".join(f"k{number}: v{number}" for number in range(count))
+    return eval(f"lambda columns, {keys}: [{{{items}}} for {values} in zip(*columns)]")
+
+
+def _decode(array: pa.Array) -> list[Any]:
+    kind = array.type
+    if not len(array):
+        return []
+    if isinstance(kind, _MsgpackType):
+        cells = array.storage.fill_null(b"\xc0") if array.null_count else array.storage
+        _, offsets, data = cells.buffers()
+        ends = np.frombuffer(offsets, np.int64, len(cells) + 1, 8 * cells.offset)
+        try:  # Cells that lie end to end are one msgpack array but for its header.
+            return unpack(b"".join((b"\xdd", len(cells).to_bytes(4, "big"), memoryview(data)[ends[0] : ends[-1]])))
+        except msgpack.StackError:  # That array was one level too many.
+            return list(map(unpack, cells.to_pylist()))
+    if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+        return array.to_numpy(zero_copy_only=False).tolist()
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+        if array.null_count:
+            return array.to_pylist()
+        return array.to_numpy(zero_copy_only=False).tolist()
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        ends = array.offsets.to_numpy()
+        items = _decode(array.values[ends[0] : ends[-1]])
+        bounds = (ends - ends[0]).tolist()
+        values: list[Any] = list(map(items.__getitem__, map(slice, bounds, bounds[1:])))
+    elif pa.types.is_struct(kind) and kind.num_fields:
+        values = records(kind.names, list(map(_decode, array.flatten())))
+    else:
+        return array.to_pylist()
+    if array.null_count:
+        for index in np.flatnonzero(array.is_null().to_numpy(zero_copy_only=False)).tolist():
+            values[index] = None
+    return values
+
+
+def _native(values: list[Any], depth: int) -> pa.Array:
+    """Raises ValueError where no Arrow type fits. Arrow's own inference is not used, since it changes values."""
+    kinds = set(map(type, values))
+    has_nulls = NoneType in kinds
+    kinds.discard(NoneType)
+    if not kinds:
+        return pa.nulls(len(values))
+    kind = kinds.pop()
+    if kinds or depth > _MAX_NATIVE_DEPTH:
+        raise ValueError
+    if kind in (str, bytes):
+        array = pa.array(values, pa.string() if kind is str else pa.binary())
+        if isinstance(array, pa.ChunkedArray):  # Past 2 GiB.
+            array = pa.array(values, pa.large_string() if kind is str else pa.large_binary())
+        return array
+    if kind is int:
+        try:
+            return pa.array(values, pa.int64())
+        except OverflowError:
+            return pa.array(values, pa.uint64())
+    if kind in _PLAIN_TYPES:
+        return pa.array(values, _PLAIN_TYPES[kind])
+
+    present = [value for value in values if value is not None] if has_nulls else values
+    mask = pa.array([value is None for value in values], pa.bool_()) if has_nulls else None
+    if kind is list:
+        lengths = (len(value or ()) for value in values) if has_nulls else map(len, values)
+        offsets = pa.array(offsets_of(np.fromiter(lengths, np.int64, len(values))), pa.int32())
+        return pa.ListArray.from_arrays(offsets, _native(list(chain.from_iterable(present)), depth + 1), mask=mask)
+    if kind is dict:
+        (names,) = set(map(tuple, present))  # The same keys in the same order.
+        if not 0 < len(names) <= _MAX_NATIVE_KEYS or not all(type(name) is str and is_name(name) for name in names):
+            raise ValueError
+        blank = dict.fromkeys(names)
+        filled = [value or blank for value in values] if has_nulls else values
+        fields = [_native(list(map(itemgetter(name), filled)), depth + 1) for name in names]
+        return pa.StructArray.from_arrays(fields, names, mask=mask)
+    if kind in (dt.datetime, dt.time) and not any(value.tzinfo or value.fold for value in present):
+        return pa.array(values, pa.timestamp("us") if kind is dt.datetime else pa.time64("us"))
+    if kind is Decimal and all(value.is_finite() and (value or not value.is_signed()) for value in present):
+        (exponent,) = {value.as_tuple().exponent for value in present}  # 1.0 and 1.00 differ.
+        if -38 <= exponent <= 0:
+            return pa.array(values, pa.decimal128(38, -exponent))
+    raise ValueError
+
+
+def _holds_subclass(values: list[Any]) -> bool:
+    """Whether packing turns some value into a built-in, after which a native type may fit."""
+    for _ in range(_MAX_NATIVE_DEPTH):
+        kinds = set(map(type, values))
+        if any(
+            issubclass(kind, np.generic | Mapping | str | int | list) for kind in kinds - {dict, str, int, bool, list}
+        ):
+            return True
+        if len(kinds - {NoneType}) != 1 or not kinds & {list, dict}:
+            break
+        values = list(chain.from_iterable(value.values() if dict in kinds else value for value in values if value))
+    return False

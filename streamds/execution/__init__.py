@@ -1,0 +1,1 @@
+"""Running a plan: in the caller's thread, in a background thread, or in worker processes."""

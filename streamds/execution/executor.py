@@ -1,0 +1,118 @@
+"""Where spans are worked on: here, in a thread, or in workers, with results in the order asked for."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from streamds.columns.span import Span
+from streamds.cores import usable_cores
+from streamds.execution.workers import Job, Outcome, Pool, run
+from streamds.plan.pipeline import Inputs, Pipeline
+from streamds.reading.background import BackgroundTask
+from streamds.recipe.counters import Counters
+
+if TYPE_CHECKING:
+    from streamds.text import Tokenizer
+
+JOBS_PER_WORKER = 3
+
+Note = TypeVar("Note")
+
+
+class _Now(NamedTuple):
+    """A job that runs in the caller's thread, which is where users' functions expect to be."""
+
+    pipeline: Pipeline
+    inputs: Inputs
+
+    def result(self) -> Outcome:
+        return run(self.pipeline, self.inputs)
+
+
+class _Beside:
+    """Jobs that run one after another in a thread. Built-in stages spend much of their time without the GIL."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline, self._lock = pipeline, threading.Lock()
+        self._jobs: deque[tuple[Inputs, Future[Outcome]]] = deque()  # The thread lives while there are any.
+
+    def submit(self, inputs: Inputs) -> Future[Outcome]:
+        job: Future[Outcome] = Future()
+        with self._lock:
+            self._jobs.append((inputs, job))
+            if len(self._jobs) == 1:
+                BackgroundTask(self._serve)
+        return job
+
+    def _serve(self, stop: threading.Event) -> None:
+        while True:
+            inputs, job = self._jobs[0]
+            try:
+                if stop.is_set():
+                    job.cancel()
+                else:
+                    job.set_result(run(self._pipeline, inputs))
+            except BaseException as error:  # A panic in Rust is no Exception.
+                job.set_exception(error)
+            with self._lock:
+                self._jobs.popleft()
+                if not self._jobs:
+                    return
+
+
+class Executor:
+    def __init__(
+        self,
+        pipelines: Sequence[Pipeline] = (),
+        tokenizers: Sequence["Tokenizer"] = (),
+        workers: int = 0,
+        context: Any = None,
+    ) -> None:
+        self._pipelines = [pipeline for pipeline in pipelines if not pipeline.is_light]
+        self.workers = workers if self._pipelines else 0
+        self.runs_user_code = any(pipeline.runs_user_code for pipeline in pipelines)
+        self._tokenizers, self._context = tokenizers, context
+        self._pool: Pool | None = None
+
+    def results(
+        self, pipeline: Pipeline, orders: Iterable[tuple[Inputs, Note]], counters: Counters, eager: bool = True
+    ) -> Iterator[tuple[Span | None, Note, float]]:
+        """Each order's output, its note, and the seconds it took.
+
+        Unless ``eager``, the queue fills gradually, so that the first result does not wait for later orders' inputs.
+        """
+        submit: Callable[[Inputs], Job | Future[Outcome] | _Now]
+        if self.workers and not pipeline.is_light:
+            submit, most = partial(self._started(counters).submit, pipeline), JOBS_PER_WORKER * self.workers
+        elif pipeline.is_light or pipeline.runs_user_code or usable_cores() == 1:
+            submit, most = partial(_Now, pipeline), 1
+        else:
+            submit, most = _Beside(pipeline).submit, JOBS_PER_WORKER
+        waiting, depth = iter(orders), min(self.workers + 1, most) if eager else 1
+        jobs: deque[tuple[Job | Future[Outcome] | _Now, Note]] = deque()
+        while True:
+            while len(jobs) < depth and (order := next(waiting, None)) is not None:
+                jobs.append((submit(order[0]), order[1]))
+            if not jobs:
+                return
+            depth = min(depth + 1, most)
+            job, note = jobs.popleft()
+            span, counted, seconds = job.result()
+            counters.add(counted)
+            yield span, note, seconds
+
+    def _started(self, counters: Counters) -> Pool:
+        if self._pool is None:  # Before any reading: a fork is safest while few threads run.
+            for tokenizer in self._tokenizers:
+                tokenizer.prepare()
+            self._pool = Pool(self._pipelines, self.workers, self._context, counters)
+        return self._pool
+
+    def close(self) -> None:
+        """Stop the workers. They start again when they are next needed, but ``results`` under way cannot go on."""
+        if self._pool is not None:
+            pool, self._pool = self._pool, None
+            pool.close()

@@ -1,0 +1,251 @@
+"""Worker processes. They hold no state, so one that dies is replaced and its spans are run again.
+
+The training process runs no thread for them: each worker queues its own jobs and results, so that the only work left
+on this side is to copy bytes through a socket when it wants to.
+"""
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import pickle
+import queue
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from streamds.columns.span import Span
+from streamds.errors import StreamdsError
+from streamds.execution.messages import Message, decode, encode, receive, send
+from streamds.plan.pipeline import Inputs, Pipeline
+from streamds.recipe.counters import Counters
+
+ATTEMPTS = 3
+
+Outcome = tuple[Span | None, Counters, float]  # A job's output, what its stages counted, and the seconds it took.
+
+_parent_ends: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def _close_parent_ends() -> None:
+    # A worker learns of its parent's death from the end of its socket, which no other child may hold open.
+    for end in list(_parent_ends):
+        end.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_parent_ends)
+
+
+def run(pipeline: Pipeline, inputs: Inputs) -> Outcome:
+    counters, began = Counters(), time.perf_counter()
+    return pipeline(inputs, counters), counters, time.perf_counter() - began
+
+
+@dataclass(eq=False)
+class Job:
+    request: Message
+    where: str
+    worker: "_Worker"
+    attempts: int = 1
+    reply: Message | None = None
+
+    def result(self) -> Outcome:
+        while self.reply is None:
+            self.worker.collect()
+        outcome = decode(self.reply)
+        if isinstance(outcome, _Failure):
+            raise outcome.error() from outcome.cause()
+        return outcome
+
+
+class _Pipelines:
+    """Forked workers inherit these as they are. For the others they travel by cloudpickle, lambdas and all."""
+
+    def __init__(self, pipelines: Sequence[Pipeline]) -> None:
+        self.pipelines = pipelines
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            return cloudpickle.loads, (cloudpickle.dumps(_Plain(self.pipelines)),)
+        except Exception as error:
+            raise StreamdsError(
+                f"A function of this stream cannot be sent to a worker ({type(error).__name__}: {error}). Open files "
+                'and locks inside the function, or use multiprocessing_context="fork" or num_workers=0.'
+            ) from error
+
+
+@dataclass
+class _Plain:
+    pipelines: Sequence[Pipeline]
+
+
+class _Worker:
+    def __init__(self, context: Any, pipelines: _Pipelines, counters: Counters) -> None:
+        self._context, self._pipelines, self._counters = context, pipelines, counters
+        self.jobs: deque[Job] = deque()
+        self.is_stopped = False  # For good. A thread that still waits for a reply must not replace the process.
+        self._start()
+
+    def _start(self) -> None:
+        self._socket, far_end = socket.socketpair()
+        _parent_ends.add(self._socket)
+        with far_end:
+            for end in (self._socket, far_end):
+                end.setblocking(True)
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
+            self._process = self._context.Process(target=_serve, args=(far_end, self._pipelines), daemon=True)
+            self._process.start()
+
+    def send(self, job: Job) -> None:
+        try:
+            send(self._socket, job.request)
+        except OSError:
+            self._process.kill()  # ``collect`` will find it dead.
+
+    def collect(self) -> None:
+        """Receive the oldest job's reply, or replace a dead process."""
+        reply = receive(self._socket)
+        if reply is not None:
+            self.jobs.popleft().reply = reply
+            return
+        if self.is_stopped:
+            raise StreamdsError("The workers have been stopped.")
+        self._process.join(1)
+        code, job = self._process.exitcode, self.jobs[0]
+        if job.attempts == ATTEMPTS:
+            how = f"exit code {code}" if code is None or code >= 0 else signal.Signals(-code).name
+            raise StreamdsError(
+                f"A worker died {ATTEMPTS} times ({how}) on {job.where}. SIGKILL usually means that memory ran out; "
+                'spawned workers also need the script\'s `if __name__ == "__main__":` guard. '
+                "Run with num_workers=0 to see the fault in this process."
+            )
+        job.attempts += 1
+        self._counters.count("worker_restarts", 1, "A worker died. It was replaced, and its rows are being made again.")
+        self.kill()
+        self.reap()
+        self._start()
+        for job in self.jobs:
+            self.send(job)
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._socket.close()
+
+    def reap(self) -> None:
+        self._process.join()
+        self._process.close()
+
+
+class Pool:
+    def __init__(self, pipelines: Sequence[Pipeline], size: int, context: Any, counters: Counters) -> None:
+        if multiprocessing.current_process().daemon:
+            raise StreamdsError("A worker process cannot have workers of its own. Use num_workers=0 here.")
+        if context is None or isinstance(context, str):
+            # Asking for the default context would fix it, and a later ``set_start_method`` would then fail.
+            method = context or multiprocessing.get_start_method(allow_none=True)
+            context = multiprocessing.get_context(method or multiprocessing.get_all_start_methods()[0])
+        self._numbers = {pipeline: number for number, pipeline in enumerate(pipelines)}
+        self._workers: deque[_Worker] = deque()
+        self.close = weakref.finalize(self, _stop, self._workers, os.getpid())
+        for _ in range(size):
+            self._workers.append(_Worker(context, _Pipelines(pipelines), counters))
+
+    def submit(self, pipeline: Pipeline, inputs: Inputs) -> Job:
+        self._workers.rotate()
+        worker = min(self._workers, key=lambda worker: len(worker.jobs))
+        first = next(iter(inputs.values()))
+        where = f"the {sum(map(len, inputs.values()))} rows that include {first.locate(0)}"
+        job = Job(encode((self._numbers[pipeline], inputs)), where, worker)
+        worker.jobs.append(job)
+        worker.send(job)
+        return job
+
+
+def _stop(workers: deque[_Worker], owner: int) -> None:
+    if os.getpid() == owner:
+        for worker in workers:
+            worker.is_stopped = True
+            worker.kill()
+        for worker in workers:
+            worker.reap()
+
+
+class _Failure:
+    """An exception in a form that always unpickles, whatever its class."""
+
+    def __init__(self, error: BaseException) -> None:
+        ours = isinstance(error, StreamdsError)
+        cause = error.__cause__ if ours else error
+        self._message = str(error) if ours else f"A worker failed: {type(error).__name__}: {error}"
+        if cause is not None:
+            self._message += "\n\nIn the worker:\n" + "".join(traceback.format_exception(cause)).rstrip()
+        try:
+            self._cause = cloudpickle.dumps(cause)
+        except Exception:
+            self._cause = pickle.dumps(None)
+
+    def error(self) -> StreamdsError:
+        return StreamdsError(self._message)
+
+    def cause(self) -> BaseException | None:
+        try:
+            return pickle.loads(self._cause)
+        except Exception:
+            return None
+
+
+def _serve(channel: socket.socket, pipelines: _Pipelines | _Plain) -> None:
+    _leave_parent_behind()
+    channel.setblocking(True)
+    requests: queue.SimpleQueue[Message] = queue.SimpleQueue()
+    replies: queue.SimpleQueue[Message] = queue.SimpleQueue()
+
+    def listen() -> None:
+        while (request := receive(channel)) is not None:
+            requests.put(request)
+        os._exit(0)
+
+    def answer() -> None:
+        try:
+            while True:
+                send(channel, replies.get())
+        finally:
+            os._exit(0)
+
+    for loop in (listen, answer):
+        threading.Thread(target=loop, daemon=True).start()
+    while True:
+        try:
+            number, inputs = decode(requests.get())
+            reply = encode(run(pipelines.pipelines[number], inputs))
+        except Exception as error:
+            reply = encode(_Failure(error))
+        for stream in (sys.stdout, sys.stderr):  # Workers end by being killed, which flushes nothing.
+            if stream is not None:
+                stream.flush()
+        replies.put(reply)
+
+
+def _leave_parent_behind() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent stops its workers.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    sys.setswitchinterval(0.001)  # The parent waits while ``listen`` waits for the GIL.
+    with contextlib.suppress(AttributeError, OSError):  # Else, on waking, it would push the training loop off its core.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    gc.freeze()  # A collection would touch, and so copy, every page that a forked worker shares with its parent.
+    np.random.seed()  # Else forked workers would all draw alike from the global generators.
+    if (torch := sys.modules.get("torch")) is not None:
+        torch.set_num_threads(1)
+        torch.default_generator.seed()

@@ -1,0 +1,1 @@
+"""Where a training loop is: its epoch and step, the other ranks, and saved states."""

@@ -1,0 +1,167 @@
+"""A loader's state as plain JSON: writing it, and checking it before it is trusted."""
+
+import json
+import marshal
+from collections.abc import Mapping
+from dataclasses import replace
+from difflib import SequenceMatcher
+from functools import partial
+from typing import Any, TypeAlias
+
+import xxhash
+
+from streamds.errors import StreamdsError, notice
+from streamds.loading.epoch import Carried, Start
+from streamds.order import ORDER_VERSION
+from streamds.order.routes import Place
+from streamds.plan.flows.read import Read
+from streamds.plan.planner import Plan
+from streamds.recipe.nodes import Node, Source, describe, with_sources
+
+STATE_VERSION = 1
+
+State: TypeAlias = dict[str, Any]
+
+
+_PROGRESS = ("epoch", "position", "cursors", "carried")
+_canonical = json.JSONEncoder(sort_keys=True, check_circular=False).encode
+
+
+def _checksum(identity: str, progress: str) -> str:
+    return xxhash.xxh3_64_hexdigest((identity + progress).encode())
+
+
+class Identity:
+    """The part of a state that says what is being read."""
+
+    def __init__(self, plan: Plan) -> None:
+        reads = [flow for flow in plan.flows() if isinstance(flow, Read)]
+        readers = {name: source.reader for name, source in plan.sources.items()}
+        fields = {
+            "streamds_state": STATE_VERSION,
+            "order": ORDER_VERSION,
+            "recipe": describe(plan.node),
+            "data": {name: [reader.split, reader.version, reader.fingerprint] for name, reader in readers.items()},
+            "layouts": {read.sources[0]: [read.layout.to_json(), read.unit, read.whole_units] for read in reads},
+            "lanes": plan.lanes,
+        }
+        self.fields: State = json.loads(json.dumps(fields))
+        self._text, self._copy = _canonical(self.fields), partial(marshal.loads, marshal.dumps(self.fields))
+
+    def state(self, start: Start) -> State:
+        carried = start.carried and {
+            "batches": start.carried.batches,
+            "places": [{name: place.to_json() for name, place in places.items()} for places in start.carried.places],
+        }
+        cursors = {str(lane): place for lane, place in start.cursors.items()}
+        progress = _canonical(dict(zip(_PROGRESS, (start.epoch, start.position, cursors, carried), strict=True)))
+        return self._copy() | json.loads(progress) | {"check": _checksum(self._text, progress)}
+
+
+def start_of(state: State) -> Start:
+    cursors = {int(lane): (items, cursor) for lane, (items, cursor) in state["cursors"].items()}
+    carried = state["carried"] and Carried(
+        [{name: Place.from_json(name, at) for name, at in places.items()} for places in state["carried"]["places"]],
+        state["carried"]["batches"],
+    )
+    return Start(state["epoch"], state["position"], cursors, carried)
+
+
+def combine(states: Any) -> State:
+    """One checked state from one, or from a list of several ranks'."""
+    listed = list(states) if isinstance(states, list | tuple) else [states]
+    if not listed:
+        raise StreamdsError("The list of states is empty. Give one state, or the states of all ranks.")
+    first, *others = map(_checked, listed)
+    for number, state in enumerate(others, 1):
+        if (state["epoch"], state["position"]) != (first["epoch"], first["position"]):
+            raise StreamdsError(
+                f"The states are of different steps: state 0 is at item {first['position']} of epoch {first['epoch']}, "
+                f"and state {number} at item {state['position']} of epoch {state['epoch']}. "
+                "Save on all ranks after the same step."
+            )
+        for key in ("recipe", "data", "lanes", "carried"):
+            if state[key] != first[key]:
+                raise StreamdsError(f"States 0 and {number} are of different loaders: their {key!r} differs.")
+        first["cursors"] |= state["cursors"]
+    return first
+
+
+def _checked(state: Any) -> State:
+    if not isinstance(state, Mapping) or "streamds_state" not in state:
+        found = f"a dict with the keys {list(state)[:8]}" if isinstance(state, Mapping) else type(state).__name__
+        raise StreamdsError(f"This is not a whole loader state, but {found}. Give what state_dict() returned.")
+    for key, what, known in (("streamds_state", "format", STATE_VERSION), ("order", "order", ORDER_VERSION)):
+        if isinstance(state.get(key), int) and state[key] > known:
+            raise StreamdsError(
+                f"The state has {what} version {state[key]}, from a newer release; this one knows {known}. "
+                "Upgrade streamds."
+            )
+    try:
+        copy = json.loads(json.dumps({key: value for key, value in state.items() if key != "check"}))
+    except (TypeError, ValueError):
+        copy = {}
+    identity, progress = ({key: copy[key] for key in copy if (key in _PROGRESS) == side} for side in (False, True))
+    if _checksum(_canonical(identity), _canonical(progress)) != state.get("check"):
+        keys = ("order", "recipe", "data", "layouts", "lanes", *_PROGRESS, "check")
+        missing = ", ".join(repr(key) for key in keys if key not in state)
+        raise StreamdsError(
+            f"The state is truncated or was edited: {f'it lacks {missing}' if missing else 'its checksum is wrong'}. "
+            "Load it as state_dict() returned it, or use an earlier checkpoint."
+        )
+    return copy
+
+
+def recipe_differences(old: list[Any], new: list[Any]) -> list[str]:
+    before, after = ([json.dumps(line, sort_keys=True) for line in recipe] for recipe in (old, new))
+    differences = []
+    for kind, low, high, new_low, new_high in SequenceMatcher(None, before, after, autojunk=False).get_opcodes():
+        was, now = old[low:high], new[new_low:new_high]
+        if kind == "equal":
+            continue
+        if [line[:2] for line in was] != [line[:2] for line in now]:
+            differences.append(f"the state has {_stages(was)} where this stream has {_stages(now)}")
+            continue
+        for (task, verb, arguments), (_, _, new_arguments) in zip(was, now, strict=True):
+            differences += [
+                f"{_stages([[task, verb, {}]])} had {name}={arguments.get(name)!r}, now {new_arguments.get(name)!r}"
+                for name in arguments | new_arguments
+                if arguments.get(name) != new_arguments.get(name)
+            ]
+    return differences
+
+
+def _stages(lines: list[Any]) -> str:
+    return ", ".join(f"{verb} (of task {task!r})" if task else verb for task, verb, _ in lines) or "nothing"
+
+
+def at_saved_versions(node: Node, data: Mapping[str, Any], strict: bool) -> Node:
+    """The recipe over the data that a state was saved on. Unless ``strict``, data that is gone stays as it is."""
+
+    def reopen(name: str, source: Source) -> Source:
+        reader = source.reader
+        if name not in data or data[name][2] == reader.fingerprint:
+            return source
+        split, version, fingerprint = data[name]
+        if split != reader.split:
+            reason = f"the state is of its split {split!r}, not {reader.split!r}"
+        else:
+            try:
+                saved = reader.at_version(version)
+                reason = f"its version {version} holds other rows than when the state was saved"
+            except StreamdsError as error:
+                reason = f"the state's version {version} cannot be opened ({error})"
+            else:
+                if saved.fingerprint == fingerprint:
+                    notice(f"{reader.url} has changed since the state was saved. Reading its version {version}.")
+                    columns = tuple(column for column in source.traits.columns if column in saved.schema.names)
+                    whole = source.traits.columns == tuple(reader.schema.names)
+                    return replace(Source.of(saved, None if whole else columns), selection=source.selection)
+        if not strict:
+            return source
+        raise StreamdsError(
+            f"The state is of other data than {reader.url}{f' (task {name!r})' if name else ''}: {reason}. Open the "
+            f"dataset it was saved on, or a copy, with version={version}; or pass allow_changes=True to begin it anew."
+        )
+
+    return with_sources(node, reopen)

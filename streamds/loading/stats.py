@@ -1,0 +1,65 @@
+"""What a loader has done, as ``Loader.stats`` shows it."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from streamds.columns.span import HIDDEN, Span
+from streamds.plan.flows.read import READ, YIELDED
+from streamds.plan.planner import Plan
+from streamds.recipe.counters import Counters
+from streamds.stages.provenance import task_totals
+
+_ALWAYS_SHOWN = ("filler", "skipped", "dropped_rows", "dropped_batches", "worker_restarts")
+_IO = ("bytes_fetched", "requests", "retries", "races", "cache_hits", "cache_misses", "bytes_from_cache")
+
+
+class Meter:
+    def __init__(self, plan: Plan, counters: Counters) -> None:
+        self._plan, self._counters = plan, counters
+        self._rows, self._tokens = np.zeros((2, len(plan.sources)), np.int64)
+        self._io_before = self._io()
+        self.steps = 0
+        self.wait_seconds = 0.0
+
+    def take_over(self, earlier: "Meter") -> None:
+        """Go on counting from the meter of another plan."""
+        self.steps, self.wait_seconds = earlier.steps, earlier.wait_seconds
+        self._io_before.subtract(earlier._io() - earlier._io_before)
+        names = list(self._plan.sources)
+        for name, rows, tokens in zip(earlier._plan.sources, earlier._rows, earlier._tokens, strict=True):
+            if name in names:
+                self._rows[names.index(name)], self._tokens[names.index(name)] = rows, tokens
+
+    def delivered(self, span: Span) -> None:
+        rows, tokens = task_totals(span, self._plan.node.traits.tokens)
+        self._rows += rows
+        self._tokens += tokens
+
+    def report(self, batch: int, world_size: int) -> dict[str, Any]:
+        counts = {name: count for name, count in dict(self._counters.counts).items() if not name.startswith(HIDDEN)}
+        report: dict[str, Any] = {"steps": self.steps, "rows": int(self._rows.sum()), "tokens": int(self._tokens.sum())}
+        report |= dict.fromkeys(_ALWAYS_SHOWN, 0) | counts | self._counters.facts
+        if list(self._plan.sources) != [""]:
+            report["tasks"] = {name: self._task(name, batch, world_size) for name in self._plan.sources}
+        report |= dict.fromkeys(_IO, 0) | (self._io() - self._io_before)
+        return report | {"wait_seconds": self.wait_seconds, "stage_seconds": dict(self._counters.seconds)}
+
+    def _task(self, name: str, batch: int, world_size: int) -> dict[str, float]:
+        number = list(self._plan.sources).index(name)
+        rows, tokens = int(self._rows[number]), int(self._tokens[number])
+        read, yielded = (self._counters.counts[kind + name] for kind in (READ, YIELDED))
+        stored_rows = rows * read / yielded if yielded else rows
+        return {
+            "asked_share": self._plan.shares[name](batch) if name in self._plan.shares else 0.0,
+            "row_share": rows / max(int(self._rows.sum()), 1),
+            "token_share": tokens / max(int(self._tokens.sum()), 1),
+            "rows": rows,
+            "tokens": tokens,
+            "passes": stored_rows * world_size / max(self._plan.sources[name].count, 1),
+        }
+
+    def _io(self) -> Counter[str]:
+        counters = {id(stats): stats for stats in (source.reader.io_stats for source in self._plan.sources.values())}
+        return sum((stats.copy() for stats in counters.values()), Counter())

@@ -1,0 +1,162 @@
+"""Mixing within a lane, for counts that depend on the data, weights by tokens, and weights that change.
+
+Each row has a time: what its task has sent before it, over the task's weight. Rows come in order of time, and of task
+where times are equal, so the order does not depend on how they arrive.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
+
+from streamds.columns.ragged import offsets_of
+from streamds.columns.span import Span
+from streamds.order.lanes import batches_before
+from streamds.order.quotas import ENDLESS
+from streamds.plan.flows.base import Backlog, Chunk, Cursor, Flow, Lane
+from streamds.recipe.mixture import Weights
+from streamds.recipe.traits import Tokens
+from streamds.stages.provenance import token_counts
+
+
+class Clock(NamedTuple):
+    """How a mixture's output adds up to batches."""
+
+    per_batch: int
+    measure: Callable[[Span], np.ndarray] | None = None  # None counts rows.
+
+    def ticks(self, span: Span) -> np.ndarray:
+        return np.ones(len(span), np.int64) if self.measure is None else self.measure(span)
+
+
+class _Offer(NamedTuple):
+    """The rows that a task has ready."""
+
+    task: int
+    chunk: Chunk
+    sent: np.ndarray  # Before each row, and after the last.
+    times: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Mixer(Flow):
+    parts: tuple[Flow, ...]
+    phases: tuple[tuple[int, Weights], ...]  # Weights, by the global batch at which they begin.
+    tokens: Tokens | None  # Set if weights count tokens.
+    # "first": until a part ends. "all": until each has had a first pass; parts are then endless repetitions.
+    # "last": until no part has rows left.
+    until: str
+    clock: Clock
+
+    @property
+    def sources(self) -> tuple[str, ...]:  # type: ignore[override]
+        return tuple(name for part in self.parts for name in part.sources)
+
+    def count(self, lane: Lane) -> int | None:
+        return ENDLESS if self.until != "all" and all(part.count(lane) == ENDLESS for part in self.parts) else None
+
+    def seek(self, lane: Lane, items: int) -> Cursor:
+        parts = [part.seek(lane, 0) for part in self.parts]
+        return {"parts": parts, "sent": [0] * len(parts), "phase": 0, "clock": 0}
+
+    def turns(self, lane: Lane, cursor: Cursor) -> int:
+        # By the last weights: a task that is yet to come has not been tried.
+        parts = zip(self.parts, cursor["parts"], self.phases[-1][1], strict=True)
+        return min(part.turns(lane, place) for part, place, weight in parts if weight)
+
+    def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
+        feeds = [Backlog(part, lane, start) for part, start in zip(self.parts, cursor["parts"], strict=True)]
+        changes = [
+            batches_before(batch - lane.earlier_batches, lane.share, lane.lanes) * self.clock.per_batch
+            for batch, _ in self.phases
+        ]
+        while True:
+            if (phase := bisect_right(changes, cursor["clock"]) - 1) != cursor["phase"]:
+                cursor = cursor | {"phase": phase, "sent": [0] * len(feeds)}
+            offers = [
+                self._offer(task, feeds[task], cursor["sent"][task], weight)
+                for task, weight in enumerate(self.phases[phase][1])
+                # A round ends when one task runs out, so many tasks with a few rows left would make many rounds.
+                if weight and feeds[task].fill(feeds[task].latest // 2 + 1)
+            ]
+            room = changes[phase + 1] - cursor["clock"] if phase + 1 < len(changes) else ENDLESS
+            merged = self._merge(offers, self._end(lane, offers, cursor), room, cursor)
+            if merged is None:
+                return
+            chunk, taken = merged
+            for offer, rows in zip(offers, taken, strict=True):
+                feeds[offer.task].drop(rows)
+            cursor = chunk.after(len(chunk))
+            yield chunk
+
+    def _offer(self, task: int, feed: Backlog, before: int, weight: float) -> _Offer:
+        chunk = feed.peek(feed.rows)
+        if self.tokens is not None:
+            sent = before + offsets_of(np.maximum(token_counts(chunk.span, self.tokens), 1))
+            return _Offer(task, chunk, sent, sent[:-1] / weight)
+        sent = before + np.arange(len(chunk) + 1)
+        return _Offer(task, chunk, sent, (sent[:-1] + 0.5) / weight)
+
+    def _end(self, lane: Lane, offers: list[_Offer], cursor: Cursor) -> float:
+        """The time at which the mixture ends, if the rows at hand show it."""
+        weights = self.phases[cursor["phase"]][1]
+        ready = {offer.task: offer for offer in offers}
+        if self.until == "first":
+            ended = [task for task, weight in enumerate(weights) if weight and task not in ready]
+            return min((cursor["sent"][task] / weights[task] for task in ended), default=inf)
+        if self.until == "last":
+            return inf
+        end = 0.0
+        for task, part in enumerate(self.parts):
+            still_wanted = any(later[task] for _, later in self.phases[cursor["phase"] :])
+            if still_wanted and not part.has_repeated(lane, cursor["parts"][task]):
+                offer = ready.get(task)
+                if offer is None or (fresh := _fresh_rows(part, lane, offer.chunk)) == len(offer.chunk):
+                    return inf
+                end = max(end, offer.sent[fresh] / weights[task])
+        return end
+
+    def _merge(self, offers: list[_Offer], end: float, room: int, cursor: Cursor) -> tuple[Chunk, list[int]] | None:
+        """As many rows as are sure to come next, and how many each offer gave."""
+        if not offers:
+            return None
+        # Past the last row of an offer, a row of that task that is not yet read might come first.
+        horizon, last_task = min((offer.times[-1], offer.task) for offer in offers)
+        sure = [
+            min(
+                int(np.searchsorted(offer.times, horizon, "right" if offer.task <= last_task else "left")),
+                int(np.searchsorted(offer.times, end)),
+            )
+            for offer in offers
+        ]
+        if not any(sure):
+            return None
+        order = np.argsort(
+            np.concatenate([o.times[:rows] for o, rows in zip(offers, sure, strict=True)]), kind="stable"
+        )
+        span = Span.join([offer.chunk.span.slice(0, rows) for offer, rows in zip(offers, sure, strict=True)]).take(
+            order
+        )
+        ticks = offsets_of(self.clock.ticks(span))
+        rows = min(len(span), int(np.searchsorted(ticks, room)))
+        owners = np.repeat(np.arange(len(offers)), sure)[order[:rows]]
+        chunk = Chunk(span.slice(0, rows), partial(_cursor_after, cursor, offers, owners, ticks))
+        return chunk, np.bincount(owners, minlength=len(offers)).tolist()
+
+
+def _fresh_rows(part: Flow, lane: Lane, chunk: Chunk) -> int:
+    """How many of a chunk's rows belong to the first pass."""
+    if not part.has_repeated(lane, chunk.after(len(chunk))):
+        return len(chunk)
+    return bisect_left(range(len(chunk)), True, key=lambda row: part.has_repeated(lane, chunk.after(row + 1)))
+
+
+def _cursor_after(before: Cursor, offers: list[_Offer], owners: np.ndarray, ticks: np.ndarray, items: int) -> Cursor:
+    parts, sent = list(before["parts"]), list(before["sent"])
+    for offer, rows in zip(offers, np.bincount(owners[:items], minlength=len(offers)).tolist(), strict=True):
+        parts[offer.task], sent[offer.task] = offer.chunk.after(rows), int(offer.sent[rows])
+    return {"parts": parts, "sent": sent, "phase": before["phase"], "clock": before["clock"] + int(ticks[items])}

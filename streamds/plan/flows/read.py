@@ -1,0 +1,204 @@
+"""The flow that reads stored rows along a layout and has row stages run on them."""
+
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from streamds.columns.ragged import ranges
+from streamds.columns.span import SLOT, SOURCE, Span
+from streamds.errors import StreamdsError
+from streamds.order.lanes import Cut
+from streamds.order.layouts import Layout
+from streamds.order.quotas import ENDLESS
+from streamds.order.routes import Located, Passes, Route
+from streamds.plan.flows.base import Chunk, Cursor, Flow, Lane, place_among
+from streamds.plan.pipeline import Inputs, Pipeline
+from streamds.reading.prefetch import Fetcher, SourceReader, portion
+
+# Spans start small and grow until they meet one of these. No result depends on their size.
+FIRST_SPAN_ROWS = 64  # If a user's function, which may be slow, sees them.
+FIRST_SPAN_BYTES = 96 << 10
+SPAN_ROWS = 8192
+SPAN_BYTES = 2 << 20
+SPAN_SECONDS = 0.05
+SPAN_PASSES = 64
+_FEWEST_WINDOW_ROWS = 64
+
+READ, YIELDED = "\0read ", "\0yielded "  # Before a source's name: its counts in a tally.
+
+
+class Pace:
+    """How many rows go into the next span."""
+
+    def __init__(self, row_size: float, pass_rows: int, room: float, runs_user_code: bool) -> None:
+        self._most = int(max(1, min(SPAN_ROWS, SPAN_BYTES * room // row_size, SPAN_PASSES * pass_rows)))
+        self.rows = self.first = min(
+            FIRST_SPAN_ROWS if runs_user_code else int(FIRST_SPAN_BYTES * room // row_size) + 1, self._most
+        )
+
+    def learn(self, rows: int, seconds: float, made: Span | None) -> None:
+        size = made.size if made is not None else 0
+        load = max(seconds / SPAN_SECONDS, size / (2 * SPAN_BYTES), 1 / 8)
+        fitting = max(1, min(self._most, int(rows / load)))
+        self.rows = fitting if load > 1 else max(self.rows, fitting)
+
+
+@dataclass(frozen=True, eq=False)
+class Read(Flow):
+    layout: Layout
+    pipeline: Pipeline
+    readers: Mapping[str, SourceReader]
+    unit: int = 1
+    whole_units: bool = False
+    _paces: list[Pace] = field(default_factory=list, init=False)  # Kept from one epoch to the next.
+
+    @property
+    def sources(self) -> tuple[str, ...]:  # type: ignore[override]
+        return self.layout.sources
+
+    @property
+    def seekable(self) -> bool:  # type: ignore[override]
+        return self.pipeline.one_to_one
+
+    @property
+    def strides(self) -> bool:  # type: ignore[override]
+        return self.pipeline.one_to_one and self.pipeline.group_rows is None
+
+    def aligned(self, unit: int, whole_units: bool) -> Flow:
+        return replace(self, unit=unit, whole_units=whole_units) if self.pipeline.one_to_one else self
+
+    def count(self, lane: Lane) -> int | None:
+        if self.layout.count == ENDLESS:
+            return ENDLESS
+        if not self.pipeline.one_to_one:
+            return None
+        if lane.places:
+            return self._route(lane).length
+        start, stop = self._cut(lane).share(self.layout.count, lane.share)
+        return stop - start
+
+    def seek(self, lane: Lane, items: int) -> Cursor:
+        return self._cursor(lane, min(items, self.count(lane) or 0), 0)
+
+    def has_repeated(self, lane: Lane, cursor: Cursor) -> bool:
+        route = self._route(lane)
+        assert isinstance(route, Passes)
+        return cursor["at"] + (cursor["done"] > 0) > route.head.length
+
+    def turns(self, lane: Lane, cursor: Cursor) -> int:
+        return int(cursor["at"] // self.layout.period)
+
+    def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
+        at, done = cursor["at"], cursor["done"]
+        for span in self._spans(lane, at - at % (self.pipeline.group_rows or 1), 1, 1):
+            slots = span.marks[:, SLOT].copy()
+            used = int(np.searchsorted(slots, at)) + (done if slots[0] <= at <= slots[-1] else 0)
+            if used < len(span):
+                yield Chunk(span, partial(self._cursor_among, lane, slots)).slice(used, len(span))
+
+    def read_every(self, lane: Lane, first: int, step: int, width: int = 1) -> Iterator[Chunk]:
+        for span in self._spans(lane, first * width, width, step):
+            yield Chunk(span, lambda items: {})
+
+    def _cursor(self, lane: Lane, at: int, done: int) -> Cursor:
+        # It says which route it is on, so that a later run can find the sources' places without this plan.
+        cursor: Cursor = {"read": self.sources[0], "at": at, "done": done}
+        if lane.turn:
+            cursor |= {"share": lane.share, "turn": list(lane.turn), "carried": bool(lane.places)}
+        return cursor
+
+    def _cursor_among(self, lane: Lane, slots: np.ndarray, items: int) -> Cursor:
+        return self._cursor(lane, *place_among(slots, items))
+
+    def _cut(self, lane: Lane) -> Cut:
+        return Cut(lane.lanes, self.unit, self.whole_units)
+
+    def _route(self, lane: Lane) -> Route:
+        if lane.places:
+            return self.layout.go_on(lane.places, lane.share, lane.lanes, lane.turn)
+        return self.layout.lane(lane.share, self._cut(lane), lane.turn)
+
+    def _spans(self, lane: Lane, start: int, width: int, step: int) -> Iterator[Span]:
+        if not self._paces:
+            sources = [reader.source for reader in self.readers.values()]
+            pass_rows = -(-sum(source.count for source in sources) // lane.lanes)
+            room = min(1.0, sum(portion(len(reader.infos)) for reader in self.readers.values()))
+            row_size = max(source.row_size for source in sources)
+            self._paces.append(Pace(row_size, pass_rows, room, self.pipeline.runs_user_code))
+        fetchers = {name: Fetcher(reader, lane.epoch, lane.lanes) for name, reader in self.readers.items()}
+        route = self._route(lane)
+        orders = (
+            self._fetch(lane, route, fetchers, at) for at in self._positions(lane, route, fetchers, start, width, step)
+        )
+        barren, most_barren = 0, self.layout.period * most_barren_turns(lane)
+        try:
+            for span, read, seconds in lane.executor.results(self.pipeline, orders, lane.counters):
+                self._paces[0].learn(sum(read.values()), seconds, span)
+                self._count(lane, read, span)
+                barren = barren + sum(read.values()) if span is None else 0
+                if span is not None:
+                    yield span
+                elif route.length == ENDLESS and barren >= most_barren:
+                    raise nothing_to_repeat(self.sources)
+        finally:
+            for fetcher in fetchers.values():
+                fetcher.close()
+
+    def _positions(
+        self, lane: Lane, route: Route, fetchers: Mapping[str, Fetcher], start: int, width: int, step: int
+    ) -> Iterator[np.ndarray]:
+        each_worker = -(-route.length // (2 * step * lane.executor.workers or 1))
+        ramp = self._paces[0].first  # Whatever the pace, the loop should not wait for a large span at the start.
+        while start < route.length:
+            # A span longer than a window would have to wait for one that is not yet read ahead.
+            windows = max(sum(fetcher.window_rows for fetcher in fetchers.values()), _FEWEST_WINDOW_ROWS)
+            rows, ramp = min(self._paces[0].rows, each_worker, windows, ramp), min(4 * ramp, SPAN_ROWS)
+            if rows > self.unit:
+                rows -= rows % self.unit
+            groups = max(1, (self.pipeline.group_rows or rows) // width)
+            positions = ranges(start + np.arange(groups) * width * step, np.full(groups, width))
+            yield positions[positions < route.length]
+            start += groups * width * step
+
+    def _fetch(
+        self, lane: Lane, route: Route, fetchers: Mapping[str, Fetcher], positions: np.ndarray
+    ) -> tuple[Inputs, dict[str, int]]:
+        """A job's inputs, and its rows by source."""
+        began = time.perf_counter()
+        located: dict[str, list[Located]] = {}
+        for found in route.locate(positions, positions):
+            located.setdefault(found[0].source, []).append(found)
+        if len(located) > 1:
+            for name, ((piece, inside, _), *_) in located.items():
+                fetchers[name].expect(piece, int(inside[0]))
+        inputs = {}
+        for name, parts in located.items():
+            inputs[name] = fetchers[name].span([(piece, inside) for piece, inside, _ in parts])
+            inputs[name].marks[:, SLOT] = np.concatenate([slots for _, _, slots in parts])
+        lane.counters.spend("read", time.perf_counter() - began)
+        return inputs, {name: len(span) for name, span in inputs.items()}
+
+    def _count(self, lane: Lane, read: dict[str, int], made: Span | None) -> None:
+        if not self.pipeline.one_to_one:
+            for name, rows in read.items():
+                lane.counters.count(READ + name, rows)
+                if made is not None:
+                    lane.counters.count(
+                        YIELDED + name, np.count_nonzero(made.marks[:, SOURCE] == self.readers[name].number)
+                    )
+
+
+def most_barren_turns(lane: Lane) -> int:
+    # Shuffled shares differ from pass to pass, so with several lanes an empty turn or two may be mere chance.
+    return 2 if lane.lanes == 1 else 24
+
+
+def nothing_to_repeat(sources: tuple[str, ...]) -> StreamdsError:
+    what = f"task {', '.join(map(repr, sources))}" if any(sources) else "the stream"
+    return StreamdsError(
+        f"A full turn of passes over {what} gave nothing, so repeating it would never end. "
+        "Check its filter, and that it has rows enough for a batch."
+    )

@@ -1,0 +1,78 @@
+"""What a worker does with a span: a fixed tree of stages that holds no state."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from streamds.columns.arrays import unpacked
+from streamds.columns.span import SLOT, Span
+from streamds.recipe.counters import Counters
+from streamds.recipe.stage import RowStage, Wanted
+
+Inputs = Mapping[str, Span]
+
+
+class Action(NamedTuple):
+    verb: str
+    run: Callable[[Span, Counters], Span]
+    is_light: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Pipeline:
+    origin: str | tuple["Pipeline", ...]  # The name of an input, or parts whose rows are merged by slot.
+    actions: tuple[Action, ...] = ()
+    one_to_one: bool = True
+    group_rows: int | None = None
+    runs_user_code: bool = False
+
+    @classmethod
+    def merging(cls, parts: tuple["Pipeline", ...]) -> "Pipeline":
+        group_rows = max(part.group_rows or 0 for part in parts) or None
+        one_to_one = all(part.one_to_one for part in parts)
+        return cls(parts, (), one_to_one, group_rows, any(part.runs_user_code for part in parts))
+
+    def then(self, stage: RowStage, wanted: Wanted) -> "Pipeline":
+        action = Action(
+            stage.verb, lambda span, counters: stage.apply(span, wanted, counters).only(wanted), stage.is_light
+        )
+        return replace(
+            self,
+            actions=(*self.actions, action),
+            one_to_one=self.one_to_one and stage.one_to_one,
+            group_rows=max(self.group_rows or 0, stage.group_rows or 0) or None,
+            runs_user_code=self.runs_user_code or stage.runs_user_code,
+        )
+
+    @property
+    def is_light(self) -> bool:
+        parts = () if isinstance(self.origin, str) else self.origin
+        return all(action.is_light for action in self.actions) and all(part.is_light for part in parts)
+
+    def __call__(self, inputs: Inputs, counters: Counters) -> Span | None:
+        """The output, or None if it has no rows."""
+        if isinstance(self.origin, str):
+            span = _unpacked(inputs[self.origin]) if self.origin in inputs else None
+        else:
+            span = merge([made for part in self.origin if (made := part(inputs, counters)) is not None])
+        for action in self.actions:
+            if span is None or not len(span):
+                return None
+            began = time.perf_counter()
+            span = action.run(span, counters)
+            counters.spend(action.verb, time.perf_counter() - began)
+        return span if span is not None and len(span) else None
+
+
+def merge(spans: list[Span]) -> Span | None:
+    if len(spans) < 2:
+        return spans[0] if spans else None
+    joined = Span.join(spans)
+    return joined.take(np.argsort(joined.marks[:, SLOT], kind="stable"))
+
+
+def _unpacked(span: Span) -> Span:
+    return span.with_columns({name: unpacked(column) for name, column in span.columns.items()})

@@ -1,0 +1,1 @@
+"""Getting stored rows into memory: decoded blocks, shuffle windows, and reading ahead."""

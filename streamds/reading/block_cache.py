@@ -1,0 +1,106 @@
+"""Decoded blocks of one source, and rows picked from them."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from streamds.columns.ragged import offsets_of
+from streamds.format import Run, SplitReader
+
+CACHE_BYTES = 128 << 20  # Of decoded blocks, for access by row number.
+_BLOCKS_AT_ONCE = 128
+_FEW_ROWS = 8  # Up to this many, slices are quicker than a call of ``take``.
+
+Arrays = dict[str, pa.Array]
+
+
+def gather(parts: Sequence[pa.Array], owners: np.ndarray, offsets: np.ndarray, one_by_one: bool = False) -> pa.Array:
+    """Value ``offsets[i]`` of ``parts[owners[i]]``, for each i, as a copy."""
+    if len(parts) == 1:
+        return parts[0].take(offsets)
+    # Adjacent values go as one slice.
+    firsts = np.flatnonzero((np.diff(owners, prepend=-1) != 0) | (np.diff(offsets, prepend=-1) != 1))
+    if one_by_one or len(firsts) <= _FEW_ROWS * len(parts):
+        slices = zip(
+            owners[firsts].tolist(), offsets[firsts].tolist(), np.diff(firsts, append=len(owners)).tolist(), strict=True
+        )
+        return pa.concat_arrays([parts[owner].slice(offset, length) for owner, offset, length in slices])
+    order = np.argsort(owners.astype(np.min_scalar_type(len(parts))), kind="stable")
+    bounds = np.searchsorted(owners[order], np.arange(len(parts) + 1))
+    taken = [part.take(offsets[order[low:high]]) for part, low, high in zip(parts, bounds, bounds[1:], strict=False)]
+    return pa.concat_arrays(taken).take(_inverse(order))
+
+
+def _inverse(order: np.ndarray) -> np.ndarray:
+    inverse = np.empty_like(order)
+    inverse[order] = np.arange(len(order))
+    return inverse
+
+
+class BlockCache:
+    """Some columns of a split, with the most recently used ``cache_bytes`` of blocks kept decoded."""
+
+    def __init__(self, reader: SplitReader, columns: Sequence[str], cache_bytes: int) -> None:
+        self.reader, self._columns, self._limit = reader, list(columns), cache_bytes
+        self._shard_starts = offsets_of(reader.shard_rows)
+        self._cache: OrderedDict[tuple[int, int], tuple[Arrays, int]] = OrderedDict()
+        self._cached_bytes = 0
+        self._lock = threading.Lock()
+
+    def with_cache(self, cache_bytes: int) -> "BlockCache":
+        return BlockCache(self.reader, self._columns, cache_bytes)
+
+    def blocks(self, keys: Sequence[tuple[int, int]]) -> Iterator[Arrays]:
+        """The blocks with these (shard, number), which rise."""
+        with self._lock:
+            held = {key: self._cache[key][0] for key in keys if key in self._cache}
+            for key in held:
+                self._cache.move_to_end(key)
+        runs: list[Run] = []
+        for shard, number in (key for key in keys if key not in held):
+            if runs and (runs[-1].shard, runs[-1].stop) == (shard, number):
+                runs[-1] = Run(shard, runs[-1].first, number + 1)
+            else:
+                runs.append(Run(shard, number, number + 1))
+        fetched = self.reader.read(runs, self._columns) if runs else iter(())
+        for key in keys:
+            yield held[key] if key in held else self._keep(key, next(fetched))
+
+    def _keep(self, key: tuple[int, int], block: Arrays) -> Arrays:
+        if self._limit:
+            size = 1024 + sum(array.get_total_buffer_size() for array in block.values())
+            with self._lock:
+                if key not in self._cache:
+                    self._cache[key] = block, size
+                    self._cached_bytes += size
+                while self._cached_bytes > self._limit:
+                    self._cached_bytes -= self._cache.popitem(last=False)[1][1]
+        return block
+
+    def take(self, rows: np.ndarray) -> Arrays:
+        """Any rows, at least one, holding a bounded number of blocks at a time."""
+        shards = np.searchsorted(self._shard_starts, rows, "right") - 1
+        numbers, offsets = np.empty_like(rows), rows - self._shard_starts[shards]
+        distinct = np.unique(shards).tolist()
+        for shard, table in zip(distinct, self.reader.block_tables(distinct), strict=True):
+            mine, starts = shards == shard, offsets_of(table.rows)
+            numbers[mine] = np.searchsorted(starts, offsets[mine], "right") - 1
+            offsets[mine] -= starts[numbers[mine]]
+        codes, owners = np.unique(shards << 32 | numbers, return_inverse=True)
+        keys = [divmod(code, 1 << 32) for code in codes.tolist()]
+        if len(keys) <= _BLOCKS_AT_ONCE:
+            return self._picked(keys, owners, offsets)
+        parts, order = [], []
+        for first in range(0, len(keys), _BLOCKS_AT_ONCE):
+            mine = np.flatnonzero(owners // _BLOCKS_AT_ONCE == first // _BLOCKS_AT_ONCE)
+            parts.append(self._picked(keys[first : first + _BLOCKS_AT_ONCE], owners[mine] - first, offsets[mine]))
+            order.append(mine)
+        places = _inverse(np.concatenate(order))
+        return {name: pa.concat_arrays([part[name] for part in parts]).take(places) for name in self._columns}
+
+    def _picked(self, keys: Sequence[tuple[int, int]], owners: np.ndarray, offsets: np.ndarray) -> Arrays:
+        blocks = list(self.blocks(keys))
+        return {name: gather([block[name] for block in blocks], owners, offsets) for name in self._columns}

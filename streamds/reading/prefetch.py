@@ -1,0 +1,123 @@
+"""One lane's rows from one source: the window at hand, and the next one on its way."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from streamds.columns.span import SourceInfo, Span
+from streamds.cores import usable_cores
+from streamds.hashing import derive, permute
+from streamds.order.quotas import ENDLESS
+from streamds.order.routes import Piece, Turn
+from streamds.order.windows import Windows
+from streamds.reading.background import BackgroundTask
+from streamds.reading.block_cache import BlockCache
+from streamds.reading.shuffle_buffer import ShuffleBuffer
+from streamds.recipe.nodes import Source
+
+_MOST_THREADS = 4  # For a window that is being waited for. One that is read ahead takes one.
+_IN_ORDER_BYTES = 8 << 20  # A window, if there is no shuffle.
+_FULL_PORTIONS = 8
+
+
+def portion(sources: int) -> float:
+    """How much each source gets of the memory that the buffer does not set. Many share what a few would have."""
+    return min(1.0, _FULL_PORTIONS / sources)
+
+
+@dataclass(frozen=True, eq=False)
+class SourceReader:
+    """A source as a plan reads it."""
+
+    source: Source
+    stored: BlockCache
+    number: int
+    infos: tuple[SourceInfo, ...]
+
+    def key(self, epoch: int, turn: Turn) -> int:
+        return derive("row", self.infos[self.number].name, epoch, turn)
+
+    def take(self, epoch: int, passes: Sequence[tuple[Turn, np.ndarray]]) -> Span:
+        """The rows at any positions of the source, in any of its passes."""
+        selection, total = self.source.selection, self.source.reader.num_rows
+        rows = np.concatenate([selection.rows(total, positions, epoch, turn) for turn, positions in passes])
+        keys = np.array([self.key(epoch, turn) for turn, _ in passes], np.uint64)
+        keys = keys.repeat([len(positions) for _, positions in passes])
+        return Span.of(self.stored.take(rows), rows, keys, self.infos, self.number)
+
+
+class Fetcher:
+    def __init__(self, reader: SourceReader, epoch: int, lanes: int) -> None:
+        self._reader, self._epoch, self._lanes = reader, epoch, lanes
+        self._range = reader.source.windowed_rows
+        self._piece: Piece | None = None
+        self._windows: Windows
+        self._current: ShuffleBuffer | None = None
+        self._next: BackgroundTask[ShuffleBuffer] | None = None
+        self.window_rows = reader.source.count if self._range else ENDLESS  # Of the latest window, once there is one.
+
+    def expect(self, piece: Piece, position: int) -> None:
+        """Begin the first read, so that the sources of a mixture do not wait for one another."""
+        if self._piece is None and self._range is not None:
+            self._enter(piece, self._range)
+            self._read_ahead(position)
+
+    def span(self, asked: Sequence[tuple[Piece, np.ndarray]]) -> Span:
+        """The rows at rising positions of some pieces."""
+        if self._range is None:
+            return self._reader.take(
+                self._epoch, [(piece.plain_turn, self._scattered(piece, at)) for piece, at in asked]
+            )
+        return Span.join([span for piece, at in asked for span in self._from_windows(piece, at, self._range)])
+
+    def _from_windows(self, piece: Piece, positions: np.ndarray, source_rows: range) -> Iterator[Span]:
+        if piece != self._piece:
+            self._enter(piece, source_rows)
+        reader = self._reader
+        while len(positions):
+            window = self._window_at(piece, int(positions[0]))
+            inside = int(np.searchsorted(positions, window.stop))
+            arrays, rows = window.pick(positions[:inside])
+            del window  # The next one must not arrive while this one is still held here.
+            yield Span.of(arrays, rows, reader.key(self._epoch, piece.plain_turn), reader.infos, reader.number)
+            positions = positions[inside:]
+
+    def _scattered(self, piece: Piece, positions: np.ndarray) -> np.ndarray:
+        # With no windows to keep to, the shuffle is a true one.
+        if piece.shuffle is None:
+            return piece.low + positions
+        key = derive("shuffle", piece.shuffle.key, (self._epoch, piece.plain_turn))
+        return permute(key, self._reader.source.count, piece.low + positions)
+
+    def _enter(self, piece: Piece, rows: range) -> None:
+        self.close()
+        self._piece, moment = piece, (self._epoch, piece.plain_turn)
+        positions, in_order = range(piece.low, piece.high), int(_IN_ORDER_BYTES * portion(len(self._reader.infos))) + 1
+        self._windows = Windows(
+            self._reader.source.reader, rows, piece.shuffle, moment, self._lanes, positions, in_order
+        )
+
+    def _window_at(self, piece: Piece, position: int) -> ShuffleBuffer:
+        if self._current is not None and position < self._current.stop:
+            # Only from the second visit on, so that a mere peek fetches one window.
+            if self._next is None and self._current.stop < piece.high - piece.low:
+                self._read_ahead(self._current.stop)
+            return self._current
+        was_reading, self._current = self._current is not None, None
+        window, self._next = self._next.result() if self._next else None, None
+        if window is None or position >= window.stop:
+            threads = min(usable_cores(), _MOST_THREADS)
+            window = ShuffleBuffer(self._reader.stored, self._windows.at(position), threading.Event(), threads)
+        self._current, self.window_rows = window, window.stop - window.start
+        return self._window_at(piece, position) if was_reading else window
+
+    def _read_ahead(self, position: int) -> None:
+        stored, windows = self._reader.stored, self._windows
+        self._next = BackgroundTask(lambda stop: ShuffleBuffer(stored, windows.at(position), stop))
+
+    def close(self) -> None:
+        if self._next is not None:
+            self._next.stop.set()
+        self._current = self._next = None

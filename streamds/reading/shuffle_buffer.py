@@ -1,0 +1,99 @@
+"""A window's rows in memory."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from streamds.columns.ragged import offsets_of
+from streamds.order.windows import Window
+from streamds.reading.background import BackgroundTask
+from streamds.reading.block_cache import Arrays, BlockCache, gather
+
+_PART_BYTES = 32 << 20  # Columns are joined in parts, so that joining never doubles a window or overflows an offset.
+_LONG_VALUE_BYTES = 1024  # Picking values this long out of their blocks one by one costs less than joining the blocks.
+_BYTES_PER_THREAD = 2 << 20
+
+
+class _Column:
+    def __init__(self) -> None:
+        self._parts: list[pa.Array] = []
+        self._pending: list[pa.Array] = []
+        self._pending_bytes = 0
+        self._is_long: bool | None = None
+
+    def add(self, block: pa.Array, skipped: int, rows: int) -> None:
+        size = block.get_total_buffer_size()
+        if self._is_long is None:
+            self._is_long = size >= _LONG_VALUE_BYTES * len(block)
+        (self._parts if self._is_long else self._pending).append(block.slice(skipped, rows))
+        self._pending_bytes += size
+        if self._pending_bytes >= _PART_BYTES:
+            self._join()
+
+    def finish(self) -> None:
+        self._join()
+        self._starts = offsets_of(np.array(list(map(len, self._parts))))
+
+    def take(self, rows: np.ndarray) -> pa.Array:
+        if len(self._parts) == 1:
+            return self._parts[0].take(rows)
+        owners = np.searchsorted(self._starts, rows, "right") - 1
+        return gather(self._parts, owners, rows - self._starts[owners], one_by_one=bool(self._is_long))
+
+    def _join(self) -> None:
+        if self._pending:
+            self._parts.append(pa.concat_arrays(self._pending))
+        self._pending, self._pending_bytes = [], 0
+
+
+class ShuffleBuffer:
+    def __init__(self, stored: BlockCache, window: Window, stop: threading.Event, threads: int = 1) -> None:
+        """Reads the window, unless it is told to ``stop``, after which it is of no use."""
+        self.stop, self.start, blocks = window.stop, window.start, window.blocks
+        self._order = window.order().astype(np.min_scalar_type(window.stop - window.start))
+        self._columns: dict[str, _Column] = {}
+        keys = list(zip(blocks.shard.tolist(), blocks.number.tolist(), strict=True))
+        threads = max(1, min(threads, len(keys), int(blocks.size.sum()) // _BYTES_PER_THREAD))
+        read = _in_threads(stored, keys, stop, threads)
+        for block, skipped, rows in zip(read, blocks.skipped.tolist(), blocks.rows.tolist(), strict=False):
+            for name, array in block.items():
+                self._columns.setdefault(name, _Column()).add(array, skipped, rows)
+        for column in self._columns.values():
+            column.finish()
+        self._blocks = np.arange(len(keys), dtype=np.min_scalar_type(len(keys))).repeat(blocks.rows)
+        self._shifts = blocks.first_row - offsets_of(blocks.rows)[:-1]  # From a place in the window to a row's number.
+
+    def pick(self, positions: np.ndarray) -> tuple[Arrays, np.ndarray]:
+        """The columns at these positions of the piece, and the rows' numbers in their split."""
+        chosen = self._order[positions - self.start].astype(np.int64)
+        rows = chosen + self._shifts[self._blocks[chosen]]
+        return {name: column.take(chosen) for name, column in self._columns.items()}, rows
+
+
+def _in_threads(
+    stored: BlockCache, keys: Sequence[tuple[int, int]], stop: threading.Event, threads: int
+) -> Iterator[Arrays]:
+    """The blocks in order. This thread reads the first share of them, and one more thread each of the others."""
+
+    def share(number: int) -> Iterator[Arrays]:
+        for block in stored.blocks(keys[len(keys) * number // threads : len(keys) * (number + 1) // threads]):
+            if stop.is_set():
+                return
+            yield block
+
+    others = [
+        BackgroundTask(partial(lambda number, _: deque(share(number)), number), stop) for number in range(1, threads)
+    ]
+    try:
+        yield from share(0)
+        for other in others:
+            blocks = other.result()
+            while blocks:
+                yield blocks.popleft()
+    except (Exception, KeyboardInterrupt):
+        stop.set()
+        raise

@@ -1,0 +1,110 @@
+"""A recipe: the tree of sources, stages and mixtures that a stream stands for."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from streamds.format import SplitReader
+from streamds.order.selection import Selection
+from streamds.recipe.mixture import Mixture
+from streamds.recipe.stage import Stage
+from streamds.recipe.traits import Traits
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    reader: SplitReader
+    traits: Traits
+    selection: Selection
+
+    @classmethod
+    def of(cls, reader: SplitReader, columns: tuple[str, ...] | None = None) -> "Source":
+        stored = Traits(tuple(reader.schema.names))
+        stored.require(columns or (), "open")
+        names = stored.columns if columns is None else columns
+        label_names = {name: labels for name, labels in reader.label_names.items() if name in names}
+        return cls(reader, Traits(names, label_names=label_names), Selection())
+
+    @property
+    def count(self) -> int:
+        return self.selection.count(self.reader.num_rows)
+
+    @property
+    def windowed_rows(self) -> range | None:
+        """The rows, if they are read in windows. Scattered rows and one small block are read by number instead."""
+        reader = self.reader
+        if reader.shard_blocks.sum() == 1 and reader.shard_sizes[0] <= 1 << 20:  # Part of the order.
+            return None
+        return self.selection.contiguous(reader.num_rows)
+
+    @property
+    def row_size(self) -> float:
+        """Stored uncompressed bytes of an average row, whichever columns are read."""
+        return max(int(self.reader.shard_sizes.sum()) / max(self.reader.num_rows, 1), 1.0)
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    before: "Node"
+    stage: Stage
+    traits: Traits
+
+
+@dataclass(frozen=True, eq=False)
+class Mix:
+    parts: tuple["Node", ...]
+    mixture: Mixture
+    traits: Traits
+
+
+Node: TypeAlias = Source | Step | Mix
+
+
+def task_path(outer: str, name: str) -> str:
+    return f"{outer}/{name}" if outer else name
+
+
+def walk(node: Node, path: str = "") -> Iterator[tuple[str, Node]]:
+    """Every node with the name of the task it belongs to, inputs first."""
+    if isinstance(node, Step):
+        yield from walk(node.before, path)
+    elif isinstance(node, Mix):
+        for name, part in zip(node.mixture.names, node.parts, strict=True):
+            yield from walk(part, task_path(path, name))
+    yield path, node
+
+
+def sources_of(node: Node) -> dict[str, Source]:
+    return {path: found for path, found in walk(node) if isinstance(found, Source)}
+
+
+def stages_of(node: Node) -> list[Stage]:
+    return [found.stage for _, found in walk(node) if isinstance(found, Step)]
+
+
+def is_mixed(node: Node) -> bool:
+    return isinstance(node, Mix) or (isinstance(node, Step) and is_mixed(node.before))
+
+
+def with_sources(node: Node, change: Callable[[str, Source], Source], path: str = "") -> Node:
+    if isinstance(node, Source):
+        return change(path, node)
+    if isinstance(node, Step):
+        return replace(node, before=with_sources(node.before, change, path))
+    named = zip(node.mixture.names, node.parts, strict=True)
+    return replace(node, parts=tuple(with_sources(part, change, task_path(path, name)) for name, part in named))
+
+
+def describe(node: Node) -> list[list[Any]]:
+    """The recipe as JSON: task, verb and arguments of each stage. It leaves out which data the sources hold."""
+    described: list[list[Any]] = []
+    for path, found in walk(node):
+        if isinstance(found, Source):
+            rows = found.selection.describe()
+            described.append([path, "open", {"rows": rows} if rows else {}])
+        elif isinstance(found, Step):
+            given = {name: value for name, value in found.stage.arguments().items() if value is not None}
+            described.append([path, found.stage.verb, given])
+        else:
+            described.append([path, "mix", found.mixture.arguments()])
+    return described

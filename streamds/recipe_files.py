@@ -1,0 +1,260 @@
+"""``read_recipe``: a stream from a TOML or YAML file. A recipe names verbs and plain values, and never code."""
+
+import inspect
+import os
+import posixpath
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import urljoin
+
+from streamds import dataset
+from streamds.arguments import one_of
+from streamds.errors import StreamdsError, suggest
+from streamds.mixing import mix
+from streamds.storage import filesystem, redact
+from streamds.stream import Stream
+from streamds.text.templates.files import parse_file, read_template, read_templates
+
+SUFFIXES = (".toml", ".yaml", ".yml", ".json")
+_SOURCE_KEYS = ("dataset", "split", "columns", "version")
+_VERBS = (
+    *("select", "drop", "rename", "prompt", "tokenize", "mask_tokens", "corrupt_spans", "holdout"),
+    *("permute", "shuffle", "take", "skip", "repeat", "pack", "batch"),
+)
+_MOST_VALUES = 1_000_000
+
+
+def read_recipe(path: str | os.PathLike[str], *, split: str | None = None, **opening: Any) -> Stream:
+    """The stream that a TOML, YAML or JSON file describes. Its paths are relative to the file.
+
+    ::
+
+        dataset = "data/reviews"
+        prompt.input = "Is this review positive? {{ sentence }}"
+        tokenize = { tokenizer = "bytes", text = "input", max_length = 128 }
+        batch = 32
+
+    >>> loader = sds.Loader(sds.read_recipe("reviews.toml"))  # doctest: +SKIP
+
+    Args:
+        split: Read this split of every task, whichever the file names. Few-shot examples keep theirs.
+        opening: ``storage_options``, ``cache``, ``retry`` and ``allow_outside``, as for ``open``.
+    """
+    return _Recipe(os.fspath(path), split, opening).stream()
+
+
+def suffix_of(path: str) -> str:
+    return os.path.splitext(path.partition("?")[0] if "://" in path else path)[1].lower()
+
+
+class _RecipeError(StreamdsError):
+    """It names the file and the key already."""
+
+
+class _Recipe:
+    def __init__(self, path: str, split: str | None, opening: dict[str, Any]) -> None:
+        self._path, self._split, self._opening = path, split, opening
+        self._is_local = "://" not in path
+        for name in opening.keys() - (known := ["storage_options", "cache", "retry", "allow_outside"]):
+            raise StreamdsError(f"read_recipe has no option {name!r}. {suggest(name, ['split', *known])}")
+
+    def stream(self) -> Stream:
+        where, suffix = redact(self._path), suffix_of(self._path)
+        if suffix not in SUFFIXES:
+            raise StreamdsError(f"A recipe is a .toml, .yaml or .json file, which {where} is not.")
+        files, name = filesystem(self._path, self._opening.get("storage_options"))
+        try:
+            text = files.cat_file(name).decode("utf-8-sig")
+        except Exception as error:  # Each filesystem has errors of its own, and their texts may quote credentials.
+            reason = "there is no such file" if isinstance(error, FileNotFoundError) else type(error).__name__
+            raise StreamdsError(f"Cannot read the recipe {where}: {reason}.") from None
+        try:
+            content = parse_file(text, suffix, where)
+            if suffix != ".toml":
+                self._check_tree(text)
+            return self._build(content, "")
+        except RecursionError:
+            raise StreamdsError(f"{where} is nested too deep, or holds itself.") from None
+
+    def _check_tree(self, text: str) -> None:
+        """YAML lets a repeated key replace the first in silence, and its aliases can multiply without bound."""
+        import yaml
+
+        try:
+            waiting, seen = [(yaml.compose(text, yaml.SafeLoader), "")], 0
+        except yaml.YAMLError:  # JSON that is not YAML, as with tabs.
+            return
+        while waiting:
+            (node, key), seen = waiting.pop(), seen + 1
+            if seen > _MOST_VALUES or len(key) > 1000:
+                raise RecursionError
+            if isinstance(node, yaml.MappingNode):
+                names: set[str] = set()
+                for name, value in node.value:
+                    if name.value in names:
+                        raise self._error(_join(key, name.value), "it is given twice. To repeat a verb, use steps.")
+                    names.add(name.value)
+                    waiting.append((value, _join(key, name.value)))
+            elif isinstance(node, yaml.SequenceNode):
+                waiting += [(item, f"{key}[{place}]") for place, item in enumerate(node.value)]
+
+    def _error(self, key: str, problem: str) -> StreamdsError:
+        return _RecipeError(f"{redact(self._path)}{f', at {key}' if key else ''}: {problem}")
+
+    @contextmanager
+    def _at(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except _RecipeError:
+            raise
+        except StreamdsError as error:
+            raise self._error(key, str(error)) from error
+        except (TypeError, ValueError, AttributeError) as error:
+            raise self._error(key, f"a value is not of the kind that is needed ({error}).") from error
+
+    def _table(self, value: Any, key: str, known: tuple[str, ...] | None = None) -> dict[str, Any]:
+        if not isinstance(value, dict):
+            raise self._error(key, f"a table of keys and values is needed, not {value!r:.60}.")
+        for name in value:
+            if not isinstance(name, str):
+                raise self._error(_join(key, name), "a key must be text. Put it in quotes.")
+            if known is not None and name not in known:
+                hint = suggest(name, known)
+                if name in ("map", "filter", "flat_map", "map_batches", "collate"):
+                    hint = "A recipe runs no code: apply functions in Python, to what read_recipe returns."
+                raise self._error(_join(key, name), f"this key is unknown. {hint}")
+        return dict(value)
+
+    def _build(self, content: Any, key: str) -> Stream:
+        is_mixture = isinstance(content, dict) and "tasks" in content
+        own = ("tasks", "mix") if is_mixture else (*_SOURCE_KEYS, "tasks")
+        table = self._table(content, key, (*own, *["weight"] * bool(key), "steps", *_VERBS))
+        stream = self._mixture(table, key) if is_mixture else self._open(table, key, self._split)
+        for name, value in table.items():
+            if name in _VERBS:
+                stream = self._apply(stream, name, value, _join(key, name))
+            elif name == "steps":
+                if not isinstance(value, list):
+                    raise self._error(_join(key, name), "a list of tables is needed, as in [{take = 9}, {repeat = 2}].")
+                for place, step in enumerate(value):
+                    at = f"{_join(key, name)}[{place}]"
+                    for verb, given in self._table(step, at, _VERBS).items():
+                        stream = self._apply(stream, verb, given, _join(at, verb))
+        return stream
+
+    def _open(self, table: dict[str, Any], key: str, split: str | None) -> Stream:
+        if not isinstance(table.get("dataset"), str):
+            raise self._error(_join(key, "dataset"), "the path or URL of a dataset is needed here, or else tasks.")
+        given = {name: table[name] for name in _SOURCE_KEYS[1:] if name in table}
+        if split is not None:
+            given["split"] = split
+        try:
+            return dataset.open(self._resolve(table["dataset"]), **given, **self._opening)
+        except StreamdsError as error:
+            blamed = next((name for name in given if name.removesuffix("s") + " " in str(error)), "dataset")
+            raise self._error(_join(key, blamed), str(error)) from error
+
+    def _mixture(self, table: dict[str, Any], key: str) -> Stream:
+        at, tasks_key = _join(key, "mix"), _join(key, "tasks")
+        tasks = self._table(table["tasks"], tasks_key)
+        streams = {name: self._build(task, _join(tasks_key, name)) for name, task in tasks.items()}
+        options = self._options(mix, table.get("mix", {}), at, skipped=("streams",))
+        if weights := {name: task["weight"] for name, task in tasks.items() if "weight" in task}:
+            if "weights" in options:
+                raise self._error(_join(at, "weights"), "tasks have weights of their own. Give them in one place.")
+            for name in tasks:
+                if name not in weights or isinstance(weights[name], bool | str):
+                    raise self._error(f"{tasks_key}.{name}.weight", "each task needs a number, once any has a weight.")
+            options["weights"] = weights
+        if isinstance(schedule := options.get("schedule"), dict):  # TOML's keys are always text.
+            options["schedule"] = {int(at) if str(at).isdecimal() else at: each for at, each in schedule.items()}
+        with self._at(at if "mix" in table else tasks_key):
+            return mix(streams, **options)
+
+    def _options(self, function: Callable[..., Any], value: Any, key: str, skipped: tuple[str, ...]) -> dict[str, Any]:
+        parameters = {
+            name: each for name, each in inspect.signature(function).parameters.items() if name not in skipped
+        }
+        options = self._table(value, key, tuple(parameters))
+        for name, each in parameters.items():
+            if name not in options and each.default is each.empty:
+                raise self._error(_join(key, name), "this key is needed.")
+            if each.annotation is bool and not isinstance(options.get(name, False), bool):
+                raise self._error(_join(key, name), f"true or false is needed, not {options[name]!r:.60}.")
+        return options
+
+    def _apply(self, stream: Stream, verb: str, value: Any, key: str) -> Stream:
+        """A table is the verb's keywords, true stands for no arguments, and any other value is the first."""
+        if value is False:
+            return stream
+        if not hasattr(stream, verb):
+            raise self._error(key, f"{verb} needs rows by number, so it must come before shuffle, holdout and mixing.")
+        method = getattr(stream, verb)
+        with self._at(key):
+            if verb in ("select", "drop", "rename"):
+                return method(self._table(value, key) if verb == "rename" else value)
+            if verb == "prompt":
+                return method(**self._prompt(value, key))
+            if not isinstance(value, dict):
+                value = {} if value is None or value is True else {_first(method): value}
+            if verb == "holdout":
+                with self._at(_join(key, "side")):
+                    side = one_of("side", value.get("side", "rest"), ("rest", "held"))
+                given = {name: each for name, each in value.items() if name != "side"}
+                return method(**self._options(method, given, key, ()))[side == "held"]
+            options = self._options(method, value, key, skipped=("collate",))
+            if verb == "tokenize":
+                options["tokenizer"] = self._tokenizer(options["tokenizer"], _join(key, "tokenizer"))
+                if "chat_template" in options:
+                    options["chat_template"] = self._template(options["chat_template"], _join(key, "chat_template"))
+            return method(**options)
+
+    def _prompt(self, value: Any, key: str) -> dict[str, Any]:
+        fields = self._table({"file": value} if isinstance(value, str) else value, key)
+        options: dict[str, Any] = {name: fields.pop(name) for name in ("seed", "shots") if name in fields}
+        if "examples" in fields:
+            at, given = _join(key, "examples"), fields.pop("examples")
+            table = self._table({"dataset": given} if isinstance(given, str) else given, at, _SOURCE_KEYS)
+            options["examples"] = self._open(table, at, None)
+        if "file" in fields:
+            path = self._resolve(fields.pop("file"))
+            options |= read_templates(path, storage_options=self._opening.get("storage_options"))
+        for name, given in fields.items():
+            at = _join(key, name)
+            is_list = isinstance(given, list)
+            options[name] = [self._template(each, at) for each in given] if is_list else self._template(given, at)
+        return options
+
+    def _template(self, value: Any, key: str) -> str:
+        if isinstance(value, str):
+            return value
+        if not (isinstance(value, Mapping) and list(value) == ["file"]):
+            raise self._error(key, f'a template in quotes, or {{file = "a.jinja"}}, is needed, not {value!r:.60}.')
+        with self._at(key):
+            return read_template(self._resolve(value["file"]), self._opening.get("storage_options"))
+
+    def _tokenizer(self, name: Any, key: str) -> str:
+        if not isinstance(name, str):
+            raise self._error(key, f'a hub name, a path or "bytes" is needed, not {name!r:.60}.')
+        is_path = name.startswith((".", "~")) or (name not in ("bytes", "") and Path(self._resolve(name)).exists())
+        return self._resolve(name) if self._is_local and is_path else name
+
+    def _resolve(self, path: str) -> str:
+        if "://" in path or os.path.isabs(os.path.expanduser(path)):
+            return path
+        if self._is_local:
+            return os.path.abspath(os.path.join(os.path.dirname(os.path.expanduser(self._path)), path))
+        if self._path.startswith(("http://", "https://")):
+            return urljoin(self._path, path)
+        scheme, _, rest = self._path.rpartition("://")
+        return f"{scheme}://{posixpath.normpath(posixpath.join(posixpath.dirname(rest), path))}"
+
+
+def _first(method: Callable[..., Any]) -> str:
+    return next(iter(inspect.signature(method).parameters))
+
+
+def _join(key: str, name: object) -> str:
+    return f"{key}.{name}" if key else str(name)

@@ -1,1 +1,0 @@
-"""Running a recipe: lanes, cursors, read-ahead and worker processes."""

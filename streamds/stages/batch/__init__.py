@@ -1,0 +1,1 @@
+"""``batch``: which rows share a batch, and how they are padded and stacked."""

@@ -1,0 +1,112 @@
+"""Which rows of a window share a batch, and in which order the batches come."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from numbers import Real
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamds.columns import arrays as cols
+from streamds.columns.arrays import Column
+from streamds.columns.paths import read_field
+from streamds.columns.ragged import offsets_of, ranges
+from streamds.columns.span import Span
+from streamds.recipe.counters import Counters
+from streamds.stages.batch.padding import Padding
+from streamds.stages.ids import list_lengths
+
+
+@dataclass(frozen=True)
+class Grouping:
+    size: int | None  # The most rows in a batch.
+    max_tokens: int | None
+    measured: tuple[str, ...]  # The columns whose padded lengths count towards ``max_tokens``.
+    bucket: tuple[str, ...]  # The columns whose lengths rows are sorted by.
+    group_by: str | None
+    drop_last: bool
+    window: int | None  # None if batches are consecutive rows.
+
+    @property
+    def has_one_size(self) -> bool:
+        return self.max_tokens is None and self.group_by is None
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return (*self.measured, *self.bucket, *filter(None, [self.group_by]))
+
+    def arrange(self, span: Span, padding: Padding, counters: Counters) -> tuple[Span, np.ndarray]:
+        rows = np.arange(len(span))
+        spare = rows[:0]
+        if self.size is not None and self.has_one_size:
+            # The short batch is set aside before sorting, or drop_last would always drop the longest rows.
+            rows, spare = np.split(rows, [len(span) - len(span) % self.size])
+        lengths = {name: _lengths(read_field(span, name, "batch")) for name in {*self.measured, *self.bucket}}
+        keys = np.zeros(len(span), np.int64)
+        if self.group_by is not None:
+            keys = _codes(read_field(span, self.group_by, "group_by"))
+        rows = rows[np.lexsort([*(lengths[name][rows] for name in reversed(self.bucket)), keys[rows]])]
+
+        widths = [padding.widths(lengths[name][rows], padding.fixed_length(name)) for name in self.measured]
+        groups = np.append(np.flatnonzero(np.diff(keys[rows], prepend=-1)), len(rows))
+        starts = self._starts(groups, np.array(widths))
+        sizes = np.diff(starts, append=len(rows))
+        if self.max_tokens is not None:
+            self._count_oversize(span, rows[sum(widths) > self.max_tokens], counters)
+        if self.drop_last and self.group_by is not None:
+            full = sizes == self.size
+            notice = "drop_last leaves out each group's short batch in every window; see dropped_rows in Loader.stats."
+            counters.count("dropped_rows", sizes[~full].sum(), notice)
+            starts, sizes = starts[full], sizes[full]
+
+        # Sorted batches must not come shortest first; the others come as their first rows did.
+        ranks = span.random("batch")[rows[starts]] if self.bucket else rows[starts]
+        order = np.argsort(ranks, kind="stable")
+        arranged = np.concatenate([rows[ranges(starts[order], sizes[order])], spare])
+        return span.take(arranged), offsets_of(np.append(sizes[order], len(spare)) if len(spare) else sizes[order])
+
+    def _starts(self, groups: np.ndarray, widths: np.ndarray) -> np.ndarray:
+        """Where batches begin, given where groups do and each measured column's padded length by row."""
+        starts: list[int] = []
+        for start, end in pairwise(groups.tolist()):
+            while start < end:
+                starts.append(start)
+                count = min(self.size or end, end - start)
+                if self.max_tokens is not None:
+                    count = min(count, self.max_tokens // max(1, int(widths[:, start].sum())))
+                    padded = np.maximum.accumulate(widths[:, start : start + count], axis=1).sum(axis=0)
+                    count = max(1, int(np.count_nonzero(padded * np.arange(1, count + 1) <= self.max_tokens)))
+                start += count
+        return np.array(starts, np.int64)
+
+    def _count_oversize(self, span: Span, rows: np.ndarray, counters: Counters) -> None:
+        if len(rows):
+            counters.count(
+                "rows_over_max_tokens",
+                len(rows),
+                f"{span.locate(rows[0])} is longer than max_tokens={self.max_tokens}. Such a row is a batch of its "
+                "own, and Loader.stats counts them as rows_over_max_tokens. Give tokenize a max_length to prevent it.",
+            )
+
+
+def _lengths(column: Column) -> np.ndarray:
+    """The length of each list, array, text or bytes. A number, such as a duration, is its own length."""
+    if isinstance(column, pa.Array) and pa.types.is_nested(column.type):
+        return list_lengths(column)
+    values = cols.to_values(column)
+    plain = [
+        len(value) if isinstance(value, str | bytes) else value if isinstance(value, Real) else 0 for value in values
+    ]
+    return np.nan_to_num(np.array(plain, float)) + list_lengths(column)
+
+
+def _codes(column: Column) -> np.ndarray:
+    """Numbers from 0 that are equal where the values are. Null is a value like any other."""
+    if isinstance(column, pa.Array) and (
+        pa.types.is_integer(column.type) or column.type in (pa.string(), pa.large_string())
+    ):
+        return pc.dictionary_encode(column, null_encoding="encode").indices.to_numpy().astype(np.int64)
+    codes: dict[str, int] = {}
+    keys = (repr(value.tolist() if hasattr(value, "tolist") else value) for value in cols.to_values(column))
+    return np.array([codes.setdefault(key, len(codes)) for key in keys], np.int64)

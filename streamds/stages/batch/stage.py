@@ -1,0 +1,235 @@
+"""``batch``: the stage that decides what a batch holds, and puts it together."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import reduce
+from itertools import pairwise, repeat
+from typing import Any
+
+import numpy as np
+
+from streamds.columns.arrays import ABSENT, Column, object_column, to_values
+from streamds.columns.paths import columns_of, require_field
+from streamds.columns.span import Span
+from streamds.errors import StreamdsError, suggest
+from streamds.recipe.counters import Counters
+from streamds.recipe.stage import BatchStage, Wanted
+from streamds.recipe.traits import Traits
+from streamds.stages.batch.batch import Batch
+from streamds.stages.batch.grouping import Grouping
+from streamds.stages.batch.model_inputs import Made, ModelInputs
+from streamds.stages.batch.padding import Padding
+from streamds.stages.batch.stacking import Stacker
+from streamds.stages.batch.tables import Tables
+from streamds.stages.ids import is_list, is_present, may_gain
+from streamds.stages.pack import PACKED
+from streamds.stages.provenance import Origins
+
+_MODEL_INPUTS = ("input_ids", "attention_mask", "labels", "decoder_input_ids")
+_TEXT_LABELS = (
+    "the labels are text, so batches hold them as a list, which no loss takes. Number the classes with "
+    'convert(..., labels=["label"]) or map, or train on their text with tokenize(target=).'
+)
+
+
+class Batcher(BatchStage):
+    verb = "batch"
+
+    def __init__(
+        self,
+        before: Traits,
+        grouping: Grouping,
+        padding: Padding,
+        keep: tuple[str, ...] | None,
+        table: tuple[str, ...],
+        collate: Callable[[list[dict[str, Any]]], Any] | None,
+    ) -> None:
+        self.grouping, self.padding, self.keep, self.table, self.collate = grouping, padding, keep, table, collate
+        self.size = grouping.size if grouping.has_one_size else None
+        self.drop_last = grouping.drop_last and grouping.has_one_size
+        self.group_rows = grouping.window
+        self.tokens, self._columns = before.tokens, before.columns
+
+        before.require(keep or (), "keep")
+        for path in (*table, *grouping.paths):
+            require_field(before, path, self.verb)
+        self._labels = self._label_column(before)
+        # What a function may have added, to be used in place of what ``batch`` would make.
+        self._overrides = {name for name in ("labels", "attention_mask") if may_gain(before, name)}
+        if self._labels:  # A user may call the column by either of its names.
+            self.padding = padding = replace(
+                padding, pad_values=_for_labels(padding.pad_values), dtypes=_for_labels(padding.dtypes)
+            )
+        if collate is None:
+            self._tables = Tables.of(before.tokens, table, padding)
+            self._model = self._model_inputs(before)
+            self._check_names(before)
+
+    def _label_column(self, before: Traits) -> tuple[str, ...]:
+        """The columns that may be a tokenized row's ``labels``; the first that it has is."""
+        tokens = before.tokens
+        if tokens is None or tokens.style == "causal" or "labels" in set(tokens.inputs) - tokens.partial:
+            return ()
+        return ("labels", "label")
+
+    def _model_inputs(self, before: Traits) -> ModelInputs | None:
+        tokens = before.tokens
+        if tokens is None:
+            # Ids that were stored or come from a function. Whether rows have them shows only when they are read.
+            columns = tuple(name for name in before.columns if name in PACKED) if before.packed else ("input_ids",)
+            return ModelInputs.of(None, columns, before.packed, self.padding)
+        columns = tuple(name for name in tokens.inputs if name not in {each.column for each in tokens.cells})
+        if tokens.style == "causal" and "labels" in self._overrides:
+            columns += ("labels",)
+        return ModelInputs.of(tokens, columns, before.packed, self.padding) if "input_ids" in columns else None
+
+    def _check_names(self, before: Traits) -> None:
+        known = list(dict.fromkeys([*before.columns, *_MODEL_INPUTS, *self._tables.outputs]))
+        for option in ("pad_values", "dtypes", "length"):
+            names = getattr(self.padding, option)
+            for name in names if before.complete and isinstance(names, dict) else ():
+                if not set(columns_of(name)) & set(known):
+                    raise StreamdsError(f"{option} names {name!r}, but there is no such column. {suggest(name, known)}")
+
+    def arguments(self) -> dict[str, Any]:
+        padding = asdict(self.padding)
+        # As text, since JSON has no NaN.
+        padding["pad_values"] = {name: repr(value) for name, value in self.padding.pad_values.items()}
+        grouping = {name: list(v) if isinstance(v, tuple) else v for name, v in asdict(self.grouping).items()}
+        keep = None if self.keep is None else list(self.keep)
+        return {**grouping, **padding, "keep": keep, "table": list(self.table), "collate": self.collate is not None}
+
+    @property
+    def _shown(self) -> frozenset[str] | None:
+        """The columns that go into a batch, or to ``collate``. None is all."""
+        if self.tokens is None or (self.collate is not None and self.keep is None):
+            return None
+        return frozenset([*self.tokens.inputs, *self._labels, *self._overrides, *(self.keep or ())])
+
+    def needs(self, wanted: Wanted) -> Wanted:
+        if self._shown is None:
+            return None
+        paths = (*self.table, *self.grouping.paths)
+        return self._shown | {name for path in paths for name in columns_of(path)}
+
+    @property
+    def model_outputs(self) -> set[str]:
+        """The outputs that have a value for each token of a model's input or target."""
+        return set() if self.collate is not None or self._model is None else self._model.outputs
+
+    def fixed_sizes(self, name: str) -> tuple[int | None, ...]:
+        """The sizes that the recipe sets for an output's axes after the first, as far as it sets any."""
+        if self.collate is not None:
+            return ()
+        if name in self._tables.outputs:
+            return self._tables.fixed_sizes(name)
+        if self._model is not None and name in self._model.outputs:
+            return (self._model.fixed_size(name),)
+        return (self.padding.own_length(name),)
+
+    def arrange(self, span: Span, counters: Counters) -> tuple[Span, np.ndarray]:
+        return self.grouping.arrange(span, self.padding, counters)
+
+    def assemble(self, span: Span, bounds: np.ndarray, counters: Counters) -> Sequence[Any]:
+        if len(bounds) < 2:
+            return []
+        span, bounds = span.slice(int(bounds[0]), int(bounds[-1])), bounds - bounds[0]
+        if self.collate is not None:
+            return list(self._collated(self.collate, span, bounds))
+        if len(bounds) > 2 and not self._is_uniform(span, bounds):
+            parts = (span.slice(start, stop) for start, stop in pairwise(bounds.tolist()))
+            return [self.assemble(part, np.array([0, len(part)]), counters)[0] for part in parts]
+        span = _without_absent_columns(span)
+        made = self._make(span, bounds, counters)
+        values = zip(*made.values(), strict=True) if made else [()] * (len(bounds) - 1)
+        batches = list(map(Batch, map(zip, repeat(list(made)), values)))
+        origins = Origins.of(span)
+        for batch, (start, stop) in zip(batches, pairwise(bounds.tolist()), strict=True):
+            batch._origins = origins, start, stop
+        return batches
+
+    def _is_uniform(self, span: Span, bounds: np.ndarray) -> bool:
+        """Whether all batches have the same columns, as those of a mixture may not."""
+        if self.tokens is None and isinstance(span.columns.get("input_ids"), np.ndarray) and not _has_ids(span):
+            return False  # Some batches may have ids in every row, and those get a mask.
+        columns = span.only(self._shown).columns.values()
+        found = (np.logical_or.reduceat(is_present(c), bounds[:-1]) for c in columns if isinstance(c, np.ndarray))
+        return all(by_batch.all() or not by_batch.any() for by_batch in found)
+
+    def _collated(self, collate: Callable[..., Any], span: Span, bounds: np.ndarray) -> Iterator[Any]:
+        rows = span.only(self._shown).rows()
+        for start, stop in pairwise(bounds.tolist()):
+            try:
+                yield collate(rows[start:stop])
+            except Exception as error:
+                raise StreamdsError(
+                    f"collate failed on the batch starting with {span.locate(start)}: {type(error).__name__}: {error}"
+                ) from error
+
+    def _make(self, span: Span, bounds: np.ndarray, counters: Counters) -> Made:
+        made: Made = {}
+        shape = None
+        if self._model is not None and (self.tokens is not None or _has_ids(span)):
+            made, shape = self._model.make(span, bounds, counters)
+        if self.table or self._tables.cells:
+            made |= self._tables.make(span, bounds, counters)
+        stacker = Stacker(self.padding, span, bounds, shape, counters)
+        for name, column in self._others(span, made).items():
+            made[name] = stacker.stack(name, column)
+        if self._labels and any(map(_holds_text, made.get("labels", ()))):
+            counters.notices.setdefault("text labels", _TEXT_LABELS)
+        return made
+
+    def _others(self, span: Span, made: Made) -> dict[str, Column]:
+        """The columns that are stacked as they are, by the names they get."""
+        keep, missing = self.keep or (), np.full(len(span), ABSENT, object)
+        if self.tokens is None:
+            used = {name for path in self.table for name in columns_of(path)}
+            used |= set(self._model.columns) if self._model and "input_ids" in made else set()
+            filled = [name for name in self.padding.pad_values if name in self._columns]
+            names = [name for name in (*span.visible, *filled) if name not in used]
+        else:
+            names = [name for name in self._overrides - {"labels"} if name in span.columns]
+        # The rows' own mask replaces the one made from their lengths.
+        names = [
+            name for name in (*names, *keep) if name not in made or name in span.columns.keys() & {"attention_mask"}
+        ]
+        known = {*span.columns, *self._columns, *self.padding.pad_values}
+        for name in (*(name for name in keep if name not in made), *self.table):
+            if known.isdisjoint(columns_of(name) if name in self.table else [name]):
+                span.column(name, "table" if name in self.table else "keep")  # Raises, and lists the columns.
+        others = {name: span.columns.get(name, missing) for name in names}
+        labels = [span.columns[name] for name in self._labels if name in span.columns]
+        if "labels" not in made and (labels or (self._labels and "labels" in self.padding.pad_values)):
+            others = {"labels": reduce(_first_present, labels) if labels else missing, **others}
+        return others
+
+
+def _first_present(first: Column, second: Column) -> Column:
+    present = is_present(first)
+    return first if present.all() else np.where(present, first, object_column(to_values(second)))
+
+
+def _holds_text(values: Any) -> bool:
+    return isinstance(values, list) and any(isinstance(value, str) for value in values)
+
+
+def _for_labels(options: Mapping[str, Any]) -> Mapping[str, Any]:
+    return {"labels": options["label"], **options} if "label" in options else options
+
+
+def _has_ids(span: Span) -> bool:
+    """Whether ``input_ids`` is a sequence in each row. A function may have made it, say, one for each choice."""
+    column = span.columns.get("input_ids")
+    if isinstance(column, np.ndarray):
+        return not any(value is ABSENT or _is_nested(value) for value in column)
+    return column is not None and is_list(column.type) and not is_list(column.type.value_type)
+
+
+def _is_nested(value: Any) -> bool:
+    return getattr(value, "ndim", 1) != 1 or (isinstance(value, list) and bool(value) and isinstance(value[0], list))
+
+
+def _without_absent_columns(span: Span) -> Span:
+    """A column that none of the rows have is there only because other rows of the span had it."""
+    return replace(span, columns={name: column for name, column in span.columns.items() if is_present(column).any()})

@@ -1,0 +1,1 @@
+"""``prompt``: new fields from templates, with few-shot examples."""

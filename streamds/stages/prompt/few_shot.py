@@ -1,0 +1,136 @@
+"""Few-shot examples: drawing them for ``prompt``, and leaving some out again for ``tokenize``."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from streamds.columns import arrays as cols
+from streamds.columns.span import HIDDEN, ROW, SOURCE, Span
+from streamds.hashing import below, scramble
+
+EXAMPLES = "examples"  # What templates and functions call the drawn rows.
+SHOTS = HIDDEN + "shots"  # A column of ``Shots``.
+
+Row = dict[str, Any]
+
+
+class Pool(NamedTuple):
+    """The rows that examples are drawn from."""
+
+    take: Callable[[np.ndarray], Span]
+    size: int
+    columns: tuple[str, ...]
+    recipe: Any  # JSON that changes if the rows do.
+
+    def draw(self, span: Span, rows: Sequence[Row], keys: np.ndarray, shots: int) -> list[list[Row]]:
+        """Distinct examples for each row. Fewer than ``shots`` only if the pool has no more."""
+        drawn: list[list[Row]] = [[] for _ in rows]
+        origins = _origins(span)
+        short, count = list(range(len(rows))), min(shots + 1, self.size)
+        while short:
+            indices, candidates = np.unique(distinct(keys[short], self.size, count), return_inverse=True)
+            read = self.take(indices)
+            examples, example_origins = read.rows(), _origins(read)
+            for row, choices in zip(short, candidates.reshape(len(short), count).tolist(), strict=True):
+                others = (examples[choice] for choice in choices if example_origins[choice] != origins[row])
+                drawn[row] = [example for example in others if not self._is_copy(example, rows[row])][:shots]
+            short = [row for row in short if len(drawn[row]) < shots and count < self.size]
+            count = min(2 * count, self.size)
+        return drawn
+
+    def _is_copy(self, example: Row, row: Row) -> bool:
+        """A duplicate, or the row as stored elsewhere, gives the answer away just as the row itself does."""
+        names = [name for name in self.columns if name in example]
+        return bool(names) and all(name in row and _equal(example[name], row[name]) for name in names)
+
+
+def distinct(keys: np.ndarray, size: int, count: int) -> np.ndarray:
+    """For each key, the first ``count`` numbers of a random order of ``range(size)``."""
+    picks = np.empty((len(keys), count), np.int64)
+    for turn in range(count):
+        rank = below(scramble(keys, turn), size - turn)  # Among the numbers not yet picked.
+        free_below = np.sort(picks[:, :turn], axis=1) - np.arange(turn)
+        picks[:, turn] = rank + (free_below <= rank[:, None]).sum(axis=1)
+    return picks
+
+
+def _origins(span: Span) -> list[tuple[str, int]]:
+    return [(span.sources[source].fingerprint, row) for source, row in span.marks[:, [SOURCE, ROW]].tolist()]
+
+
+def _equal(first: Any, second: Any) -> bool:
+    try:
+        return bool(first == second)
+    except (ValueError, RuntimeError):  # Arrays and tensors have no single truth value.
+        return np.array_equal(first, second)
+
+
+class Shots:
+    """How one row's few-shot fields were made, so that they can be made again with fewer examples."""
+
+    __slots__ = ("examples", "key", "made", "makers", "row")
+
+    def __init__(self, makers: Sequence[Any], made: Sequence[Any], row: Row, examples: list[Row], key: int) -> None:
+        self.makers, self.made, self.row, self.examples, self.key = makers, made, row, examples, key
+
+    def changes(self, count: int) -> list[tuple[Any, Any]]:
+        """Each field as it is, and as it would be with the first ``count`` examples."""
+        row = {**self.row, EXAMPLES: self.examples[:count]}
+        pairs = [(old, maker.render(row, self.key)) for maker, old in zip(self.makers, self.made, strict=True)]
+        return [(old, new) for old, new in pairs if not _equal(old, new)]
+
+
+def _changed(value: Any, changes: list[tuple[Any, Any]]) -> Any:
+    # Matching by content follows a prompt through renames, and into whatever a later stage has wrapped around it.
+    for old, new in changes:
+        if type(value) is type(old) and _equal(value, old):
+            return new
+    if isinstance(value, str):
+        for old, new in changes:
+            if isinstance(old, str) and old and old in value:
+                return value.replace(old, new)
+    if isinstance(value, list):
+        return [_changed(item, changes) for item in value]
+    if isinstance(value, dict):
+        return {key: _changed(item, changes) for key, item in value.items()}
+    return value
+
+
+def with_fewer_shots(
+    span: Span, too_long: np.ndarray, names: Sequence[str], measure: Callable[[Span], np.ndarray]
+) -> tuple[Span, int]:
+    """Remake the columns ``names`` of rows that are too long, with as many examples as fit.
+
+    ``measure`` says which rows of a span are too long. Returns the span and the count of rows that changed.
+    """
+    shots = span.columns[SHOTS]
+    rows = [row for row in np.flatnonzero(too_long).tolist() if isinstance(shots[row], Shots) and shots[row].examples]
+    if not rows:
+        return span, 0
+    names = [name for name in names if name in span.columns]
+    values = {name: cols.to_values(span.columns[name]) for name in names}
+
+    def remade(row: int, count: int) -> Row:
+        changes = shots[row].changes(count)
+        return {name: _changed(values[name][row], changes) for name in names}
+
+    # A search between a count that is kept if nothing larger fits, and one known to be too many.
+    kept, too_many = dict.fromkeys(rows, 0), {row: len(shots[row].examples) for row in rows}
+    best: dict[int, Row] = {}
+    while trials := {row: (kept[row] + too_many[row]) // 2 for row in rows if too_many[row] - kept[row] > 1}:
+        made = [remade(row, count) for row, count in trials.items()]
+        columns = {name: cols.from_values([fields[name] for fields in made]) for name in names}
+        verdicts = measure(Span(columns, span.marks[list(trials)], span.sources))
+        for (row, count), fields, is_too_long in zip(trials.items(), made, verdicts, strict=True):
+            if is_too_long:
+                too_many[row] = count
+            else:
+                kept[row], best[row] = count, fields
+    changed = 0
+    for row in rows:
+        fields = best[row] if row in best else remade(row, 0)
+        changed += not all(_equal(fields[name], values[name][row]) for name in names)
+        for name in names:
+            values[name][row] = fields[name]
+    return span.with_columns({name: cols.from_values(values[name]) for name in names}), changed

@@ -1,0 +1,188 @@
+"""``prompt``: new fields from templates or functions, one variant drawn per row and epoch."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import cloudpickle
+import numpy as np
+
+from streamds.columns import arrays as cols
+from streamds.columns.arrays import Column
+from streamds.columns.span import Span
+from streamds.errors import StreamdsError, notice, suggest
+from streamds.hashing import below
+from streamds.recipe.counters import Counters
+from streamds.recipe.stage import RowStage, Wanted
+from streamds.recipe.traits import Traits
+from streamds.stages.calls import user_error
+from streamds.stages.prompt.few_shot import EXAMPLES, SHOTS, Pool, Row, Shots
+from streamds.text.templates.arrow import render_columns
+from streamds.text.templates.files import read_template
+from streamds.text.templates.jinja import Template
+
+
+class Function:
+    """A user's function in the place of a template."""
+
+    def __init__(self, function: Callable[[Row], Any]) -> None:
+        self.function = function
+
+    def render(self, row: Row, key: int) -> Any:
+        return self.function(dict(row))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Few-shot rows carry their makers between processes, where a plain pickle would refuse a lambda.
+        return _load_function, (cloudpickle.dumps(self.function),)
+
+
+def _load_function(pickled: bytes) -> Function:
+    return Function(cloudpickle.loads(pickled))
+
+
+Maker: TypeAlias = Template | Function
+
+
+class Prompt(RowStage):
+    verb = "prompt"
+
+    def __init__(
+        self, fields: Mapping[str, Any], before: Traits, seed: int, pool: Pool | None = None, shots: int = 0
+    ) -> None:
+        if not fields:
+            raise StreamdsError('prompt needs at least one field, as in prompt(input="Translate: {{ text }}").')
+        lengths = {name: len(value) for name, value in fields.items() if isinstance(value, list | tuple)}
+        if len(set(lengths.values())) > 1 or 0 in lengths.values():
+            raise StreamdsError(
+                f"The lists given to prompt pair up, so they must be equally long and not empty, but have {lengths} "
+                "items. A single template, not in a list, goes with every variant."
+            )
+        self.variants = max(lengths.values(), default=1)
+        self.fields = {
+            name: [_maker(name, item, before) for item in (value if name in lengths else [value])]
+            for name, value in fields.items()
+        }
+        self.seed, self.draw, self.pool, self.shots = seed, before.draws, pool, shots
+        has_functions = any(isinstance(maker, Function) for maker in self._makers(self.fields))
+        self.runs_user_code = has_functions or pool is not None  # The examples' own recipe may have some.
+        self.few_shot_fields = [name for name, makers in self.fields.items() if any(map(self._sees_examples, makers))]
+        if pool is not None and not self.few_shot_fields:
+            raise StreamdsError(
+                "prompt was given examples, but no template shows them. "
+                "Add a loop, as in {% for example in examples %}{{ example.text }}{% endfor %}."
+            )
+
+    def _makers(self, names: Any) -> list[Maker]:
+        return [maker for name in names for maker in self.fields[name]]
+
+    def _sees_examples(self, maker: Maker) -> bool:
+        return self.pool is not None and (isinstance(maker, Function) or EXAMPLES in maker.inputs.values())
+
+    def arguments(self) -> dict[str, Any]:
+        fields = {
+            name: [[maker.source, maker.label_names] if isinstance(maker, Template) else None for maker in makers]
+            for name, makers in self.fields.items()
+        }
+        examples = None if self.pool is None else self.pool.recipe
+        return {"fields": fields, "seed": self.seed, "examples": examples, "shots": self.shots}
+
+    def traits(self, before: Traits) -> Traits:
+        known = before.columns if self.pool is None else (*before.columns, EXAMPLES)
+        for maker in self._makers(self.fields):
+            for name in maker.required if isinstance(maker, Template) and before.complete else ():
+                if name not in known:
+                    raise StreamdsError(f"{maker} uses {name!r}, but there is no such column. {suggest(name, known)}")
+        return replace(before.adding(self.fields), draws=before.draws + 1)
+
+    def _to_make(self, wanted: Wanted) -> list[str]:
+        if wanted is None:
+            return list(self.fields)
+        if not wanted.isdisjoint(self.few_shot_fields):  # They lose examples together, whichever of them are read.
+            wanted = wanted.union(self.few_shot_fields)
+        return [name for name in self.fields if name in wanted]
+
+    def needs(self, wanted: Wanted) -> Wanted:
+        read = self._reads(self._makers(self._to_make(wanted)))
+        if wanted is None or read is None:
+            return None
+        return wanted - self.fields.keys() | read
+
+    def _reads(self, makers: Sequence[Maker]) -> Wanted:
+        names: set[str] = set()
+        for maker in makers:
+            if isinstance(maker, Function):
+                return None
+            names.update(maker.inputs.values())
+            if self.pool is not None and self._sees_examples(maker):
+                names.update(self.pool.columns)  # To tell a copy of the row from another example.
+        return frozenset(names)
+
+    def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
+        names = self._to_make(wanted)
+        source = span.only(self._reads(self._makers(names)))
+        keys = span.random("prompt", self.seed, self.draw)
+        variants = below(keys, self.variants)
+        if self.pool is None or not set(names) & set(self.few_shot_fields):
+            return span.with_columns({name: self._field(name, source, variants, keys) for name in names})
+
+        rows = source.rows()
+        examples = self.pool.draw(span, rows, span.random("examples", self.seed, self.draw), self.shots)
+        counters.count(
+            "rows_with_fewer_shots",
+            sum(len(drawn) < self.shots for drawn in examples),
+            f"some prompts have fewer than {self.shots} examples, as there are no more besides the row itself.",
+        )
+        source = source.with_columns({EXAMPLES: cols.object_column(examples)})
+        made = {name: self._field(name, source, variants, keys) for name in names}
+        fields = [self.fields[name] for name in self.few_shot_fields]
+        makers = [[field[variant % len(field)] for field in fields] for variant in range(self.variants)]
+        values = zip(*(cols.to_values(made[name]) for name in self.few_shot_fields), strict=True)
+        made[SHOTS] = cols.object_column(
+            list(map(Shots, [makers[variant] for variant in variants], values, rows, examples, keys.tolist()))
+        )
+        return span.with_columns(made)
+
+    def _field(self, name: str, span: Span, variants: np.ndarray, keys: np.ndarray) -> Column:
+        makers = self.fields[name]
+        if len(makers) == 1:
+            return self._render(makers[0], span, keys)
+        groups = {variant: np.flatnonzero(variants == variant) for variant in np.unique(variants).tolist()}
+        parts = [
+            self._render(makers[variant], span.only(self._reads([makers[variant]])).take(rows), keys[rows])
+            for variant, rows in groups.items()
+        ]
+        places = np.empty(len(span), np.int64)
+        places[np.concatenate(list(groups.values()))] = np.arange(len(span))
+        return cols.concatenate(parts).take(places)
+
+    def _render(self, maker: Maker, span: Span, keys: np.ndarray) -> Column:
+        if isinstance(maker, Template):
+            if (texts := render_columns(maker, span.columns, len(span))) is not None:
+                return texts
+            span = span.only(list(maker.inputs.values()))
+        values: list[Any] = []
+        rows = span.rows()
+        try:
+            for row, key in zip(rows, keys.tolist(), strict=True):
+                values.append(maker.render(row, key))
+        except Exception as error:
+            if isinstance(maker, Function):
+                raise user_error(span, len(values), self.verb, error) from error
+            raise StreamdsError(f"{maker} fails on {span.locate(len(values))}: {error}.") from error
+        return cols.from_values(values)
+
+
+def _maker(name: str, value: Any, before: Traits) -> Maker:
+    if isinstance(value, os.PathLike):
+        value = read_template(value)
+    if isinstance(value, str):
+        for column in [column for column in before.columns if "{{" not in value and f"{{{column}}}" in value][:1]:
+            notice(f"{{{column}}} in the template of {name!r} is plain text. For the column, write {{{{ {column} }}}}.")
+        return Template(value, before.columns, before.label_names)
+    if callable(value):
+        return Function(value)
+    raise StreamdsError(
+        f"The field {name!r} of prompt must be a template, a pathlib.Path to one, a function of a row, "
+        f"or a list of these, not {value!r}."
+    )

@@ -1,0 +1,1 @@
+"""``tokenize``: text, words and conversations to token ids and labels."""

@@ -1,0 +1,142 @@
+"""The ways in which ``tokenize`` turns a row's fields into sequences."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamds.columns.paths import TEXT, read_lists, read_texts
+from streamds.columns.ragged import Ragged, offsets_of
+from streamds.columns.span import Span
+from streamds.errors import StreamdsError
+from streamds.recipe.counters import Counters
+from streamds.recipe.traits import IGNORED_LABEL
+from streamds.stages.tokenize.sequences import Part, Sequences, count_by_row, ids_around
+from streamds.text import Piece, Tokenizer
+
+_USER = "tokenize"
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """One text, or a pair of texts, as the tokenizer lays them out."""
+
+    tokenizer: Tokenizer
+    fields: tuple[str, ...]
+    layout: tuple[Piece, ...]
+
+    @property
+    def has_labels(self) -> bool:
+        return False
+
+    @property
+    def optional_fields(self) -> tuple[str, ...]:
+        return ()
+
+    def arguments(self) -> dict[str, Any]:
+        return {"fields": list(self.fields), "layout": [list(piece) for piece in self.layout]}
+
+    def encode(self, span: Span, counters: Counters) -> Sequences:
+        texts = [read_texts(span, field, _USER) for field in self.fields]
+        return Sequences(tuple(Part.of(self.tokenizer.encode(column)) for column in texts), self.layout)
+
+
+@dataclass(frozen=True)
+class AnswerEncoder(Encoder):
+    """A prompt and its answer as one text, trained on the answer and on ``ending``."""
+
+    ending: tuple[int, ...]
+
+    @property
+    def has_labels(self) -> bool:
+        return True
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, text: str, target: str, add_special_tokens: bool) -> "AnswerEncoder":
+        opening, ending = ids_around(tokenizer.layout()) if add_special_tokens else ([], [])
+        if add_special_tokens and tokenizer.eos_id is not None and tokenizer.eos_id not in ending:
+            ending.append(tokenizer.eos_id)
+        if add_special_tokens and not ending:
+            raise StreamdsError(
+                f"The tokenizer {tokenizer.name!r} has no end token, so a model could not learn to stop. Pass a "
+                "transformers tokenizer with eos_token set, or end the target yourself and pass "
+                "add_special_tokens=False."
+            )
+        layout = (*(Piece(None, id, 0) for id in opening), Piece(0, None, 0), Piece(1, None, 0))
+        return cls(tokenizer, (text, target), layout, tuple(ending))
+
+    def arguments(self) -> dict[str, Any]:
+        return {**super().arguments(), "ending": list(self.ending)}
+
+    def encode(self, span: Span, counters: Counters) -> Sequences:
+        prompts, answers = (read_texts(span, field, _USER) for field in self.fields)
+        # Encoded apart, the two would not give the tokens of the whole: "Answer: " + "yes" ends in " yes".
+        ids, _, ends = self.tokenizer.encode_with_ends(
+            pc.binary_join_element_wise(prompts, answers, pa.scalar("", TEXT))
+        )
+        boundaries = np.repeat(pc.binary_length(prompts).to_numpy(), ids.lengths)
+        answer_lengths = count_by_row(ends > boundaries, ids.offsets)
+        prompt_lengths = ids.lengths - answer_lengths
+
+        unended = np.ones(len(span), bool)
+        if len(self.ending) == 1:
+            answered = answer_lengths > 0
+            unended[answered] = ids.values[ids.offsets[1:][answered] - 1] != self.ending[0]
+        added = unended * len(self.ending)
+        values = np.insert(
+            ids.values, np.repeat(ids.offsets[1:], added), np.tile(np.array(self.ending, np.int32), unended.sum())
+        )
+        starts = offsets_of(ids.lengths + added)[:-1]
+        answer = Part(values, starts + prompt_lengths, answer_lengths + added, labels=values)
+        return Sequences((Part(values, starts, prompt_lengths), answer), self.layout)
+
+
+@dataclass(frozen=True)
+class WordEncoder(Encoder):
+    """A list of words and a label for each, which goes to the word's first token or to all of them."""
+
+    label_all_tokens: bool
+
+    @property
+    def has_labels(self) -> bool:
+        return True
+
+    def arguments(self) -> dict[str, Any]:
+        return {**super().arguments(), "label_all_tokens": self.label_all_tokens}
+
+    @cached_property
+    def _spells_spaces(self) -> bool:
+        """Whether a word's tokens differ after a space, as GPT-2's do. Words encoded bare would then run together."""
+        ids = self.tokenizer.encode(pa.array(["a", "b", "a b"]))
+        return not np.array_equal(ids.values[: ids.offsets[2]], ids.values[ids.offsets[2] :])
+
+    def encode(self, span: Span, counters: Counters) -> Sequences:
+        words = read_lists(span, self.fields[0], str, _USER)
+        labels = Ragged.from_arrow(read_lists(span, self.fields[1], int, _USER))
+        word_counts = pc.list_value_length(words).to_numpy()
+        for row in np.flatnonzero(word_counts != labels.lengths)[:1]:
+            raise StreamdsError(
+                f"{span.locate(row)} has {word_counts[row]} words in {self.fields[0]!r} but {labels.lengths[row]} "
+                f"labels in {self.fields[1]!r}. Give each word one label."
+            )
+        texts = words.flatten()
+        if self._spells_spaces:
+            follows = np.ones(len(texts), np.int8)
+            follows[labels.offsets[:-1][word_counts > 0]] = 0
+            texts = pc.binary_join_element_wise(pa.array(["", " "], TEXT).take(follows), texts, pa.scalar("", TEXT))
+        ids = self.tokenizer.encode(texts)
+        spelled = ids.lengths > 0
+        counters.count(
+            "words_without_tokens",
+            np.count_nonzero(~spelled),
+            "the tokenizer gives some words no token, so their labels are unused.",
+        )
+        if self.label_all_tokens:
+            aligned = np.repeat(labels.values.astype(np.int32), ids.lengths)
+        else:
+            aligned = np.full(len(ids.values), IGNORED_LABEL, np.int32)
+            aligned[ids.offsets[:-1][spelled]] = labels.values[spelled]
+        return Sequences((Part.of(Ragged(ids.values, ids.offsets[labels.offsets]), aligned),), self.layout)

@@ -1,0 +1,224 @@
+"""From the arguments of ``tokenize`` to its stages, refusing those that contradict each other."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from streamds.arguments import one_of, whole_number
+from streamds.errors import StreamdsError, notice, suggest
+from streamds.recipe.stage import RowStage
+from streamds.recipe.traits import Cells, Traits
+from streamds.stages.tokenize.cells import TokenizeCells
+from streamds.stages.tokenize.chat import ChatEncoder
+from streamds.stages.tokenize.encoders import AnswerEncoder, Encoder, WordEncoder
+from streamds.stages.tokenize.stage import TRUNCATIONS, Limits, Tokenize, decoder_start
+from streamds.text import Piece, Tokenizer, load_tokenizer
+from streamds.text.chat.messages import read_tools
+from streamds.text.chat.template import TRAIN_ON, ChatSettings, ChatTemplate
+from streamds.text.templates.files import read_template
+
+# The arguments that mean nothing without another.
+_NEEDS = {
+    "max_target_length": "target",
+    "target_language": "target",
+    "decoder_start_id": "target",
+    "overlap": "max_length",
+    "tools": "messages",
+    "chat_template": "messages",
+    "chat_options": "messages",
+    "train_on": "messages",
+    "add_generation_prompt": "messages",
+    "label_all_tokens": "word_labels",
+}
+_EXCLUDES = {
+    "messages": ("text", "pair", "target", "word_labels", "source_language"),
+    "word_labels": ("pair", "target", "style"),
+    "add_generation_prompt": ("train_on",),
+}
+
+
+@dataclass
+class TokenizeOptions:
+    """``TextVerbs.tokenize`` describes these."""
+
+    tokenizer: Any
+    text: str | None
+    pair: str | None
+    target: str | None
+    messages: str | None
+    word_labels: str | None
+    columns: Mapping[str, int | None] | Sequence[str] | None
+    style: str | None
+    max_length: int | None
+    max_target_length: int | None
+    truncation: str | bool | None
+    truncation_side: str | Mapping[str, str] | None
+    overlap: int | None
+    add_special_tokens: bool
+    split_special_tokens: bool
+    label_all_tokens: bool
+    decoder_start_id: int | None
+    source_language: str | None
+    target_language: str | None
+    tools: str | Sequence[Mapping[str, Any]] | None
+    train_on: str | None
+    add_generation_prompt: bool
+    chat_template: str | os.PathLike | None
+    chat_options: Mapping[str, Any] | None
+    engine: str
+
+    def stages(self, before: Traits) -> list[RowStage]:
+        self._check()
+        tokenizer = load_tokenizer(self.tokenizer, engine=self.engine, split_special_tokens=self.split_special_tokens)
+        cells, stages = self._cells(), list[RowStage]()
+        if not cells or any(map(self._given, ("text", "pair", "target", "messages", "word_labels"))):
+            encoder, target_encoder = self._encoders(tokenizer, before)
+            fields = [*encoder.fields, *(target_encoder.fields if target_encoder else ())]
+            limits = self._limits(fields, cells)
+            start = decoder_start(tokenizer, self.decoder_start_id) if target_encoder else None
+            style = "causal" if self.messages and not self.add_generation_prompt else self.style
+            side = getattr(self.tokenizer, "padding_side", "right")
+            stages.append(Tokenize(tokenizer, encoder, target_encoder, limits, style, start, side))
+        else:
+            limits = self._limits([], cells)
+        if cells:
+            stages.append(TokenizeCells(tokenizer, cells, self._layout(tokenizer), limits))
+        return stages
+
+    def _given(self, name: str) -> bool:
+        return getattr(self, name) is not None and getattr(self, name) is not False
+
+    def _check(self) -> None:
+        for name in ("text", "pair", "target", "messages", "word_labels"):
+            if not isinstance(getattr(self, name), str | None):
+                raise StreamdsError(
+                    f"{name} must be the name of a column, not {getattr(self, name)!r:.80}. For two texts use pair=, "
+                    "and for several separate ones columns=."
+                )
+        for name, other in _NEEDS.items():
+            if self._given(name) and not self._given(other):
+                raise StreamdsError(f"tokenize was given {name}, which has no effect without {other}=.")
+        for name, others in _EXCLUDES.items():
+            for other in others:
+                if self._given(name) and self._given(other):
+                    raise StreamdsError(f"tokenize takes {name} or {other}, not both.")
+        for name, minimum in (("max_length", 1), ("max_target_length", 1), ("overlap", 0)):
+            if getattr(self, name) is not None:
+                setattr(self, name, whole_number(name, getattr(self, name), minimum))
+        if self.truncation is True:  # As transformers spells its default.
+            if self.max_length is None and self.max_target_length is None and not isinstance(self.columns, Mapping):
+                raise StreamdsError("truncation=True needs max_length=, since the model's own limit is never guessed.")
+            self.truncation = None
+        one_of("style", self.style, ("causal", None) if self.messages else ("seq2seq", "causal", None))
+        if self.target and not self.style:
+            raise StreamdsError(
+                'A target needs a style: style="seq2seq" for an encoder and decoder such as T5, or style="causal" '
+                "for a decoder such as GPT-2."
+            )
+        if self.style == "causal":
+            for name in filter(self._given, ("pair", "max_target_length", "target_language", "decoder_start_id")):
+                raise StreamdsError(f'{name} has no meaning with style="causal", where a row is one text.')
+        if self.overlap is not None and (self.truncation == "error" or self.columns is not None):
+            raise StreamdsError('overlap does not go with truncation="error" or with columns.')
+
+    def _cells(self) -> list[Cells]:
+        if self.columns is None:
+            return []
+        paths = [self.columns] if isinstance(self.columns, str) else self.columns
+        if not isinstance(paths, Mapping | Sequence) or not paths or not all(isinstance(path, str) for path in paths):
+            raise StreamdsError(f"columns must list names, or map each to its max length, not {self.columns!r}.")
+        limits = paths if isinstance(paths, Mapping) else dict.fromkeys(paths, self.max_length)
+        return [
+            Cells(path, f"{path}_ids", self.max_length if limit is None else whole_number(f"columns[{path!r}]", limit))
+            for path, limit in limits.items()
+        ]
+
+    def _limits(self, fields: list[str], cells: list[Cells]) -> Limits:
+        cut = fields[:-1] if self.style == "seq2seq" and self.target else fields[: 1 if self.word_labels else 2]
+        truncation = dict(zip(cut, ("only_first", "only_second"), strict=False)).get(str(self.truncation))
+        if truncation is None and self.truncation is not None:
+            truncation = one_of("truncation", self.truncation, (*TRUNCATIONS, *cut))
+        names = [*fields, *(each.path for each in cells)]
+        side = self.truncation_side or getattr(self.tokenizer, "truncation_side", "right")
+        sides = dict(side) if isinstance(side, Mapping) else dict.fromkeys(names, side)
+        for name, side in sides.items():
+            one_of("truncation_side", side, ("left", "right"))
+            if name not in names:
+                raise StreamdsError(f"truncation_side names {name!r}, which is not tokenized. {suggest(name, names)}")
+        target_limit = self.max_target_length or (self.max_length if self.style == "seq2seq" else None)
+        return Limits(self.max_length, target_limit, truncation, sides, self.overlap)
+
+    def _encoders(self, tokenizer: Tokenizer, before: Traits) -> tuple[Encoder, Encoder | None]:
+        text = self.text or "text"
+        if self.messages:
+            return self._chat_encoder(self.messages, tokenizer, before), None
+        if self.word_labels:
+            return WordEncoder(
+                tokenizer, (text, self.word_labels), self._layout(tokenizer), self.label_all_tokens
+            ), None
+        if self.target and self.style == "causal":
+            return AnswerEncoder.of(tokenizer, text, self.target, self.add_special_tokens), None
+        fields = (text, self.pair) if self.pair else (text,)
+        encoder = Encoder(tokenizer, fields, self._layout(tokenizer, pair=bool(self.pair)))
+        if not self.target:
+            return encoder, None
+        layout = self._layout(tokenizer, target=True)
+        languages = [piece.id or 0 for piece in layout if _is_language(tokenizer, piece) and piece in encoder.layout]
+        if languages and not self.target_language:
+            notice(
+                f"targets are marked with {tokenizer.tokens(languages)[0]!r}, as inputs are. For a translation, pass "
+                "source_language= and target_language= to tokenize."
+            )
+        return encoder, Encoder(tokenizer.for_targets(), (self.target,), layout)
+
+    def _layout(self, tokenizer: Tokenizer, pair: bool = False, target: bool = False) -> tuple[Piece, ...]:
+        language = self.target_language if target else self.source_language
+        layout = tokenizer.layout(pair=pair, target=target and not language)
+        if not self.add_special_tokens:
+            return tuple(piece for piece in layout if piece.sequence is not None)
+        if language is None:
+            return layout
+        id = tokenizer.token_id(language)
+        if id is None or not any(_is_language(tokenizer, piece) for piece in layout):
+            problem = f"has no token {language!r}" if id is None else "does not mark texts with their language"
+            raise StreamdsError(f"The tokenizer {tokenizer.name!r} {problem}. Use a code of its own, as mBART's fr_XX.")
+        return tuple(piece._replace(id=id) if _is_language(tokenizer, piece) else piece for piece in layout)
+
+    def _chat_encoder(self, messages: str, tokenizer: Tokenizer, before: Traits) -> ChatEncoder:
+        given = read_template(self.chat_template) if isinstance(self.chat_template, os.PathLike) else self.chat_template
+        own = tokenizer.chat_template
+        sources = dict(own) if isinstance(own, dict) else {"default": own} if own else {}
+        if given is not None:
+            sources = {"default": sources.get(given, given)}
+        if "default" not in sources or "{" not in sources["default"]:
+            raise StreamdsError(
+                f"The tokenizer {tokenizer.name!r} has no {given or 'default'!r} chat template. Use the tokenizer of "
+                "an instruction-tuned model, or pass chat_template= as Jinja text or as a pathlib.Path."
+            )
+        tools: Any = self.tools
+        try:
+            options = json.loads(json.dumps(dict(self.chat_options or {})))
+            tools = tools if isinstance(tools, str | None) else read_tools(json.loads(json.dumps(tools))) or []
+        except (TypeError, ValueError) as error:
+            raise StreamdsError(f"tools and chat_options must be plain JSON values: {error}.") from None
+        if isinstance(tools, str):
+            before.require([tools], "tokenize")
+        train_on = None if self.add_generation_prompt else one_of("train_on", self.train_on or "assistant", TRAIN_ON)
+        special_tokens = tuple(tokenizer.tokens(sorted(tokenizer.special_ids)))
+        settings = ChatSettings({**tokenizer.special_tokens, **options}, special_tokens, train_on)
+        templates = {name: ChatTemplate(sources[name], settings) for name in sources if name in ("default", "tool_use")}
+        encoder = ChatEncoder(
+            tokenizer, (messages,), (Piece(0, None, 0),), templates, "tools" if tools is None else tools, None
+        )
+        if self.split_special_tokens:  # The template's own special tokens must still be read as such.
+            plain = load_tokenizer(self.tokenizer, engine=self.engine)
+            return replace(encoder, tokenizer=plain, literal_tokenizer=tokenizer)
+        return encoder
+
+
+def _is_language(tokenizer: Tokenizer, piece: Piece) -> bool:
+    """Translation tokenizers put a language's token beside the usual ones that open and end a text."""
+    usual = {tokenizer.special_tokens.get(f"{role}_token") for role in ("bos", "eos", "cls", "sep")}
+    return piece.id is not None and any(usual) and tokenizer.tokens([piece.id])[0] not in usual

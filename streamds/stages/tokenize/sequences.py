@@ -1,0 +1,123 @@
+"""Token sequences before special ids are laid around them: cutting them to length, and laying them out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from streamds.columns.ragged import Ragged, offsets_of, ranges
+from streamds.recipe.traits import IGNORED_LABEL
+from streamds.text import Piece
+
+
+class Part(NamedTuple):
+    """One run of tokens a row, as a view: cutting it moves no token."""
+
+    ids: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+    labels: np.ndarray | None = None  # Beside ``ids``.
+
+    @classmethod
+    def of(cls, ids: Ragged, labels: np.ndarray | None = None) -> "Part":
+        return cls(ids.values, ids.offsets[:-1], ids.lengths, labels)
+
+    def cut(self, lengths: np.ndarray, side: str) -> "Part":
+        starts = self.starts + (self.lengths - lengths) if side == "left" else self.starts
+        return self._replace(starts=starts, lengths=lengths)
+
+    def positions(self) -> np.ndarray | slice:
+        is_whole = self.lengths.sum() == len(self.ids) and np.array_equal(self.starts, offsets_of(self.lengths)[:-1])
+        return slice(None) if is_whole else ranges(self.starts, self.lengths)
+
+
+def special_count(layout: tuple[Piece, ...]) -> int:
+    return sum(piece.sequence is None for piece in layout)
+
+
+def ids_around(layout: tuple[Piece, ...]) -> tuple[list[int], list[int]]:
+    """The special ids before and after the text, in the layout of a single text."""
+    ids = [piece.id for piece in layout if piece.id is not None]
+    middle = next(place for place, piece in enumerate(layout) if piece.sequence is not None)
+    return ids[:middle], ids[middle:]
+
+
+@dataclass(frozen=True)
+class Sequences:
+    parts: tuple[Part, ...]  # One or two.
+    layout: tuple[Piece, ...]
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return self.parts[0].lengths + sum((part.lengths for part in self.parts[1:]), special_count(self.layout))
+
+    def room_for(self, part: int, max_length: int) -> np.ndarray:
+        """How many tokens a part may have if nothing else is cut."""
+        return max_length - (self.lengths - self.parts[part].lengths)
+
+    def truncated(
+        self, max_length: int, strategy: str, sides: Sequence[str], favours_first: bool = False
+    ) -> "Sequences":
+        """Cut as ``tokenizers`` does. The strategy "joined" cuts the two parts as if they were one."""
+        room = max_length - special_count(self.layout)
+        if len(self.parts) == 1:
+            return replace(self, parts=(self.parts[0].cut(np.minimum(self.parts[0].lengths, room), sides[0]),))
+        first, second = (part.lengths for part in self.parts)
+        if strategy == "longest_first":
+            # The odd token goes to the longer part, or the second of equals. Tokenizers in Python give it to the first.
+            share = np.where(favours_first | (first > second), room - room // 2, room // 2)
+            first = np.minimum(first, np.maximum(share, room - second))
+        elif strategy == "only_first" or (strategy == "joined" and sides[0] == "left"):
+            first = np.clip(room - second, 0, first)
+        else:
+            first = np.minimum(first, room)
+        second = np.minimum(second, room - first)
+        return replace(self, parts=(self.parts[0].cut(first, sides[0]), self.parts[1].cut(second, sides[1])))
+
+    def windows(self, part: int, max_length: int, overlap: int, side: str) -> tuple["Sequences", np.ndarray]:
+        """Each row as overlapping windows over one part, the other repeated; and how many each row became."""
+        room, lengths = self.room_for(part, max_length), self.parts[part].lengths
+        step = np.maximum(room - overlap, 1)  # Rows that fit need no step.
+        counts = 1 - np.minimum(room - lengths, 0) // step
+        rows = np.repeat(np.arange(len(counts)), counts)
+        skipped = ranges(np.zeros_like(counts), counts) * step[rows]
+        parts = [each._replace(starts=each.starts[rows], lengths=each.lengths[rows]) for each in self.parts]
+        rest = parts[part].cut(lengths[rows] - skipped, "left" if side == "right" else "right")
+        parts[part] = rest.cut(np.minimum(rest.lengths, room[rows]), side)
+        return replace(self, parts=tuple(parts)), counts
+
+    def laid_out(self, with_type_ids: bool = False) -> dict[str, Ragged]:
+        """``input_ids``, with ``token_type_ids`` if asked for and ``labels`` if a part has them."""
+        offsets = offsets_of(self.lengths)
+        if len(self.layout) == 1:
+            part, positions = self.parts[0], self.parts[0].positions()
+            columns = {"input_ids": part.ids, "labels": part.labels}
+            return {name: Ragged(values[positions], offsets) for name, values in columns.items() if values is not None}
+        widths = np.ones((len(self.parts[0].lengths), len(self.layout)), np.int64)
+        for place, piece in enumerate(self.layout):
+            if piece.sequence is not None:
+                widths[:, place] = self.parts[piece.sequence].lengths
+
+        def spread(by_piece: list[int], dtype: type = np.int32) -> np.ndarray:
+            return np.repeat(np.tile(np.array(by_piece, dtype), len(widths)), widths.ravel())
+
+        made = {"input_ids": spread([piece.id or 0 for piece in self.layout])}
+        if with_type_ids:
+            made["token_type_ids"] = spread([piece.type_id for piece in self.layout])
+        if any(part.labels is not None for part in self.parts):
+            made["labels"] = np.full(offsets[-1], IGNORED_LABEL, np.int32)
+        for place, piece in enumerate(self.layout):
+            if piece.sequence is not None:
+                part = self.parts[piece.sequence]
+                here, positions = spread([other == place for other in range(len(self.layout))], bool), part.positions()
+                made["input_ids"][here] = part.ids[positions]
+                if part.labels is not None:
+                    made["labels"][here] = part.labels[positions]
+        return {name: Ragged(values, offsets) for name, values in made.items()}
+
+
+def count_by_row(flags: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """How many of each row's flags are set."""
+    return np.diff(np.searchsorted(np.flatnonzero(flags), offsets))

@@ -1,0 +1,77 @@
+"""``with_format``: the numbers of each row as NumPy arrays or torch tensors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from streamds.columns import arrays as cols
+from streamds.columns.arrays import Column
+from streamds.columns.ragged import Ragged
+from streamds.columns.span import Span
+from streamds.inspection.cells import is_number, is_text
+from streamds.recipe.counters import Counters
+from streamds.recipe.stage import RowStage, Wanted
+from streamds.stages.ids import is_list
+
+
+@dataclass(frozen=True)
+class WithFormat(RowStage):
+    format: str
+    ids: tuple[str, ...]  # Columns that become int64, as a model's loss needs them.
+    verb = "with_format"
+    is_light = True
+
+    def arguments(self) -> dict[str, Any]:
+        return {"format": self.format}
+
+    def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
+        finish: Callable[[np.ndarray], Any] = _numpy
+        if self.format == "torch":
+            import torch
+
+            finish = torch.from_numpy
+        span = span.only(wanted)
+        return span.with_columns({name: _column(span.columns[name], name in self.ids, finish) for name in span.visible})
+
+
+def _numpy(array: np.ndarray) -> Any:
+    return array if array.ndim else array[()]
+
+
+def _column(column: Column, is_ids: bool, finish: Callable[[np.ndarray], Any]) -> Column:
+    if isinstance(column, pa.Array) and is_text(column.type):
+        return column
+    if isinstance(column, pa.Array) and is_list(column.type) and not column.null_count:
+        items = column.flatten()
+        if is_number(items.type) and not items.null_count:
+            values, offsets = Ragged.from_arrow(column)
+            dtype = np.int64 if is_ids else values.dtype
+            return cols.object_column([finish(values[a:b].astype(dtype)) for a, b in pairwise(offsets.tolist())])
+    kind = column.type if isinstance(column, pa.Array) and not is_ids else None
+    return cols.object_column([_value(value, kind, finish) for value in cols.to_values(column)])
+
+
+def _value(value: Any, kind: pa.DataType | None, finish: Callable[[np.ndarray], Any]) -> Any:
+    """Ragged lists become lists of arrays. What holds no numbers, or has nulls among them, stays as it is."""
+    if isinstance(value, dict):
+        kinds = {field.name: field.type for field in kind} if kind is not None else {}
+        return {key: _value(item, kinds.get(key), finish) for key, item in value.items()}
+    if not isinstance(value, int | float | list | np.ndarray | np.generic):
+        return value
+    inner = kind
+    while inner is not None and is_list(inner):
+        inner = inner.value_type
+    try:
+        array = np.array(value)
+    except ValueError:
+        array = np.array(None)
+    if array.dtype.kind in "biuf" and (inner is None or is_number(inner)):
+        return finish(array if inner is None else np.array(value, inner.to_pandas_dtype()))
+    if not isinstance(value, list):
+        return value
+    item_kind = kind.value_type if kind is not None and is_list(kind) else None
+    return [_value(item, item_kind, finish) if isinstance(item, list | dict | np.ndarray) else item for item in value]

@@ -1,0 +1,1 @@
+"""Conversations as text, through a tokenizer's chat template."""

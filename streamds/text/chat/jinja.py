@@ -1,0 +1,195 @@
+"""Chat templates, run as transformers runs them, while noting which text was written for which message."""
+
+import datetime as dt
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import meta, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
+
+from streamds.errors import StreamdsError
+from streamds.text.templates.jinja import generate, to_json
+
+Message = dict[str, Any]
+Range = tuple[int, int]
+
+_TRACE = "\0trace"
+_TAG_OPENS, _TAG_CLOSES, _LOOP_BEGINS, _LOOP_ENDS = "\0tag", "\0endtag", "\0for", "\0endfor"
+
+# Text written inside these goes to a variable first, where a template can do anything to it.
+_CAPTURING = (nodes.Macro, nodes.AssignBlock, nodes.FilterBlock, nodes.CallBlock, nodes.Block)
+
+
+def _event(what: nodes.Expr | str) -> nodes.ExprStmt:
+    value = nodes.Const(what) if isinstance(what, str) else what
+    return nodes.ExprStmt(nodes.Filter(value, "_trace", [], [], None, None))
+
+
+@jinja2.pass_context
+def _trace(context: Any, what: Any) -> None:
+    chunks, events = context[_TRACE]
+    events.append((len(chunks), what))
+
+
+class _GenerationTag(Extension):
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _Tracer(NodeTransformer):
+    """Makes generation tags, and each turn of a loop, report how much has been written so far."""
+
+    def __init__(self) -> None:
+        self.captures = False
+
+    def visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(node, _CAPTURING) or (isinstance(node, nodes.For) and node.recursive):
+            self.captures = True
+            return node
+        self.generic_visit(node)
+        if isinstance(node, nodes.Scope):
+            return [_event(_TAG_OPENS), node, _event(_TAG_CLOSES)]
+        if isinstance(node, nodes.For) and isinstance(node.target, nodes.Name):
+            node.body.insert(0, _event(nodes.Name(node.target.name, "load")))
+            return [_event(_LOOP_BEGINS), node, _event(_LOOP_ENDS)]
+        return node
+
+
+class Inspected(BaseException):
+    """A template looked into a ``Blank``, so what it writes may depend on what the messages say.
+
+    Not an ``Exception``, which some of Jinja's tests would catch and answer with False.
+    """
+
+
+class Blank:
+    """Stands for any message text that is not just whitespace. It can be joined, trimmed and written, and no more.
+
+    So a template that renders blanks without raising ``Inspected`` writes the same around every such text.
+    """
+
+    __slots__ = ("_text",)
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    @staticmethod
+    def spelling(number: int, trimmed: bool = False) -> str:
+        return f"\ud800{number}{'t' * trimmed}\ud800"  # No real text holds a lone surrogate.
+
+    def __add__(self, other: Any) -> "Blank":
+        return Blank(self._text + _written(other))
+
+    def __radd__(self, other: Any) -> "Blank":
+        return Blank(_written(other) + self._text)
+
+    def strip(self, characters: str | None = None) -> "Blank":
+        before, number, *after = self._text.split("\ud800")
+        if characters is not None or before or after != [""]:
+            raise Inspected
+        return Blank(self.spelling(int(number.rstrip("t")), trimmed=True))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise Inspected
+
+    __str__ = __repr__ = __format__ = __len__ = __iter__ = __contains__ = __getitem__ = __getattr__ = _refuse
+    __eq__ = __ne__ = __hash__ = __int__ = __float__ = _refuse
+
+
+def _written(value: Any) -> Any:
+    return value._text if type(value) is Blank else value
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+_JINJA = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, finalize=_written, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
+)
+_trim = _JINJA.filters["trim"]
+_JINJA.filters.update(
+    _trace=_trace,
+    tojson=to_json,
+    trim=lambda value, chars=None: value.strip(chars) if type(value) is Blank else _trim(value, chars),
+)
+_JINJA.tests["string"] = lambda value: isinstance(value, str | Blank)
+_JINJA.globals["raise_exception"] = _raise_exception
+
+
+class Rendering:
+    """A conversation's text, and the ranges of characters in it that the template's structure marks out."""
+
+    def __init__(self, chunks: list[str], events: list[tuple[int, Any]]) -> None:
+        self.text = "".join(chunks)
+        positions = [0]
+        for chunk in chunks:
+            positions.append(positions[-1] + len(chunk))
+        self._events = [(positions[written], what) for written, what in events]
+
+    def tagged(self) -> list[Range]:
+        """What each pair of generation tags encloses."""
+        ranges, start = [], 0
+        for position, what in self._events:
+            if type(what) is str and what == _TAG_OPENS:
+                start = position
+            elif type(what) is str and what == _TAG_CLOSES:
+                ranges.append((start, position))
+        return ranges
+
+    def looped(self, messages: list[Message]) -> dict[int, Range]:
+        """By message, the most that one turn of a loop wrote for it."""
+        numbers = {id(message): number for number, message in enumerate(messages)}
+        ranges: dict[int, Range] = {}
+        loops: list[tuple[int, int | None]] = []  # Of those under way: where the turn began, and for which message.
+        for position, what in self._events:
+            name = what if type(what) is str else None
+            if name == _LOOP_BEGINS:
+                loops.append((position, None))
+            elif name not in (_TAG_OPENS, _TAG_CLOSES):
+                start, number = loops.pop()
+                if number is not None:
+                    known = ranges.setdefault(number, (start, position))
+                    if position - start > known[1] - known[0]:
+                        ranges[number] = (start, position)
+                if name != _LOOP_ENDS:
+                    loops.append((position, numbers.get(id(what))))
+        return ranges
+
+
+class ChatJinja:
+    def __init__(self, source: str, variables: dict[str, Any], now: dt.datetime) -> None:
+        tracer = _Tracer()
+        try:
+            tree = tracer.visit(_JINJA.parse(source)).set_lineno(1).set_environment(_JINJA)
+            self.names = meta.find_undeclared_variables(tree)
+            self._template = _JINJA.from_string(tree)
+        except jinja2.TemplateSyntaxError as error:
+            raise StreamdsError(
+                f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}"
+            ) from None
+        self.takes_blanks = not tracer.captures
+        self._variables = {**_JINJA.globals, "strftime_now": now.strftime, "documents": None, **variables}
+
+    def render(self, messages: list[Message], tools: Any = None, add_generation_prompt: bool = False) -> Rendering:
+        chunks: list[str] = []
+        events: list[tuple[int, Any]] = []
+        variables = {
+            **self._variables,
+            "messages": messages,
+            "tools": tools,
+            "add_generation_prompt": add_generation_prompt,
+            _TRACE: (chunks, events),
+        }
+        for chunk in generate(self._template, variables):
+            chunks.append(chunk)  # One at a time, since events count them.
+        return Rendering(chunks, events)

@@ -1,0 +1,238 @@
+"""Prompt templates: sandboxed Jinja in which nothing missing ever turns into text."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+import jinja2
+from jinja2 import meta, nodes
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
+
+from streamds.errors import StreamdsError, suggest
+from streamds.hashing import derive
+
+# Not Jinja globals, so that a column with one of these names is still seen to be read.
+_HELPERS = ("range", "dict", "namespace", "cycler", "joiner")
+_DRAWS = "\0draws"
+
+
+class DataSandbox(ImmutableSandboxedEnvironment):
+    """A sandbox in which ``record.items`` is the record's field of that name, if it has one."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute in obj:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
+
+def to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, **options: Any) -> str:
+    """Plain JSON. Jinja's own filter escapes HTML, which no model should see."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, default=_null_as_none, **options
+    )
+
+
+class _Null:
+    """Stands for None inside a template: it can be tested, but no filter or operator can spell it "None"."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def _refuse(self, *_: Any) -> Any:
+        raise jinja2.UndefinedError(
+            f"{self.name!r} is null where a value is needed. "
+            f"Filter such rows out, or give a fallback, as in {{{{ {self.name} | default('') }}}}"
+        )
+
+    __str__ = __format__ = __iter__ = __len__ = __getitem__ = __add__ = __radd__ = __int__ = __float__ = _refuse
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __eq__(self, other: object) -> bool:
+        return other is None or isinstance(other, _Null)
+
+    def __hash__(self) -> int:
+        return hash(None)
+
+    def __repr__(self) -> str:
+        return "None"
+
+
+def _null_as_none(value: Any) -> None:
+    if not isinstance(value, _Null):
+        str(value)  # An undefined name explains itself.
+        raise TypeError(f"a value of type {type(value).__name__} cannot be written as JSON")
+
+
+def _guarded(value: Any, name: str) -> Any:
+    if value is None:
+        return _Null(name)
+    if type(value) is dict:
+        return {key: item if type(item) is str else _guarded(item, f"{name}.{key}") for key, item in value.items()}
+    if type(value) is list:
+        return [item if type(item) is str else _guarded(item, f"{name}[{n}]") for n, item in enumerate(value)]
+    return value
+
+
+def _printable(value: Any) -> Any:
+    if type(value) is str or isinstance(value, jinja2.Undefined):
+        return value
+    if value is None:
+        raise jinja2.UndefinedError("an expression gives None where text is needed")
+    if isinstance(value, bytes):
+        raise TypeError("a value is bytes, not text. Decode it, as in {{ name.decode() }}")
+    if callable(value):
+        raise jinja2.UndefinedError(f"{getattr(value, '__name__', value)!r} is a method here, not a field")
+    if isinstance(value, Iterator):
+        raise TypeError("a filter gives a sequence where text is needed. End it with '| join' or '| list'")
+    return value
+
+
+def _choose(index: Any, choices: Sequence[Any]) -> Any:
+    # Unlabelled rows often hold -1, which Python would quietly take for the last choice.
+    if isinstance(index, _Null | jinja2.Undefined):
+        str(index)
+    if not hasattr(index, "__index__") or not 0 <= index < len(choices):
+        raise jinja2.UndefinedError(f"{index!r} is not a position in {list(choices)}. Filter such rows out")
+    return choices[index]
+
+
+@jinja2.pass_context
+def _random(context: Any, choices: Any) -> Any:
+    key, calls = context[_DRAWS]
+    choices = list(choices)
+    return choices[derive(key, next(calls)) % len(choices)]
+
+
+def _default(value: Any, default_value: Any = "", boolean: bool = False) -> Any:
+    missing = isinstance(value, _Null | jinja2.Undefined) or (boolean and not value)
+    return default_value if missing else value
+
+
+class _Undefined(jinja2.StrictUndefined):
+    __slots__ = ()
+    __repr__ = jinja2.StrictUndefined.__str__  # Or it would be printed as part of a list.
+
+
+_JINJA = DataSandbox(
+    undefined=_Undefined, keep_trailing_newline=True, finalize=_printable, extensions=["jinja2.ext.loopcontrols"]
+)
+_GLOBALS = {name: _JINJA.globals[name] for name in _HELPERS}
+_JINJA.globals.clear()
+_JINJA.filters.update(tojson=to_json, random=_random, default=_default, d=_default, choose=_choose)
+_JINJA.tests["none"] = lambda value: value is None or isinstance(value, _Null)
+
+
+class _Rewriter(NodeTransformer):
+    """Turns label names into constants, ``row['a b']`` into a variable, and ``[...][label]`` into a checked choice."""
+
+    def __init__(self, label_names: Mapping[str, Sequence[str]], row_is_taken: bool) -> None:
+        self.label_names = label_names
+        self.row_is_taken = row_is_taken
+        self.aliases: dict[str, str] = {}
+        self.labels_used: dict[str, list[str]] = {}
+
+    def visit_Getitem(self, node: nodes.Getitem) -> nodes.Node:
+        self.generic_visit(node)
+        owner, index = node.node, node.arg
+        if isinstance(owner, nodes.Name) and owner.name == "row" and not self.row_is_taken:
+            if not isinstance(index, nodes.Const):
+                raise StreamdsError("row[...] takes a column's name in quotes.")
+            alias = f"_column_{len(self.aliases)}"
+            self.aliases[alias] = str(index.value)
+            return nodes.Name(alias, "load", lineno=node.lineno)
+        if isinstance(owner, nodes.List | nodes.Tuple) and isinstance(
+            index, nodes.Name | nodes.Getattr | nodes.Getitem
+        ):
+            return nodes.Filter(index, "choose", [owner], [], None, None, lineno=node.lineno)
+        return node
+
+    def visit_Filter(self, node: nodes.Filter) -> nodes.Node:
+        self.generic_visit(node)
+        if node.name not in ("label_name", "label_names"):
+            return node
+        column = self._last_name(node.node)
+        if column not in self.label_names:
+            raise StreamdsError(
+                f"The column {column!r} has no label names. Store them when converting, or write them out, as in "
+                f"{{{{ ['no', 'yes'][{column}] }}}}. {suggest(column, self.label_names)}"
+            )
+        self.labels_used[column] = list(self.label_names[column])
+        names = nodes.List([nodes.Const(name) for name in self.label_names[column]])
+        if node.name == "label_names":
+            return names.set_lineno(node.lineno)
+        return nodes.Filter(node.node, "choose", [names], [], None, None).set_lineno(node.lineno)
+
+    def _last_name(self, node: nodes.Node | None) -> str:
+        if isinstance(node, nodes.Name):
+            return self.aliases.get(node.name, node.name)
+        if isinstance(node, nodes.Getattr):
+            return node.attr
+        if isinstance(node, nodes.Getitem):
+            is_field = isinstance(node.arg, nodes.Const) and isinstance(node.arg.value, str)
+            return node.arg.as_const() if is_field else self._last_name(node.node)
+        raise StreamdsError("label_name and label_names must follow a column, as in {{ label | label_name }}.")
+
+
+class Template:
+    """One template, checked when it is made.
+
+    >>> Template("{{ ['no', 'yes'][label] }}").render({"label": 1})
+    'yes'
+    """
+
+    def __init__(
+        self, source: str, columns: Collection[str] = (), label_names: Mapping[str, Sequence[str]] | None = None
+    ) -> None:
+        self.source = source
+        self._columns = tuple(columns)
+        try:
+            tree = _JINJA.parse(source)
+            assigned = {name.name for name in tree.find_all(nodes.Name) if name.ctx != "load"}
+            rewriter = _Rewriter(label_names or {}, "row" in assigned or "row" in columns)
+            self.tree: nodes.Template = rewriter.visit(tree).set_environment(_JINJA)
+            variables = sorted(meta.find_undeclared_variables(self.tree))
+        except jinja2.TemplateSyntaxError as error:
+            raise StreamdsError(f"{self} is not valid Jinja, at line {error.lineno}: {error.message}") from None
+        except StreamdsError as error:
+            raise StreamdsError(f"{self} cannot be used. {error}") from None
+        self.label_names = rewriter.labels_used
+        self.inputs = {name: rewriter.aliases.get(name, name) for name in variables}  # Variable to column.
+        optional = {*assigned, *_HELPERS, *self._tested_for_presence()}
+        self.required = [column for name, column in self.inputs.items() if name not in optional]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Template, (self.source, self._columns, self.label_names)
+
+    def __str__(self) -> str:
+        return f"The template {self.source if len(self.source) <= 120 else self.source[:117] + '...'!r}"
+
+    def _tested_for_presence(self) -> Iterator[str]:
+        for node in self.tree.find_all((nodes.Filter, nodes.Test)):
+            assert isinstance(node, nodes.Filter | nodes.Test)
+            if node.name in ("default", "d", "defined", "undefined") and isinstance(node.node, nodes.Name):
+                yield node.node.name
+
+    @cached_property
+    def _compiled(self) -> jinja2.Template:
+        return _JINJA.from_string(self.tree)
+
+    def render(self, row: Mapping[str, Any], key: int = 0) -> str:
+        """The text for one row. ``key`` decides what the ``random`` filter draws."""
+        variables: dict[str, Any] = {**_GLOBALS, _DRAWS: (key, count())}
+        for name, column in self.inputs.items():
+            if column in row:
+                variables[name] = _guarded(row[column], column)
+            elif name != column:
+                variables[name] = _Undefined(name=column)
+        return "".join(generate(self._compiled, variables))
+
+
+def generate(template: jinja2.Template, variables: dict[str, Any]) -> Iterator[str]:
+    """``template.generate``, less its copying of globals, which ``variables`` must hold."""
+    return template.root_render_func(Context(template.environment, variables, None, template.blocks))

@@ -1,0 +1,1 @@
+"""Loading a tokenizer from a name, a folder or an object."""

@@ -1,0 +1,45 @@
+"""From whatever a user passes as a tokenizer to a ``Tokenizer``."""
+
+import os
+from functools import lru_cache
+from typing import Any
+
+from streamds.arguments import one_of
+from streamds.errors import StreamdsError
+from streamds.text.tokenizers.builtin import DECODER_START_ID, define_bytes
+from streamds.text.tokenizers.definition import Definition
+from streamds.text.tokenizers.files import ModelFiles, define_from_files
+from streamds.text.tokenizers.objects import define_from_object
+from streamds.text.tokenizers.tokenizer import Tokenizer
+
+ENGINES = ("auto", "reference")
+
+
+def load_tokenizer(spec: Any, *, engine: str = "auto", split_special_tokens: bool = False) -> Tokenizer:
+    """Load a hub name, a path, ``"bytes"``, or a copy of a ``tokenizers`` or ``transformers`` object.
+
+    >>> load_tokenizer("bytes").decode([72, 105, 257])
+    'Hi</s>'
+    """
+    one_of("engine", engine, ENGINES)
+    split_special_tokens = bool(split_special_tokens)
+    if isinstance(spec, Tokenizer):
+        return spec.with_options(engine, split_special_tokens)
+    if isinstance(spec, str) and spec == "bytes":
+        return Tokenizer(spec, define_bytes(split_special_tokens), engine, DECODER_START_ID)
+    if isinstance(spec, str | os.PathLike):
+        name = os.fspath(spec)
+        if not name:
+            raise StreamdsError('tokenizer is an empty string. Give a hub name, a path or "bytes".')
+        definition, decoder_start_id = _read_files(name, split_special_tokens, ModelFiles(name).stamp())
+        return Tokenizer(name, definition, engine, decoder_start_id)
+    # An object is read anew each time, since it may have been changed. Its engine is found again by its contents.
+    definition = define_from_object(spec, split_special_tokens)
+    model = str(getattr(spec, "name_or_path", "") or "")
+    return Tokenizer(model or type(spec).__name__, definition, engine, model or None)
+
+
+@lru_cache(maxsize=16)
+def _read_files(name: str, split_special_tokens: bool, stamp: tuple) -> tuple[Definition, int | str | None]:
+    files = ModelFiles(name)
+    return define_from_files(files, split_special_tokens), files.decoder_start_id()

@@ -1,0 +1,83 @@
+"""A tokenizer from a ``tokenizers`` or ``transformers`` object: that object's ids, as it is now."""
+
+import copy
+import json
+from collections.abc import Callable
+from typing import Any
+
+import tokenizers
+import xxhash
+
+from streamds.errors import StreamdsError
+from streamds.text.engines.probes import AWKWARD_TEXTS
+from streamds.text.tokenizers.definition import STAND_INS, Definition, Layouts, Piece, layouts_of, pieces_of
+from streamds.text.tokenizers.files import define, source_of
+
+
+def define_from_object(spec: Any, split_special_tokens: bool) -> Definition:
+    if isinstance(spec, tokenizers.implementations.BaseTokenizer):
+        spec = spec._tokenizer
+    if isinstance(spec, tokenizers.Tokenizer):
+        return define(spec, split_special_tokens or spec.encode_special_tokens, {}, {}, None)
+    if not hasattr(spec, "special_tokens_map"):
+        hint = " Pass its .tokenizer." if hasattr(spec, "tokenizer") else ""
+        raise StreamdsError(
+            'tokenizer must be a hub name, a path, "bytes", or a tokenizers or transformers tokenizer, '
+            f"not {type(spec).__name__}.{hint}"
+        )
+    backend = getattr(spec, "backend_tokenizer", None)
+    in_rust = isinstance(backend, tokenizers.Tokenizer)
+    layouts, target_layouts = _both_modes(spec, _backend_layouts if in_rust else _python_layouts)
+    return Definition(
+        source=source_of(spec.backend_tokenizer) if in_rust else _pickled(spec),
+        split_special_tokens=split_special_tokens or bool(getattr(spec, "split_special_tokens", False)),
+        special_tokens={role: token for role, token in spec.special_tokens_map.items() if isinstance(token, str)},
+        chat_template=copy.copy(getattr(spec, "chat_template", None)),
+        uses_type_ids="token_type_ids" in spec.model_input_names,
+        layouts=layouts,
+        target_layouts=target_layouts,
+        summary=None if in_rust else _summary(spec),
+    )
+
+
+def _both_modes(spec: Any, read: Callable[[Any], Layouts]) -> tuple[Layouts, Layouts | str]:
+    """Translation tokenizers swap their special ids for targets. Like a call, this leaves input mode on."""
+    targets: Layouts | str
+    try:
+        getattr(spec, "_switch_to_target_mode", lambda: None)()
+        targets = read(spec)
+    except Exception as error:
+        targets = f"its target mode fails with {error!r}; set its tgt_lang"
+    getattr(spec, "_switch_to_input_mode", lambda: None)()
+    return read(spec), targets
+
+
+def _backend_layouts(spec: Any) -> Layouts:
+    return layouts_of(spec.backend_tokenizer.post_processor)
+
+
+def _python_layouts(spec: Any) -> Layouts:
+    def pieces(*sequences: list[int]) -> tuple[Piece, ...]:
+        ids = spec.build_inputs_with_special_tokens(*sequences)
+        type_ids = spec.create_token_type_ids_from_sequences(*sequences)
+        return pieces_of(ids, type_ids if len(type_ids) == len(ids) else [0] * len(ids))
+
+    first, second = STAND_INS
+    return Layouts(pieces([first]), pieces([first], [second]))
+
+
+def _pickled(spec: Any) -> bytes:
+    import cloudpickle
+
+    try:
+        return cloudpickle.dumps(spec)
+    except Exception as error:
+        raise StreamdsError(
+            f"{type(spec).__name__} cannot be copied to workers ({error}). Call it yourself in map_batches."
+        ) from error
+
+
+def _summary(spec: Any) -> str:
+    ids = spec(list(AWKWARD_TEXTS), add_special_tokens=False, verbose=False)["input_ids"]
+    facts = [type(spec).__name__, sorted(spec.get_vocab().items()), ids]
+    return xxhash.xxh3_128_hexdigest(json.dumps(facts).encode())

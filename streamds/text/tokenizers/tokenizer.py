@@ -1,0 +1,148 @@
+"""A loaded tokenizer: its facts, and texts to ids a column at a time."""
+
+import dataclasses
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from streamds.columns.ragged import Ragged
+from streamds.errors import StreamdsError
+from streamds.text.engines import loaded
+from streamds.text.engines.checked import CheckedEngine
+from streamds.text.engines.python import PythonReference
+from streamds.text.engines.reference import Reference
+from streamds.text.engines.texts import as_texts
+from streamds.text.tokenizers.definition import Definition, Piece
+from streamds.text.tokenizers.files import ModelFiles
+
+
+class Tokenizer:
+    """Made by ``load_tokenizer``. It pickles by its contents, so a worker never loads it by name."""
+
+    def __init__(self, name: str, definition: Definition, engine: str, decoder_start: int | str | None) -> None:
+        self.name = name
+        self.fingerprint = definition.fingerprint
+        self.special_tokens = dict(definition.special_tokens)
+        self.chat_template = definition.chat_template
+        self.uses_type_ids = definition.uses_type_ids
+        self.is_python = not isinstance(definition.source, str)
+        self.guarded_texts = 0
+        self._definition = definition
+        self._choice = engine
+        self._decoder_start = decoder_start  # Text names the model whose config is yet to be read.
+
+    def with_options(self, engine: str, split_special_tokens: bool) -> "Tokenizer":
+        definition = self._definition
+        if split_special_tokens and not definition.split_special_tokens:
+            definition = dataclasses.replace(definition, split_special_tokens=True)
+        return Tokenizer(self.name, definition, self._choice if engine == "auto" else engine, self._decoder_start)
+
+    def for_targets(self) -> "Tokenizer":
+        """What encodes a decoder's targets: this tokenizer, unless it may have a second model, as Marian has."""
+        if not self.is_python:
+            return self
+        definition = dataclasses.replace(self._definition, for_targets=True)
+        return Tokenizer(self.name, definition, self._choice, self._decoder_start)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokenizer, (self.name, self._definition, self._choice, self._decoder_start)
+
+    def __repr__(self) -> str:
+        return f"Tokenizer({self.name!r})"
+
+    @cached_property
+    def _loaded(self) -> loaded.Loaded:
+        return loaded.load(self._definition)
+
+    @property
+    def _reference(self) -> Reference | PythonReference:
+        return self._loaded.reference
+
+    @property
+    def _engine(self) -> CheckedEngine:
+        return self._loaded.engine(self._choice)
+
+    def prepare(self) -> None:
+        """Load and admit the engine now, so that forked workers inherit it."""
+        self._loaded.engine(self._choice)
+
+    @property
+    def engine(self) -> str:
+        """What computes the ids: "gigatoken", "memo" or "reference"."""
+        return self._engine.name
+
+    def encode(self, texts: pa.Array) -> Ragged:
+        """The int32 ids of each text, with no special ids around them and no truncation."""
+        with loaded.lock:
+            ids, guarded = self._engine.encode(as_texts(texts))
+            self.guarded_texts += guarded
+        return ids
+
+    def encode_with_ends(self, texts: pa.Array) -> tuple[Ragged, np.ndarray, np.ndarray]:
+        """The ids, and each token's start and end in its own text, in UTF-8 bytes.
+
+        A token's range includes the space that it carries. Tokens that share a character each cover all of it.
+        """
+        with loaded.lock:
+            ids_and_ranges, guarded = self._engine.encode_with_ends(as_texts(texts))
+            self.guarded_texts += guarded
+        return ids_and_ranges
+
+    def layout(self, *, pair: bool = False, target: bool = False) -> tuple[Piece, ...]:
+        """Where special ids stand around sequence 0, and sequence 1 of a pair."""
+        layouts = self._definition.target_layouts if target else self._definition.layouts
+        if isinstance(layouts, str):
+            raise StreamdsError(f"The tokenizer {self.name!r} cannot encode targets: {layouts}.")
+        return layouts.pair if pair else layouts.single
+
+    def token_id(self, token: str) -> int | None:
+        return self._reference.token_id(token)
+
+    def tokens(self, ids: Iterable[int]) -> list[str]:
+        return self._reference.tokens(self._known(ids))
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of some ids, special tokens included."""
+        return self._reference.decode(self._known(ids))
+
+    def _known(self, ids: Iterable[int]) -> list[int]:
+        known = [int(id) for id in ids]
+        for id in known:
+            if not 0 <= id < self.vocab_size:
+                raise StreamdsError(f"The tokenizer {self.name!r} has ids from 0 to {self.vocab_size - 1}, not {id}.")
+        return known
+
+    def _id_of(self, role: str) -> int | None:
+        return self.token_id(self.special_tokens[role]) if role in self.special_tokens else None
+
+    @property
+    def pad_id(self) -> int | None:
+        return self._id_of("pad_token")
+
+    @property
+    def eos_id(self) -> int | None:
+        return self._id_of("eos_token")
+
+    @property
+    def mask_id(self) -> int | None:
+        return self._id_of("mask_token")
+
+    @property
+    def decoder_start_id(self) -> int | None:
+        """From the model's config. For an object that takes a look at the hub, so it waits until it is asked for."""
+        if isinstance(self._decoder_start, str):
+            self._decoder_start = ModelFiles(self._decoder_start).decoder_start_id()
+        return self._decoder_start
+
+    @property
+    def vocab_size(self) -> int:
+        """One more than the largest id, added tokens included."""
+        return self._reference.vocab_size
+
+    @cached_property
+    def special_ids(self) -> frozenset[int]:
+        named = (self._id_of(role) for role in self.special_tokens)
+        return self._reference.special_ids | {id for id in named if id is not None}
