@@ -345,7 +345,8 @@ class Loader:
             even = lcm(plan.lanes, self._rank_info.world_size)
             notice(
                 f"{self._rank_info.world_size} ranks share {plan.lanes} lanes, so each rank prepares {factor} times "
-                f"the rows it uses. To avoid that, begin a run with lanes={even} or another multiple of every world size."
+                f"the rows it uses. To avoid that, begin a run with lanes={even} or another multiple of every "
+                "world size."
             )
 
     def _enter(self, start: Start) -> None:
