@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from streamds.format import SplitReader
 from streamds.order.selection import Selection
@@ -58,6 +58,13 @@ class Mix:
 
 
 Node: TypeAlias = Source | Step | Mix
+
+
+class Recipe(NamedTuple):
+    """All that the lower layers know of a stream: its last node, and the epoch at which it begins."""
+
+    node: Node
+    epoch: int = 0
 
 
 def task_path(outer: str, name: str) -> str:
