@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from streamds.arguments import whole_number
 from streamds.columns.ragged import Ragged, offsets_of, ranges
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
@@ -38,7 +39,8 @@ class _Objective(RowStage):
             )
         self.tokens: Tokens = before.tokens
         self.tokenizer = before.tokens.tokenizer
-        self.rate, self.seed, self.draw, self.packed = share("rate", rate), seed, before.draws, before.packed
+        self.rate, self.seed = share("rate", rate), whole_number("seed", seed, None)
+        self.draw, self.packed = before.draws, before.packed
 
     def needs(self, wanted: Wanted) -> Wanted:
         return None if wanted is None else wanted - {"labels"} | {"input_ids"}

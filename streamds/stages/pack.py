@@ -6,18 +6,83 @@ from typing import Any
 
 import numpy as np
 
+from streamds.arguments import one_of, whole_number
 from streamds.columns.ragged import Ragged, offsets_of, ranges
 from streamds.columns.span import KEY, Span
 from streamds.errors import StreamdsError
 from streamds.hashing import scramble
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import Cuts, CutStage, GroupStage, Stage, Wanted
-from streamds.recipe.traits import IGNORED_LABEL, Traits
-from streamds.stages.ids import is_present, list_lengths, read_aligned, read_ids
+from streamds.recipe.traits import IGNORED_LABEL, Tokens, Traits
+from streamds.stages.ids import is_present, list_lengths, may_gain, read_aligned, read_ids
 from streamds.stages.provenance import PIECES, pieces_column
 
 SEQ_LENGTHS = "seq_lengths"  # A packed row that has this column asks ``batch`` for ``cu_seq_lens_q`` and its kin.
 PACKED = ("input_ids", "attention_mask", "position_ids", "labels", SEQ_LENGTHS)  # All that a packed row may have.
+
+# The default window decides the order of packs, so changing its bounds would change what saved states mean.
+_PACK_WINDOW_ROWS = (1024, 8192)
+
+
+def pack_stage(
+    traits: Traits,
+    length: int,
+    whole: bool | None,
+    isolate: bool,
+    cu_seqlens: bool,
+    too_long: str,
+    window: int | None,
+    end_id: int | None,
+) -> Stage:
+    """The stage of ``Stream.pack``, which describes the arguments."""
+    tokens = traits.tokens
+    length = whole_number("length", length, 1)
+    one_of("whole", whole, (None, True, False))
+    one_of("too_long", too_long, ("drop", "truncate", "error"))
+    _require_packable(traits)
+    has_labels = tokens.has_targets if tokens else "labels" in traits.columns
+    unannounced = may_gain(traits, "labels")
+    is_whole = has_labels if whole is None else whole
+
+    ending = _end_id(tokens) if end_id is None else whole_number("end_id", end_id)
+    pad_id = None if tokens is None else tokens.tokenizer.pad_id
+    pad_id = (ending or 0) if pad_id is None else pad_id
+    if not is_whole:
+        if ending is None:
+            raise StreamdsError(
+                "pack joins documents with an end token, and knows of none for these ids. Pass end_id=."
+            )
+        guard = whole is None and unannounced
+        return JoinAndCut(length, ending, pad_id, bool(isolate or cu_seqlens), bool(cu_seqlens), guard)
+    least, most = _PACK_WINDOW_ROWS
+    rows = min(max(length, least), most) if window is None else whole_number("window", window, 1)
+    return BestFit(length, ending, pad_id, True, bool(cu_seqlens), has_labels or unannounced, rows, too_long)
+
+
+def _require_packable(traits: Traits) -> None:
+    tokens = traits.tokens
+    if traits.packed:
+        raise StreamdsError("This stream is packed already. Pack it once, to the length that you train on.")
+    if "input_ids" not in traits.columns and (traits.complete or tokens is not None):
+        raise StreamdsError("pack needs input_ids. Call tokenize first.")
+    if tokens is not None and tokens.has_targets and tokens.style != "causal":
+        kind = "seq2seq examples" if tokens.style == "seq2seq" else "examples for an encoder"
+        raise StreamdsError(
+            f"pack cannot keep {kind} from attending to each other; only causal models take position_ids as "
+            "boundaries. To save on padding, use batch(..., bucket=True) or batch(max_tokens=...)."
+        )
+
+
+def _end_id(tokens: Tokens | None) -> int | None:
+    """The end token, or else the one that closes every text, as BERT's separator does."""
+    if tokens is None:
+        return None
+    from streamds.stages.tokenize.sequences import (
+        ids_around,  # Loads ``tokenizers``, which ``import streamds`` must not.
+    )
+
+    closing = ids_around(tokens.tokenizer.layout())[1]
+    return closing[-1] if tokens.tokenizer.eos_id is None and closing else tokens.tokenizer.eos_id
 
 
 @dataclass(frozen=True)

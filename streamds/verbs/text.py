@@ -132,7 +132,7 @@ class TextVerbs(Verbs):
         """
         from streamds.stages.objectives import MaskTokens
 
-        return self._then(MaskTokens(self._traits, rate, mask, random, whole_number("seed", seed, None)))
+        return self._then(MaskTokens(self._traits, rate, mask, random, seed))
 
     def corrupt_spans(
         self, rate: float = 0.15, *, mean_span: float = 3.0, seed: int = 0, decoder_start_id: int | None = None
@@ -150,5 +150,4 @@ class TextVerbs(Verbs):
         """
         from streamds.stages.objectives import CorruptSpans
 
-        seed = whole_number("seed", seed, None)
         return self._then(CorruptSpans(self._traits, rate, mean_span, seed, decoder_start_id))

@@ -1,0 +1,138 @@
+"""From the arguments of ``batch`` to its stage, refusing those that contradict each other."""
+
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from streamds.arguments import one_of, whole_number
+from streamds.errors import StreamdsError
+from streamds.recipe.traits import Traits
+from streamds.stages.batch.grouping import Grouping
+from streamds.stages.batch.padding import Padding
+from streamds.stages.batch.stage import Batcher
+from streamds.stages.calls import require_function
+from streamds.stages.provenance import token_columns
+
+# Default windows decide the order of batches, so changing one would change what saved states mean.
+_WINDOW_BATCHES = 100
+_WINDOW_ROWS = 4096
+
+
+def batch_stage(
+    traits: Traits,
+    size: int | None,
+    *,
+    keep: str | Iterable[str] | None,
+    drop_last: bool,
+    pad_values: Mapping[str, float] | None,
+    collate: Callable[[list[dict[str, Any]]], object] | None,
+    max_tokens: int | None,
+    bucket: bool | str,
+    group_by: str | None,
+    window: int | None,
+    length: int | Mapping[str, int] | None,
+    multiple_of: int,
+    side: str | None,
+    too_long: str,
+    dtypes: Mapping[str, object] | None,
+    table: str | Iterable[str],
+    lines: int | None,
+) -> Batcher:
+    """The stage of ``Stream.batch``, which describes the arguments."""
+    if side is None:
+        side = traits.tokens.padding_side if traits.tokens and collate is None else "right"
+    padding = Padding(
+        _by_name("pad_values", pad_values, _pad_value),
+        _by_name("dtypes", dtypes, _dtype),
+        _by_name("length", length, _positive) if isinstance(length, Mapping) else _optional("length", length),
+        _optional("lines", lines),
+        _positive("multiple_of", multiple_of),
+        one_of("side", side, ("right", "left")),
+        one_of("too_long", too_long, ("error", "truncate")),
+    )
+    kept, table = None if keep is None else _names("keep", keep), _names("table", table)
+    if collate is not None:
+        require_function("collate", collate)
+        if padding != Padding() or table:
+            raise StreamdsError(
+                "With collate, padding is up to your function. Leave out pad_values, length, multiple_of, side, "
+                "too_long, dtypes, table and lines."
+            )
+    grouping = _grouping(traits, size, max_tokens, bucket, group_by, bool(drop_last), window)
+    return Batcher(traits, grouping, padding, kept, table, collate)
+
+
+def _grouping(
+    traits: Traits, size: Any, max_tokens: Any, bucket: Any, group_by: Any, drop_last: bool, window: Any
+) -> Grouping:
+    size, max_tokens, window = _optional("size", size), _optional("max_tokens", max_tokens), _optional("window", window)
+    if size is None and max_tokens is None:
+        raise StreamdsError("batch needs a size, as in batch(32), or a budget, as in batch(max_tokens=4096).")
+    if max_tokens is not None and drop_last:
+        raise StreamdsError("With max_tokens batches vary in size, so none is the short one. Leave out drop_last.")
+    if not isinstance(bucket, bool | str):
+        raise StreamdsError(f"bucket is True or a column's name, not {bucket!r}. Its reach in rows is window=.")
+    if not isinstance(group_by, str | None):
+        raise StreamdsError(f"group_by is a column's name, not {group_by!r}. Make such a column with map.")
+    ids = token_columns(traits.tokens)
+    sorted_by = (bucket,) if isinstance(bucket, str) else ids if bucket else ()
+    measured = () if max_tokens is None else ids if "input_ids" in traits.columns else sorted_by or ids
+    if "input_ids" in (*measured, *sorted_by) and "input_ids" not in traits.columns and traits.complete:
+        raise StreamdsError(
+            'bucket and max_tokens measure input_ids. Call tokenize first, or name a column, as in bucket="audio".'
+        )
+    if not measured and not sorted_by and group_by is None:
+        if window is not None:
+            raise StreamdsError("window has no effect without bucket, group_by or max_tokens.")
+    elif max_tokens is not None or size is None:
+        window = window or _WINDOW_ROWS
+    else:
+        window = -(-(window or _WINDOW_BATCHES * size) // size) * size
+    return Grouping(size, max_tokens, measured, sorted_by, group_by, drop_last, window)
+
+
+def _positive(name: str, value: Any) -> int:
+    return whole_number(name, value, 1)
+
+
+def _optional(name: str, value: Any) -> int | None:
+    return None if value is None else _positive(name, value)
+
+
+def _names(name: str, value: Any) -> tuple[str, ...]:
+    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(each, str) for each in names):
+        raise StreamdsError(f"{name} must be a column's name or a list of them, not {value!r}.")
+    return tuple(sorted(names) if isinstance(value, set | frozenset) else dict.fromkeys(names))
+
+
+def _by_name(name: str, values: Any, check: Callable[[str, Any], Any]) -> dict[str, Any]:
+    if values is not None and not (isinstance(values, Mapping) and all(isinstance(key, str) for key in values)):
+        raise StreamdsError(f'{name} must be a dict by column, as in {{"input_ids": ...}}, not {values!r}.')
+    return {key: check(f"{name}[{key!r}]", value) for key, value in sorted((values or {}).items())}
+
+
+def _pad_value(name: str, value: Any) -> Any:
+    value = value.item() if isinstance(value, np.generic) else value
+    if name.endswith("_ids']"):
+        return whole_number(name, value, None)
+    if not isinstance(value, numbers.Real):
+        raise StreamdsError(f"{name} must be a number, not {value!r}.")
+    return value
+
+
+def _dtype(name: str, value: Any) -> str:
+    try:
+        # The types of torch and TensorFlow go by NumPy's names.
+        dtype = np.dtype(getattr(value, "as_numpy_dtype", None) or _without_torch(value))
+    except TypeError:
+        dtype = np.dtype(object)
+    if dtype.kind not in "biuf":
+        raise StreamdsError(f'{name} must be a NumPy type of numbers, such as "int32" or "float16", not {value!r}.')
+    return dtype.name
+
+
+def _without_torch(value: Any) -> Any:
+    return str(value).removeprefix("torch.") if type(value).__module__ == "torch" else value
