@@ -11,6 +11,7 @@ from streamds.columns.values import MSGPACK, decode_values, native_array
 
 # In an object column, ABSENT stands for a row that lacks the column, which is not the same as holding None.
 Column: TypeAlias = "pa.Array | np.ndarray"
+ListArray: TypeAlias = pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray
 
 
 def object_column(values: Sequence[Any]) -> np.ndarray:
@@ -25,6 +26,12 @@ def from_values(values: list[Any]) -> Column:
 
 def to_values(column: Column) -> list[Any]:
     return column.tolist() if isinstance(column, np.ndarray) else decode_values(column)
+
+
+def with_nulls(column: Column) -> list[Any]:
+    """The values, with None for a row that lacks the column."""
+    values = to_values(column)
+    return [None if value is ABSENT else value for value in values] if isinstance(column, np.ndarray) else values
 
 
 def unpacked(column: Column) -> Column:
