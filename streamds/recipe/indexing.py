@@ -1,0 +1,50 @@
+"""Choosing rows by number, in a recipe whose stages keep the rows of one source one for one."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import SupportsIndex
+
+import numpy as np
+
+from streamds.arguments import whole_number
+from streamds.errors import RowOutOfRange, StreamdsError
+from streamds.recipe.nodes import Node, Recipe, Source, Step, sources_of, with_sources
+from streamds.recipe.stage import RowStage
+
+
+def indexed_source(node: Node) -> Source | None:
+    """The source whose row numbers are also those of ``node``. There is one exactly if the stream is a ``Dataset``."""
+    while isinstance(node, Step) and isinstance(node.stage, RowStage) and node.stage.one_to_one:
+        node = node.before
+    return node if isinstance(node, Source) else None
+
+
+def positions(indices: Sequence[SupportsIndex] | np.ndarray, count: int, url: str) -> np.ndarray:
+    """A user's row numbers, checked against the ``count`` rows of a dataset, where -1 is the last."""
+    try:
+        given = indices.tolist() if hasattr(indices, "tolist") else indices  # A tensor has this method too.
+        if any(isinstance(number, bool) for number in given):
+            raise TypeError("found True or False; to choose rows by a condition, use filter")
+        numbers = list(map(operator.index, given))
+    except TypeError as error:
+        raise StreamdsError(f"A dataset is indexed by whole numbers, slices or lists of numbers: {error}.") from None
+    for number in (min(numbers), max(numbers)) if numbers else ():
+        if not -count <= number < count:
+            raise RowOutOfRange(f"There is no row {number}: this dataset of {url} has {count} rows.")
+    return np.array(numbers, np.int64) % max(count, 1)
+
+
+def selected(recipe: Recipe, index: slice | Sequence[SupportsIndex] | np.ndarray) -> Recipe:
+    """The recipe of ``dataset[index]``."""
+    source = sources_of(recipe.node)[""]
+    rows: slice | np.ndarray
+    if isinstance(index, slice):
+        if index.step == 0:
+            raise StreamdsError("The step of a slice cannot be 0.")
+        edges = (index.start, index.stop, index.step)
+        rows = slice(*(None if edge is None else whole_number("A slice's edge", edge, None) for edge in edges))
+    else:
+        rows = positions(index, source.count, source.reader.url)
+    chosen = replace(source, selection=source.selection.picking(rows, recipe.epoch))
+    return Recipe(with_sources(recipe.node, lambda path, _: chosen), recipe.epoch)
