@@ -12,7 +12,7 @@ from streamds.loader import Loader
 from streamds.plan.flows.base import Lane
 from streamds.plan.planner import Plan
 from streamds.recipe.counters import Counters
-from streamds.recipe.nodes import Node, Step, describe, sources_of, stages_of
+from streamds.recipe.nodes import Node, Recipe, Step, describe, sources_of, stages_of
 from streamds.recipe.stage import BatchStage, Stage
 from streamds.recipe.traits import Traits
 from streamds.stages.ordering import Repeat, Shuffle, Skip, Take
@@ -118,7 +118,11 @@ class Stream(RowVerbs, TextVerbs, BatchingVerbs, FrameworkVerbs, SavingVerbs, In
     def _stays_itself(self, stage: Stage) -> bool:
         return True
 
-    def _recipe(self) -> Any:
+    @property
+    def _recipe(self) -> Recipe:
+        return Recipe(self._node, self._epoch)
+
+    def _described(self) -> Any:
         """JSON that differs whenever the rows do."""
         return [describe(self._node), [source.reader.fingerprint for source in sources_of(self._node).values()]]
 

@@ -1,7 +1,7 @@
 """A column in flight: an Arrow array or, where Arrow would change a value, a NumPy array of Python objects."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +12,18 @@ from streamds.columns.values import MSGPACK, decode_values, native_array
 # In an object column, ABSENT stands for a row that lacks the column, which is not the same as holding None.
 Column: TypeAlias = "pa.Array | np.ndarray"
 ListArray: TypeAlias = pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray
+
+
+def is_list(kind: pa.DataType) -> TypeGuard["pa.ListType | pa.LargeListType | pa.FixedSizeListType"]:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return pa.types.is_string(kind) or pa.types.is_large_string(kind)
+
+
+def is_number(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
 
 
 def object_column(values: Sequence[Any]) -> np.ndarray:

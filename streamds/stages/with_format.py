@@ -9,13 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from streamds.columns import arrays as cols
-from streamds.columns.arrays import Column
+from streamds.columns.arrays import Column, is_list, is_number, is_text
 from streamds.columns.ragged import Ragged
 from streamds.columns.span import Span
-from streamds.inspection.cells import is_number, is_text
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import RowStage, Wanted
-from streamds.stages.ids import is_list
 
 
 @dataclass(frozen=True)

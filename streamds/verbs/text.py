@@ -43,7 +43,7 @@ class TextVerbs(Verbs):
             )
         if not len(source):
             raise StreamdsError("The dataset to draw examples from has no rows.")
-        pool = Pool(source._take, len(source), source._traits.columns, source._recipe())
+        pool = Pool(source._take, len(source), source._traits.columns, source._described())
         return self._then(Prompt(fields, self._traits, seed, pool, whole_number("shots", shots)))
 
     def tokenize(
