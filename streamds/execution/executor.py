@@ -78,11 +78,11 @@ class Executor:
         self._pool: Pool | None = None
 
     def results(
-        self, pipeline: Pipeline, orders: Iterable[tuple[Inputs, Note]], counters: Counters, eager: bool = True
+        self, pipeline: Pipeline, jobs: Iterable[tuple[Inputs, Note]], counters: Counters, eager: bool = True
     ) -> Iterator[tuple[Span | None, Note, float]]:
-        """Each order's output, its note, and the seconds it took.
+        """Each job's output, its note, and the seconds it took.
 
-        Unless ``eager``, the queue fills gradually, so that the first result does not wait for later orders' inputs.
+        Unless ``eager``, the queue fills gradually, so that the first result does not wait for later jobs' inputs.
         """
         submit: Callable[[Inputs], Job | Future[Outcome] | _Now]
         if self.workers and not pipeline.is_light:
@@ -91,15 +91,16 @@ class Executor:
             submit, most = partial(_Now, pipeline), 1
         else:
             submit, most = _Beside(pipeline).submit, JOBS_PER_WORKER
-        waiting, depth = iter(orders), min(self.workers + 1, most) if eager else 1
-        jobs: deque[tuple[Job | Future[Outcome] | _Now, Note]] = deque()
+        waiting, depth = iter(jobs), min(self.workers + 1, most) if eager else 1
+        running: deque[tuple[Job | Future[Outcome] | _Now, Note]] = deque()
         while True:
-            while len(jobs) < depth and (order := next(waiting, None)) is not None:
-                jobs.append((submit(order[0]), order[1]))
-            if not jobs:
+            while len(running) < depth and (following := next(waiting, None)) is not None:
+                inputs, note = following
+                running.append((submit(inputs), note))
+            if not running:
                 return
             depth = min(depth + 1, most)
-            job, note = jobs.popleft()
+            job, note = running.popleft()
             span, counted, seconds = job.result()
             counters.add(counted)
             yield span, note, seconds

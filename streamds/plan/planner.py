@@ -26,7 +26,7 @@ from streamds.reading.block_cache import CACHE_BYTES, BlockCache
 from streamds.reading.prefetch import SourceReader, portion
 from streamds.recipe.counters import Counters
 from streamds.recipe.mixture import TASK, NameTask, Weights
-from streamds.recipe.nodes import Mix, Node, Source, Step, is_mixed, sources_of, task_path, walk
+from streamds.recipe.nodes import Mix, Node, Source, Step, is_mixed, sources_of, stages_of, task_path, walk
 from streamds.recipe.stage import BatchStage, CutStage, GroupStage, RowStage, Stage, Wanted
 from streamds.stages.holdout import Holdout
 from streamds.stages.ordering import Repeat, Shuffle, Skip, Take
@@ -55,13 +55,14 @@ class _Demand:
 
 
 class Plan:
-    def __init__(self, node: Node, lanes: int, wanted: Wanted = None) -> None:
+    def __init__(self, node: Node, lanes: int, wanted: Wanted = None, identities: bool = False) -> None:
         self.node, self.lanes = node, lanes
         self.sources = sources_of(node)
         self.infos = tuple(SourceInfo(name, s.reader.url, s.reader.fingerprint) for name, s in self.sources.items())
         self.shares: dict[str, Callable[[int], float]] = {}  # What is asked of each source, by global batch.
         self.batching: BatchStage | None = None
-        self.flow = self._flow(node, _Demand(wanted, Clock(1)))
+        is_packed = node.traits.packed or any(isinstance(stage, CutStage | GroupStage) for stage in stages_of(node))
+        self.flow = self._flow(node, _Demand(wanted, Clock(1), identities=identities and not is_packed))
         self.endless = self._is_endless(self.flow)
 
     def flows(self, flow: Flow | None = None) -> Iterator[Flow]:
@@ -69,6 +70,9 @@ class Plan:
         yield flow
         for inner in flow.parts if isinstance(flow, Mixer) else [flow.input] if isinstance(flow, UnaryFlow) else []:
             yield from self.flows(inner)
+
+    def pipelines(self) -> list[Pipeline]:
+        return [flow.pipeline for flow in self.flows() if isinstance(flow, Read | Apply)]
 
     def executor(self, workers: int = 0, context: Any = None) -> Executor:
         pipelines = [flow.pipeline for flow in self.flows() if isinstance(flow, Read | Apply)]

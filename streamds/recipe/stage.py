@@ -1,7 +1,10 @@
-"""The one interface that all stages share."""
+"""The interface that all stages share, and the kinds of stage that the planner knows how to run.
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
+A stage answers for itself. The planner and inspection may ask which of these kinds it is, but never which verb.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -9,21 +12,42 @@ from streamds.columns.span import Span
 from streamds.recipe.counters import Counters
 from streamds.recipe.traits import Traits
 
-if TYPE_CHECKING:
-    pass
-
 # The columns that later stages will look at. None means all of them.
 Wanted: TypeAlias = frozenset[str] | None
+
+_BYTES_PER_TOKEN = 4  # Part of the order.
+
+
+class Size(NamedTuple):
+    """An estimate of one pass. It sets weights by temperature and shuffle groups, so it is part of the order."""
+
+    rows: float
+    bytes: float
+    is_endless: bool = False
+
+    def of_rows(self, rows: float) -> "Size":
+        return Size(rows, self.bytes * rows / self.rows if self.rows else 0.0, self.is_endless)
+
+    def at_most(self, rows: int) -> "Size":
+        return self.of_rows(rows if self.is_endless else min(self.rows, rows))._replace(is_endless=False)
+
+    def packed(self, length: int) -> "Size":
+        return self._replace(rows=self.bytes / (_BYTES_PER_TOKEN * length))
 
 
 class Stage:
     """One step of a recipe. Immutable once built, and picklable with cloudpickle."""
 
     verb: ClassVar[str]
+    needs_identities: ClassVar[bool] = False  # It reads the hidden column ``IDENTITY``.
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> Mapping[str, object]:
         """The arguments that decide the output, as JSON. A state is refused if they differ."""
         return {}
+
+    def description(self) -> Mapping[str, object]:
+        """What a printed recipe shows after the verb. A key of "" stands for a value that is shown without a name."""
+        return self.arguments()
 
     def traits(self, before: Traits) -> Traits:
         """What is known of the output. Called as the recipe is built, so this is where to refuse it."""
@@ -33,15 +57,55 @@ class Stage:
         """The input columns needed to give ``wanted``. A name that the input lacks is harmless."""
         return wanted
 
+    def output_size(self, before: Size) -> Size:
+        """The size of the output, as far as it is known without reading. A filter is taken to keep every row."""
+        return before
+
+    @property
+    def stops_shuffle(self) -> bool:
+        """Whether a later shuffle must work on this stage's output, and cannot be done as the sources are read."""
+        return False
+
+
+class ShuffleStage(Stage):
+    """A stage that asks for a random order. The planner moves it as near to the sources as it can go."""
+
+    buffer: int
+    unit: Literal["rows", "bytes"]
+    seed: int
+
+
+class RangeStage(Stage):
+    """A stage that keeps a range of the whole stream's rows or batches."""
+
+    @property
+    def edges(self) -> tuple[int, int | None]:
+        """The start and the stop of the range. A stop of None is the stream's end."""
+        raise NotImplementedError
+
+    @property
+    def stops_shuffle(self) -> bool:
+        return True
+
+
+class RepeatStage(Stage):
+    """A stage that passes over its input several times."""
+
+    times: int | None  # None for no end.
+
 
 class RowStage(Stage):
     """A stage whose output for a row depends on that row alone, so that any worker can run it on any span."""
 
     one_to_one: bool = True  # False if it drops or multiplies rows, which it must do by ``take`` or ``expand``.
-    multiplies: bool = False  # It makes several rows of one, so a later shuffle cannot move below it.
+    multiplies: bool = False  # It makes several rows of one.
     runs_user_code: bool = False
     is_light: bool = False  # Cheaper than handing a span to a worker.
     group_rows: int | None = None  # Set if it sees several rows at once: spans then follow a fixed grid.
+
+    @property
+    def stops_shuffle(self) -> bool:
+        return self.multiplies  # Else the rows made of one row would stay side by side.
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         """Transform a span, which is never empty. Columns that are not ``wanted`` may be left unmade."""
@@ -53,6 +117,13 @@ class GroupStage(Stage):
 
     group_rows: int
     length: int  # Tokens in an output row.
+
+    def output_size(self, before: Size) -> Size:
+        return before.packed(self.length)
+
+    @property
+    def stops_shuffle(self) -> bool:
+        return True
 
     def regroup(self, span: Span, counters: Counters) -> Span:
         """The output for one group: ``group_rows`` rows, or fewer at the end of a lane."""
@@ -72,6 +143,13 @@ class CutStage(Stage):
 
     length: int  # Tokens in an output row.
 
+    def output_size(self, before: Size) -> Size:
+        return before.packed(self.length)
+
+    @property
+    def stops_shuffle(self) -> bool:
+        return True
+
     def sizes(self, span: Span) -> np.ndarray:
         """How many tokens each input row adds."""
         raise NotImplementedError
@@ -88,7 +166,7 @@ class BatchStage(Stage):
     """The stage that turns rows into batches."""
 
     size: int | None  # None if the rows in a batch vary.
-    collate: Callable[[list[dict[str, Any]]], Any] | None  # The user's function, if that makes the batches.
+    collate: Callable[[list[dict[str, Any]]], object] | None  # The user's function, if that makes the batches.
     drop_last: bool  # The runtime drops the one short batch of a lane, and counts its rows.
     group_rows: int | None  # None: a batch is ``size`` consecutive rows. Else a multiple of ``size``, if there is one.
 
@@ -96,6 +174,6 @@ class BatchStage(Stage):
         """One group's rows in the order of its batches, and the rows at which batches begin and the last ends."""
         raise NotImplementedError
 
-    def assemble(self, span: Span, bounds: np.ndarray, counters: Counters) -> Sequence[Any]:
+    def assemble(self, span: Span, bounds: np.ndarray, counters: Counters) -> Sequence[object]:
         """Rows ``bounds[i]:bounds[i + 1]`` as batch ``i``, in NumPy. A batch depends on its own rows alone."""
         raise NotImplementedError

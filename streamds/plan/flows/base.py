@@ -6,71 +6,15 @@ items. Cursors are JSON, and depend on neither the sizes of chunks nor how far a
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
 from itertools import accumulate
-from typing import Any, TypeAlias
 
 import numpy as np
 
-from streamds.columns.ragged import offsets_of, ranges
 from streamds.columns.span import Span
-from streamds.execution.executor import Executor
-from streamds.order.layouts import Places
-from streamds.order.routes import Turn
-from streamds.recipe.counters import Counters
-
-Cursor: TypeAlias = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Lane:
-    lanes: int
-    share: int = 0  # The lane's number, until a repetition rotates it.
-    epoch: int = 0
-    executor: Executor = field(default_factory=Executor)
-    counters: Counters = field(default_factory=Counters)
-    turn: Turn = ()
-    places: Places = field(default_factory=dict)  # Where sources stood when the recipe was changed.
-    earlier_batches: int = 0  # Global batches of this epoch before that change.
-
-
-@dataclass(frozen=True, slots=True)
-class Chunk:
-    """One or more items: rows or, if there are ``bounds``, batches."""
-
-    span: Span
-    cursor_at: Callable[[int], Cursor]
-    bounds: np.ndarray | None = None
-    offset: int = 0  # Items cut from the front since ``cursor_at`` was made.
-
-    def __len__(self) -> int:
-        return len(self.span) if self.bounds is None else len(self.bounds) - 1
-
-    def after(self, items: int) -> Cursor:
-        return self.cursor_at(self.offset + int(items))
-
-    def slice(self, start: int, stop: int) -> "Chunk":
-        span, bounds = self.pick(range(start, stop))
-        return Chunk(span, self.cursor_at, bounds, self.offset + start)
-
-    def pick(self, items: range) -> tuple[Span, np.ndarray | None]:
-        """The rows and bounds of some items."""
-        if items.step == 1:
-            if self.bounds is None:
-                return self.span.slice(items.start, items.stop), None
-            bounds = self.bounds[items.start : items.stop + 1]
-            return self.span.slice(int(bounds[0]), int(bounds[-1])), bounds - bounds[0]
-        chosen = np.arange(items.start, items.stop, items.step)
-        if self.bounds is None:
-            return self.span.take(chosen), None
-        sizes = np.diff(self.bounds)[chosen]
-        return self.span.take(ranges(self.bounds[chosen], sizes)), offsets_of(sizes)
-
-    def inside(self, wrap: Callable[[Cursor, int], Cursor]) -> "Chunk":
-        """With cursors that an outer flow makes from this one's, and from the count of items."""
-        inner, offset = self.cursor_at, self.offset
-        return replace(self, cursor_at=lambda items: wrap(inner(offset + items), items), offset=0)
+from streamds.plan.chunk import Chunk
+from streamds.plan.cursors import Cursor
+from streamds.plan.lane import Lane
 
 
 class Flow:

@@ -1,0 +1,102 @@
+"""The one way to run a recipe: in order, as spans or batches, or by row number."""
+
+import time
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import replace
+from multiprocessing.context import BaseContext
+
+import numpy as np
+
+from streamds.columns.span import Span
+from streamds.execution.executor import Executor
+from streamds.order.layouts import Places
+from streamds.plan.chunk import Chunk
+from streamds.plan.flows.read import Read
+from streamds.plan.lane import Lane
+from streamds.plan.planner import Plan
+from streamds.reading.block_cache import CACHE_BYTES
+from streamds.recipe.counters import Counters
+from streamds.recipe.nodes import Recipe, walk
+
+
+class Run:
+    """A plan at work, with the executor that runs its stages and the counters that they report to.
+
+    Workers start when they are first needed, and stop at ``close``.
+    """
+
+    def __init__(
+        self, plan: Plan, workers: int = 0, context: BaseContext | str | None = None, counters: Counters | None = None
+    ) -> None:
+        self.plan = plan
+        self.counters = counters or Counters()
+        tokenizers = {node.traits.tokens.tokenizer: None for _, node in walk(plan.node) if node.traits.tokens}
+        self.executor = Executor(plan.pipelines(), list(tokenizers), workers, context)
+
+    def lane(self, number: int, epoch: int, places: Places | None = None, earlier_batches: int = 0) -> Lane:
+        """What the plan's flow needs in order to count, seek in and read one lane."""
+        return Lane(self.plan.lanes, number, epoch, self.executor, self.counters, (), places or {}, earlier_batches)
+
+    def chunks(self, epoch: int) -> Generator[Chunk, None, None]:
+        """A whole epoch of a plan with one lane. The workers stop when it ends or is closed."""
+        lane, flow = self.lane(0, epoch), self.plan.flow
+        try:
+            for chunk in flow.read(lane, flow.seek(lane, 0)):
+                self.counters.announce()
+                yield chunk
+        finally:
+            self.close()
+
+    def items(self, span: Span, bounds: np.ndarray | None, counters: Counters) -> Sequence[object]:
+        """Part of a chunk as users get it: rows as dicts, or the batches between ``bounds``."""
+        if self.plan.batching is None or bounds is None:
+            return span.rows()
+        began = time.perf_counter()
+        batches = self.plan.batching.assemble(span, bounds, counters)
+        counters.spend("batch", time.perf_counter() - began)
+        return batches
+
+    def close(self) -> None:
+        self.executor.close()
+
+
+def spans(
+    recipe: Recipe,
+    *,
+    columns: Iterable[str] | None = None,
+    workers: int = 0,
+    counters: Counters | None = None,
+    identities: bool = False,
+) -> Generator[Span, None, None]:
+    """An epoch's rows, before they are padded into batches.
+
+    Args:
+        columns: Read and make only what these need. Spans have those of them that exist.
+        identities: Bring along the hidden column ``IDENTITY``. Rows that were ever packed have none, so either all
+            spans have it or none does.
+    """
+    plan = Plan(recipe.node, 1, None if columns is None else frozenset(columns), identities)
+    chunks = Run(plan, workers, counters=counters).chunks(recipe.epoch)
+    try:
+        for chunk in chunks:
+            yield chunk.span
+    finally:
+        chunks.close()
+
+
+class RowsByNumber:
+    """Any rows of a recipe that has one source, and only stages that keep rows one for one."""
+
+    def __init__(self, recipe: Recipe, columns: Iterable[str] | None = None) -> None:
+        read = Plan(recipe.node, 1, None if columns is None else frozenset(columns)).flow
+        assert isinstance(read, Read)
+        reader = read.readers[""]
+        self._reader = replace(reader, stored=reader.stored.with_cache(CACHE_BYTES))
+        self._pipeline, self._epoch, self._counters = read.pipeline, recipe.epoch, Counters()
+
+    def take(self, positions: np.ndarray) -> Span:
+        """The rows at one or more positions, after all stages."""
+        span = self._pipeline({"": self._reader.take(self._epoch, [((), positions)])}, self._counters)
+        self._counters.announce()
+        assert span is not None
+        return span

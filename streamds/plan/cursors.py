@@ -1,0 +1,75 @@
+"""Cursors: where a lane stands in each flow.
+
+A cursor is JSON and goes into a loader's state, so its keys never change. It depends neither on the sizes of chunks
+nor on how far anything has read ahead. Cursors nest as flows do. A test such as ``"read" in cursor`` tells the kinds
+apart, for mypy too.
+"""
+
+from collections.abc import Iterator
+from typing import NotRequired, TypeAlias, TypedDict, final
+
+Cursor: TypeAlias = "ReadCursor | InputCursor | RepeatCursor | LimitCursor | MixCursor | NoCursor"
+
+
+@final
+class ReadCursor(TypedDict):
+    """Of ``Read``. It names its route, so that a run with another recipe can work out each source's place."""
+
+    read: str  # The first source's name, which is the key of the layout in a state.
+    at: int  # Stored rows used up, along the lane's route.
+    done: int  # Outputs used of the next stored row, if a stage makes several of it.
+    share: NotRequired[int]  # This and the next two are there only inside a ``Repetition``.
+    turn: NotRequired[list[int]]
+    carried: NotRequired[bool]
+
+
+@final
+class InputCursor(TypedDict):
+    """Of ``Apply``, ``Recut`` and grouped ``Batches``: the start of a row or group, and how much of it is used."""
+
+    input: Cursor
+    done: int  # Outputs used or, for ``Recut``, tokens.
+    of: NotRequired[int]  # The input rows of the group that is partly used. One, if absent.
+
+
+_Pass = TypedDict("_Pass", {"pass": int})  # A keyword cannot name a field in a class body.
+
+
+@final
+class RepeatCursor(_Pass):
+    """Of ``Repetition``: the number of the pass, and the place in it."""
+
+    input: Cursor
+
+
+@final
+class LimitCursor(TypedDict):
+    """Of ``Limit``."""
+
+    at: int  # The input's items so far, skipped ones included.
+    input: Cursor
+
+
+@final
+class MixCursor(TypedDict):
+    """Of ``Mixer``."""
+
+    parts: list[Cursor]
+    sent: list[int]  # Each task's rows or tokens in this phase.
+    phase: int  # Which weights of the schedule hold.
+    clock: int  # Rows or tokens of all tasks together, from which the number of batches follows.
+
+
+@final
+class NoCursor(TypedDict):
+    """What ``Flow.read_every`` gives in place of a cursor. Its items are found by number."""
+
+
+def nested_cursors(cursor: Cursor) -> Iterator[Cursor]:
+    """A cursor and all those inside it."""
+    yield cursor
+    if "parts" in cursor:
+        for part in cursor["parts"]:
+            yield from nested_cursors(part)
+    elif "input" in cursor:
+        yield from nested_cursors(cursor["input"])

@@ -1,0 +1,55 @@
+"""A lane: one of the fixed number of sequences into which an epoch is divided, whatever the number of ranks."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
+
+from streamds.columns.span import Span
+from streamds.order.layouts import Places
+from streamds.order.routes import Turn
+from streamds.plan.pipeline import Inputs, Pipeline
+from streamds.recipe.counters import Counters
+
+Note = TypeVar("Note")
+
+
+class PipelineRunner(Protocol):
+    """All that flows know of ``execution.executor.Executor``."""
+
+    workers: int
+
+    def results(
+        self, pipeline: Pipeline, jobs: Iterable[tuple[Inputs, Note]], counters: Counters, eager: bool = True
+    ) -> Iterator[tuple[Span | None, Note, float]]:
+        """For each job in order: the pipeline's output, the job's note, and the seconds that it took."""
+
+    def close(self) -> None:
+        """Stop the workers."""
+
+
+class _NoRunner:
+    """For a lane that is only counted or sought in."""
+
+    workers = 0
+
+    def results(
+        self, pipeline: Pipeline, jobs: Iterable[tuple[Inputs, Note]], counters: Counters, eager: bool = True
+    ) -> Iterator[tuple[Span | None, Note, float]]:
+        raise AssertionError("A lane that is read must come from Run.lane.")
+
+    def close(self) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class Lane:
+    """Which lane of which epoch a flow is asked about, and what it may use in order to read it."""
+
+    lanes: int
+    share: int = 0  # The lane's number, until a repetition rotates it.
+    epoch: int = 0
+    executor: PipelineRunner = field(default_factory=_NoRunner)
+    counters: Counters = field(default_factory=Counters)
+    turn: Turn = ()  # The number of the pass in each repetition around the flow, outermost first.
+    places: Places = field(default_factory=dict)  # Where sources stood when the recipe was changed.
+    earlier_batches: int = 0  # Global batches of this epoch before that change.
