@@ -10,6 +10,7 @@ import numpy as np
 
 from streamds.columns.span import Span
 from streamds.recipe.counters import Counters
+from streamds.recipe.trace import Description, Trace
 from streamds.recipe.traits import Traits
 
 # The columns that later stages will look at. None means all of them.
@@ -45,9 +46,9 @@ class Stage:
         """The arguments that decide the output, as JSON. A state is refused if they differ."""
         return {}
 
-    def description(self) -> Mapping[str, object]:
-        """What a printed recipe shows after the verb. A key of "" stands for a value that is shown without a name."""
-        return self.arguments()
+    def describe(self) -> Description:
+        """What a printed recipe shows after the verb."""
+        return Description((), self.arguments())
 
     def traits(self, before: Traits) -> Traits:
         """What is known of the output. Called as the recipe is built, so this is where to refuse it."""
@@ -102,6 +103,7 @@ class RowStage(Stage):
     runs_user_code: bool = False
     is_light: bool = False  # Cheaper than handing a span to a worker.
     group_rows: int | None = None  # Set if it sees several rows at once: spans then follow a fixed grid.
+    traces: bool = False  # It has ``trace``.
 
     @property
     def stops_shuffle(self) -> bool:
@@ -110,6 +112,18 @@ class RowStage(Stage):
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         """Transform a span, which is never empty. Columns that are not ``wanted`` may be left unmade."""
         raise NotImplementedError
+
+    def trace(self, before: Span, after: Span) -> Trace:
+        """What ``preview`` and ``profile`` show of how the stage made ``after`` from ``before``."""
+        raise NotImplementedError
+
+    def origin_of(self, name: str) -> str | None:
+        """The input column of which the output column ``name`` is an unchanged copy, if that is sure."""
+        return None
+
+    def type_of(self, name: str) -> str | None:
+        """Words for the type of a column that the stage makes, if that is known without reading."""
+        return None
 
 
 class GroupStage(Stage):

@@ -1,7 +1,7 @@
 """One side of a split by the hash of each row's identity."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from streamds.errors import StreamdsError
 from streamds.format import IDENTITY
 from streamds.hashing import derive, scramble, uniform
 from streamds.recipe.counters import Counters
-from streamds.recipe.stage import RowStage, Wanted
+from streamds.recipe.stage import RowStage, Size, Wanted
 from streamds.recipe.traits import Traits
 
 
@@ -23,9 +23,13 @@ class Holdout(RowStage):
     verb = "holdout"
     one_to_one = False
     is_light = True
+    needs_identities = True
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> Mapping[str, object]:
         return {"fraction": self.fraction, "seed": self.seed, "side": "held" if self.held else "rest"}
+
+    def output_size(self, before: Size) -> Size:
+        return before.of_rows(before.rows * (self.fraction if self.held else 1 - self.fraction))
 
     def traits(self, before: Traits) -> Traits:
         if before.packed:
