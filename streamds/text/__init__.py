@@ -1,7 +1,9 @@
 """Text to token ids: loading a tokenizer, and running it fast without changing an id."""
 
-from streamds.text.tokenizers.definition import Piece
+from streamds.text.tokenizers.definition import Slot
 from streamds.text.tokenizers.loading import load_tokenizer
 from streamds.text.tokenizers.tokenizer import Tokenizer
 
-__all__ = ["Piece", "Tokenizer", "load_tokenizer"]
+Piece = Slot
+
+__all__ = ["Piece", "Slot", "Tokenizer", "load_tokenizer"]

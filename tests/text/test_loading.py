@@ -10,7 +10,7 @@ import tokenizers
 from tokenizers import models, pre_tokenizers, processors, trainers
 
 from streamds.errors import StreamdsError
-from streamds.text import Piece, load_tokenizer
+from streamds.text import Slot, load_tokenizer
 from tests.text.samples import differences, sample
 
 
@@ -23,7 +23,7 @@ def test_bytes_are_their_own_ids():
     tokenizer = load_tokenizer("bytes")
     assert ids(tokenizer, "é\0 \n\n's</s>") == [*"é\0 \n\n's".encode(), tokenizer.eos_id]
     assert tokenizer.engine == "gigatoken"
-    assert tokenizer.layout() == (Piece(0, None, 0), Piece(None, 257, 0))
+    assert tokenizer.layout() == (Slot(0, None, 0), Slot(None, 257, 0))
     assert (tokenizer.pad_id, tokenizer.mask_id, tokenizer.decoder_start_id) == (256, 258, 259)
     assert ids(load_tokenizer("bytes", split_special_tokens=True), "</s>") == list(b"</s>")
     with pytest.raises(StreamdsError, match="ids from 0 to 359, not -100"):
@@ -86,8 +86,8 @@ def test_a_pickle_keeps_what_the_backend_would_lose():
 def test_a_post_processor_becomes_a_layout():
     original = sample("bert")
     original.post_processor = processors.BertProcessing(("</s>", 2), ("<s>", 1))
-    opening, first, closing = Piece(None, 1, 0), Piece(0, None, 0), Piece(None, 2, 0)
-    assert load_tokenizer(original).layout(pair=True) == (opening, first, closing, Piece(1, None, 1), Piece(None, 2, 1))
+    opening, first, closing = Slot(None, 1, 0), Slot(0, None, 0), Slot(None, 2, 0)
+    assert load_tokenizer(original).layout(pair=True) == (opening, first, closing, Slot(1, None, 1), Slot(None, 2, 1))
 
 
 def test_dropout_runs_on_the_reference_with_a_notice(caplog):
@@ -127,7 +127,7 @@ def test_a_tokenizer_written_in_python_runs_as_it_is():
     original = TwoModels()
     tokenizer = pickle.loads(pickle.dumps(load_tokenizer(original)))
     expected = original("hé <extra_id_0>", text_target="yes")
-    assert tokenizer.layout() == (Piece(0, None, 0), Piece(None, 1, 0))
+    assert tokenizer.layout() == (Slot(0, None, 0), Slot(None, 1, 0))
     assert [*ids(tokenizer, "hé <extra_id_0>"), 1] == expected["input_ids"]
     assert [*ids(tokenizer.for_targets(), "yes"), 1] == expected["labels"]
     assert (tokenizer.engine, tokenizer.pad_id, tokenizer.vocab_size) == ("reference", 0, len(original))
@@ -160,3 +160,7 @@ def test_bad_files(tmp_path):
 def test_bad_columns(column, message):
     with pytest.raises(StreamdsError, match=message):
         load_tokenizer("bytes").encode(pa.array(column))
+
+
+def test_the_fingerprint_is_the_one_in_released_states():
+    assert load_tokenizer("bytes").fingerprint == "00eeba3f21f049c458ca8f58cc180cea"

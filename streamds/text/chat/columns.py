@@ -16,6 +16,7 @@ from streamds.columns.ragged import offsets_of, ranges
 from streamds.text.chat.jinja import Blank, Inspected
 from streamds.text.chat.messages import LAYOUTS, role_of
 from streamds.text.chat.template import ChatTemplate
+from streamds.text.engines.texts import as_texts, bytes_of, texts_of
 from streamds.text.templates import arrow as templates_arrow
 
 _TEXT = pa.large_string()
@@ -40,6 +41,8 @@ class _Form(NamedTuple):
 
 
 class ColumnRenderer:
+    """Renders with one template, and remembers the form of each sequence of roles that it has met."""
+
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
         self._forms: dict[tuple[str, ...], _Form | None] = {}
@@ -49,29 +52,31 @@ class ColumnRenderer:
         if not (self.template.jinja.takes_blanks and isinstance(chats, pa.ListArray | pa.LargeListArray)):
             return None
         messages = chats.flatten()
-        names = [field.name for field in messages.type] if isinstance(messages, pa.StructArray) else []
-        keys = next((keys for keys in LAYOUTS if set(keys) <= set(names)), None)
-        fields = dict(zip(names, messages.flatten(), strict=True)) if keys else {}
+        if not isinstance(messages, pa.StructArray):
+            return None
+        fields = dict(zip(messages.type.names, messages.flatten(), strict=True))
+        keys = next((keys for keys in LAYOUTS if set(keys) <= fields.keys()), None)
         if keys is None or any(fields[key].type not in (pa.string(), _TEXT) for key in keys):
             return None
-        roles, contents = pc.dictionary_encode(fields[keys[0]].fill_null("")), fields[keys[1]].cast(_TEXT).fill_null("")
+        roles = fields[keys[0]].fill_null("").dictionary_encode()
+        contents = as_texts(fields[keys[1]].fill_null(""))
         trimmed = templates_arrow.trimmed(contents)
-        odd = pc.binary_length(trimmed).to_numpy() == 0
-        for name in set(names) - set(keys):
+        odd = pc.binary_length(trimmed).to_numpy() == 0  # The messages that are left to Jinja.
+        for name in fields.keys() - keys:
             odd |= fields[name].is_valid().to_numpy(zero_copy_only=False)
         if avoid is not None:
             odd |= pc.match_substring_regex(contents, avoid).to_numpy(zero_copy_only=False)
         offsets = offsets_of(pc.list_value_length(chats).fill_null(0).to_numpy())
         rows = np.flatnonzero(allowed & (np.diff(offsets_of(odd)[offsets]) == 0))
 
+        # Each row's sequence of roles is viewed as one binary value, so that Arrow can find the distinct ones.
         codes = roles.indices.to_numpy()
-        shapes = pa.LargeBinaryArray.from_buffers(
-            pa.large_binary(), len(chats), [None, pa.py_buffer(offsets * codes.itemsize), pa.py_buffer(codes)]
-        )
-        shapes, role_names = pc.dictionary_encode(shapes.take(rows)), roles.dictionary.to_pylist()
+        buffers = [None, pa.py_buffer((offsets * codes.itemsize).data), pa.py_buffer(codes.data)]
+        shapes = pa.Array.from_buffers(pa.large_binary(), len(chats), buffers).take(rows).dictionary_encode()
+        role_names = [role.as_py() for role in roles.dictionary]
         found = [
-            self._form(tuple(role_names[code] for code in np.frombuffer(shape, codes.dtype)))
-            for shape in shapes.dictionary.to_pylist()
+            self._form(tuple(role_names[code] for code in np.frombuffer(shape.as_py(), codes.dtype)))
+            for shape in shapes.dictionary
         ]
         forms = [form for form in found if form is not None]
         if not forms:
@@ -129,13 +134,16 @@ def _filled(
         entries = form.pieces + np.where(is_message, len(literals) + form.trimmed * len(contents), base)
         tables.append(np.column_stack([entries, is_message]))
     pieces, counts = for_rows(tables)
-    stock = [pa.array(literals, _TEXT), contents, *[trimmed] * any(form.trimmed.any() for form in forms)]
+    stock = [pa.array(literals, _TEXT), contents]
+    if any(form.trimmed.any() for form in forms):
+        stock.append(trimmed)
     joined = pa.concat_arrays(stock).take(pieces[:, 0] + pieces[:, 1] * np.repeat(firsts, counts))
 
     # The pieces now lie end to end, so the texts are the same bytes under fewer offsets.
-    piece_starts, row_starts = offsets_of(pc.binary_length(joined).to_numpy()), offsets_of(counts)
+    data, piece_starts = bytes_of(joined)
+    row_starts = offsets_of(counts)
     text_starts = piece_starts[row_starts]
-    texts = pa.LargeStringArray.from_buffers(len(rows), pa.py_buffer(text_starts), joined.buffers()[2])
+    texts = texts_of(data, text_starts)
     places, counts = for_rows([form.targets for form in forms])
     owners = np.repeat(np.arange(len(rows)), counts)
     positions = piece_starts[row_starts[owners] + places[:, 0]] + places[:, 1] - text_starts[owners]

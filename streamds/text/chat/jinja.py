@@ -1,19 +1,35 @@
 """Chat templates, run as transformers runs them, while noting which text was written for which message."""
 
 import datetime as dt
-from typing import Any, NoReturn
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import NoReturn, NotRequired, TypedDict, TypeVar
 
 import jinja2
 from jinja2 import meta, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from streamds.errors import StreamdsError
 from streamds.text.templates.jinja import generate, to_json
 
-Message = dict[str, Any]
+T = TypeVar("T")
+
+
+class Message(TypedDict):
+    """One turn of a conversation, as templates take it. Any other keys that a dataset stores are passed on too."""
+
+    role: str
+    content: "str | list[object] | Blank | None"  # A list holds parts, such as text and images.
+    tool_calls: NotRequired[list[dict[str, object]]]
+    tool_call_id: NotRequired[str]
+    name: NotRequired[str]
+
+
+Tools = list[dict[str, object]] | None  # The JSON schemas of the functions that the assistant may call.
 Range = tuple[int, int]
 
 _TRACE = "\0trace"
@@ -29,12 +45,14 @@ def _event(what: nodes.Expr | str) -> nodes.ExprStmt:
 
 
 @jinja2.pass_context
-def _trace(context: Any, what: Any) -> None:
+def _trace(context: Context, what: object) -> None:
     chunks, events = context[_TRACE]
     events.append((len(chunks), what))
 
 
 class _GenerationTag(Extension):
+    """``{% generation %}``, with which a template marks what the assistant wrote."""
+
     tags = {"generation"}  # noqa: RUF012
 
     def parse(self, parser: Parser) -> nodes.Node:
@@ -48,7 +66,7 @@ class _Tracer(NodeTransformer):
     def __init__(self) -> None:
         self.captures = False
 
-    def visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> Any:
+    def visit(self, node: nodes.Node, *args: object, **kwargs: object) -> nodes.Node | list[nodes.Node]:
         if isinstance(node, _CAPTURING) or (isinstance(node, nodes.For) and node.recursive):
             self.captures = True
             return node
@@ -83,10 +101,10 @@ class Blank:
     def spelling(number: int, trimmed: bool = False) -> str:
         return f"\ud800{number}{'t' * trimmed}\ud800"  # No real text holds a lone surrogate.
 
-    def __add__(self, other: Any) -> "Blank":
+    def __add__(self, other: "str | Blank") -> "Blank":
         return Blank(self._text + _written(other))
 
-    def __radd__(self, other: Any) -> "Blank":
+    def __radd__(self, other: "str | Blank") -> "Blank":
         return Blank(_written(other) + self._text)
 
     def strip(self, characters: str | None = None) -> "Blank":
@@ -98,15 +116,15 @@ class Blank:
     def __bool__(self) -> bool:
         return True
 
-    def _refuse(self, *_: Any) -> NoReturn:
+    def _refuse(self, *_: object) -> NoReturn:
         raise Inspected
 
     __str__ = __repr__ = __format__ = __len__ = __iter__ = __contains__ = __getitem__ = __getattr__ = _refuse
     __eq__ = __ne__ = __hash__ = __int__ = __float__ = _refuse
 
 
-def _written(value: Any) -> Any:
-    return value._text if type(value) is Blank else value
+def _written(value: T | Blank) -> T | str:
+    return value._text if isinstance(value, Blank) else value
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -129,11 +147,9 @@ _JINJA.globals["raise_exception"] = _raise_exception
 class Rendering:
     """A conversation's text, and the ranges of characters in it that the template's structure marks out."""
 
-    def __init__(self, chunks: list[str], events: list[tuple[int, Any]]) -> None:
+    def __init__(self, chunks: list[str], events: list[tuple[int, object]]) -> None:
         self.text = "".join(chunks)
-        positions = [0]
-        for chunk in chunks:
-            positions.append(positions[-1] + len(chunk))
+        positions = list(accumulate(map(len, chunks), initial=0))
         self._events = [(positions[written], what) for written, what in events]
 
     def tagged(self) -> list[Range]:
@@ -167,10 +183,14 @@ class Rendering:
 
 
 class ChatJinja:
-    def __init__(self, source: str, variables: dict[str, Any], now: dt.datetime) -> None:
+    """A compiled chat template. ``takes_blanks`` says whether it is safe to render with ``Blank`` messages."""
+
+    def __init__(self, source: str, variables: Mapping[str, object], now: dt.datetime) -> None:
         tracer = _Tracer()
         try:
-            tree = tracer.visit(_JINJA.parse(source)).set_lineno(1).set_environment(_JINJA)
+            tree = _JINJA.parse(source)
+            tracer.generic_visit(tree)
+            tree.set_lineno(1).set_environment(_JINJA)
             self.names = meta.find_undeclared_variables(tree)
             self._template = _JINJA.from_string(tree)
         except jinja2.TemplateSyntaxError as error:
@@ -180,10 +200,10 @@ class ChatJinja:
         self.takes_blanks = not tracer.captures
         self._variables = {**_JINJA.globals, "strftime_now": now.strftime, "documents": None, **variables}
 
-    def render(self, messages: list[Message], tools: Any = None, add_generation_prompt: bool = False) -> Rendering:
+    def render(self, messages: list[Message], tools: Tools = None, add_generation_prompt: bool = False) -> Rendering:
         chunks: list[str] = []
-        events: list[tuple[int, Any]] = []
-        variables = {
+        events: list[tuple[int, object]] = []
+        variables: dict[str, object] = {
             **self._variables,
             "messages": messages,
             "tools": tools,

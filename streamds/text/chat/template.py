@@ -2,40 +2,45 @@
 
 import datetime as dt
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from streamds.errors import StreamdsError
-from streamds.text.chat.jinja import ChatJinja, Message, Range, Rendering
+from streamds.text.chat.jinja import ChatJinja, Message, Range, Rendering, Tools
 
-TRAIN_ON = ("assistant", "last", "all")
+TrainOn = Literal["assistant", "last", "all"]
+TRAIN_ON = get_args(TrainOn)
 
 # Templates that print the date get this one. With the real clock, a run resumed the next day would change.
 DEFAULT_NOW = "2025-01-01"
 
-_PROBE = [{"role": role, "content": f"Probe{number}."} for number, role in enumerate(["user", "assistant"] * 2)]
+_PROBE = [Message(role=role, content=f"Probe{number}.") for number, role in enumerate(["user", "assistant"] * 2)]
 _SOUGHT, _CALL_ID = "Sought", "probe0000"
 _UNIT = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
 _ADD_TAGS = "Pass a chat_template= that has {% generation %} and {% endgeneration %} around them"
 
 # Finds the text of each of the assistant's turns, perhaps with a header before it and a separator after it.
-Finder = Callable[[Rendering, list[Message], Any], list[Range]]
+Finder = Callable[[Rendering, list[Message], Tools], list[Range]]
 
 
 class ChatSettings(NamedTuple):
-    variables: dict[str, Any]  # The special tokens by role, and the user's options.
+    """All that decides a conversation's text and targets, besides the template's source."""
+
+    variables: Mapping[str, object]  # The special tokens by role, and the user's options.
     special_tokens: tuple[str, ...]
-    train_on: str | None  # None: the conversation ends with the assistant's header, for the model to go on from.
+    train_on: TrainOn | None  # None: the text ends with the assistant's header, for the model to go on from.
 
 
 class CallForm(NamedTuple):
+    """How a template wants a call of a tool."""
+
     no_content: str | None = ""  # The content of a message that only calls tools.
     arguments_as_text: bool = False
 
 
-class _Habits(NamedTuple):
+class _AnswerFormat(NamedTuple):
     """What a template writes around an answer, learnt from a conversation of our own."""
 
     find: Finder
@@ -44,36 +49,43 @@ class _Habits(NamedTuple):
 
 
 class ChatTemplate:
+    """A chat template, and what has been learnt about it by rendering small conversations (probes)."""
+
     def __init__(self, source: str, settings: ChatSettings) -> None:
         self.source, self.settings = source, settings
+        date = settings.variables.get("now", DEFAULT_NOW)
         try:
-            now = dt.datetime.fromisoformat(settings.variables.get("now", DEFAULT_NOW))
-        except (TypeError, ValueError):
+            now = dt.datetime.fromisoformat(date if isinstance(date, str) else "")
+        except ValueError:
             raise StreamdsError(f'chat_options["now"] must be a date such as "{DEFAULT_NOW}".') from None
         self.jinja = ChatJinja(source, settings.variables, now)
         self.shows_tools = "tools" in self.jinja.names
         self.takes_parts = re.search(r"""\.text\b|['"]text['"]""", source) is not None
         self._shown_roles: dict[str, bool] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return ChatTemplate, (self.source, self.settings)
 
-    def render(self, messages: list[Message], tools: Any = None) -> tuple[str, list[Range]]:
+    def render(self, messages: list[Message], tools: Tools = None) -> tuple[str, list[Range]]:
         """The text, and the ranges of characters to train on."""
         train_on = self.settings.train_on
         rendering = self.jinja.render(messages, tools, add_generation_prompt=train_on is None)
         text = rendering.text
-        if train_on is None or train_on == "all":
-            return text, [(0, len(text))] if train_on else []
-        turns = self._habits.find(rendering, messages, tools)
+        if train_on is None:
+            return text, []
+        if train_on == "all":
+            return text, [(0, len(text))]
+        turns = self._answer_format.find(rendering, messages, tools)
         return text, [self._answer(text, *turn) for turn in (turns[-1:] if train_on == "last" else turns)]
 
     def shows(self, role: str) -> bool:
         """False if the template passes over messages of this role in silence."""
         if role not in self._shown_roles:
-            message = {"role": role, "content": _SOUGHT, "name": "probe", "tool_call_id": _CALL_ID}
-            probes = [[message, *_PROBE], [*_PROBE, message], [_PROBE[0], _call(self.call_form or CallForm()), message]]
-            self._shown_roles[role] = any(self._writes(probe) is not False for probe in probes[role == "tool" :])
+            message = Message(role=role, content=_SOUGHT, name="probe", tool_call_id=_CALL_ID)
+            probes = [[*_PROBE, message], [_PROBE[0], _call(self.call_form or CallForm()), message]]
+            if role != "tool":  # A tool's reply never opens a conversation.
+                probes.append([message, *_PROBE])
+            self._shown_roles[role] = any(self._writes(probe) is not False for probe in probes)
         return self._shown_roles[role]
 
     @cached_property
@@ -86,7 +98,7 @@ class ChatTemplate:
         return forms[0] if "tool_calls" in self.source and False not in verdicts else None
 
     def _writes(self, messages: list[Message]) -> bool | None:
-        """None if the template fails. Then it is not silent, and will speak for itself about a real conversation."""
+        """Whether the marker is written. None if the template raises, as it then will for a real conversation."""
         try:
             return _SOUGHT in self.jinja.render(messages).text
         except Exception:
@@ -94,7 +106,7 @@ class ChatTemplate:
 
     def _answer(self, text: str, start: int, stop: int) -> Range:
         """A turn without the header that prompts it, up to the end of its stop token."""
-        _, headers, tails = self._habits
+        _, headers, tails = self._answer_format
         header = next((header for header in headers if text.startswith(header, start, stop)), None)
         start += len(_shared_start(headers[-1], text[start:stop]) if header is None else header)
         for tail, after_stop in tails:
@@ -115,9 +127,9 @@ class ChatTemplate:
         return re.compile(rf"\s*(?:{self.special_pattern})")
 
     @cached_property
-    def _habits(self) -> _Habits:
+    def _answer_format(self) -> _AnswerFormat:
         probe, rendering = self._probe()
-        answers = [probe[number]["content"] for number in _answers(probe)]
+        answers = [str(probe[number]["content"]) for number in _answers(probe)]
         for find in (_by_tags, self._by_loops, self._by_prefixes):
             try:
                 turns = [rendering.text[start:stop] for start, stop in find(rendering, probe, None)]
@@ -140,10 +152,10 @@ class ChatTemplate:
         else:
             headers = {before.rstrip(" ") for before in befores}  # A space belongs to the answer's first token.
         endings = [(tail, self._after_stop(tail)) for tail in sorted(tails, key=len, reverse=True)]
-        return _Habits(find, sorted(headers, key=len, reverse=True), endings)
+        return _AnswerFormat(find, sorted(headers, key=len, reverse=True), endings)
 
     def _probe(self) -> tuple[list[Message], Rendering]:
-        system = {"role": "system", "content": "Probe."}
+        system = Message(role="system", content="Probe.")
         for probe in (_PROBE, [system, *_PROBE], _PROBE[:2]):  # Some insist on a system message, or on one turn.
             try:
                 return probe, self.jinja.render(probe)
@@ -157,9 +169,11 @@ class ChatTemplate:
         if stop is None:
             return len(tail) - len(tail.rstrip())
         eos = self.settings.variables.get("eos_token")
-        return len(tail) - (tail.index(eos) + len(eos) if eos and eos in stop[0] else stop.end())
+        if eos and isinstance(eos, str) and eos in stop[0]:
+            return len(tail) - tail.index(eos) - len(eos)
+        return len(tail) - stop.end()
 
-    def _by_loops(self, rendering: Rendering, messages: list[Message], tools: Any) -> list[Range]:
+    def _by_loops(self, rendering: Rendering, messages: list[Message], tools: Tools) -> list[Range]:
         looped, turns = rendering.looped(messages), []
         for number in filter(looped.__contains__, _answers(messages)):
             (start, stop), (next_start, next_stop) = looped[number], looped.get(number + 1, (0, 0))
@@ -171,7 +185,7 @@ class ChatTemplate:
             turns.append((start, stop))
         return turns
 
-    def _by_prefixes(self, rendering: Rendering, messages: list[Message], tools: Any) -> list[Range]:
+    def _by_prefixes(self, rendering: Rendering, messages: list[Message], tools: Tools) -> list[Range]:
         def end_of(count: int) -> int:
             text = self.jinja.render(messages[:count], tools).text if count else ""
             if not rendering.text.startswith(text):
@@ -181,7 +195,7 @@ class ChatTemplate:
         return [(end_of(number), end_of(number + 1)) for number in _answers(messages)]
 
 
-def _by_tags(rendering: Rendering, messages: list[Message], tools: Any) -> list[Range]:
+def _by_tags(rendering: Rendering, messages: list[Message], tools: Tools) -> list[Range]:
     return rendering.tagged()
 
 
@@ -191,8 +205,8 @@ def _answers(messages: Sequence[Message]) -> list[int]:
 
 def _call(form: CallForm, name: str = "probe") -> Message:
     function = {"name": name, "arguments": "{}" if form.arguments_as_text else {}}
-    calls = [{"type": "function", "id": _CALL_ID, "function": function}]
-    return {"role": "assistant", "content": form.no_content, "tool_calls": calls}
+    call: dict[str, object] = {"type": "function", "id": _CALL_ID, "function": function}
+    return {"role": "assistant", "content": form.no_content, "tool_calls": [call]}
 
 
 def _shared_start(first: str, second: str) -> str:

@@ -104,6 +104,6 @@ def _probe(engine: Engine, reference: Reference) -> None:
         with contextlib.suppress(StreamdsError):  # A model with no token for the unknown fails on many.
             expected[text] = reference.ids_of(text)
     ids, guarded = engine.encode(pa.array(list(expected), pa.large_string()))
-    for text, found, exempt in zip(expected, ids.to_arrow().to_pylist(), guarded, strict=True):
-        if not exempt and found != expected[text]:
+    for text, found, exempt in zip(expected, np.split(ids.values, ids.offsets)[1:-1], guarded, strict=True):
+        if not exempt and found.tolist() != expected[text]:
             raise Refused(f"it differs from the reference on {text!r}")

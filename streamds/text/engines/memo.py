@@ -100,7 +100,7 @@ class Memo(Engine):
 
     def _ids_of(self, numbers: np.ndarray, firsts: np.ndarray) -> tuple[Ragged, np.ndarray]:
         # Taken as bytes, because Arrow copies those several times as fast as it does lists.
-        buffers = [None, pa.py_buffer(self._id_bytes), pa.py_buffer(self._ids)]
+        buffers = [None, pa.py_buffer(self._id_bytes.data), pa.py_buffer(self._ids.data)]
         ids, id_bytes = bytes_of(pa.Array.from_buffers(pa.large_binary(), self._numbers.count, buffers).take(numbers))
         entangled = self._entangled.take(numbers)
         entangled[firsts[firsts > 0] - 1] = False  # Nothing follows the last word of a text.

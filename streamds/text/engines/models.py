@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
 from streamds.columns.ragged import Ragged, offsets_of
 from streamds.text.engines.numbering import Numbering
 from streamds.text.engines.reference import Reference, ragged_of
+from streamds.text.engines.settings import UnigramModel
 from streamds.text.engines.texts import code_points, rows_holding, strings_of, with_rows
 
 # NumPy pays by the call, and makes some for each character of the longest piece. These are left to the reference.
@@ -106,7 +106,7 @@ class _WordPiece:
 class _Unigram:
     """Takes the tokens whose scores have the highest sum: added in the reference's order, with its ties."""
 
-    def __init__(self, settings: dict[str, Any]) -> None:
+    def __init__(self, settings: UnigramModel) -> None:
         tokens, scores = zip(*settings["vocab"], strict=True)
         self._trie = _Trie(list(tokens), np.arange(len(tokens)))
         self._scores = np.array([*scores, min(scores) - 10.0])  # The last, id -1, is a character that no token spells.

@@ -2,20 +2,21 @@
 
 import pickle
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import pyarrow as pa
 
 from streamds.columns.ragged import Ragged
 from streamds.errors import StreamdsError
 from streamds.text.engines.reference import ragged_of
+from streamds.text.engines.texts import as_list
 
 
 class PythonReference:
     """Offers what ``Reference`` does, over a private copy of the user's own object."""
 
     def __init__(self, source: bytes, split_special_tokens: bool, for_targets: bool) -> None:
-        self._tokenizer: Any = pickle.loads(source)
+        self._tokenizer = pickle.loads(source)
         self._tokenizer.split_special_tokens = split_special_tokens
         self._argument = "text_target" if for_targets else "text"
 
@@ -23,7 +24,7 @@ class PythonReference:
         return self._tokenizer(**{self._argument: text}, add_special_tokens=False, verbose=False)["input_ids"]
 
     def encode(self, texts: pa.LargeStringArray) -> Ragged:
-        return ragged_of(list(map(self.ids_of, texts.to_pylist())))
+        return ragged_of(list(map(self.ids_of, as_list(texts))))
 
     def encode_with_ends(self, texts: pa.LargeStringArray) -> NoReturn:
         raise StreamdsError(

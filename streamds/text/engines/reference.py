@@ -3,7 +3,7 @@
 import json
 from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,8 @@ import tokenizers
 
 from streamds.columns.ragged import Ragged, offsets_of
 from streamds.errors import StreamdsError
-from streamds.text.engines.texts import bytes_of, starts_character
+from streamds.text.engines.settings import Settings, Step, UnigramModel
+from streamds.text.engines.texts import as_list, bytes_of, starts_character
 
 
 def ragged_of(rows: list[list[int]]) -> Ragged:
@@ -19,18 +20,18 @@ def ragged_of(rows: list[list[int]]) -> Ragged:
     return Ragged(np.fromiter(chain.from_iterable(rows), np.int32, offsets[-1]), offsets)
 
 
-def _flattened(step: dict[str, Any] | None) -> list[dict[str, Any]]:
+def _flattened(step: Step | None) -> list[Step]:
     if step is None or step["type"] != "Sequence":
         return [step] if step else []
     members = step["normalizers"] if "normalizers" in step else step["pretokenizers"]
     return [inner for member in members for inner in _flattened(member)]
 
 
-def _assembled(settings: dict[str, Any], model: Any) -> tokenizers.Tokenizer:
+def _assembled(settings: Settings, model: tokenizers.models.Model) -> tokenizers.Tokenizer:
     """A model and the rest of its tokenizer. Read together with it, added tokens could be given other ids."""
     added = {token["content"]: token["id"] for token in settings["added_tokens"]}
     stand_in = {"type": "WordLevel", "vocab": added, "unk_token": ""}
-    backend = tokenizers.Tokenizer.from_str(json.dumps(settings | {"model": stand_in}))
+    backend = tokenizers.Tokenizer.from_str(json.dumps({**settings, "model": stand_in}))
     backend.model = model
     return backend
 
@@ -42,8 +43,8 @@ class Reference:
         self.source = source
         self.split_special_tokens = split_special_tokens
         head, _, tail = source.partition(',"model":')
-        self.settings: dict[str, Any] = json.loads(head + "}")  # All but the model, which runs to megabytes.
-        self.unigram: dict[str, Any] | None = None
+        self.settings: Settings = json.loads(head + "}")
+        self.unigram: UnigramModel | None = None
         if tail.startswith('{"type":"Unigram"'):
             # tokenizers misreads the last bit of many scores in JSON, and that bit settles ties such as "-" + "--".
             self.unigram = unigram = json.loads(tail[:-1])
@@ -55,8 +56,8 @@ class Reference:
         self.backend.encode_special_tokens = split_special_tokens  # Which the JSON does not hold.
         self.backend.post_processor = None  # Layouts stand in for it, and it would trim offsets.
 
-    def steps(self, part: str) -> list[dict[str, Any]]:
-        """The settings of each step of the "normalizer" or the "pre_tokenizer", in order."""
+    def steps(self, part: Literal["normalizer", "pre_tokenizer"]) -> list[Step]:
+        """The steps of that part in order, with sequences unpacked."""
         return _flattened(self.settings[part])
 
     def _encoding(self, text: str) -> tokenizers.Encoding:
@@ -71,10 +72,10 @@ class Reference:
         return self._encoding(text).ids
 
     def encode(self, texts: pa.LargeStringArray) -> Ragged:
-        return ragged_of(list(map(self.ids_of, texts.to_pylist())))
+        return ragged_of(list(map(self.ids_of, as_list(texts))))
 
     def encode_with_ends(self, texts: pa.LargeStringArray) -> tuple[Ragged, np.ndarray, np.ndarray]:
-        encodings = [self._encoding(text) for text in texts.to_pylist()]
+        encodings = [self._encoding(text) for text in as_list(texts)]
         ids = ragged_of([encoding.ids for encoding in encodings])
         pairs = chain.from_iterable(chain.from_iterable(encoding.offsets for encoding in encodings))
         characters = np.fromiter(pairs, np.int64, 2 * len(ids.values)).reshape(-1, 2)

@@ -27,18 +27,30 @@ def as_texts(texts: pa.Array | pa.ChunkedArray) -> pa.LargeStringArray:
     texts = texts.cast(pa.large_string())
     if isinstance(texts, pa.ChunkedArray):
         texts = texts.combine_chunks()
+    assert isinstance(texts, pa.LargeStringArray)
     if texts.null_count:
         raise StreamdsError(f"Text {texts.is_null().index(True)} of {len(texts)} is null. Filter such rows out first.")
     return texts
 
 
-def bytes_of(texts: pa.LargeStringArray) -> tuple[np.ndarray, np.ndarray]:
-    """All the texts' bytes, not copied, and offsets into them that start at 0."""
+def as_list(texts: pa.LargeStringArray) -> list[str]:
+    return texts.to_pylist()  # type: ignore[return-value]  # as_texts has refused nulls.
+
+
+def bytes_of(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The bytes of a large string or large binary array, not copied, and offsets into them that start at 0."""
     if not len(texts):
         return np.empty(0, np.uint8), np.zeros(1, np.int64)
     _, offset_buffer, data = texts.buffers()
-    offsets = np.frombuffer(offset_buffer, np.int64, len(texts) + 1, texts.offset * 8)
-    return np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]], offsets - offsets[0]
+    offsets = np.frombuffer(memoryview(offset_buffer or b""), np.int64, len(texts) + 1, texts.offset * 8)
+    return np.frombuffer(memoryview(data or b""), np.uint8)[offsets[0] : offsets[-1]], offsets - offsets[0]
+
+
+def texts_of(data: np.ndarray, offsets: np.ndarray) -> pa.LargeStringArray:
+    """The reverse of ``bytes_of``."""
+    texts = pa.LargeStringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets.data), pa.py_buffer(data.data))
+    assert isinstance(texts, pa.LargeStringArray)
+    return texts
 
 
 def starts_character(data: np.ndarray) -> np.ndarray:
@@ -52,8 +64,7 @@ def cut(data: np.ndarray, offsets: np.ndarray, begins: np.ndarray) -> tuple[pa.L
     """
     begins[offsets] = True
     cuts = np.flatnonzero(begins)
-    parts = pa.LargeStringArray.from_buffers(len(cuts) - 1, pa.py_buffer(cuts), pa.py_buffer(data))
-    return parts, np.searchsorted(cuts, offsets)
+    return texts_of(data, cuts), np.searchsorted(cuts, offsets)
 
 
 def matches(texts: pa.LargeStringArray, pattern: str) -> np.ndarray:

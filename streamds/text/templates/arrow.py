@@ -4,7 +4,7 @@ Only what is sure to equal Jinja's text is done here. Everything else, and so ev
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypeGuard, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,35 +12,37 @@ from jinja2 import nodes
 
 from streamds.text.templates.jinja import Template
 
+_Texts = TypeVar("_Texts", bound=pa.StringArray | pa.LargeStringArray)
+
 _TEXT = pa.large_string()
 _WHITESPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))  # U+3000 is the last.
 
 
 class _NotSimple(Exception):
-    pass
+    """The template, or the data, needs Jinja."""
 
 
-def trimmed(texts: pa.Array) -> pa.Array:
+def trimmed(texts: _Texts) -> _Texts:
     """As ``str.strip`` leaves them."""
     return pc.utf8_trim(texts, _WHITESPACE)
 
 
-def render_columns(template: Template, columns: Mapping[str, Any], count: int) -> pa.Array | None:
+def render_columns(template: Template, columns: Mapping[str, object], count: int) -> pa.Array | None:
     """The template's text for each of ``count`` rows, or None if it takes Jinja."""
     variables = {name: columns.get(column) for name, column in template.inputs.items()}
     try:
         texts = _joined(template.tree.body, variables)
     except _NotSimple:
         return None
-    return pa.repeat(texts, count) if isinstance(texts, pa.Scalar) else texts
+    return pa.repeat(texts, count) if isinstance(texts, pa.LargeStringScalar) else texts
 
 
-def _joined(parts: Sequence[nodes.Node], variables: Mapping[str, Any]) -> Any:
+def _joined(parts: Sequence[nodes.Node], variables: Mapping[str, object]) -> pa.Array | pa.LargeStringScalar:
     texts = [_text(part, variables) for part in parts] or [pa.scalar("", _TEXT)]
-    return texts[0] if len(texts) == 1 else pc.binary_join_element_wise(*texts, pa.scalar("", _TEXT))
+    return texts[0] if len(texts) == 1 else pc.call_function("binary_join_element_wise", [*texts, pa.scalar("", _TEXT)])
 
 
-def _text(node: nodes.Node, variables: Mapping[str, Any]) -> Any:
+def _text(node: nodes.Node, variables: Mapping[str, object]) -> pa.Array | pa.LargeStringScalar:
     """An array, or a scalar if the text is the same in every row."""
     match node:
         case nodes.TemplateData(data=str(text)) | nodes.Const(value=str(text)):
@@ -60,7 +62,7 @@ def _text(node: nodes.Node, variables: Mapping[str, Any]) -> Any:
     return array.cast(_TEXT)
 
 
-def _truth(node: nodes.Node, variables: Mapping[str, Any]) -> pa.Array:
+def _truth(node: nodes.Node, variables: Mapping[str, object]) -> pa.Array:
     if isinstance(node, nodes.Not):
         return pc.invert(_truth(node.node, variables))
     if isinstance(node, nodes.Compare):
@@ -78,7 +80,7 @@ def _truth(node: nodes.Node, variables: Mapping[str, Any]) -> pa.Array:
     return (pc.binary_length(array) if _is_text(array) else array).cast(pa.bool_())
 
 
-def _value(node: nodes.Node | None, variables: Mapping[str, Any]) -> pa.Array:
+def _value(node: nodes.Node | None, variables: Mapping[str, object]) -> pa.Array:
     match node:
         case nodes.Name():
             array = variables.get(node.name)
@@ -98,15 +100,16 @@ def _value(node: nodes.Node | None, variables: Mapping[str, Any]) -> pa.Array:
     return array
 
 
-def _is_text(array: pa.Array) -> bool:
-    return array.type in (pa.string(), _TEXT)
+def _is_text(array: object) -> TypeGuard[pa.StringArray | pa.LargeStringArray]:
+    return isinstance(array, pa.StringArray | pa.LargeStringArray)
 
 
-def _item(array: pa.Array, key: Any) -> pa.Array:
-    if pa.types.is_struct(array.type) and type(key) is str and (index := array.type.get_field_index(key)) >= 0:
+def _item(array: pa.Array, key: object) -> pa.Array:
+    if isinstance(array, pa.StructArray) and type(key) is str and (index := array.type.get_field_index(key)) >= 0:
         return array.field(index)
-    is_list = pa.types.is_list(array.type) or pa.types.is_large_list(array.type)
-    if is_list and type(key) is int and 0 <= key < pc.min(pc.list_value_length(array)).as_py():
+    if not isinstance(array, pa.ListArray | pa.LargeListArray) or isinstance(array, pa.MapArray):
+        raise _NotSimple
+    if type(key) is int and 0 <= key < pc.min(pc.list_value_length(array)).as_py():
         return array.values.take(array.offsets.to_numpy()[:-1] + key)
     raise _NotSimple
 
@@ -121,7 +124,7 @@ def _choice(positions: pa.Array, choices: nodes.Expr) -> pa.Array:
         positions = positions.cast(pa.int8())
     if not pa.types.is_integer(positions.type) or not all(isinstance(text, str) for text in texts):
         raise _NotSimple
-    extremes = pc.min_max(positions).as_py()
-    if extremes["min"] < 0 or extremes["max"] >= len(texts):
+    extremes = pc.min_max(positions)
+    if extremes["min"].as_py() < 0 or extremes["max"].as_py() >= len(texts):
         raise _NotSimple
     return pa.array(texts, _TEXT).take(positions)

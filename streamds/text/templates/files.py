@@ -3,13 +3,13 @@
 import json
 import os
 import tomllib
-from typing import Any
+from collections.abc import Mapping
 
 from streamds.errors import StreamdsError
 from streamds.storage import filesystem, redact
 
 
-def _read_text(path: str | os.PathLike, storage_options: dict[str, Any] | None = None) -> str:
+def _read_text(path: str | os.PathLike, storage_options: Mapping[str, object] | None = None) -> str:
     url = os.fspath(path)
     files, name = filesystem(url, storage_options)
     try:
@@ -18,13 +18,13 @@ def _read_text(path: str | os.PathLike, storage_options: dict[str, Any] | None =
         raise StreamdsError(redact(f"Cannot read the template file {url}: {error}")) from error
 
 
-def read_template(path: str | os.PathLike, storage_options: dict[str, Any] | None = None) -> str:
+def read_template(path: str | os.PathLike, storage_options: Mapping[str, object] | None = None) -> str:
     """A file that is one template. The line ending that editors put last is not part of it."""
     return _read_text(path, storage_options).removesuffix("\n").removesuffix("\r")
 
 
 def read_templates(
-    path: str | os.PathLike, *, storage_options: dict[str, Any] | None = None
+    path: str | os.PathLike, *, storage_options: Mapping[str, object] | None = None
 ) -> dict[str, str | list[str]]:
     """The fields for ``prompt``, from a TOML, YAML or JSON file at a path or URL.
 
@@ -63,7 +63,8 @@ def read_templates(
     return content
 
 
-def parse_file(text: str, suffix: str, where: str) -> Any:
+def parse_file(text: str, suffix: str, where: str) -> object:
+    """The contents of a TOML, JSON or YAML file. ``where`` names it in errors."""
     import yaml
 
     parse = {".toml": tomllib.loads, ".json": json.loads}.get(suffix, yaml.safe_load)

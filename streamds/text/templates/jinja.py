@@ -1,10 +1,10 @@
 """Prompt templates: sandboxed Jinja in which nothing missing ever turns into text."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import count
-from typing import Any
+from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import meta, nodes
@@ -20,16 +20,22 @@ _HELPERS = ("range", "dict", "namespace", "cycler", "joiner")
 _DRAWS = "\0draws"
 
 
-class DataSandbox(ImmutableSandboxedEnvironment):
+class _DataSandbox(ImmutableSandboxedEnvironment):
     """A sandbox in which ``record.items`` is the record's field of that name, if it has one."""
 
-    def getattr(self, obj: Any, attribute: str) -> Any:
+    def getattr(self, obj: object, attribute: str) -> object:
         if type(obj) is dict and attribute in obj:
             return obj[attribute]
         return super().getattr(obj, attribute)
 
 
-def to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, **options: Any) -> str:
+def to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    **options: Any,
+) -> str:
     """Plain JSON. Jinja's own filter escapes HTML, which no model should see."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, default=_null_as_none, **options
@@ -42,7 +48,7 @@ class _Null:
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def _refuse(self, *_: Any) -> Any:
+    def _refuse(self, *_: object) -> NoReturn:
         raise jinja2.UndefinedError(
             f"{self.name!r} is null where a value is needed. "
             f"Filter such rows out, or give a fallback, as in {{{{ {self.name} | default('') }}}}"
@@ -63,13 +69,14 @@ class _Null:
         return "None"
 
 
-def _null_as_none(value: Any) -> None:
+def _null_as_none(value: object) -> None:
     if not isinstance(value, _Null):
-        str(value)  # An undefined name explains itself.
+        str(value)  # For an undefined name, this raises the error that explains it.
         raise TypeError(f"a value of type {type(value).__name__} cannot be written as JSON")
 
 
-def _guarded(value: Any, name: str) -> Any:
+def _guarded(value: object, name: str) -> object:
+    """The value with a ``_Null`` for each None in it, at any depth."""
     if value is None:
         return _Null(name)
     if type(value) is dict:
@@ -79,7 +86,7 @@ def _guarded(value: Any, name: str) -> Any:
     return value
 
 
-def _printable(value: Any) -> Any:
+def _printable(value: object) -> object:
     if type(value) is str or isinstance(value, jinja2.Undefined):
         return value
     if value is None:
@@ -93,23 +100,23 @@ def _printable(value: Any) -> Any:
     return value
 
 
-def _choose(index: Any, choices: Sequence[Any]) -> Any:
+def _choose(index: object, choices: Sequence[object]) -> object:
     # Unlabelled rows often hold -1, which Python would quietly take for the last choice.
     if isinstance(index, _Null | jinja2.Undefined):
-        str(index)
-    if not hasattr(index, "__index__") or not 0 <= index < len(choices):
+        str(index)  # Raises the error that explains it.
+    if not hasattr(index, "__index__") or not 0 <= index.__index__() < len(choices):
         raise jinja2.UndefinedError(f"{index!r} is not a position in {list(choices)}. Filter such rows out")
-    return choices[index]
+    return choices[index.__index__()]
 
 
 @jinja2.pass_context
-def _random(context: Any, choices: Any) -> Any:
+def _random(context: Context, choices: Iterable[object]) -> object:
     key, calls = context[_DRAWS]
     choices = list(choices)
     return choices[derive(key, next(calls)) % len(choices)]
 
 
-def _default(value: Any, default_value: Any = "", boolean: bool = False) -> Any:
+def _default(value: object, default_value: object = "", boolean: bool = False) -> object:
     missing = isinstance(value, _Null | jinja2.Undefined) or (boolean and not value)
     return default_value if missing else value
 
@@ -119,7 +126,7 @@ class _Undefined(jinja2.StrictUndefined):
     __repr__ = jinja2.StrictUndefined.__str__  # Or it would be printed as part of a list.
 
 
-_JINJA = DataSandbox(
+_JINJA = _DataSandbox(
     undefined=_Undefined, keep_trailing_newline=True, finalize=_printable, extensions=["jinja2.ext.loopcontrols"]
 )
 _GLOBALS = {name: _JINJA.globals[name] for name in _HELPERS}
@@ -206,7 +213,7 @@ class Template:
         optional = {*assigned, *_HELPERS, *self._tested_for_presence()}
         self.required = [column for name, column in self.inputs.items() if name not in optional]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Template, (self.source, self._columns, self.label_names)
 
     def __str__(self) -> str:
@@ -222,9 +229,9 @@ class Template:
     def _compiled(self) -> jinja2.Template:
         return _JINJA.from_string(self.tree)
 
-    def render(self, row: Mapping[str, Any], key: int = 0) -> str:
+    def render(self, row: Mapping[str, object], key: int = 0) -> str:
         """The text for one row. ``key`` decides what the ``random`` filter draws."""
-        variables: dict[str, Any] = {**_GLOBALS, _DRAWS: (key, count())}
+        variables: dict[str, object] = {**_GLOBALS, _DRAWS: (key, count())}
         for name, column in self.inputs.items():
             if column in row:
                 variables[name] = _guarded(row[column], column)
@@ -233,6 +240,6 @@ class Template:
         return "".join(generate(self._compiled, variables))
 
 
-def generate(template: jinja2.Template, variables: dict[str, Any]) -> Iterator[str]:
+def generate(template: jinja2.Template, variables: dict[str, object]) -> Iterator[str]:
     """``template.generate``, less its copying of globals, which ``variables`` must hold."""
     return template.root_render_func(Context(template.environment, variables, None, template.blocks))

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tokenizers
 import xxhash
@@ -11,7 +11,7 @@ import xxhash
 STAND_INS = (2**31, 2**31 + 1)  # For sequences 0 and 1: ids that no vocabulary reaches.
 
 
-class Piece(NamedTuple):
+class Slot(NamedTuple):
     """One place in a model's input: the tokens of sequence 0 or 1, or else one special id."""
 
     sequence: int | None
@@ -20,12 +20,16 @@ class Piece(NamedTuple):
 
 
 class Layouts(NamedTuple):
-    single: tuple[Piece, ...]
-    pair: tuple[Piece, ...]
+    """Where special ids stand around one text, and around two. BERT's pair is [CLS] 0 [SEP] 1 [SEP]."""
+
+    single: tuple[Slot, ...]
+    pair: tuple[Slot, ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Definition:
+    """All that a process needs to rebuild a tokenizer. It is what a ``Tokenizer`` pickles."""
+
     # The text of a tokenizer.json, or the pickle of a transformers tokenizer that is written in Python.
     source: str | bytes = dataclasses.field(repr=False)
     split_special_tokens: bool
@@ -33,10 +37,10 @@ class Definition:
     chat_template: str | dict[str, str] | None
     uses_type_ids: bool
     layouts: Layouts
-    target_layouts: Layouts | str  # Text says why this tokenizer cannot encode targets.
-    # A pickle differs from one process to the next, so it comes with a steady account of what it holds.
+    target_layouts: Layouts | str  # A string is the reason why this tokenizer cannot encode targets.
+    # A pickle differs from one process to the next, so the fingerprint uses this hash of what it holds.
     summary: str | None = dataclasses.field(default=None, repr=False)
-    for_targets: bool = False  # Only one in Python can have a second model for targets.
+    for_targets: bool = False  # Only a tokenizer written in Python can have a second model for targets.
 
     @cached_property
     def encoding_key(self) -> str:
@@ -47,23 +51,29 @@ class Definition:
 
     @cached_property
     def fingerprint(self) -> str:
-        targets = None if isinstance(self.target_layouts, str) else self.target_layouts
+        """Names the tokenizer in a loader's state. Any change to what is hashed makes saved states unusable."""
+        inputs = _as_lists(self.layouts)
+        targets = None if isinstance(self.target_layouts, str) else _as_lists(self.target_layouts)
         contents = [self.summary, self.split_special_tokens] if self.summary else self.encoding_key
-        facts = [contents, self.special_tokens, self.chat_template, self.uses_type_ids, self.layouts, targets]
+        facts = [contents, self.special_tokens, self.chat_template, self.uses_type_ids, inputs, targets]
         return xxhash.xxh3_128_hexdigest(json.dumps(facts, sort_keys=True).encode())
 
 
-def layouts_of(post_processor: Any) -> Layouts:
+def _as_lists(layouts: Layouts) -> list[list[list[int | None]]]:
+    return [[[slot.sequence, slot.id, slot.type_id] for slot in slots] for slots in (layouts.single, layouts.pair)]
+
+
+def layouts_of(post_processor: tokenizers.processors.PostProcessor | None) -> Layouts:
     """Read any post-processor by running it on two stand-in tokens."""
     model = tokenizers.Tokenizer(tokenizers.models.WordLevel(dict(zip("ab", STAND_INS, strict=True)), unk_token="a"))
     if post_processor is not None:
         model.post_processor = post_processor
     single, pair = model.encode("a"), model.encode("a", "b")
-    return Layouts(pieces_of(single.ids, single.type_ids), pieces_of(pair.ids, pair.type_ids))
+    return Layouts(slots_of(single.ids, single.type_ids), slots_of(pair.ids, pair.type_ids))
 
 
-def pieces_of(ids: list[int], type_ids: list[int]) -> tuple[Piece, ...]:
+def slots_of(ids: list[int], type_ids: list[int]) -> tuple[Slot, ...]:
     return tuple(
-        Piece(STAND_INS.index(id), None, type_id) if id in STAND_INS else Piece(None, id, type_id)
+        Slot(STAND_INS.index(id), None, type_id) if id in STAND_INS else Slot(None, id, type_id)
         for id, type_id in zip(ids, type_ids, strict=True)
     )

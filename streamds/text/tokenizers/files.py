@@ -34,7 +34,7 @@ class ModelFiles:
         self.folder = path.parent if path.is_file() else path if path.is_dir() else None
         self._problem: Exception | None = None
 
-    def stamp(self) -> tuple:
+    def stamp(self) -> tuple[tuple[str, int, int], ...]:
         """Changes when a local file does."""
         if self.folder is None:
             return ()
@@ -53,6 +53,7 @@ class ModelFiles:
             raise StreamdsError(f"Cannot read {file} of the tokenizer {self.name!r}: {error}") from error
 
     def config(self, file: str) -> dict[str, Any]:
+        """A JSON file's settings, which are empty if it is missing. Each model has keys of its own."""
         try:
             config = json.loads(self.text(file) or "{}")
         except ValueError as error:
@@ -90,13 +91,14 @@ class ModelFiles:
             'column, as in tokenize("google-t5/t5-small", "text").'
         )
 
-    def chat_template(self, settings: dict[str, Any]) -> str | dict[str, str] | None:
+    def chat_template(self, configured: str | list[dict[str, str]] | None) -> str | dict[str, str] | None:
+        """One template, or several by name. Template files take the place of what the config holds."""
         default = self.text("chat_template.jinja")
         paths = sorted(self.folder.glob("additional_chat_templates/*.jinja")) if self.folder else []
         named = {path.stem: path.read_text(encoding="utf-8") for path in paths}
         if named:
             return named if default is None else {"default": default, **named}
-        template = default or settings.get("chat_template")
+        template = default or configured
         return {entry["name"]: entry["template"] for entry in template} if isinstance(template, list) else template
 
     def decoder_start_id(self) -> int | None:
@@ -113,7 +115,8 @@ def define_from_files(files: ModelFiles, split_special_tokens: bool) -> Definiti
         settings |= files.config("special_tokens_map.json")
     _add_declared_tokens(backend, settings)
     split_special_tokens = split_special_tokens or bool(settings.get("split_special_tokens"))
-    return define(backend, split_special_tokens, settings, files.config("config.json"), files.chat_template(settings))
+    chat_template = files.chat_template(settings.get("chat_template"))
+    return define(backend, split_special_tokens, settings, files.config("config.json"), chat_template)
 
 
 def define(
@@ -131,7 +134,7 @@ def define(
     elif model_config:
         uses_type_ids = (model_config.get("type_vocab_size") or 0) > 1
     else:
-        uses_type_ids = "cls_token" in special_tokens and any(piece.type_id for piece in layouts.pair)
+        uses_type_ids = "cls_token" in special_tokens and any(slot.type_id for slot in layouts.pair)
     source = source_of(backend)
     return Definition(source, split_special_tokens, special_tokens, chat_template, uses_type_ids, layouts, layouts)
 
@@ -151,7 +154,7 @@ def source_of(backend: tokenizers.Tokenizer) -> str:
     return json.dumps(settings, separators=(",", ":"))[:-1] + mark + rest
 
 
-def _content(token: Any) -> str | None:
+def _content(token: object) -> str | None:
     token = token.get("content") if isinstance(token, dict) else token
     return token if isinstance(token, str) else None
 

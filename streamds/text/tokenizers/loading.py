@@ -2,44 +2,44 @@
 
 import os
 from functools import lru_cache
-from typing import Any
+from typing import get_args
 
 from streamds.arguments import one_of
 from streamds.errors import StreamdsError
 from streamds.text.tokenizers.builtin import DECODER_START_ID, define_bytes
 from streamds.text.tokenizers.definition import Definition
 from streamds.text.tokenizers.files import ModelFiles, define_from_files
+from streamds.text.tokenizers.loaded import EngineChoice
 from streamds.text.tokenizers.objects import define_from_object
 from streamds.text.tokenizers.tokenizer import Tokenizer
 
-ENGINES = ("auto", "reference")
 
-
-def load_tokenizer(spec: Any, *, engine: str = "auto", split_special_tokens: bool = False) -> Tokenizer:
+def load_tokenizer(spec: object, *, engine: str = "auto", split_special_tokens: bool = False) -> Tokenizer:
     """Load a hub name, a path, ``"bytes"``, or a copy of a ``tokenizers`` or ``transformers`` object.
 
     >>> load_tokenizer("bytes").decode([72, 105, 257])
     'Hi</s>'
     """
-    one_of("engine", engine, ENGINES)
+    choice: EngineChoice = one_of("engine", engine, get_args(EngineChoice))
     split_special_tokens = bool(split_special_tokens)
     if isinstance(spec, Tokenizer):
-        return spec.with_options(engine, split_special_tokens)
+        return spec.with_options(choice, split_special_tokens)
     if isinstance(spec, str) and spec == "bytes":
-        return Tokenizer(spec, define_bytes(split_special_tokens), engine, DECODER_START_ID)
+        return Tokenizer(spec, define_bytes(split_special_tokens), choice, DECODER_START_ID)
     if isinstance(spec, str | os.PathLike):
         name = os.fspath(spec)
         if not name:
             raise StreamdsError('tokenizer is an empty string. Give a hub name, a path or "bytes".')
         definition, decoder_start_id = _read_files(name, split_special_tokens, ModelFiles(name).stamp())
-        return Tokenizer(name, definition, engine, decoder_start_id)
+        return Tokenizer(name, definition, choice, decoder_start_id)
     # An object is read anew each time, since it may have been changed. Its engine is found again by its contents.
     definition = define_from_object(spec, split_special_tokens)
     model = str(getattr(spec, "name_or_path", "") or "")
-    return Tokenizer(model or type(spec).__name__, definition, engine, model or None)
+    return Tokenizer(model or type(spec).__name__, definition, choice, model or None)
 
 
 @lru_cache(maxsize=16)
 def _read_files(name: str, split_special_tokens: bool, stamp: tuple) -> tuple[Definition, int | str | None]:
+    """``stamp`` is only part of the cache's key, so that an edited file is read again."""
     files = ModelFiles(name)
     return define_from_files(files, split_special_tokens), files.decoder_start_id()

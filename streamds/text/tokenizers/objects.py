@@ -3,28 +3,35 @@
 import copy
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import tokenizers
 import xxhash
 
 from streamds.errors import StreamdsError
 from streamds.text.engines.probes import AWKWARD_TEXTS
-from streamds.text.tokenizers.definition import STAND_INS, Definition, Layouts, Piece, layouts_of, pieces_of
+from streamds.text.tokenizers.definition import STAND_INS, Definition, Layouts, Slot, layouts_of, slots_of
 from streamds.text.tokenizers.files import define, source_of
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
-def define_from_object(spec: Any, split_special_tokens: bool) -> Definition:
+
+def define_from_object(spec: object, split_special_tokens: bool) -> Definition:
     if isinstance(spec, tokenizers.implementations.BaseTokenizer):
         spec = spec._tokenizer
     if isinstance(spec, tokenizers.Tokenizer):
         return define(spec, split_special_tokens or spec.encode_special_tokens, {}, {}, None)
-    if not hasattr(spec, "special_tokens_map"):
+    if not hasattr(spec, "special_tokens_map"):  # transformers is optional and slow to import, so no isinstance.
         hint = " Pass its .tokenizer." if hasattr(spec, "tokenizer") else ""
         raise StreamdsError(
             'tokenizer must be a hub name, a path, "bytes", or a tokenizers or transformers tokenizer, '
             f"not {type(spec).__name__}.{hint}"
         )
+    return _define_from_transformers(spec, split_special_tokens)
+
+
+def _define_from_transformers(spec: "PreTrainedTokenizerBase", split_special_tokens: bool) -> Definition:
     backend = getattr(spec, "backend_tokenizer", None)
     in_rust = isinstance(backend, tokenizers.Tokenizer)
     layouts, target_layouts = _both_modes(spec, _backend_layouts if in_rust else _python_layouts)
@@ -40,7 +47,9 @@ def define_from_object(spec: Any, split_special_tokens: bool) -> Definition:
     )
 
 
-def _both_modes(spec: Any, read: Callable[[Any], Layouts]) -> tuple[Layouts, Layouts | str]:
+def _both_modes(
+    spec: "PreTrainedTokenizerBase", read: Callable[["PreTrainedTokenizerBase"], Layouts]
+) -> tuple[Layouts, Layouts | str]:
     """Translation tokenizers swap their special ids for targets. Like a call, this leaves input mode on."""
     targets: Layouts | str
     try:
@@ -52,21 +61,21 @@ def _both_modes(spec: Any, read: Callable[[Any], Layouts]) -> tuple[Layouts, Lay
     return read(spec), targets
 
 
-def _backend_layouts(spec: Any) -> Layouts:
+def _backend_layouts(spec: "PreTrainedTokenizerBase") -> Layouts:
     return layouts_of(spec.backend_tokenizer.post_processor)
 
 
-def _python_layouts(spec: Any) -> Layouts:
-    def pieces(*sequences: list[int]) -> tuple[Piece, ...]:
+def _python_layouts(spec: "PreTrainedTokenizerBase") -> Layouts:
+    def slots(*sequences: list[int]) -> tuple[Slot, ...]:
         ids = spec.build_inputs_with_special_tokens(*sequences)
         type_ids = spec.create_token_type_ids_from_sequences(*sequences)
-        return pieces_of(ids, type_ids if len(type_ids) == len(ids) else [0] * len(ids))
+        return slots_of(ids, type_ids if len(type_ids) == len(ids) else [0] * len(ids))
 
     first, second = STAND_INS
-    return Layouts(pieces([first]), pieces([first], [second]))
+    return Layouts(slots([first]), slots([first], [second]))
 
 
-def _pickled(spec: Any) -> bytes:
+def _pickled(spec: "PreTrainedTokenizerBase") -> bytes:
     import cloudpickle
 
     try:
@@ -77,7 +86,7 @@ def _pickled(spec: Any) -> bytes:
         ) from error
 
 
-def _summary(spec: Any) -> str:
+def _summary(spec: "PreTrainedTokenizerBase") -> str:
     ids = spec(list(AWKWARD_TEXTS), add_special_tokens=False, verbose=False)["input_ids"]
     facts = [type(spec).__name__, sorted(spec.get_vocab().items()), ids]
     return xxhash.xxh3_128_hexdigest(json.dumps(facts).encode())

@@ -3,38 +3,40 @@
 import dataclasses
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from streamds.columns.ragged import Ragged
 from streamds.errors import StreamdsError
-from streamds.text.engines import loaded
 from streamds.text.engines.checked import CheckedEngine
 from streamds.text.engines.python import PythonReference
 from streamds.text.engines.reference import Reference
 from streamds.text.engines.texts import as_texts
-from streamds.text.tokenizers.definition import Definition, Piece
+from streamds.text.tokenizers import loaded
+from streamds.text.tokenizers.definition import Definition, Slot
 from streamds.text.tokenizers.files import ModelFiles
+from streamds.text.tokenizers.loaded import EngineChoice
 
 
 class Tokenizer:
     """Made by ``load_tokenizer``. It pickles by its contents, so a worker never loads it by name."""
 
-    def __init__(self, name: str, definition: Definition, engine: str, decoder_start: int | str | None) -> None:
+    def __init__(
+        self, name: str, definition: Definition, engine: EngineChoice, decoder_start: int | str | None
+    ) -> None:
         self.name = name
         self.fingerprint = definition.fingerprint
         self.special_tokens = dict(definition.special_tokens)
         self.chat_template = definition.chat_template
         self.uses_type_ids = definition.uses_type_ids
         self.is_python = not isinstance(definition.source, str)
-        self.guarded_texts = 0
+        self.guarded_texts = 0  # How many texts the fast engine has left to the reference.
         self._definition = definition
         self._choice = engine
-        self._decoder_start = decoder_start  # Text names the model whose config is yet to be read.
+        self._decoder_start = decoder_start  # A string names the model whose config is yet to be read.
 
-    def with_options(self, engine: str, split_special_tokens: bool) -> "Tokenizer":
+    def with_options(self, engine: EngineChoice, split_special_tokens: bool) -> "Tokenizer":
         definition = self._definition
         if split_special_tokens and not definition.split_special_tokens:
             definition = dataclasses.replace(definition, split_special_tokens=True)
@@ -47,14 +49,14 @@ class Tokenizer:
         definition = dataclasses.replace(self._definition, for_targets=True)
         return Tokenizer(self.name, definition, self._choice, self._decoder_start)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Tokenizer, (self.name, self._definition, self._choice, self._decoder_start)
 
     def __repr__(self) -> str:
         return f"Tokenizer({self.name!r})"
 
     @cached_property
-    def _loaded(self) -> loaded.Loaded:
+    def _loaded(self) -> loaded.Engines:
         return loaded.load(self._definition)
 
     @property
@@ -91,7 +93,7 @@ class Tokenizer:
             self.guarded_texts += guarded
         return ids_and_ranges
 
-    def layout(self, *, pair: bool = False, target: bool = False) -> tuple[Piece, ...]:
+    def layout(self, *, pair: bool = False, target: bool = False) -> tuple[Slot, ...]:
         """Where special ids stand around sequence 0, and sequence 1 of a pair."""
         layouts = self._definition.target_layouts if target else self._definition.layouts
         if isinstance(layouts, str):
@@ -132,7 +134,7 @@ class Tokenizer:
 
     @property
     def decoder_start_id(self) -> int | None:
-        """From the model's config. For an object that takes a look at the hub, so it waits until it is asked for."""
+        """From the model's config. For a tokenizer object that means asking the hub, so it is read on demand."""
         if isinstance(self._decoder_start, str):
             self._decoder_start = ModelFiles(self._decoder_start).decoder_start_id()
         return self._decoder_start

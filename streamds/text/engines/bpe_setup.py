@@ -5,10 +5,11 @@ It ignores settings that it does not know, so it is given only the structures th
 
 import dataclasses
 import re
-from typing import Any, Literal
+from typing import Literal
 
 from streamds.text.engines.engine import Refused
 from streamds.text.engines.reference import Reference
+from streamds.text.engines.settings import AddedToken, Settings, Step
 from streamds.text.engines.texts import BYTE_CHARACTERS, any_of
 
 BYTE_TOKEN = r"<0x\w\w>"
@@ -29,28 +30,29 @@ _MARK = r"[\pM\x{10000}-\x{1efff}]"
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Setup:
+    """How gigatoken is run for one tokenizer. A guard is a pattern for texts that it may get wrong."""
+
     byte_level: bool
-    settings: dict[str, Any]  # Of the tokenizer.json that gigatoken reads, less the model.
+    settings: Settings  # What gigatoken reads in place of the tokenizer's own.
     # Where the tokenizer adds a space: before each part between added tokens, or before a text that has none.
     prefix: Literal["parts", "texts"] | None
     cuts_digits: bool = False
     needs_nfc: bool = False
     missing_bytes: tuple[str, ...] = ()
-    # RE2 patterns for the texts that are left to the reference:
     guard: str = ""
     guard_beyond_ascii: str = ""  # Of single characters.
     guard_if_not_nfc: str = ""
     guard_for_sizes: str = ""
 
 
-def plan_for(reference: Reference) -> Plan:
+def setup_for(reference: Reference) -> Setup:
     model = reference.backend.model
     if type(model).__name__ != "BPE":
         raise Refused("the model is not BPE")
     if model.dropout or model.continuing_subword_prefix or model.end_of_word_suffix:
         raise Refused("the model has dropout, or marks the parts of words")
-    plan = _sentencepiece(reference) if model.byte_fallback else _byte_level(reference)
+    setup = _sentencepiece(reference) if model.byte_fallback else _byte_level(reference)
 
     tokens, split = reference.settings["added_tokens"], reference.split_special_tokens
     matched = [token for token in tokens if not (split and token["special"])]
@@ -58,13 +60,13 @@ def plan_for(reference: Reference) -> Plan:
     contents = {token["content"] for token in tokens}
     lasting = {content for content in contents if content.isascii() and not set(content) & set("K;`")}
     # Sizes are checked by their sum, and a prefix can make that too large, so nothing may make it too small.
-    uneven = [t["content"] for t in tokens if t["lstrip"] or t["rstrip"] or (t["normalized"] and not plan.byte_level)]
+    uneven = [t["content"] for t in tokens if t["lstrip"] or t["rstrip"] or (t["normalized"] and not setup.byte_level)]
     return dataclasses.replace(
-        plan,
-        settings=plan.settings | {"added_tokens": matched, "post_processor": None, "decoder": None},
-        guard=_either(plan.guard, any_of(_doubtful_tokens(tokens, split, plan.cuts_digits))),
+        setup,
+        settings=setup.settings | {"added_tokens": matched, "post_processor": None, "decoder": None},
+        guard=_either(setup.guard, any_of(_doubtful_tokens(tokens, split, setup.cuts_digits))),
         guard_if_not_nfc=_either(any_of(contents - lasting), f"({any_of(lasting)}){_MARK}" if lasting else ""),
-        guard_for_sizes=_either(plan.guard_for_sizes, any_of(uneven)),
+        guard_for_sizes=_either(setup.guard_for_sizes, any_of(uneven)),
     )
 
 
@@ -72,15 +74,15 @@ def _either(*patterns: str) -> str:
     return "|".join(filter(None, patterns))
 
 
-def _is_plain_split(step: dict[str, Any]) -> bool:
+def _is_plain_split(step: Step) -> bool:
     """gigatoken refuses patterns that it does not know. But it reads "{1,3}+" as possessive, not as a repeat."""
     isolates = step["type"] == "Split" and step["behavior"] == "Isolated" and not step["invert"]
     return isolates and "Regex" in step["pattern"] and "{1,3}+" not in step["pattern"]["Regex"]
 
 
-def _byte_level(reference: Reference) -> Plan:
+def _byte_level(reference: Reference) -> Setup:
     model, normalizers = reference.backend.model, reference.steps("normalizer")
-    *before, last = reference.steps("pre_tokenizer") or [{"type": None}]
+    *before, last = reference.steps("pre_tokenizer") or [Step(type="")]
     if last["type"] != "ByteLevel" or any(step["type"] != "NFC" for step in normalizers):
         raise Refused("it is not byte-level, or its normalizer is not NFC")
     spaced_tokens = any(token["content"].startswith(" ") for token in reference.settings["added_tokens"])
@@ -89,13 +91,14 @@ def _byte_level(reference: Reference) -> Plan:
 
     never_merges = reference.source.endswith('"merges":[]}}') and not model.ignore_merges
     cuts_digits = before == [_DIGITS] and last["use_regex"]
+    pre_tokenizer: Step | None
     if cuts_digits or (not before and (last["use_regex"] or never_merges)):
         pre_tokenizer = last | {"use_regex": True}
     elif before and not last["use_regex"] and all(map(_is_plain_split, before)):
         pre_tokenizer = reference.settings["pre_tokenizer"]
     else:
         raise Refused("its pre-tokenizer is of an unknown kind")
-    return Plan(
+    return Setup(
         byte_level=True,
         # Nearly all text is in NFC already. The reference normalizes the rest, since their Unicode tables differ.
         settings=reference.settings | {"normalizer": None, "pre_tokenizer": pre_tokenizer},
@@ -107,7 +110,7 @@ def _byte_level(reference: Reference) -> Plan:
     )
 
 
-def _sentencepiece(reference: Reference) -> Plan:
+def _sentencepiece(reference: Reference) -> Setup:
     model, normalizers, steps = reference.backend.model, reference.steps("normalizer"), reference.steps("pre_tokenizer")
     kinds = [step["type"] for step in steps if not step.get("invert")] if len(steps) < 2 else None
     prefix: Literal["parts", "texts"] | None
@@ -123,10 +126,10 @@ def _sentencepiece(reference: Reference) -> Plan:
     if not "".join(missing).isascii():
         raise Refused("it lacks tokens to fall back on")
     unknown = [character for character in missing if model.token_to_id(character) is None]
-    return Plan(False, reference.settings, prefix, guard=any_of(unknown), guard_for_sizes="▁")
+    return Setup(False, reference.settings, prefix, guard=any_of(unknown), guard_for_sizes="▁")
 
 
-def _doubtful_tokens(tokens: list[dict[str, Any]], split_special_tokens: bool, cuts_digits: bool) -> list[str]:
+def _doubtful_tokens(tokens: list[AddedToken], split_special_tokens: bool, cuts_digits: bool) -> list[str]:
     """The added tokens that gigatoken might match otherwise than the reference does."""
     raw = [token["content"] for token in tokens if not token["normalized"]]
     raw_starts = {content[:end] for content in raw for end in range(1, len(content))}

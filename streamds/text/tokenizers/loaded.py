@@ -2,7 +2,9 @@
 
 import os
 import threading
-from collections import OrderedDict
+from typing import Literal
+
+import cachetools
 
 from streamds.errors import notice
 from streamds.text.engines.checked import CheckedEngine
@@ -10,15 +12,16 @@ from streamds.text.engines.python import PythonReference
 from streamds.text.engines.reference import Reference
 from streamds.text.tokenizers.definition import Definition
 
-KEPT = 8  # Tokenizers that stay loaded after their last user is gone.
+EngineChoice = Literal["auto", "reference"]
 
 # Engines change their caches as they run, so one thread at a time uses them, and none while the process forks.
 lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
-class Loaded:
+class Engines:
+    """A tokenizer's reference, and its fast engine once that has been asked for."""
+
     def __init__(self, definition: Definition) -> None:
         source, split = definition.source, definition.split_special_tokens
         self.reference: Reference | PythonReference
@@ -31,7 +34,7 @@ class Loaded:
         self._plain = CheckedEngine(self.reference, None)
         self._fast: CheckedEngine | None = None
 
-    def engine(self, choice: str) -> CheckedEngine:
+    def engine(self, choice: EngineChoice) -> CheckedEngine:
         if choice == "reference" or isinstance(self.reference, PythonReference):
             return self._plain
         with lock:
@@ -39,13 +42,12 @@ class Loaded:
             return self._fast
 
 
-_loaded: OrderedDict[str, Loaded] = OrderedDict()
+# The most recent tokenizers stay loaded after their last user is gone.
+_recent: cachetools.LRUCache[str, Engines] = cachetools.LRUCache(maxsize=8)
 
 
-def load(definition: Definition) -> Loaded:
+def load(definition: Definition) -> Engines:
     with lock:
-        key = definition.encoding_key
-        _loaded[key] = loaded = _loaded.pop(key, None) or Loaded(definition)
-        if len(_loaded) > KEPT:
-            _loaded.popitem(last=False)
-        return loaded
+        if definition.encoding_key not in _recent:
+            _recent[definition.encoding_key] = Engines(definition)
+        return _recent[definition.encoding_key]

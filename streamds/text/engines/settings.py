@@ -1,0 +1,49 @@
+"""The parts of a tokenizer.json that engines read."""
+
+from typing import Required, TypedDict
+
+
+class AddedToken(TypedDict):
+    id: int
+    content: str
+    single_word: bool
+    lstrip: bool
+    rstrip: bool
+    normalized: bool
+    special: bool
+
+
+class Step(TypedDict, total=False):
+    """A normalizer or a pre-tokenizer. Its type decides which other keys it has."""
+
+    type: Required[str]
+    normalizers: list["Step"]  # Sequence
+    pretokenizers: list["Step"]
+    pattern: dict[str, str]  # Replace and Split
+    content: str
+    behavior: str
+    invert: bool
+    replacement: str  # Metaspace
+    prepend_scheme: str
+    split: bool
+    add_prefix_space: bool  # ByteLevel
+    use_regex: bool
+    individual_digits: bool  # Digits
+    prepend: str  # Prepend
+    strip_left: bool  # Strip
+
+
+class Settings(TypedDict):
+    """The file without its model, which runs to megabytes."""
+
+    added_tokens: list[AddedToken]
+    normalizer: Step | None
+    pre_tokenizer: Step | None
+    post_processor: object
+    decoder: object
+
+
+class UnigramModel(TypedDict):
+    vocab: list[tuple[str, float]]
+    unk_id: int | None
+    byte_fallback: bool
