@@ -1,58 +1,19 @@
-"""What is done to a run of one column's cells: following a path into them, measuring them, typing them."""
+"""What is done to a run of one column's cells: measuring them, typing them, finding their numbers."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import reduce
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamds.columns import arrays as cols
-from streamds.columns.arrays import ABSENT, Column
+from streamds.columns.arrays import Column, is_list, is_number, is_text
 from streamds.columns.paths import shown
-from streamds.columns.ragged import offsets_of
 from streamds.columns.values import MSGPACK, decode_values, encode_values
-from streamds.errors import StreamdsError, suggest
+from streamds.errors import StreamdsError
+from streamds.format.schema import conform, plain_array, unify
 from streamds.inspection.terminal import type_name
-from streamds.stages.ids import is_list, list_lengths
-
-
-def is_text(kind: pa.DataType) -> bool:
-    return pa.types.is_string(kind) or pa.types.is_large_string(kind)
-
-
-def is_number(kind: pa.DataType) -> bool:
-    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
-
-
-def field(cells: Column, key: str, path: str) -> Column:
-    """A field of records, an item of lists by number, or the field of each record in lists."""
-    if isinstance(cells, pa.Array):
-        kind = cells.type
-        if pa.types.is_struct(kind):
-            if kind.get_field_index(key) < 0:
-                raise StreamdsError(f"There is no column {path!r}: no field is {key!r}. {suggest(key, kind.names)}")
-            return pc.struct_field(cells, [kind.get_field_index(key)])
-        if is_list(kind) and not key.isdecimal():
-            items = field(cells.flatten(), key, path)
-            if isinstance(items, pa.Array):
-                return pa.LargeListArray.from_arrays(offsets_of(list_lengths(cells)), items, mask=cells.is_null())
-        elif not (is_list(kind) or pa.types.is_map(kind) or pa.types.is_null(kind)):
-            raise StreamdsError(f"There is no column {path!r}: a {type_name(kind)} has no field {key!r}.")
-        if pa.types.is_map(kind):
-            return cols.object_column([_item(pairs and dict(pairs), key) for pairs in cols.to_values(cells)])
-    return cols.object_column([_item(value, key) for value in cols.to_values(cells)])
-
-
-def _item(value: Any, key: str) -> Any:
-    if isinstance(value, dict):
-        return value.get(key, ABSENT)
-    if not isinstance(value, list | tuple):
-        return ABSENT
-    if key.isdecimal():
-        return value[int(key)] if int(key) < len(value) else ABSENT
-    items = [_item(each, key) for each in value]
-    return ABSENT if items and all(item is ABSENT for item in items) else _absent_as_none(items)
 
 
 def lengths(cells: Column, path: str) -> pa.Array:
@@ -66,7 +27,7 @@ def lengths(cells: Column, path: str) -> pa.Array:
         if kind in (pa.binary(), pa.large_binary()):
             return pc.binary_length(cells).cast(pa.int64())
     found = []
-    for value in _absent_as_none(cols.to_values(cells)):
+    for value in cols.with_nulls(cells):
         try:
             found.append(None if value is None else len(value))
         except TypeError:
@@ -77,7 +38,15 @@ def lengths(cells: Column, path: str) -> pa.Array:
 def typed(cells: Column) -> pa.Array:
     """In Arrow, with null where a row lacks the column, and as MSGPACK only if no other type fits."""
     cells = cols.unpacked(cells)
-    return cells if isinstance(cells, pa.Array) else encode_values(_absent_as_none(cells.tolist()))
+    return cells if isinstance(cells, pa.Array) else encode_values(cols.with_nulls(cells))
+
+
+def one_type(parts: Sequence[pa.Array], if_empty: pa.DataType) -> pa.ChunkedArray:
+    """The parts in the narrowest type that changes no value."""
+    if len({part.type for part in parts}) > 1:
+        parts = list(map(plain_array, parts))
+    kind = reduce(unify, (part.type for part in parts)) if parts else if_empty
+    return pa.chunked_array([conform(part, kind) for part in parts], kind)
 
 
 def numbers(cells: pa.Array, path: str, user: str) -> pa.Array:
@@ -115,7 +84,3 @@ def as_numpy(cells: pa.Array | pa.ChunkedArray) -> np.ndarray:
         return cols.object_column(decode_values(cells))
     array = cells.to_numpy(zero_copy_only=False)
     return array if array.flags.writeable else array.copy()
-
-
-def _absent_as_none(values: Sequence[Any]) -> list[Any]:
-    return [None if value is ABSENT else value for value in values]

@@ -1,23 +1,41 @@
 """``Column``: one column of a stream, and what can be asked of it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from decimal import Decimal
 from itertools import chain
 from numbers import Real
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import DTypeLike
 
+from streamds.arguments import column_names, whole_number
+from streamds.columns.paths import require_field
 from streamds.columns.values import MSGPACK, decode_values
 from streamds.errors import StreamdsError, UnknownLength
 from streamds.format.statistics import measure
 from streamds.inspection import cells
-from streamds.inspection.quantiles import count_keys, quantiles
+from streamds.inspection.quantiles import Counts, count_keys, quantiles
+from streamds.inspection.rows import require_rows
 from streamds.inspection.scan import Scan
 from streamds.inspection.terminal import safe, type_name
+from streamds.recipe.indexing import indexed_source, positions, selected
+from streamds.recipe.nodes import Recipe, Source
+
+Number = int | float | Decimal
+
+
+def column(recipe: Recipe, name: str, workers: int | None) -> "Column":
+    if not isinstance(name, str):
+        raise StreamdsError(f"column takes the name of one column, not {name!r:.80}. For several, use select.")
+    require_field(recipe.node.traits, column_names("column", name)[0], "column")
+    workers = None if workers is None else whole_number("workers", workers)
+    require_rows(recipe.node, "column")
+    return Column(Scan(recipe, name, workers))
 
 
 class Column:
@@ -34,30 +52,31 @@ class Column:
     def __init__(self, scan: Scan) -> None:
         self._scan = scan
         self._kind = scan.kind()
+        self._source = indexed_source(scan.recipe.node)  # None for the column of a Stream.
 
     @property
     def name(self) -> str:
-        return self._scan.pick.path
+        return self._scan.path
 
     def lengths(self) -> "Column":
         """The characters of each text, bytes of binary or items of a list: ``column.lengths().max()``."""
-        if self._scan.pick.measured:
+        if self._scan.measured:
             raise StreamdsError(f"These are already the lengths of {self.name!r}.")
-        return Column(replace(self._scan, pick=replace(self._scan.pick, measured=True)))
+        return Column(replace(self._scan, measured=True))
 
     def min(self) -> Any:
         """The least number, text or time: ``column.min()``."""
-        return self._extreme(min)
+        return self._extreme("min")
 
     def max(self) -> Any:
         """The greatest number, text or time: ``column.max()``."""
-        return self._extreme(max)
+        return self._extreme("max")
 
-    def sum(self) -> Any:
+    def sum(self) -> Number:
         """The total, which for whole numbers is exact at any size: ``column.lengths().sum()``."""
         return self._total("sum")[0]
 
-    def mean(self) -> Any:
+    def mean(self) -> Number | None:
         """The average: ``column.lengths().mean()``."""
         total, count = self._total("mean")
         return total / count if count else None
@@ -78,26 +97,26 @@ class Column:
     def quantile(self, q: float = 0.5) -> float | None: ...
     @overload
     def quantile(self, q: Sequence[float] | np.ndarray) -> list[float | None]: ...
-    def quantile(self, q: Any = 0.5) -> Any:
+    def quantile(self, q: float | Sequence[float] | np.ndarray = 0.5) -> float | list[float | None] | None:
         """Exact, and interpolated as in pandas: ``column.quantile(0.99)``, or ``quantile([0.5, 0.9])`` for a list."""
-        is_many = isinstance(q, list | tuple | np.ndarray)
-        shares = list(q) if is_many else [q]
-        if not all(isinstance(share, Real) and 0 <= float(share) <= 1 for share in shares):
+        given: list[object] = list(q) if isinstance(q, list | tuple | np.ndarray) else [q]
+        shares = [float(share) for share in given if isinstance(share, Real) and 0 <= float(share) <= 1]
+        if len(shares) < len(given):
             raise StreamdsError(f"quantile takes shares from 0 to 1, such as 0.99, not {q!r}.")
 
-        def counted(part: pa.Array) -> Any:
+        def counted(part: pa.Array) -> Counts:
             return count_keys(cells.numbers(part, self.name, "quantile").to_numpy(zero_copy_only=False))
 
-        found = quantiles(lambda: self._scan.map(counted, ordered=False), list(map(float, shares)))
-        return found if is_many else found[0]
+        found = quantiles(lambda: self._scan.map(counted, ordered=False), shares)
+        return found if isinstance(q, list | tuple | np.ndarray) else found[0]
 
     def value_counts(self, *, dropna: bool = True, label_names: bool = False) -> dict[Any, int]:
         """How often each value comes, the most frequent first: ``ds.column("label").value_counts()``.
 
         With ``dropna=False``, nulls and NaN are counted under None. ``label_names=True`` gives classes by name.
         """
-        names = dict(enumerate(self._label_names())) if label_names else {}
-        counts: Counter[Any] = Counter()
+        names: dict[object, str] = dict(enumerate(self._label_names())) if label_names else {}
+        counts: Counter[object] = Counter()
         for value, count in self._counts("value_counts").items():
             if value is not None or not dropna:
                 counts[names.get(value, value)] += count
@@ -109,56 +128,54 @@ class Column:
 
     def to_arrow(self) -> pa.ChunkedArray:
         """All of the column, in memory: ``column.to_arrow()``."""
-        from streamds.inspection.tables import one_type
-
-        return one_type(list(self._scan.map(lambda part: part)), self._kind)
+        return cells.one_type(list(self._scan.map(lambda part: part)), self._kind)
 
     def to_numpy(self) -> np.ndarray:
         """All of the column, in memory: ``column.lengths().to_numpy()``. Numbers with nulls become floats with NaN."""
         return cells.as_numpy(self.to_arrow())
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.to_numpy(), dtype)
 
     def __iter__(self) -> Iterator[Any]:
         return chain.from_iterable(map(decode_values, self._scan.map(lambda part: part)))
 
     def __len__(self) -> int:
-        return len(self._dataset())
+        return self._indexed().count
 
     def __bool__(self) -> bool:
-        return bool(self._scan.stream)
+        return self._source is None or self._source.count > 0
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice | Sequence[int] | np.ndarray) -> Any:
         """A value for a number; a ``Column`` for a slice or a list of numbers."""
-        dataset = self._dataset()
+        source = self._indexed()
         if isinstance(index, slice) or np.ndim(index):
-            return Column(replace(self._scan, stream=dataset[index]))
-        (row,) = dataset._positions([index]).tolist()
-        return self._scan.at(row)
+            return Column(replace(self._scan, recipe=selected(self._scan.recipe, index)))
+        return self._scan.at(positions([index], source.count, source.reader.url))[0]
 
     def __repr__(self) -> str:
-        stream = self._scan.stream
-        facts = [f"{'lengths of ' if self._scan.pick.measured else ''}{self.name!r}"]
-        facts += [] if pa.types.is_null(self._kind) else [type_name(self._kind)]
-        facts += [f"{len(stream):,} rows"] if hasattr(stream, "_take") else []
+        facts = [f"lengths of {self.name!r}" if self._scan.measured else repr(self.name)]
+        if not pa.types.is_null(self._kind):
+            facts.append(type_name(self._kind))
+        if self._source is not None:
+            facts.append(f"{self._source.count:,} rows")
         return safe(f"Column({', '.join(facts)})")
 
-    def _dataset(self) -> Any:
-        if not hasattr(self._scan.stream, "_take"):
+    def _indexed(self) -> Source:
+        if self._source is None:
             raise UnknownLength("A Stream's column has no length or index. Loop over it, or use to_numpy().")
-        return self._scan.stream
+        return self._source
 
     def _label_names(self) -> Sequence[str]:
-        names = self._scan.stream._traits.label_names
-        if self.name not in names or self._scan.pick.measured:
+        names = self._scan.recipe.node.traits.label_names
+        if self.name not in names or self._scan.measured:
             raise StreamdsError(f"{self!r} has no label names. They are given to convert, as labels=.")
         return names[self.name]
 
-    def _extreme(self, best: Callable[..., Any]) -> Any:
-        which = best.__name__
+    def _extreme(self, which: Literal["min", "max"]) -> object:
         if known := self._scan.statistics():
-            return getattr(known[0], which)
+            return known[0].min if which == "min" else known[0].max
+        best = min if which == "min" else max
 
         def of_part(part: pa.Array) -> list[Any]:
             if part.type == MSGPACK:
@@ -179,11 +196,11 @@ class Column:
         except TypeError:
             raise cells.unfit(MSGPACK, self.name, which) from None
 
-    def _total(self, user: str) -> tuple[Any, int]:
+    def _total(self, user: str) -> tuple[Number, int]:
         if known := self._scan.statistics():
             return known[0].sum, known[1]
 
-        def of_part(part: pa.Array) -> tuple[Any, int]:
+        def of_part(part: pa.Array) -> tuple[Number, int]:
             numbers = cells.numbers(part, self.name, user)
             if pa.types.is_decimal(numbers.type):
                 return sum(numbers.to_pylist()), len(numbers)
@@ -194,24 +211,24 @@ class Column:
             total, count = total + part_total, count + part_count
         return total, count
 
-    def _counts(self, user: str) -> Counter[Any]:
-        def of_part(part: pa.Array) -> dict[Any, int]:
+    def _counts(self, user: str) -> Counter[object]:
+        def of_part(part: pa.Array) -> dict[object, int]:
             try:
                 if isinstance(part.type, pa.BaseExtensionType):
                     return Counter(None if _is_missing(value) else value for value in decode_values(part))
                 values, counts = pc.value_counts(cells.nan_as_null(part)).flatten()
             except (pa.ArrowNotImplementedError, TypeError):
                 raise cells.unfit(part.type, self.name, user) from None
-            counted: dict[Any, int] = {}
+            counted: dict[object, int] = {}
             for value, count in zip(decode_values(values), counts.to_pylist(), strict=True):
                 counted[value] = counted.get(value, 0) + count  # Arrow tells 0.0 from -0.0.
             return counted
 
-        counts: Counter[Any] = Counter()
+        counts: Counter[object] = Counter()
         for counted in self._scan.map(of_part):
             counts.update(counted)
         return counts
 
 
-def _is_missing(value: Any) -> bool:
+def _is_missing(value: object) -> bool:
     return value is None or (isinstance(value, float) and value != value)

@@ -4,25 +4,24 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import groupby, takewhile
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from streamds.arguments import whole_number
 from streamds.columns.arrays import ABSENT
 from streamds.columns.span import ROW, SOURCE, Span
 from streamds.columns.values import decode_values
+from streamds.execution import run
 from streamds.inspection.page import Block, Fields, Note, Page, Section
 from streamds.inspection.terminal import count, spelled
 from streamds.inspection.tracing import Silent, Trace, trace_columns, traced, traits_along, up_to
 from streamds.reading.block_cache import BlockCache
-from streamds.recipe.nodes import Source, sources_of, stages_of
+from streamds.recipe.nodes import Recipe, Source, sources_of, stages_of
 from streamds.recipe.stage import BatchStage
 from streamds.recipe.traits import IGNORED_LABEL, Tokens
 from streamds.stages.provenance import PIECES, pieces_of
 from streamds.text import Tokenizer
-
-if TYPE_CHECKING:
-    from streamds.stream import Stream
 
 _EDGE_TOKENS = 48  # Of a long run, this many are shown from each end.
 _MOST_RUNS = 24
@@ -142,14 +141,15 @@ def _origin(task: str, row: int) -> str:
     return f"Row {row:,}" + (f" of {task}" if task else "")
 
 
-def preview(stream: "Stream", n: int, full: bool) -> Preview:
+def preview(recipe: Recipe, n: int, full: bool) -> Preview:
+    n = whole_number("n", n)
     lost: dict[tuple[int, int], int] = {}
-    node = up_to(stream._node, (BatchStage,))
+    node = up_to(recipe.node, (BatchStage,))
     sources, rows = sources_of(node), list[PreviewRow]()
     # A mixture's own tokens are None if some task has none, so each task keeps the last that it had.
     tokens = {task: [each.tokens for each in traits_along(node, task) if each.tokens][-1:] for task in sources}
     is_masked = any(stage.verb == "mask_tokens" for stage in stages_of(node))
-    spans: Any = stream._from(traced(node, ("prompt", "tokenize"), lost), stream._epoch)._spans(counters=Silent())
+    spans = run.spans(Recipe(traced(node, ("prompt", "tokenize"), lost), recipe.epoch), counters=Silent())
     with closing(spans):
         while len(rows) < n and (span := next(spans, None)) is not None:
             for index in range(min(len(span), n - len(rows))):

@@ -5,39 +5,39 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamds.arguments import byte_size, whole_number
-from streamds.columns.arrays import ABSENT
+from streamds.columns.arrays import ABSENT, is_text
 from streamds.columns.ragged import ranges
 from streamds.columns.span import HIDDEN, SOURCE, Span
 from streamds.columns.values import decode_values
 from streamds.errors import StreamdsError
+from streamds.execution import run
 from streamds.inspection import cells
 from streamds.inspection.lengths import Lengths
 from streamds.inspection.profile import Profile
 from streamds.inspection.reprs import steps
 from streamds.inspection.tracing import Silent, Trace, trace_columns, traced, traits_along, up_to
 from streamds.order.quotas import ENDLESS
-from streamds.plan.flows.base import Lane
 from streamds.plan.flows.read import READ, Read
+from streamds.plan.lane import Lane
 from streamds.plan.planner import Plan
 from streamds.reading.prefetch import SourceReader
-from streamds.recipe.nodes import Node, sources_of, stages_of, walk
-from streamds.recipe.stage import BatchStage, CutStage, GroupStage
+from streamds.recipe.nodes import Mix, Node, Recipe, Source, Step, sources_of, stages_of, walk
+from streamds.recipe.stage import BatchStage, CutStage, GroupStage, Stage
 from streamds.stages.ids import is_list, is_present
-from streamds.stages.ordering import Repeat, Skip, Take
+from streamds.stages.ordering import Repeat, Shuffle, Skip, Take
 from streamds.stages.provenance import task_totals
-
-if TYPE_CHECKING:
-    from streamds.stream import Stream
 
 _MOST_ROWS = 100_000  # In a sample that is given in bytes.
 _BATCHES_AT_ONCE = 32
+_SHUFFLED_BYTES = 64 << 20
 _TIMED_BYTES = 8 << 20
 _MOST_CLASSES = 12  # A column with no label names and more distinct values than this is not taken for labels,
 _MOST_LABELS = 10_000  # unless its name says so.
@@ -45,23 +45,23 @@ _LABEL_COLUMNS = ("label", "labels", "class", "category")
 _MOST_FIELDS = 24  # Of text that is not tokenized, for each task.
 
 
-def profile(stream: "Stream", sample: int | str | None) -> Profile:
-    plan, made = Plan(stream._node, 1), Profile(recipe=steps(stream._node))
+def profile(recipe: Recipe, sample: int | str | None) -> Profile:
+    plan, made = Plan(recipe.node, 1), Profile(recipe=steps(recipe.node))
     limit, total = _most_rows(plan, sample), plan.flow.count(Lane(1))
     size = 1 if plan.batching is None else plan.batching.size
     # Where rows can be counted the sample is exact. Elsewhere it ends with the span in which it is full.
     if total is not None and size is not None and not plan.node.traits.packed and total * size >= limit + size:
-        plan, made.sampled = Plan(stream.take(math.ceil(limit / size))._node, 1), True
-    _run(plan, stream._epoch, limit, made)
+        plan, made.sampled = Plan(_then(recipe.node, Take(math.ceil(limit / size))), 1), True
+    _run(plan, recipe.epoch, limit, made)
 
-    node = up_to(stream._node, (BatchStage, CutStage, GroupStage))
-    rows = stream._from(traced(node, ("tokenize",)), stream._epoch)
+    node = up_to(recipe.node, (BatchStage, CutStage, GroupStage))
+    rows = traced(node, ("tokenize",))
     if made.sampled:  # The first rows of a sorted file say little of the rest.
-        rows = rows.shuffle()
+        rows = _shuffled_at_sources(rows, _SHUFFLED_BYTES // len(plan.sources))
     # Rows that pack or drop_last left out are surveyed too, but not those beyond a take that follows them.
-    left = made.rows if made.sampled or _limits(node) < _limits(stream._node) else ENDLESS
+    left = made.rows if made.sampled or _limits(node) < _limits(recipe.node) else ENDLESS
     survey = _Survey(node)
-    spans: Any = rows._spans(counters=Silent())
+    spans = run.spans(Recipe(rows, recipe.epoch), counters=Silent())
     with closing(spans):
         while left > 0 and (span := next(spans, None)) is not None:
             survey.add(span.slice(0, min(left, len(span))))
@@ -79,6 +79,21 @@ def _most_rows(plan: Plan, sample: int | str | None) -> float:
     return min(max(byte_size("sample", sample) // max(row_size, 1), 1), _MOST_ROWS)
 
 
+def _then(node: Node, stage: Stage) -> Step:
+    return Step(node, stage, stage.traits(node.traits))
+
+
+def _shuffled_at_sources(node: Node, buffer: int) -> Node:
+    """The same rows in another order. Stored rows are shuffled, so no stage runs on more of them than are used."""
+    if isinstance(node, Source):
+        return _then(node, Shuffle(buffer, "bytes", 0))
+    if isinstance(node, Mix):
+        return replace(node, parts=tuple(_shuffled_at_sources(part, buffer) for part in node.parts))
+    if isinstance(node.stage, Take | Skip):  # A shuffle before these would change which rows they keep.
+        return node
+    return replace(node, before=_shuffled_at_sources(node.before, buffer))
+
+
 def _limits(node: Node) -> int:
     return sum(isinstance(stage, Take | Skip | Repeat) for stage in stages_of(node))
 
@@ -89,20 +104,17 @@ def _run(plan: Plan, epoch: int, limit: float, made: Profile) -> None:
         if node.traits.tokens:
             node.traits.tokens.tokenizer.prepare()
     counters, first_read = Silent(), None
-    lane = Lane(1, 0, epoch, plan.executor(), counters)
+    running = run.Run(plan, counters=counters)
     rows, tokens = np.zeros((2, len(plan.sources)), np.int64)
-    chunks: Any = plan.flow.read(lane, plan.flow.seek(lane, 0))
-    with closing(chunks):
+    with closing(running.chunks(epoch)) as chunks:
         for chunk in chunks:
             if rows.sum() >= limit:
                 made.sampled = True
                 break
             first_read = counters.seconds.get("read", 0.0) if first_read is None else first_read
-            if plan.batching is not None:
-                began = time.perf_counter()
+            if chunk.bounds is not None:
                 for at in range(0, len(chunk), _BATCHES_AT_ONCE):
-                    plan.batching.assemble(chunk.span, chunk.bounds[at : at + _BATCHES_AT_ONCE + 1], counters)
-                counters.spend("batch", time.perf_counter() - began)
+                    running.items(chunk.span, chunk.bounds[at : at + _BATCHES_AT_ONCE + 1], counters)
             more_rows, more_tokens = task_totals(chunk.span, plan.node.traits.tokens)
             rows, tokens = rows + more_rows, tokens + more_tokens
             made.seconds = dict(counters.seconds)
@@ -193,11 +205,11 @@ class _Survey:
         if name in names and is_list(array.type) and not is_made:
             array = array.flatten()
         for path, reader in _leaves(name, array):
-            if pa.types.is_integer(reader.type) or pa.types.is_boolean(reader.type) or cells.is_text(reader.type):
+            if pa.types.is_integer(reader.type) or pa.types.is_boolean(reader.type) or is_text(reader.type):
                 self._add_labels(task, path, reader)
             is_known = (task, path) in self._lengths
             has_room = is_known or sum(own == task for own, _ in self._lengths) < _MOST_FIELDS
-            if not is_tokenized and has_room and (cells.is_text(reader.type) or is_list(reader.type)):
+            if not is_tokenized and has_room and (is_text(reader.type) or is_list(reader.type)):
                 is_ids = path == "input_ids"
                 unit = "tokens" if is_ids else "items" if is_list(reader.type) else "characters"
                 self._series(task, path, unit, is_ids).add(cells.lengths(reader, path).drop_null().to_numpy())

@@ -2,19 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from functools import wraps
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from streamds.arguments import describe_size
 from streamds.inspection.page import Block, Fields, Note, Page, Plain, Table
+from streamds.inspection.rows import is_batched
 from streamds.inspection.scan import stored_column
 from streamds.inspection.terminal import count, type_name
 from streamds.order.selection import Permutation
-from streamds.recipe.nodes import Mix, Node, Source, Step, walk
+from streamds.recipe.indexing import indexed_source
+from streamds.recipe.nodes import Mix, Node, Recipe, Source, Step, walk
 from streamds.storage import redact
-
-if TYPE_CHECKING:
-    from streamds.loader import Loader
-    from streamds.stream import Stream
 
 _MOST_LISTED = 30
 _LONGEST_ARGUMENT = 60
@@ -35,29 +33,40 @@ def never_failing(method: Callable[[Any], str]) -> Callable[[Any], str]:
     return guarded
 
 
-def describe_stream(stream: "Stream") -> Page:
-    node = stream._node
-    dataset: Any = stream
-    is_dataset = hasattr(stream, "_take")
-    title = f"Dataset of {count(len(stream), 'row')}" if is_dataset else "Stream of rows"
-    title = "Stream of batches" if stream._batching is not None else title
-    blocks: list[Block] = [Fields(steps(node))]
-    if is_dataset and len(dataset.splits) > 1:
-        blocks = [Fields([*steps(node), ("splits", ", ".join(dataset.splits[:_MOST_LISTED]))])]
-    if stream._batching is None:
+def describe_stream(recipe: Recipe) -> Page:
+    node, epoch = recipe
+    source, facts = indexed_source(node), steps(node)
+    if source is not None:
+        title = f"Dataset of {count(source.count, 'row')}"
+        if len(source.reader.splits) > 1:
+            facts.append(("splits", ", ".join(list(source.reader.splits)[:_MOST_LISTED])))
+    else:
+        title = "Stream of batches" if is_batched(node) else "Stream of rows"
+    blocks: list[Block] = [Fields(facts)]
+    if not is_batched(node):
         blocks += _columns(node)
-    return Plain(title + (f", at epoch {stream._epoch}" if stream._epoch else ""), blocks)
+    return Plain(f"{title}, at epoch {epoch}" if epoch else title, blocks)
 
 
-def describe_loader(loader: "Loader") -> Page:
-    rank_info, lanes = loader._rank_info, loader._plan.lanes
+def describe_loader(node: Any, **facts: Any) -> Page:
+    if facts:
+        return _describe_loader(node, **facts)
+    info, plan = node._rank_info, node._plan
+    facts = {"format": node._format, "epoch": node.epoch, "step": node._epoch.position // info.world_size}
+    facts |= {"rank": info.rank, "world_size": info.world_size, "lanes": plan.lanes, "workers": node._workers[0]}
+    return _describe_loader(plan.node, **facts)
+
+
+def _describe_loader(
+    node: Node, *, format: str, epoch: int, step: int, rank: int, world_size: int, lanes: int, workers: int
+) -> Page:
     facts = [
-        ("position", f"epoch {loader.epoch}, step {loader._epoch.position // rank_info.world_size:,}"),
-        ("runs on", f"rank {rank_info.rank} of {rank_info.world_size}, {count(lanes, 'lane')}"),
-        ("workers", str(loader._workers[0])),
+        ("position", f"epoch {epoch}, step {step:,}"),
+        ("runs on", f"rank {rank} of {world_size}, {count(lanes, 'lane')}"),
+        ("workers", str(workers)),
     ]
-    what = "rows" if loader._plan.batching is None else f"{loader._format} batches"
-    return Plain(f"Loader of {what}", [Fields([*facts, *steps(loader._plan.node)])])
+    title = f"Loader of {format} batches" if is_batched(node) else "Loader of rows"
+    return Plain(title, [Fields([*facts, *steps(node)])])
 
 
 def _columns(node: Node) -> Iterator[Block]:

@@ -6,45 +6,40 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from streamds.columns.arrays import ABSENT, Column, to_values, unpacked
-from streamds.columns.paths import columns_of
+from streamds.columns import paths
+from streamds.columns.arrays import ABSENT, Column, to_values, with_nulls
 from streamds.columns.ragged import offsets_of
-from streamds.columns.span import HIDDEN, Span
+from streamds.columns.span import Span
 from streamds.columns.values import MSGPACK
 from streamds.cores import usable_cores
 from streamds.errors import StreamdsError, suggest
+from streamds.execution import run
 from streamds.format import ColumnStatistics, Run, SplitReader
 from streamds.format.schema import join
 from streamds.inspection import cells
 from streamds.order.selection import Permutation, Selection
-from streamds.recipe.counters import Counters
-from streamds.recipe.nodes import Node, Source, Step, sources_of, stages_of, with_sources
-from streamds.recipe.stage import RowStage, Wanted
-from streamds.stages.ids import is_present
+from streamds.recipe.nodes import Node, Recipe, Source, Step, sources_of, stages_of, with_sources
+from streamds.recipe.stage import RowStage
 from streamds.stages.reshape import Drop, Rename, Select
-
-if TYPE_CHECKING:
-    from streamds.stream import Stream
 
 PART_BYTES = 8 << 20  # Of the column, decoded, for one thread at a time.
 PART_ROWS = 1 << 17
 _WORTH_PROCESSES = 16 << 20  # Less stored data than this is done before workers would have paid for their start.
 _WORTH_PROCESSES_FOR_FUNCTIONS = 1 << 20
 _SHARDS_AT_ONCE = 32
-_PICKED = HIDDEN + "picked"
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def processes_for(node: Node, workers: int | None) -> int:
-    if workers is not None:
-        return workers
-    has_functions = any(getattr(stage, "runs_user_code", False) for stage in stages_of(node))
+def _processes_for(node: Node) -> int:
+    """How many worker processes would pay for their start."""
+    has_functions = any(isinstance(stage, RowStage) and stage.runs_user_code for stage in stages_of(node))
     size = sum(source.count * source.row_size for source in sources_of(node).values())
     is_large = size > (_WORTH_PROCESSES_FOR_FUNCTIONS if has_functions else _WORTH_PROCESSES)
     return usable_cores() if is_large and usable_cores() > 1 and not multiprocessing.current_process().daemon else 0
@@ -68,59 +63,52 @@ def stored_column(node: Node, name: str) -> tuple[Source, str] | None:
     return (node, name) if isinstance(node, Source) and name in node.traits.columns else None
 
 
-@dataclass(frozen=True)
-class Pick(RowStage):
-    """Leaves only the column or its lengths, so that workers send no more than is asked for."""
+class _Stored(NamedTuple):
+    """Where a path leads in a source: the column's name there, and the keys that lead on from it."""
 
-    path: str
-    measured: bool
-    verb = "column"
-    is_light = True
+    source: Source
+    name: str
+    keys: list[str]
 
-    def needs(self, wanted: Wanted) -> Wanted:
-        return frozenset(columns_of(self.path))
 
-    def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
-        name, keys = self.split(span.columns)
-        if name not in span.columns:
-            return replace(span, columns={})
-        picked = self.pick(span.columns[name], keys)
-        return replace(span, columns={} if picked is None else {_PICKED: picked})
+class _Part(NamedTuple):
+    """A run of blocks, of which ``rows`` are wanted after the first ``skipped``."""
 
-    def split(self, columns: Any) -> tuple[str, list[str]]:
-        name, *keys = [self.path] if self.path in columns else self.path.split(".")
-        return name, keys
-
-    def pick(self, column: Column, keys: list[str]) -> "Column | None":
-        """None if no row has it."""
-        column = unpacked(column)
-        for key in keys:
-            column = cells.field(column, key, self.path)
-        if len(column) and isinstance(column, np.ndarray) and not is_present(column).any():
-            return None
-        return cells.lengths(column, self.path) if self.measured else column
+    blocks: Run
+    skipped: int
+    rows: int
 
 
 @dataclass(frozen=True)
 class Scan:
-    stream: "Stream"
-    pick: Pick
+    """Reads the values at one path of a recipe's rows, or their lengths.
+
+    A stored column is read straight from its blocks, in threads. Any other comes from running the recipe.
+    """
+
+    recipe: Recipe
+    path: str
     workers: int | None
+    measured: bool = False  # It gives the values' lengths.
 
     @cached_property
-    def _stored(self) -> tuple[Source, str, list[str]] | None:
-        name, keys = self.pick.split(self.stream._traits.columns)
-        found = stored_column(self.stream._node, name)
-        return found and (*found, keys)
+    def _stored(self) -> _Stored | None:
+        name, keys = paths.split(self.path, self.recipe.node.traits.columns)
+        found = stored_column(self.recipe.node, name)
+        return None if found is None else _Stored(*found, keys)
+
+    @cached_property
+    def _by_number(self) -> run.RowsByNumber:
+        return run.RowsByNumber(self.recipe, paths.columns_of(self.path))
 
     def kind(self) -> pa.DataType:
         """The type as far as the index tells, else null. Refuses a path that the stored type does not have."""
         if self._stored is not None:
             source, name, keys = self._stored
-            empty = self.pick.pick(pa.nulls(0, source.reader.schema.field(name).type), keys)
+            empty = self._follow(pa.nulls(0, source.reader.schema.field(name).type), keys)
             if isinstance(empty, pa.Array):
                 return empty.type
-        return pa.int64() if self.pick.measured else pa.null()
+        return pa.int64() if self.measured else pa.null()
 
     def statistics(self) -> tuple[ColumnStatistics, int] | None:
         """The index's figures and how many values they cover, if they are those of these very cells."""
@@ -131,77 +119,99 @@ class Scan:
         is_whole = source.count == total and not any(isinstance(step, np.ndarray) for step in source.selection.steps)
         if keys or known is None or not is_whole:
             return None
-        if self.pick.measured:
+        if self.measured:
             known = ColumnStatistics(known.nulls, known.nans, known.min_length, known.max_length, known.sum_length)
         return None if None in (known.min, known.max, known.sum) else (known, total - known.nulls - known.nans)
 
     def map(self, function: Callable[[pa.Array], Result], ordered: bool = True) -> Iterator[Result]:
         """``function`` of each part of the column."""
+
+        def finish(values: "Column | None", rows: int) -> tuple[bool, Result]:
+            if values is None:
+                return False, function(pa.nulls(rows, pa.int64() if self.measured else pa.null()))
+            return True, function(cells.typed(values))
+
         has_rows = is_found = False
-        for found, result in self._parts(function, ordered):
+        for found, result in self._parts(finish, ordered):
             has_rows, is_found = True, is_found or found
             yield result
         if has_rows and not is_found:
             self._require_column()
 
-    def at(self, row: int) -> Any:
-        """One value of a dataset, by way of its cache of blocks."""
-        dataset: Any = self.stream
-        picked = self.pick.apply(dataset._take(np.array([row])), None, Counters()).columns.get(_PICKED)
-        if picked is None:
+    def at(self, positions: np.ndarray) -> list[object]:
+        """Some values of a dataset, by way of a cache of blocks."""
+        values = self._pick(self._by_number.take(positions))
+        if values is None:
             self._require_column()
-        value = None if picked is None else to_values(picked)[0]
-        return None if value is ABSENT else value
+            return [None] * len(positions)
+        return with_nulls(values)
 
-    def _parts(self, function: Callable[[pa.Array], Result], ordered: bool) -> Iterator[tuple[bool, Result]]:
-        def finish(picked: "Column | None", rows: int) -> tuple[bool, Result]:
-            blank = pa.int64() if self.pick.measured else pa.null()
-            return picked is not None, function(pa.nulls(rows, blank) if picked is None else cells.typed(picked))
-
-        stream = self.stream
+    def _parts(self, finish: Callable[["Column | None", int], Result], ordered: bool) -> Iterator[Result]:
+        """``finish`` of each part's values and its count of rows."""
+        recipe, path = self.recipe, self.path
         if self._stored is not None:
             source, name, keys = self._stored
             reader, steps = source.reader, source.selection.steps
             while not ordered and steps and isinstance(steps[-1], Permutation):
                 steps = steps[:-1]
             if (rows := Selection(steps).contiguous(reader.num_rows)) is not None:
-                is_outline = self.pick.measured and not keys and pa.types.is_list(reader.schema.field(name).type)
+                # The lengths of lists can be read without their items.
+                is_outline = self.measured and not keys and pa.types.is_list(reader.schema.field(name).type)
 
-                def read(part: tuple[Run, int, int]) -> tuple[bool, Result]:
-                    run, skipped, count = part
+                def read(part: _Part) -> Result:
                     if is_outline:
-                        blocks = list(reader.read_outlines([run], name))
+                        blocks = list(reader.read_outlines([part.blocks], name))
                     else:
-                        blocks = [block[name] for block in reader.read([run], [name])]
-                    return finish(self.pick.pick(join(blocks).slice(skipped, count), keys), count)
+                        blocks = [block[name] for block in reader.read([part.blocks], [name])]
+                    return finish(self._follow(join(blocks).slice(part.skipped, part.rows), keys), part.rows)
 
-                return _in_threads(
-                    read, _runs(reader, name, rows), usable_cores() if self.workers is None else self.workers
-                )
-            if name == self.pick.split(stream._traits.columns)[0]:
-                stream = stream._from(source, stream._epoch)
-        spans = stream._then(self.pick)._spans((), processes_for(stream._node, self.workers))
-        return (finish(span.columns.get(_PICKED), len(span)) for span in spans)
+                threads = usable_cores() if self.workers is None else self.workers
+                return _in_threads(read, _parts_of(reader, name, rows), threads)
+            if name == paths.split(path, recipe.node.traits.columns)[0]:
+                recipe = Recipe(source, recipe.epoch)  # No stage changes the column, so none needs to run.
+        workers = _processes_for(recipe.node) if self.workers is None else self.workers
+        spans = run.spans(recipe, columns=paths.columns_of(path), workers=workers)
+        return (finish(self._pick(span), len(span)) for span in spans)
+
+    def _pick(self, span: Span) -> "Column | None":
+        name, keys = paths.split(self.path, span.columns)
+        return self._follow(span.columns[name], keys) if name in span.columns else None
+
+    def _follow(self, column: Column, keys: list[str]) -> "Column | None":
+        """The values that ``keys`` lead to, or their lengths. None if there are rows, but none has such a value."""
+        values, gaps, ruled_out = paths.follow(column, keys)
+        if ruled_out is not None:
+            raise StreamdsError(f"There is no column {self.path!r}: {ruled_out}")
+        is_blank = _is_blank if gaps else lambda value: value is ABSENT
+        if len(values) and isinstance(values, np.ndarray) and all(map(is_blank, values)):
+            return None
+        return cells.lengths(values, self.path) if self.measured else values
 
     def _require_column(self) -> None:
-        """Rows may lack a column that others have. One that the first rows of the unsliced data lack too is a slip."""
-        if self.pick.path in self.stream._traits.columns:
+        """Called when no row had the path. That is an error, unless rows outside the chosen slice have it."""
+        node, epoch = self.recipe
+        if self.path in node.traits.columns:
             return
-        unsliced = with_sources(self.stream._node, lambda _, source: replace(source, selection=Selection()))
-        span = next(self.stream._from(unsliced, self.stream._epoch)._spans())
-        if self.pick.apply(span, None, Counters()).columns:
+        unsliced = with_sources(node, lambda _, source: replace(source, selection=Selection()))
+        span = next(run.spans(Recipe(unsliced, epoch)))
+        if self._pick(span) is not None:
             return
-        name, keys = self.pick.split(span.columns)
+        name, keys = paths.split(self.path, span.columns)
         known = span.visible
         if keys and name in known:
             values = to_values(span.columns[name])
             records = (each for value in values for each in (value if isinstance(value, list) else [value]))
             known = list(dict.fromkeys(f"{name}.{key}" for each in records if isinstance(each, dict) for key in each))
-        raise StreamdsError(f"No row has a column {self.pick.path!r}. {suggest(self.pick.path, known)}")
+        raise StreamdsError(f"No row has a column {self.path!r}. {suggest(self.path, known)}")
 
 
-def _runs(reader: SplitReader, name: str, rows: range) -> Iterator[tuple[Run, int, int]]:
-    """Runs of blocks that cover ``rows``, each with the rows to skip in it and the count to keep."""
+def _is_blank(value: object) -> bool:
+    """Whether a path found nothing: neither in the row, nor in any record of a list."""
+    return value is ABSENT or (isinstance(value, list) and all(item is None for item in value))
+
+
+def _parts_of(reader: SplitReader, name: str, rows: range) -> Iterator[_Part]:
+    """Parts that cover ``rows``, each with about ``PART_BYTES`` of the column or ``PART_ROWS`` rows."""
     firsts = offsets_of(reader.shard_rows)
     shards = np.flatnonzero((firsts[:-1] < rows.stop) & (firsts[1:] > rows.start)).tolist() if rows else []
     # A block's size is that of all its columns. MSGPACK grows several times over as Python objects.
@@ -216,10 +226,10 @@ def _runs(reader: SplitReader, name: str, rows: range) -> Iterator[tuple[Run, in
             for part in np.split(blocks, np.flatnonzero(np.diff(np.cumsum(load).astype(int))) + 1):
                 first, stop = int(part[0]), int(part[-1]) + 1
                 low, high = max(int(edges[first]), rows.start), min(int(edges[stop]), rows.stop)
-                yield Run(shard, first, stop), low - int(edges[first]), high - low
+                yield _Part(Run(shard, first, stop), low - int(edges[first]), high - low)
 
 
-def _in_threads(function: Callable[[Any], Result], items: Iterable[Any], threads: int) -> Iterator[Result]:
+def _in_threads(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
     """Like ``map``. Unlike an executor's own, it runs only a few items ahead."""
     if threads < 2:
         yield from map(function, items)

@@ -1,36 +1,40 @@
 """Whole streams as Arrow, pandas and Polars tables, and tables as splits in memory."""
 
+import os
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import reduce
+from dataclasses import replace
 from importlib import import_module
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamds.columns.arrays import is_number, is_text
+from streamds.columns.span import HIDDEN
 from streamds.columns.values import MSGPACK, decode_values, encode_rows, record_batch
 from streamds.errors import StreamdsError, notice
+from streamds.execution import run
 from streamds.format import IDENTITY, SplitReader, memory_split
 from streamds.format.schema import (
     conform,
     conform_batch,
-    plain_array,
     plain_batches,
     plain_schema,
     unify,
     unify_schemas,
 )
+from streamds.ingest import objects
 from streamds.ingest.exporting import json_encoder, label_metadata, stored_rows
-from streamds.ingest.objects import as_source
 from streamds.inspection import cells
+from streamds.inspection.rows import is_batched, require_rows, stored_batches
 from streamds.inspection.terminal import type_name
-from streamds.recipe.nodes import Source
-
-if TYPE_CHECKING:
-    from streamds.stream import Stream
+from streamds.plan.planner import Plan
+from streamds.recipe.indexing import indexed_source
+from streamds.recipe.nodes import Node, Recipe, Source
 
 LabelNames = Mapping[str, Sequence[str]]
 
@@ -38,29 +42,54 @@ _JUDGED_ROWS = 10_000  # A stream of Arrow batches states its types first, so co
 _JUDGED_BYTES = 32 << 20  # or so many bytes.
 
 
-def one_type(parts: Sequence[pa.Array], if_empty: pa.DataType) -> pa.ChunkedArray:
-    """The parts in the narrowest type that changes no value."""
-    if len({part.type for part in parts}) > 1:
-        parts = list(map(plain_array, parts))
-    kind = reduce(unify, (part.type for part in parts)) if parts else if_empty
-    return pa.chunked_array([conform(part, kind) for part in parts], kind)
+def saved_rows(recipe: Recipe) -> objects.Source:
+    """The rows as ``convert`` and ``export`` take them."""
+    node = recipe.node
+    if is_batched(node):
+        raise StreamdsError("Rows are saved, not batches. Save the stream as it is before batch.")
+    if Plan(node, 1).endless:
+        raise StreamdsError("This stream never ends, so it cannot be saved. Use take(n), or repeat(times).")
+    source = indexed_source(node)
+    size = None if source is None else source.count
+    return objects.Source(stored_batches(run.spans(recipe)), True, size, _untyped_schema(node), node.traits.label_names)
 
 
-def _batches(stream: "Stream") -> Iterable[pa.RecordBatch]:
-    node = stream._node
+def in_memory(recipe: Recipe) -> Source:
+    """A source that holds the recipe's rows, and knows of them what the recipe did."""
+    require_rows(recipe.node, "in_memory")
+    traits = recipe.node.traits
+    # Rows keep their identities, so that a later holdout agrees with one of the stored data.
+    batches = list(stored_batches(run.spans(recipe, identities=True), hidden=(IDENTITY,)))
+    source = Source.of(_split_of(batches, _schema_without_rows(recipe.node), traits.label_names))
+    kept = replace(traits, columns=source.traits.columns, complete=True, label_names=source.traits.label_names)
+    return replace(source, traits=kept)
+
+
+def _batches(recipe: Recipe, user: str) -> Iterable[pa.RecordBatch]:
+    node = recipe.node
+    require_rows(node, user)
     if isinstance(node, Source) and not node.selection.steps and node.traits.columns:
         return stored_rows(node.reader, list(node.traits.columns)).items
-    return (plain for batch in stream._saved_rows().items for plain in plain_batches(batch))
+    return (plain for batch in stored_batches(run.spans(recipe)) for plain in plain_batches(batch))
 
 
-def schema_without_rows(stream: Any) -> pa.Schema:
-    return plain_schema(stream.schema) if hasattr(stream, "_take") else stream._saved_rows().schema
+def _untyped_schema(node: Node) -> pa.Schema:
+    return pa.schema([(name, pa.null()) for name in node.traits.columns if not name.startswith(HIDDEN)])
+
+
+def _schema_without_rows(node: Node) -> pa.Schema:
+    """The columns of a recipe that gives no rows. Only a dataset's stored columns have a known type."""
+    if (source := indexed_source(node)) is None:
+        return _untyped_schema(node)
+    stored = source.reader.schema
+    fields = [stored.field(name) if name in stored.names else pa.field(name, pa.null()) for name in node.traits.columns]
+    return plain_schema(pa.schema(fields))
 
 
 def _table(batches: Sequence[pa.RecordBatch]) -> dict[str, pa.ChunkedArray]:
     columns = [dict(zip(batch.schema.names, batch.columns, strict=True)) for batch in batches]
     return {
-        name: one_type(
+        name: cells.one_type(
             [
                 cells.typed(own[name]) if name in own else pa.nulls(len(batch))
                 for own, batch in zip(columns, batches, strict=True)
@@ -71,22 +100,22 @@ def _table(batches: Sequence[pa.RecordBatch]) -> dict[str, pa.ChunkedArray]:
     }
 
 
-def to_arrow(stream: "Stream") -> pa.Table:
-    batches = list(_batches(stream))
-    table = pa.table(_table(batches)) if batches else pa.Table.from_batches([], schema_without_rows(stream))
-    return table.replace_schema_metadata(label_metadata(table.schema, stream._traits.label_names))
+def to_arrow(recipe: Recipe, user: str = "to_arrow") -> pa.Table:
+    batches = list(_batches(recipe, user))
+    table = pa.table(_table(batches)) if batches else pa.Table.from_batches([], _schema_without_rows(recipe.node))
+    return table.replace_schema_metadata(label_metadata(table.schema, recipe.node.traits.label_names))
 
 
-def arrow_stream(stream: "Stream") -> pa.RecordBatchReader:
+def arrow_stream(recipe: Recipe) -> pa.RecordBatchReader:
     """Holds a few batches at a time. Values that share no type are JSON text, which other tools can read."""
-    batches, first, rows, size = iter(_batches(stream)), [], 0, 0
-    if not isinstance(stream._node, Source):
+    batches, first, rows, size = iter(_batches(recipe, "An Arrow stream")), [], 0, 0
+    if not isinstance(recipe.node, Source):
         while rows < _JUDGED_ROWS and size < _JUDGED_BYTES and (batch := next(batches, None)) is not None:
             first.append(batch)
             rows, size = rows + len(batch), size + batch.nbytes
-    judged = pa.table(_table(first)).schema if first else schema_without_rows(stream)
+    judged = pa.table(_table(first)).schema if first else _schema_without_rows(recipe.node)
     fields = [(field.name, pa.json_() if field.type == MSGPACK else field.type) for field in judged]
-    schema = pa.schema(fields, label_metadata(judged, stream._traits.label_names))
+    schema = pa.schema(fields, label_metadata(judged, recipe.node.traits.label_names))
     encode = json_encoder(Counter())
 
     def fitted(batch: pa.RecordBatch, name: str) -> pa.Array:
@@ -109,7 +138,7 @@ def arrow_stream(stream: "Stream") -> pa.RecordBatchReader:
     return pa.RecordBatchReader.from_batches(schema, made())
 
 
-def _library(name: str) -> Any:
+def _library(name: str) -> ModuleType:
     try:
         return import_module(name)
     except ImportError:
@@ -127,18 +156,18 @@ def _classes(table: pa.Table, labels: LabelNames) -> dict[str, Sequence[str]]:
     return found
 
 
-def to_pandas(stream: "Stream", label_names: bool) -> Any:
-    pandas, table, labels = _library("pandas"), to_arrow(stream), stream._traits.label_names
+def to_pandas(recipe: Recipe, label_names: bool) -> Any:
+    pandas, table, labels = _library("pandas"), to_arrow(recipe, "to_pandas"), recipe.node.traits.label_names
     classes = _classes(table, labels) if label_names else {}
 
-    def series(name: str, column: pa.ChunkedArray) -> Any:
+    def series(name: str, column: pa.ChunkedArray) -> object:
         kind = column.type
         if name in classes:
             return pandas.Categorical.from_codes(column.cast(pa.int64()).fill_null(-1).to_numpy(), list(classes[name]))
         if kind == MSGPACK:
             return pandas.Series(cells.as_numpy(column), dtype=object)
-        is_usual = cells.is_text(kind) or pa.types.is_timestamp(kind) or pa.types.is_duration(kind)
-        if is_usual or (cells.is_number(kind) and not column.null_count):
+        is_usual = is_text(kind) or pa.types.is_timestamp(kind) or pa.types.is_duration(kind)
+        if is_usual or (is_number(kind) and not column.null_count):
             return column.to_pandas()
         return pandas.arrays.ArrowExtensionArray(column)  # NumPy has no type that holds these unchanged.
 
@@ -148,14 +177,14 @@ def to_pandas(stream: "Stream", label_names: bool) -> Any:
     return frame
 
 
-def to_polars(stream: "Stream", label_names: bool) -> Any:
-    polars, table = _library("polars"), to_arrow(stream)
-    labels = stream._traits.label_names if label_names else {}
+def to_polars(recipe: Recipe, label_names: bool) -> Any:
+    polars, table = _library("polars"), to_arrow(recipe, "to_polars")
+    labels = recipe.node.traits.label_names if label_names else {}
     classes = _classes(table, labels)
     for name in labels.keys() - classes.keys():
         notice(f"{name!r} stays numbers in Polars, without its label names: not every value is one named class.")
 
-    def series(name: str, column: pa.ChunkedArray) -> Any:
+    def series(name: str, column: pa.ChunkedArray) -> object:
         if name in classes:
             named = pa.array(classes[name], pa.string()).take(column)
             return polars.Series(name, named).cast(polars.Enum(list(classes[name])))
@@ -166,20 +195,20 @@ def to_polars(stream: "Stream", label_names: bool) -> Any:
     return polars.DataFrame([series(name, table[name]) for name in table.column_names])
 
 
-def read_into_memory(given: Any) -> SplitReader:
+def read_into_memory(given: object) -> SplitReader:
     """Rows, or anything else in Python that ``convert`` takes."""
-    if isinstance(given, str | bytes) or hasattr(given, "__fspath__"):
+    if isinstance(given, str | bytes | os.PathLike):
         raise StreamdsError("from_rows takes rows or a table. For files, use sds.convert and then sds.open.")
     if isinstance(given, Mapping):
         raise StreamdsError("from_rows takes a list of rows or a table. For a dict of columns, pass pa.table(columns).")
     given, labels = _with_class_numbers(given)
-    source = as_source(given)
+    source = objects.as_source(given)
     if not source.tabular:
         return memory_split(encode_rows(list(source.items)))
-    return split_of(source.items, source.schema, {**source.label_names, **labels})
+    return _split_of(source.items, source.schema, {**source.label_names, **labels})
 
 
-def split_of(batches: Iterable[pa.RecordBatch], if_empty: pa.Schema | None, labels: LabelNames) -> SplitReader:
+def _split_of(batches: Iterable[pa.RecordBatch], if_empty: pa.Schema | None, labels: LabelNames) -> SplitReader:
     plain = [each for batch in batches for each in plain_batches(batch)]
     schema = unify_schemas(batch.schema for batch in plain) if plain else plain_schema(if_empty or pa.schema([]))
     table = pa.Table.from_batches([conform_batch(batch, schema) for batch in plain], schema)
@@ -188,7 +217,7 @@ def split_of(batches: Iterable[pa.RecordBatch], if_empty: pa.Schema | None, labe
     return memory_split(table, {name: names for name, names in labels.items() if name in schema.names})
 
 
-def _with_class_numbers(frame: Any) -> tuple[Any, dict[str, Sequence[str]]]:
+def _with_class_numbers(frame: Any) -> tuple[object, dict[str, Sequence[str]]]:
     """Undoes what ``to_pandas`` and ``to_polars`` do to labels, and to values that share no type."""
     pandas, polars = sys.modules.get("pandas"), sys.modules.get("polars")
     labels: dict[str, Sequence[str]] = {}

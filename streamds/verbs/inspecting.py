@@ -1,20 +1,12 @@
 """The verbs that look at a stream, and those that hand all of it to another library."""
 
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from streamds.arguments import column_names, one_of, whole_number
-from streamds.columns.paths import require_field
+from streamds.arguments import one_of
 from streamds.errors import StreamdsError
-from streamds.format import IDENTITY
-from streamds.inspection.column import Column
+from streamds.inspection.column import Column, column
 from streamds.inspection.reprs import describe_stream, never_failing
-from streamds.inspection.scan import Pick, Scan
-from streamds.plan.planner import Plan
-from streamds.recipe.nodes import Source
-from streamds.stages.holdout import Holdout
 from streamds.verbs.base import Verbs
-from streamds.verbs.saving import stored_batches
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -36,11 +28,7 @@ class InspectingVerbs(Verbs):
         >>> sds.from_rows([{"text": "a"}, {"text": "abc"}]).tokenize("bytes").column("input_ids").lengths().max()
         4
         """
-        if not isinstance(name, str):
-            raise StreamdsError(f"column takes the name of one column, not {name!r:.80}. For several, use select.")
-        require_field(self._traits, column_names("column", name)[0], "column")
-        workers = None if workers is None else whole_number("workers", workers)
-        return Column(Scan(self._all_rows("column"), Pick(name, measured=False), workers))
+        return column(cast("Stream", self)._recipe, name, workers)
 
     def preview(self, n: int = 3, *, full: bool = False) -> "Preview":
         """The first rows as a model gets them: source, prompt, tokens, which are trained on and which were cut.
@@ -54,7 +42,7 @@ class InspectingVerbs(Verbs):
         """
         from streamds.inspection.preview import preview
 
-        return preview(cast("Stream", self), whole_number("n", n), full)
+        return preview(cast("Stream", self)._recipe, n, full)
 
     def profile(self, sample: int | str | None = "16MiB") -> "Profile":
         """Token lengths, label balance, task shares, padding and the time of each stage.
@@ -68,7 +56,7 @@ class InspectingVerbs(Verbs):
         """
         from streamds.inspection.profiling import profile
 
-        return profile(cast("Stream", self), sample)
+        return profile(cast("Stream", self)._recipe, sample)
 
     def with_format(self, format: str) -> Self:
         """Give each row's numbers, and lists of them, as ``"numpy"`` or ``"torch"`` values. Text stays text.
@@ -92,57 +80,43 @@ class InspectingVerbs(Verbs):
         1
         """
         from streamds.dataset import Dataset
-        from streamds.inspection.tables import schema_without_rows, split_of
+        from streamds.inspection.tables import in_memory
 
-        stream, traits = self._all_rows("in_memory"), self._traits
-        # Holding out nothing makes rows bring their identities, so a later holdout agrees with one of the stored data.
-        rows = stream if traits.packed else stream._then(Holdout(0.0, 0, held=False))
-        batches = list(stored_batches(rows._spans(), hidden=() if traits.packed else (IDENTITY,)))
-        source = Source.of(split_of(batches, None if batches else schema_without_rows(stream), traits.label_names))
-        kept = replace(traits, columns=source.traits.columns, complete=True, label_names=source.traits.label_names)
-        return Dataset._from(replace(source, traits=kept))
+        return Dataset._from(in_memory(cast("Stream", self)._recipe))
 
     def to_arrow(self) -> "pa.Table":
         """All rows as a table, with label names in its metadata: ``ds.to_arrow()``."""
         from streamds.inspection.tables import to_arrow
 
-        return to_arrow(self._all_rows("to_arrow"))
+        return to_arrow(cast("Stream", self)._recipe)
 
     def to_pandas(self, *, label_names: bool = True) -> Any:
         """All rows as a DataFrame: ``ds[:1000].to_pandas()``. Labels are categories, unless ``label_names=False``."""
         from streamds.inspection.tables import to_pandas
 
-        return to_pandas(self._all_rows("to_pandas"), label_names)
+        return to_pandas(cast("Stream", self)._recipe, label_names)
 
     def to_polars(self, *, label_names: bool = True) -> Any:
         """All rows as a DataFrame: ``ds[:1000].to_polars()``. Labels are Enums, unless ``label_names=False``."""
         from streamds.inspection.tables import to_polars
 
-        return to_polars(self._all_rows("to_polars"), label_names)
+        return to_polars(cast("Stream", self)._recipe, label_names)
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         from streamds.inspection.tables import arrow_stream
 
-        return arrow_stream(self._all_rows("An Arrow stream")).__arrow_c_stream__(requested_schema)
+        return arrow_stream(cast("Stream", self)._recipe).__arrow_c_stream__(requested_schema)
 
     def __arrow_c_schema__(self) -> Any:
         # Without this DuckDB goes by ``schema``, whose types for computed and untyped columns are not the stream's.
         from streamds.inspection.tables import arrow_stream
 
-        return arrow_stream(self._all_rows("An Arrow stream")).schema.__arrow_c_schema__()
+        return arrow_stream(cast("Stream", self)._recipe).schema.__arrow_c_schema__()
 
     @never_failing
     def __repr__(self) -> str:
-        return str(describe_stream(cast("Stream", self)))
+        return str(describe_stream(cast("Stream", self)._recipe))
 
     @never_failing
     def _repr_html_(self) -> str:
-        return describe_stream(cast("Stream", self))._repr_html_()
-
-    def _all_rows(self, user: str) -> "Stream":
-        stream = cast("Stream", self)
-        if stream._batching is not None:
-            raise StreamdsError(f"{user} works on rows, not batches. Use the stream as it is before batch.")
-        if not hasattr(stream, "_take") and Plan(stream._node, 1).endless:
-            raise StreamdsError(f"{user} reads every row, but this stream never ends. Use take(n) or repeat(times).")
-        return stream
+        return describe_stream(cast("Stream", self)._recipe)._repr_html_()

@@ -1,16 +1,8 @@
 """Verbs that run a stream and keep what comes out."""
 
 import os
-from collections.abc import Iterator
 from typing import IO, TYPE_CHECKING, Any
 
-import pyarrow as pa
-
-from streamds.columns import values
-from streamds.columns.arrays import ABSENT
-from streamds.columns.span import HIDDEN, Span
-from streamds.errors import StreamdsError
-from streamds.plan.planner import Plan
 from streamds.verbs.base import Verbs
 
 if TYPE_CHECKING:
@@ -57,27 +49,7 @@ class SavingVerbs(Verbs):
         return export(self._saved_rows(), dest, format, raw, overwrite, storage_options)
 
     def _saved_rows(self) -> "Source":
-        from streamds.ingest.objects import Source
+        from streamds.inspection.tables import saved_rows
 
         stream: Any = self
-        if stream._batching is not None:
-            raise StreamdsError("Rows are saved, not batches. Save the stream as it is before batch.")
-        if Plan(stream._node, 1, None).endless:
-            raise StreamdsError("This stream never ends, so it cannot be saved. Use take(n), or repeat(times).")
-        size = len(stream) if hasattr(type(stream), "schema") else None
-        names = [name for name in self._traits.columns if not name.startswith(HIDDEN)]
-        schema = pa.schema([(name, pa.null()) for name in names])  # For want of rows to tell the types.
-        return Source(stored_batches(stream._spans()), True, size, schema, self._traits.label_names)
-
-
-def stored_batches(spans: Iterator[Span], hidden: tuple[str, ...] = ()) -> Iterator[pa.RecordBatch]:
-    for span in spans:
-        columns = {name: span.columns[name] for name in (*span.visible, *hidden)}
-        for name, column in columns.items():
-            if not isinstance(column, pa.Array):
-                try:
-                    columns[name] = values.encode_values([values.ABSENT if v is ABSENT else v for v in column])
-                except values.UnstorableValue as error:
-                    where = span.locate(error.index)
-                    raise StreamdsError(f"{name!r} of {where} cannot be saved: {error.reason}.") from None
-        yield values.record_batch(columns, len(span))
+        return saved_rows(stream._recipe)

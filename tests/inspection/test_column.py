@@ -210,3 +210,14 @@ def test_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch):
         finally:
             tracemalloc.stop()
     assert peaks[1] < 1.5 * peaks[0]
+
+
+@pytest.mark.parametrize("by", ["rows", "tokens"])
+def test_a_column_of_the_start_of_a_scheduled_mixture_is_that_of_its_rows(by):
+    texts = {"essays": "word " * 12, "titles": "word"}
+    tasks = {name: sds.from_rows([{"text": text}] * 80).tokenize("bytes") for name, text in texts.items()}
+    stream = sds.mix(tasks, weights=[3, 1], by=by, schedule={4: [1, 3]}).take(30)
+    rows = list(stream)
+    assert len(rows) == 30
+    assert list(stream.column("task")) == [row["task"] for row in rows]
+    assert list(stream.column("input_ids").lengths()) == [len(row["input_ids"]) for row in rows]

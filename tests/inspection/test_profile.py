@@ -110,3 +110,16 @@ def test_real_sentences(public_data, tmp_path):
     assert list(ds.column("input_ids").lengths()[:10]) == [10, 11, 15, 10, 22, 13, 29, 6, 13, 16]
     profile = ds.profile()
     assert profile.rows == 67_349 and profile.lengths[0].max == ds.column("input_ids").lengths().max() == 66
+
+
+@pytest.mark.parametrize("verb", ["flat_map", "filter", "map"])
+@pytest.mark.parametrize("then", [lambda rows: rows, lambda rows: rows.take(50_000), lambda rows: sds.mix({"a": rows})])
+def test_a_small_sample_runs_functions_on_few_rows(verb, then):
+    seen = []
+
+    def noting(row):
+        seen.append(row["n"])
+        return [row] * 3 if verb == "flat_map" else row
+
+    profile = then(getattr(sds.from_rows(pa.table({"n": range(60_000)})), verb)(noting)).profile(sample=30)
+    assert profile.sampled and 0 < len(seen) < 6000

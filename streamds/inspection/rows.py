@@ -1,0 +1,39 @@
+"""All rows of a recipe as Arrow batches, for whatever saves them or hands them to another library."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from streamds.columns import values
+from streamds.columns.span import Span
+from streamds.errors import StreamdsError
+from streamds.plan.planner import Plan
+from streamds.recipe.indexing import indexed_source
+from streamds.recipe.nodes import Node, stages_of
+from streamds.recipe.stage import BatchStage
+
+
+def is_batched(node: Node) -> bool:
+    return any(isinstance(stage, BatchStage) for stage in stages_of(node))
+
+
+def require_rows(node: Node, user: str) -> None:
+    """Refuses a recipe whose rows ``user``, such as "to_arrow", could not read to the end."""
+    if is_batched(node):
+        raise StreamdsError(f"{user} works on rows, not batches. Use the stream as it is before batch.")
+    if indexed_source(node) is None and Plan(node, 1).endless:
+        raise StreamdsError(f"{user} reads every row, but this stream never ends. Use take(n) or repeat(times).")
+
+
+def stored_batches(spans: Iterator[Span], hidden: tuple[str, ...] = ()) -> Iterator[pa.RecordBatch]:
+    """The visible columns of each span and those of ``hidden`` that it has, in the types that a shard stores."""
+    for span in spans:
+        columns: dict[str, pa.Array] = {}
+        for name in (*span.visible, *(name for name in hidden if name in span.columns)):
+            column = span.columns[name]
+            try:
+                columns[name] = column if isinstance(column, pa.Array) else values.encode_values(column.tolist())
+            except values.UnstorableValue as error:
+                where = span.locate(error.index)
+                raise StreamdsError(f"{name!r} of {where} cannot be saved: {error.reason}.") from None
+        yield values.record_batch(columns, len(span))
