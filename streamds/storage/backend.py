@@ -5,7 +5,7 @@ import posixpath
 import threading
 import uuid
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from streamds.storage.filesystems import filesystem
 from streamds.storage.retry import interruptible
 from streamds.storage.threads import PerProcess
 
-Count = Callable[..., None]
+Count = Callable[..., None]  # Adds to a store's stats, as in count(requests=1).
 
 
 class Entry(NamedTuple):
@@ -40,40 +40,40 @@ class Backend:
     def info(self, name: str) -> Entry:
         raise NotImplementedError
 
-    def put(self, name: str, data: Any, claim: str | None) -> None:
+    def put(self, name: str, data: bytes | memoryview, claim: str | None) -> None:
         """All of it appears at once, or none. With a ``claim``, unique to one write, the name must be free."""
-        raise Fault(Kind.HOPELESS, "a web server is read-only. Write to a folder or a bucket, and serve that")
+        raise Fault(Kind.PERMANENT, "a web server is read-only. Write to a folder or a bucket, and serve that")
 
     def is_claimed(self, name: str, data: memoryview, claim: str) -> bool:
         """Whether that very write took the name, in an attempt whose reply was lost."""
         return False
 
     def find(self, folder: str) -> list[Entry]:
-        raise Fault(Kind.HOPELESS, "a web server cannot list its files. Use the folder or bucket that it serves")
+        raise Fault(Kind.PERMANENT, "a web server cannot list its files. Use the folder or bucket that it serves")
 
     def delete(self, name: str) -> None:
-        raise Fault(Kind.HOPELESS, "a web server is read-only")
+        raise Fault(Kind.PERMANENT, "a web server is read-only")
 
 
 def partial_name(path: str) -> str:
     return f"{path}.{uuid.uuid4().hex}.partial"
 
 
-_turns: PerProcess[defaultdict[type, threading.Lock]] = PerProcess(lambda: defaultdict(threading.Lock))
+_locks: PerProcess[defaultdict[type, threading.Lock]] = PerProcess(lambda: defaultdict(threading.Lock))
 
 
 class FsspecBackend(Backend):
     """Anything that fsspec can reach."""
 
-    def __init__(self, url: str, options: dict[str, Any], count: Count) -> None:
+    def __init__(self, url: str, options: Mapping[str, object], count: Count) -> None:
         self._fs, root = filesystem(url, options)
         self._root, self._count = root.rstrip("/"), count
         self._is_bucket = self._fs.async_impl or "hf" in self._fs.protocol
         # Filesystems such as FTP and zip have one channel or one file position for all their users.
-        self._turn: AbstractContextManager[Any] = nullcontext() if self._is_bucket else _turns()[type(self._fs)]
+        self._lock: AbstractContextManager[object] = nullcontext() if self._is_bucket else _locks()[type(self._fs)]
 
     def get(self, name: str, start: int, stop: int) -> bytes:
-        data = self._ask("cat_file", self._path(name), start=start, end=stop)
+        data = self._call("cat_file", self._path(name), start=start, end=stop)
         self._count(bytes_fetched=len(data))
         return data[start:stop] if len(data) > stop - start else data  # The server ignored the range.
 
@@ -87,18 +87,18 @@ class FsspecBackend(Backend):
 
     def info(self, name: str) -> Entry:
         self._fs.invalidate_cache()  # Listings are kept for ever, and hide what others have written since.
-        found = self._ask("info", self._path(name))
+        found = self._call("info", self._path(name))
         if found["type"] == "directory":
             raise IsADirectoryError("it is a folder")
         return entry_of(name, found)
 
-    def put(self, name: str, data: Any, claim: str | None) -> None:
+    def put(self, name: str, data: bytes | memoryview, claim: str | None) -> None:
         path = self._path(name)
         if self._is_bucket:
             self._fs.invalidate_cache()
-            self._ask("pipe_file", path, bytes(data), **(self._claiming(claim) if claim else {}))
+            self._call("pipe_file", path, bytes(data), **(self._exclusive_options(claim) if claim else {}))
         else:
-            with self._turn:
+            with self._lock:
                 self._put_by_renaming(path, bytes(data), claim is not None)
 
     def is_claimed(self, name: str, data: memoryview, claim: str) -> bool:
@@ -106,7 +106,7 @@ class FsspecBackend(Backend):
 
     def find(self, folder: str) -> list[Entry]:
         self._fs.invalidate_cache()
-        found = self._ask("find", self._path(folder), detail=True)
+        found = self._call("find", self._path(folder), detail=True)
         root = self._root.strip("/")
         return [
             entry_of(path.lstrip("/").removeprefix(root).lstrip("/"), about)
@@ -115,18 +115,20 @@ class FsspecBackend(Backend):
         ]
 
     def delete(self, name: str) -> None:
-        self._ask("rm_file", self._path(name))
+        self._call("rm_file", self._path(name))
 
-    def _claiming(self, claim: str) -> dict[str, Any]:
+    def _exclusive_options(self, claim: str) -> dict[str, object]:
+        """The options that make a write exclusive."""
         return {"mode": "create"}
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}".rstrip("/")
 
-    def _ask(self, method: str, *arguments: Any, **options: Any) -> Any:
+    def _call(self, method: str, *arguments: object, **options: object) -> Any:
+        """Calls a method of the filesystem, as one request."""
         self._count(requests=1)
         if not self._fs.async_impl:
-            with self._turn:
+            with self._lock:
                 return getattr(self._fs, method)(*arguments, **options)
         import asyncio
 
@@ -134,7 +136,7 @@ class FsspecBackend(Backend):
         answer = asyncio.run_coroutine_threadsafe(getattr(self._fs, f"_{method}")(*arguments, **options), self._fs.loop)
         with interruptible(answer.cancel), suppress(CancelledError):
             return answer.result()
-        raise Fault(Kind.PASSING, "no answer")
+        raise Fault(Kind.TRANSIENT, "no answer")
 
     def _put_by_renaming(self, path: str, data: bytes, exclusive: bool) -> None:
         partial = partial_name(path)
@@ -151,6 +153,7 @@ class FsspecBackend(Backend):
 
 
 def entry_of(name: str, about: dict[str, Any]) -> Entry:
+    """From a filesystem's details of a file, which each kind spells in its own way."""
     times = (about.get(key) for key in ("mtime", "LastModified", "last_modified", "updated", "created"))
     modified = next((time for time in times if time), getattr(about.get("last_commit"), "date", 0.0))
     if isinstance(modified, str):

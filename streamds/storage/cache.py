@@ -2,8 +2,8 @@
 
 An entry is one file holding one range, so it serves any order and any joins. Readers take no lock and check what they
 read. Writers take turns under a lock that the kernel frees when its holder dies, and rename finished files into place.
-A ledger has the bytes in each of 256 drawers. It is charged before a write, so a crash leaves it too high, never too
-low, and each sweep of a drawer sets it right.
+A ledger counts the bytes in each of 256 subfolders. It is charged before a write, so a crash leaves it too high, never
+too low, and each sweep of a subfolder sets it right.
 """
 
 import errno
@@ -19,17 +19,17 @@ from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from streamds.arguments import byte_size
 from streamds.errors import StreamdsError, notice
 from streamds.storage.ranges import Range
 from streamds.storage.threads import PerProcess
 
-_DRAWERS = 256
+_SUBFOLDERS = 256
 _PAGE = 4096
 _LOCK_SECONDS = 5.0  # A holder that is suspended, not dead, must not hold up everyone else.
-_REST_SECONDS = 30.0
+_REST_SECONDS = 30.0  # After a write fails, none is tried for this long.
 _FILES_PER_SWEEP = 4096
 
 _writing = PerProcess(threading.Lock)  # The kernel's lock tells processes apart, but not threads.
@@ -66,13 +66,13 @@ class Cache:
 
     def usage(self) -> Usage:
         """How many entries it holds, and their bytes on disk."""
-        sizes = [file.size for drawer in range(_DRAWERS) for file in _Shelf(self).files(drawer)]
+        sizes = [file.size for subfolder in range(_SUBFOLDERS) for file in _CacheFiles(self).entries(subfolder)]
         return Usage(len(sizes), sum(sizes))
 
     def clear(self) -> None:
         """Remove its entries and nothing else. Jobs that are running carry on."""
         try:
-            _Shelf(self).clear()
+            _CacheFiles(self).clear()
         except OSError as error:
             raise StreamdsError(f"Cannot clear the cache in {self.folder}: {error}.") from None
 
@@ -87,7 +87,7 @@ def _on_disk(size: int) -> int:
     return -(-size // _PAGE) * _PAGE
 
 
-class _Shelf:
+class _CacheFiles:
     """The files of a cache."""
 
     def __init__(self, cache: Cache) -> None:
@@ -95,9 +95,9 @@ class _Shelf:
         self.root = os.path.join(cache.folder, "streamds-blocks-1")
         self.partial = f"{self.root}/partial"  # One name will do under the lock, and the next writer clears it.
 
-    def files(self, drawer: int) -> list[_File]:
+    def entries(self, subfolder: int) -> list[_File]:
         files = []
-        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self._drawer(drawer)) as entries:
+        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self._subfolder(subfolder)) as entries:
             for entry in entries:
                 with suppress(FileNotFoundError):
                     about = entry.stat(follow_symlinks=False)
@@ -106,19 +106,21 @@ class _Shelf:
         return files
 
     def path(self, digest: bytes) -> str:
-        return f"{self._drawer(digest[0])}/{digest.hex()}.block"
+        return f"{self._subfolder(digest[0])}/{digest.hex()}.block"
 
     def clear(self) -> None:
-        for drawer in range(_DRAWERS if os.path.isdir(self.root) else 0):
+        if not os.path.isdir(self.root):
+            return
+        for subfolder in range(_SUBFOLDERS):
             with _writing(), self.ledger() as ledger:
-                for path in (self.partial, *(file.path for file in self.files(drawer))):
+                for path in (self.partial, *(file.path for file in self.entries(subfolder))):
                     with suppress(FileNotFoundError):
                         os.unlink(path)
-                ledger.set(drawer, 0)
+                ledger.set(subfolder, 0)
 
     @contextmanager
     def ledger(self) -> Iterator["_Ledger"]:
-        """The right to write. Call with ``_writing`` held."""
+        """The ledger, locked against other processes. Call with ``_writing`` held."""
         if not os.path.isdir(self.root):
             os.makedirs(self.cache.folder, exist_ok=True)
             self._make_folder(self.root)
@@ -139,16 +141,16 @@ class _Shelf:
         try:
             with open(self._create(self.partial, os.O_WRONLY | os.O_EXCL), "wb") as file:
                 file.write(data)
-            if not os.path.isdir(self._drawer(digest[0])):
-                self._make_folder(self._drawer(digest[0]))
+            if not os.path.isdir(self._subfolder(digest[0])):
+                self._make_folder(self._subfolder(digest[0]))
             os.replace(self.partial, self.path(digest))
         except OSError:
             with suppress(OSError):
                 os.unlink(self.partial)
             raise
 
-    def _drawer(self, drawer: int) -> str:
-        return f"{self.root}/{drawer:02x}"
+    def _subfolder(self, subfolder: int) -> str:
+        return f"{self.root}/{subfolder:02x}"
 
     # Whoever may use the cache's folder may use what is in it, whatever the umask of the user who came first.
     def _make_folder(self, path: str) -> None:
@@ -176,22 +178,26 @@ def _try_lock(file: int) -> bool:
 
 
 class _Ledger:
-    def __init__(self, file: int, shelf: _Shelf) -> None:
+    """The bytes in each subfolder, as a file of 64-bit counts. A file that makes no sense is counted anew."""
+
+    def __init__(self, file: int, files: _CacheFiles) -> None:
         self._file = file
-        stored = os.pread(file, 8 * _DRAWERS, 0)
-        if len(stored) == 8 * _DRAWERS and max(array("Q", stored)) < 1 << 56:
+        stored = os.pread(file, 8 * _SUBFOLDERS, 0)
+        if len(stored) == 8 * _SUBFOLDERS and max(array("Q", stored)) < 1 << 56:
             self.sizes = array("Q", stored)
         else:
-            self.sizes = array("Q", (sum(file.size for file in shelf.files(drawer)) for drawer in range(_DRAWERS)))
+            self.sizes = array(
+                "Q", (sum(file.size for file in files.entries(subfolder)) for subfolder in range(_SUBFOLDERS))
+            )
             os.pwrite(file, self.sizes, 0)
 
-    def set(self, drawer: int, size: int) -> None:
-        if size != self.sizes[drawer]:
-            self.sizes[drawer] = size
-            os.pwrite(self._file, self.sizes[drawer : drawer + 1], 8 * drawer)
+    def set(self, subfolder: int, size: int) -> None:
+        if size != self.sizes[subfolder]:
+            self.sizes[subfolder] = size
+            os.pwrite(self._file, self.sizes[subfolder : subfolder + 1], 8 * subfolder)
 
 
-class CacheUser:
+class StoreCache:
     """One store's use of a cache. No trouble with the cache is ever an error: the data is fetched instead.
 
     What has been used since the store was opened is never evicted for it. Otherwise each epoch over a dataset larger
@@ -199,7 +205,7 @@ class CacheUser:
     """
 
     def __init__(self, cache: Cache, url: str) -> None:
-        self._shelf, self._url = _Shelf(cache), url
+        self._files, self._url = _CacheFiles(cache), url
         self._opened = time.time() - 0.02  # Files are stamped by a coarser clock.
         self._write_after = self._sweep_after = 0.0
         self._noticed = False
@@ -208,7 +214,7 @@ class CacheUser:
         if part.key is None:
             return None
         try:
-            file = os.open(self._shelf.path(self._digest(part)), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            file = os.open(self._files.path(self._digest(part)), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         except OSError:
             return None
         data = None
@@ -221,66 +227,66 @@ class CacheUser:
 
     def put(self, parts: Sequence[Range], views: Sequence[memoryview]) -> None:
         entries = [(self._digest(part), view) for part, view in zip(parts, views, strict=True) if part.key is not None]
-        if not entries or self._shelf.cache.limit == 0:
+        if not entries or self._files.cache.limit == 0:
             return
         with _writing():
             if time.time() < self._write_after:
                 return
             try:
-                with self._shelf.ledger() as ledger:
+                with self._files.ledger() as ledger:
                     for digest, view in entries:
                         self._admit(ledger, digest, view)
             except OSError as error:
                 self._write_after = time.time() + _REST_SECONDS
                 if not self._noticed:
                     self._noticed = True
-                    notice(f"Cannot add to the cache in {self._shelf.cache.folder} ({error}). Reading goes on.")
+                    notice(f"Cannot add to the cache in {self._files.cache.folder} ({error}). Reading goes on.")
 
     def _digest(self, part: Range) -> bytes:
         # Keys come from an index, which is not trusted, so one dataset must not be able to name another's entries.
         return hashlib.blake2b(repr((self._url, part.key, part.stop - part.start)).encode(), digest_size=16).digest()
 
     def _admit(self, ledger: _Ledger, digest: bytes, view: memoryview) -> None:
-        size, used, limit = _on_disk(len(view)), sum(ledger.sizes), self._shelf.cache.limit
+        size, used, limit = _on_disk(len(view)), sum(ledger.sizes), self._files.cache.limit
         if limit is None:
-            limit = (shutil.disk_usage(self._shelf.root).free + used) // 2
+            limit = (shutil.disk_usage(self._files.root).free + used) // 2
         with suppress(FileNotFoundError):  # Another process was quicker, or the entry failed its check.
-            if os.stat(self._shelf.path(digest)).st_size == len(view):
-                return self._shelf.write(digest, view)
+            if os.stat(self._files.path(digest)).st_size == len(view):
+                return self._files.write(digest, view)
         if size > limit or (used + size > limit and not self._sweep(ledger, limit - size)):
             return
         ledger.set(digest[0], ledger.sizes[digest[0]] + size)
-        self._shelf.write(digest, view)
+        self._files.write(digest, view)
 
     def _sweep(self, ledger: _Ledger, target: int) -> bool:
-        """Evict the stalest among the files of some drawers. True if that brought the total down to ``target``."""
+        """Evict the stalest among the files of some subfolders. True if that brought the total down to ``target``."""
         began = time.time()
         if began < self._sweep_after:
             return False
-        drawers = [drawer for drawer in range(_DRAWERS) if ledger.sizes[drawer]]
-        random.Random().shuffle(drawers)
+        subfolders = [subfolder for subfolder in range(_SUBFOLDERS) if ledger.sizes[subfolder]]
+        random.Random().shuffle(subfolders)
         files: list[tuple[_File, int]] = []
-        while drawers and len(files) < _FILES_PER_SWEEP:
-            drawer = drawers.pop()
-            found = self._shelf.files(drawer)
-            ledger.set(drawer, sum(file.size for file in found))
-            files += [(file, drawer) for file in found]
+        while subfolders and len(files) < _FILES_PER_SWEEP:
+            subfolder = subfolders.pop()
+            found = self._files.entries(subfolder)
+            ledger.set(subfolder, sum(file.size for file in found))
+            files += [(file, subfolder) for file in found]
         # Some more than is needed, so that sweeps are rare.
         excess = sum(ledger.sizes) - target + sum(file.size for file, _ in files) // 8
         evicted = False
-        for file, drawer in sorted(files):
+        for file, subfolder in sorted(files):
             if excess <= 0 or file.used >= self._opened:
                 break
             with suppress(FileNotFoundError):
                 os.unlink(file.path)
-            ledger.set(drawer, ledger.sizes[drawer] - file.size)
+            ledger.set(subfolder, ledger.sizes[subfolder] - file.size)
             excess, evicted = excess - file.size, True
         if not evicted and sum(ledger.sizes) > target:
             self._sweep_after = time.time() + max(1.0, 100 * (time.time() - began))
         return sum(ledger.sizes) <= target
 
 
-def as_cache(cache: Any) -> Cache | None:
+def as_cache(cache: Cache | str | os.PathLike[str] | bool | None) -> Cache | None:
     if cache is None or cache is False:
         return None
     return cache if isinstance(cache, Cache) else Cache(None if cache is True else cache)

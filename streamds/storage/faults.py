@@ -26,14 +26,17 @@ class AlreadyExists(StreamdsError):
 
 
 class Kind(enum.Enum):
-    PASSING = enum.auto()  # Overload, a broken connection, a time-out.
+    """What sort of fault it is, which decides how often the request is repeated and which error ends it."""
+
+    TRANSIENT = enum.auto()  # Overload, a broken connection, a time-out.
+    PASSING = TRANSIENT
     UNREACHABLE = enum.auto()  # Nothing answers at the address.
     MISSING = enum.auto()
     DENIED = enum.auto()
     DAMAGED = enum.auto()
     TAKEN = enum.auto()
     REJECTED = enum.auto()  # The server calls the request wrong.
-    HOPELESS = enum.auto()  # Wrong on our side, so asking again cannot help.
+    PERMANENT = enum.auto()  # Wrong on our side, so asking again cannot help.
 
 
 class Fault(Exception):
@@ -49,13 +52,13 @@ _STATUSES = {
     401: Kind.DENIED,
     403: Kind.DENIED,
     404: Kind.MISSING,
-    408: Kind.PASSING,
-    409: Kind.PASSING,  # S3's answer while another writer is creating the same name.
+    408: Kind.TRANSIENT,
+    409: Kind.TRANSIENT,  # S3's answer while another writer is creating the same name.
     410: Kind.MISSING,
     412: Kind.TAKEN,
     416: Kind.DAMAGED,
-    429: Kind.PASSING,
-    501: Kind.HOPELESS,
+    429: Kind.TRANSIENT,
+    501: Kind.PERMANENT,
 }
 # By name, since the libraries that define them are optional. The first one found among an error's causes decides.
 _CLASSES = {
@@ -68,19 +71,20 @@ _CLASSES = {
     "PartialCredentialsError": Kind.DENIED,
     "DefaultCredentialsError": Kind.DENIED,
     "ClientAuthenticationError": Kind.DENIED,
-    "ProfileNotFound": Kind.HOPELESS,
-    "ParamValidationError": Kind.HOPELESS,
-    "OfflineModeIsEnabled": Kind.HOPELESS,
+    "ProfileNotFound": Kind.PERMANENT,
+    "ParamValidationError": Kind.PERMANENT,
+    "OfflineModeIsEnabled": Kind.PERMANENT,
 }
 
 
 def kind_of_status(status: int, words: str = "") -> Kind:
     if status == 400 and any(code in words for code in ("RequestTimeout", "IncompleteBody", "Mismatch", "BadDigest")):
-        return Kind.PASSING  # S3's ways to say that an upload was harmed on its way.
-    return _STATUSES.get(status, Kind.PASSING if status >= 500 else Kind.REJECTED)
+        return Kind.TRANSIENT  # S3's ways to say that an upload was harmed on its way.
+    return _STATUSES.get(status, Kind.TRANSIENT if status >= 500 else Kind.REJECTED)
 
 
 def diagnose(error: BaseException) -> Fault:
+    """The fault that any library's error amounts to."""
     if isinstance(error, Fault):
         return error
     chain = list(_chain(error))
@@ -94,11 +98,11 @@ def diagnose(error: BaseException) -> Fault:
             return Fault(kind_of_status(status, str(link)), f"HTTP {status}, {words}")
     for link in chain:
         if isinstance(link, ssl.SSLCertVerificationError | http.client.InvalidURL):
-            return Fault(Kind.HOPELESS, words)
+            return Fault(Kind.PERMANENT, words)
         if isinstance(link, ConnectionRefusedError | socket.gaierror):
             return Fault(Kind.UNREACHABLE, words)
         if isinstance(link, ConnectionError | TimeoutError):
-            return Fault(Kind.PASSING, words)
+            return Fault(Kind.TRANSIENT, words)
     names = {kind.__name__ for link in chain for kind in type(link).__mro__}
     if "NoCredentialsError" in names:
         words += '; a public bucket needs storage_options={"anon": True}'
@@ -108,7 +112,7 @@ def diagnose(error: BaseException) -> Fault:
     if str(error).startswith("Forbidden"):  # All that gcsfs tells of a 403.
         return Fault(Kind.DENIED, words)
     ours = TypeError | ValueError | LookupError | AttributeError | ImportError | NotImplementedError | MemoryError
-    return Fault(Kind.HOPELESS if isinstance(error, ours | StreamdsError) else Kind.PASSING, words)
+    return Fault(Kind.PERMANENT if isinstance(error, ours | StreamdsError) else Kind.TRANSIENT, words)
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

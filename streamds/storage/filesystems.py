@@ -16,18 +16,19 @@ _EXTRAS = {
     **dict.fromkeys(("az", "abfs", "abfss"), "azure"),
     **dict.fromkeys(("http", "https"), "http"),
 }
-# A fork empties fsspec's cache in the child, where finalizers would then wait for an event loop that is not there.
-_in_use: dict[int, Any] = {}
+# Keeps filesystems alive. A fork empties fsspec's cache in the child, where their finalizers would then wait for an
+# event loop that is not there.
+_in_use: dict[int, "AbstractFileSystem"] = {}
 
 
-def as_url(url: Any) -> str:
+def as_url(url: object) -> str:
     text = os.fspath(url) if isinstance(url, os.PathLike) else url
     if not isinstance(text, str) or not text or "\0" in text:
         raise StreamdsError(f"Expected a path or a URL, not {redact(repr(url))[:200]}.")
     return text
 
 
-def as_options(storage_options: Any) -> dict[str, Any]:
+def as_options(storage_options: object) -> dict[str, Any]:
     if storage_options is not None and not isinstance(storage_options, Mapping):
         raise StreamdsError(f"storage_options must be a dict, not {type(storage_options).__name__}.")
     return dict(storage_options or {})
@@ -41,7 +42,9 @@ def scheme_of(url: str) -> str:
     return scheme.lower() if found and "/" not in scheme else ""
 
 
-def filesystem(url: Any, storage_options: Mapping[str, Any] | None = None) -> tuple["AbstractFileSystem", str]:
+def filesystem(
+    url: str | os.PathLike[str], storage_options: Mapping[str, object] | None = None
+) -> tuple["AbstractFileSystem", str]:
     """The filesystem that serves ``url``, and the path on it. Do not keep it across a fork.
 
     >>> files, path = filesystem("memory://corpus/train.txt")

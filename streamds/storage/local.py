@@ -4,7 +4,6 @@ import errno
 import os
 import stat
 from contextlib import suppress
-from typing import Any
 
 from streamds.storage.backend import Backend, Count, Entry, partial_name
 
@@ -34,7 +33,7 @@ class LocalBackend(Backend):
             raise IsADirectoryError("it is a folder")
         return Entry(name, about.st_size, about.st_mtime)
 
-    def put(self, name: str, data: Any, claim: str | None) -> None:
+    def put(self, name: str, data: bytes | memoryview, claim: str | None) -> None:
         path = os.path.join(self._root, name)
         try:
             os.makedirs(os.path.dirname(path), exist_ok=True)

@@ -4,7 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from streamds.storage.faults import Fault, Kind
 from streamds.storage.retry import Call
@@ -45,6 +45,7 @@ class Request:
         return self.stop - self.start
 
     def absorb(self, part: Range, largest: int) -> bool:
+        """Takes in a part that lies close enough. Says whether it did."""
         last = self.parts[-1]
         gap = max(part.start - self.stop, self.start - part.stop)
         # A gap is fetched for nothing, so it must be small beside what is wanted on either side of it.
@@ -90,10 +91,10 @@ def read_ahead(
 
 def _read_ahead(
     requests: Iterator[Request], start: Callable[[Request], Call[list[memoryview]]]
-) -> Generator[Any, None, None]:
+) -> Generator[memoryview, None, None]:
     ahead: deque[tuple[Request, Call[list[memoryview]]]] = deque()
     size, process = 0, os.getpid()
-    views: list[Any] = [None]  # The first is for read_ahead.
+    views = [memoryview(b"")]  # read_ahead takes this one, which runs the generator far enough to start fetching.
     try:
         while True:
             while size < BYTES_AHEAD and len(ahead) < REQUESTS_AHEAD and (request := next(requests, None)):

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 from urllib.parse import unquote
 
 # Elsewhere "name@" is no secret (an Azure container, a Hub revision), and a bare "?" is a wildcard.
@@ -22,13 +21,13 @@ def redact(text: str) -> str:
     return _QUERY.sub(lambda match: f"{match[1] or match[2]}***", text)
 
 
-def scrub(text: str, url: str, storage_options: Mapping[str, Any]) -> str:
+def scrub(text: str, url: str, storage_options: Mapping[str, object]) -> str:
     """Like ``redact``, for a message of someone else's, which may quote a credential outside any URL."""
     found = list(_secrets(storage_options, False))
     for match in (*_LOGIN.finditer(url), *_QUERY.finditer(url)):
         hidden = match[0][len(match[1] or match[2]) :]
-        for piece in (hidden, *re.split(r"[:@&=]", hidden)):
-            found += [piece, unquote(piece)]
+        for part in (hidden, *re.split(r"[:@&=]", hidden)):
+            found += [part, unquote(part)]
     text = redact(text)
     for secret in sorted(found, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
@@ -36,7 +35,7 @@ def scrub(text: str, url: str, storage_options: Mapping[str, Any]) -> str:
     return text
 
 
-def _secrets(value: Any, secret: bool) -> Iterator[str]:
+def _secrets(value: object, secret: bool) -> Iterator[str]:
     if isinstance(value, Mapping):
         for name, item in value.items():
             yield from _secrets(item, secret or bool(_SECRET_NAME.search(str(name))))

@@ -3,15 +3,18 @@
 import os
 import re
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import quote
 
 from streamds.storage.backend import Backend, Count, Entry, FsspecBackend, entry_of
 from streamds.storage.faults import Fault, Kind
 from streamds.storage.filesystems import filesystem, scheme_of
 from streamds.storage.web import Address, WebBackend, WrongRegion, website
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
 
 T = TypeVar("T")
 
@@ -30,7 +33,7 @@ class _AiohttpBackend(FsspecBackend):
 
     put, find, delete = Backend.put, Backend.find, Backend.delete
 
-    def __init__(self, url: str, options: dict[str, Any], count: Count) -> None:
+    def __init__(self, url: str, options: Mapping[str, object], count: Count) -> None:
         super().__init__(url, {**options, "encoded": True}, count)
         self._address = website(url, {})
 
@@ -45,10 +48,10 @@ class _ShortcutBackend(FsspecBackend):
     library too. Where that keeps making the difference, the shortcut is given up.
     """
 
-    def __init__(self, url: str, options: dict[str, Any], count: Count, certificates: str | None = None) -> None:
+    def __init__(self, url: str, options: Mapping[str, object], count: Count, certificates: str | None = None) -> None:
         super().__init__(url, options, count)
         self._web = WebBackend(self._address, count, certificates)
-        self._chances = 3
+        self._chances = 3  # How many more times in a row the library may succeed where the shortcut failed.
 
     def get(self, name: str, start: int, stop: int) -> bytes:
         return self._either(self._web.get, super().get, name, start, stop)
@@ -62,7 +65,7 @@ class _ShortcutBackend(FsspecBackend):
     def _address(self, name: str) -> Address:
         raise NotImplementedError
 
-    def _either(self, shortcut: Callable[..., T], library: Callable[..., T], *arguments: Any) -> T:
+    def _either(self, shortcut: Callable[..., T], library: Callable[..., T], *arguments: object) -> T:
         if self._chances > 0:
             try:
                 found = shortcut(*arguments)
@@ -71,7 +74,7 @@ class _ShortcutBackend(FsspecBackend):
             except ssl.SSLCertVerificationError:
                 pass
             except Fault as fault:
-                if fault.kind not in (Kind.DENIED, Kind.REJECTED, Kind.HOPELESS):
+                if fault.kind not in (Kind.DENIED, Kind.REJECTED, Kind.PERMANENT):
                     raise
         found = library(*arguments)
         self._chances -= 1
@@ -88,14 +91,14 @@ class _S3Backend(_ShortcutBackend):
         certificates = verify if isinstance(verify, str) and os.path.isfile(verify) else None
         self._url, self._options = url, {**options, "config_kwargs": config | theirs}
         super().__init__(url, self._options, count, certificates)
-        self._signer: Any = None
+        self._signer: AbstractFileSystem | None = None
         self._fs.retries = 1  # The instance is ours alone, since fsspec tells instances apart by their options.
         self._bucket, self._prefix, _ = self._fs.split_path(f"{self._root}/")
         if verify is False or options.get("requester_pays") or {"proxies", "client_cert"} & theirs.keys():
             self._chances = 0
 
     def is_claimed(self, name: str, data: memoryview, claim: str) -> bool:
-        about = self._ask("call_s3", "head_object", Bucket=self._bucket, Key=self._prefix + name)
+        about = self._call("call_s3", "head_object", Bucket=self._bucket, Key=self._prefix + name)
         return claim in about["Metadata"].values()
 
     # s3fs's own methods for these ask several times over, and take some failures for an empty folder.
@@ -103,7 +106,7 @@ class _S3Backend(_ShortcutBackend):
         query = {"Bucket": self._bucket, "Prefix": self._prefix + (f"{folder}/" if folder else "")}
         entries = []
         while True:
-            page = self._ask("call_s3", "list_objects_v2", **query)
+            page = self._call("call_s3", "list_objects_v2", **query)
             files = (about for about in page.get("Contents", ()) if not about["Key"].endswith("/"))
             entries += [entry_of(about["Key"].removeprefix(self._prefix), about) for about in files]
             if not page.get("IsTruncated"):
@@ -111,17 +114,17 @@ class _S3Backend(_ShortcutBackend):
             query["ContinuationToken"] = page["NextContinuationToken"]
 
     def delete(self, name: str) -> None:
-        self._ask("call_s3", "delete_object", Bucket=self._bucket, Key=self._prefix + name)
+        self._call("call_s3", "delete_object", Bucket=self._bucket, Key=self._prefix + name)
 
-    def _claiming(self, claim: str) -> dict[str, Any]:
+    def _exclusive_options(self, claim: str) -> dict[str, object]:
         return {"mode": "create", "Metadata": {**self._fs.s3_additional_kwargs.get("Metadata", {}), "write": claim}}
 
     def _address(self, name: str) -> Address:
         self._signer = self._signer or self._make_signer(None)
         return Address(self._signer.url(self._path(name), expires=3600), {})
 
-    def _either(self, shortcut: Callable[..., T], library: Callable[..., T], *arguments: Any) -> T:
-        def in_its_region(*arguments: Any) -> T:
+    def _either(self, shortcut: Callable[..., T], library: Callable[..., T], *arguments: object) -> T:
+        def in_its_region(*arguments: object) -> T:
             try:
                 return shortcut(*arguments)
             except WrongRegion as fault:
@@ -130,7 +133,7 @@ class _S3Backend(_ShortcutBackend):
 
         return super()._either(in_its_region, library, *arguments)
 
-    def _make_signer(self, region: str | None) -> Any:
+    def _make_signer(self, region: str | None) -> "AbstractFileSystem":
         """botocore follows a bucket to its region, but not when signing URLs, and then prefers the global endpoint."""
         at_amazon = re.fullmatch(r"https://s3(\.[a-z0-9-]+)?\.amazonaws\.com", self._fs.s3.meta.endpoint_url)
         if not (region or at_amazon):
@@ -150,7 +153,7 @@ class _HubBackend(_ShortcutBackend):
 
         found = self._fs.resolve_path(self._root)
         if not hasattr(found, "repo_id"):
-            raise Fault(Kind.HOPELESS, "it is no repository")
+            raise Fault(Kind.PERMANENT, "it is no repository")
         where = {"repo_type": found.repo_type, "revision": found.revision, "endpoint": self._fs.endpoint}
         return hf_hub_url(found.repo_id, found.path_in_repo, **where).rstrip("/")
 
@@ -159,5 +162,5 @@ class _HubBackend(_ShortcutBackend):
         from huggingface_hub.utils import build_hf_headers
 
         if constants.HF_HUB_OFFLINE:
-            raise Fault(Kind.HOPELESS, "HF_HUB_OFFLINE is set")
+            raise Fault(Kind.PERMANENT, "HF_HUB_OFFLINE is set")
         return Address(f"{self._folder}/{quote(name)}", build_hf_headers(token=self._fs.token))

@@ -10,13 +10,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 from streamds.errors import StreamdsError, notice
 from streamds.storage.faults import AlreadyExists, Damaged, Denied, Fault, Kind, Missing, diagnose
-from streamds.storage.threads import Mailbox, PerProcess, pool
+from streamds.storage.threads import Mailbox, PerProcess, io_threads
 
 T = TypeVar("T")
+Verb = Literal["read", "write", "list", "delete"]
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ _NOTICE_AFTER = 10.0
 _SLOW_DOWNLOAD = 2 << 20  # Bytes a second. What a read of its size would take at this rate is no stall.
 _SLOW_UPLOAD = 256 << 10
 
-# How many times an answer is heard before it is believed. Kinds not named are retried until the deadline.
+# How many faults of a kind end a request. Kinds not named are retried until the deadline.
 Patience = Mapping[Kind, int]
 PATIENT: Patience = {
     Kind.MISSING: 7,
@@ -57,7 +58,7 @@ PATIENT: Patience = {
     Kind.DAMAGED: 7,
     Kind.REJECTED: 3,
     Kind.TAKEN: 1,
-    Kind.HOPELESS: 1,
+    Kind.PERMANENT: 1,
 }
 BRIEF: Patience = {**PATIENT, Kind.MISSING: 3, Kind.DENIED: 3}
 TRUSTING: Patience = {**PATIENT, Kind.MISSING: 1, Kind.DENIED: 1}
@@ -74,7 +75,7 @@ _running = threading.local()
 _jitter = random.SystemRandom()  # The global generator is the user's, and is alike in ranks seeded alike.
 
 
-def failure(fault: Fault, verb: str, place: str, cause: str) -> StreamdsError:
+def failure(fault: Fault, verb: Verb, place: str, cause: str) -> StreamdsError:
     """The error for a fault that lasts. ``place`` and ``cause`` must be safe to print."""
     error, words = _ERRORS.get(fault.kind, (StreamdsError, "Cannot {verb} {place}: {cause}."))
     if fault.kind is Kind.MISSING and verb == "write":
@@ -88,14 +89,14 @@ def interruptible(interrupt: Callable[[], object]) -> Iterator[None]:
     call = _running.call
     call._interrupts.append(interrupt)
     try:
-        if call._over:
+        if call._ended:
             interrupt()
         yield
     finally:
         call._interrupts.remove(interrupt)
 
 
-class Link:
+class RetryContext:
     """What the requests to one store share: the policy, the counters, and what has been learnt of the store."""
 
     def __init__(self, retry: Retry | None, stats: Counter[str], scrub: Callable[[str], str]) -> None:
@@ -118,22 +119,23 @@ class Call(Generic[T]):
     """
 
     def __init__(
-        self, link: Link, verb: str, place: str, attempt: Callable[[], T], patience: Patience, size: int = 0
+        self, context: RetryContext, verb: Verb, place: str, attempt: Callable[[], T], patience: Patience, size: int = 0
     ) -> None:
-        self._link, self._verb, self._place, self._attempt, self._size = link, verb, place, attempt, size
-        self._patience = {**patience, Kind.UNREACHABLE: 7} if link.doubts_address else patience
+        self._context, self._verb, self._place, self._attempt, self._size = context, verb, place, attempt, size
+        self._patience = {**patience, Kind.UNREACHABLE: 7} if context.doubts_address else patience
         self._process = os.getpid()
-        self._heard: Counter[Kind] = Counter()
+        self._fault_counts: Counter[Kind] = Counter()
         self._fault: Fault | None = None
-        self._outcomes: Mailbox[Any] = Mailbox()
-        self._outcome: Any = None  # (value,) or a StreamdsError.
+        # An outcome is (value,) or an error. None in the mailbox means that a runner gave up at the deadline.
+        self._outcomes: Mailbox[tuple[T] | StreamdsError | None] = Mailbox()
+        self._outcome: tuple[T] | StreamdsError | None = None
         self._wake: Mailbox[None] = Mailbox()
         self._interrupts: list[Callable[[], object]] = []
-        self._unclaimed = [True]  # Taken by whichever runner starts first: the queued one, or an urgent one.
+        self._claim = threading.Lock()  # Taken by whichever runner starts first: the queued one, or an urgent one.
         self._attempt_began: float | None = None
-        self._give_up_at = time.monotonic() + link.retry.deadline
-        self._over = False
-        pool().submit(self._run_once)
+        self._give_up_at = time.monotonic() + context.retry.deadline
+        self._ended = False
+        io_threads().submit(self._run_once)
 
     def result(self) -> T:
         if self._outcome is None:
@@ -147,9 +149,9 @@ class Call(Generic[T]):
 
     def cancel(self) -> None:
         """Stop trying. A write that has already left may still arrive."""
-        if self._over or self._process != os.getpid():
+        if self._ended or self._process != os.getpid():
             return
-        self._over = True
+        self._ended = True
         for _ in range(_MOST_RACERS):
             self._wake.put(None)
         self._interrupt()
@@ -158,24 +160,25 @@ class Call(Generic[T]):
         for interrupt in self._interrupts.copy():
             interrupt()
 
-    def _wait(self) -> Any:
-        link, began = self._link, time.monotonic()
-        allowed, stall = link.retry.deadline, max(link.retry.stall, 4 * link.usual_seconds)
+    def _wait(self) -> tuple[T] | StreamdsError:
+        """Waits for an outcome. Meanwhile it deals with stalls, and says so if the wait grows long."""
+        context, began = self._context, time.monotonic()
+        allowed, stall = context.retry.deadline, max(context.retry.stall, 4 * context.usual_seconds)
         if self._verb == "read":
             stall += self._size / _SLOW_DOWNLOAD
         else:
             allowed, stall = allowed + self._size / _SLOW_UPLOAD, 5 * stall + self._size / _SLOW_UPLOAD
         self._give_up_at, stalls = began + allowed, 0
-        if self._unclaimed:
-            pool().submit(self._run_once, urgent=True)
-        while not self._over or self._outcomes.items:
+        if not self._claim.locked():
+            io_threads().submit(self._run_once, urgent=True)
+        while not self._ended or self._outcomes.items:
             now, attempt_began = time.monotonic(), self._attempt_began
             stalled_at = (attempt_began or now) + stall * 2**stalls
             try:
                 outcome = self._outcomes.get(timeout=max(0.0, min(stalled_at - now, self._give_up_at - now, 1.0)))
                 if outcome is not None:
                     return outcome
-                pool().submit(self._run, urgent=True)  # Its runner gave up while nobody was waiting.
+                io_threads().submit(self._run, urgent=True)  # Its runner gave up while nobody was waiting.
             except queue.Empty:
                 now = time.monotonic()
                 if now >= self._give_up_at:
@@ -186,40 +189,37 @@ class Call(Generic[T]):
                 if attempt_began and self._attempt_began == attempt_began and now >= stalled_at:
                     stalls, self._attempt_began = stalls + 1, now
                     self._unstall(stalls)
-                if now - began > _NOTICE_AFTER and self._fault and now - link.noticed_at > 6 * _NOTICE_AFTER:
-                    link.noticed_at = now
+                if now - began > _NOTICE_AFTER and self._fault and now - context.noticed_at > 6 * _NOTICE_AFTER:
+                    context.noticed_at = now
                     notice(f"Still trying to {self._verb} {self._place} ({self._last_cause()}), for {allowed:.0f} s.")
         return StreamdsError(f"The request to {self._verb} {self._place} was cancelled.")
 
     def _unstall(self, stalls: int) -> None:
         # A write is broken off and repeated, never raced: the loser could land late, on top of something newer.
         if self._verb == "read" and stalls < _MOST_RACERS:
-            self._link.count(retries=1, races=1)
-            pool().submit(self._run, urgent=True)
+            self._context.count(retries=1, races=1)
+            io_threads().submit(self._run, urgent=True)
         else:
             self._interrupt()
 
     def _last_cause(self) -> str:
-        return self._link.scrub(self._fault.cause).rstrip(".") if self._fault else "no answer"
+        return self._context.scrub(self._fault.cause).rstrip(".") if self._fault else "no answer"
 
     def _run_once(self) -> None:
-        try:
-            self._unclaimed.pop()
-        except IndexError:
-            return
-        self._run()
+        if self._claim.acquire(blocking=False):
+            self._run()
 
     def _run(self) -> None:
         _running.call = self
         try:
-            while not self._over and self._try():
+            while not self._ended and self._try():
                 pass
         finally:
             _running.call = None
 
     def _try(self) -> bool:
         """One attempt, and the pause after it. True if another should follow."""
-        link = self._link
+        context = self._context
         self._attempt_began = began = time.monotonic()
         try:
             value = self._attempt()
@@ -227,27 +227,28 @@ class Call(Generic[T]):
             found = diagnose(error)
             fault = Fault(found.kind, found.cause, found.pause)  # Free of the traceback, and the buffers it holds.
         else:
-            link.doubts_address = False
+            context.doubts_address = False
             if self._verb == "read":
-                link.usual_seconds += (time.monotonic() - began - link.usual_seconds) / 16
-            return self._finish((value,))
-        if self._over:
+                context.usual_seconds += (time.monotonic() - began - context.usual_seconds) / 16
+            self._finish((value,))
+            return False
+        if self._ended:
             return False
         self._fault, self._attempt_began = fault, None
-        self._heard[fault.kind] += 1
-        if self._heard[fault.kind] >= self._patience.get(fault.kind, float("inf")):
-            return self._finish(failure(fault, self._verb, self._place, link.scrub(fault.cause)))
-        pause = min(_LONGEST_PAUSE, link.retry.backoff * 2 ** min(self._heard.total() - 1, 30))
+        self._fault_counts[fault.kind] += 1
+        if self._fault_counts[fault.kind] >= self._patience.get(fault.kind, float("inf")):
+            self._finish(failure(fault, self._verb, self._place, context.scrub(fault.cause)))
+            return False
+        pause = min(_LONGEST_PAUSE, context.retry.backoff * 2 ** min(self._fault_counts.total() - 1, 30))
         try:
             self._wake.get(timeout=max(pause * _jitter.uniform(0.5, 1.0), min(fault.pause, 6 * _LONGEST_PAUSE)))
         except queue.Empty:
-            link.count(retries=1)
+            context.count(retries=1)
             if time.monotonic() < self._give_up_at:
                 return True
             self._outcomes.put(None)
         return False
 
-    def _finish(self, outcome: Any) -> bool:
+    def _finish(self, outcome: tuple[T] | StreamdsError) -> None:
         self._outcomes.put(outcome)
         self.cancel()
-        return False

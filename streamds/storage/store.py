@@ -8,26 +8,26 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 from streamds.arguments import describe_size
 from streamds.errors import StreamdsError
 from streamds.storage.backend import Backend, Entry
-from streamds.storage.cache import Cache, CacheUser, as_cache
+from streamds.storage.cache import Cache, StoreCache, as_cache
 from streamds.storage.faults import Fault, Kind, Missing, diagnose
 from streamds.storage.filesystems import as_options, as_url, scheme_of
 from streamds.storage.local import LocalBackend
 from streamds.storage.ranges import Range, Request, join, read_ahead
 from streamds.storage.redaction import redact, scrub
 from streamds.storage.remotes import connect
-from streamds.storage.retry import BRIEF, PATIENT, TRUSTING, Call, Link, Patience, Retry, failure
+from streamds.storage.retry import BRIEF, PATIENT, TRUSTING, Call, Patience, Retry, RetryContext, Verb, failure
 from streamds.storage.threads import CONCURRENCY, PerProcess
 
 T = TypeVar("T")
 
 _COUNTERS = "requests retries races bytes_fetched bytes_written cache_hits cache_misses bytes_from_cache"
-_LEAVES = re.compile(r"^/|^[A-Za-z]:/|://|::|\\|(^|/)\.\.(/|$)")
+_OUTSIDE = re.compile(r"^/|^[A-Za-z]:/|://|::|\\|(^|/)\.\.(/|$)")
 _LARGEST_LOCAL_JOIN = 256 << 10  # Larger reads save no time here, and fall out of the processor's cache.
 
 
@@ -47,7 +47,7 @@ class Store:
         self,
         url: str | os.PathLike[str],
         *,
-        storage_options: Mapping[str, Any] | None = None,
+        storage_options: Mapping[str, object] | None = None,
         cache: Cache | str | os.PathLike[str] | bool | None = None,
         retry: Retry | None = None,
         allow_outside: bool = False,
@@ -61,16 +61,18 @@ class Store:
         self.url = self._url if self.is_local else redact(url).rstrip("/")  # For printing: it may not open the store.
         self.stats: Counter[str] = Counter(dict.fromkeys(_COUNTERS.split(), 0))
         self._options, self._allow_outside = as_options(storage_options), allow_outside
-        self._link = Link(retry, self.stats, functools.partial(scrub, url=self._url, storage_options=self._options))
+        self._context = RetryContext(
+            retry, self.stats, functools.partial(scrub, url=self._url, storage_options=self._options)
+        )
         disk = as_cache(cache)
-        self._cache = CacheUser(disk, self.url) if disk else None
+        self._cache = StoreCache(disk, self.url) if disk else None
         self._backends: PerProcess[dict[str, Backend]] = PerProcess(dict)
         self._backend(self._url)  # A missing package or a wrong option shows now.
 
     def __repr__(self) -> str:
         return f"Store({self.url!r})"
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_backends": PerProcess(dict)}
 
     def locate(self, name: str) -> str:
@@ -87,7 +89,7 @@ class Store:
 
         Stores now and then deny that a file exists, so that answer is confirmed unless ``confirm`` is false.
         """
-        return self._do("read", name, functools.partial(_read_whole, limit, check), BRIEF if confirm else TRUSTING)
+        return self._run("read", name, functools.partial(_read_whole, limit, check), BRIEF if confirm else TRUSTING)
 
     def start_read(
         self, name: str, *, limit: int, check: Callable[[bytes], bool] | None = None, confirm: bool = True
@@ -104,18 +106,18 @@ class Store:
             return self._read_in_turn(join(ranges, _LARGEST_LOCAL_JOIN))
         return read_ahead(join(ranges), self._start_fetch)
 
-    def write(self, name: str, data: Any, *, exclusive: bool = False) -> None:
+    def write(self, name: str, data: bytes | memoryview, *, exclusive: bool = False) -> None:
         """Publish a buffer, whole or not at all. If ``exclusive``, a name that is taken raises ``AlreadyExists``."""
-        self._do("write", name, self._writer(data, exclusive), BRIEF, memoryview(data).nbytes)
+        self._run("write", name, self._writer(data, exclusive), BRIEF, memoryview(data).nbytes)
 
-    def start_write(self, name: str, data: Any) -> Call[None]:
+    def start_write(self, name: str, data: bytes | memoryview) -> Call[None]:
         """Like ``write``, in the background. Call ``result()`` to wait for it, or ``cancel()``."""
         return self._start("write", name, self._writer(data, False), BRIEF, memoryview(data).nbytes)
 
     def list(self, folder: str = "") -> builtins.list[Entry]:
         """All files under a folder, at any depth, sorted by name. A folder that is not there has none."""
         try:
-            return sorted(self._do("list", folder.rstrip("/"), lambda backend, path: backend.find(path), BRIEF))
+            return sorted(self._run("list", folder.rstrip("/"), lambda backend, path: backend.find(path), BRIEF))
         except Missing:
             return []
 
@@ -128,14 +130,14 @@ class Store:
         return True
 
     def info(self, name: str, *, confirm: bool = True) -> Entry:
-        found = self._do("read", name, lambda backend, path: backend.info(path), BRIEF if confirm else TRUSTING)
+        found = self._run("read", name, lambda backend, path: backend.info(path), BRIEF if confirm else TRUSTING)
         return found._replace(name=name)
 
     def delete(self, names: Iterable[str]) -> None:
         """Files that are not there are passed over. Nothing outside the folder is ever deleted."""
         names = builtins.list(names)
         for name in names:
-            if _LEAVES.search(name):
+            if _OUTSIDE.search(name):
                 raise StreamdsError(f"{redact(name)!r} is outside {self.url}, so it is not deleted.")
         for first in range(0, len(names), CONCURRENCY):
             some = names[first : first + CONCURRENCY]
@@ -147,9 +149,9 @@ class Store:
         backends = self._backends()
         if url not in backends:
             if not scheme_of(url):
-                backends[url] = LocalBackend(url, self._link.count)
+                backends[url] = LocalBackend(url, self._context.count)
             else:
-                backends[url] = connect(url, self._options if self._trusts(url) else {}, self._link.count)
+                backends[url] = connect(url, self._options if self._trusts(url) else {}, self._context.count)
         return backends[url]
 
     def _trusts(self, url: str) -> bool:
@@ -161,9 +163,10 @@ class Store:
         return theirs.scheme == ours.scheme and (names_no_server or theirs.netloc == ours.netloc)
 
     def _resolve(self, name: str) -> tuple[Backend, str]:
+        """The back end that holds a file, and its name there."""
         if "\0" in name:
             raise StreamdsError(f"{self.url} names a file {name!r}, which cannot exist.")
-        if not _LEAVES.search(name):
+        if not _OUTSIDE.search(name):
             return self._backend(self._url), name
         if not self._allow_outside:
             raise StreamdsError(
@@ -181,14 +184,15 @@ class Store:
         return self._backend(f"{folder or '/'}{mark}{query}"), last
 
     def _start(
-        self, verb: str, name: str, attempt: Callable[[Backend, str], T], patience: Patience, size: int = 0
+        self, verb: Verb, name: str, attempt: Callable[[Backend, str], T], patience: Patience, size: int = 0
     ) -> Call[T]:
         backend, path = self._resolve(name)
-        if isinstance(backend, LocalBackend):  # A disk's first answer is its last.
+        if isinstance(backend, LocalBackend):  # Asking a disk again does not change its answer.
             patience = dict.fromkeys(Kind, 1)
-        return Call(self._link, verb, self.locate(name), lambda: attempt(backend, path), patience, size)
+        return Call(self._context, verb, self.locate(name), lambda: attempt(backend, path), patience, size)
 
-    def _do(self, verb: str, name: str, attempt: Callable[[Backend, str], T], patience: Patience, size: int = 0) -> T:
+    def _run(self, verb: Verb, name: str, attempt: Callable[[Backend, str], T], patience: Patience, size: int = 0) -> T:
+        """Like ``_start``, but waits for the result. A local file needs no thread."""
         backend, path = self._resolve(name)
         if not isinstance(backend, LocalBackend):
             return self._start(verb, name, attempt, patience, size).result()
@@ -198,7 +202,7 @@ class Store:
             except (OSError, Fault) as error:
                 fault = diagnose(error)
                 if isinstance(error, OSError):
-                    kind = Kind.HOPELESS if fault.kind is Kind.DENIED else fault.kind
+                    kind = Kind.PERMANENT if fault.kind is Kind.DENIED else fault.kind
                     fault = Fault(kind, error.strerror or str(error))
             if fault.kind is not Kind.DAMAGED:  # A mounted network disk can deliver wrong bytes once.
                 break
@@ -206,7 +210,7 @@ class Store:
 
     def _read_in_turn(self, requests: Iterable[Request]) -> Generator[memoryview, None, None]:
         for request in requests:
-            yield from self._do("read", request.name, functools.partial(self._fetch, request), PATIENT)
+            yield from self._run("read", request.name, functools.partial(self._fetch, request), PATIENT)
 
     def _start_fetch(self, request: Request) -> Call[builtins.list[memoryview]]:
         return self._start("read", request.name, functools.partial(self._fetch, request), PATIENT, request.size)
@@ -214,7 +218,7 @@ class Store:
     def _fetch(self, request: Request, backend: Backend, path: str) -> builtins.list[memoryview]:
         def download(request: Request) -> builtins.list[memoryview]:
             if not 0 <= request.start <= request.stop:
-                raise Fault(Kind.HOPELESS, f"bytes {request.start} to {request.stop} are no range")
+                raise Fault(Kind.PERMANENT, f"bytes {request.start} to {request.stop} are no range")
             return request.cut(backend.get(path, request.start, request.stop) if request.size else b"")
 
         if self._cache is None or isinstance(backend, LocalBackend):
@@ -225,11 +229,11 @@ class Store:
             fetched += (views := download(missed))
             self._cache.put(missed.parts, views)
         hits = [len(view) for view in cached if view is not None]
-        self._link.count(cache_hits=len(hits), cache_misses=len(fetched), bytes_from_cache=sum(hits))
+        self._context.count(cache_hits=len(hits), cache_misses=len(fetched), bytes_from_cache=sum(hits))
         fresh = iter(fetched)
         return [next(fresh) if view is None else view for view in cached]
 
-    def _writer(self, data: Any, exclusive: bool) -> Callable[[Backend, str], None]:
+    def _writer(self, data: bytes | memoryview, exclusive: bool) -> Callable[[Backend, str], None]:
         view, claim = memoryview(data).cast("B"), uuid.uuid4().hex if exclusive else None
 
         def is_written(backend: Backend, path: str) -> bool:
@@ -245,7 +249,7 @@ class Store:
             # Even a first attempt can collide with itself: HTTP clients repeat a request that got no reply.
             if not is_written(backend, path) and not backend.is_claimed(path, view, claim or ""):
                 raise Fault(Kind.TAKEN, "it already exists")
-            self._link.count(bytes_written=len(view))
+            self._context.count(bytes_written=len(view))
 
         return attempt
 
@@ -253,7 +257,7 @@ class Store:
 def _read_whole(limit: int, check: Callable[[bytes], bool] | None, backend: Backend, path: str) -> bytes:
     data = backend.get_all(path, limit)
     if len(data) > limit:
-        raise Fault(Kind.HOPELESS, f"it is larger than the limit of {describe_size(limit)} for such a file")
+        raise Fault(Kind.PERMANENT, f"it is larger than the limit of {describe_size(limit)} for such a file")
     if check is not None and not check(data):
         raise Fault(Kind.DAMAGED, "it fails its check")
     return data

@@ -67,8 +67,11 @@ class Mailbox(Generic[T]):
             self._bell.release()
 
 
-class _Pool:
-    """Threads start when there is work and end when there has been none for a while."""
+class _IOThreads:
+    """Threads start when there is work and end when there has been none for a while.
+
+    ``ThreadPoolExecutor`` will not do: it joins its threads at exit, keeps idle ones, and has no urgent jobs.
+    """
 
     def __init__(self) -> None:
         self._jobs: Mailbox[Callable[[], None]] = Mailbox()
@@ -79,15 +82,16 @@ class _Pool:
     def submit(self, job: Callable[[], None], urgent: bool = False) -> None:
         """An urgent job never waits behind others. Jobs must not raise."""
         with self._lock:
-            crowded = self._unfinished >= CONCURRENCY
-            if not (urgent and crowded):
+            if urgent and self._unfinished >= CONCURRENCY:
+                target = job  # It gets a thread of its own.
+            else:
                 self._unfinished += 1
                 self._jobs.put(job)
                 if self._threads >= min(self._unfinished, CONCURRENCY):
                     return
                 self._threads += 1
-                job = self._serve
-        threading.Thread(target=job, name="streamds-io", daemon=True).start()
+                target = self._serve
+        threading.Thread(target=target, name="streamds-io", daemon=True).start()
 
     def _serve(self) -> None:
         while True:
@@ -103,4 +107,4 @@ class _Pool:
                     self._unfinished -= 1
 
 
-pool = PerProcess(_Pool)
+io_threads = PerProcess(_IOThreads)

@@ -1,4 +1,8 @@
-"""GET requests on kept connections, with the standard library: a tenth of the CPU of a cloud SDK, and no logging."""
+"""GET requests on kept connections, with the standard library.
+
+A range request takes a tenth of the CPU that a cloud SDK spends on it, and half of what urllib3 does. Unlike those,
+this logs no signed URL, and another thread can break a request off while it waits for the headers.
+"""
 
 import base64
 import email.utils
@@ -16,6 +20,8 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
+import cachetools
+
 from streamds.errors import notice
 from streamds.storage.backend import Backend, Count, Entry
 from streamds.storage.faults import Fault, Kind, kind_of_status
@@ -32,11 +38,15 @@ Connection = http.client.HTTPConnection
 
 
 class Address(NamedTuple):
+    """Where a file can be fetched. Both parts may hold credentials."""
+
     url: str
     headers: Mapping[str, str]
 
 
 class WrongRegion(Fault):
+    """S3's answer to a URL that was signed for another region than the bucket's."""
+
     def __init__(self, cause: str, region: str) -> None:
         super().__init__(Kind.REJECTED, cause)
         self.region = region
@@ -80,7 +90,7 @@ _hosts: PerProcess[dict[tuple[str, str, str | None], _Host]] = PerProcess(dict)
 @functools.cache
 def _tls(certificates: str | None, system: ssl.DefaultVerifyPaths) -> ssl.SSLContext:
     if not (certificates or system.cafile or system.capath):
-        import certifi  # Comes with huggingface_hub.
+        import certifi
 
         certificates = certifi.where()
     return ssl.create_default_context(cafile=certificates)
@@ -104,9 +114,10 @@ def _keep(host: _Host, connection: Connection) -> None:
 
 @contextmanager
 def _exchange(url: str, headers: Mapping[str, str], certificates: str | None) -> Iterator[http.client.HTTPResponse]:
+    """One GET. Its connection is kept for another only if the response was read to its end."""
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise Fault(Kind.HOPELESS, f"{url} is no web address")
+        raise Fault(Kind.PERMANENT, f"{url} is no web address")
     key = (parts.scheme, parts.netloc.rpartition("@")[2], certificates)
     host = _hosts().get(key) or _hosts().setdefault(key, _Host(*key))
     target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
@@ -148,7 +159,8 @@ class WebBackend(Backend):
 
     def __init__(self, address: Callable[[str], Address], count: Count, certificates: str | None = None) -> None:
         self._address, self._count, self._certificates = address, count, certificates
-        self._known: dict[str, tuple[Address, float]] = {}
+        self._known: cachetools.TTLCache[str, Address] = cachetools.TTLCache(4096, _KEEP_ADDRESS_SECONDS)
+        self._known_lock = threading.Lock()
         self._signing = threading.Lock()
         self._ranges_ignored = 0
 
@@ -168,12 +180,12 @@ class WebBackend(Backend):
             return self._body(response, stop - start)
 
     def get_all(self, name: str, limit: int) -> bytes:
-        self._known.pop(name, None)  # Such a file may be replaced, and then a redirect leads elsewhere.
+        self._forget(name)  # Such a file may be replaced, and then a redirect leads elsewhere.
         with self._open(name, {"Cache-Control": "no-cache"}) as response:
             return self._body(response, limit + 1)
 
     def info(self, name: str) -> Entry:
-        self._known.pop(name, None)
+        self._forget(name)
         # Not HEAD, which a URL signed for GET does not allow.
         with self._open(name, {"Range": "bytes=0-0", "Cache-Control": "no-cache"}, empty_too=True) as response:
             size = response.getheader("Content-Range", "").rpartition("/")[2] or response.length
@@ -192,11 +204,12 @@ class WebBackend(Backend):
             size -= len(piece)
             self._count(bytes_fetched=len(piece))
         if size and response.length:
-            raise Fault(Kind.PASSING, f"the connection closed {response.length} bytes early")
+            raise Fault(Kind.TRANSIENT, f"the connection closed {response.length} bytes early")
         return b"".join(pieces)
 
     @contextmanager
     def _open(self, name: str, extra: dict[str, str], empty_too: bool = False) -> Iterator[http.client.HTTPResponse]:
+        """A successful response, after any redirects. An empty file has no byte 0, which ``empty_too`` allows."""
         address, remembered = self._look_up(name)
         for _ in range(10):
             self._count(requests=1)
@@ -210,18 +223,19 @@ class WebBackend(Backend):
             elif remembered and fault.kind in (Kind.DENIED, Kind.REJECTED):  # Its signature may have run out.
                 address, remembered = self._remember(name, self._address(name)), False
             else:
-                if fault.kind is not Kind.PASSING:
-                    self._known.pop(name, None)
+                if fault.kind is not Kind.TRANSIENT:
+                    self._forget(name)
                 raise fault
-        self._known.pop(name, None)
+        self._forget(name)
         raise Fault(Kind.REJECTED, "it redirects without end")
 
     def _look_up(self, name: str) -> tuple[Address, bool]:
         # In turn, so that many readers of one file sign once; but one that hangs does not hold up the rest for long.
         my_turn = self._signing.acquire(timeout=1.0)
         try:
-            address, expires = self._known.get(name, (None, 0.0))
-            if address is not None and expires > time.monotonic():
+            with self._known_lock:
+                address = self._known.get(name)
+            if address is not None:
                 return address, True
             return self._remember(name, self._address(name)), False
         finally:
@@ -229,10 +243,13 @@ class WebBackend(Backend):
                 self._signing.release()
 
     def _remember(self, name: str, address: Address) -> Address:
-        if len(self._known) > 4096:
-            self._known.clear()
-        self._known[name] = (address, time.monotonic() + _KEEP_ADDRESS_SECONDS)
+        with self._known_lock:
+            self._known[name] = address
         return address
+
+    def _forget(self, name: str) -> None:
+        with self._known_lock:
+            self._known.pop(name, None)
 
 
 def website(url: str, headers: Mapping[str, str]) -> Callable[[str], Address]:

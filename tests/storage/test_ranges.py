@@ -55,7 +55,7 @@ def test_reading_ahead_is_bounded(web, monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"client_kwargs": {}}], ids=["plain", "through-fsspec"])
 def test_abandoned_reads_free_their_threads_and_connections(web, monkeypatch, options):
     monkeypatch.setattr(threads, "IDLE_SECONDS", 0.05)
-    monkeypatch.setattr("streamds.storage.retry.pool", threads.PerProcess(threads._Pool))
+    monkeypatch.setattr("streamds.storage.retry.io_threads", threads.PerProcess(threads._IOThreads))
     store = stocked(web._replace(options=options))
     before, descriptors = set(threading.enumerate()), psutil.Process().num_fds()
     web.proxy.set(rules=[Rule("stall", r"Range: bytes=[1-9]", times=None)])
@@ -75,7 +75,7 @@ def test_a_stalled_reader_does_not_starve_another(web):
 
 
 def test_local_files_need_no_threads(tmp_path, monkeypatch):
-    monkeypatch.setattr("streamds.storage.retry.pool", None)
+    monkeypatch.setattr("streamds.storage.retry.io_threads", None)
     store = Store(tmp_path)
     store.write("shard", CONTENTS)
     assert read(store, range(40)) == expected(range(40))

@@ -5,6 +5,7 @@ of roles, by rendering blanks, and Arrow fills it in. Every other conversation, 
 """
 
 from bisect import bisect_right
+from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -20,7 +21,6 @@ from streamds.text.engines.texts import as_texts, bytes_of, texts_of
 from streamds.text.templates import arrow as templates_arrow
 
 _TEXT = pa.large_string()
-_MAX_FORMS = 4096
 
 
 class Rendered(NamedTuple):
@@ -41,11 +41,10 @@ class _Form(NamedTuple):
 
 
 class ColumnRenderer:
-    """Renders with one template, and remembers the form of each sequence of roles that it has met."""
+    """Renders the plain conversations of a column with one template."""
 
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
-        self._forms: dict[tuple[str, ...], _Form | None] = {}
 
     def render(self, chats: pa.Array, allowed: np.ndarray, avoid: str | None) -> Rendered | None:
         """Those of the ``allowed`` rows that are plain, and in which the regular expression ``avoid`` finds nothing."""
@@ -75,7 +74,7 @@ class ColumnRenderer:
         shapes = pa.Array.from_buffers(pa.large_binary(), len(chats), buffers).take(rows).dictionary_encode()
         role_names = [role.as_py() for role in roles.dictionary]
         found = [
-            self._form(tuple(role_names[code] for code in np.frombuffer(shape.as_py(), codes.dtype)))
+            _form(self.template, tuple(role_names[code] for code in np.frombuffer(shape.as_py(), codes.dtype)))
             for shape in shapes.dictionary
         ]
         forms = [form for form in found if form is not None]
@@ -85,34 +84,32 @@ class ColumnRenderer:
         rows, kinds = rows[has_form[kinds]], (np.cumsum(has_form) - 1)[kinds[has_form[kinds]]]
         return _filled(forms, kinds, rows, offsets[rows], contents, trimmed)
 
-    def _form(self, roles: tuple[str, ...]) -> _Form | None:
-        if roles not in self._forms:
-            if len(self._forms) >= _MAX_FORMS:
-                self._forms.clear()
-            self._forms[roles] = self._make_form(roles) if roles and "function_call" not in roles else None
-        return self._forms[roles]
 
-    def _make_form(self, roles: tuple[str, ...]) -> _Form | None:
-        try:
-            text, targets = self.template.render(
-                [
-                    {"role": role_of(role, self.template), "content": Blank(Blank.spelling(number))}
-                    for number, role in enumerate(roles)
-                ]
-            )
-        except (Exception, Inspected):
+@lru_cache(maxsize=4096)
+def _form(template: ChatTemplate, roles: tuple[str, ...]) -> _Form | None:
+    """None if conversations with these roles need Jinja."""
+    if not roles or "function_call" in roles:
+        return None
+    try:
+        text, targets = template.render(
+            [
+                {"role": role_of(role, template), "content": Blank(Blank.spelling(number))}
+                for number, role in enumerate(roles)
+            ]
+        )
+    except (Exception, Inspected):
+        return None
+    parts = text.split("\ud800")
+    starts = list(accumulate((len(part) + 1 for part in parts), initial=0))
+    places = []
+    for position in (position for target in targets for position in target):
+        piece = bisect_right(starts, position) - 1
+        if piece % 2:
             return None
-        parts = text.split("\ud800")
-        starts = list(accumulate((len(part) + 1 for part in parts), initial=0))
-        places = []
-        for position in (position for target in targets for position in target):
-            piece = bisect_right(starts, position) - 1
-            if piece % 2:
-                return None
-            places.append((piece, len(parts[piece][: position - starts[piece]].encode())))
-        pieces = [int(part.rstrip("t")) if place % 2 else place // 2 for place, part in enumerate(parts)]
-        trimmed = [place % 2 and part.endswith("t") for place, part in enumerate(parts)]
-        return _Form(parts[::2], np.array(pieces), np.array(trimmed, bool), np.array(places, np.int64).reshape(-1, 2))
+        places.append((piece, len(parts[piece][: position - starts[piece]].encode())))
+    pieces = [int(part.rstrip("t")) if place % 2 else place // 2 for place, part in enumerate(parts)]
+    trimmed = [place % 2 and part.endswith("t") for place, part in enumerate(parts)]
+    return _Form(parts[::2], np.array(pieces), np.array(trimmed, bool), np.array(places, np.int64).reshape(-1, 2))
 
 
 def _filled(
