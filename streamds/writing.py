@@ -10,7 +10,7 @@ from streamds.errors import StreamdsError, notice
 if TYPE_CHECKING:
     from streamds.dataset import Dataset
     from streamds.ingest.conversion import Conversion, Summary
-    from streamds.ingest.sink import Sink
+    from streamds.ingest.row_writer import RowWriter
 
 Location = str | os.PathLike[str]
 
@@ -69,7 +69,7 @@ def convert(
     {'text': 'good', 'label': 1}
     """
     from streamds.ingest.conversion import Conversion
-    from streamds.ingest.routing import convert_source
+    from streamds.ingest.convert_source import convert_source
     from streamds.ingest.settings import Settings
 
     settings = Settings.of(
@@ -123,18 +123,18 @@ class Writer:
         conversion.claim([conversion.default_split if split is None else split], chosen=split is not None)
         self._conversion = conversion
         self._stack: ExitStack | None = None
-        self._sink: Sink | None = None
+        self._sink: RowWriter | None = None
         self._summary: Summary | None = None
 
     def __enter__(self) -> Self:
-        from streamds.ingest.sink import Sink
+        from streamds.ingest.row_writer import RowWriter
 
         if self._stack is not None:
             raise StreamdsError('A Writer writes once. Make another, with mode="append" to add rows.')
         self._stack = ExitStack()
         self._stack.enter_context(self._conversion)
         self._stack.push(self._commit)
-        self._sink = self._stack.enter_context(Sink(self._conversion, self._conversion.summary.splits[0]))
+        self._sink = self._stack.enter_context(RowWriter(self._conversion, self._conversion.summary.splits[0]))
         return self
 
     def write(self, row: Mapping[str, Any]) -> None:

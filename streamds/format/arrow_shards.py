@@ -1,8 +1,8 @@
 """Shards that are Arrow IPC files: the kind that streamds writes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -85,7 +85,9 @@ def encode_shard(table: pa.Table, bounds: Sequence[tuple[int, int]], level: int)
 
 
 class ArrowTable(ShardTable):
-    def __init__(self, name: str, document: dict[str, Any]) -> None:
+    """The block table of an Arrow shard. It also repeats each block's header, so that none has to be fetched."""
+
+    def __init__(self, name: str, document: Mapping[str, bytes]) -> None:
         super().__init__(name, document)
         layout, count = _layout(self.packed_schema), len(self.blocks.rows)
         self.nodes = unpack_numbers(document["nodes"], count, layout.nodes[-1], 2, high=MAX_BLOCK_SIZE)
@@ -101,7 +103,8 @@ class ArrowTable(ShardTable):
 
     @classmethod
     def decode(cls, blocks: Sequence[Fetched], selection: Selection) -> list[list[pa.Array]]:
-        tables: list[tuple[Any, int]] = [(table, block) for table, block, _ in blocks]
+        tables = [(table, block) for table, block, _ in blocks if isinstance(table, cls)]
+        assert len(tables) == len(blocks)
         layout, columns = _layout(tables[0][0].packed_schema), selection.columns
         nodes, buffers = (ranges(ends[columns], np.diff(ends)[columns]) for ends in (layout.nodes, layout.buffers))
         schema, bodies = selection.schema, [block.pieces for block in blocks]

@@ -36,15 +36,15 @@ def _bytes_before(array: pa.Array, rows: np.ndarray) -> np.ndarray:
     kind = array.type
     if pa.types.is_null(kind) or not len(array):
         return np.zeros_like(rows)
-    if pa.types.is_struct(kind):
+    if isinstance(array, pa.StructArray):
         return sum((_bytes_before(array.field(index), rows) for index in range(kind.num_fields)), np.zeros_like(rows))
-    if pa.types.is_fixed_size_list(kind):
-        return _bytes_before(array.values, (rows + array.offset) * kind.list_size)
+    if isinstance(array, pa.FixedSizeListArray):
+        return _bytes_before(array.values, (rows + array.offset) * array.type.list_size)
     if kind.num_fields or kind.num_buffers == 3:
         width = 8 if pa.types.is_large_binary(kind) else 4
         offsets = np.frombuffer(array.buffers()[1], f"<i{width}", len(array) + 1, width * array.offset)
         items = offsets[rows].astype(np.int64)
-        return width * rows + (_bytes_before(array.values, items) if kind.num_fields else items)
+        return width * rows + (_bytes_before(array.values, items) if isinstance(array, pa.ListArray) else items)
     return rows * max(kind.bit_width // 8, 1)
 
 

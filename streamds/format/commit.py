@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from xxhash import xxh3_128_hexdigest
 
@@ -12,7 +11,7 @@ from streamds.columns.packing import packer
 from streamds.columns.values import is_name
 from streamds.errors import StreamdsError, notice
 from streamds.format.documents import LEDGER, require, seal, unseal, untrusted
-from streamds.format.index import Contents, describe_split
+from streamds.format.index import Contents, SplitEntry, describe_split
 from streamds.format.shards import Shard
 from streamds.format.versions import Index, encode_index, newest_index, version_name, write_pointer
 from streamds.storage import AlreadyExists, Missing, Store
@@ -20,7 +19,7 @@ from streamds.storage import AlreadyExists, Missing, Store
 _ATTEMPTS = 100
 
 
-def ledger_name(entry: dict[str, Any]) -> str:
+def ledger_name(entry: SplitEntry) -> str:
     require(type(entry["ledger"]) is bytes and len(entry["ledger"]) == 16, "a ledger's digest is false")
     return f"ledgers/{entry['ledger'].hex()}.ledger"
 
@@ -127,7 +126,7 @@ class Destination:
         with untrusted(index.where):
             return int(index.entries[split]["writes"]) if self._mode == "append" and split in index.entries else 0
 
-    def _entry(self, newest: Index, split: str, contents: Contents) -> dict[str, Any]:
+    def _entry(self, newest: Index, split: str, contents: Contents) -> SplitEntry:
         """Writes the split's ledger, and returns its entry."""
         number = self._writes(newest, split)
         contents = replace(contents, shards=[_numbered(shard, number) for shard in contents.shards])
@@ -137,7 +136,7 @@ class Destination:
         origins = [origin for shard in contents.shards for origin, _, _ in shard["segments"]]
         writes = max([number, *(origin + 1 for origin in origins if isinstance(origin, int))])
         schemas = {schema: place for place, schema in enumerate({shard["schema"]: 0 for shard in contents.shards})}
-        records = [shard | {"schema": schemas[shard["schema"]]} for shard in contents.shards]
+        records = [{**shard, "schema": schemas[shard["schema"]]} for shard in contents.shards]
         document = {"shards": records, "schemas": list(schemas), "metadata": dict(contents.metadata)}
         ledger = seal(document, LEDGER, f"The list of shards and sources of the split {split!r}")
         with untrusted(f"A shard's record for {self._store.url}"):
@@ -163,7 +162,7 @@ class Destination:
         return Contents([*old.shards, *new.shards], labels, metadata, old.schema or new.schema)
 
 
-def _differ(first: Any, second: Any) -> bool:
+def _differ(first: object, second: object) -> bool:
     return packer()(first) != packer()(second)  # Not !=, since a sum can be NaN.
 
 

@@ -1,12 +1,13 @@
 """Indexes, block tables and ledgers are all documents: a msgpack map in one zstd frame."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
 import zstandard
+from numpy.typing import ArrayLike
 
 from streamds.arguments import describe_size
 from streamds.columns.packing import packer, unpack
@@ -50,12 +51,12 @@ def untrusted(where: str) -> Iterator[None]:
         ) from error
 
 
-def require(condition: Any, problem: str) -> None:
+def require(condition: object, problem: str) -> None:
     if not condition:
         raise ValueError(problem)
 
 
-def seal(document: dict[str, Any], limits: Limits, what: str) -> bytes:
+def seal(document: Mapping[str, object], limits: Limits, what: str) -> bytes:
     try:
         packed = packer()(document)
         require(len(packed) <= limits.size, f"it is larger than {describe_size(limits.size)}")
@@ -93,7 +94,7 @@ def _check_structure(packed: bytes, limit: int) -> None:
         require(weight <= limit, f"it holds over {describe_size(limit)} of names, types and labels")
 
 
-def pack_numbers(numbers: Any) -> bytes:
+def pack_numbers(numbers: ArrayLike) -> bytes:
     return np.asarray(numbers, "<u8").tobytes()
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -39,7 +39,22 @@ class Contents:
     schema: pa.Schema | None = None
 
 
-def describe_split(contents: Contents) -> dict[str, Any]:
+class SplitEntry(TypedDict, total=False):
+    """A split as the index stores it. docs/format.md says what each key holds, and ``SplitIndex`` checks them."""
+
+    requires: list[str]
+    schema: bytes
+    columns: list[dict[str, Any]]
+    labels: dict[str, list[str]]
+    stored_size: int
+    formats: list[str]
+    shards: dict[str, bytes]
+    segments: bytes
+    writes: int
+    ledger: bytes
+
+
+def describe_split(contents: Contents) -> SplitEntry:
     """The entry of a split whose origins are all known."""
     shards = contents.shards
     if shards:
@@ -77,7 +92,7 @@ def describe_split(contents: Contents) -> dict[str, Any]:
 class SplitIndex:
     """An entry, checked. The constructor is to be called under ``untrusted``, and makes no object per shard."""
 
-    def __init__(self, entry: dict[str, Any], where: str) -> None:
+    def __init__(self, entry: SplitEntry, where: str) -> None:
         self.formats: list[str] = list(entry["formats"])
         if unknown := [*entry["requires"], *(kind for kind in self.formats if kind not in SUFFIXES)]:
             raise TooNew(f"{where} uses the feature {str(unknown[0])[:80]!r}")
@@ -129,14 +144,14 @@ class SplitIndex:
         return hashed_range(self.name(shard), [self._tables[shard].tolist()])
 
     def identities(self, first: int, count: int) -> np.ndarray:
-        """Of rows of the split whose shard stores none."""
+        """The identities of rows of the split, for shards that store none."""
         rows = np.arange(first, first + count)
         low, high = self._segment_starts.searchsorted([first, first + count - 1], "right") - 1
         segments = low if low == high else self._segment_starts.searchsorted(rows, "right") - 1
         return identities_at(self._segment_keys[segments], rows)
 
 
-def _count(value: Any) -> int:
+def _count(value: int) -> int:
     require(type(value) is int and value >= 0, "a count is not a whole number")
     return value
 

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -48,7 +47,7 @@ class _MemorySplit(SplitReader):
         whole = pa.Table.from_batches(blocks, schema)
         self.column_sizes = {name: whole[name].nbytes for name in self.schema.names}
         self.statistics = {name: measure(whole[name]) for name in self.schema.names}
-        described: Any = [describe_schema(schema), {name: list(names) for name, names in label_names.items()}]
+        described = [describe_schema(schema), {name: list(names) for name, names in label_names.items()}]
         digest = xxhash.xxh3_128(packer()(described))
         for block in blocks:
             digest.update(block.serialize())
@@ -58,7 +57,7 @@ class _MemorySplit(SplitReader):
         return [self._table for _ in shards]
 
     def read(self, runs: Sequence[Run], columns: Sequence[str]) -> Iterator[dict[str, pa.Array]]:
-        names = self._column_types(columns)
+        names = self.column_types(columns)
         for run in runs:
             for number in range(run.first, run.stop):
                 block = self._blocks[number]

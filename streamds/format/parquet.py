@@ -23,7 +23,7 @@ from streamds.format.shards import (
     shard_record,
     table_document,
 )
-from streamds.format.statistics import measure, merge
+from streamds.format.statistics import ColumnStatistics, measure, merge
 from streamds.storage import Range, Store, redact
 
 _MAGIC = b"PAR1"
@@ -66,7 +66,7 @@ def _index(store: Store, name: str, origin: str) -> Shard | None:
     starts, stops = np.array(places, np.int64).reshape(len(groups), len(schema), 2).transpose(2, 0, 1)
     require(((starts >= 0) & (starts < stops) & (stops <= size)).all(), "a column lies outside the file")
     sizes, hashes = np.zeros_like(starts), np.zeros(starts.shape, np.uint64)
-    parts: dict[str, list[Any]] = {column: [] for column in schema.names}
+    parts: dict[str, list[ColumnStatistics]] = {column: [] for column in schema.names}
     pieces = store.read_ranges([Range(name, *extent) for group in places for extent in group])
     for (block, place), piece in zip(np.ndindex(starts.shape), pieces, strict=True):
         field = schema.field(place)
@@ -75,7 +75,7 @@ def _index(store: Store, name: str, origin: str) -> Shard | None:
         require(sizes[block].sum() <= MAX_BLOCK_SIZE, "a row group holds over 2 GiB")
         parts[field.name].append(measure(pa.chunked_array([array])))
 
-    document = table_document(schema, rows, starts, stops, sizes, hashes)
+    document: dict[str, object] = {**table_document(schema, rows, starts, stops, sizes, hashes)}
     document |= {"path": name, "footer": [size - footer_size, size, xxh3_64_intdigest(footer)]}
     table = seal(document | {"groups": pack_numbers(groups)}, TABLE, f"The table of {store.locate(name)}")
     statistics = {field.name: merge(parts[field.name], field.type) for field in schema}
@@ -85,6 +85,8 @@ def _index(store: Store, name: str, origin: str) -> Shard | None:
 
 
 class ParquetTable(ShardTable):
+    """The block table of an indexed Parquet file."""
+
     advice = "This Parquet file has changed or moved since it was indexed. Put it back, or run `streamds index` again."
 
     def __init__(self, name: str, document: dict[str, Any]) -> None:
@@ -149,7 +151,7 @@ class _File:
         return arrays
 
 
-def _open(source: Any, metadata: pq.FileMetaData | None) -> Any:
+def _open(source: "pa.BufferReader | _Pieces", metadata: pq.FileMetaData | None) -> pq.ParquetReader:
     return pq.ParquetFile(source, metadata=metadata, pre_buffer=False).reader
 
 

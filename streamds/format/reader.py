@@ -1,9 +1,9 @@
 """A split in a store: block tables on demand, then ranges, hashes and Arrow."""
 
 import contextlib
+import os
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import pyarrow as pa
 
@@ -17,7 +17,7 @@ from streamds.format.schema import conform, unify
 from streamds.format.shards import Fetched, Selection, ShardTable
 from streamds.format.split import BlockTable, Run, SplitReader
 from streamds.format.versions import Index, require_index
-from streamds.storage import Damaged, Missing, Range, Store
+from streamds.storage import Cache, Damaged, Missing, Range, Retry, Store
 
 TABLE_CACHE_SIZE = 128 << 20
 _PLANNED_BLOCKS = 4096  # Ranges are handed to the store this many blocks at a time.
@@ -26,13 +26,13 @@ _DECODED_SIZE = 2 << 20  # Enough to make the cost of a call to Arrow, and of wi
 
 
 def open_split(
-    url: Any,
+    url: str | os.PathLike[str],
     *,
     split: str | None = None,
     version: int | None = None,
-    storage_options: dict[str, Any] | None = None,
-    cache: Any = None,
-    retry: Any = None,
+    storage_options: dict[str, object] | None = None,
+    cache: Cache | str | os.PathLike[str] | bool | None = None,
+    retry: Retry | None = None,
     allow_outside: bool = False,
 ) -> SplitReader:
     """A reader of one split: by default the only one or else ``train``, in the newest version."""
@@ -51,6 +51,8 @@ def read_split(store: Store, split: str | None = None, version: int | None = Non
 
 
 class StoredSplit(SplitReader):
+    """Reads the blocks of a split from a store, and checks each against its hash."""
+
     def __init__(self, store: Store, index: Index, split: str, splits: tuple[str, ...]) -> None:
         self._store, self._source = store, index
         self.url, self.split, self.splits, self.version = store.url, split, splits, index.version
@@ -59,10 +61,10 @@ class StoredSplit(SplitReader):
         self.shard_rows, self.shard_sizes, self.shard_blocks = own.rows, own.sizes, own.blocks
         self.column_sizes, self.stored_size, self.statistics = own.column_sizes, own.stored_size, own.statistics
         self.num_rows = own.num_rows
-        self._tables = _Tables()
+        self._tables = _TableCache()
         self._fitting: set[bytes] = set()  # Shards' schemas that were found to fit the split's.
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._store, self._source, self.split, self.splits)
 
     @property
@@ -77,17 +79,17 @@ class StoredSplit(SplitReader):
         return [found[shard] for shard in shards]
 
     def read(self, runs: Sequence[Run], columns: Sequence[str]) -> Iterator[dict[str, pa.Array]]:
-        return self._read(runs, self._column_types(columns), outline=False)
+        return self._read(runs, self.column_types(columns), outline=False)
 
     def read_outlines(self, runs: Sequence[Run], column: str) -> Iterator[pa.Array]:
-        return (block[column] for block in self._read(runs, self._column_types([column]), outline=True))
+        return (block[column] for block in self._read(runs, self.column_types([column]), outline=True))
 
     def _read(self, runs: Sequence[Run], types: dict[str, pa.DataType], outline: bool) -> Iterator[dict[str, pa.Array]]:
         selections: dict[tuple[type, bytes], Selection] = {}
         for part in _in_parts(runs):
             tables = dict(self._load(run.shard for run in part))
             self._load_footers(tables.values())
-            plan = []
+            wanted = []
             for shard, first, stop in part:
                 table = tables[shard]
                 if not 0 <= first <= stop <= len(table.blocks.rows):
@@ -96,23 +98,23 @@ class StoredSplit(SplitReader):
                 if key not in selections:
                     selections[key] = Selection(table.schema, list(types), outline)
                 for block, ranges in enumerate(table.ranges(first, stop, selections[key]), first):
-                    plan.append((shard, table, block, selections[key], ranges))
-            for selection, shards, blocks in self._fetch(plan):
+                    wanted.append((shard, table, block, selections[key], ranges))
+            for selection, shards, blocks in self._fetch(wanted):
                 for shard, fetched, arrays in zip(shards, blocks, self._decode(blocks, selection), strict=True):
                     named = dict(zip(selection.names, arrays, strict=True))
                     yield named if selection.outline else self._conformed(shard, fetched, named, types)
 
     def _fetch(
-        self, plan: list[tuple[int, ShardTable, int, Selection, list[Range]]]
+        self, wanted: list[tuple[int, ShardTable, int, Selection, list[Range]]]
     ) -> Iterator[tuple[Selection, list[int], list[Fetched]]]:
         """The blocks' bytes, in groups that can be decoded together."""
-        pieces = self._store.read_ranges([each for *_, ranges in plan for each in ranges])
+        pieces = self._store.read_ranges([each for *_, ranges in wanted for each in ranges])
         shards, blocks, size = [], [], 0
-        for place, (shard, table, block, selection, ranges) in enumerate(plan, 1):
+        for place, (shard, table, block, selection, ranges) in enumerate(wanted, 1):
             blocks.append(Fetched(table, block, [_next(pieces, table.advice) for _ in ranges]))
             shards.append(shard)
             size += table.blocks.sizes[block]
-            if size >= _DECODED_SIZE or place == len(plan) or plan[place][3] is not selection:
+            if size >= _DECODED_SIZE or place == len(wanted) or wanted[place][3] is not selection:
                 yield selection, shards, blocks
                 shards, blocks, size = [], [], 0
 
@@ -183,7 +185,7 @@ class StoredSplit(SplitReader):
         return table
 
 
-class _Tables:
+class _TableCache:
     """The tables used last, up to TABLE_CACHE_SIZE.
 
     It takes no lock, which a fork could leave held. Each step is atomic, and a race costs no more than a request.

@@ -27,7 +27,7 @@ _WITH_PARAMETERS = {
     "decimal128": ("precision", "scale"),
     "decimal256": ("precision", "scale"),
 }
-_NARROW = {
+_NARROW: dict[pa.DataType, pa.DataType] = {
     pa.large_string(): pa.string(),
     pa.string_view(): pa.string(),
     pa.large_binary(): pa.binary(),
@@ -71,7 +71,7 @@ def _rebuilt(kind: pa.DataType, parts: list[pa.DataType]) -> pa.DataType:
 def plain_array(array: pa.Array) -> pa.Array:
     """The same values in their stored type."""
     kind = plain_type(array.type)
-    if isinstance(array.type, pa.FixedShapeTensorType):
+    if isinstance(array, pa.FixedShapeTensorArray):
         tensors = iter(array.drop_null().to_numpy_ndarray() if array.null_count < len(array) else ())
         return pack_values([next(tensors) if valid else None for valid in array.is_valid().to_pylist()])
     # Types that differ only in the name of a list's item compare equal, but are written differently.
@@ -139,8 +139,8 @@ def unify(first: pa.DataType, second: pa.DataType) -> pa.DataType:
     if all(map(pa.types.is_floating, both)):
         return max(both, key=lambda kind: kind.bit_width)
     if all(pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind) for kind in both):
-        return _rebuilt(pa.list_(pa.null()), [unify(first.value_type, second.value_type)])
-    if all(map(pa.types.is_struct, both)) and first.names == second.names:
+        return _rebuilt(pa.list_(pa.null()), list(map(unify, children(first), children(second))))
+    if pa.types.is_struct(first) and pa.types.is_struct(second) and first.names == second.names:
         return _rebuilt(first, list(map(unify, children(first), children(second))))
     return MSGPACK
 
@@ -167,9 +167,9 @@ def conform(array: pa.Array, kind: pa.DataType) -> pa.Array:
         return pack_values(decode_values(array))
     # Arrow's cast of nested arrays loses the length of a child of type null, so they are rebuilt by hand.
     mask = array.is_null() if array.null_count else None
-    if pa.types.is_struct(kind):
+    if pa.types.is_struct(kind) and isinstance(array, pa.StructArray):
         return pa.StructArray.from_arrays(list(map(conform, array.flatten(), children(kind))), kind.names, mask=mask)
-    if pa.types.is_list(kind):
+    if pa.types.is_list(kind) and isinstance(array, pa.ListArray | pa.FixedSizeListArray):
         offsets = pa.array(offsets_of(array.value_lengths().fill_null(0).to_numpy()), pa.int32())
         return pa.ListArray.from_arrays(offsets, conform(array.flatten(), kind.value_type), mask=mask)
     return array.cast(kind)
@@ -200,15 +200,16 @@ def _wide(kind: pa.DataType) -> pa.DataType:
         return pa.large_list(_wide(kind.value_type))
     if pa.types.is_struct(kind):
         return pa.struct(zip(kind.names, map(_wide, children(kind)), strict=True))
-    return {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}.get(kind, kind)
+    wider: dict[pa.DataType, pa.DataType] = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}
+    return wider.get(kind, kind)
 
 
-def describe_schema(fields: pa.Schema | pa.StructType) -> list[Any]:
+def describe_schema(fields: pa.Schema | pa.StructType) -> list[object]:
     """A stored schema as plain values. Arrow's own encoding is avoided, as reading it can run extensions' code."""
     return [[field.name, _describe(field.type)] for field in fields]
 
 
-def _describe(kind: pa.DataType) -> list[Any]:
+def _describe(kind: pa.DataType) -> list[object]:
     if kind in _SIMPLE_NAMES:
         return [_SIMPLE_NAMES[kind]]
     if pa.types.is_struct(kind):
@@ -235,7 +236,7 @@ def parse_schema(description: list[Any], depth: int = 0) -> pa.Schema:
     return schema
 
 
-def _parse(description: list[Any], depth: int) -> pa.DataType:
+def _parse(description: object, depth: int) -> pa.DataType:
     if depth > MAX_TYPE_DEPTH:
         raise ValueError("a type is nested too deep")
     match description:

@@ -1,27 +1,46 @@
 """What every kind of shard has: a record for its writer to commit, and a table of its blocks for readers."""
 
+import builtins
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 from streamds.columns.packing import packer, unpack
 from streamds.format.blocks import MAX_BLOCK_ROWS, MAX_BLOCK_SIZE
 from streamds.format.documents import INDEX, pack_numbers, require, unpack_hashes, unpack_numbers
-from streamds.format.identity import IDENTITY, STORED_IDENTITY
+from streamds.format.identity import IDENTITY, STORED_IDENTITY, Segment
 from streamds.format.schema import describe_schema, parse_schema
 from streamds.format.split import BlockTable
 from streamds.format.statistics import ColumnStatistics
 from streamds.storage import Range
 
-# A shard as its writer reports it and the ledger keeps it. The keys are those that ``shard_record`` sets.
-Shard = dict[str, Any]
 SUFFIXES = {"arrow": "arrow", "parquet": "table"}
+
+
+class Shard(TypedDict):
+    """A shard as its writer reports it and the ledger keeps it."""
+
+    format: str
+    name: str
+    size: int  # As stored.
+    rows: int
+    bytes: int  # Uncompressed.
+    blocks: int
+    table: list[int]  # The start, stop and hash of its block table.
+    schema: builtins.bytes
+    columns: builtins.bytes  # The size and statistics of each column.
+    segments: NotRequired[list[Segment]]
+    # The rest is what conversion and indexing remember of its source.
+    unit: NotRequired[str]
+    indexed: NotRequired[str | None]
+    labels: NotRequired[dict[str, list[str]]]
 
 
 def shard_name(digest: str, kind: str) -> str:
@@ -38,7 +57,9 @@ def unpack_schema(packed: bytes) -> pa.Schema:
     return parse_schema(unpack(packed))
 
 
-def table_document(schema: pa.Schema, rows: Any, starts: Any, stops: Any, sizes: Any, hashes: Any) -> dict[str, Any]:
+def table_document(
+    schema: pa.Schema, rows: np.ndarray, starts: np.ndarray, stops: np.ndarray, sizes: np.ndarray, hashes: ArrayLike
+) -> dict[str, bytes]:
     """The part of a table that all formats share. The last four have a row for each block, and in it each column."""
     numbers = {"rows": rows, "starts": starts, "lengths": stops - starts, "sizes": sizes, "hashes": hashes}
     return {"schema": pack_schema(schema)} | {key: pack_numbers(value) for key, value in numbers.items()}
@@ -95,7 +116,7 @@ class Selection:
         self.schema = pa.schema([schema.field(index) for index in self.columns.tolist()])
         self.names = [IDENTITY if name == STORED_IDENTITY else name for name in self.schema.names]
         # It is one column of lists, whose items need not be decoded.
-        self.outline = outline and len(self.schema) == 1 and pa.types.is_list(self.schema[0].type)
+        self.outline = outline and len(self.schema) == 1 and pa.types.is_list(self.schema.field(0).type)
         adjacent = groupby(range(len(self.columns)), lambda place: self.columns[place] - place)
         self.groups = [slice(places[0], places[-1] + 1) for places in (list(group) for _, group in adjacent)]
 
@@ -114,7 +135,7 @@ class ShardTable(ABC):
     advice = "If `streamds gc` ran since the dataset was opened, open it again. `streamds verify` lists all faults."
     unread_footer: Range | None = None  # If there is one, ``read_footer`` must get its bytes before any ``decode``.
 
-    def __init__(self, name: str, document: dict[str, Any]) -> None:
+    def __init__(self, name: str, document: Mapping[str, bytes]) -> None:
         self.name = name  # Of the file that holds the blocks.
         self.packed_schema: bytes = document["schema"]
         self.schema = unpack_schema(self.packed_schema)

@@ -65,9 +65,11 @@ class SplitReader(ABC):
     def at_version(self, version: int) -> "SplitReader":
         """The same split as it was, or is, in another version."""
 
-    def _column_types(self, columns: Sequence[str]) -> dict[str, pa.DataType]:
+    def column_types(self, columns: Sequence[str]) -> dict[str, pa.DataType]:
         known = dict(zip(self.schema.names, self.schema.types, strict=True)) | {IDENTITY: pa.uint64()}
         for name in columns:
             if name not in known:
                 raise StreamdsError(f"{self.url} has no column {name!r}. {suggest(name, self.schema.names)}")
         return {name: known[name] for name in columns}
+
+    _column_types = column_types

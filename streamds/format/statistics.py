@@ -1,6 +1,6 @@
 """What the index knows of a column, so that simple questions read no data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -44,8 +44,8 @@ def measure(column: pa.ChunkedArray) -> ColumnStatistics:
     return ColumnStatistics(nulls, 0, None, None, None, *_summary(lengths))
 
 
-def _summary(numbers: pa.ChunkedArray) -> tuple[Any, Any, Any]:
-    low, high = pc.min_max(numbers).as_py().values()
+def _summary(numbers: pa.ChunkedArray) -> tuple[Any, ...]:
+    low, high = (extreme.as_py() for extreme in pc.min_max(numbers).values())
     if low is not None and pa.types.is_integer(numbers.type) and max(-low, high) * len(numbers) >= 2**63:
         return low, high, sum(decode_values(numbers.drop_null()))  # Arrow's sum would wrap around.
     return low, high, pc.sum(numbers).as_py()
@@ -58,5 +58,5 @@ def merge(parts: Sequence[ColumnStatistics], kind: pa.DataType) -> ColumnStatist
     known = [
         [figure for figure in figures if figure is not None] for figures in zip(ColumnStatistics(), *parts, strict=True)
     ]
-    folds: Any = (sum, sum, min, max, sum, min, max, sum)
+    folds: tuple[Callable[[list[float]], float], ...] = (sum, sum, min, max, sum, min, max, sum)
     return ColumnStatistics._make(fold(some) if some else None for fold, some in zip(folds, known, strict=True))

@@ -6,13 +6,13 @@ import json
 import os
 import re
 import struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
 from streamds.errors import StreamdsError
 from streamds.format.documents import INDEX, TooNew, require, seal, unseal, untrusted
-from streamds.format.index import SplitIndex
+from streamds.format.index import SplitEntry, SplitIndex
 from streamds.storage import Damaged, Denied, Entry, Missing, Store
 
 FORMAT = 1
@@ -27,7 +27,7 @@ class Index(NamedTuple):
     """One version. Each split's entry stays as it was stored until it is asked for."""
 
     version: int
-    entries: dict[str, dict[str, Any]]
+    entries: dict[str, SplitEntry]
     where: str
 
     def split(self, name: str) -> SplitIndex:
@@ -45,7 +45,7 @@ def stored_versions(store: Store) -> dict[int, Entry]:
     return dict(sorted((int(match[1]), entry) for match, entry in matches if match))
 
 
-def encode_index(version: int, entries: dict[str, dict[str, Any]], **more: Any) -> bytes:
+def encode_index(version: int, entries: dict[str, SplitEntry], **more: bytes) -> bytes:
     hashed = struct.pack("<Q", FORMAT) + seal({"version": version, "splits": entries} | more, INDEX, "The index")
     return _MAGIC + struct.pack("<Q", xxh3_64_intdigest(hashed)) + hashed
 

@@ -1,8 +1,9 @@
 """Rows in, shards out. Each task of a conversion has a writer of its own, and they share nothing."""
 
 import contextlib
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,7 @@ from streamds.format.identity import IDENTITY, STORED_IDENTITY, Segment, cut_seg
 from streamds.format.schema import conform_batch, plain_batches, unify_schemas
 from streamds.format.shards import Shard
 from streamds.storage import Store
+from streamds.storage.retry import Call
 
 SHARD_SIZE = 64 << 20
 COMPRESSION_LEVEL = 1
@@ -53,7 +55,7 @@ class ShardWriter:
         self.shards: list[Shard] = []  # Those sent to the store so far.
         self._thread = ThreadPoolExecutor(1, "streamds-shards")
         self._encoding: Future[None] | None = None
-        self._uploads: list[Any] = []
+        self._uploads: list[Call[None]] = []
 
     def write(self, data: pa.Table | pa.RecordBatch, origin: str | None = None, first: int | None = None) -> None:
         """Add rows that stood from position ``first`` on in the file ``origin``; None is the write itself.
@@ -126,7 +128,7 @@ class ShardWriter:
             self.shards.append(shard | {"segments": cut_segments(join_segments(segments), part[0][0], part[-1][1])})
 
 
-def _option(name: str, value: Any, default: int, most: int, parse: Any) -> int:
+def _option(name: str, value: int | str | None, default: int, most: int, parse: Callable[..., int]) -> int:
     number = default if value is None else parse(name, value, 1)
     if number > most:
         raise StreamdsError(f"{name} must be at most {most:,}, not {value!r}.")

@@ -1,4 +1,4 @@
-"""One change to a dataset, from its first row to its commit. ``planning`` feeds it files, and ``sink`` objects."""
+"""The state of one conversion, from its first row to its commit."""
 
 import contextlib
 import json
@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO
 
 import pyarrow as pa
 from fsspec import available_protocols
@@ -19,10 +19,10 @@ from streamds.errors import StreamdsError
 from streamds.format import Contents, Destination, Shard, collect_garbage
 from streamds.format.schema import plain_schema
 from streamds.ingest.files import Interrupted, is_local, reading, replacing
-from streamds.ingest.reader import BadRow
+from streamds.ingest.journal import JOURNAL, note_key
+from streamds.ingest.readers.base import BadRow
 from streamds.ingest.settings import MODES, Settings, location
 from streamds.ingest.splits import DEFAULT_SPLIT, check_split_name
-from streamds.ingest.tasks import JOURNAL, note_key
 from streamds.storage import Store, filesystem, redact
 from streamds.storage.filesystems import as_options, scheme_of
 
@@ -46,31 +46,34 @@ class Summary:
 
 
 @dataclass
-class Change:
+class SplitChange:
     """What a split is to hold or, in an append, to gain."""
 
     shards: list[Shard] = field(default_factory=list)
     label_names: dict[str, Sequence[str]] = field(default_factory=dict)
-    metadata: dict[str, Any] = field(default_factory=dict)
+    metadata: dict[str, object] = field(default_factory=dict)
     schema: pa.Schema | None = None  # For a split with no rows.
 
 
 class Conversion:
-    """As a context manager, it takes back what it wrote if the input turns out to be bad."""
+    """One change to a dataset. ``convert_files`` and ``RowWriter`` add shards to it, and ``commit`` publishes them.
+
+    As a context manager, it takes back what it wrote if the input turns out to be bad.
+    """
 
     def __init__(
         self,
-        dest: Any,
+        dest: object,
         mode: str,
         settings: Settings,
         *,
-        rejects: Any = None,
-        storage_options: dict[str, Any] | None = None,
+        rejects: object = None,
+        storage_options: dict[str, object] | None = None,
         progress: bool | None = None,
     ) -> None:
         self._started = time.monotonic()
         self.dest, self.mode = location("dest", dest), one_of("mode", mode, MODES)
-        self.rejects = rejects if rejects is None else location("rejects", rejects)
+        self.rejects = None if rejects is None else location("rejects", rejects)
         self.settings, self.progress, self._storage_options = settings, progress, as_options(storage_options)
         self.store = Store(self.dest, storage_options=self.options_for(self.dest))
         if not self.store.can_list:
@@ -85,21 +88,22 @@ class Conversion:
         self.destination = Destination(self.store, "overwrite" if mode == "sync" else mode)
         self._check_rejects()
         self.summary = Summary()
-        self.changes: dict[str, Change] = {}
+        self.changes: dict[str, SplitChange] = {}
         self.removed: set[str] = set()  # Splits that go, unless they have a change.
         self.counts: Counter[str] = Counter()  # Sentences with "{}" for the number.
         self.columns: dict[str, None] = {}  # Those seen in the source.
         self.written: set[str] = set()  # Shards, whether or not they end up in the dataset.
         self.journal_keys: set[str] = set()
-        self.resumable = self._input_is_good = False
+        self.resumable = False  # Whether a next run could use the shards, should this one be interrupted.
+        self._input_is_good = False
         self._old: dict[str, Contents | None] = {}
         self._rejected: IO[bytes] | None = None
         self._first_rejected = ""
         self.label_names = self._known_labels()
 
-    def options_for(self, url: Any) -> dict[str, Any]:
+    def options_for(self, url: str) -> dict[str, object]:
         """Options may be nested by scheme. Flat ones are a remote destination's, and go to no other kind of store."""
-        options, scheme, dest_scheme = self._storage_options, scheme_of(os.fspath(url)), scheme_of(self.dest)
+        options, scheme, dest_scheme = self._storage_options, scheme_of(url), scheme_of(self.dest)
         if "::" not in scheme and options and options.keys() <= set(available_protocols()):
             return as_options(options.get(scheme))
         return options if scheme.endswith(dest_scheme) else {}
@@ -122,22 +126,23 @@ class Conversion:
         self.destination.check(names)
         if self.mode == "overwrite" and not chosen:
             self.removed |= set(self.destination.splits)
-        self.changes |= {name: Change() for name in names}
+        self.changes |= {name: SplitChange() for name in names}
         self.summary.splits += names
 
-    def add(self, split: str, shards: list[Shard], **facts: Any) -> None:
-        """Put new shards at the end of a split."""
-        self.changes[split].shards.extend(shard | facts for shard in shards)
+    def add(self, split: str, shards: list[Shard], unit: str | None = None) -> None:
+        """Put new shards at the end of a split. Shards that come from files are marked with their ``unit``."""
+        self.changes[split].shards.extend(shard if unit is None else shard | {"unit": unit} for shard in shards)
         self.summary.rows_written += sum(shard["rows"] for shard in shards)
 
     def describe_empty(self, split: str, source: pa.Schema) -> None:
         """Give a split that has no rows the columns that its source would have filled."""
-        shaping = self.settings.shaping
+        asked = self.settings.column_changes
         self.columns.update(dict.fromkeys(source.names))
-        types = shaping.renamed({column.name: column.type for column in plain_schema(source)})
-        self.changes[split].schema = pa.schema({name: shaping.types.get(name, kind) for name, kind in types.items()})
+        types = asked.renamed({column.name: column.type for column in plain_schema(source)})
+        self.changes[split].schema = pa.schema({name: asked.types.get(name, kind) for name, kind in types.items()})
 
-    def reject(self, row: BadRow, where: str, /, **facts: Any) -> None:
+    def reject(self, row: BadRow, where: str, /, **facts: object) -> None:
+        """Set a bad row aside with ``facts`` on its place, or raise if there is no file for rejects."""
         if self.rejects is None:
             hint = "To set bad rows aside and go on, name a file for them with --rejects (in Python, rejects=)."
             raise StreamdsError(f"{where}: {row.reason}\n{hint}")
@@ -153,7 +158,7 @@ class Conversion:
         if summary.rows_rejected and not summary.rows_written and not summary.files_unchanged:
             raise StreamdsError(f"All {summary.rows_rejected:,} rows are bad. The first is {self._first_rejected}")
         if self.columns:
-            self.settings.shaping.check_found(list(self.columns))
+            self.settings.column_changes.check_found(list(self.columns))
         changes: dict[str, Contents | None] = dict.fromkeys(sorted(self.removed - set(self.changes)))
         summary.notes += [f"The split {split!r} was removed, as the source has nothing for it." for split in changes]
         for split, change in self.changes.items():
@@ -173,7 +178,7 @@ class Conversion:
     def __enter__(self) -> "Conversion":
         return self
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._rejected is not None:
             self._rejected.close()
         bad_input = isinstance(error, StreamdsError) and not (isinstance(error, Interrupted) or self._input_is_good)
@@ -181,7 +186,8 @@ class Conversion:
             self._tidy()
 
     def _known_labels(self) -> dict[str, list[str]]:
-        asked = self.settings.shaping.labels
+        """The class names to start from: the user's, and else those that the dataset has."""
+        asked = self.settings.column_changes.labels
         known: dict[str, list[str]] = {}
         for split in self.destination.splits:
             # Another split's names are taken up too, so that a number means one class throughout the dataset.

@@ -9,7 +9,7 @@ import numpy as np
 
 from streamds.errors import StreamdsError
 from streamds.ingest.files import SourceFile, too_large
-from streamds.ingest.reader import MAX_CARRIED, MIB, Piece, Plan, Reader, Report, Rows
+from streamds.ingest.readers.base import MAX_CARRIED, MIB, Findings, Reader, Report, Rows, Section
 
 NOT_UTF8 = "it is not valid UTF-8. If the whole file is in another encoding, name that with --encoding."
 
@@ -71,13 +71,20 @@ def guess_encoding(sample: bytes, url: str) -> str:
     return codecs.lookup(best.encoding).name
 
 
+class TextFindings(Findings, total=False):
+    encoding: str
+    mac: bool  # Whether a carriage return alone ends a line.
+    skip: int  # The lines above the first row.
+
+
 class TextReader(Reader):
     """A reader of a format whose rows end where lines do.
 
-    ``plan["skip"]`` is the number of lines above the first row. A plain UTF-8 file is read in ranges of bytes, each
-    by its own worker; any other is read from its start and handed out in chunks.
+    A plain UTF-8 file is read in ranges of bytes, each by its own worker. Any other is read from its start and
+    handed out in chunks.
     """
 
+    findings: TextFindings
     place_name = "line"
 
     @property
@@ -85,7 +92,7 @@ class TextReader(Reader):
         """Whether each line is a row, so that any line end is a safe place to cut at or to go on from."""
         return False
 
-    def inspect_text(self, file: SourceFile, thorough: bool = True) -> Plan:
+    def inspect_text(self, file: SourceFile, thorough: bool = True) -> TextFindings:
         with file.open() as stream:
             seekable, start = stream.seekable(), stream.read(_SAMPLE)
         for magic, kind in _NOT_TEXT.items():
@@ -107,18 +114,18 @@ class TextReader(Reader):
             mac = len(re.findall(r"\r(?!\r*\n)", head)) > head.count("\n")
         return {"encoding": encoding, "mac": mac, "seekable": seekable, "skip": self.options.skip_lines or 0}
 
-    def blocks(self, file: SourceFile | None = None, plan: Plan | None = None) -> Iterator[bytes]:
+    def blocks(self, file: SourceFile | None = None, findings: TextFindings | None = None) -> Iterator[bytes]:
         """The file from its first row on, as UTF-8 without a byte order mark, cut anywhere."""
-        file, plan = file or self.file, plan or self.plan
+        file, findings = file or self.file, findings or self.findings
         with file.open() as stream:
             blocks = _read_blocks(stream, self.chunk_size)
-            if plan["encoding"] != "utf-8":
-                blocks = _transcode(blocks, plan["encoding"], file.url)
-            held, skip = b"", plan["skip"]
+            if findings["encoding"] != "utf-8":
+                blocks = _transcode(blocks, findings["encoding"], file.url)
+            held, skip = b"", findings["skip"]
             for number, block in enumerate(blocks):
                 if number == 0:
                     block = block.removeprefix(codecs.BOM_UTF8)
-                if plan["mac"]:
+                if findings["mac"]:
                     block, held = held + block, b"\r" if block.endswith(b"\r") else b""
                     block = block.removesuffix(held).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
                 if skip:
@@ -143,7 +150,7 @@ class TextReader(Reader):
         return data.rfind(b"\n") + 1
 
     def whole_rows(self, blocks: Iterable[bytes], file: SourceFile | None = None) -> Iterator[bytes]:
-        limit, line = self.options.row_limit, self.plan["skip"] + 1
+        limit, line = self.options.row_limit, self.findings["skip"] + 1
         parts: list[bytes] = []
         size = tried = 0
         skipping = False
@@ -172,26 +179,26 @@ class TextReader(Reader):
             yield b"".join(parts)
 
     def chunks(self) -> Iterator[tuple[bytes, int]]:
-        # A line that is too long ends its piece, so that it is refused before the rest of it is read.
+        # A line that is too long ends its section, so that it is refused before the rest of it is read.
         rows = self.whole_rows(self.blocks())
         return ((chunk, MAX_CARRIED if isinstance(chunk, _LongLine) else len(chunk)) for chunk in rows)
 
     def cuts(self, start: int) -> list[int] | None:
         """Offsets from ``start`` on, where the next line to begin also begins a row. None if there are no such."""
         size = self.file.size - start
-        count = max(1, round(size / self.piece_size))
+        count = max(1, round(size / self.section_size))
         return [start + size * number // count for number in range(count)] if self.by_line else None
 
-    def pieces(self) -> Iterator[Piece]:
-        plan, size = self.plan, self.file.size
-        if plan["seekable"] and plan["encoding"] == "utf-8" and not plan["mac"] and size:
+    def sections(self) -> Iterator[Section]:
+        findings, size = self.findings, self.file.size
+        if findings["seekable"] and findings["encoding"] == "utf-8" and not findings["mac"] and size:
             cuts = self.cuts(self._first_row())
             if cuts is not None:
                 for start, stop in zip(cuts, [*cuts[1:], size], strict=True):
-                    yield Piece(start if start > cuts[0] else 0, stop, share=(stop - start) / size)
+                    yield Section(start if start > cuts[0] else 0, stop, share=(stop - start) / size)
                 return
-        for number, piece in enumerate(super().pieces()):
-            yield piece._replace(start=number)
+        for number, section in enumerate(super().sections()):
+            yield section._replace(start=number)
 
     def _first_row(self) -> int:
         with self.file.open() as stream:
@@ -201,30 +208,30 @@ class TextReader(Reader):
     def _seek_first_row(self, stream: IO[bytes]) -> None:
         if stream.read(3) != codecs.BOM_UTF8:
             stream.seek(0)
-        skip = self.plan["skip"]
+        skip = self.findings["skip"]
         while skip and (line := stream.readline(MIB)):
             skip -= line.endswith(b"\n")
 
-    def read(self, piece: Piece, report: Report) -> Iterator[Rows]:
-        if piece.start == 0:
-            report.advance(self.plan["skip"])
-        for chunk in self.whole_rows(self._lines_from(piece)) if piece.chunks is None else piece.chunks:
+    def read(self, section: Section, report: Report) -> Iterator[Rows]:
+        if section.start == 0:
+            report.advance(self.findings["skip"])
+        for chunk in self.whole_rows(self._lines_from(section)) if section.chunks is None else section.chunks:
             if isinstance(chunk, _LongLine):
                 report.reject(report.advance(1)[0], f"the row {too_large(self.options.row_limit)}", chunk)
             else:
                 yield from self.parse(chunk, report)
 
-    def _lines_from(self, piece: Piece) -> Iterator[bytes]:
-        """The lines that start within the piece's range."""
+    def _lines_from(self, section: Section) -> Iterator[bytes]:
+        """The lines that start within the section's range."""
         with self.file.open() as stream:
-            if piece.start:
-                stream.seek(piece.start - 1)
-                while stream.tell() < piece.stop and (skipped := stream.readline(MIB)) and skipped[-1:] != b"\n":
+            if section.start:
+                stream.seek(section.start - 1)
+                while stream.tell() < section.stop and (skipped := stream.readline(MIB)) and skipped[-1:] != b"\n":
                     pass
             else:
                 self._seek_first_row(stream)
             block = b"\n"
-            while (left := piece.stop - stream.tell()) > 0:
+            while (left := section.stop - stream.tell()) > 0:
                 if not (block := stream.read(min(left, self.chunk_size))):
                     raise StreamdsError(f"{self.file.url} became shorter while it was read. Convert it again.")
                 yield block

@@ -1,15 +1,16 @@
 """Rows out again: as Parquet, JSON Lines, CSV or TSV."""
 
 import base64
+import datetime as dt
 import io
 import json
 import os
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -19,11 +20,12 @@ from streamds.columns.values import ABSENT, MSGPACK, count_absent, decode_values
 from streamds.errors import StreamdsError, notice
 from streamds.format import IDENTITY, Run, SplitReader
 from streamds.format.schema import conform, plain_batches, unify
+from streamds.ingest.column_changes import Labels
 from streamds.ingest.files import replacing, suffix_of, without_compression
 from streamds.ingest.objects import Source
-from streamds.ingest.progress import Progress
-from streamds.ingest.reader import gather
+from streamds.ingest.progress import ProgressBar
 from streamds.ingest.readers.arrow import MIXED
+from streamds.ingest.readers.base import gather
 from streamds.ingest.settings import location
 from streamds.ingest.shuffling import read_spool, write_spool
 from streamds.storage import filesystem, redact
@@ -31,7 +33,8 @@ from streamds.storage import filesystem, redact
 FORMATS = ("parquet", "jsonl", "csv", "tsv")
 
 _SUFFIXES = {".pq": "parquet", ".ndjson": "jsonl", ".json": "jsonl"} | {f".{name}": name for name in FORMATS}
-_CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".lz4": "lz4"}
+_Codec = Literal["gzip", "zstd", "bz2", "lz4"]
+_CODECS: dict[str, _Codec] = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".lz4": "lz4"}
 _ROW_GROUP_SIZE = 32 << 20
 # What a spreadsheet would run. A signed number it only reads.
 _FORMULA = re.compile(r"[\t\r]|\s*(?![+-]\d+(\.\d+)?\Z)[=+\-@＝＋－＠]")
@@ -40,7 +43,7 @@ _FORMULA = re.compile(r"[\t\r]|\s*(?![+-]\d+(\.\d+)?\Z)[=+\-@＝＋－＠]")
 def stored_rows(reader: SplitReader, columns: list[str] | None = None) -> Source:
     """A split in file order."""
     names = columns or reader.schema.names
-    schema = pa.schema(reader._column_types(names))
+    schema = pa.schema(reader.column_types(names))
     runs = [Run(shard, 0, blocks) for shard, blocks in enumerate(reader.shard_blocks.tolist())]
     asked = names or [IDENTITY]  # Without a column, a block's length would be unknown.
     blocks = (record_batch(block, 0).select(names) for block in reader.read(runs, asked))
@@ -53,7 +56,7 @@ def export(
     format: str | None,
     raw: bool,
     overwrite: bool,
-    storage_options: dict[str, Any] | None,
+    storage_options: dict[str, object] | None,
     progress: bool | None = None,
 ) -> int:
     """Writes to a path or to a binary file, and returns the number of rows."""
@@ -77,7 +80,7 @@ def export(
 
     def counted() -> Iterator[pa.RecordBatch]:
         nonlocal rows
-        with Progress(progress, "Exporting", source.size, " rows") as bar:
+        with ProgressBar(progress, "Exporting", source.size, " rows") as bar:
             for batch in source.items:
                 yield batch
                 rows += len(batch)
@@ -110,10 +113,10 @@ def json_lines(batch: pa.RecordBatch, changes: Counter[str]) -> Iterator[str]:
         yield encode({name: value for name, value in zip(names, row, strict=True) if value is not ABSENT})
 
 
-def json_encoder(changes: Counter[str]) -> Any:
+def json_encoder(changes: Counter[str]) -> Callable[[object], str]:
     encoder = json.JSONEncoder(ensure_ascii=False, default=lambda value: _plain(value, changes))
 
-    def encode(value: Any) -> str:
+    def encode(value: object) -> str:
         try:
             return encoder.encode(value)
         except (TypeError, ValueError) as error:
@@ -122,7 +125,7 @@ def json_encoder(changes: Counter[str]) -> Any:
     return encode
 
 
-def _plain(value: Any, changes: Counter[str]) -> Any:
+def _plain(value: object, changes: Counter[str]) -> object:
     """What stands in a text file for a value that JSON has no type for."""
     if isinstance(value, np.ndarray | np.generic):
         changes["NumPy arrays written as lists: {}"] += 1
@@ -131,14 +134,15 @@ def _plain(value: Any, changes: Counter[str]) -> Any:
         changes["Binary values written as base64 text: {}"] += 1
         return base64.b64encode(value).decode()
     changes[f"Values of type {type(value).__name__} written as text: {{}}"] += 1
-    return value.isoformat() if hasattr(value, "isoformat") else str(value)
+    return value.isoformat() if isinstance(value, dt.date | dt.time) else str(value)
 
 
 def _one_schema(
     batches: Iterable[pa.RecordBatch], known: pa.Schema | None, folder: str, changes: Counter[str]
 ) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
-    """A header must be written first but is known last, so the rows wait in a file. Absent cells become null,
-    and arrays lists.
+    """A header must be written first but is known last, so the rows wait in a file.
+
+    Absent cells become null, and arrays become lists.
     """
     kinds: dict[str, pa.DataType] = {}
     spool = os.path.join(folder, "rows")
@@ -163,7 +167,7 @@ def _one_schema(
     return pa.schema(kinds), map(conformed, read_spool(spool))
 
 
-def label_metadata(schema: pa.Schema, labels: Any) -> dict[str, str] | None:
+def label_metadata(schema: pa.Schema, labels: Labels) -> dict[bytes | str, bytes | str] | None:
     """Class names as Hugging Face datasets keeps them in a schema."""
     features = {}
     for name in labels.keys() & set(schema.names):
@@ -173,7 +177,7 @@ def label_metadata(schema: pa.Schema, labels: Any) -> dict[str, str] | None:
 
 
 def _write_parquet(
-    file: IO[bytes], schema: pa.Schema, batches: Iterable[pa.RecordBatch], labels: Any, changes: Counter[str]
+    file: IO[bytes], schema: pa.Schema, batches: Iterable[pa.RecordBatch], labels: Labels, changes: Counter[str]
 ) -> None:
     import pyarrow.parquet as pq
 
@@ -206,13 +210,13 @@ def _write_csv(
     # Spreadsheets in much of the world cut at semicolons, which would free the rest of a cell to be a formula.
     encode, needs_quotes = json_encoder(changes), re.compile(r'[",;\t\r\n]|^\s|\s$|^$').search
 
-    def cell(value: Any) -> str:
+    def cell(value: object) -> str:
         if value is None or value is ABSENT:
             return ""
         if isinstance(value, int | float | list | dict | tuple | np.ndarray):
             text = repr(value) if type(value) is int else encode(value)
         else:
-            text = value if isinstance(value, str) else _plain(value, changes)
+            text = value if isinstance(value, str) else str(_plain(value, changes))
             if not raw and _FORMULA.match(text):
                 changes["Cells given a leading ' so that no spreadsheet runs them (--raw leaves them): {}"] += 1
                 text = f"'{text}"

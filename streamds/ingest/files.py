@@ -16,7 +16,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from typing import IO, Any, TypeVar, cast
+from typing import IO, Any, TypeVar
 
 import pyarrow as pa
 from fsspec import AbstractFileSystem
@@ -35,7 +35,7 @@ MAX_EXPANSION = 500
 FREE_EXPANSION = 256 << 20
 
 _COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz|lz4)$", re.IGNORECASE)
-_DECOMPRESSORS: list[tuple[re.Pattern[bytes], Any]] = [
+_DECOMPRESSORS: list[tuple[re.Pattern[bytes], Callable[..., Any]]] = [
     (re.compile(rb"\x1f\x8b\x08"), gzip.open),
     (re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P)"), bz2.open),
     (re.compile(rb"\xfd7zXZ\x00"), lzma.open),
@@ -70,7 +70,7 @@ def reading(url: str, fs: AbstractFileSystem, verb: str = "read") -> Iterator[No
 
 
 @contextmanager
-def replacing(url: str, storage_options: dict[str, Any] | None) -> Iterator[IO[bytes]]:
+def replacing(url: str, storage_options: dict[str, object] | None) -> Iterator[IO[bytes]]:
     """A file that appears at ``url`` only if the block ends cleanly. A remote file would be published half written."""
     fs, path = filesystem(url, storage_options)
     folder = os.path.dirname(path) if is_local(fs) else tempfile.gettempdir()
@@ -86,7 +86,7 @@ def replacing(url: str, storage_options: dict[str, Any] | None) -> Iterator[IO[b
             os.remove(partial)
 
 
-def patiently(request: Callable[[], T]) -> T:
+def with_retries(request: Callable[[], T]) -> T:
     """Asks again after a fault that may pass. fsspec's client of the web never does."""
     for pause in _PAUSES:
         try:
@@ -113,6 +113,8 @@ def suffix_of(name: str) -> str:
 
 @dataclass(frozen=True)
 class SourceFile:
+    """A file to convert, or a member of a zip archive."""
+
     fs: AbstractFileSystem
     path: str
     name: str  # Relative to what the user named. Row identities follow from it.
@@ -150,7 +152,7 @@ class SourceFile:
                 stream = stack.enter_context(self._open_stored())
             else:
                 archive = archive or stack.enter_context(zipfile.ZipFile(stack.enter_context(self._open_stored())))
-                stream = self._limited(stack.enter_context(self._open_member(archive)))
+                stream = self._limited(stack.enter_context(self._open_member(archive, self.member)))
             magic = stream.peek(64)[:64]
             if magic.startswith(b"version https://git-lfs.github.com/spec/v1\noid "):
                 raise StreamdsError(f"{self.url} is only a pointer to a file in Git LFS. Run `git lfs pull` first.")
@@ -169,9 +171,9 @@ class SourceFile:
             return open(self.path, "rb")
         return io.BufferedReader(_Remote(self), 64 << 10)
 
-    def _open_member(self, archive: zipfile.ZipFile) -> IO[bytes]:
+    def _open_member(self, archive: zipfile.ZipFile, member: str) -> IO[bytes]:
         try:
-            return archive.open(cast(str, self.member))
+            return archive.open(member)
         except (RuntimeError, KeyError) as error:  # A password, a method that Python lacks, or a replaced archive.
             raise StreamdsError(f"{self.url} cannot be read: {error}. Unpack the archive first.") from None
 
@@ -202,10 +204,8 @@ def with_archives(files: Iterable[SourceFile]) -> Iterator[tuple[SourceFile, zip
         for file in files:
             if file.member is not None and file.path != path:
                 stack.close()
-                path, archive = (
-                    file.path,
-                    stack.enter_context(zipfile.ZipFile(stack.enter_context(file._open_stored()))),
-                )
+                path = file.path
+                archive = stack.enter_context(zipfile.ZipFile(stack.enter_context(file._open_stored())))
             yield file, archive if file.member else None
 
 
@@ -235,7 +235,7 @@ class _Remote(io.RawIOBase):
 
     def __init__(self, source: SourceFile) -> None:
         self._source, self._position = source, 0
-        self._file: Any = None
+        self._file: IO[bytes] | None = None
 
     def readable(self) -> bool:
         return True
@@ -250,13 +250,14 @@ class _Remote(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if self._position and not self._source.ranged:
             return self._read(buffer)  # There is no way back to this place.
-        return patiently(lambda: self._read(buffer))
+        return with_retries(lambda: self._read(buffer))
 
-    def _read(self, buffer: Any) -> int:
+    def _read(self, buffer: memoryview) -> int:
         source = self._source
         file, self._file = self._file, None  # One that fails is not used again.
         if file is None:
             file = source.fs.open(source.path, "rb", block_size=4 << 20 if source.ranged else 0)
+        data: bytes | memoryview
         if isinstance(file, io.BytesIO):
             data = file.getbuffer()[self._position : self._position + len(buffer)]
         else:

@@ -8,12 +8,12 @@ import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 from fsspec import AbstractFileSystem
 
 from streamds.errors import StreamdsError
-from streamds.ingest.files import SourceFile, is_local, patiently, reading
+from streamds.ingest.files import SourceFile, is_local, reading, with_retries
 from streamds.storage import filesystem, redact
 
 # What filesystems call the facts that change along with a file's contents.
@@ -36,6 +36,15 @@ _OUR_OWN = re.compile(
 )
 
 
+class _Info(TypedDict, total=False):
+    """What fsspec says of a file. Each filesystem adds keys, such as those in _STAMPS."""
+
+    name: str
+    size: int
+    type: str
+    islink: bool
+
+
 class Found(NamedTuple):
     files: list[SourceFile]  # In natural order.
     location: str | None  # Where they were looked for, if in one place.
@@ -43,9 +52,11 @@ class Found(NamedTuple):
     root: str  # The folder from which they are named.
 
 
-def find_files(sources: Sequence[Any], options_for: Callable[[Any], Any], output: str | None = None) -> Found:
+def find_files(
+    sources: Sequence[str], options_for: Callable[[str], dict[str, object] | None], output: str | None = None
+) -> Found:
     """The files of ``sources``, named from the folder that holds them all. The path ``output`` is left out."""
-    listings = [_list(os.fspath(source), options_for(source)) for source in sources]
+    listings = [_list(source, options_for(source)) for source in sources]
     root = _common_folder([listing.base for listing in listings])
     files: dict[str, SourceFile] = {}
     named = all(listing.named for listing in listings)
@@ -65,7 +76,7 @@ def find_files(sources: Sequence[Any], options_for: Callable[[Any], Any], output
     if not files and f"{listings[0].base}/streamds.json" in listings[0].infos:
         raise StreamdsError(f"{redact(listings[0].base)} is a dataset already. To copy it, use open(...).save(...).")
     if not files:
-        raise StreamdsError(f"There are no files to convert in {', '.join(redact(os.fspath(s)) for s in sources)}.")
+        raise StreamdsError(f"There are no files to convert in {', '.join(map(redact, sources))}.")
     location = redact(filesystem(sources[0], options_for(sources[0]))[1]).rstrip("/") if len(sources) == 1 else None
     return Found(sorted(files.values(), key=lambda file: natural_order(file.name)), location, named, root)
 
@@ -87,11 +98,11 @@ def natural_order(name: str) -> tuple[str, str]:
 class _Listing(NamedTuple):
     fs: AbstractFileSystem
     base: str
-    infos: dict[str, dict[str, Any]]
+    infos: dict[str, _Info]
     named: bool
 
 
-def _list(source: str, storage_options: dict[str, Any] | None) -> _Listing:
+def _list(source: str, storage_options: dict[str, object] | None) -> _Listing:
     if not source:
         raise StreamdsError('The source is an empty path. Name a file or a folder, such as ".".')
     fs, path = filesystem(source, storage_options)
@@ -99,7 +110,7 @@ def _list(source: str, storage_options: dict[str, Any] | None) -> _Listing:
         fs.invalidate_cache()
         if _is_web(fs) and not glob.has_magic(path.partition("?")[0]):  # A web page is no folder of its links.
             return _Listing(
-                fs, posixpath.dirname(_without_query(fs, path)), {path: patiently(lambda: fs.info(path))}, True
+                fs, posixpath.dirname(_without_query(fs, path)), {path: with_retries(lambda: fs.info(path))}, True
             )
         path = path.rstrip("/") or "/"
         if fs.isdir(path):
@@ -109,18 +120,18 @@ def _list(source: str, storage_options: dict[str, Any] | None) -> _Listing:
         if not glob.has_magic(path):
             raise StreamdsError(f"There is no file or folder at {redact(source)}.")
         base = "/".join(takewhile(lambda part: not glob.has_magic(part), path.split("/")))
-        infos: dict[str, dict[str, Any]] = {}
+        infos: dict[str, _Info] = {}
         for match, info in fs.glob(path, detail=True).items():
             is_folder = info["type"] == "directory" or (info.get("islink") and fs.isdir(match))
             infos |= _walk(fs, match) if is_folder else {match: _file_info(fs, match, info)}
         return _Listing(fs, base, infos, False)
 
 
-def _walk(fs: AbstractFileSystem, folder: str, above: tuple[str, ...] = ()) -> dict[str, dict[str, Any]]:
+def _walk(fs: AbstractFileSystem, folder: str, above: tuple[str, ...] = ()) -> dict[str, _Info]:
     if not is_local(fs):
         return {path: info for path, info in fs.find(folder, detail=True).items() if not path.endswith("/")}
     real = os.path.realpath(folder)
-    infos: dict[str, dict[str, Any]] = {}
+    infos: dict[str, _Info] = {}
     # Unlike fsspec's own walk, this follows links (but not in a circle) and fails on a folder that it may not read.
     for info in fs.ls(folder, detail=True) if real not in above else ():
         path = info["name"]
@@ -133,7 +144,7 @@ def _walk(fs: AbstractFileSystem, folder: str, above: tuple[str, ...] = ()) -> d
     return infos
 
 
-def _file_info(fs: AbstractFileSystem, path: str, info: dict[str, Any]) -> dict[str, Any]:
+def _file_info(fs: AbstractFileSystem, path: str, info: _Info) -> _Info:
     if not is_local(fs):
         return info
     if info["islink"]:
@@ -143,11 +154,11 @@ def _file_info(fs: AbstractFileSystem, path: str, info: dict[str, Any]) -> dict[
     return info
 
 
-def _stamp(info: dict[str, Any]) -> str | None:
+def _stamp(info: _Info) -> str | None:
     return " ".join(str(info[key]) for key in _STAMPS if info.get(key)) or None
 
 
-def _serves_ranges(fs: AbstractFileSystem, url: str, info: dict[str, Any]) -> bool:
+def _serves_ranges(fs: AbstractFileSystem, url: str, info: _Info) -> bool:
     if (info.get("size") or 0) < 2:
         return False
     headers = {**fs.storage_options.get("headers", {}), "Range": "bytes=1-1"}
@@ -158,7 +169,7 @@ def _serves_ranges(fs: AbstractFileSystem, url: str, info: dict[str, Any]) -> bo
             return len(reply.read(1) + reply.read(1)) == 1
 
     with reading(url, fs):
-        return patiently(probe)
+        return with_retries(probe)
 
 
 def _members(file: SourceFile) -> Iterator[SourceFile]:

@@ -1,35 +1,35 @@
 """Making Parquet files a dataset where they lie."""
 
 import posixpath
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+
+from fsspec import AbstractFileSystem
 
 from streamds.errors import StreamdsError
 from streamds.format import Contents, Destination, Shard
 from streamds.format.parquet import index_parquet
 from streamds.format.shards import unpack_schema
 from streamds.ingest.conversion import Summary
+from streamds.ingest.file_tasks import fingerprint
 from streamds.ingest.files import SourceFile, suffix_of
 from streamds.ingest.finding import find_files
-from streamds.ingest.options import Options
-from streamds.ingest.progress import Progress
-from streamds.ingest.reader import Unit
-from streamds.ingest.readers import find_units, reader_for
+from streamds.ingest.progress import ProgressBar
+from streamds.ingest.readers.base import Unit, reader_for
+from streamds.ingest.readers.layouts import find_units
+from streamds.ingest.readers.options import ReadOptions
 from streamds.ingest.splits import DEFAULT_SPLIT, assign_splits, check_split_name
-from streamds.ingest.tasks import fingerprint
 from streamds.storage import Store, filesystem, redact
 
 
 def index_files(
-    source: str, dest: str | None, split: str | None, storage_options: dict[str, Any] | None, progress: bool | None
+    source: str, dest: str | None, split: str | None, storage_options: dict[str, object] | None, progress: bool | None
 ) -> tuple[str, Summary]:
     """Where the dataset is, and what was done. Files that an earlier run saw as they are now are not read again."""
     found = find_files([source], lambda _: storage_options)
     files = [f for f in found.files if found.named or suffix_of(f.name) in (".parquet", ".pq", ".parq")]
     if not files or any(file.member for file in files):
         raise StreamdsError(f"{redact(source)} has no Parquet files to index. For other formats, use convert.")
-    units, _ = find_units(files, Options(format="parquet"), named=True)
+    units, _ = find_units(files, ReadOptions(format="parquet"), named=True)
     dest = dest or files[0].fs.unstrip_protocol(found.root)
     store = Store(dest, storage_options=storage_options, allow_outside=True)
     destination = Destination(store, "overwrite")
@@ -38,8 +38,8 @@ def index_files(
     names = assign_splits(unit.name for unit in units)
     splits = [check_split_name(split or names[unit.name] or DEFAULT_SPLIT) for unit in units]
     converted = {name for name, old in earlier.items() if not all("indexed" in shard for shard in old.shards)}
-    for name in converted.intersection(splits):
-        raise StreamdsError(f"The split {name!r} of {store.url} holds converted rows, which this would replace.")
+    if clashes := sorted(converted.intersection(splits)):
+        raise StreamdsError(f"The split {clashes[0]!r} of {store.url} holds converted rows, which this would replace.")
 
     fs, root = filesystem(dest, storage_options)
     summary = Summary(splits=list(dict.fromkeys(splits)))
@@ -51,14 +51,17 @@ def index_files(
         if stamp and stamp in known:
             return known[stamp], False
         shard = index_parquet(store, paths[unit.name], unit.name)
-        reader = reader_for(unit, Options(), {})
+        reader = reader_for(unit, ReadOptions(), {})
         reader.inspect()
-        return shard and shard | {"indexed": stamp, "unit": unit.name, "labels": reader.plan.get("labels", {})}, True
+        if shard is not None:
+            shard |= {"indexed": stamp, "unit": unit.name, "labels": reader.findings.get("labels", {})}
+        return shard, True
 
-    shards: dict[str, list[Shard]] = defaultdict(list)
-    with ThreadPoolExecutor(4) as threads, Progress(progress, "Indexing", sum(file.size for file in files)) as bar:
+    shards: dict[str, list[Shard]] = {name: [] for name in splits}
+    with ThreadPoolExecutor(4) as threads, ProgressBar(progress, "Indexing", sum(file.size for file in files)) as bar:
         for name, unit, (shard, fresh) in zip(splits, units, threads.map(index, units), strict=True):
-            shards[name] += [shard] if shard else []
+            if shard:
+                shards[name].append(shard)
             summary.files_converted += fresh
             summary.files_unchanged += not fresh
             bar.advance(unit.size)
@@ -77,7 +80,7 @@ def index_files(
     return dest, summary
 
 
-def _path(file: SourceFile, fs: Any, root: str) -> str:
+def _path(file: SourceFile, fs: AbstractFileSystem, root: str) -> str:
     """Relative where it can be, so that the folder can be moved as a whole."""
     inside = file.fs.protocol == fs.protocol and file.path.startswith(f"{root.rstrip('/')}/")
     path = posixpath.relpath(file.path, root) if inside else file.fs.unstrip_protocol(file.path)

@@ -3,27 +3,38 @@
 import io
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from streamds.columns.values import UnstorableValue, encode_values
 from streamds.errors import StreamdsError
 from streamds.format.schema import check_names, plain_batches
+from streamds.ingest.readers.arrow import label_names
+
+if TYPE_CHECKING:
+    import datasets
+    import pandas as pd
+    import polars as pl
 
 _FRAME_ROWS = 1 << 16
 
-Columns = Iterator[tuple[str, Callable[[], Any]]]  # Each name, with a function that makes its array.
+Frame = TypeVar("Frame", bound="pd.DataFrame | pl.DataFrame")
+# Each column's name, with a function that makes its array.
+Columns = Iterator[tuple[str, Callable[[], pa.Array | pa.ChunkedArray]]]
 
 
 class Source(NamedTuple):
+    """Rows to convert or export, with what is known of them beforehand."""
+
     items: Iterable[Any]  # Batches if ``tabular``, else rows.
     tabular: bool = True
     size: int | None = None
     schema: pa.Schema | None = None
-    label_names: Mapping[str, Any] = {}
+    label_names: Mapping[str, Sequence[str]] = {}
     exact: bool = False  # Every batch has that very schema.
 
 
@@ -59,20 +70,18 @@ def as_source(source: Any) -> Source:
     return Source(source, tabular=False, size=len(source) if isinstance(source, list | tuple) else None)
 
 
-def _is(source: Any, module: str, kind: str) -> bool:
+def _is(source: object, module: str, kind: str) -> bool:
     """Imports nothing: an object cannot be of a library that is not loaded."""
     return isinstance(source, getattr(sys.modules.get(module), kind, ()))
 
 
-def _arrow(tables: Iterable[Any], schema: pa.Schema, size: int | None) -> Source:
-    from streamds.ingest.readers.arrow import label_names
-
+def _arrow(tables: Iterable[pa.Table | pa.RecordBatch], schema: pa.Schema, size: int | None) -> Source:
     return Source((b for table in tables for b in plain_batches(table)), True, size, schema, label_names(schema))
 
 
-def _hugging_face(dataset: Any) -> Source:
+def _hugging_face(dataset: "datasets.Dataset | datasets.IterableDataset") -> Source:
     """Read as Arrow, which leaves images and audio as their files' bytes, unless the rows come from Python code."""
-    size = len(dataset) if hasattr(dataset, "__len__") else None
+    size = len(dataset) if isinstance(dataset, Sized) else None
     formatting = getattr(dataset, "format", {})
     if dataset.features is None or formatting.get("type") == "custom":
         return Source(dataset, tabular=False, size=size)
@@ -84,10 +93,10 @@ def _hugging_face(dataset: Any) -> Source:
     return _arrow(tables, dataset.features.arrow_schema, size)
 
 
-def _frames(frames: Iterable[Any], columns: Callable[[Any], Columns], empty: Any, size: int | None) -> Source:
+def _frames(frames: Iterable[Frame], columns: Callable[[Frame], Columns], empty: Frame, size: int | None) -> Source:
     """Data frames, a slice at a time, so that no whole copy is made."""
 
-    def table(part: Any, first: int) -> pa.Table:
+    def table(part: Frame, first: int) -> pa.Table:
         names, arrays = [], []
         for name, convert in columns(part):
             try:
@@ -109,25 +118,25 @@ def _frames(frames: Iterable[Any], columns: Callable[[Any], Columns], empty: Any
     return _arrow(tables(), table(empty, 0).schema, size)
 
 
-def _polars_columns(frame: Any) -> Columns:
+def _polars_columns(frame: "pl.DataFrame") -> Columns:
     return ((series.name, partial(_polars_column, series)) for series in frame.get_columns())
 
 
-def _polars_column(series: Any) -> pa.Array:
+def _polars_column(series: "pl.Series") -> pa.Array:
     # As Arrow, Python objects would be their addresses, and 128-bit integers have no type.
     return encode_values(series.to_list()) if re.search("Object|Int128", str(series.dtype)) else series.to_arrow()
 
 
-def _pandas_columns(frame: Any) -> Columns:
+def _pandas_columns(frame: "pd.DataFrame") -> Columns:
     if any(name is not None and name not in frame.columns for name in frame.index.names):  # Such an index is data.
         frame = frame.reset_index([name for name in frame.index.names if name not in (None, *frame.columns)])
     return ((str(name), partial(_pandas_column, series)) for name, series in frame.items())
 
 
-def _pandas_column(series: Any) -> pa.Array | pa.ChunkedArray:
+def _pandas_column(series: "pd.Series") -> pa.Array | pa.ChunkedArray:
     if series.dtype != object and not _is(series.dtype, "pandas", "PeriodDtype"):  # Arrow makes periods bare numbers.
         try:  # In a column of floats NaN is a value, and stays one.
-            return pa.array(series, from_pandas=not (series.dtype.kind == "f" and hasattr(series.dtype, "char")))
+            return pa.array(series, from_pandas=not (series.dtype.kind == "f" and isinstance(series.dtype, np.dtype)))
         except (pa.ArrowException, TypeError):
             pass
     # Arrow's inference would change Python objects. Among those, pandas marks what is missing by NaN, NA or NaT.

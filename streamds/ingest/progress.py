@@ -1,14 +1,13 @@
 """A progress bar that costs nothing where nobody would see it."""
 
 import sys
-from typing import Any
 
 
-class Progress:
+class ProgressBar:
     """Shown on stderr: if ``shown`` is None, only on a terminal or in a notebook, and only after a second."""
 
     def __init__(self, shown: bool | None, title: str, total: float | None, unit: str = "B") -> None:
-        self._bar: Any = None
+        self._bar = None
         if shown or (shown is None and ("ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty()))):
             from tqdm import tqdm
 
@@ -23,9 +22,12 @@ class Progress:
             self._bar.total = total or self._bar.total
             self._bar.update(amount)
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> "ProgressBar":
         return self
 
     def __exit__(self, *exception: object) -> None:
         if self._bar is not None:
             self._bar.close()
+
+
+Progress = ProgressBar

@@ -1,36 +1,38 @@
-"""Everything that a user can say about a conversion, checked once."""
+"""The arguments of ``convert`` and ``Writer`` that decide what is written, checked once."""
 
 import dataclasses
 import os
 from dataclasses import dataclass
 from typing import Any
 
+import xxhash
+
 from streamds.arguments import byte_size, one_of, whole_number
 from streamds.errors import StreamdsError, suggest
-from streamds.ingest.options import Options
-from streamds.ingest.shaping import Shaping
+from streamds.ingest.column_changes import ColumnChanges
+from streamds.ingest.readers.options import ReadOptions
 
 MODES = ("create", "append", "overwrite", "sync")
-READING_OPTIONS = {field.name: field for field in dataclasses.fields(Options) if "help" in field.metadata}
+READING_OPTIONS = {field.name: field for field in dataclasses.fields(ReadOptions) if "help" in field.metadata}
 
 
 @dataclass(frozen=True)
 class Settings:
     """What decides the bytes that are written. Equal settings have equal reprs, in any process."""
 
-    reading: Options
-    shaping: Shaping
+    reading: ReadOptions
+    column_changes: ColumnChanges
     sizes: dict[str, int]  # The arguments of ``ShardWriter`` that were given.
-    shuffle: int | None  # The seed.
+    shuffle: int | None  # The seed, or None to keep the rows in order.
 
     @classmethod
     def of(
         cls,
         *,
-        columns: Any = None,
-        rename: Any = None,
-        types: Any = None,
-        labels: Any = None,
+        columns: object = None,
+        rename: object = None,
+        types: object = None,
+        labels: object = None,
         shuffle: bool = False,
         seed: int = 0,
         block_size: int | str | None = None,
@@ -39,9 +41,9 @@ class Settings:
         compression_level: int | None = None,
         **reading: Any,
     ) -> "Settings":
-        for name in reading.keys() - READING_OPTIONS.keys():
+        if unknown := sorted(reading.keys() - READING_OPTIONS.keys()):
             known = [*cls.of.__kwdefaults__, "split", "mode", "workers", "rejects", *READING_OPTIONS]  # type: ignore[misc]
-            raise StreamdsError(f"There is no option {name!r}. {suggest(name, known)}")
+            raise StreamdsError(f"There is no option {unknown[0]!r}. {suggest(unknown[0], known)}")
         sizes = {}
         for name, size in {"block_size": block_size, "shard_size": shard_size}.items():
             if size is not None:
@@ -49,15 +51,32 @@ class Settings:
         for name, number in {"block_rows": block_rows, "compression_level": compression_level}.items():
             if number is not None:
                 sizes[name] = whole_number(name, number, 1)
-        shaping = Shaping.of(columns, rename, types, labels)
-        found_labels = [name for name, names in shaping.labels.items() if not names]
-        as_text = tuple(map(shaping.source_name, [*shaping.types, *found_labels]))
-        options = Options(**reading, as_text=as_text, shard_size=sizes.get("shard_size"))
+        column_changes = ColumnChanges.of(columns, rename, types, labels)
+        found_labels = [name for name, names in column_changes.labels.items() if not names]
+        as_text = tuple(map(column_changes.source_name, [*column_changes.types, *found_labels]))
+        options = ReadOptions(**reading, as_text=as_text, shard_size=sizes.get("shard_size"))
         seed = whole_number("seed", seed, None)
-        return cls(options, shaping, sizes, seed if one_of("shuffle", shuffle, (False, True)) else None)
+        return cls(options, column_changes, sizes, seed if one_of("shuffle", shuffle, (False, True)) else None)
+
+    def recipe(self) -> str:
+        """A hash of the settings that decide the rows. Sizes are left out, since they change no row.
+
+        Datasets store it, and a sync converts every file again if it differs. So the text that is hashed is spelled
+        out, and must stay as it is when a class or a field is renamed.
+        """
+        read, changes = self.reading, self.column_changes
+        text = (
+            f"(Options(format={read.format!a}, encoding={read.encoding!a}, delimiter={read.delimiter!a}, "
+            f"header={read.header!a}, names={read.names!a}, skip_lines={read.skip_lines!a}, quoting={read.quoting!a}, "
+            f"decimal={read.decimal!a}, field={read.field!a}, text_by={read.text_by!a}, "
+            f"keep_blank={read.keep_blank!a}, max_row_size={read.max_row_size!a}, as_text={read.as_text!a}, "
+            f"shard_size=None), Shaping(columns={changes.columns!a}, rename={changes.rename!a}, "
+            f"types={changes.types!a}, labels={changes.labels!a}), {self.shuffle!a})"
+        )
+        return xxhash.xxh3_128_hexdigest(text.encode())
 
 
-def location(name: str, value: Any) -> str:
+def location(name: str, value: object) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise StreamdsError(f"{name} must be a path or a URL, not {repr(value)[:80]}.")
     return os.fspath(value)

@@ -30,7 +30,7 @@ def write_spool(path: str, batch: pa.RecordBatch) -> None:
 
 
 def read_spool(path: str) -> Iterator[pa.RecordBatch]:
-    with pa.OSFile(path) as file:
+    with pa.OSFile(path, "rb") as file:
         while file.tell() < file.size():
             yield from pa.ipc.open_stream(file)
 

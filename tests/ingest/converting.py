@@ -6,7 +6,7 @@ from pathlib import Path
 from streamds.columns.values import ABSENT, decode_values
 from streamds.format import IDENTITY, Run, open_split
 from streamds.ingest.conversion import Conversion
-from streamds.ingest.routing import convert_source
+from streamds.ingest.convert_source import convert_source
 from streamds.ingest.settings import Settings
 
 

@@ -8,8 +8,9 @@ import pytest
 
 from streamds.errors import StreamdsError
 from streamds.format import IDENTITY, open_split
-from streamds.ingest import planning, shuffling
-from streamds.ingest.upkeep import collect
+from streamds.ingest import convert_files, shuffling
+from streamds.ingest.journal import collect
+from streamds.ingest.settings import Settings
 from streamds.storage import Store
 from tests.ingest.converting import files_of, ids_of, jsonl, numbered, rows_of, run, sizes_of
 from tests.ingest.readers.reading import write
@@ -62,8 +63,8 @@ def test_sync_reads_only_what_changed(raw, dest, tmp_path, monkeypatch):
     jsonl(paths[1], numbered(70, 80))
     paths[4].unlink()
     jsonl(raw / "part-2b.jsonl", numbered(90, 92))
-    inspected, inspect = [], planning.inspect_unit
-    monkeypatch.setattr(planning, "inspect_unit", lambda unit, s: inspected.append(unit.name) or inspect(unit, s))
+    inspected, inspect = [], convert_files.inspect_unit
+    monkeypatch.setattr(convert_files, "inspect_unit", lambda unit, s: inspected.append(unit.name) or inspect(unit, s))
     summary = run(raw, dest, mode="sync")
     assert inspected == ["part-1.jsonl", "part-2b.jsonl"]
     assert (summary.rows_written, summary.files_unchanged, summary.files_removed) == (12, 4, 1)
@@ -165,8 +166,8 @@ def test_rejecting_every_row_is_a_failure(raw, dest):
 
 
 def test_a_file_that_changes_while_it_is_read(raw, dest, monkeypatch):
-    source, write_piece = jsonl(raw / "a.jsonl", numbered(0, 5)), planning.write_piece
-    monkeypatch.setattr(planning, "write_piece", lambda *a: write_piece(*a) or jsonl(source, numbered(0, 6)))
+    source, write_section = jsonl(raw / "a.jsonl", numbered(0, 5)), convert_files.write_section
+    monkeypatch.setattr(convert_files, "write_section", lambda *a: write_section(*a) or jsonl(source, numbered(0, 6)))
     with pytest.raises(StreamdsError, match="changed while it was read"):
         run(source, dest)
 
@@ -211,7 +212,7 @@ def test_stopping_at_any_write(raw, dest, tmp_path, monkeypatch, old):
 def test_a_resumed_conversion_trusts_nothing_stale(raw, dest, monkeypatch):
     paths = parts(raw, 4)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(planning, "assemble", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(convert_files, "assemble", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         run(raw, dest)
     notes = sorted((dest / "unfinished").iterdir(), key=lambda note: note.stat().st_mtime_ns)
     assert len(notes) == 4
@@ -230,3 +231,13 @@ def test_empty_inputs_and_idle_workers(raw, dest):
     assert rows_of(dest) == []
     run(write(raw, {"b.jsonl": '{"id": 1}\n'}), dest, mode="sync", workers=3)
     assert rows_of(dest) == [{"id": 1}]
+
+
+def test_options_hash_as_released_so_that_a_sync_keeps_old_shards():
+    assert Settings.of().recipe() == "9a4d6a085bf008fae2c1abb2cb524f56"
+    reading = {"format": "csv", "encoding": "latin-1", "delimiter": "tab", "header": False, "names": "é,b,c"}
+    reading |= {"skip_lines": 1, "quoting": True, "decimal": ",", "field": "data", "text_by": "file"}
+    reading |= {"keep_blank": True, "max_row_size": 1000}
+    columns = {"columns": ["é", "b"], "rename": {"é": "a"}, "types": {"a": "list<int32>"}}
+    settings = Settings.of(**reading, **columns, labels={"b": ["no", "yes"]}, shuffle=True, seed=3, shard_size=100)
+    assert settings.recipe() == "8e9ccd6c2ea553d9013680874721b1c7"

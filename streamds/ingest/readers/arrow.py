@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,7 +15,10 @@ from streamds.columns.values import UnstorableValue, decode_values, encode_value
 from streamds.errors import StreamdsError
 from streamds.format.schema import plain_batches
 from streamds.ingest.files import too_large
-from streamds.ingest.reader import MIB, Piece, Reader, Report, Rows, gather
+from streamds.ingest.readers.base import MIB, Findings, Reader, Report, Rows, Section, gather
+
+if TYPE_CHECKING:
+    import pyarrow.parquet as pq
 
 _BATCH_BYTES = 4 * MIB
 # Marks a field of an exported Parquet file whose values, being of mixed types, had to be written as JSON text.
@@ -35,15 +38,17 @@ def label_names(schema: pa.Schema) -> dict[str, list[str]]:
     return found
 
 
-def _spread_size(batch: pa.RecordBatch) -> int:
+def _decoded_size(batch: pa.RecordBatch) -> int:
     """In bytes, with each value of a dictionary counted as often as it is used."""
     texts = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
-    return sum(
-        column.indices.nbytes + (pc.sum(pc.binary_length(column.dictionary).take(column.indices)).as_py() or 0)
-        if pa.types.is_dictionary(column.type) and column.type.value_type in texts
-        else column.nbytes
-        for column in batch.columns
-    )
+    size = 0
+    for column in batch.columns:
+        if isinstance(column, pa.DictionaryArray) and column.dictionary.type in texts:
+            lengths = pc.binary_length(column.dictionary).take(column.indices)
+            size += column.indices.nbytes + (pc.sum(lengths).as_py() or 0)
+        else:
+            size += column.nbytes
+    return size
 
 
 def _from_json(texts: pa.Array) -> pa.Array:
@@ -53,17 +58,24 @@ def _from_json(texts: pa.Array) -> pa.Array:
         return texts  # Another tool has changed the column and kept its mark.
 
 
+class _ColumnarFindings(Findings, total=False):
+    stops: list[int]  # The row group or batch before which each section ends. [0] makes the whole file one section.
+    stream: bool  # Whether an Arrow file is in the stream format.
+
+
 class _Columnar(Reader):
+    findings: _ColumnarFindings
+
     def _describe(self, schema: pa.Schema, sizes: Iterable[int] | None) -> None:
         """``sizes`` are those of the parts that can be read alone, in bytes."""
         if labels := label_names(schema):
-            self.plan["labels"] = labels
-        groups = gather(enumerate(sizes or ()), self.piece_size)
-        self.plan["stops"] = [0] if sizes is None else [group[-1] + 1 for group, _ in groups]
+            self.findings["labels"] = labels
+        groups = gather(enumerate(sizes or ()), self.section_size)
+        self.findings["stops"] = [0] if sizes is None else [group[-1] + 1 for group, _ in groups]
 
-    def pieces(self) -> Iterator[Piece]:
-        stops = self.plan["stops"]
-        return (Piece(start, stop, share=1 / len(stops)) for start, stop in zip([0, *stops], stops, strict=False))
+    def sections(self) -> Iterator[Section]:
+        stops = self.findings["stops"]
+        return (Section(start, stop, share=1 / len(stops)) for start, stop in zip([0, *stops], stops, strict=False))
 
     @contextmanager
     def _seekable(self) -> Iterator[IO[bytes]]:
@@ -72,7 +84,7 @@ class _Columnar(Reader):
             if stream.seekable():
                 yield stream
             else:
-                self.plan["seekable"] = False
+                self.findings["seekable"] = False
                 with tempfile.TemporaryFile() as copy:
                     shutil.copyfileobj(stream, copy, MIB)
                     copy.seek(0)
@@ -80,10 +92,10 @@ class _Columnar(Reader):
 
     def _rows(self, batch: pa.RecordBatch, report: Report) -> Iterator[Rows]:
         """``batch`` is valid, and of any size."""
-        size = _spread_size(batch)
+        size = _decoded_size(batch)
         if size > min(2 * _BATCH_BYTES, self.options.row_limit) and len(batch) > 1:
             halves = batch.slice(0, len(batch) // 2), batch.slice(len(batch) // 2)
-            if sum(map(_spread_size, halves)) < 1.5 * size:  # Slices of some types all count the whole buffer.
+            if sum(map(_decoded_size, halves)) < 1.5 * size:  # Slices of some types all count the whole buffer.
                 yield from chain.from_iterable(self._rows(half, report) for half in halves)
                 return
         elif size > self.options.row_limit:
@@ -104,7 +116,7 @@ class _Columnar(Reader):
 
 class ParquetRows(_Columnar):
     @contextmanager
-    def _parquet(self) -> Iterator[Any]:
+    def _parquet(self) -> Iterator["pq.ParquetFile"]:
         import pyarrow.parquet as pq
 
         with self._seekable() as stream:
@@ -113,20 +125,20 @@ class ParquetRows(_Columnar):
     def inspect(self) -> None:
         with self._parquet() as parquet:
             sizes = [parquet.metadata.row_group(group).total_byte_size for group in range(parquet.num_row_groups)]
-            self._describe(parquet.schema_arrow, sizes if self.plan.get("seekable", True) else None)
+            self._describe(parquet.schema_arrow, sizes if self.findings.get("seekable", True) else None)
 
     def schema(self) -> pa.Schema:
         with self._parquet() as parquet:
             return parquet.schema_arrow
 
-    def read(self, piece: Piece, report: Report) -> Iterator[Rows]:
+    def read(self, section: Section, report: Report) -> Iterator[Rows]:
         with self._parquet() as parquet:
             # Stored sizes say little of decoded ones, since a dictionary holds a value once. So batches start small.
             count = 1
-            for group in range(piece.start, piece.stop or parquet.num_row_groups):
+            for group in range(section.start, section.stop or parquet.num_row_groups):
                 for batch in parquet.iter_batches(count, [group], use_threads=False):
                     batch.validate(full=True)
-                    fitting = _BATCH_BYTES * len(batch) // max(_spread_size(batch), 1)
+                    fitting = _BATCH_BYTES * len(batch) // max(_decoded_size(batch), 1)
                     count = max(1, min(count * 16, fitting, 1 << 16))
                     parquet.reader.set_batch_size(count)
                     yield from self._rows(batch, report)
@@ -137,28 +149,33 @@ class ArrowRows(_Columnar):
 
     def inspect(self) -> None:
         with self.file.open() as stream:
-            self.plan["stream"] = stream.read(6) != b"ARROW1"
-        with self._batches() as batches:
-            count = 0 if self.plan["stream"] or not self.plan.get("seekable", True) else batches.num_record_batches
-            self._describe(batches.schema, [self.file.size // count] * count if count else None)
+            self.findings["stream"] = stream.read(6) != b"ARROW1"
+        with self._open() as file:
+            count = 0
+            if isinstance(file, pa.RecordBatchFileReader) and self.findings.get("seekable", True):
+                count = file.num_record_batches
+            self._describe(file.schema, [self.file.size // count] * count if count else None)
 
     @contextmanager
-    def _batches(self) -> Iterator[Any]:
+    def _open(self) -> Iterator[pa.RecordBatchFileReader | pa.RecordBatchStreamReader]:
         options = pa.ipc.IpcReadOptions(use_threads=False)
-        with self.file.open() if self.plan["stream"] else self._seekable() as stream:
+        with self.file.open() if self.findings["stream"] else self._seekable() as stream:
             try:
-                yield (pa.ipc.open_stream if self.plan["stream"] else pa.ipc.open_file)(stream, options=options)
+                yield (pa.ipc.open_stream if self.findings["stream"] else pa.ipc.open_file)(stream, options=options)
             except MemoryError:
                 raise StreamdsError(f"{self.file.url} is damaged, or has a batch larger than memory.") from None
 
     def schema(self) -> pa.Schema:
-        with self._batches() as batches:
-            return batches.schema
+        with self._open() as file:
+            return file.schema
 
-    def read(self, piece: Piece, report: Report) -> Iterator[Rows]:
-        with self._batches() as batches:
-            if not self.plan["stream"]:
-                batches = map(batches.get_batch, range(piece.start, piece.stop or batches.num_record_batches))
+    def read(self, section: Section, report: Report) -> Iterator[Rows]:
+        with self._open() as file:
+            batches: Iterable[pa.RecordBatch]
+            if isinstance(file, pa.RecordBatchFileReader):
+                batches = map(file.get_batch, range(section.start, section.stop or file.num_record_batches))
+            else:
+                batches = file
             for batch in batches:
                 batch.validate(full=True)  # Arrow trusts offsets, and a false one would crash the process.
                 yield from self._rows(batch, report)

@@ -10,10 +10,10 @@ from functools import cache, cached_property
 import pyarrow as pa
 
 from streamds.errors import StreamdsError
-from streamds.ingest.decoding import NOT_UTF8, RowTooLarge, TextReader, count_lines
-from streamds.ingest.reader import Report, Rows
+from streamds.ingest.decoding import NOT_UTF8, RowTooLarge, TextFindings, TextReader, count_lines
 from streamds.ingest.readers import csv_head
-from streamds.ingest.readers.csv_syntax import MAX_COLUMNS, Record, Syntax
+from streamds.ingest.readers.base import Report, Rows
+from streamds.ingest.readers.csv_syntax import MAX_COLUMNS, RawRow, Syntax
 from streamds.ingest.readers.csv_types import ColumnType, read_as
 
 _FENCE = "it is a code fence, not a row. Remove it."
@@ -33,60 +33,69 @@ class _Survey:
     notes: list[str] = field(default_factory=list)
 
 
+class CsvFindings(TextFindings, total=False):
+    delimiter: str
+    quoting: bool
+    padded: bool  # Whether spaces after a delimiter belong to it.
+    names: list[str]  # One for each cell of a row. Only those in "readings" become columns.
+    nameless: list[int]  # The cells that are blank in the header.
+    header: str  # The header's bytes as Latin-1, by which its repeats are known.
+    cuts: list[int]  # Where each section starts, in bytes from the first row.
+
+
 class CsvRows(TextReader):
-    """``plan["names"]`` has a name for each cell of a row, and ``plan["readings"]`` the columns that are kept."""
+    """CSV and TSV files. One pass finds the quoting and the types, and a second reads the rows."""
+
+    findings: CsvFindings
 
     def inspect(self) -> None:
-        self.plan.update(self.inspect_text(self.file))
+        self.findings.update(self.inspect_text(self.file))
         quotes_all = self._inspect_head()
         survey = self._survey_quoting(quotes_all)
-        self.plan.update(cuts=survey.cuts, readings={})
+        self.findings.update({"cuts": survey.cuts, "readings": {}})
         for note in survey.notes:
             self.note(note)
-        for index, (name, kind) in enumerate(zip(self.plan["names"], survey.types, strict=True)):
+        for index, (name, kind) in enumerate(zip(self.findings["names"], survey.types, strict=True)):
             readings, doubtful = (["text"], "") if name in self.options.as_text else kind.conclude()
             if doubtful:
                 self.note(f"column {name!r} stays text, as {doubtful} could be a fraction or thousands (--decimal)")
-            if not (index in self.plan["nameless"] and readings[0] == "empty"):
-                self.plan["readings"][name] = readings
-        if blank := [
-            name for index in self.plan["nameless"] if (name := self.plan["names"][index]) in self.plan["readings"]
-        ]:
-            self.note(
-                f"blank names in its header became {', '.join(blank[:5])} (--names; --skip-lines if it is a title)"
-            )
+            if not (index in self.findings["nameless"] and readings[0] == "empty"):
+                self.findings["readings"][name] = readings
+        unnamed = [self.findings["names"][index] for index in self.findings["nameless"]]
+        if blank := ", ".join([name for name in unnamed if name in self.findings["readings"]][:5]):
+            self.note(f"blank names in its header became {blank} (--names; --skip-lines if it is a title)")
 
     def _inspect_head(self) -> bool:
         """Finds the delimiter and the names. Returns whether the first row shows a writer that quotes all text."""
-        options, plan = self.options, self.plan
+        options, findings = self.options, self.findings
         head, quoting = self.head(lines=20), options.quoting is not False
         if re.match(rb"(?i)\s*<!doctype html[^\n,;\t]*\n", head) and not options.format:
             raise StreamdsError(f"{self.file.url} is a web page, not a table. Download the raw file.")
         expected = "\t" if self.unit.format == "tsv" else ","
         stated = re.match(rb'"?sep=([^"\r\n])"?[,;\t]*\r?\n', head)  # Excel's way to say it.
         if stated:
-            head, plan["skip"] = head[stated.end() :], plan["skip"] + 1
+            head, findings["skip"] = head[stated.end() :], findings["skip"] + 1
         if len(head) > 1 << 17:  # Its last line may be cut short.
             head = head[: head.rfind(b"\n") + 1 or None]
-        delimiter = options.delimiter or (stated and stated[1].decode("latin-1"))
+        delimiter = options.delimiter or (stated[1].decode("latin-1") if stated else None)
         delimiter = delimiter or csv_head.find_delimiter(head, expected, quoting)
         if delimiter == csv_head.NO_DELIMITER:
             self.note(f"has one name in its header, so each {expected!r} was kept as text (--delimiter)")
         elif delimiter != expected and not options.delimiter:
             self.note(f"cells are separated by {delimiter!r} (--delimiter)")
-        plan.update(delimiter=delimiter, quoting=quoting, padded=False, names=[], nameless=[])
+        findings.update({"delimiter": delimiter, "quoting": quoting, "padded": False, "names": [], "nameless": []})
         if not (rows := csv_head.sample(head, Syntax(delimiter, quoting))):
             return False
         if csv_head.is_padded(rows, delimiter) and not options.delimiter:
-            plan["padded"], rows = True, csv_head.sample(head, Syntax(delimiter, quoting, padded=True))
+            findings["padded"], rows = True, csv_head.sample(head, Syntax(delimiter, quoting, padded=True))
             self.note("spaces after the delimiter passed over (--delimiter keeps them)")
         if options.skip_lines is None and (start := csv_head.table_start(rows)):
-            line = plan["skip"] + rows[start].line + 1
+            line = findings["skip"] + rows[start].line + 1
             self.note(f"the table starts on line {line}, below {rows[0].cells[0][:40]!r} (--skip-lines)")
             rows = rows[start:]
         first, body = rows[0], rows[1:]
         if first.text.startswith(b"```"):
-            raise StreamdsError(f"{self.locate(plan['skip'] + first.line + 1)}: {_FENCE}")
+            raise StreamdsError(f"{self.locate(findings['skip'] + first.line + 1)}: {_FENCE}")
         if len(first.cells) > MAX_COLUMNS:
             raise StreamdsError(f"{self.file.url} has over {MAX_COLUMNS:,} columns. Is {delimiter!r} its --delimiter?")
         self._name_columns(first, body)
@@ -106,20 +115,19 @@ class CsvRows(TextReader):
                 self.note(
                     f"its header, {first.text[:60].decode(errors='replace').strip()!r}, passed over (--no-header)"
                 )
-        self.plan["skip"] += first.end if header else first.line
+        self.findings["skip"] += first.end if header else first.line
         if header and first.filled > 1 and any(map(str.isalpha, "".join(cells))):
-            self.plan["header"] = first.text.rstrip(b"\r\n").decode("latin-1")
+            self.findings["header"] = first.text.rstrip(b"\r\n").decode("latin-1")
         width = csv_head.usual_width(body) if body else len(cells)
         # Some programs end each row with a delimiter but not the header, and others the reverse.
         if header and not any("".join(row.cells[min(width, len(cells)) :]).strip() for row in [first, *body]):
             cells = (cells + [""] * width)[:width]
         if options.names and len(options.names) != len(cells):
             raise StreamdsError(f"{self.file.url} has {len(cells)} columns, but --names gives {len(options.names)}.")
-        names = self.plan["names"] = list(
-            options.names or csv_head.column_names(cells if header else [""] * len(cells))
-        )
+        names = list(options.names or csv_head.column_names(cells if header else [""] * len(cells)))
+        self.findings["names"] = names
         if header and not options.names:
-            self.plan["nameless"] = [index for index, cell in enumerate(cells) if not cell.strip()]
+            self.findings["nameless"] = [index for index, cell in enumerate(cells) if not cell.strip()]
             if renamed := [name for name, cell in zip(names, cells, strict=True) if cell.strip() not in ("", name)]:
                 self.note(f"repeats names in its header, which became {', '.join(renamed[:5])}")
 
@@ -127,7 +135,7 @@ class CsvRows(TextReader):
         """Surveys the file with quoting, and again without where its quotes do not look like a CSV writer's."""
         settled = self.options.quoting is not None or quotes_all
         try:
-            quoted = self._survey(self.plan["quoting"])
+            quoted = self._survey(self.findings["quoting"])
         except RowTooLarge:  # Perhaps only because a quote is never closed.
             if settled or (plain := self._survey(quoting=False)).bad_rows:
                 raise
@@ -137,13 +145,13 @@ class CsvRows(TextReader):
                     self.note(f"quotes that enclose no whole cell were kept as text: {quoted.quotes['stray']:,}")
                 return quoted
             plain = better
-        self.plan["quoting"] = False
+        self.findings["quoting"] = False
         self.note("quotes were read as plain text (--quoting)")
         return plain
 
     def _better_without_quoting(self, quoted: _Survey) -> _Survey | None:
         """Between commas, quotes are quoting until shown otherwise. Between tabs they are mostly plain text."""
-        quotes, tabs = quoted.quotes, self.plan["delimiter"] == "\t"
+        quotes, tabs = quoted.quotes, self.findings["delimiter"] == "\t"
         against = quotes["stray"] + quotes["inner"]  # A writer that quotes leaves neither.
         if not quotes["quoted"] or not (against or tabs) or quotes["doubled"] > against:
             return None
@@ -160,12 +168,12 @@ class CsvRows(TextReader):
         return plain
 
     def _survey(self, quoting: bool) -> _Survey:
-        plan = self.plan
-        self._syntax = Syntax(plan["delimiter"], quoting, plan["padded"])
-        survey = _Survey([ColumnType(self.options.decimal, plan["delimiter"] == ";") for _ in plan["names"]])
-        report, offset, last = Report(strict=False, lines=plan["skip"]), 0, []
+        findings = self.findings
+        self._syntax = Syntax(findings["delimiter"], quoting, findings["padded"])
+        survey = _Survey([ColumnType(self.options.decimal, findings["delimiter"] == ";") for _ in findings["names"]])
+        report, offset, last = Report(strict=False, lines=findings["skip"]), 0, []
         for chunk in self.whole_rows(self.blocks()):
-            if offset - survey.cuts[-1] >= self.piece_size:
+            if offset - survey.cuts[-1] >= self.section_size:
                 survey.cuts.append(offset)
             offset += len(chunk)
             survey.quotes += self._syntax.quotes(chunk)
@@ -175,7 +183,7 @@ class CsvRows(TextReader):
             if columns:
                 survey.rows += len(columns[0])
                 last = [column[-1].as_py().strip() for column in columns[:100]]
-                for name, kind, cells in zip(plan["names"], survey.types, columns, strict=True):
+                for name, kind, cells in zip(findings["names"], survey.types, columns, strict=True):
                     kind.see(cells)
                     if kind.obstacle and name not in self.options.as_text and len(survey.notes) < 5:
                         (index, cell), kind.obstacle = kind.obstacle, None
@@ -190,33 +198,33 @@ class CsvRows(TextReader):
 
     @cached_property
     def _syntax(self) -> Syntax:
-        return Syntax(self.plan["delimiter"], self.plan["quoting"], self.plan["padded"])
+        return Syntax(self.findings["delimiter"], self.findings["quoting"], self.findings["padded"])
 
     def last_row_end(self, data: bytes) -> int:
         return self._syntax.last_row_end(data)
 
     def schema(self) -> pa.Schema:
         none = pa.array([], pa.string())
-        return pa.schema({name: read_as(none, reading, None).type for name, reading in self.plan["chosen"].items()})
+        return pa.schema({name: read_as(none, reading, None).type for name, reading in self.findings["chosen"].items()})
 
     def cuts(self, start: int) -> list[int]:
-        return [start + cut for cut in self.plan["cuts"]]
+        return [start + cut for cut in self.findings["cuts"]]
 
     def parse(self, chunk: bytes, report: Report) -> Iterator[Rows]:
         cells, place = self._cells(chunk, report)
         if cells:
-            columns, chosen = dict(zip(self.plan["names"], cells, strict=True)), self.plan["chosen"]
+            columns, chosen = dict(zip(self.findings["names"], cells, strict=True)), self.findings["chosen"]
             try:
                 typed = {name: read_as(columns[name], chosen[name], self.options.decimal) for name in chosen}
             except ValueError:
                 raise StreamdsError(f"{self.file.url} changed while it was read. Convert it again.") from None
             yield Rows(typed, len(cells[0]), place)
 
-    def _cells(self, chunk: bytes, report: Report) -> tuple[list[pa.Array], Callable[[int], int]]:
+    def _cells(self, chunk: bytes, report: Report) -> tuple[list[pa.StringArray], Callable[[int], int]]:
         """The good rows as columns of text (none if there are no rows), and the line of each."""
-        syntax, width = self._syntax, len(self.plan["names"])
+        syntax, width = self._syntax, len(self.findings["names"])
         first = report.advance(count_lines(chunk)).start
-        header = self.plan.get("header", "").encode("latin-1")  # Files that were joined have it again.
+        header = self.findings.get("header", "").encode("latin-1")  # Files that were joined have it again.
         if width and not (header and header in chunk) and (columns := syntax.regular_columns(chunk, width)):
             lines = cache(lambda: [record.line for record in syntax.records(chunk)])
             return columns, lambda index: first + lines()[index]
@@ -233,12 +241,14 @@ class CsvRows(TextReader):
         columns = [pa.array(cells, pa.string()) for cells in zip(*(record.cells for record in kept), strict=True)]
         return columns, lambda index: first + kept[index].line
 
-    def _fault(self, record: Record) -> str | None:
-        found, width = len(record.cells), len(self.plan["names"])
+    def _fault(self, record: RawRow) -> str | None:
+        found, width = len(record.cells), len(self.findings["names"])
         if record.text.startswith(b"```") and found != width:
             return _FENCE
         if found != width:
-            cells = f"{found} cell{'s' * (found > 1)}" if found <= MAX_COLUMNS else f"over {MAX_COLUMNS:,} cells"
+            cells = "1 cell" if found == 1 else f"{found} cells"
+            if found > MAX_COLUMNS:
+                cells = f"over {MAX_COLUMNS:,} cells"
             hint = "Put quotes around a cell that holds the delimiter or a line break"
             if width == 1:
                 hint = "If the first line is a title, give --skip-lines; if each line is one text, --format text"

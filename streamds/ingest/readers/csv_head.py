@@ -122,9 +122,8 @@ def _over_values(first: Row, body: Sequence[Row]) -> list[str]:
     for index, cell in enumerate(first.cells[:1000]):
         below = [row.cells[index].strip() for row in body if len(row.cells) > index]
         below = [other for other in below if other.lower() not in _MISSING]
-        if cell.strip().lower() not in _MISSING and sum(bool(_VALUE.fullmatch(other)) for other in below) * 2 > len(
-            below
-        ):
+        values = sum(bool(_VALUE.fullmatch(other)) for other in below)
+        if cell.strip().lower() not in _MISSING and values * 2 > len(below):
             found.append(cell.strip())
     return found
 

@@ -17,13 +17,17 @@ _EMPTY_LINES = re.compile(rb"(?:\r?\n)++")
 _INSIDE_QUOTES = rb'[^"]*+(?:""[^"]*+)*+'
 
 
-class Record(NamedTuple):
+class RawRow(NamedTuple):
+    """A row cut into cells that are not yet decoded."""
+
     line: int  # Counted from 0, in the text that was cut.
     cells: list[bytes]
     text: bytes
 
 
 class Syntax:
+    """One dialect of CSV: its delimiter, and whether quotes enclose cells."""
+
     def __init__(self, delimiter: str, quoting: bool, padded: bool = False) -> None:
         """``padded`` is whether spaces after a delimiter belong to it."""
         self.delimiter, self.quoting, self.padded = delimiter.encode(), quoting, padded
@@ -51,7 +55,7 @@ class Syntax:
                 end = data.rfind(b"\n", 0, start) + 1
         return end
 
-    def records(self, data: bytes, join_blank: bool = True) -> Iterator[Record]:
+    def records(self, data: bytes, join_blank: bool = True) -> Iterator[RawRow]:
         """All rows; a run of empty lines may come as one. A row with too many cells has only the first of them."""
         line = start = 0
         while start < len(data):
@@ -73,13 +77,13 @@ class Syntax:
                 text = data[start:stop]
             else:
                 cells = text.rstrip(b"\r\n").split(self.delimiter, MAX_COLUMNS)
-            yield Record(line, cells, text)
+            yield RawRow(line, cells, text)
             line, start = line + text.count(b"\n"), stop
 
-    def is_blank(self, record: Record) -> bool:
+    def is_blank(self, record: RawRow) -> bool:
         return self._blank.match(record.text) is not None
 
-    def breaks_off(self, record: Record) -> bool:
+    def breaks_off(self, record: RawRow) -> bool:
         """Whether the file ends inside this row's last cell, in the middle of a line."""
         last = record.cells[-1]
         return (
@@ -106,7 +110,7 @@ class Syntax:
         doubled = sum(not cell or b'"' in cell for cell in cells)
         return Counter(quoted=len(cells), doubled=doubled, stray=stray, inner=outside.count(b'"') - stray)
 
-    def regular_columns(self, data: bytes, width: int) -> list[pa.Array] | None:
+    def regular_columns(self, data: bytes, width: int) -> list[pa.StringArray] | None:
         """The columns by Arrow's parser, or None for text that it might cut otherwise than ``records`` does."""
         quoted = self.quoting and b'"' in data
         outside = self._apart(data)[0] if quoted else data

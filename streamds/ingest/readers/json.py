@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -15,8 +15,8 @@ import pyarrow as pa
 
 from streamds.columns.values import is_name
 from streamds.errors import StreamdsError, suggest
-from streamds.ingest.decoding import NOT_UTF8, TextReader, count_lines
-from streamds.ingest.reader import Report, Rows, from_dicts
+from streamds.ingest.decoding import NOT_UTF8, TextFindings, TextReader, count_lines
+from streamds.ingest.readers.base import Report, Rows, from_dicts
 from streamds.ingest.readers.json_columns import parse_flat, parse_records
 
 _USUAL_FIELDS = ("data", "rows", "records", "items", "examples", "instances", "samples", "results")
@@ -27,8 +27,8 @@ _decode = msgspec.json.Decoder().decode
 _FAILURES = (ValueError, RecursionError, msgspec.MsgspecError)
 
 
-class JsonRows(TextReader):
-    """``plan["layout"]`` is one of:
+class JsonFindings(TextFindings, total=False):
+    """The layout is one of:
 
     - "lines": a value a line;
     - "array": values between the offsets "start" and "stop";
@@ -36,10 +36,20 @@ class JsonRows(TextReader):
     - "object": one object that is a whole table.
     """
 
+    layout: Literal["lines", "array", "values", "object"]
+    start: int
+    stop: int | None
+    field: str  # The key under which the array lies.
+    wrap: str  # The column for values that are not objects.
+
+
+class JsonRows(TextReader):
+    findings: JsonFindings
     _seems_flat = True
 
     def inspect(self) -> None:
-        self.plan.update(self.inspect_text(self.file, thorough=False), layout="lines")
+        self.findings.update(self.inspect_text(self.file, thorough=False))
+        self.findings["layout"] = "lines"
         head = self.head(lines=2)
         first, _, rest = head.lstrip().partition(b"\n")
         following = [line[:1] == b"{" and _is_json(line) for line in rest.lstrip(b"\r\n").split(b"\n", 2)[:2]]
@@ -48,19 +58,19 @@ class JsonRows(TextReader):
         whole_line = _is_json(first) or (following == [True, True] if opens_document else following[0])
         if not (whole_line and rest.strip()) or self.options.field:
             if first.startswith(b"["):
-                self.plan.update(layout="array", start=head.index(b"[") + 1, stop=None)
+                self.findings.update({"layout": "array", "start": head.index(b"[") + 1, "stop": None})
             elif first.startswith(b"{") and (self.unit.format == "json" or self.options.field):
                 self._inspect_object()
             elif first.startswith(b"{") and not whole_line and (opens_document or b"}{" in first):
-                self.plan["layout"] = "values"
-        first = head[self.plan.get("start", 0) :].lstrip()[:1]
-        if first and first in b'"[-0123456789' and not (self.plan["layout"] == "lines" and following[0]):
-            self.plan["wrap"] = "text" if first == b'"' else "value"
-            self.note(f"holds bare values, which became the column {self.plan['wrap']!r}")
+                self.findings["layout"] = "values"
+        first = head[self.findings.get("start", 0) :].lstrip()[:1]
+        if first and first in b'"[-0123456789' and not (self.findings["layout"] == "lines" and following[0]):
+            self.findings["wrap"] = "text" if first == b'"' else "value"
+            self.note(f"holds bare values, which became the column {self.findings['wrap']!r}")
 
     def _inspect_object(self) -> None:
         """The file starts with an object: is it a row, or a wrapper around the rows?"""
-        self.plan["layout"] = "values"
+        self.findings["layout"] = "values"
         arrays: dict[str, tuple[int, int]] = {}
         wanted = (self.options.field, "data")
         outline, before, offset, opened, ended = Outline(), b"", 0, None, False
@@ -88,7 +98,7 @@ class JsonRows(TextReader):
         if field is None and offset <= self.options.row_limit:
             with contextlib.suppress(*_FAILURES):
                 if table := _table_in(self._whole(arrays)):
-                    self.plan["layout"] = "object"
+                    self.findings["layout"] = "object"
                     return self.note(f"holds one object, read as {table[0]} ({_AS_ROW})")
         if field is not None and field not in arrays:
             raise StreamdsError(f"{self.file.url} has no list under {field!r}. {suggest(field, arrays)}")
@@ -99,7 +109,8 @@ class JsonRows(TextReader):
                 "rows with --field."
             )
         if choices:
-            self.plan.update(layout="array", field=choices[0], start=arrays[choices[0]][0], stop=arrays[choices[0]][1])
+            start, stop = arrays[choices[0]]
+            self.findings.update({"layout": "array", "field": choices[0], "start": start, "stop": stop})
             self.note(f"rows taken from under {choices[0]!r}; any other keys passed over (--field; {_AS_ROW})")
         else:
             self.note("holds one object, which became one row")
@@ -112,7 +123,7 @@ class JsonRows(TextReader):
 
     @property
     def by_line(self) -> bool:
-        return self.plan["layout"] == "lines"
+        return self.findings["layout"] == "lines"
 
     def last_row_end(self, data: bytes) -> int:
         if self.by_line:
@@ -125,18 +136,19 @@ class JsonRows(TextReader):
         outline, ends = Outline(), []
         for start in range(0, len(data), _OUTLINE_STEP):
             places, marks, depths = outline.feed(data[start : start + _OUTLINE_STEP])
-            ending = marks == ord(",") if self.plan["layout"] == "array" else marks != ord(",")
+            ending = marks == ord(",") if self.findings["layout"] == "array" else marks != ord(",")
             ends += (places[ending & (depths == 0)] + start + 1).tolist()
         return ends
 
     def chunks(self) -> Iterator[tuple[bytes, int]]:
-        if self.plan["layout"] != "array":
+        if self.findings["layout"] != "array":
             return super().chunks()
         return ((chunk, len(chunk)) for chunk in self.whole_rows(self._inside_array()))
 
     def _inside_array(self) -> Iterator[bytes]:
         """What is between the array's brackets, on the lines where it stands, with a comma after the last value too."""
-        start, stop, offset, held = self.plan["start"], self.plan["stop"], 0, b""
+        start, stop = self.findings["start"], self.findings["stop"]
+        offset, held = 0, b""
         for block in self.blocks():
             skip = max(0, start - offset)
             inside = block[skip : None if stop is None else max(0, stop + 1 - offset)]
@@ -156,7 +168,7 @@ class JsonRows(TextReader):
         yield held[:-1] + b","
 
     def parse(self, chunk: bytes, report: Report) -> Iterator[Rows]:
-        layout = self.plan["layout"]
+        layout = self.findings["layout"]
         if layout == "object":
             table = _table_in(_decode_leniently(chunk)) if chunk.strip() else None
             return from_dicts(table[1], [1] * len(table[1]), report) if table else iter(())
@@ -169,7 +181,7 @@ class JsonRows(TextReader):
         return self._parse_each(chunk.removesuffix(b"\n").split(b"\n"), places, report)
 
     def _parse_values(self, chunk: bytes, report: Report) -> Iterator[Rows]:
-        comma, ends, first_line = self.plan["layout"] == "array", self._ends(chunk), report.lines + 1
+        comma, ends, first_line = self.findings["layout"] == "array", self._ends(chunk), report.lines + 1
         report.lines += chunk.count(b"\n")
 
         @cache
@@ -196,7 +208,7 @@ class JsonRows(TextReader):
             first = _decode(text[: first_end or None])
         except _FAILURES:
             return None
-        if "wrap" in self.plan or not (type(first) is dict and len(first) <= 256 and all(map(is_name, first))):
+        if "wrap" in self.findings or not (type(first) is dict and len(first) <= 256 and all(map(is_name, first))):
             return None
         if self._seems_flat and (columns := parse_flat(text, first, count)):
             return columns
@@ -213,10 +225,11 @@ class JsonRows(TextReader):
                     if text.strip():
                         found.append((_decode_leniently(text), place))
                 except _FAILURES as error:
-                    report.reject(place + getattr(error, "lineno", 1) - 1, _explain(error, text), text.rstrip())
+                    line = place + error.lineno - 1 if isinstance(error, json.JSONDecodeError) else place
+                    report.reject(line, _explain(error, text), text.rstrip())
             values, places = [value for value, _ in found], [place for _, place in found]
-        if "wrap" in self.plan:
-            values = [{self.plan["wrap"]: value} for value in values]
+        if "wrap" in self.findings:
+            values = [{self.findings["wrap"]: value} for value in values]
         return from_dicts(values, places, report)
 
 
@@ -248,7 +261,7 @@ class Outline:
         return places, marks, depths
 
 
-def _table_in(value: Any) -> tuple[str, list[dict[str, Any]]] | None:
+def _table_in(value: Any) -> tuple[str, list[dict[str, object]]] | None:
     """How an object is a table, and its rows; None if it is more like a row. pandas writes the first two ways."""
     if not value:
         return None

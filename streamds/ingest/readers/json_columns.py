@@ -2,7 +2,6 @@
 
 from functools import lru_cache
 from operator import attrgetter
-from typing import Any
 
 import msgspec
 import pyarrow as pa
@@ -11,10 +10,10 @@ import pyarrow.json
 from streamds.columns.values import UnstorableValue, encode_values
 
 # Floats are not among these, because both parsers would take 1 for 1.0.
-_FLAT_TYPES: dict[Any, pa.DataType] = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
+_FLAT_TYPES: dict[type, pa.DataType] = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
 
 
-def parse_flat(text: bytes, first: dict[str, Any], count: int) -> dict[str, pa.Array] | None:
+def parse_flat(text: bytes, first: dict[str, object], count: int) -> dict[str, pa.Array] | None:
     """By Arrow, which makes no Python objects, if every value is of the flat type that it has in ``first``."""
     if not set(map(type, first.values())) <= _FLAT_TYPES.keys() or b"\0" in text:  # Arrow takes NUL for the end.
         return None
@@ -31,28 +30,28 @@ def parse_flat(text: bytes, first: dict[str, Any], count: int) -> dict[str, pa.A
     # Arrow does not tell a null from a missing key.
     if len(table) != count or any(column.null_count or column.num_chunks != 1 for column in table.columns):
         return None
-    return {name: table[name].chunk(0) for name in first}
+    return {name: table[name].chunks[0] for name in first}
 
 
-def parse_records(text: bytes, first: dict[str, Any], count: int) -> dict[str, pa.Array] | None:
+def parse_records(text: bytes, first: dict[str, object], count: int) -> dict[str, pa.Array] | None:
     """By msgspec, with values of any type."""
-    kinds: list[Any] = [type(value) if type(value) in _FLAT_TYPES else Any for value in first.values()]
+    kinds = [type(value) if type(value) in _FLAT_TYPES else object for value in first.values()]
     try:
         try:
             rows = _record_decoder(tuple(first), tuple(kinds)).decode_lines(text)
         except msgspec.ValidationError:
-            kinds = [Any] * len(first)
+            kinds = [object] * len(first)
             rows = _record_decoder(tuple(first), tuple(kinds)).decode_lines(text)
         columns = {}
         for number, (name, kind) in enumerate(zip(first, kinds, strict=True)):
             values = list(map(attrgetter(f"f{number}"), rows))
-            columns[name] = encode_values(values) if kind is Any else pa.array(values, _FLAT_TYPES[kind])
+            columns[name] = encode_values(values) if kind is object else pa.array(values, _FLAT_TYPES[kind])
     except (ValueError, RecursionError, OverflowError, msgspec.MsgspecError, UnstorableValue):
         return None
     return columns if len(rows) == count else None
 
 
 @lru_cache(maxsize=64)
-def _record_decoder(names: tuple[str, ...], kinds: tuple[Any, ...]) -> msgspec.json.Decoder:
+def _record_decoder(names: tuple[str, ...], kinds: tuple[type, ...]) -> msgspec.json.Decoder:
     fields = [(f"f{number}", kind, msgspec.field(name=names[number])) for number, kind in enumerate(kinds)]
     return msgspec.json.Decoder(msgspec.defstruct("Record", fields, forbid_unknown_fields=True, gc=False))

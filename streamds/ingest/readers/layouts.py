@@ -1,4 +1,4 @@
-"""Which of a source's files hold data, and which of them belong together. Names decide, so few files are opened."""
+"""Which of a source's files hold data, in which format, and which belong together. Few files are opened."""
 
 import json
 import posixpath
@@ -10,11 +10,11 @@ from typing import Any
 from urllib.parse import unquote
 
 from streamds.errors import StreamdsError
-from streamds.ingest.files import SourceFile, without_compression
-from streamds.ingest.options import Options
-from streamds.ingest.reader import MIB, Unit, bundles
-from streamds.ingest.readers.formats import COMMON_LANGUAGE, MEDIA, SUFFIXES, format_by_name, format_of, is_under
+from streamds.ingest.files import SourceFile, suffix_of, without_compression
+from streamds.ingest.readers.base import MIB, Details, Unit, file_groups
+from streamds.ingest.readers.formats import FORMATS, MEDIA, SUFFIXES, format_by_name, is_under
 from streamds.ingest.readers.media import media_units
+from streamds.ingest.readers.options import ReadOptions
 from streamds.ingest.splits import split_of
 
 _PAPERWORK = re.compile(
@@ -24,13 +24,18 @@ _PAPERWORK = re.compile(
 _KIN = {"json": "jsonl", "jsonl": "json", "csv": "tsv", "tsv": "csv"}
 # "train.en", "news-ref.zho-CN.txt", "val.source". One file of a group must be in a language too common to be a chance.
 _LANGUAGE = re.compile(r"(.+?)(?:-(?:src|ref))?\.([a-z]{2,3}(?:[-_][A-Za-z]{2,4})?|source|target)(?:\.txt)?")
+_COMMON_LANGUAGE = re.compile(
+    r"(eng?|fra?|deu?|es|spa|zho?|rus?|ja|jpn|ara?|hin?|kor?|ita?|cs|ces|src|source)([-_][a-zA-Z]{2,4})?"
+)
 _NOT_LANGUAGES = {"py", "sh", "log", "bin", "idx", "pkl", "xml", "sgm", "pdf", "zip", "bak", "tmp", "yml", "npy"}
 
 Files = dict[str, SourceFile]
 
 
-def find_units(files: Sequence[SourceFile], options: Options, *, named: bool = False) -> tuple[list[Unit], list[str]]:
-    """The units in one source's files, and notes on what was left out. No file that the user ``named`` is."""
+def find_units(
+    files: Sequence[SourceFile], options: ReadOptions, *, named: bool = False
+) -> tuple[list[Unit], list[str]]:
+    """The units in one source's files, and notes on what was left out. Files ``named`` by the user all stay."""
     left = {file.name: file for file in files}
     position = {name: number for number, name in enumerate(left)}
     units = [*_saved_datasets(left), *_mosaic_shards(left)] if options.format in (None, "arrow", "mds") else []
@@ -43,7 +48,7 @@ def find_units(files: Sequence[SourceFile], options: Options, *, named: bool = F
 
     by_format = defaultdict(list)
     for file in left.values():
-        if format := format_of(file, options, sure=named or len(files) == 1):
+        if format := _format_of(file, options, sure=named or len(files) == 1):
             by_format[format].append(file)
     if not named:
         _keep_the_data(by_format, bool(units), options)
@@ -62,17 +67,40 @@ def find_units(files: Sequence[SourceFile], options: Options, *, named: bool = F
     return units, [f"Passed over: {_some(passed)}"] if passed else []
 
 
+def _format_of(file: SourceFile, options: ReadOptions, sure: bool) -> str | None:
+    """None for a file that seems not to be data, unless one is ``sure`` that it is."""
+    if format := options.format or format_by_name(file):
+        return format
+    suffix = suffix_of(file.name)[1:]
+    if not (sure or not suffix or suffix.isdigit() or split_of(suffix) or _COMMON_LANGUAGE.fullmatch(suffix)):
+        return None
+    with file.open() as stream:
+        head = stream.read(4096)
+    for name, known in FORMATS.items():
+        if known.signature and re.match(known.signature, head):
+            return name
+    if re.match(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', head):  # A binary format could start so too, hence this order.
+        return "json"
+    if head.startswith((b"\xff\xfe", b"\xfe\xff")) or options.encoding or not re.search(rb"[\0\x02-\x08]", head):
+        return "csv" if options.delimiter else "text"
+    if sure:
+        advice = "Name its --format, or export it as CSV or JSON."
+        if head[:1] == b"\x80":
+            advice = "Pickles can run code, so none is ever loaded: export it as CSV or JSON."
+        raise StreamdsError(f"{file.url} is in no format that streamds knows. {advice}")
+    return None
+
+
 def _some(names: Iterable[str]) -> str:
     names = list(names)
     return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
 
 
-def _keep_the_data(by_format: dict[str, list[SourceFile]], found: bool, options: Options) -> None:
+def _keep_the_data(by_format: dict[str, list[SourceFile]], found: bool, options: ReadOptions) -> None:
     """Drops what only accompanies a folder's tables: notes, a figure. ``found`` is whether there are other units."""
     if options.format:
-        for (
-            group
-        ) in by_format.values():  # Where some files bear the format's name, those that bear another's are not it.
+        # Where some files bear the format's suffix, those that bear another format's are left out.
+        for group in by_format.values():
             own = {options.format, _KIN.get(options.format)}
             if any(format_by_name(file) in own for file in group):
                 group[:] = [file for file in group if format_by_name(file) in {*own, None}]
@@ -112,11 +140,11 @@ def _saved_datasets(files: Files) -> Iterator[Unit]:
         in_dict = posixpath.join(posixpath.dirname(folder), "dataset_dict.json") in files
         with _description(state) as saved:
             shards = [_claim(files, state, entry["filename"]) for entry in saved["_data_files"]]
-        yield from (Unit(file.name, "arrow", (file,), posixpath.basename(folder) * in_dict) for file in shards)
-        for name in [
-            name for name in files if posixpath.dirname(name) == folder and name.endswith((".arrow", ".json"))
-        ]:
-            del files[name]
+        split = posixpath.basename(folder) if in_dict else ""
+        yield from (Unit(file.name, "arrow", (file,), split) for file in shards)
+        for name in list(files):
+            if posixpath.dirname(name) == folder and name.endswith((".arrow", ".json")):
+                del files[name]
     for name in [name for name in files if posixpath.basename(name) == "dataset_dict.json"]:
         del files[name]
 
@@ -127,22 +155,21 @@ def _mosaic_shards(files: Files) -> Iterator[Unit]:
     folders = {posixpath.dirname(name) for name in shards}
     found, listed = {}, set()
     for name, index in files.items():
-        if posixpath.basename(name) == "index.json" and any(
-            is_under(folder, posixpath.dirname(name)) for folder in folders
-        ):
+        top, base = posixpath.split(name)
+        if base == "index.json" and any(is_under(folder, top) for folder in folders):
             with _description(index) as description:
                 for shard in description["shards"]:
                     copies = [shard[copy]["basename"] for copy in ("raw_data", "zip_data") if shard.get(copy)]
                     file = _claim(files, index, *copies)
                     found[file.name] = Unit(file.name, "mds", (file,), details={"samples": shard["samples"]})
-                    listed |= {name, *(posixpath.join(posixpath.dirname(name), copy) for copy in copies)}
+                    listed |= {name, *(posixpath.join(top, copy) for copy in copies)}
             listed.add(name)
     for name in listed | {name for name in shards if name[-4:] != ".mds" and without_compression(name) in files}:
         files.pop(name, None)
     return iter(found.values())
 
 
-def _aligned(files: Files, options: Options) -> Iterator[Unit]:
+def _aligned(files: Files, options: ReadOptions) -> Iterator[Unit]:
     """Takes files whose names differ only in a language out of ``files``."""
     groups: dict[str, Files] = defaultdict(dict)
     for name, file in files.items():
@@ -152,7 +179,7 @@ def _aligned(files: Files, options: Options) -> Iterator[Unit]:
     groups = {
         stem: group
         for stem, group in groups.items()
-        if len(group) > 1 and (options.format or any(map(COMMON_LANGUAGE.fullmatch, group)))
+        if len(group) > 1 and (options.format or any(map(_COMMON_LANGUAGE.fullmatch, group)))
     }
     if options.format and not groups and files:
         groups = {min(files): {posixpath.basename(name).split(".")[0]: file for name, file in files.items()}}
@@ -173,12 +200,12 @@ def _text_files(files: list[SourceFile]) -> Iterator[Unit]:
     groups = defaultdict(list)
     for file in files:
         groups[posixpath.dirname(file.name), split_of(file.name)].append(file)
-    return (Unit(part[0].name, "text files", part) for group in groups.values() for part in bundles(group))
+    return (Unit(part[0].name, "text files", part) for group in groups.values() for part in file_groups(group))
 
 
-def _partitions(files: list[SourceFile]) -> dict[str, dict[str, Any]]:
+def _partitions(files: list[SourceFile]) -> dict[str, Details]:
     """Spark and Arrow move a column's values into folder names, as in ``year=2024/part-0.parquet``."""
-    found: dict[str, dict[str, Any]] = {
+    found: dict[str, dict[str, str | int | None]] = {
         file.name: {
             unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
             for key, value in re.findall(r"([^/=]+)=([^/]*)/", file.name)
@@ -186,8 +213,8 @@ def _partitions(files: list[SourceFile]) -> dict[str, dict[str, Any]]:
         for file in files
     }
     for key in {key for values in found.values() for key in values}:
-        holders = [values for values in found.values() if values.get(key) is not None]
-        if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", values[key]) for values in holders):
-            for values in holders:
-                values[key] = int(values[key])
+        texts = {name: str(values[key]) for name, values in found.items() if values.get(key) is not None}
+        if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) for text in texts.values()):
+            for name, text in texts.items():
+                found[name][key] = int(text)
     return {name: {"constants": values} for name, values in found.items() if values}

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator
 from decimal import Decimal
 from functools import partial
 from itertools import pairwise
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
 from streamds.errors import StreamdsError
 from streamds.ingest.files import suffix_of, too_large
-from streamds.ingest.reader import MIB, Piece, Reader, Report, Rows, from_sized
+from streamds.ingest.readers.base import MIB, Report, RowByRow
 
 _MAX_SAMPLES = 1 << 25
 # An array states its dtype as its width in bits plus 0 if unsigned, 1 if signed and 2 if floating.
@@ -29,7 +29,7 @@ _DTYPES = {
 _NUMBERS = dict(zip(_DTYPES.values(), "BHIQbhiqefd", strict=True)) | {"int": "q"}
 
 
-class MdsSamples(Reader):
+class MdsSamples(RowByRow):
     place_name = "sample"
 
     def inspect(self) -> None:
@@ -38,9 +38,6 @@ class MdsSamples(Reader):
         for name, encoding, _ in columns:
             if _decoder(encoding) is bytes and encoding not in ("bytes", "jpeg", "png"):
                 self.note(f"column {name!r} was kept as bytes in the encoding {encoding!r}, which is never loaded")
-
-    def pieces(self) -> Iterator[Piece]:
-        yield Piece()
 
     def _header(self, stream: IO[bytes]) -> tuple[np.ndarray, list[tuple[str, str, int | None]]]:
         """The samples' offsets, and each column's name, encoding and fixed size."""
@@ -59,10 +56,7 @@ class MdsSamples(Reader):
             advice = "Copy it again." if suffix_of(self.file.name) == ".mds" else "If it is compressed, decompress it."
             raise StreamdsError(f"{self.file.url} is not a whole MDS shard: {error}. {advice}") from None
 
-    def read(self, piece: Piece, report: Report) -> Iterator[Rows]:
-        return from_sized(self._rows(report), self.chunk_size, report)
-
-    def _rows(self, report: Report) -> Iterator[tuple[int, dict[str, Any], int]]:
+    def rows(self, report: Report) -> Iterator[tuple[int, dict[str, object], int]]:
         with self.file.open() as stream:
             offsets, columns = self._header(stream)
             decoders = [(name, _decoder(encoding), size) for name, encoding, size in columns]
@@ -87,7 +81,7 @@ class MdsSamples(Reader):
             stream.read(1)  # A compressed stream's checksum comes last.
 
 
-def _decoder(encoding: str) -> Callable[[bytes], Any]:
+def _decoder(encoding: str) -> Callable[[bytes], object]:
     kind, *details = encoding.split(":")
     if kind in _NUMBERS:
         unpack = struct.Struct("<" + _NUMBERS[kind]).unpack
@@ -95,7 +89,7 @@ def _decoder(encoding: str) -> Callable[[bytes], Any]:
     if kind == "ndarray":
         dtype, shape, *_ = *details, "", ""
         return partial(_array, dtype, shape)
-    known: dict[str, Callable[[bytes], Any]] = {
+    known: dict[str, Callable[[bytes], object]] = {
         "str": bytes.decode,
         "json": json.loads,
         "str_int": int,
@@ -119,7 +113,7 @@ def _array(dtype: str, fixed_shape: str, data: bytes) -> np.ndarray:
     return np.frombuffer(data, "<" + _NUMBERS[dtype]).reshape(shape.tolist())
 
 
-def _pixels(data: bytes) -> dict[str, Any]:
+def _pixels(data: bytes) -> dict[str, object]:
     """The arguments of ``PIL.Image.frombytes``."""
     width, height, length = struct.unpack_from("<3I", data)
     return {"mode": data[12 : 12 + length].decode(), "size": [width, height], "data": data[12 + length :]}

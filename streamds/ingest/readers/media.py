@@ -4,19 +4,27 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
 from streamds.columns.values import ABSENT, decode_values
 from streamds.errors import StreamdsError
 from streamds.ingest.decoding import guess_encoding
 from streamds.ingest.files import SourceFile, with_archives, without_compression
-from streamds.ingest.reader import Piece, Plan, Report, Rows, Unit, WholeFiles, bundles, from_sized, settle
+from streamds.ingest.readers.base import (
+    Details,
+    Findings,
+    Report,
+    Unit,
+    WholeFiles,
+    choose_readings,
+    file_groups,
+    reader_for,
+)
 from streamds.ingest.readers.formats import MEDIA, format_by_name, is_under
 from streamds.ingest.splits import DEFAULT_SPLIT, split_of
 
 
 def media_units(files: dict[str, SourceFile], sure: bool) -> list[Unit]:
-    """Units of the media in ``files``, which is emptied; none unless one is ``sure``, or they are its data."""
+    """The units of the media in ``files``, which is then emptied. Unless ``sure``, mere illustrations give none."""
     media = [file for file in files.values() if format_by_name(file) in MEDIA]
     captions = {name: files[name] for name in map(_caption_name, media) if name in files}
     listings = {
@@ -40,8 +48,8 @@ def media_units(files: dict[str, SourceFile], sure: bool) -> list[Unit]:
     for folder, group in folders.items():
         above = sorted((top for top in listings if is_under(folder, top)), key=len)[-1:]
         labelled = classes[folder] and len(names) > 1 and not above
-        details = {"label": names.index(classes[folder]), "classes": names} if labelled else {}
-        for number, part in enumerate(bundles(group)):
+        details: Details = {"label": names.index(classes[folder]), "classes": names} if labelled else {}
+        for number, part in enumerate(file_groups(group)):
             extras = {name: captions[name] for name in map(_caption_name, part) if name in captions}
             members = (*part, *extras.values(), *map(listings.__getitem__, above))
             units.append(Unit(posixpath.join(folder, f"files-{number}"), "media", members, splits[folder], details))
@@ -53,7 +61,10 @@ def _caption_name(file: SourceFile) -> str:
 
 
 def _splits_and_classes(folders: Iterable[str]) -> tuple[dict[str, str], dict[str, str]]:
-    """Of each folder. Only a level where most folders are named as splits holds splits, for "train" is also a class."""
+    """The split and the class of each folder.
+
+    "train" can also be a class, so a level holds splits only if most of its folders are named as splits.
+    """
     paths = {folder: folder.split("/") if folder else [] for folder in folders}
     splits = {folder: DEFAULT_SPLIT if split_of(f"{folder}/") else "" for folder in paths}
     for depth in range(max(map(len, paths.values()), default=0)):
@@ -73,12 +84,9 @@ class MediaFiles(WholeFiles):
 
     def inspect(self) -> None:
         if "classes" in self.unit.details:
-            self.plan["labels"] = {"label": self.unit.details["classes"]}
+            self.findings["labels"] = {"label": self.unit.details["classes"]}
 
-    def read(self, piece: Piece, report: Report) -> Iterator[Rows]:
-        return from_sized(self._rows(report), self.chunk_size, report)
-
-    def _rows(self, report: Report) -> Iterator[tuple[int, dict[str, Any], int]]:
+    def rows(self, report: Report) -> Iterator[tuple[int, dict[str, object], int]]:
         details, last = self.unit.details, self.unit.files[-1]
         listed = self._listed(last) if format_by_name(last) in ("csv", "jsonl") else None
         captions = {}
@@ -92,7 +100,7 @@ class MediaFiles(WholeFiles):
         for file, archive in with_archives(file for file in self.unit.files if format_by_name(file) in MEDIA):
             (place,) = report.advance(1)
             data = file.read(self.options.row_limit, archive)
-            row: dict[str, Any] = {str(format_by_name(file)): data, "file": file.name}
+            row: dict[str, object] = {str(format_by_name(file)): data, "file": file.name}
             if _caption_name(file) in captions:
                 row["text"] = captions[_caption_name(file)]
             if "label" in details:
@@ -107,18 +115,16 @@ class MediaFiles(WholeFiles):
                 for fields in listed[file.name]:  # Such as one for each of an image's captions.
                     yield place, row | {f"{key}_2" if key in row else key: fields[key] for key in fields}, len(data)
 
-    def _listed(self, listing: SourceFile) -> dict[str, list[dict[str, Any]]]:
+    def _listed(self, listing: SourceFile) -> dict[str, list[dict[str, object]]]:
         """The rows of a metadata file that describe this unit's files."""
-        from streamds.ingest.readers import reader_for  # The package imports this module.
-
-        plan: Plan = {}
+        findings: Findings = {}
         unit = Unit(listing.name, str(format_by_name(listing)), (listing,))
-        reader = reader_for(unit, replace(self.options, as_text=(*self.options.as_text, "file_name")), plan)
+        reader = reader_for(unit, replace(self.options, as_text=(*self.options.as_text, "file_name")), findings)
         reader.inspect()
-        settle([plan])
+        choose_readings([findings])
         wanted, report = {file.name for file in self.unit.files}, Report(strict=False)
-        found: dict[str, list[dict[str, Any]]] = {}
-        for rows in (rows for piece in reader.pieces() for rows in reader.read(piece, report)):
+        found: dict[str, list[dict[str, object]]] = {}
+        for rows in (rows for section in reader.sections() for rows in reader.read(section, report)):
             columns = {name: decode_values(column) for name, column in rows.columns.items()}
             if "file_name" not in columns:
                 raise StreamdsError(f"{listing.url} needs a column 'file_name' to say which file each row describes.")

@@ -1,25 +1,24 @@
 """Plain text by line, paragraph or file, and line-aligned files such as a parallel corpus."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, groupby, zip_longest
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamds.errors import StreamdsError
-from streamds.ingest.decoding import NOT_UTF8, TextReader, guess_encoding, split_lines, without_line_ends
+from streamds.ingest.decoding import NOT_UTF8, TextFindings, TextReader, guess_encoding, split_lines, without_line_ends
 from streamds.ingest.files import with_archives
-from streamds.ingest.reader import Piece, Report, Rows, WholeFiles, from_sized, gather
+from streamds.ingest.readers.base import Report, Rows, WholeFiles, gather
 
 _THROUGH_BLANK_LINE = re.compile(rb".*\n[ \t\r]*\n", re.DOTALL)
 
 
 class TextLines(TextReader):
     def inspect(self) -> None:
-        self.plan.update(self.inspect_text(self.file))
+        self.findings.update(self.inspect_text(self.file))
         if self.by_line and not self.options.format:
             lines = [line.strip() for line in self.head(lines=0)[: 1 << 16].split(b"\n", 50)[:-1] if line.strip()]
             if format := _likely_format(lines):
@@ -46,19 +45,25 @@ class TextLines(TextReader):
         lines = pc.split_pattern(pa.array([without_line_ends(chunk)], pa.binary()), b"\n").values
         places = np.arange(len(lines)) + report.advance(len(lines)).start
         if not self.options.keep_blank:
-            blank = pc.or_(pc.equal(pc.binary_length(lines), 0), pc.ascii_is_space(lines.view(pa.string())))
+            blank = pc.or_(pc.equal(pc.binary_length(lines), pa.scalar(0)), pc.ascii_is_space(lines.view(pa.string())))
             if blank.true_count:
                 report.counts["Blank lines passed over: {} (--keep-blank keeps them)"] += blank.true_count
                 lines, places = lines.filter(pc.invert(blank)), places[~blank.to_numpy(zero_copy_only=False)]
         yield from _text_rows({"text": lines}, places, report)
 
 
+class AlignedFindings(TextFindings, total=False):
+    files: list[TextFindings]
+
+
 class AlignedLines(TextReader):
     """Line n of every file makes row n, with a column a file. Blank lines stay, as they hold the files in step."""
 
+    findings: AlignedFindings
+
     def inspect(self) -> None:
-        self.plan["files"] = [self.inspect_text(file) for file in self.unit.files]
-        self.plan.update(self.plan["files"][0])
+        self.findings["files"] = [self.inspect_text(file) for file in self.unit.files]
+        self.findings.update(self.findings["files"][0])
         self.note("read as aligned text, with a column for each file (--format text reads them one after another)")
 
     def locate(self, place: int) -> str:
@@ -70,10 +75,10 @@ class AlignedLines(TextReader):
     def _rows(self) -> Iterator[tuple[bytes, ...]]:
         files = self.unit.files
         columns = [
-            chain.from_iterable(map(split_lines, self.whole_rows(self.blocks(file, plan), file)))
-            for file, plan in zip(files, self.plan["files"], strict=True)
+            chain.from_iterable(map(split_lines, self.whole_rows(self.blocks(file, findings), file)))
+            for file, findings in zip(files, self.findings["files"], strict=True)
         ]
-        for number, row in enumerate(zip_longest(*columns), self.plan["skip"]):
+        for number, row in enumerate(zip_longest(*columns), self.findings["skip"]):
             if None not in row:
                 yield row
             elif any(line and line.strip() for line in row):
@@ -85,18 +90,14 @@ class AlignedLines(TextReader):
 
     def parse(self, chunk: list[tuple[bytes, ...]], report: Report) -> Iterator[Rows]:
         lines = (pa.array(column, pa.binary()) for column in zip(*chunk, strict=True))
-        return _text_rows(
-            dict(zip(self.unit.details["columns"], lines, strict=True)), report.advance(len(chunk)), report
-        )
+        columns = dict(zip(self.unit.details["columns"], lines, strict=True))
+        return _text_rows(columns, report.advance(len(chunk)), report)
 
 
 class TextFiles(WholeFiles):
     """Each file is one row, exactly as it is but for its encoding."""
 
-    def read(self, piece: Piece, report: Report) -> Iterator[Rows]:
-        return from_sized(self._rows(report), self.chunk_size, report)
-
-    def _rows(self, report: Report) -> Iterator[tuple[int, dict[str, str], int]]:
+    def rows(self, report: Report) -> Iterator[tuple[int, dict[str, str], int]]:
         for file, archive in with_archives(self.unit.files):
             data = file.read(self.options.row_limit, archive)
             (place,) = report.advance(1)
@@ -121,7 +122,7 @@ def _likely_format(lines: list[bytes]) -> str | None:
     return None
 
 
-def _text_rows(columns: dict[str, pa.Array], places: Any, report: Report) -> Iterator[Rows]:
+def _text_rows(columns: dict[str, pa.Array], places: Sequence[int] | np.ndarray, report: Report) -> Iterator[Rows]:
     """From columns of bytes, and the number of each row's line."""
     try:
         texts = {name: column.cast(pa.string()) for name, column in columns.items()}

@@ -11,12 +11,12 @@ from typing import Any
 
 from streamds.errors import StreamdsError
 from streamds.ingest.files import too_large
-from streamds.ingest.reader import Reader, Report, Rows, from_dicts, gather
+from streamds.ingest.readers.base import Reader, Report, Rows, from_dicts, gather
 
 try:
     import google_crc32c
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError, Message
 except ImportError:
     raise StreamdsError("Reading TFRecord files needs an extra: pip install 'streamds[tfrecord]'") from None
 
@@ -57,7 +57,7 @@ class Examples(Reader):
                 single[name] = len(values) == 1 and single.get(name, True)
                 if name not in binary and values and not (type(values[0]) is bytes and all(map(_is_text, values))):
                     binary.add(name)
-        self.plan["readings"] = {
+        self.findings["readings"] = {
             name: [way for way in _READINGS if (one or "one" not in way) and not (name in binary and "text" in way)]
             for name, one in single.items()
         }
@@ -86,7 +86,7 @@ class Examples(Reader):
             except ValueError as error:
                 report.reject(place, f"{error}.")
             else:
-                rows.append({name: _read_as(values, self.plan["chosen"][name]) for name, values in features})
+                rows.append({name: _read_as(values, self.findings["chosen"][name]) for name, values in features})
                 places.append(place)
         return from_dicts(rows, places, report)
 
@@ -98,7 +98,7 @@ def _checksum(data: bytes) -> bytes:
 
 
 @cache
-def _example_class() -> Any:
+def _example_class() -> type[Message]:
     pool = descriptor_pool.DescriptorPool()
     pool.Add(text_format.Parse(_DEFINITION, descriptor_pb2.FileDescriptorProto()))
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
@@ -128,7 +128,7 @@ def _is_text(data: bytes) -> bool:
         return False
 
 
-def _read_as(values: list[Any], reading: str) -> Any:
+def _read_as(values: list[Any], reading: str) -> object:
     if "text" in reading:
         values = [value.decode() for value in values]
     return values[0] if "one" in reading else values

@@ -8,14 +8,14 @@ import re
 import struct
 import tarfile
 from collections.abc import Callable, Iterator
-from typing import IO, Any, Self, cast
+from typing import Self
 
 import msgpack
 import numpy as np
 
 from streamds.errors import StreamdsError
 from streamds.ingest.files import suffix_of, too_large
-from streamds.ingest.reader import MIB, Reader, Report, Rows, from_sized, gather
+from streamds.ingest.readers.base import MIB, Reader, Report, Rows, from_sized, gather
 
 _TABLES = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow")
 _LONG_HEADERS = (tarfile.XHDTYPE, tarfile.XGLTYPE, tarfile.SOLARIS_XHDTYPE, b"L", b"K")
@@ -35,7 +35,7 @@ class _CheckedHeader(tarfile.TarInfo):
                 raise
             raise tarfile.ReadError(f"it is cut short, damaged or not a tar file ({error})") from None
 
-    def _proc_member(self, archive: tarfile.TarFile) -> Any:
+    def _proc_member(self, archive: tarfile.TarFile) -> object:
         if self.size < 0 or (self.type in _LONG_HEADERS and self.size > MIB):
             raise tarfile.ReadError("a header is of an impossible size")
         return super()._proc_member(archive)  # type: ignore[misc]
@@ -64,7 +64,9 @@ class TarSamples(Reader):
                 key, size = owner, size + member.size + 100
                 if size > self.options.row_limit:
                     raise StreamdsError(f"{self.file.url}: the sample {key!r} {too_large(self.options.row_limit)}")
-                parts.append((suffix or "data", cast(IO[bytes], archive.extractfile(member)).read()))
+                contents = archive.extractfile(member)
+                assert contents is not None  # It was checked to be a file.
+                parts.append((suffix or "data", contents.read()))
             while stream.read(MIB):  # A compressed stream's checksum comes last.
                 pass
         if parts:
@@ -85,9 +87,10 @@ class TarSamples(Reader):
     def parse(self, chunk: list[Sample], report: Report) -> Iterator[Rows]:
         return from_sized(self._rows(chunk, report), self.chunk_size, report)
 
-    def _rows(self, chunk: list[Sample], report: Report) -> Iterator[tuple[int, dict[str, Any], int]]:
+    def _rows(self, chunk: list[Sample], report: Report) -> Iterator[tuple[int, dict[str, object], int]]:
         for place, (key, parts) in zip(report.advance(len(chunk)), chunk, strict=True):
-            row, size = {"__key__": key}, 0
+            row: dict[str, object] = {"__key__": key}
+            size = 0
             try:
                 for suffix, data in parts:
                     name = suffix.removesuffix(".gz")
@@ -128,7 +131,7 @@ def _tenbin(data: bytes) -> list[np.ndarray]:
 
 
 # Any other suffix stays bytes: images, audio, and pickles, which would run code if they were loaded.
-_DECODERS: dict[str, Callable[[bytes], Any]] = {
+_DECODERS: dict[str, Callable[[bytes], object]] = {
     **dict.fromkeys(("txt", "text", "transcript"), bytes.decode),
     **dict.fromkeys(("cls", "cls2", "index", "inx"), int),
     **dict.fromkeys(("json", "jsn"), json.loads),

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from streamds.errors import StreamdsError
-from streamds.ingest.reader import Report
+from streamds.ingest.readers.base import Report
 from tests.ingest.readers.reading import exactly, read, readers, write
 
 TABLE = pa.table(
@@ -58,7 +58,7 @@ def test_a_dictionary_is_not_spread_out_all_at_once(tmp_path):
     write(tmp_path, {"a.parquet": saved("parquet", table, 100), "b.arrow": saved("arrow", table, 100)})
     pq.write_table(table, tmp_path / "c.parquet", store_schema=False)
     for reader in readers(tmp_path)[0]:
-        sizes = [rows.size for piece in reader.pieces() for rows in reader.read(piece, Report())]
+        sizes = [rows.size for piece in reader.sections() for rows in reader.read(piece, Report())]
         assert sum(sizes) == 100
         assert max(sizes) <= 16
 

@@ -42,7 +42,7 @@ SAVED_OTHERWISE = {
     "pipes": (saved(delimiter="|"), "'|'"),
     "colons": (saved(delimiter=":"), "':'"),
     "all quoted": (saved(quoting=csv.QUOTE_ALL), ""),
-    "all quoted, tabs": (saved(quoting=csv.QUOTE_ALL, delimiter="\t"), ""),
+    "all quoted, tabs": (saved(quoting=csv.QUOTE_ALL, delimiter="\t"), r"'\t'"),
     "crlf": (saved(lineterminator="\r\n"), ""),
     "cr": (saved(lineterminator="\r\n").replace("\r\n", "\r"), ""),
     "cr cr lf": (saved(lineterminator="\r\r\n"), ""),
@@ -77,11 +77,10 @@ def test_the_result_equals_the_clean_files(table, way, shard_size):
     text, note = SAVED_OTHERWISE[way]
     result = table(text, shard_size=shard_size)
     assert exactly(result.rows) == exactly(ROWS)
-    assert note in result.notes or shard_size
-
-
-def test_a_clean_file_needs_no_note(table):
-    assert table(CLEAN).notes == ""
+    if note:
+        assert note in result.notes
+    else:
+        assert result.notes == ""
 
 
 @pytest.mark.parametrize("name, delimiter", [("data.csv", ","), ("data.tsv", "\t")])

@@ -3,7 +3,7 @@ import pickle
 import pytest
 
 from streamds.errors import StreamdsError
-from streamds.ingest.options import Options
+from streamds.ingest.readers.options import ReadOptions
 from tests.ingest.readers.reading import read, write
 
 
@@ -95,4 +95,4 @@ def test_text_beside_a_picture_is_its_caption(tmp_path):
 )
 def test_a_bad_option_is_named(option):
     with pytest.raises(StreamdsError, match=next(iter(option))):
-        Options(**option)
+        ReadOptions(**option)

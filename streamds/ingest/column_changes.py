@@ -3,9 +3,9 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -15,12 +15,13 @@ from streamds.columns.ragged import offsets_of
 from streamds.columns.values import ABSENT, MSGPACK, decode_values, is_name, native_array
 from streamds.errors import StreamdsError, suggest
 from streamds.format.schema import plain_array
-from streamds.ingest.reader import Report, Rows
+from streamds.ingest.readers.base import Report, Rows
 
 MAX_LABELS = 100_000
 UNLABELLED = -1  # As in many published test sets.
 
-Labels = Mapping[str, Sequence[str]]
+Labels = Mapping[str, Sequence[str]]  # The class names of each column.
+T = TypeVar("T")
 
 _ALIASES = {"int": "int64", "integer": "int64", "float": "float64", "text": "string", "bytes": "binary"}
 _ALIASES |= {"date": "date32", "timestamp": "timestamp[us]", "datetime": "timestamp[us]"}
@@ -31,8 +32,11 @@ class _Unfit(Exception):
 
 
 @dataclass(frozen=True)
-class Shaping:
-    """``columns`` holds the source's names; ``types`` and ``labels`` the new ones."""
+class ColumnChanges:
+    """Selects, renames, casts and labels columns.
+
+    ``columns`` goes by the source's names, and ``types`` and ``labels`` by the new ones.
+    """
 
     columns: tuple[str, ...] | None = None
     rename: dict[str, str] = field(default_factory=dict)
@@ -40,25 +44,26 @@ class Shaping:
     labels: dict[str, list[str] | None] = field(default_factory=dict)  # None: the names are found in the data.
 
     @classmethod
-    def of(cls, columns: Any, rename: Any, types: Any, labels: Any) -> "Shaping":
+    def of(cls, columns: object, rename: object, types: object, labels: object) -> "ColumnChanges":
         """From a user's arguments, in which a renamed column may go by either name."""
-        rename = _mapping("rename", rename, '{"sentence": "text"}')
-        _names("rename", list(rename.values()))
+        given = _mapping("rename", rename, '{"sentence": "text"}')
+        renames = dict(zip(given, distinct_names("rename", list(given.values())), strict=True))
         if labels is not None and not isinstance(labels, Mapping):
-            labels = dict.fromkeys(_names("labels", labels))
-        labels = _mapping("labels", labels, '{"label": ["no", "yes"]}')
-        types = _mapping("types", types, '{"id": "string"}')
-        old = {new: name for name, new in rename.items() if new not in rename}
-        new = {name: to for name, to in rename.items() if name not in rename.values()}
-        if columns is not None and not (columns := tuple(old.get(name, name) for name in _names("columns", columns))):
+            labels = dict.fromkeys(distinct_names("labels", labels))
+        classes = _mapping("labels", labels, '{"label": ["no", "yes"]}')
+        kinds = _mapping("types", types, '{"id": "string"}')
+        old = {new: name for name, new in renames.items() if new not in renames}
+        new = {name: to for name, to in renames.items() if name not in renames.values()}
+        kept = None if columns is None else tuple(old.get(name, name) for name in distinct_names("columns", columns))
+        if kept == ():
             raise StreamdsError("columns is empty. Name at least one, or leave it out to keep all.")
         return cls(
-            columns,
-            rename,
-            {new.get(name, name): parse_type(kind) for name, kind in types.items()},
+            kept,
+            renames,
+            {new.get(name, name): parse_type(kind) for name, kind in kinds.items()},
             {
-                new.get(name, name): None if names is None else _names(f"labels[{name!r}]", names)
-                for name, names in labels.items()
+                new.get(name, name): None if names is None else distinct_names(f"labels[{name!r}]", names)
+                for name, names in classes.items()
             },
         )
 
@@ -68,7 +73,7 @@ class Shaping:
     def source_name(self, name: str) -> str:
         return next((old for old, new in self.rename.items() if new == name), name)
 
-    def renamed(self, by_column: Mapping[str, Any]) -> dict[str, Any]:
+    def renamed(self, by_column: Mapping[str, T]) -> dict[str, T]:
         """The entries of the columns that are kept, under their new names."""
         kept = by_column if self.columns is None else [name for name in self.columns if name in by_column]
         renamed = {self.new_name(name): by_column[name] for name in kept}
@@ -97,11 +102,11 @@ class Shaping:
                     column = _encode(column, own.get(name), names[name], by_name)
                 columns[name] = column
         except _Unfit as error:
-            yield from self._sift(rows, f"in column {name!r}, {error}", own, names, report)
+            yield from self._reject_unfit(rows, f"in column {name!r}, {error}", own, names, report)
         else:
             yield Rows(columns, rows.size, rows.place)
 
-    def _sift(self, rows: Rows, reason: str, own: Labels, names: Labels, report: Report) -> Iterator[Rows]:
+    def _reject_unfit(self, rows: Rows, reason: str, own: Labels, names: Labels, report: Report) -> Iterator[Rows]:
         """Finds the unfit rows by halving, so that the usual case needs no look at single values."""
         if rows.size == 1:
             row = {name: decode_values(column)[0] for name, column in rows.columns.items()}
@@ -119,9 +124,9 @@ class Shaping:
         for name in self.labels.keys() & columns.keys() - self.renamed(own).keys():
             if not self.labels[name]:
                 column = _label_column(columns[name])
-                while pa.types.is_list(column.type):
+                while type(column) is pa.ListArray:
                     column = column.flatten()
-                found[name] = set(_as_text(column).unique().to_pylist()) - {None, ""}
+                found[name] = set(filter(None, _as_text(column).unique().to_pylist()))
         return found
 
 
@@ -132,7 +137,7 @@ def extend_labels(names: dict[str, list[str]], column: str, more: Sequence[str])
         raise StreamdsError(f"{column!r} has over {MAX_LABELS:,} different values, so it is no class label.")
 
 
-def parse_type(kind: Any) -> pa.DataType:
+def parse_type(kind: object) -> pa.DataType:
     """From an Arrow type, a Python type, or a name such as "int32" or "list<string>"."""
     if isinstance(kind, pa.DataType):
         return kind
@@ -157,7 +162,7 @@ def _cast(column: pa.Array, kind: pa.DataType) -> pa.Array:
         source = column
         if pa.types.is_string(column.type) and not pa.types.is_binary(kind):  # An empty cell is no number.
             source = pc.utf8_trim_whitespace(column)
-            source = pc.if_else(pc.equal(source, ""), pa.scalar(None, pa.string()), source)
+            source = pc.if_else(pc.equal(source, pa.scalar("")), pa.scalar(None, pa.string()), source)
             if pa.types.is_nested(kind):
                 return _cast_mixed([text and json.loads(text) for text in source.to_pylist()], kind)
         result = pa.nulls(len(column), kind) if source.null_count == len(source) else source.cast(kind)
@@ -176,7 +181,7 @@ def _cast(column: pa.Array, kind: pa.DataType) -> pa.Array:
         raise _Unfit(f"{_first(column)} cannot be made {kind}.") from None
 
 
-def _cast_mixed(values: list[Any], kind: pa.DataType) -> pa.Array:
+def _cast_mixed(values: list[object], kind: pa.DataType) -> pa.Array:
     groups = defaultdict(list)
     for index, value in enumerate(values):
         groups[type(value)].append(index)
@@ -199,7 +204,7 @@ def _as_text(column: pa.Array) -> pa.Array:
         raise _Unfit(f"{_first(column)} cannot be made text.") from None
 
 
-def _text(value: Any) -> str | None:
+def _text(value: object) -> str | None:
     if value is None or value is ABSENT:
         return None
     if isinstance(value, np.ndarray):
@@ -214,23 +219,23 @@ def _encode(column: pa.Array, own: Sequence[str] | None, names: Sequence[str], b
     if own is not None and list(own) == list(names[: len(own)]):
         return column
     column = _label_column(column)
-    if pa.types.is_list(column.type):
+    if type(column) is pa.ListArray:
         offsets = pa.array(offsets_of(column.value_lengths().fill_null(0).to_numpy()), pa.int32())
         return pa.ListArray.from_arrays(offsets, _encode(column.flatten(), own, names, by_name), mask=column.is_null())
     numbers = pa.types.is_integer(column.type) or pa.types.is_boolean(column.type) or pa.types.is_floating(column.type)
     if numbers and (own is not None or not by_name):
         codes, known = _cast(column, pa.int64()), names if own is None else own
-        low, high = pc.min_max(codes).as_py().values()
+        low, high = pc.min(codes).as_py(), pc.max(codes).as_py()
         if low is not None and (low < UNLABELLED or high >= len(known)):
             raise _Unfit(f"{_first(column)} is no class: the {len(known)} names number them 0 to {len(known) - 1}.")
         if own is None:
             return codes
-        unlabelled = pc.equal(codes, UNLABELLED)
-        texts = pa.array(own, pa.string()).take(pc.if_else(unlabelled, None, codes))
-        return pc.if_else(unlabelled, codes, _encode(texts, None, names, True))
+        unlabelled = pc.equal(codes, pa.scalar(UNLABELLED))
+        own_names = pa.array(own, pa.string()).take(pc.if_else(unlabelled, None, codes))
+        return pc.if_else(unlabelled, codes, _encode(own_names, None, names, True))
     texts = _as_text(column)
     codes = pc.index_in(texts, pa.array(names, pa.string())).cast(pa.int64())
-    if pc.and_(codes.is_null(), pc.not_equal(texts, "")).true_count:
+    if pc.and_(codes.is_null(), pc.not_equal(texts, pa.scalar(""))).true_count:
         raise _Unfit(f"{_first(column)} is none of the label's names. {suggest(str(texts[0]), names)}")
     return codes
 
@@ -249,14 +254,16 @@ def _first(column: pa.Array) -> str:
     return repr(decode_values(column[:1])[0])[:60]
 
 
-def _mapping(argument: str, value: Any, example: str) -> dict[str, Any]:
-    if value is not None and not (isinstance(value, Mapping) and all(map(is_name, value))):
+def _mapping(argument: str, value: object, example: str) -> dict[str, object]:
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping) or not all(map(is_name, value)):
         raise StreamdsError(f"{argument} must be a dict such as {example}, not {value!r}.")
-    return dict(value or {})
+    return dict(value)
 
 
-def _names(argument: str, value: Any) -> list[str]:
-    names = [value] if isinstance(value, str) or not hasattr(value, "__iter__") else list(value)
+def distinct_names(argument: str, value: object) -> list[str]:
+    names = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     if not all(map(is_name, names)) or len(set(names)) < len(names):
         raise StreamdsError(f"{argument} must hold names, each of them once, not {value!r}.")
     return list(map(str, names))

@@ -1,4 +1,4 @@
-"""Rows and batches from this process, on their way into one split."""
+"""Writes rows and batches that this process holds into one split of a conversion."""
 
 import datetime as dt
 from collections.abc import Callable, Iterable, Mapping
@@ -15,12 +15,12 @@ from streamds.columns.values import UnstorableValue, encode_values, record_batch
 from streamds.errors import StreamdsError
 from streamds.format import IDENTITY, ShardWriter
 from streamds.format.identity import identities
+from streamds.ingest.column_changes import Labels, extend_labels
 from streamds.ingest.conversion import Conversion
 from streamds.ingest.finding import natural_order
 from streamds.ingest.objects import Source, as_source
-from streamds.ingest.progress import Progress
-from streamds.ingest.reader import Report, Rows, Stop, from_dicts
-from streamds.ingest.shaping import Labels, extend_labels
+from streamds.ingest.progress import ProgressBar
+from streamds.ingest.readers.base import BadRowFound, Report, Rows, from_dicts
 from streamds.ingest.shuffling import MEMORY, Shuffler
 
 _BUFFER_ROWS = 4096
@@ -28,28 +28,29 @@ _BUFFER_SIZE = 4 << 20
 _IMMUTABLE = frozenset({str, int, float, bool, NoneType, bytes, dt.datetime, dt.date, dt.time, dt.timedelta, Decimal})
 
 
-class Sink:
-    """A context manager that adds its rows to the conversion on a clean exit."""
+class RowWriter:
+    """Buffers rows, applies the column changes and writes shards. They join the conversion on a clean exit."""
 
-    def __init__(self, conversion: Conversion, split: str, **shard_facts: Any) -> None:
-        self._conversion, self._split, self._facts = conversion, split, shard_facts
+    def __init__(self, conversion: Conversion, split: str, unit: str | None = None) -> None:
+        self._conversion, self._split, self._unit = conversion, split, unit
         settings = conversion.settings
         # A writer holds two shards' rows, and a shuffle needs room beside them.
         defaults = {} if settings.shuffle is None else {"shard_size": MEMORY}
         self._writer = ShardWriter(conversion.store, **defaults | settings.sizes)
         self._shuffler = None if settings.shuffle is None else Shuffler(settings.shuffle)
         self._origin = conversion.destination.write_number(split)
-        self._rows: list[Any] = []
-        self._size = self._given = self._kept = 0
+        self._rows: list[object] = []
+        self._size = 0  # About the bytes in ``_rows``.
+        self._given = self._kept = 0  # Rows so far, with and without the bad ones.
         self._failure: BaseException | None = None
 
     def write_source(self, source: Source) -> None:
         conversion = self._conversion
-        shaping = conversion.settings.shaping
-        for name, names in shaping.renamed(source.label_names).items():
-            if not shaping.labels.get(name):
+        column_changes = conversion.settings.column_changes
+        for name, names in column_changes.renamed(source.label_names).items():
+            if not column_changes.labels.get(name):
                 extend_labels(conversion.label_names, name, names)
-        with Progress(conversion.progress, self._split, source.size, " rows") as progress:
+        with ProgressBar(conversion.progress, self._split, source.size, " rows") as progress:
             for item in source.items:
                 if source.tabular:
                     self.write_batch(item, source.label_names)
@@ -62,7 +63,7 @@ class Sink:
         if source.schema is not None and not self._given:
             conversion.describe_empty(self._split, source.schema)
 
-    def write_row(self, row: Any) -> None:
+    def write_row(self, row: object) -> None:
         """The row is copied, since its maker may go on to change it."""
         if type(row) is dict and _IMMUTABLE.issuperset(map(type, row.values())):
             self._rows.append(row.copy())
@@ -79,28 +80,28 @@ class Sink:
     def write_batch(self, batch: pa.RecordBatch, own_labels: Labels) -> None:
         self._flush()
         columns = dict(zip(batch.schema.names, batch.columns, strict=True))
-        self._take(lambda places, _: [Rows(columns, len(batch), places.__getitem__)], len(batch), own_labels)
+        self._write(lambda places, _: [Rows(columns, len(batch), places.__getitem__)], len(batch), own_labels)
 
-    def write_shaped(self, batch: pa.RecordBatch) -> None:
+    def write_final(self, batch: pa.RecordBatch) -> None:
         """Rows that are ready to be stored. If they are to be shuffled, they bring their identities."""
         if self._shuffler is None:
             self._writer.write(batch)
         else:
             self._shuffler.add(batch)
 
-    def __enter__(self) -> "Sink":
+    def __enter__(self) -> "RowWriter":
         return self
 
-    def __exit__(self, kind: Any, *exception: Any) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             if kind is not None:
-                self._writer.__exit__(kind, *exception)
+                self._writer.__exit__(kind, error, traceback)
                 return
             with self._writer:
                 self._flush()
                 for batch in self._shuffler.batches() if self._shuffler else ():
                     self._writer.write(batch)
-                self._conversion.add(self._split, self._writer.close(), **self._facts)
+                self._conversion.add(self._split, self._writer.close(), self._unit)
         finally:
             self._conversion.written.update(shard["name"] for shard in self._writer.shards)
             if self._shuffler:
@@ -111,16 +112,17 @@ class Sink:
             raise StreamdsError(f"Rows were lost to an earlier error, so nothing is saved: {self._failure}")
         rows, self._rows, self._size = self._rows, [], 0
         if rows:
-            self._take(lambda places, report: from_dicts(rows, places, report), len(rows), {})
+            self._write(lambda places, report: from_dicts(rows, places, report), len(rows), {})
 
-    def _take(self, read: Callable[[range, Report], Iterable[Rows]], count: int, own_labels: Labels) -> None:
+    def _write(self, read: Callable[[range, Report], Iterable[Rows]], count: int, own_labels: Labels) -> None:
+        """Writes the ``count`` rows that ``read`` gives. An error that loses good rows fails all later calls too."""
         conversion, report = self._conversion, Report(self._conversion.rejects is None)
         places = range(self._given, self._given + count)
         self._given += count
         try:
-            with suppress(Stop):
+            with suppress(BadRowFound):
                 for rows in read(places, report):
-                    self._shape(rows, own_labels, report)
+                    self._change_and_write(rows, own_labels, report)
             for row in sorted(report.bad_rows):
                 conversion.reject(row, f"Row {row.place} (counting from 0)", split=self._split, row=row.place)
         except BaseException as error:
@@ -128,25 +130,25 @@ class Sink:
                 self._failure = error
             raise
 
-    def _shape(self, rows: Rows, own_labels: Labels, report: Report) -> None:
-        conversion, shaping = self._conversion, self._conversion.settings.shaping
+    def _change_and_write(self, rows: Rows, own_labels: Labels, report: Report) -> None:
+        conversion, column_changes = self._conversion, self._conversion.settings.column_changes
         conversion.columns.update(dict.fromkeys(rows.columns))
-        for name, found in shaping.classes_in(rows, own_labels).items():
+        for name, found in column_changes.classes_in(rows, own_labels).items():
             extend_labels(conversion.label_names, name, sorted(found, key=natural_order))
-        for kept in shaping.apply(rows, own_labels, conversion.label_names, report):
+        for kept in column_changes.apply(rows, own_labels, conversion.label_names, report):
             if self._shuffler:
                 kept.columns[IDENTITY] = pa.array(identities(self._origin, self._kept, kept.size))
             self._kept += kept.size
-            self.write_shaped(record_batch(kept.columns, kept.size))
+            self.write_final(record_batch(kept.columns, kept.size))
 
-    def _copy_row(self, row: Any) -> Any:
+    def _copy_row(self, row: object) -> object:
         """None if it plainly cannot be stored."""
         try:
             return self._copy(row) if isinstance(row, Mapping) else None
         except (UnstorableValue, RecursionError):
             return None
 
-    def _copy(self, value: Any) -> Any:
+    def _copy(self, value: Any) -> object:
         kind = type(value)
         if kind in _IMMUTABLE:
             self._size += length_hint(value)
@@ -162,7 +164,7 @@ class Sink:
             self._size += 32 * len(value)
             return {key: self._copy(item) for key, item in value.items()}
         if isinstance(value, np.ndarray | bytearray):
-            self._size += getattr(value, "nbytes", len(value))
+            self._size += value.nbytes if isinstance(value, np.ndarray) else len(value)
             return value.copy()
         if not isinstance(value, np.generic):
             encode_values([value])

@@ -2,19 +2,21 @@
 
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import Any
+from typing import TypeVar
 
 from streamds.errors import StreamdsError
 from streamds.ingest.files import Interrupted
-from streamds.ingest.pool import Pool
+from streamds.ingest.runners import TaskRunner
 
 try:
     import ray
 except ImportError:
     raise StreamdsError("The ray engine needs Ray. Run: pip install 'streamds[ray]'") from None
 
+T = TypeVar("T")
 
-class RayPool(Pool):
+
+class RayRunner(TaskRunner):
     """Uses the cluster that this process has joined, else the one at RAY_ADDRESS, else the one on this machine."""
 
     def __init__(self, workers: int | None) -> None:
@@ -29,19 +31,19 @@ class RayPool(Pool):
                 ) from None
         self._workers = workers
         self._remote = ray.remote(_call)
-        self._running: dict[Future[Any], Any] = {}
+        self._running: dict[Future, ray.ObjectRef] = {}
 
     @property
     def size(self) -> int:  # type: ignore[override]
         return self._workers or max(int(ray.cluster_resources().get("CPU", 0)), 1)
 
-    def submit(self, task: Callable[[], Any]) -> Future[Any]:
+    def submit(self, task: Callable[[], T]) -> Future[T]:
         # Tasks that wait are what makes an autoscaler add machines.
         if len(self._running) >= (self._workers or 2 * self.size):
             for done in wait(self._running, return_when=FIRST_COMPLETED).done:
                 del self._running[done]
         reference = self._remote.remote(task)
-        result: Future[Any] = Future()
+        result: Future[T] = Future()
         self._running[result] = reference
         reference.future().add_done_callback(lambda done: _pass_on(done, result))
         return result
@@ -54,22 +56,21 @@ class RayPool(Pool):
             ray.shutdown()
 
 
-def _call(task: Callable[[], Any]) -> tuple[StreamdsError | None, Any]:
+def _call(task: Callable[[], T]) -> tuple[StreamdsError | None, T | None]:
     try:
         return None, task()
     except StreamdsError as error:  # Ray would wrap it in a traceback.
         return error, None
 
 
-def _pass_on(done: Future[Any], result: Future[Any]) -> None:
+def _pass_on(done: Future[tuple[StreamdsError | None, T]], result: Future[T]) -> None:
     try:
         error, value = done.result()
     except BaseException as failure:
-        error, value = (
-            Interrupted(f"A task failed on Ray. Does every node have this version of streamds?\n{failure}"),
-            None,
-        )
-    if error is None:
-        result.set_result(value)
+        advice = "Does every node have this version of streamds?"
+        result.set_exception(Interrupted(f"A task failed on Ray. {advice}\n{failure}"))
     else:
-        result.set_exception(error)
+        if error is None:
+            result.set_result(value)
+        else:
+            result.set_exception(error)

@@ -13,7 +13,7 @@ import pytest
 
 from streamds.errors import StreamdsError
 from streamds.format import IDENTITY, identities
-from streamds.ingest import pool
+from streamds.ingest import runners
 from tests.ingest.converting import files_of, ids_of, jsonl, numbered, rows_of, run
 
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
@@ -23,7 +23,7 @@ ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
 def either_start(request, monkeypatch):
     if request.param and sys.platform != "linux":
         pytest.skip("workers are forked only on Linux")
-    monkeypatch.setattr(pool, "_may_fork", lambda: request.param)
+    monkeypatch.setattr(runners, "_may_fork", lambda: request.param)
 
 
 def test_any_number_of_workers_writes_the_same_bytes(raw, tmp_path, either_start):
@@ -41,7 +41,7 @@ def test_any_number_of_workers_writes_the_same_bytes(raw, tmp_path, either_start
 
 
 def test_a_small_input_starts_no_process(raw, dest, monkeypatch):
-    monkeypatch.setattr(pool, "_Worker", None)
+    monkeypatch.setattr(runners, "_Worker", None)
     run(jsonl(raw / "a.jsonl", numbered(0, 5000)), dest, shard_size=1000)
     assert len(ids_of(dest)) == 5000
 
@@ -52,7 +52,7 @@ def test_memory_urls_stay_in_this_process(raw):
 
 
 def test_errors_and_deaths_reach_the_caller(either_start):
-    workers = pool.local_pool(2, 0)
+    workers = runners.local_runner(2, 0)
     try:
         assert len(set(workers.run([os.getpid] * 2)) - {os.getpid()}) >= 1
         with pytest.raises(ValueError, match="invalid literal"):
@@ -80,9 +80,9 @@ def test_an_unguarded_script_with_threads_runs_once(raw, dest, tmp_path):
 def test_busy_workers_end_with_their_parent(ending):
     script = """
         import functools, os, signal, time
-        from streamds.ingest.pool import local_pool
+        from streamds.ingest.runners import local_runner
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        workers = local_pool(2, 0)
+        workers = local_runner(2, 0)
         try:
             busy = workers.submit(functools.partial(time.sleep, 1000))
             print(flush=True)

@@ -1,52 +1,48 @@
-"""The work on files that any process or machine can do: each function depends on its arguments alone."""
+"""The tasks of converting files. Each depends on its arguments alone, so any process or machine can run it."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 import msgpack
 import xxhash
 
 from streamds.columns.values import record_batch
 from streamds.errors import StreamdsError
-from streamds.format import ShardWriter
+from streamds.format import Shard, ShardWriter
+from streamds.ingest.column_changes import MAX_LABELS, Labels
 from streamds.ingest.files import Interrupted
-from streamds.ingest.reader import BadRow, Piece, Reader, Report, Rows, Stop, Unit
-from streamds.ingest.readers import reader_for
+from streamds.ingest.journal import JOURNAL
+from streamds.ingest.readers.base import BadRow, BadRowFound, Findings, Reader, Report, Rows, Section, Unit, reader_for
 from streamds.ingest.settings import Settings
-from streamds.ingest.shaping import MAX_LABELS, Labels
 from streamds.storage import Store
-
-# The folder of a dataset in which a conversion notes each piece that it has finished, until it commits.
-JOURNAL = "unfinished"
 
 
 @dataclass(frozen=True)
-class Work:
+class UnitJob:
     """A unit, and all that decides what becomes of it."""
 
     unit: Unit
-    plan: dict[str, Any]
+    findings: Findings
     settings: Settings
-    strict: bool
+    strict: bool  # Whether the first bad row ends the work.
     store: Store
     label_names: Labels = field(default_factory=dict)
-    key: str | None = None  # Names the unit's pieces in the journal. None: they are not noted.
-    noted: frozenset[int] = frozenset()  # The pieces that the journal already has.
+    key: str | None = None  # Names the unit's sections in the journal. None: they are not noted.
+    noted: frozenset[int] = frozenset()  # The sections that the journal already has.
 
     def reader(self) -> Reader:
-        return reader_for(self.unit, self.settings.reading, self.plan)
+        return reader_for(self.unit, self.settings.reading, self.findings)
 
 
 @dataclass
 class Outcome:
-    """What became of one piece."""
+    """What became of one section."""
 
-    share: float
+    share: float  # Of its unit, for the progress bar.
     report: Report
-    shards: list[dict[str, Any]] = field(default_factory=list)
+    shards: list[Shard] = field(default_factory=list)
     columns: list[str] = field(default_factory=list)  # Those of the source.
     classes: dict[str, set[str]] = field(default_factory=dict)
     error: StreamdsError | None = None
@@ -57,85 +53,83 @@ class Outcome:
         return self.error is not None or (self.report.strict and bool(self.report.bad_rows))
 
 
-Action = Callable[[Work, Reader, int, Piece, Outcome], None]
+# What is done with a section, given its number. The result goes into the outcome.
+Action = Callable[[UnitJob, Reader, int, Section, Outcome], None]
 
 
 def fingerprint(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(ascii(parts).encode())
 
 
-def note_key(name: str) -> str:
-    """A note is called ``unfinished/KEY-NUMBER``."""
-    return name.removeprefix(f"{JOURNAL}/").partition("-")[0]
-
-
-def inspect_unit(unit: Unit, settings: Settings) -> dict[str, Any]:
+def inspect_unit(unit: Unit, settings: Settings) -> Findings:
     reader = reader_for(unit, settings.reading, {})
     reader.inspect()
-    return reader.plan
+    return reader.findings
 
 
-def run_pieces(action: Action, work: Work, pieces: Iterable[tuple[int, Piece]] | None) -> list[Outcome]:
-    """``action`` on some numbered pieces, or else on all of the unit's, as far as the first that fails.
+def run_sections(action: Action, job: UnitJob, sections: Iterable[tuple[int, Section]] | None) -> list[Outcome]:
+    """``action`` on some numbered sections, or else on all of the unit's, as far as the first that fails.
 
     A failure is returned and not raised, since the caller must hear of the shards that were written before it.
     """
-    reader, outcomes = work.reader(), []
+    reader, outcomes = job.reader(), []
     try:
-        for number, piece in enumerate(reader.pieces()) if pieces is None else pieces:
-            outcomes.append(Outcome(piece.share, Report(work.strict)))
-            action(work, reader, number, piece, outcomes[-1])
+        for number, section in enumerate(reader.sections()) if sections is None else sections:
+            outcomes.append(Outcome(section.share, Report(job.strict)))
+            action(job, reader, number, section, outcomes[-1])
             if outcomes[-1].failed:
                 break
-    except Stop:
+    except BadRowFound:
         pass
     except StreamdsError as error:
-        outcomes.append(Outcome(0, Report(work.strict), error=error))
+        outcomes.append(Outcome(0, Report(job.strict), error=error))
     return outcomes
 
 
-def find_classes(work: Work, reader: Reader, number: int, piece: Piece, outcome: Outcome) -> None:
-    for rows in reader.read(piece, outcome.report):
-        for name, found in work.settings.shaping.classes_in(rows, work.plan.get("labels", {})).items():
+def find_classes(job: UnitJob, reader: Reader, number: int, section: Section, outcome: Outcome) -> None:
+    """Collects the values of the label columns whose class names the user left to be found."""
+    for rows in reader.read(section, outcome.report):
+        for name, found in job.settings.column_changes.classes_in(rows, job.findings.get("labels", {})).items():
             if len(known := outcome.classes.setdefault(name, set())) <= MAX_LABELS:
                 known |= found
 
 
-def write_piece(work: Work, reader: Reader, number: int, piece: Piece, outcome: Outcome) -> None:
-    _write([work], number, [reader.read(piece, outcome.report)], [outcome])
+def write_section(job: UnitJob, reader: Reader, number: int, section: Section, outcome: Outcome) -> None:
+    _write([job], number, [reader.read(section, outcome.report)], [outcome])
 
 
-def write_bundle(works: Sequence[Work]) -> list[Outcome]:
+def write_bundle(jobs: Sequence[UnitJob]) -> list[Outcome]:
     """Whole small units into shards that they share. Each has an outcome, and the last one's holds the shards."""
 
     def read(reader: Reader, report: Report) -> Iterator[Rows]:
-        return (rows for piece in reader.pieces() for rows in reader.read(piece, report))
+        return (rows for section in reader.sections() for rows in reader.read(section, report))
 
-    outcomes = [Outcome(1, Report(work.strict)) for work in works]
+    outcomes = [Outcome(1, Report(job.strict)) for job in jobs]
+    sources = (read(job.reader(), outcome.report) for job, outcome in zip(jobs, outcomes, strict=True))
     try:
-        _write(works, 0, (read(w.reader(), o.report) for w, o in zip(works, outcomes, strict=True)), outcomes)
-    except Stop:
+        _write(jobs, 0, sources, outcomes)
+    except BadRowFound:
         pass
     except StreamdsError as error:
         outcomes[-1].error = error
     return outcomes
 
 
-def _write(works: Sequence[Work], number: int, sources: Iterable[Iterator[Rows]], outcomes: list[Outcome]) -> None:
-    last = works[-1]
+def _write(jobs: Sequence[UnitJob], number: int, sources: Iterable[Iterator[Rows]], outcomes: list[Outcome]) -> None:
+    last = jobs[-1]
     note = f"{JOURNAL}/{last.key}-{number}"
     if number in last.noted and _recall(last.store, note, outcomes):
         return
     writer = ShardWriter(last.store, **last.settings.sizes)
     try:
         with writer:
-            for work, source, outcome in zip(works, sources, outcomes, strict=True):
-                shaping, labels = work.settings.shaping, work.plan.get("labels", {})
+            for job, source, outcome in zip(jobs, sources, outcomes, strict=True):
+                column_changes, labels = job.settings.column_changes, job.findings.get("labels", {})
                 for rows in source:
                     outcome.columns = list(dict.fromkeys([*outcome.columns, *rows.columns]))
-                    for kept in shaping.apply(rows, labels, work.label_names, outcome.report):
+                    for kept in column_changes.apply(rows, labels, job.label_names, outcome.report):
                         with _storing():
-                            writer.write(record_batch(kept.columns, kept.size), work.unit.name)
+                            writer.write(record_batch(kept.columns, kept.size), job.unit.name)
             with _storing():
                 writer.close()
     finally:
@@ -148,6 +142,7 @@ def _write(works: Sequence[Work], number: int, sources: Iterable[Iterator[Rows]]
 
 @contextmanager
 def _storing() -> Iterator[None]:
+    """A failure to store is not the input's fault, so what was finished before it is kept."""
     try:
         yield
     except StreamdsError as error:
@@ -155,7 +150,7 @@ def _storing() -> Iterator[None]:
 
 
 def _recall(store: Store, note: str, outcomes: list[Outcome]) -> bool:
-    """Takes a piece from the journal, unless its note is damaged or its shards have since been collected."""
+    """Takes a section from the journal, unless its note is damaged or its shards have since been collected."""
     try:
         shards, facts = msgpack.unpackb(store.read(note, limit=1 << 30), unicode_errors="surrogateescape")
         recalled = [

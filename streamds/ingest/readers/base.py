@@ -1,43 +1,68 @@
 """What a reader of one input format must do, and the things that pass through it.
 
-A *unit* is the least that can be converted alone: usually one file. A reader cuts it into *pieces*, each of which
-becomes its own shards. The cuts depend only on the data and the options, so any number of workers write the same bytes.
+A *unit* is the least that can be converted alone: usually one file. A reader first inspects it, and writes down its
+*findings*. Then it cuts the unit into *sections*, each of which becomes its own shards. The cuts depend only on the
+data and the options, so any number of workers write the same bytes.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict, TypeVar
 
 import pyarrow as pa
 
 from streamds.columns.values import UnstorableValue, encode_rows
 from streamds.errors import StreamdsError
 from streamds.ingest.files import SourceFile
-from streamds.ingest.options import Options
+from streamds.ingest.readers.formats import FORMATS
+from streamds.ingest.readers.options import ReadOptions
 
 MIB = 1 << 20
-MAX_CARRIED = 32 * MIB  # Of a piece that holds its own data.
+MAX_CARRIED = 32 * MIB  # The most data that a section carries to its worker.
 MAX_SPARSE_COLUMNS = 2000
 
-Plan = dict[str, Any]
+T = TypeVar("T")
+
+
+class Findings(TypedDict, total=False):
+    """What inspecting a unit found, as JSON values. A reader adds keys of its own. Datasets store all of them."""
+
+    notes: list[str]  # What was assumed, for the user.
+    labels: dict[str, list[str]]  # The class names of columns.
+    readings: dict[str, list[str]]  # For a column whose type is open, the ways to read all its values, best first.
+    chosen: dict[str, str]  # The one of those that ``choose_readings`` took.
+    seekable: bool
+
+
+class Details(TypedDict, total=False):
+    """What the folder around a unit says of it."""
+
+    constants: dict[str, str | int | None]  # Columns that are only in folder names, as in year=2024/.
+    columns: list[str]  # A name for each aligned file.
+    samples: int  # The rows of an MDS shard, by its index.
+    label: int  # The class of a folder of media, among ``classes``.
+    classes: list[str]
 
 
 @dataclass(frozen=True)
 class Unit:
+    """Files that are converted together. Its name is the origin from which its rows get their identities."""
+
     name: str
     format: str
     files: tuple[SourceFile, ...]
     split: str = ""
-    details: dict[str, Any] = field(default_factory=dict)  # What the files' neighbours said of them. JSON values.
+    details: Details = field(default_factory=Details)
 
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
 
-class Piece(NamedTuple):
+class Section(NamedTuple):
     """A range that a worker reads for itself, or, where the file can only be read from its start, chunks of it."""
 
     start: int = 0
@@ -48,26 +73,28 @@ class Piece(NamedTuple):
 
 
 class Rows(NamedTuple):
+    """Some parsed rows, as columns."""
+
     columns: dict[str, pa.Array]
     size: int
-    place: Callable[[int], int]  # From a row's index to its line (or row) in the piece, counted from 1.
+    place: Callable[[int], int]  # From a row's index to its line (or row) in the section, counted from 1.
 
 
 class BadRow(NamedTuple):
-    place: int
+    place: int  # Its line (or row) in the section, counted from 1.
     reason: str
     text: str = ""
 
 
-class Stop(Exception):
-    """Ends a piece at its first bad row. The error is worded later, when the lines before the piece are counted."""
+class BadRowFound(Exception):
+    """Ends a section at its first bad row. The error is worded later, when the lines before the section are counted."""
 
 
 @dataclass
 class Report:
-    """What became of a piece's lines, other than becoming rows."""
+    """What became of a section's lines, other than becoming rows."""
 
-    strict: bool = True
+    strict: bool = True  # Whether the first bad row ends the section.
     lines: int = 0  # Passed so far; rows, in a format without lines.
     counts: Counter[str] = field(default_factory=Counter)  # Keys are sentences with "{}" for the number.
     bad_rows: list[BadRow] = field(default_factory=list)
@@ -77,7 +104,7 @@ class Report:
             text = text.decode(errors="backslashreplace")
         self.bad_rows.append(BadRow(place, reason, text.encode(errors="backslashreplace").decode()))
         if self.strict:
-            raise Stop
+            raise BadRowFound
 
     def advance(self, lines: int) -> range:
         """The numbers of the next ``lines`` lines."""
@@ -86,43 +113,44 @@ class Report:
 
 
 class Reader:
-    place_name = "row"
+    """Reads one unit.
 
-    def __init__(self, unit: Unit, options: Options, plan: Plan) -> None:
-        self.unit, self.options, self.plan = unit, options, plan
+    A format that is read from its start implements ``chunks`` and ``parse``: the first runs in one process, and the
+    second in many. A format in which workers can seek implements ``sections`` and ``read`` instead.
+    """
+
+    place_name = "row"  # What the format counts, for messages.
+
+    def __init__(self, unit: Unit, options: ReadOptions, findings: Findings) -> None:
+        self.unit, self.options, self.findings = unit, options, findings
         self.file = unit.files[0]
 
     def inspect(self) -> None:
-        """Fill ``plan`` with JSON values: whatever must be known of the whole unit before a piece can be read.
-
-        Three keys mean something outside the reader. "notes" lists what was assumed, and "labels" holds columns' class
-        names. "readings" lists, for each column whose type the format leaves open, the ways in which all of its values
-        can be read, best first; ``settle`` then puts in "chosen" the best way that suits every unit.
-        """
+        """Fill ``findings`` with whatever must be known of the whole unit before a section can be read."""
 
     def schema(self) -> pa.Schema | None:
         """The columns, where the unit states them apart from its rows."""
         return None
 
-    def chunks(self) -> Iterator[tuple[Any, int]]:
+    def chunks(self) -> Iterator[tuple[object, int]]:
         """The unit from its start, as (some whole rows not yet parsed, their size in bytes)."""
         raise NotImplementedError
 
     def parse(self, chunk: Any, report: Report) -> Iterator[Rows]:
         raise NotImplementedError
 
-    def pieces(self) -> Iterator[Piece]:
-        limit = min(self.piece_size, MAX_CARRIED)
-        expected = max(1, self.unit.size * (1 if self.plan.get("seekable", True) else 3))
+    def sections(self) -> Iterator[Section]:
+        limit = min(self.section_size, MAX_CARRIED)
+        expected = max(1, self.unit.size * (1 if self.findings.get("seekable", True) else 3))
         for chunks, size in gather(self.chunks(), limit):
-            yield Piece(chunks=chunks, carried=size, share=size / expected)
+            yield Section(chunks=chunks, carried=size, share=size / expected)
 
-    def read(self, piece: Piece, report: Report) -> Iterator[Rows]:
-        for chunk in piece.chunks or ():
+    def read(self, section: Section, report: Report) -> Iterator[Rows]:
+        for chunk in section.chunks or ():
             yield from self.parse(chunk, report)
 
     @property
-    def piece_size(self) -> int:
+    def section_size(self) -> int:
         """Small files still keep a few cores busy. The upper bound is what a worker's memory follows."""
         size = min(max(self.unit.size // 8, 4 * MIB), 24 * MIB)
         shard_size = self.options.shard_size
@@ -130,46 +158,62 @@ class Reader:
 
     @property
     def chunk_size(self) -> int:
-        return min(MIB, self.piece_size, self.options.row_limit // 4 + 1)
+        return min(MIB, self.section_size, self.options.row_limit // 4 + 1)
 
     def note(self, text: str) -> None:
-        self.plan.setdefault("notes", []).append(text)
+        self.findings.setdefault("notes", []).append(text)
 
     def locate(self, place: int) -> str:
         """Where line or row ``place`` of the unit is, for a message."""
         return f"{self.file.url}, {self.place_name} {place}"
 
 
-class WholeFiles(Reader):
+class RowByRow(Reader):
+    """A reader that takes its unit as one section, and makes a dict of each row."""
+
+    def rows(self, report: Report) -> Iterator[tuple[int, object, int]]:
+        """Each row as (its place, the row, its size in bytes)."""
+        raise NotImplementedError
+
+    def sections(self) -> Iterator[Section]:
+        yield Section()
+
+    def read(self, section: Section, report: Report) -> Iterator[Rows]:
+        return from_sized(self.rows(report), self.chunk_size, report)
+
+
+class WholeFiles(RowByRow):
     """A reader of a unit of small files, each of which is one row."""
 
     place_name = "file"
-
-    def pieces(self) -> Iterator[Piece]:
-        yield Piece()
 
     def locate(self, place: int) -> str:
         return self.unit.files[place - 1].url
 
 
-def bundles(files: Iterable[SourceFile]) -> Iterator[tuple[SourceFile, ...]]:
+def reader_for(unit: Unit, options: ReadOptions, findings: Findings) -> Reader:
+    module, name = FORMATS[unit.format].reader.split(".")
+    return getattr(import_module(f"streamds.ingest.readers.{module}"), name)(unit, options, findings)
+
+
+def file_groups(files: Iterable[SourceFile]) -> Iterator[tuple[SourceFile, ...]]:
     """Small files in groups that are each a fair task: at most 2,048 files, and about 64 MiB."""
     weighed = ((file, max(0 if file.member else file.size, 32 << 10)) for file in files)
     return (tuple(group) for group, _ in gather(weighed, 64 * MIB))
 
 
-def settle(plans: Sequence[Plan]) -> None:
+def choose_readings(all_findings: Sequence[Findings]) -> None:
     """Give each column whose type is open one reading in all units: the best that each of them offers."""
     common: dict[str, list[str]] = {}
-    for plan in plans:
-        for name, readings in plan.get("readings", {}).items():
+    for findings in all_findings:
+        for name, readings in findings.get("readings", {}).items():
             common[name] = [reading for reading in common.get(name, readings) if reading in readings]
-    for plan in plans:
-        if "readings" in plan:  # Files of different formats may have no reading in common.
-            plan["chosen"] = {name: (common[name] or own)[0] for name, own in plan["readings"].items()}
+    for findings in all_findings:
+        if "readings" in findings:  # Files of different formats may have no reading in common.
+            findings["chosen"] = {name: (common[name] or own)[0] for name, own in findings["readings"].items()}
 
 
-def gather(items: Iterable[tuple[Any, int]], limit: int) -> Iterator[tuple[list[Any], int]]:
+def gather(items: Iterable[tuple[T, int]], limit: int) -> Iterator[tuple[list[T], int]]:
     """(item, size) pairs, joined into lists of about ``limit`` bytes."""
     gathered, total = [], 0
     for item, size in items:
@@ -182,7 +226,7 @@ def gather(items: Iterable[tuple[Any, int]], limit: int) -> Iterator[tuple[list[
         yield gathered, total
 
 
-def from_sized(rows: Iterable[tuple[int, Any, int]], limit: int, report: Report) -> Iterator[Rows]:
+def from_sized(rows: Iterable[tuple[int, object, int]], limit: int, report: Report) -> Iterator[Rows]:
     """Like ``from_dicts`` for (place, row, size in bytes), about ``limit`` bytes at a time."""
     for group, _ in gather((((place, row), size + 64) for place, row, size in rows), limit):
         yield from from_dicts([row for _, row in group], [place for place, _ in group], report)
@@ -211,7 +255,7 @@ def _storable(row: Any, place: int, report: Report) -> bool:
     return True
 
 
-def _refuse_sparse(rows: Sequence[Any]) -> None:
+def _refuse_sparse(rows: Sequence[object]) -> None:
     """Each key becomes a column with a cell for every row, so keys that hardly ever repeat cost rows squared."""
     if len(rows) < 20:
         return
@@ -224,7 +268,7 @@ def _refuse_sparse(rows: Sequence[Any]) -> None:
         )
 
 
-def _brief(value: Any, limit: int) -> str:
+def _brief(value: object, limit: int) -> str:
     try:
         text = repr(value)
     except (RecursionError, ValueError):

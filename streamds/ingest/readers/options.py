@@ -4,36 +4,25 @@ import codecs
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 from streamds.arguments import byte_size, one_of, whole_number
 from streamds.errors import StreamdsError
+from streamds.ingest.readers.formats import FORMATS
 
-FORMATS = (
-    "jsonl",
-    "json",
-    "csv",
-    "tsv",
-    "parquet",
-    "arrow",
-    "text",
-    "aligned",
-    "media",
-    "webdataset",
-    "mds",
-    "tfrecord",
-)
+_FORMAT_NAMES = tuple(name for name, format in FORMATS.items() if format.selectable)
+T = TypeVar("T")
 
 
-def _option(default: Any, help: str, choices: Sequence[str] | None = None) -> Any:
+def _option(default: T, help: str, choices: Sequence[str] | None = None) -> T:
     return dataclasses.field(default=default, metadata={"help": help} | ({"choices": choices} if choices else {}))
 
 
 @dataclass(frozen=True)
-class Options:
-    """None leaves a matter to be found out. Each field with help is a flag."""
+class ReadOptions:
+    """How source files are read. None means that the reader finds out. Each field with help is a flag of the CLI."""
 
-    format: str | None = _option(None, "The files' format, where their names mislead.", FORMATS)
+    format: str | None = _option(None, "The files' format, where their names mislead.", _FORMAT_NAMES)
     encoding: str | None = _option(None, "The encoding of text, CSV and JSON files, such as cp1252.")
     delimiter: str | None = _option(None, "What separates a CSV file's cells, such as ';' or 'tab'.")
     header: bool | None = _option(None, "Whether a CSV file's first row names its columns.")
@@ -49,7 +38,7 @@ class Options:
     shard_size: int | None = None
 
     def __post_init__(self) -> None:
-        for option in dataclasses.fields(Options):
+        for option in dataclasses.fields(ReadOptions):
             value = getattr(self, option.name)
             if "choices" in option.metadata and value != option.default:
                 one_of(option.name, value, option.metadata["choices"])

@@ -1,44 +1,59 @@
-"""What the index remembers of source files, and so which of them a conversion can leave alone."""
+"""The manifest: what a dataset remembers of its source files, and so which of them a sync can leave alone."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 import pyarrow as pa
 
-from streamds.format import IDENTITY, identities
-from streamds.ingest.conversion import Change, Conversion
+from streamds.format import IDENTITY, Shard, identities
+from streamds.ingest.conversion import Conversion, SplitChange
+from streamds.ingest.file_tasks import fingerprint
 from streamds.ingest.finding import find_files
-from streamds.ingest.progress import Progress
-from streamds.ingest.reader import MIB, Unit
-from streamds.ingest.readers import find_units, reader_for
-from streamds.ingest.sink import Sink
+from streamds.ingest.progress import ProgressBar
+from streamds.ingest.readers.base import MIB, Findings, Unit, reader_for
+from streamds.ingest.readers.layouts import find_units
+from streamds.ingest.row_writer import RowWriter
 from streamds.ingest.splits import assign_splits
-from streamds.ingest.tasks import fingerprint
 from streamds.storage import filesystem
 
-# A split's metadata has a record of each unit under this key, and each shard its unit's name ("" once shuffled).
-_UNITS, _UNIT = "units", "unit"
+# A split's metadata has a record of each unit under this key. Each shard has its unit's name, or "" once shuffled.
+_UNITS = "units"
 _OTHER_OPTIONS = "Files converted again because the options are not the same as before: {}"
-# More than this many files of less than this size are bundled, about that many bytes at a time.
+# Where over _MANY adjacent files are under _SMALL bytes each, they share shards in bundles of about _BUNDLE bytes.
 _MANY, _SMALL, _BUNDLE = 128, MIB, 4 * MIB
 
 
+class UnitRecord(TypedDict, total=False):
+    """What a dataset stores of one unit. The keys are part of the format."""
+
+    stamp: str | None  # Changes when the files do. None if their filesystem cannot tell.
+    recipe: str  # See ``Settings.recipe``.
+    place: str | None  # A hash of the path or URL that the user gave.
+    chosen: bool  # Whether the user chose the split.
+    files: int
+    bundle: str | None  # The same for all units that share their shards.
+    plan: Findings
+    shards: int
+    columns: list[str]
+
+
 @dataclass(eq=False)
-class Entry:
+class SourceEntry:
     """A unit, its split, and the record that the index is to keep of it."""
 
     unit: Unit
     split: str
-    record: dict[str, Any]
-    old: dict[str, Any] | None = None  # Its record from before, while its shards are good.
-    shards: list[dict[str, Any]] = field(default_factory=list)
+    record: UnitRecord
+    old: UnitRecord | None = None  # Its record from before, while its shards are good.
+    shards: list[Shard] = field(default_factory=list)
 
 
-def find_entries(conversion: Conversion, split: str | None, paths: Sequence[Any]) -> Iterator[Entry]:
+def find_entries(conversion: Conversion, split: str | None, paths: Sequence[str]) -> Iterator[SourceEntry]:
+    """An entry for each unit under ``paths``. With no ``split``, the names of the files choose one."""
     rejects = conversion.rejects and filesystem(conversion.rejects, conversion.options_for(conversion.rejects))[1]
     found = find_files(paths, conversion.options_for, rejects)
     settings = conversion.settings
@@ -51,26 +66,33 @@ def find_entries(conversion: Conversion, split: str | None, paths: Sequence[Any]
     named = assign_splits(unit.name for unit in units)
     unnamed = [unit.name for unit in units if not (split or unit.split or named[unit.name])]
     if 0 < len(unnamed) < len(units):
-        conversion.summary.notes.append(f"{some(unnamed)}: names no split, so it went to {conversion.default_split}")
-    # Sizes are left out, since they change no row.
-    recipe = fingerprint(replace(settings.reading, shard_size=None), settings.shaping, settings.shuffle)
+        conversion.summary.notes.append(
+            f"{brief_list(unnamed)}: names no split, so it went to {conversion.default_split}"
+        )
+    recipe = settings.recipe()
     if settings.shuffle is not None and conversion.mode == "append":
         recipe = ""  # These shards cannot be told from those of an earlier shuffle, so no sync may keep them.
     for unit in units:
         files = [(file.name, file.size, file.stamp) for file in unit.files]
         stamp = fingerprint(unit.format, unit.details, files) if all(file.stamp for file in unit.files) else None
-        record = {"stamp": stamp, "recipe": recipe, "place": place, "chosen": split is not None, "files": len(files)}
-        yield Entry(unit, split or unit.split or named[unit.name] or conversion.default_split, record)
+        record: UnitRecord = {
+            "stamp": stamp,
+            "recipe": recipe,
+            "place": place,
+            "chosen": split is not None,
+            "files": len(files),
+        }
+        yield SourceEntry(unit, split or unit.split or named[unit.name] or conversion.default_split, record)
 
 
-def bundle(entries: list[Entry]) -> None:
+def mark_bundles(entries: list[SourceEntry]) -> None:
     """Marks the runs of small units that are to share their shards.
 
     A hash of its name says whether a unit ends a run, so that adding or removing one disturbs only its own.
     """
     for (_, small), adjacent in groupby(entries, lambda entry: (entry.split, entry.unit.size < _SMALL)):
         members = list(adjacent)
-        runs: list[list[Entry]] = [[]]
+        runs: list[list[SourceEntry]] = [[]]
         size = 0
         for entry in members:
             runs[-1].append(entry)
@@ -86,11 +108,11 @@ def bundle(entries: list[Entry]) -> None:
                 entry.record["bundle"] = mark
 
 
-def some(names: list[str]) -> str:
+def brief_list(names: list[str]) -> str:
     return ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1:,} more"
 
 
-def records_of(conversion: Conversion, split: str) -> dict[str, dict[str, Any]]:
+def records_of(conversion: Conversion, split: str) -> dict[str, UnitRecord]:
     contents = conversion.old(split)
     return contents.metadata.get(_UNITS, {}) if contents else {}
 
@@ -99,7 +121,7 @@ def _places(conversion: Conversion, split: str) -> set[tuple[str | None, bool]]:
     return {(record["place"], record["chosen"]) for record in records_of(conversion, split).values()}
 
 
-def compare(conversion: Conversion, entries: list[Entry], chosen: bool) -> None:
+def find_unchanged(conversion: Conversion, entries: list[SourceEntry], chosen: bool) -> None:
     """Finds which units are as they were, and which splits have lost all their files."""
     summary = conversion.summary
     for entry in entries:
@@ -117,82 +139,83 @@ def compare(conversion: Conversion, entries: list[Entry], chosen: bool) -> None:
             if not places & _places(conversion, split):
                 continue
             conversion.removed.add(split)
-            if _unfiled(conversion, split):
-                _keep_unfiled(conversion, split)
+            _keep_shards_without_file(conversion, split)
         removed = [record for name, record in records_of(conversion, split).items() if (split, name) not in present]
         summary.files_removed += sum(record["files"] for record in removed)
         if removed:
             shrunk.add(split)
-    spoil_shared(conversion, entries, shrunk)
+    invalidate_shared(conversion, entries, shrunk)
 
 
-def spoil_shared(conversion: Conversion, entries: list[Entry], shrunk: Collection[str] = ()) -> None:
-    """A change to one unit spoils all whose rows share shards with its own: its bundle or, if shuffled, its split."""
+def invalidate_shared(conversion: Conversion, entries: list[SourceEntry], shrunk: Collection[str] = ()) -> None:
+    """When a unit changes, so do all that share shards with it: its bundle or, if shuffled, its split."""
 
-    def sharing(entry: Entry) -> Any:
+    def sharing(entry: SourceEntry) -> object:
         return (entry.record["bundle"] or entry) if conversion.settings.shuffle is None else entry.split
 
-    spoiled = {*shrunk, *(sharing(entry) for entry in entries if entry.old is None)}
+    invalid = {*shrunk, *(sharing(entry) for entry in entries if entry.old is None)}
     for entry in entries:
-        if sharing(entry) in spoiled:
+        if sharing(entry) in invalid:
             entry.old = None
 
 
-def assemble(conversion: Conversion, split: str, entries: list[Entry]) -> None:
+def assemble(conversion: Conversion, split: str, entries: list[SourceEntry]) -> None:
     """Lists the split's shards, kept and new, in the order of their files."""
     contents, old, summary = conversion.changes[split], conversion.old(split), conversion.summary
     kept = defaultdict(list)
     for shard in old.shards if old else ():
-        kept[shard.get(_UNIT)].append(shard)
+        kept[shard.get("unit")].append(shard)
     contents.metadata[_UNITS] = {entry.unit.name: entry.record for entry in entries}
     for entry in entries:
         conversion.columns.update(dict.fromkeys(entry.record["columns"]))
-        summary.files_unchanged += len(entry.unit.files) if entry.old else 0
-        summary.files_converted += 0 if entry.old else len(entry.unit.files)
-        if (
-            conversion.mode == "append"
-            and records_of(conversion, split).get(entry.unit.name, {}).get("stamp", "") == entry.record["stamp"]
-        ):
+        if entry.old:
+            summary.files_unchanged += len(entry.unit.files)
+        else:
+            summary.files_converted += len(entry.unit.files)
+        before = records_of(conversion, split).get(entry.unit.name)
+        if conversion.mode == "append" and before and before["stamp"] == entry.record["stamp"]:
             conversion.counts["Files that the dataset had already, so that their rows are now in it twice: {}"] += 1
     shapes = {frozenset(entry.record["columns"]): entry.unit.name for entry in entries if entry.record["columns"]}
-    if len(shapes) > 1 and not conversion.settings.shaping.columns:
-        summary.notes.append(f"{some(list(shapes.values()))}: share the split {split} but differ in their columns")
+    if len(shapes) > 1 and not conversion.settings.column_changes.columns:
+        names = brief_list(list(shapes.values()))
+        summary.notes.append(f"{names}: share the split {split} but differ in their columns")
     if conversion.settings.shuffle is None:
         for entry in entries:
             if entry.old is None:
-                conversion.add(split, entry.shards, **{_UNIT: entry.unit.name})
+                conversion.add(split, entry.shards, entry.unit.name)
             elif entry.old["shards"]:  # Any before these are from an earlier append of a file of this name.
                 contents.shards.extend(kept[entry.unit.name][-entry.old["shards"] :])
     elif entries[0].old:
         contents.shards.extend(kept[""])
     else:
         _shuffle(conversion, split, [shard for entry in entries for shard in entry.shards])
-    if _unfiled(conversion, split):
-        _keep_unfiled(conversion, split)
-    for entry in entries if not contents.shards else ():
-        if schema := reader_for(entry.unit, conversion.settings.reading, entry.record["plan"]).schema():
-            return conversion.describe_empty(split, schema)
+    _keep_shards_without_file(conversion, split)
+    if not contents.shards:
+        for entry in entries:
+            if schema := reader_for(entry.unit, conversion.settings.reading, entry.record["plan"]).schema():
+                conversion.describe_empty(split, schema)
+                break
 
 
-def _shuffle(conversion: Conversion, split: str, shards: list[dict[str, Any]]) -> None:
+def _shuffle(conversion: Conversion, split: str, shards: list[Shard]) -> None:
     total = sum(shard["size"] for shard in shards)
-    with Progress(conversion.progress, "Shuffling", total) as progress, Sink(conversion, split, **{_UNIT: ""}) as sink:
+    with (
+        ProgressBar(conversion.progress, "Shuffling", total) as progress,
+        RowWriter(conversion, split, unit="") as writer,
+    ):
         for shard in shards:
             left = np.concatenate([identities(*segment) for segment in shard["segments"]])
             file = pa.ipc.open_file(conversion.store.read(shard["name"], limit=shard["size"]))
             for batch in map(file.get_batch, range(file.num_record_batches)):
-                sink.write_shaped(batch.append_column(IDENTITY, pa.array(left[: len(batch)])))
+                writer.write_final(batch.append_column(IDENTITY, pa.array(left[: len(batch)])))
                 left = left[len(batch) :]
             progress.advance(shard["size"])
 
 
-def _unfiled(conversion: Conversion, split: str) -> list[dict[str, Any]]:
-    """The shards that a sync leaves alone: those that came from no file."""
-    contents = conversion.old(split) if conversion.mode == "sync" else None
-    return [shard for shard in contents.shards if _UNIT not in shard] if contents else []
-
-
-def _keep_unfiled(conversion: Conversion, split: str) -> None:
-    change, old = conversion.changes.setdefault(split, Change()), conversion.old(split)
-    change.shards += _unfiled(conversion, split)
-    change.label_names.update(old.label_names if old else {})
+def _keep_shards_without_file(conversion: Conversion, split: str) -> None:
+    """A sync leaves alone the rows that were written from Python."""
+    old = conversion.old(split) if conversion.mode == "sync" else None
+    if old and (shards := [shard for shard in old.shards if "unit" not in shard]):
+        change = conversion.changes.setdefault(split, SplitChange())
+        change.shards += shards
+        change.label_names.update(old.label_names)

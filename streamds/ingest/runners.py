@@ -1,7 +1,8 @@
-"""Where tasks run: in this process, or in helpers that it starts.
+"""Where the tasks of a conversion run: in this process, or in worker processes that it starts.
 
-``multiprocessing`` is avoided because its fresh processes run the user's main script again, and a script that only
-converts a file rarely has a ``__main__`` guard.
+No library's pool is used. ``multiprocessing`` runs the user's main script again in each fresh process, and a script
+that only converts a file rarely has a ``__main__`` guard. loky needs no guard, but starts a fresh interpreter for each
+worker, which takes over a second where a fork takes 20 ms, and it leaves two resource trackers running.
 """
 
 import contextlib
@@ -19,32 +20,37 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import IO, Any, NoReturn
+from typing import IO, Any, NoReturn, TypeVar
 
 from streamds.cores import usable_cores
 from streamds.errors import StreamdsError
 from streamds.ingest.files import Interrupted
 
-_START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from streamds.ingest import pool; pool.serve_stdio()"
+T = TypeVar("T")
+
+_START = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from streamds.ingest.runners import serve_stdio; serve_stdio()"
+)
 
 
-class Pool:
+class TaskRunner:
     """Runs each task at once, in this process. Subclasses run ``size`` at a time elsewhere."""
 
     size = 1
 
-    def submit(self, task: Callable[[], Any]) -> Future[Any]:
+    def submit(self, task: Callable[[], T]) -> Future[T]:
         """Waits until there is room, so that tasks, which may carry data, do not pile up."""
-        future: Future[Any] = Future()
+        future: Future[T] = Future()
         future.set_result(task())
         return future
 
     def close(self) -> None:
         """Stop whatever still runs."""
 
-    def run(self, tasks: Iterable[Callable[[], Any]]) -> Iterator[Any]:
+    def run(self, tasks: Iterable[Callable[[], T]]) -> Iterator[T]:
         """The tasks' results, in order."""
-        running: deque[Future[Any]] = deque()
+        running: deque[Future[T]] = deque()
         for task in tasks:
             running.append(self.submit(task))
             while running and running[0].done():
@@ -53,11 +59,11 @@ class Pool:
             yield running.popleft().result()
 
 
-def local_pool(workers: int | None, size: int) -> Pool:
+def local_runner(workers: int | None, size: int) -> TaskRunner:
     """``workers`` processes, or by default as many as repay their start on ``size`` bytes of input."""
     if workers is None:
         workers = min(usable_cores(), size // ((4 if _may_fork() else 32) << 20))
-    return _Processes(workers) if workers > 1 else Pool()
+    return _ProcessRunner(workers) if workers > 1 else TaskRunner()
 
 
 def _may_fork() -> bool:
@@ -68,14 +74,16 @@ def _may_fork() -> bool:
     )
 
 
-class _Processes(Pool):
+class _ProcessRunner(TaskRunner):
+    """Gives each worker process one task at a time. A thread for each waits for the result."""
+
     def __init__(self, size: int) -> None:
         self.size = size
         self._workers: list[_Worker] = []
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         self._waiters = ThreadPoolExecutor(size, "streamds-convert")
 
-    def submit(self, task: Callable[[], Any]) -> Future[Any]:
+    def submit(self, task: Callable[[], T]) -> Future[T]:
         if not self._workers:  # All start before the first waiting thread does.
             for _ in range(self.size):
                 self._workers.append(_Worker(self._workers))
@@ -95,6 +103,8 @@ class _Processes(Pool):
 
 
 class _Worker:
+    """A forked or a fresh process, which takes pickled tasks from one pipe and puts results in another."""
+
     def __init__(self, siblings: list["_Worker"]) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         if not _may_fork():
@@ -112,7 +122,7 @@ class _Worker:
             if not self._pid:
                 _serve(tasks, results, [end for w in (*siblings, self) for end in (w._tasks, w._results)])
 
-    def send(self, task: Callable[[], Any]) -> None:
+    def send(self, task: Callable[[], object]) -> None:
         with contextlib.suppress(BrokenPipeError):  # ``receive`` will find it dead.
             pickle.dump(task, self._tasks, pickle.HIGHEST_PROTOCOL)
             self._tasks.flush()
@@ -155,7 +165,7 @@ def _serve(tasks: IO[bytes], results: IO[bytes], inherited: list[IO[bytes]]) -> 
         for end in inherited:
             end.close()
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears Ctrl-C too, and ends its workers.
-        threading.Thread(target=_outlive_nobody, args=(os.getppid(),), daemon=True).start()
+        threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
         while True:
             results.write(_reply(tasks))
             results.flush()
@@ -174,13 +184,12 @@ def _reply(tasks: IO[bytes]) -> bytes:
             reply = pickle.dumps((error, None))
             pickle.loads(reply)
         except Exception:
-            reply = pickle.dumps(
-                (StreamdsError(f"A worker process failed:\n{traceback.format_exception(error)}"), None)
-            )
+            failure = StreamdsError(f"A worker process failed:\n{''.join(traceback.format_exception(error))}")
+            reply = pickle.dumps((failure, None))
         return reply
 
 
-def _outlive_nobody(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.2)
     os._exit(1)

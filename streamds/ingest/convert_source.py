@@ -1,0 +1,78 @@
+"""The way in: sorts what a user gives as a source into files and Python objects, converts both, and commits."""
+
+import os
+from collections.abc import Mapping
+from itertools import chain, islice
+from types import GeneratorType
+
+from streamds.arguments import one_of, whole_number
+from streamds.errors import StreamdsError
+from streamds.ingest.conversion import Conversion, Summary
+from streamds.ingest.convert_files import convert_files
+from streamds.ingest.objects import as_source
+from streamds.ingest.row_writer import RowWriter
+from streamds.ingest.splits import check_split_name
+
+ENGINES = ("local", "ray")
+
+
+def convert_source(
+    conversion: Conversion, source: object, split: str | None, workers: int | None, engine: str
+) -> Summary:
+    one_of("engine", engine, ENGINES)
+    if workers is not None:
+        workers = whole_number("workers", workers)
+    sources = {name: _listed(value) for name, value in _by_split(source, split).items()}
+    files = {name: paths for name, value in sources.items() if (paths := _paths(value))}
+    objects = {name: as_source(value) for name, value in sources.items() if name not in files}
+    if objects and (conversion.mode == "sync" or engine == "ray"):
+        wish = 'mode="sync"' if conversion.mode == "sync" else 'engine="ray"'
+        raise StreamdsError(f"{wish} is for files, and this source is a Python object. Leave it out.")
+    with conversion:
+        if objects:
+            conversion.claim([name or conversion.default_split for name in objects], chosen=None not in objects)
+        if files:
+            convert_files(conversion, files, workers, engine)
+        for name, rows in objects.items():
+            with RowWriter(conversion, name or conversion.default_split) as writer:
+                writer.write_source(rows)
+        return conversion.commit()
+
+
+def _by_split(source: object, split: str | None) -> dict[str | None, object]:
+    if not isinstance(source, Mapping):
+        return {split if split is None else check_split_name(split): source}
+    if not source or any(map(_is_column, source.values())):
+        raise StreamdsError(
+            'A dict names the source of each split, as in {"train": "a.csv", "test": "b.csv"}. '
+            "For a dict of columns give pyarrow.table(columns), and for one row [row]."
+        )
+    if split is not None:
+        raise StreamdsError(f"This source names its own splits, so leave out split=, or give source[{split!r}].")
+    # The keys of a Hugging Face DatasetDict may be ``Split`` objects, which have a ``_name``.
+    return {check_split_name(str(name) if hasattr(name, "_name") else name): value for name, value in source.items()}
+
+
+def _is_column(value: object) -> bool:
+    """Whether a value in a dict of splits is rather a cell or a column, given by mistake."""
+    if value is None or isinstance(value, int | float):
+        return True
+    if not isinstance(value, list | tuple) or not value or isinstance(value[0], Mapping | os.PathLike):
+        return False
+    return not isinstance(value[0], str) or not (os.path.exists(value[0]) or set(value[0]) & set("/*."))
+
+
+def _listed(source: object) -> object:
+    """A generator of paths, as ``Path.glob`` gives, made a list. Any other is left with all its items."""
+    if not isinstance(source, GeneratorType | map | filter):
+        return source
+    first = list(islice(source, 1))
+    return [*first, *source] if first and isinstance(first[0], os.PathLike) else chain(first, source)
+
+
+def _paths(source: object) -> list[str] | None:
+    if isinstance(source, str | os.PathLike):
+        return [os.fspath(source)]
+    if isinstance(source, list | tuple) and source and all(isinstance(item, str | os.PathLike) for item in source):
+        return list(map(os.fspath, source))
+    return None
