@@ -19,6 +19,7 @@ from streamds.text.templates.files import parse_file, read_template, read_templa
 
 SUFFIXES = (".toml", ".yaml", ".yml", ".json")
 _SOURCE_KEYS = ("dataset", "split", "columns", "version")
+_OPENING = ("storage_options", "cache", "retry", "allow_outside")
 _VERBS = (
     *("select", "drop", "rename", "prompt", "tokenize", "mask_tokens", "corrupt_spans", "holdout"),
     *("permute", "shuffle", "take", "skip", "repeat", "pack", "batch"),
@@ -42,7 +43,7 @@ def read_recipe(path: str | os.PathLike[str], *, split: str | None = None, **ope
         split: Read this split of every task, whichever the file names. Few-shot examples keep theirs.
         opening: ``storage_options``, ``cache``, ``retry`` and ``allow_outside``, as for ``open``.
     """
-    return _Recipe(os.fspath(path), split, opening).stream()
+    return RecipeFile(os.fspath(path), split, opening).stream()
 
 
 def suffix_of(path: str) -> str:
@@ -53,12 +54,16 @@ class _RecipeError(StreamdsError):
     """It names the file and the key already."""
 
 
-class _Recipe:
+class RecipeFile:
+    """Builds the stream of one file. A ``key`` says where in the file a value stands, as in ``tasks.news.take``."""
+
     def __init__(self, path: str, split: str | None, opening: dict[str, Any]) -> None:
         self._path, self._split, self._opening = path, split, opening
         self._is_local = "://" not in path
-        for name in opening.keys() - (known := ["storage_options", "cache", "retry", "allow_outside"]):
-            raise StreamdsError(f"read_recipe has no option {name!r}. {suggest(name, ['split', *known])}")
+        self.verbs: set[str] = set()  # Those that ``stream`` has applied.
+        for name in opening:
+            if name not in _OPENING:
+                raise StreamdsError(f"read_recipe has no option {name!r}. {suggest(name, ['split', *_OPENING])}")
 
     def stream(self) -> Stream:
         where, suffix = redact(self._path), suffix_of(self._path)
@@ -114,7 +119,7 @@ class _Recipe:
         except (TypeError, ValueError, AttributeError) as error:
             raise self._error(key, f"a value is not of the kind that is needed ({error}).") from error
 
-    def _table(self, value: Any, key: str, known: tuple[str, ...] | None = None) -> dict[str, Any]:
+    def _table(self, value: object, key: str, known: tuple[str, ...] | None = None) -> dict[str, Any]:
         if not isinstance(value, dict):
             raise self._error(key, f"a table of keys and values is needed, not {value!r:.60}.")
         for name in value:
@@ -127,10 +132,11 @@ class _Recipe:
                 raise self._error(_join(key, name), f"this key is unknown. {hint}")
         return dict(value)
 
-    def _build(self, content: Any, key: str) -> Stream:
+    def _build(self, content: object, key: str) -> Stream:
         is_mixture = isinstance(content, dict) and "tasks" in content
         own = ("tasks", "mix") if is_mixture else (*_SOURCE_KEYS, "tasks")
-        table = self._table(content, key, (*own, *["weight"] * bool(key), "steps", *_VERBS))
+        weight = ("weight",) if key else ()  # Only a task has one.
+        table = self._table(content, key, (*own, *weight, "steps", *_VERBS))
         stream = self._mixture(table, key) if is_mixture else self._open(table, key, self._split)
         for name, value in table.items():
             if name in _VERBS:
@@ -173,7 +179,9 @@ class _Recipe:
         with self._at(at if "mix" in table else tasks_key):
             return mix(streams, **options)
 
-    def _options(self, function: Callable[..., Any], value: Any, key: str, skipped: tuple[str, ...]) -> dict[str, Any]:
+    def _options(
+        self, function: Callable[..., object], value: object, key: str, skipped: tuple[str, ...]
+    ) -> dict[str, Any]:
         parameters = {
             name: each for name, each in inspect.signature(function).parameters.items() if name not in skipped
         }
@@ -185,13 +193,14 @@ class _Recipe:
                 raise self._error(_join(key, name), f"true or false is needed, not {options[name]!r:.60}.")
         return options
 
-    def _apply(self, stream: Stream, verb: str, value: Any, key: str) -> Stream:
+    def _apply(self, stream: Stream, verb: str, value: object, key: str) -> Stream:
         """A table is the verb's keywords, true stands for no arguments, and any other value is the first."""
         if value is False:
             return stream
         if not hasattr(stream, verb):
             raise self._error(key, f"{verb} needs rows by number, so it must come before shuffle, holdout and mixing.")
         method = getattr(stream, verb)
+        self.verbs.add(verb)
         with self._at(key):
             if verb in ("select", "drop", "rename"):
                 return method(self._table(value, key) if verb == "rename" else value)
@@ -211,9 +220,9 @@ class _Recipe:
                     options["chat_template"] = self._template(options["chat_template"], _join(key, "chat_template"))
             return method(**options)
 
-    def _prompt(self, value: Any, key: str) -> dict[str, Any]:
+    def _prompt(self, value: object, key: str) -> dict[str, Any]:
         fields = self._table({"file": value} if isinstance(value, str) else value, key)
-        options: dict[str, Any] = {name: fields.pop(name) for name in ("seed", "shots") if name in fields}
+        options = {name: fields.pop(name) for name in ("seed", "shots") if name in fields}
         if "examples" in fields:
             at, given = _join(key, "examples"), fields.pop("examples")
             table = self._table({"dataset": given} if isinstance(given, str) else given, at, _SOURCE_KEYS)
@@ -227,7 +236,7 @@ class _Recipe:
             options[name] = [self._template(each, at) for each in given] if is_list else self._template(given, at)
         return options
 
-    def _template(self, value: Any, key: str) -> str:
+    def _template(self, value: object, key: str) -> str:
         if isinstance(value, str):
             return value
         if not (isinstance(value, Mapping) and list(value) == ["file"]):
@@ -235,7 +244,7 @@ class _Recipe:
         with self._at(key):
             return read_template(self._resolve(value["file"]), self._opening.get("storage_options"))
 
-    def _tokenizer(self, name: Any, key: str) -> str:
+    def _tokenizer(self, name: object, key: str) -> str:
         if not isinstance(name, str):
             raise self._error(key, f'a hub name, a path or "bytes" is needed, not {name!r:.60}.')
         is_path = name.startswith((".", "~")) or (name not in ("bytes", "") and Path(self._resolve(name)).exists())
@@ -252,7 +261,7 @@ class _Recipe:
         return f"{scheme}://{posixpath.normpath(posixpath.join(posixpath.dirname(rest), path))}"
 
 
-def _first(method: Callable[..., Any]) -> str:
+def _first(method: Callable[..., object]) -> str:
     return next(iter(inspect.signature(method).parameters))
 
 

@@ -4,7 +4,6 @@ import json
 import logging
 import sys
 from importlib import import_module
-from typing import Any
 
 import click
 
@@ -32,7 +31,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return getattr(import_module(f"{__name__}.{cmd_name}"), cmd_name) if cmd_name in COMMANDS else None
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         logger, handler = logging.getLogger("streamds"), _Notices()
         logger.addHandler(handler)
         try:

@@ -91,7 +91,7 @@ def convert(
     rejects: str | None,
     workers: int | None,
     engine: str,
-    storage_options: dict[str, Any] | None,
+    storage_options: dict[str, object] | None,
     progress: bool | None,
     as_json: bool,
     **options: Any,
@@ -114,7 +114,7 @@ def convert(
 
 
 @contextmanager
-def _standard_input() -> Iterator[Any]:
+def _standard_input() -> Iterator[str]:
     """As a file, since a source is read more than once."""
     with tempfile.TemporaryDirectory(prefix="streamds-") as folder:
         with open(path := os.path.join(folder, "stdin"), "wb") as file:

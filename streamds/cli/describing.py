@@ -19,6 +19,7 @@ _MOST_COLUMNS = 40  # In the summary of a conversion.
 
 
 def describe(store: Store, version: int | None, splits: list[str] | None) -> dict[str, Any]:
+    """The facts that ``--json`` prints, and of which ``show_tables`` makes its tables."""
     index = require_index(store, version)
     readers = [read_split(store, name, index.version) for name in splits or index.entries]
     readers.sort(key=lambda reader: reader.split != "train")
@@ -32,19 +33,15 @@ def show_tables(splits: dict[str, Any], most_columns: int | None = None) -> None
     ]
     click.echo("\n" + table(["split", "rows", "shards", "stored", "unpacked"], rows, numeric=range(1, 5)))
     shown = []
-    for name, split in splits.items():  # Splits that are alike are shown once.
-        if (
-            split["columns"]
-            and (shape := [(key, column["type"]) for key, column in split["columns"].items()]) not in shown
-        ):
-            shown.append(shape)
-            rows = [[key, column["type"], _values(column)] for key, column in split["columns"].items()]
-            click.echo(
-                "\n"
-                + table([f"column ({name})" if len(splits) > 1 else "column", "type", "values"], rows[:most_columns])
-            )
-            if rows[most_columns or len(rows) :]:
-                click.echo(f"... and {len(rows[most_columns:]):,} more")
+    for name, split in splits.items():
+        shape = [(key, column["type"]) for key, column in split["columns"].items()]
+        if not shape or shape in shown:  # Splits that are alike are shown once.
+            continue
+        shown.append(shape)
+        rows = [[key, column["type"], _values(column)] for key, column in split["columns"].items()][:most_columns]
+        click.echo("\n" + table([f"column ({name})" if len(splits) > 1 else "column", "type", "values"], rows))
+        if len(rows) < len(shape):
+            click.echo(f"... and {len(shape) - len(rows):,} more")
 
 
 def report(store: Store, summary: "Summary", verb: str, as_json: bool) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from typing import Any
+from typing import Unpack
 
 import click
 
@@ -25,6 +25,8 @@ from streamds.storage import redact
 @shared.as_json
 def export(
     url: str,
+    version: int | None,
+    split: str | None,
     file: str,
     columns: list[str] | None,
     format: str | None,
@@ -32,13 +34,13 @@ def export(
     overwrite: bool,
     progress: bool | None,
     as_json: bool,
-    **opening: Any,
+    **opening: Unpack[shared.Opening],
 ) -> None:
     """Write one split as Parquet, JSON Lines, CSV or TSV.
 
     FILE is a path or URL, or - for a pipe. A text format is compressed if the name ends in .gz, .zst, .bz2 or .lz4.
     """
-    reader = open_split(url, **opening)
+    reader = open_split(url, split=split, version=version, **opening)
     source = exporting.stored_rows(reader, columns)
     if file == "-":
         if sys.stdout.isatty():

@@ -2,7 +2,6 @@
 
 import json
 import re
-from typing import Any
 
 import click
 
@@ -34,7 +33,9 @@ def _duration(ctx: click.Context, option: click.Parameter, given: str) -> float:
 @click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
 @shared.storage_options
 @shared.as_json
-def gc(url: str, keep: int, grace: float, dry_run: bool, storage_options: Any, as_json: bool) -> None:
+def gc(
+    url: str, keep: int, grace: float, dry_run: bool, storage_options: dict[str, object] | None, as_json: bool
+) -> None:
     """Remove old versions, and the files that no kept one needs.
 
     A job that still reads a removed version will fail, so keep the versions that are in use.

@@ -1,7 +1,5 @@
 """``streamds index``"""
 
-from typing import Any
-
 import click
 
 from streamds.cli import shared
@@ -18,7 +16,12 @@ from streamds.storage import Store
 @shared.progress
 @shared.as_json
 def index(
-    source: str, dest: str | None, split: str | None, storage_options: Any, progress: bool | None, as_json: bool
+    source: str,
+    dest: str | None,
+    split: str | None,
+    storage_options: dict[str, object] | None,
+    progress: bool | None,
+    as_json: bool,
 ) -> None:
     """Make Parquet files streamable where they lie, with no copy.
 

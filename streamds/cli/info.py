@@ -2,7 +2,7 @@
 
 import json
 from datetime import datetime
-from typing import Any
+from typing import Unpack
 
 import click
 
@@ -18,7 +18,9 @@ from streamds.storage import Store
 @click.option("--split", metavar="NAME", help="Only this split.")
 @click.option("--versions", is_flag=True, help="List the versions too.")
 @shared.as_json
-def info(url: str, version: int | None, split: str | None, versions: bool, as_json: bool, **opening: Any) -> None:
+def info(
+    url: str, version: int | None, split: str | None, versions: bool, as_json: bool, **opening: Unpack[shared.Opening]
+) -> None:
     """Show a dataset's splits, columns and sizes.
 
     Only the index is read.

@@ -3,11 +3,11 @@
 import contextlib
 import json
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypedDict, TypeVar
 
 import click
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+Command = TypeVar("Command", bound=Callable[..., object])
 
 
 def pairs(ctx: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
@@ -21,9 +21,10 @@ def names(ctx: click.Context, option: click.Parameter, given: str | None) -> lis
     return None if given is None else [name.strip() for name in given.split(",")]
 
 
-def _storage_options(ctx: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, Any] | None:
-    options: dict[str, Any] = dict(pairs(ctx, option, given))
-    for name, value in options.items():
+def _storage_options(ctx: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, object] | None:
+    options: dict[str, object] = {}
+    for name, value in pairs(ctx, option, given).items():
+        options[name] = value
         with contextlib.suppress(ValueError):
             options[name] = json.loads(value.lower() if value in ("True", "False") else value)
     return options or None
@@ -46,6 +47,13 @@ storage_options = click.option(
 progress = click.option("--progress/--no-progress", default=None, help="Show a progress bar. [default: on a terminal]")
 columns = click.option("--columns", metavar="A,B", callback=names, help="Only these columns, in this order.")
 split = click.option("--split", metavar="NAME", help="The split. [default: the only one, or train]")
+
+
+class Opening(TypedDict):
+    """The options of ``dataset`` that say how files are reached."""
+
+    storage_options: dict[str, object] | None
+    allow_outside: bool
 
 
 def dataset(command: Command) -> Command:

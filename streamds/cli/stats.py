@@ -21,10 +21,9 @@ def stats(html: str | None, batch_size: int | None, sample: str, as_json: bool, 
     subject.require_page_name(html)
     stream = subject.stream_of(**given)
     if batch_size is not None:
-        tokens = stream._traits.tokens
-        stream = stream.batch(
-            batch_size, pad_values={"input_ids": 0} if tokens and "input_ids" in tokens.inputs else {}
-        )
+        # Any id will do for measuring padding, and some tokenizers have none of their own.
+        has_ids = any("input_ids" in row.tokens for row in stream.preview(1).rows)
+        stream = stream.batch(batch_size, pad_values={"input_ids": 0} if has_ids else {})
     profile = stream.profile(None if sample == "all" else int(sample) if sample.isdecimal() else sample)
     if as_json:
         click.echo(json.dumps(profile.to_dict(), indent=2))

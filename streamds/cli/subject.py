@@ -15,7 +15,7 @@ from streamds.errors import StreamdsError
 from streamds.ingest.files import replacing
 from streamds.inspection.page import Page
 from streamds.inspection.terminal import safe
-from streamds.recipe_files import SUFFIXES, read_recipe, suffix_of
+from streamds.recipe_files import SUFFIXES, RecipeFile, suffix_of
 from streamds.storage import redact
 from streamds.stream import Stream
 
@@ -56,13 +56,14 @@ def stream_of(url: str, tokenizer: str | None, columns: list[str] | None, **give
     if suffix_of(url) in SUFFIXES and not os.path.isdir(url):
         if given.pop("version") is not None or columns is not None:
             raise click.UsageError("--version and --columns are for a dataset. A recipe has keys of these names.")
-        stream = read_recipe(url, **given)
+        file = RecipeFile(url, given.pop("split"), given)
+        stream = file.stream()
+        if tokenizer is not None and file.verbs & {"tokenize", "batch"}:
+            raise click.UsageError("This recipe tokenizes or batches its rows itself, so leave --tokenizer out.")
     else:
         stream = open_dataset(url, columns=columns, **given)
     if tokenizer is None:
         return stream
-    if stream._traits.tokens is not None or stream._batching is not None:
-        raise click.UsageError("This recipe tokenizes or batches its rows itself, so leave --tokenizer out.")
     if not tokenizing.keys() & {"text", "pair", "target", "messages"}:
         if not isinstance(stream, Dataset):
             raise click.UsageError("Say which column of the recipe to tokenize, with --text or --messages.")
@@ -71,12 +72,15 @@ def stream_of(url: str, tokenizer: str | None, columns: list[str] | None, **give
         if not paths:
             raise StreamdsError("No column holds only text. Name one with --text, or a chat's with --messages.")
         is_one = len(paths) == 1 and paths[0] in stream.schema.names and stream.schema.field(paths[0]).type in _TEXT
-        known = stream._reader.statistics.get(paths[0])
-        tokenizing |= {"text": paths[0]} if is_one and not (known and known.nulls) else {"columns": paths}
+        if is_one and stream.column(paths[0]).lengths().count() == len(stream):  # Only columns= allows nulls.
+            tokenizing["text"] = paths[0]
+        else:
+            tokenizing["columns"] = paths
     return stream.tokenize(tokenizer, **tokenizing)
 
 
 def _texts(path: str, kind: pa.DataType, in_list: bool) -> Iterator[str]:
+    """The paths of all text in a column, through records and one level of lists."""
     if kind in _TEXT:
         yield path
     elif pa.types.is_struct(kind):

@@ -18,14 +18,12 @@ from streamds.inspection.terminal import type_name
 
 def lengths(cells: Column, path: str) -> pa.Array:
     """Characters of text, bytes of binary and items of lists, as int64."""
-    if isinstance(cells, pa.Array):
-        kind = cells.type
-        if is_text(kind):
-            return pc.utf8_length(cells).cast(pa.int64())
-        if is_list(kind):
-            return pc.list_value_length(cells).cast(pa.int64())
-        if kind in (pa.binary(), pa.large_binary()):
-            return pc.binary_length(cells).cast(pa.int64())
+    if isinstance(cells, pa.StringArray | pa.LargeStringArray):
+        return pc.utf8_length(cells).cast(pa.int64())
+    if isinstance(cells, cols.ListArray):
+        return pc.list_value_length(cells).cast(pa.int64())
+    if isinstance(cells, pa.BinaryArray | pa.LargeBinaryArray):
+        return pc.binary_length(cells).cast(pa.int64())
     found = []
     for value in cols.with_nulls(cells):
         try:
@@ -46,7 +44,7 @@ def one_type(parts: Sequence[pa.Array], if_empty: pa.DataType) -> pa.ChunkedArra
     if len({part.type for part in parts}) > 1:
         parts = list(map(plain_array, parts))
     kind = reduce(unify, (part.type for part in parts)) if parts else if_empty
-    return pa.chunked_array([conform(part, kind) for part in parts], kind)
+    return pa.chunked_array([conform(part, kind) for part in parts], kind)  # type: ignore[misc, arg-type]
 
 
 def numbers(cells: pa.Array, path: str, user: str) -> pa.Array:

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from decimal import Decimal
 from itertools import chain
 from numbers import Real
 from typing import Any, Literal, overload
@@ -25,8 +24,6 @@ from streamds.inspection.scan import Scan
 from streamds.inspection.terminal import safe, type_name
 from streamds.recipe.indexing import indexed_source, positions, selected
 from streamds.recipe.nodes import Recipe, Source
-
-Number = int | float | Decimal
 
 
 def column(recipe: Recipe, name: str, workers: int | None) -> "Column":
@@ -72,11 +69,11 @@ class Column:
         """The greatest number, text or time: ``column.max()``."""
         return self._extreme("max")
 
-    def sum(self) -> Number:
+    def sum(self) -> Any:
         """The total, which for whole numbers is exact at any size: ``column.lengths().sum()``."""
         return self._total("sum")[0]
 
-    def mean(self) -> Number | None:
+    def mean(self) -> Any:
         """The average: ``column.lengths().mean()``."""
         total, count = self._total("mean")
         return total / count if count else None
@@ -146,7 +143,7 @@ class Column:
     def __bool__(self) -> bool:
         return self._source is None or self._source.count > 0
 
-    def __getitem__(self, index: int | slice | Sequence[int] | np.ndarray) -> Any:
+    def __getitem__(self, index: Any) -> Any:
         """A value for a number; a ``Column`` for a slice or a list of numbers."""
         source = self._indexed()
         if isinstance(index, slice) or np.ndim(index):
@@ -196,14 +193,14 @@ class Column:
         except TypeError:
             raise cells.unfit(MSGPACK, self.name, which) from None
 
-    def _total(self, user: str) -> tuple[Number, int]:
+    def _total(self, user: str) -> tuple[Any, int]:
         if known := self._scan.statistics():
-            return known[0].sum, known[1]
+            return known[0].sum or 0, known[1]
 
-        def of_part(part: pa.Array) -> tuple[Number, int]:
+        def of_part(part: pa.Array) -> tuple[Any, int]:
             numbers = cells.numbers(part, self.name, user)
             if pa.types.is_decimal(numbers.type):
-                return sum(numbers.to_pylist()), len(numbers)
+                return sum(decode_values(numbers)), len(numbers)
             return measure(pa.chunked_array([numbers])).sum or 0, len(numbers)
 
         total, count = 0, 0
@@ -220,7 +217,7 @@ class Column:
             except (pa.ArrowNotImplementedError, TypeError):
                 raise cells.unfit(part.type, self.name, user) from None
             counted: dict[object, int] = {}
-            for value, count in zip(decode_values(values), counts.to_pylist(), strict=True):
+            for value, count in zip(decode_values(values), decode_values(counts), strict=True):
                 counted[value] = counted.get(value, 0) + count  # Arrow tells 0.0 from -0.0.
             return counted
 

@@ -2,12 +2,14 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from streamds.inspection.page import Block, Note, Table, bar, escaped
 from streamds.inspection.terminal import screen_width
+
+Unit = Literal["tokens", "characters", "items"]
 
 PERCENTILES = (50, 90, 95, 99)
 BATCH_SIZES = (8, 32, 128)
@@ -20,7 +22,7 @@ class Lengths:
 
     task: str
     name: str
-    unit: str  # "tokens", "characters" or "items"
+    unit: Unit
     is_sequence: bool = False  # All of a model's input or target, so that cutting and padding apply to it.
     max_length: int | None = None
     counts: Counter[int] = field(default_factory=Counter)
@@ -75,11 +77,13 @@ class Lengths:
         """Powers of two from the median to the first that cuts nothing, and the recipe's own."""
         first = max(self.percentile(50) - 1, 7).bit_length()
         powers = [1 << bits for bits in range(first, max((self.max - 1).bit_length(), first) + 1)]
-        powers[_MOST_LIMITS - 1 : -1] = []
+        del powers[_MOST_LIMITS - 1 : -1]
         return sorted({*powers, *filter(None, [self.max_length])})
 
     def to_dict(self) -> dict[str, Any]:
-        facts: dict[str, Any] = {name: getattr(self, name) for name in ("task", "name", "unit", "min", "mean", "max")}
+        facts: dict[str, object] = {
+            name: getattr(self, name) for name in ("task", "name", "unit", "min", "mean", "max")
+        }
         facts |= {"values": self.counts.total(), "percentiles": {str(p): self.percentile(p) for p in PERCENTILES}}
         if self.is_sequence:
             facts["max_length"] = self.max_length
@@ -94,7 +98,10 @@ class Lengths:
         blocks += [Histogram(self)] if self.min < self.max else []
         if self.is_sequence and (self.min < self.max or self.max > (self.max_length or self.max)):
             rows = [
-                [f"{'(yours) ' * (limit == self.max_length)}{limit:,}", *map(percent, self.at(limit).values())]
+                [
+                    f"(yours) {limit:,}" if limit == self.max_length else f"{limit:,}",
+                    *map(percent, self.at(limit).values()),
+                ]
                 for limit in self.likely_limits()
             ]
             sizes = ", ".join(f"{percent(self.padding(size))} at {size}" for size in BATCH_SIZES)

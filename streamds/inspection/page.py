@@ -11,7 +11,10 @@ from typing import Protocol
 from streamds.inspection import terminal
 from streamds.inspection.terminal import safe
 
+Field = tuple[str, str | list[str]]  # A name, and a text or tokens.
+
 INDENT = "  "
+_LONGEST_NAME = 24
 _MOST_CHARACTERS = 1200  # Of one value in HTML.
 
 # Colours follow the text's, so that a notebook's dark theme needs no second set.
@@ -44,12 +47,16 @@ def escaped(text: object) -> str:
 
 
 class Block(Protocol):
+    """A part of a page, which can draw itself for a terminal and as HTML."""
+
     def text(self, indent: str) -> str: ...
     def html(self) -> str: ...
 
 
 @dataclass(frozen=True)
 class Note:
+    """A paragraph."""
+
     words: str
 
     def text(self, indent: str) -> str:
@@ -64,7 +71,7 @@ class Note:
 class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[object]]
-    numeric: Sequence[int] = ()
+    numeric: Sequence[int] = ()  # The columns that are set to the right.
     bars: Sequence[float] = ()  # For each row, from 0 to 1.
 
     def text(self, indent: str) -> str:
@@ -93,14 +100,14 @@ def bar(share: float, cells: int) -> str:
 class Fields:
     """Names, each with a text that may be long or with tokens. For tokens the name also sets the colour."""
 
-    pairs: Sequence[tuple[str, str | list[str]]]
+    pairs: Sequence[Field]
     full: bool = True
     title: str = ""
 
     def text(self, indent: str) -> str:
         lines = [Note(self.title).text(indent)] if self.title else []
-        indent += INDENT * bool(self.title)
-        names = [terminal.clip(safe(name), 20) for name, _ in self.pairs]
+        indent += INDENT if self.title else ""
+        names = [terminal.clip(safe(name), _LONGEST_NAME) for name, _ in self.pairs]
         hang = len(indent) + max(map(terminal.width, names), default=0) + 2
         for name, (_, value) in zip(names, self.pairs, strict=True):
             words = value if isinstance(value, str) else " ".join(value)
@@ -120,7 +127,8 @@ class Fields:
                     value = f"{value[:_MOST_CHARACTERS]}... ({len(value):,} characters)"
                 kind, cell = "", "<br>".join(map(escaped, value.split("\n")))
             rows.append(f'<tr><th>{escaped(name)}</th><td class="v {kind}">{cell}</td></tr>')
-        return f"<h4>{escaped(self.title)}</h4>" * bool(self.title) + f"<table>{''.join(rows)}</table>"
+        heading = f"<h4>{escaped(self.title)}</h4>" if self.title else ""
+        return f"{heading}<table>{''.join(rows)}</table>"
 
 
 @dataclass(frozen=True)
@@ -139,7 +147,7 @@ class Section:
 class Page:
     """Prints as text, and shows as HTML in a notebook."""
 
-    _columns = False  # Whether sections may stand side by side.
+    _side_by_side = False  # Whether sections may share a line in HTML.
 
     def _content(self) -> tuple[str, Iterable[Block]]:
         raise NotImplementedError
@@ -154,7 +162,7 @@ class Page:
         blocks = list(content)
         head = "".join(block.html() for block in blocks if not isinstance(block, Section))
         sections = "".join(block.html() for block in blocks if isinstance(block, Section))
-        body = f"<main{'' if self._columns else ' class=wide'}>{sections}</main>" if sections else ""
+        body = f"<main{'' if self._side_by_side else ' class=wide'}>{sections}</main>" if sections else ""
         # These two classes keep a notebook from reading dollar signs in the data as mathematics.
         classes = "sds tex2jax_ignore mathjax_ignore"
         return f'<div class="{classes}"><style>{_STYLE}</style><h2>{escaped(title)}</h2>{head}{body}</div>'
@@ -171,6 +179,8 @@ class Page:
 
 
 class Plain(Page):
+    """A page whose blocks are given."""
+
     def __init__(self, title: str, blocks: Iterable[Block]) -> None:
         self._title, self._blocks = title, list(blocks)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from streamds.inspection.lengths import Lengths, percent
-from streamds.inspection.page import Block, Fields, Note, Page, Section, Table
+from streamds.inspection.page import Block, Field, Fields, Note, Page, Section, Table
 from streamds.inspection.terminal import count
 
 _MOST_LABELS = 20
@@ -25,9 +25,9 @@ class Profile(Page):
     padding: float | None = None  # The share of positions, if the stream is packed or batched.
     counts: dict[str, int] = field(default_factory=dict)  # What stages cut or dropped, named as in ``Loader.stats``.
     seconds: dict[str, float] = field(default_factory=dict)  # By stage, in one process.
-    recipe: list[tuple[str, Any]] = field(default_factory=list)
+    recipe: list[Field] = field(default_factory=list)
 
-    _columns = True
+    _side_by_side = True
 
     @property
     def bottleneck(self) -> str | None:
@@ -40,7 +40,10 @@ class Profile(Page):
 
     def _content(self) -> tuple[str, Iterator[Block]]:
         rows = count(self.rows, "row")
-        title = f"Profile of a sample of {rows}" if self.sampled else f"Profile of {'all ' * (self.rows > 1)}{rows}"
+        if self.sampled:
+            title = f"Profile of a sample of {rows}"
+        else:
+            title = f"Profile of all {rows}" if self.rows > 1 else f"Profile of {rows}"
         return title + (f", {count(self.tokens, 'token')}" if self.tokens else ""), self._blocks()
 
     def _blocks(self) -> Iterator[Block]:
@@ -65,7 +68,7 @@ class Profile(Page):
         yield Section("Recipe", [Fields(self.recipe)])
 
     def _task_table(self) -> Table:
-        kinds = ["asked", "rows", *["tokens"] * bool(self.tokens)]
+        kinds = ["asked", "rows", "tokens"] if self.tokens else ["asked", "rows"]
         rows = [[task, *(percent(shares[kind]) for kind in kinds)] for task, shares in self.tasks.items()]
         return Table(["task", *kinds], rows, range(1, 4), [shares[kinds[-1]] for shares in self.tasks.values()])
 

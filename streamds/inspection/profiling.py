@@ -6,21 +6,20 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamds.arguments import byte_size, whole_number
-from streamds.columns.arrays import ABSENT, is_text
+from streamds.columns.arrays import ABSENT, Column, ListArray, is_list, is_text
 from streamds.columns.ragged import ranges
 from streamds.columns.span import HIDDEN, SOURCE, Span
 from streamds.columns.values import decode_values
 from streamds.errors import StreamdsError
 from streamds.execution import run
 from streamds.inspection import cells
-from streamds.inspection.lengths import Lengths
+from streamds.inspection.lengths import Lengths, Unit
 from streamds.inspection.profile import Profile
 from streamds.inspection.reprs import steps
 from streamds.inspection.tracing import Silent, Trace, trace_columns, traced, traits_along, up_to
@@ -30,9 +29,9 @@ from streamds.plan.lane import Lane
 from streamds.plan.planner import Plan
 from streamds.reading.prefetch import SourceReader
 from streamds.recipe.nodes import Mix, Node, Recipe, Source, Step, sources_of, stages_of, walk
-from streamds.recipe.stage import BatchStage, CutStage, GroupStage, Stage
-from streamds.stages.ids import is_list, is_present
-from streamds.stages.ordering import Repeat, Shuffle, Skip, Take
+from streamds.recipe.stage import BatchStage, CutStage, GroupStage, RangeStage, RepeatStage, Stage
+from streamds.stages.ids import is_present
+from streamds.stages.ordering import Shuffle, Take
 from streamds.stages.provenance import task_totals
 
 _MOST_ROWS = 100_000  # In a sample that is given in bytes.
@@ -71,6 +70,7 @@ def profile(recipe: Recipe, sample: int | str | None) -> Profile:
 
 
 def _most_rows(plan: Plan, sample: int | str | None) -> float:
+    """The size of the sample in rows."""
     if sample is None and plan.endless:
         raise StreamdsError("This stream never ends, so it has no whole epoch to profile. Give a size of sample.")
     if not isinstance(sample, str):
@@ -89,16 +89,18 @@ def _shuffled_at_sources(node: Node, buffer: int) -> Node:
         return _then(node, Shuffle(buffer, "bytes", 0))
     if isinstance(node, Mix):
         return replace(node, parts=tuple(_shuffled_at_sources(part, buffer) for part in node.parts))
-    if isinstance(node.stage, Take | Skip):  # A shuffle before these would change which rows they keep.
+    if isinstance(node.stage, RangeStage):  # A shuffle before take or skip would change which rows are kept.
         return node
     return replace(node, before=_shuffled_at_sources(node.before, buffer))
 
 
 def _limits(node: Node) -> int:
-    return sum(isinstance(stage, Take | Skip | Repeat) for stage in stages_of(node))
+    """How many stages set the number of rows or passes."""
+    return sum(isinstance(stage, RangeStage | RepeatStage) for stage in stages_of(node))
 
 
 def _run(plan: Plan, epoch: int, limit: float, made: Profile) -> None:
+    """Runs the plan until it has given ``limit`` rows, and writes its times, counts and task shares into ``made``."""
     pa.array([0])  # Arrow's first conversion imports pandas. That and loading an engine are no part of a row's cost.
     for _, node in walk(plan.node):
         if node.traits.tokens:
@@ -164,7 +166,7 @@ class _Survey:
             for task in self._tasks
         }
         self._lengths: dict[tuple[str, str], Lengths] = {}
-        self._labels: dict[tuple[str, str], Counter[Any] | None] = {}
+        self._labels: dict[tuple[str, str], Counter[object] | None] = {}
 
     def add(self, span: Span) -> None:
         for number in np.unique(span.marks[:, SOURCE]).tolist():
@@ -183,7 +185,7 @@ class _Survey:
                 if not (task and name == "task") and is_present(own.columns[name]).any():
                     self._add_column(task, name, own.columns[name], name in made, bool(traces))
 
-    def _series(self, task: str, name: str, unit: str, is_sequence: bool = False, limit: int | None = None) -> Lengths:
+    def _series(self, task: str, name: str, unit: Unit, is_sequence: bool = False, limit: int | None = None) -> Lengths:
         return self._lengths.setdefault((task, name), Lengths(task, name, unit, is_sequence, limit))
 
     def _add_tokens(self, task: str, trace: Trace, rows: np.ndarray) -> None:
@@ -194,7 +196,7 @@ class _Survey:
             for field, part in zip(each.fields, each.whole, strict=True) if len(each.whole) > 1 else ():
                 self._series(task, field, "tokens").add(part.lengths[places])
 
-    def _add_column(self, task: str, name: str, column: Any, is_made: bool, is_tokenized: bool) -> None:
+    def _add_column(self, task: str, name: str, column: Column, is_made: bool, is_tokenized: bool) -> None:
         if is_made and not isinstance(column, pa.Array):
             return
         try:
@@ -202,17 +204,17 @@ class _Survey:
         except StreamdsError:  # Objects of a user's own, such as decoded images.
             return
         names = self._names[task]
-        if name in names and is_list(array.type) and not is_made:
+        if name in names and isinstance(array, ListArray) and not is_made:
             array = array.flatten()
-        for path, reader in _leaves(name, array):
-            if pa.types.is_integer(reader.type) or pa.types.is_boolean(reader.type) or is_text(reader.type):
-                self._add_labels(task, path, reader)
+        for path, leaf in _leaves(name, array):
+            if pa.types.is_integer(leaf.type) or pa.types.is_boolean(leaf.type) or is_text(leaf.type):
+                self._add_labels(task, path, leaf)
             is_known = (task, path) in self._lengths
             has_room = is_known or sum(own == task for own, _ in self._lengths) < _MOST_FIELDS
-            if not is_tokenized and has_room and (is_text(reader.type) or is_list(reader.type)):
+            if not is_tokenized and has_room and (is_text(leaf.type) or is_list(leaf.type)):
                 is_ids = path == "input_ids"
-                unit = "tokens" if is_ids else "items" if is_list(reader.type) else "characters"
-                self._series(task, path, unit, is_ids).add(cells.lengths(reader, path).drop_null().to_numpy())
+                unit: Unit = "tokens" if is_ids else "items" if is_list(leaf.type) else "characters"
+                self._series(task, path, unit, is_ids).add(cells.lengths(leaf, path).drop_null().to_numpy())
 
     def _is_named(self, task: str, path: str) -> bool:
         return path in self._names[task] or path in _LABEL_COLUMNS
@@ -223,7 +225,7 @@ class _Survey:
         values, numbers = pc.value_counts(array).flatten()
         most = np.inf if path in self._names[task] else _MOST_LABELS if self._is_named(task, path) else _MOST_CLASSES
         if len(values) <= most:
-            counts.update(dict(zip(decode_values(values), numbers.to_pylist(), strict=True)))
+            counts.update(dict(zip(decode_values(values), decode_values(numbers), strict=True)))
         if max(len(values), len(counts)) > most:
             self._labels[task, path] = None
 
@@ -231,7 +233,7 @@ class _Survey:
         found: dict[str, dict[str, dict[str, int]]] = {}
         for (task, path), counts in sorted(self._labels.items(), key=lambda item: self._tasks.index(item[0][0])):
             if counts and (self._is_named(task, path) or 1 < len(counts) <= counts.total() / 4):
-                names = dict(enumerate(self._names[task].get(path, ())))
+                names: dict[object, str] = dict(enumerate(self._names[task].get(path, ())))
                 named = Counter(dict.fromkeys(names.values(), 0))  # A class that never comes is worth seeing.
                 for value, number in counts.items():
                     named["(missing)" if value is None else names.get(value, str(value))] += number
@@ -250,10 +252,10 @@ class _Survey:
 
 def _leaves(path: str, array: pa.Array) -> Iterator[tuple[str, pa.Array]]:
     """The fields of records; for lists of records, the lists and then their fields."""
-    if pa.types.is_struct(array.type):
+    if isinstance(array, pa.StructArray):
         for name, field in zip(array.type.names, array.flatten(), strict=True):
             yield from _leaves(f"{path}.{name}", field)
         return
     yield path, array
-    if is_list(array.type) and pa.types.is_struct(array.type.value_type):
+    if isinstance(array, ListArray) and pa.types.is_struct(array.type.value_type):
         yield from _leaves(path, array.flatten())

@@ -17,6 +17,7 @@ Counts = tuple[np.ndarray, np.ndarray]
 
 
 def count_keys(numbers: np.ndarray) -> Counts:
+    """The distinct numbers as unsigned keys that sort as they do, and how often each comes."""
     values, counts = np.unique(numbers, return_counts=True)
     bits = values.astype(np.float64).view(np.uint64)
     return np.where(bits & _SIGN, ~bits, bits | _SIGN), counts
@@ -28,6 +29,8 @@ def _number(key: int) -> float:
 
 
 class _Buckets:
+    """Counts of the keys in one window. The more distinct keys there are, the more low bits are dropped."""
+
     def __init__(self, window: Window) -> None:
         self._window, self._shift, self._held = window, 0, 0
         self._parts: list[Counts] = [(np.zeros(0, np.uint64), np.zeros(0, np.int64))]

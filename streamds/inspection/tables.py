@@ -8,7 +8,7 @@ from dataclasses import replace
 from importlib import import_module
 from itertools import chain
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -35,6 +35,10 @@ from streamds.inspection.terminal import type_name
 from streamds.plan.planner import Plan
 from streamds.recipe.indexing import indexed_source
 from streamds.recipe.nodes import Node, Recipe, Source
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import polars as pl
 
 LabelNames = Mapping[str, Sequence[str]]
 
@@ -115,7 +119,7 @@ def arrow_stream(recipe: Recipe) -> pa.RecordBatchReader:
             rows, size = rows + len(batch), size + batch.nbytes
     judged = pa.table(_table(first)).schema if first else _schema_without_rows(recipe.node)
     fields = [(field.name, pa.json_() if field.type == MSGPACK else field.type) for field in judged]
-    schema = pa.schema(fields, label_metadata(judged, recipe.node.traits.label_names))
+    schema = pa.schema(fields).with_metadata(label_metadata(judged, recipe.node.traits.label_names) or {})
     encode = json_encoder(Counter())
 
     def fitted(batch: pa.RecordBatch, name: str) -> pa.Array:
@@ -150,20 +154,22 @@ def _classes(table: pa.Table, labels: LabelNames) -> dict[str, Sequence[str]]:
     found = {}
     for name, names in labels.items():
         if name in table.column_names and pa.types.is_integer(table[name].type) and len(set(names)) == len(names):
-            low, high = pc.min_max(table[name]).as_py().values()
+            low, high = pc.min(table[name]).as_py(), pc.max(table[name]).as_py()
             if low is None or 0 <= low <= high < len(names):
                 found[name] = names
     return found
 
 
-def to_pandas(recipe: Recipe, label_names: bool) -> Any:
+def to_pandas(recipe: Recipe, label_names: bool) -> "pd.DataFrame":
     pandas, table, labels = _library("pandas"), to_arrow(recipe, "to_pandas"), recipe.node.traits.label_names
     classes = _classes(table, labels) if label_names else {}
 
     def series(name: str, column: pa.ChunkedArray) -> object:
         kind = column.type
         if name in classes:
-            return pandas.Categorical.from_codes(column.cast(pa.int64()).fill_null(-1).to_numpy(), list(classes[name]))
+            return pandas.Categorical.from_codes(
+                column.cast(pa.int64()).fill_null(pa.scalar(-1)).to_numpy(), list(classes[name])
+            )
         if kind == MSGPACK:
             return pandas.Series(cells.as_numpy(column), dtype=object)
         is_usual = is_text(kind) or pa.types.is_timestamp(kind) or pa.types.is_duration(kind)
@@ -177,7 +183,7 @@ def to_pandas(recipe: Recipe, label_names: bool) -> Any:
     return frame
 
 
-def to_polars(recipe: Recipe, label_names: bool) -> Any:
+def to_polars(recipe: Recipe, label_names: bool) -> "pl.DataFrame":
     polars, table = _library("polars"), to_arrow(recipe, "to_polars")
     labels = recipe.node.traits.label_names if label_names else {}
     classes = _classes(table, labels)

@@ -3,9 +3,7 @@
 import json
 import re
 import shutil
-import unicodedata
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +14,7 @@ from streamds.columns.values import MSGPACK
 # Control codes, line separators, marks that reorder text, and bytes of a file's name that are no characters.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _MOST_LINES = 4  # Of one value.
+_MOST_CHARACTERS_A_CELL = 4  # Accents and other marks take no room of their own.
 
 
 def safe(text: object) -> str:
@@ -29,10 +28,9 @@ def screen_width() -> int:
 
 def width(text: str) -> int:
     """In the terminal's cells."""
-    if text.isascii():
-        return len(text)
-    visible = (char for char in text if unicodedata.category(char) not in ("Mn", "Me", "Cf"))
-    return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in visible)
+    from rich.cells import cell_len
+
+    return cell_len(text)
 
 
 def clip(text: str, limit: int) -> str:
@@ -86,7 +84,8 @@ def type_name(kind: pa.DataType) -> str:
     return {"halffloat": "float16", "float": "float32", "double": "float64"}.get(str(kind), str(kind))
 
 
-def spelled(value: Any, labels: Sequence[str] = ()) -> str:
+def spelled(value: object, labels: Sequence[str] = ()) -> str:
+    """A value of a row in words. A class number is followed by its name among ``labels``."""
     if type(value) is int and 0 <= value < len(labels):
         return f"{value} ({labels[value]})"
     if isinstance(value, str):
@@ -101,7 +100,8 @@ def spelled(value: Any, labels: Sequence[str] = ()) -> str:
 
 
 def shortened(text: str, limit: int, full: bool) -> list[str]:
-    lines = wrap(safe(text if full else text[: 4 * _MOST_LINES * limit]), limit)
+    """The text as lines of ``limit`` cells. Unless ``full``, only the first few, and then how long it is."""
+    lines = wrap(safe(text if full else text[: _MOST_CHARACTERS_A_CELL * _MOST_LINES * limit]), limit)
     if full or len(lines) <= _MOST_LINES + 1:
         return lines
     return [*lines[:_MOST_LINES], f"... ({len(text):,} characters)"]
@@ -109,11 +109,8 @@ def shortened(text: str, limit: int, full: bool) -> list[str]:
 
 def _fitting(text: str, limit: int) -> int:
     """How many characters from the start fit in ``limit`` cells; at least one."""
-    if text[: limit + 1].isascii():
-        return min(limit, len(text))
-    used = 0
-    for index, char in enumerate(text):
-        used += width(char)
-        if used > limit:
-            return max(index, 1)
-    return len(text)
+    from rich.cells import chop_cells
+
+    # Only the start is measured, or wrapping a long text would take quadratic time.
+    lines = chop_cells(text[: _MOST_CHARACTERS_A_CELL * limit], limit)
+    return len(next(filter(None, lines), text))
