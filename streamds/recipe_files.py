@@ -220,9 +220,9 @@ class RecipeFile:
                     options["chat_template"] = self._template(options["chat_template"], _join(key, "chat_template"))
             return method(**options)
 
-    def _prompt(self, value: object, key: str) -> dict[str, Any]:
+    def _prompt(self, value: object, key: str) -> dict[str, object]:
         fields = self._table({"file": value} if isinstance(value, str) else value, key)
-        options = {name: fields.pop(name) for name in ("seed", "shots") if name in fields}
+        options: dict[str, object] = {name: fields.pop(name) for name in ("seed", "shots") if name in fields}
         if "examples" in fields:
             at, given = _join(key, "examples"), fields.pop("examples")
             table = self._table({"dataset": given} if isinstance(given, str) else given, at, _SOURCE_KEYS)
