@@ -3,14 +3,16 @@
 import numbers
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 from streamds.errors import StreamdsError
+
+Choice = TypeVar("Choice")
 
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
-def whole_number(name: str, value: Any, minimum: int | None = 0) -> int:
+def whole_number(name: str, value: object, minimum: int | None = 0) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise StreamdsError(f"{name} must be a whole number, not {value!r}.")
     if minimum is not None and int(value) < minimum:
@@ -18,10 +20,10 @@ def whole_number(name: str, value: Any, minimum: int | None = 0) -> int:
     return int(value)
 
 
-def one_of(name: str, value: Any, choices: Sequence[Any]) -> Any:
+def one_of(name: str, value: object, choices: Sequence[Choice]) -> Choice:
     if value not in choices:
         raise StreamdsError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
-    return value
+    return choices[choices.index(value)]
 
 
 def byte_size(name: str, value: int | str, minimum: int = 1) -> int:
@@ -44,7 +46,7 @@ def describe_size(size: float) -> str:
     return f"{size:.1f} TiB"
 
 
-def column_names(user: str, *given: Any) -> tuple[str, ...]:
+def column_names(user: str, *given: object) -> tuple[str, ...]:
     """Distinct names, from names and from lists of them."""
     names = [name for item in given for name in (item if isinstance(item, list | tuple) else [item])]
     for name in names:

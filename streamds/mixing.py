@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import Any
+from typing import Literal, TypeVar
 
 from streamds.arguments import one_of, whole_number
 from streamds.errors import StreamdsError, suggest
@@ -12,6 +12,7 @@ from streamds.recipe.nodes import Mix, is_mixed
 from streamds.stream import Stream
 
 GivenWeights = Mapping[str, float] | Sequence[float]
+Value = TypeVar("Value")
 
 
 def mix(
@@ -19,8 +20,8 @@ def mix(
     *,
     weights: GivenWeights | None = None,
     temperature: float | None = None,
-    by: str = "rows",
-    until: str = "all",
+    by: Literal["rows", "tokens"] = "rows",
+    until: Literal["all", "first"] = "all",
     cap: int | Mapping[str, int] | None = None,
     schedule: Mapping[int, GivenWeights] | None = None,
 ) -> Stream:
@@ -68,7 +69,7 @@ def mix(
     return Stream._from(Mix(tuple(stream._node for stream in streams.values()), mixture, traits), epochs.pop())
 
 
-def _check_streams(streams: Any) -> None:
+def _check_streams(streams: object) -> None:
     if not isinstance(streams, Mapping) or not streams:
         raise StreamdsError('mix takes a dict of one or more named streams, as in mix({"web": web, "code": code}).')
     for name, stream in streams.items():
@@ -84,7 +85,8 @@ def _check_streams(streams: Any) -> None:
             raise task_taken(name)
 
 
-def _phases(names: tuple[str, ...], weights: Any, schedule: Any) -> dict[int, Weights]:
+def _phases(names: tuple[str, ...], weights: GivenWeights | None, schedule: Mapping[int, GivenWeights] | None) -> dict[int, Weights]:
+    """The weights by the batch from which they hold."""
     if schedule is not None and not isinstance(schedule, Mapping):
         raise StreamdsError('schedule must map batch numbers to weights, as in {1000: {"web": 1, "code": 2}}.')
     phases = {
@@ -98,7 +100,7 @@ def _phases(names: tuple[str, ...], weights: Any, schedule: Any) -> dict[int, We
     return phases
 
 
-def _weights(argument: str, names: tuple[str, ...], given: Any) -> Weights:
+def _weights(argument: str, names: tuple[str, ...], given: GivenWeights) -> Weights:
     if not isinstance(given, Mapping):
         if not isinstance(given, list | tuple) or len(given) != len(names):
             raise StreamdsError(f"{argument} must be a dict by task, or a list of {len(names)}; not {given!r}.")
@@ -115,12 +117,12 @@ def _weights(argument: str, names: tuple[str, ...], given: Any) -> Weights:
     return tuple(float(given[name]) for name in names)
 
 
-def _by_name(argument: str, names: tuple[str, ...], given: Mapping[str, Any]) -> Mapping[str, Any]:
+def _by_name(argument: str, names: tuple[str, ...], given: Mapping[str, Value]) -> Mapping[str, Value]:
     for name in given:
         if name not in names:
             raise StreamdsError(f"{argument} names the unknown task {name!r}. {suggest(name, names)}")
     return given
 
 
-def _is_weight(value: Any) -> bool:
+def _is_weight(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value) and float(value) >= 0

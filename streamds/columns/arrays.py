@@ -26,11 +26,11 @@ def is_number(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
 
 
-def object_column(values: Sequence[Any]) -> np.ndarray:
+def object_column(values: Sequence[object]) -> np.ndarray:
     return np.fromiter(values, dtype=object, count=len(values))
 
 
-def from_values(values: list[Any]) -> Column:
+def from_values(values: Sequence[object]) -> Column:
     """The column that gives exactly these values back."""
     array = native_array(values)
     return object_column(values) if array is None else array
@@ -48,14 +48,15 @@ def with_nulls(column: Column) -> list[Any]:
 
 def unpacked(column: Column) -> Column:
     """Values that were stored as msgpack become objects, which is how stages expect them."""
-    is_packed = isinstance(column, pa.Array) and column.type == MSGPACK
-    return object_column(decode_values(column)) if is_packed else column
+    if isinstance(column, pa.Array) and column.type == MSGPACK:
+        return object_column(decode_values(column))
+    return column
 
 
 def concatenate(parts: Sequence[Column]) -> Column:
     """Join columns without changing a value: unlike types become objects, never a wider type."""
-    if all(isinstance(part, pa.Array) for part in parts):
-        arrays: Sequence[pa.Array] = parts
+    arrays = [part for part in parts if isinstance(part, pa.Array)]
+    if len(arrays) == len(parts):
         if all(array.type == arrays[0].type for array in arrays):
             return pa.concat_arrays(arrays)
         wide = [_with_wide_offsets(array.type) for array in arrays if not pa.types.is_null(array.type)]

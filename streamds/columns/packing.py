@@ -29,14 +29,14 @@ _ARRAY_KINDS = "biufcmMSU"
 _MAX_EXTENSION_DEPTH = 16
 
 
-def packer(depth: int = 0) -> Callable[[Any], bytes]:
+def packer(depth: int = 0) -> Callable[[object], bytes]:
     """A function that packs one value, or raises TypeError or ValueError. Not thread-safe."""
     if depth > _MAX_EXTENSION_DEPTH:
         raise ValueError(f"tuples are nested more than {_MAX_EXTENSION_DEPTH} deep")
     return msgpack.Packer(default=partial(_extend, depth + 1), strict_types=True, buf_size=1024).pack
 
 
-def unpack(data: bytes, depth: int = 0, **limits: Any) -> Any:
+def unpack(data: bytes, depth: int = 0, **limits: int) -> Any:
     """The one value in ``data``, which may be damaged: any exception means that it is."""
     if depth > _MAX_EXTENSION_DEPTH:
         raise ValueError("extensions are nested too deep")
@@ -49,8 +49,8 @@ def unpack(data: bytes, depth: int = 0, **limits: Any) -> Any:
     return msgpack.unpackb(data, ext_hook=partial(_restore, depth + 1), strict_map_key=False, **limits)
 
 
-def _extend(depth: int, value: Any) -> Any:
-    def extension(code: int, *parts: Any) -> msgpack.ExtType:
+def _extend(depth: int, value: object) -> object:
+    def extension(code: int, *parts: object) -> msgpack.ExtType:
         return msgpack.ExtType(code, packer(depth)(list(parts)))
 
     if value is ABSENT:
@@ -93,15 +93,17 @@ def _extend(depth: int, value: Any) -> Any:
         return str.__str__(value)  # Not str(), which gives an enum's name.
     if isinstance(value, Mapping):
         return dict(value)
-    base: Any
-    for base in (list, float, bytes):
-        if isinstance(value, base):
-            return base(value)
+    if isinstance(value, list):
+        return list(value)
+    if isinstance(value, float):
+        return float(value)
+    if isinstance(value, bytes):
+        return bytes(value)
     hint = "call .numpy() on it" if hasattr(value, "numpy") else "turn it into bytes, text, numbers, lists or dicts"
     raise TypeError(f"a value of type {type(value).__name__} cannot be stored; {hint}")
 
 
-def _restore(depth: int, code: int, data: bytes) -> Any:
+def _restore(depth: int, code: int, data: bytes) -> object:
     if code == _ABSENT:
         return ABSENT
     if code == _INTEGER:

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import ABSENT, Column, ListArray
-from streamds.columns.ragged import offsets_of
+from streamds.columns.ragged import as_lists, offsets_of
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError, suggest
 from streamds.recipe.traits import Traits
@@ -112,7 +112,7 @@ def _follow_arrow(array: pa.Array, keys: Sequence[str], table: bool) -> pa.Array
             return None
         return _follow_arrow(items.take(pa.array(offsets[:-1] + int(key), mask=is_null)), keys[1:], table)
     found = _follow_arrow(items, keys, table=False)
-    return None if found is None else pa.LargeListArray.from_arrays(offsets, found, mask=array.is_null())
+    return None if found is None else as_lists(offsets, found, array.is_null())
 
 
 def _follow_value(value: object, keys: Sequence[str], table: bool, row: int, gaps: list[Gap]) -> object:
@@ -156,7 +156,7 @@ def shown(value: object) -> str:
     return text if len(text) <= 80 else text[:77] + "..."
 
 
-def read_texts(span: Span, path: str, user: str) -> pa.LargeStringArray:
+def read_texts(span: Span, path: str, user: str) -> pa.Array:
     column = read_field(span, path, user)
     if isinstance(column, pa.Array) and column.type in (pa.string(), TEXT) and not column.null_count:
         return column.cast(TEXT)
@@ -170,7 +170,7 @@ def read_texts(span: Span, path: str, user: str) -> pa.LargeStringArray:
     return as_text_array(values, span.locate, path)
 
 
-def read_lists(span: Span, path: str, item: type, user: str) -> pa.LargeListArray:
+def read_lists(span: Span, path: str, item: type, user: str) -> pa.Array:
     """A list of ``str`` or of ``int`` in each row, with no nulls."""
     column = read_field(span, path, user)
     kind = pa.large_list(TEXT if item is str else pa.int64())
@@ -193,7 +193,7 @@ def read_lists(span: Span, path: str, item: type, user: str) -> pa.LargeListArra
         raise StreamdsError(f"{user} cannot read {path!r} at or after {span.locate(0)}: {error}") from error
 
 
-def as_text_array(texts: Sequence[str | None], locate: Callable[[int], str], path: str) -> pa.LargeStringArray:
+def as_text_array(texts: Sequence[str | None], locate: Callable[[int], str], path: str) -> pa.Array:
     """``texts`` as Arrow; ``locate`` says which row one of them is from."""
     try:
         return pa.array(texts, TEXT)

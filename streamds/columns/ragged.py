@@ -19,6 +19,11 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
 
 
+def as_lists(offsets: np.ndarray, items: pa.Array, is_null: pa.Array | None = None) -> pa.LargeListArray:
+    """The Arrow lists ``items[offsets[i]:offsets[i + 1]]``, with no copy."""
+    return pa.LargeListArray.from_arrays(offsets, items, mask=is_null)  # type: ignore[call-overload]
+
+
 class Ragged(NamedTuple):
     """List ``i`` is ``values[offsets[i]:offsets[i + 1]]``. Offsets are int64, from 0 to ``len(values)``."""
 
@@ -28,13 +33,13 @@ class Ragged(NamedTuple):
     @classmethod
     def from_arrow(cls, lists: pa.Array) -> "Ragged":
         """View an Arrow list array that has no nulls."""
-        if not (pa.types.is_list(lists.type) or pa.types.is_large_list(lists.type)):
-            lists = lists.cast(pa.large_list(lists.type.value_type))
+        if not isinstance(lists, pa.ListArray | pa.LargeListArray):
+            return cls.from_arrow(lists.cast(pa.large_list(lists.type.value_type)))
         offsets = lists.offsets.to_numpy().astype(np.int64)
         return cls(lists.flatten().to_numpy(zero_copy_only=False), offsets - offsets[0])
 
     def to_arrow(self) -> pa.LargeListArray:
-        return pa.LargeListArray.from_arrays(self.offsets, self.values)
+        return as_lists(self.offsets, pa.array(self.values))
 
     @property
     def lengths(self) -> np.ndarray:

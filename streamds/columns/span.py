@@ -20,10 +20,12 @@ HIDDEN = "\0"
 SOURCE = 0  # Index into ``Span.sources``.
 ROW = 1  # The row's number in its split.
 KEY = 2  # A hash of (source, epoch, pass, row), from which all of the row's random choices follow.
-SLOT = 3  # The position of the input row this one came from, in whatever the runtime is reading.
+SLOT = 3  # The position of the input row this one came from, in whatever the flow is reading.
 
 
 class SourceInfo(NamedTuple):
+    """The data that some of a span's rows came from."""
+
     name: str  # The task's name in a mixture, else "".
     url: str  # Safe to print.
     fingerprint: str  # Of the split's contents.
@@ -31,8 +33,10 @@ class SourceInfo(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Span:
+    """The unit that stages work on. It is never changed in place, and all its columns have a value for each row."""
+
     columns: Mapping[str, Column]
-    marks: np.ndarray  # int64, one line a row
+    marks: np.ndarray  # int64 of shape (rows, 4): each row's SOURCE, ROW, KEY and SLOT.
     sources: tuple[SourceInfo, ...]
 
     def __len__(self) -> int:
@@ -82,10 +86,10 @@ class Span:
 
     def expand(self, counts: np.ndarray) -> "Span":
         """Row ``i`` made ``counts[i]`` times, each copy with random choices of its own."""
-        parents = np.repeat(np.arange(len(self)), counts)
-        copies = self.take(parents)
-        birth_order = np.arange(len(parents)) - (np.cumsum(counts) - counts)[parents]
-        copies.marks[:, KEY] = scramble(copies.marks[:, KEY].view(np.uint64), birth_order).view(np.int64)
+        originals = np.repeat(np.arange(len(self)), counts)
+        copies = self.take(originals)
+        copy_numbers = np.arange(len(originals)) - (np.cumsum(counts) - counts)[originals]
+        copies.marks[:, KEY] = scramble(copies.marks[:, KEY].view(np.uint64), copy_numbers).view(np.int64)
         return copies
 
     def with_columns(self, added: Mapping[str, Column]) -> "Span":
@@ -106,7 +110,7 @@ class Span:
     def size(self) -> int:
         """Roughly its bytes. Python objects are judged by the first: arrays, images and long texts are what weigh."""
 
-        def weight(value: Any) -> int:
+        def weight(value: object) -> int:
             if isinstance(value, str | bytes):
                 return len(value)
             return getattr(value, "nbytes", None) or 3 * getattr(value, "width", 0) * getattr(value, "height", 0)

@@ -60,7 +60,7 @@ class _MsgpackType(pa.ExtensionType):
 
 MSGPACK = _MsgpackType()
 with contextlib.suppress(pa.ArrowKeyError):  # Already there if this module is reloaded.
-    pa.register_extension_type(MSGPACK)
+    pa.register_extension_type(MSGPACK)  # type: ignore[arg-type]
 
 
 class UnstorableValue(StreamdsError):
@@ -74,7 +74,7 @@ class UnstorableValue(StreamdsError):
         return f"Row {self.index}: {self.reason}."
 
 
-def native_array(values: list[Any]) -> pa.Array | None:
+def native_array(values: Sequence[object]) -> pa.Array | None:
     """An array that gives back exactly these values and types, or None if there is none.
 
     >>> native_array([1, None]).type, native_array([1, 1.0])
@@ -86,7 +86,7 @@ def native_array(values: list[Any]) -> pa.Array | None:
         return None
 
 
-def encode_values(values: list[Any]) -> pa.Array:
+def encode_values(values: Sequence[object]) -> pa.Array:
     """A native array if there is one, else MSGPACK. NumPy's numbers and subclasses of built-ins become built-ins.
 
     >>> decode_values(encode_values([1, 1.0, "1"]))
@@ -102,7 +102,7 @@ def encode_values(values: list[Any]) -> pa.Array:
     return packed if array is None else array
 
 
-def encode_rows(rows: Sequence[Mapping[str, Any]]) -> pa.RecordBatch:
+def encode_rows(rows: Sequence[Mapping[str, object]]) -> pa.RecordBatch:
     """Rows as columns. Where a row lacks a key, its column is MSGPACK and holds ABSENT.
 
     >>> decode_values(encode_rows([{"a": 1}, {}])["a"])
@@ -131,12 +131,12 @@ def record_batch(columns: Mapping[str, pa.Array], rows: int) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays([pa.nulls(rows)], names=[""]).select([])
 
 
-def is_name(name: Any) -> bool:
+def is_name(name: object) -> bool:
     """Whether Arrow, and the C interface through which other tools read it, can hold this as a field's name."""
     return isinstance(name, str) and "\0" not in name and name.encode(errors="replace").decode() == name
 
 
-def pack_values(values: list[Any]) -> pa.Array:
+def pack_values(values: Sequence[object]) -> pa.Array:
     """The values as a MSGPACK array, whatever they are."""
     pack = packer()
     cells: list[bytes | None] = []
@@ -158,9 +158,10 @@ def absent_array(length: int) -> pa.Array:
 
 
 def count_absent(array: pa.Array) -> int:
-    if not isinstance(array.type, _MsgpackType):
+    if not (isinstance(array, pa.ExtensionArray) and array.type == MSGPACK):
         return 0
-    return pc.equal(array.storage, pa.scalar(_PACKED_ABSENT, pa.large_binary())).true_count
+    cells: pa.Array = array.storage
+    return pc.equal(cells, pa.scalar(_PACKED_ABSENT, pa.large_binary())).true_count
 
 
 def decode_values(array: pa.Array | pa.ChunkedArray) -> list[Any]:
@@ -180,7 +181,7 @@ def decode_values(array: pa.Array | pa.ChunkedArray) -> list[Any]:
         ) from error
 
 
-def records(names: Sequence[str], columns: Sequence[list[Any]]) -> list[dict[str, Any]]:
+def records(names: Sequence[str], columns: Sequence[Sequence[object]]) -> list[dict[str, object]]:
     """One dict for each row of one or more columns."""
     if len(names) > _MOST_DISPLAYED_KEYS:
         return list(map(dict, map(zip, repeat(names), zip(*columns, strict=True))))
@@ -188,18 +189,18 @@ def records(names: Sequence[str], columns: Sequence[list[Any]]) -> list[dict[str
 
 
 @cache
-def _record_maker(count: int) -> Callable[..., list[dict[str, Any]]]:
+def _record_maker(count: int) -> Callable[..., list[dict[str, object]]]:
     # A dict display is three times as quick as dict(zip(...)). The source holds nothing but numbered variables.
     keys, values = ("".join(f"{letter}{number}, " for number in range(count)) for letter in "kv")
     items = ", ".join(f"k{number}: v{number}" for number in range(count))
     return eval(f"lambda columns, {keys}: [{{{items}}} for {values} in zip(*columns)]")
 
 
-def _decode(array: pa.Array) -> list[Any]:
+def _decode(array: pa.Array) -> list[object]:
     kind = array.type
     if not len(array):
         return []
-    if isinstance(kind, _MsgpackType):
+    if isinstance(array, pa.ExtensionArray) and isinstance(kind, _MsgpackType):
         cells = array.storage.fill_null(b"\xc0") if array.null_count else array.storage
         _, offsets, data = cells.buffers()
         ends = np.frombuffer(offsets, np.int64, len(cells) + 1, 8 * cells.offset)
@@ -213,13 +214,13 @@ def _decode(array: pa.Array) -> list[Any]:
         if array.null_count:
             return array.to_pylist()
         return array.to_numpy(zero_copy_only=False).tolist()
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+    if isinstance(array, pa.ListArray | pa.LargeListArray) and not isinstance(array, pa.MapArray):
         ends = array.offsets.to_numpy()
         items = _decode(array.values[ends[0] : ends[-1]])
         bounds = (ends - ends[0]).tolist()
-        values: list[Any] = list(map(items.__getitem__, map(slice, bounds, bounds[1:])))
-    elif pa.types.is_struct(kind) and kind.num_fields:
-        values = records(kind.names, list(map(_decode, array.flatten())))
+        values: list[object] = list(map(items.__getitem__, map(slice, bounds, bounds[1:])))
+    elif isinstance(array, pa.StructArray) and kind.num_fields:
+        values = list(records(kind.names, list(map(_decode, array.flatten()))))
     else:
         return array.to_pylist()
     if array.null_count:
@@ -228,7 +229,7 @@ def _decode(array: pa.Array) -> list[Any]:
     return values
 
 
-def _native(values: list[Any], depth: int) -> pa.Array:
+def _native(values: Sequence[Any], depth: int) -> pa.Array:
     """Raises ValueError where no Arrow type fits. Arrow's own inference is not used, since it changes values."""
     kinds = set(map(type, values))
     has_nulls = NoneType in kinds
@@ -264,7 +265,7 @@ def _native(values: list[Any], depth: int) -> pa.Array:
         blank = dict.fromkeys(names)
         filled = [value or blank for value in values] if has_nulls else values
         fields = [_native(list(map(itemgetter(name), filled)), depth + 1) for name in names]
-        return pa.StructArray.from_arrays(fields, names, mask=mask)
+        return pa.StructArray.from_arrays(fields, list(names), mask=mask)
     if kind in (dt.datetime, dt.time) and not any(value.tzinfo or value.fold for value in present):
         return pa.array(values, pa.timestamp("us") if kind is dt.datetime else pa.time64("us"))
     if kind is Decimal and all(value.is_finite() and (value or not value.is_signed()) for value in present):
@@ -274,7 +275,7 @@ def _native(values: list[Any], depth: int) -> pa.Array:
     raise ValueError
 
 
-def _holds_subclass(values: list[Any]) -> bool:
+def _holds_subclass(values: Sequence[Any]) -> bool:
     """Whether packing turns some value into a built-in, after which a native type may fit."""
     for _ in range(_MAX_NATIVE_DEPTH):
         kinds = set(map(type, values))

@@ -1,12 +1,14 @@
 """Calling users' functions."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
+
+Result = TypeVar("Result")
 
 
 def user_error(span: Span, index: int, verb: str, error: BaseException) -> StreamdsError:
@@ -16,22 +18,22 @@ def user_error(span: Span, index: int, verb: str, error: BaseException) -> Strea
     )
 
 
-def require_function(verb: str, function: Any) -> None:
+def require_function(verb: str, function: object) -> None:
     if not callable(function):
         raise StreamdsError(f"{verb} takes a function, not {function!r}.")
 
 
 def call_on_rows(
-    verb: str, function: Callable[..., Any], span: Span, rows: list[dict[str, Any]], seeds: np.ndarray | None
-) -> list[Any]:
+    verb: str, function: Callable[..., Result], span: Span, seeds: np.ndarray | None
+) -> list[Result]:
     """``function(row)`` for each row, or ``function(row, generator)`` if there are seeds."""
-    calls: Iterable[Any]
+    rows = span.rows()
     if seeds is None:
         calls = (function(row) for row in rows)
     else:
         generators = (np.random.Generator(np.random.PCG64(seed)) for seed in seeds.tolist())
         calls = (function(row, generator) for row, generator in zip(rows, generators, strict=True))
-    results: list[Any] = []
+    results: list[Result] = []
     try:
         for result in calls:
             results.append(result)

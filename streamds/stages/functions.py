@@ -1,13 +1,14 @@
 """The stages that run a user's function: map, filter, flat_map and map_batches."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sized
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
+from streamds.arguments import whole_number
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import ABSENT, Column
 from streamds.columns.span import HIDDEN, Span
@@ -15,17 +16,27 @@ from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import RowStage, Wanted
 from streamds.recipe.traits import Traits
-from streamds.stages.calls import call_on_rows
+from streamds.stages.calls import Result, call_on_rows, require_function
 
 
 @dataclass(frozen=True)
 class _OnRows(RowStage):
-    function: Callable[..., Any]
+    """A stage that calls a user's function once for each row."""
+
+    function: Callable[..., object]
     draw: tuple[int, int] | None  # The seed and the stage's number among those that draw, if it gets a generator.
     runs_user_code = True
 
-    def arguments(self) -> dict[str, Any]:
+    @classmethod
+    def of(cls, before: Traits, function: Callable[..., object], with_rng: bool, seed: int) -> Self:
+        require_function(cls.verb, function)
+        return cls(function, (whole_number("seed", seed, None), before.draws) if with_rng else None)
+
+    def arguments(self) -> dict[str, object]:
         return {} if self.draw is None else {"with_rng": True, "seed": self.draw[0]}
+
+    def description(self) -> dict[str, object]:
+        return {"": _name_of(self.function), **self.arguments()}
 
     def traits(self, before: Traits) -> Traits:
         return replace(before, complete=False, draws=before.draws + (self.draw is not None))
@@ -33,12 +44,12 @@ class _OnRows(RowStage):
     def needs(self, wanted: Wanted) -> Wanted:
         return None
 
-    def _call(self, span: Span, function: Callable[..., Any]) -> list[Any]:
+    def _call(self, span: Span, function: Callable[..., Result]) -> list[Result]:
         seeds = None if self.draw is None else span.random(self.verb, *self.draw)
-        return call_on_rows(self.verb, function, span, span.rows(), seeds)
+        return call_on_rows(self.verb, function, span, seeds)
 
     def _names(self, results: list[Any], span: Span, wanted: Wanted) -> list[str]:
-        """The wanted keys of ``results``, one dict for each row of ``span``."""
+        """The wanted keys of ``results``, which must hold one dict for each row of ``span``."""
         if set(map(type, results)) != {dict}:
             for index, result in enumerate(results):
                 if not isinstance(result, Mapping):
@@ -51,17 +62,24 @@ class _OnRows(RowStage):
         return [name for name in names if wanted is None or name in wanted]
 
 
-def _require_names(verb: str, names: Iterable[Any]) -> None:
+def _name_of(function: object) -> str:
+    """Never its repr, which for a partial or an object would show what it holds, such as a password."""
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _require_names(verb: str, names: Iterable[object]) -> None:
     for name in names:
         if not isinstance(name, str) or name.startswith(HIDDEN):
             raise StreamdsError(f"The function given to {verb} gave a column named {name!r}. Names must be text.")
 
 
 class Map(_OnRows):
+    """Merges the dict that the function returns into the row."""
+
     verb = "map"
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
-        results = self._call(span, self.function)
+        results: list[Any] = self._call(span, self.function)
         added = {}
         for name in self._names(results, span, wanted):
             if name in span.columns and not all(name in result for result in results):
@@ -74,6 +92,8 @@ class Map(_OnRows):
 
 
 class Filter(_OnRows):
+    """Keeps the rows for which the function is true."""
+
     verb = "filter"
     one_to_one = False
 
@@ -87,34 +107,46 @@ class Filter(_OnRows):
 
 
 class FlatMap(_OnRows):
+    """Replaces each row by those that the function gives."""
+
     verb = "flat_map"
     one_to_one = False
     multiplies = True
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
-        families = self._call(span, self._children)
-        born = span.only(()).expand(np.array(list(map(len, families))))
-        rows = list(chain.from_iterable(families))
-        names = self._names(rows, born, wanted)
-        return born.with_columns({name: cols.from_values([row.get(name, ABSENT) for row in rows]) for name in names})
+        made = self._call(span, self._rows_of_one)
+        copies = span.only(()).expand(np.array(list(map(len, made))))
+        rows = list(chain.from_iterable(made))
+        names = self._names(rows, copies, wanted)
+        return copies.with_columns({name: cols.from_values([row.get(name, ABSENT) for row in rows]) for name in names})
 
-    def _children(self, *arguments: Any) -> list[Any]:
+    def _rows_of_one(self, *arguments: object) -> list[Any]:
         made = self.function(*arguments)
         if isinstance(made, Mapping) or not isinstance(made, Iterable):
             raise TypeError(f"it must return or yield any number of dicts, not one {type(made).__name__}")
         # Copied as they come, since a generator may yield the same dict again with other values.
-        return [dict(child) if isinstance(child, Mapping) else child for child in made]
+        return [dict(row) if isinstance(row, Mapping) else row for row in made]
 
 
 @dataclass(frozen=True)
 class MapBatches(RowStage):
-    function: Callable[[dict[str, list[Any]]], Any]
+    """Calls a function with the columns of ``group_rows`` rows at a time, and merges in those that it returns."""
+
+    function: Callable[..., object]
     group_rows: int = 1000
     verb = "map_batches"
     runs_user_code = True
 
-    def arguments(self) -> dict[str, Any]:
+    @classmethod
+    def of(cls, function: Callable[..., object], size: int) -> Self:
+        require_function(cls.verb, function)
+        return cls(function, whole_number("size", size, 1))
+
+    def arguments(self) -> dict[str, object]:
         return {"size": self.group_rows}
+
+    def description(self) -> dict[str, object]:
+        return {"": _name_of(self.function), **self.arguments()}
 
     def traits(self, before: Traits) -> Traits:
         return replace(before, complete=False)
@@ -128,10 +160,7 @@ class MapBatches(RowStage):
 
     def _one(self, span: Span, wanted: Wanted) -> Span:
         where = f"the {len(span)} rows that begin with {span.locate(0)}"
-        batch = {name: cols.to_values(span.columns[name]) for name in span.visible}
-        for name, values in batch.items():
-            if isinstance(span.columns[name], np.ndarray):
-                batch[name] = [None if value is ABSENT else value for value in values]
+        batch = {name: cols.with_nulls(span.columns[name]) for name in span.visible}
         try:
             result = self.function(batch)
         except Exception as error:
@@ -146,18 +175,24 @@ class MapBatches(RowStage):
         _require_names(self.verb, result)
         added = {}
         for name, values in result.items():
-            single = isinstance(values, str | bytes | Mapping) or getattr(values, "ndim", 1) == 0
-            count = 1 if single or not hasattr(values, "__len__") else len(values)
-            if count != len(span) or single or not hasattr(values, "__len__"):
+            count = _count_values(values)
+            if count != len(span):
                 raise StreamdsError(
-                    f"The function given to map_batches returned {count} value(s) in {name!r} for {where}. It must "
-                    "return a list with one value for each row. The usual cause is a function written for one row, "
-                    "which treats the whole list as a single example: give that to map. To change the number of rows, "
-                    "use filter or flat_map."
+                    f"The function given to map_batches returned {1 if count is None else count} value(s) in {name!r} "
+                    f"for {where}. It must return a list with one value for each row. The usual cause is a function "
+                    "written for one row, which treats the whole list as a single example: give that to map. To "
+                    "change the number of rows, use filter or flat_map."
                 )
             if wanted is None or name in wanted:
                 added[name] = _as_column(values)
         return span.with_columns(added).only(wanted)
+
+
+def _count_values(values: object) -> int | None:
+    """The length of a list, array or tensor. None for a single value, which includes a text and a dict."""
+    if isinstance(values, str | bytes | Mapping) or getattr(values, "ndim", 1) == 0:
+        return None
+    return len(values) if isinstance(values, Sized) else None
 
 
 def _as_column(values: Any) -> Column:
@@ -165,7 +200,7 @@ def _as_column(values: Any) -> Column:
         return values.combine_chunks()
     if isinstance(values, pa.Array):
         return values
-    if hasattr(values, "detach"):
+    if hasattr(values, "detach"):  # A tensor, told without importing torch.
         values = values.detach().cpu()
         values = (values.float() if "bfloat" in str(values.dtype) else values).numpy()
     if isinstance(values, np.ndarray) and values.ndim == 1:

@@ -1,9 +1,10 @@
-"""Choosing and naming columns."""
+"""The stages that choose and name columns: select, drop and rename."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Self
 
+from streamds.arguments import column_names
 from streamds.columns.span import HIDDEN, Span
 from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
@@ -28,20 +29,24 @@ def _renamed(before: Traits, names: Mapping[str, str]) -> Traits:
 
 
 def _require(span: Span, name: str, before: Traits, verb: str) -> None:
-    """Check a name that only the rows can vouch for: in each of them, or an error would depend on the span's size."""
-    # After a mixture, some tasks may lack a column.
+    """Check that each row has a column, if the traits could not tell. After a mixture, some tasks may lack it."""
     if TASK not in before.columns and not (name in before.columns and name in span.columns):
         span.column(name, verb)
 
 
 @dataclass(frozen=True)
 class Select(RowStage):
+    """Keeps only the columns named, in that order."""
+
     names: tuple[str, ...]
     before: Traits
     verb = "select"
     is_light = True
 
-    def arguments(self) -> dict[str, Any]:
+    def origin_of(self, name: str) -> str:
+        return name
+
+    def arguments(self) -> dict[str, object]:
         return {"columns": list(self.names)}
 
     def traits(self, before: Traits) -> Traits:
@@ -61,12 +66,22 @@ class Select(RowStage):
 
 @dataclass(frozen=True)
 class Drop(RowStage):
+    """Leaves out the columns named."""
+
     names: tuple[str, ...]
     others: frozenset[str] | None  # The columns that stay, if all are known.
     verb = "drop"
     is_light = True
 
-    def arguments(self) -> dict[str, Any]:
+    @classmethod
+    def of(cls, before: Traits, columns: Iterable[str | Iterable[str]]) -> Self:
+        names = column_names(cls.verb, *columns)
+        return cls(names, frozenset(before.columns) - frozenset(names) if before.complete else None)
+
+    def origin_of(self, name: str) -> str:
+        return name
+
+    def arguments(self) -> dict[str, object]:
         return {"columns": list(self.names)}
 
     def traits(self, before: Traits) -> Traits:
@@ -82,19 +97,35 @@ class Drop(RowStage):
 
 @dataclass(frozen=True)
 class Rename(RowStage):
+    """Gives columns new names, all at once, so that two may swap."""
+
     names: Mapping[str, str]  # Old to new.
     before: Traits
     verb = "rename"
     is_light = True
 
-    def arguments(self) -> dict[str, Any]:
+    @classmethod
+    def of(cls, before: Traits, names: Mapping[str, str] | str | None, new: str | None, more: dict[str, str]) -> Self:
+        given = {names: new} if isinstance(names, str) and new is not None else names or {}
+        if not isinstance(given, Mapping) or not all(
+            isinstance(name, str) for name in (*given.values(), *more.values())
+        ):
+            raise StreamdsError('rename takes old names and new ones, as in rename(sentence="text").')
+        renames = {**given, **more}
+        column_names(cls.verb, *renames, *renames.values())
+        return cls(renames, before)
+
+    def origin_of(self, name: str) -> str:
+        return next((old for old, new in self.names.items() if new == name), name)
+
+    def arguments(self) -> dict[str, object]:
         return {"columns": dict(self.names)}
 
     def traits(self, before: Traits) -> Traits:
         before.require(self.names, "rename")
         # After a function, only the rows show whether a new name is still taken: flat_map may have left it out.
         known = (name for name in before.columns if before.complete or name not in self.names.values())
-        return _renamed(before, self._for((*known, *self.names)))
+        return _renamed(before, self._new_names((*known, *self.names)))
 
     def needs(self, wanted: Wanted) -> Wanted:
         return None if wanted is None else wanted | {old for old, new in self.names.items() if new in wanted}
@@ -103,9 +134,11 @@ class Rename(RowStage):
         for old, new in self.names.items():
             if wanted is None or new in wanted:
                 _require(span, old, self.before, self.verb)
-        return replace(span, columns={new: span.columns[old] for old, new in self._for(tuple(span.columns)).items()})
+        names = self._new_names(tuple(span.columns))
+        return replace(span, columns={new: span.columns[old] for old, new in names.items()})
 
-    def _for(self, columns: tuple[str, ...]) -> dict[str, str]:
+    def _new_names(self, columns: tuple[str, ...]) -> dict[str, str]:
+        """What each of ``columns`` is called afterwards."""
         names = {name: self.names.get(name, name) for name in columns}
         new = list(names.values())
         for name in self.names.values():

@@ -3,31 +3,44 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Literal, Self
 
 import numpy as np
 import pyarrow as pa
 
+from streamds.arguments import one_of
 from streamds.columns import arrays as cols
-from streamds.columns.arrays import Column, is_list, is_number, is_text
+from streamds.columns.arrays import Column, ListArray, is_list, is_number, is_text
 from streamds.columns.ragged import Ragged
 from streamds.columns.span import Span
+from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
+from streamds.recipe.nodes import Node, batching_of
 from streamds.recipe.stage import RowStage, Wanted
 
 
 @dataclass(frozen=True)
 class WithFormat(RowStage):
-    format: str
+    """Turns each row's numbers, and lists of them, into arrays."""
+
+    format: Literal["numpy", "torch"]
     ids: tuple[str, ...]  # Columns that become int64, as a model's loss needs them.
     verb = "with_format"
     is_light = True
 
-    def arguments(self) -> dict[str, Any]:
+    @classmethod
+    def of(cls, before: Node, format: Literal["numpy", "torch"]) -> Self:
+        if batching_of(before) is not None:
+            raise StreamdsError('with_format is for rows. For batches, use Loader(stream, format="numpy").')
+        one_of("format", format, ("numpy", "torch"))
+        tokens = before.traits.tokens
+        return cls(format, tokens.inputs if tokens else ())
+
+    def arguments(self) -> dict[str, object]:
         return {"format": self.format}
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
-        finish: Callable[[np.ndarray], Any] = _numpy
+        finish: Callable[[np.ndarray], object] = _numpy
         if self.format == "torch":
             import torch
 
@@ -36,14 +49,14 @@ class WithFormat(RowStage):
         return span.with_columns({name: _column(span.columns[name], name in self.ids, finish) for name in span.visible})
 
 
-def _numpy(array: np.ndarray) -> Any:
+def _numpy(array: np.ndarray) -> object:
     return array if array.ndim else array[()]
 
 
-def _column(column: Column, is_ids: bool, finish: Callable[[np.ndarray], Any]) -> Column:
+def _column(column: Column, is_ids: bool, finish: Callable[[np.ndarray], object]) -> Column:
     if isinstance(column, pa.Array) and is_text(column.type):
         return column
-    if isinstance(column, pa.Array) and is_list(column.type) and not column.null_count:
+    if isinstance(column, ListArray) and not column.null_count:
         items = column.flatten()
         if is_number(items.type) and not items.null_count:
             values, offsets = Ragged.from_arrow(column)
@@ -53,10 +66,10 @@ def _column(column: Column, is_ids: bool, finish: Callable[[np.ndarray], Any]) -
     return cols.object_column([_value(value, kind, finish) for value in cols.to_values(column)])
 
 
-def _value(value: Any, kind: pa.DataType | None, finish: Callable[[np.ndarray], Any]) -> Any:
+def _value(value: object, kind: pa.DataType | None, finish: Callable[[np.ndarray], object]) -> object:
     """Ragged lists become lists of arrays. What holds no numbers, or has nulls among them, stays as it is."""
     if isinstance(value, dict):
-        kinds = {field.name: field.type for field in kind} if kind is not None else {}
+        kinds = {field.name: field.type for field in kind} if isinstance(kind, pa.StructType) else {}
         return {key: _value(item, kinds.get(key), finish) for key, item in value.items()}
     if not isinstance(value, int | float | list | np.ndarray | np.generic):
         return value
@@ -65,7 +78,7 @@ def _value(value: Any, kind: pa.DataType | None, finish: Callable[[np.ndarray], 
         inner = inner.value_type
     try:
         array = np.array(value)
-    except ValueError:
+    except ValueError:  # The lists are ragged.
         array = np.array(None)
     if array.dtype.kind in "biuf" and (inner is None or is_number(inner)):
         return finish(array if inner is None else np.array(value, inner.to_pandas_dtype()))

@@ -1,7 +1,8 @@
 """Few-shot examples: drawing them for ``prompt``, and leaving some out again for ``tokenize``."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,21 +13,28 @@ from streamds.hashing import below, scramble
 EXAMPLES = "examples"  # What templates and functions call the drawn rows.
 SHOTS = HIDDEN + "shots"  # A column of ``Shots``.
 
-Row = dict[str, Any]
+Row = dict[str, object]
 
 
-class Pool(NamedTuple):
+class Maker(Protocol):
+    """A template or a function, which makes one field of a prompt."""
+
+    def render(self, row: Row, key: int, /) -> object: ...
+
+
+class ExampleSource(NamedTuple):
     """The rows that examples are drawn from."""
 
-    take: Callable[[np.ndarray], Span]
+    take: Callable[[np.ndarray], Span]  # Gives rows by number.
     size: int
     columns: tuple[str, ...]
-    recipe: Any  # JSON that changes if the rows do.
+    recipe: object  # JSON that changes if the rows do.
 
     def draw(self, span: Span, rows: Sequence[Row], keys: np.ndarray, shots: int) -> list[list[Row]]:
-        """Distinct examples for each row. Fewer than ``shots`` only if the pool has no more."""
+        """Distinct examples for each row. Fewer than ``shots`` only if the source has no more."""
         drawn: list[list[Row]] = [[] for _ in rows]
         origins = _origins(span)
+        # A candidate may be the row itself or a copy. Rows that are left short draw again, with twice as many.
         short, count = list(range(len(rows))), min(shots + 1, self.size)
         while short:
             indices, candidates = np.unique(distinct(keys[short], self.size, count), return_inverse=True)
@@ -56,32 +64,35 @@ def distinct(keys: np.ndarray, size: int, count: int) -> np.ndarray:
 
 
 def _origins(span: Span) -> list[tuple[str, int]]:
+    """For each row, which data it is from and its number there."""
     return [(span.sources[source].fingerprint, row) for source, row in span.marks[:, [SOURCE, ROW]].tolist()]
 
 
-def _equal(first: Any, second: Any) -> bool:
+def _equal(first: object, second: object) -> bool:
     try:
         return bool(first == second)
     except (ValueError, RuntimeError):  # Arrays and tensors have no single truth value.
-        return np.array_equal(first, second)
+        return np.array_equal(np.asarray(first), np.asarray(second))
 
 
+@dataclass(slots=True, eq=False)
 class Shots:
     """How one row's few-shot fields were made, so that they can be made again with fewer examples."""
 
-    __slots__ = ("examples", "key", "made", "makers", "row")
+    makers: Sequence[Maker]
+    made: Sequence[object]  # What each maker gave.
+    row: Row
+    examples: list[Row]
+    key: int  # Of the row's random choices.
 
-    def __init__(self, makers: Sequence[Any], made: Sequence[Any], row: Row, examples: list[Row], key: int) -> None:
-        self.makers, self.made, self.row, self.examples, self.key = makers, made, row, examples, key
-
-    def changes(self, count: int) -> list[tuple[Any, Any]]:
+    def changes(self, count: int) -> list[tuple[object, object]]:
         """Each field as it is, and as it would be with the first ``count`` examples."""
         row = {**self.row, EXAMPLES: self.examples[:count]}
         pairs = [(old, maker.render(row, self.key)) for maker, old in zip(self.makers, self.made, strict=True)]
         return [(old, new) for old, new in pairs if not _equal(old, new)]
 
 
-def _changed(value: Any, changes: list[tuple[Any, Any]]) -> Any:
+def _changed(value: object, changes: list[tuple[object, object]]) -> object:
     # Matching by content follows a prompt through renames, and into whatever a later stage has wrapped around it.
     for old, new in changes:
         if type(value) is type(old) and _equal(value, old):
@@ -115,7 +126,8 @@ def with_fewer_shots(
         changes = shots[row].changes(count)
         return {name: _changed(values[name][row], changes) for name in names}
 
-    # A search between a count that is kept if nothing larger fits, and one known to be too many.
+    # A binary search for all rows at once. ``kept`` is the most examples known to fit, and ``too_many`` the fewest
+    # known not to. A row that fits with none of them keeps 0.
     kept, too_many = dict.fromkeys(rows, 0), {row: len(shots[row].examples) for row in rows}
     best: dict[int, Row] = {}
     while trials := {row: (kept[row] + too_many[row]) // 2 for row in rows if too_many[row] - kept[row] > 1}:

@@ -1,13 +1,14 @@
 """``prompt``: new fields from templates or functions, one variant drawn per row and epoch."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import cloudpickle
 import numpy as np
 
+from streamds.arguments import whole_number
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import Column
 from streamds.columns.span import Span
@@ -17,7 +18,7 @@ from streamds.recipe.counters import Counters
 from streamds.recipe.stage import RowStage, Wanted
 from streamds.recipe.traits import Traits
 from streamds.stages.calls import user_error
-from streamds.stages.prompt.few_shot import EXAMPLES, SHOTS, Pool, Row, Shots
+from streamds.stages.prompt.few_shot import EXAMPLES, SHOTS, ExampleSource, Row, Shots
 from streamds.text.templates.arrow import render_columns
 from streamds.text.templates.files import read_template
 from streamds.text.templates.jinja import Template
@@ -26,13 +27,13 @@ from streamds.text.templates.jinja import Template
 class Function:
     """A user's function in the place of a template."""
 
-    def __init__(self, function: Callable[[Row], Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         self.function = function
 
-    def render(self, row: Row, key: int) -> Any:
+    def render(self, row: Row, key: int) -> object:
         return self.function(dict(row))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # Few-shot rows carry their makers between processes, where a plain pickle would refuse a lambda.
         return _load_function, (cloudpickle.dumps(self.function),)
 
@@ -41,18 +42,21 @@ def _load_function(pickled: bytes) -> Function:
     return Function(cloudpickle.loads(pickled))
 
 
-Maker: TypeAlias = Template | Function
+Field: TypeAlias = str | os.PathLike[str] | Callable[..., object]
 
 
 class Prompt(RowStage):
+    """Adds fields. Each has one maker (a template or a function), or one for each of the ``variants``."""
+
     verb = "prompt"
 
     def __init__(
-        self, fields: Mapping[str, Any], before: Traits, seed: int, pool: Pool | None = None, shots: int = 0
+        self, fields: Mapping[str, object], before: Traits, seed: int, examples: ExampleSource | None, shots: int | None
     ) -> None:
         if not fields:
             raise StreamdsError('prompt needs at least one field, as in prompt(input="Translate: {{ text }}").')
-        lengths = {name: len(value) for name, value in fields.items() if isinstance(value, list | tuple)}
+        lists = {name: value for name, value in fields.items() if isinstance(value, list | tuple)}
+        lengths = {name: len(value) for name, value in lists.items()}
         if len(set(lengths.values())) > 1 or 0 in lengths.values():
             raise StreamdsError(
                 f"The lists given to prompt pair up, so they must be equally long and not empty, but have {lengths} "
@@ -60,42 +64,53 @@ class Prompt(RowStage):
             )
         self.variants = max(lengths.values(), default=1)
         self.fields = {
-            name: [_maker(name, item, before) for item in (value if name in lengths else [value])]
+            name: [_maker(name, item, before) for item in lists.get(name, [value])]
             for name, value in fields.items()
         }
-        self.seed, self.draw, self.pool, self.shots = seed, before.draws, pool, shots
+        self.seed, self.draw = whole_number("seed", seed, None), before.draws
+        self.examples, self.shots = examples, 0 if shots is None else whole_number("shots", shots)
         has_functions = any(isinstance(maker, Function) for maker in self._makers(self.fields))
-        self.runs_user_code = has_functions or pool is not None  # The examples' own recipe may have some.
+        self.runs_user_code = has_functions or examples is not None  # The examples' own recipe may have some.
         self.few_shot_fields = [name for name, makers in self.fields.items() if any(map(self._sees_examples, makers))]
-        if pool is not None and not self.few_shot_fields:
+        if examples is not None and not self.few_shot_fields:
             raise StreamdsError(
                 "prompt was given examples, but no template shows them. "
                 "Add a loop, as in {% for example in examples %}{{ example.text }}{% endfor %}."
             )
 
-    def _makers(self, names: Any) -> list[Maker]:
+    def _makers(self, names: Iterable[str]) -> list[Template | Function]:
         return [maker for name in names for maker in self.fields[name]]
 
-    def _sees_examples(self, maker: Maker) -> bool:
-        return self.pool is not None and (isinstance(maker, Function) or EXAMPLES in maker.inputs.values())
+    def _sees_examples(self, maker: Template | Function) -> bool:
+        return self.examples is not None and (isinstance(maker, Function) or EXAMPLES in maker.inputs.values())
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, object]:
         fields = {
             name: [[maker.source, maker.label_names] if isinstance(maker, Template) else None for maker in makers]
             for name, makers in self.fields.items()
         }
-        examples = None if self.pool is None else self.pool.recipe
+        examples = None if self.examples is None else self.examples.recipe
         return {"fields": fields, "seed": self.seed, "examples": examples, "shots": self.shots}
 
+    def origin_of(self, name: str) -> str | None:
+        return None if name in self.fields else name
+
+    def type_of(self, name: str) -> str | None:
+        if name not in self.fields:
+            return None
+        return "computed" if self.runs_user_code else "string"
+
     def traits(self, before: Traits) -> Traits:
-        known = before.columns if self.pool is None else (*before.columns, EXAMPLES)
-        for maker in self._makers(self.fields):
-            for name in maker.required if isinstance(maker, Template) and before.complete else ():
-                if name not in known:
+        known = before.columns if self.examples is None else (*before.columns, EXAMPLES)
+        templates = [maker for maker in self._makers(self.fields) if isinstance(maker, Template)]
+        for maker in templates:
+            for name in maker.required:
+                if before.complete and name not in known:
                     raise StreamdsError(f"{maker} uses {name!r}, but there is no such column. {suggest(name, known)}")
         return replace(before.adding(self.fields), draws=before.draws + 1)
 
     def _to_make(self, wanted: Wanted) -> list[str]:
+        """The fields that must be made to give ``wanted``."""
         if wanted is None:
             return list(self.fields)
         if not wanted.isdisjoint(self.few_shot_fields):  # They lose examples together, whichever of them are read.
@@ -108,14 +123,15 @@ class Prompt(RowStage):
             return None
         return wanted - self.fields.keys() | read
 
-    def _reads(self, makers: Sequence[Maker]) -> Wanted:
+    def _reads(self, makers: Sequence[Template | Function]) -> Wanted:
+        """The columns that these makers look at. A function may look at any."""
         names: set[str] = set()
         for maker in makers:
             if isinstance(maker, Function):
                 return None
             names.update(maker.inputs.values())
-            if self.pool is not None and self._sees_examples(maker):
-                names.update(self.pool.columns)  # To tell a copy of the row from another example.
+            if self.examples is not None and self._sees_examples(maker):
+                names.update(self.examples.columns)  # To tell a copy of the row from another example.
         return frozenset(names)
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
@@ -123,11 +139,11 @@ class Prompt(RowStage):
         source = span.only(self._reads(self._makers(names)))
         keys = span.random("prompt", self.seed, self.draw)
         variants = below(keys, self.variants)
-        if self.pool is None or not set(names) & set(self.few_shot_fields):
+        if self.examples is None or not set(names) & set(self.few_shot_fields):
             return span.with_columns({name: self._field(name, source, variants, keys) for name in names})
 
         rows = source.rows()
-        examples = self.pool.draw(span, rows, span.random("examples", self.seed, self.draw), self.shots)
+        examples = self.examples.draw(span, rows, span.random("examples", self.seed, self.draw), self.shots)
         counters.count(
             "rows_with_fewer_shots",
             sum(len(drawn) < self.shots for drawn in examples),
@@ -144,6 +160,7 @@ class Prompt(RowStage):
         return span.with_columns(made)
 
     def _field(self, name: str, span: Span, variants: np.ndarray, keys: np.ndarray) -> Column:
+        """One field, each row made by its own variant."""
         makers = self.fields[name]
         if len(makers) == 1:
             return self._render(makers[0], span, keys)
@@ -156,12 +173,12 @@ class Prompt(RowStage):
         places[np.concatenate(list(groups.values()))] = np.arange(len(span))
         return cols.concatenate(parts).take(places)
 
-    def _render(self, maker: Maker, span: Span, keys: np.ndarray) -> Column:
+    def _render(self, maker: Template | Function, span: Span, keys: np.ndarray) -> Column:
         if isinstance(maker, Template):
             if (texts := render_columns(maker, span.columns, len(span))) is not None:
                 return texts
             span = span.only(list(maker.inputs.values()))
-        values: list[Any] = []
+        values: list[object] = []
         rows = span.rows()
         try:
             for row, key in zip(rows, keys.tolist(), strict=True):
@@ -173,11 +190,12 @@ class Prompt(RowStage):
         return cols.from_values(values)
 
 
-def _maker(name: str, value: Any, before: Traits) -> Maker:
+def _maker(name: str, value: object, before: Traits) -> Template | Function:
     if isinstance(value, os.PathLike):
         value = read_template(value)
     if isinstance(value, str):
-        for column in [column for column in before.columns if "{{" not in value and f"{{{column}}}" in value][:1]:
+        column = next((column for column in before.columns if f"{{{column}}}" in value), None)
+        if column is not None and "{{" not in value:
             notice(f"{{{column}}} in the template of {name!r} is plain text. For the column, write {{{{ {column} }}}}.")
         return Template(value, before.columns, before.label_names)
     if callable(value):
