@@ -1,6 +1,5 @@
 """``Dataset``: a stream whose rows can be counted and reached by number, and the ways to get one."""
 
-import operator
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,18 +12,14 @@ import pyarrow as pa
 from streamds.arguments import column_names, whole_number
 from streamds.columns.span import Span
 from streamds.columns.values import MSGPACK, encode_rows
-from streamds.errors import RowOutOfRange, StreamdsError
+from streamds.errors import StreamdsError
 from streamds.execution.row_cache import RowCache
+from streamds.execution.run import RowsByNumber
 from streamds.format import SplitReader, memory_split, open_split
-from streamds.order.selection import Selection
-from streamds.plan.flows.read import Read
-from streamds.plan.pipeline import Pipeline
-from streamds.plan.planner import Plan
-from streamds.reading.block_cache import CACHE_BYTES
-from streamds.reading.prefetch import SourceReader
-from streamds.recipe.counters import Counters
-from streamds.recipe.nodes import Source, sources_of, stages_of, with_sources
-from streamds.recipe.stage import RowStage, Stage
+from streamds.recipe.indexing import positions, selected
+from streamds.recipe.nodes import Source, describe, sources_of, stages_of, with_sources
+from streamds.recipe.stage import RowStage
+from streamds.stages.prompt.few_shot import ExampleSource
 from streamds.storage import Cache, Retry
 from streamds.stream import Stream
 
@@ -46,6 +41,7 @@ class Dataset(Stream):
 
     @property
     def split(self) -> str:
+        """The name of this split, such as "train"."""
         return self._reader.split
 
     @property
@@ -55,6 +51,7 @@ class Dataset(Stream):
 
     @property
     def version(self) -> int:
+        """The number of the stored version that is read."""
         return self._reader.version
 
     @property
@@ -77,7 +74,8 @@ class Dataset(Stream):
         Each row costs a whole block unless the data fits the block cache, so ``shuffle`` is far quicker on large data.
         A slice of the result keeps its rows in every epoch.
         """
-        return self._selecting(self._source.selection.permuted(whole_number("seed", seed, None)))
+        selection = self._source.selection.permuted(whole_number("seed", seed, None))
+        return self._from(with_sources(self._node, lambda _, source: replace(source, selection=selection)), self._epoch)
 
     def take(self, count: int) -> Self:
         """The first rows: ``ds.take(100)`` is ``ds[:100]``."""
@@ -97,63 +95,37 @@ class Dataset(Stream):
     def __getitem__(self, index: int) -> dict[str, Any]: ...
     @overload
     def __getitem__(self, index: slice | Sequence[int] | np.ndarray) -> Self: ...
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Any) -> object:
         """A row for a number; a ``Dataset`` for a slice or a list of numbers."""
         if isinstance(index, str):
             raise StreamdsError(f"A dataset is indexed by row numbers. For a column, use ds.column({index!r}).")
-        if isinstance(index, slice):
-            edges = (index.start, index.stop, index.step)
-            if index.step == 0:
-                raise StreamdsError("The step of a slice cannot be 0.")
-            rows = slice(*(None if edge is None else whole_number("A slice's edge", edge, None) for edge in edges))
-            return self._selecting(self._source.selection.picking(rows, self._epoch))
-        if np.ndim(index):
-            return self._selecting(self._source.selection.picking(self._positions(index), self._epoch))
+        if isinstance(index, slice) or np.ndim(index):
+            return self._from(*selected(self._recipe, index))
         return self.__getitems__([index])[0]
 
-    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, object]]:
         """Several rows at once. A ``DataLoader`` calls this for each batch."""
-        if len(indices) > 1 and self._finished is not None:
-            return self._finished.take(self._positions(indices), self._take)
-        return self._take(self._positions(indices)).rows() if len(indices) else []
+        if not len(indices):
+            return []
+        rows = positions(indices, len(self), self._reader.url)
+        if len(rows) > 1 and self._row_cache is not None:
+            return self._row_cache.take(rows, self._take)
+        return self._take(rows).rows()
 
-    def _positions(self, indices: Any) -> np.ndarray:
-        try:
-            numbers = indices.tolist() if hasattr(indices, "tolist") else indices
-            if any(isinstance(number, bool) for number in numbers):
-                raise TypeError("found True or False; to choose rows by a condition, use filter")
-            numbers = list(map(operator.index, numbers))
-        except TypeError as error:
-            raise StreamdsError(
-                f"A dataset is indexed by whole numbers, slices or lists of numbers: {error}."
-            ) from None
-        count = len(self)
-        for number in (min(numbers), max(numbers)) if numbers else ():
-            if not -count <= number < count:
-                raise RowOutOfRange(f"There is no row {number}: this dataset of {self._reader.url} has {count} rows.")
-        return np.array(numbers, np.int64) % max(count, 1)
-
-    def _take(self, positions: np.ndarray) -> Span:
-        """The rows at one or more positions, after all stages."""
-        reader, pipeline, counters = self._by_number
-        span = pipeline({"": reader.take(self._epoch, [((), positions)])}, counters)
-        counters.announce()
-        assert span is not None
-        return span
+    def _take(self, rows: np.ndarray) -> Span:
+        """The rows with these numbers, after all stages. Pickling this method leaves the dataset's caches behind."""
+        return self._rows_by_number.take(rows)
 
     @cached_property
-    def _finished(self) -> RowCache | None:
+    def _rows_by_number(self) -> RowsByNumber:
+        return RowsByNumber(self._recipe)
+
+    @cached_property
+    def _row_cache(self) -> RowCache | None:
         # A user's function runs each time it is asked for: it may well be a random augmentation.
         if any(isinstance(stage, RowStage) and stage.runs_user_code for stage in stages_of(self._node)):
             return None
         return RowCache(len(self), self._source.row_size)
-
-    @cached_property
-    def _by_number(self) -> tuple[SourceReader, Pipeline, Counters]:
-        read = Plan(self._node, 1).flow
-        assert isinstance(read, Read)
-        reader = read.readers[""]
-        return replace(reader, stored=reader.stored.with_cache(CACHE_BYTES)), read.pipeline, Counters()
 
     @cached_property
     def _source(self) -> Source:
@@ -167,11 +139,23 @@ class Dataset(Stream):
     def _reader(self) -> SplitReader:
         return self._source.reader
 
-    def _selecting(self, selection: Selection) -> Self:
-        return self._from(with_sources(self._node, lambda _, source: replace(source, selection=selection)), self._epoch)
 
-    def _stays_itself(self, stage: Stage) -> bool:
-        return isinstance(stage, RowStage) and stage.one_to_one
+def example_source(stream: Stream, examples: Dataset | None, shots: int | None) -> ExampleSource | None:
+    """What ``stream.prompt(examples=, shots=)`` draws few-shot examples from, if it shows any."""
+    if shots is None:
+        if examples is not None:
+            raise StreamdsError("prompt was given examples. Say how many to show in each prompt, as in shots=4.")
+        return None
+    dataset = stream if examples is None else examples
+    if not isinstance(dataset, Dataset):
+        raise StreamdsError(
+            f"Examples are drawn by row number, which takes a Dataset, not a {type(dataset).__name__}. Pass "
+            "examples=sds.open(...) or examples=sds.from_rows([...]), with no shuffle or filter after it."
+        )
+    if not dataset:
+        raise StreamdsError("The dataset to draw examples from has no rows.")
+    described = [describe(dataset._node), [dataset._reader.fingerprint]]
+    return ExampleSource(dataset._take, len(dataset), dataset._traits.columns, described)
 
 
 def open(
@@ -208,7 +192,7 @@ def open(
     return Dataset._of(reader, None if columns is None else column_names("columns", columns))
 
 
-def from_rows(rows: Any) -> Dataset:
+def from_rows(rows: object) -> Dataset:
     """A dataset in memory, with no files: ``sds.from_rows([{"text": "Hi", "label": 1}])``.
 
     ``rows`` is an iterable of dicts, an Arrow table, a pandas or Polars DataFrame, a Hugging Face dataset, or anything

@@ -85,7 +85,9 @@ def _check_streams(streams: object) -> None:
             raise task_taken(name)
 
 
-def _phases(names: tuple[str, ...], weights: GivenWeights | None, schedule: Mapping[int, GivenWeights] | None) -> dict[int, Weights]:
+def _phases(
+    names: tuple[str, ...], weights: GivenWeights | None, schedule: Mapping[int, GivenWeights] | None
+) -> dict[int, Weights]:
     """The weights by the batch from which they hold."""
     if schedule is not None and not isinstance(schedule, Mapping):
         raise StreamdsError('schedule must map batch numbers to weights, as in {1000: {"web": 1, "code": 2}}.')

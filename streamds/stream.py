@@ -1,27 +1,49 @@
-"""``Stream``: an immutable recipe for rows or batches."""
+"""``Stream``: an immutable recipe for rows or batches.
 
-from collections.abc import Iterable, Iterator
-from typing import Any, Self, cast
+This file holds the signature and the documentation of every verb. The work is done elsewhere: a verb that returns a
+stream builds a stage from ``stages/``, and one that runs the stream hands its ``Recipe`` to a lower package.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from numbers import Real
+from typing import IO, TYPE_CHECKING, Any, Literal, Self, cast
 
 import cloudpickle
+from numpy.typing import DTypeLike
 
-from streamds.arguments import byte_size, whole_number
-from streamds.columns.span import Span
+from streamds.arguments import byte_size, column_names, whole_number
 from streamds.errors import StreamdsError, UnknownLength
+from streamds.inspection.column import Column, column
+from streamds.inspection.reprs import describe_stream, never_failing
 from streamds.loader import Loader
-from streamds.plan.flows.base import Lane
-from streamds.plan.planner import Plan
-from streamds.recipe.counters import Counters
-from streamds.recipe.nodes import Node, Recipe, Step, describe, sources_of, stages_of
+from streamds.recipe.indexing import indexed_source
+from streamds.recipe.nodes import Node, Recipe, batching_of, followed_by, sources_of, stages_of
 from streamds.recipe.stage import BatchStage, Stage
 from streamds.recipe.traits import Traits
+from streamds.stages.batch.options import batch_stage
+from streamds.stages.functions import Filter, FlatMap, Map, MapBatches
+from streamds.stages.holdout import Holdout
 from streamds.stages.ordering import Repeat, Shuffle, Skip, Take
-from streamds.verbs.batching import BatchingVerbs
-from streamds.verbs.frameworks import FrameworkVerbs
-from streamds.verbs.inspecting import InspectingVerbs
-from streamds.verbs.rows import RowVerbs
-from streamds.verbs.saving import SavingVerbs
-from streamds.verbs.text import TextVerbs
+from streamds.stages.pack import pack_stage
+from streamds.stages.reshape import Drop, Rename, Select
+from streamds.stages.with_format import WithFormat
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import polars as pl
+    import pyarrow as pa
+    import tensorflow as tf
+    from torch.distributed import ProcessGroup
+
+    from streamds.adapters.torch import TorchStream
+    from streamds.dataset import Dataset
+    from streamds.ingest.objects import Source
+    from streamds.inspection.preview import Preview
+    from streamds.inspection.profile import Profile
+    from streamds.stages.prompt.stage import Field
+
+Side = Literal["left", "right"]
 
 _NOT_INDEXED = (
     "A Stream has no length or index, so a DataLoader cannot take it as it is. Use sds.Loader(stream), which also has "
@@ -29,7 +51,7 @@ _NOT_INDEXED = (
 )
 
 
-class Stream(RowVerbs, TextVerbs, BatchingVerbs, FrameworkVerbs, SavingVerbs, InspectingVerbs):
+class Stream:
     """A lazy recipe. Every verb returns a new stream; iterating one yields a whole epoch, in this process.
 
     >>> import streamds as sds
@@ -44,15 +66,65 @@ class Stream(RowVerbs, TextVerbs, BatchingVerbs, FrameworkVerbs, SavingVerbs, In
     def __init__(self) -> None:
         raise StreamdsError("Streams and datasets come from sds.open, sds.convert, sds.from_rows and sds.mix.")
 
-    @classmethod
-    def _from(cls, node: Node, epoch: int = 0) -> Self:
-        stream = cls.__new__(cls)
-        stream._node, stream._epoch = node, epoch
-        return stream
+    # Columns and functions.
 
-    def at_epoch(self, epoch: int) -> Self:
-        """The stream with this epoch's shuffle and random draws: ``for row in stream.at_epoch(3): ...``."""
-        return self._from(self._node, whole_number("epoch", epoch))
+    def select(self, *columns: str | Iterable[str]) -> Self:
+        """Keep only these columns, in this order: ``ds.select("text", "label")``."""
+        return self._then(Select(column_names("select", *columns), self._traits))
+
+    def drop(self, *columns: str | Iterable[str]) -> Self:
+        """Leave out these columns: ``ds.drop("url")``."""
+        return self._then(Drop.of(self._traits, columns))
+
+    def rename(self, names: Mapping[str, str] | str | None = None, new: str | None = None, /, **more: str) -> Self:
+        """Give columns new names: ``rename(old="new")``, ``rename({"old": "new"})`` or ``rename("old", "new")``."""
+        return self._then(Rename.of(self._traits, names, new, more))
+
+    def map(self, function: Callable[..., Mapping[str, object]], *, with_rng: bool = False, seed: int = 0) -> Self:
+        """Merge the dict that ``function(row)`` returns into each row.
+
+        With ``with_rng=True`` it also gets a NumPy generator, seeded by ``seed``, the row and the epoch.
+
+        >>> import streamds as sds
+        >>> sds.from_rows([{"text": "Hi"}]).map(lambda row: {"size": len(row["text"])})[0]
+        {'text': 'Hi', 'size': 2}
+        """
+        return self._then(Map.of(self._traits, function, with_rng, seed))
+
+    def filter(self, function: Callable[..., object], *, with_rng: bool = False, seed: int = 0) -> "Stream":
+        """Keep the rows for which ``function(row)`` is true: ``ds.filter(lambda row: len(row["text"]) > 20)``."""
+        return self._then(Filter.of(self._traits, function, with_rng, seed))
+
+    def flat_map(
+        self, function: Callable[..., Iterable[Mapping[str, object]]], *, with_rng: bool = False, seed: int = 0
+    ) -> "Stream":
+        """Replace each row by the dicts, any number of them, that ``function(row)`` returns or yields.
+
+        >>> import streamds as sds
+        >>> list(sds.from_rows([{"text": "a b"}]).flat_map(lambda row: [{"word": w} for w in row["text"].split()]))
+        [{'word': 'a'}, {'word': 'b'}]
+        """
+        return self._then(FlatMap.of(self._traits, function, with_rng, seed))
+
+    def map_batches(self, function: Callable[[dict[str, list[Any]]], object], size: int = 1000) -> Self:
+        """Give ``function`` a dict of lists, at most ``size`` rows, and merge in the lists or arrays it returns.
+
+        >>> import streamds as sds
+        >>> sds.from_rows([{"text": "Hi"}]).map_batches(lambda rows: {"size": [len(t) for t in rows["text"]]})[0]
+        {'text': 'Hi', 'size': 2}
+        """
+        return self._then(MapBatches.of(function, size))
+
+    def with_format(self, format: Literal["numpy", "torch"]) -> Self:
+        """Give each row's numbers, and lists of them, as ``"numpy"`` or ``"torch"`` values. Text stays text.
+
+        >>> import streamds as sds
+        >>> sds.from_rows([{"ids": [1, 2], "text": "Hi"}]).with_format("numpy")[0]
+        {'ids': array([1, 2]), 'text': 'Hi'}
+        """
+        return self._then(WithFormat.of(self._node, format))
+
+    # Which rows come, and in what order.
 
     def shuffle(self, buffer: int | str = "64MiB", seed: int = 0) -> "Stream":
         """Shuffle anew in each epoch: ``ds.shuffle(buffer=50_000, seed=0)``.
@@ -83,21 +155,473 @@ class Stream(RowVerbs, TextVerbs, BatchingVerbs, FrameworkVerbs, SavingVerbs, In
         """Pass over the stream so many times, or without end, with new shuffles and draws: ``stream.repeat()``."""
         return self._then(Repeat(None if times is None else whole_number("times", times)))
 
+    def holdout(self, fraction: float, seed: int = 0) -> tuple["Stream", "Stream"]:
+        """Split into (rest, held) by a hash of where each row came from: ``train, valid = ds.holdout(0.01)``.
+
+        No shuffle, epoch, append or sync of other files ever moves a row to the other side.
+        """
+        if isinstance(fraction, bool) or not isinstance(fraction, Real) or not 0 <= float(fraction) <= 1:
+            raise StreamdsError(f"holdout takes the fraction to hold out, from 0 to 1, not {fraction!r}.")
+        seed, earlier = whole_number("seed", seed, None), self._traits.holdouts
+        rest, held = (self._then(Holdout(float(fraction), seed, side, earlier)) for side in (False, True))
+        return rest, held
+
+    def at_epoch(self, epoch: int) -> Self:
+        """The stream with this epoch's shuffle and random draws: ``for row in stream.at_epoch(3): ...``."""
+        return self._from(self._node, whole_number("epoch", epoch))
+
+    # Text and ids. These import their stages when called, so that a program without text loads no Jinja or tokenizers.
+
+    def prompt(
+        self,
+        *,
+        seed: int = 0,
+        examples: "Dataset | None" = None,
+        shots: int | None = None,
+        **fields: "Field | Sequence[Field]",
+    ) -> Self:
+        """Add fields made by templates, as each row is read.
+
+        A field is a Jinja template, a ``pathlib.Path`` to one, a function of the row, or a list of these. One index
+        is drawn per row and epoch for all lists, so they pair up and must be equally long.
+
+        With ``shots``, templates also see ``examples``: that many rows, drawn per row and epoch from the dataset
+        given as ``examples`` (by default this one), never the row itself. A later ``tokenize`` leaves some out where
+        the prompt would pass its ``max_length``.
+
+        >>> import streamds as sds
+        >>> reviews = sds.from_rows([{"sentence": "A joy.", "label": 1}])
+        >>> reviews.prompt(input="Is this positive? {{ sentence }}", target="{{ ['no', 'yes'][label] }}")[0]
+        {'sentence': 'A joy.', 'label': 1, 'input': 'Is this positive? A joy.', 'target': 'yes'}
+        """
+        from streamds.dataset import example_source
+        from streamds.stages.prompt.stage import Prompt
+
+        return self._then(Prompt(fields, self._traits, seed, example_source(self, examples, shots), shots))
+
+    def tokenize(
+        self,
+        tokenizer: object,
+        text: str | None = None,
+        *,
+        pair: str | None = None,
+        target: str | None = None,
+        messages: str | None = None,
+        word_labels: str | None = None,
+        columns: Mapping[str, int | None] | Sequence[str] | None = None,
+        style: Literal["seq2seq", "causal"] | None = None,
+        max_length: int | None = None,
+        max_target_length: int | None = None,
+        truncation: str | bool | None = None,
+        truncation_side: Side | Mapping[str, Side] | None = None,
+        overlap: int | None = None,
+        add_special_tokens: bool = True,
+        split_special_tokens: bool = False,
+        label_all_tokens: bool = False,
+        decoder_start_id: int | None = None,
+        source_language: str | None = None,
+        target_language: str | None = None,
+        tools: str | Sequence[Mapping[str, object]] | None = None,
+        train_on: Literal["assistant", "last", "all"] | None = None,
+        add_generation_prompt: bool = False,
+        chat_template: str | os.PathLike | None = None,
+        chat_options: Mapping[str, object] | None = None,
+        engine: Literal["auto", "reference"] = "auto",
+    ) -> Self:
+        """Add unpadded ``input_ids``, with ``token_type_ids`` for pairs and ``labels`` for targets.
+
+        >>> import streamds as sds
+        >>> sds.from_rows([{"q": "1+1=", "a": "2"}]).tokenize("bytes", "q", target="a", style="causal")[0]["labels"]
+        [-100, -100, -100, -100, 50, 257]
+
+        Args:
+            tokenizer: A hub name, a path, a ``tokenizers`` or ``transformers`` object, or ``"bytes"``.
+            text: The column to encode, ``"text"`` by default. ``"translation.en"`` reaches into a record.
+            pair: A second text, laid out with the first as the tokenizer does for pairs.
+            target: The text to train on. It needs a ``style``.
+            messages: A column of conversations, for the tokenizer's chat template. Labels are the assistant's tokens.
+            word_labels: A column of one label a word. ``text`` is then a column of lists of words.
+            columns: Several columns to encode apart, each into ``<name>_ids``, or a mapping from each to its own max
+                length. A column of a ragged table, such as ``"lines.name"``, gets one list of ids a line.
+            style: ``"seq2seq"`` makes the target the ``labels``. ``"causal"`` joins text and target, and trains on
+                the target and the end token.
+            max_length: The most ids in a row, special ones included. None never truncates.
+            max_target_length: The same for ``"seq2seq"`` labels. The default is ``max_length``.
+            truncation: Which of two texts to cut: one by its name, ``"longest_first"``, ``"only_first"`` or
+                ``"only_second"``. ``"error"`` refuses rows that are too long.
+            truncation_side: ``"right"`` drops the end and ``"left"`` the beginning. A mapping gives a side by column.
+            overlap: Instead of cutting a long row, make it several that share this many tokens.
+            add_special_tokens: Whether to put the tokenizer's special ids around the text.
+            split_special_tokens: Keep text such as ``"</s>"`` in the data as text. By default it becomes that token.
+            label_all_tokens: Give a word's label to all of its tokens, not just the first.
+            decoder_start_id: The first of ``decoder_input_ids``; by default from the model's config. If that has
+                none, or this is False, the model is left to make them.
+            source_language: The token that marks an input's language, for tokenizers such as mBART's.
+            target_language: The same for targets.
+            tools: A column of JSON schemas for the chat template (``"tools"`` by default), or one list for all rows.
+            train_on: The turns of a chat to train on: ``"assistant"`` (the default), ``"last"`` or ``"all"``.
+            add_generation_prompt: End each chat with the assistant's header and make no labels, for generating.
+            chat_template: Jinja text, or a ``pathlib.Path`` to it, to use in place of the tokenizer's own.
+            chat_options: More variables for the chat template, such as ``{"enable_thinking": False}``.
+            engine: ``"reference"`` uses the ``tokenizers`` library alone. The ids are the same.
+        """
+        arguments = {name: value for name, value in locals().items() if name != "self"}
+        from streamds.stages.tokenize.options import TokenizeOptions
+
+        return self._then(*TokenizeOptions(**arguments).stages(self._traits))
+
+    def mask_tokens(self, rate: float = 0.15, *, mask: float = 0.8, random: float = 0.1, seed: int = 0) -> Self:
+        """Masked language modelling, after ``tokenize`` or ``pack``, drawn anew for each row and epoch.
+
+        Each token that is not special becomes a label with probability ``rate``. In the input, a share ``mask`` of
+        these become the mask token and a share ``random`` a random token. The rest stay as they are.
+
+        >>> import streamds as sds
+        >>> sds.from_rows([{"text": "ab"}]).tokenize("bytes").mask_tokens(1.0, mask=1.0, random=0.0)[0]
+        {'text': 'ab', 'input_ids': [258, 258, 257], 'labels': [97, 98, -100]}
+        """
+        from streamds.stages.objectives import MaskTokens
+
+        return self._then(MaskTokens(self._traits, rate, mask, random, seed))
+
+    def corrupt_spans(
+        self, rate: float = 0.15, *, mean_span: float = 3.0, seed: int = 0, decoder_start_id: int | None = None
+    ) -> Self:
+        """T5's span corruption, after ``tokenize`` or ``pack``, drawn anew for each row and epoch.
+
+        A share ``rate`` of each row's tokens is hidden, in spans of ``mean_span`` tokens on average. In the input a
+        sentinel (``<extra_id_0>`` and so on) stands for each span; the labels are each sentinel and its span.
+        ``decoder_start_id`` is as for ``tokenize``.
+
+        >>> import streamds as sds
+        >>> row = sds.from_rows([{"text": "twenty letters here."}]).tokenize("bytes").corrupt_spans()[0]
+        >>> len(row["input_ids"]), len(row["labels"])
+        (19, 5)
+        """
+        from streamds.stages.objectives import CorruptSpans
+
+        return self._then(CorruptSpans(self._traits, rate, mean_span, seed, decoder_start_id))
+
+    def pack(
+        self,
+        length: int,
+        *,
+        whole: bool | None = None,
+        isolate: bool = False,
+        cu_seqlens: bool = False,
+        too_long: Literal["drop", "truncate", "error"] = "drop",
+        window: int | None = None,
+        end_id: int | None = None,
+    ) -> "Stream":
+        """Rows of exactly ``length`` tokens, for a causal language model. Other columns are left behind.
+
+        Plain text is joined with the end token and cut, giving ``input_ids``, ``attention_mask`` and ``labels``.
+        Examples with targets stay whole and are fitted together, giving ``input_ids``, ``labels`` and
+        ``position_ids`` that restart at each example. A transformers model keeps them from attending to each other
+        only with ``use_cache=False``, which ``Trainer`` sets and a loop of your own must.
+
+        >>> import streamds as sds
+        >>> [row["input_ids"] for row in sds.from_rows([{"text": "ab"}, {"text": "cde"}]).tokenize("bytes").pack(4)]
+        [[97, 98, 257, 99], [100, 101, 257, 256]]
+
+        Args:
+            whole: Keep rows whole. By default, those with targets are.
+            isolate: Give cut text restarting ``position_ids`` in place of a mask, as whole examples have.
+            cu_seqlens: Isolate, and have ``batch`` add flash attention's ``cu_seq_lens_q/k`` and ``max_length_q/k``.
+            too_long: For a whole example longer than a pack: ``"drop"`` or ``"truncate"``, both counted in
+                ``Loader.stats`` with a notice, or ``"error"``.
+            window: How many whole examples are fitted at a time. By default ``length``, within 1,024 to 8,192.
+            end_id: The id that ends each document, if not the tokenizer's. It is never doubled, nor added to a row
+                that has labels of its own.
+        """
+        return self._then(pack_stage(self._traits, length, whole, isolate, cu_seqlens, too_long, window, end_id))
+
+    # Batches and frameworks.
+
+    def batch(
+        self,
+        size: int | None = None,
+        *,
+        keep: str | Iterable[str] | None = None,
+        drop_last: bool = False,
+        pad_values: Mapping[str, float] | None = None,
+        collate: Callable[[list[dict[str, Any]]], object] | None = None,
+        max_tokens: int | None = None,
+        bucket: bool | str = False,
+        group_by: str | None = None,
+        window: int | None = None,
+        length: int | Mapping[str, int] | None = None,
+        multiple_of: int = 1,
+        side: Side | None = None,
+        too_long: Literal["error", "truncate"] = "error",
+        dtypes: Mapping[str, DTypeLike] | None = None,
+        table: str | Iterable[str] = (),
+        lines: int | None = None,
+    ) -> "Stream":
+        """Pad and stack rows into a ``Batch``.
+
+        After ``tokenize`` a batch holds the model's inputs (``label`` becomes ``labels`` unless there are targets)
+        and the columns in ``keep``; otherwise every column. Whole numbers become int64 and others float32, NumPy
+        arrays keep their type, records become dicts, and text and bytes stay lists.
+
+        >>> import streamds as sds
+        >>> rows = sds.from_rows([{"text": "ab", "label": 1}, {"text": "c", "label": 0}])
+        >>> {name: value.tolist() for name, value in next(iter(rows.tokenize("bytes").batch(2))).items()}
+        {'input_ids': [[97, 98, 257], [99, 257, 256]], 'attention_mask': [[1, 1, 1], [1, 1, 0]], 'labels': [1, 0]}
+
+        Args:
+            size: The rows in a batch; with ``max_tokens`` or ``group_by``, the most it may have.
+            drop_last: Leave out a last batch that is short, and count its rows in ``Loader.stats``.
+            pad_values: By column, what fills padding and nulls. Ids pad with the tokenizer's pad id, ``labels``
+                with -100 and the rest with 0. Numbers with nulls stay a list unless they are named here.
+            collate: A function from a list of rows to a batch of any kind, in place of padding. It gets all
+                columns, or only the model's inputs and ``keep`` if that is given.
+            max_tokens: The most tokens in a batch, padding and seq2seq labels included.
+            bucket: Put rows of like length together, and such batches in a random order. Goes by ``input_ids``,
+                or by the column named.
+            group_by: A column whose value all rows of a batch share.
+            window: How many rows ``bucket``, ``group_by`` and ``max_tokens`` look at together. By default 100
+                batches, or 4,096 rows.
+            length: Pad to this and not to the batch's longest: one number, or a dict by column.
+            multiple_of: Round the padded length up to a multiple of this, where it is not fixed.
+            side: ``"left"`` pads before the tokens, for generation. The default is ``"right"``, or the
+                ``padding_side`` of a transformers object given to ``tokenize``.
+            too_long: For a list longer than ``length`` or ``lines``: ``"error"``, or ``"truncate"`` and count it.
+            dtypes: By name in the batch, a NumPy type, as in ``{"input_ids": "int32"}``.
+            table: The number columns of a ragged table: parallel lists, or fields such as ``"lines.price"``.
+            lines: Pad tables to this many lines and not to the batch's longest.
+        """
+        stage = batch_stage(
+            self._traits,
+            size,
+            keep=keep,
+            drop_last=drop_last,
+            pad_values=pad_values,
+            collate=collate,
+            max_tokens=max_tokens,
+            bucket=bucket,
+            group_by=group_by,
+            window=window,
+            length=length,
+            multiple_of=multiple_of,
+            side=side,
+            too_long=too_long,
+            dtypes=dtypes,
+            table=table,
+            lines=lines,
+        )
+        return self._then(stage)
+
+    def to_torch(
+        self,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: "ProcessGroup | None" = None,
+        uneven: Literal["pad", "drop", "keep"] | None = None,
+        format: Literal["torch", "numpy"] = "torch",
+    ) -> "TorchStream":
+        """An ``IterableDataset`` that splits the stream among ranks, then among a ``DataLoader``'s workers.
+
+        Call its ``set_epoch`` before each epoch. It resumes exactly under torchdata's ``StatefulDataLoader``, on the
+        same numbers of ranks and workers, on which its order also depends. ``Loader`` has neither limit.
+
+        >>> import streamds as sds
+        >>> from torch.utils.data import DataLoader
+        >>> stream = sds.from_rows([{"id": n} for n in range(5)]).batch(2)
+        >>> [batch["id"].tolist() for batch in DataLoader(stream.to_torch(), batch_size=None)]
+        [[0, 1], [2, 3], [4]]
+
+        Args:
+            rank, world_size: By default those of ``group``, of torch.distributed, or of torchrun's variables. Where
+                Accelerate splits the dataset, leave them out.
+            uneven: ``"pad"``, ``"drop"`` or ``"keep"``, as for ``Loader``. The first is the default, and the first
+                two need a stream whose length is known.
+            format: ``"torch"`` or ``"numpy"``, for the arrays of batches.
+        """
+        from streamds.adapters.torch import TorchStream
+
+        return TorchStream(self, rank, world_size, group, uneven, format)
+
+    def to_tf(
+        self, *, labels: str | Iterable[str] | None = None, element_spec: "Mapping[str, tf.TensorSpec] | None" = None
+    ) -> "tf.data.Dataset":
+        """These batches as a ``tf.data.Dataset``. Needs the ``tensorflow`` extra.
+
+        Each pass over it is the next epoch. For workers, ranks and saved states, use ``Loader.to_tf``.
+
+        Args:
+            labels: Yield ``(inputs, labels)`` as Keras takes them, with this column, or a dict of these, as labels.
+            element_spec: By name, a ``tf.TensorSpec`` in place of the one inferred from the first batches.
+
+        Example::
+
+            model.fit(stream.batch(32).to_tf(labels="labels"), epochs=3)
+        """
+        from streamds.adapters.tensorflow import to_tf
+
+        return to_tf(self, labels=labels, element_spec=element_spec)
+
+    # Looking at rows.
+
+    def column(self, name: str, *, workers: int | None = None) -> Column:
+        """One column: stored, nested (``"translation.en"``) or computed.
+
+        ``workers`` is the number of threads for a stored column and of processes for a computed one. By default all
+        cores are used where the data is large enough to gain from it.
+
+        >>> import streamds as sds
+        >>> sds.from_rows([{"text": "a"}, {"text": "abc"}]).tokenize("bytes").column("input_ids").lengths().max()
+        4
+        """
+        return column(self._recipe, name, workers)
+
+    def preview(self, n: int = 3, *, full: bool = False) -> "Preview":
+        """The first rows as a model gets them: source, prompt, tokens, which are trained on and which were cut.
+
+        Print the result, or let a notebook show it. Long values are shortened unless ``full``.
+
+        >>> import streamds as sds
+        >>> row = sds.from_rows([{"text": "abcd"}]).tokenize("bytes", max_length=3).preview(1).rows[0]
+        >>> row.tokens, row.cut
+        ({'input_ids': ['a', 'b', '</s>']}, {'text': ['c', 'd']})
+        """
+        from streamds.inspection.preview import preview
+
+        return preview(self._recipe, n, full)
+
+    def profile(self, sample: int | str | None = "16MiB") -> "Profile":
+        """Token lengths, label balance, task shares, padding and the time of each stage.
+
+        ``sample`` is how much to read: rows, stored bytes (then at most 100,000 rows), or None for the whole epoch.
+
+        >>> import streamds as sds
+        >>> profile = sds.from_rows([{"text": "a"}, {"text": "abcde"}]).tokenize("bytes").batch(2).profile()
+        >>> profile.lengths[0].max, round(profile.padding, 2), profile.sampled
+        (6, 0.33, False)
+        """
+        from streamds.inspection.profiling import profile
+
+        return profile(self._recipe, sample)
+
+    # Keeping rows.
+
+    def save(self, dest: str | os.PathLike[str], **options: Any) -> "Dataset":
+        """Write this stream's rows as a new dataset, and return that. ``options`` are those of ``convert``.
+
+        Random choices, such as which template a row gets, are made once and kept.
+
+        >>> import streamds as sds, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     list(sds.from_rows([{"n": 1}, {"n": 2}]).filter(lambda row: row["n"] > 1).save(folder))
+        [{'n': 2}]
+        """
+        from streamds.writing import convert
+
+        return convert(self._saved_rows(), dest, **options)
+
+    def export(
+        self,
+        dest: str | os.PathLike[str] | IO[bytes],
+        *,
+        format: Literal["parquet", "jsonl", "csv", "tsv"] | None = None,
+        raw: bool = False,
+        overwrite: bool = False,
+        storage_options: Mapping[str, object] | None = None,
+    ) -> int:
+        """Write this stream's rows to one file, and return how many there were.
+
+        ``format`` is "parquet", "jsonl", "csv" or "tsv"; by default the name says, and ``.gz`` or ``.zst`` compresses.
+        In CSV, text that a spreadsheet would run as a formula gets a leading ``'``, unless ``raw``.
+
+        >>> import streamds as sds, io
+        >>> file = io.BytesIO()
+        >>> sds.from_rows([{"text": "=1+1", "n": -2}]).export(file, format="csv"), file.getvalue()
+        (1, b"text,n\\n'=1+1,-2\\n")
+        """
+        from streamds.ingest.exporting import export
+
+        return export(self._saved_rows(), dest, format, raw, overwrite, storage_options)
+
+    def in_memory(self) -> "Dataset":
+        """Run the stream once, and hold its rows in memory. Random choices are made once and kept.
+
+        >>> import streamds as sds
+        >>> len(sds.from_rows([{"n": 1}, {"n": 2}]).filter(lambda row: row["n"] > 1).in_memory())
+        1
+        """
+        from streamds.dataset import Dataset
+        from streamds.inspection.tables import in_memory
+
+        return Dataset._from(in_memory(self._recipe))
+
+    def to_arrow(self) -> "pa.Table":
+        """All rows as a table, with label names in its metadata: ``ds.to_arrow()``."""
+        from streamds.inspection.tables import to_arrow
+
+        return to_arrow(self._recipe)
+
+    def to_pandas(self, *, label_names: bool = True) -> "pd.DataFrame":
+        """All rows as a DataFrame: ``ds[:1000].to_pandas()``. Labels are categories, unless ``label_names=False``."""
+        from streamds.inspection.tables import to_pandas
+
+        return to_pandas(self._recipe, label_names)
+
+    def to_polars(self, *, label_names: bool = True) -> "pl.DataFrame":
+        """All rows as a DataFrame: ``ds[:1000].to_polars()``. Labels are Enums, unless ``label_names=False``."""
+        from streamds.inspection.tables import to_polars
+
+        return to_polars(self._recipe, label_names)
+
+    # Python's and Arrow's protocols.
+
     def __iter__(self) -> Iterator[Any]:
         return iter(Loader(self, rank=0, world_size=1))
 
     def __len__(self) -> int:
         raise UnknownLength(_NOT_INDEXED)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Any) -> object:
         raise UnknownLength(_NOT_INDEXED)
 
     def __bool__(self) -> bool:
         return True
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # By cloudpickle, so that lambdas and a notebook's functions survive plain pickle too.
         return _unpickle, (type(self), cloudpickle.dumps(self._node), self._epoch)
+
+    @never_failing
+    def __repr__(self) -> str:
+        return str(describe_stream(self._recipe))
+
+    @never_failing
+    def _repr_html_(self) -> str:
+        return describe_stream(self._recipe)._repr_html_()
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        from streamds.inspection.tables import arrow_stream
+
+        return arrow_stream(self._recipe).__arrow_c_stream__(requested_schema)
+
+    def __arrow_c_schema__(self) -> object:
+        # Without this DuckDB goes by ``schema``, whose types for computed and untyped columns are not the stream's.
+        from streamds.inspection.tables import arrow_stream
+
+        return arrow_stream(self._recipe).schema.__arrow_c_schema__()
+
+    # Internal.
+
+    @classmethod
+    def _from(cls, node: Node, epoch: int = 0) -> Self:
+        stream = cls.__new__(cls)
+        stream._node, stream._epoch = node, epoch
+        return stream
+
+    @property
+    def _recipe(self) -> Recipe:
+        """All that the packages below this file are given of a stream."""
+        return Recipe(self._node, self._epoch)
 
     @property
     def _traits(self) -> Traits:
@@ -105,39 +629,18 @@ class Stream(RowVerbs, TextVerbs, BatchingVerbs, FrameworkVerbs, SavingVerbs, In
 
     @property
     def _batching(self) -> BatchStage | None:
-        return next((stage for stage in stages_of(self._node) if isinstance(stage, BatchStage)), None)
+        return batching_of(self._node)
 
-    def _then(self, stage: Stage) -> Self:
-        if self._batching is not None and not isinstance(stage, Take | Skip | Repeat):
-            raise StreamdsError(
-                f"{stage.verb} works on rows, so it cannot follow batch. Put it before batch, or give batch a collate=."
-            )
-        kind = type(self) if self._stays_itself(stage) else Stream
-        return cast(Self, kind._from(Step(self._node, stage, stage.traits(self._traits)), self._epoch))
+    def _then(self, *stages: Stage) -> Self:
+        """This stream followed by ``stages``. A ``Dataset`` stays one only if they keep rows one for one."""
+        node = followed_by(self._node, stages)
+        kind = Stream if indexed_source(node) is None else type(self)
+        return cast(Self, kind._from(node, self._epoch))
 
-    def _stays_itself(self, stage: Stage) -> bool:
-        return True
+    def _saved_rows(self) -> "Source":
+        from streamds.inspection.tables import saved_rows
 
-    @property
-    def _recipe(self) -> Recipe:
-        return Recipe(self._node, self._epoch)
-
-    def _described(self) -> Any:
-        """JSON that differs whenever the rows do."""
-        return [describe(self._node), [source.reader.fingerprint for source in sources_of(self._node).values()]]
-
-    def _spans(
-        self, columns: Iterable[str] | None = None, workers: int = 0, counters: Counters | None = None
-    ) -> Iterator[Span]:
-        """The epoch's rows, before they are padded into batches. Spans have those of ``columns`` that exist."""
-        plan = Plan(self._node, 1, None if columns is None else frozenset(columns))
-        lane = Lane(1, 0, self._epoch, plan.executor(workers), counters or Counters())
-        try:
-            for chunk in plan.flow.read(lane, plan.flow.seek(lane, 0)):
-                lane.counters.announce()
-                yield chunk.span
-        finally:
-            lane.executor.close()
+        return saved_rows(self._recipe)
 
 
 def _unpickle(kind: type[Stream], node: bytes, epoch: int) -> Stream:

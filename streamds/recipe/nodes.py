@@ -1,13 +1,14 @@
 """A recipe: the tree of sources, stages and mixtures that a stream stands for."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
+from streamds.errors import StreamdsError
 from streamds.format import SplitReader
 from streamds.order.selection import Selection
 from streamds.recipe.mixture import Mixture
-from streamds.recipe.stage import Stage
+from streamds.recipe.stage import BatchStage, RangeStage, RepeatStage, Stage
 from streamds.recipe.traits import Traits
 
 
@@ -87,6 +88,21 @@ def sources_of(node: Node) -> dict[str, Source]:
 
 def stages_of(node: Node) -> list[Stage]:
     return [found.stage for _, found in walk(node) if isinstance(found, Step)]
+
+
+def batching_of(node: Node) -> BatchStage | None:
+    return next((stage for stage in stages_of(node) if isinstance(stage, BatchStage)), None)
+
+
+def followed_by(node: Node, stages: Iterable[Stage]) -> Node:
+    """The recipe with more stages at its end. Each may refuse what comes before it."""
+    for stage in stages:
+        if batching_of(node) is not None and not isinstance(stage, RangeStage | RepeatStage):
+            raise StreamdsError(
+                f"{stage.verb} works on rows, so it cannot follow batch. Put it before batch, or give batch a collate=."
+            )
+        node = Step(node, stage, stage.traits(node.traits))
+    return node
 
 
 def is_mixed(node: Node) -> bool:

@@ -7,9 +7,12 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 import numpy as np
 
 from streamds.columns.span import Span
+from streamds.storage import redact
 
 if TYPE_CHECKING:
     from streamds.text import Tokenizer
+
+_LONGEST_ARGUMENT = 60
 
 
 class Description(NamedTuple):
@@ -17,6 +20,12 @@ class Description(NamedTuple):
 
     words: Sequence[str]  # These are shown as they are, before the keywords.
     keywords: Mapping[str, object]  # Those that are empty or at their default are not shown.
+
+
+def shortened(value: object) -> str:
+    """An argument's repr for a description. Secrets go first, since half of one would not be recognized."""
+    text = redact(repr(value))
+    return text if len(text) <= _LONGEST_ARGUMENT else text[: _LONGEST_ARGUMENT - 3] + "..."
 
 
 class TokenRanges(Protocol):

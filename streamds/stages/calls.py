@@ -23,9 +23,7 @@ def require_function(verb: str, function: object) -> None:
         raise StreamdsError(f"{verb} takes a function, not {function!r}.")
 
 
-def call_on_rows(
-    verb: str, function: Callable[..., Result], span: Span, seeds: np.ndarray | None
-) -> list[Result]:
+def call_on_rows(verb: str, function: Callable[..., Result], span: Span, seeds: np.ndarray | None) -> list[Result]:
     """``function(row)`` for each row, or ``function(row, generator)`` if there are seeds."""
     rows = span.rows()
     if seeds is None:

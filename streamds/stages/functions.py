@@ -15,6 +15,7 @@ from streamds.columns.span import HIDDEN, Span
 from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import RowStage, Wanted
+from streamds.recipe.trace import Description
 from streamds.recipe.traits import Traits
 from streamds.stages.calls import Result, call_on_rows, require_function
 
@@ -35,8 +36,8 @@ class _OnRows(RowStage):
     def arguments(self) -> dict[str, object]:
         return {} if self.draw is None else {"with_rng": True, "seed": self.draw[0]}
 
-    def description(self) -> dict[str, object]:
-        return {"": _name_of(self.function), **self.arguments()}
+    def describe(self) -> Description:
+        return Description([_name_of(self.function)], self.arguments())
 
     def traits(self, before: Traits) -> Traits:
         return replace(before, complete=False, draws=before.draws + (self.draw is not None))
@@ -145,8 +146,8 @@ class MapBatches(RowStage):
     def arguments(self) -> dict[str, object]:
         return {"size": self.group_rows}
 
-    def description(self) -> dict[str, object]:
-        return {"": _name_of(self.function), **self.arguments()}
+    def describe(self) -> Description:
+        return Description([_name_of(self.function)], self.arguments())
 
     def traits(self, before: Traits) -> Traits:
         return replace(before, complete=False)

@@ -56,7 +56,7 @@ def _numpy(array: np.ndarray) -> object:
 def _column(column: Column, is_ids: bool, finish: Callable[[np.ndarray], object]) -> Column:
     if isinstance(column, pa.Array) and is_text(column.type):
         return column
-    if isinstance(column, ListArray) and not column.null_count:
+    if isinstance(column, ListArray) and is_list(column.type) and not column.null_count:
         items = column.flatten()
         if is_number(items.type) and not items.null_count:
             values, offsets = Ragged.from_arrow(column)

@@ -223,7 +223,7 @@ def test_a_small_dataset_is_finished_once_and_gives_the_same_rows(tmp_path):
     expected = list(ds)
     for rows in DataLoader(ds, batch_size=100, shuffle=True, collate_fn=list):
         rows[0]["input_ids"].clear()
-    assert ds._finished._whole
+    assert ds._row_cache._columns
     assert [row for rows in DataLoader(ds, batch_size=1000, collate_fn=list) for row in rows] == expected
 
 

@@ -7,19 +7,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from streamds import Stream
 from streamds.columns import arrays as cols
 from streamds.columns.span import KEY, SourceInfo, Span
 from streamds.recipe.counters import Counters
 from streamds.recipe.traits import Tokens, Traits
 from streamds.stages.provenance import task_totals, token_counts
 from streamds.text import load_tokenizer
-from streamds.verbs.batching import BatchingVerbs
 
 SOURCES = (SourceInfo("a", "memory", "1"), SourceInfo("b", "memory", "2"))
 END = 257
 
 
-class Recipe(BatchingVerbs):
+class Recipe(Stream):
     """Gives the stage that a verb makes, in place of a stream."""
 
     _traits = None

@@ -16,6 +16,7 @@ from streamds.errors import StreamdsError, notice, suggest
 from streamds.hashing import below
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import RowStage, Wanted
+from streamds.recipe.trace import Description, Trace, shortened
 from streamds.recipe.traits import Traits
 from streamds.stages.calls import user_error
 from streamds.stages.prompt.few_shot import EXAMPLES, SHOTS, ExampleSource, Row, Shots
@@ -49,6 +50,7 @@ class Prompt(RowStage):
     """Adds fields. Each has one maker (a template or a function), or one for each of the ``variants``."""
 
     verb = "prompt"
+    traces = True
 
     def __init__(
         self, fields: Mapping[str, object], before: Traits, seed: int, examples: ExampleSource | None, shots: int | None
@@ -64,8 +66,7 @@ class Prompt(RowStage):
             )
         self.variants = max(lengths.values(), default=1)
         self.fields = {
-            name: [_maker(name, item, before) for item in lists.get(name, [value])]
-            for name, value in fields.items()
+            name: [_maker(name, item, before) for item in lists.get(name, [value])] for name, value in fields.items()
         }
         self.seed, self.draw = whole_number("seed", seed, None), before.draws
         self.examples, self.shots = examples, 0 if shots is None else whole_number("shots", shots)
@@ -91,6 +92,16 @@ class Prompt(RowStage):
         }
         examples = None if self.examples is None else self.examples.recipe
         return {"fields": fields, "seed": self.seed, "examples": examples, "shots": self.shots}
+
+    def describe(self) -> Description:
+        words = []
+        for name, (first, *others) in self.fields.items():
+            word = f"{name}={shortened(first.source) if isinstance(first, Template) else 'function'}"
+            words.append(f"{word} (1 of {self.variants})" if others else word)
+        return Description(words, {"seed": self.seed, "shots": self.shots})
+
+    def trace(self, before: Span, after: Span) -> Trace:
+        return Trace(after, tuple(self.fields))
 
     def origin_of(self, name: str) -> str | None:
         return None if name in self.fields else name
