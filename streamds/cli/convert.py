@@ -14,7 +14,7 @@ import click
 from streamds.cli import shared
 from streamds.cli.describing import report
 from streamds.ingest.conversion import Conversion
-from streamds.ingest.routing import ENGINES, convert_source
+from streamds.ingest.convert_source import ENGINES, convert_source
 from streamds.ingest.settings import MODES, READING_OPTIONS, Settings
 
 

@@ -7,7 +7,7 @@ import click
 
 from streamds.arguments import describe_size
 from streamds.cli import shared
-from streamds.ingest.upkeep import collect
+from streamds.ingest.journal import collect
 from streamds.inspection.terminal import count, paragraphs
 from streamds.storage import Store
 

@@ -8,7 +8,7 @@ import click
 from streamds import format
 from streamds.arguments import describe_size
 from streamds.cli import shared
-from streamds.ingest.progress import Progress
+from streamds.ingest.progress import ProgressBar
 from streamds.inspection.terminal import count, paragraphs
 from streamds.storage import Store
 
@@ -25,7 +25,7 @@ def verify(
     All damaged and missing files are listed, and the exit code is 1 if there are any.
     """
     store = Store(url, **opening)
-    with Progress(progress, "Verifying", None, " shards") as bar:
+    with ProgressBar(progress, "Verifying", None, " shards") as bar:
         found = format.verify(store, version, lambda done, total: bar.advance(1, total))
     if as_json:
         click.echo(json.dumps({"url": store.url, "sound": not found.problems, **found._asdict()}, indent=2))
