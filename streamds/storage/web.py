@@ -1,7 +1,7 @@
 """GET requests on kept connections, with the standard library.
 
-A range request takes a tenth of the CPU that a cloud SDK spends on it, and half of what urllib3 does. Unlike those,
-this logs no signed URL, and another thread can break a request off while it waits for the headers.
+A request for a block takes a tenth of the CPU that a cloud SDK spends on it, and about half of what urllib3 does.
+Unlike those, this logs no signed URL, and another thread can break a request off while it waits for the headers.
 """
 
 import base64
