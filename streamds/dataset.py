@@ -64,9 +64,13 @@ class Dataset(Stream):
         """The columns and their Arrow types. Those that verbs compute are judged by the first rows."""
         stored = self._reader.schema
         if isinstance(self._node, Source) or not len(self):
-            return pa.schema([stored.field(n) if n in stored.names else (n, pa.null()) for n in self._traits.columns])
+            return pa.schema(
+                stored.field(name) if name in stored.names else pa.field(name, pa.null())
+                for name in self._traits.columns
+            )
         sample = self._take(np.arange(min(len(self), _SAMPLE_ROWS)))
-        return pa.schema([(name, getattr(sample.columns[name], "type", MSGPACK)) for name in sample.visible])
+        columns = [(name, sample.columns[name]) for name in sample.visible]
+        return pa.schema([(name, column.type if isinstance(column, pa.Array) else MSGPACK) for name, column in columns])
 
     def permute(self, seed: int = 0) -> Self:
         """A true shuffle of row numbers, anew in each epoch, in constant memory: ``ds.permute(seed=0)``.

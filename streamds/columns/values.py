@@ -214,7 +214,8 @@ def _decode(array: pa.Array) -> list[object]:
         if array.null_count:
             return array.to_pylist()
         return array.to_numpy(zero_copy_only=False).tolist()
-    if isinstance(array, pa.ListArray | pa.LargeListArray) and not isinstance(array, pa.MapArray):
+    # To Arrow, the array of a map is a list array too.
+    if isinstance(array, pa.ListArray | pa.LargeListArray) and not pa.types.is_map(kind):
         ends = array.offsets.to_numpy()
         items = _decode(array.values[ends[0] : ends[-1]])
         bounds = (ends - ends[0]).tolist()
@@ -222,7 +223,7 @@ def _decode(array: pa.Array) -> list[object]:
     elif isinstance(array, pa.StructArray) and kind.num_fields:
         values = list(records(kind.names, list(map(_decode, array.flatten()))))
     else:
-        return array.to_pylist()
+        return list(array.to_pylist())
     if array.null_count:
         for index in np.flatnonzero(array.is_null().to_numpy(zero_copy_only=False)).tolist():
             values[index] = None

@@ -145,3 +145,11 @@ def test_rows_as_tensors(reviews):
     assert ds[1]["input_ids"].dtype == ds[1]["label"].dtype == torch.int64
     assert ds[1]["input_ids"].tolist() == [120, 257] and ds[1]["text"] == "x"
     assert next(iter(ds.batch(2)))["labels"].tolist() == [0, 1]
+
+
+def test_in_memory_holds_packs_that_an_objective_has_reshaped():
+    lines = sds.from_rows([{"text": f"Line {number} of a long book."} for number in range(30)])
+    corrupted = lines.tokenize("bytes").pack(48).corrupt_spans()
+    expected = list(corrupted)
+    assert len(expected) > 10
+    assert list(corrupted.in_memory()) == expected

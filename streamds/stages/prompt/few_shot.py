@@ -99,7 +99,7 @@ def _changed(value: object, changes: list[tuple[object, object]]) -> object:
             return new
     if isinstance(value, str):
         for old, new in changes:
-            if isinstance(old, str) and old and old in value:
+            if isinstance(old, str) and isinstance(new, str) and old and old in value:
                 return value.replace(old, new)
     if isinstance(value, list):
         return [_changed(item, changes) for item in value]
