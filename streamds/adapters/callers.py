@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 from streamds.errors import StreamdsError
+from streamds.loading.progress import Progress
 
 
 def callers(*modules: str) -> list[dict[str, Any]]:
@@ -23,28 +24,30 @@ def callers(*modules: str) -> list[dict[str, Any]]:
     return found
 
 
-def follow_lightning(loader: Any) -> None:
+def follow_lightning(loader: object, stream: object, progress: Progress) -> None:
     """If Lightning is training on this very loader, take its epoch, and refuse what would skip or repeat data."""
-    for caller in callers("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")[:1]:
-        loop = caller["self"]
-        sources = getattr(loop._combined_loader, "flattened", ())
-        way_out = "Give it streamds.integrations.lightning.DataModule(train=...) instead."
-        if any(source is loader._stream for source in sources):
-            raise StreamdsError(f"Lightning would give every rank all of a Stream, in one order. {way_out}")
-        if not any(source is loader for source in sources):
-            return
-        if loader._steps_left() is None:
-            raise StreamdsError(
-                f"Lightning reads ahead of a loader with no length, so its checkpoints would skip a batch. {way_out}"
-            )
-        loader.set_epoch(loader._stream._epoch + loop.epoch_progress.current.processed)
-        counted = loop.epoch_loop.batch_progress.current.ready
-        taken = len(loader) - loader._steps_left() if loader._goes_on else 0
-        if counted and counted != taken:
-            raise StreamdsError(
-                f"Lightning resumes at step {counted} of the epoch, but the loader is at step {taken}: the number of "
-                f"ranks has changed, or Lightning did not load the loader's state. {way_out}"
-            )
+    found = callers("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
+    if not found:
+        return
+    loop = found[0]["self"]
+    sources = loop._combined_loader.flattened if loop._combined_loader is not None else ()
+    way_out = "Give it streamds.integrations.lightning.DataModule(train=...) instead."
+    if any(source is stream for source in sources):
+        raise StreamdsError(f"Lightning would give every rank all of a Stream, in one order. {way_out}")
+    if not any(source is loader for source in sources):
+        return
+    if progress.steps_left() is None:
+        raise StreamdsError(
+            f"Lightning reads ahead of a loader with no length, so its checkpoints would skip a batch. {way_out}"
+        )
+    progress.set_epoch(progress.recipe.epoch + loop.epoch_progress.current.processed)
+    counted = loop.epoch_loop.batch_progress.current.ready
+    taken = progress.steps_taken() if progress.is_resuming else 0
+    if counted and counted != taken:
+        raise StreamdsError(
+            f"Lightning resumes at step {counted} of the epoch, but the loader is at step {taken}: the number of "
+            f"ranks has changed, or Lightning did not load the loader's state. {way_out}"
+        )
 
 
 def filler_warning() -> str | None:

@@ -1,14 +1,15 @@
 """Batches as a ``tf.data.Dataset``."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
 from streamds.columns.paths import shown
 from streamds.errors import StreamdsError, suggest
-from streamds.loader import Loader
+from streamds.loading.options import Options
+from streamds.loading.rank_loader import RankLoader
+from streamds.recipe.nodes import Recipe
 from streamds.stages.batch.stage import Batcher
 
 try:
@@ -20,39 +21,33 @@ _SAMPLED_BATCHES = 16
 
 
 def to_tf(
-    source: Any, *, labels: str | Iterable[str] | None = None, element_spec: Mapping[str, Any] | None = None
-) -> "tf.data.Dataset":
-    """A batched stream, or a ``Loader`` with ``format="numpy"``, as a dataset whose every pass is the next epoch.
+    recipe: Recipe,
+    loader: Iterable[object] | None = None,
+    *,
+    labels: str | Iterable[str] | None = None,
+    element_spec: Mapping[str, tf.TypeSpec] | None = None,
+) -> tf.data.Dataset:
+    """A recipe's batches, from the user's ``loader`` if there is one, as a dataset whose every pass is the next epoch.
 
     Types are read from the first batches. An axis has a size in the spec only where the recipe fixes it.
-
-    Args:
-        labels: Yield ``(inputs, labels)`` as Keras takes them, with this column, or a dict of these, as labels.
-        element_spec: By name, a ``tf.TensorSpec`` in place of the inferred one.
-
-    Example::
-
-        loader = sds.Loader(stream.batch(32), num_workers=2, format="numpy")
-        model.fit(to_tf(loader, labels="labels"), epochs=3)
     """
-    stream = source._stream if isinstance(source, Loader) else source
-    stage = getattr(stream, "_batching", None)
+    alone = Options(rank=0, world_size=1, format="numpy")
+    sampler = RankLoader(recipe, alone)  # Looking at the first batches must not move the loader that is trained on.
+    stage, length = sampler.progress.plan.batching, sampler.progress.steps_per_epoch()
     if not isinstance(stage, Batcher):
         raise StreamdsError("to_tf takes batches. Call batch on the stream first.")
-    # A loader of its own, so that looking at the first batches leaves the user's where it is.
-    own = Loader(stream, rank=0, world_size=1, format="numpy")
-    loader = source if isinstance(source, Loader) else Loader(stream, rank=0, world_size=1, format="numpy")
-    samples = list(islice(own, _SAMPLED_BATCHES))
+    samples = list(islice(sampler, _SAMPLED_BATCHES))
     if not samples:
         raise StreamdsError("to_tf finds the element spec from the first batches, and this stream has none.")
-    spec = _infer(samples, "", stage, stream._traits.packed, dict(element_spec or {}))
+    spec = _infer(samples, "", stage, recipe.node.traits.packed, dict(element_spec or {}))
+    batches = RankLoader(recipe, alone) if loader is None else loader
 
-    def elements() -> Iterator[Any]:
-        for batch in loader:
+    def elements() -> Iterator[object]:
+        for batch in batches:
             yield _conform(batch, spec, "")
 
     dataset = tf.data.Dataset.from_generator(elements, output_signature=spec)
-    if loader is not source and (length := _length(loader)) is not None:
+    if loader is None and length is not None:
         # A user's loader may resume in the middle of an epoch, so the length of its passes is not known.
         dataset = dataset.apply(tf.data.experimental.assert_cardinality(length))
     if labels is not None:
@@ -62,32 +57,25 @@ def to_tf(
     return dataset.with_options(options)
 
 
-def _length(loader: Loader) -> int | None:
-    try:
-        return len(loader)
-    except TypeError:
-        return None
-
-
-def _with_labels(dataset: "tf.data.Dataset", labels: str | Iterable[str]) -> "tf.data.Dataset":
+def _with_labels(dataset: tf.data.Dataset, labels: str | Iterable[str]) -> tf.data.Dataset:
     names = [labels] if isinstance(labels, str) else list(labels)
     known = dataset.element_spec if isinstance(dataset.element_spec, dict) else {}
     for name in names:
         if name not in known:
             raise StreamdsError(f"labels names {name!r}, which the batches lack. {suggest(name, known)}")
 
-    def split(batch: dict[str, Any]) -> tuple[Any, Any]:
+    def split(batch: dict[str, object]) -> tuple[object, object]:
         inputs = {name: value for name, value in batch.items() if name not in names}
         return inputs, batch[labels] if isinstance(labels, str) else {name: batch[name] for name in names}
 
     return dataset.map(tf.autograph.experimental.do_not_convert(split))
 
 
-def _within(name: str, key: Any) -> str:
+def _within(name: str, key: object) -> str:
     return f"{name}.{key}" if name else str(key)
 
 
-def _infer(samples: list[Any], name: str, stage: Batcher, packed: bool, given: dict[str, Any]) -> Any:
+def _infer(samples: list[object], name: str, stage: Batcher, packed: bool, given: dict[str, tf.TypeSpec]) -> object:
     """The spec of one part of a batch, which ``samples`` has from several batches."""
     first = samples[0]
     if name in given:
@@ -99,8 +87,9 @@ def _infer(samples: list[Any], name: str, stage: Batcher, packed: bool, given: d
             _infer(list(part), _within(name, key), stage, packed, given)
             for key, part in zip(keys, zip(*parts, strict=True), strict=True)
         ]
-        for unknown in (each for each in given if not name and each not in keys and "." not in each):
-            raise StreamdsError(f"element_spec names {unknown!r}, which the batches lack. {suggest(unknown, first)}")
+        for column in given:
+            if not name and "." not in column and column not in keys:
+                raise StreamdsError(f"element_spec names {column!r}, which the batches lack. {suggest(column, first)}")
         return dict(zip(keys, specs, strict=True)) if isinstance(first, Mapping) else tuple(specs)
 
     rows = stage.size if stage.drop_last and stage.collate is None and not name.startswith("cu_seq_lens") else None
@@ -115,10 +104,11 @@ def _infer(samples: list[Any], name: str, stage: Batcher, packed: bool, given: d
     fixed = stage.fixed_sizes(name)[-(len(shape) - 1) :] if len(shape) > 1 else ()
     if packed and name in stage.model_outputs and len({array.shape[1:] for array in arrays}) == 1:
         fixed = shape[1:]
-    return tf.TensorSpec([rows, *fixed, *[None] * len(shape)][: len(shape)], dtype)
+    sizes = [rows, *fixed] + [None] * len(shape)
+    return tf.TensorSpec(sizes[: len(shape)], dtype)
 
 
-def _parts(value: Any, keys: Any, name: str) -> list[Any]:
+def _parts(value: object, keys: Sequence[object], name: str) -> list[object]:
     if isinstance(value, tuple) and len(value) == len(keys):
         return list(value)
     if isinstance(value, Mapping) and value.keys() == set(keys):
@@ -130,24 +120,24 @@ def _parts(value: Any, keys: Any, name: str) -> list[Any]:
     )
 
 
-def _text_depth(value: Any) -> int:
+def _text_depth(value: object) -> int:
     """How deep in lists text or bytes lie; 0 if there are none."""
     if not isinstance(value, list):
         return 0
     if any(isinstance(item, str | bytes) for item in value):
         return 1
     inner = max(map(_text_depth, value), default=0)
-    return inner and inner + 1
+    return inner + 1 if inner else 0
 
 
-def _no_tensor(name: str, value: Any) -> StreamdsError:
+def _no_tensor(name: str, value: object) -> StreamdsError:
     return StreamdsError(
         f"TensorFlow has no tensor for {name or 'a batch'!r}, which holds {shown(value)}. Drop the column, change it "
         "with map, or, if it is numbers with nulls, name it in batch's pad_values."
     )
 
 
-def _numbers(value: Any, name: str) -> np.ndarray:
+def _numbers(value: object, name: str) -> np.ndarray:
     try:
         array = np.asarray(value)
     except ValueError:
@@ -157,7 +147,7 @@ def _numbers(value: Any, name: str) -> np.ndarray:
     return array
 
 
-def _conform(value: Any, spec: Any, name: str) -> Any:
+def _conform(value: object, spec: "tf.TypeSpec | dict[object, object] | tuple[object, ...]", name: str) -> object:
     """One part of a batch as its spec has it. TensorFlow's own conversion would round fractions in silence."""
     if isinstance(spec, dict | tuple):
         specs = spec if isinstance(spec, dict) else dict(enumerate(spec))

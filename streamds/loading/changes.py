@@ -1,12 +1,14 @@
-"""Carrying each source's place from a state over to another recipe."""
+"""Carrying each source's place from a state over to another recipe.
+
+Cursors mean something only to the recipe that made them. So each is turned into *places*, which say how far a lane
+has come in each source's rows, and the new recipe begins from those.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from streamds.errors import StreamdsError
-from streamds.loading.epoch import Carried, Start
-from streamds.loading.state import State, start_of
+from streamds.loading.state import Carried, IdentityFields, Start, State, start_of
 from streamds.order.lanes import Cut
 from streamds.order.layouts import Layout
 from streamds.order.routes import Place
@@ -33,56 +35,76 @@ class Changes:
         return " ".join([*lines, f"{repeats} repeated."])
 
 
-def carry_over(state: State, identity: State, differences: list[str]) -> tuple[Start, Changes]:
+def carry_over(state: State, identity: IdentityFields, differences: list[str]) -> tuple[Start, Changes]:
+    """Where the recipe of ``identity`` goes on from a state of another recipe."""
     saved = start_of(state)
     if len(saved.cursors) < state["lanes"]:
         raise StreamdsError(
             f"allow_changes needs the places of all {state['lanes']} lanes, and this state has {len(saved.cursors)}. "
             "Load the list of all ranks' states, or save with state_dict(gather=True)."
         )
-    names = _matched(state, identity)
-    places, repeated = [], 0
+    old_names = _old_names(state, identity)
+    places, repeated_rows = [], 0
     for lane in range(state["lanes"]):
-        cursors = list(_cursors_in(saved.cursors[lane][1]))
-        repeated += sum(cursor.get("of", 1) for cursor in cursors if cursor.get("done"))
+        # After an earlier change, a source that has not been read since is still where that change left it.
         found = dict(saved.carried.places[lane]) if saved.carried else {}
-        for cursor in cursors:
+        for cursor in _cursors_in(saved.cursors[lane][1]):
+            if cursor.get("done"):  # Part of a pack or a group was used, and all of its rows will be read again.
+                repeated_rows += cursor.get("of", 1)
             if "read" in cursor:
                 found |= _places(state, saved.carried, lane, cursor)
-        places.append({new: Place.from_json(new, found[old].to_json()) for new, old in names.items() if old in found})
-    earlier = saved.position + (saved.carried.batches if saved.carried else 0)
+        places.append({new: _renamed(found[old], new) for new, old in old_names.items() if old in found})
     changes = Changes(
         differences,
-        kept=list(names),
-        restarted=[name for name in identity["data"] if name not in names],
-        removed=[name for name in state["data"] if name not in names.values() and name not in identity["data"]],
-        repeated_rows=repeated,
+        kept=list(old_names),
+        restarted=[name for name in identity["data"] if name not in old_names],
+        removed=[name for name in state["data"] if name not in old_names.values() and name not in identity["data"]],
+        repeated_rows=repeated_rows,
     )
-    return Start(saved.epoch, carried=Carried(places, earlier) if earlier else None), changes
+    batches = saved.position + (saved.carried.batches if saved.carried else 0)
+    return Start(saved.epoch, carried=Carried(places, batches) if batches else None), changes
 
 
-def _matched(old: State, new: State) -> dict[str, str]:
-    """For each source that has a place to go on from, its name in the state: the same, or that of the same rows."""
-    before, now = _contents(old), _contents(new)
-    names = {name: name for name in now if before.get(name) == now[name]}
-    for name in now.keys() - before.keys():
-        twins = [other for other in before.keys() - now.keys() if before[other] == now[name]]
-        if len(twins) == 1 and [now[other] for other in now.keys() - before.keys()].count(now[name]) == 1:
-            names[name] = twins[0]
-    return {name: names[name] for name in now if name in names}
+def _old_names(old: IdentityFields, new: IdentityFields) -> dict[str, str]:
+    """For each source that has a place to go on from, its name in the state.
+
+    A source keeps its place if its name and rows are the same. It also does if it was renamed, which is taken to be so
+    when exactly one name that is gone and exactly one that is new have these rows.
+    """
+    before, now = _rows_by_task(old), _rows_by_task(new)
+    old_names = {}
+    for name, rows in now.items():
+        if before.get(name) == rows:
+            old_names[name] = name
+        elif name not in before:
+            gone = [other for other in before.keys() - now.keys() if before[other] == rows]
+            added = [other for other in now.keys() - before.keys() if now[other] == rows]
+            if len(gone) == len(added) == 1:
+                old_names[name] = gone[0]
+    return old_names
 
 
-def _contents(state: State) -> dict[str, Any]:
-    return {task: (state["data"][task][2], rows) for task, verb, rows in state["recipe"] if verb == "open"}
+def _rows_by_task(identity: IdentityFields) -> dict[str, object]:
+    """What tells each source's rows from others: the data's fingerprint, and the selection from it."""
+    recipe, data = identity["recipe"], identity["data"]
+    return {task: (data[task][2], selection) for task, verb, selection in recipe if verb == "open"}
+
+
+def _renamed(place: Place, name: str) -> Place:
+    return Place.from_json(name, place.to_json())
 
 
 def _cursors_in(cursor: Cursor) -> Iterator[Cursor]:
+    """A flow's cursor, and those of all the flows that it reads from."""
     yield cursor
-    for inner in cursor.get("parts", [cursor["input"]] if "input" in cursor else []):
-        yield from _cursors_in(inner)
+    if "input" in cursor:
+        yield from _cursors_in(cursor["input"])
+    for part in cursor.get("parts", ()):
+        yield from _cursors_in(part)
 
 
 def _places(state: State, carried: Carried | None, lane: int, cursor: Cursor) -> dict[str, Place]:
+    """The places of the sources under one read, found by laying out the lane's route as the old recipe did."""
     fields, unit, whole_units = state["layouts"][cursor["read"]]
     layout, share, turn = Layout.from_json(fields), cursor.get("share", lane), tuple(cursor.get("turn", ()))
     if carried and carried.places[lane] and cursor.get("carried", True):

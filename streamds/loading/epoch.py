@@ -1,42 +1,35 @@
-"""One rank's way through one epoch, a step at a time.
+"""Which item a rank gets at each step of one epoch.
 
-A step is ``world_size`` consecutive slots, one for each rank. Slot g holds item ``g // lanes`` of lane ``g % lanes``,
-or is empty if that lane has ended.
+The epoch is a row of *slots*. Slot g holds item ``g // lanes`` of lane ``g % lanes``, or is empty if that lane has
+ended. A *step* is ``world_size`` consecutive slots, one for each rank, and is known by its first slot. The *position*
+is the first slot that the training loop has not passed. With two ranks, and lanes a and b of 3 items and 1:
+
+    slot    0   1  |  2   3  |  4   5
+    item    a0  b0 |  a1  -  |  a2  -
+
+``uneven="pad"`` gives rank 1 filler for slots 3 and 5, ``"keep"`` ends its epoch after slot 1, and ``"drop"`` ends
+the epoch of both ranks there.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from streamds.columns.span import Span
 from streamds.errors import notice
 from streamds.execution.executor import Executor
+from streamds.loading.agreement import Agreement
 from streamds.loading.lane_reader import LaneReader
-from streamds.loading.ranks import Agreement, RankInfo
+from streamds.loading.options import Uneven
+from streamds.loading.ranks import RankInfo
+from streamds.loading.state import Bookmark, Start
 from streamds.order.lanes import batches_before, lanes_of, ranks_per_lane, slot_of
-from streamds.order.layouts import Places
-from streamds.plan.flows.base import Cursor, Lane
+from streamds.plan.flows.base import Lane
 from streamds.plan.planner import Plan
 from streamds.recipe.counters import Counters
 
 _FILLER_BYTES = 8 << 20  # Of each lane's first items, kept so that filler need not fetch their window again.
-
-
-@dataclass(frozen=True)
-class Carried:
-    """Where the recipe was changed in the middle of an epoch. The rest of that epoch counts from slot 0 again."""
-
-    places: Sequence[Places]  # By lane.
-    batches: int
-
-
-@dataclass(frozen=True)
-class Start:
-    epoch: int
-    position: int = 0
-    cursors: dict[int, tuple[int, Cursor]] = field(default_factory=dict)  # By lane: items used, and the cursor there.
-    carried: Carried | None = None
 
 
 class Setting(NamedTuple):
@@ -44,211 +37,243 @@ class Setting(NamedTuple):
 
     plan: Plan
     rank_info: RankInfo
-    uneven: str
+    uneven: Uneven
     executor: Executor
     counters: Counters
-    delivered: Callable[[Span], None]
+    on_delivered: Callable[[Span], None]
     agreement: Callable[[Start], Agreement]
 
 
 class Upcoming(NamedTuple):
-    items: Sequence[Any]  # One for each of the next steps.
+    """This rank's items for one or more consecutive steps, of which the first begins at slot ``step``."""
+
+    step: int
+    items: Sequence[object]
     is_filler: bool = False
     is_last: bool = False
 
 
+class _FillerSource(NamedTuple):
+    """A second reader of a lane, whose work is not counted, and the item that it gave last."""
+
+    lane: int
+    number: int
+    reader: LaneReader
+
+
 class Epoch:
+    """One rank's lanes in one epoch. It is told the position, which ``Progress`` owns and only moves forward."""
+
     def __init__(self, setting: Setting, start: Start) -> None:
-        self.start, self.position = start, start.position  # ``position`` is the first slot of the next step.
+        self.start = start
         self._setting, self._flow, self._lanes = setting, setting.plan.flow, setting.plan.lanes
-        self._rank, self._ranks = setting.rank_info
+        self._rank, self._world_size = setting.rank_info
         # Alone, a rank has no one to keep step with.
-        self._uneven = "keep" if self._ranks == 1 and setting.uneven == "pad" else setting.uneven
-        self._mine = lanes_of(self._rank, self._ranks, self._lanes)
-        self._readers: dict[int, LaneReader] = {}
-        self._spare: tuple[int, int, LaneReader] | None = None  # For filler: lane, last item used, reader.
+        self._uneven = "keep" if self._world_size == 1 and setting.uneven == "pad" else setting.uneven
+        self._own_lanes = lanes_of(self._rank, self._world_size, self._lanes)
+        self._stride = ranks_per_lane(self._world_size, self._lanes)  # This rank gets every so many items of a lane.
+        self._readers: dict[int, LaneReader] = {}  # Each is made when its lane is first needed.
+        self._floor = start.position  # Slots before this will not be asked for again.
+        self._filler_source: _FillerSource | None = None
+        self._agreement: Agreement | None = None
 
     @cached_property
     def counts(self) -> list[int] | None:
-        first = self._flow.count(self._lane(0))
-        return None if first is None else [self._flow.count(self._lane(lane)) or 0 for lane in range(self._lanes)]
+        """The number of items in each lane, or None if only reading tells."""
+        if self._flow.count(self._lane(0)) is None:
+            return None
+        return [self._flow.count(self._lane(lane)) or 0 for lane in range(self._lanes)]
 
-    def length(self) -> int | None:
-        """The steps that this rank takes from ``position`` to the end of the epoch."""
+    def steps_from(self, position: int) -> int | None:
+        """How many steps this rank has left, if that is known and finite."""
         if self.counts is None or self._setting.plan.endless:
             return None
-        steps = max(self._first_empty - self.position, 0) // self._ranks
-        if self._uneven == "drop":
-            return steps
         if self._uneven == "keep":
-            used = {lane: batches_before(self.position, lane, self._lanes) for lane in self._mine}
-            return sum(self._own_slots(lane, used[lane], self.counts[lane]) for lane in self._mine)
-        start = self._next_step(self.position + steps * self._ranks)
-        while start is not None:
-            steps, start = steps + 1, self._next_step(start + self._ranks)
+            return sum(self._own_items(lane, position, self.counts[lane]) for lane in self._own_lanes)
+        steps = self.full_steps_from(position)
+        step = self._next_step(position + steps * self._world_size)
+        while step is not None:
+            steps, step = steps + 1, self._next_step(step + self._world_size)
         return steps
 
-    def upcoming(self) -> Upcoming:
-        """Items for one or more steps from ``position``, which the caller moves on as it delivers them."""
-        if (start := self._next_step(self.position)) is None:
-            return Upcoming([], is_last=True)
-        self.position = start
-        slot = slot_of(self._rank, self._ranks, start)
+    def full_steps_from(self, position: int) -> int:
+        """How many steps are known, without reading, to have an item for every rank."""
+        return max(self._first_empty_slot - position, 0) // self._world_size if self.counts else 0
+
+    def step_at(self, position: int) -> int | None:
+        """The step that this rank takes next, or None if its epoch is over."""
+        self._floor = position
+        return self._next_step(position)
+
+    def upcoming(self, position: int) -> Upcoming:
+        """The next items. The epoch's last item always comes alone, so that the caller can end the epoch with it."""
+        step = self.step_at(position)
+        if step is None:
+            return Upcoming(position, [], is_last=True)
+        self._floor = step
+        slot = slot_of(self._rank, self._world_size, step)
         number, lane = divmod(slot, self._lanes)
-        if lane in self._readers:  # Each lane at its own turn, so that a step costs the same with many.
-            self._readers[lane].release(batches_before(start, lane, self._lanes))
-        if not self._is_filled(slot):
-            return Upcoming([self._filler(lane, number)], True, self._next_step(start + self._ranks) is None)
-        items = self._reader(lane).items(number)
-        if (sure := self._steps_surely_after(lane, number)) > 0:
-            return Upcoming(items[:sure])
-        return Upcoming(items[:1], False, self._next_step(start + self._ranks) is None)
+        if lane in self._readers:  # Each lane is released at its own turn, so that a step costs the same with many.
+            self._readers[lane].release(batches_before(step, lane, self._lanes))
+        is_filler = not self._is_filled(slot)
+        if is_filler:
+            items: Sequence[object] = [self._filler(step, lane, number)]
+        else:
+            items = self._reader(lane).items(number)
+            if (following := self._steps_known_to_follow(step, lane, number)) > 0:
+                return Upcoming(step, items[:following])
+        return Upcoming(step, items[:1], is_filler, self._next_step(step + self._world_size) is None)
 
-    def skip(self, steps: int) -> tuple[int, bool]:
-        """Pass over steps. Returns how many there were, and whether the epoch is over."""
-        self.settle()
-        for reader in self._readers.values():
-            reader.forget()
-        skipped = 0
-        if self.counts is not None:
-            skipped = max(0, min(steps, (self._first_empty - self.position) // self._ranks))
-            self.position += skipped * self._ranks
-        while (start := self._next_step(self.position)) is not None and skipped < steps:
-            self.position, skipped = start + self._ranks, skipped + 1
-            self._release()
-        return skipped, start is None
-
-    def cursors(self) -> dict[int, tuple[int, Cursor]]:
-        """Each lane's place at ``position``: all lanes' if that is arithmetic, else this rank's."""
-        used = [batches_before(self.position, lane, self._lanes) for lane in range(self._lanes)]
+    def cursors(self, position: int) -> dict[int, Bookmark]:
+        """Where each lane stands. A flow that can seek tells that for all lanes, any other for this rank's alone."""
+        used = [batches_before(position, lane, self._lanes) for lane in range(self._lanes)]
         if self._flow.seekable:
             used = list(map(min, used, self.counts or ()))
             return {lane: (items, self._flow.seek(self._lane(lane), items)) for lane, items in enumerate(used)}
-        self._release()
-        return {lane: self._reader(lane).cursor(used[lane]) for lane in self._mine}
+        self.release(position)
+        return {lane: self._reader(lane).bookmark(used[lane]) for lane in self._own_lanes}
 
-    def settle(self) -> None:
+    def release(self, position: int) -> None:
+        """Free what lies before the position."""
+        self._floor = position
         for lane, reader in self._readers.items():
-            reader.settle(batches_before(self.position, lane, self._lanes))
+            reader.release(batches_before(position, lane, self._lanes))
 
-    def finish(self) -> None:
+    def report_delivered(self, position: int) -> None:
+        """Bring the statistics up to the position."""
+        for lane, reader in self._readers.items():
+            reader.report_delivered(batches_before(position, lane, self._lanes))
+
+    def forget_undelivered(self) -> None:
+        for reader in self._readers.values():
+            reader.forget_undelivered()
+
+    def finish(self, position: int) -> None:
         """Count what this rank leaves undelivered, and tell the others that it is through."""
-        self.settle()
+        self._floor = position
+        self.report_delivered(position)
         left = 0
-        for lane in self._mine:
-            if not (self.counts and self.counts[lane]) or (lane in self._readers and self._readers[lane].is_open):
+        for lane in self._own_lanes:
+            # Rows that a stage drops at a lane's end are counted only when the lane is read to there.
+            is_unknown_or_empty = not (self.counts and self.counts[lane])
+            if is_unknown_or_empty or (lane in self._readers and self._readers[lane].is_open):
                 self._reader(lane).drain()
-            count = self._readers[lane].read if self.counts is None else self.counts[lane]
-            left += self._own_slots(lane, batches_before(self.position, lane, self._lanes), count)
-        what = "rows" if self._setting.plan.batching is None else "batches"
-        self._setting.counters.count(f"dropped_{what}", left)
-        if "_agreement" in self.__dict__:
+            left += self._own_items(lane, position, self._known_items(lane))
+        self._setting.counters.count("dropped_rows" if self._setting.plan.batching is None else "dropped_batches", left)
+        if self._agreement is not None:
             self._agreement.finish()
 
     def linger(self) -> None:
-        if "_agreement" in self.__dict__:
+        """After the last item, stay for the ranks that may still need to hear from this one."""
+        if self._agreement is not None:
             self._agreement.linger()
 
     def close(self) -> None:
-        self._spare = None
+        self._filler_source = None
         for reader in self._readers.values():
             reader.close()
 
-    def _next_step(self, start: int) -> int | None:
-        """The first slot of the next step, from ``start`` on, in which this rank delivers."""
-        # Once a whole round of lanes is empty, so is everything after it.
-        span = len(self._mine) * self._ranks if self._uneven == "keep" else self._lanes
-        for first in range(start, start + span, self._ranks):
-            # Its own slot first: the others may be waiting to hear of it.
-            own, slots = self._is_filled(slot_of(self._rank, self._ranks, first)), range(first, first + self._ranks)
+    def _next_step(self, position: int) -> int | None:
+        # Once a whole round of the lanes that matter is empty, so is everything after it.
+        one_round = len(self._own_lanes) * self._world_size if self._uneven == "keep" else self._lanes
+        for step in range(position, position + one_round, self._world_size):
+            slots = range(step, step + self._world_size)
+            # A rank looks at its own slot first, since the others may be waiting to hear of it.
+            has_own = self._is_filled(slot_of(self._rank, self._world_size, step))
             if self._uneven == "drop":
-                is_full = slots.stop <= self._first_empty if self.counts else own and all(map(self._is_filled, slots))
-                return first if is_full else None
-            if own or (self._uneven == "pad" and any(map(self._is_filled, slots))):
-                return first
+                if self.counts:
+                    return step if self.full_steps_from(step) else None
+                return step if has_own and all(map(self._is_filled, slots)) else None
+            if has_own or (self._uneven == "pad" and any(map(self._is_filled, slots))):
+                return step
         return None
 
-    def _steps_surely_after(self, lane: int, number: int) -> int:
-        """For a rank with a lane to itself: how many steps are known to follow the one that holds this item."""
-        if self._lanes != self._ranks:
+    def _steps_known_to_follow(self, step: int, lane: int, number: int) -> int:
+        """How many later steps surely take the later items of this lane. That needs one lane for each rank."""
+        if self._lanes != self._world_size:
             return 0
-        if self._uneven != "drop" or self._ranks == 1:
-            return (self.counts[lane] if self.counts else self._readers[lane].read) - number - 1
-        return (self._first_empty - self.position) // self._ranks - 1 if self.counts else 0
+        if self._uneven == "drop" and self._world_size > 1:
+            return self.full_steps_from(step) - 1
+        return self._known_items(lane) - number - 1
+
+    def _known_items(self, lane: int) -> int:
+        """All of a lane's items if they can be counted, and otherwise those read so far."""
+        return self.counts[lane] if self.counts else self._readers[lane].items_read
 
     def _is_filled(self, slot: int) -> bool:
+        """Whether a slot has an item. Without counts, a rank reads its own lanes and hears of the others."""
         number, lane = divmod(slot, self._lanes)
         if self.counts is not None:
             return number < self.counts[lane]
-        if lane not in self._mine:
-            return self._agreement.has(lane, number, slot % self._ranks)
-        agreement = self._agreement if self._uneven != "keep" and len(self._mine) < self._lanes else None
+        if lane not in self._own_lanes:
+            return self._agree().has(lane, number, slot % self._world_size)
+        others_ask = self._uneven != "keep" and len(self._own_lanes) < self._lanes
+        agreement = self._agree() if others_ask else None
         reader = self._reader(lane)
-        filled = reader.has(number)
+        is_filled = reader.has(number)
         if agreement is not None:
-            agreement.tell(lane, reader.read, reader.ended)
-        return filled
+            agreement.tell(lane, reader.items_read, reader.ended)
+        return is_filled
 
-    def _filler(self, lane: int, number: int) -> Any:
-        """A lane that has ended begins again. One that never had an item borrows from a lane of this step."""
-        count = self.counts[lane] if self.counts else self._readers[lane].read
-        if count:
-            wanted = number % count
-            if lane in self._readers and (kept := self._readers[lane].again(wanted)):
+    def _filler(self, step: int, lane: int, number: int) -> object:
+        """A lane that has ended begins again. One that never had an item borrows the first item of this step."""
+        if count := self._known_items(lane):
+            number %= count
+            if lane in self._readers and (kept := self._readers[lane].early_item(number)):
                 return kept[0]
         else:
-            slot = next(filter(self._is_filled, range(self.position, self.position + self._ranks)))
-            wanted, lane = divmod(slot, self._lanes)
-        if self._spare is None or self._spare[0] != lane or self._spare[1] > wanted:
+            slot = next(filter(self._is_filled, range(step, step + self._world_size)))
+            number, lane = divmod(slot, self._lanes)
+        source = self._filler_source
+        if source is not None and source.lane == lane and source.number <= number:
+            reader = source.reader
+        else:
             uncounted = replace(self._lane(lane), counters=Counters())
             reader = LaneReader(self._setting.plan, uncounted, 1, None, lambda span: None)
-        else:
-            reader = self._spare[2]
-        self._spare = lane, wanted, reader
-        reader.release(wanted)
-        return reader.items(wanted)[0]
+        self._filler_source = _FillerSource(lane, number, reader)
+        reader.release(number)
+        return reader.items(number)[0]
 
     @cached_property
-    def _first_empty(self) -> int:
+    def _first_empty_slot(self) -> int:
         return min(count * self._lanes + lane for lane, count in enumerate(self.counts or ()))
 
-    @cached_property
-    def _agreement(self) -> Agreement:
-        return self._setting.agreement(self.start)
+    def _agree(self) -> Agreement:
+        if self._agreement is None:
+            self._agreement = self._setting.agreement(self.start)
+        return self._agreement
 
-    def _own_slots(self, lane: int, start: int, stop: int) -> int:
-        """How many of a lane's items [start, stop) go to this rank."""
-        stride = ranks_per_lane(self._ranks, self._lanes)
-        first = next(n for n in range(start, start + stride) if (n * self._lanes + lane) % self._ranks == self._rank)
-        return len(range(first, stop, stride))
+    def _own_items(self, lane: int, position: int, count: int) -> int:
+        """Of a lane of ``count`` items, how many from the position on go to this rank."""
+        first = batches_before(position, lane, self._lanes)
+        while (first * self._lanes + lane) % self._world_size != self._rank:
+            first += 1
+        return len(range(first, count, self._stride))
 
     def _lane(self, lane: int) -> Lane:
         carried, setting = self.start.carried, self._setting
         places, earlier = (carried.places[lane], carried.batches) if carried else ({}, 0)
         return Lane(self._lanes, lane, self.start.epoch, setting.executor, setting.counters, (), places, earlier)
 
-    def _release(self) -> None:
-        for lane, reader in self._readers.items():
-            reader.release(batches_before(self.position, lane, self._lanes))
-
     def _reader(self, lane: int) -> LaneReader:
-        if lane not in self._readers:
-            setting, stride = self._setting, ranks_per_lane(self._ranks, self._lanes)
-            start = None if self._flow.seekable else self.start.cursors.get(lane)
-            reader = self._readers[lane] = LaneReader(setting.plan, self._lane(lane), stride, start, setting.delivered)
-            reader.release(batches_before(self.position, lane, self._lanes))
-            if self._uneven == "pad" and not setting.plan.endless:
-                reader.head_bytes = _FILLER_BYTES
-            # Users' functions stay in the loop's own thread, and only one thread at a time talks to the workers.
-            executor = setting.executor
-            reader.may_work_ahead = len(self._mine) == 1 if executor.workers else not executor.runs_user_code
-            missed = batches_before(self.start.position, lane, self._lanes)
-            if missed and start is None and not self._flow.seekable:
-                reader.progress = _replay_bar(lane, missed)
-        return self._readers[lane]
+        if lane in self._readers:
+            return self._readers[lane]
+        setting, executor = self._setting, self._setting.executor
+        saved = None if self._flow.seekable else self.start.cursors.get(lane)
+        reader = LaneReader(setting.plan, self._lane(lane), self._stride, saved, setting.on_delivered)
+        reader.release(batches_before(self._floor, lane, self._lanes))
+        if self._uneven == "pad" and not setting.plan.endless:
+            reader.early_bytes = _FILLER_BYTES
+        # Users' functions stay in the loop's own thread, and only one thread at a time talks to the workers.
+        reader.may_work_ahead = len(self._own_lanes) == 1 if executor.workers else not executor.runs_user_code
+        missed = batches_before(self.start.position, lane, self._lanes)
+        if missed and saved is None and not self._flow.seekable:
+            reader.on_read = _replay_bar(lane, missed)
+        self._readers[lane] = reader
+        return reader
 
 
-def _replay_bar(lane: int, total: int) -> Callable[[int], None]:
+def _replay_bar(lane: int, total: int) -> Callable[[int, bool], None]:
     from tqdm.auto import tqdm
 
     notice(
@@ -257,9 +282,9 @@ def _replay_bar(lane: int, total: int) -> Callable[[int], None]:
     )
     bar = tqdm(total=total, desc=f"Replaying lane {lane}", unit="batch", leave=False)
 
-    def show(read: int) -> None:
-        bar.update(min(read, total) - bar.n)
-        if not 0 <= read < total:
+    def show(items_read: int, ended: bool) -> None:
+        bar.update(min(items_read, total) - bar.n)
+        if ended or items_read >= total:
             bar.close()
 
     return show

@@ -1,4 +1,8 @@
-"""One lane's items as one rank needs them: by number, a little ahead, and with the cursor at any of them."""
+"""One lane's items as one rank needs them: by number, a little ahead, and with the cursor at any of them.
+
+A flow yields *chunks*, whose batches are not yet padded. They are held until the training loop is past them, since a
+state may ask for the cursor inside one. This rank's items are *assembled* from a chunk a few dozen at a time.
+"""
 
 import threading
 import time
@@ -6,13 +10,14 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from math import inf
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
-from streamds.plan.flows.base import Chunk, Cursor, Lane
+from streamds.loading.state import Bookmark
+from streamds.plan.flows.base import Chunk, Lane
 from streamds.plan.planner import Plan
 from streamds.reading.background import BackgroundTask
 from streamds.recipe.counters import Counters
@@ -24,102 +29,117 @@ _PATIENCE_SECONDS = 1.0
 _CHUNK_BYTES = 1 << 18  # Added to each kept chunk's size, so that many small ones are bounded too.
 
 
-class _Made(NamedTuple):
+class _Assembled(NamedTuple):
     """This rank's items from number ``first`` on, ready to deliver."""
 
     first: int
-    items: Sequence[Any]
+    items: Sequence[object]
     span: Span
-    bounds: np.ndarray
-    reported: int = 0
+    bounds: np.ndarray  # Item i is made of the span's rows from ``bounds[i]`` to ``bounds[i + 1]``.
+    reported: int = 0  # So many of the items are in the statistics.
 
 
-class _Next(NamedTuple):
+class _Prepared(NamedTuple):
+    """The next chunk, or None at the lane's end, and its first batches if they were assembled ahead."""
+
     chunk: Chunk | None
-    made: _Made | None = None  # Its first batches, if they were made ahead.
+    assembled: _Assembled | None = None
 
 
 class LaneReader:
-    """Of the lane's items, every ``stride``-th is this rank's. ``delivered`` is told of the rows that were."""
+    """Reads a lane from ``start``. Every ``stride``-th item is this rank's, and all numbers count the lane's items."""
 
     def __init__(
-        self, plan: Plan, lane: Lane, stride: int, start: tuple[int, Cursor] | None, delivered: Callable[[Span], None]
+        self, plan: Plan, lane: Lane, stride: int, start: Bookmark | None, on_delivered: Callable[[Span], None]
     ) -> None:
-        self._plan, self._flow, self._lane, self._stride, self._delivered = plan, plan.flow, lane, stride, delivered
-        self._step = stride if self._flow.strides else 1  # From one item of a chunk to the next.
+        self._flow, self._batching, self._lane, self._on_delivered = plan.flow, plan.batching, lane, on_delivered
+        self._stride = stride
+        # A flow that strides leaves other ranks' items out of its chunks, so their numbers lie this far apart.
+        self._spacing = stride if self._flow.strides else 1
         self._chunks: Iterator[Chunk] | None = None
         self._held: deque[tuple[int, Chunk]] = deque()  # Each with the number of its first item.
-        self._before = start or (0, self._flow.seek(lane, 0))  # The place before the first chunk held.
-        self._made: _Made | None = None
-        self._made_ahead: _Made | None = None
-        self._ahead: BackgroundTask[_Next] | None = None  # While it runs, it alone uses ``_chunks`` and the workers.
-        self._last_read = inf
+        self._before_held = start or (0, self._flow.seek(lane, 0))
+        self._floor = 0  # Items before this will not be asked for again.
+        self._assembled: _Assembled | None = None
+        self._assembled_ahead: _Assembled | None = None
+        self._ahead: BackgroundTask[_Prepared] | None = None  # While it runs, it alone uses ``_chunks`` and workers.
+        self._last_read_at = inf
+        self._early: list[tuple[int, Chunk]] = []  # The lane's first chunks, kept for filler.
+        self.early_bytes = 0  # How much more of them to keep.
         self.may_work_ahead = False
-        self._floor = 0
-        self._head: list[tuple[int, Chunk]] = []
-        self.head_bytes = 0  # How much more of the lane's beginning to keep, for ``again``.
-        self.read = self._before[0]  # The number of the first item not yet read.
+        self.on_read: Callable[[int, bool], None] | None = None  # Is given the next two after each chunk.
+        self.items_read = self._before_held[0]
         self.ended = False
-        self.progress: Callable[[int], None] | None = None
 
-    def release(self, floor: int) -> None:
-        """Items before ``floor`` will not be asked for again."""
-        self._floor = floor
-        while self._held and (end := self._held[0][0] + len(self._held[0][1]) * self._step) <= floor:
-            _, chunk = self._held.popleft()
-            self._before = end, chunk.after(len(chunk))
+    @property
+    def is_open(self) -> bool:
+        return self._chunks is not None
 
     def has(self, number: int) -> bool:
-        if self._flow.seekable and (self._chunks is None or number - self.read >= self._stride) and number >= self.read:
+        """Whether the lane has this item. It is read up to there, or jumps there if the flow can seek."""
+        gap = number - self.items_read
+        if self._flow.seekable and gap >= 0 and (self._chunks is None or gap >= self._stride):
             self._jump(number)
-        while number >= self.read and not self.ended:
-            self._read_on()
-        return number < self.read
+        while number >= self.items_read and not self.ended:
+            self._read_chunk()
+        return number < self.items_read
 
-    def cursor(self, items: int) -> tuple[int, Cursor]:
+    def items(self, number: int) -> Sequence[object]:
+        """This rank's items from ``number`` on: at least one."""
+        if (ready := self._assembled) is not None:
+            index = (number - ready.first) // self._stride
+            if 0 <= index < len(ready.items):
+                return ready.items[index:]
+        self.report_delivered(number)
+        self._assembled = self._assemble_from(number)
+        return self._assembled.items
+
+    def early_item(self, number: int) -> Sequence[object]:
+        """One of the lane's first items, assembled anew and not counted. The list is empty if it was not kept."""
+        for first, chunk in self._early:
+            if number < first + len(chunk):
+                span, bounds = chunk.pick(range(number - first, number - first + 1))
+                return self._items_of(span, bounds, Counters())
+        return []
+
+    def bookmark(self, items: int) -> Bookmark:
         """The place after so many items, or at the lane's end if it has fewer."""
-        if items > self._before[0]:
+        if items > self._before_held[0]:
             self.has(items - 1)
         for first, chunk in reversed(self._held):
             if first < items:
                 used = min(items - first, len(chunk))
                 return first + used, chunk.after(used)
-        return self._before
+        return self._before_held
 
-    def items(self, number: int) -> Sequence[Any]:
-        """This rank's items from ``number`` on: at least one."""
-        made = self._made
-        if made is None or not 0 <= (index := (number - made.first) // self._stride) < len(made.items):
-            self.settle(number)
-            made = self._made = self._make(number)
-            index = 0
-        return made.items[index:]
+    def release(self, floor: int) -> None:
+        """Free the chunks whose items all lie before ``floor``."""
+        self._floor = floor
+        while self._held:
+            first, chunk = self._held[0]
+            end = first + len(chunk) * self._spacing
+            if end > floor:
+                break
+            self._held.popleft()
+            self._before_held = end, chunk.after(len(chunk))
 
-    def again(self, number: int) -> Sequence[Any]:
-        """One of the lane's first items, made anew and not counted; or none, if it was not kept."""
-        for first, chunk in self._head:
-            if number < first + len(chunk):
-                return self._items(*chunk.pick(range(number - first, number - first + 1)), Counters())
-        return []
+    def report_delivered(self, number: int) -> None:
+        """Report the rows of the assembled items before ``number``, each only once."""
+        if (ready := self._assembled) is not None:
+            count = min(len(range(ready.first, number, self._stride)), len(ready.items))
+            if count > ready.reported:
+                self._on_delivered(ready.span.slice(int(ready.bounds[ready.reported]), int(ready.bounds[count])))
+                self._assembled = ready._replace(reported=count)
 
-    def settle(self, items: int) -> None:
-        """Report what was made of the first so many items as delivered, unless it has been already."""
-        if (made := self._made) is not None:
-            count = min(-(-(items - made.first) // self._stride), len(made.items))
-            if count > made.reported:
-                self._delivered(made.span.slice(int(made.bounds[made.reported]), int(made.bounds[count])))
-                self._made = made._replace(reported=count)
+    def forget_undelivered(self) -> None:
+        """Drop the assembled items, so that those which are skipped are never reported."""
+        self._assembled = None
 
-    def forget(self) -> None:
-        """What was made and not yet reported will not be delivered."""
-        self._made = None
-
-    def drain(self) -> int:
-        """Read to the end, so that all that is dropped there is counted. Returns the number after the last item."""
+    def drain(self) -> None:
+        """Read to the lane's end, and hold nothing."""
         while not self.ended:
-            self.release(self.read)
-            self._read_on()
-        return self.read
+            self.release(self.items_read)
+            self._read_chunk()
 
     def close(self) -> None:
         """Stop reading ahead. What is held stays, so reading can go on later."""
@@ -130,72 +150,74 @@ class LaneReader:
             if ahead.thread.is_alive():  # It is stalled, and must not share the workers with whatever comes next.
                 self._lane.executor.close()
 
-    @property
-    def is_open(self) -> bool:
-        return self._chunks is not None
-
     def _jump(self, number: int) -> None:
         self.close()
         self._held.clear()
-        self.read, self.ended = number, False
-        if self._step > 1:
-            self._chunks = self._flow.read_every(self._lane, number, self._step)
+        self.items_read, self.ended = number, False
+        if self._spacing > 1:
+            self._chunks = self._flow.read_every(self._lane, number, self._spacing)
         else:
             self._chunks = self._flow.read(self._lane, self._flow.seek(self._lane, number))
 
-    def _read_on(self) -> None:
-        if self._chunks is None:
-            self.close()  # An error or Ctrl-C may have cut short the wait for a chunk.
-        # Taken out while it runs: a generator that has raised would look as if it had ended.
+    def _read_chunk(self) -> None:
+        # The generator is taken out while it runs, since one that has raised would look as if it had ended.
         chunks, self._chunks = self._chunks, None
         if chunks is None:
+            self.close()  # An error or Ctrl-C may have cut short the wait for a chunk.
             last = self._held[-1][1] if self._held else None
-            chunks = self._flow.read(self._lane, self._before[1] if last is None else last.after(len(last)))
-        loop_is_slow = time.perf_counter() - self._last_read > _SLOW_LOOP_SECONDS
-        chunk, self._made_ahead = self._ahead.result() if self._ahead else _Next(next(chunks, None))
-        self._ahead, self._last_read = None, time.perf_counter()
+            chunks = self._flow.read(self._lane, self._before_held[1] if last is None else last.after(len(last)))
+        loop_is_slow = time.perf_counter() - self._last_read_at > _SLOW_LOOP_SECONDS
+        chunk, self._assembled_ahead = self._ahead.result() if self._ahead else _Prepared(next(chunks, None))
+        self._ahead, self._last_read_at = None, time.perf_counter()
         if chunk is None:
             self.ended = True
         else:
-            self._held.append((self.read, chunk))
-            if self.head_bytes > 0 and self._step == 1 and self.read == sum(len(kept) for _, kept in self._head):
-                self._head.append(self._held[-1])
-                self.head_bytes -= chunk.span.size + _CHUNK_BYTES
-            self.read += len(chunk) * self._step
+            self._hold(chunk)
             self._chunks = chunks
-            self.release(self._floor)
             if self.may_work_ahead and loop_is_slow:
-                self._ahead = BackgroundTask(partial(self._prepare, chunks, self.read))
-        if self.progress is not None:
-            self.progress(self.read if not self.ended else -1)
+                self._ahead = BackgroundTask(partial(self._prepare, chunks, self.items_read))
+        if self.on_read is not None:
+            self.on_read(self.items_read, self.ended)
 
-    def _prepare(self, chunks: Iterator[Chunk], first: int, stop: threading.Event) -> _Next:
-        chunk, batching = next(chunks, None), self._plan.batching
-        if chunk is None or batching is None or batching.collate is not None or self._step != self._stride:
-            return _Next(chunk)
-        return _Next(chunk, self._made_from(chunk, first, first))
+    def _hold(self, chunk: Chunk) -> None:
+        first = self.items_read
+        self._held.append((first, chunk))
+        # Early chunks are of use only while they run from item 0 without a gap.
+        if self.early_bytes > 0 and self._spacing == 1 and first == sum(len(kept) for _, kept in self._early):
+            self._early.append((first, chunk))
+            self.early_bytes -= chunk.span.size + _CHUNK_BYTES
+        self.items_read += len(chunk) * self._spacing
+        self.release(self._floor)
 
-    def _make(self, number: int) -> _Made:
+    def _prepare(self, chunks: Iterator[Chunk], first: int, stop: threading.Event) -> _Prepared:
+        """Runs in the background. It assembles only where no user's code runs and the first item is this rank's."""
+        chunk, batching = next(chunks, None), self._batching
+        if chunk is None or batching is None or batching.collate is not None or self._spacing != self._stride:
+            return _Prepared(chunk)
+        return _Prepared(chunk, self._assemble(chunk, first, first))
+
+    def _assemble_from(self, number: int) -> _Assembled:
         if not self.has(number):
             raise StreamdsError(
                 f"The stream ended before item {number} of lane {self._lane.share}, which it counted on."
             )
-        ready, self._made_ahead = self._made_ahead, None
+        ready, self._assembled_ahead = self._assembled_ahead, None
         if ready is not None and ready.first == number:
             return ready
         first, chunk = next((first, chunk) for first, chunk in reversed(self._held) if first <= number)
-        return self._made_from(chunk, first, number)
+        return self._assemble(chunk, first, number)
 
-    def _made_from(self, chunk: Chunk, first: int, number: int) -> _Made:
-        mine = range((number - first) // self._step, len(chunk), self._stride // self._step)
-        span, bounds = chunk.pick(mine[: _ROWS_AT_ONCE if chunk.bounds is None else _BATCHES_AT_ONCE])
-        items = self._items(span, bounds, self._lane.counters)
-        return _Made(number, items, span, np.arange(len(span) + 1) if bounds is None else bounds)
+    def _assemble(self, chunk: Chunk, first: int, number: int) -> _Assembled:
+        """This rank's items from ``number`` on, out of a chunk that begins with item ``first``."""
+        own = range((number - first) // self._spacing, len(chunk), self._stride // self._spacing)
+        span, bounds = chunk.pick(own[: _ROWS_AT_ONCE if chunk.bounds is None else _BATCHES_AT_ONCE])
+        items = self._items_of(span, bounds, self._lane.counters)
+        return _Assembled(number, items, span, np.arange(len(span) + 1) if bounds is None else bounds)
 
-    def _items(self, span: Span, bounds: np.ndarray | None, counters: Counters) -> Sequence[Any]:
-        if self._plan.batching is None or bounds is None:
+    def _items_of(self, span: Span, bounds: np.ndarray | None, counters: Counters) -> Sequence[object]:
+        if self._batching is None or bounds is None:
             return span.rows()
         began = time.perf_counter()
-        batches = self._plan.batching.assemble(span, bounds, counters)
+        batches = self._batching.assemble(span, bounds, counters)
         counters.spend("batch", time.perf_counter() - began)
         return batches

@@ -2,33 +2,81 @@
 
 import json
 import marshal
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
-from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypedDict
 
 import xxhash
 
 from streamds.errors import StreamdsError, notice
-from streamds.loading.epoch import Carried, Start
 from streamds.order import ORDER_VERSION
+from streamds.order.layouts import Places
 from streamds.order.routes import Place
+from streamds.plan.flows.base import Cursor
 from streamds.plan.flows.read import Read
 from streamds.plan.planner import Plan
 from streamds.recipe.nodes import Node, Source, describe, with_sources
 
 STATE_VERSION = 1
 
-State: TypeAlias = dict[str, Any]
+Bookmark: TypeAlias = tuple[int, Cursor]  # How many of a lane's items are used, and the cursor after them.
+RecipeLine: TypeAlias = tuple[str, str, dict[str, object]]  # A stage's task, verb and arguments.
+DataVersion: TypeAlias = tuple[str, int, str]  # A source's split, version and fingerprint.
 
 
-_PROGRESS = ("epoch", "position", "cursors", "carried")
+@dataclass(frozen=True)
+class Carried:
+    """Where the recipe was changed in the middle of an epoch. The rest of that epoch counts from slot 0 again."""
+
+    places: Sequence[Places]  # By lane.
+    batches: int  # Those of all ranks before the change.
+
+
+@dataclass(frozen=True)
+class Start:
+    """A point from which an epoch can be read."""
+
+    epoch: int
+    position: int = 0
+    cursors: dict[int, Bookmark] = field(default_factory=dict)  # By lane.
+    carried: Carried | None = None
+
+
+# The keys below are in users' checkpoints and never change. Tuples stand for JSON's lists.
+class IdentityFields(TypedDict):
+    streamds_state: int
+    order: int
+    recipe: list[RecipeLine]
+    data: dict[str, DataVersion]  # By task.
+    layouts: dict[str, tuple[list[Any], int, bool]]  # By a read's first task: its layout, and how lanes cut it.
+    lanes: int
+
+
+class CarriedFields(TypedDict):
+    batches: int
+    places: list[dict[str, list[object]]]
+
+
+class PositionFields(TypedDict):
+    epoch: int
+    position: int
+    cursors: dict[str, Bookmark]
+    carried: CarriedFields | None
+
+
+class State(IdentityFields, PositionFields):
+    """What ``Loader.state_dict`` returns."""
+
+    check: str  # A checksum of the rest.
+
+
+_POSITION_KEYS = ("epoch", "position", "cursors", "carried")
 _canonical = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 
 
-def _checksum(identity: str, progress: str) -> str:
-    return xxhash.xxh3_64_hexdigest((identity + progress).encode())
+def _checksum(identity: str, position: str) -> str:
+    return xxhash.xxh3_64_hexdigest((identity + position).encode())
 
 
 class Identity:
@@ -45,30 +93,31 @@ class Identity:
             "layouts": {read.sources[0]: [read.layout.to_json(), read.unit, read.whole_units] for read in reads},
             "lanes": plan.lanes,
         }
-        self.fields: State = json.loads(json.dumps(fields))
-        self._text, self._copy = _canonical(self.fields), partial(marshal.loads, marshal.dumps(self.fields))
+        self.fields: IdentityFields = json.loads(json.dumps(fields))
+        # A state may be asked for at every step, so this part is encoded once, and marshal makes its copies.
+        self._text, self._marshalled = _canonical(self.fields), marshal.dumps(self.fields)
 
     def state(self, start: Start) -> State:
-        carried = start.carried and {
-            "batches": start.carried.batches,
-            "places": [{name: place.to_json() for name, place in places.items()} for places in start.carried.places],
-        }
-        cursors = {str(lane): place for lane, place in start.cursors.items()}
-        progress = _canonical(dict(zip(_PROGRESS, (start.epoch, start.position, cursors, carried), strict=True)))
-        return self._copy() | json.loads(progress) | {"check": _checksum(self._text, progress)}
+        carried: CarriedFields | None = None
+        if start.carried:
+            places = [{name: place.to_json() for name, place in lane.items()} for lane in start.carried.places]
+            carried = {"batches": start.carried.batches, "places": places}
+        cursors = {str(lane): bookmark for lane, bookmark in start.cursors.items()}
+        text = _canonical(PositionFields(epoch=start.epoch, position=start.position, cursors=cursors, carried=carried))
+        return marshal.loads(self._marshalled) | json.loads(text) | {"check": _checksum(self._text, text)}
 
 
 def start_of(state: State) -> Start:
     cursors = {int(lane): (items, cursor) for lane, (items, cursor) in state["cursors"].items()}
-    carried = state["carried"] and Carried(
-        [{name: Place.from_json(name, at) for name, at in places.items()} for places in state["carried"]["places"]],
-        state["carried"]["batches"],
-    )
+    carried = None
+    if saved := state["carried"]:
+        places = [{name: Place.from_json(name, at) for name, at in lane.items()} for lane in saved["places"]]
+        carried = Carried(places, saved["batches"])
     return Start(state["epoch"], state["position"], cursors, carried)
 
 
-def combine(states: Any) -> State:
-    """One checked state from one, or from a list of several ranks'."""
+def combine(states: object) -> State:
+    """One checked state from one, or from a list of several ranks'. Its checksum stays that of the first."""
     listed = list(states) if isinstance(states, list | tuple) else [states]
     if not listed:
         raise StreamdsError("The list of states is empty. Give one state, or the states of all ranks.")
@@ -87,7 +136,7 @@ def combine(states: Any) -> State:
     return first
 
 
-def _checked(state: Any) -> State:
+def _checked(state: object) -> State:
     if not isinstance(state, Mapping) or "streamds_state" not in state:
         found = f"a dict with the keys {list(state)[:8]}" if isinstance(state, Mapping) else type(state).__name__
         raise StreamdsError(f"This is not a whole loader state, but {found}. Give what state_dict() returned.")
@@ -98,12 +147,13 @@ def _checked(state: Any) -> State:
                 "Upgrade streamds."
             )
     try:
-        copy = json.loads(json.dumps({key: value for key, value in state.items() if key != "check"}))
+        copy = json.loads(json.dumps(dict(state)))
     except (TypeError, ValueError):
         copy = {}
-    identity, progress = ({key: copy[key] for key in copy if (key in _PROGRESS) == side} for side in (False, True))
-    if _checksum(_canonical(identity), _canonical(progress)) != state.get("check"):
-        keys = ("order", "recipe", "data", "layouts", "lanes", *_PROGRESS, "check")
+    position = {key: copy[key] for key in copy if key in _POSITION_KEYS}
+    identity = {key: copy[key] for key in copy if key not in (*_POSITION_KEYS, "check")}
+    if _checksum(_canonical(identity), _canonical(position)) != state.get("check"):
+        keys = ("order", "recipe", "data", "layouts", "lanes", *_POSITION_KEYS, "check")
         missing = ", ".join(repr(key) for key in keys if key not in state)
         raise StreamdsError(
             f"The state is truncated or was edited: {f'it lacks {missing}' if missing else 'its checksum is wrong'}. "
@@ -112,7 +162,8 @@ def _checked(state: Any) -> State:
     return copy
 
 
-def recipe_differences(old: list[Any], new: list[Any]) -> list[str]:
+def recipe_differences(old: list[RecipeLine], new: list[RecipeLine]) -> list[str]:
+    """In words, the stages and arguments in which a saved recipe differs from this one."""
     before, after = ([json.dumps(line, sort_keys=True) for line in recipe] for recipe in (old, new))
     differences = []
     for kind, low, high, new_low, new_high in SequenceMatcher(None, before, after, autojunk=False).get_opcodes():
@@ -124,18 +175,18 @@ def recipe_differences(old: list[Any], new: list[Any]) -> list[str]:
             continue
         for (task, verb, arguments), (_, _, new_arguments) in zip(was, now, strict=True):
             differences += [
-                f"{_stages([[task, verb, {}]])} had {name}={arguments.get(name)!r}, now {new_arguments.get(name)!r}"
+                f"{_stages([(task, verb, {})])} had {name}={arguments.get(name)!r}, now {new_arguments.get(name)!r}"
                 for name in arguments | new_arguments
                 if arguments.get(name) != new_arguments.get(name)
             ]
     return differences
 
 
-def _stages(lines: list[Any]) -> str:
+def _stages(lines: list[RecipeLine]) -> str:
     return ", ".join(f"{verb} (of task {task!r})" if task else verb for task, verb, _ in lines) or "nothing"
 
 
-def at_saved_versions(node: Node, data: Mapping[str, Any], strict: bool) -> Node:
+def at_saved_versions(node: Node, data: Mapping[str, DataVersion], strict: bool) -> Node:
     """The recipe over the data that a state was saved on. Unless ``strict``, data that is gone stays as it is."""
 
     def reopen(name: str, source: Source) -> Source:

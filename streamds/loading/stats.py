@@ -1,7 +1,6 @@
 """What a loader has done, as ``Loader.stats`` shows it."""
 
 from collections import Counter
-from typing import Any
 
 import numpy as np
 
@@ -16,6 +15,8 @@ _IO = ("bytes_fetched", "requests", "retries", "races", "cache_hits", "cache_mis
 
 
 class Meter:
+    """Totals of the steps, rows and tokens that one rank has delivered, and of what it fetched for them."""
+
     def __init__(self, plan: Plan, counters: Counters) -> None:
         self._plan, self._counters = plan, counters
         self._rows, self._tokens = np.zeros((2, len(plan.sources)), np.int64)
@@ -32,14 +33,14 @@ class Meter:
             if name in names:
                 self._rows[names.index(name)], self._tokens[names.index(name)] = rows, tokens
 
-    def delivered(self, span: Span) -> None:
+    def count(self, span: Span) -> None:
         rows, tokens = task_totals(span, self._plan.node.traits.tokens)
         self._rows += rows
         self._tokens += tokens
 
-    def report(self, batch: int, world_size: int) -> dict[str, Any]:
+    def report(self, batch: int, world_size: int) -> dict[str, object]:
         counts = {name: count for name, count in dict(self._counters.counts).items() if not name.startswith(HIDDEN)}
-        report: dict[str, Any] = {"steps": self.steps, "rows": int(self._rows.sum()), "tokens": int(self._tokens.sum())}
+        report: dict[str, object] = {"steps": self.steps, "rows": int(self._rows.sum()), "tokens": int(self._tokens.sum())}
         report |= dict.fromkeys(_ALWAYS_SHOWN, 0) | counts | self._counters.facts
         if list(self._plan.sources) != [""]:
             report["tasks"] = {name: self._task(name, batch, world_size) for name in self._plan.sources}

@@ -1,0 +1,205 @@
+"""The one owner of a loader's position."""
+
+from dataclasses import replace
+from math import lcm
+
+from streamds.errors import notice
+from streamds.loading.agreement import Agreement
+from streamds.loading.channel import Channel
+from streamds.loading.epoch import Epoch, Setting
+from streamds.loading.options import Options
+from streamds.loading.ranks import RankInfo
+from streamds.loading.state import Identity, Start, State, combine, start_of
+from streamds.loading.stats import Meter
+from streamds.order.lanes import ranks_per_lane
+from streamds.plan.planner import Plan
+from streamds.recipe.counters import Counters
+from streamds.recipe.nodes import Recipe
+
+
+class Progress:
+    """Where one rank's training loop is, and every way in which that changes.
+
+    The position counts the batches that all ranks have received in this epoch, so each step adds ``world_size``. A
+    *loop* is one iterator of the loader. At most one is active, and the position may be set while it is.
+    """
+
+    def __init__(self, recipe: Recipe, options: Options) -> None:
+        self.recipe, self.options, self.counters = recipe, options, Counters()
+        self.revision = 0  # Grows whenever the position is set, so that the active loop drops what it has ready.
+        self.is_resuming = False  # A state or a skip chose the position, so the next loop does not restart the epoch.
+        self.active_loop: object | None = None  # Lets an older loop tell that it was replaced.
+        self.skipped_loop: object | None = None  # The loop whose epoch ``skip`` ended. It stops without an error.
+        self._channel: Channel | None = None
+        self._agreements: dict[str, Agreement] = {}
+        rank_info = self._look_up_rank()
+        self._adopt(rank_info, Plan(recipe.node, options.lanes or rank_info.world_size), Start(recipe.epoch))
+
+    @property
+    def epoch(self) -> int:
+        return self.current.start.epoch
+
+    def steps_per_epoch(self) -> int | None:
+        """None if the stream is endless, or if only reading tells."""
+        self.find_rank()
+        return Epoch(self._setting, Start(self.epoch)).steps_from(0)
+
+    def steps_left(self) -> int | None:
+        self.find_rank()
+        return self.current.steps_from(self.position)
+
+    def steps_taken(self) -> int | None:
+        """The steps of this epoch that lie behind, as if it had been run on the present number of ranks."""
+        steps, left = self.steps_per_epoch(), self.steps_left()
+        return None if steps is None or left is None else max(steps - left, 0)
+
+    def find_rank(self) -> RankInfo:
+        """A loader built before its process joined a job, as under Lightning, finds its rank when it is first used."""
+        if self.rank_info.world_size == 1 and not self.meter.steps:
+            found = self._look_up_rank()
+            if found != self.rank_info:
+                has_lanes = self.options.lanes is not None or self.is_resuming
+                plan = self.plan if has_lanes else Plan(self.plan.node, found.world_size)
+                self._adopt(found, plan, replace(self.current.start, position=self.position))
+        return self.rank_info
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != self.epoch:
+            self._enter(epoch)
+
+    def skip(self, steps: int) -> None:
+        self.find_rank()
+        left = steps
+        try:
+            while left:
+                was_at_beginning = self._is_at_beginning
+                skipped, is_over = self._skip_within_epoch(left)
+                left -= skipped
+                self.counters.count("skipped", skipped)
+                if is_over:
+                    self._enter(self.epoch + 1)
+                    self.skipped_loop, self.active_loop = self.active_loop or self.skipped_loop, None
+                if was_at_beginning and not skipped:
+                    break  # The stream is empty.
+        finally:
+            self.revision += 1
+            if left < steps:
+                self.is_resuming = True
+            self._rest_if_idle()
+
+    def state(self) -> State:
+        self.find_rank()
+        try:
+            cursors = self.current.cursors(self.position)
+        finally:
+            self._rest_if_idle()
+        return self.identity.state(Start(self.epoch, self.position, cursors, self.current.start.carried))
+
+    def gather(self, state: State) -> State:
+        """This rank's state with the cursors of all lanes. Every rank must call it, with a state of the same step."""
+        if len(state["cursors"]) == self.plan.lanes:
+            return state
+        channel = self._open_channel("save state_dict() on every rank and load the list of them")
+        states = channel.exchange(state, "every rank to call state_dict(gather=True)")
+        return self.identity.state(start_of(combine(states)))
+
+    def resume(self, plan: Plan, start: Start) -> None:
+        """Go to a saved position. The plan is over the saved lanes and versions of the data."""
+        self._adopt(self._look_up_rank(), plan, start)
+        self.is_resuming = True
+
+    def begin_loop(self) -> object:
+        """Make a new loop the active one, and return what identifies it. A finite epoch that was left begins again."""
+        if not (self.is_resuming or self.plan.endless or self._is_at_beginning):
+            self._enter(self.epoch)
+        self.active_loop = object()
+        self.revision += 1
+        return self.active_loop
+
+    def finish_epoch(self, last_steps: int) -> None:
+        """The epoch is over as soon as its last item is handed out, whether or not the loop asks for another."""
+        self.position += last_steps * self.rank_info.world_size
+        self.meter.steps += last_steps
+        self.current.finish(self.position)
+        self._enter(self.epoch + 1)
+        self.end_loop()
+
+    def end_loop(self) -> None:
+        self.active_loop = None
+        self._rest_if_idle()
+
+    def close(self) -> None:
+        """Stop the workers and the reading ahead. Both start again when they are needed."""
+        self.current.close()
+        self._setting.executor.close()
+
+    @property
+    def _is_at_beginning(self) -> bool:
+        return self.position == 0 and self.current.start.carried is None
+
+    def _look_up_rank(self) -> RankInfo:
+        return RankInfo.find(self.options.rank, self.options.world_size, self.options.group)
+
+    def _skip_within_epoch(self, steps: int) -> tuple[int, bool]:
+        """Returns how many steps were skipped, and whether the epoch is over."""
+        epoch, world_size = self.current, self.rank_info.world_size
+        epoch.report_delivered(self.position)
+        epoch.forget_undelivered()
+        # Steps that are known to be full are passed by arithmetic, and the rest one at a time.
+        skipped = min(steps, epoch.full_steps_from(self.position))
+        self.position += skipped * world_size
+        while (step := epoch.step_at(self.position)) is not None and skipped < steps:
+            self.position, skipped = step + world_size, skipped + 1
+            epoch.release(self.position)
+        return skipped, step is None
+
+    def _enter(self, epoch: int) -> None:
+        self.current.report_delivered(self.position)
+        self.current.close()
+        self.current, self.position = Epoch(self._setting, Start(epoch)), 0
+        self.revision += 1
+        self.is_resuming = False
+
+    def _adopt(self, rank_info: RankInfo, plan: Plan, start: Start) -> None:
+        """Run this plan as this rank from now on."""
+        meter, executor = Meter(plan, self.counters), plan.executor(self.options.workers, self.options.context)
+        setting = Setting(plan, rank_info, self.options.uneven, executor, self.counters, meter.count, self._agreement)
+        epoch = Epoch(setting, start)
+        if start.carried:
+            epoch.steps_from(0)  # Refuses a recipe that cannot go on from these places, before anything is changed.
+        if hasattr(self, "meter"):
+            self.current.report_delivered(self.position)
+            self.close()
+            meter.take_over(self.meter)
+        self.rank_info, self.plan, self.identity, self._setting = rank_info, plan, Identity(plan), setting
+        self.meter: Meter = meter
+        self.current: Epoch = epoch
+        self.position: int = start.position
+        self.revision += 1
+        sharing = ranks_per_lane(rank_info.world_size, plan.lanes)
+        if sharing > 1 and not plan.flow.strides:
+            notice(
+                f"{rank_info.world_size} ranks share {plan.lanes} lanes, so each rank prepares {sharing} times the "
+                f"rows it uses. To avoid that, begin a run with lanes={lcm(plan.lanes, rank_info.world_size)} or "
+                "another multiple of every world size."
+            )
+
+    def _rest_if_idle(self) -> None:
+        if self.active_loop is None:
+            self.current.close()
+            if not self.options.persistent_workers:
+                self._setting.executor.close()
+
+    def _open_channel(self, way_out: str) -> Channel:
+        if self._channel is None:
+            name = self.identity.state(Start(0))["check"]
+            self._channel = Channel(self.rank_info, self.options.group, name, way_out, self.options.timeout)
+        return self._channel
+
+    def _agreement(self, start: Start) -> Agreement:
+        """The latest is kept, since what the ranks have learnt of an epoch still holds when it begins again."""
+        topic = self.identity.state(Start(start.epoch, carried=start.carried))["check"]
+        if topic not in self._agreements:
+            way_out = 'since only reading tells where this stream ends, use uneven="keep" or an endless repeat()'
+            self._agreements = {topic: Agreement(self._open_channel(way_out), topic)}
+        return self._agreements[topic]

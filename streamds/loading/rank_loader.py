@@ -1,0 +1,128 @@
+"""Running a recipe for one rank: what lies behind ``Loader``, ``to_torch`` and ``to_tf``."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from streamds.errors import StreamdsError, notice
+from streamds.loading.changes import Changes, carry_over
+from streamds.loading.options import Options
+from streamds.loading.progress import Progress
+from streamds.loading.state import Identity, at_saved_versions, combine, recipe_differences, start_of
+from streamds.plan.planner import Plan
+from streamds.recipe.nodes import Recipe
+from streamds.stages.batch.batch import Batch, as_torch
+
+
+class RankLoader:
+    """Hands one rank its items in the form that was asked for, and moves its ``progress`` as it does."""
+
+    def __init__(self, recipe: Recipe, options: Options) -> None:
+        self.progress = Progress(recipe, options)
+        self.filler = False  # Whether the latest item was filler.
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.items()
+
+    def items(
+        self, on_start: Callable[[], None] = lambda: None, filler_warning: Callable[[], str | None] = lambda: None
+    ) -> Iterator[object]:
+        """The rest of the epoch. Nothing happens until an item is asked for, since frameworks call ``iter`` to check."""
+        progress = self.progress
+        progress.find_rank()
+        on_start()
+        convert = self._converter()
+        loop = progress.begin_loop()
+        try:
+            while progress.active_loop is loop:
+                began, epoch, world_size = time.perf_counter(), progress.current, progress.rank_info.world_size
+                progress.position, items, self.filler, is_last = epoch.upcoming(progress.position)
+                progress.is_resuming = False
+                if convert is not None:
+                    items = list(map(convert, items))
+                if self.filler:
+                    progress.counters.count("filler", 1, filler_warning())
+                    items = [self._flagged_as_filler(items[0])]
+                if is_last:
+                    progress.finish_epoch(len(items))
+                progress.counters.announce()
+                meter, revision = progress.meter, progress.revision
+                meter.wait_seconds += time.perf_counter() - began
+                if is_last:
+                    yield from items
+                    epoch.linger()
+                    return
+                for item in items:  # This runs for every batch, so it calls nothing.
+                    progress.position += world_size
+                    meter.steps += 1
+                    yield item
+                    if progress.revision != revision:
+                        break
+            if progress.skipped_loop is not loop:
+                raise StreamdsError("A newer iterator of this loader has begun. Build a Loader for each loop.")
+        except (Exception, KeyboardInterrupt):
+            if progress.active_loop is loop:
+                progress.close()  # A message to or from a worker may have been cut short.
+            raise
+        finally:
+            if progress.active_loop is loop:
+                progress.end_loop()
+
+    def load(self, states: object, allow_changes: bool = False) -> Changes | None:
+        """Go on from a state, or from a list of several ranks' states. One that is refused changes nothing."""
+        progress, saved = self.progress, combine(states)
+        if progress.options.lanes not in (None, saved["lanes"]):
+            raise StreamdsError(
+                f"The state has {saved['lanes']} lanes, but this loader has lanes={progress.options.lanes}. "
+                "Lanes fix the order, so they cannot change: leave lanes= out."
+            )
+        differences = recipe_differences(saved["recipe"], progress.identity.fields["recipe"])
+        if differences and not allow_changes:
+            raise StreamdsError(
+                f"The state is of another recipe: {'; '.join(differences)}. Build the same stream, or pass "
+                "allow_changes=True to keep each source's place under the new one."
+            )
+        plan = Plan(at_saved_versions(progress.recipe.node, saved["data"], strict=not allow_changes), saved["lanes"])
+        for name, source in plan.sources.items():
+            if name in saved["data"] and saved["data"][name][2] != source.reader.fingerprint:
+                differences.append(f"{source.reader.url} holds other data")
+        if not differences:
+            progress.resume(plan, start_of(saved))
+            return None
+        start, changes = carry_over(saved, Identity(plan).fields, differences)
+        progress.resume(plan, start)
+        notice(str(changes))
+        return changes
+
+    def stats(self) -> dict[str, object]:
+        progress = self.progress
+        progress.current.report_delivered(progress.position)
+        carried = progress.current.start.carried
+        batch = progress.position + (carried.batches if carried else 0)
+        return {"epoch": progress.epoch, **progress.meter.report(batch, progress.rank_info.world_size)}
+
+    def _converter(self) -> Callable[[object], object] | None:
+        progress = self.progress
+        if progress.plan.batching is None or progress.options.format == "numpy":
+            return None
+        if progress.options.pin_memory:
+            import torch
+            from torch.utils.data._utils.pin_memory import pin_memory
+
+            if torch.accelerator.is_available() and not torch.backends.mps.is_available():  # MPS cannot pin.
+                return lambda batch: batch.pin_memory() if isinstance(batch, Batch) else pin_memory(batch)
+            progress.counters.notices["pin_memory"] = (
+                "pin_memory=True does nothing, since there is no GPU that needs it."
+            )
+        return as_torch
+
+    def _flagged_as_filler(self, item: object) -> object:
+        """A copy of a batch or a row with ``filler`` set. What a user's ``collate`` made is left as it is."""
+        if isinstance(item, Batch):
+            item = item.copy()
+        elif isinstance(item, dict) and self.progress.plan.batching is None:
+            item = Batch(item)
+        else:
+            return item
+        item.filler = True
+        return item
