@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from streamds.adapters.callers import filler_warning, follow_lightning
 from streamds.arguments import one_of, whole_number
 from streamds.errors import StreamdsError, UnknownLength
+from streamds.inspection.page import Page
 from streamds.inspection.reprs import describe_loader, never_failing
 from streamds.loading.changes import Changes
 from streamds.loading.options import Format, Options, Uneven
 from streamds.loading.progress import Progress
 from streamds.loading.rank_loader import RankLoader
 from streamds.loading.state import State
-from streamds.recipe.nodes import Recipe, stages_of
-from streamds.recipe.stage import BatchStage
+from streamds.recipe.nodes import batching_of
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -90,7 +90,7 @@ class Loader:
             context=multiprocessing_context,
             timeout=timeout,
         )
-        self._stream, self._rank_loader = stream, RankLoader(Recipe(stream._node, stream._epoch), options)
+        self._stream, self._rank_loader = stream, RankLoader(stream._recipe, options)
         self._progress = self._rank_loader.progress
 
     @property
@@ -164,14 +164,27 @@ class Loader:
 
     @never_failing
     def __repr__(self) -> str:
-        return str(describe_loader(self._progress))
+        return str(self._page())
 
     @never_failing
     def _repr_html_(self) -> str:
-        return describe_loader(self._progress)._repr_html_()
+        return self._page()._repr_html_()
 
     def __getstate__(self) -> None:
         raise StreamdsError("A Loader cannot be pickled or copied. Pickle its stream, and save its state_dict().")
+
+    def _page(self) -> Page:
+        progress, (rank, world_size) = self._progress, self._progress.rank_info
+        return describe_loader(
+            progress.plan.node,
+            format=progress.options.format,
+            epoch=progress.epoch,
+            step=progress.position // world_size,
+            rank=rank,
+            world_size=world_size,
+            lanes=progress.plan.lanes,
+            workers=progress.options.workers,
+        )
 
 
 def progress_of(loader: Loader) -> Progress:
@@ -181,4 +194,4 @@ def progress_of(loader: Loader) -> Progress:
 
 def is_batched(stream: "Stream") -> bool:
     """Whether a loader of this stream gives batches, and not rows."""
-    return any(isinstance(stage, BatchStage) for stage in stages_of(stream._node))
+    return batching_of(stream._recipe.node) is not None

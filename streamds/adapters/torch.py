@@ -1,13 +1,14 @@
 """A stream as an ``IterableDataset``, for torch's ``DataLoader`` and torchdata's ``StatefulDataLoader``.
 
-Each worker of each rank reads one lane, through a ``Loader`` of its own. Workers cannot talk to other ranks, so
+Each worker of each rank reads one lane, through a ``RankLoader`` of its own. Workers cannot talk to other ranks, so
 equal numbers of steps come from arithmetic on the lanes' lengths alone.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex, TypedDict
 
+import cloudpickle
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
@@ -15,22 +16,45 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, get_w
 from streamds.adapters.callers import callers
 from streamds.arguments import one_of, whole_number
 from streamds.errors import StreamdsError, UnknownLength, notice
-from streamds.loader import Loader
+from streamds.loading.options import Format, Options, Uneven
+from streamds.loading.rank_loader import RankLoader
+from streamds.loading.state import State
+from streamds.recipe.nodes import Node, Recipe, Step, batching_of
+from streamds.stages.batch.options import batch_stage
 from streamds.loading.ranks import RankInfo, in_job
 from streamds.order.lanes import deal
 from streamds.stages.batch.batch import Batch, as_torch
-from streamds.stream import Stream
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 _MOST_BYTES_BY_PIPE = 256 << 10
 _EPOCH, _USED_WORKERS = range(2)  # The cells that a dataset shares with its workers.
 
 
-class _Outer(NamedTuple):
+class WorkerState(TypedDict):
+    """What ``TorchStream.state_dict`` returns. The keys are in users' checkpoints and never change."""
+
+    epoch: int
+    reading: list[int] | None  # The rank, the world size, the worker and the number of workers, once a pass has begun.
+    items: int  # Given so far, filler included.
+    loader: State | None
+
+
+class _AccelerateSplit(NamedTuple):
     """How Accelerate splits the dataset among ranks, if it does."""
 
     ranks: int = 1
     dispatches: bool = False  # Rank 0 reads for all. Otherwise each rank reads everything and keeps a part.
     batches_at_once: int = 1
+
+
+class _Parent(NamedTuple):
+    """What the process that pickled a dataset knew. A spawned worker has neither its process group nor its stack."""
+
+    rank_info: RankInfo = RankInfo(0, 1)
+    in_job: bool = False
+    split: _AccelerateSplit = _AccelerateSplit()
 
 
 class _Reading(NamedTuple):
@@ -46,23 +70,24 @@ class TorchStream(IterableDataset):
     """What ``Stream.to_torch`` returns."""
 
     def __init__(
-        self, stream: Stream, rank: int | None, world_size: int | None, group: Any, uneven: str | None, format: str
+        self, recipe: Recipe, rank: int | None, world_size: int | None, group: "ProcessGroup | None", uneven: Uneven | None, format: Format
     ) -> None:
         rank_info = RankInfo.find(rank, world_size, group)
-        self._stream, self._format = stream, one_of("format", format, ("torch", "numpy"))
+        self._node, self._is_batched = recipe.node, batching_of(recipe.node) is not None
+        self._format = one_of("format", format, ("torch", "numpy"))
         self._uneven = one_of("uneven", uneven, (None, "pad", "drop", "keep"))
-        self._given_seat = rank_info if (rank, world_size, group) != (None, None, None) else None
-        self._seen = RankInfo(0, 1), False, _Outer()  # By the process that pickled this: seat, job and Accelerate.
-        self._shared = torch.tensor([stream._epoch, 0]).share_memory_()
+        self._given_rank = rank_info if (rank, world_size, group) != (None, None, None) else None
+        self._parent = _Parent()
+        self._shared = torch.tensor([recipe.epoch, 0]).share_memory_()
         self._pass: _Pass | None = None
-        self._loaded: Mapping[str, Any] | None = None
+        self._loaded: WorkerState | None = None
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next passes, in persistent workers too."""
-        self._rank_info(self._outer())  # Accelerate calls this on every rank, so all of them hear of a refusal.
+        self._rank_info(self._accelerate_split())  # Accelerate calls this on every rank, so all of them hear of a refusal.
         self._shared[_EPOCH] = whole_number("epoch", epoch)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> WorkerState:
         """The place of this process in its pass. With workers, a ``StatefulDataLoader`` asks each of them."""
         if self._shared[_USED_WORKERS] and get_worker_info() is None:
             raise StreamdsError(
@@ -70,69 +95,74 @@ class TorchStream(IterableDataset):
                 "torchdata's StatefulDataLoader, or of sds.Loader."
             )
         if self._loaded is not None:
-            return dict(self._loaded)
+            return self._loaded.copy()
         return (self._pass or _Pass(self, int(self._shared[_EPOCH]), None)).state()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: WorkerState) -> None:
         """Have the next pass go on from a state, in the state's epoch."""
         if not isinstance(state, Mapping) or set(state) != {"epoch", "reading", "items", "loader"}:
             raise StreamdsError("This is not a state of to_torch(). Give what its state_dict() returned.")
-        self._loaded = state
+        self._loaded = WorkerState(epoch=state["epoch"], reading=state["reading"], items=state["items"], loader=state["loader"])
 
     def __len__(self) -> int:
         found = callers("torch.utils.data.dataloader", "stateful_dataloader.stateful_dataloader")
         asking = next((c["self"] for c in found if isinstance(c["self"], DataLoader) and self._is_in(c["self"])), None)
         reading = self._reading(0, None, False)
-        if asking is not None and self._outer().ranks == 1:
+        if asking is not None and self._accelerate_split().ranks == 1:
             reading = self._reading(asking.num_workers, asking.batch_size, asking.drop_last)
         loader = self._lane_loader(reading, 0, int(self._shared[_EPOCH]))
-        if loader._steps_left() is None:
+        if loader.progress.steps_left() is None:
             raise UnknownLength("This stream has no length: it is endless, or only reading tells. Count steps instead.")
         real, filler = self._shares(reading, loader)
         return (sum(real) + sum(filler)) * (reading.rows or 1)  # A ``DataLoader`` divides by its batch size.
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         # Nothing here may fail: an error in a persistent worker's ``iter`` kills it, and its message is lost.
         self._shared[_USED_WORKERS] = get_worker_info() is not None
         loaded, self._loaded = self._loaded, None
         self._pass = _Pass(self, loaded["epoch"] if loaded else int(self._shared[_EPOCH]), loaded)
         return self._pass.items()
 
-    def __getstate__(self) -> dict[str, Any]:
-        # A spawned worker has neither its parent's process group nor its call stack.
-        return vars(self) | {"_pass": None, "_seen": (self._own_seat(), in_job() or self._seen[1], self._outer())}
+    def __getstate__(self) -> dict[str, object]:
+        parent = _Parent(self._own_rank(), in_job() or self._parent.in_job, self._accelerate_split())
+        # The recipe goes by cloudpickle, so that lambdas and a notebook's functions survive plain pickle too.
+        return vars(self) | {"_node": cloudpickle.dumps(self._node), "_pass": None, "_parent": parent}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__ = state
+        self.__dict__ = state | {"_node": cloudpickle.loads(state["_node"])}
         self._shared.share_memory_()
 
-    def _is_in(self, wrapper: Any) -> bool:
+    def _is_in(self, wrapper: object) -> bool:
         """Whether a loader reads this dataset, itself or through others that wrap it."""
         inner = getattr(wrapper, "dataset", None)
         return inner is self or (
             isinstance(inner, IterableDataset) and (self._is_in(inner) or any(v is self for v in vars(inner).values()))
         )
 
-    def _outer(self) -> _Outer:
+    def _accelerate_split(self) -> _AccelerateSplit:
         for wrapper in (caller["self"] for caller in callers("accelerate.data_loader")):
             if not self._is_in(wrapper):
                 continue
+            # Accelerate's classes are told apart by their attributes, so that it need not be imported.
             if hasattr(wrapper, "slice_fn"):
-                return _Outer(wrapper.state.num_processes, dispatches=True)
+                return _AccelerateSplit(wrapper.state.num_processes, dispatches=True)
             if hasattr(wrapper, "num_processes"):
-                return _Outer(wrapper.num_processes, False, 1 if wrapper.split_batches else wrapper.num_processes)
-        return self._seen[2]
+                return _AccelerateSplit(wrapper.num_processes, False, 1 if wrapper.split_batches else wrapper.num_processes)
+        return self._parent.split
 
-    def _own_seat(self) -> RankInfo:
-        return self._given_seat or (RankInfo.find() if in_job() or self._seen[0].world_size == 1 else self._seen[0])
+    def _own_rank(self) -> RankInfo:
+        if self._given_rank is not None:
+            return self._given_rank
+        inherited = self._parent.rank_info
+        return RankInfo.find() if in_job() or inherited.world_size == 1 else inherited
 
-    def _rank_info(self, outer: _Outer) -> RankInfo:
+    def _rank_info(self, split: _AccelerateSplit) -> RankInfo:
         way_out = "use streamds.integrations.accelerate.prepare or streamds.integrations.transformers.Trainer"
-        if self._stream._batching is not None and (outer.ranks > 1 or (outer.dispatches and self._has_boundaries)):
+        if self._is_batched and (split.ranks > 1 or (split.dispatches and self._has_boundaries)):
             raise StreamdsError(f"Accelerate would cut this stream's batches apart. Leave out batch(), or {way_out}.")
-        if outer.ranks == 1:
-            return self._own_seat()
-        if self._given_seat is not None and self._given_seat.world_size > 1:
+        if split.ranks == 1:
+            return self._own_rank()
+        if self._given_rank is not None and self._given_rank.world_size > 1:
             raise StreamdsError(
                 "Accelerate splits this dataset among ranks, so splitting it in to_torch too would lose rows. "
                 f"Leave out rank=, world_size= and group=, or {way_out}."
@@ -141,26 +171,24 @@ class TorchStream(IterableDataset):
 
     @property
     def _has_boundaries(self) -> bool:
-        return "seq_lengths" in self._stream._traits.columns
+        return "seq_lengths" in self._node.traits.columns
 
     def _reading(self, workers: int, batch_size: int | None, drop_last: bool) -> _Reading:
-        outer = self._outer()
+        split = self._accelerate_split()
         # The dispatcher loses rows of a short batch unless that comes last, as it does only from a lone worker.
-        workers = 1 if outer.dispatches and outer.ranks > 1 else max(workers, 1)
-        if batch_size is None or self._stream._batching is not None:
-            return _Reading(self._rank_info(outer), workers, None, False)
-        return _Reading(self._rank_info(outer), workers, batch_size * outer.batches_at_once, drop_last)
+        workers = 1 if split.dispatches and split.ranks > 1 else max(workers, 1)
+        if batch_size is None or self._is_batched:
+            return _Reading(self._rank_info(split), workers, None, False)
+        return _Reading(self._rank_info(split), workers, batch_size * split.batches_at_once, drop_last)
 
-    def _lane_loader(self, reading: _Reading, lane: int, epoch: int) -> Loader:
-        stream = self._stream.at_epoch(epoch)
-        if reading.rows is not None:
-            stream = stream.batch(reading.rows, drop_last=reading.drop_last, collate=list)
+    def _lane_loader(self, reading: _Reading, lane: int, epoch: int) -> RankLoader:
+        node = self._node if reading.rows is None else _in_lists(self._node, reading.rows, reading.drop_last)
         lanes = reading.rank_info.world_size * reading.workers
-        return Loader(stream, rank=lane, world_size=lanes, uneven="keep", format=self._format)
+        return RankLoader(Recipe(node, epoch), Options(lane, lanes, uneven="keep", format=self._format))
 
-    def _shares(self, reading: _Reading, loader: Loader) -> tuple[list[int], list[int]]:
+    def _shares(self, reading: _Reading, loader: RankLoader) -> tuple[list[int], list[int]]:
         """For each worker of this rank, how many real items and how many fillers it gives."""
-        counts, (rank, ranks) = loader._epoch.counts or [], reading.rank_info
+        counts, (rank, ranks) = loader.progress.current.counts or [], reading.rank_info
         totals = [sum(counts[other::ranks]) for other in range(ranks)]
         steps = {"drop": min(totals), "keep": totals[rank]}.get(self._uneven or "pad", max(totals))
         real = deal(min(steps, totals[rank]), counts[rank::ranks])
@@ -172,7 +200,7 @@ class TorchStream(IterableDataset):
             "After filter, flat_map or pack, to_torch cannot give ranks equal numbers of steps, and a rank that ends "
             'early leaves the others waiting. Use sds.Loader or an endless repeat(), or accept it with uneven="keep".'
         )
-        if self._uneven is not None or in_job() or self._seen[1]:
+        if self._uneven is not None or in_job() or self._parent.in_job:
             raise StreamdsError(problem)
         if worker == 0:
             notice(problem)
@@ -181,19 +209,19 @@ class TorchStream(IterableDataset):
 class _Pass:
     """One worker's way through one epoch."""
 
-    def __init__(self, dataset: TorchStream, epoch: int, loaded: Mapping[str, Any] | None) -> None:
+    def __init__(self, dataset: TorchStream, epoch: int, loaded: WorkerState | None) -> None:
         self._dataset, self._epoch, self._loaded = dataset, epoch, loaded if loaded and loaded["reading"] else None
-        self._reading: list[Any] | None = None
-        self._loader: Loader | None = None
+        self._reading: list[int] | None = None
+        self._loader: RankLoader | None = None
         self._given = loaded["items"] if loaded else 0
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> WorkerState:
         if self._loader is None and self._loaded is not None:
-            return dict(self._loaded)
-        loader = self._loader and self._loader.state_dict()
+            return self._loaded.copy()
+        loader = self._loader.progress.state() if self._loader else None
         return {"epoch": self._epoch, "reading": self._reading, "items": self._given, "loader": loader}
 
-    def items(self) -> Iterator[Any]:
+    def items(self) -> Iterator[object]:
         info = get_worker_info()
         worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
         reading = self._dataset._reading(workers, *self._batching_outside())
@@ -205,35 +233,37 @@ class _Pass:
                 if is_filler and isinstance(part, dict):
                     part = part if isinstance(part, Batch) else Batch(part)
                     part.filler = True
-                yield _Crossing.of(part) if info and isinstance(part, Batch) and self._is_for_torch else part
+                yield _PipedBatch.of(part) if info and isinstance(part, Batch) and self._is_for_torch else part
 
     @property
     def _is_for_torch(self) -> bool:
-        return self._dataset._format == "torch" and self._dataset._stream._batching is not None
+        return self._dataset._format == "torch" and self._dataset._is_batched
 
     def _batching_outside(self) -> tuple[int | None, bool]:
         """The batch size and ``drop_last`` of the ``DataLoader`` that is asking."""
-        for caller in callers("torch.utils.data._utils.fetch")[:1]:
-            fetcher = caller["self"]
-            if not fetcher.auto_collation or not hasattr(fetcher, "dataset_iter") or not self._dataset._is_in(fetcher):
-                break
-            size = len(caller["possibly_batched_index"])
-            if self._dataset._stream._batching is not None and (size > 1 or fetcher.collate_fn is default_collate):
-                raise StreamdsError(
-                    "This stream is batched already, and would be batched again. Give the DataLoader batch_size=None; "
-                    "for a Trainer, leave out batch() or use streamds.integrations.transformers.Trainer."
-                )
-            return size, fetcher.drop_last
-        return None, False
+        found = callers("torch.utils.data._utils.fetch")
+        if not found:
+            return None, False
+        fetcher = found[0]["self"]
+        if not fetcher.auto_collation or not hasattr(fetcher, "dataset_iter") or not self._dataset._is_in(fetcher):
+            return None, False
+        size = len(found[0]["possibly_batched_index"])
+        if self._dataset._is_batched and (size > 1 or fetcher.collate_fn is default_collate):
+            raise StreamdsError(
+                "This stream is batched already, and would be batched again. Give the DataLoader batch_size=None; "
+                "for a Trainer, leave out batch() or use streamds.integrations.transformers.Trainer."
+            )
+        return size, fetcher.drop_last
 
     def _steps(self, reading: _Reading, worker: int) -> Iterator[tuple[Any, bool]]:
         dataset, (rank, ranks) = self._dataset, reading.rank_info
         loader = self._open(reading, worker, worker * ranks + rank)
         # A lane that has given its last item is in the next epoch.
-        with closing(loader):
-            items: Iterator[Any] = iter(loader if loader.epoch == self._epoch else ())
-            if loader._steps_left() is None:
-                if ranks > 1 and dataset._uneven != "keep" and not loader._plan.endless:
+        with closing(loader.progress):
+            rest: Iterable[object] = loader if loader.progress.epoch == self._epoch else ()
+            items = iter(rest)
+            if loader.progress.steps_left() is None:
+                if ranks > 1 and dataset._uneven != "keep" and not loader.progress.plan.endless:
                     dataset._allow_unequal_steps(worker)
                 yield from ((item, False) for item in items)
                 return
@@ -244,53 +274,57 @@ class _Pass:
                 is_filler = first <= step < first + filler
                 yield next(iter(self._donor(reading)) if is_filler else items), is_filler
 
-    def _donor(self, reading: _Reading) -> Loader:
+    def _donor(self, reading: _Reading) -> RankLoader:
+        """A new loader of the first lane that has an item. That item serves as filler."""
         loader = self._dataset._lane_loader(reading, 0, self._epoch)
-        lane = next((lane for lane, count in enumerate(loader._epoch.counts or ()) if count), 0)
+        lane = next((lane for lane, count in enumerate(loader.progress.current.counts or ()) if count), 0)
         return self._dataset._lane_loader(reading, lane, self._epoch) if lane else loader
 
-    def _open(self, reading: _Reading, worker: int, lane: int) -> Loader:
+    def _open(self, reading: _Reading, worker: int, lane: int) -> RankLoader:
         loader = self._dataset._lane_loader(reading, lane, self._epoch)
         self._reading = [*reading.rank_info, worker, reading.workers]
         if self._loaded is not None:
-            if list(self._loaded["reading"]) != self._reading:
-                was, now = (
-                    "rank {} of {}, worker {} of {}".format(*r) for r in (self._loaded["reading"], self._reading)
-                )
+            saved = list(self._loaded["reading"] or ())
+            if saved != self._reading:
+                was, now = ("rank {} of {}, worker {} of {}".format(*numbers) for numbers in (saved, self._reading))
                 raise StreamdsError(
                     f"The state is of {was}, but this is {now}. A state of to_torch resumes only where it was saved; "
                     "one of sds.Loader resumes anywhere."
                 )
-            loader.load_state_dict(self._loaded["loader"])
+            loader.load(self._loaded["loader"])
         self._loader = loader
         return loader
 
 
-class _Crossing(Batch):
+def _in_lists(node: Node, size: int, drop_last: bool) -> Node:
+    """Rows grouped as a ``DataLoader`` will batch them, so that lanes are cut at whole batches."""
+    stage = batch_stage(node.traits, size, drop_last=drop_last, collate=list, keep=None, pad_values=None, max_tokens=None, bucket=False, group_by=None, window=None, length=None, multiple_of=1, side=None, too_long="error", dtypes=None, table=(), lines=None)
+    return Step(node, stage, stage.traits(node.traits))
+
+
+class _PipedBatch(Batch):
     """A batch that leaves its worker as NumPy arrays: for small ones, shared memory costs five times as much."""
 
     @classmethod
-    def of(cls, batch: Batch) -> "_Crossing":
-        crossing = cls(batch)
-        vars(crossing).update(vars(batch))
-        return crossing
+    def of(cls, batch: Batch) -> "_PipedBatch":
+        piped = cls(batch)
+        vars(piped).update(vars(batch))
+        return piped
 
-    def __copy__(self) -> "_Crossing":
+    def __copy__(self) -> "_PipedBatch":
         return self.of(self)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         batch = self.copy()
-        if all(
-            type(value) is not np.ndarray for value in batch.values()
-        ):  # Else a ``collate_fn`` wants it to stay one.
-            batch.update({name: value.numpy() for name, value in batch.items() if _is_small(value)})
-            return as_torch, (batch,)
-        return Batch.copy, (batch,)
+        if any(type(value) is np.ndarray for value in batch.values()):
+            return Batch.copy, (batch,)  # A ``collate_fn`` made that array, and it must not become a tensor.
+        batch.update({name: value.numpy() for name, value in batch.items() if _is_small(value)})
+        return as_torch, (batch,)
 
 
 _NUMPY_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool, torch.float32)
 
 
-def _is_small(value: Any) -> bool:
+def _is_small(value: torch.Tensor) -> bool:
     is_plain = type(value) is torch.Tensor and value.dtype in _NUMPY_TYPES and value.is_cpu and not value.requires_grad
     return is_plain and value.layout == torch.strided and value.nbytes <= _MOST_BYTES_BY_PIPE

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from streamds.errors import StreamdsError
-from streamds.loader import Loader
+from streamds.loader import Loader, progress_of
+from streamds.loading.changes import Changes
+from streamds.loading.state import State
 
 try:
     from accelerate import Accelerator
@@ -48,13 +50,13 @@ class PreparedLoader:
         require_own_share(accelerator, loader)
         self._accelerator, self._loader = accelerator, loader
         self.end_of_dataloader = False
-        self.latest: Any = None
+        self.latest: object = None
 
-    def state_dict(self, gather: bool = True) -> dict[str, Any]:
+    def state_dict(self, gather: bool = True) -> State:
         """For all ranks by default, since only one of them writes the checkpoint."""
         return self._loader.state_dict(gather)
 
-    def load_state_dict(self, state: Mapping[str, Any], allow_changes: bool = False) -> Any:
+    def load_state_dict(self, state: Mapping[str, object], allow_changes: bool = False) -> Changes | None:
         return self._loader.load_state_dict(state, allow_changes)
 
     def __len__(self) -> int:
@@ -88,8 +90,7 @@ def require_own_share(accelerator: Accelerator, loader: Loader) -> None:
     """Refuse a loader that is split in another way than the job is."""
     layout = getattr(accelerator, "parallelism_config", None)
     replicas = accelerator.num_processes // (layout.non_data_parallel_size if layout else 1)
-    loader._find_rank()
-    ranks = loader._rank_info.world_size
+    ranks = progress_of(loader).find_rank().world_size
     if ranks != replicas:
         raise StreamdsError(
             f"The job has {replicas} data-parallel ranks, but the loader is split among {ranks}. "
@@ -97,7 +98,7 @@ def require_own_share(accelerator: Accelerator, loader: Loader) -> None:
         )
 
 
-def gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_object: bool = False) -> Any:
+def gather_for_metrics(accelerator: Accelerator, input_data: object, use_gather_object: bool = False) -> object:
     """All ranks' rows of this step, without filler. Outside a loop over one of our loaders it is Accelerate's own."""
     active = accelerator.gradient_state.active_dataloader
     if not isinstance(active, PreparedLoader):

@@ -5,14 +5,15 @@ on another number of ranks.
 """
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
 from streamds.errors import StreamdsError, notice
-from streamds.loader import Loader
+from streamds.loader import Loader, is_batched, progress_of
+from streamds.loading.state import State
 from streamds.stages.batch.batch import Batch
 from streamds.stream import Stream
 
@@ -25,7 +26,18 @@ try:
 except ImportError as error:
     raise StreamdsError('This needs Lightning. Install it with: pip install "streamds[lightning]"') from error
 
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+
 __all__ = ["DataModule"]
+
+_Data: TypeAlias = Stream | Loader
+
+
+class DataModuleState(TypedDict, total=False):
+    """The data module's part of a checkpoint, which is empty before training. The key never changes."""
+
+    loader: State
 
 
 class DataModule(pl.LightningDataModule):
@@ -40,67 +52,67 @@ class DataModule(pl.LightningDataModule):
     """
 
     def __init__(
-        self, train: Any = None, val: Any = None, test: Any = None, predict: Any = None, **options: Any
+        self, train: _Data | None = None, val: _Data | Sequence[_Data] | None = None, test: _Data | Sequence[_Data] | None = None, predict: _Data | Sequence[_Data] | None = None, **options: Any
     ) -> None:
         super().__init__()
         self.train, self.val, self.test, self.predict, self._options = train, val, test, predict, options
         if val is None and type(self) is DataModule:
             self.val_dataloader = None  # type: ignore[assignment]  # Else Lightning asks for a ``validation_step``.
-        self._feed: _Feed | None = None
-        self._saved: Mapping[str, Any] | None = None
+        self._training: _Training | None = None
+        self._saved: State | None = None
 
-    def train_dataloader(self) -> Any:
-        if self._feed is None or self._feed.trainer is not self.trainer:
+    def train_dataloader(self) -> "_Training":
+        if self._training is None or self._training.trainer is not self.trainer:
             loader = self._loader("train", self.train)
             if self._saved is not None:
                 loader.load_state_dict(self._saved)
-            self._feed, self._saved = _Feed(loader, self.trainer, self._saved is not None), None
+            self._training, self._saved = _Training(loader, self.trainer, self._saved is not None), None
         self._follow()
-        return self._feed
+        return self._training
 
-    def val_dataloader(self) -> Any:
+    def val_dataloader(self) -> "list[_Evaluation]":
         return self._evaluating("val", self.val)
 
-    def test_dataloader(self) -> Any:
+    def test_dataloader(self) -> "list[_Evaluation]":
         return self._evaluating("test", self.test)
 
-    def predict_dataloader(self) -> Any:
+    def predict_dataloader(self) -> "list[_Evaluation]":
         return self._evaluating("predict", self.predict, uneven="keep")  # Predicting takes no steps together.
 
-    def state_dict(self) -> dict[str, Any]:
-        state = self._saved if self._feed is None else self._feed.loader._gathered(self._feed.place())
+    def state_dict(self) -> DataModuleState:
+        state = self._saved if self._training is None else self._training.progress.gather(self._training.place())
         return {} if state is None else {"loader": state}
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: DataModuleState) -> None:
         if self.trainer is None or self.trainer.state.fn == "fit":
-            self._saved, self._feed = state_dict.get("loader"), None
+            self._saved, self._training = state_dict.get("loader"), None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_feed": None}
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_training": None}
 
     def _follow(self) -> None:
         callbacks = self.trainer.callbacks if self.trainer else None
         if callbacks is not None and not any(isinstance(callback, _Follower) for callback in callbacks):
             callbacks.insert(0, _Follower())
 
-    def _evaluating(self, name: str, data: Any, **defaults: Any) -> Any:
+    def _evaluating(self, name: str, data: object, **defaults: object) -> "list[_Evaluation]":
         self._follow()
         if data is None and name == "val":
             return []
         listed = data if isinstance(data, list | tuple) else [data]
         return [_Evaluation(self._loader(name, one, **defaults)) for one in listed]
 
-    def _loader(self, name: str, data: Any, **defaults: Any) -> Loader:
+    def _loader(self, name: str, data: object, **defaults: object) -> Loader:
         if isinstance(data, Loader):
             return data
-        if not isinstance(data, Stream) or data._batching is None:
+        if not isinstance(data, Stream) or not is_batched(data):
             raise StreamdsError(
                 f"DataModule needs {name}= to be a batched stream, such as stream.batch(32), or a Loader. "
                 f"It is {'not batched' if isinstance(data, Stream) else repr(data)}."
             )
-        rank_info = getattr(self.trainer, "distributed_sampler_kwargs", None)
-        if rank_info and not {"rank", "world_size", "group"} & set(self._options):
-            defaults |= {"rank": rank_info["rank"], "world_size": rank_info["num_replicas"]}
+        sampler = getattr(self.trainer, "distributed_sampler_kwargs", None)
+        if sampler and not {"rank", "world_size", "group"} & set(self._options):
+            defaults |= {"rank": sampler["rank"], "world_size": sampler["num_replicas"]}
         return Loader(data, **self._options | defaults)
 
 
@@ -114,23 +126,23 @@ class _Evaluation:
     def __len__(self) -> int:
         return len(self.loader)
 
-    def __iter__(self) -> Iterator[Any]:
-        self.loader.set_epoch(self.loader._stream._epoch)
+    def __iter__(self) -> Iterator[object]:
+        self.loader.set_epoch(progress_of(self.loader).recipe.epoch)
         for number, batch in enumerate(self.loader):
             if self.loader.filler:
                 self.fillers.add(number)
             yield batch
 
 
-class _Feed:
+class _Training:
     """The training loader, and its place without the batch that Lightning may have read ahead."""
 
-    def __init__(self, loader: Loader, trainer: Any, is_resumed: bool) -> None:
-        self.loader, self.trainer, self._is_resumed = loader, trainer, is_resumed
-        self._before_latest: dict[str, Any] | None = None
+    def __init__(self, loader: Loader, trainer: "Trainer", is_resumed: bool) -> None:
+        self.loader, self.progress, self.trainer, self._is_resumed = loader, progress_of(loader), trainer, is_resumed
+        self._before_latest: State | None = None
         self._epoch = loader.epoch  # That of the latest pass.
 
-    def place(self) -> dict[str, Any]:
+    def place(self) -> State:
         if self._before_latest is not None and getattr(self.trainer.fit_loop._data_fetcher, "batches", None):
             return self._before_latest
         return self.loader.state_dict()
@@ -138,22 +150,22 @@ class _Feed:
     def begin(self) -> None:
         """Tell Lightning how many steps of the epoch are behind it."""
         loop = self.trainer.fit_loop.epoch_loop
-        progress = loop.batch_progress
+        counted = loop.batch_progress
         if not self.trainer.fit_loop.is_resuming:
             return
         if not self._is_resumed:
             notice("The checkpoint has no state of a loader, so the stream is read from its beginning.")
-        if not progress.is_last_batch:
-            if (left := self.loader._steps_left()) is not None:
-                progress.current.increment_by(max(len(self.loader) - left, 0) - progress.current.ready)
+        if not counted.is_last_batch:
+            if (taken := self.progress.steps_taken()) is not None:
+                counted.current.increment_by(taken - counted.current.ready)
         elif loop.restarted_on_train_batch_end or self.trainer.fit_loop.restarted_on_epoch_end:
             # It has moved on to the next epoch, but would take that for finished too.
-            progress.reset_on_run()
-            progress.current.completed -= loop.restarted_on_train_batch_end  # It is about to add that batch.
+            counted.reset_on_run()
+            counted.current.completed -= loop.restarted_on_train_batch_end  # It is about to add that batch.
 
     def end_epoch(self) -> None:
         """An epoch that ``limit_train_batches`` cuts short is over too."""
-        if self.loader.epoch == self._epoch and not self.loader._plan.endless:
+        if self.loader.epoch == self._epoch and not self.progress.plan.endless:
             self.loader.set_epoch(self._epoch + 1)
 
     def stop(self) -> None:
@@ -161,11 +173,11 @@ class _Feed:
         self.loader.load_state_dict(self.place())
         self._before_latest = None
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         """Empty, since Lightning does not always load it: the data module keeps the state."""
         return {}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
         if state:  # From a run that gave Lightning a plain ``Loader``.
             self.loader.load_state_dict(state)
             self._is_resumed = True
@@ -173,9 +185,9 @@ class _Feed:
     def __len__(self) -> int:
         return len(self.loader)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         loader, self._epoch = self.loader, self.loader.epoch
-        is_read_ahead = self.trainer is not None and loader._steps_left() is None
+        is_read_ahead = self.trainer is not None and self.progress.steps_left() is None
         self._before_latest = None
         before = loader.state_dict() if is_read_ahead else None
         for batch in loader:
@@ -187,24 +199,24 @@ class _Feed:
 class _Follower(pl.Callback):
     """Tells a data module of the moments for which it has no hooks."""
 
-    def on_train_start(self, trainer: Any, module: Any) -> None:
-        if isinstance(feed := trainer.train_dataloader, _Feed):
-            feed.begin()
+    def on_train_start(self, trainer: "Trainer", module: "LightningModule") -> None:
+        if isinstance(training := trainer.train_dataloader, _Training):
+            training.begin()
 
-    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
-        if trainer.is_last_batch and isinstance(feed := trainer.train_dataloader, _Feed):
-            feed.end_epoch()
+    def on_train_batch_start(self, trainer: "Trainer", *_: object) -> None:
+        if trainer.is_last_batch and isinstance(training := trainer.train_dataloader, _Training):
+            training.end_epoch()
 
-    def on_train_end(self, trainer: Any, module: Any) -> None:
-        if isinstance(feed := trainer.train_dataloader, _Feed):
-            feed.stop()
+    def on_train_end(self, trainer: "Trainer", module: "LightningModule") -> None:
+        if isinstance(training := trainer.train_dataloader, _Training):
+            training.stop()
 
-    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: "Trainer", module: "LightningModule", exception: BaseException) -> None:
         if isinstance(exception, KeyboardInterrupt):  # As in a notebook, where a checkpoint or a ``fit`` may follow.
             self.on_train_end(trainer, module)
 
     def on_validation_batch_start(
-        self, trainer: Any, module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self, trainer: "Trainer", module: "LightningModule", batch: object, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         """Set the weight of what ``self.log`` is given in this step."""
         sources = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ import torch
 from streamds.dataset import Dataset
 from streamds.errors import StreamdsError
 from streamds.integrations.accelerate import PreparedLoader, gather_for_metrics, require_own_share
-from streamds.loader import Loader
+from streamds.loader import Loader, is_batched, progress_of
 from streamds.stream import Stream
 
 try:
@@ -24,7 +25,10 @@ __all__ = ["Seq2SeqTrainer", "Trainer", "TrainerMixin"]
 STATE_FILE = "streamds_state.json"
 
 if TYPE_CHECKING:
+    from torch.utils.data import DataLoader
     from transformers import Trainer as _Host
+    from transformers import TrainingArguments
+    from transformers.trainer_utils import EvalLoopOutput
 else:
     _Host = object
 
@@ -37,18 +41,18 @@ class TrainerMixin(_Host):
         class MyTrainer(TrainerMixin, SomeTrainer): ...
     """
 
-    train_dataset: Any
+    train_dataset: object
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
+    def __init__(self, *arguments: object, **options: object) -> None:
         if not hasattr(super(), "get_resumed_dataloader"):
             raise StreamdsError(f"This needs transformers 5.27 or later, not {transformers.__version__}. Upgrade it.")
         self._has_collator = options.get("data_collator", arguments[2] if len(arguments) > 2 else None) is not None
-        self._loader: Any = None  # That of the latest training, if it is ours.
-        self._checkpoint: Any = None  # The folder that the loader is resumed from.
+        self._loader: Loader | None = None  # That of the latest training, if it is ours.
+        self._checkpoint: str | None = None  # The folder that the loader is resumed from.
         self._evaluation_loaders: dict[Stream, Loader] = {}
         super().__init__(*arguments, **options)
 
-    def get_train_dataloader(self) -> Any:
+    def get_train_dataloader(self) -> "Loader | DataLoader":
         data, args, self._loader = self.train_dataset, self.args, None
         if not isinstance(data, Stream | Loader):
             return super().get_train_dataloader()
@@ -61,32 +65,33 @@ class TrainerMixin(_Host):
         self._loader = loader
         return loader
 
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+    def get_resumed_dataloader(self, dataloader: "Loader | DataLoader", num_batches: int) -> "Loader | DataLoader":
         return dataloader if self._loader else super().get_resumed_dataloader(dataloader, num_batches)
 
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+    def get_eval_dataloader(self, eval_dataset: object = None) -> "PreparedLoader | DataLoader":
         data = self.eval_dataset if eval_dataset is None else eval_dataset
         data = self.eval_dataset[data] if isinstance(data, str) else data
         return self._evaluating(data) or super().get_eval_dataloader(eval_dataset)
 
-    def get_test_dataloader(self, test_dataset: Any) -> Any:
+    def get_test_dataloader(self, test_dataset: object) -> "PreparedLoader | DataLoader":
         return self._evaluating(test_dataset) or super().get_test_dataloader(test_dataset)
 
-    def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
+    def set_initial_training_values(self, args: "TrainingArguments", dataloader: object) -> tuple[object, ...]:
         values = super().set_initial_training_values(args, dataloader)
-        if self._steps_left_on_resume() is None:
+        loader = self._loader
+        if not (loader and self._checkpoint) or progress_of(loader).steps_left() is None:
             return values
         # On another number of ranks an epoch has another number of steps, so count on from the checkpoint's.
         epochs, per_epoch, *unchanged, max_steps = values
         step = json.loads(Path(self._checkpoint, "trainer_state.json").read_text())["global_step"]
-        as_if = self._loader.epoch * per_epoch + self._updates_taken()
+        as_if = loader.epoch * per_epoch + self._updates_taken(loader)
         if args.max_steps > 0:
             epochs = math.ceil((max_steps - step + as_if) / per_epoch)
         else:
             max_steps += step - as_if
         return epochs, per_epoch, *unchanged, max_steps
 
-    def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
+    def evaluation_loop(self, dataloader: object, *arguments: object, **options: object) -> "EvalLoopOutput":
         if not isinstance(dataloader, PreparedLoader):
             return super().evaluation_loop(dataloader, *arguments, **options)
         averaged, self._rows_evaluated = self.args.average_tokens_across_devices, 0
@@ -100,13 +105,13 @@ class TrainerMixin(_Host):
         rows = self.accelerator.gather(torch.tensor([self._rows_evaluated], device=self.args.device))
         return output._replace(num_samples=int(rows.sum()))
 
-    def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
+    def prediction_step(self, model: torch.nn.Module, inputs: object, *arguments: object, **options: object) -> object:
         active = self.accelerator.gradient_state.active_dataloader
         if isinstance(active, PreparedLoader) and not active.filler:
             self._rows_evaluated += find_batch_size(inputs)
         return super().prediction_step(model, inputs, *arguments, **options)
 
-    def _gather(self, loader: PreparedLoader, data: Any) -> Any:
+    def _gather(self, loader: PreparedLoader, data: object) -> object:
         rows = find_batch_size(loader.latest)
         if isinstance(data, torch.Tensor) and data.shape == (self.args.eval_batch_size,) and len(data) != rows:
             data = data[:1].repeat(rows)  # The batch's loss, which Trainer repeats for what it takes to be each row.
@@ -119,7 +124,7 @@ class TrainerMixin(_Host):
         super()._validate_args()
         self.train_dataset = data
 
-    def _inner_training_loop(self, *arguments: Any, **options: Any) -> Any:
+    def _inner_training_loop(self, *arguments: object, **options: Any) -> object:
         self._checkpoint = None if self.args.ignore_data_skip else options.get("resume_from_checkpoint")
         try:
             return super()._inner_training_loop(*arguments, **options)
@@ -128,13 +133,13 @@ class TrainerMixin(_Host):
             if self._loader:
                 self._loader.close()
 
-    def _init_training_state(self, *arguments: Any, **options: Any) -> tuple[int, int]:
+    def _init_training_state(self, *arguments: object, **options: object) -> tuple[int, int]:
         place = super()._init_training_state(*arguments, **options)
         if not (self._loader and self._checkpoint):
             return place
-        return self._loader.epoch, self._updates_taken() * self.args.gradient_accumulation_steps
+        return self._loader.epoch, self._updates_taken(self._loader) * self.args.gradient_accumulation_steps
 
-    def _save_checkpoint(self, model: Any, trial: Any, *arguments: Any, **options: Any) -> None:
+    def _save_checkpoint(self, model: torch.nn.Module, trial: object, *arguments: object, **options: object) -> None:
         if self._loader:  # First, so that whatever Trainer takes for a whole checkpoint has it.
             state = self._loader.state_dict(gather=True)
             if self.args.should_save:
@@ -143,27 +148,23 @@ class TrainerMixin(_Host):
                 (folder / STATE_FILE).write_text(json.dumps(state))
         super()._save_checkpoint(model, trial, *arguments, **options)
 
-    def _steps_left_on_resume(self) -> int | None:
-        return self._loader._steps_left() if self._loader and self._checkpoint else None
-
-    def _updates_taken(self) -> int:
+    def _updates_taken(self, loader: Loader) -> int:
         """In the resumed epoch. Rounded down, so that Trainer never ends the epoch before the loader does."""
-        left = self._steps_left_on_resume()
-        return 0 if left is None else max(len(self._loader) - left, 0) // self.args.gradient_accumulation_steps
+        return (progress_of(loader).steps_taken() or 0) // self.args.gradient_accumulation_steps
 
-    def _evaluating(self, data: Any) -> PreparedLoader | None:
+    def _evaluating(self, data: object) -> PreparedLoader | None:
         if not isinstance(data, Stream | Loader):
             return None
         if isinstance(data, Stream):
             if data not in self._evaluation_loaders:
                 self._evaluation_loaders[data] = self._load(data, self.args.eval_batch_size, training=False)
             data = self._evaluation_loaders[data]
-        data.set_epoch(data._stream._epoch)  # The same prompts and masks each time, so that scores compare.
+        data.set_epoch(progress_of(data).recipe.epoch)  # The same prompts and masks each time, so that scores compare.
         return PreparedLoader(self.accelerator, data)
 
     def _load(self, stream: Stream, batch_size: int, training: bool) -> Loader:
         args = self.args
-        if stream._batching is None:
+        if not is_batched(stream):
             collate = self._get_collator_with_removed_columns(self.data_collator) if self._has_collator else None
             stream = stream.batch(batch_size, drop_last=training and args.dataloader_drop_last, collate=collate)
         return Loader(
@@ -190,7 +191,7 @@ class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
     """The same for ``transformers.Seq2SeqTrainer``: ``Seq2SeqTrainer(model, args, train_dataset=stream)``."""
 
 
-def _saved_state(checkpoint: str) -> dict[str, Any]:
+def _saved_state(checkpoint: str) -> Mapping[str, object]:
     path = Path(checkpoint, STATE_FILE)
     try:
         return json.loads(path.read_text())

@@ -4,7 +4,6 @@ Cursors mean something only to the recipe that made them. So each is turned into
 has come in each source's rows, and the new recipe begins from those.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from streamds.errors import StreamdsError
@@ -12,7 +11,7 @@ from streamds.loading.state import Carried, IdentityFields, Start, State, start_
 from streamds.order.lanes import Cut
 from streamds.order.layouts import Layout
 from streamds.order.routes import Place
-from streamds.plan.flows.base import Cursor
+from streamds.plan.cursors import ReadCursor, nested_cursors
 
 
 @dataclass(frozen=True)
@@ -48,9 +47,9 @@ def carry_over(state: State, identity: IdentityFields, differences: list[str]) -
     for lane in range(state["lanes"]):
         # After an earlier change, a source that has not been read since is still where that change left it.
         found = dict(saved.carried.places[lane]) if saved.carried else {}
-        for cursor in _cursors_in(saved.cursors[lane][1]):
-            if cursor.get("done"):  # Part of a pack or a group was used, and all of its rows will be read again.
-                repeated_rows += cursor.get("of", 1)
+        for cursor in nested_cursors(saved.cursors[lane][1]):
+            if "done" in cursor and cursor["done"]:  # A row or a group is part-used, and will be read again whole.
+                repeated_rows += cursor["of"] if "of" in cursor else 1  # noqa: SIM401  # mypy narrows only by ``in``.
             if "read" in cursor:
                 found |= _places(state, saved.carried, lane, cursor)
         places.append({new: _renamed(found[old], new) for new, old in old_names.items() if old in found})
@@ -94,16 +93,7 @@ def _renamed(place: Place, name: str) -> Place:
     return Place.from_json(name, place.to_json())
 
 
-def _cursors_in(cursor: Cursor) -> Iterator[Cursor]:
-    """A flow's cursor, and those of all the flows that it reads from."""
-    yield cursor
-    if "input" in cursor:
-        yield from _cursors_in(cursor["input"])
-    for part in cursor.get("parts", ()):
-        yield from _cursors_in(part)
-
-
-def _places(state: State, carried: Carried | None, lane: int, cursor: Cursor) -> dict[str, Place]:
+def _places(state: State, carried: Carried | None, lane: int, cursor: ReadCursor) -> dict[str, Place]:
     """The places of the sources under one read, found by laying out the lane's route as the old recipe did."""
     fields, unit, whole_units = state["layouts"][cursor["read"]]
     layout, share, turn = Layout.from_json(fields), cursor.get("share", lane), tuple(cursor.get("turn", ()))

@@ -18,15 +18,14 @@ from typing import NamedTuple
 
 from streamds.columns.span import Span
 from streamds.errors import notice
-from streamds.execution.executor import Executor
+from streamds.execution.run import Run
 from streamds.loading.agreement import Agreement
 from streamds.loading.lane_reader import LaneReader
 from streamds.loading.options import Uneven
 from streamds.loading.ranks import RankInfo
 from streamds.loading.state import Bookmark, Start
 from streamds.order.lanes import batches_before, lanes_of, ranks_per_lane, slot_of
-from streamds.plan.flows.base import Lane
-from streamds.plan.planner import Plan
+from streamds.plan.lane import Lane
 from streamds.recipe.counters import Counters
 
 _FILLER_BYTES = 8 << 20  # Of each lane's first items, kept so that filler need not fetch their window again.
@@ -35,11 +34,9 @@ _FILLER_BYTES = 8 << 20  # Of each lane's first items, kept so that filler need 
 class Setting(NamedTuple):
     """What stays the same from one epoch to the next."""
 
-    plan: Plan
+    run: Run
     rank_info: RankInfo
     uneven: Uneven
-    executor: Executor
-    counters: Counters
     on_delivered: Callable[[Span], None]
     agreement: Callable[[Start], Agreement]
 
@@ -65,8 +62,8 @@ class Epoch:
     """One rank's lanes in one epoch. It is told the position, which ``Progress`` owns and only moves forward."""
 
     def __init__(self, setting: Setting, start: Start) -> None:
-        self.start = start
-        self._setting, self._flow, self._lanes = setting, setting.plan.flow, setting.plan.lanes
+        self.start, self._setting, self._run, self._plan = start, setting, setting.run, setting.run.plan
+        self._flow, self._lanes = self._plan.flow, self._plan.lanes
         self._rank, self._world_size = setting.rank_info
         # Alone, a rank has no one to keep step with.
         self._uneven = "keep" if self._world_size == 1 and setting.uneven == "pad" else setting.uneven
@@ -86,7 +83,7 @@ class Epoch:
 
     def steps_from(self, position: int) -> int | None:
         """How many steps this rank has left, if that is known and finite."""
-        if self.counts is None or self._setting.plan.endless:
+        if self.counts is None or self._plan.endless:
             return None
         if self._uneven == "keep":
             return sum(self._own_items(lane, position, self.counts[lane]) for lane in self._own_lanes)
@@ -159,7 +156,7 @@ class Epoch:
             if is_unknown_or_empty or (lane in self._readers and self._readers[lane].is_open):
                 self._reader(lane).drain()
             left += self._own_items(lane, position, self._known_items(lane))
-        self._setting.counters.count("dropped_rows" if self._setting.plan.batching is None else "dropped_batches", left)
+        self._run.counters.count("dropped_rows" if self._plan.batching is None else "dropped_batches", left)
         if self._agreement is not None:
             self._agreement.finish()
 
@@ -229,7 +226,7 @@ class Epoch:
             reader = source.reader
         else:
             uncounted = replace(self._lane(lane), counters=Counters())
-            reader = LaneReader(self._setting.plan, uncounted, 1, None, lambda span: None)
+            reader = LaneReader(self._run, uncounted, 1, None, lambda span: None)
         self._filler_source = _FillerSource(lane, number, reader)
         reader.release(number)
         return reader.items(number)[0]
@@ -251,18 +248,18 @@ class Epoch:
         return len(range(first, count, self._stride))
 
     def _lane(self, lane: int) -> Lane:
-        carried, setting = self.start.carried, self._setting
-        places, earlier = (carried.places[lane], carried.batches) if carried else ({}, 0)
-        return Lane(self._lanes, lane, self.start.epoch, setting.executor, setting.counters, (), places, earlier)
+        if (carried := self.start.carried) is None:
+            return self._run.lane(lane, self.start.epoch)
+        return self._run.lane(lane, self.start.epoch, carried.places[lane], carried.batches)
 
     def _reader(self, lane: int) -> LaneReader:
         if lane in self._readers:
             return self._readers[lane]
-        setting, executor = self._setting, self._setting.executor
+        executor = self._run.executor
         saved = None if self._flow.seekable else self.start.cursors.get(lane)
-        reader = LaneReader(setting.plan, self._lane(lane), self._stride, saved, setting.on_delivered)
+        reader = LaneReader(self._run, self._lane(lane), self._stride, saved, self._setting.on_delivered)
         reader.release(batches_before(self._floor, lane, self._lanes))
-        if self._uneven == "pad" and not setting.plan.endless:
+        if self._uneven == "pad" and not self._plan.endless:
             reader.early_bytes = _FILLER_BYTES
         # Users' functions stay in the loop's own thread, and only one thread at a time talks to the workers.
         reader.may_work_ahead = len(self._own_lanes) == 1 if executor.workers else not executor.runs_user_code

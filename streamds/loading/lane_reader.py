@@ -17,8 +17,9 @@ import numpy as np
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.loading.state import Bookmark
-from streamds.plan.flows.base import Chunk, Lane
-from streamds.plan.planner import Plan
+from streamds.plan.chunk import Chunk
+from streamds.plan.lane import Lane
+from streamds.execution.run import Run
 from streamds.reading.background import BackgroundTask
 from streamds.recipe.counters import Counters
 
@@ -50,9 +51,9 @@ class LaneReader:
     """Reads a lane from ``start``. Every ``stride``-th item is this rank's, and all numbers count the lane's items."""
 
     def __init__(
-        self, plan: Plan, lane: Lane, stride: int, start: Bookmark | None, on_delivered: Callable[[Span], None]
+        self, run: Run, lane: Lane, stride: int, start: Bookmark | None, on_delivered: Callable[[Span], None]
     ) -> None:
-        self._flow, self._batching, self._lane, self._on_delivered = plan.flow, plan.batching, lane, on_delivered
+        self._run, self._flow, self._lane, self._on_delivered = run, run.plan.flow, lane, on_delivered
         self._stride = stride
         # A flow that strides leaves other ranks' items out of its chunks, so their numbers lie this far apart.
         self._spacing = stride if self._flow.strides else 1
@@ -99,7 +100,7 @@ class LaneReader:
         for first, chunk in self._early:
             if number < first + len(chunk):
                 span, bounds = chunk.pick(range(number - first, number - first + 1))
-                return self._items_of(span, bounds, Counters())
+                return self._run.items(span, bounds, Counters())
         return []
 
     def bookmark(self, items: int) -> Bookmark:
@@ -148,7 +149,7 @@ class LaneReader:
             if ahead.thread is not threading.current_thread():  # The garbage collector may close from any thread.
                 ahead.thread.join(_PATIENCE_SECONDS)
             if ahead.thread.is_alive():  # It is stalled, and must not share the workers with whatever comes next.
-                self._lane.executor.close()
+                self._run.close()
 
     def _jump(self, number: int) -> None:
         self.close()
@@ -191,7 +192,7 @@ class LaneReader:
 
     def _prepare(self, chunks: Iterator[Chunk], first: int, stop: threading.Event) -> _Prepared:
         """Runs in the background. It assembles only where no user's code runs and the first item is this rank's."""
-        chunk, batching = next(chunks, None), self._batching
+        chunk, batching = next(chunks, None), self._run.plan.batching
         if chunk is None or batching is None or batching.collate is not None or self._spacing != self._stride:
             return _Prepared(chunk)
         return _Prepared(chunk, self._assemble(chunk, first, first))
@@ -211,13 +212,5 @@ class LaneReader:
         """This rank's items from ``number`` on, out of a chunk that begins with item ``first``."""
         own = range((number - first) // self._spacing, len(chunk), self._stride // self._spacing)
         span, bounds = chunk.pick(own[: _ROWS_AT_ONCE if chunk.bounds is None else _BATCHES_AT_ONCE])
-        items = self._items_of(span, bounds, self._lane.counters)
+        items = self._run.items(span, bounds, self._lane.counters)
         return _Assembled(number, items, span, np.arange(len(span) + 1) if bounds is None else bounds)
-
-    def _items_of(self, span: Span, bounds: np.ndarray | None, counters: Counters) -> Sequence[object]:
-        if self._batching is None or bounds is None:
-            return span.rows()
-        began = time.perf_counter()
-        batches = self._batching.assemble(span, bounds, counters)
-        counters.spend("batch", time.perf_counter() - began)
-        return batches

@@ -4,6 +4,7 @@ from dataclasses import replace
 from math import lcm
 
 from streamds.errors import notice
+from streamds.execution.run import Run
 from streamds.loading.agreement import Agreement
 from streamds.loading.channel import Channel
 from streamds.loading.epoch import Epoch, Setting
@@ -131,7 +132,7 @@ class Progress:
     def close(self) -> None:
         """Stop the workers and the reading ahead. Both start again when they are needed."""
         self.current.close()
-        self._setting.executor.close()
+        self._setting.run.close()
 
     @property
     def _is_at_beginning(self) -> bool:
@@ -162,8 +163,9 @@ class Progress:
 
     def _adopt(self, rank_info: RankInfo, plan: Plan, start: Start) -> None:
         """Run this plan as this rank from now on."""
-        meter, executor = Meter(plan, self.counters), plan.executor(self.options.workers, self.options.context)
-        setting = Setting(plan, rank_info, self.options.uneven, executor, self.counters, meter.count, self._agreement)
+        meter = Meter(plan, self.counters)
+        run = Run(plan, self.options.workers, self.options.context, self.counters)
+        setting = Setting(run, rank_info, self.options.uneven, meter.count, self._agreement)
         epoch = Epoch(setting, start)
         if start.carried:
             epoch.steps_from(0)  # Refuses a recipe that cannot go on from these places, before anything is changed.
@@ -188,7 +190,7 @@ class Progress:
         if self.active_loop is None:
             self.current.close()
             if not self.options.persistent_workers:
-                self._setting.executor.close()
+                self._setting.run.close()
 
     def _open_channel(self, way_out: str) -> Channel:
         if self._channel is None:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from streamds.errors import StreamdsError, notice
 from streamds.loading.changes import Changes, carry_over
@@ -21,13 +20,13 @@ class RankLoader:
         self.progress = Progress(recipe, options)
         self.filler = False  # Whether the latest item was filler.
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return self.items()
 
     def items(
         self, on_start: Callable[[], None] = lambda: None, filler_warning: Callable[[], str | None] = lambda: None
     ) -> Iterator[object]:
-        """The rest of the epoch. Nothing happens until an item is asked for, since frameworks call ``iter`` to check."""
+        """The rest of the epoch. Nothing happens until an item is asked for, as frameworks call ``iter`` to check."""
         progress = self.progress
         progress.find_rank()
         on_start()

@@ -13,7 +13,7 @@ from streamds.errors import StreamdsError, notice
 from streamds.order import ORDER_VERSION
 from streamds.order.layouts import Places
 from streamds.order.routes import Place
-from streamds.plan.flows.base import Cursor
+from streamds.plan.cursors import Cursor
 from streamds.plan.flows.read import Read
 from streamds.plan.planner import Plan
 from streamds.recipe.nodes import Node, Source, describe, with_sources

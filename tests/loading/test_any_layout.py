@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import streamds as sds
 from streamds.plan.flows import read
+from streamds.loader import progress_of
 from tests.numbered import ids, loader, numbered, plain, resumed
 
 MOST_ITEMS = 15  # Read from each lane of an endless stream.
@@ -90,7 +91,7 @@ def dataset(tmp_path_factory):
 
 def slots_by_lane(stream, lanes):
     """Global batch numbers and their contents, from one rank for each lane."""
-    slots, most = {}, MOST_ITEMS if loader(stream)._plan.endless else None
+    slots, most = {}, MOST_ITEMS if progress_of(loader(stream)).plan.endless else None
     for lane in range(lanes):
         items = islice(loader(stream, rank=lane, world_size=lanes, uneven="keep"), most)
         slots |= {number * lanes + lane: plain(item) for number, item in enumerate(items)}
