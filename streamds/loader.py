@@ -133,7 +133,9 @@ class Loader:
         """
         return self._rank_loader.load(state, allow_changes)
 
-    def to_tf(self, *, labels: str | Sequence[str] | None = None, element_spec: "Mapping[str, tf.TypeSpec] | None" = None) -> "tf.data.Dataset":
+    def to_tf(
+        self, *, labels: str | Sequence[str] | None = None, element_spec: "Mapping[str, tf.TypeSpec] | None" = None
+    ) -> "tf.data.Dataset":
         """The loader as a ``tf.data.Dataset``, as ``Stream.to_tf`` describes. Build it with ``format="numpy"``."""
         from streamds.adapters.tensorflow import to_tf
 
@@ -146,7 +148,9 @@ class Loader:
     def __len__(self) -> int:
         length = self._progress.steps_per_epoch()
         if length is None:
-            why = "it is endless" if self._progress.plan.endless else "only reading tells, after filter, flat_map or pack"
+            why = (
+                "it is endless" if self._progress.plan.endless else "only reading tells, after filter, flat_map or pack"
+            )
             raise UnknownLength(f"This loader has no length: {why}. Give the training loop a number of steps instead.")
         return length
 

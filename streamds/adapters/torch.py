@@ -18,12 +18,12 @@ from streamds.arguments import one_of, whole_number
 from streamds.errors import StreamdsError, UnknownLength, notice
 from streamds.loading.options import Format, Options, Uneven
 from streamds.loading.rank_loader import RankLoader
-from streamds.loading.state import State
-from streamds.recipe.nodes import Node, Recipe, Step, batching_of
-from streamds.stages.batch.options import batch_stage
 from streamds.loading.ranks import RankInfo, in_job
+from streamds.loading.state import State
 from streamds.order.lanes import deal
+from streamds.recipe.nodes import Node, Recipe, Step, batching_of
 from streamds.stages.batch.batch import Batch, as_torch
+from streamds.stages.batch.options import batch_stage
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -70,7 +70,13 @@ class TorchStream(IterableDataset):
     """What ``Stream.to_torch`` returns."""
 
     def __init__(
-        self, recipe: Recipe, rank: int | None, world_size: int | None, group: "ProcessGroup | None", uneven: Uneven | None, format: Format
+        self,
+        recipe: Recipe,
+        rank: int | None,
+        world_size: int | None,
+        group: "ProcessGroup | None",
+        uneven: Uneven | None,
+        format: Format,
     ) -> None:
         rank_info = RankInfo.find(rank, world_size, group)
         self._node, self._is_batched = recipe.node, batching_of(recipe.node) is not None
@@ -84,7 +90,9 @@ class TorchStream(IterableDataset):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next passes, in persistent workers too."""
-        self._rank_info(self._accelerate_split())  # Accelerate calls this on every rank, so all of them hear of a refusal.
+        self._rank_info(
+            self._accelerate_split()
+        )  # Accelerate calls this on every rank, so all of them hear of a refusal.
         self._shared[_EPOCH] = whole_number("epoch", epoch)
 
     def state_dict(self) -> WorkerState:
@@ -102,7 +110,9 @@ class TorchStream(IterableDataset):
         """Have the next pass go on from a state, in the state's epoch."""
         if not isinstance(state, Mapping) or set(state) != {"epoch", "reading", "items", "loader"}:
             raise StreamdsError("This is not a state of to_torch(). Give what its state_dict() returned.")
-        self._loaded = WorkerState(epoch=state["epoch"], reading=state["reading"], items=state["items"], loader=state["loader"])
+        self._loaded = WorkerState(
+            epoch=state["epoch"], reading=state["reading"], items=state["items"], loader=state["loader"]
+        )
 
     def __len__(self) -> int:
         found = callers("torch.utils.data.dataloader", "stateful_dataloader.stateful_dataloader")
@@ -147,7 +157,9 @@ class TorchStream(IterableDataset):
             if hasattr(wrapper, "slice_fn"):
                 return _AccelerateSplit(wrapper.state.num_processes, dispatches=True)
             if hasattr(wrapper, "num_processes"):
-                return _AccelerateSplit(wrapper.num_processes, False, 1 if wrapper.split_batches else wrapper.num_processes)
+                return _AccelerateSplit(
+                    wrapper.num_processes, False, 1 if wrapper.split_batches else wrapper.num_processes
+                )
         return self._parent.split
 
     def _own_rank(self) -> RankInfo:
@@ -298,7 +310,25 @@ class _Pass:
 
 def _in_lists(node: Node, size: int, drop_last: bool) -> Node:
     """Rows grouped as a ``DataLoader`` will batch them, so that lanes are cut at whole batches."""
-    stage = batch_stage(node.traits, size, drop_last=drop_last, collate=list, keep=None, pad_values=None, max_tokens=None, bucket=False, group_by=None, window=None, length=None, multiple_of=1, side=None, too_long="error", dtypes=None, table=(), lines=None)
+    stage = batch_stage(
+        node.traits,
+        size,
+        drop_last=drop_last,
+        collate=list,
+        keep=None,
+        pad_values=None,
+        max_tokens=None,
+        bucket=False,
+        group_by=None,
+        window=None,
+        length=None,
+        multiple_of=1,
+        side=None,
+        too_long="error",
+        dtypes=None,
+        table=(),
+        lines=None,
+    )
     return Step(node, stage, stage.traits(node.traits))
 
 

@@ -52,7 +52,12 @@ class DataModule(pl.LightningDataModule):
     """
 
     def __init__(
-        self, train: _Data | None = None, val: _Data | Sequence[_Data] | None = None, test: _Data | Sequence[_Data] | None = None, predict: _Data | Sequence[_Data] | None = None, **options: Any
+        self,
+        train: _Data | None = None,
+        val: _Data | Sequence[_Data] | None = None,
+        test: _Data | Sequence[_Data] | None = None,
+        predict: _Data | Sequence[_Data] | None = None,
+        **options: Any,
     ) -> None:
         super().__init__()
         self.train, self.val, self.test, self.predict, self._options = train, val, test, predict, options

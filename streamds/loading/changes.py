@@ -48,7 +48,7 @@ def carry_over(state: State, identity: IdentityFields, differences: list[str]) -
         # After an earlier change, a source that has not been read since is still where that change left it.
         found = dict(saved.carried.places[lane]) if saved.carried else {}
         for cursor in nested_cursors(saved.cursors[lane][1]):
-            if "done" in cursor and cursor["done"]:  # A row or a group is part-used, and will be read again whole.
+            if cursor.get("done"):  # A row or a group is part-used, and will be read again whole.
                 repeated_rows += cursor["of"] if "of" in cursor else 1  # noqa: SIM401  # mypy narrows only by ``in``.
             if "read" in cursor:
                 found |= _places(state, saved.carried, lane, cursor)

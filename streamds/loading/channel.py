@@ -31,7 +31,9 @@ class Channel:
     the other ranks cannot be reached.
     """
 
-    def __init__(self, rank_info: RankInfo, group: "ProcessGroup | None", name: str, way_out: str, timeout: float | None) -> None:
+    def __init__(
+        self, rank_info: RankInfo, group: "ProcessGroup | None", name: str, way_out: str, timeout: float | None
+    ) -> None:
         distributed = torch_distributed()
         if distributed is None or default_rank(group) != rank_info:
             reason = (
@@ -77,7 +79,7 @@ class Channel:
             pause = min(2 * pause, 0.02)
 
     def exchange(self, note: object, what: str) -> list[object]:
-        """Every rank's note. Two topics serve in turn, which is enough since no rank gets two exchanges ahead of another."""
+        """Every rank's note. Two topics, used in turn, are enough: no rank gets two exchanges ahead of another."""
         self._exchanges += 1
         topic, ranks = f"exchange{self._exchanges % 2}", range(self.rank_info.world_size)
         self.post(topic, [self._exchanges, note])

@@ -16,10 +16,10 @@ import numpy as np
 
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
+from streamds.execution.run import Run
 from streamds.loading.state import Bookmark
 from streamds.plan.chunk import Chunk
 from streamds.plan.lane import Lane
-from streamds.execution.run import Run
 from streamds.reading.background import BackgroundTask
 from streamds.recipe.counters import Counters
 

@@ -30,7 +30,9 @@ class RankInfo(NamedTuple):
     world_size: int
 
     @classmethod
-    def find(cls, rank: int | None = None, world_size: int | None = None, group: "ProcessGroup | None" = None) -> "RankInfo":
+    def find(
+        cls, rank: int | None = None, world_size: int | None = None, group: "ProcessGroup | None" = None
+    ) -> "RankInfo":
         """As given; else by ``group``, by torch.distributed, or by torchrun's variables."""
         if rank is None or world_size is None:
             found = default_rank(group)

@@ -40,7 +40,11 @@ class Meter:
 
     def report(self, batch: int, world_size: int) -> dict[str, object]:
         counts = {name: count for name, count in dict(self._counters.counts).items() if not name.startswith(HIDDEN)}
-        report: dict[str, object] = {"steps": self.steps, "rows": int(self._rows.sum()), "tokens": int(self._tokens.sum())}
+        report: dict[str, object] = {
+            "steps": self.steps,
+            "rows": int(self._rows.sum()),
+            "tokens": int(self._tokens.sum()),
+        }
         report |= dict.fromkeys(_ALWAYS_SHOWN, 0) | counts | self._counters.facts
         if list(self._plan.sources) != [""]:
             report["tasks"] = {name: self._task(name, batch, world_size) for name in self._plan.sources}

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import streamds as sds
-from streamds.plan.flows import read
 from streamds.loader import progress_of
+from streamds.plan.flows import read
 from tests.numbered import ids, loader, numbered, plain, resumed
 
 MOST_ITEMS = 15  # Read from each lane of an endless stream.
