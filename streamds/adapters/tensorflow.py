@@ -108,7 +108,7 @@ def _infer(samples: list[object], name: str, stage: Batcher, packed: bool, given
     return tf.TensorSpec(sizes[: len(shape)], dtype)
 
 
-def _parts(value: object, keys: Sequence[object], name: str) -> list[object]:
+def _parts(value: object, keys: Sequence[str | int], name: str) -> list[object]:
     if isinstance(value, tuple) and len(value) == len(keys):
         return list(value)
     if isinstance(value, Mapping) and value.keys() == set(keys):
@@ -147,10 +147,10 @@ def _numbers(value: object, name: str) -> np.ndarray:
     return array
 
 
-def _conform(value: object, spec: "tf.TypeSpec | dict[object, object] | tuple[object, ...]", name: str) -> object:
+def _conform(value: object, spec: "tf.TypeSpec | dict[str | int, object] | tuple[object, ...]", name: str) -> object:
     """One part of a batch as its spec has it. TensorFlow's own conversion would round fractions in silence."""
     if isinstance(spec, dict | tuple):
-        specs = spec if isinstance(spec, dict) else dict(enumerate(spec))
+        specs: dict[str | int, object] = spec if isinstance(spec, dict) else dict(enumerate(spec))
         parts = zip(specs, _parts(value, list(specs), name), strict=True)
         made = {key: _conform(part, specs[key], _within(name, key)) for key, part in parts}
         return made if isinstance(spec, dict) else tuple(made.values())

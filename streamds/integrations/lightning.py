@@ -107,7 +107,7 @@ class DataModule(pl.LightningDataModule):
         listed = data if isinstance(data, list | tuple) else [data]
         return [_Evaluation(self._loader(name, one, **defaults)) for one in listed]
 
-    def _loader(self, name: str, data: object, **defaults: object) -> Loader:
+    def _loader(self, name: str, data: object, **defaults: Any) -> Loader:
         if isinstance(data, Loader):
             return data
         if not isinstance(data, Stream) or not is_batched(data):

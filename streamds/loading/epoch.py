@@ -42,9 +42,8 @@ class Setting(NamedTuple):
 
 
 class Upcoming(NamedTuple):
-    """This rank's items for one or more consecutive steps, of which the first begins at slot ``step``."""
+    """This rank's items for one or more consecutive steps."""
 
-    step: int
     items: Sequence[object]
     is_filler: bool = False
     is_last: bool = False
@@ -102,11 +101,8 @@ class Epoch:
         self._floor = position
         return self._next_step(position)
 
-    def upcoming(self, position: int) -> Upcoming:
-        """The next items. The epoch's last item always comes alone, so that the caller can end the epoch with it."""
-        step = self.step_at(position)
-        if step is None:
-            return Upcoming(position, [], is_last=True)
+    def items_at(self, step: int) -> Upcoming:
+        """The items from a step on. The epoch's last always comes alone, so that the caller can end the epoch."""
         self._floor = step
         slot = slot_of(self._rank, self._world_size, step)
         number, lane = divmod(slot, self._lanes)
@@ -118,8 +114,8 @@ class Epoch:
         else:
             items = self._reader(lane).items(number)
             if (following := self._steps_known_to_follow(step, lane, number)) > 0:
-                return Upcoming(step, items[:following])
-        return Upcoming(step, items[:1], is_filler, self._next_step(step + self._world_size) is None)
+                return Upcoming(items[:following])
+        return Upcoming(items[:1], is_filler, self._next_step(step + self._world_size) is None)
 
     def cursors(self, position: int) -> dict[int, Bookmark]:
         """Where each lane stands. A flow that can seek tells that for all lanes, any other for this rank's alone."""

@@ -7,7 +7,7 @@ from streamds.errors import notice
 from streamds.execution.run import Run
 from streamds.loading.agreement import Agreement
 from streamds.loading.channel import Channel
-from streamds.loading.epoch import Epoch, Setting
+from streamds.loading.epoch import Epoch, Setting, Upcoming
 from streamds.loading.options import Options
 from streamds.loading.ranks import RankInfo
 from streamds.loading.state import Identity, Start, State, combine, start_of
@@ -24,6 +24,15 @@ class Progress:
     The position counts the batches that all ranks have received in this epoch, so each step adds ``world_size``. A
     *loop* is one iterator of the loader. At most one is active, and the position may be set while it is.
     """
+
+    position: int
+    current: Epoch  # Reads the epoch that the position is in.
+    # These are replaced together, when a state is loaded or the rank is found.
+    rank_info: RankInfo
+    plan: Plan
+    identity: Identity
+    meter: Meter
+    _setting: Setting
 
     def __init__(self, recipe: Recipe, options: Options) -> None:
         self.recipe, self.options, self.counters = recipe, options, Counters()
@@ -117,6 +126,16 @@ class Progress:
         self.revision += 1
         return self.active_loop
 
+    def upcoming(self) -> Upcoming:
+        """The active loop's next items. It adds ``world_size`` to the position as it hands out each of them."""
+        step = self.current.step_at(self.position)
+        if step is None:
+            return Upcoming([], is_last=True)
+        self.position = step  # Under uneven="keep", steps that have nothing for this rank are passed over.
+        upcoming = self.current.items_at(step)
+        self.is_resuming = False
+        return upcoming
+
     def finish_epoch(self, last_steps: int) -> None:
         """The epoch is over as soon as its last item is handed out, whether or not the loop asks for another."""
         self.position += last_steps * self.rank_info.world_size
@@ -174,9 +193,7 @@ class Progress:
             self.close()
             meter.take_over(self.meter)
         self.rank_info, self.plan, self.identity, self._setting = rank_info, plan, Identity(plan), setting
-        self.meter: Meter = meter
-        self.current: Epoch = epoch
-        self.position: int = start.position
+        self.meter, self.current, self.position = meter, epoch, start.position
         self.revision += 1
         sharing = ranks_per_lane(rank_info.world_size, plan.lanes)
         if sharing > 1 and not plan.flow.strides:

@@ -35,8 +35,7 @@ class RankLoader:
         try:
             while progress.active_loop is loop:
                 began, epoch, world_size = time.perf_counter(), progress.current, progress.rank_info.world_size
-                progress.position, items, self.filler, is_last = epoch.upcoming(progress.position)
-                progress.is_resuming = False
+                items, self.filler, is_last = progress.upcoming()
                 if convert is not None:
                     items = list(map(convert, items))
                 if self.filler:
