@@ -134,7 +134,7 @@ class Loader:
         return self._rank_loader.load(state, allow_changes)
 
     def to_tf(
-        self, *, labels: str | Sequence[str] | None = None, element_spec: "Mapping[str, tf.TypeSpec] | None" = None
+        self, *, labels: str | Sequence[str] | None = None, element_spec: "Mapping[str, tf.TensorSpec] | None" = None
     ) -> "tf.data.Dataset":
         """The loader as a ``tf.data.Dataset``, as ``Stream.to_tf`` describes. Build it with ``format="numpy"``."""
         from streamds.adapters.tensorflow import to_tf

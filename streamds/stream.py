@@ -441,7 +441,7 @@ class Stream:
         """
         from streamds.adapters.torch import TorchStream
 
-        return TorchStream(self, rank, world_size, group, uneven, format)
+        return TorchStream(self._recipe, rank, world_size, group, uneven, format)
 
     def to_tf(
         self, *, labels: str | Iterable[str] | None = None, element_spec: "Mapping[str, tf.TensorSpec] | None" = None
@@ -460,7 +460,7 @@ class Stream:
         """
         from streamds.adapters.tensorflow import to_tf
 
-        return to_tf(self, labels=labels, element_spec=element_spec)
+        return to_tf(self._recipe, labels=labels, element_spec=element_spec)
 
     # Looking at rows.
 
