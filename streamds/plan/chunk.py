@@ -1,6 +1,6 @@
 """What flows yield: some items, and the cursor after each of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -55,3 +55,15 @@ def place_among(slots: np.ndarray, items: int) -> tuple[int, int]:
     if items == len(slots) or slots[items] != slot:
         return slot + 1, 0
     return slot, items - int(np.searchsorted(slots, slot))
+
+
+def rest_of_group(group: Chunk, span: Span, bounds: np.ndarray | None, done: int) -> Iterator[Chunk]:
+    """What is left of a group's output. Until all of it is used, the cursor stays at the group's start."""
+    start, end, rows = group.after(0), group.after(len(group)), len(group)
+    total = len(span) if bounds is None else len(bounds) - 1
+
+    def cursor_at(items: int) -> Cursor:
+        return {"input": end, "done": 0} if items == total else {"input": start, "done": items, "of": rows}
+
+    if done < total:
+        yield Chunk(span, cursor_at, bounds).slice(done, total)

@@ -1,41 +1,53 @@
-"""From a recipe to flows. Whatever can be is folded into one ``Read``, whose order is arithmetic on the index."""
+"""From a recipe to flows.
+
+The planner goes from the recipe's last node down to its sources, and carries along what later stages ask of earlier
+ones. On the way back it builds the flows, and folds whatever it can into one ``Read``.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from typing import Any, Literal
 
-import numpy as np
-
-from streamds.columns.span import SourceInfo, Span
+from streamds.columns.span import SourceInfo
 from streamds.errors import StreamdsError
 from streamds.execution.executor import Executor
 from streamds.format import IDENTITY
 from streamds.hashing import derive
 from streamds.order import windows
-from streamds.order.layouts import Mixed, Repeated, Rows, Sliced
+from streamds.order.layouts import Mixed, Rows, Sliced
 from streamds.order.quotas import ENDLESS
-from streamds.plan.flows.apply import Apply, Batches, Recut, UnaryFlow
-from streamds.plan.flows.base import Flow, Lane
+from streamds.plan.compose import ShuffleRequest, is_endless, limited, repeated, shuffled, with_stage
+from streamds.plan.flows.apply import Apply
+from streamds.plan.flows.base import Flow, nothing_to_repeat
+from streamds.plan.flows.batches import Batches
+from streamds.plan.flows.cut import Recut
 from streamds.plan.flows.mix import Clock, Mixer
-from streamds.plan.flows.read import Read, nothing_to_repeat
-from streamds.plan.flows.repeat import Limit, Repetition
+from streamds.plan.flows.read import Read
 from streamds.plan.pipeline import Action, Pipeline
-from streamds.plan.sizes import size_of, weights_of
+from streamds.plan.sizes import weights_of
 from streamds.reading.block_cache import CACHE_BYTES, BlockCache
 from streamds.reading.prefetch import SourceReader, portion
-from streamds.recipe.counters import Counters
-from streamds.recipe.mixture import TASK, NameTask, Weights
+from streamds.recipe.mixture import TASK, Weights
 from streamds.recipe.nodes import Mix, Node, Source, Step, is_mixed, sources_of, stages_of, task_path, walk
-from streamds.recipe.stage import BatchStage, CutStage, GroupStage, RowStage, Stage, Wanted
-from streamds.stages.holdout import Holdout
-from streamds.stages.ordering import Repeat, Shuffle, Skip, Take
+from streamds.recipe.stage import (
+    BatchStage,
+    CutStage,
+    GroupStage,
+    RangeStage,
+    RepeatStage,
+    RowStage,
+    ShuffleStage,
+    Stage,
+    Wanted,
+)
+from streamds.recipe.traits import Tokens
+from streamds.stages.holdout import holdout_after_pack
+from streamds.stages.mix import CountTokens, NameTask, RecountTokens
 from streamds.stages.provenance import token_counts
 
 _SMALL_SOURCE_BYTES = 8 << 20  # Kept decoded, since a mixture may pass over it many times.
-# These two are part of the order: they turn a buffer in bytes into a group of rows.
-_BYTES_PER_PACKED_TOKEN = 12
-_MOST_SHUFFLED_ROWS = 1 << 16
+
+_Phases = tuple[tuple[int, Weights], ...]  # A mixture's weights, by the global batch at which they begin.
 
 
 @dataclass(frozen=True)
@@ -43,18 +55,25 @@ class _Demand:
     """What later stages ask of a part of the recipe."""
 
     wanted: Wanted
-    clock: Clock | None
-    path: str = ""
-    shuffles: tuple[Shuffle, ...] = ()  # On their way down to the sources.
+    clock: Clock | None  # How the part's output adds up to batches, if that is known.
+    path: str = ""  # The task that the part belongs to.
+    shuffles: tuple[ShuffleRequest, ...] = ()
     identities: bool = False
-    share: Callable[[int], float] = lambda batch: 1.0
-    # For a mixture with a schedule, which must see its output as batches will: it repeats by itself, and runs the
-    # row stages that follow it.
+    share: Callable[[int], float] = lambda batch: 1.0  # The part's share of the whole stream, by global batch.
+    # A mixture with a schedule counts batches, so it must see its output as batches will. It therefore does an
+    # endless repeat by itself, and runs the row stages that follow it at the end of each task.
     endless: bool = False
     later: tuple[tuple[RowStage, Wanted], ...] = ()
 
 
 class Plan:
+    """A recipe as a tree of flows, for a fixed number of lanes. It reads nothing and holds no position.
+
+    Args:
+        wanted: The columns that the caller will look at.
+        identities: Rows bring the hidden column ``IDENTITY``, unless they are packed somewhere in the recipe.
+    """
+
     def __init__(self, node: Node, lanes: int, wanted: Wanted = None, identities: bool = False) -> None:
         self.node, self.lanes = node, lanes
         self.sources = sources_of(node)
@@ -63,13 +82,15 @@ class Plan:
         self.batching: BatchStage | None = None
         is_packed = node.traits.packed or any(isinstance(stage, CutStage | GroupStage) for stage in stages_of(node))
         self.flow = self._flow(node, _Demand(wanted, Clock(1), identities=identities and not is_packed))
-        self.endless = self._is_endless(self.flow)
+        self.endless = is_endless(self.flow, lanes)
 
-    def flows(self, flow: Flow | None = None) -> Iterator[Flow]:
-        flow = flow or self.flow
-        yield flow
-        for inner in flow.parts if isinstance(flow, Mixer) else [flow.input] if isinstance(flow, UnaryFlow) else []:
-            yield from self.flows(inner)
+    def flows(self) -> Iterator[Flow]:
+        """Every flow, each before its inputs."""
+        waiting = [self.flow]
+        while waiting:
+            flow = waiting.pop()
+            yield flow
+            waiting += reversed(flow.inputs)
 
     def pipelines(self) -> list[Pipeline]:
         return [flow.pipeline for flow in self.flows() if isinstance(flow, Read | Apply)]
@@ -79,37 +100,42 @@ class Plan:
         tokenizers = {node.traits.tokens.tokenizer: None for _, node in walk(self.node) if node.traits.tokens}
         return Executor(pipelines, list(tokenizers), workers, context)
 
-    def _is_endless(self, flow: Flow) -> bool:
-        return flow.count(Lane(self.lanes)) == ENDLESS
-
     def _flow(self, node: Node, demand: _Demand) -> Flow:
         if isinstance(node, Source):
             return self._read(node, demand)
         if isinstance(node, Mix):
             return self._mix(node, demand)
+        if demand.shuffles and node.stage.stops_shuffle:
+            return shuffled(self._flow(node, replace(demand, shuffles=())), node, demand.shuffles)
+        return self._step(node, demand)
+
+    def _step(self, node: Step, demand: _Demand) -> Flow:
         stage, clock = node.stage, demand.clock
-        if demand.shuffles and _stops_shuffles(stage):
-            return _shuffled(self._flow(node, replace(demand, shuffles=())), node, demand.shuffles)
-        below = replace(demand, wanted=stage.needs(demand.wanted))
+        if demand.identities and isinstance(stage, CutStage | GroupStage):
+            raise holdout_after_pack()
+        below = replace(
+            demand, wanted=stage.needs(demand.wanted), identities=demand.identities or stage.needs_identities
+        )
         match stage:
             case RowStage():
-                below = replace(below, identities=below.identities or isinstance(stage, Holdout))
-                if _has_schedule(node.before, (RowStage, Shuffle)):
-                    return self._flow(node.before, replace(below, later=((stage, demand.wanted), *demand.later)))
+                if mix := _scheduled_mix(node.before, (RowStage, ShuffleStage)):
+                    moved = _inside_mixture(stage, node, mix)
+                    later = ((moved, demand.wanted), *demand.later)
+                    return self._flow(node.before, replace(below, wanted=moved.needs(demand.wanted), later=later))
                 below = replace(below, clock=clock if stage.one_to_one and clock and not clock.measure else None)
-                return _then(self._flow(node.before, below), stage, demand.wanted)
-            case Shuffle():
-                return self._flow(node.before, replace(below, shuffles=(stage, *demand.shuffles)))
-            case Take(count):
-                return self._limited(self._flow(node.before, below), 0, min(count, ENDLESS))
-            case Skip(count):
-                return self._limited(
-                    self._flow(node.before, replace(below, clock=None)), min(count, ENDLESS), ENDLESS, "skip"
-                )
-            case Repeat(None) if _has_schedule(node.before, (RowStage, Shuffle, CutStage, GroupStage, BatchStage)):
-                return self._flow(node.before, replace(below, endless=True))
-            case Repeat(times):
-                return self._repeated(self._flow(node.before, replace(below, clock=None)), times)
+                return with_stage(self._flow(node.before, below), stage, demand.wanted)
+            case ShuffleStage():
+                request = ShuffleRequest(stage.buffer, stage.unit, stage.seed)
+                return self._flow(node.before, replace(below, shuffles=(request, *demand.shuffles)))
+            case RangeStage():
+                start, stop = (ENDLESS if edge is None else min(edge, ENDLESS) for edge in stage.edges)
+                rows = self._flow(node.before, replace(below, clock=None) if start else below)
+                return limited(rows, self.lanes, start, stop, stage.verb)
+            case RepeatStage():
+                passed = (RowStage, ShuffleStage, CutStage, GroupStage, BatchStage)
+                if stage.times is None and _scheduled_mix(node.before, passed):
+                    return self._flow(node.before, replace(below, endless=True))
+                return repeated(self._flow(node.before, replace(below, clock=None)), self.lanes, stage.times)
             case CutStage():
                 clock = clock and Clock(clock.per_batch * stage.length, stage.sizes)
                 return Recut(self._flow(node.before, replace(below, clock=clock)), stage)
@@ -128,11 +154,11 @@ class Plan:
     def _read(self, source: Source, demand: _Demand) -> Read:
         name, shuffle, small = demand.path, None, int(_SMALL_SOURCE_BYTES * portion(len(self.sources)))
         if demand.shuffles:
-            largest = max(demand.shuffles, key=partial(_in_bytes, source.row_size))
-            key = derive(name, [shuffle.seed for shuffle in demand.shuffles]) >> 11  # Exact in any reader of JSON.
+            largest = max(demand.shuffles, key=lambda request: request.in_bytes(source.row_size))
+            key = derive(name, [request.seed for request in demand.shuffles]) >> 11  # Exact in any reader of JSON.
             shuffle = windows.Shuffle(key, largest.buffer, largest.unit)
             if self.lanes == 1:
-                small = max(small, int(_in_bytes(source.row_size, largest)))
+                small = max(small, int(largest.in_bytes(source.row_size)))
         columns = [column for column in source.traits.columns if demand.wanted is None or column in demand.wanted]
         if source.windowed_rows is None:
             cache = int(CACHE_BYTES * portion(len(self.sources)))
@@ -143,48 +169,22 @@ class Plan:
         reader = SourceReader(source, stored, list(self.sources).index(name), self.infos)
         return Read(Rows(name, source.count, shuffle), Pipeline(name), {name: reader})
 
-    def _limited(self, flow: Flow, start: int, stop: int, verb: str = "take") -> Flow:
-        # An endless layout cannot be cut into ranges, so lanes skip in their own rounds.
-        can_cut = stop < ENDLESS or self.lanes == 1 or not self._is_endless(flow)
-        if can_cut and _is_counted(flow):
-            assert isinstance(flow, Read)
-            return replace(flow, layout=Sliced(flow.layout, start, stop))
-        if can_cut and isinstance(flow, Batches) and flow.stage.group_rows is None and _is_counted(flow.input):
-            low, high = (min(edge * (flow.stage.size or 1), ENDLESS) for edge in (start, stop))
-            return replace(flow, input=self._limited(flow.input, low, high))
-        if self.lanes > 1 and flow.count(Lane(self.lanes)) is None:
-            raise StreamdsError(
-                f"{verb} counts over the whole stream, but after filter, holdout, flat_map, pack or a mixture that is "
-                f"weighed as it is read, {self.lanes} lanes cannot know each other's counts. Put "
-                f"{'take' if verb == 'cap' else verb} before that stage, or use lanes=1."
-            )
-        return Limit(flow, start, stop)
-
-    def _repeated(self, flow: Flow, times: int | None) -> Flow:
-        if self._is_endless(flow):
-            return flow if times != 0 else self._limited(flow, 0, 0)
-        if not isinstance(flow, Read):
-            return Repetition(flow, times) if times != 0 else Limit(flow, 0, 0)
-        if times is None and not flow.layout.count:
-            raise nothing_to_repeat(flow.sources)
-        return replace(flow, layout=Repeated(flow.layout, times))
-
     def _mix(self, node: Mix, demand: _Demand) -> Flow:
         mixture = node.mixture
-        weighted = mixture.weights is not None or mixture.temperature is not None
+        weighted, by_tokens = mixture.is_weighted, _weighed_tokens(node) is not None
         phases = ((0, weights_of(node)), *mixture.schedule)
         used = [task for task in range(len(node.parts)) if any(weights[task] for _, weights in phases)]
-        tokens = node.traits.tokens if weighted and mixture.by == "tokens" else None
-        parts = [self._task(node, task, phases, demand, tokens.inputs if tokens else ()) for task in used]
+        parts = [self._task(node, task, phases, demand) for task in used]
         phases = tuple((batch, tuple(weights[task] for task in used)) for batch, weights in phases)
-        endless = [self._is_endless(part) for part in parts]
+        endless = [is_endless(part, self.lanes) for part in parts]
         if any(endless) and not weighted:
             name = mixture.names[used[endless.index(True)]]
             raise StreamdsError(f"Task {name!r} is endless, so the mixture needs weights or a temperature.")
         repeats = weighted and (mixture.until == "all" or demand.endless)
 
+        # Where all counts are known, the mixture is one global layout. Otherwise each lane mixes as it reads.
         reads = [part for part in parts if isinstance(part, Read) and (part.pipeline.one_to_one or not weighted)]
-        if len(reads) == len(parts) and tokens is None and not mixture.schedule:
+        if len(reads) == len(parts) and not by_tokens and not mixture.schedule:
             for read in reads:
                 if repeats and not read.layout.count:
                     raise nothing_to_repeat(read.sources)
@@ -200,26 +200,22 @@ class Plan:
                 "in another mixture, or be followed by skip, repeat(times), max_tokens or group_by."
             )
         if not repeats:
-            return Mixer(tuple(parts), phases, tokens, "first" if weighted else "last", clock)
-        until = "last" if demand.endless or any(endless) else "all"
-        return Mixer(tuple(self._repeated(part, None) for part in parts), phases, tokens, until, clock)
+            return Mixer(tuple(parts), phases, by_tokens, "first" if weighted else "last", clock)
+        until: Literal["last", "all"] = "last" if demand.endless or any(endless) else "all"
+        return Mixer(tuple(repeated(part, self.lanes, None) for part in parts), phases, by_tokens, until, clock)
 
-    def _task(
-        self, node: Mix, task: int, phases: tuple[tuple[int, Weights], ...], demand: _Demand, counted: tuple[str, ...]
-    ) -> Flow:
-        """One task of a mixture. The columns ``counted`` are read whether or not anything later wants them."""
+    def _task(self, node: Mix, task: int, phases: _Phases, demand: _Demand) -> Flow:
+        """One task of a mixture, with the stages that the mixture runs at its end."""
 
         def share(batch: int) -> float:
             weights = next(weights for begins, weights in reversed(phases) if begins <= batch)
             return weights[task] / (sum(weights) or 1)
 
-        def keeping(wanted: Wanted, *more: str) -> Wanted:
-            return None if wanted is None else wanted | {*counted, *more}
-
         name, part, cap = node.mixture.names[task], node.parts[task], node.mixture.caps[task]
         of_buffer = sum(share(begins) for begins, _ in phases) / len(phases)
-        shuffles = tuple(replace(asked, buffer=max(1, round(asked.buffer * of_buffer))) for asked in demand.shuffles)
-        wanted, path = keeping(demand.wanted, TASK), task_path(demand.path, name)
+        shuffles = tuple(asked._replace(buffer=max(1, round(asked.buffer * of_buffer))) for asked in demand.shuffles)
+        tokens, path = _weighed_tokens(node), task_path(demand.path, name)
+        wanted = None if demand.wanted is None else demand.wanted.union([TASK], tokens.inputs if tokens else ())
         flow = self._flow(
             part, _Demand(wanted, None, path, shuffles, demand.identities, lambda at: demand.share(at) * share(at))
         )
@@ -228,47 +224,33 @@ class Plan:
             if isinstance(flow, Read):
                 flow = replace(flow, layout=Sliced(flow.layout, 0, cap))
             else:
-                flow = self._limited(flow, 0, cap, "cap")
+                flow = limited(flow, self.lanes, 0, cap, "cap")
+        if tokens and (own := part.traits.tokens):
+            has_input_ids = "input_ids" in own.inputs and "input_ids" not in own.partial
+            flow = with_stage(flow, CountTokens(tokens, has_input_ids), wanted)
         for stage, wanted in ((NameTask(name, is_mixed(part)), demand.wanted), *demand.later):
-            flow = _then(flow, stage, keeping(wanted))
+            flow = with_stage(flow, stage, wanted)
         return flow
 
 
-def _is_counted(flow: Flow) -> bool:
-    return isinstance(flow, Read) and flow.pipeline.one_to_one
-
-
-def _has_schedule(node: Node, through: tuple[type[Stage], ...]) -> bool:
-    while isinstance(node, Step) and (isinstance(node.stage, through) or node.stage == Repeat(None)):
+def _scheduled_mix(node: Node, through: tuple[type[Stage], ...]) -> Mix | None:
+    """The mixture with a schedule that ``node`` follows, if only these kinds and endless repeats lie between."""
+    while isinstance(node, Step):
+        is_endless_repeat = isinstance(node.stage, RepeatStage) and node.stage.times is None
+        if not is_endless_repeat and not isinstance(node.stage, through):
+            return None
         node = node.before
-    return isinstance(node, Mix) and bool(node.mixture.schedule)
+    return node if isinstance(node, Mix) and node.mixture.schedule else None
 
 
-def _then(flow: Flow, stage: RowStage, wanted: Wanted) -> Flow:
-    if isinstance(flow, Read) or (isinstance(flow, Apply) and not flow.pipeline.group_rows and not stage.group_rows):
-        return replace(flow, pipeline=flow.pipeline.then(stage, wanted))
-    return Apply(flow, Pipeline("").then(stage, wanted))
+def _weighed_tokens(mix: Mix) -> Tokens | None:
+    """The mixture's tokens, if its weights count them."""
+    return mix.traits.tokens if mix.mixture.is_weighted and mix.mixture.by == "tokens" else None
 
 
-def _stops_shuffles(stage: Stage) -> bool:
-    return isinstance(stage, Take | Skip | CutStage | GroupStage) or (isinstance(stage, RowStage) and stage.multiplies)
-
-
-def _in_bytes(row_size: float, shuffle: Shuffle) -> float:
-    return shuffle.buffer * row_size if shuffle.unit == "rows" else shuffle.buffer
-
-
-def _shuffled(flow: Flow, node: Step, shuffles: tuple[Shuffle, ...]) -> Flow:
-    """Shuffle fixed groups of a flow's output."""
-    if isinstance(node.stage, CutStage | GroupStage):
-        row_size = _BYTES_PER_PACKED_TOKEN * node.stage.length
-    else:
-        size = size_of(node)
-        row_size = int(size.bytes / size.rows) + 1 if size.rows else 1
-    rows = max(s.buffer if s.unit == "rows" else min(s.buffer // row_size + 1, _MOST_SHUFFLED_ROWS) for s in shuffles)
-    seeds = [shuffle.seed for shuffle in shuffles]
-
-    def shuffle(span: Span, counters: Counters) -> Span:
-        return span.take(np.argsort(span.random("shuffle", seeds), kind="stable"))
-
-    return Apply(flow, Pipeline("", (Action("shuffle", shuffle, True),), True, rows))
+def _inside_mixture(stage: RowStage, step: Step, mix: Mix) -> RowStage:
+    """A stage that follows a mixture with a schedule, as the mixture's tasks run it."""
+    # Light stages only choose and rename columns, so their tokens are the same ones whatever the traits say.
+    makes_tokens = not stage.is_light and step.traits.tokens != step.before.traits.tokens
+    tokens = _weighed_tokens(mix)
+    return RecountTokens(stage, tokens) if tokens and (stage.multiplies or makes_tokens) else stage

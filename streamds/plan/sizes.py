@@ -1,27 +1,11 @@
-"""How large a part of a recipe is, as far as the index tells, and the weights that follow from that."""
+"""How large a part of a recipe is, as far as the index tells, and the weights that follow from that.
 
-from typing import NamedTuple
+All of this is part of the order.
+"""
 
 from streamds.recipe.mixture import Weights
 from streamds.recipe.nodes import Mix, Node, Source
-from streamds.recipe.stage import CutStage, GroupStage
-from streamds.stages.holdout import Holdout
-from streamds.stages.ordering import Repeat, Skip, Take
-
-# Part of the order, like everything in this file.
-_BYTES_PER_TOKEN = 4
-
-
-class Size(NamedTuple):
-    rows: float
-    bytes: float
-    is_endless: bool = False
-
-    def of_rows(self, rows: float) -> "Size":
-        return Size(rows, self.bytes * rows / self.rows if self.rows else 0.0, self.is_endless)
-
-    def at_most(self, rows: int) -> "Size":
-        return self.of_rows(rows if self.is_endless else min(self.rows, rows))._replace(is_endless=False)
+from streamds.recipe.stage import Size
 
 
 def size_of(node: Node) -> Size:
@@ -32,19 +16,7 @@ def size_of(node: Node) -> Size:
         parts = _capped_sizes(node)
         is_endless = (any if node.mixture.until == "all" else all)(part.is_endless for part in parts)
         return Size(sum(part.rows for part in parts), sum(part.bytes for part in parts), is_endless)
-    size = size_of(node.before)
-    match node.stage:
-        case Take(count):
-            return size.at_most(count)
-        case Skip(count) if not size.is_endless:
-            return size.of_rows(max(size.rows - count, 0))
-        case Repeat(times):
-            return size._replace(is_endless=True) if times is None else size.of_rows(size.rows * times)
-        case Holdout(fraction=fraction, held=held):
-            return size.of_rows(size.rows * (fraction if held else 1 - fraction))
-        case CutStage(length=length) | GroupStage(length=length):
-            return size._replace(rows=size.bytes / (_BYTES_PER_TOKEN * length))
-    return size
+    return node.stage.output_size(size_of(node.before))
 
 
 def _capped_sizes(node: Mix) -> list[Size]:

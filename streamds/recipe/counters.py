@@ -2,14 +2,10 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from streamds.errors import notice
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass
@@ -19,7 +15,7 @@ class Counters:
     counts: Counter[str] = field(default_factory=Counter)
     facts: dict[str, str] = field(default_factory=dict)
     notices: dict[str, str] = field(default_factory=dict)  # Each is shown once, the first time it is reported.
-    seconds: dict[str, float] = field(default_factory=dict)  # By verb; filled in by the runtime.
+    seconds: dict[str, float] = field(default_factory=dict)  # By verb; filled in by pipelines and flows.
     _announced: set[str] = field(default_factory=set)
 
     def count(self, name: str, amount: int | np.integer, notice: str | None = None) -> None:

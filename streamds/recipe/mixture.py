@@ -1,16 +1,10 @@
-"""A mixture's arguments, what is known of its rows, and the column that names each row's task."""
+"""A mixture's arguments, and what is known of its rows."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Literal
 
-import pyarrow as pa
-
-from streamds.columns import arrays as cols
-from streamds.columns.span import Span
 from streamds.errors import StreamdsError
-from streamds.recipe.counters import Counters
-from streamds.recipe.stage import RowStage, Wanted
 from streamds.recipe.traits import Tokens, Traits
 
 TASK = "task"
@@ -20,19 +14,26 @@ Weights = tuple[float, ...]
 
 @dataclass(frozen=True)
 class Mixture:
+    """The checked arguments of ``mix``. Weights and caps are in the order of ``names``."""
+
     names: tuple[str, ...]
     weights: Weights | None
     temperature: float | None
     caps: tuple[int | None, ...]
-    by: str
-    until: str
+    by: Literal["rows", "tokens"]
+    until: Literal["all", "first"]
     schedule: tuple[tuple[int, Weights], ...]  # Later weights, by the global batch at which they begin.
 
-    def arguments(self) -> dict[str, Any]:
-        def named(values: tuple[Any, ...]) -> dict[str, Any]:
+    @property
+    def is_weighted(self) -> bool:
+        """If not, every row comes once."""
+        return self.weights is not None or self.temperature is not None
+
+    def arguments(self) -> dict[str, object]:
+        def named(values: tuple[object, ...]) -> dict[str, object]:
             return {name: value for name, value in zip(self.names, values, strict=True) if value is not None}
 
-        given = {
+        given: dict[str, object] = {
             "tasks": list(self.names),
             "weights": self.weights and named(self.weights),
             "temperature": self.temperature,
@@ -98,21 +99,3 @@ def task_taken(name: str) -> StreamdsError:
         f"Task {name!r} already has a column {TASK!r}, which mix needs for the task's name. "
         f"Rename or drop it first, as in rename({TASK}='kind')."
     )
-
-
-@dataclass(frozen=True)
-class NameTask(RowStage):
-    name: str
-    nested: bool  # The rows come from a mixture, whose names go after this one.
-    verb = "mix"
-    is_light = True
-
-    def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
-        inner = span.columns.get(TASK)
-        if inner is not None and not self.nested:
-            raise task_taken(self.name)
-        if wanted is not None and TASK not in wanted:
-            return span
-        if inner is None:
-            return span.with_columns({TASK: pa.repeat(self.name, len(span))})
-        return span.with_columns({TASK: pa.array([f"{self.name}/{task}" for task in cols.to_values(inner)])})

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from streamds.errors import StreamdsError
 from streamds.format import SplitReader
@@ -14,6 +14,8 @@ from streamds.recipe.traits import Traits
 
 @dataclass(frozen=True, eq=False)
 class Source:
+    """A leaf of a recipe: some rows and columns of one stored split."""
+
     reader: SplitReader
     traits: Traits
     selection: Selection
@@ -46,6 +48,8 @@ class Source:
 
 @dataclass(frozen=True, eq=False)
 class Step:
+    """A stage applied to a node. ``traits`` are those of its output."""
+
     before: "Node"
     stage: Stage
     traits: Traits
@@ -53,6 +57,8 @@ class Step:
 
 @dataclass(frozen=True, eq=False)
 class Mix:
+    """Several nodes interleaved, one for each task."""
+
     parts: tuple["Node", ...]
     mixture: Mixture
     traits: Traits
@@ -110,6 +116,7 @@ def is_mixed(node: Node) -> bool:
 
 
 def with_sources(node: Node, change: Callable[[str, Source], Source], path: str = "") -> Node:
+    """The recipe with each source replaced by ``change(task, source)``."""
     if isinstance(node, Source):
         return change(path, node)
     if isinstance(node, Step):
@@ -118,9 +125,9 @@ def with_sources(node: Node, change: Callable[[str, Source], Source], path: str 
     return replace(node, parts=tuple(with_sources(part, change, task_path(path, name)) for name, part in named))
 
 
-def describe(node: Node) -> list[list[Any]]:
+def describe(node: Node) -> list[list[object]]:
     """The recipe as JSON: task, verb and arguments of each stage. It leaves out which data the sources hold."""
-    described: list[list[Any]] = []
+    described: list[list[object]] = []
     for path, found in walk(node):
         if isinstance(found, Source):
             rows = found.selection.describe()

@@ -4,7 +4,7 @@ A stage answers for itself. The planner and inspection may ask which of these ki
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -39,8 +39,8 @@ class Size(NamedTuple):
 class Stage:
     """One step of a recipe. Immutable once built, and picklable with cloudpickle."""
 
-    verb: ClassVar[str]
-    needs_identities: ClassVar[bool] = False  # It reads the hidden column ``IDENTITY``.
+    verb: str
+    needs_identities: bool = False  # It reads the hidden column ``IDENTITY``.
 
     def arguments(self) -> Mapping[str, object]:
         """The arguments that decide the output, as JSON. A state is refused if they differ."""
@@ -127,7 +127,7 @@ class RowStage(Stage):
 
 
 class GroupStage(Stage):
-    """A stage that rearranges a fixed number of rows at a time. After a seek, the runtime hands it the group again."""
+    """A stage that rearranges a fixed number of rows at a time. After a seek, it is handed the group again."""
 
     group_rows: int
     length: int  # Tokens in an output row.
@@ -181,7 +181,7 @@ class BatchStage(Stage):
 
     size: int | None  # None if the rows in a batch vary.
     collate: Callable[[list[dict[str, Any]]], object] | None  # The user's function, if that makes the batches.
-    drop_last: bool  # The runtime drops the one short batch of a lane, and counts its rows.
+    drop_last: bool  # The flow drops the one short batch of a lane, and counts its rows.
     group_rows: int | None  # None: a batch is ``size`` consecutive rows. Else a multiple of ``size``, if there is one.
 
     def arrange(self, span: Span, counters: Counters) -> tuple[Span, np.ndarray]:

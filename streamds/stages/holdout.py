@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from numbers import Real
 
 import numpy as np
 
+from streamds.arguments import whole_number
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.format import IDENTITY
@@ -12,6 +14,10 @@ from streamds.hashing import derive, scramble, uniform
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import RowStage, Size, Wanted
 from streamds.recipe.traits import Traits
+
+
+def holdout_after_pack() -> StreamdsError:
+    return StreamdsError("holdout cannot follow pack, which joins rows of both sides. Put it before pack.")
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,14 @@ class Holdout(RowStage):
     is_light = True
     needs_identities = True
 
+    @classmethod
+    def sides(cls, before: Traits, fraction: float, seed: int) -> tuple["Holdout", "Holdout"]:
+        """The stage for the rest, and that for the rows held out."""
+        if isinstance(fraction, bool) or not isinstance(fraction, Real) or not 0 <= float(fraction) <= 1:
+            raise StreamdsError(f"holdout takes the fraction to hold out, from 0 to 1, not {fraction!r}.")
+        rest = cls(float(fraction), whole_number("seed", seed, None), False, before.holdouts)
+        return rest, replace(rest, held=True)
+
     def arguments(self) -> Mapping[str, object]:
         return {"fraction": self.fraction, "seed": self.seed, "side": "held" if self.held else "rest"}
 
@@ -33,7 +47,7 @@ class Holdout(RowStage):
 
     def traits(self, before: Traits) -> Traits:
         if before.packed:
-            raise StreamdsError("holdout cannot follow pack, which joins rows of both sides. Put it before pack.")
+            raise holdout_after_pack()
         return replace(before, holdouts=before.holdouts + 1)
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:

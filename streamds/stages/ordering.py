@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from streamds.arguments import describe_size
+from streamds.arguments import byte_size, describe_size, whole_number
+from streamds.errors import StreamdsError
+from streamds.recipe.nodes import Node, sources_of, stages_of
 from streamds.recipe.stage import RangeStage, RepeatStage, ShuffleStage, Size
 from streamds.recipe.trace import Description
 
@@ -15,6 +17,13 @@ class Shuffle(ShuffleStage):
     unit: Literal["rows", "bytes"]
     seed: int
     verb = "shuffle"
+
+    @classmethod
+    def of(cls, buffer: int | str, seed: int) -> "Shuffle":
+        seed = whole_number("seed", seed, None)
+        if isinstance(buffer, str):
+            return cls(byte_size("buffer", buffer), "bytes", seed)
+        return cls(whole_number("buffer", buffer, 1), "rows", seed)
 
     def arguments(self) -> Mapping[str, object]:
         return {"buffer": self.buffer if self.unit == "rows" else f"{self.buffer}B", "seed": self.seed}
@@ -44,6 +53,17 @@ class Take(RangeStage):
 class Skip(RangeStage):
     count: int
     verb = "skip"
+
+    @classmethod
+    def of(cls, before: Node, count: int) -> "Skip":
+        is_permuted = any(source.selection.varies for source in sources_of(before).values())
+        if is_permuted or any(isinstance(stage, ShuffleStage) for stage in stages_of(before)):
+            verb, where = ("permute", "straight after") if is_permuted else ("shuffle", "before")
+            raise StreamdsError(
+                f"This skip after {verb} would skip other rows in each epoch, so held-out rows would leak into "
+                f"training. Use holdout(fraction), put skip {where} {verb}, or use Loader.skip to pass over steps."
+            )
+        return cls(whole_number("count", count))
 
     @property
     def edges(self) -> tuple[int, int | None]:

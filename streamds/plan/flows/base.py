@@ -1,26 +1,41 @@
 """Flows: the steps of a plan, as one lane sees them.
 
-A flow keeps no position. It reads from a *cursor*, and each chunk that it yields can name the cursor after any of its
-items. Cursors are JSON, and depend on neither the sizes of chunks nor how far anything has read ahead. In a cursor,
-``done`` counts what has been used of something begun, and ``of`` the input rows that this stands for, if not one.
+A flow keeps no position. It reads from a cursor, and each chunk that it yields can name the cursor after any of its
+items. So one flow serves all lanes and epochs, and can begin again anywhere.
 """
 
-from bisect import bisect_left
 from collections.abc import Iterator
-from itertools import accumulate
+from dataclasses import dataclass
 
-import numpy as np
-
-from streamds.columns.span import Span
+from streamds.errors import StreamdsError
+from streamds.order.quotas import ENDLESS
+from streamds.plan.backlog import Backlog
 from streamds.plan.chunk import Chunk
 from streamds.plan.cursors import Cursor
 from streamds.plan.lane import Lane
 
 
 class Flow:
-    sources: tuple[str, ...]
-    seekable: bool = False  # ``seek`` finds any item by arithmetic.
-    strides: bool = False  # It has ``read_every``.
+    """A sequence of items, which are rows or batches, for each lane."""
+
+    @property
+    def inputs(self) -> tuple["Flow", ...]:
+        return ()
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The names of the sources that it reads."""
+        return tuple(name for flow in self.inputs for name in flow.sources)
+
+    @property
+    def seekable(self) -> bool:
+        """Whether ``seek`` finds any item by arithmetic."""
+        return False
+
+    @property
+    def strides(self) -> bool:
+        """Whether it has ``read_every``."""
+        return False
 
     def count(self, lane: Lane) -> int | None:
         """How many items the lane has: ENDLESS, or None if only reading tells."""
@@ -31,7 +46,11 @@ class Flow:
         raise NotImplementedError
 
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
+        """The lane's items after ``cursor``, in chunks that are never empty."""
         raise NotImplementedError
+
+    def backlog(self, lane: Lane, cursor: Cursor) -> Backlog:
+        return Backlog(self.read(lane, cursor), cursor)
 
     def read_every(self, lane: Lane, first: int, step: int, width: int = 1) -> Iterator[Chunk]:
         """Groups ``first``, ``first + step``, ... of ``width`` items, with no work on those between. No cursors."""
@@ -50,65 +69,41 @@ class Flow:
         raise NotImplementedError
 
 
-class Backlog:
-    """Rows that a flow has read from its input and not yet used."""
+@dataclass(frozen=True, eq=False)
+class UnaryFlow(Flow):
+    """A flow with one input, and by default with a count that only reading tells."""
 
-    def __init__(self, flow: Flow, lane: Lane, cursor: Cursor, chunks: Iterator[Chunk] | None = None) -> None:
-        self._chunks = chunks or flow.read(lane, cursor)
-        self._held: list[Chunk] = []
-        self.cursor = cursor  # Before the first row held.
-        self.rows = 0
-        self.latest = 0  # The rows of the last chunk read.
-        self.ended = False
+    input: Flow
 
-    def fill(self, rows: int) -> int:
-        """Hold at least so many rows, unless the input ends first. Returns how many are held."""
-        while self.rows < rows and not self.ended:
-            chunk = next(self._chunks, None)
-            if chunk is None:
-                self.ended = True
-            else:
-                self._held.append(chunk)
-                self.rows, self.latest = self.rows + len(chunk), len(chunk)
-        return self.rows
+    @property
+    def inputs(self) -> tuple[Flow, ...]:
+        return (self.input,)
 
-    def peek(self, rows: int) -> Chunk:
-        """The first rows as one chunk, which also has a cursor after 0 items."""
-        starts = [0, *accumulate(map(len, self._held))]
-        used = list(zip(self._held, starts[: bisect_left(starts, rows)], strict=False))
-        before, finders = self.cursor, [(chunk.cursor_at, chunk.offset - start) for chunk, start in used]
+    def count(self, lane: Lane) -> int | None:
+        return ENDLESS if self.input.count(lane) == ENDLESS else None
 
-        def cursor_at(items: int) -> Cursor:
-            if items == 0:
-                return before
-            finder, offset = finders[bisect_left(starts, items) - 1]
-            return finder(offset + items)
+    def seek(self, lane: Lane, items: int) -> Cursor:
+        return {"input": self.input.seek(lane, items), "done": 0}
 
-        return Chunk(Span.join([chunk.span.slice(0, min(len(chunk), rows - at)) for chunk, at in used]), cursor_at)
+    def turns(self, lane: Lane, cursor: Cursor) -> int:
+        assert "input" in cursor
+        return self.input.turns(lane, cursor["input"])
 
-    def drop(self, rows: int) -> None:
-        self.rows -= rows
-        while rows:
-            chunk = self._held.pop(0)
-            used = min(rows, len(chunk))
-            if used < len(chunk):
-                self._held.insert(0, chunk.slice(used, len(chunk)))
-            self.cursor, rows = chunk.after(used), rows - used
-
-    def pop(self, rows: int) -> Chunk:
-        chunk = self.peek(rows)
-        self.drop(rows)
-        return chunk
-
-    def groups(self, rows: int | None) -> Iterator[Chunk]:
-        """Chunks of exactly so many rows but for the last, or as they come."""
-        while held := self.fill(rows or 1):
-            yield self.pop(min(held, rows or held))
+    def _seek_in_groups(self, lane: Lane, items: int, rows: int, outputs: int) -> Cursor:
+        """The cursor after so many items, if each group of ``rows`` gives ``outputs``."""
+        groups, done = divmod(items, outputs)
+        return {"input": self.input.seek(lane, groups * rows), "done": done, "of": rows}
 
 
-def place_among(slots: np.ndarray, items: int) -> tuple[int, int]:
-    """After so many outputs, whose inputs were ``slots``: the next input, and how many of its outputs are used."""
-    slot = int(slots[items - 1])
-    if items == len(slots) or slots[items] != slot:
-        return slot + 1, 0
-    return slot, items - int(np.searchsorted(slots, slot))
+def most_barren_turns(lane: Lane) -> int:
+    """How often an endless flow may go through all of its rows and yield none, before that is an error."""
+    # Shuffled shares differ from pass to pass, so with several lanes an empty turn or two may be mere chance.
+    return 2 if lane.lanes == 1 else 24
+
+
+def nothing_to_repeat(sources: tuple[str, ...]) -> StreamdsError:
+    what = f"task {', '.join(map(repr, sources))}" if any(sources) else "the stream"
+    return StreamdsError(
+        f"A full turn of passes over {what} gave nothing, so repeating it would never end. "
+        "Check its filter, and that it has rows enough for a batch."
+    )

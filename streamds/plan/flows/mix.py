@@ -6,10 +6,10 @@ where times are equal, so the order does not depend on how they arrive.
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -17,10 +17,13 @@ from streamds.columns.ragged import offsets_of
 from streamds.columns.span import Span
 from streamds.order.lanes import batches_before
 from streamds.order.quotas import ENDLESS
-from streamds.plan.flows.base import Backlog, Chunk, Cursor, Flow, Lane
+from streamds.plan.backlog import Backlog
+from streamds.plan.chunk import Chunk
+from streamds.plan.cursors import Cursor, MixCursor
+from streamds.plan.flows.base import Flow
+from streamds.plan.lane import Lane
 from streamds.recipe.mixture import Weights
-from streamds.recipe.traits import Tokens
-from streamds.stages.provenance import token_counts
+from streamds.stages.mix import TOKEN_COUNT
 
 
 class Clock(NamedTuple):
@@ -38,23 +41,25 @@ class _Offer(NamedTuple):
 
     task: int
     chunk: Chunk
-    sent: np.ndarray  # Before each row, and after the last.
+    sent: np.ndarray  # The task's rows or tokens before each row, and after the last.
     times: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
 class Mixer(Flow):
+    """Merges its parts' rows in rounds. Each round takes the rows that no unread row can come before."""
+
     parts: tuple[Flow, ...]
     phases: tuple[tuple[int, Weights], ...]  # Weights, by the global batch at which they begin.
-    tokens: Tokens | None  # Set if weights count tokens.
+    by_tokens: bool  # If so, weights count the column ``TOKEN_COUNT`` of the parts, and not their rows.
     # "first": until a part ends. "all": until each has had a first pass; parts are then endless repetitions.
     # "last": until no part has rows left.
-    until: str
+    until: Literal["first", "all", "last"]
     clock: Clock
 
     @property
-    def sources(self) -> tuple[str, ...]:  # type: ignore[override]
-        return tuple(name for part in self.parts for name in part.sources)
+    def inputs(self) -> tuple[Flow, ...]:
+        return self.parts
 
     def count(self, lane: Lane) -> int | None:
         return ENDLESS if self.until != "all" and all(part.count(lane) == ENDLESS for part in self.parts) else None
@@ -64,19 +69,22 @@ class Mixer(Flow):
         return {"parts": parts, "sent": [0] * len(parts), "phase": 0, "clock": 0}
 
     def turns(self, lane: Lane, cursor: Cursor) -> int:
+        assert "parts" in cursor
         # By the last weights: a task that is yet to come has not been tried.
         parts = zip(self.parts, cursor["parts"], self.phases[-1][1], strict=True)
         return min(part.turns(lane, place) for part, place, weight in parts if weight)
 
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
-        feeds = [Backlog(part, lane, start) for part, start in zip(self.parts, cursor["parts"], strict=True)]
+        assert "parts" in cursor
+        feeds = [part.backlog(lane, start) for part, start in zip(self.parts, cursor["parts"], strict=True)]
+        # The value of the clock at which each phase begins in this lane.
         changes = [
             batches_before(batch - lane.earlier_batches, lane.share, lane.lanes) * self.clock.per_batch
             for batch, _ in self.phases
         ]
         while True:
             if (phase := bisect_right(changes, cursor["clock"]) - 1) != cursor["phase"]:
-                cursor = cursor | {"phase": phase, "sent": [0] * len(feeds)}
+                cursor = MixCursor(parts=cursor["parts"], sent=[0] * len(feeds), phase=phase, clock=cursor["clock"])
             offers = [
                 self._offer(task, feeds[task], cursor["sent"][task], weight)
                 for task, weight in enumerate(self.phases[phase][1])
@@ -91,17 +99,19 @@ class Mixer(Flow):
             for offer, rows in zip(offers, taken, strict=True):
                 feeds[offer.task].drop(rows)
             cursor = chunk.after(len(chunk))
+            assert "parts" in cursor
             yield chunk
 
     def _offer(self, task: int, feed: Backlog, before: int, weight: float) -> _Offer:
         chunk = feed.peek(feed.rows)
-        if self.tokens is not None:
-            sent = before + offsets_of(np.maximum(token_counts(chunk.span, self.tokens), 1))
-            return _Offer(task, chunk, sent, sent[:-1] / weight)
+        if self.by_tokens:
+            columns = dict(chunk.span.columns)
+            sent = before + offsets_of(np.maximum(np.asarray(columns.pop(TOKEN_COUNT)), 1))
+            return _Offer(task, replace(chunk, span=replace(chunk.span, columns=columns)), sent, sent[:-1] / weight)
         sent = before + np.arange(len(chunk) + 1)
         return _Offer(task, chunk, sent, (sent[:-1] + 0.5) / weight)
 
-    def _end(self, lane: Lane, offers: list[_Offer], cursor: Cursor) -> float:
+    def _end(self, lane: Lane, offers: list[_Offer], cursor: MixCursor) -> float:
         """The time at which the mixture ends, if the rows at hand show it."""
         weights = self.phases[cursor["phase"]][1]
         ready = {offer.task: offer for offer in offers}
@@ -120,7 +130,7 @@ class Mixer(Flow):
                 end = max(end, offer.sent[fresh] / weights[task])
         return end
 
-    def _merge(self, offers: list[_Offer], end: float, room: int, cursor: Cursor) -> tuple[Chunk, list[int]] | None:
+    def _merge(self, offers: list[_Offer], end: float, room: int, cursor: MixCursor) -> tuple[Chunk, list[int]] | None:
         """As many rows as are sure to come next, and how many each offer gave."""
         if not offers:
             return None
@@ -135,12 +145,9 @@ class Mixer(Flow):
         ]
         if not any(sure):
             return None
-        order = np.argsort(
-            np.concatenate([o.times[:rows] for o, rows in zip(offers, sure, strict=True)]), kind="stable"
-        )
-        span = Span.join([offer.chunk.span.slice(0, rows) for offer, rows in zip(offers, sure, strict=True)]).take(
-            order
-        )
+        taken = list(zip(offers, sure, strict=True))
+        order = np.argsort(np.concatenate([offer.times[:rows] for offer, rows in taken]), kind="stable")
+        span = Span.join([offer.chunk.span.slice(0, rows) for offer, rows in taken]).take(order)
         ticks = offsets_of(self.clock.ticks(span))
         rows = min(len(span), int(np.searchsorted(ticks, room)))
         owners = np.repeat(np.arange(len(offers)), sure)[order[:rows]]
@@ -155,7 +162,7 @@ def _fresh_rows(part: Flow, lane: Lane, chunk: Chunk) -> int:
     return bisect_left(range(len(chunk)), True, key=lambda row: part.has_repeated(lane, chunk.after(row + 1)))
 
 
-def _cursor_after(before: Cursor, offers: list[_Offer], owners: np.ndarray, ticks: np.ndarray, items: int) -> Cursor:
+def _cursor_after(before: MixCursor, offers: list[_Offer], owners: np.ndarray, ticks: np.ndarray, items: int) -> Cursor:
     parts, sent = list(before["parts"]), list(before["sent"])
     for offer, rows in zip(offers, np.bincount(owners[:items], minlength=len(offers)).tolist(), strict=True):
         parts[offer.task], sent[offer.task] = offer.chunk.after(rows), int(offer.sent[rows])

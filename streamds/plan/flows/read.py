@@ -9,12 +9,14 @@ import numpy as np
 
 from streamds.columns.ragged import ranges
 from streamds.columns.span import SLOT, SOURCE, Span
-from streamds.errors import StreamdsError
 from streamds.order.lanes import Cut
 from streamds.order.layouts import Layout
 from streamds.order.quotas import ENDLESS
 from streamds.order.routes import Located, Passes, Route
-from streamds.plan.flows.base import Chunk, Cursor, Flow, Lane, place_among
+from streamds.plan.chunk import Chunk, place_among
+from streamds.plan.cursors import Cursor, NoCursor, ReadCursor
+from streamds.plan.flows.base import Flow, most_barren_turns, nothing_to_repeat
+from streamds.plan.lane import Lane
 from streamds.plan.pipeline import Inputs, Pipeline
 from streamds.reading.prefetch import Fetcher, SourceReader, portion
 
@@ -27,7 +29,7 @@ SPAN_SECONDS = 0.05
 SPAN_PASSES = 64
 _FEWEST_WINDOW_ROWS = 64
 
-READ, YIELDED = "\0read ", "\0yielded "  # Before a source's name: its counts in a tally.
+READ, YIELDED = "\0read ", "\0yielded "  # With a source's name after them, these are keys in ``Counters.counts``.
 
 
 class Pace:
@@ -40,6 +42,7 @@ class Pace:
         )
 
     def learn(self, rows: int, seconds: float, made: Span | None) -> None:
+        """Adjust to a span of so many ``rows``, which took ``seconds`` and gave ``made``."""
         size = made.size if made is not None else 0
         load = max(seconds / SPAN_SECONDS, size / (2 * SPAN_BYTES), 1 / 8)
         fitting = max(1, min(self._most, int(rows / load)))
@@ -48,23 +51,25 @@ class Pace:
 
 @dataclass(frozen=True, eq=False)
 class Read(Flow):
+    """The start of every plan. Its order is arithmetic on the index, so it can begin at any row at no cost."""
+
     layout: Layout
     pipeline: Pipeline
     readers: Mapping[str, SourceReader]
-    unit: int = 1
+    unit: int = 1  # This and the next are as in ``Cut``.
     whole_units: bool = False
-    _paces: list[Pace] = field(default_factory=list, init=False)  # Kept from one epoch to the next.
+    _paces: dict[int, Pace] = field(default_factory=dict, init=False)  # By count of lanes; kept between epochs.
 
     @property
-    def sources(self) -> tuple[str, ...]:  # type: ignore[override]
+    def sources(self) -> tuple[str, ...]:
         return self.layout.sources
 
     @property
-    def seekable(self) -> bool:  # type: ignore[override]
+    def seekable(self) -> bool:
         return self.pipeline.one_to_one
 
     @property
-    def strides(self) -> bool:  # type: ignore[override]
+    def strides(self) -> bool:
         return self.pipeline.one_to_one and self.pipeline.group_rows is None
 
     def aligned(self, unit: int, whole_units: bool) -> Flow:
@@ -85,13 +90,15 @@ class Read(Flow):
 
     def has_repeated(self, lane: Lane, cursor: Cursor) -> bool:
         route = self._route(lane)
-        assert isinstance(route, Passes)
+        assert isinstance(route, Passes) and "read" in cursor
         return cursor["at"] + (cursor["done"] > 0) > route.head.length
 
     def turns(self, lane: Lane, cursor: Cursor) -> int:
-        return int(cursor["at"] // self.layout.period)
+        assert "read" in cursor
+        return cursor["at"] // self.layout.period
 
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
+        assert "read" in cursor
         at, done = cursor["at"], cursor["done"]
         for span in self._spans(lane, at - at % (self.pipeline.group_rows or 1), 1, 1):
             slots = span.marks[:, SLOT].copy()
@@ -101,11 +108,10 @@ class Read(Flow):
 
     def read_every(self, lane: Lane, first: int, step: int, width: int = 1) -> Iterator[Chunk]:
         for span in self._spans(lane, first * width, width, step):
-            yield Chunk(span, lambda items: {})
+            yield Chunk(span, lambda items: NoCursor())
 
     def _cursor(self, lane: Lane, at: int, done: int) -> Cursor:
-        # It says which route it is on, so that a later run can find the sources' places without this plan.
-        cursor: Cursor = {"read": self.sources[0], "at": at, "done": done}
+        cursor: ReadCursor = {"read": self.sources[0], "at": at, "done": done}
         if lane.turn:
             cursor |= {"share": lane.share, "turn": list(lane.turn), "carried": bool(lane.places)}
         return cursor
@@ -121,22 +127,26 @@ class Read(Flow):
             return self.layout.go_on(lane.places, lane.share, lane.lanes, lane.turn)
         return self.layout.lane(lane.share, self._cut(lane), lane.turn)
 
-    def _spans(self, lane: Lane, start: int, width: int, step: int) -> Iterator[Span]:
-        if not self._paces:
+    def _pace(self, lane: Lane) -> Pace:
+        if lane.lanes not in self._paces:
             sources = [reader.source for reader in self.readers.values()]
             pass_rows = -(-sum(source.count for source in sources) // lane.lanes)
             room = min(1.0, sum(portion(len(reader.infos)) for reader in self.readers.values()))
             row_size = max(source.row_size for source in sources)
-            self._paces.append(Pace(row_size, pass_rows, room, self.pipeline.runs_user_code))
+            self._paces[lane.lanes] = Pace(row_size, pass_rows, room, self.pipeline.runs_user_code)
+        return self._paces[lane.lanes]
+
+    def _spans(self, lane: Lane, start: int, width: int, step: int) -> Iterator[Span]:
+        """The pipeline's output for every ``step``-th group of ``width`` positions, from ``start`` on."""
         fetchers = {name: Fetcher(reader, lane.epoch, lane.lanes) for name, reader in self.readers.items()}
         route = self._route(lane)
-        orders = (
+        jobs = (
             self._fetch(lane, route, fetchers, at) for at in self._positions(lane, route, fetchers, start, width, step)
         )
         barren, most_barren = 0, self.layout.period * most_barren_turns(lane)
         try:
-            for span, read, seconds in lane.executor.results(self.pipeline, orders, lane.counters):
-                self._paces[0].learn(sum(read.values()), seconds, span)
+            for span, read, seconds in lane.executor.results(self.pipeline, jobs, lane.counters):
+                self._pace(lane).learn(sum(read.values()), seconds, span)
                 self._count(lane, read, span)
                 barren = barren + sum(read.values()) if span is None else 0
                 if span is not None:
@@ -150,12 +160,14 @@ class Read(Flow):
     def _positions(
         self, lane: Lane, route: Route, fetchers: Mapping[str, Fetcher], start: int, width: int, step: int
     ) -> Iterator[np.ndarray]:
+        """The positions of each span along the route."""
         each_worker = -(-route.length // (2 * step * lane.executor.workers or 1))
-        ramp = self._paces[0].first  # Whatever the pace, the loop should not wait for a large span at the start.
+        pace = self._pace(lane)
+        ramp = pace.first  # Whatever the pace, the loop should not wait for a large span at the start.
         while start < route.length:
             # A span longer than a window would have to wait for one that is not yet read ahead.
             windows = max(sum(fetcher.window_rows for fetcher in fetchers.values()), _FEWEST_WINDOW_ROWS)
-            rows, ramp = min(self._paces[0].rows, each_worker, windows, ramp), min(4 * ramp, SPAN_ROWS)
+            rows, ramp = min(pace.rows, each_worker, windows, ramp), min(4 * ramp, SPAN_ROWS)
             if rows > self.unit:
                 rows -= rows % self.unit
             groups = max(1, (self.pipeline.group_rows or rows) // width)
@@ -189,16 +201,3 @@ class Read(Flow):
                     lane.counters.count(
                         YIELDED + name, np.count_nonzero(made.marks[:, SOURCE] == self.readers[name].number)
                     )
-
-
-def most_barren_turns(lane: Lane) -> int:
-    # Shuffled shares differ from pass to pass, so with several lanes an empty turn or two may be mere chance.
-    return 2 if lane.lanes == 1 else 24
-
-
-def nothing_to_repeat(sources: tuple[str, ...]) -> StreamdsError:
-    what = f"task {', '.join(map(repr, sources))}" if any(sources) else "the stream"
-    return StreamdsError(
-        f"A full turn of passes over {what} gave nothing, so repeating it would never end. "
-        "Check its filter, and that it has rows enough for a batch."
-    )

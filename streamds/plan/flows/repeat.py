@@ -1,16 +1,15 @@
-"""Repeating and cutting short those flows whose counts a layout cannot work out."""
+"""The flow that repeats another, where the repetition cannot be part of a layout."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
 
-from streamds.order.lanes import deal
-from streamds.order.layouts import cannot_go_on, pass_reached
+from streamds.order.layouts import pass_reached
 from streamds.order.quotas import ENDLESS
-from streamds.plan.flows.apply import UnaryFlow
-from streamds.plan.flows.base import Chunk, Cursor, Lane
-from streamds.plan.flows.read import most_barren_turns, nothing_to_repeat
+from streamds.plan.chunk import Chunk
+from streamds.plan.cursors import Cursor
+from streamds.plan.flows.base import UnaryFlow, most_barren_turns, nothing_to_repeat
+from streamds.plan.lane import Lane
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +19,7 @@ class Repetition(UnaryFlow):
     times: int | None
 
     @property
-    def seekable(self) -> bool:  # type: ignore[override]
+    def seekable(self) -> bool:
         return self.input.seekable
 
     def count(self, lane: Lane) -> int | None:
@@ -49,25 +48,28 @@ class Repetition(UnaryFlow):
         return {"pass": number, "input": self.input.seek(self._in_pass(lane, number), items)}
 
     def has_repeated(self, lane: Lane, cursor: Cursor) -> bool:
-        return bool(cursor["pass"] > self._first(lane))
+        assert "pass" in cursor
+        return cursor["pass"] > self._first(lane)
 
     def turns(self, lane: Lane, cursor: Cursor) -> int:
-        return int(cursor["pass"] // lane.lanes)
+        assert "pass" in cursor
+        return cursor["pass"] // lane.lanes
 
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
-        barren = 0
-        for number in count(cursor["pass"]) if self.times is None else range(cursor["pass"], self.times):
+        assert "pass" in cursor
+        barren = 0  # Passes since the last item.
+        for number in range(cursor["pass"], ENDLESS if self.times is None else self.times):
             inner = self._in_pass(lane, number)
+            start = cursor["input"] if number == cursor["pass"] else self.input.seek(inner, 0)
             barren += 1
-            for chunk in self.input.read(
-                inner, cursor["input"] if number == cursor["pass"] else self.input.seek(inner, 0)
-            ):
+            for chunk in self.input.read(inner, start):
                 barren = 0
-                yield chunk.inside(partial(_in_pass, number))
+                yield chunk.inside(partial(_cursor_in_pass, number))
             if self.times is None and barren > most_barren_turns(lane) * lane.lanes:
                 raise nothing_to_repeat(self.sources)
 
     def _first(self, lane: Lane) -> int:
+        """The pass to begin with, which is 0 unless places were carried over from another recipe."""
         return pass_reached(lane.places, self.sources, len(lane.turn))
 
     def _in_pass(self, lane: Lane, number: int) -> Lane:
@@ -78,50 +80,5 @@ class Repetition(UnaryFlow):
         return self.input.count(self._in_pass(lane, number)) or 0
 
 
-def _in_pass(number: int, inner: Cursor, items: int) -> Cursor:
+def _cursor_in_pass(number: int, inner: Cursor, items: int) -> Cursor:
     return {"pass": number, "input": inner}
-
-
-@dataclass(frozen=True, eq=False)
-class Limit(UnaryFlow):
-    """Items [start, stop) of all lanes together, counted as they are dealt: one from each lane in turn."""
-
-    start: int
-    stop: int
-    _edges: list[Sequence[int]] = field(default_factory=list, init=False)
-
-    @property
-    def seekable(self) -> bool:  # type: ignore[override]
-        return self.input.seekable
-
-    def count(self, lane: Lane) -> int | None:
-        low, high = self._range(lane)
-        if self.input.count(lane) is None:
-            return None
-        return ENDLESS if high == ENDLESS else high - low
-
-    def seek(self, lane: Lane, items: int) -> Cursor:
-        at = self._range(lane)[0] + items if self.seekable else 0
-        return {"at": at, "input": self.input.seek(lane, at)}
-
-    def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
-        (low, high), at = self._range(lane), cursor["at"]
-        chunks = self.input.read(lane, cursor["input"])
-        while at < high and (chunk := next(chunks, None)) is not None:
-            start, stop = max(low - at, 0), min(high - at, len(chunk))
-            if start < stop:
-                yield chunk.inside(partial(_counted, at)).slice(start, stop)
-            at += len(chunk)
-
-    def _range(self, lane: Lane) -> tuple[int, int]:
-        if any(name in lane.places for name in self.sources):
-            raise cannot_go_on("take or skip")
-        if not self._edges:
-            counts = [self.input.count(replace(lane, share=share, places={})) for share in range(lane.lanes)]
-            known = [ENDLESS if size is None else size for size in counts]
-            self._edges.extend(deal(edge, known) for edge in (self.start, self.stop))
-        return self._edges[0][lane.share], self._edges[1][lane.share]
-
-
-def _counted(before: int, inner: Cursor, items: int) -> Cursor:
-    return {"at": before + items, "input": inner}

@@ -1,0 +1,96 @@
+"""Adding one step to a flow. Where it can be, the step is folded into a ``Read``; else another flow wraps it.
+
+Which of the two happens decides the shape of cursors, so saved states depend on it.
+"""
+
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from streamds.columns.span import Span
+from streamds.errors import StreamdsError
+from streamds.order.layouts import Repeated, Sliced
+from streamds.order.quotas import ENDLESS
+from streamds.plan.flows.apply import Apply
+from streamds.plan.flows.base import Flow, nothing_to_repeat
+from streamds.plan.flows.batches import Batches
+from streamds.plan.flows.limit import Limit
+from streamds.plan.flows.read import Read
+from streamds.plan.flows.repeat import Repetition
+from streamds.plan.lane import Lane
+from streamds.plan.pipeline import Action, Pipeline
+from streamds.plan.sizes import size_of
+from streamds.recipe.counters import Counters
+from streamds.recipe.nodes import Step
+from streamds.recipe.stage import CutStage, GroupStage, RowStage, Wanted
+
+# These two are part of the order: they turn a buffer in bytes into a group of rows.
+_BYTES_PER_PACKED_TOKEN = 12
+_MOST_SHUFFLED_ROWS = 1 << 16
+
+
+class ShuffleRequest(NamedTuple):
+    """A shuffle on its way down to the sources. Each task of a mixture gets a share of its buffer."""
+
+    buffer: int
+    unit: Literal["rows", "bytes"]
+    seed: int
+
+    def in_bytes(self, row_size: float) -> float:
+        return self.buffer * row_size if self.unit == "rows" else self.buffer
+
+
+def is_endless(flow: Flow, lanes: int) -> bool:
+    return flow.count(Lane(lanes)) == ENDLESS
+
+
+def with_stage(flow: Flow, stage: RowStage, wanted: Wanted) -> Flow:
+    if isinstance(flow, Read) or (isinstance(flow, Apply) and not flow.pipeline.group_rows and not stage.group_rows):
+        return replace(flow, pipeline=flow.pipeline.then(stage, wanted))
+    return Apply(flow, Pipeline("").then(stage, wanted))
+
+
+def limited(flow: Flow, lanes: int, start: int, stop: int, verb: str = "take") -> Flow:
+    """Items [start, stop) of all lanes together. ``verb`` is what a refusal calls this."""
+    # An endless layout cannot be cut into ranges, so lanes skip in their own rounds.
+    if stop < ENDLESS or lanes == 1 or not is_endless(flow, lanes):
+        if isinstance(flow, Read) and flow.pipeline.one_to_one:
+            return replace(flow, layout=Sliced(flow.layout, start, stop))
+        if isinstance(flow, Batches) and flow.stage.group_rows is None:
+            rows, size = flow.input, flow.stage.size or 1
+            if isinstance(rows, Read) and rows.pipeline.one_to_one:
+                return replace(flow, input=limited(rows, lanes, min(start * size, ENDLESS), min(stop * size, ENDLESS)))
+    if lanes > 1 and flow.count(Lane(lanes)) is None:
+        raise StreamdsError(
+            f"{verb} counts over the whole stream, but after filter, holdout, flat_map, pack or a mixture that is "
+            f"weighed as it is read, {lanes} lanes cannot know each other's counts. Put "
+            f"{'take' if verb == 'cap' else verb} before that stage, or use lanes=1."
+        )
+    return Limit(flow, start, stop)
+
+
+def repeated(flow: Flow, lanes: int, times: int | None) -> Flow:
+    if is_endless(flow, lanes):
+        return flow if times != 0 else limited(flow, lanes, 0, 0)
+    if not isinstance(flow, Read):
+        return Repetition(flow, times) if times != 0 else Limit(flow, 0, 0)
+    if times is None and not flow.layout.count:
+        raise nothing_to_repeat(flow.sources)
+    return replace(flow, layout=Repeated(flow.layout, times))
+
+
+def shuffled(flow: Flow, node: Step, shuffles: tuple[ShuffleRequest, ...]) -> Flow:
+    """Shuffle the output of ``node``, whose stage stops shuffles, in groups of a fixed size."""
+    if isinstance(node.stage, CutStage | GroupStage):
+        row_size = _BYTES_PER_PACKED_TOKEN * node.stage.length
+    else:
+        size = size_of(node)
+        row_size = int(size.bytes / size.rows) + 1 if size.rows else 1
+    rows = max(s.buffer if s.unit == "rows" else min(s.buffer // row_size + 1, _MOST_SHUFFLED_ROWS) for s in shuffles)
+    seeds = [shuffle.seed for shuffle in shuffles]
+
+    def shuffle(span: Span, counters: Counters) -> Span:
+        return span.take(np.argsort(span.random("shuffle", seeds), kind="stable"))
+
+    return Apply(flow, Pipeline("", (Action("shuffle", shuffle, True),), True, rows))

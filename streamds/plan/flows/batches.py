@@ -1,0 +1,77 @@
+"""The flow that groups rows into batches."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from streamds.order.quotas import ENDLESS
+from streamds.plan.backlog import Backlog
+from streamds.plan.chunk import Chunk, rest_of_group
+from streamds.plan.cursors import Cursor, NoCursor
+from streamds.plan.flows.base import UnaryFlow
+from streamds.plan.lane import Lane
+from streamds.recipe.stage import BatchStage
+
+
+@dataclass(frozen=True, eq=False)
+class Batches(UnaryFlow):
+    """Decides which rows form each batch. Padding waits until a batch is known to be wanted.
+
+    Batches of consecutive rows use the input's cursor as it is.
+    """
+
+    stage: BatchStage
+
+    @property
+    def seekable(self) -> bool:
+        return self.input.seekable and self.stage.size is not None
+
+    @property
+    def strides(self) -> bool:
+        return self.input.strides and self.stage.group_rows is None
+
+    def count(self, lane: Lane) -> int | None:
+        rows, size = self.input.count(lane), self.stage.size
+        if rows is None or rows == ENDLESS or size is None:
+            return super().count(lane)
+        return rows // size if self.stage.drop_last else -(-rows // size)
+
+    def seek(self, lane: Lane, items: int) -> Cursor:
+        rows, size = self.stage.group_rows, self.stage.size or 1
+        return self._seek_in_groups(lane, items, rows, rows // size) if rows else self.input.seek(lane, items * size)
+
+    def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
+        if self.stage.group_rows is None:
+            yield from self._in_order(lane, self.input.backlog(lane, cursor))
+            return
+        assert "done" in cursor and "input" in cursor
+        done = cursor["done"]
+        for group in self.input.backlog(lane, cursor["input"]).groups(self.stage.group_rows):
+            if rows := self._kept(lane, len(group)):
+                yield from rest_of_group(group, *self.stage.arrange(group.span.slice(0, rows), lane.counters), done)
+            done = 0
+
+    def read_every(self, lane: Lane, first: int, step: int, width: int = 1) -> Iterator[Chunk]:
+        chunks = self.input.read_every(lane, first, step, self.stage.size or 1)
+        return self._in_order(lane, Backlog(chunks, NoCursor()))
+
+    def _in_order(self, lane: Lane, backlog: Backlog) -> Iterator[Chunk]:
+        size = self.stage.size or 1
+        while held := backlog.fill(size):
+            rows = held - held % size if held >= size else self._kept(lane, held)
+            if not rows:
+                return
+            chunk, bounds = backlog.pop(rows), np.append(np.arange(0, rows, size), rows)
+            yield Chunk(chunk.span, partial(_at_bound, chunk, bounds), bounds)
+
+    def _kept(self, lane: Lane, rows: int) -> int:
+        """How many of a lane's last rows are left after ``drop_last``. The others are counted."""
+        dropped = rows % self.stage.size if self.stage.drop_last and self.stage.size else 0
+        lane.counters.count("dropped_rows", dropped)
+        return rows - dropped
+
+
+def _at_bound(rows: Chunk, bounds: np.ndarray, items: int) -> Cursor:
+    return rows.after(bounds[items])

@@ -1,0 +1,60 @@
+"""The flow for ``take``, ``skip`` and a mixture's cap, where the range cannot be part of a layout."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from streamds.order.lanes import deal
+from streamds.order.layouts import cannot_go_on
+from streamds.order.quotas import ENDLESS
+from streamds.plan.chunk import Chunk
+from streamds.plan.cursors import Cursor
+from streamds.plan.flows.base import UnaryFlow
+from streamds.plan.lane import Lane
+
+
+@dataclass(frozen=True, eq=False)
+class Limit(UnaryFlow):
+    """Items [start, stop) of all lanes together, counted as they are dealt: one from each lane in turn."""
+
+    start: int
+    stop: int
+    _edges: list[Sequence[int]] = field(default_factory=list, init=False)  # Each lane's start, and each lane's stop.
+
+    @property
+    def seekable(self) -> bool:
+        return self.input.seekable
+
+    def count(self, lane: Lane) -> int | None:
+        low, high = self._range(lane)
+        if self.input.count(lane) is None:
+            return None
+        return ENDLESS if high == ENDLESS else high - low
+
+    def seek(self, lane: Lane, items: int) -> Cursor:
+        at = self._range(lane)[0] + items if self.seekable else 0
+        return {"at": at, "input": self.input.seek(lane, at)}
+
+    def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
+        assert "at" in cursor and "input" in cursor
+        (low, high), at = self._range(lane), cursor["at"]
+        chunks = self.input.read(lane, cursor["input"])
+        while at < high and (chunk := next(chunks, None)) is not None:
+            start, stop = max(low - at, 0), min(high - at, len(chunk))
+            if start < stop:
+                yield chunk.inside(partial(_counted, at)).slice(start, stop)
+            at += len(chunk)
+
+    def _range(self, lane: Lane) -> tuple[int, int]:
+        """The lane's own items that lie in the range."""
+        if any(name in lane.places for name in self.sources):
+            raise cannot_go_on("take or skip")
+        if not self._edges:
+            counts = [self.input.count(replace(lane, share=share, places={})) for share in range(lane.lanes)]
+            known = [ENDLESS if size is None else size for size in counts]
+            self._edges.extend(deal(edge, known) for edge in (self.start, self.stop))
+        return self._edges[0][lane.share], self._edges[1][lane.share]
+
+
+def _counted(before: int, inner: Cursor, items: int) -> Cursor:
+    return {"at": before + items, "input": inner}
