@@ -2,7 +2,7 @@
 
 import numbers
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from streamds.errors import StreamdsError
@@ -46,10 +46,23 @@ def describe_size(size: float) -> str:
     return f"{size:.1f} TiB"
 
 
+def is_name(name: object) -> bool:
+    """Whether Arrow, and the C interface through which other tools read it, can hold this as a field's name."""
+    return isinstance(name, str) and "\0" not in name and name.encode(errors="replace").decode() == name
+
+
+def distinct_names(argument: str, value: object) -> list[str]:
+    """One name or several, where a repeat is a mistake."""
+    names = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not all(map(is_name, names)) or len(set(names)) < len(names):
+        raise StreamdsError(f"{argument} must hold names, each of them once, not {value!r}.")
+    return list(map(str, names))
+
+
 def column_names(user: str, *given: object) -> tuple[str, ...]:
     """Distinct names, from names and from lists of them."""
     names = [name for item in given for name in (item if isinstance(item, list | tuple) else [item])]
     for name in names:
-        if not isinstance(name, str) or name.startswith("\0"):
+        if not is_name(name):
             raise StreamdsError(f"{user} takes names of columns, not {name!r}.")
-    return tuple(dict.fromkeys(names))
+    return tuple(dict.fromkeys(map(str, names)))

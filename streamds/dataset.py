@@ -204,6 +204,6 @@ def from_rows(rows: object) -> Dataset:
     """
     if isinstance(rows, list):
         return Dataset._of(memory_split(encode_rows(rows)))
-    from streamds.inspection.tables import read_into_memory
+    from streamds.inspection.tables import read_into_memory, saved_rows
 
-    return Dataset._of(read_into_memory(rows))
+    return Dataset._of(read_into_memory(saved_rows(rows._recipe) if isinstance(rows, Stream) else rows))

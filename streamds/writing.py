@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Self
 
+from streamds.arguments import one_of
 from streamds.errors import StreamdsError, notice
 
 if TYPE_CHECKING:
@@ -16,14 +17,14 @@ Location = str | os.PathLike[str]
 
 
 def convert(
-    source: Any,
+    source: object,
     dest: Location,
     *,
     split: str | None = None,
     mode: str = "create",
     columns: Sequence[str] | None = None,
     rename: Mapping[str, str] | None = None,
-    types: Mapping[str, Any] | None = None,
+    types: Mapping[str, object] | None = None,
     labels: Mapping[str, Sequence[str] | None] | Sequence[str] | None = None,
     shuffle: bool = False,
     seed: int = 0,
@@ -86,7 +87,7 @@ def convert(
         **reading,
     )
     conversion = Conversion(dest, mode, settings, rejects=rejects, storage_options=storage_options, progress=progress)
-    summary = convert_source(conversion, source, split, workers, engine)
+    summary = convert_source(conversion, _without_streams(source), split, workers, engine)
     _announce(summary)
     return _opened(conversion, summary)
 
@@ -114,7 +115,6 @@ class Writer:
         storage_options: dict[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        from streamds.arguments import one_of
         from streamds.ingest.conversion import Conversion
         from streamds.ingest.settings import Settings
 
@@ -123,7 +123,7 @@ class Writer:
         conversion.claim([conversion.default_split if split is None else split], chosen=split is not None)
         self._conversion = conversion
         self._stack: ExitStack | None = None
-        self._sink: RowWriter | None = None
+        self._rows: RowWriter | None = None
         self._summary: Summary | None = None
 
     def __enter__(self) -> Self:
@@ -134,17 +134,17 @@ class Writer:
         self._stack = ExitStack()
         self._stack.enter_context(self._conversion)
         self._stack.push(self._commit)
-        self._sink = self._stack.enter_context(RowWriter(self._conversion, self._conversion.summary.splits[0]))
+        self._rows = self._stack.enter_context(RowWriter(self._conversion, self._conversion.summary.splits[0]))
         return self
 
-    def write(self, row: Mapping[str, Any]) -> None:
+    def write(self, row: Mapping[str, object]) -> None:
         """Add one row: a dict of text, bytes, numbers, dates, lists, dicts or NumPy arrays."""
-        if self._sink is None:
+        if self._rows is None:
             raise StreamdsError("A Writer takes rows only inside its block: `with Writer(dest) as writer:`.")
-        self._sink.write_row(row)
+        self._rows.write_row(row)
 
     def __exit__(self, *exception: Any) -> None:
-        self._sink = None
+        self._rows = None
         if self._stack is not None:
             self._stack.__exit__(*exception)
 
@@ -155,10 +155,21 @@ class Writer:
             raise StreamdsError("There is no dataset until the Writer's block has ended cleanly.")
         return _opened(self._conversion, self._summary)
 
-    def _commit(self, kind: Any, *exception: Any) -> None:
+    def _commit(self, kind: object, *exception: object) -> None:
         if kind is None:
             self._summary = self._conversion.commit()
             _announce(self._summary)
+
+
+def _without_streams(source: object) -> object:
+    """The source with each of our own streams as its rows, since conversion knows nothing of streams."""
+    from streamds.inspection.tables import saved_rows
+    from streamds.stream import Stream
+
+    def plain(value: object) -> object:
+        return saved_rows(value._recipe) if isinstance(value, Stream) else value
+
+    return {split: plain(value) for split, value in source.items()} if isinstance(source, Mapping) else plain(source)
 
 
 def _announce(summary: "Summary") -> None:

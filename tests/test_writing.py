@@ -88,3 +88,13 @@ def test_streams_that_cannot_be_saved(tmp_path):
     refused("batch", rows.batch(2).save, tmp_path / "a")
     refused("'x' of row 0", rows.map(lambda row: {"x": {1}}).save, tmp_path / "a")
     assert not (tmp_path / "a").exists()
+
+
+def test_a_stream_is_a_source_like_any_other(tmp_path):
+    stream = sds.from_rows([{"label": 0}, {"label": 1}]).filter(lambda row: row["label"])
+    assert list(sds.convert(stream, tmp_path / "one")) == [{"label": 1}]
+    assert list(sds.convert({"test": stream}, tmp_path / "named")) == [{"label": 1}]
+    assert list(sds.from_rows(stream)) == [{"label": 1}]
+    for use in (sds.from_rows, lambda source: sds.convert({"test": source}, tmp_path / "endless")):
+        with pytest.raises(sds.StreamdsError, match="never ends"):
+            use(stream.repeat())

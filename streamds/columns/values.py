@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamds.arguments import is_name
 from streamds.columns.packing import ABSENT, packer, unpack
 from streamds.columns.ragged import offsets_of
 from streamds.errors import StreamdsError
@@ -129,11 +130,6 @@ def record_batch(columns: Mapping[str, pa.Array], rows: int) -> pa.RecordBatch:
     if columns:
         return pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
     return pa.RecordBatch.from_arrays([pa.nulls(rows)], names=[""]).select([])
-
-
-def is_name(name: object) -> bool:
-    """Whether Arrow, and the C interface through which other tools read it, can hold this as a field's name."""
-    return isinstance(name, str) and "\0" not in name and name.encode(errors="replace").decode() == name
 
 
 def pack_values(values: Sequence[object]) -> pa.Array:

@@ -42,7 +42,8 @@ def _bytes_before(array: pa.Array, rows: np.ndarray) -> np.ndarray:
         return _bytes_before(array.values, (rows + array.offset) * array.type.list_size)
     if kind.num_fields or kind.num_buffers == 3:
         width = 8 if pa.types.is_large_binary(kind) else 4
-        offsets = np.frombuffer(array.buffers()[1], f"<i{width}", len(array) + 1, width * array.offset)
+        buffer = array.buffers()[1]
+        offsets = np.frombuffer(buffer, f"<i{width}", len(array) + 1, width * array.offset)  # type: ignore[call-overload]
         items = offsets[rows].astype(np.int64)
         return width * rows + (_bytes_before(array.values, items) if isinstance(array, pa.ListArray) else items)
     return rows * max(kind.bit_width // 8, 1)

@@ -6,9 +6,8 @@ from dataclasses import replace
 
 from xxhash import xxh3_128_hexdigest
 
-from streamds.arguments import one_of
+from streamds.arguments import is_name, one_of
 from streamds.columns.packing import packer
-from streamds.columns.values import is_name
 from streamds.errors import StreamdsError, notice
 from streamds.format.documents import LEDGER, require, seal, unseal, untrusted
 from streamds.format.index import Contents, SplitEntry, describe_split

@@ -14,14 +14,7 @@ from streamds.format.blocks import MAX_BLOCK_ROWS, MAX_BLOCK_SIZE
 from streamds.format.documents import TABLE, TooNew, pack_numbers, require, unpack_hashes, unpack_numbers
 from streamds.format.identity import identities_at, join_segments, origin_key
 from streamds.format.schema import plain_schema, unify_schemas
-from streamds.format.shards import (
-    SUFFIXES,
-    Shard,
-    hashed_range,
-    pack_schema,
-    shard_name,
-    unpack_schema,
-)
+from streamds.format.shards import SUFFIXES, Shard, hashed_range, pack_schema, shard_name, unpack_schema
 from streamds.format.statistics import ColumnStatistics, merge
 from streamds.storage import Range
 

@@ -14,15 +14,7 @@ from streamds.errors import StreamdsError
 from streamds.format.blocks import MAX_BLOCK_ROWS, MAX_BLOCK_SIZE
 from streamds.format.documents import TABLE, pack_numbers, require, seal, unpack_numbers
 from streamds.format.schema import plain_array, plain_schema
-from streamds.format.shards import (
-    Fetched,
-    Selection,
-    Shard,
-    ShardTable,
-    hashed_range,
-    shard_record,
-    table_document,
-)
+from streamds.format.shards import Fetched, Selection, Shard, ShardTable, hashed_range, shard_record, table_document
 from streamds.format.statistics import ColumnStatistics, measure, merge
 from streamds.storage import Range, Store, redact
 
@@ -152,7 +144,7 @@ class _File:
 
 
 def _open(source: "pa.BufferReader | _Pieces", metadata: pq.FileMetaData | None) -> pq.ParquetReader:
-    return pq.ParquetFile(source, metadata=metadata, pre_buffer=False).reader
+    return pq.ParquetFile(source, metadata=metadata, pre_buffer=False).reader  # type: ignore[arg-type]
 
 
 class _Pieces(io.RawIOBase):

@@ -5,8 +5,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from streamds.arguments import is_name
 from streamds.columns.ragged import offsets_of
-from streamds.columns.values import MSGPACK, absent_array, decode_values, is_name, pack_values, record_batch
+from streamds.columns.values import MSGPACK, absent_array, decode_values, pack_values, record_batch
 from streamds.errors import StreamdsError
 from streamds.format.identity import IDENTITY, STORED_IDENTITY
 
@@ -17,7 +18,8 @@ _ALIASES = (
     "null bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 "
     "string binary date32 date64 month_day_nano_interval"
 )
-_SIMPLE = {name: pa.type_for_alias(name) for name in _ALIASES.split()} | {"uuid": pa.uuid(), "msgpack": MSGPACK}
+_SIMPLE = {name: pa.type_for_alias(name) for name in _ALIASES.split()}  # type: ignore[call-overload]
+_SIMPLE |= {"uuid": pa.uuid(), "msgpack": MSGPACK}
 _SIMPLE_NAMES = {kind: name for name, kind in _SIMPLE.items()}
 _WITH_PARAMETERS = {
     "timestamp": ("unit", "tz"),
@@ -162,7 +164,7 @@ def conform(array: pa.Array, kind: pa.DataType) -> pa.Array:
     if array.type == kind:
         return array
     if pa.types.is_null(array.type):
-        return pa.nulls(len(array), kind)
+        return pa.nulls(len(array), kind)  # type: ignore[call-overload]
     if kind == MSGPACK:
         return pack_values(decode_values(array))
     # Arrow's cast of nested arrays loses the length of a child of type null, so they are rebuilt by hand.
@@ -236,7 +238,7 @@ def parse_schema(description: list[Any], depth: int = 0) -> pa.Schema:
     return schema
 
 
-def _parse(description: object, depth: int) -> pa.DataType:
+def _parse(description: list[Any], depth: int) -> pa.DataType:
     if depth > MAX_TYPE_DEPTH:
         raise ValueError("a type is nested too deep")
     match description:

@@ -71,5 +71,3 @@ class SplitReader(ABC):
             if name not in known:
                 raise StreamdsError(f"{self.url} has no column {name!r}. {suggest(name, self.schema.names)}")
         return {name: known[name] for name in columns}
-
-    _column_types = column_types

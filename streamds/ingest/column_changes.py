@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -11,8 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamds.arguments import distinct_names, is_name
 from streamds.columns.ragged import offsets_of
-from streamds.columns.values import ABSENT, MSGPACK, decode_values, is_name, native_array
+from streamds.columns.values import ABSENT, MSGPACK, decode_values, native_array
 from streamds.errors import StreamdsError, suggest
 from streamds.format.schema import plain_array
 from streamds.ingest.readers.base import Report, Rows
@@ -145,7 +146,7 @@ def parse_type(kind: object) -> pa.DataType:
     if match := re.fullmatch(r"list[<\[](.+)[>\]]", name):
         return pa.list_(parse_type(match[1]))
     try:
-        return pa.type_for_alias(_ALIASES.get(name, name))
+        return pa.type_for_alias(_ALIASES.get(name, name))  # type: ignore[call-overload]
     except ValueError:
         usual = "string bool int8 int16 int32 int64 uint64 float32 float64 binary date timestamp list<int32>"
         raise StreamdsError(f"There is no type {name!r}. {suggest(name, usual.split())}") from None
@@ -165,7 +166,9 @@ def _cast(column: pa.Array, kind: pa.DataType) -> pa.Array:
             source = pc.if_else(pc.equal(source, pa.scalar("")), pa.scalar(None, pa.string()), source)
             if pa.types.is_nested(kind):
                 return _cast_mixed([text and json.loads(text) for text in source.to_pylist()], kind)
-        result = pa.nulls(len(column), kind) if source.null_count == len(source) else source.cast(kind)
+        if source.null_count == len(source):
+            return pa.nulls(len(column), kind)  # type: ignore[call-overload]
+        result = source.cast(kind)
         if pa.types.is_floating(kind) and kind.bit_width < 64:
             wide, narrow = (pc.is_inf(array.cast(pa.float64())).true_count for array in (source, result))
             if wide != narrow:
@@ -260,10 +263,3 @@ def _mapping(argument: str, value: object, example: str) -> dict[str, object]:
     if not isinstance(value, Mapping) or not all(map(is_name, value)):
         raise StreamdsError(f"{argument} must be a dict such as {example}, not {value!r}.")
     return dict(value)
-
-
-def distinct_names(argument: str, value: object) -> list[str]:
-    names = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    if not all(map(is_name, names)) or len(set(names)) < len(names):
-        raise StreamdsError(f"{argument} must hold names, each of them once, not {value!r}.")
-    return list(map(str, names))

@@ -21,7 +21,7 @@ from streamds.format.schema import plain_schema
 from streamds.ingest.files import Interrupted, is_local, reading, replacing
 from streamds.ingest.journal import JOURNAL, note_key
 from streamds.ingest.readers.base import BadRow
-from streamds.ingest.settings import MODES, Settings, location
+from streamds.ingest.settings import MODES, Mode, Settings, location
 from streamds.ingest.splits import DEFAULT_SPLIT, check_split_name
 from streamds.storage import Store, filesystem, redact
 from streamds.storage.filesystems import as_options, scheme_of
@@ -72,7 +72,8 @@ class Conversion:
         progress: bool | None = None,
     ) -> None:
         self._started = time.monotonic()
-        self.dest, self.mode = location("dest", dest), one_of("mode", mode, MODES)
+        self.dest = location("dest", dest)
+        self.mode: Mode = one_of("mode", mode, MODES)
         self.rejects = None if rejects is None else location("rejects", rejects)
         self.settings, self.progress, self._storage_options = settings, progress, as_options(storage_options)
         self.store = Store(self.dest, storage_options=self.options_for(self.dest))

@@ -5,51 +5,35 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, cycle, groupby
+from typing import Literal
 
 from streamds.errors import StreamdsError
+from streamds.ingest import file_tasks, manifest
 from streamds.ingest.column_changes import extend_labels
 from streamds.ingest.conversion import Conversion
-from streamds.ingest.file_tasks import (
-    Action,
-    Outcome,
-    UnitJob,
-    find_classes,
-    fingerprint,
-    inspect_unit,
-    run_sections,
-    write_bundle,
-    write_section,
-)
+from streamds.ingest.file_tasks import Action, Outcome, UnitJob, fingerprint
 from streamds.ingest.files import Interrupted
 from streamds.ingest.finding import has_changed, natural_order
 from streamds.ingest.journal import JOURNAL, note_key
-from streamds.ingest.manifest import (
-    SourceEntry,
-    assemble,
-    brief_list,
-    find_entries,
-    find_unchanged,
-    invalidate_shared,
-    mark_bundles,
-    records_of,
-)
+from streamds.ingest.manifest import SourceEntry, brief_list
 from streamds.ingest.progress import ProgressBar
 from streamds.ingest.readers.base import Report, choose_readings, reader_for
 from streamds.ingest.runners import TaskRunner, local_runner
 
+Engine = Literal["local", "ray"]
 JobGroup = list[tuple[SourceEntry, UnitJob]]  # One unit, or those of a bundle.
 
 
 def convert_files(
-    conversion: Conversion, sources: Mapping[str | None, Sequence[str]], workers: int | None, engine: str
+    conversion: Conversion, sources: Mapping[str | None, Sequence[str]], workers: int | None, engine: Engine
 ) -> None:
     """``sources`` has the paths of each split, or under None those whose names are to say."""
-    entries = [entry for split, paths in sources.items() for entry in find_entries(conversion, split, paths)]
+    entries = [entry for split in sources for entry in manifest.find_entries(conversion, split, sources[split])]
     conversion.claim(dict.fromkeys(entry.split for entry in entries), chosen=None not in sources)
     conversion.resumable = True
-    mark_bundles(entries)
+    manifest.mark_bundles(entries)
     if conversion.mode == "sync":
-        find_unchanged(conversion, entries, chosen=None not in sources)
+        manifest.find_unchanged(conversion, entries, chosen=None not in sources)
     runner = _open_runner(conversion, [entry for entry in entries if entry.old is None], workers, engine)
     try:
         _inspect(conversion, entries, runner)
@@ -59,11 +43,11 @@ def convert_files(
     finally:
         runner.close()
     for split in dict.fromkeys(entry.split for entry in entries):
-        assemble(conversion, split, [entry for entry in entries if entry.split == split])
+        manifest.assemble(conversion, split, [entry for entry in entries if entry.split == split])
     _note_assumptions(conversion, stale)
 
 
-def _open_runner(conversion: Conversion, entries: list[SourceEntry], workers: int | None, engine: str) -> TaskRunner:
+def _open_runner(conversion: Conversion, entries: list[SourceEntry], workers: int | None, engine: Engine) -> TaskRunner:
     files = [file for entry in entries for file in entry.unit.files]
     if any("memory" in fs.protocol for fs in {conversion.fs, *(file.fs for file in files)}):
         if engine == "ray":
@@ -80,7 +64,7 @@ def _open_runner(conversion: Conversion, entries: list[SourceEntry], workers: in
 
 def _inspect(conversion: Conversion, entries: list[SourceEntry], runner: TaskRunner) -> None:
     fresh = [entry for entry in entries if entry.old is None]
-    tasks = (partial(inspect_unit, entry.unit, conversion.settings) for entry in fresh)
+    tasks = (partial(file_tasks.inspect_unit, entry.unit, conversion.settings) for entry in fresh)
     with ProgressBar(conversion.progress and None, "Inspecting", sum(entry.unit.size for entry in fresh)) as progress:
         for entry, findings in zip(fresh, runner.run(tasks), strict=True):
             entry.record["plan"] = findings
@@ -90,12 +74,12 @@ def _inspect(conversion: Conversion, entries: list[SourceEntry], runner: TaskRun
             entry.record = entry.old | entry.record | {"plan": entry.old["plan"].copy()}
     # A column has one type throughout, so files that were converted earlier have a say in it.
     others = [s for s in conversion.destination.splits if conversion.mode == "append" or s not in conversion.changes]
-    earlier = [record["plan"].copy() for split in others for record in records_of(conversion, split).values()]
+    earlier = [record["plan"].copy() for split in others for record in manifest.records_of(conversion, split).values()]
     choose_readings([entry.record["plan"] for entry in entries] + earlier)
     for entry in entries:
         if entry.old is not None and entry.old["plan"].get("chosen") != entry.record["plan"].get("chosen"):
             entry.old = None
-    invalidate_shared(conversion, entries)
+    manifest.invalidate_shared(conversion, entries)
 
 
 def _name_labels(
@@ -111,7 +95,7 @@ def _name_labels(
         found: dict[str, set[str]] = defaultdict(set)
         # Bad rows are passed over here, since writing meets them again.
         groups = [[(entry, _job(conversion, entry, strict=False))] for entry in stale]
-        for _, outcome in _run(conversion, "Finding labels", find_classes, groups, runner):
+        for _, outcome in _run(conversion, "Finding labels", file_tasks.find_classes, groups, runner):
             if outcome.error:
                 raise outcome.error
             for column, classes in outcome.classes.items():
@@ -137,7 +121,7 @@ def _write(conversion: Conversion, entries: list[SourceEntry], runner: TaskRunne
     rows: dict[SourceEntry, int] = defaultdict(int)
     seen: dict[SourceEntry, dict[str, None]] = defaultdict(dict)
     failure: StreamdsError | None = None
-    for entry, outcome in _run(conversion, "Converting", write_section, groups, runner):
+    for entry, outcome in _run(conversion, "Converting", file_tasks.write_section, groups, runner):
         conversion.written.update(shard["name"] for shard in outcome.shards)
         if failure is not None:
             continue  # Tasks under way are heard out, so that their shards can be removed.
@@ -192,14 +176,14 @@ def _run(
     def tasks_of(group: JobGroup) -> Iterator[Callable[[], list[Outcome]]]:
         job = group[0][1]
         if len(group) > 1:
-            yield partial(write_bundle, [job for _, job in group])
+            yield partial(file_tasks.write_bundle, [job for _, job in group])
         elif runner.size > 1 and job.unit.size * runner.size * 4 <= total:
             # A small unit goes whole, so that a worker also decompresses it.
-            yield partial(run_sections, action, job, None)
+            yield partial(file_tasks.run_sections, action, job, None)
         else:
             try:
                 for numbered in enumerate(job.reader().sections()):
-                    yield partial(run_sections, action, job, [numbered])
+                    yield partial(file_tasks.run_sections, action, job, [numbered])
             except StreamdsError as error:  # It takes its turn, as a worker's would, behind any earlier bad row.
                 yield partial(list, [Outcome(0, Report(), error=error)])
 

@@ -4,22 +4,23 @@ import os
 from collections.abc import Mapping
 from itertools import chain, islice
 from types import GeneratorType
+from typing import get_args
 
 from streamds.arguments import one_of, whole_number
 from streamds.errors import StreamdsError
 from streamds.ingest.conversion import Conversion, Summary
-from streamds.ingest.convert_files import convert_files
+from streamds.ingest.convert_files import Engine, convert_files
 from streamds.ingest.objects import as_source
 from streamds.ingest.row_writer import RowWriter
 from streamds.ingest.splits import check_split_name
 
-ENGINES = ("local", "ray")
+ENGINES: tuple[Engine, ...] = get_args(Engine)
 
 
 def convert_source(
     conversion: Conversion, source: object, split: str | None, workers: int | None, engine: str
 ) -> Summary:
-    one_of("engine", engine, ENGINES)
+    runs_on: Engine = one_of("engine", engine, ENGINES)
     if workers is not None:
         workers = whole_number("workers", workers)
     sources = {name: _listed(value) for name, value in _by_split(source, split).items()}
@@ -32,7 +33,7 @@ def convert_source(
         if objects:
             conversion.claim([name or conversion.default_split for name in objects], chosen=None not in objects)
         if files:
-            convert_files(conversion, files, workers, engine)
+            convert_files(conversion, files, workers, runs_on)
         for name, rows in objects.items():
             with RowWriter(conversion, name or conversion.default_split) as writer:
                 writer.write_source(rows)

@@ -89,7 +89,8 @@ def export(
     with ExitStack() as stack:
         file = stack.enter_context(replacing(name, storage_options)) if name else dest
         if packing:
-            file = stack.enter_context(pa.CompressedOutputStream(file, _CODECS[packing]))
+            packed = pa.CompressedOutputStream(file, _CODECS[packing])  # type: ignore[arg-type]
+            file = stack.enter_context(packed)
         if format == "jsonl":
             for batch in counted():
                 file.write("".join(f"{line}\n" for line in json_lines(batch, changes)).encode())

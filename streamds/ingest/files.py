@@ -92,7 +92,7 @@ def with_retries(request: Callable[[], T]) -> T:
         try:
             return request()
         except Exception as error:
-            if diagnose(error).kind is not Kind.PASSING:
+            if diagnose(error).kind is not Kind.TRANSIENT:
                 raise
         time.sleep(pause)
     return request()

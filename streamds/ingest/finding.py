@@ -155,7 +155,7 @@ def _file_info(fs: AbstractFileSystem, path: str, info: _Info) -> _Info:
 
 
 def _stamp(info: _Info) -> str | None:
-    return " ".join(str(info[key]) for key in _STAMPS if info.get(key)) or None
+    return " ".join(str(fact) for fact in map(info.get, _STAMPS) if fact) or None
 
 
 def _serves_ranges(fs: AbstractFileSystem, url: str, info: _Info) -> bool:

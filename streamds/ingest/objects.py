@@ -4,8 +4,9 @@ import io
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -27,22 +28,21 @@ Frame = TypeVar("Frame", bound="pd.DataFrame | pl.DataFrame")
 Columns = Iterator[tuple[str, Callable[[], pa.Array | pa.ChunkedArray]]]
 
 
-class Source(NamedTuple):
+@dataclass(frozen=True)
+class Source:
     """Rows to convert or export, with what is known of them beforehand."""
 
     items: Iterable[Any]  # Batches if ``tabular``, else rows.
     tabular: bool = True
     size: int | None = None
     schema: pa.Schema | None = None
-    label_names: Mapping[str, Sequence[str]] = {}
+    label_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
     exact: bool = False  # Every batch has that very schema.
 
 
 def as_source(source: Any) -> Source:
     if isinstance(source, Source):
         return source
-    if hasattr(source, "_saved_rows"):  # One of our own streams.
-        return source._saved_rows()
     if _is(source, "pandas", "DataFrame"):
         return _frames([source], _pandas_columns, source.iloc[:0], len(source))
     if _is(source, "polars", "DataFrame"):

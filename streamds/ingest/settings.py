@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 import xxhash
 
@@ -12,7 +12,8 @@ from streamds.errors import StreamdsError, suggest
 from streamds.ingest.column_changes import ColumnChanges
 from streamds.ingest.readers.options import ReadOptions
 
-MODES = ("create", "append", "overwrite", "sync")
+Mode = Literal["create", "append", "overwrite", "sync"]
+MODES: tuple[Mode, ...] = get_args(Mode)
 READING_OPTIONS = {field.name: field for field in dataclasses.fields(ReadOptions) if "help" in field.metadata}
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from streamds.errors import StreamdsError
 from streamds.format import IDENTITY, identities, open_split
-from streamds.ingest import convert_files, manifest
+from streamds.ingest import manifest
 from tests.ingest.converting import files_of, ids_of, jsonl, numbered, rows_of, run
 
 FILES = 150
@@ -51,7 +51,7 @@ def test_a_bad_row_names_its_own_file(raw, dest, paths):
 def test_an_interrupted_run_goes_on_with_its_bad_rows(raw, dest, tmp_path, paths, monkeypatch):
     jsonl(paths[70], [*numbered(140, 142), "{oops"])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(convert_files, "assemble", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(manifest, "assemble", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         run(raw, dest, rejects=tmp_path / "bad")
     assert run(raw, dest, rejects=tmp_path / "bad").pieces_resumed == len(files_of(dest / "shards"))
     rejected = json.loads((tmp_path / "bad").read_text())

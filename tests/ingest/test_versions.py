@@ -8,7 +8,7 @@ import pytest
 
 from streamds.errors import StreamdsError
 from streamds.format import IDENTITY, open_split
-from streamds.ingest import convert_files, shuffling
+from streamds.ingest import file_tasks, manifest, shuffling
 from streamds.ingest.journal import collect
 from streamds.ingest.settings import Settings
 from streamds.storage import Store
@@ -63,8 +63,8 @@ def test_sync_reads_only_what_changed(raw, dest, tmp_path, monkeypatch):
     jsonl(paths[1], numbered(70, 80))
     paths[4].unlink()
     jsonl(raw / "part-2b.jsonl", numbered(90, 92))
-    inspected, inspect = [], convert_files.inspect_unit
-    monkeypatch.setattr(convert_files, "inspect_unit", lambda unit, s: inspected.append(unit.name) or inspect(unit, s))
+    inspected, inspect = [], file_tasks.inspect_unit
+    monkeypatch.setattr(file_tasks, "inspect_unit", lambda unit, s: inspected.append(unit.name) or inspect(unit, s))
     summary = run(raw, dest, mode="sync")
     assert inspected == ["part-1.jsonl", "part-2b.jsonl"]
     assert (summary.rows_written, summary.files_unchanged, summary.files_removed) == (12, 4, 1)
@@ -166,8 +166,8 @@ def test_rejecting_every_row_is_a_failure(raw, dest):
 
 
 def test_a_file_that_changes_while_it_is_read(raw, dest, monkeypatch):
-    source, write_section = jsonl(raw / "a.jsonl", numbered(0, 5)), convert_files.write_section
-    monkeypatch.setattr(convert_files, "write_section", lambda *a: write_section(*a) or jsonl(source, numbered(0, 6)))
+    source, write_section = jsonl(raw / "a.jsonl", numbered(0, 5)), file_tasks.write_section
+    monkeypatch.setattr(file_tasks, "write_section", lambda *a: write_section(*a) or jsonl(source, numbered(0, 6)))
     with pytest.raises(StreamdsError, match="changed while it was read"):
         run(source, dest)
 
@@ -212,7 +212,7 @@ def test_stopping_at_any_write(raw, dest, tmp_path, monkeypatch, old):
 def test_a_resumed_conversion_trusts_nothing_stale(raw, dest, monkeypatch):
     paths = parts(raw, 4)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(convert_files, "assemble", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(manifest, "assemble", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         run(raw, dest)
     notes = sorted((dest / "unfinished").iterdir(), key=lambda note: note.stat().st_mtime_ns)
     assert len(notes) == 4

@@ -3,6 +3,7 @@
 import copy
 import os
 import pickle
+from collections import Counter
 from itertools import islice
 
 import pytest
@@ -68,7 +69,11 @@ def test_lanes_of_very_unequal_lengths_still_give_equal_steps(uneven):
     loaders = [DataLoader(dataset, batch_size=None, num_workers=2) for dataset in datasets]
     given = [list(loader) for loader in loaders]
     assert len({len(one) for one in loaders + given}) == 1
-    assert uneven == "drop" or sorted(ids(batch for batches in given for batch in batches)) == sorted([*range(21)] * 3)
+    delivered, whole = Counter(ids(batch for batches in given for batch in batches)), Counter([*range(21)] * 3)
+    if uneven == "pad":
+        assert delivered == whole
+    else:
+        assert Counter() < delivered <= whole
 
 
 def test_single_rows_and_lengths_without_a_loader():

@@ -44,7 +44,7 @@ def _decoded_size(batch: pa.RecordBatch) -> int:
     size = 0
     for column in batch.columns:
         if isinstance(column, pa.DictionaryArray) and column.dictionary.type in texts:
-            lengths = pc.binary_length(column.dictionary).take(column.indices)
+            lengths = pc.binary_length(column.dictionary).take(column.indices)  # type: ignore[call-overload]
             size += column.indices.nbytes + (pc.sum(lengths).as_py() or 0)
         else:
             size += column.nbytes
@@ -161,7 +161,8 @@ class ArrowRows(_Columnar):
         options = pa.ipc.IpcReadOptions(use_threads=False)
         with self.file.open() if self.findings["stream"] else self._seekable() as stream:
             try:
-                yield (pa.ipc.open_stream if self.findings["stream"] else pa.ipc.open_file)(stream, options=options)
+                open_ipc = pa.ipc.open_stream if self.findings["stream"] else pa.ipc.open_file
+                yield open_ipc(stream, options=options)  # type: ignore[arg-type]
             except MemoryError:
                 raise StreamdsError(f"{self.file.url} is damaged, or has a batch larger than memory.") from None
 

@@ -220,7 +220,7 @@ class CsvRows(TextReader):
                 raise StreamdsError(f"{self.file.url} changed while it was read. Convert it again.") from None
             yield Rows(typed, len(cells[0]), place)
 
-    def _cells(self, chunk: bytes, report: Report) -> tuple[list[pa.StringArray], Callable[[int], int]]:
+    def _cells(self, chunk: bytes, report: Report) -> tuple[list[pa.Array], Callable[[int], int]]:
         """The good rows as columns of text (none if there are no rows), and the line of each."""
         syntax, width = self._syntax, len(self.findings["names"])
         first = report.advance(count_lines(chunk)).start

@@ -110,7 +110,7 @@ class Syntax:
         doubled = sum(not cell or b'"' in cell for cell in cells)
         return Counter(quoted=len(cells), doubled=doubled, stray=stray, inner=outside.count(b'"') - stray)
 
-    def regular_columns(self, data: bytes, width: int) -> list[pa.StringArray] | None:
+    def regular_columns(self, data: bytes, width: int) -> list[pa.Array] | None:
         """The columns by Arrow's parser, or None for text that it might cut otherwise than ``records`` does."""
         quoted = self.quoting and b'"' in data
         outside = self._apart(data)[0] if quoted else data
@@ -127,7 +127,7 @@ class Syntax:
         names = list(map(str, range(width)))
         try:
             table = pyarrow.csv.read_csv(
-                pa.BufferReader(data),
+                pa.BufferReader(data),  # type: ignore[arg-type]
                 pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
                 pyarrow.csv.ParseOptions(
                     delimiter=self.delimiter.decode(), quote_char='"' if quoted else False, newlines_in_values=quoted

@@ -33,18 +33,16 @@ class ColumnType:
         self._example = ""
         self.obstacle: tuple[int, str] | None = None
 
-    def see(self, cells: pa.StringArray) -> None:
+    def see(self, cells: pa.Array) -> None:
         """If ``cells`` end the last reading of a column that is mostly numbers, ``obstacle`` is which one, and why."""
         if not self.readings:
             return
-        if self.readings[0] == "empty" and pc.max(pc.binary_length(cells)).as_py():
+        if self.readings[0] == "empty" and pc.max(_lengths(cells)).as_py():
             del self.readings[0]
         distinct = pc.unique(_tidy(cells, self._decimal))
         misfits = {reading: _misfits(distinct, reading) for reading in self.readings[:1]}
         if "integer" in misfits and not len(misfits["integer"]):  # Short integers are also floats.
-            rest = pa.concat_arrays(
-                [distinct[:2], distinct.filter(pc.greater(pc.binary_length(distinct), pa.scalar(15)))]
-            )
+            rest = pa.concat_arrays([distinct[:2], distinct.filter(pc.greater(_lengths(distinct), pa.scalar(15)))])
         else:
             rest = distinct
         misfits |= {reading: _misfits(rest, reading) for reading in self.readings[1:]}
@@ -67,12 +65,12 @@ class ColumnType:
         return (["text"] if only_words or self._example else [*self.readings, "text"]), self._example
 
 
-def read_as(cells: pa.StringArray, reading: str, decimal: str | None) -> pa.Array:
+def read_as(cells: pa.Array, reading: str, decimal: str | None) -> pa.Array:
     """Empty cells are null among numbers and booleans, and stay empty among text."""
     if reading in ("text", "empty"):
         return cells
     cells = _tidy(cells, decimal)
-    cells = pc.if_else(pc.equal(pc.binary_length(cells), pa.scalar(0)), None, cells)
+    cells = pc.if_else(pc.equal(_lengths(cells), pa.scalar(0)), None, cells)
     if reading == "boolean":
         return pc.ascii_lower(cells).cast(pa.bool_())
     if reading != "integer":
@@ -83,7 +81,7 @@ def read_as(cells: pa.StringArray, reading: str, decimal: str | None) -> pa.Arra
         return encode_values([cell and int(cell) for cell in cells.to_pylist()])
 
 
-def _tidy(cells: pa.StringArray, decimal: str | None) -> pa.StringArray:
+def _tidy(cells: pa.Array, decimal: str | None) -> pa.Array:
     """Without spaces around them and, if the user named the decimal mark, with numbers written the plain way."""
     cells = pc.ascii_trim(cells, " ")
     if decimal is None:
@@ -96,13 +94,17 @@ def _tidy(cells: pa.StringArray, decimal: str | None) -> pa.StringArray:
     return cells
 
 
-def _misfits(cells: pa.StringArray, reading: str) -> pa.Array:
+def _lengths(cells: pa.Array) -> pa.Array:
+    return pc.binary_length(cells)  # type: ignore[call-overload]
+
+
+def _misfits(cells: pa.Array, reading: str) -> pa.Array:
     fits = pc.match_substring_regex(cells, f"^({_PATTERNS[reading]}|)$")
     if fits.false_count or reading not in ("float", "decimal comma"):
         return cells.filter(pc.invert(fits))
     # A float holds any 15 digits, and whatever it prints as itself.
     risky = cells.filter(
-        pc.or_(pc.greater(pc.binary_length(cells), pa.scalar(15)), pc.match_substring_regex(cells, r"[eE].?\d{3}"))
+        pc.or_(pc.greater(_lengths(cells), pa.scalar(15)), pc.match_substring_regex(cells, r"[eE].?\d{3}"))
     )
     pointed = pc.replace_substring(risky, ",", ".")
     risky = risky.filter(pc.not_equal(pointed.cast(pa.float64()).cast(pa.string()), pointed))

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from streamds.columns.values import is_name
+from streamds.arguments import is_name
 from streamds.errors import StreamdsError, suggest
 from streamds.ingest.decoding import NOT_UTF8, TextFindings, TextReader, count_lines
 from streamds.ingest.readers.base import Report, Rows, from_dicts

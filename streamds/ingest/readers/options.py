@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from streamds.arguments import byte_size, one_of, whole_number
+from streamds.arguments import byte_size, distinct_names, one_of, whole_number
 from streamds.errors import StreamdsError
 from streamds.ingest.readers.formats import FORMATS
 
@@ -59,9 +59,9 @@ class ReadOptions:
             spelled = {"tab": "\t", "\\t": "\t", "space": " "}
             object.__setattr__(self, "delimiter", spelled.get(self.delimiter, self.delimiter))
         if self.names is not None:
-            names = tuple(self.names.split(",") if isinstance(self.names, str) else self.names)
-            if not all(isinstance(name, str) and name for name in names) or len(set(names)) < len(names):
-                raise StreamdsError(f"names must all be text and all differ, unlike {self.names!r}.")
+            names = tuple(distinct_names("names", self.names.split(",") if isinstance(self.names, str) else self.names))
+            if "" in names:
+                raise StreamdsError(f"names must not be blank, as one is in {self.names!r}.")
             object.__setattr__(self, "names", names or None)
 
     @property

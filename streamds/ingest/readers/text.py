@@ -1,7 +1,7 @@
 """Plain text by line, paragraph or file, and line-aligned files such as a parallel corpus."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, groupby, zip_longest
 
 import numpy as np
@@ -42,7 +42,8 @@ class TextLines(TextReader):
             paragraphs = [b"\n".join(line for _, line in run) for run in runs]
             yield from _text_rows({"text": pa.array(paragraphs, pa.binary())}, [run[0][0] for run in runs], report)
             return
-        lines = pc.split_pattern(pa.array([without_line_ends(chunk)], pa.binary()), b"\n").values
+        whole = pa.array([without_line_ends(chunk)], pa.binary())
+        lines = pc.split_pattern(whole, b"\n").values  # type: ignore[call-overload]
         places = np.arange(len(lines)) + report.advance(len(lines)).start
         if not self.options.keep_blank:
             blank = pc.or_(pc.equal(pc.binary_length(lines), pa.scalar(0)), pc.ascii_is_space(lines.view(pa.string())))
@@ -122,7 +123,7 @@ def _likely_format(lines: list[bytes]) -> str | None:
     return None
 
 
-def _text_rows(columns: dict[str, pa.Array], places: Sequence[int] | np.ndarray, report: Report) -> Iterator[Rows]:
+def _text_rows(columns: Mapping[str, pa.Array], places: Sequence[int] | np.ndarray, report: Report) -> Iterator[Rows]:
     """From columns of bytes, and the number of each row's line."""
     try:
         texts = {name: column.cast(pa.string()) for name, column in columns.items()}

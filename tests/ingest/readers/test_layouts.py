@@ -1,8 +1,12 @@
 import pickle
 
+import fsspec
 import pytest
 
 from streamds.errors import StreamdsError
+from streamds.ingest.files import SourceFile
+from streamds.ingest.readers.formats import FORMATS, MEDIA, SUFFIXES
+from streamds.ingest.readers.layouts import find_units
 from streamds.ingest.readers.options import ReadOptions
 from tests.ingest.readers.reading import read, write
 
@@ -96,3 +100,14 @@ def test_text_beside_a_picture_is_its_caption(tmp_path):
 def test_a_bad_option_is_named(option):
     with pytest.raises(StreamdsError, match=next(iter(option))):
         ReadOptions(**option)
+
+
+def test_no_suffix_belongs_to_two_formats():
+    listed = " ".join([*(format.suffixes for format in FORMATS.values()), *MEDIA.values()]).split()
+    assert len(SUFFIXES) == len(listed)
+
+
+def test_a_record_whose_length_looks_like_json_is_still_a_tfrecord(tmp_path):
+    path = write(tmp_path, {"part": b'{"' + bytes(10) + b"\n"}) / "part"
+    file = SourceFile(fsspec.filesystem("file"), str(path), "part", 13, None)
+    assert [unit.format for unit in find_units([file], ReadOptions())[0]] == ["tfrecord"]

@@ -1,5 +1,0 @@
-"""The former home of ``collect``."""
-
-from streamds.ingest.journal import collect
-
-__all__ = ["collect"]
