@@ -2,12 +2,13 @@
 
 import dataclasses
 import json
-from typing import TYPE_CHECKING, Any
+import math
+from typing import TYPE_CHECKING
 
 import click
 
 from streamds.arguments import describe_size
-from streamds.format import SplitReader, read_split
+from streamds.format import ColumnStatistics, SplitReader, read_split
 from streamds.format.versions import require_index
 from streamds.inspection.terminal import count, paragraphs, table, type_name
 from streamds.storage import Store
@@ -15,39 +16,45 @@ from streamds.storage import Store
 if TYPE_CHECKING:
     from streamds.ingest.conversion import Summary
 
+_MOST_LABELS = 40
 _MOST_COLUMNS = 40  # In the summary of a conversion.
 
 
-def describe(store: Store, version: int | None, splits: list[str] | None) -> dict[str, Any]:
-    """The facts that ``--json`` prints, and of which ``show_tables`` makes its tables."""
+def read_splits(store: Store, version: int | None, splits: list[str] | None) -> tuple[int, list[SplitReader]]:
+    """The number of the version, and the named splits or all, with ``train`` first."""
     index = require_index(store, version)
     readers = [read_split(store, name, index.version) for name in splits or index.entries]
-    readers.sort(key=lambda reader: reader.split != "train")
-    return {"url": store.url, "version": index.version, "splits": {r.split: _describe_split(r) for r in readers}}
+    return index.version, sorted(readers, key=lambda reader: reader.split != "train")
 
 
-def show_tables(splits: dict[str, Any], most_columns: int | None = None) -> None:
-    rows = [
-        [name, f"{split['rows']:,}", f"{split['shards']:,}", *map(describe_size, (split["size"], split["unpacked"]))]
-        for name, split in splits.items()
-    ]
+def describe(store: Store, version: int, readers: list[SplitReader]) -> dict[str, object]:
+    """The facts that ``--json`` prints."""
+    return {"url": store.url, "version": version, "splits": {each.split: _describe_split(each) for each in readers}}
+
+
+def show_tables(readers: list[SplitReader], most_columns: int | None = None) -> None:
+    rows = []
+    for reader in readers:
+        sizes = map(describe_size, (int(reader.stored_size), int(reader.shard_sizes.sum())))
+        rows.append([reader.split, f"{reader.num_rows:,}", f"{len(reader.shard_rows):,}", *sizes])
     click.echo("\n" + table(["split", "rows", "shards", "stored", "unpacked"], rows, numeric=range(1, 5)))
     shown = []
-    for name, split in splits.items():
-        shape = [(key, column["type"]) for key, column in split["columns"].items()]
+    for reader in readers:
+        shape = [(field.name, type_name(field.type)) for field in reader.schema]
         if not shape or shape in shown:  # Splits that are alike are shown once.
             continue
         shown.append(shape)
-        rows = [[key, column["type"], _values(column)] for key, column in split["columns"].items()][:most_columns]
-        click.echo("\n" + table([f"column ({name})" if len(splits) > 1 else "column", "type", "values"], rows))
+        rows = [[name, kind, _values(reader, name, kind)] for name, kind in shape[:most_columns]]
+        title = f"column ({reader.split})" if len(readers) > 1 else "column"
+        click.echo("\n" + table([title, "type", "values"], rows))
         if len(rows) < len(shape):
             click.echo(f"... and {len(shape) - len(rows):,} more")
 
 
 def report(store: Store, summary: "Summary", verb: str, as_json: bool) -> None:
-    facts = describe(store, summary.version, summary.splits)
+    version, readers = read_splits(store, summary.version, summary.splits)
     if as_json:
-        click.echo(json.dumps(dataclasses.asdict(summary) | facts, indent=2))
+        click.echo(json.dumps(dataclasses.asdict(summary) | describe(store, version, readers), indent=2))
         return
     done = [f"{verb} {count(summary.files_converted, 'file')}"]
     done += [f"kept {summary.files_unchanged:,}"] if summary.files_unchanged else []
@@ -55,32 +62,34 @@ def report(store: Store, summary: "Summary", verb: str, as_json: bool) -> None:
     rows = f": {count(summary.rows_written, 'row')} in {summary.seconds:.1f} s" if summary.seconds else ""
     state = f"{store.url} is {'now' if summary.changed else 'still'} at version {summary.version}."
     click.echo(paragraphs(f"{', '.join(done)}{rows}.\n{state}" if summary.changed else f"Nothing changed.\n{state}"))
-    show_tables(facts["splits"], _MOST_COLUMNS)
+    show_tables(readers, _MOST_COLUMNS)
     if summary.notes:
         click.echo("\nNotes:")
         for note in summary.notes:
             click.echo(paragraphs(f"- {note}", hang="  "))
 
 
-def _describe_split(reader: SplitReader) -> dict[str, Any]:
+def _describe_split(reader: SplitReader) -> dict[str, object]:
     columns = {}
     for field in reader.schema:
         figures = reader.statistics[field.name]._asdict() if field.name in reader.statistics else {}
-        known = {name: value for name, value in figures.items() if value is not None and abs(value) < float("inf")}
+        known = {name: value for name, value in figures.items() if value is not None and math.isfinite(value)}
         labels = {"labels": list(reader.label_names[field.name])} if field.name in reader.label_names else {}
         columns[field.name] = {"type": type_name(field.type), **labels, **known}
     sizes = {"size": int(reader.stored_size), "unpacked": int(reader.shard_sizes.sum())}
     return {"rows": int(reader.num_rows), "shards": len(reader.shard_rows), **sizes, "columns": columns}
 
 
-def _values(column: dict[str, Any]) -> str:
-    parts = [f"{column[key]:,} {word}" for key, word in (("nulls", "missing"), ("nans", "NaN")) if column.get(key)]
-    if "labels" in column:
-        parts.append(f"{count(len(column['labels']), 'label')}: {', '.join(column['labels'][:40])}")
-    elif "max_length" in column:
-        unit = "characters" if column["type"] == "string" else "bytes" if "binary" in column["type"][:20] else "items"
-        parts.insert(0, f"{column['min_length']:,} to {column['max_length']:,} {unit}")
-    elif "min" in column and "max" in column:
-        low, high = (f"{value:.6g}" if isinstance(value, float) else value for value in (column["min"], column["max"]))
-        parts.insert(0, f"{low} to {high}")
+def _values(reader: SplitReader, name: str, kind: str) -> str:
+    """What the index knows of a column's values, in a few words."""
+    known, labels = reader.statistics.get(name, ColumnStatistics()), reader.label_names.get(name)
+    ends = [end for end in (known.min, known.max) if end is not None and math.isfinite(end)]
+    parts = [f"{number:,} {word}" for number, word in ((known.nulls, "missing"), (known.nans, "NaN")) if number]
+    if labels is not None:
+        parts.append(f"{count(len(labels), 'label')}: {', '.join(labels[:_MOST_LABELS])}")
+    elif known.max_length is not None:
+        unit = "characters" if kind == "string" else "bytes" if "binary" in kind.partition("<")[0] else "items"
+        parts.insert(0, f"{known.min_length:,} to {known.max_length:,} {unit}")
+    elif len(ends) == 2:
+        parts.insert(0, " to ".join(f"{end:.6g}" if isinstance(end, float) else str(end) for end in ends))
     return "; ".join(parts)

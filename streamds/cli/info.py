@@ -7,7 +7,7 @@ from typing import Unpack
 import click
 
 from streamds.cli import shared
-from streamds.cli.describing import describe, show_tables
+from streamds.cli.describing import describe, read_splits, show_tables
 from streamds.format import list_versions
 from streamds.inspection.terminal import paragraphs, table
 from streamds.storage import Store
@@ -26,15 +26,16 @@ def info(
     Only the index is read.
     """
     store = Store(url, **opening)
-    facts = describe(store, version, [split] if split else None)
+    version, readers = read_splits(store, version, [split] if split else None)
     listed = list_versions(store) if versions else []
     if as_json:
-        click.echo(
-            json.dumps(facts | ({"versions": [each._asdict() for each in listed]} if versions else {}), indent=2)
-        )
+        facts = describe(store, version, readers)
+        if versions:
+            facts["versions"] = [each._asdict() for each in listed]
+        click.echo(json.dumps(facts, indent=2))
         return
-    click.echo(paragraphs(f"{store.url}, version {facts['version']}"))
-    show_tables(facts["splits"])
+    click.echo(paragraphs(f"{store.url}, version {version}"))
+    show_tables(readers)
     if versions:
         rows = [
             [

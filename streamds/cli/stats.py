@@ -21,7 +21,7 @@ def stats(html: str | None, batch_size: int | None, sample: str, as_json: bool, 
     subject.require_page_name(html)
     stream = subject.stream_of(**given)
     if batch_size is not None:
-        # Any id will do for measuring padding, and some tokenizers have none of their own.
+        # Some tokenizers have no pad id, and which one is used makes no difference to a profile.
         has_ids = any("input_ids" in row.tokens for row in stream.preview(1).rows)
         stream = stream.batch(batch_size, pad_values={"input_ids": 0} if has_ids else {})
     profile = stream.profile(None if sample == "all" else int(sample) if sample.isdecimal() else sample)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -80,7 +80,7 @@ class Lengths:
         del powers[_MOST_LIMITS - 1 : -1]
         return sorted({*powers, *filter(None, [self.max_length])})
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         facts: dict[str, object] = {
             name: getattr(self, name) for name in ("task", "name", "unit", "min", "mean", "max")
         }

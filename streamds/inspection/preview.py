@@ -15,10 +15,9 @@ from streamds.columns.values import decode_values
 from streamds.execution import run
 from streamds.inspection.page import Block, Fields, Note, Page, Section
 from streamds.inspection.terminal import count, spelled
-from streamds.inspection.tracing import Silent, Trace, trace_columns, traced, traits_along, up_to
+from streamds.inspection.tracing import Silent, Trace, before_batching, trace_columns, traced, traits_along
 from streamds.reading.block_cache import BlockCache
 from streamds.recipe.nodes import Recipe, Source, sources_of, stages_of
-from streamds.recipe.stage import BatchStage
 from streamds.recipe.traits import IGNORED_LABEL, Tokens
 from streamds.stages.provenance import PIECES, pieces_of
 from streamds.text import Tokenizer
@@ -144,7 +143,7 @@ def _origin(task: str, row: int) -> str:
 def preview(recipe: Recipe, n: int, full: bool) -> Preview:
     n = whole_number("n", n)
     lost: dict[tuple[int, int], int] = {}
-    node = up_to(recipe.node, (BatchStage,))
+    node = before_batching(recipe.node)
     sources, rows = sources_of(node), list[PreviewRow]()
     # A mixture's own tokens are None if some task has none, so each task keeps the last that it had.
     tokens = {task: [each.tokens for each in traits_along(node, task) if each.tokens][-1:] for task in sources}

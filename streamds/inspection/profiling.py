@@ -28,8 +28,8 @@ from streamds.plan.flows.read import READ, Read
 from streamds.plan.lane import Lane
 from streamds.plan.planner import Plan
 from streamds.reading.prefetch import SourceReader
-from streamds.recipe.nodes import Mix, Node, Recipe, Source, Step, sources_of, stages_of, walk
-from streamds.recipe.stage import BatchStage, CutStage, GroupStage, RangeStage, RepeatStage, Stage
+from streamds.recipe.nodes import Mix, Node, Recipe, Source, followed_by, sources_of, stages_of, walk
+from streamds.recipe.stage import BatchStage, CutStage, GroupStage, RangeStage, RepeatStage
 from streamds.stages.ids import is_present
 from streamds.stages.ordering import Shuffle, Take
 from streamds.stages.provenance import task_totals
@@ -50,7 +50,7 @@ def profile(recipe: Recipe, sample: int | str | None) -> Profile:
     size = 1 if plan.batching is None else plan.batching.size
     # Where rows can be counted the sample is exact. Elsewhere it ends with the span in which it is full.
     if total is not None and size is not None and not plan.node.traits.packed and total * size >= limit + size:
-        plan, made.sampled = Plan(_then(recipe.node, Take(math.ceil(limit / size))), 1), True
+        plan, made.sampled = Plan(followed_by(recipe.node, [Take(math.ceil(limit / size))]), 1), True
     _run(plan, recipe.epoch, limit, made)
 
     node = up_to(recipe.node, (BatchStage, CutStage, GroupStage))
@@ -79,14 +79,10 @@ def _most_rows(plan: Plan, sample: int | str | None) -> float:
     return min(max(byte_size("sample", sample) // max(row_size, 1), 1), _MOST_ROWS)
 
 
-def _then(node: Node, stage: Stage) -> Step:
-    return Step(node, stage, stage.traits(node.traits))
-
-
 def _shuffled_at_sources(node: Node, buffer: int) -> Node:
     """The same rows in another order. Stored rows are shuffled, so no stage runs on more of them than are used."""
     if isinstance(node, Source):
-        return _then(node, Shuffle(buffer, "bytes", 0))
+        return followed_by(node, [Shuffle(buffer, "bytes", 0)])
     if isinstance(node, Mix):
         return replace(node, parts=tuple(_shuffled_at_sources(part, buffer) for part in node.parts))
     if isinstance(node.stage, RangeStage):  # A shuffle before take or skip would change which rows are kept.

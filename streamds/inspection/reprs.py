@@ -6,16 +6,15 @@ from typing import Any
 
 from streamds.arguments import describe_size
 from streamds.inspection.page import Block, Fields, Note, Page, Plain, Table
-from streamds.inspection.rows import is_batched
 from streamds.inspection.scan import stored_column
 from streamds.inspection.terminal import count, type_name
 from streamds.order.selection import Permutation
 from streamds.recipe.indexing import indexed_source
-from streamds.recipe.nodes import Mix, Node, Recipe, Source, Step, walk
+from streamds.recipe.nodes import Mix, Node, Recipe, Source, Step, batching_of, walk
+from streamds.recipe.trace import shortened
 from streamds.storage import redact
 
 _MOST_LISTED = 30
-_LONGEST_ARGUMENT = 60
 _DEFAULTS = {"side": "right", "multiple_of": 1, "too_long": "error", "by": "rows", "until": "all"}
 _INTERNAL = ("tasks", "measured", "pad_id", "end_id", "start", "group_rows")
 
@@ -41,23 +40,14 @@ def describe_stream(recipe: Recipe) -> Page:
         if len(source.reader.splits) > 1:
             facts.append(("splits", ", ".join(list(source.reader.splits)[:_MOST_LISTED])))
     else:
-        title = "Stream of batches" if is_batched(node) else "Stream of rows"
+        title = "Stream of batches" if batching_of(node) else "Stream of rows"
     blocks: list[Block] = [Fields(facts)]
-    if not is_batched(node):
+    if batching_of(node) is None:
         blocks += _columns(node)
     return Plain(f"{title}, at epoch {epoch}" if epoch else title, blocks)
 
 
-def describe_loader(node: Any, **facts: Any) -> Page:
-    if facts:
-        return _describe_loader(node, **facts)
-    info, plan = node._rank_info, node._plan
-    facts = {"format": node._format, "epoch": node.epoch, "step": node._epoch.position // info.world_size}
-    facts |= {"rank": info.rank, "world_size": info.world_size, "lanes": plan.lanes, "workers": node._workers[0]}
-    return _describe_loader(plan.node, **facts)
-
-
-def _describe_loader(
+def describe_loader(
     node: Node, *, format: str, epoch: int, step: int, rank: int, world_size: int, lanes: int, workers: int
 ) -> Page:
     facts = [
@@ -65,7 +55,7 @@ def _describe_loader(
         ("runs on", f"rank {rank} of {world_size}, {count(lanes, 'lane')}"),
         ("workers", str(workers)),
     ]
-    title = f"Loader of {format} batches" if is_batched(node) else "Loader of rows"
+    title = f"Loader of {format} batches" if batching_of(node) else "Loader of rows"
     return Plain(title, [Fields([*facts, *steps(node)])])
 
 
@@ -143,7 +133,7 @@ def _arguments(stage: Any) -> str:
     elif stage.verb == "prompt":
         fields = {name: [maker and maker[0] for maker in makers] for name, makers in given["fields"].items()}
         first = [
-            f"{name}={'function' if texts[0] is None else _short(texts[0])}"
+            f"{name}={'function' if texts[0] is None else shortened(texts[0])}"
             + f" (1 of {len(texts)})" * (len(texts) > 1)
             for name, texts in fields.items()
         ]
@@ -166,9 +156,4 @@ def _keywords(given: dict[str, Any]) -> str:
         for name, value in given.items()
         if (value or name == "count") and name not in _INTERNAL and value != _DEFAULTS.get(name)
     }
-    return ", ".join(f"{name}={_short(value)}" for name, value in shown.items())
-
-
-def _short(value: Any) -> str:
-    text = redact(repr(value))
-    return text if len(text) <= _LONGEST_ARGUMENT else text[: _LONGEST_ARGUMENT - 3] + "..."
+    return ", ".join(f"{name}={shortened(value)}" for name, value in shown.items())

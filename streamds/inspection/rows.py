@@ -9,17 +9,12 @@ from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.plan.planner import Plan
 from streamds.recipe.indexing import indexed_source
-from streamds.recipe.nodes import Node, stages_of
-from streamds.recipe.stage import BatchStage
-
-
-def is_batched(node: Node) -> bool:
-    return any(isinstance(stage, BatchStage) for stage in stages_of(node))
+from streamds.recipe.nodes import Node, batching_of
 
 
 def require_rows(node: Node, user: str) -> None:
     """Refuses a recipe whose rows ``user``, such as "to_arrow", could not read to the end."""
-    if is_batched(node):
+    if batching_of(node) is not None:
         raise StreamdsError(f"{user} works on rows, not batches. Use the stream as it is before batch.")
     if indexed_source(node) is None and Plan(node, 1).endless:
         raise StreamdsError(f"{user} reads every row, but this stream never ends. Use take(n) or repeat(times).")

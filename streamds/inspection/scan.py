@@ -83,7 +83,7 @@ class _Part(NamedTuple):
 class Scan:
     """Reads the values at one path of a recipe's rows, or their lengths.
 
-    A stored column is read straight from its blocks, in threads. Any other comes from running the recipe.
+    A stored column is read straight from its blocks, in threads. Every other comes from running the recipe.
     """
 
     recipe: Recipe

@@ -30,11 +30,11 @@ from streamds.format.schema import (
 from streamds.ingest import objects
 from streamds.ingest.exporting import json_encoder, label_metadata, stored_rows
 from streamds.inspection import cells
-from streamds.inspection.rows import is_batched, require_rows, stored_batches
+from streamds.inspection.rows import require_rows, stored_batches
 from streamds.inspection.terminal import type_name
 from streamds.plan.planner import Plan
 from streamds.recipe.indexing import indexed_source
-from streamds.recipe.nodes import Node, Recipe, Source
+from streamds.recipe.nodes import Node, Recipe, Source, batching_of
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -49,7 +49,7 @@ _JUDGED_BYTES = 32 << 20  # or so many bytes.
 def saved_rows(recipe: Recipe) -> objects.Source:
     """The rows as ``convert`` and ``export`` take them."""
     node = recipe.node
-    if is_batched(node):
+    if batching_of(node) is not None:
         raise StreamdsError("Rows are saved, not batches. Save the stream as it is before batch.")
     if Plan(node, 1).endless:
         raise StreamdsError("This stream never ends, so it cannot be saved. Use take(n), or repeat(times).")

@@ -10,8 +10,8 @@ from streamds.columns.arrays import object_column
 from streamds.columns.ragged import Ragged
 from streamds.columns.span import HIDDEN, ROW, SOURCE, Span
 from streamds.recipe.counters import Counters
-from streamds.recipe.nodes import Mix, Node, Source, Step, walk
-from streamds.recipe.stage import RowStage, Stage, Wanted
+from streamds.recipe.nodes import Mix, Node, Source, Step, batching_of, walk
+from streamds.recipe.stage import BatchStage, RowStage, Stage, Wanted
 from streamds.recipe.traits import Traits
 from streamds.stages.tokenize.cells import TokenizeCells
 from streamds.stages.tokenize.sequences import Part
@@ -160,6 +160,22 @@ def up_to(node: Node, kinds: tuple[type, ...]) -> Node:
         return before in ends or (isinstance(before, Mix) and any(map(is_cut, before.parts)))
 
     return _rewritten(node, change)
+
+
+def before_batching(node: Node) -> Node:
+    """The recipe of the rows that go into batches. A schedule counts batches, so it is made to count these rows."""
+    batching = batching_of(node)
+    size = batching.size if batching is not None and batching.size else 1
+
+    def scaled(node: Node) -> Node:
+        if isinstance(node, Step):
+            return replace(node, before=scaled(node.before))
+        if isinstance(node, Mix):  # Only the outermost mixture can have a schedule.
+            schedule = tuple((batch * size, weights) for batch, weights in node.mixture.schedule)
+            return replace(node, mixture=replace(node.mixture, schedule=schedule))
+        return node
+
+    return scaled(up_to(node, (BatchStage,)))
 
 
 def _rewritten(node: Node, change: Callable[[Step], Node]) -> Node:

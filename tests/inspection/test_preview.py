@@ -95,3 +95,11 @@ def test_long_rows_are_shortened_unless_asked():
 def test_tokens_that_share_a_character_show_it():
     (row,) = sds.from_rows([{"text": "é 字!"}]).tokenize("bytes").preview().rows
     assert row.tokens["input_ids"] == ["é", "…", "▁", "字", "…", "…", "!", "</s>"]
+
+
+def test_a_preview_follows_a_schedule_as_the_batches_do():
+    tasks = {name: sds.from_rows([{"text": name}] * 40) for name in ("early", "late")}
+    stream = sds.mix(tasks, weights=[1, 0], schedule={2: [0, 1]}).batch(4)
+    batches = list(stream.take(3))
+    assert [task for batch in batches for task in batch["task"]] == ["early"] * 8 + ["late"] * 4
+    assert [row.task for row in stream.preview(12).rows] == ["early"] * 8 + ["late"] * 4
