@@ -8,7 +8,7 @@ from typing import Literal, TypeVar
 from streamds.arguments import one_of, whole_number
 from streamds.errors import StreamdsError, suggest
 from streamds.recipe.mixture import TASK, Mixture, Weights, mixed_traits, task_taken
-from streamds.recipe.nodes import Mix, is_mixed
+from streamds.recipe.nodes import Mix, batching_of, is_mixed
 from streamds.stream import Stream
 
 GivenWeights = Mapping[str, float] | Sequence[float]
@@ -77,7 +77,7 @@ def _check_streams(streams: object) -> None:
             raise StreamdsError(f"A task's name must be text without '/', which marks nesting; not {name!r}.")
         if not isinstance(stream, Stream):
             raise StreamdsError(f"Task {name!r} must be a stream, such as sds.open(url), not {type(stream).__name__}.")
-        if stream._batching is not None:
+        if batching_of(stream._node) is not None:
             raise StreamdsError(
                 f'Task {name!r} is batched, but mix works on rows. For batches of one task, use batch(group_by="task").'
             )

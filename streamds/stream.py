@@ -6,20 +6,19 @@ stream builds a stage from ``stages/``, and one that runs the stream hands its `
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from numbers import Real
 from typing import IO, TYPE_CHECKING, Any, Literal, Self, cast
 
 import cloudpickle
 from numpy.typing import DTypeLike
 
-from streamds.arguments import byte_size, column_names, whole_number
+from streamds.arguments import column_names, whole_number
 from streamds.errors import StreamdsError, UnknownLength
 from streamds.inspection.column import Column, column
 from streamds.inspection.reprs import describe_stream, never_failing
 from streamds.loader import Loader
 from streamds.recipe.indexing import indexed_source
-from streamds.recipe.nodes import Node, Recipe, batching_of, followed_by, sources_of, stages_of
-from streamds.recipe.stage import BatchStage, Stage
+from streamds.recipe.nodes import Node, Recipe, followed_by
+from streamds.recipe.stage import Stage
 from streamds.recipe.traits import Traits
 from streamds.stages.batch.options import batch_stage
 from streamds.stages.functions import Filter, FlatMap, Map, MapBatches
@@ -131,10 +130,7 @@ class Stream:
 
         ``buffer`` is rows (a number) or bytes (``"64MiB"``) for each lane, shared among the sources.
         """
-        seed = whole_number("seed", seed, None)
-        if isinstance(buffer, str):
-            return self._then(Shuffle(byte_size("buffer", buffer), "bytes", seed))
-        return self._then(Shuffle(whole_number("buffer", buffer, 1), "rows", seed))
+        return self._then(Shuffle.of(buffer, seed))
 
     def take(self, count: int) -> "Stream":
         """The first rows, or batches after ``batch``, of the whole stream, not of each rank: ``stream.take(100)``."""
@@ -142,14 +138,7 @@ class Stream:
 
     def skip(self, count: int) -> "Stream":
         """All but the first rows, or batches after ``batch``, of the whole stream: ``stream.skip(100)``."""
-        is_permuted = any(source.selection.varies for source in sources_of(self._node).values())
-        if is_permuted or any(isinstance(stage, Shuffle) for stage in stages_of(self._node)):
-            verb, where = ("permute", "straight after") if is_permuted else ("shuffle", "before")
-            raise StreamdsError(
-                f"This skip after {verb} would skip other rows in each epoch, so held-out rows would leak into "
-                f"training. Use holdout(fraction), put skip {where} {verb}, or use Loader.skip to pass over steps."
-            )
-        return self._then(Skip(whole_number("count", count)))
+        return self._then(Skip.of(self._node, count))
 
     def repeat(self, times: int | None = None) -> "Stream":
         """Pass over the stream so many times, or without end, with new shuffles and draws: ``stream.repeat()``."""
@@ -160,11 +149,8 @@ class Stream:
 
         No shuffle, epoch, append or sync of other files ever moves a row to the other side.
         """
-        if isinstance(fraction, bool) or not isinstance(fraction, Real) or not 0 <= float(fraction) <= 1:
-            raise StreamdsError(f"holdout takes the fraction to hold out, from 0 to 1, not {fraction!r}.")
-        seed, earlier = whole_number("seed", seed, None), self._traits.holdouts
-        rest, held = (self._then(Holdout(float(fraction), seed, side, earlier)) for side in (False, True))
-        return rest, held
+        rest, held = Holdout.sides(self._traits, fraction, seed)
+        return self._then(rest), self._then(held)
 
     def at_epoch(self, epoch: int) -> Self:
         """The stream with this epoch's shuffle and random draws: ``for row in stream.at_epoch(3): ...``."""
@@ -518,7 +504,7 @@ class Stream:
         """
         from streamds.writing import convert
 
-        return convert(self._saved_rows(), dest, **options)
+        return convert(self, dest, **options)
 
     def export(
         self,
@@ -527,7 +513,7 @@ class Stream:
         format: Literal["parquet", "jsonl", "csv", "tsv"] | None = None,
         raw: bool = False,
         overwrite: bool = False,
-        storage_options: Mapping[str, object] | None = None,
+        storage_options: dict[str, object] | None = None,
     ) -> int:
         """Write this stream's rows to one file, and return how many there were.
 
@@ -540,8 +526,9 @@ class Stream:
         (1, b"text,n\\n'=1+1,-2\\n")
         """
         from streamds.ingest.exporting import export
+        from streamds.inspection.tables import saved_rows
 
-        return export(self._saved_rows(), dest, format, raw, overwrite, storage_options)
+        return export(saved_rows(self._recipe), dest, format, raw, overwrite, storage_options)
 
     def in_memory(self) -> "Dataset":
         """Run the stream once, and hold its rows in memory. Random choices are made once and kept.
@@ -626,10 +613,6 @@ class Stream:
     @property
     def _traits(self) -> Traits:
         return self._node.traits
-
-    @property
-    def _batching(self) -> BatchStage | None:
-        return batching_of(self._node)
 
     def _then(self, *stages: Stage) -> Self:
         """This stream followed by ``stages``. A ``Dataset`` stays one only if they keep rows one for one."""
