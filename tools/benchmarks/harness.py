@@ -159,7 +159,7 @@ def seconds_of(function: Callable[[], Any]) -> float:
 
 def format_version() -> str:
     """Changes with the code that writes shards, so that prepared datasets never outlive it."""
-    sources = sorted((ROOT / "streamds/format").glob("*.py"))
+    sources = sorted(path for package in ("format", "columns") for path in (ROOT / "streamds" / package).glob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
