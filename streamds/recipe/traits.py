@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from streamds.errors import StreamdsError, suggest
+from streamds.recipe.style import INPUT_IDS, LABELS, Side, Style
 
 if TYPE_CHECKING:
     from streamds.text import Tokenizer
 
-IGNORED_LABEL = -100
+IGNORED_LABEL = -100  # The label that losses leave out.
 
 
 class Cells(NamedTuple):
@@ -22,16 +23,74 @@ class Cells(NamedTuple):
 
 @dataclass(frozen=True)
 class Tokens:
-    """What ``tokenize`` tells ``pack``, ``batch`` and the training objectives."""
+    """What ``tokenize`` tells ``pack``, ``batch`` and the training objectives.
+
+    Only ``tokenize`` makes one. Later stages change it with ``replace``, so they keep what they do not know about.
+    """
 
     tokenizer: "Tokenizer"
-    inputs: tuple[str, ...]  # The columns that a model takes. ``batch`` adds the masks and ``decoder_input_ids``.
-    style: str | None = None  # "seq2seq" or "causal"
+    padding_side: Side  # Where ``batch`` pads, unless it is told.
+    style: Style
+    inputs: tuple[str, ...] = ()  # The columns that a model takes. ``batch`` adds the masks and ``decoder_input_ids``.
     has_targets: bool = False  # Rows have ``labels`` of their own, so they are packed whole.
     decoder_start_id: int | None = None  # If set, ``batch`` makes ``decoder_input_ids`` from ``labels``.
     cells: tuple[Cells, ...] = ()  # Their columns are among ``inputs``, which may then lack ``input_ids``.
     partial: frozenset[str] = frozenset()  # The ``inputs`` that only some tasks of a mixture have.
-    padding_side: str = "right"  # Where ``batch`` pads, unless it is told.
+
+    def renamed(self, names: Mapping[str, str]) -> "Tokens | None":
+        """As ``Traits.renamed``. Rows that lose their ``input_ids`` no longer count as tokenized."""
+        inputs = tuple(names[name] for name in self.inputs if name in names)
+        if INPUT_IDS in self.inputs and INPUT_IDS not in inputs:
+            return None
+        has_targets = self.has_targets and LABELS in inputs
+        cells = [each._replace(column=names[each.column]) for each in self.cells if each.column in names]
+        return replace(
+            self,
+            inputs=inputs,
+            has_targets=has_targets,
+            decoder_start_id=self.decoder_start_id if has_targets else None,
+            # Ids that are renamed to ``input_ids`` become the model's own sequence, with its ``attention_mask``.
+            cells=tuple(each for each in cells if each.column != INPUT_IDS),
+            partial=frozenset(names[name] for name in self.partial if name in names),
+        )
+
+
+def mixed_tokens(parts: Mapping[str, Tokens | None]) -> Tokens | None:
+    """The tokens of a mixture, from those of its tasks by name. None unless every task is tokenized."""
+    tokenized = {name: tokens for name, tokens in parts.items() if tokens is not None}
+    if len(tokenized) < len(parts):
+        return None
+    (first_name, mixed), *others = tokenized.items()
+    styled_by = first_name  # The task whose style the mixture has so far.
+    for name, tokens in others:
+        if tokens.tokenizer.fingerprint != mixed.tokenizer.fingerprint:
+            raise StreamdsError(f"Tasks {first_name!r} and {name!r} have different tokenizers. Use one for both.")
+        if not mixed.style.accepts(tokens.style):
+            if not tokens.style.accepts(mixed.style):
+                raise StreamdsError(
+                    f"Task {styled_by!r} has {_describe(mixed.style)} and task {name!r} has {_describe(tokens.style)}, "
+                    "so their rows cannot share a batch. Give both the same style."
+                )
+            styled_by = name
+        if mixed.has_targets and tokens.has_targets and tokens.decoder_start_id != mixed.decoder_start_id:
+            raise StreamdsError(
+                f"Task {name!r} starts its decoder with {tokens.decoder_start_id}, and another with "
+                f"{mixed.decoder_start_id}. Give all one decoder_start_id, or False to leave it to the model."
+            )
+        mixed = replace(
+            mixed,
+            style=tokenized[styled_by].style,
+            inputs=tuple(dict.fromkeys(mixed.inputs + tokens.inputs)),
+            has_targets=mixed.has_targets or tokens.has_targets,
+            decoder_start_id=(mixed if mixed.has_targets else tokens).decoder_start_id,
+            cells=mixed.cells + tuple(each for each in tokens.cells if each.column not in mixed.inputs),
+            partial=mixed.partial | tokens.partial | (set(mixed.inputs) ^ set(tokens.inputs)),
+        )
+    return mixed
+
+
+def _describe(style: Style) -> str:
+    return "no style" if style.name is None else f'style="{style.name}"'
 
 
 @dataclass(frozen=True)
@@ -47,11 +106,19 @@ class Traits:
     holdouts: int = 0  # Likewise for ``holdout``, or a second one would find nothing among the rest.
 
     def require(self, names: Iterable[str], user: str) -> None:
+        """Refuse a recipe in which ``user``, such as "select", names a column that the rows are known to lack."""
         for name in names:
             if self.complete and name not in self.columns:
                 raise StreamdsError(f"{user} needs a column {name!r}, but there is none. {suggest(name, self.columns)}")
 
     def adding(self, names: Iterable[str]) -> "Traits":
+        """With these columns made or replaced."""
         added = tuple(names)
         label_names = {name: labels for name, labels in self.label_names.items() if name not in added}
         return replace(self, columns=tuple(dict.fromkeys(self.columns + added)), label_names=label_names)
+
+    def renamed(self, names: Mapping[str, str]) -> "Traits":
+        """With the columns in ``names`` under their new names, and without all others."""
+        label_names = {names[name]: labels for name, labels in self.label_names.items() if name in names}
+        tokens = None if self.tokens is None else self.tokens.renamed(names)
+        return replace(self, columns=tuple(names.values()), label_names=label_names, tokens=tokens)

@@ -1,13 +1,13 @@
 """Reading columns of token ids, whether ``tokenize`` made them or they were stored."""
 
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamds.columns import arrays as cols
-from streamds.columns.arrays import Column
+from streamds.columns.arrays import Column, ListArray
 from streamds.columns.paths import read_lists
 from streamds.columns.ragged import Ragged, offsets_of
 from streamds.columns.span import Span
@@ -20,11 +20,16 @@ def may_gain(traits: Traits, name: str) -> bool:
     return not traits.complete and name not in traits.columns
 
 
-def is_list(kind: pa.DataType) -> bool:
-    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+def is_list(kind: pa.DataType) -> TypeGuard["pa.ListType | pa.LargeListType | pa.FixedSizeListType"]:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
-def _is_sequence(value: Any) -> bool:
+def as_python(value: object) -> object:
+    """An array or a tensor as lists. They are known by their methods, since their frameworks may not be installed."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _is_sequence(value: object) -> bool:
     return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
 
@@ -39,13 +44,13 @@ def list_lengths(column: Column) -> np.ndarray:
     """The length of each row's list or array, and 0 where it has something else."""
     if isinstance(column, np.ndarray):
         return np.fromiter((len(value) if _is_sequence(value) else 0 for value in column), np.int64, len(column))
-    if not is_list(column.type):
+    if not isinstance(column, ListArray):
         return np.zeros(len(column), np.int64)
     lengths = pc.list_value_length(column)
     return (lengths.fill_null(0) if lengths.null_count else lengths).to_numpy().astype(np.int64)
 
 
-def _has_nulls(lists: pa.Array) -> bool:
+def _has_nulls(lists: ListArray) -> bool:
     return bool(lists.null_count or lists.flatten().null_count)
 
 
@@ -58,7 +63,7 @@ def read_ids(span: Span, name: str, user: str) -> Ragged:
             if all(array.ndim == 1 and array.dtype.kind in "iu" for array in arrays):
                 values = np.concatenate(arrays, dtype=np.int64, casting="unsafe")
                 return Ragged(values, offsets_of(list_lengths(column)))
-    elif is_list(column.type) and pa.types.is_integer(column.type.value_type) and not _has_nulls(column):
+    elif isinstance(column, ListArray) and pa.types.is_integer(column.type.value_type) and not _has_nulls(column):
         return Ragged.from_arrow(column)
     return Ragged.from_arrow(read_lists(span, name, int, user))
 

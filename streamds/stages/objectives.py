@@ -4,9 +4,9 @@ import numbers
 from dataclasses import replace
 from functools import cached_property
 from itertools import count, takewhile
-from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from streamds.arguments import whole_number
 from streamds.columns.ragged import Ragged, offsets_of, ranges
@@ -15,22 +15,30 @@ from streamds.errors import StreamdsError
 from streamds.hashing import below, scramble, uniform
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import RowStage, Wanted
+from streamds.recipe.style import (
+    INPUT_IDS,
+    LABELS,
+)
 from streamds.recipe.traits import IGNORED_LABEL, Tokens, Traits
 from streamds.stages.ids import read_ids
 from streamds.stages.provenance import token_counts
+from streamds.stages.styles.plain import PLAIN
+from streamds.stages.styles.seq2seq import SEQ2SEQ
 from streamds.stages.tokenize.sequences import Part, Sequences, ids_around
 from streamds.stages.tokenize.stage import decoder_start
 
 
-def share(name: str, value: Any) -> float:
+def _share(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
         raise StreamdsError(f"{name} must be a number from 0 to 1, not {value!r}.")
     return float(value)
 
 
 class _Objective(RowStage):
+    """A stage that makes labels from the ids of rows that have none."""
+
     def __init__(self, before: Traits, rate: float, seed: int) -> None:
-        if before.tokens is None or "input_ids" not in before.tokens.inputs:
+        if before.tokens is None or INPUT_IDS not in before.tokens.inputs:
             raise StreamdsError(f"{self.verb} works on input_ids. Call tokenize before it.")
         if before.tokens.has_targets:
             raise StreamdsError(
@@ -39,26 +47,28 @@ class _Objective(RowStage):
             )
         self.tokens: Tokens = before.tokens
         self.tokenizer = before.tokens.tokenizer
-        self.rate, self.seed = share("rate", rate), whole_number("seed", seed, None)
+        self.rate, self.seed = _share("rate", rate), whole_number("seed", seed, None)
         self.draw, self.packed = before.draws, before.packed
 
     def needs(self, wanted: Wanted) -> Wanted:
-        return None if wanted is None else wanted - {"labels"} | {"input_ids"}
+        return None if wanted is None else wanted - {LABELS} | {INPUT_IDS}
 
     def _read(self, span: Span) -> tuple[Ragged, np.ndarray, np.ndarray]:
         """The ids, how many in each row are not padding, and each row's random key."""
-        ids = read_ids(span, "input_ids", self.verb)
+        ids = read_ids(span, INPUT_IDS, self.verb)
         ids = ids._replace(values=ids.values.astype(np.int32, copy=False))
         lengths = token_counts(span) if self.packed else ids.lengths
         return ids, lengths, span.random(self.verb, self.seed, self.draw)
 
 
 class MaskTokens(_Objective):
+    """BERT's objective. ``Stream.mask_tokens`` describes the arguments."""
+
     verb = "mask_tokens"
 
     def __init__(self, before: Traits, rate: float, mask: float, random: float, seed: int) -> None:
         super().__init__(before, rate, seed)
-        self.mask, self.random = share("mask", mask), share("random", random)
+        self.mask, self.random = _share("mask", mask), _share("random", random)
         if self.mask + self.random > 1 + 1e-9:
             raise StreamdsError(f"mask and random are shares of the chosen tokens, but {mask} + {random} is over 1.")
         if self.mask and self.tokenizer.mask_id is None:
@@ -67,13 +77,13 @@ class MaskTokens(_Objective):
                 "have added one, or for T5 use corrupt_spans."
             )
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, object]:
         return {"rate": self.rate, "mask": self.mask, "random": self.random, "seed": self.seed}
 
     def traits(self, before: Traits) -> Traits:
-        inputs = tuple(dict.fromkeys((*self.tokens.inputs, "labels")))
-        tokens = replace(self.tokens, inputs=inputs, style=None, has_targets=True)
-        return replace(before.adding(["labels"]), tokens=tokens, draws=before.draws + 1)
+        inputs = tuple(dict.fromkeys((*self.tokens.inputs, LABELS)))
+        tokens = replace(self.tokens, inputs=inputs, style=PLAIN, has_targets=True)
+        return replace(before.adding([LABELS]), tokens=tokens, draws=before.draws + 1)
 
     @cached_property
     def _ordinary_ids(self) -> np.ndarray:
@@ -82,6 +92,7 @@ class MaskTokens(_Objective):
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         ids, lengths, keys = self._read(span)
         hashes = _hash_positions(keys, ids.lengths)
+        # This is ``uniform(hashes) < rate``, without making a float for each token.
         chosen = np.flatnonzero(hashes >> np.uint64(11) < np.uint64(self.rate * 2**53))
         rows = np.searchsorted(ids.offsets, chosen, side="right") - 1
         is_real = chosen - ids.offsets[rows] < lengths[rows]
@@ -96,11 +107,13 @@ class MaskTokens(_Objective):
         inputs[swapped] = self._ordinary_ids[below(scramble(hashes[swapped], 1), len(self._ordinary_ids))]
         counters.count("rows_without_target", np.count_nonzero(np.bincount(rows, minlength=len(span)) == 0))
         return span.with_columns(
-            {"input_ids": Ragged(inputs, ids.offsets).to_arrow(), "labels": Ragged(labels, ids.offsets).to_arrow()}
+            {INPUT_IDS: Ragged(inputs, ids.offsets).to_arrow(), LABELS: Ragged(labels, ids.offsets).to_arrow()}
         )
 
 
 class CorruptSpans(_Objective):
+    """T5's objective. ``Stream.corrupt_spans`` describes the arguments."""
+
     verb = "corrupt_spans"
 
     def __init__(self, before: Traits, rate: float, mean_span: float, seed: int, decoder_start_id: int | None) -> None:
@@ -116,17 +129,27 @@ class CorruptSpans(_Objective):
                 f"{self.tokenizer.name!r} lacks. Add them to a transformers tokenizer, or use mask_tokens."
             )
         self.decoder_start_id = decoder_start(self.tokenizer, decoder_start_id)
-        self.stale = tuple(name for name in self.tokens.inputs if name not in ("input_ids", "labels"))
+        # Other inputs, such as a pack's mask, would no longer line up with the ids.
+        self.stale = tuple(name for name in self.tokens.inputs if name not in SEQ2SEQ.sequences)
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, object]:
         return {"rate": self.rate, "mean_span": self.mean_span, "seed": self.seed, "start": self.decoder_start_id}
 
     def traits(self, before: Traits) -> Traits:
-        after = before.adding(["labels"])
+        after = before.adding([LABELS])
+        tokens = replace(
+            self.tokens,
+            style=SEQ2SEQ,
+            inputs=SEQ2SEQ.sequences,
+            has_targets=True,
+            decoder_start_id=self.decoder_start_id,
+            cells=(),
+            partial=frozenset(),
+        )
         return replace(
             after,
             columns=tuple(name for name in after.columns if name not in self.stale),
-            tokens=Tokens(self.tokenizer, ("input_ids", "labels"), "seq2seq", True, self.decoder_start_id),
+            tokens=tokens,
             packed=False,
             draws=before.draws + 1,
         )
@@ -160,14 +183,14 @@ class CorruptSpans(_Objective):
         is_hidden = np.zeros(len(ids.values), bool)
         is_hidden[ranges(ids.offsets[rows] + kept_before + hidden_before, hidden_through - hidden_before)] = True
 
-        def with_sentinels(values: np.ndarray, counts: np.ndarray, places: np.ndarray) -> Any:
+        def with_sentinels(values: np.ndarray, counts: np.ndarray, places: np.ndarray) -> pa.Array:
             values = np.insert(values, offsets_of(counts)[rows] + places, self.sentinels[number])
             part = Part.of(Ragged(values, offsets_of(counts + spans)))
-            return Sequences((part,), layout).laid_out()["input_ids"].to_arrow()
+            return Sequences((part,), layout).laid_out()[INPUT_IDS].to_arrow()
 
         made = {
-            "input_ids": with_sentinels(ids.values[~is_hidden], kept, kept_before),
-            "labels": with_sentinels(ids.values[is_hidden], hidden, hidden_before),
+            INPUT_IDS: with_sentinels(ids.values[~is_hidden], kept, kept_before),
+            LABELS: with_sentinels(ids.values[is_hidden], hidden, hidden_before),
         }
         return span.only(span.columns.keys() - set(self.stale)).with_columns(made)
 

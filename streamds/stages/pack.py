@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, insort
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
@@ -13,15 +13,23 @@ from streamds.errors import StreamdsError
 from streamds.hashing import scramble
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import Cuts, CutStage, GroupStage, Stage, Wanted
+from streamds.recipe.style import (
+    ATTENTION_MASK,
+    INPUT_IDS,
+    LABELS,
+    POSITION_IDS,
+)
 from streamds.recipe.traits import IGNORED_LABEL, Tokens, Traits
 from streamds.stages.ids import is_present, list_lengths, may_gain, read_aligned, read_ids
 from streamds.stages.provenance import PIECES, pieces_column
 
 SEQ_LENGTHS = "seq_lengths"  # A packed row that has this column asks ``batch`` for ``cu_seq_lens_q`` and its kin.
-PACKED = ("input_ids", "attention_mask", "position_ids", "labels", SEQ_LENGTHS)  # All that a packed row may have.
+PACKED = (INPUT_IDS, ATTENTION_MASK, POSITION_IDS, LABELS, SEQ_LENGTHS)  # All that a packed row may have.
 
 # The default window decides the order of packs, so changing its bounds would change what saved states mean.
 _PACK_WINDOW_ROWS = (1024, 8192)
+
+_TooLong: TypeAlias = Literal["drop", "truncate", "error"]
 
 
 def pack_stage(
@@ -38,48 +46,56 @@ def pack_stage(
     tokens = traits.tokens
     length = whole_number("length", length, 1)
     one_of("whole", whole, (None, True, False))
-    one_of("too_long", too_long, ("drop", "truncate", "error"))
+    when_too_long: _TooLong = one_of("too_long", too_long, get_args(_TooLong))
     _require_packable(traits)
-    has_labels = tokens.has_targets if tokens else "labels" in traits.columns
-    unannounced = may_gain(traits, "labels")
-    is_whole = has_labels if whole is None else whole
+    has_labels = tokens.has_targets if tokens else LABELS in traits.columns
+    may_gain_labels = may_gain(traits, LABELS)
+    keeps_whole = has_labels if whole is None else whole
 
-    ending = _end_id(tokens) if end_id is None else whole_number("end_id", end_id)
+    end_id = _end_id(tokens) if end_id is None else whole_number("end_id", end_id)
     pad_id = None if tokens is None else tokens.tokenizer.pad_id
-    pad_id = (ending or 0) if pad_id is None else pad_id
-    if not is_whole:
-        if ending is None:
-            raise StreamdsError(
-                "pack joins documents with an end token, and knows of none for these ids. Pass end_id=."
-            )
-        guard = whole is None and unannounced
-        return JoinAndCut(length, ending, pad_id, bool(isolate or cu_seqlens), bool(cu_seqlens), guard)
-    least, most = _PACK_WINDOW_ROWS
-    rows = min(max(length, least), most) if window is None else whole_number("window", window, 1)
-    return BestFit(length, ending, pad_id, True, bool(cu_seqlens), has_labels or unannounced, rows, too_long)
+    if pad_id is None:
+        pad_id = end_id or 0
+    if keeps_whole:
+        least, most = _PACK_WINDOW_ROWS
+        return BestFit(
+            length,
+            end_id,
+            pad_id,
+            isolate=True,
+            cu_seqlens=bool(cu_seqlens),
+            reads_labels=has_labels or may_gain_labels,
+            group_rows=min(max(length, least), most) if window is None else whole_number("window", window, 1),
+            too_long=when_too_long,
+        )
+    if end_id is None:
+        raise StreamdsError("pack joins documents with an end token, and knows of none for these ids. Pass end_id=.")
+    return JoinAndCut(
+        length,
+        end_id,
+        pad_id,
+        isolate=bool(isolate or cu_seqlens),
+        cu_seqlens=bool(cu_seqlens),
+        reads_labels=whole is None and may_gain_labels,
+    )
 
 
 def _require_packable(traits: Traits) -> None:
     tokens = traits.tokens
     if traits.packed:
         raise StreamdsError("This stream is packed already. Pack it once, to the length that you train on.")
-    if "input_ids" not in traits.columns and (traits.complete or tokens is not None):
+    if INPUT_IDS not in traits.columns and (traits.complete or tokens is not None):
         raise StreamdsError("pack needs input_ids. Call tokenize first.")
-    if tokens is not None and tokens.has_targets and tokens.style != "causal":
-        kind = "seq2seq examples" if tokens.style == "seq2seq" else "examples for an encoder"
-        raise StreamdsError(
-            f"pack cannot keep {kind} from attending to each other; only causal models take position_ids as "
-            "boundaries. To save on padding, use batch(..., bucket=True) or batch(max_tokens=...)."
-        )
+    if tokens is not None:
+        tokens.style.require_packable(tokens.has_targets)
 
 
 def _end_id(tokens: Tokens | None) -> int | None:
     """The end token, or else the one that closes every text, as BERT's separator does."""
     if tokens is None:
         return None
-    from streamds.stages.tokenize.sequences import (
-        ids_around,  # Loads ``tokenizers``, which ``import streamds`` must not.
-    )
+    # The import loads ``tokenizers``, which ``import streamds`` must not.
+    from streamds.stages.tokenize.sequences import ids_around
 
     closing = ids_around(tokens.tokenizer.layout())[1]
     return closing[-1] if tokens.tokenizer.eos_id is None and closing else tokens.tokenizer.eos_id
@@ -87,29 +103,37 @@ def _end_id(tokens: Tokens | None) -> int | None:
 
 @dataclass(frozen=True)
 class _Pack(Stage):
+    """What both ways of packing share: ending each document, and laying pieces of documents out as rows."""
+
     verb = "pack"
 
     length: int
     end_id: int | None  # Ends each row that has no labels of its own, unless it ends so already.
     pad_id: int
-    isolate: bool
+    isolate: bool  # Rows get restarting ``position_ids`` in place of a mask.
     cu_seqlens: bool
     reads_labels: bool
 
-    def arguments(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "reads_labels"}
+    def arguments(self) -> dict[str, object]:
+        return {
+            "length": self.length,
+            "end_id": self.end_id,
+            "pad_id": self.pad_id,
+            "isolate": self.isolate,
+            "cu_seqlens": self.cu_seqlens,
+        }
 
     @property
     def _inputs(self) -> tuple[str, ...]:
-        bounds = "position_ids" if self.isolate else "attention_mask"
-        return ("input_ids", bounds, "labels", *[SEQ_LENGTHS] * self.cu_seqlens)
+        inputs = (INPUT_IDS, POSITION_IDS if self.isolate else ATTENTION_MASK, LABELS)
+        return (*inputs, SEQ_LENGTHS) if self.cu_seqlens else inputs
 
     def traits(self, before: Traits) -> Traits:
         tokens = before.tokens and replace(before.tokens, inputs=self._inputs, cells=())
         return replace(before, columns=self._inputs, complete=True, label_names={}, tokens=tokens, packed=True)
 
     def needs(self, wanted: Wanted) -> Wanted:
-        return frozenset(["input_ids", *["labels"] * self.reads_labels])
+        return frozenset([INPUT_IDS, LABELS] if self.reads_labels else [INPUT_IDS])
 
     def _lacks_end(self, ids: Ragged) -> np.ndarray:
         if self.end_id is None:
@@ -145,16 +169,16 @@ class _Pack(Stage):
             result[real] = values
             return result
 
-        made = {"input_ids": padded(ids, self.pad_id), "labels": padded(labels, IGNORED_LABEL)}
+        made = {INPUT_IDS: padded(ids, self.pad_id), LABELS: padded(labels, IGNORED_LABEL)}
         if self.isolate:
             # The tail is one more sequence, so that the sequences of a batch cover all of its positions.
             sequences = np.insert(lengths, firsts[1:][tails > 0], tails[tails > 0])
             beginnings = offsets_of(sequences)[:-1]
-            made["position_ids"] = np.arange(len(real), dtype=np.int32) - beginnings.astype(np.int32).repeat(sequences)
-            made["labels"] = made["labels"].astype(_signed(labels).dtype)
-            made["labels"][beginnings] = IGNORED_LABEL  # Else the end of one example is trained to predict the next.
+            made[POSITION_IDS] = np.arange(len(real), dtype=np.int32) - beginnings.astype(np.int32).repeat(sequences)
+            made[LABELS] = made[LABELS].astype(_signed(labels).dtype)
+            made[LABELS][beginnings] = IGNORED_LABEL  # Else the end of one example is trained to predict the next.
         else:
-            made["attention_mask"] = real.view(np.int8)
+            made[ATTENTION_MASK] = real.view(np.int8)
         offsets = np.arange(len(used) + 1) * self.length
         columns = {name: Ragged(made[name], offsets).to_arrow() for name in self._inputs if name in made}
         if self.cu_seqlens:
@@ -172,20 +196,21 @@ def _signed(values: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class JoinAndCut(_Pack, CutStage):
-    """Plain text. ``reads_labels`` is only a guard, for when a function may have added targets unannounced."""
+    """Joins documents end to end and cuts them anywhere. It reads labels only to refuse those that a function added."""
 
     def sizes(self, span: Span) -> np.ndarray:
-        ids = read_ids(span, "input_ids", self.verb)
+        ids = read_ids(span, INPUT_IDS, self.verb)
         return ids.lengths + self._lacks_end(ids)
 
     def cut(self, span: Span, offset: int, final: bool, counters: Counters) -> Cuts:
-        if self.reads_labels and "labels" in span.columns:
-            for row in np.flatnonzero(list_lengths(span.columns["labels"]))[:1]:
+        if self.reads_labels and LABELS in span.columns:
+            labelled = np.flatnonzero(list_lengths(span.columns[LABELS]))
+            if len(labelled):
                 raise StreamdsError(
-                    f"{span.locate(row)} has labels of its own, which pack would replace. Pass whole=True to keep "
+                    f"{span.locate(labelled[0])} has labels of its own, which pack would replace. Pass whole=True to keep "
                     "each example whole with its labels, or whole=False to train on every token."
                 )
-        ids = read_ids(span, "input_ids", self.verb)
+        ids = read_ids(span, INPUT_IDS, self.verb)
         ids = self._ended(ids, self._lacks_end(ids))
         total = len(ids.values)
         edges = np.arange(offset, total + 1, self.length)
@@ -204,17 +229,20 @@ class JoinAndCut(_Pack, CutStage):
 
 @dataclass(frozen=True)
 class BestFit(_Pack, GroupStage):
-    """Whole examples."""
+    """Fits whole examples together, ``group_rows`` at a time, and keeps their labels."""
 
     group_rows: int
-    too_long: str
+    too_long: _TooLong
+
+    def arguments(self) -> dict[str, object]:
+        return {**super().arguments(), "group_rows": self.group_rows, "too_long": self.too_long}
 
     def regroup(self, span: Span, counters: Counters) -> Span:
-        ids = read_ids(span, "input_ids", self.verb)
+        ids = read_ids(span, INPUT_IDS, self.verb)
         labels, lacks = ids, self._lacks_end(ids)
-        if self.reads_labels and "labels" in span.columns:
-            labels = read_aligned(span, "labels", ids, self.verb)
-            lacks &= ~is_present(span.columns["labels"])  # Whatever made a row's labels has decided how it ends.
+        if self.reads_labels and LABELS in span.columns:
+            labels = read_aligned(span, LABELS, ids, self.verb)
+            lacks &= ~is_present(span.columns[LABELS])  # Whatever made a row's labels has decided how it ends.
         ids, labels = self._ended(ids, lacks), self._ended(labels, lacks)
         lengths = self._kept_lengths(span, ids.lengths, counters)
         packs = best_fit(lengths, self.length)

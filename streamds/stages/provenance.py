@@ -8,11 +8,12 @@ import pyarrow as pa
 from streamds.columns.ragged import Ragged, offsets_of
 from streamds.columns.span import HIDDEN, ROW, SOURCE, SourceInfo, Span
 from streamds.recipe.traits import Tokens
-from streamds.stages.ids import list_lengths
+from streamds.stages.styles import style_of
 
-# What each packed row is made of, as a flat list of ``_FIELDS`` integers a piece.
+# What each packed row is made of. A piece is a run of one source row's tokens, and takes ``_FIELDS`` integers.
 PIECES = HIDDEN + "pieces"
-_SOURCE, _ROW, _START, _LENGTH = range(_FIELDS := 4)
+_FIELDS = 4
+_SOURCE, _ROW, _START, _LENGTH = range(_FIELDS)
 
 
 class Origin(NamedTuple):
@@ -43,21 +44,16 @@ def pieces_of(span: Span, tokens: Tokens | None) -> tuple[np.ndarray, np.ndarray
     return np.concatenate(rows).reshape(-1, _FIELDS), offsets_of(np.array(list(map(len, rows)))) // _FIELDS
 
 
-def token_columns(tokens: Tokens | None) -> tuple[str, ...]:
-    """The columns whose tokens a model reads. Labels count only if they are a sequence of their own."""
-    return ("input_ids", "labels") if tokens is not None and tokens.style == "seq2seq" else ("input_ids",)
-
-
 def _unpacked_counts(span: Span, tokens: Tokens | None) -> np.ndarray:
-    counts = np.zeros(len(span), np.int64)
-    for name in token_columns(tokens):
+    style, counts = style_of(tokens), np.zeros(len(span), np.int64)
+    for name in style.sequences:
         if name in span.columns:
-            counts += list_lengths(span.columns[name])
+            counts += style.measure(span.columns[name]).tokens
     return counts
 
 
 def token_counts(span: Span, tokens: Tokens | None = None) -> np.ndarray:
-    """Each row's real tokens: its ``input_ids`` less a pack's padding, plus seq2seq labels. 0 if untokenized."""
+    """Each row's real tokens: those of its style's sequences, less a pack's padding. 0 if it is not tokenized."""
     if PIECES not in span.columns:
         return _unpacked_counts(span, tokens)
     pieces, offsets = pieces_of(span, tokens)

@@ -1,11 +1,17 @@
 """``Batch``: what a training loop receives."""
 
 from collections.abc import Callable
-from typing import Any
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from streamds.stages.provenance import Origins
+from streamds.stages.provenance import Origin, Origins
+
+if TYPE_CHECKING:
+    import torch
+
+_Batch = TypeVar("_Batch")
 
 
 class Batch(dict[str, Any]):
@@ -25,7 +31,7 @@ class Batch(dict[str, Any]):
     _origins: tuple[Origins, int, int] | None = None  # Those of a whole span, and this batch's range in it.
 
     @property
-    def rows(self) -> list[Any]:
+    def rows(self) -> list[Origin] | list[list[Origin]]:
         """Each row's ``(task, row)``: its source's name in a mixture (else ``""``) and its number in that split.
 
         A packed row has a list of them, one for each document or example in it.
@@ -35,7 +41,7 @@ class Batch(dict[str, Any]):
         origins, start, stop = self._origins
         return origins.slice(start, stop).listed()
 
-    def to(self, device: Any, non_blocking: bool = False) -> "Batch":
+    def to(self, device: "torch.device | str | int", non_blocking: bool = False) -> "Batch":
         """A batch with every array as a tensor on ``device``. Lists stay as they are."""
         return self._with_tensors(lambda tensor: tensor.to(device=device, non_blocking=non_blocking))
 
@@ -51,27 +57,33 @@ class Batch(dict[str, Any]):
 
     __copy__ = copy
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         state = dict(vars(self))
         if self._origins is not None:
             origins, start, stop = self._origins
             state["_origins"] = origins.slice(start, stop), 0, stop - start
         return state
 
-    def _with_tensors(self, change: Callable[[Any], Any]) -> "Batch":
+    def _with_tensors(self, change: "Callable[[torch.Tensor], torch.Tensor]") -> "Batch":
         import torch
 
-        def changed(value: Any) -> Any:
+        def changed(value: object) -> object:
             if isinstance(value, dict):
                 return {name: changed(field) for name, field in value.items()}
             return change(value) if isinstance(value, torch.Tensor) else value
 
         result = as_torch(self.copy())
-        result.update(changed(result))
+        result.update({name: changed(value) for name, value in result.items()})
         return result
 
 
-def as_torch(batch: Any) -> Any:
+def set_origins(batches: list[Batch], origins: Origins, bounds: np.ndarray) -> None:
+    """Let batch ``i`` know that it holds the rows ``bounds[i]:bounds[i + 1]`` of ``origins``."""
+    for batch, (start, stop) in zip(batches, pairwise(bounds.tolist()), strict=True):
+        batch._origins = origins, start, stop
+
+
+def as_torch(batch: _Batch) -> _Batch:
     """Turn a ``Batch``'s arrays into tensors that share their memory, in place. A user's collated result is left."""
     if isinstance(batch, Batch):
         import torch
@@ -80,7 +92,7 @@ def as_torch(batch: Any) -> Any:
     return batch
 
 
-def _convert(columns: dict[str, Any], from_numpy: Callable[[np.ndarray], Any]) -> dict[str, Any]:
+def _convert(columns: dict[str, object], from_numpy: Callable[[np.ndarray], object]) -> dict[str, object]:
     for name, value in columns.items():
         if type(value) is np.ndarray:
             columns[name] = from_numpy(value)

@@ -14,12 +14,17 @@ from streamds.columns.paths import read_field
 from streamds.columns.ragged import offsets_of, ranges
 from streamds.columns.span import Span
 from streamds.recipe.counters import Counters
+from streamds.recipe.style import (
+    Style,
+)
 from streamds.stages.batch.padding import Padding
-from streamds.stages.ids import list_lengths
+from streamds.stages.ids import as_python, list_lengths
 
 
 @dataclass(frozen=True)
 class Grouping:
+    """What the user asked of the rows that share a batch."""
+
     size: int | None  # The most rows in a batch.
     max_tokens: int | None
     measured: tuple[str, ...]  # The columns whose padded lengths count towards ``max_tokens``.
@@ -27,6 +32,18 @@ class Grouping:
     group_by: str | None
     drop_last: bool
     window: int | None  # None if batches are consecutive rows.
+    style: Style  # It measures its own sequences.
+
+    def arguments(self) -> dict[str, object]:
+        return {
+            "size": self.size,
+            "max_tokens": self.max_tokens,
+            "measured": list(self.measured),
+            "bucket": list(self.bucket),
+            "group_by": self.group_by,
+            "drop_last": self.drop_last,
+            "window": self.window,
+        }
 
     @property
     def has_one_size(self) -> bool:
@@ -34,7 +51,8 @@ class Grouping:
 
     @property
     def paths(self) -> tuple[str, ...]:
-        return (*self.measured, *self.bucket, *filter(None, [self.group_by]))
+        paths = self.measured + self.bucket
+        return (*paths, self.group_by) if self.group_by else paths
 
     def arrange(self, span: Span, padding: Padding, counters: Counters) -> tuple[Span, np.ndarray]:
         rows = np.arange(len(span))
@@ -42,7 +60,7 @@ class Grouping:
         if self.size is not None and self.has_one_size:
             # The short batch is set aside before sorting, or drop_last would always drop the longest rows.
             rows, spare = np.split(rows, [len(span) - len(span) % self.size])
-        lengths = {name: _lengths(read_field(span, name, "batch")) for name in {*self.measured, *self.bucket}}
+        lengths, lines = self._measure(span)
         keys = np.zeros(len(span), np.int64)
         if self.group_by is not None:
             keys = _codes(read_field(span, self.group_by, "group_by"))
@@ -50,10 +68,10 @@ class Grouping:
 
         widths = [padding.widths(lengths[name][rows], padding.fixed_length(name)) for name in self.measured]
         groups = np.append(np.flatnonzero(np.diff(keys[rows], prepend=-1)), len(rows))
-        starts = self._starts(groups, np.array(widths))
+        starts = self._starts(groups, np.array(widths), offsets_of(lines[rows]))
         sizes = np.diff(starts, append=len(rows))
         if self.max_tokens is not None:
-            self._count_oversize(span, rows[sum(widths) > self.max_tokens], counters)
+            self._count_oversize(span, rows[sum(widths) * lines[rows] > self.max_tokens], counters)
         if self.drop_last and self.group_by is not None:
             full = sizes == self.size
             notice = "drop_last leaves out each group's short batch in every window; see dropped_rows in Loader.stats."
@@ -66,8 +84,19 @@ class Grouping:
         arranged = np.concatenate([rows[ranges(starts[order], sizes[order])], spare])
         return span.take(arranged), offsets_of(np.append(sizes[order], len(spare)) if len(spare) else sizes[order])
 
-    def _starts(self, groups: np.ndarray, widths: np.ndarray) -> np.ndarray:
-        """Where batches begin, given where groups do and each measured column's padded length by row."""
+    def _measure(self, span: Span) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """Each row's length in every column that is measured or sorted by, and how many lines of a batch it takes."""
+        lengths, lines = {}, np.ones(len(span), np.int64)
+        for name in dict.fromkeys(self.measured + self.bucket):
+            column = read_field(span, name, "batch")
+            if name in self.style.sequences:
+                lines, lengths[name], _ = self.style.measure(column)
+            else:
+                lengths[name] = _lengths(column)
+        return lengths, lines
+
+    def _starts(self, groups: np.ndarray, widths: np.ndarray, line_offsets: np.ndarray) -> np.ndarray:
+        """Where batches begin, given where groups do, and by row each measured column's width and the lines before."""
         starts: list[int] = []
         for start, end in pairwise(groups.tolist()):
             while start < end:
@@ -76,7 +105,8 @@ class Grouping:
                 if self.max_tokens is not None:
                     count = min(count, self.max_tokens // max(1, int(widths[:, start].sum())))
                     padded = np.maximum.accumulate(widths[:, start : start + count], axis=1).sum(axis=0)
-                    count = max(1, int(np.count_nonzero(padded * np.arange(1, count + 1) <= self.max_tokens)))
+                    lines = line_offsets[start + 1 : start + 1 + count] - line_offsets[start]
+                    count = max(1, int(np.count_nonzero(padded * lines <= self.max_tokens)))
                 start += count
         return np.array(starts, np.int64)
 
@@ -108,5 +138,5 @@ def _codes(column: Column) -> np.ndarray:
     ):
         return pc.dictionary_encode(column, null_encoding="encode").indices.to_numpy().astype(np.int64)
     codes: dict[str, int] = {}
-    keys = (repr(value.tolist() if hasattr(value, "tolist") else value) for value in cols.to_values(column))
+    keys = (repr(as_python(value)) for value in cols.to_values(column))
     return np.array([codes.setdefault(key, len(codes)) for key in keys], np.int64)

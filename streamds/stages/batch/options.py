@@ -1,23 +1,25 @@
 """From the arguments of ``batch`` to its stage, refusing those that contradict each other."""
 
-import numbers
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from streamds.arguments import one_of, whole_number
 from streamds.errors import StreamdsError
+from streamds.recipe.style import INPUT_IDS
 from streamds.recipe.traits import Traits
 from streamds.stages.batch.grouping import Grouping
 from streamds.stages.batch.padding import Padding
 from streamds.stages.batch.stage import Batcher
 from streamds.stages.calls import require_function
-from streamds.stages.provenance import token_columns
+from streamds.stages.styles import style_of
 
 # Default windows decide the order of batches, so changing one would change what saved states mean.
 _WINDOW_BATCHES = 100
 _WINDOW_ROWS = 4096
+
+_Checked = TypeVar("_Checked")
 
 
 def batch_stage(
@@ -65,7 +67,13 @@ def batch_stage(
 
 
 def _grouping(
-    traits: Traits, size: Any, max_tokens: Any, bucket: Any, group_by: Any, drop_last: bool, window: Any
+    traits: Traits,
+    size: int | None,
+    max_tokens: int | None,
+    bucket: bool | str,
+    group_by: str | None,
+    drop_last: bool,
+    window: int | None,
 ) -> Grouping:
     size, max_tokens, window = _optional("size", size), _optional("max_tokens", max_tokens), _optional("window", window)
     if size is None and max_tokens is None:
@@ -76,10 +84,17 @@ def _grouping(
         raise StreamdsError(f"bucket is True or a column's name, not {bucket!r}. Its reach in rows is window=.")
     if not isinstance(group_by, str | None):
         raise StreamdsError(f"group_by is a column's name, not {group_by!r}. Make such a column with map.")
-    ids = token_columns(traits.tokens)
-    sorted_by = (bucket,) if isinstance(bucket, str) else ids if bucket else ()
-    measured = () if max_tokens is None else ids if "input_ids" in traits.columns else sorted_by or ids
-    if "input_ids" in (*measured, *sorted_by) and "input_ids" not in traits.columns and traits.complete:
+    style = style_of(traits.tokens)
+    sorted_by: tuple[str, ...] = ()
+    if isinstance(bucket, str):
+        sorted_by = (bucket,)
+    elif bucket:
+        sorted_by = style.sequences
+    measured: tuple[str, ...] = ()
+    if max_tokens is not None:
+        # Rows without ids, such as audio, are measured by the column that they are sorted by.
+        measured = sorted_by if sorted_by and INPUT_IDS not in traits.columns else style.sequences
+    if INPUT_IDS in (*measured, *sorted_by) and INPUT_IDS not in traits.columns and traits.complete:
         raise StreamdsError(
             'bucket and max_tokens measure input_ids. Call tokenize first, or name a column, as in bucket="audio".'
         )
@@ -89,50 +104,51 @@ def _grouping(
     elif max_tokens is not None or size is None:
         window = window or _WINDOW_ROWS
     else:
+        # A window holds whole batches, so it is rounded up.
         window = -(-(window or _WINDOW_BATCHES * size) // size) * size
-    return Grouping(size, max_tokens, measured, sorted_by, group_by, drop_last, window)
+    return Grouping(size, max_tokens, measured, sorted_by, group_by, drop_last, window, style)
 
 
-def _positive(name: str, value: Any) -> int:
+def _positive(name: str, value: object) -> int:
     return whole_number(name, value, 1)
 
 
-def _optional(name: str, value: Any) -> int | None:
+def _optional(name: str, value: object) -> int | None:
     return None if value is None else _positive(name, value)
 
 
-def _names(name: str, value: Any) -> tuple[str, ...]:
+def _names(name: str, value: str | Iterable[str]) -> tuple[str, ...]:
     names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
     if not all(isinstance(each, str) for each in names):
         raise StreamdsError(f"{name} must be a column's name or a list of them, not {value!r}.")
     return tuple(sorted(names) if isinstance(value, set | frozenset) else dict.fromkeys(names))
 
 
-def _by_name(name: str, values: Any, check: Callable[[str, Any], Any]) -> dict[str, Any]:
+def _by_name(
+    name: str, values: Mapping[str, object] | None, check: Callable[[str, object], _Checked]
+) -> dict[str, _Checked]:
     if values is not None and not (isinstance(values, Mapping) and all(isinstance(key, str) for key in values)):
         raise StreamdsError(f'{name} must be a dict by column, as in {{"input_ids": ...}}, not {values!r}.')
     return {key: check(f"{name}[{key!r}]", value) for key, value in sorted((values or {}).items())}
 
 
-def _pad_value(name: str, value: Any) -> Any:
+def _pad_value(name: str, value: object) -> float:
     value = value.item() if isinstance(value, np.generic) else value
     if name.endswith("_ids']"):
         return whole_number(name, value, None)
-    if not isinstance(value, numbers.Real):
+    if not isinstance(value, int | float):
         raise StreamdsError(f"{name} must be a number, not {value!r}.")
     return value
 
 
-def _dtype(name: str, value: Any) -> str:
+def _dtype(name: str, value: object) -> str:
+    # The types of torch and TensorFlow go by NumPy's names.
+    if type(value).__module__ == "torch":
+        value = str(value).removeprefix("torch.")
     try:
-        # The types of torch and TensorFlow go by NumPy's names.
-        dtype = np.dtype(getattr(value, "as_numpy_dtype", None) or _without_torch(value))
+        dtype = np.dtype(getattr(value, "as_numpy_dtype", value))  # type: ignore[arg-type]  # NumPy refuses the rest.
     except TypeError:
         dtype = np.dtype(object)
     if dtype.kind not in "biuf":
         raise StreamdsError(f'{name} must be a NumPy type of numbers, such as "int32" or "float16", not {value!r}.')
     return dtype.name
-
-
-def _without_torch(value: Any) -> Any:
-    return str(value).removeprefix("torch.") if type(value).__module__ == "torch" else value

@@ -3,16 +3,23 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike, DTypeLike
 
+from streamds.columns.arrays import ListArray
 from streamds.columns.ragged import offsets_of, ranges
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
-from streamds.stages.ids import is_list, list_lengths
+from streamds.recipe.style import (
+    LABELS,
+    Side,
+)
+from streamds.recipe.traits import IGNORED_LABEL
+from streamds.stages.ids import list_lengths
 
 
 class Nested(NamedTuple):
@@ -27,7 +34,7 @@ class Nested(NamedTuple):
     def from_arrow(cls, array: pa.Array) -> "Nested | None":
         """None unless the array holds numbers, or nothing but nulls."""
         lengths, has_null_lists = [], False
-        while is_list(array.type):
+        while isinstance(array, ListArray):
             lengths.append(list_lengths(array))
             has_null_lists |= array.null_count > 0
             array = array.flatten()
@@ -72,8 +79,8 @@ class Nested(NamedTuple):
         return Nested(self.values[kept], tuple(lengths), valid, self.has_null_lists)
 
 
-def _pooled(size: int, dtype: Any) -> np.ndarray:
-    """An empty array in Arrow's memory, which is reused. NumPy's comes fresh from the system, at a fault a page."""
+def _pooled(size: int, dtype: DTypeLike) -> np.ndarray:
+    """An empty array in Arrow's memory, which is reused. NumPy's would cost a page fault for each page."""
     return np.frombuffer(pa.allocate_buffer(size * np.dtype(dtype).itemsize), dtype)
 
 
@@ -114,7 +121,7 @@ class Grid:
                 starts = starts.repeat(lengths) + ranges(np.zeros_like(lengths), lengths) * stride[batches]
         return ranges(starts, self._lengths[-1])
 
-    def place(self, values: Any, pad: Any, dtype: Any) -> np.ndarray:
+    def place(self, values: ArrayLike, pad: float, dtype: DTypeLike) -> np.ndarray:
         """A new flat buffer of all batches."""
         buffer = _pooled(self.size, dtype)
         if self.padding:
@@ -142,21 +149,39 @@ class Grid:
 class Padding:
     """What the user asked of ``batch``'s shapes and types."""
 
-    pad_values: Mapping[str, Any] = field(default_factory=dict)
+    pad_values: Mapping[str, float] = field(default_factory=dict)
     dtypes: Mapping[str, str] = field(default_factory=dict)
     length: int | Mapping[str, int] | None = None
     lines: int | None = None
     multiple_of: int = 1
-    side: str = "right"
-    too_long: str = "error"
+    side: Side = "right"
+    too_long: Literal["error", "truncate"] = "error"
+
+    def arguments(self) -> dict[str, object]:
+        return {
+            "pad_values": {name: repr(value) for name, value in self.pad_values.items()},  # JSON has no NaN.
+            "dtypes": dict(self.dtypes),
+            "length": dict(self.length) if isinstance(self.length, Mapping) else self.length,
+            "lines": self.lines,
+            "multiple_of": self.multiple_of,
+            "side": self.side,
+            "too_long": self.too_long,
+        }
+
+    def pad_value(self, name: str) -> float:
+        """What fills the padding of a column that holds no token ids."""
+        return self.pad_values.get(name, IGNORED_LABEL if name == LABELS else 0)
 
     def own_length(self, name: str) -> int | None:
+        """The length that the user set for this column by name."""
         return self.length.get(name) if isinstance(self.length, Mapping) else None
 
     def fixed_length(self, name: str) -> int | None:
+        """The length that the user set for this column, or for all."""
         return self.length if isinstance(self.length, int) else self.own_length(name)
 
     def widths(self, longest: np.ndarray, fixed: int | None) -> np.ndarray:
+        """The padded lengths of batches whose longest lists are ``longest``."""
         return -(-longest // self.multiple_of) * self.multiple_of if fixed is None else np.full_like(longest, fixed)
 
     def fit(self, nested: Nested, level: int, limit: int | None, name: str, span: Span, counters: Counters) -> Nested:
@@ -173,7 +198,7 @@ class Padding:
         counters.count("truncated_values", len(nested.values) - len(clipped.values), notice)
         return clipped
 
-    def cast(self, name: str, values: Any) -> np.ndarray:
+    def cast(self, name: str, values: ArrayLike) -> np.ndarray:
         """In the type that the user chose for the output ``name``, if any. Whole numbers never change."""
         values = np.asarray(values)
         with np.errstate(invalid="ignore"):
@@ -182,18 +207,18 @@ class Padding:
             raise StreamdsError(f"dtypes makes {name!r} {cast.dtype}, which cannot hold {changed[0]}. Widen it.")
         return cast
 
-    def arrays(self, name: str, grid: Grid, values: Any, pad: Any, dtype: Any) -> list[np.ndarray]:
+    def arrays(self, name: str, grid: Grid, values: ArrayLike, pad: float, dtype: DTypeLike) -> list[np.ndarray]:
         """The batches of the output ``name``, whose type is ``dtype`` unless the user chose one."""
         if name in self.dtypes:
-            values, pad, dtype = self.cast(name, values), self.cast(name, pad), self.dtypes[name]
+            values, pad, dtype = self.cast(name, values), self.cast(name, pad).item(), self.dtypes[name]
         return grid.split(grid.place(values, pad, dtype))
 
-    def masks(self, name: str, grid: Grid, dtype: Any = np.bool_) -> list[np.ndarray]:
+    def masks(self, name: str, grid: Grid, dtype: DTypeLike = np.bool_) -> list[np.ndarray]:
         mask = _pooled(grid.size, self.dtypes.get(name, dtype))
         mask[:] = grid.real
         return grid.split(mask)
 
-    def numbers(self, name: str, grid: Grid, nested: Nested, pad: Any) -> list[np.ndarray]:
+    def numbers(self, name: str, grid: Grid, nested: Nested, pad: float) -> list[np.ndarray]:
         """As ``arrays``, with nulls as ``pad``, in the usual type for these values and this ``pad``."""
         kinds = nested.values.dtype.kind + (np.asarray(pad).dtype.kind if pad or isinstance(pad, float) else "")
         dtype = np.float32 if "f" in kinds else np.bool_ if set(kinds) == {"b"} else np.int64

@@ -4,9 +4,9 @@ A column's Arrow type depends on which rows share a span, and a batch must not. 
 every batch's own values show that type; otherwise each batch is made from its Python values.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,12 +15,15 @@ from streamds.columns import arrays as cols
 from streamds.columns.arrays import Column
 from streamds.columns.span import Span
 from streamds.recipe.counters import Counters
-from streamds.recipe.traits import IGNORED_LABEL
+from streamds.recipe.style import (
+    INPUT_IDS,
+    LABELS,
+)
 from streamds.stages.batch.model_inputs import TokenShape, no_pad_id
 from streamds.stages.batch.padding import Grid, Nested, Padding
 
 
-def as_numbers(values: list[Any]) -> Nested | None:
+def as_numbers(values: Sequence[object]) -> Nested | None:
     """Python values as numbers, or None if they are anything else. Whole numbers beside floats become floats."""
     try:
         return Nested.from_arrow(pa.array(values))
@@ -40,11 +43,6 @@ def _holds_numbers(kind: pa.DataType) -> bool:
     return Nested.from_arrow(pa.nulls(0, kind)) is not None
 
 
-def with_nulls(column: Column) -> list[Any]:
-    values = cols.to_values(column)
-    return [None if value is cols.ABSENT else value for value in values] if isinstance(column, np.ndarray) else values
-
-
 @dataclass(frozen=True)
 class Stacker:
     """Stacks the columns of one span."""
@@ -55,35 +53,39 @@ class Stacker:
     tokens: TokenShape | None
     counters: Counters
 
-    def stack(self, name: str, column: Column) -> list[Any]:
+    def stack(self, name: str, column: Column) -> Sequence[object]:
         """A value for each batch."""
         if isinstance(column, pa.StructArray) and column.type.num_fields and not column.null_count:
             return self._records(name, dict(zip(column.type.names, column.flatten(), strict=True)))
         nested = typed_numbers(column, self.bounds)
         if nested is not None and self._can_fill(name, nested):
             return self._numbers(name, nested)
-        values, cuts = with_nulls(column), list(pairwise(self.bounds.tolist()))
+        values, cuts = cols.with_nulls(column), list(pairwise(self.bounds.tolist()))
         is_plain = isinstance(column, pa.Array) and not (pa.types.is_struct(column.type) or _holds_numbers(column.type))
         if is_plain and not self._is_declared(name):
             return [values[start:stop] for start, stop in cuts]
         return [self._alone(index)._from_values(name, values[start:stop]) for index, (start, stop) in enumerate(cuts)]
 
     def _alone(self, index: int) -> "Stacker":
+        """The stacker of one of the batches."""
         start, stop = self.bounds[index : index + 2]
         tokens = self.tokens and TokenShape(self.tokens.lengths[start:stop], self.tokens.widths[index : index + 1])
         marks = Span({}, self.span.marks[start:stop], self.span.sources)
         return Stacker(self.padding, marks, np.array([0, stop - start]), tokens, self.counters)
 
-    def _records(self, name: str, fields: dict[str, Column]) -> list[dict[str, Any]]:
+    def _records(self, name: str, fields: dict[str, Column]) -> list[dict[str, object]]:
         stacked = [self.stack(f"{name}.{key}", column) for key, column in fields.items()]
         return [dict(zip(fields, values, strict=True)) for values in zip(*stacked, strict=True)]
 
-    def _from_values(self, name: str, values: list[Any]) -> Any:
+    def _from_values(self, name: str, values: Sequence[object]) -> object:
         """The one batch of these values."""
         present = [value for value in values if value is not None]
         if present and all(isinstance(value, dict) for value in present):
-            keys = dict.fromkeys(key for value in present for key in value)
-            fields = {key: cols.object_column([(value or {}).get(key) for value in values]) for key in keys}
+            records = [value if isinstance(value, dict) else {} for value in values]
+            keys = dict.fromkeys(key for record in records for key in record)
+            fields: dict[str, Column] = {
+                key: cols.object_column([record.get(key) for record in records]) for key in keys
+            }
             return self._records(name, fields)[0] if fields else values
         if present and all(_is_array(value) for value in present):
             return self._from_arrays(name, values)
@@ -94,7 +96,7 @@ class Stacker:
             return values
         return self._numbers(name, nested)[0] if self._can_fill(name, nested) else self._with_holes(name, values)
 
-    def _from_arrays(self, name: str, values: list[Any]) -> Any:
+    def _from_arrays(self, name: str, values: Sequence[object]) -> object:
         """Arrays keep their type. They are padded along their first axis, and stay a list if another one differs."""
         try:
             arrays = [None if value is None else np.asarray(value) for value in values]
@@ -107,7 +109,7 @@ class Stacker:
             return values
         if len(present) < len(arrays) and name not in self.padding.pad_values:
             return self._with_holes(name, values)
-        item, pad = present[0].shape[1:], self._pad(name)
+        item, pad = present[0].shape[1:], self.padding.pad_value(name)
         items = np.concatenate([np.atleast_1d(array) for array in present])
         items = items.astype(items.dtype.newbyteorder("="), copy=False)
         # The first axis is laid out as a list of numbers into ``items``, with -1 for padding.
@@ -123,7 +125,7 @@ class Stacker:
         shape = (len(arrays), grid.widths[0][0], *item)[: present[0].ndim + 1]
         return self.padding.cast(name, items).reshape(shape)
 
-    def _with_holes(self, name: str, values: list[Any]) -> list[Any]:
+    def _with_holes(self, name: str, values: Sequence[object]) -> Sequence[object]:
         notice = (
             f"{name!r} is null or missing in some rows, so in their batches it is a list and not an array. "
             f"To fill the gaps, give batch pad_values={{{name!r}: ...}}."
@@ -134,23 +136,20 @@ class Stacker:
     def _is_declared(self, name: str) -> bool:
         return name in self.padding.pad_values or name in self.padding.dtypes
 
-    def _pad(self, name: str) -> Any:
-        return self.padding.pad_values.get(name, IGNORED_LABEL if name == "labels" else 0)
-
     def _can_fill(self, name: str, nested: Nested) -> bool:
         """Whether nulls, if there are any, have a stand-in. A loss ignores -100 as a class, but not as a score."""
         is_whole = nested.valid is None and not nested.has_null_lists
-        return is_whole or name in self.padding.pad_values or (name == "labels" and nested.values.dtype.kind != "f")
+        return is_whole or name in self.padding.pad_values or (name == LABELS and nested.values.dtype.kind != "f")
 
     def _numbers(self, name: str, nested: Nested) -> list[np.ndarray]:
         if nested.valid is not None:
-            notice = f"batch put {self._pad(name)} where {name!r} is null or missing; see filled_nulls in Loader.stats."
+            notice = f"batch put {self.padding.pad_value(name)} where {name!r} is null or missing; see filled_nulls in Loader.stats."
             filled = np.count_nonzero(~nested.valid)
             self.counters.count("filled_nulls", filled, None if name in self.padding.pad_values else notice)
         grid, nested = self._lay_out(name, nested, is_sequence=len(nested.lengths) == 1)
-        if name == "input_ids" and grid.padding and name not in self.padding.pad_values:
+        if name == INPUT_IDS and grid.padding and name not in self.padding.pad_values:
             raise no_pad_id(name, "these ids do not come from tokenize", None)
-        pad = self._pad(name) if nested.lengths or nested.valid is not None or name != "labels" else 0
+        pad = self.padding.pad_value(name) if nested.lengths or nested.valid is not None or name != LABELS else 0
         return self.padding.numbers(name, grid, nested, pad)
 
     def _lay_out(self, name: str, nested: Nested, is_sequence: bool) -> tuple[Grid, Nested]:
@@ -174,10 +173,11 @@ class Stacker:
         return Grid(self.bounds, nested.lengths, [outer, *inner], left and follows), nested
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> bool:
+    """Arrays and tensors of any framework, which need not be installed."""
     return hasattr(value, "__array__") and not isinstance(value, np.generic)
 
 
-def _holds(dtype: np.dtype, value: Any) -> bool:
+def _holds(dtype: np.dtype, value: object) -> bool:
     with np.errstate(invalid="ignore"):
         return dtype.kind in "fc" or bool(np.asarray(value).astype(dtype) == value)

@@ -1,10 +1,10 @@
 """``batch``: the stage that decides what a batch holds, and puts it together."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import reduce
 from itertools import pairwise, repeat
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,8 +14,14 @@ from streamds.columns.span import Span
 from streamds.errors import StreamdsError, suggest
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import BatchStage, Wanted
+from streamds.recipe.style import (
+    ATTENTION_MASK,
+    DECODER_INPUT_IDS,
+    INPUT_IDS,
+    LABELS,
+)
 from streamds.recipe.traits import Traits
-from streamds.stages.batch.batch import Batch
+from streamds.stages.batch.batch import Batch, set_origins
 from streamds.stages.batch.grouping import Grouping
 from streamds.stages.batch.model_inputs import Made, ModelInputs
 from streamds.stages.batch.padding import Padding
@@ -25,7 +31,9 @@ from streamds.stages.ids import is_list, is_present, may_gain
 from streamds.stages.pack import PACKED
 from streamds.stages.provenance import Origins
 
-_MODEL_INPUTS = ("input_ids", "attention_mask", "labels", "decoder_input_ids")
+_Option = TypeVar("_Option")
+
+_MODEL_INPUTS = (INPUT_IDS, ATTENTION_MASK, LABELS, DECODER_INPUT_IDS)
 _TEXT_LABELS = (
     "the labels are text, so batches hold them as a list, which no loss takes. Number the classes with "
     'convert(..., labels=["label"]) or map, or train on their text with tokenize(target=).'
@@ -33,6 +41,8 @@ _TEXT_LABELS = (
 
 
 class Batcher(BatchStage):
+    """``Grouping`` picks each batch's rows. ``ModelInputs``, ``Tables`` and ``Stacker`` each make some of its columns."""
+
     verb = "batch"
 
     def __init__(
@@ -42,7 +52,7 @@ class Batcher(BatchStage):
         padding: Padding,
         keep: tuple[str, ...] | None,
         table: tuple[str, ...],
-        collate: Callable[[list[dict[str, Any]]], Any] | None,
+        collate: Callable[[list[dict[str, Any]]], object] | None,
     ) -> None:
         self.grouping, self.padding, self.keep, self.table, self.collate = grouping, padding, keep, table, collate
         self.size = grouping.size if grouping.has_one_size else None
@@ -55,7 +65,7 @@ class Batcher(BatchStage):
             require_field(before, path, self.verb)
         self._labels = self._label_column(before)
         # What a function may have added, to be used in place of what ``batch`` would make.
-        self._overrides = {name for name in ("labels", "attention_mask") if may_gain(before, name)}
+        self._overrides = {name for name in (LABELS, ATTENTION_MASK) if may_gain(before, name)}
         if self._labels:  # A user may call the column by either of its names.
             self.padding = padding = replace(
                 padding, pad_values=_for_labels(padding.pad_values), dtypes=_for_labels(padding.dtypes)
@@ -63,41 +73,44 @@ class Batcher(BatchStage):
         if collate is None:
             self._tables = Tables.of(before.tokens, table, padding)
             self._model = self._model_inputs(before)
-            self._check_names(before)
+            if before.complete:
+                self._check_names(before)
 
     def _label_column(self, before: Traits) -> tuple[str, ...]:
         """The columns that may be a tokenized row's ``labels``; the first that it has is."""
         tokens = before.tokens
-        if tokens is None or tokens.style == "causal" or "labels" in set(tokens.inputs) - tokens.partial:
+        if tokens is None or tokens.style.predicts_next_token or LABELS in set(tokens.inputs) - tokens.partial:
             return ()
-        return ("labels", "label")
+        return (LABELS, "label")
 
     def _model_inputs(self, before: Traits) -> ModelInputs | None:
         tokens = before.tokens
         if tokens is None:
             # Ids that were stored or come from a function. Whether rows have them shows only when they are read.
-            columns = tuple(name for name in before.columns if name in PACKED) if before.packed else ("input_ids",)
+            columns = tuple(name for name in before.columns if name in PACKED) if before.packed else (INPUT_IDS,)
             return ModelInputs.of(None, columns, before.packed, self.padding)
         columns = tuple(name for name in tokens.inputs if name not in {each.column for each in tokens.cells})
-        if tokens.style == "causal" and "labels" in self._overrides:
-            columns += ("labels",)
-        return ModelInputs.of(tokens, columns, before.packed, self.padding) if "input_ids" in columns else None
+        if tokens.style.predicts_next_token and LABELS in self._overrides:
+            columns += (LABELS,)
+        return ModelInputs.of(tokens, columns, before.packed, self.padding) if INPUT_IDS in columns else None
 
     def _check_names(self, before: Traits) -> None:
         known = list(dict.fromkeys([*before.columns, *_MODEL_INPUTS, *self._tables.outputs]))
-        for option in ("pad_values", "dtypes", "length"):
-            names = getattr(self.padding, option)
-            for name in names if before.complete and isinstance(names, dict) else ():
+        padding = self.padding
+        options = {"pad_values": padding.pad_values, "dtypes": padding.dtypes, "length": padding.length}
+        for option, names in options.items():
+            for name in names if isinstance(names, Mapping) else ():
                 if not set(columns_of(name)) & set(known):
                     raise StreamdsError(f"{option} names {name!r}, but there is no such column. {suggest(name, known)}")
 
-    def arguments(self) -> dict[str, Any]:
-        padding = asdict(self.padding)
-        # As text, since JSON has no NaN.
-        padding["pad_values"] = {name: repr(value) for name, value in self.padding.pad_values.items()}
-        grouping = {name: list(v) if isinstance(v, tuple) else v for name, v in asdict(self.grouping).items()}
-        keep = None if self.keep is None else list(self.keep)
-        return {**grouping, **padding, "keep": keep, "table": list(self.table), "collate": self.collate is not None}
+    def arguments(self) -> dict[str, object]:
+        return {
+            **self.grouping.arguments(),
+            **self.padding.arguments(),
+            "keep": None if self.keep is None else list(self.keep),
+            "table": list(self.table),
+            "collate": self.collate is not None,
+        }
 
     @property
     def _shown(self) -> frozenset[str] | None:
@@ -130,7 +143,7 @@ class Batcher(BatchStage):
     def arrange(self, span: Span, counters: Counters) -> tuple[Span, np.ndarray]:
         return self.grouping.arrange(span, self.padding, counters)
 
-    def assemble(self, span: Span, bounds: np.ndarray, counters: Counters) -> Sequence[Any]:
+    def assemble(self, span: Span, bounds: np.ndarray, counters: Counters) -> Sequence[object]:
         if len(bounds) < 2:
             return []
         span, bounds = span.slice(int(bounds[0]), int(bounds[-1])), bounds - bounds[0]
@@ -143,20 +156,18 @@ class Batcher(BatchStage):
         made = self._make(span, bounds, counters)
         values = zip(*made.values(), strict=True) if made else [()] * (len(bounds) - 1)
         batches = list(map(Batch, map(zip, repeat(list(made)), values)))
-        origins = Origins.of(span)
-        for batch, (start, stop) in zip(batches, pairwise(bounds.tolist()), strict=True):
-            batch._origins = origins, start, stop
+        set_origins(batches, Origins.of(span), bounds)
         return batches
 
     def _is_uniform(self, span: Span, bounds: np.ndarray) -> bool:
         """Whether all batches have the same columns, as those of a mixture may not."""
-        if self.tokens is None and isinstance(span.columns.get("input_ids"), np.ndarray) and not _has_ids(span):
+        if self.tokens is None and isinstance(span.columns.get(INPUT_IDS), np.ndarray) and not _has_ids(span):
             return False  # Some batches may have ids in every row, and those get a mask.
         columns = span.only(self._shown).columns.values()
         found = (np.logical_or.reduceat(is_present(c), bounds[:-1]) for c in columns if isinstance(c, np.ndarray))
         return all(by_batch.all() or not by_batch.any() for by_batch in found)
 
-    def _collated(self, collate: Callable[..., Any], span: Span, bounds: np.ndarray) -> Iterator[Any]:
+    def _collated(self, collate: Callable[..., object], span: Span, bounds: np.ndarray) -> Iterator[object]:
         rows = span.only(self._shown).rows()
         for start, stop in pairwise(bounds.tolist()):
             try:
@@ -176,7 +187,7 @@ class Batcher(BatchStage):
         stacker = Stacker(self.padding, span, bounds, shape, counters)
         for name, column in self._others(span, made).items():
             made[name] = stacker.stack(name, column)
-        if self._labels and any(map(_holds_text, made.get("labels", ()))):
+        if self._labels and any(map(_holds_text, made.get(LABELS, ()))):
             counters.notices.setdefault("text labels", _TEXT_LABELS)
         return made
 
@@ -185,23 +196,21 @@ class Batcher(BatchStage):
         keep, missing = self.keep or (), np.full(len(span), ABSENT, object)
         if self.tokens is None:
             used = {name for path in self.table for name in columns_of(path)}
-            used |= set(self._model.columns) if self._model and "input_ids" in made else set()
+            used |= set(self._model.columns) if self._model and INPUT_IDS in made else set()
             filled = [name for name in self.padding.pad_values if name in self._columns]
             names = [name for name in (*span.visible, *filled) if name not in used]
         else:
-            names = [name for name in self._overrides - {"labels"} if name in span.columns]
+            names = [name for name in self._overrides - {LABELS} if name in span.columns]
         # The rows' own mask replaces the one made from their lengths.
-        names = [
-            name for name in (*names, *keep) if name not in made or name in span.columns.keys() & {"attention_mask"}
-        ]
+        names = [name for name in (*names, *keep) if name not in made or name in span.columns.keys() & {ATTENTION_MASK}]
         known = {*span.columns, *self._columns, *self.padding.pad_values}
         for name in (*(name for name in keep if name not in made), *self.table):
             if known.isdisjoint(columns_of(name) if name in self.table else [name]):
                 span.column(name, "table" if name in self.table else "keep")  # Raises, and lists the columns.
         others = {name: span.columns.get(name, missing) for name in names}
         labels = [span.columns[name] for name in self._labels if name in span.columns]
-        if "labels" not in made and (labels or (self._labels and "labels" in self.padding.pad_values)):
-            others = {"labels": reduce(_first_present, labels) if labels else missing, **others}
+        if LABELS not in made and (labels or (self._labels and LABELS in self.padding.pad_values)):
+            others = {LABELS: reduce(_first_present, labels) if labels else missing, **others}
         return others
 
 
@@ -210,23 +219,23 @@ def _first_present(first: Column, second: Column) -> Column:
     return first if present.all() else np.where(present, first, object_column(to_values(second)))
 
 
-def _holds_text(values: Any) -> bool:
+def _holds_text(values: object) -> bool:
     return isinstance(values, list) and any(isinstance(value, str) for value in values)
 
 
-def _for_labels(options: Mapping[str, Any]) -> Mapping[str, Any]:
-    return {"labels": options["label"], **options} if "label" in options else options
+def _for_labels(options: Mapping[str, _Option]) -> Mapping[str, _Option]:
+    return {LABELS: options["label"], **options} if "label" in options else options
 
 
 def _has_ids(span: Span) -> bool:
     """Whether ``input_ids`` is a sequence in each row. A function may have made it, say, one for each choice."""
-    column = span.columns.get("input_ids")
+    column = span.columns.get(INPUT_IDS)
     if isinstance(column, np.ndarray):
         return not any(value is ABSENT or _is_nested(value) for value in column)
     return column is not None and is_list(column.type) and not is_list(column.type.value_type)
 
 
-def _is_nested(value: Any) -> bool:
+def _is_nested(value: object) -> bool:
     return getattr(value, "ndim", 1) != 1 or (isinstance(value, list) and bool(value) and isinstance(value[0], list))
 
 

@@ -4,23 +4,25 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import Column
-from streamds.columns.paths import shown
-from streamds.columns.ragged import offsets_of
+from streamds.columns.paths import Found, follow, shown, split
 from streamds.columns.span import Span
-from streamds.errors import StreamdsError, suggest
+from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
-from streamds.recipe.traits import Cells, Tokens
+from streamds.recipe.style import (
+    INPUT_IDS,
+    LABELS,
+)
+from streamds.recipe.traits import IGNORED_LABEL, Cells, Tokens
 from streamds.stages.batch.model_inputs import Made, no_pad_id
 from streamds.stages.batch.padding import Grid, Nested, Padding
-from streamds.stages.batch.stacking import as_numbers, typed_numbers, with_nulls
-from streamds.stages.ids import is_list, list_lengths
+from streamds.stages.batch.stacking import as_numbers, typed_numbers
+from streamds.stages.ids import as_python, list_lengths
 
 
 def _line_mask(path: str) -> str:
@@ -30,18 +32,27 @@ def _line_mask(path: str) -> str:
 
 @dataclass(frozen=True)
 class Tables:
+    """Pads the ids of ``tokenize(columns=...)`` and the numbers of ``batch(table=...)``."""
+
     padding: Padding
     cells: tuple[Cells, ...]
-    pad_ids: tuple[int, ...]
-    numbers: tuple[str, ...]
+    pad_ids: tuple[float, ...]  # One for each of the cells.
+    numbers: tuple[str, ...]  # Paths.
 
     @classmethod
     def of(cls, tokens: Tokens | None, numbers: tuple[str, ...], padding: Padding) -> "Tables":
         if tokens is None:
             return cls(padding, (), (), numbers)
         tokenizer, pad_ids = tokens.tokenizer, []
+        columns: dict[str, str] = {}
         for each in tokens.cells:
-            pad_id = padding.pad_values.get(each.column, padding.pad_values.get("input_ids", tokenizer.pad_id))
+            if columns.setdefault(each.path, each.column) != each.column:
+                raise StreamdsError(
+                    f"{columns[each.path]!r} and {each.column!r} are both ids of {each.path!r}, so their masks would "
+                    "have one name. Give the texts different names before tokenize."
+                )
+            default = IGNORED_LABEL if each.column == LABELS else padding.pad_values.get(INPUT_IDS, tokenizer.pad_id)
+            pad_id = padding.pad_values.get(each.column, default)
             if pad_id is None:
                 raise no_pad_id(each.column, f"the tokenizer {tokenizer.name!r} has no pad token", tokenizer.eos_id)
             pad_ids.append(pad_id)
@@ -72,7 +83,7 @@ class Tables:
                 tables[_line_mask(each.path)][each.path] = ids.lengths[0]
             made |= self._text(each, ids, pad_id, span, bounds, counters)
         for path in self.numbers:
-            column = _read_lines(span, path)
+            column = _follow(span, path).values
             tables[_line_mask(path)][path] = list_lengths(column)
             made |= self._number(path, column, span, bounds, counters)
         for name, columns in tables.items():
@@ -86,16 +97,21 @@ class Tables:
         lines = self.padding.lines
         return nested.longest(0, bounds) if lines is None else np.full(len(bounds) - 1, lines)
 
-    def _text(self, cells: Cells, ids: Nested, pad_id: int, span: Span, bounds: np.ndarray, counters: Counters) -> Made:
-        padding, level = self.padding, len(ids.lengths) - 1
+    def _text(
+        self, cells: Cells, ids: Nested, pad_id: float, span: Span, bounds: np.ndarray, counters: Counters
+    ) -> Made:
+        padding, level = self.padding, len(ids.lengths) - 1  # Tokens are at level 1 in a table, and else at level 0.
         fixed = self._fixed_tokens(cells)
         if level:
             ids = padding.fit(ids, 0, padding.lines, cells.path, span, counters)
         ids = padding.fit(ids, level, fixed, cells.column, span, counters)
-        widths = [*[self._line_widths(ids, bounds)] * level, padding.widths(ids.longest(level, bounds), fixed)]
+        widths = [padding.widths(ids.longest(level, bounds), fixed)]
+        if level:
+            widths.insert(0, self._line_widths(ids, bounds))
         grid = Grid(bounds, ids.lengths, widths, padding.side == "left", level)
-        made = {cells.column: padding.arrays(cells.column, grid, ids.values, pad_id, np.int64)}
-        for name in [*[f"{cells.path}_token_mask"] * level, f"{cells.path}_mask"]:
+        made: Made = {cells.column: padding.arrays(cells.column, grid, ids.values, pad_id, np.int64)}
+        masks = [f"{cells.path}_token_mask", f"{cells.path}_mask"] if level else [f"{cells.path}_mask"]
+        for name in masks:
             made[name] = padding.masks(name, grid)
         return made
 
@@ -104,8 +120,8 @@ class Tables:
         nested = typed_numbers(column, bounds)
         if nested is not None and len(nested.lengths) == 1:
             return self._pad_numbers(path, nested, span, bounds, counters)
-        made: Made = defaultdict(list)
-        values, marks = with_nulls(column), span.only(())
+        made: dict[str, list[object]] = defaultdict(list)
+        values, marks = cols.with_nulls(column), span.only(())
         for start, stop in pairwise(bounds.tolist()):
             rows, own = marks.slice(start, stop), np.array([0, stop - start])
             nested = _numbers_of(values[start:stop], path, rows)
@@ -114,7 +130,7 @@ class Tables:
                 nested = nested._replace(values=nested.values.astype(np.float32))
             for name, batches in self._pad_numbers(path, nested, rows, own, counters).items():
                 made[name] += batches
-        return made
+        return dict(made)
 
     def _pad_numbers(self, path: str, nested: Nested, span: Span, bounds: np.ndarray, counters: Counters) -> Made:
         padding, mask = self.padding, f"{path}_mask"
@@ -129,7 +145,8 @@ class Tables:
 def _common_lines(span: Span, columns: dict[str, np.ndarray]) -> np.ndarray:
     (first, lines), *others = columns.items()
     for path, counts in others:
-        for row in np.flatnonzero(counts != lines)[:1]:
+        if not np.array_equal(counts, lines):
+            row = int(np.argmax(counts != lines))
             raise StreamdsError(
                 f"The columns of a table must be equally long, but {span.locate(row)} has {lines[row]} lines in "
                 f"{first!r} and {counts[row]} in {path!r}. Put null where a line has no value. If these are separate "
@@ -141,7 +158,7 @@ def _common_lines(span: Span, columns: dict[str, np.ndarray]) -> np.ndarray:
 def _read_cell_ids(span: Span, name: str) -> Nested:
     """A row that lacks the column, as one from another task of a mixture may, has an empty table."""
     column = span.columns.get(name, pa.nulls(len(span)))
-    ids = Nested.from_arrow(column) if isinstance(column, pa.Array) else as_numbers(with_nulls(column))
+    ids = Nested.from_arrow(column) if isinstance(column, pa.Array) else as_numbers(cols.with_nulls(column))
     if ids is not None and len(ids.lengths) < 2 and not ids.present(np.array([0, len(span)]))[0]:
         return Nested(np.zeros(0, np.int64), (np.zeros(len(span), np.int64), np.zeros(0, np.int64)))
     if ids is None or ids.valid is not None or len(ids.lengths) not in (1, 2) or ids.values.dtype.kind not in "iu":
@@ -149,10 +166,8 @@ def _read_cell_ids(span: Span, name: str) -> Nested:
     return ids
 
 
-def _numbers_of(values: list[Any], path: str, span: Span) -> Nested:
-    lists: list[Any] = [
-        [] if value is None else value.tolist() if hasattr(value, "tolist") else value for value in values
-    ]
+def _numbers_of(values: Sequence[object], path: str, span: Span) -> Nested:
+    lists = [[] if value is None else as_python(value) for value in values]
     nested = as_numbers(lists)
     if nested is not None and len(nested.lengths) == 1:
         return nested
@@ -166,52 +181,16 @@ def _numbers_of(values: list[Any], path: str, span: Span) -> Nested:
     raise StreamdsError(f"The numbers in {path!r} fit no one type, at or after {span.locate(0)}. Make them floats.")
 
 
-def _root(span: Span, path: str) -> tuple[Column, list[str]]:
-    name, *keys = [path] if path in span.columns else path.split(".")
-    return span.columns.get(name, pa.nulls(len(span))), keys
-
-
-def _read_lines(span: Span, path: str) -> Column:
+def _follow(span: Span, path: str) -> Found:
     """Each row's list of the values at ``path``, which leads through a list of records or a record of lists."""
-    column, keys = _root(span, path)
-    found = _follow_arrow(column, keys) if isinstance(column, pa.Array) else None
-    return cols.object_column([_follow(value, keys, []) for value in with_nulls(column)]) if found is None else found
+    name, keys = split(path, span.columns)
+    return follow(span.columns.get(name, pa.nulls(len(span))), keys, table=True)
 
 
 def _require_field(span: Span, path: str) -> None:
     """For a batch with no number at ``path``. A field that some records lack is null, but this may be a typo."""
-    column, keys = _root(span, path)
-    for row, value in enumerate(with_nulls(column)):
-        lacking: list[tuple[str, dict[str, Any]]] = []
-        _follow(value, keys, lacking)
-        for key, record in lacking:
-            raise StreamdsError(
-                f"table needs {path!r}, but {span.locate(row)} has no {key!r} there. {suggest(key, map(str, record))} "
-                "If records may lack it, name it in pad_values."
-            )
-
-
-def _follow_arrow(array: pa.Array, keys: Sequence[str]) -> pa.Array | None:
-    if not keys:
-        return array
-    if isinstance(array, pa.StructArray) and keys[0] in array.type.names:
-        return _follow_arrow(array.flatten()[array.type.get_field_index(keys[0])], keys[1:])
-    if not is_list(array.type) or not pa.types.is_struct(array.type.value_type):
-        return None
-    items = _follow_arrow(array.flatten(), keys)
-    return None if items is None else pa.LargeListArray.from_arrays(offsets_of(list_lengths(array)), items)
-
-
-def _follow(value: Any, keys: Sequence[str], lacking: list[Any], in_line: bool = False) -> Any:
-    """For values that Arrow cannot hold. ``lacking`` collects each key that is missed, and the record without it."""
-    if not keys:
-        return value
-    if isinstance(value, dict):
-        if keys[0] not in value:
-            lacking.append((keys[0], value))
-        return _follow(value.get(keys[0]), keys[1:], lacking, in_line)
-    if isinstance(value, list | tuple) and not in_line:
-        return [_follow(line, keys, lacking, True) for line in value]
-    if isinstance(value, list | tuple) and keys[0].isdecimal():
-        return _follow(value[int(keys[0])], keys[1:], lacking, True) if int(keys[0]) < len(value) else None
-    return value
+    gaps = [
+        gap for gap in _follow(span, path).gaps if not isinstance(gap.holder, list | tuple)
+    ]  # A short line is no typo.
+    if gaps:
+        raise StreamdsError(f"{gaps[0].message(span, path, 'table')} If records may lack it, name it in pad_values.")

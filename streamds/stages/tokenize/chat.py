@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -28,11 +28,15 @@ from streamds.text.chat.template import ChatTemplate
 # Put inside special-token text in users' data, to find it again once rendered. No real text holds a lone surrogate.
 _QUOTED = "\udbff\ud801"
 
+Tools: TypeAlias = list[dict[str, object]]  # JSON schemas.
+
 
 @dataclass(frozen=True)
 class ChatEncoder(Encoder):
+    """Renders each conversation with a chat template, encodes the text, and labels the tokens of its targets."""
+
     templates: Mapping[str, ChatTemplate]  # "default", and perhaps "tool_use" for rows that have tools.
-    tools: str | list[Any] | None  # A column, or the tools of every row.
+    tools: str | Tools | None  # A column, or the tools of every row.
     literal_tokenizer: Tokenizer | None  # Set if special-token text in messages is to stay text.
 
     @property
@@ -43,7 +47,7 @@ class ChatEncoder(Encoder):
     def optional_fields(self) -> tuple[str, ...]:
         return (self.tools,) if isinstance(self.tools, str) else ()
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, object]:
         settings = self.templates["default"].settings
         return {
             **super().arguments(),
@@ -54,7 +58,7 @@ class ChatEncoder(Encoder):
         }
 
     @cached_property
-    def _columns(self) -> ColumnRenderer:
+    def _renderer(self) -> ColumnRenderer:
         return ColumnRenderer(self.templates["default"])
 
     def encode(self, span: Span, counters: Counters) -> Sequences:
@@ -90,7 +94,7 @@ class ChatEncoder(Encoder):
         left = np.ones(len(span), bool)
         left[list(tools)] = False
         avoid = None if self.literal_tokenizer is None else self.templates["default"].special_pattern
-        plain = self._columns.render(chats, left, avoid)
+        plain = self._renderer.render(chats, left, avoid)
         if plain is not None and len(plain.rows) == len(span):
             return plain.texts, plain.targets, {}
         rows = np.setdiff1d(np.arange(len(span)), [] if plain is None else plain.rows)
@@ -100,7 +104,7 @@ class ChatEncoder(Encoder):
         texts = pa.concat_arrays([plain.texts, rest.texts]).take(np.argsort(np.concatenate([plain.rows, rows])))
         return texts, np.concatenate([plain.targets, rest.targets]), quoted
 
-    def _tools(self, span: Span) -> dict[int, list[Any]]:
+    def _tools(self, span: Span) -> dict[int, Tools]:
         if not isinstance(self.tools, str):
             return dict.fromkeys(range(len(span)), self.tools) if self.tools else {}
         found = {}
@@ -115,7 +119,7 @@ class ChatEncoder(Encoder):
         return found
 
     def _render_rows(
-        self, span: Span, rows: np.ndarray, chats: list[Any], tools: Mapping[int, Any], counters: Counters
+        self, span: Span, rows: np.ndarray, chats: list[object], tools: Mapping[int, Tools], counters: Counters
     ) -> tuple[Rendered, dict[int, list[int]]]:
         texts, targets, quoted, calls_as_text = [], [], {}, 0
         for row, chat in zip(rows.tolist(), chats, strict=True):
@@ -144,6 +148,7 @@ class ChatEncoder(Encoder):
         return Rendered(rows, array, np.array(targets, np.int64).reshape(-1, 3)), quoted
 
     def _quote(self, value: Any) -> Any:
+        """A JSON value in whose texts the spelling of each special token is marked, if that is to stay text."""
         if self.literal_tokenizer is None:
             return value
         if isinstance(value, str):

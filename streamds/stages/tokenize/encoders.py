@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamds.columns.paths import TEXT, read_lists, read_texts
+from streamds.columns.paths import TEXT, columns_of, read_lists, read_texts
 from streamds.columns.ragged import Ragged, offsets_of
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
@@ -33,10 +32,20 @@ class Encoder:
         return False
 
     @property
+    def is_pair(self) -> bool:
+        """Whether the model is given two separate texts."""
+        return any(piece.sequence == 1 for piece in self.layout)
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns that it may read."""
+        return list(dict.fromkeys(name for field in self.fields + self.optional_fields for name in columns_of(field)))
+
+    @property
     def optional_fields(self) -> tuple[str, ...]:
         return ()
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, object]:
         return {"fields": list(self.fields), "layout": [list(piece) for piece in self.layout]}
 
     def encode(self, span: Span, counters: Counters) -> Sequences:
@@ -49,6 +58,10 @@ class AnswerEncoder(Encoder):
     """A prompt and its answer as one text, trained on the answer and on ``ending``."""
 
     ending: tuple[int, ...]
+
+    @property
+    def is_pair(self) -> bool:
+        return False
 
     @property
     def has_labels(self) -> bool:
@@ -68,7 +81,7 @@ class AnswerEncoder(Encoder):
         layout = (*(Piece(None, id, 0) for id in opening), Piece(0, None, 0), Piece(1, None, 0))
         return cls(tokenizer, (text, target), layout, tuple(ending))
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, object]:
         return {**super().arguments(), "ending": list(self.ending)}
 
     def encode(self, span: Span, counters: Counters) -> Sequences:
@@ -104,7 +117,7 @@ class WordEncoder(Encoder):
     def has_labels(self) -> bool:
         return True
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, object]:
         return {**super().arguments(), "label_all_tokens": self.label_all_tokens}
 
     @cached_property
@@ -117,7 +130,8 @@ class WordEncoder(Encoder):
         words = read_lists(span, self.fields[0], str, _USER)
         labels = Ragged.from_arrow(read_lists(span, self.fields[1], int, _USER))
         word_counts = pc.list_value_length(words).to_numpy()
-        for row in np.flatnonzero(word_counts != labels.lengths)[:1]:
+        if not np.array_equal(word_counts, labels.lengths):
+            row = int(np.argmax(word_counts != labels.lengths))
             raise StreamdsError(
                 f"{span.locate(row)} has {word_counts[row]} words in {self.fields[0]!r} but {labels.lengths[row]} "
                 f"labels in {self.fields[1]!r}. Give each word one label."

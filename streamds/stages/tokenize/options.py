@@ -4,21 +4,29 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import get_args
 
 from streamds.arguments import one_of, whole_number
 from streamds.errors import StreamdsError, notice, suggest
 from streamds.recipe.stage import RowStage
-from streamds.recipe.traits import Cells, Traits
+from streamds.recipe.style import Side, Style
+from streamds.recipe.traits import Cells, Tokens, Traits
+from streamds.stages.styles import STYLES
+from streamds.stages.styles.causal import CAUSAL
+from streamds.stages.styles.plain import PLAIN
 from streamds.stages.tokenize.cells import TokenizeCells
-from streamds.stages.tokenize.chat import ChatEncoder
+from streamds.stages.tokenize.chat import ChatEncoder, Tools
 from streamds.stages.tokenize.encoders import AnswerEncoder, Encoder, WordEncoder
-from streamds.stages.tokenize.stage import TRUNCATIONS, Limits, Tokenize, decoder_start
+from streamds.stages.tokenize.sequences import Strategy
+from streamds.stages.tokenize.stage import Limits, Tokenize, decoder_start
 from streamds.text import Piece, Tokenizer, load_tokenizer
 from streamds.text.chat.messages import read_tools
 from streamds.text.chat.template import TRAIN_ON, ChatSettings, ChatTemplate
 from streamds.text.templates.files import read_template
 
+_TRUNCATIONS: tuple[Strategy, ...] = ("longest_first", "only_first", "only_second", "error")
+# The arguments that name a column to go into ``input_ids`` or ``labels``.
+_FIELDS = ("text", "pair", "target", "messages", "word_labels")
 # The arguments that mean nothing without another.
 _NEEDS = {
     "max_target_length": "target",
@@ -32,6 +40,7 @@ _NEEDS = {
     "add_generation_prompt": "messages",
     "label_all_tokens": "word_labels",
 }
+# The arguments that rule out others.
 _EXCLUDES = {
     "messages": ("text", "pair", "target", "word_labels", "source_language"),
     "word_labels": ("pair", "target", "style"),
@@ -41,9 +50,9 @@ _EXCLUDES = {
 
 @dataclass
 class TokenizeOptions:
-    """``TextVerbs.tokenize`` describes these."""
+    """The arguments of ``Stream.tokenize``, which describes them, as the user gave them."""
 
-    tokenizer: Any
+    tokenizer: object
     text: str | None
     pair: str | None
     target: str | None
@@ -62,36 +71,41 @@ class TokenizeOptions:
     decoder_start_id: int | None
     source_language: str | None
     target_language: str | None
-    tools: str | Sequence[Mapping[str, Any]] | None
+    tools: str | Sequence[Mapping[str, object]] | None
     train_on: str | None
     add_generation_prompt: bool
     chat_template: str | os.PathLike | None
-    chat_options: Mapping[str, Any] | None
+    chat_options: Mapping[str, object] | None
     engine: str
 
     def stages(self, before: Traits) -> list[RowStage]:
         self._check()
         tokenizer = load_tokenizer(self.tokenizer, engine=self.engine, split_special_tokens=self.split_special_tokens)
-        cells, stages = self._cells(), list[RowStage]()
-        if not cells or any(map(self._given, ("text", "pair", "target", "messages", "word_labels"))):
-            encoder, target_encoder = self._encoders(tokenizer, before)
-            fields = [*encoder.fields, *(target_encoder.fields if target_encoder else ())]
-            limits = self._limits(fields, cells)
-            start = decoder_start(tokenizer, self.decoder_start_id) if target_encoder else None
-            style = "causal" if self.messages and not self.add_generation_prompt else self.style
-            side = getattr(self.tokenizer, "padding_side", "right")
-            stages.append(Tokenize(tokenizer, encoder, target_encoder, limits, style, start, side))
-        else:
+        tokens = Tokens(tokenizer, getattr(self.tokenizer, "padding_side", "right"), PLAIN)
+        cells = self._cells()
+        stages: list[RowStage] = []
+        if cells and not any(map(self._given, _FIELDS)):
             limits = self._limits([], cells)
+        else:
+            encoder, target_encoder = self._encoders(tokenizer, before)
+            limits = self._limits([*encoder.fields, *(target_encoder.fields if target_encoder else ())], cells)
+            start = decoder_start(tokenizer, self.decoder_start_id) if target_encoder else None
+            styled = replace(tokens, style=self._style, decoder_start_id=start)
+            stages.append(Tokenize(styled, encoder, target_encoder, limits))
         if cells:
-            stages.append(TokenizeCells(tokenizer, cells, self._layout(tokenizer), limits))
+            stages.append(TokenizeCells(tokens, cells, self._layout(tokenizer), limits))
         return stages
+
+    @property
+    def _style(self) -> Style:
+        """A chat is causal unless it is a prompt to generate from."""
+        return CAUSAL if self.messages and not self.add_generation_prompt else STYLES[self.style]
 
     def _given(self, name: str) -> bool:
         return getattr(self, name) is not None and getattr(self, name) is not False
 
     def _check(self) -> None:
-        for name in ("text", "pair", "target", "messages", "word_labels"):
+        for name in _FIELDS:
             if not isinstance(getattr(self, name), str | None):
                 raise StreamdsError(
                     f"{name} must be the name of a column, not {getattr(self, name)!r:.80}. For two texts use pair=, "
@@ -111,15 +125,15 @@ class TokenizeOptions:
             if self.max_length is None and self.max_target_length is None and not isinstance(self.columns, Mapping):
                 raise StreamdsError("truncation=True needs max_length=, since the model's own limit is never guessed.")
             self.truncation = None
-        one_of("style", self.style, ("causal", None) if self.messages else ("seq2seq", "causal", None))
+        one_of("style", self.style, (CAUSAL.name, None) if self.messages else tuple(STYLES))
         if self.target and not self.style:
             raise StreamdsError(
                 'A target needs a style: style="seq2seq" for an encoder and decoder such as T5, or style="causal" '
                 "for a decoder such as GPT-2."
             )
-        if self.style == "causal":
-            for name in filter(self._given, ("pair", "max_target_length", "target_language", "decoder_start_id")):
-                raise StreamdsError(f'{name} has no meaning with style="causal", where a row is one text.')
+        for name in ("pair", "max_target_length", "target_language", "decoder_start_id"):
+            if self._given(name) and self._style.predicts_next_token:
+                raise StreamdsError(f'{name} has no meaning with style="{self._style.name}", where a row is one text.')
         if self.overlap is not None and (self.truncation == "error" or self.columns is not None):
             raise StreamdsError('overlap does not go with truncation="error" or with columns.')
 
@@ -136,18 +150,26 @@ class TokenizeOptions:
         ]
 
     def _limits(self, fields: list[str], cells: list[Cells]) -> Limits:
-        cut = fields[:-1] if self.style == "seq2seq" and self.target else fields[: 1 if self.word_labels else 2]
-        truncation = dict(zip(cut, ("only_first", "only_second"), strict=False)).get(str(self.truncation))
+        # These are the fields that share ``max_length``. A user may name one of them as the one to cut.
+        if self.word_labels:
+            sharing = fields[:1]
+        elif self.target and self._style.has_target_sequence:
+            sharing = fields[:-1]
+        else:
+            sharing = fields
+        strategies: tuple[Strategy, ...] = ("only_first", "only_second")
+        truncation = dict(zip(sharing, strategies, strict=False)).get(str(self.truncation))
         if truncation is None and self.truncation is not None:
-            truncation = one_of("truncation", self.truncation, (*TRUNCATIONS, *cut))
+            one_of("truncation", self.truncation, (*_TRUNCATIONS, *sharing))
+            truncation = one_of("truncation", self.truncation, _TRUNCATIONS)
         names = [*fields, *(each.path for each in cells)]
         side = self.truncation_side or getattr(self.tokenizer, "truncation_side", "right")
-        sides = dict(side) if isinstance(side, Mapping) else dict.fromkeys(names, side)
-        for name, side in sides.items():
-            one_of("truncation_side", side, ("left", "right"))
+        given = side if isinstance(side, Mapping) else dict.fromkeys(names, side)
+        sides: dict[str, Side] = {name: one_of("truncation_side", given[name], get_args(Side)) for name in given}
+        for name in sides:
             if name not in names:
                 raise StreamdsError(f"truncation_side names {name!r}, which is not tokenized. {suggest(name, names)}")
-        target_limit = self.max_target_length or (self.max_length if self.style == "seq2seq" else None)
+        target_limit = self.max_target_length or (self.max_length if self._style.has_target_sequence else None)
         return Limits(self.max_length, target_limit, truncation, sides, self.overlap)
 
     def _encoders(self, tokenizer: Tokenizer, before: Traits) -> tuple[Encoder, Encoder | None]:
@@ -155,10 +177,9 @@ class TokenizeOptions:
         if self.messages:
             return self._chat_encoder(self.messages, tokenizer, before), None
         if self.word_labels:
-            return WordEncoder(
-                tokenizer, (text, self.word_labels), self._layout(tokenizer), self.label_all_tokens
-            ), None
-        if self.target and self.style == "causal":
+            layout = self._layout(tokenizer)
+            return WordEncoder(tokenizer, (text, self.word_labels), layout, self.label_all_tokens), None
+        if self.target and self._style.predicts_next_token:
             return AnswerEncoder.of(tokenizer, text, self.target, self.add_special_tokens), None
         fields = (text, self.pair) if self.pair else (text,)
         encoder = Encoder(tokenizer, fields, self._layout(tokenizer, pair=bool(self.pair)))
@@ -197,21 +218,22 @@ class TokenizeOptions:
                 f"The tokenizer {tokenizer.name!r} has no {given or 'default'!r} chat template. Use the tokenizer of "
                 "an instruction-tuned model, or pass chat_template= as Jinja text or as a pathlib.Path."
             )
-        tools: Any = self.tools
+        tools: str | Tools
         try:
             options = json.loads(json.dumps(dict(self.chat_options or {})))
-            tools = tools if isinstance(tools, str | None) else read_tools(json.loads(json.dumps(tools))) or []
+            if isinstance(self.tools, str | None):
+                tools = "tools" if self.tools is None else self.tools
+            else:
+                tools = read_tools(json.loads(json.dumps(self.tools))) or []
         except (TypeError, ValueError) as error:
             raise StreamdsError(f"tools and chat_options must be plain JSON values: {error}.") from None
-        if isinstance(tools, str):
-            before.require([tools], "tokenize")
+        if isinstance(self.tools, str):
+            before.require([self.tools], "tokenize")
         train_on = None if self.add_generation_prompt else one_of("train_on", self.train_on or "assistant", TRAIN_ON)
         special_tokens = tuple(tokenizer.tokens(sorted(tokenizer.special_ids)))
         settings = ChatSettings({**tokenizer.special_tokens, **options}, special_tokens, train_on)
         templates = {name: ChatTemplate(sources[name], settings) for name in sources if name in ("default", "tool_use")}
-        encoder = ChatEncoder(
-            tokenizer, (messages,), (Piece(0, None, 0),), templates, "tools" if tools is None else tools, None
-        )
+        encoder = ChatEncoder(tokenizer, (messages,), (Piece(0, None, 0),), templates, tools, None)
         if self.split_special_tokens:  # The template's own special tokens must still be read as such.
             plain = load_tokenizer(self.tokenizer, engine=self.engine)
             return replace(encoder, tokenizer=plain, literal_tokenizer=tokenizer)

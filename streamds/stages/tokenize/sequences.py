@@ -3,13 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from streamds.columns.ragged import Ragged, offsets_of, ranges
+from streamds.recipe.style import (
+    INPUT_IDS,
+    LABELS,
+    TOKEN_TYPE_IDS,
+    Side,
+)
 from streamds.recipe.traits import IGNORED_LABEL
 from streamds.text import Piece
+
+# Which of two parts gives up tokens. "joined" cuts them as if they were one, and "error" refuses to cut.
+Strategy: TypeAlias = Literal["longest_first", "only_first", "only_second", "joined", "error"]
 
 
 class Part(NamedTuple):
@@ -24,11 +33,12 @@ class Part(NamedTuple):
     def of(cls, ids: Ragged, labels: np.ndarray | None = None) -> "Part":
         return cls(ids.values, ids.offsets[:-1], ids.lengths, labels)
 
-    def cut(self, lengths: np.ndarray, side: str) -> "Part":
+    def cut(self, lengths: np.ndarray, side: Side) -> "Part":
         starts = self.starts + (self.lengths - lengths) if side == "left" else self.starts
         return self._replace(starts=starts, lengths=lengths)
 
     def positions(self) -> np.ndarray | slice:
+        """Where the tokens of all rows are in ``ids``."""
         is_whole = self.lengths.sum() == len(self.ids) and np.array_equal(self.starts, offsets_of(self.lengths)[:-1])
         return slice(None) if is_whole else ranges(self.starts, self.lengths)
 
@@ -46,6 +56,8 @@ def ids_around(layout: tuple[Piece, ...]) -> tuple[list[int], list[int]]:
 
 @dataclass(frozen=True)
 class Sequences:
+    """One sequence a row, held as its parts and the layout that puts special ids around them."""
+
     parts: tuple[Part, ...]  # One or two.
     layout: tuple[Piece, ...]
 
@@ -58,9 +70,9 @@ class Sequences:
         return max_length - (self.lengths - self.parts[part].lengths)
 
     def truncated(
-        self, max_length: int, strategy: str, sides: Sequence[str], favours_first: bool = False
+        self, max_length: int, strategy: Strategy, sides: Sequence[Side], favours_first: bool = False
     ) -> "Sequences":
-        """Cut as ``tokenizers`` does. The strategy "joined" cuts the two parts as if they were one."""
+        """Cut as ``tokenizers`` does."""
         room = max_length - special_count(self.layout)
         if len(self.parts) == 1:
             return replace(self, parts=(self.parts[0].cut(np.minimum(self.parts[0].lengths, room), sides[0]),))
@@ -76,7 +88,7 @@ class Sequences:
         second = np.minimum(second, room - first)
         return replace(self, parts=(self.parts[0].cut(first, sides[0]), self.parts[1].cut(second, sides[1])))
 
-    def windows(self, part: int, max_length: int, overlap: int, side: str) -> tuple["Sequences", np.ndarray]:
+    def windows(self, part: int, max_length: int, overlap: int, side: Side) -> tuple["Sequences", np.ndarray]:
         """Each row as overlapping windows over one part, the other repeated; and how many each row became."""
         room, lengths = self.room_for(part, max_length), self.parts[part].lengths
         step = np.maximum(room - overlap, 1)  # Rows that fit need no step.
@@ -93,7 +105,7 @@ class Sequences:
         offsets = offsets_of(self.lengths)
         if len(self.layout) == 1:
             part, positions = self.parts[0], self.parts[0].positions()
-            columns = {"input_ids": part.ids, "labels": part.labels}
+            columns = {INPUT_IDS: part.ids, LABELS: part.labels}
             return {name: Ragged(values[positions], offsets) for name, values in columns.items() if values is not None}
         widths = np.ones((len(self.parts[0].lengths), len(self.layout)), np.int64)
         for place, piece in enumerate(self.layout):
@@ -103,18 +115,18 @@ class Sequences:
         def spread(by_piece: list[int], dtype: type = np.int32) -> np.ndarray:
             return np.repeat(np.tile(np.array(by_piece, dtype), len(widths)), widths.ravel())
 
-        made = {"input_ids": spread([piece.id or 0 for piece in self.layout])}
+        made = {INPUT_IDS: spread([piece.id or 0 for piece in self.layout])}
         if with_type_ids:
-            made["token_type_ids"] = spread([piece.type_id for piece in self.layout])
+            made[TOKEN_TYPE_IDS] = spread([piece.type_id for piece in self.layout])
         if any(part.labels is not None for part in self.parts):
-            made["labels"] = np.full(offsets[-1], IGNORED_LABEL, np.int32)
+            made[LABELS] = np.full(offsets[-1], IGNORED_LABEL, np.int32)
         for place, piece in enumerate(self.layout):
             if piece.sequence is not None:
                 part = self.parts[piece.sequence]
                 here, positions = spread([other == place for other in range(len(self.layout))], bool), part.positions()
-                made["input_ids"][here] = part.ids[positions]
+                made[INPUT_IDS][here] = part.ids[positions]
                 if part.labels is not None:
-                    made["labels"][here] = part.labels[positions]
+                    made[LABELS][here] = part.labels[positions]
         return {name: Ragged(values, offsets) for name, values in made.items()}
 
 

@@ -2,88 +2,79 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from streamds.arguments import whole_number
-from streamds.columns.paths import columns_of, require_field
+from streamds.columns.paths import require_field
 from streamds.columns.ragged import Ragged
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError, notice
 from streamds.recipe.counters import Counters
-from streamds.recipe.stage import RowStage, Wanted
+from streamds.recipe.stage import Wanted
+from streamds.recipe.style import (
+    INPUT_IDS,
+    LABELS,
+    TOKEN_TYPE_IDS,
+    Side,
+)
 from streamds.recipe.traits import IGNORED_LABEL, Tokens, Traits
 from streamds.stages.prompt.few_shot import SHOTS, with_fewer_shots
 from streamds.stages.tokenize.encoders import AnswerEncoder, Encoder
-from streamds.stages.tokenize.sequences import Sequences, count_by_row, special_count
+from streamds.stages.tokenize.sequences import Sequences, Strategy, count_by_row, special_count
+from streamds.stages.tokenize.trace import Encoded, TokenizingStage, Trace
 from streamds.text import Piece, Tokenizer
-
-TRUNCATIONS = ("longest_first", "only_first", "only_second", "error")
 
 
 @dataclass(frozen=True)
 class Limits:
+    """What the user asked of the length of sequences."""
+
     max_length: int | None
     max_target_length: int | None
-    truncation: str | None
-    sides: Mapping[str, str]  # By field.
+    truncation: Strategy | None
+    sides: Mapping[str, Side]  # By field, the end that is cut.
     overlap: int | None
 
-    def side_of(self, field: str) -> str:
+    def side_of(self, field: str) -> Side:
         return self.sides.get(field, "right")
 
 
-class Tokenize(RowStage):
-    verb = "tokenize"
+class Tokenize(TokenizingStage):
+    """Makes ``input_ids`` with one encoder and, if the labels are a sequence of their own, those with another."""
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        encoder: Encoder,
-        target_encoder: Encoder | None,
-        limits: Limits,
-        style: str | None,
-        decoder_start_id: int | None,
-        padding_side: str,
-    ) -> None:
+    def __init__(self, tokens: Tokens, encoder: Encoder, target_encoder: Encoder | None, limits: Limits) -> None:
+        """``tokens`` has the tokenizer and the style. The columns are added here."""
         self.encoder, self.target_encoder, self.limits = encoder, target_encoder, limits
         self.one_to_one, self.multiplies = limits.overlap is None, limits.overlap is not None
-        has_two_parts = any(piece.sequence == 1 for piece in encoder.layout)
-        is_answer = isinstance(encoder, AnswerEncoder)
-        self.strategy = limits.truncation or ("joined" if is_answer else "longest_first")
-        if limits.overlap is not None and self.strategy == "longest_first":
-            self.strategy = "only_second" if has_two_parts else "only_first"
-        if self.strategy == "only_second" and not has_two_parts:
-            raise StreamdsError('truncation="only_second" needs a pair, or a target with style="causal".')
-        if limits.overlap is not None and self.strategy == "joined":
-            raise StreamdsError('With a causal target, overlap needs truncation="only_first" or "only_second".')
+        self.strategy = _strategy(encoder, limits)
         check_room("max_length", limits.max_length, encoder.layout, limits.overlap or 0)
         if target_encoder is not None:
             check_room("max_target_length", limits.max_target_length, target_encoder.layout)
 
-        has_targets = encoder.has_labels or target_encoder is not None
-        has_type_ids = has_two_parts and not is_answer and tokenizer.uses_type_ids
-        inputs = ("input_ids", *["token_type_ids"] * has_type_ids, *["labels"] * has_targets)
-        self.tokens = Tokens(tokenizer, inputs, style, has_targets, decoder_start_id, padding_side=padding_side)
+        inputs = [INPUT_IDS]
+        if encoder.is_pair and tokens.tokenizer.uses_type_ids:
+            inputs.append(TOKEN_TYPE_IDS)
+        if encoder.has_labels or target_encoder is not None:
+            inputs.append(LABELS)
+        self.tokens = replace(tokens, inputs=tuple(inputs), has_targets="labels" in inputs)
 
     @property
     def _encoders(self) -> list[Encoder]:
         return [self.encoder] if self.target_encoder is None else [self.encoder, self.target_encoder]
 
-    @staticmethod
-    def _columns(encoder: Encoder) -> list[str]:
-        fields = encoder.fields + encoder.optional_fields
-        return list(dict.fromkeys(name for field in fields for name in columns_of(field)))
-
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, object]:
         return {
             "tokenizer": self.tokens.tokenizer.fingerprint,
             "inputs": [encoder.arguments() for encoder in self._encoders],
-            "style": self.tokens.style,
+            "style": self.tokens.style.name,
             "decoder_start_id": self.tokens.decoder_start_id,
-            **asdict(self.limits),
+            "max_length": self.limits.max_length,
+            "max_target_length": self.limits.max_target_length,
+            "truncation": self.limits.truncation,
+            "sides": dict(self.limits.sides),
+            "overlap": self.limits.overlap,
         }
 
     def traits(self, before: Traits) -> Traits:
@@ -102,7 +93,7 @@ class Tokenize(RowStage):
     def needs(self, wanted: Wanted) -> Wanted:
         if wanted is None:
             return None
-        read = {name for encoder in self._encoders for name in self._columns(encoder)}
+        read = {name for encoder in self._encoders for name in encoder.columns}
         return wanted - set(self.tokens.inputs) | read
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
@@ -112,15 +103,17 @@ class Tokenize(RowStage):
             span, whole = self._encode_with_fitting_shots(span, counters)
             if self.target_encoder is not None:
                 answers = self.target_encoder.encode(span, counters)
-                cut = self._truncate(span, answers, self.target_encoder, "max_target_length")
-                targets, lost = cut.laid_out()["input_ids"], answers.lengths - cut.lengths
+                cut = self._truncate(
+                    span, answers, self.target_encoder, "max_target_length", self.limits.max_target_length
+                )
+                targets, lost = cut.laid_out()[INPUT_IDS], answers.lengths - cut.lengths
         counts = None
         if max_length is not None and overlap is not None:
             self._require_room(span, whole, max_length, overlap)
             side = self.limits.side_of(self.encoder.fields[self._part_to_cut])
             sequences, counts = whole.windows(self._part_to_cut, max_length, overlap, side)
         else:
-            sequences = self._truncate(span, whole, self.encoder, "max_length")
+            sequences = self._truncate(span, whole, self.encoder, "max_length", max_length)
             lost = lost + whole.lengths - sequences.lengths
         if max_length is not None or self.limits.max_target_length is not None:
             count_losses(span, lost, counters)
@@ -128,24 +121,48 @@ class Tokenize(RowStage):
             targets = None if targets is None else targets.take(np.repeat(np.arange(len(span)), counts))
             span = span.only(wanted).expand(counts)
 
-        made = sequences.laid_out("token_type_ids" in self.tokens.inputs)
+        made = sequences.laid_out(TOKEN_TYPE_IDS in self.tokens.inputs)
         if targets is not None:
-            made["labels"] = targets
-        if "labels" in made:
-            self._count_untrained(span, made["labels"], counters)
+            made[LABELS] = targets
+        if LABELS in made:
+            self._count_untrained(span, made[LABELS], counters)
         return span.with_columns({name: ids.to_arrow() for name, ids in made.items()})
 
     def trace(self, span: Span) -> tuple[Span, list[tuple[Encoder, Sequences, Sequences]]]:
         """The rows as they are encoded, and each encoder's sequences before and after truncation."""
         span, whole = self._encode_with_fitting_shots(span, Counters())
-        kept = whole if self.multiplies else self._truncate(span, whole, self.encoder, "max_length")
+        kept = (
+            whole
+            if self.multiplies
+            else self._truncate(span, whole, self.encoder, "max_length", self.limits.max_length)
+        )
         traced = [(self.encoder, whole, kept)]
         if (encoder := self.target_encoder) is not None:
             whole = encoder.encode(span, Counters())
-            traced.append((encoder, whole, self._truncate(span, whole, encoder, "max_target_length")))
+            traced.append(
+                (
+                    encoder,
+                    whole,
+                    self._truncate(span, whole, encoder, "max_target_length", self.limits.max_target_length),
+                )
+            )
         return span, traced
 
+    def traced(self, span: Span) -> Trace:
+        limit, target_limit = self.limits.max_length, self.limits.max_target_length
+        span, whole = self._encode_with_fitting_shots(span, Counters())
+        kept = whole if self.multiplies else self._truncate(span, whole, self.encoder, "max_length", limit)
+        fields = self.encoder.fields[: len(whole.parts)]
+        encoded = [Encoded(INPUT_IDS, fields, limit, whole.lengths, whole.parts, kept.parts)]
+        if (encoder := self.target_encoder) is not None:
+            whole = encoder.encode(span, Counters())
+            kept = self._truncate(span, whole, encoder, "max_target_length", target_limit)
+            encoded.append(Encoded(LABELS, encoder.fields, target_limit, whole.lengths, whole.parts, kept.parts))
+        shown = tuple(field for each in encoded for field in each.fields)
+        return Trace(span, shown, self.tokens.tokenizer, tuple(encoded), self.multiplies)
+
     def _encode_with_fitting_shots(self, span: Span, counters: Counters) -> tuple[Span, Sequences]:
+        """The rows and their sequences, once prompts that were too long have lost some of their examples."""
         limit, sequences = self.limits.max_length, self.encoder.encode(span, counters)
         if SHOTS not in span.columns:
             return span, sequences
@@ -155,19 +172,20 @@ class Tokenize(RowStage):
 
         changed = 0
         if limit is not None:
-            span, changed = with_fewer_shots(span, sequences.lengths > limit, self._columns(self.encoder), too_long)
+            span, changed = with_fewer_shots(span, sequences.lengths > limit, self.encoder.columns, too_long)
             counters.count("rows_with_fewer_shots", changed)
         span = replace(span, columns={name: column for name, column in span.columns.items() if name != SHOTS})
         return span, self.encoder.encode(span, Counters()) if changed else sequences
 
-    def _truncate(self, span: Span, sequences: Sequences, encoder: Encoder, name: str) -> Sequences:
-        limit, lengths = getattr(self.limits, name), sequences.lengths
+    def _truncate(self, span: Span, sequences: Sequences, encoder: Encoder, name: str, limit: int | None) -> Sequences:
+        """``name`` is the argument that set the limit."""
+        lengths = sequences.lengths
         if limit is None or lengths.max() <= limit:
             return sequences
         if self.strategy == "error":
             row = int(np.argmax(lengths > limit))
             raise too_long_error(span, row, lengths[row], name, limit)
-        if self.strategy.startswith("only") and len(sequences.parts) == 2:
+        if self.strategy in ("only_first", "only_second") and len(sequences.parts) == 2:
             self._require_room(span, sequences, limit, 0)
         sides = [self.limits.side_of(field) for field in encoder.fields]
         return sequences.truncated(limit, self.strategy, sides, favours_first=encoder.tokenizer.is_python)
@@ -178,7 +196,9 @@ class Tokenize(RowStage):
 
     def _require_room(self, span: Span, sequences: Sequences, limit: int, overlap: int) -> None:
         room = sequences.room_for(self._part_to_cut, limit)
-        for row in np.flatnonzero((sequences.lengths > limit) & (room <= overlap))[:1]:
+        cannot_fit = (sequences.lengths > limit) & (room <= overlap)
+        if cannot_fit.any():
+            row = int(cannot_fit.argmax())
             cut, kept = self.encoder.fields[self._part_to_cut], self.encoder.fields[1 - self._part_to_cut]
             advice = "lower overlap" if overlap else 'cut both with truncation="longest_first"'
             raise StreamdsError(
@@ -188,10 +208,23 @@ class Tokenize(RowStage):
 
     def _count_untrained(self, span: Span, labels: Ragged, counters: Counters) -> None:
         trained = labels.values != IGNORED_LABEL
-        if self.tokens.style == "causal":
+        if self.tokens.style.predicts_next_token:
             trained[labels.offsets[:-1][labels.lengths > 0]] = False  # Nothing predicts a row's first token.
         untrained = count_by_row(trained, labels.offsets) == 0
         _count_rows("rows_without_target", "has no token to train on", span, untrained, counters)
+
+
+def _strategy(encoder: Encoder, limits: Limits) -> Strategy:
+    is_answer = isinstance(encoder, AnswerEncoder)
+    strategy: Strategy = limits.truncation or ("joined" if is_answer else "longest_first")
+    has_two_parts = is_answer or encoder.is_pair
+    if limits.overlap is not None and strategy == "longest_first":
+        strategy = "only_second" if has_two_parts else "only_first"
+    if strategy == "only_second" and not has_two_parts:
+        raise StreamdsError('truncation="only_second" needs a pair, or a target with style="causal".')
+    if limits.overlap is not None and strategy == "joined":
+        raise StreamdsError('With a causal target, overlap needs truncation="only_first" or "only_second".')
+    return strategy
 
 
 def check_room(name: str, limit: int | None, layout: tuple[Piece, ...], overlap: int = 0) -> None:
@@ -226,6 +259,7 @@ def _count_rows(name: str, problem: str, span: Span, flags: np.ndarray, counters
 
 @contextmanager
 def reporting_engine(tokenizer: Tokenizer, counters: Counters) -> Iterator[None]:
+    """Note which engine encodes within the block, and count the texts that it leaves to the reference."""
     guarded = tokenizer.guarded_texts
     yield
     counters.facts["engine"] = tokenizer.engine
@@ -234,6 +268,7 @@ def reporting_engine(tokenizer: Tokenizer, counters: Counters) -> Iterator[None]
 
 
 def decoder_start(tokenizer: Tokenizer, given: int | None) -> int | None:
+    """The first of ``decoder_input_ids``. A user's False, like a config without one, leaves them to the model."""
     if given is False:
         return None
     if given is not None:

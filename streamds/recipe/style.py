@@ -1,0 +1,97 @@
+"""The interface of a style, and the names that models give to their inputs.
+
+A *sequence* is a list of token ids that a model reads from start to end. A *style* is one shape of model input: it says
+which sequences a row has, how they are padded, whether they can be packed, and with which other rows they can be mixed.
+With the text "ab" and the target "c", a row has these columns::
+
+    plain      input_ids=[a, b, end]
+    causal     input_ids=[a, b, c, end]   labels=[-100, -100, c, end]
+    seq2seq    input_ids=[a, b, end]      labels=[c, end]
+
+The styles themselves are in ``stages/styles``. Other code asks a style, and never compares its name.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from streamds.columns.arrays import Column
+from streamds.columns.ragged import Ragged
+from streamds.columns.span import Span
+
+INPUT_IDS = "input_ids"
+ATTENTION_MASK = "attention_mask"
+TOKEN_TYPE_IDS = "token_type_ids"
+POSITION_IDS = "position_ids"
+LABELS = "labels"
+DECODER_INPUT_IDS = "decoder_input_ids"
+
+Side: TypeAlias = Literal["left", "right"]
+
+
+class Sizes(NamedTuple):
+    """What each row's value in a column of sequences takes up in a batch."""
+
+    lines: np.ndarray  # How many sequences it has. Each is a line of the batch.
+    longest: np.ndarray  # The length of the longest of them.
+    tokens: np.ndarray  # Their lengths added up.
+
+
+class Padder(Protocol):
+    """What ``batch`` offers a style. Each call adds outputs to all the batches of a span."""
+
+    span: Span  # One row for each line of the batches.
+    bounds: np.ndarray  # Batch ``i`` has the lines ``bounds[i]:bounds[i + 1]``.
+    columns: tuple[str, ...]  # The model's inputs, other than ``input_ids``, that these rows have.
+
+    def add_inputs(self, aligned: Sequence[str]) -> Ragged:
+        """Pad ``input_ids``, the ``aligned`` columns, which have a value for each id, and a mask. Returns the ids."""
+
+    def add_aligned(self, name: str, values: Ragged) -> None:
+        """Pad an output that has a value for each of ``input_ids``."""
+
+    def add_decoder_targets(self, labels: Ragged) -> None:
+        """Pad ``labels`` to a width of their own, and add ``decoder_input_ids`` if the decoder's first id is known."""
+
+    def add(self, name: str, batches: Sequence[object]) -> None:
+        """Add an output that needs no padding, given as its value in each batch."""
+
+
+class Style(Protocol):
+    """One shape of model input. Styles are immutable, and compare by value."""
+
+    @property
+    def name(self) -> str | None:
+        """What users pass as ``style=``, and what a state records."""
+
+    @property
+    def sequences(self) -> tuple[str, ...]:
+        """The columns whose tokens a model reads. They count towards token budgets and shares."""
+
+    @property
+    def has_target_sequence(self) -> bool:
+        """Whether ``labels`` is a sequence of its own, and not a value for each of ``input_ids``."""
+
+    @property
+    def predicts_next_token(self) -> bool:
+        """Whether a model learns each token from those before it, so that a row without labels is its own target."""
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """What ``pad`` may add to a batch beside the rows' own inputs and their mask."""
+
+    def measure(self, column: Column) -> Sizes:
+        """The sizes of the values in one of the ``sequences``."""
+
+    def as_lines(self, span: Span, bounds: np.ndarray) -> tuple[Span, np.ndarray]:
+        """The batches ``bounds[i]:bounds[i + 1]`` of a span, with one row for each line that they will have."""
+
+    def pad(self, padder: Padder) -> None:
+        """Add the model's inputs to the batches."""
+
+    def require_packable(self, has_targets: bool) -> None:
+        """Raise a ``StreamdsError`` unless several rows may share one sequence."""
+
+    def accepts(self, other: "Style") -> bool:
+        """Whether a mixture of this style can take rows of the ``other``."""
