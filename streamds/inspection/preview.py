@@ -15,9 +15,10 @@ from streamds.columns.values import decode_values
 from streamds.execution import run
 from streamds.inspection.page import Block, Fields, Note, Page, Section
 from streamds.inspection.terminal import count, spelled
-from streamds.inspection.tracing import Silent, Trace, before_batching, trace_columns, traced, traits_along
+from streamds.inspection.tracing import Silent, before_batching, trace_columns, traced, traits_along
 from streamds.reading.block_cache import BlockCache
 from streamds.recipe.nodes import Recipe, Source, sources_of, stages_of
+from streamds.recipe.trace import Trace
 from streamds.recipe.traits import IGNORED_LABEL, Tokens
 from streamds.stages.provenance import PIECES, pieces_of
 from streamds.text import Tokenizer
@@ -188,21 +189,22 @@ def _add_trace(row: PreviewRow, trace: Trace, index: int) -> None:
 
 
 def _add_tokens(row: PreviewRow, tokens: Tokens, is_masked: bool) -> None:
-    has_own_labels = tokens.style == "seq2seq"
-    for name in ("input_ids", *["labels"] * has_own_labels, *(each.column for each in tokens.cells)):
+    has_own_labels = tokens.style.has_target_sequence
+    is_causal = tokens.style.predicts_next_token
+    for name in (*tokens.style.sequences, *(each.column for each in tokens.cells)):
         if name in row.values:
             row.tokens[name] = spell(tokens.tokenizer, _flat(row.values[name]))
     ids, labels = _flat(row.values.get("input_ids")), _flat(row.values.get("labels"))
     if has_own_labels and "labels" in row.tokens:
         row.trained["labels"] = [label != IGNORED_LABEL for label in labels]
-    elif "labels" in row.values and len(labels) == len(ids) and (tokens.has_targets or tokens.style or row.pieces):
+    elif "labels" in row.values and len(labels) == len(ids) and (tokens.has_targets or is_causal or row.pieces):
         row.trained["input_ids"] = [label != IGNORED_LABEL for label in labels]
         places = [at for at, label in enumerate(labels) if label != IGNORED_LABEL]
         if is_masked:
             row.answers = dict(zip(places, spell(tokens.tokenizer, [labels[at] for at in places]), strict=True))
-        elif tokens.style != "causal" and any(labels[at] != ids[at] for at in places):
+        elif not is_causal and any(labels[at] != ids[at] for at in places):
             row.answers = {at: str(labels[at]) for at in places}
-    elif tokens.style == "causal" and "input_ids" in row.tokens:
+    elif is_causal and "input_ids" in row.tokens:
         row.trained["input_ids"] = [True] * len(ids)
     if row.trained and not any(map(any, row.trained.values())):
         row.notes.append("No token of this row is trained on.")

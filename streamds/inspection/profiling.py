@@ -22,7 +22,7 @@ from streamds.inspection import cells
 from streamds.inspection.lengths import Lengths, Unit
 from streamds.inspection.profile import Profile
 from streamds.inspection.reprs import steps
-from streamds.inspection.tracing import Silent, Trace, trace_columns, traced, traits_along, up_to
+from streamds.inspection.tracing import Silent, trace_columns, traced, traits_along, up_to
 from streamds.order.quotas import ENDLESS
 from streamds.plan.flows.read import READ, Read
 from streamds.plan.lane import Lane
@@ -30,6 +30,7 @@ from streamds.plan.planner import Plan
 from streamds.reading.prefetch import SourceReader
 from streamds.recipe.nodes import Mix, Node, Recipe, Source, followed_by, sources_of, stages_of, walk
 from streamds.recipe.stage import BatchStage, CutStage, GroupStage, RangeStage, RepeatStage
+from streamds.recipe.trace import Trace
 from streamds.stages.ids import is_present
 from streamds.stages.ordering import Shuffle, Take
 from streamds.stages.provenance import task_totals

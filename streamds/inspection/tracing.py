@@ -1,22 +1,18 @@
 """A recipe rewritten so that its rows tell what was done to them. It runs in this process only."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from streamds.columns.arrays import object_column
-from streamds.columns.ragged import Ragged
 from streamds.columns.span import HIDDEN, ROW, SOURCE, Span
 from streamds.recipe.counters import Counters
 from streamds.recipe.nodes import Mix, Node, Source, Step, batching_of, walk
 from streamds.recipe.stage import BatchStage, RowStage, Stage, Wanted
+from streamds.recipe.style import INPUT_IDS, LABELS
 from streamds.recipe.traits import Traits
-from streamds.stages.tokenize.cells import TokenizeCells
-from streamds.stages.tokenize.sequences import Part
-from streamds.stages.tokenize.stage import Tokenize
-from streamds.text import Tokenizer
 
 _TRACE = HIDDEN + "trace "
 
@@ -26,41 +22,6 @@ class Silent(Counters):
 
     def announce(self) -> None:
         pass
-
-
-class Encoded(NamedTuple):
-    """One column of ids for the rows of a span, before and after truncation."""
-
-    column: str
-    fields: tuple[str, ...]  # One for each of the parts.
-    limit: int | None
-    lengths: np.ndarray  # Before truncation, with special tokens.
-    whole: tuple[Part, ...]
-    kept: tuple[Part, ...]
-    lines: np.ndarray | None = None  # For a ragged table, whose cells these are: where each row's begin.
-
-    def places(self, row: int) -> range:
-        return range(row, row + 1) if self.lines is None else range(self.lines[row], self.lines[row + 1])
-
-    def cut(self, row: int) -> dict[str, list[int]]:
-        found: dict[str, list[int]] = {}
-        for name, whole, kept in zip(self.fields, self.whole, self.kept, strict=False):
-            for at in self.places(row):
-                before = whole.ids[whole.starts[at] : kept.starts[at]]
-                after = whole.ids[kept.starts[at] + kept.lengths[at] : whole.starts[at] + whole.lengths[at]]
-                found.setdefault(name, []).extend([*before.tolist(), *after.tolist()])
-        return {name: ids for name, ids in found.items() if ids}
-
-
-@dataclass(eq=False)
-class Trace:
-    """What one stage saw of one span."""
-
-    span: Span
-    shown: tuple[str, ...]  # The fields that a prompt made, or that were encoded.
-    tokenizer: Tokenizer | None = None
-    encoded: tuple[Encoded, ...] = ()
-    in_windows: bool = False
 
 
 class Traced(RowStage):
@@ -78,48 +39,17 @@ class Traced(RowStage):
         return None
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
-        stage = self.stage
-        if not isinstance(stage, Tokenize | TokenizeCells):
-            made = stage.apply(span, None, counters)
-            return self._marked(made, Trace(made, tuple(stage.fields)))
-        trace = _trace_cells(stage, span) if isinstance(stage, TokenizeCells) else _trace_text(stage, span)
-        if self._lost is not None and isinstance(stage, Tokenize):
-            lost = sum(
-                a.lengths - b.lengths for each in trace.encoded for a, b in zip(each.whole, each.kept, strict=True)
-            )
+        # The rows are numbered first, since the stage may make several of one.
+        made = self.stage.apply(span.with_columns({self._column: np.arange(len(span), dtype=object)}), None, counters)
+        trace = self.stage.trace(span, made)
+        if self._lost is not None:
+            lost = np.zeros(len(span), np.int64)
+            for encoded in trace.encoded:
+                if encoded.column in (INPUT_IDS, LABELS):
+                    lost += encoded.lost()
             for row in np.flatnonzero(lost).tolist():
-                self._lost[int(span.marks[row, SOURCE]), int(span.marks[row, ROW])] = int(np.asarray(lost)[row])
-        return stage.apply(self._marked(span, trace), None, counters)
-
-    def _marked(self, span: Span, trace: Trace) -> Span:
-        return span.with_columns({self._column: object_column([(trace, row) for row in range(len(span))])})
-
-
-def _trace_text(stage: Tokenize, span: Span) -> Trace:
-    seen, traced = stage.trace(span)
-    limits = (stage.limits.max_length, stage.limits.max_target_length)
-    encoded = tuple(
-        Encoded(column, encoder.fields[: len(whole.parts)], limit, whole.lengths, whole.parts, kept.parts)
-        for column, limit, (encoder, whole, kept) in zip(("input_ids", "labels"), limits, traced, strict=False)
-    )
-    shown = tuple(name for each in encoded for name in each.fields)
-    return Trace(seen, shown, stage.tokens.tokenizer, encoded, stage.multiplies)
-
-
-def _trace_cells(stage: TokenizeCells, span: Span) -> Trace:
-    uncut = [each._replace(max_length=None) for each in stage.cells]
-    bare = tuple(piece for piece in stage.layout if piece.sequence is not None)
-    made = TokenizeCells(stage.tokenizer, uncut, bare, stage.limits).apply(span, None, Counters())
-    encoded, specials = [], len(stage.layout) - len(bare)
-    for each in stage.cells:
-        ids: Any = made.columns[each.column]
-        lines = ids.offsets.to_numpy() if ids.type.value_type.num_fields else None
-        whole = Part.of(Ragged.from_arrow(ids if lines is None else ids.flatten()))
-        room = whole.lengths if each.max_length is None else np.minimum(whole.lengths, each.max_length - specials)
-        kept = whole.cut(room, stage.limits.side_of(each.path))
-        lengths = whole.lengths + specials
-        encoded.append(Encoded(each.column, (each.path,), each.max_length, lengths, (whole,), (kept,), lines))
-    return Trace(span, (), stage.tokenizer, tuple(encoded))
+                self._lost[int(span.marks[row, SOURCE]), int(span.marks[row, ROW])] = int(lost[row])
+        return made.with_columns({self._column: object_column([(trace, row) for row in made.columns[self._column]])})
 
 
 def trace_columns(span: Span) -> list[Any]:

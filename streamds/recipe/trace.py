@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
+from streamds.columns.ragged import offsets_of
 from streamds.columns.span import Span
 from streamds.storage import redact
 
@@ -49,6 +50,25 @@ class Encoded(NamedTuple):
     whole: tuple[TokenRanges, ...]
     kept: tuple[TokenRanges, ...]
     lines: np.ndarray | None = None  # If the texts are the cells of a ragged table, where each row's cells begin.
+
+    def places(self, row: int) -> range:
+        """Where a row's texts are in ``lengths``, ``whole`` and ``kept``."""
+        return range(row, row + 1) if self.lines is None else range(self.lines[row], self.lines[row + 1])
+
+    def lost(self) -> np.ndarray:
+        """How many tokens truncation took from each row."""
+        lost = np.sum([whole.lengths - kept.lengths for whole, kept in zip(self.whole, self.kept, strict=True)], axis=0)
+        return lost if self.lines is None else np.diff(offsets_of(lost)[self.lines])
+
+    def cut(self, row: int) -> dict[str, list[int]]:
+        """The ids that truncation took from a row, by field."""
+        found: dict[str, list[int]] = {}
+        for name, whole, kept in zip(self.fields, self.whole, self.kept, strict=False):
+            for at in self.places(row):
+                before = whole.ids[whole.starts[at] : kept.starts[at]]
+                after = whole.ids[kept.starts[at] + kept.lengths[at] : whole.starts[at] + whole.lengths[at]]
+                found.setdefault(name, []).extend([*before.tolist(), *after.tolist()])
+        return {name: ids for name, ids in found.items() if ids}
 
 
 @dataclass(eq=False)

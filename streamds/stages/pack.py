@@ -196,7 +196,7 @@ def _signed(values: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class JoinAndCut(_Pack, CutStage):
-    """Joins documents end to end and cuts them anywhere. It reads labels only to refuse those that a function added."""
+    """Joins documents and cuts them anywhere. It reads labels only to refuse those that a function added."""
 
     def sizes(self, span: Span) -> np.ndarray:
         ids = read_ids(span, INPUT_IDS, self.verb)
@@ -207,8 +207,8 @@ class JoinAndCut(_Pack, CutStage):
             labelled = np.flatnonzero(list_lengths(span.columns[LABELS]))
             if len(labelled):
                 raise StreamdsError(
-                    f"{span.locate(labelled[0])} has labels of its own, which pack would replace. Pass whole=True to keep "
-                    "each example whole with its labels, or whole=False to train on every token."
+                    f"{span.locate(labelled[0])} has labels of its own, which pack would replace. Pass whole=True to "
+                    "keep each example whole with its labels, or whole=False to train on every token."
                 )
         ids = read_ids(span, INPUT_IDS, self.verb)
         ids = self._ended(ids, self._lacks_end(ids))

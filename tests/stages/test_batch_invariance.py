@@ -13,6 +13,7 @@ from streamds.columns.span import KEY, SourceInfo, Span
 from streamds.recipe.counters import Counters
 from streamds.recipe.traits import Tokens, Traits
 from streamds.stages.provenance import task_totals, token_counts
+from streamds.stages.styles import STYLES
 from streamds.text import load_tokenizer
 
 SOURCES = (SourceInfo("a", "memory", "1"), SourceInfo("b", "memory", "2"))
@@ -139,6 +140,6 @@ def test_totals_count_a_split_document_once_and_no_padding():
 def test_totals_count_labels_only_where_they_are_a_sequence_of_their_own():
     span = span_of([{"input_ids": [1, 2], "labels": [3, 4]}], source=1)
     tokenizer = load_tokenizer("bytes")
-    assert task_totals(span, Tokens(tokenizer, (), "seq2seq"))[1].tolist() == [0, 4]
-    assert task_totals(span, Tokens(tokenizer, (), "causal"))[1].tolist() == [0, 2]
+    assert task_totals(span, Tokens(tokenizer, "right", STYLES["seq2seq"]))[1].tolist() == [0, 4]
+    assert task_totals(span, Tokens(tokenizer, "right", STYLES["causal"]))[1].tolist() == [0, 2]
     assert np.array(task_totals(span_of([{"text": "a"}]))).tolist() == [[1, 0], [0, 0]]

@@ -143,7 +143,8 @@ class Stacker:
 
     def _numbers(self, name: str, nested: Nested) -> list[np.ndarray]:
         if nested.valid is not None:
-            notice = f"batch put {self.padding.pad_value(name)} where {name!r} is null or missing; see filled_nulls in Loader.stats."
+            pad = self.padding.pad_value(name)
+            notice = f"batch put {pad} where {name!r} is null or missing; see filled_nulls in Loader.stats."
             filled = np.count_nonzero(~nested.valid)
             self.counters.count("filled_nulls", filled, None if name in self.padding.pad_values else notice)
         grid, nested = self._lay_out(name, nested, is_sequence=len(nested.lengths) == 1)

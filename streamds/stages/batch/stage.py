@@ -41,7 +41,7 @@ _TEXT_LABELS = (
 
 
 class Batcher(BatchStage):
-    """``Grouping`` picks each batch's rows. ``ModelInputs``, ``Tables`` and ``Stacker`` each make some of its columns."""
+    """``Grouping`` picks each batch's rows. ``ModelInputs``, ``Tables`` and ``Stacker`` make its columns."""
 
     verb = "batch"
 

@@ -13,22 +13,25 @@ from streamds.columns.ragged import Ragged, offsets_of
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
-from streamds.recipe.stage import Wanted
+from streamds.recipe.stage import RowStage, Wanted
 from streamds.recipe.style import (
     INPUT_IDS,
 )
+from streamds.recipe.trace import Encoded, Trace
 from streamds.recipe.traits import Cells, Tokens, Traits
 from streamds.stages.ids import list_lengths
 from streamds.stages.tokenize.sequences import Part, Sequences
 from streamds.stages.tokenize.stage import Limits, check_room, count_losses, reporting_engine, too_long_error
-from streamds.stages.tokenize.trace import Encoded, TokenizingStage, Trace
-from streamds.text import Piece
+from streamds.text import Slot
 
 
-class TokenizeCells(TokenizingStage):
+class TokenizeCells(RowStage):
     """Encodes each of several columns apart. A cell is one text: a row's, or that of one line of a row's table."""
 
-    def __init__(self, tokens: Tokens, cells: Sequence[Cells], layout: tuple[Piece, ...], limits: Limits) -> None:
+    verb = "tokenize"
+    traces = True
+
+    def __init__(self, tokens: Tokens, cells: Sequence[Cells], layout: tuple[Slot, ...], limits: Limits) -> None:
         """``tokens`` has the tokenizer, and stands for the rows unless they are tokenized already."""
         self.tokens, self.tokenizer = tokens, tokens.tokenizer
         self.cells, self.layout, self.limits = tuple(cells), layout, limits
@@ -39,7 +42,7 @@ class TokenizeCells(TokenizingStage):
         return {
             "tokenizer": self.tokenizer.fingerprint,
             "columns": [[each.path, each.max_length, self.limits.side_of(each.path)] for each in self.cells],
-            "layout": [list(piece) for piece in self.layout],
+            "layout": [list(slot) for slot in self.layout],
         }
 
     def traits(self, before: Traits) -> Traits:
@@ -89,16 +92,16 @@ class TokenizeCells(TokenizingStage):
             count_losses(span, lost, counters)
         return span.with_columns(made)
 
-    def traced(self, span: Span) -> Trace:
+    def trace(self, before: Span, after: Span) -> Trace:
         encoded = []
         for each in self.cells:
-            texts, lines = _read(span, each.path, Counters())
+            texts, lines = _read(before, each.path, Counters())
             whole = Sequences((Part.of(self.tokenizer.encode(texts.fill_null(""))),), self.layout)
             kept = self._truncate(whole, each)
             encoded.append(
                 Encoded(each.column, (each.path,), each.max_length, whole.lengths, whole.parts, kept.parts, lines)
             )
-        return Trace(span, (), self.tokenizer, tuple(encoded))
+        return Trace(before, (), self.tokenizer, tuple(encoded))
 
     def _truncate(self, sequences: Sequences, cells: Cells) -> Sequences:
         if cells.max_length is None:

@@ -14,7 +14,7 @@ from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
 from streamds.recipe.traits import IGNORED_LABEL
 from streamds.stages.tokenize.sequences import Part, Sequences, count_by_row, ids_around
-from streamds.text import Piece, Tokenizer
+from streamds.text import Slot, Tokenizer
 
 _USER = "tokenize"
 
@@ -25,7 +25,7 @@ class Encoder:
 
     tokenizer: Tokenizer
     fields: tuple[str, ...]
-    layout: tuple[Piece, ...]
+    layout: tuple[Slot, ...]
 
     @property
     def has_labels(self) -> bool:
@@ -34,7 +34,7 @@ class Encoder:
     @property
     def is_pair(self) -> bool:
         """Whether the model is given two separate texts."""
-        return any(piece.sequence == 1 for piece in self.layout)
+        return any(slot.sequence == 1 for slot in self.layout)
 
     @property
     def columns(self) -> list[str]:
@@ -46,7 +46,7 @@ class Encoder:
         return ()
 
     def arguments(self) -> dict[str, object]:
-        return {"fields": list(self.fields), "layout": [list(piece) for piece in self.layout]}
+        return {"fields": list(self.fields), "layout": [list(slot) for slot in self.layout]}
 
     def encode(self, span: Span, counters: Counters) -> Sequences:
         texts = [read_texts(span, field, _USER) for field in self.fields]
@@ -78,7 +78,7 @@ class AnswerEncoder(Encoder):
                 "transformers tokenizer with eos_token set, or end the target yourself and pass "
                 "add_special_tokens=False."
             )
-        layout = (*(Piece(None, id, 0) for id in opening), Piece(0, None, 0), Piece(1, None, 0))
+        layout = (*(Slot(None, id, 0) for id in opening), Slot(0, None, 0), Slot(1, None, 0))
         return cls(tokenizer, (text, target), layout, tuple(ending))
 
     def arguments(self) -> dict[str, object]:

@@ -19,7 +19,7 @@ from streamds.stages.tokenize.chat import ChatEncoder, Tools
 from streamds.stages.tokenize.encoders import AnswerEncoder, Encoder, WordEncoder
 from streamds.stages.tokenize.sequences import Strategy
 from streamds.stages.tokenize.stage import Limits, Tokenize, decoder_start
-from streamds.text import Piece, Tokenizer, load_tokenizer
+from streamds.text import Slot, Tokenizer, load_tokenizer
 from streamds.text.chat.messages import read_tools
 from streamds.text.chat.template import TRAIN_ON, ChatSettings, ChatTemplate
 from streamds.text.templates.files import read_template
@@ -186,7 +186,7 @@ class TokenizeOptions:
         if not self.target:
             return encoder, None
         layout = self._layout(tokenizer, target=True)
-        languages = [piece.id or 0 for piece in layout if _is_language(tokenizer, piece) and piece in encoder.layout]
+        languages = [slot.id or 0 for slot in layout if _is_language(tokenizer, slot) and slot in encoder.layout]
         if languages and not self.target_language:
             notice(
                 f"targets are marked with {tokenizer.tokens(languages)[0]!r}, as inputs are. For a translation, pass "
@@ -194,18 +194,18 @@ class TokenizeOptions:
             )
         return encoder, Encoder(tokenizer.for_targets(), (self.target,), layout)
 
-    def _layout(self, tokenizer: Tokenizer, pair: bool = False, target: bool = False) -> tuple[Piece, ...]:
+    def _layout(self, tokenizer: Tokenizer, pair: bool = False, target: bool = False) -> tuple[Slot, ...]:
         language = self.target_language if target else self.source_language
         layout = tokenizer.layout(pair=pair, target=target and not language)
         if not self.add_special_tokens:
-            return tuple(piece for piece in layout if piece.sequence is not None)
+            return tuple(slot for slot in layout if slot.sequence is not None)
         if language is None:
             return layout
         id = tokenizer.token_id(language)
-        if id is None or not any(_is_language(tokenizer, piece) for piece in layout):
+        if id is None or not any(_is_language(tokenizer, slot) for slot in layout):
             problem = f"has no token {language!r}" if id is None else "does not mark texts with their language"
             raise StreamdsError(f"The tokenizer {tokenizer.name!r} {problem}. Use a code of its own, as mBART's fr_XX.")
-        return tuple(piece._replace(id=id) if _is_language(tokenizer, piece) else piece for piece in layout)
+        return tuple(slot._replace(id=id) if _is_language(tokenizer, slot) else slot for slot in layout)
 
     def _chat_encoder(self, messages: str, tokenizer: Tokenizer, before: Traits) -> ChatEncoder:
         given = read_template(self.chat_template) if isinstance(self.chat_template, os.PathLike) else self.chat_template
@@ -233,14 +233,14 @@ class TokenizeOptions:
         special_tokens = tuple(tokenizer.tokens(sorted(tokenizer.special_ids)))
         settings = ChatSettings({**tokenizer.special_tokens, **options}, special_tokens, train_on)
         templates = {name: ChatTemplate(sources[name], settings) for name in sources if name in ("default", "tool_use")}
-        encoder = ChatEncoder(tokenizer, (messages,), (Piece(0, None, 0),), templates, tools, None)
+        encoder = ChatEncoder(tokenizer, (messages,), (Slot(0, None, 0),), templates, tools, None)
         if self.split_special_tokens:  # The template's own special tokens must still be read as such.
             plain = load_tokenizer(self.tokenizer, engine=self.engine)
             return replace(encoder, tokenizer=plain, literal_tokenizer=tokenizer)
         return encoder
 
 
-def _is_language(tokenizer: Tokenizer, piece: Piece) -> bool:
+def _is_language(tokenizer: Tokenizer, slot: Slot) -> bool:
     """Translation tokenizers put a language's token beside the usual ones that open and end a text."""
     usual = {tokenizer.special_tokens.get(f"{role}_token") for role in ("bos", "eos", "cls", "sep")}
-    return piece.id is not None and any(usual) and tokenizer.tokens([piece.id])[0] not in usual
+    return slot.id is not None and any(usual) and tokenizer.tokens([slot.id])[0] not in usual

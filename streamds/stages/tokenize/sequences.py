@@ -15,7 +15,7 @@ from streamds.recipe.style import (
     Side,
 )
 from streamds.recipe.traits import IGNORED_LABEL
-from streamds.text import Piece
+from streamds.text import Slot
 
 # Which of two parts gives up tokens. "joined" cuts them as if they were one, and "error" refuses to cut.
 Strategy: TypeAlias = Literal["longest_first", "only_first", "only_second", "joined", "error"]
@@ -43,14 +43,14 @@ class Part(NamedTuple):
         return slice(None) if is_whole else ranges(self.starts, self.lengths)
 
 
-def special_count(layout: tuple[Piece, ...]) -> int:
-    return sum(piece.sequence is None for piece in layout)
+def special_count(layout: tuple[Slot, ...]) -> int:
+    return sum(slot.sequence is None for slot in layout)
 
 
-def ids_around(layout: tuple[Piece, ...]) -> tuple[list[int], list[int]]:
+def ids_around(layout: tuple[Slot, ...]) -> tuple[list[int], list[int]]:
     """The special ids before and after the text, in the layout of a single text."""
-    ids = [piece.id for piece in layout if piece.id is not None]
-    middle = next(place for place, piece in enumerate(layout) if piece.sequence is not None)
+    ids = [slot.id for slot in layout if slot.id is not None]
+    middle = next(place for place, slot in enumerate(layout) if slot.sequence is not None)
     return ids[:middle], ids[middle:]
 
 
@@ -59,7 +59,7 @@ class Sequences:
     """One sequence a row, held as its parts and the layout that puts special ids around them."""
 
     parts: tuple[Part, ...]  # One or two.
-    layout: tuple[Piece, ...]
+    layout: tuple[Slot, ...]
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -108,21 +108,21 @@ class Sequences:
             columns = {INPUT_IDS: part.ids, LABELS: part.labels}
             return {name: Ragged(values[positions], offsets) for name, values in columns.items() if values is not None}
         widths = np.ones((len(self.parts[0].lengths), len(self.layout)), np.int64)
-        for place, piece in enumerate(self.layout):
-            if piece.sequence is not None:
-                widths[:, place] = self.parts[piece.sequence].lengths
+        for place, slot in enumerate(self.layout):
+            if slot.sequence is not None:
+                widths[:, place] = self.parts[slot.sequence].lengths
 
-        def spread(by_piece: list[int], dtype: type = np.int32) -> np.ndarray:
-            return np.repeat(np.tile(np.array(by_piece, dtype), len(widths)), widths.ravel())
+        def spread(by_slot: list[int], dtype: type = np.int32) -> np.ndarray:
+            return np.repeat(np.tile(np.array(by_slot, dtype), len(widths)), widths.ravel())
 
-        made = {INPUT_IDS: spread([piece.id or 0 for piece in self.layout])}
+        made = {INPUT_IDS: spread([slot.id or 0 for slot in self.layout])}
         if with_type_ids:
-            made[TOKEN_TYPE_IDS] = spread([piece.type_id for piece in self.layout])
+            made[TOKEN_TYPE_IDS] = spread([slot.type_id for slot in self.layout])
         if any(part.labels is not None for part in self.parts):
             made[LABELS] = np.full(offsets[-1], IGNORED_LABEL, np.int32)
-        for place, piece in enumerate(self.layout):
-            if piece.sequence is not None:
-                part = self.parts[piece.sequence]
+        for place, slot in enumerate(self.layout):
+            if slot.sequence is not None:
+                part = self.parts[slot.sequence]
                 here, positions = spread([other == place for other in range(len(self.layout))], bool), part.positions()
                 made[INPUT_IDS][here] = part.ids[positions]
                 if part.labels is not None:

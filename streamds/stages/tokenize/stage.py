@@ -12,19 +12,19 @@ from streamds.columns.ragged import Ragged
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError, notice
 from streamds.recipe.counters import Counters
-from streamds.recipe.stage import Wanted
+from streamds.recipe.stage import RowStage, Wanted
 from streamds.recipe.style import (
     INPUT_IDS,
     LABELS,
     TOKEN_TYPE_IDS,
     Side,
 )
+from streamds.recipe.trace import Encoded, Trace
 from streamds.recipe.traits import IGNORED_LABEL, Tokens, Traits
 from streamds.stages.prompt.few_shot import SHOTS, with_fewer_shots
 from streamds.stages.tokenize.encoders import AnswerEncoder, Encoder
 from streamds.stages.tokenize.sequences import Sequences, Strategy, count_by_row, special_count
-from streamds.stages.tokenize.trace import Encoded, TokenizingStage, Trace
-from streamds.text import Piece, Tokenizer
+from streamds.text import Slot, Tokenizer
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,11 @@ class Limits:
         return self.sides.get(field, "right")
 
 
-class Tokenize(TokenizingStage):
+class Tokenize(RowStage):
     """Makes ``input_ids`` with one encoder and, if the labels are a sequence of their own, those with another."""
+
+    verb = "tokenize"
+    traces = True
 
     def __init__(self, tokens: Tokens, encoder: Encoder, target_encoder: Encoder | None, limits: Limits) -> None:
         """``tokens`` has the tokenizer and the style. The columns are added here."""
@@ -128,29 +131,9 @@ class Tokenize(TokenizingStage):
             self._count_untrained(span, made[LABELS], counters)
         return span.with_columns({name: ids.to_arrow() for name, ids in made.items()})
 
-    def trace(self, span: Span) -> tuple[Span, list[tuple[Encoder, Sequences, Sequences]]]:
-        """The rows as they are encoded, and each encoder's sequences before and after truncation."""
-        span, whole = self._encode_with_fitting_shots(span, Counters())
-        kept = (
-            whole
-            if self.multiplies
-            else self._truncate(span, whole, self.encoder, "max_length", self.limits.max_length)
-        )
-        traced = [(self.encoder, whole, kept)]
-        if (encoder := self.target_encoder) is not None:
-            whole = encoder.encode(span, Counters())
-            traced.append(
-                (
-                    encoder,
-                    whole,
-                    self._truncate(span, whole, encoder, "max_target_length", self.limits.max_target_length),
-                )
-            )
-        return span, traced
-
-    def traced(self, span: Span) -> Trace:
+    def trace(self, before: Span, after: Span) -> Trace:
         limit, target_limit = self.limits.max_length, self.limits.max_target_length
-        span, whole = self._encode_with_fitting_shots(span, Counters())
+        span, whole = self._encode_with_fitting_shots(before, Counters())
         kept = whole if self.multiplies else self._truncate(span, whole, self.encoder, "max_length", limit)
         fields = self.encoder.fields[: len(whole.parts)]
         encoded = [Encoded(INPUT_IDS, fields, limit, whole.lengths, whole.parts, kept.parts)]
@@ -227,7 +210,7 @@ def _strategy(encoder: Encoder, limits: Limits) -> Strategy:
     return strategy
 
 
-def check_room(name: str, limit: int | None, layout: tuple[Piece, ...], overlap: int = 0) -> None:
+def check_room(name: str, limit: int | None, layout: tuple[Slot, ...], overlap: int = 0) -> None:
     if limit is not None and limit <= special_count(layout) + overlap:
         taken = f"{special_count(layout)} special tokens" + (f" and overlap={overlap}" if overlap else "")
         raise StreamdsError(f"{name}={limit} leaves no room for text beside {taken}. Raise it.")
