@@ -29,7 +29,6 @@ class Kind(enum.Enum):
     """What sort of fault it is, which decides how often the request is repeated and which error ends it."""
 
     TRANSIENT = enum.auto()  # Overload, a broken connection, a time-out.
-    PASSING = TRANSIENT
     UNREACHABLE = enum.auto()  # Nothing answers at the address.
     MISSING = enum.auto()
     DENIED = enum.auto()

@@ -4,6 +4,4 @@ from streamds.text.tokenizers.definition import Slot
 from streamds.text.tokenizers.loading import load_tokenizer
 from streamds.text.tokenizers.tokenizer import Tokenizer
 
-Piece = Slot
-
-__all__ = ["Piece", "Slot", "Tokenizer", "load_tokenizer"]
+__all__ = ["Slot", "Tokenizer", "load_tokenizer"]
