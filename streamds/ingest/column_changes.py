@@ -58,18 +58,12 @@ class ColumnChanges:
         kept = None if columns is None else tuple(old.get(name, name) for name in distinct_names("columns", columns))
         if kept == ():
             raise StreamdsError("columns is empty. Name at least one, or leave it out to keep all.")
-        return cls(
-            kept,
-            renames,
-            {new.get(name, name): parse_type(kind) for name, kind in kinds.items()},
-            {
-                new.get(name, name): None if names is None else distinct_names(f"labels[{name!r}]", names)
-                for name, names in classes.items()
-            },
-        )
-
-    def new_name(self, name: str) -> str:
-        return self.rename.get(name, name)
+        casts = {new.get(name, name): parse_type(kind) for name, kind in kinds.items()}
+        label_names = {
+            new.get(name, name): None if names is None else distinct_names(f"labels[{name!r}]", names)
+            for name, names in classes.items()
+        }
+        return cls(kept, renames, casts, label_names)
 
     def source_name(self, name: str) -> str:
         return next((old for old, new in self.rename.items() if new == name), name)
@@ -77,7 +71,7 @@ class ColumnChanges:
     def renamed(self, by_column: Mapping[str, T]) -> dict[str, T]:
         """The entries of the columns that are kept, under their new names."""
         kept = by_column if self.columns is None else [name for name in self.columns if name in by_column]
-        renamed = {self.new_name(name): by_column[name] for name in kept}
+        renamed = {self.rename.get(name, name): by_column[name] for name in kept}
         if len(renamed) < len(kept):
             clash = next(new for new in self.rename.values() if new in kept and new not in self.rename)
             raise StreamdsError(

@@ -27,7 +27,7 @@ JobGroup = list[tuple[SourceEntry, UnitJob]]  # One unit, or those of a bundle.
 def convert_files(
     conversion: Conversion, sources: Mapping[str | None, Sequence[str]], workers: int | None, engine: Engine
 ) -> None:
-    """``sources`` has the paths of each split, or under None those whose names are to say."""
+    """``sources`` has the paths of each split. Under None are paths whose own names choose their splits."""
     entries = [entry for split in sources for entry in manifest.find_entries(conversion, split, sources[split])]
     conversion.claim(dict.fromkeys(entry.split for entry in entries), chosen=None not in sources)
     conversion.resumable = True
@@ -37,8 +37,8 @@ def convert_files(
     runner = _open_runner(conversion, [entry for entry in entries if entry.old is None], workers, engine)
     try:
         _inspect(conversion, entries, runner)
+        _name_labels(conversion, entries, runner)
         stale = [entry for entry in entries if entry.old is None]
-        _name_labels(conversion, entries, stale, runner)
         _write(conversion, stale, runner)
     finally:
         runner.close()
@@ -65,7 +65,8 @@ def _open_runner(conversion: Conversion, entries: list[SourceEntry], workers: in
 def _inspect(conversion: Conversion, entries: list[SourceEntry], runner: TaskRunner) -> None:
     fresh = [entry for entry in entries if entry.old is None]
     tasks = (partial(file_tasks.inspect_unit, entry.unit, conversion.settings) for entry in fresh)
-    with ProgressBar(conversion.progress and None, "Inspecting", sum(entry.unit.size for entry in fresh)) as progress:
+    shown = False if conversion.progress is False else None  # This step is mostly too brief to force a bar for.
+    with ProgressBar(shown, "Inspecting", sum(entry.unit.size for entry in fresh)) as progress:
         for entry, findings in zip(fresh, runner.run(tasks), strict=True):
             entry.record["plan"] = findings
             progress.advance(entry.unit.size)
@@ -82,9 +83,8 @@ def _inspect(conversion: Conversion, entries: list[SourceEntry], runner: TaskRun
     manifest.invalidate_shared(conversion, entries)
 
 
-def _name_labels(
-    conversion: Conversion, entries: list[SourceEntry], stale: list[SourceEntry], runner: TaskRunner
-) -> None:
+def _name_labels(conversion: Conversion, entries: list[SourceEntry], runner: TaskRunner) -> None:
+    """Numbers the classes before any row is written, so that all workers number them alike."""
     asked, names = conversion.settings.column_changes, conversion.label_names
     for entry in entries:
         old = conversion.old(entry.split)
@@ -94,7 +94,7 @@ def _name_labels(
     if not all(asked.labels.values()):
         found: dict[str, set[str]] = defaultdict(set)
         # Bad rows are passed over here, since writing meets them again.
-        groups = [[(entry, _job(conversion, entry, strict=False))] for entry in stale]
+        groups = [[(entry, _job(conversion, entry, strict=False))] for entry in entries if entry.old is None]
         for _, outcome in _run(conversion, "Finding labels", file_tasks.find_classes, groups, runner):
             if outcome.error:
                 raise outcome.error
@@ -105,9 +105,8 @@ def _name_labels(
 
 
 def _job(conversion: Conversion, entry: SourceEntry, strict: bool) -> UnitJob:
-    return UnitJob(
-        entry.unit, entry.record["plan"], conversion.settings, strict, conversion.store, conversion.label_names
-    )
+    settings, labels = conversion.settings, conversion.label_names
+    return UnitJob(entry.unit, entry.record["plan"], settings, strict, conversion.store, labels)
 
 
 def _write(conversion: Conversion, entries: list[SourceEntry], runner: TaskRunner) -> None:
@@ -124,7 +123,7 @@ def _write(conversion: Conversion, entries: list[SourceEntry], runner: TaskRunne
     for entry, outcome in _run(conversion, "Converting", file_tasks.write_section, groups, runner):
         conversion.written.update(shard["name"] for shard in outcome.shards)
         if failure is not None:
-            continue  # Tasks under way are heard out, so that their shards can be removed.
+            continue  # The tasks under way are awaited, so that their shards can be removed.
         try:
             _reject(conversion, entry, outcome, lines[entry])
         except StreamdsError as error:
@@ -170,7 +169,7 @@ def _run(
     """The outcome of each section, in order. After one that failed, no more are begun."""
     sizes = {entry: entry.unit.size for group in groups for entry, _ in group}
     total = sum(sizes.values())
-    owners: list[Iterable[SourceEntry]] = []  # Of each task's outcomes.
+    owners: list[Iterable[SourceEntry]] = []  # For each task, the entries that its outcomes belong to.
     failed = False
 
     def tasks_of(group: JobGroup) -> Iterator[Callable[[], list[Outcome]]]:

@@ -161,9 +161,8 @@ def _one_schema(
 
     def conformed(batch: pa.RecordBatch) -> pa.RecordBatch:
         own = dict(zip(batch.schema.names, batch.columns, strict=True))
-        return record_batch(
-            {n: conform(own.get(n, pa.nulls(len(batch))), kind) for n, kind in kinds.items()}, len(batch)
-        )
+        columns = {name: conform(own.get(name, pa.nulls(len(batch))), kind) for name, kind in kinds.items()}
+        return record_batch(columns, len(batch))
 
     return pa.schema(kinds), map(conformed, read_spool(spool))
 
@@ -182,10 +181,8 @@ def _write_parquet(
 ) -> None:
     import pyarrow.parquet as pq
 
-    metadata = label_metadata(schema, labels)
-    written = pa.schema(
-        [pa.field(f.name, pa.json_(), metadata=MIXED) if f.type == MSGPACK else f for f in schema], metadata
-    )
+    fields = [pa.field(f.name, pa.json_(), metadata=MIXED) if f.type == MSGPACK else f for f in schema]
+    written = pa.schema(fields, label_metadata(schema, labels))
     encode = json_encoder(changes)
 
     def column(name: str, array: pa.Array) -> pa.Array:

@@ -163,8 +163,14 @@ class SourceFile:
             yield stream
 
     def read(self, limit: int, archive: zipfile.ZipFile | None = None) -> bytes:
+        """All of the contents, which are to become one row of at most ``limit`` bytes."""
+        data = bytearray()
         with self.open(archive) as stream:
-            return read_at_most(stream, limit, self.url)
+            while part := stream.read(1 << 20):
+                data += part
+                if len(data) > limit:
+                    raise StreamdsError(f"{self.url} {too_large(limit)}")
+        return bytes(data)
 
     def _open_stored(self) -> io.BufferedReader:
         if is_local(self.fs):
@@ -179,18 +185,6 @@ class SourceFile:
 
     def _limited(self, stream: Any) -> io.BufferedReader:
         return io.BufferedReader(_Expanded(stream, self))
-
-
-def read_at_most(stream: IO[bytes], limit: int, what: str) -> bytes:
-    """All of ``stream``, which is to become one row."""
-    parts: list[bytes] = []
-    size = 0
-    while part := stream.read(1 << 20):
-        size += len(part)
-        if size > limit:
-            raise StreamdsError(f"{what} {too_large(limit)}")
-        parts.append(part)
-    return b"".join(parts)
 
 
 def too_large(limit: int) -> str:

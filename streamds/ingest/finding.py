@@ -17,19 +17,8 @@ from streamds.ingest.files import SourceFile, is_local, reading, with_retries
 from streamds.storage import filesystem, redact
 
 # What filesystems call the facts that change along with a file's contents.
-_STAMPS = (
-    "ETag",
-    "etag",
-    "generation",
-    "blob_id",
-    "Content-MD5",
-    "Digest",
-    "mtime",
-    "LastModified",
-    "Last-Modified",
-    "last_modified",
-    "created",
-)
+_HASHES = ("ETag", "etag", "generation", "blob_id", "Content-MD5", "Digest")
+_STAMPS = (*_HASHES, "mtime", "LastModified", "Last-Modified", "last_modified", "created")
 # A dataset may lie inside its own source folder.
 _OUR_OWN = re.compile(
     r"/(streamds\.json|(shards|ledgers|unfinished)/[0-9a-f]{32}[-.]\w+|versions/\d+\.index)$|\.partial$"
@@ -109,9 +98,8 @@ def _list(source: str, storage_options: dict[str, object] | None) -> _Listing:
     with reading(source, fs):
         fs.invalidate_cache()
         if _is_web(fs) and not glob.has_magic(path.partition("?")[0]):  # A web page is no folder of its links.
-            return _Listing(
-                fs, posixpath.dirname(_without_query(fs, path)), {path: with_retries(lambda: fs.info(path))}, True
-            )
+            info = with_retries(lambda: fs.info(path))
+            return _Listing(fs, posixpath.dirname(_without_query(fs, path)), {path: info}, True)
         path = path.rstrip("/") or "/"
         if fs.isdir(path):
             return _Listing(fs, path.rstrip("/"), _walk(fs, path), False)

@@ -66,22 +66,15 @@ def find_entries(conversion: Conversion, split: str | None, paths: Sequence[str]
     named = assign_splits(unit.name for unit in units)
     unnamed = [unit.name for unit in units if not (split or unit.split or named[unit.name])]
     if 0 < len(unnamed) < len(units):
-        conversion.summary.notes.append(
-            f"{brief_list(unnamed)}: names no split, so it went to {conversion.default_split}"
-        )
+        default = conversion.default_split
+        conversion.summary.notes.append(f"{brief_list(unnamed)}: names no split, so it went to {default}")
     recipe = settings.recipe()
     if settings.shuffle is not None and conversion.mode == "append":
         recipe = ""  # These shards cannot be told from those of an earlier shuffle, so no sync may keep them.
     for unit in units:
         files = [(file.name, file.size, file.stamp) for file in unit.files]
         stamp = fingerprint(unit.format, unit.details, files) if all(file.stamp for file in unit.files) else None
-        record: UnitRecord = {
-            "stamp": stamp,
-            "recipe": recipe,
-            "place": place,
-            "chosen": split is not None,
-            "files": len(files),
-        }
+        record = UnitRecord(stamp=stamp, recipe=recipe, place=place, chosen=split is not None, files=len(files))
         yield SourceEntry(unit, split or unit.split or named[unit.name] or conversion.default_split, record)
 
 
@@ -126,7 +119,7 @@ def find_unchanged(conversion: Conversion, entries: list[SourceEntry], chosen: b
     summary = conversion.summary
     for entry in entries:
         old = records_of(conversion, entry.split).get(entry.unit.name)
-        if old and old["stamp"] == entry.record["stamp"] is not None:
+        if old and old["stamp"] is not None and old["stamp"] == entry.record["stamp"]:
             if old["recipe"] != entry.record["recipe"]:
                 conversion.counts[_OTHER_OPTIONS] += old["files"]
             elif old.get("bundle") == entry.record["bundle"]:
@@ -198,11 +191,9 @@ def assemble(conversion: Conversion, split: str, entries: list[SourceEntry]) -> 
 
 
 def _shuffle(conversion: Conversion, split: str, shards: list[Shard]) -> None:
-    total = sum(shard["size"] for shard in shards)
-    with (
-        ProgressBar(conversion.progress, "Shuffling", total) as progress,
-        RowWriter(conversion, split, unit="") as writer,
-    ):
+    """Writes the rows of ``shards`` again in a random order. They keep their identities."""
+    progress = ProgressBar(conversion.progress, "Shuffling", sum(shard["size"] for shard in shards))
+    with progress, RowWriter(conversion, split, unit="") as writer:
         for shard in shards:
             left = np.concatenate([identities(*segment) for segment in shard["segments"]])
             file = pa.ipc.open_file(conversion.store.read(shard["name"], limit=shard["size"]))

@@ -69,9 +69,8 @@ def local_runner(workers: int | None, size: int) -> TaskRunner:
 def _may_fork() -> bool:
     """A fork starts at once, but a lock held by a thread that we do not know would stay taken in it for ever."""
     others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
-    return sys.platform == "linux" and all(
-        t.name == "streamds-io" or type(t).__module__ == "tqdm._monitor" for t in others
-    )
+    harmless = all(thread.name == "streamds-io" or type(thread).__module__ == "tqdm._monitor" for thread in others)
+    return sys.platform == "linux" and harmless
 
 
 class _ProcessRunner(TaskRunner):

@@ -86,13 +86,8 @@ class Syntax:
     def breaks_off(self, record: RawRow) -> bool:
         """Whether the file ends inside this row's last cell, in the middle of a line."""
         last = record.cells[-1]
-        return (
-            self.quoting
-            and last[:1] == b'"'
-            and last.count(b'"') == 1
-            and record.text.endswith(last)
-            and (last[1:] != b"")
-        )
+        unclosed = len(last) > 1 and last.startswith(b'"') and last.count(b'"') == 1
+        return self.quoting and unclosed and record.text.endswith(last)
 
     def _apart(self, data: bytes) -> tuple[bytes, list[bytes]]:
         """The text with a mark for each quoted cell, and those cells. A survey asks twice for each chunk."""
