@@ -37,7 +37,6 @@ if TYPE_CHECKING:
 
     from streamds.adapters.torch import TorchStream
     from streamds.dataset import Dataset
-    from streamds.ingest.objects import Source
     from streamds.inspection.preview import Preview
     from streamds.inspection.profile import Profile
     from streamds.stages.prompt.stage import Field
@@ -619,11 +618,6 @@ class Stream:
         node = followed_by(self._node, stages)
         kind = Stream if indexed_source(node) is None else type(self)
         return cast(Self, kind._from(node, self._epoch))
-
-    def _saved_rows(self) -> "Source":
-        from streamds.inspection.tables import saved_rows
-
-        return saved_rows(self._recipe)
 
 
 def _unpickle(kind: type[Stream], node: bytes, epoch: int) -> Stream:

@@ -6,7 +6,7 @@ record in a list. A column's own name may have dots, as in ``"meta.json"`` and `
 
 from collections.abc import Callable, Container, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,9 @@ from streamds.columns.arrays import ABSENT, Column, ListArray
 from streamds.columns.ragged import as_lists, offsets_of
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError, suggest
-from streamds.recipe.traits import Traits
+
+if TYPE_CHECKING:
+    from streamds.recipe.traits import Traits
 
 TEXT = pa.large_string()
 
@@ -61,9 +63,8 @@ def split(path: str, columns: Container[str]) -> tuple[str, list[str]]:
     return name, path[len(name) :].split(".")[1:]
 
 
-def require_field(traits: Traits, path: str, user: str) -> None:
-    if not set(columns_of(path)) & set(traits.columns):
-        traits.require([path.partition(".")[0]], user)
+def require_field(traits: "Traits", path: str, user: str) -> None:
+    traits.require_path(path, user)
 
 
 def follow(column: Column, keys: Sequence[str], *, table: bool = False) -> Found:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from streamds.columns.paths import columns_of
 from streamds.errors import StreamdsError, suggest
 from streamds.recipe.style import INPUT_IDS, LABELS, Side, Style
 
@@ -110,6 +111,11 @@ class Traits:
         for name in names:
             if self.complete and name not in self.columns:
                 raise StreamdsError(f"{user} needs a column {name!r}, but there is none. {suggest(name, self.columns)}")
+
+    def require_path(self, path: str, user: str) -> None:
+        """Likewise for the column that a dotted path starts from. Whether the rest is there, only the rows show."""
+        if set(columns_of(path)).isdisjoint(self.columns):
+            self.require([path.partition(".")[0]], user)
 
     def adding(self, names: Iterable[str]) -> "Traits":
         """With these columns made or replaced."""

@@ -13,21 +13,6 @@ from streamds.recipe.stage import RowStage, Wanted
 from streamds.recipe.traits import Traits
 
 
-def _renamed(before: Traits, names: Mapping[str, str]) -> Traits:
-    """The traits once columns go by ``names``; those not among them are gone."""
-    tokens = before.tokens
-    if tokens is not None:
-        inputs = tuple(names[name] for name in tokens.inputs if name in names)
-        lost_ids = "input_ids" in tokens.inputs and "input_ids" not in inputs
-        has_targets = tokens.has_targets and "labels" in inputs
-        start_id = tokens.decoder_start_id if has_targets else None
-        tokens = (
-            None if lost_ids else replace(tokens, inputs=inputs, has_targets=has_targets, decoder_start_id=start_id)
-        )
-    label_names = {names[name]: labels for name, labels in before.label_names.items() if name in names}
-    return replace(before, columns=tuple(names.values()), label_names=label_names, tokens=tokens)
-
-
 def _require(span: Span, name: str, before: Traits, verb: str) -> None:
     """Check that each row has a column, if the traits could not tell. After a mixture, some tasks may lack it."""
     if TASK not in before.columns and not (name in before.columns and name in span.columns):
@@ -51,7 +36,7 @@ class Select(RowStage):
 
     def traits(self, before: Traits) -> Traits:
         before.require(self.names, "select")
-        return replace(_renamed(before, {name: name for name in self.names}), complete=True)
+        return replace(before.renamed({name: name for name in self.names}), complete=True)
 
     def needs(self, wanted: Wanted) -> Wanted:
         return frozenset(self.names) if wanted is None else wanted & frozenset(self.names)
@@ -86,7 +71,7 @@ class Drop(RowStage):
 
     def traits(self, before: Traits) -> Traits:
         before.require(self.names, "drop")
-        return _renamed(before, {name: name for name in before.columns if name not in self.names})
+        return before.renamed({name: name for name in before.columns if name not in self.names})
 
     def needs(self, wanted: Wanted) -> Wanted:
         return self.others if wanted is None else wanted - frozenset(self.names)
@@ -125,7 +110,7 @@ class Rename(RowStage):
         before.require(self.names, "rename")
         # After a function, only the rows show whether a new name is still taken: flat_map may have left it out.
         known = (name for name in before.columns if before.complete or name not in self.names.values())
-        return _renamed(before, self._new_names((*known, *self.names)))
+        return before.renamed(self._new_names((*known, *self.names)))
 
     def needs(self, wanted: Wanted) -> Wanted:
         return None if wanted is None else wanted | {old for old, new in self.names.items() if new in wanted}

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from streamds.columns.arrays import ABSENT, Column, object_column, to_values
-from streamds.columns.paths import columns_of, require_field
+from streamds.columns.paths import columns_of
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError, suggest
 from streamds.recipe.counters import Counters
@@ -62,7 +62,7 @@ class Batcher(BatchStage):
 
         before.require(keep or (), "keep")
         for path in (*table, *grouping.paths):
-            require_field(before, path, self.verb)
+            before.require_path(path, self.verb)
         self._labels = self._label_column(before)
         # What a function may have added, to be used in place of what ``batch`` would make.
         self._overrides = {name for name in (LABELS, ATTENTION_MASK) if may_gain(before, name)}

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import Column, ListArray
-from streamds.columns.paths import TEXT, as_text_array, columns_of, follow, require_field, shown, split
+from streamds.columns.paths import TEXT, as_text_array, columns_of, follow, shown, split
 from streamds.columns.ragged import Ragged, offsets_of
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
@@ -47,7 +47,7 @@ class TokenizeCells(RowStage):
 
     def traits(self, before: Traits) -> Traits:
         for each in self.cells:
-            require_field(before, each.path, self.verb)
+            before.require_path(each.path, self.verb)
         added = tuple(each.column for each in self.cells)
         tokens = before.tokens or self.tokens
         if tokens.tokenizer.pad_id != self.tokenizer.pad_id:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from streamds.arguments import whole_number
-from streamds.columns.paths import require_field
 from streamds.columns.ragged import Ragged
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError, notice
@@ -83,7 +82,7 @@ class Tokenize(RowStage):
     def traits(self, before: Traits) -> Traits:
         for encoder in self._encoders:
             for field in encoder.fields:
-                require_field(before, field, self.verb)
+                before.require_path(field, self.verb)
         if before.tokens and before.tokens.has_targets and not self.tokens.has_targets:
             raise StreamdsError(
                 "These rows have labels that belong to the input_ids which this tokenize would replace. Drop the "
