@@ -16,6 +16,7 @@ from streamds.ingest.files import replacing
 from streamds.inspection.page import Page
 from streamds.inspection.terminal import safe
 from streamds.recipe_files import SUFFIXES, RecipeFile, suffix_of
+from streamds.stages.styles import STYLES
 from streamds.storage import redact
 from streamds.stream import Stream
 
@@ -34,7 +35,9 @@ def options(command: shared.Command) -> shared.Command:
             help=f"Also write one self-contained page. [default: {command.__name__}.html]",
         ),
         click.option("--max-length", type=click.IntRange(1), metavar="N", help="Cut rows to so many tokens."),
-        click.option("--style", type=click.Choice(["seq2seq", "causal"]), help="How to train on the target."),
+        click.option(
+            "--style", type=click.Choice([name for name in STYLES if name]), help="How to train on the target."
+        ),
         click.option("--messages", metavar="COLUMN", help="Conversations, for the chat template."),
         click.option("--target", metavar="COLUMN", help="The text to train on."),
         click.option("--pair", metavar="COLUMN", help="A second text."),

@@ -13,11 +13,12 @@ from streamds.columns.arrays import ABSENT
 from streamds.columns.span import ROW, SOURCE, Span
 from streamds.columns.values import decode_values
 from streamds.execution import run
-from streamds.inspection.page import Block, Fields, Note, Page, Section
+from streamds.inspection.page import Block, Field, Fields, Note, Page, Section
 from streamds.inspection.terminal import count, spelled
-from streamds.inspection.tracing import Silent, before_batching, trace_columns, traced, traits_along
+from streamds.inspection.tracing import Lost, Silent, before_batching, trace_columns, traced, traits_along
 from streamds.reading.block_cache import BlockCache
-from streamds.recipe.nodes import Recipe, Source, sources_of, stages_of
+from streamds.recipe.nodes import Recipe, Source, sources_of, walk
+from streamds.recipe.style import INPUT_IDS, LABELS, TOKEN_TYPE_IDS
 from streamds.recipe.trace import Trace
 from streamds.recipe.traits import IGNORED_LABEL, Tokens
 from streamds.stages.provenance import PIECES, pieces_of
@@ -28,10 +29,8 @@ _MOST_RUNS = 24
 _MOST_PIECES = 6
 _MOST_SHARING = 12  # Tokens in a row of which none ends where a character does.
 
-Pairs = list[tuple[str, str | list[str]]]
 
-
-class Piece(NamedTuple):
+class PackedPart(NamedTuple):
     """The part of a packed row that one source row gave."""
 
     task: str
@@ -43,6 +42,8 @@ class Piece(NamedTuple):
 
 @dataclass
 class PreviewRow:
+    """One row of a preview, at each step from its source to its tokens."""
+
     task: str
     row: int  # In its split. For a packed row, that of its first piece.
     values: dict[str, Any]  # The row as the stream gives it.
@@ -51,7 +52,7 @@ class PreviewRow:
     tokens: dict[str, list[str]] = field(default_factory=dict)  # By column of ids.
     trained: dict[str, list[bool]] = field(default_factory=dict)  # Beside the tokens, for columns that have a loss.
     cut: dict[str, list[str]] = field(default_factory=dict)  # By field of text.
-    pieces: list[Piece] = field(default_factory=list)
+    pieces: list[PackedPart] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     answers: dict[int, str] = field(default_factory=dict)  # By place in ``input_ids``: a label that is not the token.
 
@@ -74,17 +75,20 @@ class Preview(Page):
 
     def _single(self, row: PreviewRow) -> Iterator[Block]:
         labels = self._labels[row.task]
+        shown_elsewhere = {*row.tokens, *row.prompt}
+        if row.task:
+            shown_elsewhere.add("task")
+        if INPUT_IDS in row.tokens:
+            shown_elsewhere |= {LABELS, TOKEN_TYPE_IDS}
         added = {
             name: value
             for name, value in row.values.items()
-            if name not in (*row.tokens, *row.prompt, *["task"] * bool(row.task))
-            and not (name in ("labels", "token_type_ids") and "input_ids" in row.tokens)
-            and (name not in row.source or spelled(value) != spelled(row.source[name]))
+            if name not in shown_elsewhere and (name not in row.source or spelled(value) != spelled(row.source[name]))
         }
         for title, values in (("source", row.source), ("prompt", row.prompt), ("computed", added)):
             if values:
                 names = labels if title == "source" else {}
-                pairs: Pairs = [(name, spelled(value, names.get(name, ()))) for name, value in values.items()]
+                pairs: list[Field] = [(name, spelled(value, names.get(name, ()))) for name, value in values.items()]
                 yield Fields(pairs, self._full, title)
         for name, tokens in row.tokens.items():
             trained = row.trained.get(name)
@@ -96,9 +100,9 @@ class Preview(Page):
         yield from map(Note, row.notes)
 
     def _packed(self, row: PreviewRow) -> Iterator[Block]:
-        used, length = sum(piece.length for piece in row.pieces), len(row.values.get("input_ids", ()))
+        used, length = sum(piece.length for piece in row.pieces), len(row.values.get(INPUT_IDS, ()))
         facts = [f"{count(used, 'token')} joined from {count(len(row.pieces), 'row')}"]
-        facts += [f"{sum(row.trained['input_ids']):,} trained on"] if "input_ids" in row.trained else []
+        facts += [f"{sum(row.trained[INPUT_IDS]):,} trained on"] if INPUT_IDS in row.trained else []
         yield Note(", ".join([*facts, f"{max(length - used, 0):,} of padding"]))
         shown, start = row.pieces if self._full else row.pieces[:_MOST_PIECES], 0
         for piece in shown:
@@ -107,8 +111,8 @@ class Preview(Page):
             )
             title += " (it began in an earlier pack)" if piece.start else ""
             title += f"; tokenize cut {piece.cut:,} more" if piece.cut else ""
-            is_whole = "input_ids" in row.tokens and length >= used
-            yield Fields(self._runs(row, "input_ids", start, start + piece.length) if is_whole else [], True, title)
+            is_whole = INPUT_IDS in row.tokens and length >= used
+            yield Fields(self._runs(row, INPUT_IDS, start, start + piece.length) if is_whole else [], True, title)
             start += piece.length
         if len(shown) < len(row.pieces):
             yield Note(f"... and {len(row.pieces) - len(shown):,} more rows")
@@ -117,13 +121,13 @@ class Preview(Page):
         else:
             yield from map(Note, row.notes)
 
-    def _runs(self, row: PreviewRow, name: str, start: int, stop: int) -> Pairs:
+    def _runs(self, row: PreviewRow, name: str, start: int, stop: int) -> list[Field]:
         tokens, trained = row.tokens[name], row.trained.get(name)
-        if trained is None or (row.answers and name == "input_ids"):
-            answers = row.answers if name == "input_ids" else {}
+        if trained is None or (row.answers and name == INPUT_IDS):
+            answers = row.answers if name == INPUT_IDS else {}
             marked = [tokens[at] + (f"→{answers[at]}" if at in answers else "") for at in range(start, stop)]
             return [("input", self._shortened(marked))]
-        runs: Pairs = [
+        runs: list[Field] = [
             ("trained" if is_trained else "input", self._shortened([tokens[at] for at in places]))
             for is_trained, places in groupby(range(start, stop), trained.__getitem__)
         ]
@@ -143,13 +147,13 @@ def _origin(task: str, row: int) -> str:
 
 def preview(recipe: Recipe, n: int, full: bool) -> Preview:
     n = whole_number("n", n)
-    lost: dict[tuple[int, int], int] = {}
+    lost: Lost = {}
     node = before_batching(recipe.node)
     sources, rows = sources_of(node), list[PreviewRow]()
     # A mixture's own tokens are None if some task has none, so each task keeps the last that it had.
     tokens = {task: [each.tokens for each in traits_along(node, task) if each.tokens][-1:] for task in sources}
-    is_masked = any(stage.verb == "mask_tokens" for stage in stages_of(node))
-    spans = run.spans(Recipe(traced(node, ("prompt", "tokenize"), lost), recipe.epoch), counters=Silent())
+    is_masked = any(found.traits.tokens and found.traits.tokens.masked for _, found in walk(node))
+    spans = run.spans(Recipe(traced(node, lost), recipe.epoch), counters=Silent())
     with closing(spans):
         while len(rows) < n and (span := next(spans, None)) is not None:
             for index in range(min(len(span), n - len(rows))):
@@ -160,12 +164,12 @@ def preview(recipe: Recipe, n: int, full: bool) -> Preview:
     return Preview(rows, sources, full)
 
 
-def _row(span: Span, sources: dict[str, Source], lost: dict[tuple[int, int], int]) -> PreviewRow:
+def _row(span: Span, sources: dict[str, Source], lost: Lost) -> PreviewRow:
     task, number = span.sources[span.marks[0, SOURCE]].name, int(span.marks[0, ROW])
     row = PreviewRow(task, number, span.rows()[0])
     if PIECES in span.columns and span.columns[PIECES][0] is not ABSENT:
         row.pieces = [
-            Piece(span.sources[source].name, at, start, length, lost.get((source, at), 0))
+            PackedPart(span.sources[source].name, at, start, length, lost.get((source, at), 0))
             for source, at, start, length in pieces_of(span, None)[0].tolist()
         ]
         return row
@@ -189,35 +193,37 @@ def _add_trace(row: PreviewRow, trace: Trace, index: int) -> None:
 
 
 def _add_tokens(row: PreviewRow, tokens: Tokens, is_masked: bool) -> None:
-    has_own_labels = tokens.style.has_target_sequence
-    is_causal = tokens.style.predicts_next_token
-    for name in (*tokens.style.sequences, *(each.column for each in tokens.cells)):
+    """Spells the row's ids, and marks those that are trained on."""
+    style = tokens.style
+    for name in (*style.sequences, *(each.column for each in tokens.cells)):
         if name in row.values:
             row.tokens[name] = spell(tokens.tokenizer, _flat(row.values[name]))
-    ids, labels = _flat(row.values.get("input_ids")), _flat(row.values.get("labels"))
-    if has_own_labels and "labels" in row.tokens:
-        row.trained["labels"] = [label != IGNORED_LABEL for label in labels]
-    elif "labels" in row.values and len(labels) == len(ids) and (tokens.has_targets or is_causal or row.pieces):
-        row.trained["input_ids"] = [label != IGNORED_LABEL for label in labels]
+    ids, labels = _flat(row.values.get(INPUT_IDS)), _flat(row.values.get(LABELS))
+    has_token_labels = tokens.has_targets or style.predicts_next_token or bool(row.pieces)
+    if style.has_target_sequence and LABELS in row.tokens:
+        row.trained[LABELS] = [label != IGNORED_LABEL for label in labels]
+    elif LABELS in row.values and len(labels) == len(ids) and has_token_labels:
+        row.trained[INPUT_IDS] = [label != IGNORED_LABEL for label in labels]
         places = [at for at, label in enumerate(labels) if label != IGNORED_LABEL]
         if is_masked:
             row.answers = dict(zip(places, spell(tokens.tokenizer, [labels[at] for at in places]), strict=True))
-        elif not is_causal and any(labels[at] != ids[at] for at in places):
+        elif not style.predicts_next_token and any(labels[at] != ids[at] for at in places):
             row.answers = {at: str(labels[at]) for at in places}
-    elif is_causal and "input_ids" in row.tokens:
-        row.trained["input_ids"] = [True] * len(ids)
+    elif style.predicts_next_token and INPUT_IDS in row.tokens:
+        row.trained[INPUT_IDS] = [True] * len(ids)
     if row.trained and not any(map(any, row.trained.values())):
         row.notes.append("No token of this row is trained on.")
 
 
-def _flat(value: Any) -> list[Any]:
+def _flat(value: Any) -> list[int]:
+    """The ids in a list, an array or a tensor of any depth."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(value, list | tuple):
         return [] if value is None else [value]
     return list(value) if all(type(item) is int for item in value) else [id for item in value for id in _flat(item)]
 
 
-def spell(tokenizer: Tokenizer, ids: list[Any]) -> list[str]:
+def spell(tokenizer: Tokenizer, ids: list[int]) -> list[str]:
     """Each token as the text it stands for, with ▁ for a space.
 
     Where tokens share a character, the first shows their text and the others an ellipsis.

@@ -30,6 +30,7 @@ from streamds.plan.planner import Plan
 from streamds.reading.prefetch import SourceReader
 from streamds.recipe.nodes import Mix, Node, Recipe, Source, followed_by, sources_of, stages_of, walk
 from streamds.recipe.stage import BatchStage, CutStage, GroupStage, RangeStage, RepeatStage
+from streamds.recipe.style import INPUT_IDS, LABELS, TOKEN_TYPE_IDS
 from streamds.recipe.trace import Trace
 from streamds.stages.ids import is_present
 from streamds.stages.ordering import Shuffle, Take
@@ -55,7 +56,7 @@ def profile(recipe: Recipe, sample: int | str | None) -> Profile:
     _run(plan, recipe.epoch, limit, made)
 
     node = up_to(recipe.node, (BatchStage, CutStage, GroupStage))
-    rows = traced(node, ("tokenize",))
+    rows = traced(node)
     if made.sampled:  # The first rows of a sorted file say little of the rest.
         rows = _shuffled_at_sources(rows, _SHUFFLED_BYTES // len(plan.sources))
     # Rows that pack or drop_last left out are surveyed too, but not those beyond a take that follows them.
@@ -169,14 +170,14 @@ class _Survey:
         for number in np.unique(span.marks[:, SOURCE]).tolist():
             task = span.sources[number].name
             own = span if len(span.sources) == 1 else span.take(np.flatnonzero(span.marks[:, SOURCE] == number))
-            traces = [column for column in trace_columns(own) if column[0] is not ABSENT]
+            traces = [column for column in trace_columns(own) if column[0] is not ABSENT and column[0][0].encoded]
             for column in traces:
                 rows: dict[Trace, list[int]] = {}
                 for trace, row in column:
                     rows.setdefault(trace, []).append(row)
                 for trace, chosen in rows.items():
                     self._add_tokens(task, trace, np.unique(chosen))  # The windows on one row count once.
-            made = {"token_type_ids", "labels"} if traces else set()
+            made = {TOKEN_TYPE_IDS, LABELS} if traces else set()
             made |= {encoded.column for column in traces for encoded in column[0][0].encoded}
             for name in own.visible:
                 if not (task and name == "task") and is_present(own.columns[name]).any():
@@ -209,7 +210,7 @@ class _Survey:
             is_known = (task, path) in self._lengths
             has_room = is_known or sum(own == task for own, _ in self._lengths) < _MOST_FIELDS
             if not is_tokenized and has_room and (is_text(leaf.type) or is_list(leaf.type)):
-                is_ids = path == "input_ids"
+                is_ids = path == INPUT_IDS
                 unit: Unit = "tokens" if is_ids else "items" if is_list(leaf.type) else "characters"
                 self._series(task, path, unit, is_ids).add(cells.lengths(leaf, path).drop_null().to_numpy())
 

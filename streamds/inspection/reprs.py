@@ -1,16 +1,17 @@
 """What datasets, streams and loaders say of themselves. It comes from the index and the recipe: no row is read."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import wraps
-from typing import Any
+from typing import TypeVar
 
 from streamds.arguments import describe_size
-from streamds.inspection.page import Block, Fields, Note, Page, Plain, Table
+from streamds.inspection.page import Block, Field, Fields, Note, Page, Plain, Table
 from streamds.inspection.scan import stored_column
 from streamds.inspection.terminal import count, type_name
 from streamds.order.selection import Permutation
 from streamds.recipe.indexing import indexed_source
 from streamds.recipe.nodes import Mix, Node, Recipe, Source, Step, batching_of, walk
+from streamds.recipe.stage import RowStage
 from streamds.recipe.trace import shortened
 from streamds.storage import redact
 
@@ -18,12 +19,14 @@ _MOST_LISTED = 30
 _DEFAULTS = {"side": "right", "multiple_of": 1, "too_long": "error", "by": "rows", "until": "all"}
 _INTERNAL = ("tasks", "measured", "pad_id", "end_id", "start", "group_rows")
 
+Shown = TypeVar("Shown")
 
-def never_failing(method: Callable[[Any], str]) -> Callable[[Any], str]:
+
+def never_failing(method: Callable[[Shown], str]) -> Callable[[Shown], str]:
     """Debuggers and tracebacks ask for the repr of objects in any state, such as half built."""
 
     @wraps(method)
-    def guarded(self: Any) -> str:
+    def guarded(self: Shown) -> str:
         try:
             return method(self)
         except Exception:
@@ -63,7 +66,9 @@ def _columns(node: Node) -> Iterator[Block]:
     traits, rows = node.traits, []
     for name in traits.columns[:_MOST_LISTED]:
         labels = traits.label_names.get(name, ())
-        rows.append([name, _type_of(node, name), ", ".join(labels[:_MOST_LISTED]) + ", ..." * (len(labels) > 30)])
+        if len(labels) > _MOST_LISTED:
+            labels = (*labels[:_MOST_LISTED], "...")
+        rows.append([name, _type_of(node, name), ", ".join(labels)])
     shown = 3 if traits.label_names else 2
     if rows:
         yield Table(["column", "type", "labels"][:shown], [row[:shown] for row in rows])
@@ -80,20 +85,20 @@ def _type_of(node: Node, name: str) -> str:
         kinds = {_type_of(part, name) for part in node.parts if name in part.traits.columns} or {"string"}
         return kinds.pop() if len(kinds) == 1 else "any"
     if isinstance(node, Step):
-        stage: Any = node.stage
-        if stage.verb == "rename":
-            name = next((old for old, new in stage.names.items() if new == name), name)
-        elif stage.verb == "prompt" and name in stage.fields:
-            return "computed" if stage.runs_user_code else "string"
-        elif node.traits.tokens is not None and name in node.traits.tokens.inputs:
+        if isinstance(node.stage, RowStage):
+            if made := node.stage.type_of(name):
+                return made
+            name = node.stage.origin_of(name) or name
+        if node.traits.tokens is not None and name in node.traits.tokens.inputs:
             return "token ids"
-        return _type_of(node.before, name) if name in node.before.traits.columns else "computed"
+        if name in node.before.traits.columns:
+            return _type_of(node.before, name)
     return "computed"
 
 
-def steps(node: Node) -> list[tuple[str, str | list[str]]]:
+def steps(node: Node) -> list[Field]:
     """The sources and stages in order, each as its verb and its arguments."""
-    listed: list[tuple[str, str | list[str]]] = []
+    listed: list[Field] = []
     for path, found in walk(node):
         if isinstance(found, Source):
             verb, words = "data", describe_source(found)
@@ -101,7 +106,8 @@ def steps(node: Node) -> list[tuple[str, str | list[str]]]:
             verb, words = "mix", ", ".join(found.mixture.names)
             words += f"; {given}" if (given := _keywords(found.mixture.arguments())) else ""
         else:
-            verb, words = found.stage.verb, _arguments(found.stage)
+            first, keywords = found.stage.describe()
+            verb, words = found.stage.verb, ", ".join(filter(None, [*first, _keywords(keywords)]))
         if path:
             listed += [("task", path)] if isinstance(found, Source) else []
             verb = f"  {verb}"
@@ -126,31 +132,7 @@ def describe_source(source: Source) -> str:
     return words
 
 
-def _arguments(stage: Any) -> str:
-    given, first = stage.arguments(), []
-    if hasattr(stage, "function"):  # Only its name: the repr of a partial or of an object shows what it holds.
-        first = [getattr(stage.function, "__name__", type(stage.function).__name__)]
-    elif stage.verb == "prompt":
-        fields = {name: [maker and maker[0] for maker in makers] for name, makers in given["fields"].items()}
-        first = [
-            f"{name}={'function' if texts[0] is None else shortened(texts[0])}"
-            + f" (1 of {len(texts)})" * (len(texts) > 1)
-            for name, texts in fields.items()
-        ]
-        given = {"seed": given["seed"], "shots": given["shots"]}
-    elif hasattr(stage, "cells"):
-        first, given = [stage.tokenizer.name], {"columns": [each.path for each in stage.cells]}
-    elif stage.verb == "tokenize":
-        first = [stage.tokens.tokenizer.name, *(repr(name) for each in given["inputs"] for name in each["fields"])]
-        given = {name: given[name] for name in ("style", "max_length", "max_target_length", "truncation", "overlap")}
-    elif stage.verb == "shuffle" and stage.unit == "bytes":
-        given["buffer"] = describe_size(stage.buffer)
-    elif stage.verb == "repeat" and not given:
-        first = ["without end"]
-    return ", ".join(filter(None, [*first, _keywords(given)]))
-
-
-def _keywords(given: dict[str, Any]) -> str:
+def _keywords(given: Mapping[str, object]) -> str:
     shown = {
         name: value
         for name, value in given.items()

@@ -25,7 +25,6 @@ from streamds.inspection import cells
 from streamds.order.selection import Permutation, Selection
 from streamds.recipe.nodes import Node, Recipe, Source, Step, sources_of, stages_of, with_sources
 from streamds.recipe.stage import RowStage
-from streamds.stages.reshape import Drop, Rename, Select
 
 PART_BYTES = 8 << 20  # Of the column, decoded, for one thread at a time.
 PART_ROWS = 1 << 17
@@ -48,17 +47,12 @@ def _processes_for(node: Node) -> int:
 def stored_column(node: Node, name: str) -> tuple[Source, str] | None:
     """The source and the name there of a column that every stage passes on, row for row, as it is."""
     while isinstance(node, Step):
-        stage, tokens = node.stage, node.traits.tokens
+        stage = node.stage
         if not (isinstance(stage, RowStage) and stage.one_to_one) or name not in node.traits.columns:
             return None
-        if isinstance(stage, Rename):
-            name = next((old for old, new in stage.names.items() if new == name), name)
-        elif not (
-            isinstance(stage, Select | Drop)
-            or (stage.verb == "prompt" and name not in stage.arguments()["fields"])
-            or (stage.verb == "tokenize" and tokens is not None and name not in tokens.inputs)
-        ):
+        if (origin := stage.origin_of(name)) is None:
             return None
+        name = origin
         node = node.before
     return (node, name) if isinstance(node, Source) and name in node.traits.columns else None
 

@@ -1,35 +1,39 @@
 """A recipe rewritten so that its rows tell what was done to them. It runs in this process only."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from streamds.columns.arrays import object_column
+from streamds.columns.arrays import object_column, to_values
 from streamds.columns.span import HIDDEN, ROW, SOURCE, Span
 from streamds.recipe.counters import Counters
 from streamds.recipe.nodes import Mix, Node, Source, Step, batching_of, walk
-from streamds.recipe.stage import BatchStage, RowStage, Stage, Wanted
+from streamds.recipe.stage import BatchStage, RowStage, Size, Stage, Wanted
 from streamds.recipe.style import INPUT_IDS, LABELS
 from streamds.recipe.traits import Traits
 
 _TRACE = HIDDEN + "trace "
 
+Lost = dict[tuple[int, int], int]  # How many tokens were cut from a row, by its source and its number there.
+
 
 class Silent(Counters):
-    """For a run whose result shows what notices would say."""
+    """Counters that show no notices, for a run whose result says the same."""
 
     def announce(self) -> None:
         pass
 
 
 class Traced(RowStage):
-    """Runs a stage, and leaves in a hidden column a ``(Trace, row in it)`` for each row."""
+    """Runs a stage unchanged, and leaves for each row, in a hidden column, a ``Trace`` and the row's index in it."""
 
-    def __init__(self, stage: Any, number: int, lost: dict[tuple[int, int], int] | None) -> None:
+    def __init__(self, stage: RowStage, number: int, lost: Lost | None) -> None:
         self.stage, self._column, self._lost = stage, f"{_TRACE}{number}", lost
         self.one_to_one, self.multiplies, self.group_rows = stage.one_to_one, stage.multiplies, stage.group_rows
+        self.runs_user_code = stage.runs_user_code
 
     @property
     def verb(self) -> str:  # type: ignore[override]
@@ -38,35 +42,38 @@ class Traced(RowStage):
     def needs(self, wanted: Wanted) -> Wanted:
         return None
 
+    def output_size(self, before: Size) -> Size:
+        return self.stage.output_size(before)
+
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
-        # The rows are numbered first, since the stage may make several of one.
-        made = self.stage.apply(span.with_columns({self._column: np.arange(len(span), dtype=object)}), None, counters)
+        # A stage may make several rows of one, so each row carries its index through it.
+        made = self.stage.apply(span.with_columns({self._column: pa.array(np.arange(len(span)))}), None, counters)
         trace = self.stage.trace(span, made)
         if self._lost is not None:
             lost = np.zeros(len(span), np.int64)
             for encoded in trace.encoded:
-                if encoded.column in (INPUT_IDS, LABELS):
+                if encoded.column in (INPUT_IDS, LABELS):  # Only these are packed.
                     lost += encoded.lost()
             for row in np.flatnonzero(lost).tolist():
                 self._lost[int(span.marks[row, SOURCE]), int(span.marks[row, ROW])] = int(lost[row])
-        return made.with_columns({self._column: object_column([(trace, row) for row in made.columns[self._column]])})
+        indexes = to_values(made.columns[self._column])
+        return made.with_columns({self._column: object_column([(trace, index) for index in indexes])})
 
 
-def trace_columns(span: Span) -> list[Any]:
-    """In the order of their stages. A row of a task that lacks the stage has ABSENT."""
+def trace_columns(span: Span) -> list[np.ndarray]:
+    """The columns that ``Traced`` left, in the order of their stages. A task that lacks a stage has ABSENT."""
     names = sorted((name for name in span.columns if name.startswith(_TRACE)), key=lambda name: int(name.split()[1]))
-    return [span.columns[name] for name in names]
+    return [np.asarray(span.columns[name]) for name in names]
 
 
-def traced(node: Node, verbs: tuple[str, ...], lost: dict[tuple[int, int], int] | None = None) -> Node:
-    """``lost`` is filled with the tokens cut from each (source, row), since ``pack`` keeps no hidden column."""
-    stages: list[Stage] = []
+def traced(node: Node, lost: Lost | None = None) -> Node:
+    """The recipe with each stage traced that can be. A run fills ``lost``, since ``pack`` keeps no hidden column."""
+    numbers = itertools.count()
 
     def change(step: Step) -> Node:
-        if step.stage.verb not in verbs:
-            return step
-        stages.append(step.stage)
-        return replace(step, stage=Traced(step.stage, len(stages), lost))
+        if isinstance(step.stage, RowStage) and step.stage.traces:
+            return replace(step, stage=Traced(step.stage, next(numbers), lost))
+        return step
 
     return _rewritten(node, change)
 
@@ -76,7 +83,7 @@ def traits_along(node: Node, task: str) -> list[Traits]:
     return [found.traits for path, found in walk(node) if not path or f"{task}/".startswith(f"{path}/")]
 
 
-def up_to(node: Node, kinds: tuple[type, ...]) -> Node:
+def up_to(node: Node, kinds: tuple[type[Stage], ...]) -> Node:
     """The recipe without stages of these kinds and all that follows them. Mixtures stay."""
     ends: set[Node] = set()
 

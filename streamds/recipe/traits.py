@@ -37,6 +37,7 @@ class Tokens:
     decoder_start_id: int | None = None  # If set, ``batch`` makes ``decoder_input_ids`` from ``labels``.
     cells: tuple[Cells, ...] = ()  # Their columns are among ``inputs``, which may then lack ``input_ids``.
     partial: frozenset[str] = frozenset()  # The ``inputs`` that only some tasks of a mixture have.
+    masked: bool = False  # The ``labels`` are the tokens that ``mask_tokens`` hid in ``input_ids``.
 
     def renamed(self, names: Mapping[str, str]) -> "Tokens | None":
         """As ``Traits.renamed``. Rows that lose their ``input_ids`` no longer count as tokenized."""

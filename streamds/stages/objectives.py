@@ -82,7 +82,7 @@ class MaskTokens(_Objective):
 
     def traits(self, before: Traits) -> Traits:
         inputs = tuple(dict.fromkeys((*self.tokens.inputs, LABELS)))
-        tokens = replace(self.tokens, inputs=inputs, style=PLAIN, has_targets=True)
+        tokens = replace(self.tokens, inputs=inputs, style=PLAIN, has_targets=True, masked=True)
         return replace(before.adding([LABELS]), tokens=tokens, draws=before.draws + 1)
 
     @cached_property

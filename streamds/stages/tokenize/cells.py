@@ -17,7 +17,7 @@ from streamds.recipe.stage import RowStage, Wanted
 from streamds.recipe.style import (
     INPUT_IDS,
 )
-from streamds.recipe.trace import Encoded, Trace
+from streamds.recipe.trace import Description, Encoded, Trace
 from streamds.recipe.traits import Cells, Tokens, Traits
 from streamds.stages.ids import list_lengths
 from streamds.stages.tokenize.sequences import Part, Sequences
@@ -44,6 +44,12 @@ class TokenizeCells(RowStage):
             "columns": [[each.path, each.max_length, self.limits.side_of(each.path)] for each in self.cells],
             "layout": [list(slot) for slot in self.layout],
         }
+
+    def describe(self) -> Description:
+        return Description([self.tokenizer.name], {"columns": [each.path for each in self.cells]})
+
+    def origin_of(self, name: str) -> str | None:
+        return None if any(name == each.column for each in self.cells) else name
 
     def traits(self, before: Traits) -> Traits:
         for each in self.cells:

@@ -18,7 +18,7 @@ from streamds.recipe.style import (
     TOKEN_TYPE_IDS,
     Side,
 )
-from streamds.recipe.trace import Encoded, Trace
+from streamds.recipe.trace import Description, Encoded, Trace
 from streamds.recipe.traits import IGNORED_LABEL, Tokens, Traits
 from streamds.stages.prompt.few_shot import SHOTS, with_fewer_shots
 from streamds.stages.tokenize.encoders import AnswerEncoder, Encoder
@@ -78,6 +78,15 @@ class Tokenize(RowStage):
             "sides": dict(self.limits.sides),
             "overlap": self.limits.overlap,
         }
+
+    def describe(self) -> Description:
+        fields = [repr(name) for encoder in self._encoders for name in encoder.fields]
+        shown = ("style", "max_length", "max_target_length", "truncation", "overlap")
+        arguments = self.arguments()
+        return Description([self.tokens.tokenizer.name, *fields], {name: arguments[name] for name in shown})
+
+    def origin_of(self, name: str) -> str | None:
+        return None if name in self.tokens.inputs else name
 
     def traits(self, before: Traits) -> Traits:
         for encoder in self._encoders:
