@@ -21,7 +21,7 @@ from streamds.loading.rank_loader import RankLoader
 from streamds.loading.ranks import RankInfo, in_job
 from streamds.loading.state import State
 from streamds.order.lanes import deal
-from streamds.recipe.nodes import Node, Recipe, Step, batching_of
+from streamds.recipe.nodes import Node, Recipe, batching_of, followed_by
 from streamds.stages.batch.batch import Batch, as_torch
 from streamds.stages.batch.options import batch_stage
 
@@ -80,7 +80,7 @@ class TorchStream(IterableDataset):
     ) -> None:
         rank_info = RankInfo.find(rank, world_size, group)
         self._node, self._is_batched = recipe.node, batching_of(recipe.node) is not None
-        self._format = one_of("format", format, ("torch", "numpy"))
+        self._format: Format = one_of("format", format, ("torch", "numpy"))
         self._uneven = one_of("uneven", uneven, (None, "pad", "drop", "keep"))
         self._given_rank = rank_info if (rank, world_size, group) != (None, None, None) else None
         self._parent = _Parent()
@@ -90,9 +90,8 @@ class TorchStream(IterableDataset):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next passes, in persistent workers too."""
-        self._rank_info(
-            self._accelerate_split()
-        )  # Accelerate calls this on every rank, so all of them hear of a refusal.
+        # Accelerate calls this on every rank, so it is where all of them can hear of a refusal.
+        self._rank_info(self._accelerate_split())
         self._shared[_EPOCH] = whole_number("epoch", epoch)
 
     def state_dict(self) -> WorkerState:
@@ -103,20 +102,19 @@ class TorchStream(IterableDataset):
                 "torchdata's StatefulDataLoader, or of sds.Loader."
             )
         if self._loaded is not None:
-            return self._loaded.copy()
+            return {**self._loaded}
         return (self._pass or _Pass(self, int(self._shared[_EPOCH]), None)).state()
 
     def load_state_dict(self, state: WorkerState) -> None:
         """Have the next pass go on from a state, in the state's epoch."""
         if not isinstance(state, Mapping) or set(state) != {"epoch", "reading", "items", "loader"}:
             raise StreamdsError("This is not a state of to_torch(). Give what its state_dict() returned.")
-        self._loaded = WorkerState(
-            epoch=state["epoch"], reading=state["reading"], items=state["items"], loader=state["loader"]
-        )
+        self._loaded = state
 
     def __len__(self) -> int:
         found = callers("torch.utils.data.dataloader", "stateful_dataloader.stateful_dataloader")
-        asking = next((c["self"] for c in found if isinstance(c["self"], DataLoader) and self._is_in(c["self"])), None)
+        objects = (caller["self"] for caller in found)
+        asking = next((each for each in objects if isinstance(each, DataLoader) and self._is_in(each)), None)
         reading = self._reading(0, None, False)
         if asking is not None and self._accelerate_split().ranks == 1:
             reading = self._reading(asking.num_workers, asking.batch_size, asking.drop_last)
@@ -145,9 +143,9 @@ class TorchStream(IterableDataset):
     def _is_in(self, wrapper: object) -> bool:
         """Whether a loader reads this dataset, itself or through others that wrap it."""
         inner = getattr(wrapper, "dataset", None)
-        return inner is self or (
-            isinstance(inner, IterableDataset) and (self._is_in(inner) or any(v is self for v in vars(inner).values()))
-        )
+        if not isinstance(inner, IterableDataset):
+            return False
+        return inner is self or self._is_in(inner) or any(value is self for value in vars(inner).values())
 
     def _accelerate_split(self) -> _AccelerateSplit:
         for wrapper in (caller["self"] for caller in callers("accelerate.data_loader")):
@@ -157,9 +155,8 @@ class TorchStream(IterableDataset):
             if hasattr(wrapper, "slice_fn"):
                 return _AccelerateSplit(wrapper.state.num_processes, dispatches=True)
             if hasattr(wrapper, "num_processes"):
-                return _AccelerateSplit(
-                    wrapper.num_processes, False, 1 if wrapper.split_batches else wrapper.num_processes
-                )
+                ranks = wrapper.num_processes
+                return _AccelerateSplit(ranks, batches_at_once=1 if wrapper.split_batches else ranks)
         return self._parent.split
 
     def _own_rank(self) -> RankInfo:
@@ -229,7 +226,7 @@ class _Pass:
 
     def state(self) -> WorkerState:
         if self._loader is None and self._loaded is not None:
-            return self._loaded.copy()
+            return {**self._loaded}
         loader = self._loader.progress.state() if self._loader else None
         return {"epoch": self._epoch, "reading": self._reading, "items": self._given, "loader": loader}
 
@@ -329,7 +326,7 @@ def _in_lists(node: Node, size: int, drop_last: bool) -> Node:
         table=(),
         lines=None,
     )
-    return Step(node, stage, stage.traits(node.traits))
+    return followed_by(node, [stage])
 
 
 class _PipedBatch(Batch):

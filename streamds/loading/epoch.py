@@ -175,7 +175,7 @@ class Epoch:
             has_own = self._is_filled(slot_of(self._rank, self._world_size, step))
             if self._uneven == "drop":
                 if self.counts:
-                    return step if self.full_steps_from(step) else None
+                    return step if slots.stop <= self._first_empty_slot else None
                 return step if has_own and all(map(self._is_filled, slots)) else None
             if has_own or (self._uneven == "pad" and any(map(self._is_filled, slots))):
                 return step

@@ -19,7 +19,7 @@ from streamds.recipe.nodes import Recipe
 
 
 class Progress:
-    """Where one rank's training loop is, and every way in which that changes.
+    """Where one rank's training loop is, and the ways in which that changes.
 
     The position counts the batches that all ranks have received in this epoch, so each step adds ``world_size``. A
     *loop* is one iterator of the loader. At most one is active, and the position may be set while it is.
