@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+import streamds as sds
 from tests.integrations.jobs import tiny
 from tests.integrations.launcher import KILLED
 
@@ -117,3 +118,10 @@ def test_the_t5_example_trains_on_both_tasks(launch, tmp_path):
     [output] = launch("hugging_face.example", 1, name="t5_multitask", options=options)
     for line in ("step 2: loss", "sentiment: 1 rows", "translation: 3 rows", "model:  Un ch"):
         assert line in output
+
+
+def test_sst2_with_a_stock_collator(launch, public_data, tmp_path):
+    sds.convert(public_data / "sst2" / "train.tsv", tmp_path)
+    [(batches, rows, first)] = launch("hugging_face.sst2", 1, url=tmp_path)
+    assert (batches, rows) == (2105, 67_349)
+    assert first == [101, 5342, 2047, 3595, 8496, 2013, 1996, 18643, 3197, 102]

@@ -244,13 +244,6 @@ def test_a_map_style_dataset_runs_functions_each_time_and_minds_no_bad_row_that_
         damaged.__getitems__([3, 49])
 
 
-def test_sst2_with_a_stock_collator(launch, public_data, tmp_path):
-    sds.convert(public_data / "sst2" / "train.tsv", tmp_path)
-    [(batches, rows, first)] = launch("hugging_face.sst2", 1, url=tmp_path)
-    assert (batches, rows) == (2105, 67_349)
-    assert first == [101, 5342, 2047, 3595, 8496, 2013, 1996, 18643, 3197, 102]
-
-
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_pinned_batches_reach_the_gpu():
     stream = tiny.rows(3).batch(3)
