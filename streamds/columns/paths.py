@@ -6,7 +6,7 @@ record in a list. A column's own name may have dots, as in ``"meta.json"`` and `
 
 from collections.abc import Callable, Container, Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,9 +17,6 @@ from streamds.columns.arrays import ABSENT, Column, ListArray
 from streamds.columns.ragged import as_lists, offsets_of
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError, suggest
-
-if TYPE_CHECKING:
-    from streamds.recipe.traits import Traits
 
 TEXT = pa.large_string()
 
@@ -61,10 +58,6 @@ def split(path: str, columns: Container[str]) -> tuple[str, list[str]]:
     """The column that a path starts from, and the keys that lead on. If there is none, the name is the whole path."""
     name = next((name for name in columns_of(path) if name in columns), path)
     return name, path[len(name) :].split(".")[1:]
-
-
-def require_field(traits: "Traits", path: str, user: str) -> None:
-    traits.require_path(path, user)
 
 
 def follow(column: Column, keys: Sequence[str], *, table: bool = False) -> Found:

@@ -13,7 +13,6 @@ import pyarrow.compute as pc
 from numpy.typing import DTypeLike
 
 from streamds.arguments import column_names, whole_number
-from streamds.columns.paths import require_field
 from streamds.columns.values import MSGPACK, decode_values
 from streamds.errors import StreamdsError, UnknownLength
 from streamds.format.statistics import measure
@@ -29,7 +28,7 @@ from streamds.recipe.nodes import Recipe, Source
 def column(recipe: Recipe, name: str, workers: int | None) -> "Column":
     if not isinstance(name, str):
         raise StreamdsError(f"column takes the name of one column, not {name!r:.80}. For several, use select.")
-    require_field(recipe.node.traits, column_names("column", name)[0], "column")
+    recipe.node.traits.require_path(column_names("column", name)[0], "column")
     workers = None if workers is None else whole_number("workers", workers)
     require_rows(recipe.node, "column")
     return Column(Scan(recipe, name, workers))
