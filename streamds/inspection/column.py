@@ -49,6 +49,7 @@ class Column:
         self._scan = scan
         self._kind = scan.kind()
         self._source = indexed_source(scan.recipe.node)  # None for the column of a Stream.
+        self._count = 0 if self._source is None else self._source.count
 
     @property
     def name(self) -> str:
@@ -140,21 +141,21 @@ class Column:
         return self._indexed().count
 
     def __bool__(self) -> bool:
-        return self._source is None or self._source.count > 0
+        return self._source is None or self._count > 0
 
     def __getitem__(self, index: Any) -> Any:
         """A value for a number; a ``Column`` for a slice or a list of numbers."""
         source = self._indexed()
         if isinstance(index, slice) or np.ndim(index):
             return Column(replace(self._scan, recipe=selected(self._scan.recipe, index)))
-        return self._scan.at(positions([index], source.count, source.reader.url))[0]
+        return self._scan.at(positions([index], self._count, source.reader.url))[0]
 
     def __repr__(self) -> str:
         facts = [f"lengths of {self.name!r}" if self._scan.measured else repr(self.name)]
         if not pa.types.is_null(self._kind):
             facts.append(type_name(self._kind))
         if self._source is not None:
-            facts.append(f"{self._source.count:,} rows")
+            facts.append(f"{self._count:,} rows")
         return safe(f"Column({', '.join(facts)})")
 
     def _indexed(self) -> Source:

@@ -107,7 +107,8 @@ def _table(batches: Sequence[pa.RecordBatch]) -> dict[str, pa.ChunkedArray]:
 def to_arrow(recipe: Recipe, user: str = "to_arrow") -> pa.Table:
     batches = list(_batches(recipe, user))
     table = pa.table(_table(batches)) if batches else pa.Table.from_batches([], _schema_without_rows(recipe.node))
-    return table.replace_schema_metadata(label_metadata(table.schema, recipe.node.traits.label_names))
+    labels = label_metadata(table.schema, recipe.node.traits.label_names)
+    return table.replace_schema_metadata(labels)  # type: ignore[arg-type]
 
 
 def arrow_stream(recipe: Recipe) -> pa.RecordBatchReader:
