@@ -50,6 +50,19 @@ def list_lengths(column: Column) -> np.ndarray:
     return (lengths.fill_null(0) if lengths.null_count else lengths).to_numpy().astype(np.int64)
 
 
+def id_counts(column: Column) -> np.ndarray:
+    """How many ids each row has, be they in one list or in a list for each line of a table."""
+    lengths = list_lengths(column)
+    if isinstance(column, np.ndarray):
+        items = [item for value in column if _is_sequence(value) for item in value]
+        sizes = np.fromiter((len(item) if _is_sequence(item) else 1 for item in items), np.int64, len(items))
+    elif isinstance(column, ListArray) and is_list(column.type.value_type):
+        sizes = list_lengths(column.flatten())
+    else:
+        return lengths
+    return np.diff(offsets_of(sizes)[offsets_of(lengths)])
+
+
 def _has_nulls(lists: ListArray) -> bool:
     return bool(lists.null_count or lists.flatten().null_count)
 

@@ -143,6 +143,7 @@ class CorruptSpans(_Objective):
             inputs=SEQ2SEQ.sequences,
             has_targets=True,
             decoder_start_id=self.decoder_start_id,
+            masked=False,
             cells=(),
             partial=frozenset(),
         )

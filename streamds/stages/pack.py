@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias, get_args
 import numpy as np
 
 from streamds.arguments import one_of, whole_number
+from streamds.columns.arrays import Column
 from streamds.columns.ragged import Ragged, offsets_of, ranges
 from streamds.columns.span import KEY, Span
 from streamds.errors import StreamdsError
@@ -180,7 +181,9 @@ class _Pack(Stage):
         else:
             made[ATTENTION_MASK] = real.view(np.int8)
         offsets = np.arange(len(used) + 1) * self.length
-        columns = {name: Ragged(made[name], offsets).to_arrow() for name in self._inputs if name in made}
+        columns: dict[str, Column] = {
+            name: Ragged(made[name], offsets).to_arrow() for name in self._inputs if name in made
+        }
         if self.cu_seqlens:
             columns[SEQ_LENGTHS] = Ragged(sequences, firsts + offsets_of(tails > 0)).to_arrow()
         columns[PIECES] = pieces_column(span.marks[rows], starts, lengths, firsts)

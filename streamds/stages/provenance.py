@@ -8,6 +8,7 @@ import pyarrow as pa
 from streamds.columns.ragged import Ragged, offsets_of
 from streamds.columns.span import HIDDEN, ROW, SOURCE, SourceInfo, Span
 from streamds.recipe.traits import Tokens
+from streamds.stages.ids import id_counts
 from streamds.stages.styles import style_of
 
 # What each packed row is made of. A piece is a run of one source row's tokens, and takes ``_FIELDS`` integers.
@@ -49,6 +50,10 @@ def _unpacked_counts(span: Span, tokens: Tokens | None) -> np.ndarray:
     for name in style.sequences:
         if name in span.columns:
             counts += style.measure(span.columns[name]).tokens
+    if tokens is not None and tokens.cells and not counts.all():
+        # The ids of ``tokenize(columns=...)`` count only in rows that have no other sequence.
+        cells = [span.columns[each.column] for each in tokens.cells if each.column in span.columns]
+        counts = np.where(counts, counts, sum(map(id_counts, cells)))
     return counts
 
 

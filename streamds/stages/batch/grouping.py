@@ -136,7 +136,9 @@ def _codes(column: Column) -> np.ndarray:
     if isinstance(column, pa.Array) and (
         pa.types.is_integer(column.type) or column.type in (pa.string(), pa.large_string())
     ):
-        return pc.dictionary_encode(column, null_encoding="encode").indices.to_numpy().astype(np.int64)
+        encoded = pc.dictionary_encode(column, null_encoding="encode")
+        assert isinstance(encoded, pa.DictionaryArray)
+        return encoded.indices.to_numpy().astype(np.int64)
     codes: dict[str, int] = {}
     keys = (repr(as_python(value)) for value in cols.to_values(column))
     return np.array([codes.setdefault(key, len(codes)) for key in keys], np.int64)

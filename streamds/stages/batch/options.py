@@ -146,7 +146,7 @@ def _dtype(name: str, value: object) -> str:
     if type(value).__module__ == "torch":
         value = str(value).removeprefix("torch.")
     try:
-        dtype = np.dtype(getattr(value, "as_numpy_dtype", value))  # type: ignore[arg-type]  # NumPy refuses the rest.
+        dtype = np.dtype(getattr(value, "as_numpy_dtype", value))  # type: ignore[call-overload]
     except TypeError:
         dtype = np.dtype(object)
     if dtype.kind not in "biuf":

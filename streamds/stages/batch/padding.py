@@ -81,7 +81,7 @@ class Nested(NamedTuple):
 
 def _pooled(size: int, dtype: DTypeLike) -> np.ndarray:
     """An empty array in Arrow's memory, which is reused. NumPy's would cost a page fault for each page."""
-    return np.frombuffer(pa.allocate_buffer(size * np.dtype(dtype).itemsize), dtype)
+    return np.frombuffer(memoryview(pa.allocate_buffer(size * np.dtype(dtype).itemsize)), dtype)
 
 
 class Grid:

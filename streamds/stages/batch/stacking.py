@@ -40,7 +40,7 @@ def typed_numbers(column: Column, bounds: np.ndarray) -> Nested | None:
 
 
 def _holds_numbers(kind: pa.DataType) -> bool:
-    return Nested.from_arrow(pa.nulls(0, kind)) is not None
+    return Nested.from_arrow(pa.array([], kind)) is not None
 
 
 @dataclass(frozen=True)

@@ -91,10 +91,11 @@ class ChatEncoder(Encoder):
                 "has, or describe them in a system message.",
             )
             tools = {}
-        left = np.ones(len(span), bool)
-        left[list(tools)] = False
+        # Rows without tools may be plain enough to be rendered a column at a time. The rest go through Jinja.
+        without_tools = np.ones(len(span), bool)
+        without_tools[list(tools)] = False
         avoid = None if self.literal_tokenizer is None else self.templates["default"].special_pattern
-        plain = self._renderer.render(chats, left, avoid)
+        plain = self._renderer.render(chats, without_tools, avoid) if isinstance(chats, pa.Array) else None
         if plain is not None and len(plain.rows) == len(span):
             return plain.texts, plain.targets, {}
         rows = np.setdiff1d(np.arange(len(span)), [] if plain is None else plain.rows)
@@ -145,6 +146,7 @@ class ChatEncoder(Encoder):
                 "the chat template has no form for tool calls, so each is written in its message as a line of JSON.",
             )
         array = as_text_array(texts, lambda index: span.locate(rows[index]), self.fields[0])
+        assert isinstance(array, pa.LargeStringArray)
         return Rendered(rows, array, np.array(targets, np.int64).reshape(-1, 3)), quoted
 
     def _quote(self, value: Any) -> Any:

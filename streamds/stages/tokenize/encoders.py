@@ -87,9 +87,8 @@ class AnswerEncoder(Encoder):
     def encode(self, span: Span, counters: Counters) -> Sequences:
         prompts, answers = (read_texts(span, field, _USER) for field in self.fields)
         # Encoded apart, the two would not give the tokens of the whole: "Answer: " + "yes" ends in " yes".
-        ids, _, ends = self.tokenizer.encode_with_ends(
-            pc.binary_join_element_wise(prompts, answers, pa.scalar("", TEXT))
-        )
+        ids, _, ends = self.tokenizer.encode_with_ends(_joined(prompts, answers))
+        assert isinstance(prompts, pa.LargeStringArray)
         boundaries = np.repeat(pc.binary_length(prompts).to_numpy(), ids.lengths)
         answer_lengths = count_by_row(ends > boundaries, ids.offsets)
         prompt_lengths = ids.lengths - answer_lengths
@@ -136,11 +135,11 @@ class WordEncoder(Encoder):
                 f"{span.locate(row)} has {word_counts[row]} words in {self.fields[0]!r} but {labels.lengths[row]} "
                 f"labels in {self.fields[1]!r}. Give each word one label."
             )
-        texts = words.flatten()
+        texts: pa.Array = pc.list_flatten(words)
         if self._spells_spaces:
             follows = np.ones(len(texts), np.int8)
             follows[labels.offsets[:-1][word_counts > 0]] = 0
-            texts = pc.binary_join_element_wise(pa.array(["", " "], TEXT).take(follows), texts, pa.scalar("", TEXT))
+            texts = _joined(pa.array(["", " "], TEXT).take(follows), texts)
         ids = self.tokenizer.encode(texts)
         spelled = ids.lengths > 0
         counters.count(
@@ -154,3 +153,8 @@ class WordEncoder(Encoder):
             aligned = np.full(len(ids.values), IGNORED_LABEL, np.int32)
             aligned[ids.offsets[:-1][spelled]] = labels.values[spelled]
         return Sequences((Part.of(Ragged(ids.values, ids.offsets[labels.offsets]), aligned),), self.layout)
+
+
+def _joined(firsts: pa.Array, seconds: pa.Array) -> pa.LargeStringArray:
+    # The stubs do not know that arrays and a scalar may be passed together.
+    return pc.binary_join_element_wise(firsts, seconds, pa.scalar("", TEXT))  # type: ignore[call-overload]
