@@ -1,11 +1,11 @@
 """A mixture's arguments, and what is known of its rows."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from streamds.errors import StreamdsError
-from streamds.recipe.traits import Tokens, Traits
+from streamds.recipe.traits import Traits, mixed_tokens
 
 TASK = "task"
 
@@ -60,38 +60,11 @@ def mixed_traits(parts: Mapping[str, Traits]) -> Traits:
         tuple(dict.fromkeys((*columns, TASK))),
         complete=all(traits.complete for traits in every),
         label_names=label_names,
-        tokens=_mixed_tokens({name: traits.tokens for name, traits in parts.items()}),
+        tokens=mixed_tokens({name: traits.tokens for name, traits in parts.items()}),
         packed=any(traits.packed for traits in every),
         draws=max(traits.draws for traits in every),
         holdouts=max(traits.holdouts for traits in every),
     )
-
-
-def _mixed_tokens(parts: Mapping[str, Tokens | None]) -> Tokens | None:
-    tokenized = {name: tokens for name, tokens in parts.items() if tokens is not None}
-    if len(tokenized) < len(parts):
-        return None
-    (first_name, mixed), *others = tokenized.items()
-    for name, tokens in others:
-        if tokens.tokenizer.fingerprint != mixed.tokenizer.fingerprint:
-            raise StreamdsError(f"Tasks {first_name!r} and {name!r} have different tokenizers. Use one for both.")
-        if (tokens.style == "seq2seq") != (mixed.style == "seq2seq"):
-            raise StreamdsError(f'Only one of tasks {first_name!r} and {name!r} has style="seq2seq". Give it to both.')
-        if mixed.has_targets and tokens.has_targets and tokens.decoder_start_id != mixed.decoder_start_id:
-            raise StreamdsError(
-                f"Task {name!r} starts its decoder with {tokens.decoder_start_id}, and another with "
-                f"{mixed.decoder_start_id}. Give all one decoder_start_id, or False to leave it to the model."
-            )
-        mixed = replace(
-            mixed,
-            inputs=tuple(dict.fromkeys(mixed.inputs + tokens.inputs)),
-            style=mixed.style or tokens.style,
-            has_targets=mixed.has_targets or tokens.has_targets,
-            decoder_start_id=(mixed if mixed.has_targets else tokens).decoder_start_id,
-            cells=mixed.cells + tuple(each for each in tokens.cells if each.column not in mixed.inputs),
-            partial=mixed.partial | tokens.partial | set(mixed.inputs) ^ set(tokens.inputs),
-        )
-    return mixed
 
 
 def task_taken(name: str) -> StreamdsError:

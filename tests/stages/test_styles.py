@@ -70,6 +70,20 @@ def test_ids_of_columns_count_as_tokens_in_a_mixture():
     assert (order().count("long"), order().count("short")) == (20, 200)
 
 
+def test_a_mixture_names_the_tasks_whose_styles_clash():
+    tasks = {
+        "plain": TEXTS.tokenize("bytes"),
+        "answers": TEXTS.tokenize("bytes", target="other", style="causal"),
+        "translation": TEXTS.tokenize("bytes", target="other", style="seq2seq"),
+    }
+    with pytest.raises(
+        sds.StreamdsError, match="""'answers' has style="causal" and task 'translation' has style="seq"""
+    ):
+        sds.mix(tasks)
+    with pytest.raises(sds.StreamdsError, match="'plain' has no style and task 'translation'"):
+        sds.mix({name: tasks[name] for name in ("plain", "translation")})
+
+
 class Choices(Causal):
     """A style that the package does not know: a row has several sequences, and each is a line of the batch."""
 
@@ -109,3 +123,5 @@ def test_a_new_style_is_batched_budgeted_and_counted_with_no_other_change():
     assert (first["id"].tolist(), first["line_count"]) == ([0, 1], 3)
     assert second["attention_mask"].tolist() == [[1, 0], [1, 1]]
     assert loader.stats["tokens"] == 7
+    with pytest.raises(sds.StreamdsError, match='style="choices"'):
+        sds.mix({"choices": stream, "answers": TEXTS.tokenize("bytes", target="other", style="causal")})

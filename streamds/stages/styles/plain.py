@@ -11,7 +11,7 @@ from streamds.recipe.style import INPUT_IDS, LABELS, Padder, Sizes, Style
 from streamds.stages.ids import list_lengths
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Plain:
     """Any ``labels`` have a value for each token. The other styles derive from this one, and say what differs."""
 
@@ -19,16 +19,6 @@ class Plain:
     sequences: tuple[str, ...] = (INPUT_IDS,)
     predicts_next_token: bool = False
     outputs: tuple[str, ...] = ()
-
-    # Transitional: comparisons with names.
-    def __eq__(self, other: object) -> bool:
-        return self.name == getattr(other, "name", other)
-
-    def __hash__(self) -> int:
-        return hash(self.name)
-
-    def __bool__(self) -> bool:
-        return self.name is not None
 
     @property
     def has_target_sequence(self) -> bool:
