@@ -5,11 +5,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from multiprocessing.context import BaseContext
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from streamds.columns.span import Span
 from streamds.cores import usable_cores
-from streamds.execution.workers import Job, Outcome, Pool, run
+from streamds.execution.workers import Outcome, WorkerPool, run_job
+from streamds.plan.lane import Note
 from streamds.plan.pipeline import Inputs, Pipeline
 from streamds.reading.background import BackgroundTask
 from streamds.recipe.counters import Counters
@@ -19,20 +21,22 @@ if TYPE_CHECKING:
 
 JOBS_PER_WORKER = 3
 
-Note = TypeVar("Note")
+
+class _Pending(Protocol):
+    def result(self) -> Outcome: ...
 
 
-class _Now(NamedTuple):
+class _InlineJob(NamedTuple):
     """A job that runs in the caller's thread, which is where users' functions expect to be."""
 
     pipeline: Pipeline
     inputs: Inputs
 
     def result(self) -> Outcome:
-        return run(self.pipeline, self.inputs)
+        return run_job(self.pipeline, self.inputs)
 
 
-class _Beside:
+class _ThreadQueue:
     """Jobs that run one after another in a thread. Built-in stages spend much of their time without the GIL."""
 
     def __init__(self, pipeline: Pipeline) -> None:
@@ -54,7 +58,7 @@ class _Beside:
                 if stop.is_set():
                     job.cancel()
                 else:
-                    job.set_result(run(self._pipeline, inputs))
+                    job.set_result(run_job(self._pipeline, inputs))
             except BaseException as error:  # A panic in Rust is no Exception.
                 job.set_exception(error)
             with self._lock:
@@ -64,18 +68,24 @@ class _Beside:
 
 
 class Executor:
+    """Runs a plan's pipelines on spans, each in the cheapest place.
+
+    With workers, all but light pipelines go to them. Without, built-in stages run in a thread, and light pipelines and
+    users' functions in the caller's.
+    """
+
     def __init__(
         self,
-        pipelines: Sequence[Pipeline] = (),
-        tokenizers: Sequence["Tokenizer"] = (),
+        pipelines: Sequence[Pipeline],
+        tokenizers: Sequence["Tokenizer"],
         workers: int = 0,
-        context: Any = None,
+        context: BaseContext | str | None = None,
     ) -> None:
         self._pipelines = [pipeline for pipeline in pipelines if not pipeline.is_light]
         self.workers = workers if self._pipelines else 0
         self.runs_user_code = any(pipeline.runs_user_code for pipeline in pipelines)
         self._tokenizers, self._context = tokenizers, context
-        self._pool: Pool | None = None
+        self._pool: WorkerPool | None = None
 
     def results(
         self, pipeline: Pipeline, jobs: Iterable[tuple[Inputs, Note]], counters: Counters, eager: bool = True
@@ -84,15 +94,15 @@ class Executor:
 
         Unless ``eager``, the queue fills gradually, so that the first result does not wait for later jobs' inputs.
         """
-        submit: Callable[[Inputs], Job | Future[Outcome] | _Now]
+        submit: Callable[[Inputs], _Pending]
         if self.workers and not pipeline.is_light:
             submit, most = partial(self._started(counters).submit, pipeline), JOBS_PER_WORKER * self.workers
         elif pipeline.is_light or pipeline.runs_user_code or usable_cores() == 1:
-            submit, most = partial(_Now, pipeline), 1
+            submit, most = partial(_InlineJob, pipeline), 1
         else:
-            submit, most = _Beside(pipeline).submit, JOBS_PER_WORKER
+            submit, most = _ThreadQueue(pipeline).submit, JOBS_PER_WORKER
         waiting, depth = iter(jobs), min(self.workers + 1, most) if eager else 1
-        running: deque[tuple[Job | Future[Outcome] | _Now, Note]] = deque()
+        running: deque[tuple[_Pending, Note]] = deque()
         while True:
             while len(running) < depth and (following := next(waiting, None)) is not None:
                 inputs, note = following
@@ -105,11 +115,11 @@ class Executor:
             counters.add(counted)
             yield span, note, seconds
 
-    def _started(self, counters: Counters) -> Pool:
+    def _started(self, counters: Counters) -> WorkerPool:
         if self._pool is None:  # Before any reading: a fork is safest while few threads run.
             for tokenizer in self._tokenizers:
                 tokenizer.prepare()
-            self._pool = Pool(self._pipelines, self.workers, self._context, counters)
+            self._pool = WorkerPool(self._pipelines, self.workers, self._context, counters)
         return self._pool
 
     def close(self) -> None:

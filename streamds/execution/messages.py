@@ -13,7 +13,7 @@ _LARGE_BYTES = 64 << 10
 Message = list[memoryview]  # A pickle, and the buffers that it leaves out.
 
 
-def encode(value: Any) -> Message:
+def encode(value: object) -> Message:
     buffers: Message = []
 
     def goes_inside(buffer: pickle.PickleBuffer) -> bool:

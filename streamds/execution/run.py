@@ -85,7 +85,7 @@ def spans(
 
 
 class RowsByNumber:
-    """Any rows of a recipe that has one source, and only stages that keep rows one for one."""
+    """Random access to a recipe that has one source, and only stages that keep rows one for one."""
 
     def __init__(self, recipe: Recipe, columns: Iterable[str] | None = None) -> None:
         read = Plan(recipe.node, 1, None if columns is None else frozenset(columns)).flow

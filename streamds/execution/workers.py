@@ -18,9 +18,9 @@ import time
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from multiprocessing.context import BaseContext
 
 import cloudpickle
 import numpy as np
@@ -48,15 +48,17 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_close_parent_ends)
 
 
-def run(pipeline: Pipeline, inputs: Inputs) -> Outcome:
+def run_job(pipeline: Pipeline, inputs: Inputs) -> Outcome:
     counters, began = Counters(), time.perf_counter()
     return pipeline(inputs, counters), counters, time.perf_counter() - began
 
 
 @dataclass(eq=False)
 class Job:
+    """A span that was sent to a worker. The request is kept until the reply comes, in case the worker dies."""
+
     request: Message
-    where: str
+    where: str  # Which rows these are, for an error message.
     worker: "_Worker"
     attempts: int = 1
     reply: Message | None = None
@@ -64,7 +66,7 @@ class Job:
     def result(self) -> Outcome:
         while self.reply is None:
             self.worker.collect()
-        outcome = decode(self.reply)
+        outcome: Outcome | _Failure = decode(self.reply)
         if isinstance(outcome, _Failure):
             raise outcome.error() from outcome.cause()
         return outcome
@@ -76,9 +78,9 @@ class _Pipelines:
     def __init__(self, pipelines: Sequence[Pipeline]) -> None:
         self.pipelines = pipelines
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[bytes], object], tuple[bytes]]:
         try:
-            return cloudpickle.loads, (cloudpickle.dumps(_Plain(self.pipelines)),)
+            return cloudpickle.loads, (cloudpickle.dumps(_SentPipelines(self.pipelines)),)
         except Exception as error:
             raise StreamdsError(
                 f"A function of this stream cannot be sent to a worker ({type(error).__name__}: {error}). Open files "
@@ -87,12 +89,16 @@ class _Pipelines:
 
 
 @dataclass
-class _Plain:
+class _SentPipelines:
+    """What ``_Pipelines`` arrives as."""
+
     pipelines: Sequence[Pipeline]
 
 
 class _Worker:
-    def __init__(self, context: Any, pipelines: _Pipelines, counters: Counters) -> None:
+    """The training process's side of one worker process."""
+
+    def __init__(self, context: BaseContext, pipelines: _Pipelines, counters: Counters) -> None:
         self._context, self._pipelines, self._counters = context, pipelines, counters
         self.jobs: deque[Job] = deque()
         self.is_stopped = False  # For good. A thread that still waits for a reply must not replace the process.
@@ -105,7 +111,8 @@ class _Worker:
             for end in (self._socket, far_end):
                 end.setblocking(True)
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
-            self._process = self._context.Process(target=_serve, args=(far_end, self._pipelines), daemon=True)
+            new_process = self._context.Process  # type: ignore[attr-defined]  # The stubs lack it on the base class.
+            self._process = new_process(target=_serve, args=(far_end, self._pipelines), daemon=True)
             self._process.start()
 
     def send(self, job: Job) -> None:
@@ -148,8 +155,12 @@ class _Worker:
         self._process.close()
 
 
-class Pool:
-    def __init__(self, pipelines: Sequence[Pipeline], size: int, context: Any, counters: Counters) -> None:
+class WorkerPool:
+    """Worker processes that all know the same pipelines. They stop at ``close``, or when the pool is collected."""
+
+    def __init__(
+        self, pipelines: Sequence[Pipeline], size: int, context: BaseContext | str | None, counters: Counters
+    ) -> None:
         if multiprocessing.current_process().daemon:
             raise StreamdsError("A worker process cannot have workers of its own. Use num_workers=0 here.")
         if context is None or isinstance(context, str):
@@ -206,8 +217,9 @@ class _Failure:
             return None
 
 
-def _serve(channel: socket.socket, pipelines: _Pipelines | _Plain) -> None:
-    _leave_parent_behind()
+def _serve(channel: socket.socket, pipelines: _Pipelines | _SentPipelines) -> None:
+    """A worker's life. Threads receive and send, so that neither side waits on a full socket while a job runs."""
+    _reset_inherited_settings()
     channel.setblocking(True)
     requests: queue.SimpleQueue[Message] = queue.SimpleQueue()
     replies: queue.SimpleQueue[Message] = queue.SimpleQueue()
@@ -229,7 +241,7 @@ def _serve(channel: socket.socket, pipelines: _Pipelines | _Plain) -> None:
     while True:
         try:
             number, inputs = decode(requests.get())
-            reply = encode(run(pipelines.pipelines[number], inputs))
+            reply = encode(run_job(pipelines.pipelines[number], inputs))
         except Exception as error:
             reply = encode(_Failure(error))
         for stream in (sys.stdout, sys.stderr):  # Workers end by being killed, which flushes nothing.
@@ -238,7 +250,7 @@ def _serve(channel: socket.socket, pipelines: _Pipelines | _Plain) -> None:
         replies.put(reply)
 
 
-def _leave_parent_behind() -> None:
+def _reset_inherited_settings() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent stops its workers.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     sys.setswitchinterval(0.001)  # The parent waits while ``listen`` waits for the GIL.

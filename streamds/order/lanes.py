@@ -12,6 +12,8 @@ from streamds.order.quotas import ENDLESS
 
 
 class Cut(NamedTuple):
+    """How a count of rows is divided among lanes."""
+
     lanes: int
     unit: int = 1  # Lanes begin at multiples of this, so that only one of them ends in a partial batch.
     whole_units: bool = False  # The partial batch will be dropped, so it does not count as one of a lane's.

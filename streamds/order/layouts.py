@@ -6,18 +6,20 @@ A layout is plain data. States keep it, so that a later run can find each source
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from streamds.errors import StreamdsError
 from streamds.order.lanes import Cut
 from streamds.order.quotas import ENDLESS, Schedule, quotas
 from streamds.order.routes import Interleaving, Passes, Piece, Place, Portions, Route, Stretch, Turn
-from streamds.order.windows import Shuffle
+from streamds.order.windows import SourceShuffle
 
 Places = Mapping[str, Place]
 
 
 class Layout:
+    """A sequence of stored rows, from which the route of any lane can be worked out."""
+
     @property
     def count(self) -> int:
         raise NotImplementedError
@@ -46,14 +48,14 @@ class Layout:
         """A lane's route for the rest of an epoch in which another layout had brought its sources to ``places``."""
         raise NotImplementedError
 
-    def to_json(self) -> list[Any]:
+    def to_json(self) -> list[object]:
         raise NotImplementedError
 
     @staticmethod
     def from_json(fields: list[Any]) -> "Layout":
         match fields:
             case ["rows", name, count, shuffle]:
-                return Rows(name, count, shuffle and Shuffle(*shuffle))
+                return Rows(name, count, shuffle and SourceShuffle(*shuffle))
             case ["sliced", inner, start, stop]:
                 return Sliced(Layout.from_json(inner), start, stop)
             case ["repeated", inner, times]:
@@ -78,9 +80,11 @@ def cannot_go_on(verb: str) -> StreamdsError:
 
 @dataclass(frozen=True)
 class Rows(Layout):
+    """One pass over one source."""
+
     name: str
     rows: int
-    shuffle: Shuffle | None
+    shuffle: SourceShuffle | None
 
     @property
     def count(self) -> int:
@@ -103,12 +107,14 @@ class Rows(Layout):
         piece, done, _ = places[self.name]
         return Stretch(piece, done, piece.high - piece.low - done)
 
-    def to_json(self) -> list[Any]:
-        return ["rows", self.name, self.rows, self.shuffle and list(self.shuffle)]
+    def to_json(self) -> list[object]:
+        return ["rows", self.name, self.rows, self.shuffle and self.shuffle.to_json()]
 
 
 @dataclass(frozen=True)
 class Sliced(Layout):
+    """Positions [start, stop) of another layout."""
+
     inner: Layout
     start: int
     stop: int
@@ -141,12 +147,14 @@ class Sliced(Layout):
         piece, done, left = places[self.inner.name]
         return Stretch(piece, done, min(left, self.count))
 
-    def to_json(self) -> list[Any]:
+    def to_json(self) -> list[object]:
         return ["sliced", self.inner.to_json(), self.start, self.stop]
 
 
 @dataclass(frozen=True)
 class Repeated(Layout):
+    """Several passes over another layout, or passes without end."""
+
     inner: Layout  # Finite.
     times: int | None = None
 
@@ -217,15 +225,17 @@ class Repeated(Layout):
         length = self.count if self.times is None else head.length + max(0, self.times - first - 1) * self.inner.count
         return Passes(head, [high - low for low, high in shares], part, length)
 
-    def to_json(self) -> list[Any]:
+    def to_json(self) -> list[object]:
         return ["repeated", self.inner.to_json(), self.times]
 
 
 @dataclass(frozen=True)
 class Mixed(Layout):
+    """Several layouts interleaved by one schedule for all lanes."""
+
     parts: tuple[Layout, ...]
     weights: tuple[float, ...] | None  # None: every row once.
-    until: str
+    until: Literal["all", "first"]
 
     @cached_property
     def _schedule(self) -> Schedule:
@@ -272,5 +282,5 @@ class Mixed(Layout):
         routes = [supply.go_on(places, lane, lanes, turn) for supply in self._supplies]
         return Interleaving(routes, Schedule(quotas(left, self.weights, self.until), self.weights))
 
-    def to_json(self) -> list[Any]:
+    def to_json(self) -> list[object]:
         return ["mixed", [part.to_json() for part in self.parts], self.weights and list(self.weights), self.until]

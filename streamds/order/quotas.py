@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import Literal
 
 import numpy as np
 
@@ -12,7 +13,7 @@ ENDLESS = 1 << 62  # A count that is never reached.
 _MOST_ROWS = 1 << 52  # Beyond this, a float cannot tell one draw's time from the next.
 
 
-def quotas(counts: Sequence[int], weights: Sequence[float] | None, until: str) -> list[int]:
+def quotas(counts: Sequence[int], weights: Sequence[float] | None, until: Literal["all", "first"]) -> list[int]:
     """Rows per source in one pass over a mixture. Weights are positive; exact fractions keep rounding out of it."""
     if weights is None:
         return list(counts)

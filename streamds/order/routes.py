@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streamds.order.quotas import ENDLESS, Schedule
-from streamds.order.windows import Shuffle
+from streamds.order.windows import SourceShuffle
 
 Turn = tuple[int, ...]  # Which pass this is, for each repetition from the outermost in.
 
@@ -18,7 +18,7 @@ class Piece(NamedTuple):
     """Positions [low, high) of the run order of one pass over a source."""
 
     source: str
-    shuffle: Shuffle | None
+    shuffle: SourceShuffle | None
     turn: Turn
     low: int
     high: int
@@ -39,20 +39,29 @@ class Place(NamedTuple):
     done: int
     left: int
 
-    def to_json(self) -> list[Any]:
+    def to_json(self) -> list[object]:
         piece = self.piece
-        return [piece.shuffle and list(piece.shuffle), list(piece.turn), piece.low, piece.high, self.done, self.left]
+        return [
+            piece.shuffle and piece.shuffle.to_json(),
+            list(piece.turn),
+            piece.low,
+            piece.high,
+            self.done,
+            self.left,
+        ]
 
     @classmethod
     def from_json(cls, source: str, fields: list[Any]) -> "Place":
         shuffle, turn, low, high, done, left = fields
-        return cls(Piece(source, shuffle and Shuffle(*shuffle), tuple(turn), low, high), done, left)
+        return cls(Piece(source, shuffle and SourceShuffle(*shuffle), tuple(turn), low, high), done, left)
 
 
-Located = tuple[Piece, np.ndarray, np.ndarray]
+Located = tuple[Piece, np.ndarray, np.ndarray]  # A piece, positions in it, and their slots.
 
 
 class Route:
+    """The stored rows that one lane reads, in order."""
+
     length: int
 
     def locate(self, positions: np.ndarray, slots: np.ndarray) -> Iterator[Located]:
@@ -60,11 +69,14 @@ class Route:
         raise NotImplementedError
 
     def places(self, position: int) -> dict[str, Place]:
+        """How far each source has been read before ``position``."""
         raise NotImplementedError
 
 
 @dataclass
 class Stretch(Route):
+    """Consecutive positions of one piece, from ``start`` on."""
+
     piece: Piece
     start: int
     length: int

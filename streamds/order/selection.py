@@ -1,7 +1,7 @@
 """Which rows of a split a dataset shows, and in what order: slices, lists of rows and true shuffles."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,8 @@ from streamds.hashing import derive, permute
 
 
 class Permutation(NamedTuple):
+    """A true shuffle of row numbers."""
+
     seed: int
     epoch: int | None = None  # None: drawn anew for each epoch and pass.
 
@@ -60,11 +62,11 @@ class Selection:
                 positions = step[positions]
         return positions
 
-    def describe(self) -> list[Any]:
-        described: list[Any] = []
+    def describe(self) -> list[object]:
+        described: list[object] = []
         for step in self.steps:
             if isinstance(step, Permutation):
-                described.append({"permute": list(step)})
+                described.append({"permute": [step.seed, step.epoch]})
             elif isinstance(step, slice):
                 described.append({"slice": [step.start, step.stop, step.step]})
             else:

@@ -6,7 +6,7 @@ Windows never cross a group, so finding one needs the block tables of that group
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,13 +19,20 @@ SHARDS_PER_GROUP = 32
 WINDOWS_PER_GROUP = 4
 
 
-class Shuffle(NamedTuple):
+class SourceShuffle(NamedTuple):
+    """How one source is shuffled: all shuffles that reach it, folded into one."""
+
     key: int
     buffer: int
-    unit: str  # "rows" or "bytes"
+    unit: Literal["rows", "bytes"]
+
+    def to_json(self) -> list[object]:
+        return [self.key, self.buffer, self.unit]
 
 
 class Shards(Protocol):
+    """What the order needs of a split's index."""
+
     @property
     def shard_rows(self) -> np.ndarray: ...
     @property
@@ -52,12 +59,13 @@ class Blocks(NamedTuple):
         rows = np.clip(high - starts, 0, self.rows) - before
         kept = np.flatnonzero(rows > 0)
         size = self.size * rows // np.maximum(self.rows, 1)
-        return Blocks(self.shard, self.number, self.skipped + before, self.first_row + before, rows, size).take(
-            kept
-        ), kept
+        clipped = Blocks(self.shard, self.number, self.skipped + before, self.first_row + before, rows, size)
+        return clipped.take(kept), kept
 
 
 class Window(NamedTuple):
+    """Blocks that are in memory together, and whose rows are shuffled among one another."""
+
     start: int  # Position in the piece.
     stop: int
     blocks: Blocks  # In file order.
@@ -79,7 +87,7 @@ class Windows:
         self,
         shards: Shards,
         rows: range,
-        shuffle: Shuffle | None,
+        shuffle: SourceShuffle | None,
         moment: object,
         lanes: int,
         piece: range,

@@ -12,10 +12,12 @@ from streamds.columns.span import SLOT, Span
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import RowStage, Wanted
 
-Inputs = Mapping[str, Span]
+Inputs = Mapping[str, Span]  # Rows by the name of their source, or under "" if they come from another flow.
 
 
 class Action(NamedTuple):
+    """One stage, bound to the columns that are wanted of it."""
+
     verb: str
     run: Callable[[Span, Counters], Span]
     is_light: bool
@@ -23,6 +25,8 @@ class Action(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Pipeline:
+    """Row stages that run on a span one after another. The flags are those of ``RowStage``, for all of them."""
+
     origin: str | tuple["Pipeline", ...]  # The name of an input, or parts whose rows are merged by slot.
     actions: tuple[Action, ...] = ()
     one_to_one: bool = True
@@ -36,12 +40,12 @@ class Pipeline:
         return cls(parts, (), one_to_one, group_rows, any(part.runs_user_code for part in parts))
 
     def then(self, stage: RowStage, wanted: Wanted) -> "Pipeline":
-        action = Action(
-            stage.verb, lambda span, counters: stage.apply(span, wanted, counters).only(wanted), stage.is_light
-        )
+        def run(span: Span, counters: Counters) -> Span:
+            return stage.apply(span, wanted, counters).only(wanted)
+
         return replace(
             self,
-            actions=(*self.actions, action),
+            actions=(*self.actions, Action(stage.verb, run, stage.is_light)),
             one_to_one=self.one_to_one and stage.one_to_one,
             group_rows=max(self.group_rows or 0, stage.group_rows or 0) or None,
             runs_user_code=self.runs_user_code or stage.runs_user_code,
@@ -57,7 +61,7 @@ class Pipeline:
         if isinstance(self.origin, str):
             span = _unpacked(inputs[self.origin]) if self.origin in inputs else None
         else:
-            span = merge([made for part in self.origin if (made := part(inputs, counters)) is not None])
+            span = _merged([made for part in self.origin if (made := part(inputs, counters)) is not None])
         for action in self.actions:
             if span is None or not len(span):
                 return None
@@ -67,7 +71,7 @@ class Pipeline:
         return span if span is not None and len(span) else None
 
 
-def merge(spans: list[Span]) -> Span | None:
+def _merged(spans: list[Span]) -> Span | None:
     if len(spans) < 2:
         return spans[0] if spans else None
     joined = Span.join(spans)

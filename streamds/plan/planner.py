@@ -6,16 +6,15 @@ ones. On the way back it builds the flows, and folds whatever it can into one ``
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 from streamds.columns.span import SourceInfo
 from streamds.errors import StreamdsError
-from streamds.execution.executor import Executor
 from streamds.format import IDENTITY
 from streamds.hashing import derive
-from streamds.order import windows
 from streamds.order.layouts import Mixed, Rows, Sliced
 from streamds.order.quotas import ENDLESS
+from streamds.order.windows import SourceShuffle
 from streamds.plan.compose import ShuffleRequest, is_endless, limited, repeated, shuffled, with_stage
 from streamds.plan.flows.apply import Apply
 from streamds.plan.flows.base import Flow, nothing_to_repeat
@@ -28,7 +27,7 @@ from streamds.plan.sizes import weights_of
 from streamds.reading.block_cache import CACHE_BYTES, BlockCache
 from streamds.reading.prefetch import SourceReader, portion
 from streamds.recipe.mixture import TASK, Weights
-from streamds.recipe.nodes import Mix, Node, Source, Step, is_mixed, sources_of, stages_of, task_path, walk
+from streamds.recipe.nodes import Mix, Node, Source, Step, is_mixed, sources_of, stages_of, task_path
 from streamds.recipe.stage import (
     BatchStage,
     CutStage,
@@ -95,11 +94,6 @@ class Plan:
     def pipelines(self) -> list[Pipeline]:
         return [flow.pipeline for flow in self.flows() if isinstance(flow, Read | Apply)]
 
-    def executor(self, workers: int = 0, context: Any = None) -> Executor:
-        pipelines = [flow.pipeline for flow in self.flows() if isinstance(flow, Read | Apply)]
-        tokenizers = {node.traits.tokens.tokenizer: None for _, node in walk(self.node) if node.traits.tokens}
-        return Executor(pipelines, list(tokenizers), workers, context)
-
     def _flow(self, node: Node, demand: _Demand) -> Flow:
         if isinstance(node, Source):
             return self._read(node, demand)
@@ -156,7 +150,7 @@ class Plan:
         if demand.shuffles:
             largest = max(demand.shuffles, key=lambda request: request.in_bytes(source.row_size))
             key = derive(name, [request.seed for request in demand.shuffles]) >> 11  # Exact in any reader of JSON.
-            shuffle = windows.Shuffle(key, largest.buffer, largest.unit)
+            shuffle = SourceShuffle(key, largest.buffer, largest.unit)
             if self.lanes == 1:
                 small = max(small, int(largest.in_bytes(source.row_size)))
         columns = [column for column in source.traits.columns if demand.wanted is None or column in demand.wanted]

@@ -17,7 +17,7 @@ class BackgroundTask(Generic[T]):
     def __init__(self, task: Callable[[threading.Event], T], stop: threading.Event | None = None) -> None:
         self.stop = stop or threading.Event()
         self._error: BaseException | None = None
-        self.thread = threading.Thread(target=self._run, args=(task,), name="streamds-aside", daemon=True)
+        self.thread = threading.Thread(target=self._run, args=(task,), name="streamds-background", daemon=True)
         self.thread.start()
 
     def result(self) -> T:

@@ -1,16 +1,17 @@
 """Decoded blocks of one source, and rows picked from them."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
+from cachetools import LRUCache
 
 from streamds.columns.ragged import offsets_of
 from streamds.format import Run, SplitReader
 
 CACHE_BYTES = 128 << 20  # Of decoded blocks, for access by row number.
+_BLOCK_OVERHEAD_BYTES = 1024  # So that the number of small blocks is bounded too.
 _BLOCKS_AT_ONCE = 128
 _FEW_ROWS = 8  # Up to this many, slices are quicker than a call of ``take``.
 
@@ -40,14 +41,17 @@ def _inverse(order: np.ndarray) -> np.ndarray:
     return inverse
 
 
+def _size_of(block: Arrays) -> int:
+    return _BLOCK_OVERHEAD_BYTES + sum(array.get_total_buffer_size() for array in block.values())
+
+
 class BlockCache:
     """Some columns of a split, with the most recently used ``cache_bytes`` of blocks kept decoded."""
 
     def __init__(self, reader: SplitReader, columns: Sequence[str], cache_bytes: int) -> None:
-        self.reader, self._columns, self._limit = reader, list(columns), cache_bytes
+        self.reader, self._columns = reader, list(columns)
         self._shard_starts = offsets_of(reader.shard_rows)
-        self._cache: OrderedDict[tuple[int, int], tuple[Arrays, int]] = OrderedDict()
-        self._cached_bytes = 0
+        self._cache: LRUCache[tuple[int, int], Arrays] = LRUCache(cache_bytes, _size_of)
         self._lock = threading.Lock()
 
     def with_cache(self, cache_bytes: int) -> "BlockCache":
@@ -56,9 +60,7 @@ class BlockCache:
     def blocks(self, keys: Sequence[tuple[int, int]]) -> Iterator[Arrays]:
         """The blocks with these (shard, number), which rise."""
         with self._lock:
-            held = {key: self._cache[key][0] for key in keys if key in self._cache}
-            for key in held:
-                self._cache.move_to_end(key)
+            held = {key: self._cache[key] for key in keys if key in self._cache}
         runs: list[Run] = []
         for shard, number in (key for key in keys if key not in held):
             if runs and (runs[-1].shard, runs[-1].stop) == (shard, number):
@@ -70,18 +72,13 @@ class BlockCache:
             yield held[key] if key in held else self._keep(key, next(fetched))
 
     def _keep(self, key: tuple[int, int], block: Arrays) -> Arrays:
-        if self._limit:
-            size = 1024 + sum(array.get_total_buffer_size() for array in block.values())
+        if self._cache.maxsize and _size_of(block) <= self._cache.maxsize:
             with self._lock:
-                if key not in self._cache:
-                    self._cache[key] = block, size
-                    self._cached_bytes += size
-                while self._cached_bytes > self._limit:
-                    self._cached_bytes -= self._cache.popitem(last=False)[1][1]
+                self._cache[key] = block
         return block
 
     def take(self, rows: np.ndarray) -> Arrays:
-        """Any rows, at least one, holding a bounded number of blocks at a time."""
+        """The rows with these numbers, at least one. Only a bounded number of blocks is held at a time."""
         shards = np.searchsorted(self._shard_starts, rows, "right") - 1
         numbers, offsets = np.empty_like(rows), rows - self._shard_starts[shards]
         distinct = np.unique(shards).tolist()

@@ -23,20 +23,21 @@ _FULL_PORTIONS = 8
 
 
 def portion(sources: int) -> float:
-    """How much each source gets of the memory that the buffer does not set. Many share what a few would have."""
+    """Each source's fraction of a cache or span size. Beyond eight sources, they share what eight would have."""
     return min(1.0, _FULL_PORTIONS / sources)
 
 
 @dataclass(frozen=True, eq=False)
 class SourceReader:
-    """A source as a plan reads it."""
+    """A source as a plan reads it. It holds no position, so all lanes share it."""
 
     source: Source
     stored: BlockCache
-    number: int
+    number: int  # Its index in ``infos``, which lists all sources of the plan.
     infos: tuple[SourceInfo, ...]
 
     def key(self, epoch: int, turn: Turn) -> int:
+        """The hash from which the random choices of one pass follow."""
         return derive("row", self.infos[self.number].name, epoch, turn)
 
     def take(self, epoch: int, passes: Sequence[tuple[Turn, np.ndarray]]) -> Span:
@@ -49,6 +50,8 @@ class SourceReader:
 
 
 class Fetcher:
+    """Serves one lane's rising positions in one source, and reads the next window in the background."""
+
     def __init__(self, reader: SourceReader, epoch: int, lanes: int) -> None:
         self._reader, self._epoch, self._lanes = reader, epoch, lanes
         self._range = reader.source.windowed_rows

@@ -19,6 +19,8 @@ _BYTES_PER_THREAD = 2 << 20
 
 
 class _Column:
+    """One column of a window, built from its blocks."""
+
     def __init__(self) -> None:
         self._parts: list[pa.Array] = []
         self._pending: list[pa.Array] = []
@@ -51,6 +53,8 @@ class _Column:
 
 
 class ShuffleBuffer:
+    """The decoded blocks of one window, which give their rows in the window's order."""
+
     def __init__(self, stored: BlockCache, window: Window, stop: threading.Event, threads: int = 1) -> None:
         """Reads the window, unless it is told to ``stop``, after which it is of no use."""
         self.stop, self.start, blocks = window.stop, window.start, window.blocks
@@ -85,9 +89,10 @@ def _in_threads(
                 return
             yield block
 
-    others = [
-        BackgroundTask(partial(lambda number, _: deque(share(number)), number), stop) for number in range(1, threads)
-    ]
+    def whole_share(number: int, stop: threading.Event) -> deque[Arrays]:
+        return deque(share(number))
+
+    others = [BackgroundTask(partial(whole_share, number), stop) for number in range(1, threads)]
     try:
         yield from share(0)
         for other in others:

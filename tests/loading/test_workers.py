@@ -89,7 +89,7 @@ def test_abandoned_iterators_leave_nothing_behind(tmp_path):
         assert len(ids(running)) == 5000
         gc.collect()
         for thread in threading.enumerate():
-            if thread.name == "streamds-aside":
+            if thread.name == "streamds-background":
                 thread.join()
         return psutil.Process().num_fds(), threading.active_count(), psutil.Process().memory_info().rss
 
@@ -165,6 +165,6 @@ def test_leaving_a_loop_does_not_wait_for_stalled_work_ahead(tmp_path, monkeypat
     stream = numbered(tmp_path, 100).map(lambda row: time.sleep(600) if row["id"] >= 20 else {})
     assert ids(islice(loader(stream, num_workers=2), 15)) == list(range(15))
     for thread in threading.enumerate():
-        if thread.name == "streamds-aside":
+        if thread.name == "streamds-background":
             thread.join()
     assert not multiprocessing.active_children()
