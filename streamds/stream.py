@@ -294,11 +294,14 @@ class Stream:
         whole: bool | None = None,
         isolate: bool = False,
         cu_seqlens: bool = False,
-        too_long: Literal["drop", "truncate", "error"] = "drop",
+        seq_idx: bool = False,
+        keep: str | Iterable[str] = (),
+        too_long: Literal["drop", "truncate", "split", "error"] = "drop",
         window: int | None = None,
+        window_packs: int | None = None,
         end_id: int | None = None,
     ) -> "Stream":
-        """Rows of exactly ``length`` tokens, for a causal language model. Other columns are left behind.
+        """Rows of exactly ``length`` tokens, for a causal language model. Columns not in ``keep`` are left behind.
 
         Plain text is joined with the end token and cut, giving ``input_ids``, ``attention_mask`` and ``labels``.
         Examples with targets stay whole and are fitted together, giving ``input_ids``, ``labels`` and
@@ -313,13 +316,18 @@ class Stream:
             whole: Keep rows whole. By default, those with targets are.
             isolate: Give cut text restarting ``position_ids`` in place of a mask, as whole examples have.
             cu_seqlens: Isolate, and have ``batch`` add flash attention's ``cu_seq_lens_q/k`` and ``max_length_q/k``.
+            seq_idx: Isolate, and add ``seq_idx``, which numbers the sequences for convolution and recurrent layers.
+            keep: Columns with a number for each token, such as weights, to pack along. ``batch`` holds them too.
             too_long: For a whole example longer than a pack: ``"drop"`` or ``"truncate"``, both counted in
-                ``Loader.stats`` with a notice, or ``"error"``.
+                ``Loader.stats`` with a notice, or ``"error"``. ``"split"`` cuts it into full packs and a tail, which
+                is fitted like any other example.
             window: How many whole examples are fitted at a time. By default ``length``, within 1,024 to 8,192.
+            window_packs: In place of ``window``, fit enough examples at a time to fill so many packs. For long packs.
             end_id: The id that ends each document, if not the tokenizer's. It is never doubled, nor added to a row
                 that has labels of its own.
         """
-        return self._then(pack_stage(self._traits, length, whole, isolate, cu_seqlens, too_long, window, end_id))
+        arguments = {name: value for name, value in locals().items() if name != "self"}
+        return self._then(pack_stage(self._traits, **arguments))
 
     # Batches and frameworks.
 
@@ -328,12 +336,14 @@ class Stream:
         size: int | None = None,
         *,
         keep: str | Iterable[str] | None = None,
+        drop: str | Iterable[str] = (),
         drop_last: bool = False,
         pad_values: Mapping[str, float] | None = None,
         collate: Callable[[list[dict[str, Any]]], object] | None = None,
         max_tokens: int | None = None,
         bucket: bool | str = False,
         group_by: str | None = None,
+        distinct: str | Iterable[str] = (),
         window: int | None = None,
         length: int | Mapping[str, int] | None = None,
         multiple_of: int = 1,
@@ -355,7 +365,8 @@ class Stream:
         {'input_ids': [[97, 98, 257], [99, 257, 256]], 'attention_mask': [[1, 1, 1], [1, 1, 0]], 'labels': [1, 0]}
 
         Args:
-            size: The rows in a batch; with ``max_tokens`` or ``group_by``, the most it may have.
+            size: The rows in a batch; with ``max_tokens``, ``group_by`` or ``distinct``, the most it may have.
+            drop: Columns that the batch should not hold, such as one that serves only ``bucket`` or ``group_by``.
             drop_last: Leave out a last batch that is short, and count its rows in ``Loader.stats``.
             pad_values: By column, what fills padding and nulls. Ids pad with the tokenizer's pad id, ``labels``
                 with -100 and the rest with 0. Numbers with nulls stay a list unless they are named here.
@@ -365,8 +376,9 @@ class Stream:
             bucket: Put rows of like length together, and such batches in a random order. Goes by ``input_ids``,
                 or by the column named.
             group_by: A column whose value all rows of a batch share.
-            window: How many rows ``bucket``, ``group_by`` and ``max_tokens`` look at together. By default 100
-                batches, or 4,096 rows.
+            distinct: Columns in which no two rows of a batch may agree, for in-batch negatives.
+            window: How many rows ``bucket``, ``group_by``, ``distinct`` and ``max_tokens`` look at together. By
+                default 100 batches, or 4,096 rows.
             length: Pad to this and not to the batch's longest: one number, or a dict by column.
             multiple_of: Round the padded length up to a multiple of this, where it is not fixed.
             side: ``"left"`` pads before the tokens, for generation. The default is ``"right"``, or the
@@ -376,26 +388,8 @@ class Stream:
             table: The number columns of a ragged table: parallel lists, or fields such as ``"lines.price"``.
             lines: Pad tables to this many lines and not to the batch's longest.
         """
-        stage = batch_stage(
-            self._traits,
-            size,
-            keep=keep,
-            drop_last=drop_last,
-            pad_values=pad_values,
-            collate=collate,
-            max_tokens=max_tokens,
-            bucket=bucket,
-            group_by=group_by,
-            window=window,
-            length=length,
-            multiple_of=multiple_of,
-            side=side,
-            too_long=too_long,
-            dtypes=dtypes,
-            table=table,
-            lines=lines,
-        )
-        return self._then(stage)
+        arguments = {name: value for name, value in locals().items() if name != "self"}
+        return self._then(batch_stage(self._traits, **arguments))
 
     def to_torch(
         self,

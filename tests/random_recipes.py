@@ -78,6 +78,13 @@ VERBS = [
         adds="packed uncounted",
         ends="dataset ordered",
     ),
+    Verb(
+        ".pack(16, too_long='split', window_packs=3, seq_idx=True)",
+        needs="tokens",
+        unless="packed",
+        adds="packed uncounted",
+        ends="dataset ordered",
+    ),
 ]
 
 # The code of a mixture is its further arguments, for two tasks.
@@ -95,6 +102,7 @@ BATCHES = [
     Verb(".batch(5, drop_last=True)", unless="packed", adds="inexact"),
     Verb(".batch(4, bucket=True, window=12)", needs="tokens"),
     Verb(".batch(max_tokens=96, window=20)", needs="tokens", unless="scheduled", adds="uncounted"),
+    Verb(".batch(3, distinct='text', drop='text', window=9)", unless="packed scheduled", adds="uncounted"),
 ]
 
 

@@ -1,8 +1,10 @@
 """Holding a flow's rows back, so that another flow can take them in amounts of its own."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate
+
+import numpy as np
 
 from streamds.columns.span import Span
 from streamds.plan.chunk import Chunk
@@ -64,3 +66,15 @@ class Backlog:
         """Chunks of exactly so many rows but for the last, or as they come."""
         while held := self.fill(rows or 1):
             yield self.pop(min(held, rows or held))
+
+    def groups_of_size(self, limit: int, measure: Callable[[Span], np.ndarray]) -> Iterator[Chunk]:
+        """Chunks of as many rows as have sizes that add up to at most ``limit``, and of at least one."""
+        sizes = np.zeros(0, np.int64)  # Of the rows held.
+        while True:
+            while sizes.sum() <= limit and self.fill(len(sizes) + 1) > len(sizes):
+                sizes = np.append(sizes, np.maximum(measure(self._held[-1].span), 1))
+            if not len(sizes):
+                return
+            rows = max(1, int(np.searchsorted(sizes.cumsum(), limit, side="right")))
+            yield self.pop(rows)
+            sizes = sizes[rows:]

@@ -6,6 +6,7 @@ ones. On the way back it builds the flows, and folds whatever it can into one ``
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 from streamds.columns.span import SourceInfo
@@ -15,6 +16,7 @@ from streamds.hashing import derive
 from streamds.order.layouts import Mixed, Rows, Sliced
 from streamds.order.quotas import ENDLESS
 from streamds.order.windows import SourceShuffle
+from streamds.plan.backlog import Backlog
 from streamds.plan.compose import ShuffleRequest, is_endless, limited, repeated, shuffled, with_stage
 from streamds.plan.flows.apply import Apply
 from streamds.plan.flows.base import Flow, nothing_to_repeat
@@ -136,7 +138,9 @@ class Plan:
             case GroupStage():
                 clock = clock and Clock(clock.per_batch * stage.length, token_counts)
                 pipeline = Pipeline("", (Action(stage.verb, stage.regroup, False),), False, stage.group_rows)
-                return Apply(self._flow(node.before, replace(below, clock=clock)), pipeline)
+                limit = stage.group_tokens
+                grouper = partial(Backlog.groups_of_size, limit=limit, measure=stage.sizes) if limit else None
+                return Apply(self._flow(node.before, replace(below, clock=clock)), pipeline, grouper)
             case BatchStage():
                 self.batching = stage
                 rows = self._flow(

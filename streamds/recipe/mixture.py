@@ -61,6 +61,7 @@ def mixed_traits(parts: Mapping[str, Traits]) -> Traits:
         complete=all(traits.complete for traits in every),
         label_names=label_names,
         tokens=mixed_tokens({name: traits.tokens for name, traits in parts.items()}),
+        pad_values={name: value for traits in every for name, value in traits.pad_values.items()},
         packed=any(traits.packed for traits in every),
         draws=max(traits.draws for traits in every),
         holdouts=max(traits.holdouts for traits in every),

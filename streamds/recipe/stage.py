@@ -127,9 +127,10 @@ class RowStage(Stage):
 
 
 class GroupStage(Stage):
-    """A stage that rearranges a fixed number of rows at a time. After a seek, it is handed the group again."""
+    """A stage that rearranges one group of rows at a time. After a seek, it is handed the group again."""
 
     group_rows: int
+    group_tokens: int | None  # If set, a group is as many rows as have this many tokens, in place of ``group_rows``.
     length: int  # Tokens in an output row.
 
     def output_size(self, before: Size) -> Size:
@@ -139,8 +140,12 @@ class GroupStage(Stage):
     def stops_shuffle(self) -> bool:
         return True
 
+    def sizes(self, span: Span) -> np.ndarray:
+        """How many tokens each input row adds."""
+        raise NotImplementedError
+
     def regroup(self, span: Span, counters: Counters) -> Span:
-        """The output for one group: ``group_rows`` rows, or fewer at the end of a lane."""
+        """The output for one group, which may be short at the end of a lane."""
         raise NotImplementedError
 
 

@@ -24,6 +24,7 @@ INPUT_IDS = "input_ids"
 ATTENTION_MASK = "attention_mask"
 TOKEN_TYPE_IDS = "token_type_ids"
 POSITION_IDS = "position_ids"
+SEQ_IDX = "seq_idx"
 LABELS = "labels"
 DECODER_INPUT_IDS = "decoder_input_ids"
 

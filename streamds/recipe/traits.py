@@ -38,10 +38,13 @@ class Tokens:
     cells: tuple[Cells, ...] = ()  # Their columns are among ``inputs``, which may then lack ``input_ids``.
     partial: frozenset[str] = frozenset()  # The ``inputs`` that only some tasks of a mixture have.
     masked: bool = False  # The ``labels`` are the tokens that ``mask_tokens`` hid in ``input_ids``.
+    kept: tuple[str, ...] = ()  # Other columns that a batch holds without being told, such as those of ``pack(keep=)``.
 
     def renamed(self, names: Mapping[str, str]) -> "Tokens | None":
         """As ``Traits.renamed``. Rows that lose their ``input_ids`` no longer count as tokenized."""
-        inputs = tuple(names[name] for name in self.inputs if name in names)
+        # Under another name, a decoder's labels are a plain list, which is not as long as ``input_ids``.
+        apart = (LABELS,) if self.style.has_target_sequence and names.get(LABELS) != LABELS else ()
+        inputs = tuple(names[name] for name in self.inputs if name in names and name not in apart)
         if INPUT_IDS in self.inputs and INPUT_IDS not in inputs:
             return None
         has_targets = self.has_targets and LABELS in inputs
@@ -54,6 +57,7 @@ class Tokens:
             # Ids that are renamed to ``input_ids`` become the model's own sequence, with its ``attention_mask``.
             cells=tuple(each for each in cells if each.column != INPUT_IDS),
             partial=frozenset(names[name] for name in self.partial if name in names),
+            kept=tuple(names[name] for name in (*self.kept, *apart) if name in names),
         )
 
 
@@ -87,6 +91,7 @@ def mixed_tokens(parts: Mapping[str, Tokens | None]) -> Tokens | None:
             decoder_start_id=(mixed if mixed.has_targets else tokens).decoder_start_id,
             cells=mixed.cells + tuple(each for each in tokens.cells if each.column not in mixed.inputs),
             partial=mixed.partial | tokens.partial | (set(mixed.inputs) ^ set(tokens.inputs)),
+            kept=tuple(dict.fromkeys(mixed.kept + tokens.kept)),
         )
     return mixed
 
@@ -103,6 +108,7 @@ class Traits:
     complete: bool = True  # False once a user's function may have added columns.
     label_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     tokens: Tokens | None = None
+    pad_values: Mapping[str, int] = field(default_factory=dict)  # For ids and labels that have been renamed.
     packed: bool = False  # Rows come from ``pack``.
     draws: int = 0  # How many stages so far draw at random. Each hashes its own number, so none repeats another.
     holdouts: int = 0  # Likewise for ``holdout``, or a second one would find nothing among the rest.
@@ -122,10 +128,19 @@ class Traits:
         """With these columns made or replaced."""
         added = tuple(names)
         label_names = {name: labels for name, labels in self.label_names.items() if name not in added}
-        return replace(self, columns=tuple(dict.fromkeys(self.columns + added)), label_names=label_names)
+        pad_values = {name: value for name, value in self.pad_values.items() if name not in added}
+        columns = tuple(dict.fromkeys(self.columns + added))
+        return replace(self, columns=columns, label_names=label_names, pad_values=pad_values)
 
     def renamed(self, names: Mapping[str, str]) -> "Traits":
         """With the columns in ``names`` under their new names, and without all others."""
         label_names = {names[name]: labels for name, labels in self.label_names.items() if name in names}
         tokens = None if self.tokens is None else self.tokens.renamed(names)
-        return replace(self, columns=tuple(names.values()), label_names=label_names, tokens=tokens)
+        known = dict(self.pad_values)
+        if self.packed or (self.tokens is not None and self.tokens.has_targets):
+            known[LABELS] = IGNORED_LABEL
+        if self.tokens is not None and self.tokens.tokenizer.pad_id is not None:
+            known[INPUT_IDS] = self.tokens.tokenizer.pad_id
+        pad_values = {new: known[old] for old, new in names.items() if old in known and new not in (INPUT_IDS, LABELS)}
+        columns = tuple(names.values())
+        return replace(self, columns=columns, label_names=label_names, tokens=tokens, pad_values=pad_values)

@@ -1,5 +1,6 @@
 """Reading columns of token ids, whether ``tokenize`` made them or they were stored."""
 
+from contextlib import suppress
 from typing import TypeGuard
 
 import numpy as np
@@ -93,6 +94,29 @@ def read_aligned(span: Span, name: str, default: Ragged, user: str) -> Ragged:
     values = read_ids(span, name, user)
     require_aligned(span, default, values, name)
     return values
+
+
+def read_per_token(span: Span, name: str, ids: Ragged, user: str) -> Ragged:
+    """A number of any type, such as a weight, for each of the ``ids``."""
+    column = span.column(name, user)
+    if isinstance(column, np.ndarray):
+        with suppress(pa.ArrowException, OverflowError):
+            column = pa.array([as_python(value) for value in column])
+    if isinstance(column, ListArray) and not _has_nulls(column):
+        values = Ragged.from_arrow(column)
+        if values.values.dtype.kind in "biuf" or not len(values.values):
+            require_aligned(span, ids, values, name)
+            return values if len(values.values) else ids
+    rows = cols.to_values(span.columns[name])
+    row = next((row for row, value in enumerate(rows) if not _holds_numbers(as_python(value))), 0)
+    raise StreamdsError(
+        f"{user} needs a number for each token in {name!r}, but {span.locate(row)} has {rows[row]!r:.80}. "
+        "Make it a list as long as input_ids, with map."
+    )
+
+
+def _holds_numbers(value: object) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, int | float) for item in value)
 
 
 def require_aligned(span: Span, ids: Ragged, other: Ragged, name: str) -> None:

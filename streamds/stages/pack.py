@@ -1,16 +1,18 @@
 """``pack``: rows of one length, made by cutting joined text or by fitting whole examples together."""
 
 from bisect import bisect_left, insort
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from math import ceil
 from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
-from streamds.arguments import one_of, whole_number
+from streamds.arguments import column_names, one_of, whole_number
 from streamds.columns.arrays import Column
 from streamds.columns.ragged import Ragged, offsets_of, ranges
 from streamds.columns.span import KEY, Span
-from streamds.errors import StreamdsError
+from streamds.errors import StreamdsError, notice
 from streamds.hashing import scramble
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import Cuts, CutStage, GroupStage, Stage, Wanted
@@ -19,28 +21,40 @@ from streamds.recipe.style import (
     INPUT_IDS,
     LABELS,
     POSITION_IDS,
+    SEQ_IDX,
 )
 from streamds.recipe.traits import IGNORED_LABEL, Tokens, Traits
-from streamds.stages.ids import is_present, list_lengths, may_gain, read_aligned, read_ids
+from streamds.stages.ids import is_present, list_lengths, may_gain, read_aligned, read_ids, read_per_token
 from streamds.stages.provenance import PIECES, pieces_column
 
 SEQ_LENGTHS = "seq_lengths"  # A packed row that has this column asks ``batch`` for ``cu_seq_lens_q`` and its kin.
-PACKED = (INPUT_IDS, ATTENTION_MASK, POSITION_IDS, LABELS, SEQ_LENGTHS)  # All that a packed row may have.
+PACKED = (INPUT_IDS, ATTENTION_MASK, POSITION_IDS, LABELS, SEQ_LENGTHS, SEQ_IDX)  # All that ``pack`` itself may make.
+
+# The columns with which trainers mark the tokens to train on, in data that has no ``labels``.
+_LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 
 # The default window decides the order of packs, so changing its bounds would change what saved states mean.
 _PACK_WINDOW_ROWS = (1024, 8192)
+# A window of ``window_packs`` is filled only this far, so that gaps in the fit seldom open one more pack. This, too, is
+# part of the order.
+_WINDOW_FILL = 0.99
 
-_TooLong: TypeAlias = Literal["drop", "truncate", "error"]
+_TooLong: TypeAlias = Literal["drop", "truncate", "split", "error"]
+_Flat: TypeAlias = dict[str, np.ndarray]  # By column, the values of all rows' tokens, end to end.
 
 
 def pack_stage(
     traits: Traits,
     length: int,
+    *,
     whole: bool | None,
     isolate: bool,
     cu_seqlens: bool,
+    seq_idx: bool,
+    keep: str | Iterable[str],
     too_long: str,
     window: int | None,
+    window_packs: int | None,
     end_id: int | None,
 ) -> Stage:
     """The stage of ``Stream.pack``, which describes the arguments."""
@@ -51,7 +65,11 @@ def pack_stage(
     _require_packable(traits)
     has_labels = tokens.has_targets if tokens else LABELS in traits.columns
     may_gain_labels = may_gain(traits, LABELS)
-    keeps_whole = has_labels if whole is None else whole
+    keeps_whole = (has_labels or when_too_long == "split" or window_packs is not None) if whole is None else whole
+    if window_packs is not None and (window is not None or not keeps_whole):
+        raise StreamdsError("window_packs goes with neither window nor whole=False. Leave one of them out.")
+    kept = _kept(traits, keep)
+    _require_targets_kept(traits, kept, trains_on_all=whole is False)
 
     end_id = _end_id(tokens) if end_id is None else whole_number("end_id", end_id)
     pad_id = None if tokens is None else tokens.tokenizer.pad_id
@@ -59,14 +77,18 @@ def pack_stage(
         pad_id = end_id or 0
     if keeps_whole:
         least, most = _PACK_WINDOW_ROWS
+        packs = None if window_packs is None else whole_number("window_packs", window_packs, 1)
         return BestFit(
             length,
             end_id,
             pad_id,
             isolate=True,
             cu_seqlens=bool(cu_seqlens),
+            seq_idx=bool(seq_idx),
+            kept=kept,
             reads_labels=has_labels or may_gain_labels,
             group_rows=min(max(length, least), most) if window is None else whole_number("window", window, 1),
+            group_tokens=packs and ceil(packs * length * _WINDOW_FILL),
             too_long=when_too_long,
         )
     if end_id is None:
@@ -75,8 +97,10 @@ def pack_stage(
         length,
         end_id,
         pad_id,
-        isolate=bool(isolate or cu_seqlens),
+        isolate=bool(isolate or cu_seqlens or seq_idx),
         cu_seqlens=bool(cu_seqlens),
+        seq_idx=bool(seq_idx),
+        kept=kept,
         reads_labels=whole is None and may_gain_labels,
     )
 
@@ -89,6 +113,37 @@ def _require_packable(traits: Traits) -> None:
         raise StreamdsError("pack needs input_ids. Call tokenize first.")
     if tokens is not None:
         tokens.style.require_packable(tokens.has_targets)
+
+
+def _kept(traits: Traits, keep: str | Iterable[str]) -> dict[str, int]:
+    """The columns to pack along, each with what pads it."""
+    names = column_names("keep", sorted(keep) if isinstance(keep, set | frozenset) else keep or ())
+    traits.require(names, "keep")
+    for name in names:
+        if name in PACKED:
+            raise StreamdsError(f"pack makes {name!r} itself. Leave it out of keep, or rename the column first.")
+    return {name: traits.pad_values.get(name, 0) for name in names}
+
+
+def _require_targets_kept(traits: Traits, kept: Mapping[str, int], trains_on_all: bool) -> None:
+    """Refuse to leave behind a column that says what to train on."""
+    renamed_labels = [name for name, pad in traits.pad_values.items() if pad == IGNORED_LABEL]
+    masks = [] if trains_on_all else [name for name in _LOSS_MASKS if name in traits.columns]
+    for name in (*renamed_labels, *masks):
+        if name not in kept:
+            raise StreamdsError(
+                f"pack would discard {name!r}, which says what to train on. Pack it along with keep=[{name!r}], "
+                "or drop it first."
+            )
+    # Corpora with classes are also used as plain text, so a class is only pointed out.
+    tokens = traits.tokens
+    if tokens is not None and not tokens.style.predicts_next_token and not trains_on_all:
+        for name in ("label", LABELS):
+            if name in traits.columns and name not in kept:
+                notice(
+                    f"pack discards {name!r}, and makes each token a label in its place. To train a classifier, use "
+                    f"batch(..., bucket=True) instead. To train on the text and not be told, drop({name!r}) first."
+                )
 
 
 def _end_id(tokens: Tokens | None) -> int | None:
@@ -113,6 +168,8 @@ class _Pack(Stage):
     pad_id: int
     isolate: bool  # Rows get restarting ``position_ids`` in place of a mask.
     cu_seqlens: bool
+    seq_idx: bool
+    kept: Mapping[str, int]  # The columns that are packed along, each with what pads it.
     reads_labels: bool
 
     def arguments(self) -> dict[str, object]:
@@ -122,19 +179,36 @@ class _Pack(Stage):
             "pad_id": self.pad_id,
             "isolate": self.isolate,
             "cu_seqlens": self.cu_seqlens,
+            **({"seq_idx": True} if self.seq_idx else {}),
+            **({"keep": list(self.kept)} if self.kept else {}),
         }
 
     @property
     def _inputs(self) -> tuple[str, ...]:
-        inputs = (INPUT_IDS, POSITION_IDS if self.isolate else ATTENTION_MASK, LABELS)
-        return (*inputs, SEQ_LENGTHS) if self.cu_seqlens else inputs
+        inputs = [INPUT_IDS, POSITION_IDS if self.isolate else ATTENTION_MASK, LABELS]
+        if self.cu_seqlens:
+            inputs.append(SEQ_LENGTHS)
+        if self.seq_idx:
+            inputs.append(SEQ_IDX)
+        return tuple(inputs)
 
     def traits(self, before: Traits) -> Traits:
-        tokens = before.tokens and replace(before.tokens, inputs=self._inputs, cells=())
-        return replace(before, columns=self._inputs, complete=True, label_names={}, tokens=tokens, packed=True)
+        return replace(
+            before,
+            columns=(*self._inputs, *self.kept),
+            complete=True,
+            label_names={},
+            tokens=before.tokens and replace(before.tokens, inputs=self._inputs, cells=(), kept=tuple(self.kept)),
+            pad_values={name: pad for name, pad in self.kept.items() if pad},
+            packed=True,
+        )
 
     def needs(self, wanted: Wanted) -> Wanted:
-        return frozenset([INPUT_IDS, LABELS] if self.reads_labels else [INPUT_IDS])
+        return frozenset([INPUT_IDS, LABELS] if self.reads_labels else [INPUT_IDS]).union(self.kept)
+
+    def sizes(self, span: Span) -> np.ndarray:
+        ids = read_ids(span, INPUT_IDS, self.verb)
+        return ids.lengths + self._lacks_end(ids)
 
     def _lacks_end(self, ids: Ragged) -> np.ndarray:
         if self.end_id is None:
@@ -143,15 +217,24 @@ class _Pack(Stage):
         lacks[~lacks] = ids.values[ids.offsets[1:][~lacks] - 1] != self.end_id
         return lacks
 
-    def _ended(self, lists: Ragged, lacks: np.ndarray) -> Ragged:
+    def _ended(self, span: Span, ids: Ragged, labels: Ragged, lacks: np.ndarray) -> tuple[_Flat, np.ndarray]:
+        """The columns to pack and their rows' offsets, with an end token added to each row that ``lacks`` one."""
+        columns = {INPUT_IDS: ids.values, LABELS: labels.values}
+        columns |= {name: read_per_token(span, name, ids, self.verb).values for name in self.kept}
         if not lacks.any():
-            return lists
-        values = np.insert(_signed(lists.values), lists.offsets[1:][lacks], self.end_id or 0)
-        return Ragged(values, offsets_of(lists.lengths + lacks))
+            return columns, ids.offsets
+        places = ids.offsets[1:][lacks]
+        for name, values in columns.items():
+            if name in self.kept:  # An added token gets the value of the token before it, as a weight should.
+                added = np.full(len(places), self.kept[name], values.dtype)
+                has_tokens = ids.lengths[lacks] > 0
+                added[has_tokens] = values[places[has_tokens] - 1]
+                columns[name] = np.insert(values, places, added)
+            else:
+                columns[name] = np.insert(_signed(values), places, self.end_id or 0)
+        return columns, offsets_of(ids.lengths + lacks)
 
-    def _rows(
-        self, span: Span, ids: np.ndarray, labels: np.ndarray, pieces: tuple[np.ndarray, ...], firsts: np.ndarray
-    ) -> Span:
+    def _rows(self, span: Span, flat: _Flat, pieces: tuple[np.ndarray, ...], firsts: np.ndarray) -> Span:
         """Packs from the pieces' tokens laid end to end.
 
         ``pieces`` is each piece's row in ``span``, its start in that row and its length. Pack ``i`` holds pieces
@@ -166,26 +249,32 @@ class _Pack(Stage):
         def padded(values: np.ndarray, pad: int) -> np.ndarray:
             if len(values) == len(real):
                 return values
-            result = np.full(len(real), pad, _signed(values).dtype)
+            result = np.full(len(real), pad, _signed(values).dtype if pad else values.dtype)
             result[real] = values
             return result
 
-        made = {INPUT_IDS: padded(ids, self.pad_id), LABELS: padded(labels, IGNORED_LABEL)}
+        pads = {INPUT_IDS: self.pad_id, LABELS: IGNORED_LABEL, **self.kept}
+        made = {name: padded(values, pads[name]) for name, values in flat.items()}
         if self.isolate:
             # The tail is one more sequence, so that the sequences of a batch cover all of its positions.
             sequences = np.insert(lengths, firsts[1:][tails > 0], tails[tails > 0])
             beginnings = offsets_of(sequences)[:-1]
             made[POSITION_IDS] = np.arange(len(real), dtype=np.int32) - beginnings.astype(np.int32).repeat(sequences)
-            made[LABELS] = made[LABELS].astype(_signed(labels).dtype)
-            made[LABELS][beginnings] = IGNORED_LABEL  # Else the end of one example is trained to predict the next.
+            sequence_offsets = firsts + offsets_of(tails > 0)
+            if self.seq_idx:
+                numbers = ranges(np.zeros_like(used), np.diff(sequence_offsets))
+                made[SEQ_IDX] = numbers.astype(np.int32).repeat(sequences)
+            for name in (name for name, pad in pads.items() if pad == IGNORED_LABEL):
+                made[name] = _signed(made[name]).copy()
+                made[name][beginnings] = IGNORED_LABEL  # Else the end of one example is trained to predict the next.
         else:
             made[ATTENTION_MASK] = real.view(np.int8)
         offsets = np.arange(len(used) + 1) * self.length
         columns: dict[str, Column] = {
-            name: Ragged(made[name], offsets).to_arrow() for name in self._inputs if name in made
+            name: Ragged(made[name], offsets).to_arrow() for name in (*self._inputs, *self.kept) if name in made
         }
         if self.cu_seqlens:
-            columns[SEQ_LENGTHS] = Ragged(sequences, firsts + offsets_of(tails > 0)).to_arrow()
+            columns[SEQ_LENGTHS] = Ragged(sequences, sequence_offsets).to_arrow()
         columns[PIECES] = pieces_column(span.marks[rows], starts, lengths, firsts)
         marks = span.marks[rows[firsts[:-1]]]
         marks[:, KEY] = scramble(marks[:, KEY].view(np.uint64), starts[firsts[:-1]]).view(np.int64)
@@ -201,10 +290,6 @@ def _signed(values: np.ndarray) -> np.ndarray:
 class JoinAndCut(_Pack, CutStage):
     """Joins documents and cuts them anywhere. It reads labels only to refuse those that a function added."""
 
-    def sizes(self, span: Span) -> np.ndarray:
-        ids = read_ids(span, INPUT_IDS, self.verb)
-        return ids.lengths + self._lacks_end(ids)
-
     def cut(self, span: Span, offset: int, final: bool, counters: Counters) -> Cuts:
         if self.reads_labels and LABELS in span.columns:
             labelled = np.flatnonzero(list_lengths(span.columns[LABELS]))
@@ -214,31 +299,33 @@ class JoinAndCut(_Pack, CutStage):
                     "keep each example whole with its labels, or whole=False to train on every token."
                 )
         ids = read_ids(span, INPUT_IDS, self.verb)
-        ids = self._ended(ids, self._lacks_end(ids))
-        total = len(ids.values)
+        flat, offsets = self._ended(span, ids, ids, self._lacks_end(ids))
+        total = offsets[-1]
         edges = np.arange(offset, total + 1, self.length)
         if final and edges[-1] < total:
             counters.count("padding_tokens", edges[-1] + self.length - total)
             edges = np.append(edges, total)
         # Every row has at least its end token, so no two rows start at the same place.
-        breaks = np.union1d(edges, ids.offsets[(ids.offsets > offset) & (ids.offsets < edges[-1])])
-        rows = np.searchsorted(ids.offsets, breaks, side="right") - 1
-        starts = breaks - ids.offsets[rows]
+        breaks = np.union1d(edges, offsets[(offsets > offset) & (offsets < edges[-1])])
+        rows = np.searchsorted(offsets, breaks, side="right") - 1
+        starts = breaks - offsets[rows]
         firsts = np.searchsorted(breaks, edges)
-        values = ids.values[offset : edges[-1]]
-        packs = self._rows(span, values, values, (rows[:-1], starts[:-1], np.diff(breaks)), firsts)
+        flat = {name: values[offset : edges[-1]] for name, values in flat.items()}
+        packs = self._rows(span, flat, (rows[:-1], starts[:-1], np.diff(breaks)), firsts)
         return Cuts(packs, rows[firsts[1:]], starts[firsts[1:]])
 
 
 @dataclass(frozen=True)
 class BestFit(_Pack, GroupStage):
-    """Fits whole examples together, ``group_rows`` at a time, and keeps their labels."""
+    """Fits whole examples together, a group at a time, and keeps their labels."""
 
     group_rows: int
+    group_tokens: int | None
     too_long: _TooLong
 
     def arguments(self) -> dict[str, object]:
-        return {**super().arguments(), "group_rows": self.group_rows, "too_long": self.too_long}
+        group = {"group_tokens": self.group_tokens} if self.group_tokens else {"group_rows": self.group_rows}
+        return {**super().arguments(), **group, "too_long": self.too_long}
 
     def regroup(self, span: Span, counters: Counters) -> Span:
         ids = read_ids(span, INPUT_IDS, self.verb)
@@ -246,16 +333,21 @@ class BestFit(_Pack, GroupStage):
         if self.reads_labels and LABELS in span.columns:
             labels = read_aligned(span, LABELS, ids, self.verb)
             lacks &= ~is_present(span.columns[LABELS])  # Whatever made a row's labels has decided how it ends.
-        ids, labels = self._ended(ids, lacks), self._ended(labels, lacks)
-        lengths = self._kept_lengths(span, ids.lengths, counters)
+        flat, offsets = self._ended(span, ids, labels, lacks)
+        lengths = self._kept_lengths(span, np.diff(offsets), counters)
+
+        # A row is one piece, unless it is left out or split.
+        counts = -(-lengths // self.length)
+        rows = np.arange(len(span)).repeat(counts)
+        starts = ranges(np.zeros_like(counts), counts) * self.length
+        lengths = np.minimum(lengths[rows] - starts, self.length)
         packs = best_fit(lengths, self.length)
-        rows = np.flatnonzero(lengths)
-        rows = rows[np.argsort(packs[rows], kind="stable")]
-        firsts = np.append(np.flatnonzero(np.diff(packs[rows], prepend=-1)), len(rows))
+        order = np.argsort(packs, kind="stable")
+        rows, starts, lengths = rows[order], starts[order], lengths[order]
+        firsts = np.append(np.flatnonzero(np.diff(packs[order], prepend=-1)), len(rows))
         counters.count("padding_tokens", (len(firsts) - 1) * self.length - lengths.sum())
-        taken = ranges(ids.offsets[rows], lengths[rows])
-        pieces = (rows, np.zeros_like(rows), lengths[rows])
-        return self._rows(span, ids.values[taken], labels.values[taken], pieces, firsts)
+        taken = ranges(offsets[rows] + starts, lengths)
+        return self._rows(span, {name: values[taken] for name, values in flat.items()}, (rows, starts, lengths), firsts)
 
     def _kept_lengths(self, span: Span, lengths: np.ndarray, counters: Counters) -> np.ndarray:
         """How many of each example's tokens are packed."""
@@ -267,7 +359,10 @@ class BestFit(_Pack, GroupStage):
         found = f"{span.locate(row)} has {lengths[row]} tokens, more than a pack of {self.length} holds"
         advice = "Raise the length, or give tokenize a max_length"
         if self.too_long == "error":
-            raise StreamdsError(f'{found}. {advice}, or pass too_long="drop" or "truncate".')
+            raise StreamdsError(f'{found}. {advice}, or pass too_long="drop", "truncate" or "split".')
+        if self.too_long == "split":
+            counters.count("split_rows", np.count_nonzero(over))
+            return lengths
         kept = np.where(over, self.length if self.too_long == "truncate" else 0, lengths)
         name, fate = ("truncated", "cut short") if self.too_long == "truncate" else ("dropped_long", "left out")
         notice = f"{found}. Such examples are {fate}, and Loader.stats counts them as {name}_rows. {advice}."

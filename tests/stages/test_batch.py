@@ -357,3 +357,45 @@ def test_multi30k(public_data):
     assert batch["input_ids"][0, 15:].tolist() == [3, 30271, 5, 1, 0, 0, 0, 0, 0]
     assert batch["labels"][0].tolist() == [*target, -100, -100, -100]
     assert batch["decoder_input_ids"][0].tolist() == [0, *target, 0, 0]
+
+
+@pytest.mark.parametrize("options", [{}, {"bucket": True}, {"max_tokens": 30}, {"group_by": "side"}])
+def test_no_two_rows_of_a_batch_agree_in_a_distinct_column(options):
+    drawn = np.random.default_rng(0).integers(0, 12, (200, 2)).tolist()
+    rows = sds.from_rows([{"n": n, "text": "q" * a, "hit": [b], "side": n % 2} for n, (a, b) in enumerate(drawn)])
+    kept = ["n", "text", "hit", "side"]
+    batches = list(rows.tokenize("bytes").batch(4, keep=kept, distinct=["text", "hit"], **options))
+    assert sorted(n for batch in batches for n in batch["n"].tolist()) == list(range(200))
+    for batch in batches:
+        assert len(set(batch["text"])) == len(batch["hit"].unique()) == len(batch["n"]) <= 4
+        assert batch["input_ids"].numel() <= options.get("max_tokens", 99)
+        assert "group_by" not in options or len(batch["side"].unique()) == 1
+
+
+def test_a_repeated_value_waits_for_the_next_batch():
+    rows = sds.from_rows([{"query": query} for query in "aabcaad"])
+    assert ["".join(batch["query"]) for batch in rows.batch(2, distinct="query")] == ["ab", "ac", "ad", "a"]
+    loader = sds.Loader(rows.batch(2, distinct="query", drop_last=True))
+    assert (len(list(loader)), loader.stats["dropped_rows"]) == (3, 1)
+
+
+def test_a_batch_does_not_hold_the_columns_that_it_drops():
+    rows = sds.from_rows([{"text": "ab", "seconds": 2, "label": 0}, {"text": "c", "seconds": 1, "label": 0}])
+    assert list(next(iter(rows.batch(2, bucket="seconds", drop="seconds")))) == ["text", "label"]
+    grouped = rows.tokenize("bytes").batch(2, group_by="label", drop=["label", "attention_mask"])
+    assert list(next(iter(grouped))) == ["input_ids"]
+    collated = rows.batch(2, bucket="seconds", drop=["seconds", "label"], collate=list)
+    assert next(iter(collated)) == [{"text": "c"}, {"text": "ab"}]
+    with pytest.raises(sds.StreamdsError, match="Did you mean 'seconds'"):
+        rows.batch(2, drop="second")
+
+
+@pytest.mark.parametrize(
+    ("style", "padded"), [("causal", [-100, 121, 257, -100, -100]), ("seq2seq", [121, 257, -100, -100])]
+)
+def test_renamed_ids_and_labels_pad_as_before(style, padded):
+    rows = sds.from_rows([{"q": "a", "a": "y"}, {"q": "a", "a": "yes"}]).tokenize("bytes", "q", target="a", style=style)
+    assert next(iter(rows.rename(labels="wanted").batch(2)))["wanted"][0].tolist() == padded
+    both = next(iter(rows.rename(input_ids="ids", labels="wanted").batch(2)))
+    assert both["wanted"][0].tolist() == padded
+    assert both["ids"].tolist() == next(iter(rows.batch(2)))["input_ids"].tolist()

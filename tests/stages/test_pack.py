@@ -202,3 +202,80 @@ def test_alpaca_wastes_under_two_percent(public_data):
     positions = sum(batch["input_ids"].size for batch in batches)
     assert positions - loader.stats["padding_tokens"] == sum(len(row["input_ids"]) for row in tokenized)
     assert loader.stats["padding_tokens"] / positions < 0.02
+
+
+def weighted(lengths):
+    """Token ``j`` of example ``i`` has the id ``100 * i + j + 1`` and a quarter of that as its weight."""
+    lists = [[100 * i + j + 1 for j in range(n)] for i, n in enumerate(lengths)]
+    return sds.from_rows([{"input_ids": ids, "weight": [id / 4 for id in ids]} for ids in lists])
+
+
+@pytest.mark.parametrize("options", [{}, {"whole": True, "too_long": "truncate"}, {"too_long": "split"}])
+def test_kept_columns_follow_their_tokens(options):
+    batches, _ = run(weighted([3, 20, 1, 7, 8, 2]).pack(8, keep="weight", end_id=9999, **options).batch(2))
+    ids, weights = (np.concatenate([batch[name].ravel() for batch in batches]) for name in ("input_ids", "weight"))
+    assert weights.dtype == np.float32
+    assert np.count_nonzero(ids != 9999) == (29 if options.get("whole") else 41)
+    assert np.array_equal(weights[ids != 9999], ids[ids != 9999] / 4)
+
+
+def test_an_added_end_token_has_the_weight_before_it_and_padding_has_none():
+    (row,) = weighted([2]).pack(5, keep=["weight"], end_id=9)
+    assert (row["input_ids"], row["weight"]) == ([1, 2, 9, 9, 9], [0.25, 0.5, 0.5, 0, 0])
+
+
+def test_a_batch_of_tokenized_packs_holds_what_they_kept():
+    rows = texts("ab", "c").map(lambda row: {"weight": np.full(len(row["input_ids"]), 0.5)})
+    (batch,), _ = run(rows.pack(6, whole=True, keep=["weight"]).batch(1))
+    assert batch["weight"].tolist() == [[0.5] * 5 + [0]]
+
+
+@pytest.mark.parametrize(("value", "message"), [([1], "2 input_ids but 1"), (3, "has 3"), (["a", "b"], "a number for")])
+def test_a_kept_column_needs_a_number_for_each_token(value, message):
+    rows = sds.from_rows([{"input_ids": [1], "weight": [1]}, {"input_ids": [1, 2], "weight": value}])
+    with pytest.raises(sds.StreamdsError, match=message) as caught:
+        list(rows.pack(4, keep=["weight"], end_id=0))
+    assert "row 1" in str(caught.value)
+
+
+def test_targets_are_never_discarded_in_silence(caplog):
+    answers = sds.from_rows([{"q": "a", "a": "y"}] * 2).tokenize("bytes", "q", target="a", style="causal")
+    with pytest.raises(sds.StreamdsError, match="would discard 'wanted'"):
+        answers.rename(labels="wanted").pack(7)
+    (row,) = answers.rename(labels="wanted").pack(7, whole=True, keep=["wanted"])
+    assert row["wanted"] == [-100, 121, END] * 2 + [-100]
+    with pytest.raises(sds.StreamdsError, match="would discard 'completion_mask'"):
+        sds.from_rows([{"input_ids": [1, 2], "completion_mask": [0, 1]}]).pack(4, end_id=0)
+    with caplog.at_level(logging.INFO, "streamds"):
+        sds.from_rows([{"text": "a", "label": 7}]).tokenize("bytes").pack(4, whole=True)
+    assert "pack discards 'label'" in caplog.text
+
+
+def test_seq_idx_numbers_the_sequences_of_a_whole_batch():
+    (batch,), _ = run(examples([3, 2, 4]).pack(5, seq_idx=True).batch(2))
+    assert batch["position_ids"].tolist() == [[0, 1, 2, 0, 1], [0, 1, 2, 3, 0]]
+    assert batch["seq_idx"].tolist() == [[0, 0, 0, 1, 1], [2, 2, 2, 2, 3]]
+    assert batch["seq_idx"].dtype == np.int32
+    assert [row["seq_idx"] for row in texts("ab", "c").pack(4, seq_idx=True)] == [[0, 0, 0, 1], [0, 1, 1, 1]]
+
+
+def test_a_long_example_is_split_and_its_tail_shares_a_pack():
+    batches, loader = run(examples([10, 2, 4]).pack(4, too_long="split").batch(1))
+    assert [batch["input_ids"][0].tolist() for batch in batches] == [[1] * 4, [1] * 4, [1, 1, 2, 2], [3] * 4]
+    assert (loader.stats["split_rows"], loader.stats["padding_tokens"]) == (1, 0)
+
+
+def test_a_window_of_packs_keeps_long_packs_full_and_resumes():
+    lengths = np.random.default_rng(0).integers(1, 20, 40_000)
+    rows = sds.from_rows([{"input_ids": [7] * n} for n in lengths.tolist()])
+    stream = rows.pack(20_000, window_packs=4, end_id=7).batch(1)
+    batches, _ = run(stream)
+    real = [int((batch["position_ids"] < 20).sum()) for batch in batches]
+    assert sum(real[:16]) > 0.98 * 16 * 20_000
+    assert sorted(origin.row for batch in batches for origin in batch.rows[0]) == list(range(40_000))
+    first = sds.Loader(stream, format="numpy")
+    for _ in zip(range(6), first, strict=False):
+        pass
+    second = sds.Loader(stream, format="numpy")
+    second.load_state_dict(first.state_dict())
+    assert [batch.rows for batch in second] == [batch.rows for batch in batches[6:]]

@@ -1,6 +1,6 @@
 """The flow that runs stages on another flow's rows, where they cannot be run as the rows are read."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from streamds.columns.span import SLOT
 from streamds.order.quotas import ENDLESS
+from streamds.plan.backlog import Backlog
 from streamds.plan.chunk import Chunk, place_among, rest_of_group
 from streamds.plan.cursors import Cursor
 from streamds.plan.flows.base import Flow, UnaryFlow, most_barren_turns, nothing_to_repeat
@@ -20,6 +21,7 @@ class Apply(UnaryFlow):
     """Runs ``pipeline`` on the input's rows: on groups of a fixed size if it names one, else as they come."""
 
     pipeline: Pipeline
+    grouper: Callable[[Backlog], Iterator[Chunk]] | None = None  # Cuts the groups, if they are not of a fixed size.
 
     @property
     def seekable(self) -> bool:
@@ -39,7 +41,8 @@ class Apply(UnaryFlow):
         assert "done" in cursor and "input" in cursor
         done, is_endless = cursor["done"], self.count(lane) == ENDLESS
         barren_since = None  # The input's turn at which the output ceased.
-        groups = self.input.backlog(lane, cursor["input"]).groups(self.pipeline.group_rows)
+        backlog = self.input.backlog(lane, cursor["input"])
+        groups = self.grouper(backlog) if self.grouper else backlog.groups(self.pipeline.group_rows)
         jobs = (self._job(lane, group) for group in groups)
         for span, group, _ in lane.executor.results(self.pipeline, jobs, lane.counters, eager=False):
             if span is not None and self.pipeline.group_rows:

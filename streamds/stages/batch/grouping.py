@@ -1,8 +1,11 @@
 """Which rows of a window share a batch, and in which order the batches come."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 from itertools import pairwise
+from math import inf
 from numbers import Real
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +24,17 @@ from streamds.stages.batch.padding import Padding
 from streamds.stages.ids import as_python, list_lengths
 
 
+class _Load(NamedTuple):
+    """What some rows take up in one batch."""
+
+    rows: int
+    lines: int
+    widths: list[int]  # Of each column that counts towards ``max_tokens``.
+
+    def plus(self, other: "_Load") -> "_Load":
+        return _Load(self.rows + other.rows, self.lines + other.lines, list(map(max, self.widths, other.widths)))
+
+
 @dataclass(frozen=True)
 class Grouping:
     """What the user asked of the rows that share a batch."""
@@ -30,6 +44,7 @@ class Grouping:
     measured: tuple[str, ...]  # The columns whose padded lengths count towards ``max_tokens``.
     bucket: tuple[str, ...]  # The columns whose lengths rows are sorted by.
     group_by: str | None
+    distinct: tuple[str, ...]  # The columns in which no two rows of a batch may agree.
     drop_last: bool
     window: int | None  # None if batches are consecutive rows.
     style: Style  # It measures its own sequences.
@@ -43,15 +58,16 @@ class Grouping:
             "group_by": self.group_by,
             "drop_last": self.drop_last,
             "window": self.window,
+            **({"distinct": list(self.distinct)} if self.distinct else {}),
         }
 
     @property
     def has_one_size(self) -> bool:
-        return self.max_tokens is None and self.group_by is None
+        return self.max_tokens is None and self.group_by is None and not self.distinct
 
     @property
     def paths(self) -> tuple[str, ...]:
-        paths = self.measured + self.bucket
+        paths = self.measured + self.bucket + self.distinct
         return (*paths, self.group_by) if self.group_by else paths
 
     def arrange(self, span: Span, padding: Padding, counters: Counters) -> tuple[Span, np.ndarray]:
@@ -68,13 +84,18 @@ class Grouping:
 
         widths = [padding.widths(lengths[name][rows], padding.fixed_length(name)) for name in self.measured]
         groups = np.append(np.flatnonzero(np.diff(keys[rows], prepend=-1)), len(rows))
-        starts = self._starts(groups, np.array(widths), offsets_of(lines[rows]))
-        sizes = np.diff(starts, append=len(rows))
         if self.max_tokens is not None:
             self._count_oversize(span, rows[sum(widths) * lines[rows] > self.max_tokens], counters)
-        if self.drop_last and self.group_by is not None:
+        if self.distinct:
+            codes = np.column_stack([_codes(read_field(span, name, "distinct"))[rows] for name in self.distinct])
+            batches = self._deal(groups, codes, np.reshape(widths, (len(widths), len(rows))).T, lines[rows])
+            rows, starts = rows[np.argsort(batches, kind="stable")], offsets_of(np.bincount(batches))[:-1]
+        else:
+            starts = self._starts(groups, np.array(widths), offsets_of(lines[rows]))
+        sizes = np.diff(starts, append=len(rows))
+        if self.drop_last and not self.has_one_size:
             full = sizes == self.size
-            notice = "drop_last leaves out each group's short batch in every window; see dropped_rows in Loader.stats."
+            notice = "drop_last leaves out the short batches of every window; see dropped_rows in Loader.stats."
             counters.count("dropped_rows", sizes[~full].sum(), notice)
             starts, sizes = starts[full], sizes[full]
 
@@ -109,6 +130,32 @@ class Grouping:
                     count = max(1, int(np.count_nonzero(padded * lines <= self.max_tokens)))
                 start += count
         return np.array(starts, np.int64)
+
+    def _deal(self, groups: np.ndarray, codes: np.ndarray, widths: np.ndarray, lines: np.ndarray) -> np.ndarray:
+        """Each row's batch: the first with room, of those after every batch that holds one of the row's ``codes``."""
+        batches: list[int] = []
+        loads: list[_Load] = []
+        values, row_widths, row_lines = codes.tolist(), widths.tolist(), lines.tolist()
+        for start, end in pairwise(groups.tolist()):
+            with_room: list[int] = []
+            latest: dict[tuple[int, int], int] = {}  # By column and code, the last batch that has it.
+            for row in range(start, end):
+                keys = list(enumerate(values[row]))
+                place = bisect_right(with_room, max(latest.get(key, -1) for key in keys))
+                load = _Load(1, row_lines[row], row_widths[row])
+                while place < len(with_room) and not self._allows(loads[with_room[place]].plus(load)):
+                    del with_room[place]  # A batch that refuses one row is closed, which keeps the search short.
+                if place == len(with_room):
+                    with_room.append(len(loads))
+                    loads.append(load)
+                else:
+                    loads[with_room[place]] = loads[with_room[place]].plus(load)
+                batches.append(with_room[place])
+                latest.update(dict.fromkeys(keys, with_room[place]))
+        return np.array(batches, np.int64)
+
+    def _allows(self, load: _Load) -> bool:
+        return load.rows <= (self.size or inf) and load.lines * sum(load.widths) <= (self.max_tokens or inf)
 
     def _count_oversize(self, span: Span, rows: np.ndarray, counters: Counters) -> None:
         if len(rows):

@@ -16,6 +16,7 @@ from streamds.recipe.style import (
     INPUT_IDS,
     LABELS,
     POSITION_IDS,
+    SEQ_IDX,
     TOKEN_TYPE_IDS,
     Style,
 )
@@ -89,6 +90,8 @@ class ModelInputs:
         self.style.pad(padder)
         if SEQ_LENGTHS in self.columns and POSITION_IDS in padder.made:
             padder.made |= _boundaries(padder.made[POSITION_IDS])
+        if SEQ_IDX in self.columns and POSITION_IDS in padder.made:
+            padder.made[SEQ_IDX] = [self.padding.cast(SEQ_IDX, _numbered(each)) for each in padder.made[POSITION_IDS]]
         return padder.made, padder.shape if padder.span is span else None
 
 
@@ -98,7 +101,7 @@ class _SpanPadder:
     def __init__(self, model: ModelInputs, span: Span, bounds: np.ndarray, counters: Counters) -> None:
         self.span, self.bounds = span, bounds
         self._model, self._padding, self._counters = model, model.padding, counters
-        left_out = {INPUT_IDS, SEQ_LENGTHS}
+        left_out = {INPUT_IDS, SEQ_LENGTHS, SEQ_IDX}
         if LABELS in model.partial and LABELS not in span.columns:
             left_out.add(LABELS)
         self.columns = tuple(name for name in model.columns if name not in left_out)
@@ -151,6 +154,12 @@ class _SpanPadder:
         grid = Grid(self.bounds, nested.lengths, [padding.widths(nested.longest(0, self.bounds), fixed)], left)
         self._counters.count("padding_tokens", grid.padding)
         return grid, nested.values
+
+
+def _numbered(position_ids: object) -> np.ndarray:
+    """For each position, the number of its sequence among all those of the batch."""
+    is_first = np.asarray(position_ids) == 0
+    return is_first.cumsum(dtype=np.int32).reshape(is_first.shape) - 1
 
 
 def _boundaries(batches: Sequence[object]) -> Made:

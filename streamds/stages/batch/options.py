@@ -27,12 +27,14 @@ def batch_stage(
     size: int | None,
     *,
     keep: str | Iterable[str] | None,
+    drop: str | Iterable[str] = (),
     drop_last: bool,
     pad_values: Mapping[str, float] | None,
     collate: Callable[[list[dict[str, Any]]], object] | None,
     max_tokens: int | None,
     bucket: bool | str,
     group_by: str | None,
+    distinct: str | Iterable[str] = (),
     window: int | None,
     length: int | Mapping[str, int] | None,
     multiple_of: int,
@@ -53,6 +55,7 @@ def batch_stage(
         _positive("multiple_of", multiple_of),
         one_of("side", side, ("right", "left")),
         one_of("too_long", too_long, ("error", "truncate")),
+        traits.pad_values,
     )
     kept, table = None if keep is None else _names("keep", keep), _names("table", table)
     if collate is not None:
@@ -62,8 +65,12 @@ def batch_stage(
                 "With collate, padding is up to your function. Leave out pad_values, length, multiple_of, side, "
                 "too_long, dtypes, table and lines."
             )
-    grouping = _grouping(traits, size, max_tokens, bucket, group_by, bool(drop_last), window)
-    return Batcher(traits, grouping, padding, kept, table, collate)
+    dropped, distinct = _names("drop", drop or ()), _names("distinct", distinct or ())
+    for name in dropped:
+        if name in (*(kept or ()), *table):
+            raise StreamdsError(f"batch was told both to hold {name!r} and to drop it. Leave out one of the two.")
+    grouping = _grouping(traits, size, max_tokens, bucket, group_by, distinct, bool(drop_last), window)
+    return Batcher(traits, grouping, padding, kept, dropped, table, collate)
 
 
 def _grouping(
@@ -72,6 +79,7 @@ def _grouping(
     max_tokens: int | None,
     bucket: bool | str,
     group_by: str | None,
+    distinct: tuple[str, ...],
     drop_last: bool,
     window: int | None,
 ) -> Grouping:
@@ -84,6 +92,8 @@ def _grouping(
         raise StreamdsError(f"bucket is True or a column's name, not {bucket!r}. Its reach in rows is window=.")
     if not isinstance(group_by, str | None):
         raise StreamdsError(f"group_by is a column's name, not {group_by!r}. Make such a column with map.")
+    if group_by in distinct:
+        raise StreamdsError(f"The rows of a batch cannot both share {group_by!r} and differ in it. Choose one.")
     style = style_of(traits.tokens)
     sorted_by: tuple[str, ...] = ()
     if isinstance(bucket, str):
@@ -98,15 +108,15 @@ def _grouping(
         raise StreamdsError(
             'bucket and max_tokens measure input_ids. Call tokenize first, or name a column, as in bucket="audio".'
         )
-    if not measured and not sorted_by and group_by is None:
+    if not measured and not sorted_by and group_by is None and not distinct:
         if window is not None:
-            raise StreamdsError("window has no effect without bucket, group_by or max_tokens.")
+            raise StreamdsError("window has no effect without bucket, group_by, distinct or max_tokens.")
     elif max_tokens is not None or size is None:
         window = window or _WINDOW_ROWS
     else:
         # A window holds whole batches, so it is rounded up.
         window = -(-(window or _WINDOW_BATCHES * size) // size) * size
-    return Grouping(size, max_tokens, measured, sorted_by, group_by, drop_last, window, style)
+    return Grouping(size, max_tokens, measured, sorted_by, group_by, distinct, drop_last, window, style)
 
 
 def _positive(name: str, value: object) -> int:

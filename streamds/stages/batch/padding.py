@@ -156,6 +156,7 @@ class Padding:
     multiple_of: int = 1
     side: Side = "right"
     too_long: Literal["error", "truncate"] = "error"
+    defaults: Mapping[str, int] = field(default_factory=dict, compare=False)  # ``Traits.pad_values``.
 
     def arguments(self) -> dict[str, object]:
         return {
@@ -170,7 +171,7 @@ class Padding:
 
     def pad_value(self, name: str) -> float:
         """What fills the padding of a column that holds no token ids."""
-        return self.pad_values.get(name, IGNORED_LABEL if name == LABELS else 0)
+        return self.pad_values.get(name, self.defaults.get(name, IGNORED_LABEL if name == LABELS else 0))
 
     def own_length(self, name: str) -> int | None:
         """The length that the user set for this column by name."""

@@ -51,19 +51,22 @@ class Batcher(BatchStage):
         grouping: Grouping,
         padding: Padding,
         keep: tuple[str, ...] | None,
+        drop: tuple[str, ...],
         table: tuple[str, ...],
         collate: Callable[[list[dict[str, Any]]], object] | None,
     ) -> None:
         self.grouping, self.padding, self.keep, self.table, self.collate = grouping, padding, keep, table, collate
+        self.drop = drop
         self.size = grouping.size if grouping.has_one_size else None
         self.drop_last = grouping.drop_last and grouping.has_one_size
         self.group_rows = grouping.window
         self.tokens, self._columns = before.tokens, before.columns
+        self._kept = (*(before.tokens.kept if before.tokens else ()), *(keep or ()))
 
         before.require(keep or (), "keep")
         for path in (*table, *grouping.paths):
             before.require_path(path, self.verb)
-        self._labels = self._label_column(before)
+        self._labels = () if LABELS in drop else tuple(name for name in self._label_column(before) if name not in drop)
         # What a function may have added, to be used in place of what ``batch`` would make.
         self._overrides = {name for name in (LABELS, ATTENTION_MASK) if may_gain(before, name)}
         if self._labels:  # A user may call the column by either of its names.
@@ -75,6 +78,8 @@ class Batcher(BatchStage):
             self._model = self._model_inputs(before)
             if before.complete:
                 self._check_names(before)
+        else:
+            before.require(drop, "drop")
 
     def _label_column(self, before: Traits) -> tuple[str, ...]:
         """The columns that may be a tokenized row's ``labels``; the first that it has is."""
@@ -98,8 +103,8 @@ class Batcher(BatchStage):
         known = list(dict.fromkeys([*before.columns, *_MODEL_INPUTS, *self._tables.outputs]))
         padding = self.padding
         options = {"pad_values": padding.pad_values, "dtypes": padding.dtypes, "length": padding.length}
-        for option, names in options.items():
-            for name in names if isinstance(names, Mapping) else ():
+        for option, names in {**options, "drop": self.drop}.items():
+            for name in names if isinstance(names, Mapping | tuple) else ():
                 if not set(columns_of(name)) & set(known):
                     raise StreamdsError(f"{option} names {name!r}, but there is no such column. {suggest(name, known)}")
 
@@ -110,6 +115,7 @@ class Batcher(BatchStage):
             "keep": None if self.keep is None else list(self.keep),
             "table": list(self.table),
             "collate": self.collate is not None,
+            **({"drop": list(self.drop)} if self.drop else {}),
         }
 
     @property
@@ -117,7 +123,7 @@ class Batcher(BatchStage):
         """The columns that go into a batch, or to ``collate``. None is all."""
         if self.tokens is None or (self.collate is not None and self.keep is None):
             return None
-        return frozenset([*self.tokens.inputs, *self._labels, *self._overrides, *(self.keep or ())])
+        return frozenset([*self.tokens.inputs, *self._labels, *self._overrides, *self._kept])
 
     def needs(self, wanted: Wanted) -> Wanted:
         if self._shown is None:
@@ -168,7 +174,7 @@ class Batcher(BatchStage):
         return all(by_batch.all() or not by_batch.any() for by_batch in found)
 
     def _collated(self, collate: Callable[..., object], span: Span, bounds: np.ndarray) -> Iterator[object]:
-        rows = span.only(self._shown).rows()
+        rows = span.only(self._shown).only(span.columns.keys() - self.drop).rows()
         for start, stop in pairwise(bounds.tolist()):
             try:
                 yield collate(rows[start:stop])
@@ -189,11 +195,11 @@ class Batcher(BatchStage):
             made[name] = stacker.stack(name, column)
         if self._labels and any(map(_holds_text, made.get(LABELS, ()))):
             counters.notices.setdefault("text labels", _TEXT_LABELS)
-        return made
+        return {name: values for name, values in made.items() if name not in self.drop}
 
     def _others(self, span: Span, made: Made) -> dict[str, Column]:
         """The columns that are stacked as they are, by the names they get."""
-        keep, missing = self.keep or (), np.full(len(span), ABSENT, object)
+        keep, missing = self._kept, np.full(len(span), ABSENT, object)
         if self.tokens is None:
             used = {name for path in self.table for name in columns_of(path)}
             used |= set(self._model.columns) if self._model and INPUT_IDS in made else set()
@@ -207,7 +213,7 @@ class Batcher(BatchStage):
         for name in (*(name for name in keep if name not in made), *self.table):
             if known.isdisjoint(columns_of(name) if name in self.table else [name]):
                 span.column(name, "table" if name in self.table else "keep")  # Raises, and lists the columns.
-        others = {name: span.columns.get(name, missing) for name in names}
+        others = {name: span.columns.get(name, missing) for name in names if name not in self.drop}
         labels = [span.columns[name] for name in self._labels if name in span.columns]
         if LABELS not in made and (labels or (self._labels and LABELS in self.padding.pad_values)):
             others = {LABELS: reduce(_first_present, labels) if labels else missing, **others}
