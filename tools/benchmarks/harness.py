@@ -1,8 +1,8 @@
 """How everything is measured: each run in a fresh fork of a parent that has imported, but has seen no text."""
 
 import atexit
+import fcntl
 import gc
-import hashlib
 import importlib
 import os
 import pickle
@@ -19,6 +19,7 @@ import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,13 +59,16 @@ class Bench:
         """A folder that ``make`` fills, in another process, unless it did so before for this version."""
         folder = self.cache / "data" / name
         stamp = folder.with_name(f"{folder.name}.ready")
-        if not (stamp.exists() and stamp.read_text() == version):
-            print(f"  preparing {name}", flush=True)
-            stamp.unlink(missing_ok=True)
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir(parents=True)
-            isolated(lambda: make(folder) and None)
-            stamp.write_text(version)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with folder.with_name(f"{folder.name}.lock").open("w") as lock:
+            fcntl.lockf(lock, fcntl.LOCK_EX)  # Runs that share a cache wait for each other, and prepare it once.
+            if not (stamp.exists() and stamp.read_text() == version):
+                print(f"  preparing {name}", flush=True)
+                stamp.unlink(missing_ok=True)
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir(parents=True)
+                isolated(lambda: make(folder) and None)
+                stamp.write_text(version)
         return folder
 
     def remembered(self, name: str, compute: Callable[[], Any]) -> Any:
@@ -157,10 +161,19 @@ def seconds_of(function: Callable[[], Any]) -> float:
     return time.perf_counter() - began
 
 
+@cache
 def format_version() -> str:
-    """Changes with the code that writes shards, so that prepared datasets never outlive it."""
-    sources = sorted(path for package in ("format", "columns") for path in (ROOT / "streamds" / package).glob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    """Changes with the bytes that streamds writes, so that prepared datasets never outlive their layout."""
+
+    def shard_names() -> str:
+        import streamds as sds
+
+        folder = Path(tempfile.mkdtemp())
+        rows = [{"text": f"row {n} " * (n % 99), "ids": [n] * (n % 7), "file": bytes(n % 50)} for n in range(5000)]
+        sds.convert(rows, folder)
+        return " ".join(sorted(path.name for path in folder.glob("shards/*")))  # A shard is named by its digest.
+
+    return isolated(shard_names)
 
 
 def measured(function: Callable[[], Any]) -> Any:
