@@ -1,6 +1,7 @@
 """A tokenizer from the files of a folder or of a hub repository, without transformers."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,8 @@ class ModelFiles:
         path = Path(name).expanduser()
         self.tokenizer_file = path.name if path.is_file() else "tokenizer.json"
         self.folder = path.parent if path.is_file() else path if path.is_dir() else None
-        self._problem: Exception | None = None
+        self._problem: BaseException | None = None
+        self._repository_exists = False
 
     def stamp(self) -> tuple[tuple[str, int, int], ...]:
         """Changes when a local file does."""
@@ -45,7 +47,7 @@ class ModelFiles:
 
     def text(self, file: str) -> str | None:
         path = self.folder / file if self.folder else self._download(file)
-        if path is None or not path.is_file():
+        if path is None or not os.path.lexists(path):  # A link whose target is gone is a fault, not an absence.
             return None
         try:
             return path.read_text(encoding="utf-8")
@@ -61,30 +63,54 @@ class ModelFiles:
         return config if isinstance(config, dict) else {}
 
     def _download(self, file: str) -> Path | None:
+        """None only if the file is known not to exist. A config that was passed over would change the ids."""
         import huggingface_hub
 
         try:
-            return Path(huggingface_hub.hf_hub_download(self.name, file))
-        except Exception as error:  # The hub's errors share no base, and most of these files are optional.
-            self._problem = error
-            return None
+            path = Path(huggingface_hub.hf_hub_download(self.name, file))
+        except Exception as error:  # The hub's errors share no base.
+            # The client wraps most of the hub's answers in a LocalEntryNotFoundError, whatever they were.
+            self._problem = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
+            if self._is_absent(file, self._problem):
+                return None
+            if file == self.tokenizer_file:
+                raise self._not_found() from error
+            raise StreamdsError(
+                f"Cannot fetch {file} of the tokenizer {self.name!r} ({_first_line(self._problem)}). Check your "
+                "connection and HF_TOKEN. To use only what is downloaded already, set HF_HUB_OFFLINE=1."
+            ) from error
+        self._repository_exists = True
+        return path
+
+    def _is_absent(self, file: str, error: BaseException) -> bool:
+        import huggingface_hub
+        from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+
+        if isinstance(error, HFValidationError) or huggingface_hub.constants.HF_HUB_OFFLINE:
+            return True
+        if huggingface_hub.try_to_load_from_cache(self.name, file) is huggingface_hub._CACHED_NO_EXIST:
+            return True  # The hub said so earlier, of the revision in the cache.
+        if isinstance(error, RepositoryNotFoundError):  # The hub says the same of one that needs a token.
+            return not self._repository_exists and not isinstance(error, GatedRepoError)
+        return getattr(getattr(error, "response", None), "status_code", None) == 404
 
     def backend(self) -> tokenizers.Tokenizer:
         text = self.text(self.tokenizer_file)
         if text is None:
-            raise self._not_found() from self._problem
+            problem = self._not_found()
+            if self.text("tokenizer_config.json") or self.text("config.json"):
+                problem = StreamdsError(
+                    f"The model {self.name!r} has no tokenizer.json. In place of its name, pass the object "
+                    f"transformers.AutoTokenizer.from_pretrained({self.name!r})."
+                )
+            raise problem from self._problem
         try:
             return tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # tokenizers raises bare Exception.
             raise StreamdsError(f"{self.tokenizer_file} of {self.name!r} is not a valid tokenizer: {error}") from error
 
     def _not_found(self) -> StreamdsError:
-        cause = f" ({str(self._problem).strip().splitlines()[0]})" if self._problem else ""
-        if self.text("tokenizer_config.json") or self.text("config.json"):
-            return StreamdsError(
-                f"The model {self.name!r} has no tokenizer.json. In place of its name, pass the object "
-                f"transformers.AutoTokenizer.from_pretrained({self.name!r})."
-            )
+        cause = f" ({_first_line(self._problem)})" if self._problem else ""
         place = f"the folder {self.name!r}" if self.folder else f"{self.name!r}, as a path or on the hub{cause}"
         return StreamdsError(
             f'Found no tokenizer.json in {place}. Check the name, or use "bytes". The tokenizer comes before the '
@@ -152,6 +178,10 @@ def source_of(backend: tokenizers.Tokenizer) -> str:
     head, mark, rest = text.partition(',"added_tokens":')
     settings = json.loads(head + "}") | {"truncation": None, "padding": None}
     return json.dumps(settings, separators=(",", ":"))[:-1] + mark + rest
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def _content(token: object) -> str | None:

@@ -1,0 +1,82 @@
+"""A tokenizer's files come from a stand-in for the Hub, which fails on request."""
+
+import hashlib
+import json
+import threading
+import uuid
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+from huggingface_hub.utils import _http
+
+from streamds.errors import StreamdsError
+from streamds.text import load_tokenizer
+from streamds.text.tokenizers.loading import _read_files
+from tests.text.samples import sample
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        name = self.path.rpartition("/")[2]
+        body = self.server.files.get(name, "").encode()
+        status = self.server.faults.get(name) or self.server.faults.get("*") or (200 if body else 404)
+        self.send_response(status)
+        self.send_header("X-Repo-Commit", "a" * 40)
+        self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
+        if status == 404 and name != "config.json":  # Mirrors leave this out.
+            self.send_header("X-Error-Code", "EntryNotFound")
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        config = json.dumps({"eos_token": "<stop>"})
+        server.files = {"tokenizer.json": sample("gpt2").to_str(), "tokenizer_config.json": config}
+        server.faults, server.model = {}, f"lab/{uuid.uuid4().hex}"
+        url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(_http.time, "sleep", lambda seconds: None)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def end_token(name):
+    _read_files.cache_clear()
+    tokenizer = load_tokenizer(name)
+    return tokenizer.decode([tokenizer.eos_id])
+
+
+@pytest.mark.parametrize("status", [401, 403, 429, 503])
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "config.json", "chat_template.jinja"])
+def test_a_file_that_cannot_be_fetched_is_not_taken_for_absent(hub, file, status):
+    hub.faults = {file: status}
+    with pytest.raises(StreamdsError, match=f"Cannot fetch {file} .*{status}"):
+        end_token(hub.model)
+    hub.faults = {}
+    assert end_token(hub.model) == "<stop>"
+
+
+def test_a_full_cache_outlasts_an_outage(hub):
+    assert end_token(hub.model) == "<stop>"
+    hub.faults = {"*": 503}
+    assert end_token(hub.model) == "<stop>"
+
+
+def test_a_link_to_a_config_that_is_gone_is_an_error(tmp_path):
+    sample("gpt2").save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").symlink_to(tmp_path / "gone")
+    with pytest.raises(StreamdsError, match=r"Cannot read tokenizer_config\.json"):
+        load_tokenizer(tmp_path)
