@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, Self, overload
 
 import numpy as np
@@ -15,6 +14,7 @@ from streamds.columns.values import MSGPACK, encode_rows
 from streamds.errors import StreamdsError
 from streamds.execution.row_cache import RowCache
 from streamds.execution.run import RowsByNumber
+from streamds.forking import cached_property
 from streamds.format import SplitReader, memory_split, open_split
 from streamds.recipe.indexing import positions, selected
 from streamds.recipe.nodes import Source, describe, sources_of, stages_of, with_sources

@@ -15,6 +15,7 @@ from streamds.hashing import derive, scramble
 
 # Stages pass notes to later stages in columns whose names start with this. Users never see them.
 HIDDEN = "\0"
+BAD = HIDDEN + "bad"  # The errors of rows on which something failed. See bad_rows.py.
 
 # The fields of ``Span.marks``.
 SOURCE = 0  # Index into ``Span.sources``.
@@ -65,6 +66,10 @@ class Span:
         spans = [span for span in spans if len(span)] or spans[:1]
         if len(spans) == 1:
             return spans[0]
+        if any(span._is_bare for span in spans):
+            # Bad rows that have no values borrow some, so that they do not change the types of the columns.
+            lender = next((span for span in spans if not span._is_bare), spans[0])
+            spans = [span._borrowing(lender) if span._is_bare else span for span in spans]
         names = dict.fromkeys(name for span in spans for name in span.columns)
         columns = {
             name: cols.concatenate(
@@ -73,6 +78,13 @@ class Span:
             for name in names
         }
         return cls(columns, np.concatenate([span.marks for span in spans]), spans[0].sources)
+
+    @property
+    def _is_bare(self) -> bool:
+        return len(self.columns) == 1 and BAD in self.columns and all(each is not ABSENT for each in self.columns[BAD])
+
+    def _borrowing(self, lender: "Span") -> "Span":
+        return replace(self, columns={**lender.take(np.zeros(len(self), np.int64)).columns, **self.columns})
 
     def take(self, rows: np.ndarray) -> "Span":
         columns = {name: column.take(rows) for name, column in self.columns.items()}

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from streamds.columns.span import Span
 from streamds.cores import usable_cores
 from streamds.execution.workers import Outcome, WorkerPool, run_job
+from streamds.forking import new_lock
 from streamds.plan.lane import Note
 from streamds.plan.pipeline import Inputs, Pipeline
 from streamds.reading.background import BackgroundTask
@@ -40,7 +41,7 @@ class _ThreadQueue:
     """Jobs that run one after another in a thread. Built-in stages spend much of their time without the GIL."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline, self._lock = pipeline, threading.Lock()
+        self._pipeline, self._lock = pipeline, new_lock()
         self._jobs: deque[tuple[Inputs, Future[Outcome]]] = deque()  # The thread lives while there are any.
 
     def submit(self, inputs: Inputs) -> Future[Outcome]:

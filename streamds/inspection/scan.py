@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -19,6 +18,7 @@ from streamds.columns.values import MSGPACK
 from streamds.cores import usable_cores
 from streamds.errors import StreamdsError, suggest
 from streamds.execution import run
+from streamds.forking import cached_property
 from streamds.format import ColumnStatistics, Run, SplitReader
 from streamds.format.schema import join
 from streamds.inspection import cells

@@ -13,12 +13,12 @@ the epoch of both ranks there.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple
 
 from streamds.columns.span import Span
 from streamds.errors import notice
 from streamds.execution.run import Run
+from streamds.forking import cached_property
 from streamds.loading.agreement import Agreement
 from streamds.loading.lane_reader import LaneReader
 from streamds.loading.options import Uneven

@@ -5,10 +5,10 @@ A layout is plain data. States keep it, so that a later run can find each source
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal
 
 from streamds.errors import StreamdsError
+from streamds.forking import cached_property
 from streamds.order.lanes import Cut
 from streamds.order.quotas import ENDLESS, Schedule, quotas
 from streamds.order.routes import Interleaving, Passes, Piece, Place, Portions, Route, Stretch, Turn

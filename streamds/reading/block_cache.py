@@ -1,6 +1,5 @@
 """Decoded blocks of one source, and rows picked from them."""
 
-import threading
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -8,6 +7,7 @@ import pyarrow as pa
 from cachetools import LRUCache
 
 from streamds.columns.ragged import offsets_of
+from streamds.forking import brief_lock
 from streamds.format import Run, SplitReader
 
 CACHE_BYTES = 128 << 20  # Of decoded blocks, for access by row number.
@@ -52,14 +52,13 @@ class BlockCache:
         self.reader, self._columns = reader, list(columns)
         self._shard_starts = offsets_of(reader.shard_rows)
         self._cache: LRUCache[tuple[int, int], Arrays] = LRUCache(cache_bytes, _size_of)
-        self._lock = threading.Lock()
 
     def with_cache(self, cache_bytes: int) -> "BlockCache":
         return BlockCache(self.reader, self._columns, cache_bytes)
 
     def blocks(self, keys: Sequence[tuple[int, int]]) -> Iterator[Arrays]:
         """The blocks with these (shard, number), which rise."""
-        with self._lock:
+        with brief_lock:
             held = {key: self._cache[key] for key in keys if key in self._cache}
         runs: list[Run] = []
         for shard, number in (key for key in keys if key not in held):
@@ -73,7 +72,7 @@ class BlockCache:
 
     def _keep(self, key: tuple[int, int], block: Arrays) -> Arrays:
         if self._cache.maxsize and _size_of(block) <= self._cache.maxsize:
-            with self._lock:
+            with brief_lock:
                 self._cache[key] = block
         return block
 

@@ -2,7 +2,6 @@
 
 import numbers
 from dataclasses import replace
-from functools import cached_property
 from itertools import count, takewhile
 
 import numpy as np
@@ -12,6 +11,7 @@ from streamds.arguments import whole_number
 from streamds.columns.ragged import Ragged, offsets_of, ranges
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
+from streamds.forking import cached_property
 from streamds.hashing import below, scramble, uniform
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import RowStage, Wanted

@@ -5,11 +5,12 @@ from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache
 
 import pyarrow as pa
 
 from streamds.errors import StreamdsError
+from streamds.forking import cached_property
 from streamds.ingest.decoding import NOT_UTF8, RowTooLarge, TextFindings, TextReader, count_lines
 from streamds.ingest.readers import csv_head
 from streamds.ingest.readers.base import Report, Rows

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from streamds.columns.arrays import ListArray
 from streamds.columns.ragged import offsets_of, ranges
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
+from streamds.forking import cached_property
 from streamds.recipe.counters import Counters
 from streamds.recipe.style import (
     LABELS,

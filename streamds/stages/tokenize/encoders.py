@@ -1,7 +1,6 @@
 """The ways in which ``tokenize`` turns a row's fields into sequences."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +10,7 @@ from streamds.columns.paths import TEXT, columns_of, read_lists, read_texts
 from streamds.columns.ragged import Ragged, offsets_of
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
+from streamds.forking import cached_property
 from streamds.recipe.counters import Counters
 from streamds.recipe.traits import IGNORED_LABEL
 from streamds.stages.tokenize.sequences import Part, Sequences, count_by_row, ids_around

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from streamds.columns.ragged import Ragged, offsets_of, ranges
+from streamds.forking import cached_property
 from streamds.recipe.style import (
     INPUT_IDS,
     LABELS,

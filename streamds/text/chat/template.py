@@ -3,11 +3,11 @@
 import datetime as dt
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from itertools import takewhile
 from typing import Literal, NamedTuple, get_args
 
 from streamds.errors import StreamdsError
+from streamds.forking import cached_property
 from streamds.text.chat.jinja import ChatJinja, Message, Range, Rendering, Tools
 
 TrainOn = Literal["assistant", "last", "all"]

@@ -1,13 +1,13 @@
 """The transformers tokenizers that are written in Python, such as ByT5's and Marian's. They run as they are."""
 
 import pickle
-from functools import cached_property
 from typing import NoReturn
 
 import pyarrow as pa
 
 from streamds.columns.ragged import Ragged
 from streamds.errors import StreamdsError
+from streamds.forking import cached_property
 from streamds.text.engines.reference import ragged_of
 from streamds.text.engines.texts import as_list
 
