@@ -58,7 +58,7 @@ def test_a_shuffle_stays_above_take(tmp_path):
         stream.shuffle().map(dict).skip(5)
 
 
-@pytest.mark.parametrize("seat", [{}, {"rank": 1023, "world_size": 1024}])
+@pytest.mark.parametrize("rank_info", [{}, {"rank": 1023, "world_size": 1024}])
 def test_ten_billion_rows_need_no_memory_per_row(rank_info):
     url = huge_url()
     tracemalloc.start()
