@@ -29,6 +29,7 @@ class Kind(enum.Enum):
     """What sort of fault it is, which decides how often the request is repeated and which error ends it."""
 
     TRANSIENT = enum.auto()  # Overload, a broken connection, a time-out.
+    LIMITED = enum.auto()  # A rate limit that ends at a stated time. Waiting for it is outside the deadline.
     UNREACHABLE = enum.auto()  # Nothing answers at the address.
     MISSING = enum.auto()
     DENIED = enum.auto()

@@ -4,13 +4,12 @@ import os
 import re
 import ssl
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
-from urllib.parse import quote
 
 from streamds.storage.backend import Backend, Count, Entry, FsspecBackend, entry_of
 from streamds.storage.faults import Fault, Kind
 from streamds.storage.filesystems import filesystem, scheme_of
+from streamds.storage.hub import HubBackend, HubPath
 from streamds.storage.web import Address, WebBackend, WrongRegion, website
 
 if TYPE_CHECKING:
@@ -25,7 +24,9 @@ def connect(url: str, options: dict[str, Any], count: Count) -> Backend:
         if options.keys() <= {"headers"}:
             return WebBackend(website(url, options.get("headers") or {}), count)
         return _AiohttpBackend(url, options, count)
-    return {"s3": _S3Backend, "s3a": _S3Backend, "hf": _HubBackend}.get(scheme, FsspecBackend)(url, options, count)
+    if repository := HubPath.parse(url):
+        return HubBackend(repository, options, count)
+    return (_S3Backend if scheme in ("s3", "s3a") else FsspecBackend)(url, options, count)
 
 
 class _AiohttpBackend(FsspecBackend):
@@ -142,25 +143,3 @@ class _S3Backend(_ShortcutBackend):
         client = (self._options.get("client_kwargs") or {}) | ({"region_name": region} if region else {})
         changes = {"config_kwargs": config, "client_kwargs": client, "session": self._fs.session}
         return filesystem(self._url, self._options | changes)[0]
-
-
-class _HubBackend(_ShortcutBackend):
-    """The Hub's filesystem looks a file up before each read, and follows its redirect anew."""
-
-    @cached_property
-    def _folder(self) -> str:
-        from huggingface_hub import hf_hub_url
-
-        found = self._fs.resolve_path(self._root)
-        if not hasattr(found, "repo_id"):
-            raise Fault(Kind.PERMANENT, "it is no repository")
-        where = {"repo_type": found.repo_type, "revision": found.revision, "endpoint": self._fs.endpoint}
-        return hf_hub_url(found.repo_id, found.path_in_repo, **where).rstrip("/")
-
-    def _address(self, name: str) -> Address:
-        from huggingface_hub import constants
-        from huggingface_hub.utils import build_hf_headers
-
-        if constants.HF_HUB_OFFLINE:
-            raise Fault(Kind.PERMANENT, "HF_HUB_OFFLINE is set")
-        return Address(f"{self._folder}/{quote(name)}", build_hf_headers(token=self._fs.token))

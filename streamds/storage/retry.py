@@ -47,6 +47,7 @@ class Retry:
 _LONGEST_PAUSE = 10.0
 _MOST_RACERS = 4
 _NOTICE_AFTER = 10.0
+_LONGEST_LIMIT = 1800.0  # Seconds that one request may spend waiting for rate limits, on top of its deadline.
 _SLOW_DOWNLOAD = 2 << 20  # Bytes a second. What a read of its size would take at this rate is no stall.
 _SLOW_UPLOAD = 256 << 10
 
@@ -105,6 +106,7 @@ class RetryContext:
         self.doubts_address = retry is None
         self.usual_seconds = 0.0
         self.noticed_at = -float("inf")
+        self.limited_until = 0.0  # The end of the last rate limit that the user was told of.
 
     def count(self, **amounts: int) -> None:
         with _counting():
@@ -134,6 +136,7 @@ class Call(Generic[T]):
         self._claim = threading.Lock()  # Taken by whichever runner starts first: the queued one, or an urgent one.
         self._attempt_began: float | None = None
         self._give_up_at = time.monotonic() + context.retry.deadline
+        self._limited_for = self._limited_until = 0.0
         self._ended = False
         io_threads().submit(self._run_once)
 
@@ -168,7 +171,7 @@ class Call(Generic[T]):
             stall += self._size / _SLOW_DOWNLOAD
         else:
             allowed, stall = allowed + self._size / _SLOW_UPLOAD, 5 * stall + self._size / _SLOW_UPLOAD
-        self._give_up_at, stalls = began + allowed, 0
+        self._give_up_at, stalls = max(began, self._limited_until) + allowed, 0
         if not self._claim.locked():
             io_threads().submit(self._run_once, urgent=True)
         while not self._ended or self._outcomes.items:
@@ -189,7 +192,8 @@ class Call(Generic[T]):
                 if attempt_began and self._attempt_began == attempt_began and now >= stalled_at:
                     stalls, self._attempt_began = stalls + 1, now
                     self._unstall(stalls)
-                if now - began > _NOTICE_AFTER and self._fault and now - context.noticed_at > 6 * _NOTICE_AFTER:
+                waited = now - max(began, self._limited_until)
+                if waited > _NOTICE_AFTER and self._fault and now - context.noticed_at > 6 * _NOTICE_AFTER:
                     context.noticed_at = now
                     notice(f"Still trying to {self._verb} {self._place} ({self._last_cause()}), for {allowed:.0f} s.")
         return StreamdsError(f"The request to {self._verb} {self._place} was cancelled.")
@@ -240,14 +244,28 @@ class Call(Generic[T]):
             self._finish(failure(fault, self._verb, self._place, context.scrub(fault.cause)))
             return False
         pause = min(_LONGEST_PAUSE, context.retry.backoff * 2 ** min(self._fault_counts.total() - 1, 30))
+        asked = self._allow_for_limit(fault) if fault.kind is Kind.LIMITED else min(fault.pause, 6 * _LONGEST_PAUSE)
         try:
-            self._wake.get(timeout=max(pause * _jitter.uniform(0.5, 1.0), min(fault.pause, 6 * _LONGEST_PAUSE)))
+            self._wake.get(timeout=max(pause * _jitter.uniform(0.5, 1.0), asked))
         except queue.Empty:
             context.count(retries=1)
             if time.monotonic() < self._give_up_at:
                 return True
             self._outcomes.put(None)
         return False
+
+    def _allow_for_limit(self, fault: Fault) -> float:
+        """Moves the deadline past a rate limit, tells the user once for all requests, and returns the wait."""
+        context, now = self._context, time.monotonic()
+        self._limited_for += fault.pause
+        if self._limited_for <= _LONGEST_LIMIT:
+            self._limited_until = now + fault.pause
+            self._give_up_at += fault.pause
+        with _counting():
+            is_news, context.limited_until = now > context.limited_until, now + fault.pause
+        if is_news:
+            notice(f"Waiting {fault.pause:.0f} s to {self._verb} {self._place}: {self._last_cause()}.")
+        return fault.pause
 
     def _finish(self, outcome: tuple[T] | StreamdsError) -> None:
         self._outcomes.put(outcome)

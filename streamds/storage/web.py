@@ -14,6 +14,7 @@ import ssl
 import threading
 import time
 import urllib.request
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -29,9 +30,11 @@ from streamds.storage.redaction import redact
 from streamds.storage.retry import interruptible
 from streamds.storage.threads import CONCURRENCY, PerProcess
 
+REDIRECTS = (301, 302, 303, 307, 308)
+
 _SILENCE_SECONDS = 20.0  # After which a connection counts as broken.
 _KEEP_CONNECTION_SECONDS = 60.0
-_KEEP_ADDRESS_SECONDS = 300.0
+_LONGEST_WAIT = 600  # Seconds for which a rate limit is sat out before the server is asked again.
 _URL_CHARACTERS = "%/:=&?~+!$,;'@()*[]"
 
 Connection = http.client.HTTPConnection
@@ -113,7 +116,7 @@ def _keep(host: _Host, connection: Connection) -> None:
 
 
 @contextmanager
-def _exchange(url: str, headers: Mapping[str, str], certificates: str | None) -> Iterator[http.client.HTTPResponse]:
+def exchange(url: str, headers: Mapping[str, str], certificates: str | None) -> Iterator[http.client.HTTPResponse]:
     """One GET. Its connection is kept for another only if the response was read to its end."""
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname:
@@ -154,14 +157,52 @@ def _exchange(url: str, headers: Mapping[str, str], certificates: str | None) ->
                 response.close()
 
 
-class WebBackend(Backend):
-    """Files that ``address`` gives a URL for. Addresses, which may be costly to sign or to follow, are kept a while."""
+class AddressBook:
+    """Addresses that were costly to sign or to follow, kept for some ``seconds``. Threads may share it."""
 
-    def __init__(self, address: Callable[[str], Address], count: Count, certificates: str | None = None) -> None:
+    def __init__(self, size: int = 4096, seconds: float = 300.0) -> None:
+        self._known: cachetools.TTLCache[str, Address] = cachetools.TTLCache(size, seconds)
+        self._turns: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    def look_up(self, key: str, find: Callable[[str], Address]) -> tuple[Address, bool]:
+        """The address, and whether it was known already."""
+        with self._lock:
+            turn = self._turns.setdefault(key, threading.Lock())
+        # In turn, so that many readers of one file sign once; but one that hangs does not hold up the rest for long.
+        my_turn = turn.acquire(timeout=2.0)
+        try:
+            with self._lock:
+                address = self._known.get(key)
+            return (address, True) if address is not None else (self.remember(key, find(key)), False)
+        finally:
+            if my_turn:
+                turn.release()
+
+    def remember(self, key: str, address: Address) -> Address:
+        with self._lock:
+            self._known[key] = address
+        return address
+
+    def forget(self, key: str, stale: Address | None = None) -> None:
+        """Given the ``stale`` address, this keeps a newer one that another thread has found meanwhile."""
+        with self._lock:
+            if stale is None or self._known.get(key) is stale:
+                self._known.pop(key, None)
+
+
+class WebBackend(Backend):
+    """Files that ``address`` gives a URL for."""
+
+    def __init__(
+        self,
+        address: Callable[[str], Address],
+        count: Count,
+        certificates: str | None = None,
+        book: AddressBook | None = None,
+    ) -> None:
         self._address, self._count, self._certificates = address, count, certificates
-        self._known: cachetools.TTLCache[str, Address] = cachetools.TTLCache(4096, _KEEP_ADDRESS_SECONDS)
-        self._known_lock = threading.Lock()
-        self._signing = threading.Lock()
+        self._book = book or AddressBook()
         self._ranges_ignored = 0
 
     def get(self, name: str, start: int, stop: int) -> bytes:
@@ -173,19 +214,19 @@ class WebBackend(Backend):
             else:
                 self._ranges_ignored += 1
                 if self._ranges_ignored == 8:
-                    where = redact(self._address(name).url)
+                    where = redact(self._address(self._key(name)).url)
                     notice(f"The server of {where} ignores byte ranges, so reading is slow. Use one that serves them.")
                 for skipped in range(0, start, 1 << 20):
                     self._body(response, min(1 << 20, start - skipped))
             return self._body(response, stop - start)
 
     def get_all(self, name: str, limit: int) -> bytes:
-        self._forget(name)  # Such a file may be replaced, and then a redirect leads elsewhere.
+        self._refresh(name)
         with self._open(name, {"Cache-Control": "no-cache"}) as response:
             return self._body(response, limit + 1)
 
     def info(self, name: str) -> Entry:
-        self._forget(name)
+        self._refresh(name)
         # Not HEAD, which a URL signed for GET does not allow.
         with self._open(name, {"Range": "bytes=0-0", "Cache-Control": "no-cache"}, empty_too=True) as response:
             size = response.getheader("Content-Range", "").rpartition("/")[2] or response.length
@@ -210,46 +251,33 @@ class WebBackend(Backend):
     @contextmanager
     def _open(self, name: str, extra: dict[str, str], empty_too: bool = False) -> Iterator[http.client.HTTPResponse]:
         """A successful response, after any redirects. An empty file has no byte 0, which ``empty_too`` allows."""
-        address, remembered = self._look_up(name)
+        book, key = self._book, self._key(name)
+        address, may_be_old = book.look_up(key, self._address)
         for _ in range(10):
             self._count(requests=1)
-            with _exchange(address.url, {**address.headers, **extra}, self._certificates) as response:
+            with exchange(address.url, {**address.headers, **extra}, self._certificates) as response:
                 if response.status in (200, 206) or (empty_too and response.status == 416):
                     yield response
                     return
-                fault, location = _fault(response), response.getheader("Location")
-            if response.status in (301, 302, 303, 307, 308) and location:
-                address = self._remember(name, _redirected(address, location))
-            elif remembered and fault.kind in (Kind.DENIED, Kind.REJECTED):  # Its signature may have run out.
-                address, remembered = self._remember(name, self._address(name)), False
-            else:
-                if fault.kind is not Kind.TRANSIENT:
-                    self._forget(name)
+                fault, location = fault_of(response), response.getheader("Location")
+            if response.status in REDIRECTS and location:
+                address = book.remember(key, redirected(address, location))
+                continue
+            if fault.kind not in (Kind.TRANSIENT, Kind.LIMITED):
+                book.forget(key, address)
+            if not may_be_old or fault.kind not in (Kind.DENIED, Kind.REJECTED):
                 raise fault
-        self._forget(name)
+            address, may_be_old = book.look_up(key, self._address)[0], False  # Its signature may have run out.
+        book.forget(key)
         raise Fault(Kind.REJECTED, "it redirects without end")
 
-    def _look_up(self, name: str) -> tuple[Address, bool]:
-        # In turn, so that many readers of one file sign once; but one that hangs does not hold up the rest for long.
-        my_turn = self._signing.acquire(timeout=1.0)
-        try:
-            with self._known_lock:
-                address = self._known.get(name)
-            if address is not None:
-                return address, True
-            return self._remember(name, self._address(name)), False
-        finally:
-            if my_turn:
-                self._signing.release()
+    def _key(self, name: str) -> str:
+        """What ``address`` and the book know the file by."""
+        return name
 
-    def _remember(self, name: str, address: Address) -> Address:
-        with self._known_lock:
-            self._known[name] = address
-        return address
-
-    def _forget(self, name: str) -> None:
-        with self._known_lock:
-            self._known.pop(name, None)
+    def _refresh(self, name: str) -> None:
+        """Called for a file that may have been replaced, since a redirect then leads elsewhere."""
+        self._book.forget(self._key(name))
 
 
 def website(url: str, headers: Mapping[str, str]) -> Callable[[str], Address]:
@@ -258,7 +286,7 @@ def website(url: str, headers: Mapping[str, str]) -> Callable[[str], Address]:
     return lambda name: Address(f"{folder.rstrip('/')}/{quote(name)}{mark}{query}", headers)
 
 
-def _redirected(address: Address, location: str) -> Address:
+def redirected(address: Address, location: str) -> Address:
     url = urljoin(address.url, quote(location, safe=_URL_CHARACTERS, encoding="latin-1"))
     old, new = urlsplit(address.url), urlsplit(url)
     # Credentials are for the server that they were given for.
@@ -266,7 +294,7 @@ def _redirected(address: Address, location: str) -> Address:
     return Address(url, {**_login("Authorization", old), **address.headers} if same else {})
 
 
-def _fault(response: http.client.HTTPResponse) -> Fault:
+def fault_of(response: http.client.HTTPResponse) -> Fault:
     # Of the body only a bucket's error code is quoted: the rest echoes keys and signatures.
     body = response.read(1 << 16).decode("latin-1")
     code = re.search(r"<Code>(\w{1,60})</Code>", body)
@@ -276,5 +304,8 @@ def _fault(response: http.client.HTTPResponse) -> Fault:
     region = re.search(r"<Region>([a-z0-9-]+)<", f"<Region>{response.getheader('x-amz-bucket-region', '')}<{body}")
     if region and response.status in (301, 400):
         return WrongRegion(words, region[1])
+    # The Hub says when its window of requests ends, in whole seconds, as in: RateLimit: "resolvers";r=0;t=55
+    if response.status == 429 and (wait := re.search(r"\bt\s*=\s*(\d+)", response.getheader("RateLimit", ""))):
+        return Fault(Kind.LIMITED, f"the rate limit is reached ({words})", min(int(wait[1]) + 1, _LONGEST_WAIT))
     pause = response.getheader("Retry-After", "")
     return Fault(kind_of_status(response.status, words), words.strip(), float(pause) if pause.isdecimal() else 0.0)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
+from tests.servers.hub import hub_server
 from tests.servers.proxy import Proxy, proxy
 from tests.servers.stores import Unavailable, s3_server, web_server
 
@@ -57,6 +58,19 @@ def web(running_web):
     front.set()
     name = uuid.uuid4().hex
     return Remote(f"{front.url}/{name}", {}, front, str(Path(folder, name)), {})
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """An empty mock of the Hub, to which hf:// URLs lead, with nobody logged in."""
+    from huggingface_hub import constants  # Imported first, or it would keep the mock's address for later tests.
+
+    with hub_server() as running:
+        monkeypatch.setenv("HF_ENDPOINT", running.url)
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", "/no/such/file")
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        yield running
 
 
 @pytest.fixture(params=["web", "s3"])

@@ -1,1 +1,1 @@
-from tests.servers.fixtures import remote, running_s3, running_web, s3, web  # noqa: F401
+from tests.servers.fixtures import hub, remote, running_s3, running_web, s3, web  # noqa: F401

@@ -1,7 +1,6 @@
-"""Redirects, TLS, proxies, the Hub and credentials, against a server in this process that records what it is sent."""
+"""Redirects, TLS, proxies and credentials, against a server in this process that records what it is sent."""
 
 import base64
-import json
 import logging
 import re
 import shutil
@@ -15,7 +14,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from streamds.errors import StreamdsError
-from streamds.storage import Denied, Missing, Retry, Store, redact
+from streamds.storage import Denied, Retry, Store, redact
 from streamds.storage.redaction import scrub
 from tests.servers.proxy import Rule
 from tests.servers.stores import S3_KEY, S3_SECRET
@@ -148,25 +147,6 @@ def test_a_bucket_in_another_region(serve, running_s3):
     server = serve(answer)
     read_one_by_one(Store("s3://lab/data", storage_options=running_s3[0].behind(server.url), retry=UNRACED))
     assert ["X-Amz-Signature" in path for path, _ in server.seen] == [True] * 4
-
-
-def test_the_hub_is_asked_once_for_a_file(serve):
-    files = serve()
-
-    def answer(path):
-        if path.startswith("/api/datasets/lab/reviews/revision/v1"):
-            return 200, {}, json.dumps({"id": "lab/reviews", "sha": "0" * 40}).encode()
-        if path == "/datasets/lab/reviews/resolve/v1/data/shard":
-            return 302, {"Location": f"{files.url}/signed"}, b""
-        return 404, {"X-Error-Code": "EntryNotFound"}, b""
-
-    hub = serve(answer)
-    options = {"endpoint": hub.url, "token": "hf_made_up"}
-    store = Store("hf://datasets/lab/reviews@v1/data", storage_options=options, retry=UNRACED)
-    read_one_by_one(store)
-    assert [login for _, login in hub.seen + files.seen] == ["Bearer hf_made_up"] * 2 + [None] * 3
-    with pytest.raises(Missing, match="hf://datasets/lab/reviews@v1/data/gone"):
-        store.read("gone", limit=1)
 
 
 @pytest.mark.parametrize("options", [{}, {"client_kwargs": {}}], ids=["plain", "through-fsspec"])
