@@ -67,6 +67,7 @@ class Conversion:
         mode: str,
         settings: Settings,
         *,
+        subset: str | None = None,
         rejects: object = None,
         storage_options: dict[str, object] | None = None,
         progress: bool | None = None,
@@ -74,6 +75,7 @@ class Conversion:
         self._started = time.monotonic()
         self.dest = location("dest", dest)
         self.mode: Mode = one_of("mode", mode, MODES)
+        self.subset = subset
         self.rejects = None if rejects is None else location("rejects", rejects)
         self.settings, self.progress, self._storage_options = settings, progress, as_options(storage_options)
         self.store = Store(self.dest, storage_options=self.options_for(self.dest))

@@ -15,9 +15,10 @@ from streamds.ingest.file_tasks import Action, Outcome, UnitJob, fingerprint
 from streamds.ingest.files import Interrupted
 from streamds.ingest.finding import has_changed, natural_order
 from streamds.ingest.journal import JOURNAL, note_key
-from streamds.ingest.manifest import SourceEntry, brief_list
+from streamds.ingest.manifest import SourceEntry
 from streamds.ingest.progress import ProgressBar
 from streamds.ingest.readers.base import Report, choose_readings, reader_for
+from streamds.ingest.readers.layouts import brief_list
 from streamds.ingest.runners import TaskRunner, local_runner
 
 Engine = Literal["local", "ray"]

@@ -64,7 +64,12 @@ def fingerprint(*parts: object) -> str:
 def inspect_unit(unit: Unit, settings: Settings) -> Findings:
     reader = reader_for(unit, settings.reading, {})
     reader.inspect()
-    return reader.findings
+    findings, details = reader.findings, unit.details
+    if "labels" in details:  # A dataset card overrules the files.
+        findings["labels"] = findings.get("labels", {}) | details["labels"]
+    if "features" in details:
+        findings["features"] = findings.get("features", {}) | details["features"]
+    return findings
 
 
 def run_sections(action: Action, job: UnitJob, sections: Iterable[tuple[int, Section]] | None) -> list[Outcome]:

@@ -26,6 +26,7 @@ from streamds.arguments import describe_size
 from streamds.errors import StreamdsError
 from streamds.storage import filesystem, redact
 from streamds.storage.faults import Kind, diagnose
+from streamds.storage.hub_files import HubFiles
 from streamds.storage.redaction import scrub
 
 T = TypeVar("T")
@@ -132,10 +133,11 @@ class SourceFile:
     @property
     def url(self) -> str:
         """Safe to print."""
-        return redact(self._location)
+        return redact(self.location)
 
     @property
-    def _location(self) -> str:
+    def location(self) -> str:
+        """Its path or URL, which may hold credentials."""
         path = self.path if is_local(self.fs) else self.fs.unstrip_protocol(self.path)
         return f"{path}/{self.member}" if self.member else path
 
@@ -147,7 +149,7 @@ class SourceFile:
     @contextmanager
     def open(self, archive: zipfile.ZipFile | None = None) -> Iterator[IO[bytes]]:
         """The contents, decompressed. The stream is seekable only where seeking is cheap."""
-        with reading(self._location, self.fs), ExitStack() as stack:
+        with reading(self.location, self.fs), ExitStack() as stack:
             if self.member is None:
                 stream = stack.enter_context(self._open_stored())
             else:
@@ -250,7 +252,8 @@ class _Remote(io.RawIOBase):
         source = self._source
         file, self._file = self._file, None  # One that fails is not used again.
         if file is None:
-            file = source.fs.open(source.path, "rb", block_size=4 << 20 if source.ranged else 0)
+            known = {"size": source.stored_size} if isinstance(source.fs, HubFiles) else {}  # Or it would list again.
+            file = source.fs.open(source.path, "rb", block_size=4 << 20 if source.ranged else 0, **known)
         data: bytes | memoryview
         if isinstance(file, io.BytesIO):
             data = file.getbuffer()[self._position : self._position + len(buffer)]

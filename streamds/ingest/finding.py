@@ -6,15 +6,21 @@ import posixpath
 import re
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
-from typing import NamedTuple, TypedDict
+from typing import Literal, NamedTuple, TypedDict
 
 from fsspec import AbstractFileSystem
 
 from streamds.errors import StreamdsError
+from streamds.ingest.cards import CARD_FILES, Subset, fixed_folder, read_card
 from streamds.ingest.files import SourceFile, is_local, reading, with_retries
-from streamds.storage import filesystem, redact
+from streamds.ingest.table_logs import refuse_tables
+from streamds.storage import Retry, filesystem, redact
+from streamds.storage.hub import HubPath
+from streamds.storage.hub_files import HubFiles
 
 # What filesystems call the facts that change along with a file's contents.
 _HASHES = ("ETag", "etag", "generation", "blob_id", "Content-MD5", "Digest")
@@ -23,6 +29,9 @@ _STAMPS = (*_HASHES, "mtime", "LastModified", "Last-Modified", "last_modified", 
 _OUR_OWN = re.compile(
     r"/(streamds\.json|(shards|ledgers|unfinished)/[0-9a-f]{32}[-.]\w+|versions/\d+\.index)$|\.partial$"
 )
+_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
+_MOST_IN_BRACES = 1_000_000
+_LARGEST_CARD = 64 << 20
 
 
 class _Info(TypedDict, total=False):
@@ -32,42 +41,78 @@ class _Info(TypedDict, total=False):
     size: int
     type: str
     islink: bool
+    ranged: bool  # Added here: whether a web server sends parts of the file.
 
 
 class Found(NamedTuple):
-    files: list[SourceFile]  # In natural order.
-    location: str | None  # Where they were looked for, if in one place.
+    files: list[SourceFile]  # In natural order. Where there is a subset, only its own.
     named: bool  # The user chose these very files, so none is to be passed over.
-    root: str  # The folder from which they are named.
+    is_folder: bool  # The user named one folder, and chose no files in it.
+    root: str  # The path of the folder from which they are named.
+    url: str  # The same folder with its scheme and, on the Hub, its commit.
+    subset: Subset | None  # None if the source is neither a repository of the Hub nor has a card.
+    commit: str | None
 
 
 def find_files(
-    sources: Sequence[str], options_for: Callable[[str], dict[str, object] | None], output: str | None = None
+    sources: Sequence[str],
+    options_for: Callable[[str], dict[str, object] | None],
+    output: str | None = None,
+    subset: str | None = None,
+    retry: Retry | None = None,
 ) -> Found:
     """The files of ``sources``, named from the folder that holds them all. The path ``output`` is left out."""
-    listings = [_list(source, options_for(source)) for source in sources]
+    if subset is not None and not isinstance(subset, str):
+        raise StreamdsError(f"subset must be the name of a dataset card's config, not {subset!r}.")
+    listings = [listing for source in sources for listing in _list(source, options_for(source), subset, retry)]
+    first = listings[0]
+    card = first.subset if len(listings) == 1 else None
+    if subset is not None and subset not in (card or Subset()).known:
+        raise StreamdsError(
+            f"{redact(sources[0])} has no subset {subset!r}. Subsets are listed in a dataset card, so name the one "
+            "folder or repository whose README.md lists it."
+        )
     root = _common_folder([listing.base for listing in listings])
     files: dict[str, SourceFile] = {}
-    named = all(listing.named for listing in listings)
-    for fs, base, infos, itself in listings:
+    named = all(listing.kind == "file" for listing in listings)
+    for fs, base, infos, kind, _ in listings:
         for path, info in infos.items():
-            if not itself and (_is_hidden(path[len(base) :]) or path == output or _OUR_OWN.search(path)):
+            if kind != "file" and (_is_hidden(path[len(base) :]) or path == output or _OUR_OWN.search(path)):
                 continue
             name = _without_query(fs, path)[len(root) :].lstrip("/")
             name = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
-            ranged = not _is_web(fs) or _serves_ranges(fs, path, info)
-            file = SourceFile(fs, path, name, info.get("size") or 0, _stamp(info), ranged=ranged)
+            file = SourceFile(fs, path, name, info.get("size") or 0, _stamp(info), ranged=info.get("ranged", True))
             members = list(_members(file)) if name.lower().endswith(".zip") else [file]
+            refuse_tables((member.member for member in members if member.member), file.name)
             named = named and len(members) == 1
             for member in members:
                 if files.setdefault(member.name, member).path != path:
                     raise StreamdsError(f"Two of the sources are named {name!r}. Convert them one at a time.")
-    if not files and f"{listings[0].base}/streamds.json" in listings[0].infos:
-        raise StreamdsError(f"{redact(listings[0].base)} is a dataset already. To copy it, use open(...).save(...).")
+    if not files and f"{first.base}/streamds.json" in first.infos:
+        raise StreamdsError(f"{redact(first.base)} is a dataset already. To copy it, use open(...).save(...).")
+    if not files and card and card.patterns:
+        listed = ", ".join(pattern for patterns in card.patterns.values() for pattern in patterns)
+        raise StreamdsError(f"{redact(sources[0])} lacks the files of the subset {card.name!r}: {listed[:200]}.")
     if not files:
-        raise StreamdsError(f"There are no files to convert in {', '.join(map(redact, sources))}.")
-    location = redact(filesystem(sources[0], options_for(sources[0]))[1]).rstrip("/") if len(sources) == 1 else None
-    return Found(sorted(files.values(), key=lambda file: natural_order(file.name)), location, named, root)
+        raise StreamdsError(f"There are no files to read in {', '.join(map(redact, sources))}.")
+    return Found(
+        sorted(files.values(), key=lambda file: natural_order(file.name)),
+        named,
+        len(listings) == 1 and first.kind == "folder",
+        root,
+        (root or "/") if is_local(first.fs) else first.fs.unstrip_protocol(root),
+        card,
+        first.fs.commit if isinstance(first.fs, HubFiles) else None,
+    )
+
+
+def location_of(sources: Sequence[str], options_for: Callable[[str], dict[str, object] | None]) -> str | None:
+    """Where files are looked for, if in one place."""
+    if len(sources) > 1 or not sources[0]:
+        return None
+    source = sources[0]
+    path = source.partition("://")[2] if HubPath.parse(source) else filesystem(source, options_for(source))[1]
+    return redact(path).rstrip("/")
 
 
 def has_changed(file: SourceFile) -> bool:
@@ -88,31 +133,112 @@ class _Listing(NamedTuple):
     fs: AbstractFileSystem
     base: str
     infos: dict[str, _Info]
-    named: bool
+    kind: Literal["file", "folder", "glob"]
+    subset: Subset | None = None
 
 
-def _list(source: str, storage_options: dict[str, object] | None) -> _Listing:
+def _list(
+    source: str, storage_options: dict[str, object] | None, subset: str | None, retry: Retry | None
+) -> list[_Listing]:
+    """One listing for a source, or one for each path that its braces stand for."""
     if not source:
         raise StreamdsError('The source is an empty path. Name a file or a folder, such as ".".')
-    fs, path = filesystem(source, storage_options)
+    fs: AbstractFileSystem
+    if HubPath.parse(source):
+        fs, path = HubFiles.at_latest_commit(source, storage_options, retry), source.partition("://")[2]
+    else:
+        fs, path = filesystem(source, storage_options)
     with reading(source, fs):
         fs.invalidate_cache()
-        if _is_web(fs) and not glob.has_magic(path.partition("?")[0]):  # A web page is no folder of its links.
-            info = with_retries(lambda: fs.info(path))
-            return _Listing(fs, posixpath.dirname(_without_query(fs, path)), {path: info}, True)
-        path = path.rstrip("/") or "/"
-        if fs.isdir(path):
-            return _Listing(fs, path.rstrip("/"), _walk(fs, path), False)
-        if fs.exists(path):
-            return _Listing(fs, posixpath.dirname(path), {path: _file_info(fs, path, fs.info(path))}, True)
-        if not glob.has_magic(path):
-            raise StreamdsError(f"There is no file or folder at {redact(source)}.")
-        base = "/".join(takewhile(lambda part: not glob.has_magic(part), path.split("/")))
-        infos: dict[str, _Info] = {}
+        paths = expand_braces(path)
+        if len(paths) == 1 or (not _is_web(fs) and fs.exists(path)):
+            return [_list_path(fs, path, source, subset)]
+
+    def list_one(path: str) -> _Listing:
+        url = path if is_local(fs) else fs.unstrip_protocol(path)
+        with reading(url, fs):
+            return _list_path(fs, path, url, subset)
+
+    with ThreadPoolExecutor(32 if fs.async_impl else 1) as threads:  # Other filesystems are not safe to share.
+        return list(threads.map(list_one, paths))
+
+
+def expand_braces(pattern: str) -> list[str]:
+    """The paths that a shell or WebDataset would make of a pattern.
+
+    >>> expand_braces("{a,b}/{08..10}.tar")[:4]
+    ['a/08.tar', 'a/09.tar', 'a/10.tar', 'b/08.tar']
+    """
+    match = _BRACES.search(pattern)
+    if match is None:
+        return [pattern]
+    first, last, listed = match.groups()
+    if listed:
+        choices = listed.split(",")
+    else:
+        width = max(len(first), len(last)) if re.match(r"0\d", first) or re.match(r"0\d", last) else 0
+        low, high = sorted((int(first), int(last)))
+        if high - low > _MOST_IN_BRACES:
+            raise StreamdsError(f"{match[0]} stands for over {_MOST_IN_BRACES:,} files. Name their folder instead.")
+        choices = [str(number).zfill(width) for number in range(low, high + 1)]
+    before, after = pattern[: match.start()], pattern[match.end() :]
+    return [path for choice in choices for path in expand_braces(before + choice + after)]
+
+
+def _list_path(fs: AbstractFileSystem, path: str, url: str, subset: str | None) -> _Listing:
+    if _is_web(fs) and not glob.has_magic(path.partition("?")[0]):  # A web page is no folder of its links.
+        infos = {path: _file_info(fs, path, with_retries(lambda: fs.info(path)))}
+        return _Listing(fs, posixpath.dirname(_without_query(fs, path)), infos, "file")
+    path = path.rstrip("/") or "/"
+    if fs.isdir(path):
+        listing = _list_folder(fs, path, url, subset)
+    elif fs.exists(path):
+        return _Listing(fs, posixpath.dirname(path), {path: _file_info(fs, path, fs.info(path))}, "file")
+    elif glob.has_magic(path):
+        infos = {}
         for match, info in fs.glob(path, detail=True).items():
             is_folder = info["type"] == "directory" or (info.get("islink") and fs.isdir(match))
             infos |= _walk(fs, match) if is_folder else {match: _file_info(fs, match, info)}
-        return _Listing(fs, base, infos, False)
+        listing = _Listing(fs, fixed_folder(path), infos, "glob")
+    else:
+        raise StreamdsError(f"There is no file or folder at {redact(url)}.")
+    refuse_tables([*(path[len(listing.base) :] for path in listing.infos), *_around(listing)], redact(url))
+    return listing
+
+
+def _list_folder(fs: AbstractFileSystem, folder: str, url: str, subset: str | None) -> _Listing:
+    """The files of a folder or, if it has a card, those of one subset."""
+    base, on_hub = folder.rstrip("/"), isinstance(fs, HubFiles)
+    # A repository can have a million files, so its card is read first, to learn which folders to list.
+    infos = {info["name"]: info for info in fs.ls(folder)} if on_hub else _walk(fs, folder)
+
+    def read(name: str) -> str:
+        file = SourceFile(fs, f"{base}/{name}", name, infos[f"{base}/{name}"]["size"], None)
+        return file.read(_LARGEST_CARD).decode("utf-8-sig", "replace")
+
+    card = read_card(read, [name for name in CARD_FILES if f"{base}/{name}" in infos], subset, redact(url))
+    if on_hub:
+        card = card or Subset()
+        tops = [f"{base}/{top}".rstrip("/") for top in card.folders()]
+        infos = {path: info for top in tops for path, info in _walk(fs, top).items()}
+    if card:
+        infos = {f"{base}/{name}": infos[f"{base}/{name}"] for name in card.select({p[len(base) + 1 :] for p in infos})}
+    return _Listing(fs, base, infos, "folder", card)
+
+
+def _around(listing: _Listing) -> list[str]:
+    """Paths that could be a table's log, where a glob or a partition's folder took in only the table's data."""
+    fs, base = listing.fs, listing.base
+    if _is_web(fs) or listing.subset or not any(path.endswith(".parquet") for path in listing.infos):
+        return []
+    top = re.sub(r"(/data)?(/[^/=]+=[^/]*)*$", "", base, count=1)
+    paths: list[str] = []
+    with suppress(PermissionError, FileNotFoundError):  # Access may be limited to what the user named.
+        if top != base or listing.kind == "glob":
+            paths += fs.ls(top, detail=False)
+        if f"{top}/metadata" in paths:
+            paths += fs.ls(f"{top}/metadata", detail=False)
+    return [path[len(top) :] for path in paths]
 
 
 def _walk(fs: AbstractFileSystem, folder: str, above: tuple[str, ...] = ()) -> dict[str, _Info]:
@@ -123,9 +249,10 @@ def _walk(fs: AbstractFileSystem, folder: str, above: tuple[str, ...] = ()) -> d
     # Unlike fsspec's own walk, this follows links (but not in a circle) and fails on a folder that it may not read.
     for info in fs.ls(folder, detail=True) if real not in above else ():
         path = info["name"]
-        if _is_hidden(posixpath.basename(path)):
-            continue
-        if info["type"] == "directory" or (info["islink"] and os.path.isdir(path)):
+        if _is_hidden(name := posixpath.basename(path)):
+            if name in CARD_FILES or name.startswith(".hoodie"):  # These are no data, but they describe it.
+                infos[path] = fs.info(os.path.realpath(path))
+        elif info["type"] == "directory" or (info["islink"] and os.path.isdir(path)):
             infos |= _walk(fs, path, (*above, real))
         else:
             infos[path] = _file_info(fs, path, info)
@@ -133,6 +260,8 @@ def _walk(fs: AbstractFileSystem, folder: str, above: tuple[str, ...] = ()) -> d
 
 
 def _file_info(fs: AbstractFileSystem, path: str, info: _Info) -> _Info:
+    if _is_web(fs):
+        return info | {"ranged": _serves_ranges(fs, path, info)}
     if not is_local(fs):
         return info
     if info["islink"]:

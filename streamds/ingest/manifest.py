@@ -11,13 +11,13 @@ import pyarrow as pa
 
 from streamds.format import IDENTITY, Shard, identities
 from streamds.ingest.conversion import Conversion, SplitChange
+from streamds.ingest.data_files import find_data
 from streamds.ingest.file_tasks import fingerprint
-from streamds.ingest.finding import find_files
+from streamds.ingest.finding import location_of
 from streamds.ingest.progress import ProgressBar
 from streamds.ingest.readers.base import MIB, Findings, Unit, reader_for
-from streamds.ingest.readers.layouts import find_units
+from streamds.ingest.readers.layouts import brief_list
 from streamds.ingest.row_writer import RowWriter
-from streamds.ingest.splits import assign_splits
 from streamds.storage import filesystem
 
 # A split's metadata has a record of each unit under this key. Each shard has its unit's name, or "" once shuffled.
@@ -55,27 +55,27 @@ class SourceEntry:
 def find_entries(conversion: Conversion, split: str | None, paths: Sequence[str]) -> Iterator[SourceEntry]:
     """An entry for each unit under ``paths``. With no ``split``, the names of the files choose one."""
     rejects = conversion.rejects and filesystem(conversion.rejects, conversion.options_for(conversion.rejects))[1]
-    found = find_files(paths, conversion.options_for, rejects)
-    settings = conversion.settings
-    units, notes = find_units(found.files, settings.reading, named=found.named)
-    conversion.summary.notes += notes
-    place = found.location and fingerprint(found.location)
+    settings, location = conversion.settings, location_of(paths, conversion.options_for)
+    place = location and fingerprint(location)
     if split is None and place and conversion.mode == "sync":  # Files stay in the split that was chosen for them.
         earlier = [s for s in conversion.destination.splits if (place, True) in _places(conversion, s)]
         split = earlier[0] if len(earlier) == 1 else None
-    named = assign_splits(unit.name for unit in units)
-    unnamed = [unit.name for unit in units if not (split or unit.split or named[unit.name])]
-    if 0 < len(unnamed) < len(units):
-        default = conversion.default_split
-        conversion.summary.notes.append(f"{brief_list(unnamed)}: names no split, so it went to {default}")
+    data = find_data(
+        paths,
+        conversion.options_for,
+        subset=conversion.subset,
+        reading=settings.reading,
+        split=split,
+        default_split=conversion.default_split,
+        output=rejects,
+    )
+    conversion.summary.notes += data.notes
     recipe = settings.recipe()
-    if settings.shuffle is not None and conversion.mode == "append":
-        recipe = ""  # These shards cannot be told from those of an earlier shuffle, so no sync may keep them.
-    for unit in units:
+    for unit in data.units:
         files = [(file.name, file.size, file.stamp) for file in unit.files]
         stamp = fingerprint(unit.format, unit.details, files) if all(file.stamp for file in unit.files) else None
         record = UnitRecord(stamp=stamp, recipe=recipe, place=place, chosen=split is not None, files=len(files))
-        yield SourceEntry(unit, split or unit.split or named[unit.name] or conversion.default_split, record)
+        yield SourceEntry(unit, unit.split, record)
 
 
 def mark_bundles(entries: list[SourceEntry]) -> None:
@@ -99,10 +99,6 @@ def mark_bundles(entries: list[SourceEntry]) -> None:
             mark = fingerprint([(entry.split, entry.unit.name) for entry in run]) if len(run) > 1 else None
             for entry in run:
                 entry.record["bundle"] = mark
-
-
-def brief_list(names: list[str]) -> str:
-    return ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1:,} more"
 
 
 def records_of(conversion: Conversion, split: str) -> dict[str, UnitRecord]:

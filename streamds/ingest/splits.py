@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from streamds.errors import StreamdsError
 
@@ -17,6 +17,15 @@ _WORDS = {
 _SPLITS = {word: split for split, words in _WORDS.items() for word in words}
 _NUMBERING = re.compile(r"[-_. ]*\d+-of-\d+.*|([-_. ]*(part|shard|chunk)?[-_. ]*\d+)+$", re.IGNORECASE)
 _SUFFIXES = re.compile(r"(\.[a-z][a-z0-9]*)?(\.(gz|gzip|zstd?|bz2|xz|lz4))?$", re.IGNORECASE)
+
+# The patterns of Hugging Face datasets. It knows fewer words, in lower case only, and any name in a sharded layout.
+_SHARD = r"([^/]*)-[0-9]{5}-of-[0-9]{5}[^/]*\.[^/]*"
+_HUB_WORDS = {
+    "train": "train|training",
+    "validation": "validation|valid|dev|val",
+    "test": "test|testing|eval|evaluation",
+}
+_HUB_PATTERNS = (r"(^|[-._ 0-9/])(WORDS)([-._ 0-9][^/]*)?/", r"(^|[-._ 0-9/])(WORDS)[-._ 0-9][^/]*$")
 
 
 def split_of(name: str) -> str | None:
@@ -41,7 +50,32 @@ def assign_splits(names: Iterable[str]) -> dict[str, str | None]:
     for members in stems.values():
         if len(set(members.values())) > 1:
             splits.update(members)
-    return splits
+    # Beside train-00000-of-00001.parquet, any other word in that place is a split too.
+    shards = {name: match for name in splits if (match := re.fullmatch(f"(.*/|){_SHARD}", name))}
+    folders = {match[1] for match in shards.values() if match[2] == DEFAULT_SPLIT}
+    return splits | {name: match[2] for name, match in shards.items() if match[1] in folders and not splits[name]}
+
+
+def sharded_splits(names: Iterable[str]) -> dict[str, str]:
+    """The splits of the files that are named as ``push_to_hub`` names them: data/SPLIT-00000-of-00001.parquet."""
+    matches = (re.fullmatch(f"data/{_SHARD}", name) for name in names)
+    return {match[0]: match[1] for match in matches if match and re.fullmatch(r"\w+(\.\w+)*", match[1])}
+
+
+def hub_splits(names: Sequence[str]) -> dict[str, list[str]]:
+    """The splits of each file as Hugging Face datasets finds them: by the sharded layout, folders, or else files.
+
+    >>> hub_splits(["train/a.csv", "test.csv"])
+    {'train/a.csv': ['train'], 'test.csv': []}
+    """
+    if sharded := sharded_splits(names):
+        return {name: [sharded[name]] if name in sharded else [] for name in names}
+    for pattern in _HUB_PATTERNS:
+        searches = {split: re.compile(pattern.replace("WORDS", words)).search for split, words in _HUB_WORDS.items()}
+        splits = {name: [split for split, search in searches.items() if search(name)] for name in names}
+        if any(splits.values()):
+            return splits
+    return {name: [DEFAULT_SPLIT] for name in names}
 
 
 def check_split_name(name: object) -> str:

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.servers.fixtures import running_s3, running_web, s3, web  # noqa: F401
+from tests.servers.fixtures import hub, running_s3, running_web, s3, web  # noqa: F401
 
 
 @pytest.fixture

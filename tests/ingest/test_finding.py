@@ -81,7 +81,7 @@ def test_a_decompression_bomb_is_refused(raw, dest, monkeypatch):
 
 @pytest.mark.parametrize(
     ("source", "words"),
-    [("absent.csv", "no file or folder at"), ("*.csv", "no files to convert"), ("", "no files"), ("pipe", "a pipe")],
+    [("absent.csv", "no file or folder at"), ("*.csv", "no files to read"), ("", "no files"), ("pipe", "a pipe")],
 )
 def test_sources_that_hold_nothing(raw, dest, source, words):
     if source == "pipe":
@@ -109,7 +109,8 @@ def test_splits_from_names(expected):
 def test_doubtful_company_is_noted(raw, dest):
     jsonl(raw / "train.jsonl", numbered(0, 1))
     jsonl(raw / "other.jsonl", [{"name": "x"}])
-    assert run(raw, dest).notes == [
+    assert run(raw, dest).notes == ["Passed over, as in none of the splits: other.jsonl. Name such a file to read it."]
+    assert run(raw / "*.jsonl", dest, mode="overwrite").notes == [
         "other.jsonl: names no split, so it went to train",
         "other.jsonl, train.jsonl: share the split train but differ in their columns",
     ]

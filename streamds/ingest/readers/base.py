@@ -32,6 +32,7 @@ class Findings(TypedDict, total=False):
 
     notes: list[str]  # What was assumed, for the user.
     labels: dict[str, list[str]]  # The class names of columns.
+    features: dict[str, str]  # What else columns mean, such as images, as in format/features.py.
     readings: dict[str, list[str]]  # For a column whose type is open, the ways to read all its values, best first.
     chosen: dict[str, str]  # The one of those that ``choose_readings`` took.
     seekable: bool
@@ -41,6 +42,8 @@ class Details(TypedDict, total=False):
     """What the folder around a unit says of it."""
 
     constants: dict[str, str | int | None]  # Columns that are only in folder names, as in year=2024/.
+    labels: dict[str, list[str]]  # The class names of columns, by the dataset card.
+    features: dict[str, str]  # The card's other features, as in format/features.py.
     columns: list[str]  # A name for each aligned file.
     samples: int  # The rows of an MDS shard, by its index.
     label: int  # The class of a folder of media, among ``classes``.

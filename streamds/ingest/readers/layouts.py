@@ -16,11 +16,18 @@ from streamds.ingest.readers.formats import FORMATS, MEDIA, SUFFIXES, format_by_
 from streamds.ingest.readers.media import media_units
 from streamds.ingest.readers.options import ReadOptions
 from streamds.ingest.splits import split_of
+from streamds.ingest.table_logs import uncommitted
 
 _PAPERWORK = re.compile(
     r"(?i:readme|licen[cs]e|copying|changelog)([-_][\w-]*|\.\w\w)?(\.(?i:txt|md|rst|html|pdf))?"
     r"|(SOURCE|NOTICE|CITATION|AUTHORS|_SUCCESS)(\.\w+)?|dataset_infos?\.json|_(common_)?metadata"
 )
+# What tools write about a dataset. Such a file is data only where there is no other.
+_DESCRIPTION = re.compile(
+    r"(config|croissant|dataset[-_]metadata|datapackage|features|index|info|manifest|meta|metadata|schema|sizes"
+    r"|(.*[-_.])?(stats|statistics)|summary)\.json"
+)
+_TABLES = ("parquet", "arrow", "jsonl", "csv", "tsv")
 _KIN = {"json": "jsonl", "jsonl": "json", "csv": "tsv", "tsv": "csv"}
 # "train.en", "news-ref.zho-CN.txt", "val.source". One file of a group must be in a language too common to be a chance.
 _LANGUAGE = re.compile(r"(.+?)(?:-(?:src|ref))?\.([a-z]{2,3}(?:[-_][A-Za-z]{2,4})?|source|target)(?:\.txt)?")
@@ -33,14 +40,18 @@ Files = dict[str, SourceFile]
 
 
 def find_units(
-    files: Sequence[SourceFile], options: ReadOptions, *, named: bool = False
+    files: Sequence[SourceFile], options: ReadOptions, *, named: bool = False, listed: bool = False
 ) -> tuple[list[Unit], list[str]]:
-    """The units in one source's files, and notes on what was left out. Files ``named`` by the user all stay."""
+    """The units in one source's files, and notes on what was left out.
+
+    Files ``named`` by the user all stay. Those ``listed`` in a dataset card stay whatever their names begin with.
+    """
     left = {file.name: file for file in files}
     position = {name: number for number, name in enumerate(left)}
     units = [*_saved_datasets(left), *_mosaic_shards(left)] if options.format in (None, "arrow", "mds") else []
     unclaimed = list(left)
-    left = {name: file for name, file in left.items() if named or not _PAPERWORK.fullmatch(posixpath.basename(name))}
+    if not named:
+        left = _without_paperwork(left, listed)
     if options.format in (None, "aligned") and options.text_by == "line":
         units += _aligned(left, options)
     if options.format == "media" or not (options.format or units or named):
@@ -56,15 +67,32 @@ def find_units(
         units += _text_files(by_format.pop("text", []))
     units += media_units({file.name: file for kind in MEDIA for file in by_format.pop(kind, [])}, sure=True)
     for format, group in by_format.items():
-        partitions = _partitions(group) if format == "parquet" else {}
+        partitions = _partitions(group) if format in (*_TABLES, "json") else {}
         units += [Unit(file.name, format, (file,), details=partitions.get(file.name, {})) for file in group]
 
     used = {file.name for unit in units for file in unit.files}
     passed = [name for name in unclaimed if name not in used]
     if files and not units:
-        raise StreamdsError(f"No data in a known format among {_some(file.url for file in files)}. Name its --format.")
+        raise StreamdsError(f"No data in a known format among {some(file.url for file in files)}. Name its --format.")
     units.sort(key=lambda unit: position[unit.files[0].name])
-    return units, [f"Passed over: {_some(passed)}"] if passed else []
+    return units, [f"Passed over: {some(passed)}"] if passed else []
+
+
+def _without_paperwork(files: Files, listed: bool) -> Files:
+    """Leaves out READMEs, what a job did not commit, and the files in which tools keep their own records."""
+
+    def is_record(name: str, file: SourceFile) -> bool:
+        if _DESCRIPTION.fullmatch(posixpath.basename(name)):
+            return True
+        # Spark and Arrow pass over a name with a leading underscore. Cameras and class folders use such names for data.
+        return bool(re.search(r"(^|/)_[^/=]*(/|$)", name)) and format_by_name(file) not in MEDIA
+
+    dropped = uncommitted(files) | {name for name in files if _PAPERWORK.fullmatch(posixpath.basename(name))}
+    files = {name: file for name, file in files.items() if name not in dropped}
+    data = {name: file for name, file in files.items() if listed or not is_record(name, file)}
+    if any(format_by_name(file) not in (None, "text") or not suffix_of(name) for name, file in data.items()):
+        return data
+    return data | {name: file for name, file in files.items() if format_by_name(file)}
 
 
 def _format_of(file: SourceFile, options: ReadOptions, sure: bool) -> str | None:
@@ -91,7 +119,11 @@ def _format_of(file: SourceFile, options: ReadOptions, sure: bool) -> str | None
     return None
 
 
-def _some(names: Iterable[str]) -> str:
+def brief_list(names: list[str]) -> str:
+    return ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1:,} more"
+
+
+def some(names: Iterable[str]) -> str:
     names = list(names)
     return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
 
@@ -112,6 +144,15 @@ def _keep_the_data(by_format: dict[str, list[SourceFile]], found: bool, options:
             by_format["text"] = [file for file in by_format["text"] if split_of(posixpath.basename(file.name))]
         if set(by_format) & {"tfrecord", "webdataset"}:
             by_format.pop("json", None)  # Their writers leave counts and features in JSON.
+        if tars := by_format.get("webdataset"):
+            # img2dataset and others put a table of metadata beside each tar, or one beside them all.
+            stems = {"metadata", *map(_stem, tars)}
+            for format in by_format.keys() & set(_TABLES):
+                by_format[format] = [file for file in by_format[format] if _stem(file) not in stems]
+
+
+def _stem(file: SourceFile) -> str:
+    return posixpath.splitext(posixpath.basename(without_compression(file.name)))[0]
 
 
 @contextmanager
@@ -187,7 +228,7 @@ def _aligned(files: Files, options: ReadOptions) -> Iterator[Unit]:
             groups = {min(files): dict(files)}
     for stem, group in groups.items():
         if options.names and len(options.names) != len(group):
-            raise StreamdsError(f"--names gives {len(options.names)} names for {_some(f.url for f in group.values())}.")
+            raise StreamdsError(f"--names gives {len(options.names)} names for {some(f.url for f in group.values())}.")
         yield Unit(stem, "aligned", tuple(group.values()), details={"columns": list(options.names or group)})
         for file in group.values():
             del files[file.name]
