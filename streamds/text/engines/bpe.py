@@ -1,15 +1,17 @@
 """Byte-level and SentencePiece BPE on ``gigatoken``."""
 
 import json
+import os
 import re
+import threading
 import unicodedata
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from streamds.columns.ragged import Ragged
+from streamds.forking import cached_property
 from streamds.text.engines.bpe_setup import BYTE_TOKEN, setup_for
 from streamds.text.engines.engine import Engine
 from streamds.text.engines.reference import Reference
@@ -17,6 +19,11 @@ from streamds.text.engines.texts import as_list, bytes_of, cut, matches, rows_ho
 
 # gigatoken remembers every word it has met and has no way to forget, so it is loaded afresh after this much text.
 RELOAD_BYTES = 128 << 20
+
+# gigatoken has a lock of its own, which a fork in the middle of a call would leave held in the child. So forks wait.
+_running = threading.RLock()  # noqa: TID251
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_running.acquire, after_in_parent=_running.release, after_in_child=_running.release)
 
 
 def _is_nfc(text: str) -> bool:
@@ -107,13 +114,14 @@ class Gigatoken(Engine):
     def _run(self, data: np.ndarray, offsets: np.ndarray) -> Ragged:
         import awkward as ak
 
-        if self._bytes_left <= 0:
-            self._backend = None  # Free the old one first.
-            self._backend, self._bytes_left = self._load(), RELOAD_BYTES
-        self._bytes_left -= len(data)
         characters = ak.contents.NumpyArray(data, parameters={"__array__": "char"})
         texts = ak.contents.ListOffsetArray(ak.index.Index64(offsets), characters, parameters={"__array__": "string"})
-        ids = self._backend.encode_batch(ak.Array(texts), parallel=False).layout
+        with _running:
+            if self._bytes_left <= 0:
+                self._backend = None  # Free the old one first.
+                self._backend, self._bytes_left = self._load(), RELOAD_BYTES
+            self._bytes_left -= len(data)
+            ids = self._backend.encode_batch(ak.Array(texts), parallel=False).layout
         return Ragged(ids.content.data.view(np.int32), ids.offsets.data)
 
     @cached_property

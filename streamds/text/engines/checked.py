@@ -2,21 +2,21 @@
 
 import contextlib
 import logging
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
 
 from streamds.columns.ragged import Ragged
-from streamds.errors import StreamdsError
+from streamds.errors import StreamdsError, notice
 from streamds.text.engines.bpe import Gigatoken
 from streamds.text.engines.engine import Engine, Refused
-from streamds.text.engines.memo import Memo
 from streamds.text.engines.probes import probes
 from streamds.text.engines.python import PythonReference
 from streamds.text.engines.reference import Reference
-from streamds.text.engines.texts import bytes_of, with_rows
+from streamds.text.engines.separable import spacing_of
+from streamds.text.engines.texts import as_texts, bytes_of, with_rows
 
-ENGINES = (Gigatoken, Memo)  # In order of preference.
 FEWEST_BYTES = 256  # Any call of a fast engine takes about as long as the reference does for this much text.
 AUDIT_EVERY = 1000
 # The reference is a hundred times slower, so the audit of a longer text than this buys a longer pause.
@@ -33,19 +33,20 @@ class CheckedEngine:
         self.reference = reference
         self.engine = engine
         self.name = engine.name if engine else "reference"
-        self._until_audit = 0
+        self._until_audit = 0  # Threads may overwrite each other's count, which changes only which texts are audited.
+        self._passed_with_ends: bool | None = None
 
     @classmethod
     def admit(cls, reference: Reference) -> "CheckedEngine":
-        for kind in ENGINES:
+        for name, make in (("gigatoken", Gigatoken), ("memo", _memo)):  # In order of preference.
             try:
-                engine = kind(reference)
-                _probe(engine, reference)
+                engine = make(reference)
+                _probe(engine, reference, with_ends=False)
                 return cls(reference, engine)
             except (KeyboardInterrupt, SystemExit):
                 raise
             except BaseException as error:  # A panic in Rust is no Exception.
-                _logger.debug("The %s engine is not used: %s", kind.name, error)
+                _logger.debug("The %s engine is not used: %s", name, error)
         return cls(reference, None)
 
     def _engine_for(self, texts: pa.LargeStringArray) -> Engine | None:
@@ -59,7 +60,7 @@ class CheckedEngine:
             ids, guarded = engine.encode(texts)
         except StreamdsError:  # The model failed on a word. The reference names its text, if that fails as well.
             return self.reference.encode(texts), len(texts)
-        self._audit(engine, texts, ids, guarded)
+        self._audit(engine, texts, guarded, ids)
         rows = np.flatnonzero(guarded)
         return (with_rows(ids, rows, self.reference.encode(texts.take(rows))) if len(rows) else ids), len(rows)
 
@@ -67,11 +68,13 @@ class CheckedEngine:
         engine = self._engine_for(texts)
         if engine is None:
             return self.reference.encode_with_ends(texts), 0
+        if not self._finds_ends(engine):
+            return self.reference.encode_with_ends(texts), len(texts)
         try:
             ids, guarded, starts, ends = engine.encode_with_ends(texts)
         except StreamdsError:
             return self.reference.encode_with_ends(texts), len(texts)
-        self._audit(engine, texts, ids, guarded)
+        self._audit(engine, texts, guarded, ids, starts, ends)
         rows = np.flatnonzero(guarded)
         if len(rows):
             more, more_starts, more_ends = self.reference.encode_with_ends(texts.take(rows))
@@ -80,30 +83,83 @@ class CheckedEngine:
             ids = with_rows(ids, rows, more)
         return (ids, starts, ends), len(rows)
 
-    def _audit(self, engine: Engine, texts: pa.LargeStringArray, ids: Ragged, guarded: np.ndarray) -> None:
+    def _finds_ends(self, engine: Engine) -> bool:
+        """Whether the engine passes the probes with offsets too. Most recipes never ask, so it is found out late."""
+        if self._passed_with_ends is None:
+            assert isinstance(self.reference, Reference)
+            try:
+                _probe(engine, self.reference, with_ends=True)
+                self._passed_with_ends = True
+            except (Refused, StreamdsError) as error:
+                _logger.debug("The %s engine is not used for offsets: %s", engine.name, error)
+                self._passed_with_ends = False
+        return self._passed_with_ends
+
+    def _audit(
+        self, engine: Engine, texts: pa.LargeStringArray, guarded: np.ndarray, ids: Ragged, *places: np.ndarray
+    ) -> None:
+        """Compare some texts' ids with the reference's, and their tokens' starts and ends if those are given."""
         row = self._until_audit
         while row < len(texts):
             text = texts[row].as_py()
-            found, exempt = ids.values[ids.offsets[row] : ids.offsets[row + 1]], guarded[row]
+            found = [values[ids.offsets[row] : ids.offsets[row + 1]] for values in (ids.values, *places)]
+            exempt = guarded[row]
             if len(text) > _LONGEST_AUDIT:
                 text = text[:_LONGEST_AUDIT]
-                (found, _), (exempt,) = engine.encode(pa.array([text], pa.large_string()))
-            if not exempt and found.tolist() != self.reference.ids_of(text):
+                encode = engine.encode_with_ends if places else engine.encode
+                (values, _), (exempt,), *shorter = encode(_column(text))
+                found = [values, *shorter]
+            if not exempt and (difference := _difference(self.reference, text, found)):
                 raise StreamdsError(
-                    f"The {engine.name} engine and the tokenizers library give different ids for the text "
-                    f'{text[:200]!r}, so earlier batches may hold wrong ids too. Pass engine="reference" to tokenize, '
+                    f"The {engine.name} engine and the tokenizers library give different {difference} for the text "
+                    f'{text[:200]!r}, so earlier batches may be wrong too. Pass engine="reference" to tokenize, '
                     "and please report this text and the tokenizer."
                 )
             row += AUDIT_EVERY * max(1, len(text.encode()) // _AUDIT_BYTES)
         self._until_audit = row - len(texts)
 
 
-def _probe(engine: Engine, reference: Reference) -> None:
-    expected = {}
+def _memo(reference: Reference) -> Engine:
+    spacing_of(reference)  # A tokenizer that the memo would refuse loses nothing with it, and needs no notice.
+    try:
+        from streamds.text.engines.memo import Memo
+    except ImportError as error:
+        _tell_of_missing_core(str(error))
+        raise
+    return Memo(reference)
+
+
+@cache
+def _tell_of_missing_core(cause: str) -> None:
+    notice(
+        f"the compiled core is missing ({cause}), so this tokenizer runs on the tokenizers library, with the same ids "
+        "but many times slower. To get the speed, install a C++ compiler and Python's headers, and then install "
+        "streamds again with pip's --force-reinstall --no-deps --no-cache-dir."
+    )
+
+
+def _column(*texts: str) -> pa.LargeStringArray:
+    return as_texts(pa.array(texts, pa.large_string()))
+
+
+def _difference(reference: Reference | PythonReference, text: str, found: list[np.ndarray]) -> str | None:
+    """What the reference has otherwise, of a text's ids and, if they follow, its tokens' starts and ends."""
+    if len(found) == 1:
+        return "ids" if found[0].tolist() != reference.ids_of(text) else None
+    ids, *places = reference.encode_with_ends(_column(text))
+    if not np.array_equal(found[0], ids.values):
+        return "ids"
+    return None if np.array_equal(found[1:], places) else "token offsets"
+
+
+def _probe(engine: Engine, reference: Reference, with_ends: bool) -> None:
+    texts = []
     for text in probes(reference):
         with contextlib.suppress(StreamdsError):  # A model with no token for the unknown fails on many.
-            expected[text] = reference.ids_of(text)
-    ids, guarded = engine.encode(pa.array(list(expected), pa.large_string()))
-    for text, found, exempt in zip(expected, np.split(ids.values, ids.offsets)[1:-1], guarded, strict=True):
-        if not exempt and found.tolist() != expected[text]:
-            raise Refused(f"it differs from the reference on {text!r}")
+            reference.ids_of(text)
+            texts.append(text)
+    ids, guarded, *places = (engine.encode_with_ends if with_ends else engine.encode)(_column(*texts))
+    for row in np.flatnonzero(~guarded):
+        found = [values[ids.offsets[row] : ids.offsets[row + 1]] for values in (ids.values, *places)]
+        if difference := _difference(reference, texts[row], found):
+            raise Refused(f"its {difference} differ from the reference's on {texts[row]!r}")

@@ -13,9 +13,10 @@ class Refused(Exception):
 
 
 class Engine(ABC):
-    """Made from a ``Reference``, or else raises ``Refused``. It starts no thread, so a fork cannot break it."""
+    """Made from a ``Reference``, or else raises ``Refused``. Threads may share it, and it starts none."""
 
     name: str
+    releases_gil = True  # For nearly all of its work.
 
     @abstractmethod
     def encode(self, texts: pa.LargeStringArray) -> tuple[Ragged, np.ndarray]:

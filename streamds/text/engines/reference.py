@@ -1,17 +1,18 @@
 """The ``tokenizers`` library, which defines the right ids."""
 
 import json
-from functools import cached_property
 from itertools import chain
 from typing import Literal
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import tokenizers
 
 from streamds.columns.ragged import Ragged, offsets_of
 from streamds.errors import StreamdsError
-from streamds.text.engines.settings import Settings, Step, UnigramModel
+from streamds.forking import cached_property
+from streamds.text.engines.settings import Settings, Step
 from streamds.text.engines.texts import as_list, bytes_of, starts_character
 
 
@@ -36,25 +37,48 @@ def _assembled(settings: Settings, model: tokenizers.models.Model) -> tokenizers
     return backend
 
 
-class Reference:
-    """Encodes a text at a time, because the batch calls use a thread pool that can hang in a forked child."""
+class _Piece(msgspec.Struct, array_like=True, gc=False):
+    token: str
+    score: float
 
-    def __init__(self, source: str, split_special_tokens: bool) -> None:
+
+class UnigramModel(msgspec.Struct):
+    vocab: list[_Piece]
+    unk_id: int | None
+    byte_fallback: bool
+
+
+class _UnigramFile(msgspec.Struct):
+    model: UnigramModel
+
+
+class Reference:
+    """Encodes a text at a time, because the batch calls use a thread pool that can hang in a forked child.
+
+    The library holds the GIL throughout such a call, so threads and forks need no lock around it.
+    """
+
+    def __init__(self, source: str, split_special_tokens: bool, model: tokenizers.models.Model | None = None) -> None:
+        """``model`` is that of ``source``, if it is at hand. Building one is most of the time that loading takes."""
         self.source = source
         self.split_special_tokens = split_special_tokens
-        head, _, tail = source.partition(',"model":')
-        self.settings: Settings = json.loads(head + "}")
-        self.unigram: UnigramModel | None = None
-        if tail.startswith('{"type":"Unigram"'):
+        self._head_size = source.index(',"model":')
+        self.settings: Settings = json.loads(source[: self._head_size] + "}")
+        if model is None and self.unigram:
             # tokenizers misreads the last bit of many scores in JSON, and that bit settles ties such as "-" + "--".
-            self.unigram = unigram = json.loads(tail[:-1])
-            pieces = list(map(tuple, unigram["vocab"]))
-            model = tokenizers.models.Unigram(pieces, unigram["unk_id"], unigram["byte_fallback"])
-        else:
-            model = tokenizers.Tokenizer.from_str('{"model":' + tail).model
+            pieces = [(piece.token, piece.score) for piece in self.unigram.vocab]
+            model = tokenizers.models.Unigram(pieces, self.unigram.unk_id, self.unigram.byte_fallback)
+        elif model is None:
+            model = tokenizers.Tokenizer.from_str("{" + source[self._head_size + 1 :]).model
         self.backend = _assembled(self.settings, model)
         self.backend.encode_special_tokens = split_special_tokens  # Which the JSON does not hold.
         self.backend.post_processor = None  # Layouts stand in for it, and it would trim offsets.
+
+    @cached_property
+    def unigram(self) -> UnigramModel | None:
+        if not self.source.startswith(',"model":{"type":"Unigram"', self._head_size):
+            return None
+        return msgspec.json.decode(self.source, type=_UnigramFile).model
 
     def steps(self, part: Literal["normalizer", "pre_tokenizer"]) -> list[Step]:
         """The steps of that part in order, with sequences unpacked."""
@@ -97,6 +121,8 @@ class Reference:
 
     @cached_property
     def vocab_size(self) -> int:
+        if self.unigram:  # Its ids have no gaps, and its vocabulary may be huge.
+            return max([len(self.unigram.vocab) - 1, *self.backend.get_added_tokens_decoder()]) + 1
         return max(self.backend.get_vocab().values(), default=-1) + 1
 
     @cached_property

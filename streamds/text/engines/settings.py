@@ -41,9 +41,3 @@ class Settings(TypedDict):
     pre_tokenizer: Step | None
     post_processor: object
     decoder: object
-
-
-class UnigramModel(TypedDict):
-    vocab: list[tuple[str, float]]
-    unk_id: int | None
-    byte_fallback: bool

@@ -1,13 +1,12 @@
 """Columns of text as bytes and offsets, which is how engines and guards look at them."""
 
 from collections.abc import Iterable
-from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamds.columns.ragged import Ragged, offsets_of
+from streamds.columns.ragged import Ragged
 from streamds.errors import StreamdsError
 
 
@@ -95,14 +94,3 @@ def with_rows(lists: Ragged, rows: np.ndarray, replacements: Ragged) -> Ragged:
     chosen = np.arange(len(lists.offsets) - 1)
     chosen[rows] = len(chosen) + np.arange(len(rows))
     return Ragged.from_arrow(pa.concat_arrays([lists.to_arrow(), replacements.to_arrow()]).take(chosen))
-
-
-def code_points(texts: list[str] | pa.LargeStringArray) -> Ragged:
-    column = pa.array(texts, pa.large_string()) if isinstance(texts, list) else texts
-    wide = bytes_of(column)[0].tobytes().decode().encode("utf-32-le")
-    return Ragged(np.frombuffer(wide, "<i4"), offsets_of(pc.utf8_length(column).to_numpy()))
-
-
-def strings_of(codes: Ragged) -> list[str]:
-    joined = codes.values.astype("<i4").tobytes().decode("utf-32-le")
-    return [joined[start:stop] for start, stop in pairwise(codes.offsets.tolist())]

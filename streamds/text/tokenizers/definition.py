@@ -2,11 +2,12 @@
 
 import dataclasses
 import json
-from functools import cached_property
 from typing import NamedTuple
 
 import tokenizers
 import xxhash
+
+from streamds.forking import cached_property
 
 STAND_INS = (2**31, 2**31 + 1)  # For sequences 0 and 1: ids that no vocabulary reaches.
 
@@ -41,6 +42,11 @@ class Definition:
     # A pickle differs from one process to the next, so the fingerprint uses this hash of what it holds.
     summary: str | None = dataclasses.field(default=None, repr=False)
     for_targets: bool = False  # Only a tokenizer written in Python can have a second model for targets.
+    # The model in ``source``, if loading has built one that no user holds. It saves building another.
+    model: tokenizers.models.Model | None = dataclasses.field(default=None, repr=False)
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"model": None}  # A pickled model would lose the last bit of its scores.
 
     @cached_property
     def encoding_key(self) -> str:

@@ -1,5 +1,6 @@
 """A tokenizer from the files of a folder or of a hub repository, without transformers."""
 
+import dataclasses
 import json
 import os
 from pathlib import Path
@@ -142,7 +143,8 @@ def define_from_files(files: ModelFiles, split_special_tokens: bool) -> Definiti
     _add_declared_tokens(backend, settings)
     split_special_tokens = split_special_tokens or bool(settings.get("split_special_tokens"))
     chat_template = files.chat_template(settings.get("chat_template"))
-    return define(backend, split_special_tokens, settings, files.config("config.json"), chat_template)
+    definition = define(backend, split_special_tokens, settings, files.config("config.json"), chat_template)
+    return dataclasses.replace(definition, model=backend.model)
 
 
 def define(
@@ -175,9 +177,10 @@ def source_of(backend: tokenizers.Tokenizer) -> str:
             "Python, or call it yourself in map_batches."
         ) from error
     # Only the short head is parsed: the vocabulary after it runs to megabytes.
-    head, mark, rest = text.partition(',"added_tokens":')
+    head = text[: text.index(',"added_tokens":')]
     settings = json.loads(head + "}") | {"truncation": None, "padding": None}
-    return json.dumps(settings, separators=(",", ":"))[:-1] + mark + rest
+    plain_head = json.dumps(settings, separators=(",", ":"))[:-1]
+    return text if plain_head == head else plain_head + text[len(head) :]
 
 
 def _first_line(error: BaseException) -> str:

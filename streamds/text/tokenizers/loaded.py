@@ -1,12 +1,11 @@
 """The engines of this process: each is loaded once, and found again by its tokenizer's contents."""
 
-import os
-import threading
 from typing import Literal
 
 import cachetools
 
 from streamds.errors import notice
+from streamds.forking import brief_lock, new_lock
 from streamds.text.engines.checked import CheckedEngine
 from streamds.text.engines.python import PythonReference
 from streamds.text.engines.reference import Reference
@@ -14,9 +13,7 @@ from streamds.text.tokenizers.definition import Definition
 
 EngineChoice = Literal["auto", "reference"]
 
-# Engines change their caches as they run, so one thread at a time uses them, and none while the process forks.
-lock = threading.RLock()
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+_loading = new_lock()  # So that threads which start together load an engine once.
 
 
 class Engines:
@@ -26,7 +23,7 @@ class Engines:
         source, split = definition.source, definition.split_special_tokens
         self.reference: Reference | PythonReference
         if isinstance(source, str):
-            self.reference = Reference(source, split)
+            self.reference = Reference(source, split, definition.model)
             if getattr(self.reference.backend.model, "dropout", None):
                 notice("the tokenizer has BPE dropout, so it runs slowly and no two runs give the same ids.")
         else:
@@ -37,9 +34,10 @@ class Engines:
     def engine(self, choice: EngineChoice) -> CheckedEngine:
         if choice == "reference" or isinstance(self.reference, PythonReference):
             return self._plain
-        with lock:
-            self._fast = self._fast or CheckedEngine.admit(self.reference)
-            return self._fast
+        if self._fast is None:
+            with _loading:
+                self._fast = self._fast or CheckedEngine.admit(self.reference)
+        return self._fast
 
 
 # The most recent tokenizers stay loaded after their last user is gone.
@@ -47,7 +45,12 @@ _recent: cachetools.LRUCache[str, Engines] = cachetools.LRUCache(maxsize=8)
 
 
 def load(definition: Definition) -> Engines:
-    with lock:
-        if definition.encoding_key not in _recent:
-            _recent[definition.encoding_key] = Engines(definition)
-        return _recent[definition.encoding_key]
+    key = definition.encoding_key
+    with _loading:
+        with brief_lock:
+            engines = _recent.get(key)
+        if engines is None:
+            engines = Engines(definition)
+            with brief_lock:
+                _recent[key] = engines
+        return engines

@@ -1,14 +1,15 @@
 """A loaded tokenizer: its facts, and texts to ids a column at a time."""
 
 import dataclasses
+import threading
 from collections.abc import Iterable
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
 from streamds.columns.ragged import Ragged
 from streamds.errors import StreamdsError
+from streamds.forking import cached_property
 from streamds.text.engines.checked import CheckedEngine
 from streamds.text.engines.python import PythonReference
 from streamds.text.engines.reference import Reference
@@ -17,6 +18,10 @@ from streamds.text.tokenizers import loaded
 from streamds.text.tokenizers.definition import Definition, Slot
 from streamds.text.tokenizers.files import ModelFiles
 from streamds.text.tokenizers.loaded import EngineChoice
+
+
+class _Count(threading.local):
+    texts = 0
 
 
 class Tokenizer:
@@ -31,7 +36,7 @@ class Tokenizer:
         self.chat_template = definition.chat_template
         self.uses_type_ids = definition.uses_type_ids
         self.is_python = not isinstance(definition.source, str)
-        self.guarded_texts = 0  # How many texts the fast engine has left to the reference.
+        self._guarded = _Count()
         self._definition = definition
         self._choice = engine
         self._decoder_start = decoder_start  # A string names the model whose config is yet to be read.
@@ -76,11 +81,21 @@ class Tokenizer:
         """What computes the ids: "gigatoken", "memo" or "reference"."""
         return self._engine.name
 
+    @property
+    def releases_gil(self) -> bool:
+        """Whether ``encode`` does nearly all of its work without the GIL."""
+        engine = self._engine.engine
+        return engine is not None and engine.releases_gil
+
+    @property
+    def guarded_texts(self) -> int:
+        """How many of this thread's texts the fast engine has left to the reference."""
+        return self._guarded.texts
+
     def encode(self, texts: pa.Array) -> Ragged:
         """The int32 ids of each text, with no special ids around them and no truncation."""
-        with loaded.lock:
-            ids, guarded = self._engine.encode(as_texts(texts))
-            self.guarded_texts += guarded
+        ids, guarded = self._engine.encode(as_texts(texts))
+        self._guarded.texts += guarded
         return ids
 
     def encode_with_ends(self, texts: pa.Array) -> tuple[Ragged, np.ndarray, np.ndarray]:
@@ -88,9 +103,8 @@ class Tokenizer:
 
         A token's range includes the space that it carries. Tokens that share a character each cover all of it.
         """
-        with loaded.lock:
-            ids_and_ranges, guarded = self._engine.encode_with_ends(as_texts(texts))
-            self.guarded_texts += guarded
+        ids_and_ranges, guarded = self._engine.encode_with_ends(as_texts(texts))
+        self._guarded.texts += guarded
         return ids_and_ranges
 
     def layout(self, *, pair: bool = False, target: bool = False) -> tuple[Slot, ...]:

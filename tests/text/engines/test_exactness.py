@@ -58,6 +58,7 @@ def test_token_ranges_of_chats_are_fast_and_exact(family):
 def test_token_ranges_stay_right_when_the_memo_is_shared_with_plain_encoding_or_starts_again(monkeypatch):
     monkeypatch.setattr(memo, "MEMO_BYTES", 100_000)
     original = sample("t5")
+    original.add_tokens(["<with a small memo>"])
     tokenizer = load_tokenizer(original)
     for seed in range(6):
         assert differences(tokenizer, original, awkward_texts(100, seed)) == []
@@ -129,10 +130,11 @@ def test_unigram_scores_keep_their_last_bit():
 def test_the_memo_forgets_when_it_is_full(monkeypatch):
     monkeypatch.setattr(memo, "MEMO_BYTES", 50_000)
     original = sample("bert")
+    original.add_tokens(["<with a small memo>"])
     tokenizer = load_tokenizer(original)
     for start in range(0, 5000, 250):
         assert differences(tokenizer, original, [f"w{n} {n:020}" for n in range(start, start + 250)]) == []
-        assert tokenizer._engine.engine._numbers.count < 1200
+        assert len(tokenizer._engine.engine._ids) < 600
 
 
 def test_gigatoken_is_loaded_afresh_to_bound_its_cache(monkeypatch):

@@ -1,0 +1,51 @@
+import numpy as np
+
+DROPPED: int
+ISOLATED: int
+ALONE: int
+MARK: int
+IN_CONTEXT: int
+INNER: int
+LAST: int
+
+class Table:
+    def __init__(self, size: int) -> None: ...
+    def __len__(self) -> int: ...
+    @property
+    def is_full(self) -> bool: ...
+    def add(
+        self,
+        keys: np.ndarray,
+        key_offsets: np.ndarray,
+        values: np.ndarray,
+        value_offsets: np.ndarray,
+        flags: np.ndarray,
+    ) -> None: ...
+
+class Trie:
+    def __init__(self, tokens: list[str], ids: list[int] | None = None) -> None: ...
+
+class Model: ...
+
+class WordPiece(Model):
+    def __init__(self, trie: Trie, prefix: str, unknown: int, longest: int) -> None: ...
+
+class Unigram(Model):
+    def __init__(self, trie: Trie, scores: list[float], unknown: int) -> None: ...
+
+class Speller:
+    def __init__(
+        self, model: Model, raw_stops: Trie, normalized_stops: Trie, metaspace: str, spaces_count: bool
+    ) -> None: ...
+
+def look_up(
+    data: np.ndarray,
+    offsets: np.ndarray,
+    separators: bytes,
+    words: Table,
+    speller: Speller | None = None,
+    characters: Table | None = None,
+    shift: bool = False,
+) -> tuple[
+    np.ndarray, np.ndarray, np.ndarray, np.ndarray, tuple[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]
+]: ...

@@ -1,0 +1,23 @@
+# distutils: language = c++
+# cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
+"""The loops of the memo engine. They run without the GIL, and any number of threads may share their objects.
+
+Offsets and lengths that come from Python are checked before they are used, and text need not be valid UTF-8.
+Nothing here knows Unicode. What a tokenizer does to a character is looked up in a table that Python fills.
+"""
+
+cimport cython
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
+from libc.string cimport memcmp, memcpy
+from libcpp.algorithm cimport reverse
+from libcpp.atomic cimport atomic, memory_order
+from libcpp.vector cimport vector
+
+import numpy as np
+
+include "arrays.pxi"
+include "table.pxi"
+include "trie.pxi"
+include "models.pxi"
+include "speller.pxi"
+include "look_up.pxi"

@@ -1,0 +1,106 @@
+# WordPiece and Unigram: the ids of one piece of text, which is a list of code points and is never empty.
+
+cdef struct Path:  # The best way found so far to spell a piece up to some place.
+    double score
+    size_t start  # Of its last token.
+    int32_t id
+
+
+cdef struct Scratch:  # One call's working memory, so that a word needs no allocation and threads share none.
+    vector[uint32_t] codes, form, piece
+    vector[uint8_t] cuts
+    vector[Path] paths
+
+
+cdef class Model:
+    cdef Trie trie
+    cdef int32_t unknown  # NONE if the reference must deal with what no token spells.
+
+    cdef bint encode(self, Scratch& scratch, vector[int32_t]& ids) except -1 nogil:
+        """Append the ids of ``scratch.piece``. False leaves it to the reference, and what was appended is void."""
+        return False
+
+
+@cython.final
+cdef class WordPiece(Model):
+    """Takes the longest token from the left, again and again. If that fails, the whole piece is unknown."""
+
+    cdef int32_t continuation  # The node from which tokens after the first are found.
+    cdef size_t longest
+
+    def __cinit__(self, Trie trie not None, str prefix not None, int32_t unknown, size_t longest):
+        cdef vector[uint32_t] codes = [ord(character) for character in prefix]
+        self.trie, self.unknown, self.longest = trie, unknown, longest
+        self.continuation = trie.follow(codes.data(), codes.size())
+
+    cdef bint encode(self, Scratch& scratch, vector[int32_t]& ids) except -1 nogil:
+        cdef size_t at = 0, length, size = scratch.piece.size(), before = ids.size()
+        cdef int32_t id = NONE, node = ROOT
+        while at < size <= self.longest and node != NONE:
+            length = self.trie.longest(node, scratch.piece.data() + at, size - at, &id)
+            if length == 0:
+                break
+            ids.push_back(id)
+            at, node = at + length, self.continuation
+        if at == size:
+            return True
+        ids.resize(before)
+        ids.push_back(self.unknown)
+        return self.unknown >= 0
+
+
+@cython.final
+cdef class Unigram(Model):
+    """Takes the tokens whose scores have the highest sum. It adds in the reference's order, to have the same ties."""
+
+    cdef vector[double] scores
+    cdef double unknown_score
+
+    def __cinit__(self, Trie trie not None, list scores not None, int32_t unknown):
+        self.trie, self.scores, self.unknown = trie, scores, unknown
+        if self.scores.size() < trie.size:
+            raise ValueError("Each token needs a score.")
+        self.unknown_score = min(scores) - 10.0
+
+    cdef bint encode(self, Scratch& scratch, vector[int32_t]& ids) except -1 nogil:
+        cdef const uint32_t* codes = scratch.piece.data()
+        cdef size_t start, stop, size = scratch.piece.size()
+        cdef int32_t node, id
+        cdef bint is_spelled
+        scratch.paths.assign(size + 1, Path(0.0, 0, NONE))
+        cdef Path* paths = scratch.paths.data()
+        for start in range(size):
+            node, is_spelled = ROOT, False
+            for stop in range(start + 1, size + 1):
+                node = self.trie.child(node, codes[stop - 1])
+                if node == NONE:
+                    break
+                id = self.trie.nodes[node].id
+                if id != NONE:
+                    offer(paths + stop, Path(paths[start].score + self.scores[id], start, id))
+                    is_spelled |= stop == start + 1
+            if not is_spelled:
+                if self.unknown < 0:
+                    return False
+                offer(paths + start + 1, Path(paths[start].score + self.unknown_score, start, self.unknown))
+
+        cdef size_t before = ids.size()
+        stop = size
+        while stop:
+            start, id = paths[stop].start, paths[stop].id
+            if id == self.unknown:  # Unknown tokens side by side become one, which the reference looks up again.
+                while start and paths[start].id == self.unknown:
+                    start = paths[start].start
+                node = self.trie.follow(codes + start, stop - start)
+                if node != NONE and self.trie.nodes[node].id != NONE:
+                    id = self.trie.nodes[node].id
+            ids.push_back(id)
+            stop = start
+        reverse(ids.begin() + before, ids.end())
+        return True
+
+
+cdef inline void offer(Path* best, Path path) noexcept nogil:
+    """Of equal sums the first stays, which is the one with the longest last token."""
+    if best.id == NONE or path.score > best.score:
+        best[0] = path

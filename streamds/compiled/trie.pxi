@@ -1,0 +1,103 @@
+# A vocabulary by its characters.
+
+cdef enum:
+    NONE = -1  # No node, or no id.
+    ROOT = 0
+
+
+cdef struct Node:  # Nodes are the slots of a hash table, and a node's number is its place there.
+    uint64_t edge  # Its parent and the character that leads here. It is 0 in an empty slot.
+    int32_t id  # Of the token that ends here.
+    uint32_t children  # Bit ``code % 32`` is set for each child, which saves most searches for one that is not there.
+
+
+cdef inline uint64_t edge_of(int32_t parent, uint32_t code) noexcept nogil:
+    return <uint64_t>(parent + 1) << 32 | code
+
+
+@cython.final
+cdef class Trie:
+    """Finds tokens a character at a time. A token's id is by default its place in the list. It never changes."""
+
+    cdef object memory
+    cdef Node* nodes
+    cdef size_t mask
+    cdef readonly size_t size  # One more than the largest id.
+
+    def __cinit__(self, list tokens not None, list ids=None):
+        if ids is not None and len(ids) != len(tokens):
+            raise ValueError("Each token needs one id.")
+        slots = 16 << (len(tokens) // 4).bit_length()
+        while not self.build(tokens, ids, slots):
+            slots *= 2
+
+    cdef bint build(self, list tokens, list ids, int32_t slots) except -1:
+        """False if the tokens would fill more than three quarters of the slots."""
+        self.memory = np.zeros(slots * sizeof(Node), np.uint8)
+        cdef uint8_t[::1] memory = self.memory
+        self.nodes, self.mask = <Node*>&memory[0], slots - 1
+        self.nodes[ROOT] = Node(1, NONE, 0)  # No real edge is 1.
+        cdef int32_t node, parent, id, room = slots // 4 * 3
+        cdef Py_UCS4 character
+        cdef str token
+        for number, token in enumerate(tokens):
+            if token is None:
+                raise TypeError("A token must be a string.")
+            id = number if ids is None else ids[number]
+            if id < 0:
+                raise ValueError(f"The token {token!r} has a negative id.")
+            node = ROOT
+            for character in token:
+                parent, node = node, self.slot_of(edge_of(node, character))
+                if self.nodes[node].edge == 0:
+                    room -= 1
+                    if room == 0:
+                        return False
+                    self.nodes[node] = Node(edge_of(parent, character), NONE, 0)
+                    self.nodes[parent].children |= 1u << (<uint32_t>character % 32)
+            self.nodes[node].id = id
+            self.size = max(self.size, <size_t>id + 1)
+        return True
+
+    cdef inline int32_t slot_of(self, uint64_t edge) noexcept nogil:
+        """The slot that holds an edge, or else the empty one where it belongs."""
+        cdef size_t slot = edge * MIXER >> 34 & self.mask
+        while self.nodes[slot].edge != edge and self.nodes[slot].edge != 0:
+            slot = slot + 1 & self.mask
+        return slot
+
+    cdef inline int32_t child(self, int32_t node, uint32_t code) noexcept nogil:
+        if not self.nodes[node].children >> code % 32 & 1:
+            return NONE
+        node = self.slot_of(edge_of(node, code))
+        return node if self.nodes[node].edge else NONE
+
+    cdef int32_t follow(self, const uint32_t* codes, size_t count) noexcept nogil:
+        """The node that these characters lead to."""
+        cdef int32_t node = ROOT
+        cdef size_t at
+        for at in range(count):
+            node = self.child(node, codes[at])
+            if node == NONE:
+                break
+        return node
+
+    cdef inline size_t longest(self, int32_t node, const uint32_t* codes, size_t count, int32_t* id) noexcept nogil:
+        """The length of the longest token that goes on from ``node`` with these characters, or 0. Sets its ``id``."""
+        cdef size_t at, length = 0
+        for at in range(count):
+            node = self.child(node, codes[at])
+            if node == NONE:
+                break
+            if self.nodes[node].id != NONE:
+                length, id[0] = at + 1, self.nodes[node].id
+        return length
+
+    cdef bint occurs_in(self, const vector[uint32_t]& codes) noexcept nogil:
+        cdef size_t start
+        cdef int32_t id
+        if self.size:
+            for start in range(codes.size()):
+                if self.longest(ROOT, codes.const_data() + start, codes.size() - start, &id):
+                    return True
+        return False
