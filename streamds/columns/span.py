@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import ABSENT, Column
+from streamds.columns.file_map import FileMap
 from streamds.columns.values import records
 from streamds.errors import StreamdsError, suggest
 from streamds.hashing import derive, scramble
@@ -30,6 +31,7 @@ class SourceInfo(NamedTuple):
     name: str  # The task's name in a mixture, else "".
     url: str  # Safe to print.
     fingerprint: str  # Of the split's contents.
+    files: FileMap | None = None  # For data that is read where it lies.
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,4 +170,5 @@ class Span:
         """Where a row came from, for an error message."""
         source = self.sources[self.marks[index, SOURCE]]
         task = f" (task {source.name!r})" if source.name else ""
-        return f"row {self.marks[index, ROW]} of {source.url}{task}"
+        row = int(self.marks[index, ROW])
+        return (source.files.locate(row) if source.files else f"row {row} of {source.url}") + task

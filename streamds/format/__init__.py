@@ -4,9 +4,10 @@ from streamds.format.commit import Destination
 from streamds.format.identity import IDENTITY, identities
 from streamds.format.index import Contents
 from streamds.format.memory import memory_split
+from streamds.format.parts import PartReader
 from streamds.format.reader import open_split, read_split
 from streamds.format.shards import Shard
-from streamds.format.split import BlockTable, Run, SplitReader
+from streamds.format.split import BlockTable, RowGroups, Run, SplitReader
 from streamds.format.statistics import ColumnStatistics
 from streamds.format.upkeep import collect_garbage, list_versions, verify
 from streamds.format.writer import ShardWriter
@@ -17,6 +18,8 @@ __all__ = [
     "ColumnStatistics",
     "Contents",
     "Destination",
+    "PartReader",
+    "RowGroups",
     "Run",
     "Shard",
     "ShardWriter",

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from streamds.columns.expressions import Condition
+from streamds.columns.file_map import FileMap
 from streamds.errors import StreamdsError, suggest
 from streamds.format.identity import IDENTITY
 from streamds.format.statistics import ColumnStatistics
@@ -30,13 +32,21 @@ class Run(NamedTuple):
     stop: int
 
 
+class RowGroups(NamedTuple):
+    """A split's row groups in file order, where they are so large that each is cut into blocks as it is decoded."""
+
+    rows: np.ndarray
+    sizes: np.ndarray  # Uncompressed.
+    open_size: int  # About how much memory one takes while it is being read.
+
+
 class SplitReader(ABC):
     """One version of one split. Immutable, picklable, thread-safe and fork-safe."""
 
     url: str  # Safe to print.
     split: str
     splits: tuple[str, ...]
-    version: int
+    version: int | str  # For files that are read where they lie, the Hub's commit or else 0.
     fingerprint: str  # Of this split's contents: equal for a copy elsewhere, and when only other splits change.
     schema: pa.Schema
     label_names: dict[str, tuple[str, ...]]
@@ -48,6 +58,8 @@ class SplitReader(ABC):
     stored_size: int
     statistics: dict[str, ColumnStatistics]
     io_stats: Counter[str]
+    file_map: FileMap | None = None
+    large_groups: RowGroups | None = None  # If set, a block is cheap to read only right after the one before it.
 
     @abstractmethod
     def block_tables(self, shards: Sequence[int]) -> list[BlockTable]:
@@ -61,8 +73,19 @@ class SplitReader(ABC):
         """A column of lists, block by block, for its lengths alone: the items may be left undecoded, as nulls."""
         return (block[column] for block in self.read(runs, [column]))
 
+    def for_one_lane(self) -> "SplitReader":
+        """The same rows, from a reader that keeps its own ``large_groups`` open between calls."""
+        return self
+
+    def skipping(self, condition: Condition) -> "SplitReader":
+        """A reader for a caller that keeps only the rows which meet ``condition``.
+
+        A block that statistics rule out is not fetched. Its rows hold only nulls, so that no other row moves.
+        """
+        return self
+
     @abstractmethod
-    def at_version(self, version: int) -> "SplitReader":
+    def at_version(self, version: int | str) -> "SplitReader":
         """The same split as it was, or is, in another version."""
 
     def column_types(self, columns: Sequence[str]) -> dict[str, pa.DataType]:

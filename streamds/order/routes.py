@@ -1,7 +1,7 @@
 """A route is what one lane reads: it turns the lane's positions into positions in pieces of sources."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -12,6 +12,13 @@ from streamds.order.quotas import ENDLESS, Schedule
 from streamds.order.windows import SourceShuffle
 
 Turn = tuple[int, ...]  # Which pass this is, for each repetition from the outermost in.
+
+
+def without_first_passes(turn: Turn) -> Turn:
+    """Without trailing zeros, so that the first pass is the same however many repetitions enclose it."""
+    while turn and turn[-1] == 0:
+        turn = turn[:-1]
+    return turn
 
 
 class Piece(NamedTuple):
@@ -25,11 +32,7 @@ class Piece(NamedTuple):
 
     @property
     def plain_turn(self) -> Turn:
-        """Without trailing zeros, so that the first pass is the same however many repetitions enclose it."""
-        turn = self.turn
-        while turn and turn[-1] == 0:
-            turn = turn[:-1]
-        return turn
+        return without_first_passes(self.turn)
 
 
 class Place(NamedTuple):
@@ -38,22 +41,18 @@ class Place(NamedTuple):
     piece: Piece
     done: int
     left: int
+    cursor: Mapping[str, object] | None = None  # In a source of unknown length. Then only ``piece.turn`` counts too.
 
     def to_json(self) -> list[object]:
         piece = self.piece
-        return [
-            piece.shuffle and piece.shuffle.to_json(),
-            list(piece.turn),
-            piece.low,
-            piece.high,
-            self.done,
-            self.left,
-        ]
+        shuffle = piece.shuffle and piece.shuffle.to_json()
+        fields: list[object] = [shuffle, list(piece.turn), piece.low, piece.high, self.done, self.left]
+        return fields if self.cursor is None else [*fields, self.cursor]
 
     @classmethod
     def from_json(cls, source: str, fields: list[Any]) -> "Place":
-        shuffle, turn, low, high, done, left = fields
-        return cls(Piece(source, shuffle and SourceShuffle(*shuffle), tuple(turn), low, high), done, left)
+        shuffle, turn, low, high, done, left, *cursor = fields
+        return cls(Piece(source, shuffle and SourceShuffle(*shuffle), tuple(turn), low, high), done, left, *cursor)
 
 
 Located = tuple[Piece, np.ndarray, np.ndarray]  # A piece, positions in it, and their slots.

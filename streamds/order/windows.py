@@ -63,6 +63,19 @@ class Blocks(NamedTuple):
         return clipped.take(kept), kept
 
 
+def blocks_of(source: Shards, shards: np.ndarray, shard_starts: np.ndarray) -> Blocks:
+    """All blocks of some shards, given the first row of every shard."""
+    tables = source.block_tables(shards.tolist())
+    counts = np.array([len(table.rows) for table in tables])
+    rows = np.concatenate([table.rows for table in tables])
+    first_row = np.concatenate(
+        [start + offsets_of(table.rows)[:-1] for start, table in zip(shard_starts[shards], tables, strict=True)]
+    )
+    sizes = np.concatenate([table.sizes for table in tables])
+    numbers = ranges(np.zeros_like(counts), counts)
+    return Blocks(np.repeat(shards, counts), numbers, np.zeros_like(rows), first_row, rows, sizes)
+
+
 class Window(NamedTuple):
     """Blocks that are in memory together, and whose rows are shuffled among one another."""
 
@@ -141,19 +154,8 @@ class Windows:
     def _in_run_order(self, group: int) -> tuple[Blocks, np.ndarray]:
         """A group's blocks, and the run that each belongs to."""
         shards = self._shards[self._group_bounds[group] : self._group_bounds[group + 1]]
-        tables = self._source.block_tables(shards.tolist())
-        counts = np.array([len(table.rows) for table in tables])
-        rows = np.concatenate([table.rows for table in tables])
-        first_row = np.concatenate(
-            [
-                start + offsets_of(table.rows)[:-1]
-                for start, table in zip(self._shard_starts[shards], tables, strict=True)
-            ]
-        )
-        sizes = np.concatenate([table.sizes for table in tables])
-        numbers = ranges(np.zeros_like(counts), counts)
-        blocks = Blocks(np.repeat(shards, counts), numbers, np.zeros_like(rows), first_row, rows, sizes)
-        blocks, _ = blocks.clip(first_row, self._rows.start, self._rows.stop)
+        blocks = blocks_of(self._source, shards, self._shard_starts)
+        blocks, _ = blocks.clip(blocks.first_row, self._rows.start, self._rows.stop)
         if self._key is None:
             return blocks, np.arange(len(blocks.rows))
 

@@ -6,9 +6,9 @@ apart, for mypy too.
 """
 
 from collections.abc import Iterator
-from typing import NotRequired, TypeAlias, TypedDict, final
+from typing import Any, NotRequired, TypeAlias, TypedDict, final
 
-Cursor: TypeAlias = "ReadCursor | InputCursor | RepeatCursor | LimitCursor | MixCursor | NoCursor"
+Cursor: TypeAlias = "ReadCursor | PartsCursor | InputCursor | RepeatCursor | LimitCursor | MixCursor | NoCursor"
 
 
 @final
@@ -21,6 +21,21 @@ class ReadCursor(TypedDict):
     share: NotRequired[int]  # This and the next two are there only inside a ``Repetition``.
     turn: NotRequired[list[int]]
     carried: NotRequired[bool]
+
+
+@final
+class PartsCursor(TypedDict):
+    """Of ``ReadParts``: where the lane's chains stood as a window began, and how much of that window is used."""
+
+    source: str
+    shuffle: list[Any] | None  # This and the next three decide the lane's order.
+    turn: list[int]
+    share: int
+    turns_of: int  # If not 0, all lanes read the same rows, and take so many of them in turn.
+    chains: list[list[int]]  # For each, its open part and the records taken from that. Empty at the start.
+    before: int  # The rows of earlier windows.
+    at: int  # This and the next are as in ``ReadCursor``, within the window.
+    done: int
 
 
 @final

@@ -1,6 +1,7 @@
 """Decoded blocks of one source, and rows picked from them."""
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 
 import numpy as np
 import pyarrow as pa
@@ -55,6 +56,12 @@ class BlockCache:
 
     def with_cache(self, cache_bytes: int) -> "BlockCache":
         return BlockCache(self.reader, self._columns, cache_bytes)
+
+    def for_one_lane(self) -> "BlockCache":
+        """With the same cache, and a reader that keeps the lane's own row groups open."""
+        own = copy(self)
+        own.reader = self.reader.for_one_lane()
+        return own
 
     def blocks(self, keys: Sequence[tuple[int, int]]) -> Iterator[Arrays]:
         """The blocks with these (shard, number), which rise."""

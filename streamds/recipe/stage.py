@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from streamds.columns.expressions import Condition
 from streamds.columns.span import Span
 from streamds.recipe.counters import Counters
 from streamds.recipe.trace import Description, Trace
@@ -58,6 +59,13 @@ class Stage:
         """The input columns needed to give ``wanted``. A name that the input lacks is harmless."""
         return wanted
 
+    def conditions(self, later: tuple[Condition, ...]) -> tuple[Condition, ...]:
+        """Given what every output row must meet to be of any use, what every input row must.
+
+        A row that is known to fail one may come with nulls for all of its values.
+        """
+        return ()
+
     def output_size(self, before: Size) -> Size:
         """The size of the output, as far as it is known without reading. A filter is taken to keep every row."""
         return before
@@ -74,6 +82,9 @@ class ShuffleStage(Stage):
     buffer: int
     unit: Literal["rows", "bytes"]
     seed: int
+
+    def conditions(self, later: tuple[Condition, ...]) -> tuple[Condition, ...]:
+        return later
 
 
 class RangeStage(Stage):
@@ -116,6 +127,11 @@ class RowStage(Stage):
     def trace(self, before: Span, after: Span) -> Trace:
         """What ``preview`` and ``profile`` show of how the stage made ``after`` from ``before``."""
         raise NotImplementedError
+
+    def conditions(self, later: tuple[Condition, ...]) -> tuple[Condition, ...]:
+        # A light stage that passes columns on unchanged only chooses among columns or rows, so nulls do it no harm.
+        passed = (each for each in later if all(self.origin_of(name) == name for name in each.columns))
+        return tuple(passed) if self.is_light else ()
 
     def origin_of(self, name: str) -> str | None:
         """The input column of which the output column ``name`` is an unchanged copy, if that is sure."""

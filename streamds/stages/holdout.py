@@ -50,6 +50,9 @@ class Holdout(RowStage):
             raise holdout_after_pack()
         return replace(before, holdouts=before.holdouts + 1)
 
+    def origin_of(self, name: str) -> str:
+        return name
+
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         identities = np.asarray(span.columns[IDENTITY])
         held = uniform(scramble(derive("holdout", self.seed, self.earlier), identities)) < self.fraction
