@@ -25,7 +25,7 @@ class Hub(BaseHTTPRequestHandler):
         self.send_header("X-Repo-Commit", "a" * 40)
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
         self.send_header("Content-Length", str(len(body)))
-        if status == 404 and name != "config.json":  # Mirrors leave this out.
+        if status == 404 and not self.server.is_mirror:
             self.send_header("X-Error-Code", "EntryNotFound")
         self.end_headers()
         if self.command == "GET":
@@ -43,6 +43,7 @@ def hub(monkeypatch, tmp_path):
         config = json.dumps({"eos_token": "<stop>"})
         server.files = {"tokenizer.json": sample("gpt2").to_str(), "tokenizer_config.json": config}
         server.faults, server.model = {}, f"lab/{uuid.uuid4().hex}"
+        server.is_mirror = False  # A mirror's 404 does not say what is missing.
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
@@ -66,6 +67,11 @@ def test_a_file_that_cannot_be_fetched_is_not_taken_for_absent(hub, file, status
     with pytest.raises(StreamdsError, match=f"Cannot fetch {file} .*{status}"):
         end_token(hub.model)
     hub.faults = {}
+    assert end_token(hub.model) == "<stop>"
+
+
+def test_a_mirror_s_plain_404_means_absent(hub):
+    hub.is_mirror = True
     assert end_token(hub.model) == "<stop>"
 
 

@@ -10,11 +10,11 @@ from jinja2 import meta, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from streamds.errors import StreamdsError
-from streamds.text.templates.jinja import generate, to_json
+from streamds.text.templates.jinja import to_json
+from streamds.text.templates.limits import CAPTURING, Sandbox, generate
 
 T = TypeVar("T")
 
@@ -34,9 +34,6 @@ Range = tuple[int, int]
 
 _TRACE = "\0trace"
 _TAG_OPENS, _TAG_CLOSES, _LOOP_BEGINS, _LOOP_ENDS = "\0tag", "\0endtag", "\0for", "\0endfor"
-
-# Text written inside these goes to a variable first, where a template can do anything to it.
-_CAPTURING = (nodes.Macro, nodes.AssignBlock, nodes.FilterBlock, nodes.CallBlock, nodes.Block)
 
 
 def _event(what: nodes.Expr | str) -> nodes.ExprStmt:
@@ -67,7 +64,7 @@ class _Tracer(NodeTransformer):
         self.captures = False
 
     def visit(self, node: nodes.Node, *args: object, **kwargs: object) -> nodes.Node | list[nodes.Node]:
-        if isinstance(node, _CAPTURING) or (isinstance(node, nodes.For) and node.recursive):
+        if isinstance(node, CAPTURING) or (isinstance(node, nodes.For) and node.recursive):
             self.captures = True
             return node
         self.generic_visit(node)
@@ -131,14 +128,17 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-_JINJA = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, finalize=_written, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
-)
-_trim = _JINJA.filters["trim"]
-_JINJA.filters.update(
-    _trace=_trace,
-    tojson=to_json,
-    trim=lambda value, chars=None: value.strip(chars) if type(value) is Blank else _trim(value, chars),
+_trim = jinja2.filters.do_trim
+_JINJA = Sandbox(
+    filters={
+        "_trace": _trace,
+        "tojson": to_json,
+        "trim": lambda value, chars=None: value.strip(chars) if type(value) is Blank else _trim(value, chars),
+    },
+    trim_blocks=True,
+    lstrip_blocks=True,
+    finalize=_written,
+    extensions=[_GenerationTag, "jinja2.ext.loopcontrols"],
 )
 _JINJA.tests["string"] = lambda value: isinstance(value, str | Blank)
 _JINJA.globals["raise_exception"] = _raise_exception

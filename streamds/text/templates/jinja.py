@@ -2,25 +2,25 @@
 
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from itertools import count
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import meta, nodes
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from streamds.errors import StreamdsError, suggest
+from streamds.forking import cached_property
 from streamds.hashing import derive
+from streamds.text.templates.limits import Sandbox, generate
 
 # Not Jinja globals, so that a column with one of these names is still seen to be read.
 _HELPERS = ("range", "dict", "namespace", "cycler", "joiner")
 _DRAWS = "\0draws"
 
 
-class _DataSandbox(ImmutableSandboxedEnvironment):
+class _DataSandbox(Sandbox):
     """A sandbox in which ``record.items`` is the record's field of that name, if it has one."""
 
     def getattr(self, obj: object, attribute: str) -> object:
@@ -127,11 +127,14 @@ class _Undefined(jinja2.StrictUndefined):
 
 
 _JINJA = _DataSandbox(
-    undefined=_Undefined, keep_trailing_newline=True, finalize=_printable, extensions=["jinja2.ext.loopcontrols"]
+    filters={"tojson": to_json, "random": _random, "default": _default, "d": _default, "choose": _choose},
+    undefined=_Undefined,
+    keep_trailing_newline=True,
+    finalize=_printable,
+    extensions=["jinja2.ext.loopcontrols"],
 )
 _GLOBALS = {name: _JINJA.globals[name] for name in _HELPERS}
 _JINJA.globals.clear()
-_JINJA.filters.update(tojson=to_json, random=_random, default=_default, d=_default, choose=_choose)
 _JINJA.tests["none"] = lambda value: value is None or isinstance(value, _Null)
 
 
@@ -238,8 +241,3 @@ class Template:
             elif name != column:
                 variables[name] = _Undefined(name=column)
         return "".join(generate(self._compiled, variables))
-
-
-def generate(template: jinja2.Template, variables: dict[str, object]) -> Iterator[str]:
-    """``template.generate``, less its copying of globals, which ``variables`` must hold."""
-    return template.root_render_func(Context(template.environment, variables, None, template.blocks))
