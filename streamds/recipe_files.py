@@ -21,8 +21,8 @@ SUFFIXES = (".toml", ".yaml", ".yml", ".json")
 _SOURCE_KEYS = ("dataset", "split", "columns", "version")
 _OPENING = ("storage_options", "cache", "retry", "allow_outside")
 _VERBS = (
-    *("select", "drop", "rename", "prompt", "tokenize", "mask_tokens", "corrupt_spans", "holdout"),
-    *("permute", "shuffle", "take", "skip", "repeat", "pack", "batch"),
+    *("select", "drop", "rename", "prompt", "tokenize", "tokenize_completions", "mask_tokens", "corrupt_spans"),
+    *("holdout", "permute", "shuffle", "take", "skip", "repeat", "pack", "batch"),
 )
 _MOST_VALUES = 1_000_000
 
@@ -214,7 +214,9 @@ class RecipeFile:
                 given = {name: each for name, each in value.items() if name != "side"}
                 return method(**self._options(method, given, key, ()))[side == "held"]
             options = self._options(method, value, key, skipped=("collate",))
-            if verb == "tokenize":
+            if verb == "tokenize_completions" and options.get("prompt") is False:  # TOML has no null.
+                options["prompt"] = None
+            if verb in ("tokenize", "tokenize_completions"):
                 options["tokenizer"] = self._tokenizer(options["tokenizer"], _join(key, "tokenizer"))
                 if "chat_template" in options:
                     options["chat_template"] = self._template(options["chat_template"], _join(key, "chat_template"))

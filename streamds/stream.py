@@ -255,6 +255,47 @@ class Stream:
 
         return self._then(*TokenizeOptions(**arguments).stages(self._traits))
 
+    def tokenize_completions(
+        self,
+        tokenizer: object,
+        prompt: str | None = "prompt",
+        completions: str | Sequence[str] = ("chosen", "rejected"),
+        *,
+        max_length: int | None = None,
+        truncation: Literal["prompt", "completions", "error"] = "prompt",
+        end_token: bool = True,
+        add_special_tokens: bool = True,
+        tools: str | Sequence[Mapping[str, object]] | None = None,
+        chat_template: str | os.PathLike | None = None,
+        chat_options: Mapping[str, object] | None = None,
+        engine: Literal["auto", "reference"] = "auto",
+    ) -> Self:
+        """Add ``input_ids`` and ``labels`` for a prompt with each of several answers, as texts or as chats.
+
+        A batch has one line for each answer, with the first answers of all its rows first. Labels are -100 off the
+        answers. The arguments that are not described here are those of ``tokenize``.
+
+        >>> import streamds as sds
+        >>> pairs = sds.from_rows([{"prompt": "1+1=", "chosen": "2", "rejected": "11"}])
+        >>> next(iter(pairs.tokenize_completions("bytes").batch(1)))["labels"].tolist()
+        [[-100, -100, -100, -100, 50, 257, -100], [-100, -100, -100, -100, 49, 49, 257]]
+
+        Args:
+            prompt: The column of prompts. With None, each completion is a whole conversation or text, and the prompt
+                is the beginning that they share.
+            completions: Several columns that hold one answer each, or one column that holds a list of answers. With
+                a list, a batch's ``example_index`` says which of its rows each line belongs to.
+            max_length: The most ids in a line. A prompt loses its beginning, alike for all its answers, and an
+                answer loses its end. None never truncates.
+            truncation: Which is cut first, ``"prompt"`` or ``"completions"``. Where that would leave nothing of it,
+                both are cut. ``"error"`` refuses rows that are too long.
+            end_token: End each answer as a model should learn to. Pass False to score choices.
+        """
+        arguments = {name: value for name, value in locals().items() if name != "self"}
+        from streamds.stages.tokenize.completions import completions_stage
+
+        return self._then(completions_stage(self._traits, **arguments))
+
     def mask_tokens(self, rate: float = 0.15, *, mask: float = 0.8, random: float = 0.1, seed: int = 0) -> Self:
         """Masked language modelling, after ``tokenize`` or ``pack``, drawn anew for each row and epoch.
 
@@ -612,6 +653,16 @@ class Stream:
         node = followed_by(self._node, stages)
         kind = Stream if indexed_source(node) is None else type(self)
         return cast(Self, kind._from(node, self._epoch))
+
+
+def with_stage(stream: Stream, stage: Stage) -> Stream:
+    """How an integration adds a stage that is particular to its framework."""
+    return stream._then(stage)
+
+
+def recipe_of(stream: Stream) -> Recipe:
+    """All that an integration sees of a stream beyond its public methods."""
+    return stream._recipe
 
 
 def _unpickle(kind: type[Stream], node: bytes, epoch: int) -> Stream:

@@ -6,6 +6,7 @@ To test a new verb, add a line to ``VERBS``. A line says when the verb may be us
     ordered    the model knows the rows' order      packed     rows are packs
     shuffled   the order differs between epochs     mixed      rows have a ``task``
     uncounted  only reading tells the count         scheduled  a mixture's weights change as batches go by
+    lines      a row has several sequences
     inexact    the model knows only which rows may come, and not how often
 
 The generator makes only recipes that are valid, so a refusal is a failure too.
@@ -70,18 +71,21 @@ VERBS = [
     Verb(".prompt(text=['Q: {{ text }}', '{{ text }}?'])", unless="tokens"),
     Verb(".tokenize('bytes')", unless="tokens", adds="tokens"),
     Verb(".tokenize('bytes', max_length=12)", unless="tokens", adds="tokens"),
-    Verb(".pack(48)", needs="tokens", unless="packed", adds="packed uncounted", ends="dataset ordered"),
+    Verb(
+        ".tokenize_completions('bytes', 'text', ['text', 'text'], max_length=20)", unless="tokens", adds="tokens lines"
+    ),
+    Verb(".pack(48)", needs="tokens", unless="packed lines", adds="packed uncounted", ends="dataset ordered"),
     Verb(
         ".pack(48, whole=True, window=10, too_long='truncate')",
         needs="tokens",
-        unless="packed",
+        unless="packed lines",
         adds="packed uncounted",
         ends="dataset ordered",
     ),
     Verb(
         ".pack(16, too_long='split', window_packs=3, seq_idx=True)",
         needs="tokens",
-        unless="packed",
+        unless="packed lines",
         adds="packed uncounted",
         ends="dataset ordered",
     ),

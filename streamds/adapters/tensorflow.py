@@ -92,7 +92,7 @@ def _infer(samples: list[object], name: str, stage: Batcher, packed: bool, given
                 raise StreamdsError(f"element_spec names {column!r}, which the batches lack. {suggest(column, first)}")
         return dict(zip(keys, specs, strict=True)) if isinstance(first, Mapping) else tuple(specs)
 
-    rows = stage.size if stage.drop_last and stage.collate is None and not name.startswith("cu_seq_lens") else None
+    rows = stage.fixed_rows(name)
     if depth := max(map(_text_depth, samples)):
         if depth == 1:
             return tf.TensorSpec([rows], tf.string)

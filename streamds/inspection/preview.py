@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import groupby, takewhile
+from itertools import accumulate, groupby, pairwise, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +55,7 @@ class PreviewRow:
     pieces: list[PackedPart] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     answers: dict[int, str] = field(default_factory=dict)  # By place in ``input_ids``: a label that is not the token.
+    lines: list[int] = field(default_factory=list)  # If ``input_ids`` has several sequences, the bounds of these.
 
 
 class Preview(Page):
@@ -91,10 +92,11 @@ class Preview(Page):
                 pairs: list[Field] = [(name, spelled(value, names.get(name, ()))) for name, value in values.items()]
                 yield Fields(pairs, self._full, title)
         for name, tokens in row.tokens.items():
-            trained = row.trained.get(name)
-            title = f"{name}: {count(len(tokens), 'token')}"
-            title += "" if trained is None else f", {sum(trained):,} trained on"
-            yield Fields(self._runs(row, name, 0, len(tokens)), True, title)
+            trained, has_lines = row.trained.get(name), name == INPUT_IDS and bool(row.lines)
+            for line, (start, stop) in enumerate(pairwise(row.lines if has_lines else [0, len(tokens)])):
+                title = f"{name}{f'[{line}]' if has_lines else ''}: {count(stop - start, 'token')}"
+                title += "" if trained is None else f", {sum(trained[start:stop]):,} trained on"
+                yield Fields(self._runs(row, name, start, stop), True, title)
         for name, tokens in row.cut.items():
             yield Fields([("cut", self._shortened(tokens))], True, f"{count(len(tokens), 'token')} cut from {name}")
         yield from map(Note, row.notes)
@@ -199,6 +201,8 @@ def _add_tokens(row: PreviewRow, tokens: Tokens, is_masked: bool) -> None:
         if name in row.values:
             row.tokens[name] = spell(tokens.tokenizer, _flat(row.values[name]))
     ids, labels = _flat(row.values.get(INPUT_IDS)), _flat(row.values.get(LABELS))
+    if not style.has_one_line:
+        row.lines = list(accumulate(map(len, row.values.get(INPUT_IDS, ())), initial=0))
     has_token_labels = tokens.has_targets or style.predicts_next_token or bool(row.pieces)
     if style.has_target_sequence and LABELS in row.tokens:
         row.trained[LABELS] = [label != IGNORED_LABEL for label in labels]

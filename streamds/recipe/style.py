@@ -8,6 +8,10 @@ With the text "ab" and the target "c", a row has these columns::
     causal     input_ids=[a, b, c, end]   labels=[-100, -100, c, end]
     seq2seq    input_ids=[a, b, end]      labels=[c, end]
 
+With the completions "c" and "d" in place of the target, it has a sequence for each::
+
+    completions    input_ids=[[a, b, c, end], [a, b, d, end]]    labels=[[-100, -100, c, end], [-100, -100, d, end]]
+
 The styles themselves are in ``stages/styles``. Other code asks a style, and never compares its name.
 """
 
@@ -73,6 +77,10 @@ class Style(Protocol):
     @property
     def has_target_sequence(self) -> bool:
         """Whether ``labels`` is a sequence of its own, and not a value for each of ``input_ids``."""
+
+    @property
+    def has_one_line(self) -> bool:
+        """Whether each row is one line of a batch. If not, its ``input_ids`` hold a list for each line."""
 
     @property
     def predicts_next_token(self) -> bool:

@@ -51,6 +51,14 @@ def list_lengths(column: Column) -> np.ndarray:
     return (lengths.fill_null(0) if lengths.null_count else lengths).to_numpy().astype(np.int64)
 
 
+def flattened(column: Column) -> tuple[Column, np.ndarray]:
+    """The items of all rows' lists, and where each row's begin. A row that has no list has no items."""
+    offsets = offsets_of(list_lengths(column))
+    if isinstance(column, np.ndarray):
+        return cols.object_column([item for value in column if _is_sequence(value) for item in value]), offsets
+    return column.flatten() if isinstance(column, ListArray) else column[:0], offsets
+
+
 def id_counts(column: Column) -> np.ndarray:
     """How many ids each row has, be they in one list or in a list for each line of a table."""
     lengths = list_lengths(column)

@@ -136,6 +136,12 @@ class Batcher(BatchStage):
         """The outputs that have a value for each token of a model's input or target."""
         return set() if self.collate is not None or self._model is None else self._model.outputs
 
+    def fixed_rows(self, name: str) -> int | None:
+        """The size of an output's first axis, if the recipe makes it the same in all batches."""
+        if not self.drop_last or self.collate is not None or name.startswith("cu_seq_lens"):
+            return None
+        return self.size if self.tokens is None or self.tokens.style.has_one_line else None
+
     def fixed_sizes(self, name: str) -> tuple[int | None, ...]:
         """The sizes that the recipe sets for an output's axes after the first, as far as it sets any."""
         if self.collate is not None:

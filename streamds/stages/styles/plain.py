@@ -17,6 +17,7 @@ class Plain:
 
     name: str | None = None
     sequences: tuple[str, ...] = (INPUT_IDS,)
+    has_one_line: bool = True
     predicts_next_token: bool = False
     outputs: tuple[str, ...] = ()
 

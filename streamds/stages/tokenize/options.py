@@ -21,7 +21,7 @@ from streamds.stages.tokenize.sequences import Strategy
 from streamds.stages.tokenize.stage import Limits, Tokenize, decoder_start
 from streamds.text import Slot, Tokenizer, load_tokenizer
 from streamds.text.chat.messages import read_tools
-from streamds.text.chat.template import TRAIN_ON, ChatSettings, ChatTemplate
+from streamds.text.chat.template import TRAIN_ON, ChatSettings, ChatTemplate, TrainOn
 from streamds.text.templates.files import read_template
 
 _TRUNCATIONS: tuple[Strategy, ...] = ("longest_first", "only_first", "only_second", "error")
@@ -208,36 +208,55 @@ class TokenizeOptions:
         return tuple(slot._replace(id=id) if _is_language(tokenizer, slot) else slot for slot in layout)
 
     def _chat_encoder(self, messages: str, tokenizer: Tokenizer, before: Traits) -> ChatEncoder:
-        given = read_template(self.chat_template) if isinstance(self.chat_template, os.PathLike) else self.chat_template
-        own = tokenizer.chat_template
-        sources = dict(own) if isinstance(own, dict) else {"default": own} if own else {}
-        if given is not None:
-            sources = {"default": sources.get(given, given)}
-        if "default" not in sources or "{" not in sources["default"]:
-            raise StreamdsError(
-                f"The tokenizer {tokenizer.name!r} has no {given or 'default'!r} chat template. Use the tokenizer of "
-                "an instruction-tuned model, or pass chat_template= as Jinja text or as a pathlib.Path."
-            )
-        tools: str | Tools
-        try:
-            options = json.loads(json.dumps(dict(self.chat_options or {})))
-            if isinstance(self.tools, str | None):
-                tools = "tools" if self.tools is None else self.tools
-            else:
-                tools = read_tools(json.loads(json.dumps(self.tools))) or []
-        except (TypeError, ValueError) as error:
-            raise StreamdsError(f"tools and chat_options must be plain JSON values: {error}.") from None
         if isinstance(self.tools, str):
             before.require([self.tools], "tokenize")
-        train_on = None if self.add_generation_prompt else one_of("train_on", self.train_on or "assistant", TRAIN_ON)
-        special_tokens = tuple(tokenizer.tokens(sorted(tokenizer.special_ids)))
-        settings = ChatSettings({**tokenizer.special_tokens, **options}, special_tokens, train_on)
-        templates = {name: ChatTemplate(sources[name], settings) for name in sources if name in ("default", "tool_use")}
-        encoder = ChatEncoder(tokenizer, (messages,), (Slot(0, None, 0),), templates, tools, None)
+        encoder = chat_encoder(
+            tokenizer,
+            messages,
+            train_on=None if self.add_generation_prompt else one_of("train_on", self.train_on or "assistant", TRAIN_ON),
+            tools=self.tools,
+            chat_template=self.chat_template,
+            chat_options=self.chat_options,
+        )
         if self.split_special_tokens:  # The template's own special tokens must still be read as such.
             plain = load_tokenizer(self.tokenizer, engine=self.engine)
             return replace(encoder, tokenizer=plain, literal_tokenizer=tokenizer)
         return encoder
+
+
+def chat_encoder(
+    tokenizer: Tokenizer,
+    messages: str,
+    *,
+    train_on: TrainOn | None,
+    tools: str | Sequence[Mapping[str, object]] | None = None,
+    chat_template: str | os.PathLike | None = None,
+    chat_options: Mapping[str, object] | None = None,
+) -> ChatEncoder:
+    """The encoder of a column of chats. The arguments are those of ``tokenize``; no ``train_on`` makes prompts."""
+    given = read_template(chat_template) if isinstance(chat_template, os.PathLike) else chat_template
+    own = tokenizer.chat_template
+    sources = dict(own) if isinstance(own, dict) else {"default": own} if own else {}
+    if given is not None:
+        sources = {"default": sources.get(given, given)}
+    if "default" not in sources or "{" not in sources["default"]:
+        raise StreamdsError(
+            f"The tokenizer {tokenizer.name!r} has no {given or 'default'!r} chat template. Use the tokenizer of "
+            "an instruction-tuned model, or pass chat_template= as Jinja text or as a pathlib.Path."
+        )
+    found: str | Tools
+    try:
+        options = json.loads(json.dumps(dict(chat_options or {})))
+        if isinstance(tools, str | None):
+            found = "tools" if tools is None else tools
+        else:
+            found = read_tools(json.loads(json.dumps(tools))) or []
+    except (TypeError, ValueError) as error:
+        raise StreamdsError(f"tools and chat_options must be plain JSON values: {error}.") from None
+    special_tokens = tuple(tokenizer.tokens(sorted(tokenizer.special_ids)))
+    settings = ChatSettings({**tokenizer.special_tokens, **options}, special_tokens, train_on)
+    templates = {name: ChatTemplate(sources[name], settings) for name in sources if name in ("default", "tool_use")}
+    return ChatEncoder(tokenizer, (messages,), (Slot(0, None, 0),), templates, found, None)
 
 
 def _is_language(tokenizer: Tokenizer, slot: Slot) -> bool:

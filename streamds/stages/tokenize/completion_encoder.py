@@ -1,0 +1,245 @@
+"""From prompts and completions to ids: one whole sequence for each completion, and where its prompt ends."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamds.columns import arrays as cols
+from streamds.columns.arrays import Column
+from streamds.columns.paths import columns_of, shown
+from streamds.columns.ragged import Ragged, offsets_of, ranges
+from streamds.columns.span import Span
+from streamds.errors import StreamdsError
+from streamds.recipe.counters import Counters
+from streamds.recipe.style import INPUT_IDS, LABELS
+from streamds.stages.tokenize.chat import ChatEncoder
+from streamds.stages.tokenize.examples import Examples, as_texts, read_examples
+from streamds.stages.tokenize.sequences import Part, Sequences
+from streamds.stages.tokenize.stage import reporting_engine
+from streamds.text import Slot, Tokenizer
+
+USER = "tokenize_completions"
+
+
+class Lines(NamedTuple):
+    """The sequences of some rows, one for each completion, before any is cut."""
+
+    ids: Ragged
+    labels: np.ndarray  # Beside the ids: what the chat encoder would train on, or for texts the ids themselves.
+    offsets: np.ndarray  # Row ``i`` has the lines ``offsets[i]:offsets[i + 1]``.
+    prompt_lengths: np.ndarray  # By row, how many ids at the start of each of its lines are prompt.
+    opening_lengths: np.ndarray  # By row, how many of those the tokenizer put before the text.
+
+    @classmethod
+    def join(cls, groups: list["Lines"]) -> "Lines":
+        ids = Ragged(
+            np.concatenate([each.ids.values for each in groups]), _joined([each.ids.offsets for each in groups])
+        )
+        return cls(
+            ids,
+            np.concatenate([each.labels for each in groups]),
+            _joined([each.offsets for each in groups]),
+            np.concatenate([each.prompt_lengths for each in groups]),
+            np.concatenate([each.opening_lengths for each in groups]),
+        )
+
+    def take(self, rows: np.ndarray) -> "Lines":
+        counts = np.diff(self.offsets)[rows]
+        lines = ranges(self.offsets[rows], counts)
+        ids, labels = self.ids.take(lines), self.ids._replace(values=self.labels).take(lines).values
+        return Lines(ids, labels, offsets_of(counts), self.prompt_lengths[rows], self.opening_lengths[rows])
+
+    def by_line(self, by_row: np.ndarray) -> np.ndarray:
+        return np.repeat(by_row, np.diff(self.offsets))
+
+    def by_row(self, combine: np.ufunc, by_line: np.ndarray) -> np.ndarray:
+        return combine.reduceat(by_line, self.offsets[:-1])
+
+    @property
+    def prompts(self) -> Part:
+        """One for each line."""
+        return Part(self.ids.values, self.ids.offsets[:-1], self.by_line(self.prompt_lengths))
+
+    @property
+    def answers(self) -> Part:
+        ids, starts, lengths, _ = self.prompts
+        return Part(ids, starts + lengths, self.ids.lengths - lengths, labels=ids)
+
+    def count_identical(self, span: Span, answers: Part, counters: Counters) -> None:
+        """Count the rows that have nothing to compare. ``answers`` are what is left of them after truncation."""
+        firsts = self.by_line(self.offsets[:-1])
+        is_as_long = (answers.lengths == answers.lengths[firsts]) & (firsts != np.arange(len(firsts)))
+        first = Part(answers.ids, answers.starts[firsts], answers.lengths * is_as_long)
+        repeats = self.by_row(np.add, is_as_long & (shared_lengths(answers, first) == answers.lengths))
+        is_identical = (repeats > 0) & (repeats == np.diff(self.offsets) - 1)
+        problem = "has completions with the same tokens, so nothing tells them apart. Such rows are kept"
+        count_rows("rows_with_identical_completions", is_identical, problem, span, counters)
+
+
+def count_rows(name: str, flags: np.ndarray, problem: str, span: Span, counters: Counters) -> None:
+    """Count the flagged rows, and point out the first."""
+    if flags.any():
+        notice = f"{span.locate(int(flags.argmax()))} {problem}. Loader.stats counts them as {name}."
+        counters.count(name, np.count_nonzero(flags), notice)
+
+
+def count_truncation(span: Span, lost: np.ndarray, counters: Counters) -> None:
+    """``lost`` is how many tokens each row had beyond ``max_length``."""
+    counters.count("truncated_tokens", lost.sum())
+    count_rows("truncated_rows", lost > 0, "is longer than max_length. Such rows are cut", span, counters)
+
+
+def _joined(offsets: list[np.ndarray]) -> np.ndarray:
+    return offsets_of(np.concatenate([np.diff(each) for each in offsets]))
+
+
+def shared_lengths(first: Part, second: Part) -> np.ndarray:
+    """For each pair of runs, how many ids at their starts are the same."""
+    lengths = np.minimum(first.lengths, second.lengths)
+    offsets = offsets_of(lengths)
+    differences = np.flatnonzero(first.ids[ranges(first.starts, lengths)] != second.ids[ranges(second.starts, lengths)])
+    next_difference = np.append(differences, offsets[-1])[np.searchsorted(differences, offsets[:-1])]
+    return np.minimum(next_difference - offsets[:-1], lengths)
+
+
+@dataclass(frozen=True)
+class CompletionEncoder:
+    """Encodes each completion together with its prompt, since apart they would not give the tokens of the whole.
+
+    The prompt is also encoded alone. It ends at the first id in which any of the row's sequences differs from that.
+    """
+
+    tokenizer: Tokenizer
+    prompt: str | None
+    completions: str | tuple[str, ...]
+    opening: tuple[int, ...]  # The special ids before a text.
+    ending: tuple[int, ...]  # Those after it. If there are none, a chat's last turn is left open too.
+    # Gives the encoder of a column of prompts (if the flag is set) or of whole chats, with more template variables.
+    chat_encoder: Callable[[str, bool, Mapping[str, object]], ChatEncoder]
+    has_template: bool
+    options_column: str | None = None  # Holds a row's own template variables, if it has any.
+    finds_prompt: bool = True  # If not, every prompt has the length 0.
+    _chat_encoders: dict[tuple[bool, str], ChatEncoder] = field(default_factory=dict, compare=False)
+
+    @property
+    def completion_fields(self) -> tuple[str, ...]:
+        return (self.completions,) if isinstance(self.completions, str) else self.completions
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return self.completion_fields if self.prompt is None else (self.prompt, *self.completion_fields)
+
+    @property
+    def columns(self) -> frozenset[str]:
+        """The columns that it may read."""
+        paths = [*self.fields, *(self._chats(False).optional_fields if self.has_template else ())]
+        if self.options_column:
+            paths.append(self.options_column)
+        return frozenset(name for path in paths for name in columns_of(path))
+
+    def arguments(self) -> dict[str, object]:
+        return {
+            "tokenizer": self.tokenizer.fingerprint,
+            "prompt": self.prompt,
+            "completions": self.completions if isinstance(self.completions, str) else list(self.completions),
+            "opening": list(self.opening),
+            "ending": list(self.ending),
+            "chat": self._chats(False).arguments() if self.has_template else None,
+        }
+
+    def encode(self, span: Span, counters: Counters) -> Lines:
+        examples = read_examples(span, self.prompt, self.completions, USER)
+        if self.finds_prompt:
+            examples = examples.with_shared_prompts(span)
+        # Rows are encoded in groups: those of text, and chats by their template variables as JSON.
+        kinds, groups = np.unique(np.where(examples.is_chat, self._options(span), ""), return_inverse=True)
+        with reporting_engine(self.tokenizer, counters):
+            if len(kinds) == 1:
+                return self._encode_group(span, examples, kinds[0], counters)
+            members = [np.flatnonzero(groups == number) for number in range(len(kinds))]
+            made = [
+                self._encode_group(span.take(rows), examples.take(rows), kind, counters)
+                for kind, rows in zip(kinds, members, strict=True)
+            ]
+        return Lines.join(made).take(np.argsort(np.concatenate(members)))
+
+    def _options(self, span: Span) -> list[str]:
+        if self.options_column not in span.columns:
+            return ["{}"]
+        options = []
+        for row, stored in enumerate(cols.with_nulls(span.columns[self.options_column or ""])):
+            try:
+                given = json.loads(stored) if isinstance(stored, str) else stored or {}
+                # Formats with one schema for all rows fill in nulls for the variables that only others set.
+                options.append(json.dumps({name: value for name, value in given.items() if value is not None}))
+            except (AttributeError, TypeError, ValueError):
+                raise StreamdsError(
+                    f"{self.options_column!r} must be a JSON object, but {span.locate(row)} has {shown(stored)}."
+                ) from None
+        return options
+
+    def _encode_group(self, span: Span, examples: Examples, options: str, counters: Counters) -> Lines:
+        rows = examples.rows
+        if options:
+            made = self._encode_chats(span.take(rows), examples.whole_chats(), False, options, counters)
+            if not self.ending:
+                made = made._replace(lengths=made.lengths - self._closing_lengths(span, made, options))
+            laid_out = Sequences((made,), (Slot(0, None, 0),)).laid_out()
+        else:
+            self._count_empty(span, examples, counters)
+            laid_out = self._encode_texts(examples.whole_texts(span), self.ending)
+        ids, prompt_lengths = laid_out[INPUT_IDS], np.zeros(len(span), np.int64)
+        if self.finds_prompt and examples.prompts is not None:
+            if options:  # What the template leaves out of the prompt has been counted with the whole chats.
+                prompts = self._encode_chats(span, examples.prompts, True, options, Counters())
+            else:
+                prompts = Part.of(self._encode_texts(as_texts(examples.prompts, span, np.arange(len(span))))[INPUT_IDS])
+            shared = shared_lengths(Part.of(ids), Part(prompts.ids, prompts.starts[rows], prompts.lengths[rows]))
+            prompt_lengths = np.minimum.reduceat(shared, examples.offsets[:-1])
+        opening_lengths = np.minimum(prompt_lengths, 0 if options else len(self.opening))
+        return Lines(ids, laid_out.get(LABELS, ids).values, examples.offsets, prompt_lengths, opening_lengths)
+
+    def _encode_texts(self, texts: pa.Array, ending: tuple[int, ...] = ()) -> dict[str, Ragged]:
+        part = Part.of(self.tokenizer.encode(texts))
+        if ending:  # A text that spells the end token itself does not get a second one.
+            part = part._replace(lengths=part.lengths - _ending_lengths(part, np.array(ending[:1])))
+        before, after = ([Slot(None, id, 0) for id in ids] for ids in (self.opening, ending))
+        return Sequences((part,), (*before, Slot(0, None, 0), *after)).laid_out()
+
+    def _encode_chats(self, span: Span, chats: Column, is_prompt: bool, options: str, counters: Counters) -> Part:
+        encoder = self._chats(is_prompt, options)
+        return encoder.encode(span.with_columns({encoder.fields[0]: chats}), counters).parts[0]
+
+    def _closing_lengths(self, span: Span, chats: Part, options: str) -> np.ndarray:
+        """How many ids close each chat's last turn. They are those with which two unlike answers both end."""
+        probes = [[{"role": "user", "content": "Probe"}, {"role": "assistant", "content": text}] for text in "ab"]
+        rows = span.only(()).take(np.zeros(2, np.int64))
+        ids, starts, lengths, _ = self._encode_chats(rows, cols.object_column(probes), False, options, Counters())
+        first, second = (ids[start : start + length] for start, length in zip(starts, lengths, strict=True))
+        (closing,) = _ending_lengths(Part(first, np.array([0]), lengths[:1]), second)
+        return _ending_lengths(chats, first[len(first) - closing :])
+
+    def _chats(self, is_prompt: bool, options: str = "{}") -> ChatEncoder:
+        if (is_prompt, options) not in self._chat_encoders:
+            # Errors speak of a column by this name, which the joined conversations are given.
+            name = self.prompt if is_prompt and self.prompt else " or ".join(self.completion_fields)
+            self._chat_encoders[is_prompt, options] = self.chat_encoder(name, is_prompt, json.loads(options))
+        return self._chat_encoders[is_prompt, options]
+
+    def _count_empty(self, span: Span, examples: Examples, counters: Counters) -> None:
+        lengths = pc.binary_length(as_texts(examples.completions, span, examples.rows)).to_numpy()
+        problem = f"has an empty text in {' or '.join(map(repr, self.completion_fields))}. Such rows are kept"
+        has_empty = np.logical_or.reduceat(lengths == 0, examples.offsets[:-1])
+        count_rows("rows_with_empty_completions", has_empty, problem, span, counters)
+
+
+def _ending_lengths(part: Part, ending: np.ndarray) -> np.ndarray:
+    """How many ids at the end of each run are the same as those at the end of ``ending``."""
+    backwards = Part(part.ids[::-1], len(part.ids) - part.starts - part.lengths, part.lengths)
+    zeros = np.zeros_like(part.lengths)
+    return shared_lengths(backwards, Part(ending[::-1], zeros, zeros + len(ending)))
