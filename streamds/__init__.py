@@ -1,6 +1,6 @@
 """Stream raw text into training batches as fast as pre-tokenized data, with exact resume on any hardware."""
 
-from streamds.dataset import Dataset, from_rows, open
+from streamds.dataset import Dataset, concat, from_rows, open
 from streamds.errors import StreamdsError
 from streamds.inspection.column import Column
 from streamds.loader import Loader
@@ -24,6 +24,7 @@ __all__ = [
     "Stream",
     "StreamdsError",
     "Writer",
+    "concat",
     "convert",
     "from_rows",
     "mix",

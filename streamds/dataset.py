@@ -16,9 +16,14 @@ from streamds.execution.row_cache import RowCache
 from streamds.execution.run import RowsByNumber
 from streamds.forking import cached_property
 from streamds.format import SplitReader, memory_split, open_split
+from streamds.inspection import ranking
+from streamds.inspection.column import Column
+from streamds.inspection.scan import Scan
+from streamds.order.selection import Selection
 from streamds.recipe.indexing import positions, selected
 from streamds.recipe.nodes import Source, describe, sources_of, stages_of, with_sources
 from streamds.recipe.stage import RowStage
+from streamds.stages.concat import concatenated
 from streamds.stages.prompt.few_shot import ExampleSource
 from streamds.storage import Cache, Retry
 from streamds.stream import Stream
@@ -55,6 +60,16 @@ class Dataset(Stream):
         return self._reader.version
 
     @property
+    def num_rows(self) -> int:
+        """The same as ``len(ds)``."""
+        return len(self)
+
+    @property
+    def column_names(self) -> list[str]:
+        """The names of the columns. Those that a function adds are judged by the first rows."""
+        return list(self._traits.columns) if self._traits.complete else self.schema.names
+
+    @property
     def label_names(self) -> dict[str, list[str]]:
         """For each column of class numbers, the names of its classes."""
         return {column: list(names) for column, names in self._traits.label_names.items()}
@@ -79,7 +94,47 @@ class Dataset(Stream):
         A slice of the result keeps its rows in every epoch.
         """
         selection = self._source.selection.permuted(whole_number("seed", seed, None))
-        return self._from(with_sources(self._node, lambda _, source: replace(source, selection=selection)), self._epoch)
+        return self._selecting(selection)
+
+    def sort(self, column: str | Sequence[str], *, reverse: bool = False) -> Self:
+        """The rows in the order of a column of numbers, text or times, or of several. Nulls come last.
+
+        Equal values keep their order. The column is read now. The result costs as much to read as that of ``permute``.
+
+        >>> import streamds as sds
+        >>> list(sds.from_rows([{"n": 2}, {"n": None}, {"n": 1}]).sort("n")["n"])
+        [1, 2, None]
+        """
+        dataset = self
+        for name in reversed(column_names("sort", column)):
+            dataset = dataset._choosing(ranking.sorted_rows(dataset._scan(name, "sort"), len(self), bool(reverse)))
+        return dataset
+
+    def deduplicate(self, columns: str | Sequence[str] | None = None) -> Self:
+        """The first of the rows that are equal in these columns, by default in all. The columns are read now.
+
+        >>> import streamds as sds
+        >>> list(sds.from_rows([{"text": "a", "n": 1}, {"text": "a", "n": 2}]).deduplicate("text"))
+        [{'text': 'a', 'n': 1}]
+        """
+        names = self.column_names if columns is None else column_names("deduplicate", columns)
+        if len(self) and not names:
+            raise StreamdsError("deduplicate needs at least one column to compare.")
+        return self._choosing(ranking.first_rows([self._scan(name, "deduplicate") for name in names], len(self)))
+
+    def train_test_split(
+        self, test_size: float | None = None, seed: int = 0, *, train_size: float | None = None
+    ) -> dict[str, Self]:
+        """Random ``train`` and ``test`` sets of exact sizes, each in this dataset's order.
+
+        A size is a fraction or a number of rows. Appending rows draws the sets anew; ``holdout`` does not.
+
+        >>> import streamds as sds
+        >>> {name: len(ds) for name, ds in sds.from_rows([{"n": n} for n in range(10)]).train_test_split(0.2).items()}
+        {'train': 8, 'test': 2}
+        """
+        train, test = ranking.split_rows(len(self), test_size, train_size, whole_number("seed", seed, None))
+        return {"train": self._choosing(train), "test": self._choosing(test)}
 
     def take(self, count: int) -> Self:
         """The first rows: ``ds.take(100)`` is ``ds[:100]``."""
@@ -99,10 +154,13 @@ class Dataset(Stream):
     def __getitem__(self, index: int) -> dict[str, Any]: ...
     @overload
     def __getitem__(self, index: slice | Sequence[int] | np.ndarray) -> Self: ...
+    @overload
+    def __getitem__(self, index: str) -> Column: ...
+
     def __getitem__(self, index: Any) -> object:
-        """A row for a number; a ``Dataset`` for a slice or a list of numbers."""
+        """A row for a number; a ``Dataset`` for a slice or a list of numbers; a ``Column`` for a name."""
         if isinstance(index, str):
-            raise StreamdsError(f"A dataset is indexed by row numbers. For a column, use ds.column({index!r}).")
+            return self.column(index)
         if isinstance(index, slice) or np.ndim(index):
             return self._from(*selected(self._recipe, index))
         return self.__getitems__([index])[0]
@@ -115,6 +173,16 @@ class Dataset(Stream):
         if len(rows) > 1 and self._row_cache is not None:
             return self._row_cache.take(rows, self._take)
         return self._take(rows).rows()
+
+    def _selecting(self, selection: Selection) -> Self:
+        return self._from(with_sources(self._node, lambda _, source: replace(source, selection=selection)), self._epoch)
+
+    def _choosing(self, rows: np.ndarray) -> Self:
+        return self._selecting(self._source.selection.choosing(self._reader.num_rows, rows, self._epoch))
+
+    def _scan(self, path: str, user: str) -> Scan:
+        self._traits.require_path(path, user)
+        return Scan(self._recipe, path, None)
 
     def _take(self, rows: np.ndarray) -> Span:
         """The rows with these numbers, after all stages. Pickling this method leaves the dataset's caches behind."""
@@ -142,6 +210,27 @@ class Dataset(Stream):
     @property
     def _reader(self) -> SplitReader:
         return self._source.reader
+
+
+def concat(datasets: Sequence[Dataset]) -> Dataset:
+    """The rows of several datasets, one after another. None is copied, and each keeps its own columns and stages.
+
+    >>> import streamds as sds
+    >>> list(sds.concat([sds.from_rows([{"n": 1}]), sds.from_rows([{"m": 2}]).rename(m="n")]))
+    [{'n': 1}, {'n': 2}]
+    """
+    if not isinstance(datasets, list | tuple) or not datasets:
+        raise StreamdsError("concat takes a list of one or more datasets, as in concat([train, extra]).")
+    for number, dataset in enumerate(datasets):
+        if not isinstance(dataset, Dataset):
+            raise StreamdsError(
+                f"concat needs rows by number, but item {number} is a {type(dataset).__name__}, not a Dataset. Put "
+                "concat before shuffle and filter, or join streams with sds.mix."
+            )
+    if len({dataset._epoch for dataset in datasets}) > 1:
+        raise StreamdsError("The datasets to join are at different epochs. Call at_epoch on the result instead.")
+    filled = [dataset._recipe for dataset in datasets if dataset] or [datasets[0]._recipe]
+    return Dataset._from(concatenated(filled), filled[0].epoch)
 
 
 def example_source(stream: Stream, examples: Dataset | None, shots: int | None) -> ExampleSource | None:

@@ -22,7 +22,7 @@ _SOURCE_KEYS = ("dataset", "split", "columns", "version")
 _OPENING = ("storage_options", "cache", "retry", "allow_outside")
 _VERBS = (
     *("select", "drop", "rename", "prompt", "tokenize", "tokenize_completions", "mask_tokens", "corrupt_spans"),
-    *("holdout", "permute", "shuffle", "take", "skip", "repeat", "pack", "batch"),
+    *("holdout", "permute", "sort", "deduplicate", "shuffle", "take", "skip", "repeat", "pack", "batch"),
 )
 _MOST_VALUES = 1_000_000
 

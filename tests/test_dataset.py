@@ -24,7 +24,7 @@ def test_rows_by_number(data):
     assert list(data[7:3]) == list(data[[]]) == []
     with pytest.raises(IndexError, match="101 rows"):
         data[101]
-    for index, words in [("id", "column"), (1.5, "whole numbers"), ([True], "filter")]:
+    for index, words in [("idd", "column"), (1.5, "whole numbers"), ([True], "filter")]:
         with pytest.raises(sds.StreamdsError, match=words):
             data[index]
 

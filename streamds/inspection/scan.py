@@ -110,7 +110,9 @@ class Scan:
             return None
         source, name, keys = self._stored
         total, known = source.reader.num_rows, source.reader.statistics.get(name)
-        is_whole = source.count == total and not any(isinstance(step, np.ndarray) for step in source.selection.steps)
+        is_whole = source.count == total and all(
+            isinstance(step, slice | Permutation) for step in source.selection.steps
+        )
         if keys or known is None or not is_whole:
             return None
         if self.measured:

@@ -1,11 +1,44 @@
 """Which rows of a split a dataset shows, and in what order: slices, lists of rows and true shuffles."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
 from streamds.hashing import derive, permute
+
+_CHUNK_ROWS = 1 << 16
+
+
+def row_number_type(count: int) -> np.dtype:
+    return np.dtype(np.uint32 if count < 2**32 else np.int64)
+
+
+def chunks(count: int) -> Iterator[np.ndarray]:
+    """The numbers below ``count``, a few at a time, so that work on them needs little memory beside its result."""
+    for start in range(0, count, _CHUNK_ROWS):
+        yield np.arange(start, min(start + _CHUNK_ROWS, count))
+
+
+@dataclass(frozen=True, eq=False)
+class Chosen:
+    """Row numbers of the split that a verb has computed. It is only ever a selection's first step."""
+
+    rows: np.ndarray
+    digest: str  # What a state says of the rows.
+    is_rising: bool  # They are in file order, so they can be read in windows.
+
+    @classmethod
+    def of(cls, rows: np.ndarray) -> "Chosen":
+        digest = xxhash.xxh3_64()
+        for places in chunks(len(rows)):
+            digest.update(rows[places].astype("<i8").tobytes())
+        return cls(rows, digest.hexdigest(), bool((rows[1:] > rows[:-1]).all()))
+
+    def __len__(self) -> int:
+        return len(self.rows)
 
 
 class Permutation(NamedTuple):
@@ -19,7 +52,7 @@ class Permutation(NamedTuple):
 class Selection:
     """Steps are kept as written, not as row numbers, so that they also apply to another version of the data."""
 
-    steps: tuple[slice | np.ndarray | Permutation, ...] = ()
+    steps: tuple[slice | np.ndarray | Permutation | Chosen, ...] = ()
 
     def picking(self, rows: slice | np.ndarray, epoch: int) -> "Selection":
         # Picking pins earlier permutations, or rows left out of one epoch would turn up in the next.
@@ -28,6 +61,21 @@ class Selection:
             for step in self.steps
         )
         return Selection((*pinned, rows))
+
+    def choosing(self, total: int, positions: np.ndarray, epoch: int) -> "Selection":
+        """The rows at ``positions``, which may be very many."""
+        rows = np.empty(len(positions), row_number_type(total))
+        for places in chunks(len(rows)):
+            rows[places] = self.rows(total, positions[places].astype(np.int64), epoch)
+        return Selection((Chosen.of(rows),))
+
+    @property
+    def subset(self) -> np.ndarray | None:
+        """The rows, if they are chosen ones in file order, or a range of those."""
+        if not (self.steps and isinstance(first := self.steps[0], Chosen) and first.is_rising):
+            return None
+        places = Selection(self.steps[1:]).contiguous(len(first))
+        return None if places is None else first.rows[places.start : places.stop]
 
     def permuted(self, seed: int) -> "Selection":
         return replace(self, steps=(*self.steps, Permutation(seed)))
@@ -58,6 +106,8 @@ class Selection:
             elif isinstance(step, slice):
                 start, _, stride = step.indices(size)
                 positions = start + positions * stride
+            elif isinstance(step, Chosen):
+                positions = step.rows[positions].astype(np.int64)
             else:
                 positions = step[positions]
         return positions
@@ -69,6 +119,8 @@ class Selection:
                 described.append({"permute": [step.seed, step.epoch]})
             elif isinstance(step, slice):
                 described.append({"slice": [step.start, step.stop, step.step]})
+            elif isinstance(step, Chosen):
+                described.append({"chosen": step.digest})
             else:
                 described.append({"rows": f"{derive(step.tolist()):016x}"})
         return described

@@ -15,6 +15,7 @@ from streamds.order.windows import Windows
 from streamds.reading.background import BackgroundTask
 from streamds.reading.block_cache import BlockCache
 from streamds.reading.shuffle_buffer import ShuffleBuffer
+from streamds.reading.subset import Subset
 from streamds.recipe.nodes import Source
 
 _MOST_THREADS = 4  # For a window that is being waited for. One that is read ahead takes one.
@@ -55,6 +56,8 @@ class Fetcher:
     def __init__(self, reader: SourceReader, epoch: int, lanes: int) -> None:
         self._reader, self._epoch, self._lanes = reader, epoch, lanes
         self._range = reader.source.windowed_rows
+        self._subset = reader.source.selection.subset
+        self._stored = reader.stored if self._subset is None else Subset(reader.stored, self._subset)
         self._piece: Piece | None = None
         self._windows: Windows
         self._current: ShuffleBuffer | None = None
@@ -83,6 +86,8 @@ class Fetcher:
             window = self._window_at(piece, int(positions[0]))
             inside = int(np.searchsorted(positions, window.stop))
             arrays, rows = window.pick(positions[:inside])
+            if self._subset is not None:
+                rows = self._subset[rows].astype(np.int64)
             del window  # The next one must not arrive while this one is still held here.
             yield Span.of(arrays, rows, reader.key(self._epoch, piece.plain_turn), reader.infos, reader.number)
             positions = positions[inside:]
@@ -98,9 +103,8 @@ class Fetcher:
         self.close()
         self._piece, moment = piece, (self._epoch, piece.plain_turn)
         positions, in_order = range(piece.low, piece.high), int(_IN_ORDER_BYTES * portion(len(self._reader.infos))) + 1
-        self._windows = Windows(
-            self._reader.source.reader, rows, piece.shuffle, moment, self._lanes, positions, in_order
-        )
+        shards = self._stored if isinstance(self._stored, Subset) else self._stored.reader
+        self._windows = Windows(shards, rows, piece.shuffle, moment, self._lanes, positions, in_order)
 
     def _window_at(self, piece: Piece, position: int) -> ShuffleBuffer:
         if self._current is not None and position < self._current.stop:
@@ -112,12 +116,12 @@ class Fetcher:
         window, self._next = self._next.result() if self._next else None, None
         if window is None or position >= window.stop:
             threads = min(usable_cores(), _MOST_THREADS)
-            window = ShuffleBuffer(self._reader.stored, self._windows.at(position), threading.Event(), threads)
+            window = ShuffleBuffer(self._stored, self._windows.at(position), threading.Event(), threads)
         self._current, self.window_rows = window, window.stop - window.start
         return self._window_at(piece, position) if was_reading else window
 
     def _read_ahead(self, position: int) -> None:
-        stored, windows = self._reader.stored, self._windows
+        stored, windows = self._stored, self._windows
         self._next = BackgroundTask(lambda stop: ShuffleBuffer(stored, windows.at(position), stop))
 
     def close(self) -> None:

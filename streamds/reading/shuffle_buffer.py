@@ -12,6 +12,7 @@ from streamds.columns.ragged import offsets_of
 from streamds.order.windows import Window
 from streamds.reading.background import BackgroundTask
 from streamds.reading.block_cache import Arrays, BlockCache, gather
+from streamds.reading.subset import Subset
 
 _PART_BYTES = 32 << 20  # Columns are joined in parts, so that joining never doubles a window or overflows an offset.
 _LONG_VALUE_BYTES = 1024  # Picking values this long out of their blocks one by one costs less than joining the blocks.
@@ -55,7 +56,7 @@ class _Column:
 class ShuffleBuffer:
     """The decoded blocks of one window, which give their rows in the window's order."""
 
-    def __init__(self, stored: BlockCache, window: Window, stop: threading.Event, threads: int = 1) -> None:
+    def __init__(self, stored: BlockCache | Subset, window: Window, stop: threading.Event, threads: int = 1) -> None:
         """Reads the window, unless it is told to ``stop``, after which it is of no use."""
         self.stop, self.start, blocks = window.stop, window.start, window.blocks
         self._order = window.order().astype(np.min_scalar_type(window.stop - window.start))
@@ -79,7 +80,7 @@ class ShuffleBuffer:
 
 
 def _in_threads(
-    stored: BlockCache, keys: Sequence[tuple[int, int]], stop: threading.Event, threads: int
+    stored: BlockCache | Subset, keys: Sequence[tuple[int, int]], stop: threading.Event, threads: int
 ) -> Iterator[Arrays]:
     """The blocks in order. This thread reads the first share of them, and one more thread each of the others."""
 

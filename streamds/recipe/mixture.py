@@ -1,7 +1,7 @@
 """A mixture's arguments, and what is known of its rows."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from streamds.errors import StreamdsError
@@ -46,6 +46,12 @@ class Mixture:
 
 
 def mixed_traits(parts: Mapping[str, Traits]) -> Traits:
+    joined = joined_traits(parts)
+    return replace(joined, columns=tuple(dict.fromkeys((*joined.columns, TASK))))
+
+
+def joined_traits(parts: Mapping[str, Traits]) -> Traits:
+    """What is known of rows that may come from any of these named parts."""
     every = list(parts.values())
     if len({traits.packed for traits in every}) > 1:
         packed = next(name for name, traits in parts.items() if traits.packed)
@@ -57,7 +63,7 @@ def mixed_traits(parts: Mapping[str, Traits]) -> Traits:
         if first is not None and all(other == first for other in others):
             label_names[name] = first
     return Traits(
-        tuple(dict.fromkeys((*columns, TASK))),
+        columns,
         complete=all(traits.complete for traits in every),
         label_names=label_names,
         tokens=mixed_tokens({name: traits.tokens for name, traits in parts.items()}),

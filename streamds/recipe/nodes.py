@@ -34,11 +34,15 @@ class Source:
 
     @property
     def windowed_rows(self) -> range | None:
-        """The rows, if they are read in windows. Scattered rows and one small block are read by number instead."""
+        """The rows, if they are read in windows. Scattered rows and one small block are read by number instead.
+
+        They are numbered as in the split, or as in the selection's ``subset`` if it has one.
+        """
         reader = self.reader
         if reader.shard_blocks.sum() == 1 and reader.shard_sizes[0] <= 1 << 20:  # Part of the order.
             return None
-        return self.selection.contiguous(reader.num_rows)
+        subset = self.selection.subset
+        return self.selection.contiguous(reader.num_rows) if subset is None else range(len(subset))
 
     @property
     def row_size(self) -> float:

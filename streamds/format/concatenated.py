@@ -1,0 +1,79 @@
+"""Several splits, one after another, read as one."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from streamds.columns.ragged import offsets_of
+from streamds.errors import StreamdsError
+from streamds.format.identity import IDENTITY
+from streamds.format.split import BlockTable, Run, SplitReader
+
+_MOST_NAMED = 3
+
+
+class ConcatenatedSplit(SplitReader):
+    """Its shards are those of its parts. Each part shows some of its columns, and has nulls in all others.
+
+    A column has one type in all shards. So where a part gives a name another type than an earlier part did, its column
+    is kept apart under a longer name. ``names[i]`` maps the columns here to their names in part ``i``.
+    """
+
+    def __init__(self, parts: Sequence[SplitReader], columns: Sequence[Sequence[str]]) -> None:
+        self.parts = parts
+        self.names: list[dict[str, str]] = [{} for _ in parts]
+        types: dict[str, pa.DataType] = {}
+        sizes: Counter[str] = Counter()
+        for number, part in enumerate(parts):
+            for name, kind in part.column_types(columns[number]).items():
+                here = name
+                while types.setdefault(here, kind) != kind or here in self.names[number]:
+                    here += f" ({number})"
+                self.names[number][here] = name
+                sizes[here] += part.column_sizes[name]
+        urls = [part.url for part in parts[:_MOST_NAMED]]
+        self.url = f"concat({', '.join(urls)}{', ...' if len(parts) > _MOST_NAMED else ''})"
+        self.split, self.splits, self.version = parts[0].split, (parts[0].split,), 1
+        self.fingerprint = xxhash.xxh3_128_hexdigest(" ".join(part.fingerprint for part in parts).encode())
+        self.schema, self.column_sizes = pa.schema(types), dict(sizes)
+        self.label_names, self.statistics = {}, {}
+        self.shard_rows = np.concatenate([part.shard_rows for part in parts])
+        self.shard_sizes = np.concatenate([part.shard_sizes for part in parts])
+        self.shard_blocks = np.concatenate([part.shard_blocks for part in parts])
+        self.first_rows = offsets_of(np.array([part.num_rows for part in parts]))
+        self.num_rows, self.stored_size = int(self.first_rows[-1]), sum(part.stored_size for part in parts)
+        self._first_shards = offsets_of(np.array([len(part.shard_rows) for part in parts])).tolist()
+
+    @property
+    def io_stats(self) -> Counter[str]:  # type: ignore[override]
+        distinct = {id(stats): stats for stats in (part.io_stats for part in self.parts)}
+        return sum((stats.copy() for stats in distinct.values()), Counter())
+
+    def block_tables(self, shards: Sequence[int]) -> list[BlockTable]:
+        tables: dict[int, BlockTable] = {}
+        for number, group in groupby(sorted(shards), self._part_of):
+            own, first = list(group), self._first_shards[number]
+            tables |= zip(own, self.parts[number].block_tables([shard - first for shard in own]), strict=True)
+        return [tables[shard] for shard in shards]
+
+    def read(self, runs: Sequence[Run], columns: Sequence[str]) -> Iterator[dict[str, pa.Array]]:
+        types = self.column_types(columns)
+        for number, group in groupby(runs, lambda run: self._part_of(run.shard)):
+            part, names = self.parts[number], self.names[number] | {IDENTITY: IDENTITY}
+            own = [run._replace(shard=run.shard - self._first_shards[number]) for run in group]
+            tables = zip(own, part.block_tables([run.shard for run in own]), strict=True)
+            counts = [count for run, table in tables for count in table.rows[run.first : run.stop].tolist()]
+            blocks = part.read(own, [names[name] for name in columns if name in names])
+            for block, rows in zip(blocks, counts, strict=True):
+                yield {name: block[names[name]] if name in names else pa.nulls(rows, types[name]) for name in types}
+
+    def at_version(self, version: int) -> SplitReader:
+        raise StreamdsError("the result of concat has no versions, so open each of its datasets at the one it had")
+
+    def _part_of(self, shard: int) -> int:
+        return bisect_right(self._first_shards, shard) - 1

@@ -1,0 +1,207 @@
+"""Row numbers computed from columns, for ``sort``, ``deduplicate`` and ``train_test_split``.
+
+None of these holds a column in memory. Each row gets a record of a fixed size: a key, and then the row's number. Both
+are big-endian, so sorting the records in place, as bytes, orders the rows by key and leaves equal keys in row order.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
+from numbers import Integral, Real
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from streamds.columns.arrays import is_number, is_text
+from streamds.columns.packing import packer
+from streamds.columns.values import MSGPACK, decode_values
+from streamds.errors import StreamdsError
+from streamds.hashing import derive, permute
+from streamds.inspection.scan import Scan
+from streamds.inspection.terminal import type_name
+from streamds.order.selection import chunks, row_number_type
+
+_KEY_BYTES = 8  # For each row of the dataset. Rows that are still tied share the room of those that are not.
+_FEWEST_KEY_BYTES = 16 << 20
+_WIDEST_KEY = 60_000  # A key's length must fit in its two bytes of ``tail``.
+_SIGN_BIT = np.uint64(1 << 63)
+_NUMBER, _TEXT, _NULL = range(3)  # The kinds of value, in their order.
+
+
+def sorted_rows(scan: Scan, count: int, reverse: bool) -> np.ndarray:
+    """The positions of ``count`` rows in the order of a column. Equal values keep their order, and nulls come last.
+
+    Text is ordered a few bytes at a time. Each round reads the column again, for the next bytes of the rows that are
+    still tied. A tied row's rank is the place at which its group begins.
+    """
+    ranks, tied = np.zeros(count, row_number_type(count)), np.ones(count, bool)
+    start, width = 0, _KEY_BYTES
+    while tied.any():
+        _rank(_keys(scan, ranks, tied, start, width, reverse), ranks, tied, reverse)
+        room = max(_KEY_BYTES * count, _FEWEST_KEY_BYTES) // max(np.count_nonzero(tied), 1)
+        start, width = start + width, min(room, _WIDEST_KEY)
+    order = np.empty_like(ranks)
+    for rows in chunks(count):
+        order[ranks[rows]] = rows
+    return order
+
+
+def _keys(scan: Scan, ranks: np.ndarray, tied: np.ndarray, start: int, width: int, reverse: bool) -> np.ndarray:
+    """The sorted records of the tied rows, whose keys hold ``width`` bytes of each text from ``start`` on."""
+    number = ranks.dtype.newbyteorder(">")
+    fields = [("rank", number), ("kind", "u1"), ("key", "u1", width), ("tail", ">u2"), ("row", number)]
+    records = np.zeros(np.count_nonzero(tied), np.dtype(fields))
+    first = filled = 0
+    for part in scan.map(lambda part: part):
+        chosen = np.flatnonzero(tied[first : first + len(part)])
+        made = records[filled : filled + len(chosen)]
+        made["rank"], made["row"] = ranks[first + chosen], first + chosen
+        made["kind"], made["key"], made["tail"] = _key_of(part.take(chosen), start, width, scan.path)
+        if reverse:
+            made["key"], made["tail"] = ~made["key"], ~made["tail"]
+        first, filled = first + len(part), filled + len(chosen)
+    if (records["kind"] == _NUMBER).any() and (records["kind"] == _TEXT).any():
+        raise _unordered(scan.path, MSGPACK)
+    _as_bytes(records, records.itemsize).sort()
+    return records
+
+
+def _key_of(values: pa.Array, start: int, width: int, path: str) -> tuple[np.ndarray, np.ndarray | int, np.ndarray]:
+    """Each value's kind, the bytes of its key, and a ``tail`` that settles the order of values with equal keys."""
+    if values.type == MSGPACK:
+        try:
+            values = pa.array(decode_values(values))
+        except (pa.ArrowException, OverflowError):
+            raise _unordered(path, MSGPACK) from None
+    kind = values.type
+    is_null = values.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
+    if is_null.all():
+        return np.full(len(values), _NULL), 0, np.zeros(len(values))
+    if is_text(kind) or kind in (pa.binary(), pa.large_binary()):
+        # One byte more than the key holds, so that the length tells whether the text goes on.
+        pieces = pc.binary_slice(values.cast(pa.large_binary()), start, start + width + 1).fill_null(b"")
+        keys = np.array(pieces.to_pylist(), f"S{width}").view(np.uint8).reshape(-1, width)
+        return np.where(is_null, _NULL, _TEXT), keys, np.asarray(pc.binary_length(pieces))
+    if pa.types.is_temporal(kind):
+        values = values.view(pa.int64() if kind.bit_width == 64 else pa.int32())
+    elif not (is_number(kind) or pa.types.is_boolean(kind)):
+        raise _unordered(path, kind)
+    return np.where(is_null, _NULL, _NUMBER), *_number_keys(values, is_null)
+
+
+def _number_keys(values: pa.Array, is_null: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Keys of float64, so that whole numbers and floats compare. The bits that a float would lose are the tail."""
+    numbers = np.zeros(len(values), values.type.to_pandas_dtype())
+    numbers[~is_null] = values.filter(pa.array(~is_null)).to_numpy(zero_copy_only=False)
+    tails = np.zeros(len(numbers), numbers.dtype)
+    if numbers.dtype in (np.int64, np.uint64):
+        tails = np.where(np.abs(numbers.astype(np.float64)) >= 2**53, numbers & 2047, tails)
+        numbers = numbers - tails
+    bits = (numbers.astype(np.float64) + 0.0).view(np.uint64)  # Adding 0.0 makes -0.0 equal to it.
+    rising = np.where(bits & _SIGN_BIT, ~bits, bits | _SIGN_BIT)
+    return rising.astype(">u8").view(np.uint8).reshape(-1, 8), tails
+
+
+def _unordered(path: str, kind: pa.DataType) -> StreamdsError:
+    held = "values of several kinds" if kind == MSGPACK else type_name(kind)
+    return StreamdsError(
+        f"sort orders numbers, text or times, but {path!r} holds {held}. Make a column to sort by with map, such as "
+        "each value's length."
+    )
+
+
+def _rank(records: np.ndarray, ranks: np.ndarray, tied: np.ndarray, reverse: bool) -> None:
+    """Give the records' rows their new ranks, and mark those that later bytes must tell apart."""
+    row_bytes, width = ranks.itemsize, records["key"].shape[1]
+    keys = _as_bytes(records, records.itemsize - row_bytes)
+    runs = zip(chunks(len(records)), _run_starts(records["rank"]), _run_starts(keys), strict=True)
+    for places, group_starts, key_starts in runs:
+        chunk = records[places]
+        lengths = ~chunk["tail"] if reverse else chunk["tail"]
+        has_next = places + 1 < len(records)
+        has_twin = (key_starts < places) | (has_next & (keys[places] == keys[places + has_next]))
+        still_tied = has_twin & (chunk["kind"] == _TEXT) & (lengths > width)
+        ranks[chunk["row"]] = chunk["rank"] + np.where(still_tied, key_starts, places) - group_starts
+        tied[chunk["row"]] = still_tied
+
+
+def _run_starts(values: np.ndarray) -> Iterator[np.ndarray]:
+    """For each of the sorted values, a chunk at a time, the place of the first that equals it."""
+    latest = 0
+    for places in chunks(len(values)):
+        starts = np.maximum.accumulate(np.where(values[places] != values[places - 1], places, latest))
+        latest = starts[-1]
+        yield starts
+
+
+def _as_bytes(records: np.ndarray, size: int) -> np.ndarray:
+    """A view of each record's first bytes as one value."""
+    return np.ndarray(len(records), f"S{size}", records, strides=records.strides)
+
+
+def first_rows(scans: Sequence[Scan], count: int) -> np.ndarray:
+    """The positions of the rows that differ from all earlier ones in these columns, as a 128-bit hash tells."""
+    number = row_number_type(count)
+    records = np.zeros(count, [("hash", "V16"), ("row", number.newbyteorder(">"))])
+    pack = packer()
+    for scan in scans:
+        first = 0
+        for part in scan.map(lambda part: part):
+            values = decode_values(part)
+            if not (is_text(part.type) or pa.types.is_integer(part.type)):
+                values = list(map(_comparable, values))
+            made = records[first : first + len(part)]
+            pairs = zip(made["hash"].tolist(), map(pack, values), strict=True)
+            made["hash"] = np.frombuffer(b"".join([xxhash.xxh3_128_digest(old + new) for old, new in pairs]), "V16")
+            made["row"], first = np.arange(first, first + len(part)), first + len(part)
+    _as_bytes(records, records.itemsize).sort()
+    is_first = np.zeros(count, bool)
+    for places, starts in zip(chunks(count), _run_starts(_as_bytes(records, 16)), strict=True):
+        is_first[records["row"][places]] = starts == places
+    return _positions_of(is_first)
+
+
+def _comparable(value: object) -> object:
+    """A value that packs into the same bytes as those that equal it, whichever type its column was given."""
+    if isinstance(value, dict):
+        return {key: _comparable(value[key]) for key in sorted(value, key=repr)}
+    if isinstance(value, np.ndarray | np.generic):
+        return _comparable(value.tolist())
+    if isinstance(value, list | tuple):
+        return list(map(_comparable, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def split_rows(count: int, test_size: object, train_size: object, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """The positions of a random train set and test set. With one size given, the other set has all other rows."""
+    if test_size is None and train_size is None:
+        raise StreamdsError("train_test_split needs a size, as in train_test_split(test_size=0.1).")
+    if train_size is not None:
+        train = _size("train_size", train_size, count, math.floor)
+    test = count - train if test_size is None else _size("test_size", test_size, count, math.ceil)
+    if train_size is None:
+        train = count - test
+    if min(train, test) < 1 or train + test > count:
+        raise StreamdsError(
+            f"train_test_split cannot make {train} train rows and {test} test rows out of {count}. Each set needs at "
+            "least one row, and no row may be in both."
+        )
+    in_train, in_test = np.zeros((2, count), bool)
+    for rows in chunks(count):
+        draws = permute(derive("train_test_split", seed), count, rows)
+        in_train[rows], in_test[rows] = (test <= draws) & (draws < test + train), draws < test
+    return _positions_of(in_train), _positions_of(in_test)
+
+
+def _size(name: str, size: object, count: int, rounded: Callable[[Fraction], int]) -> int:
+    if isinstance(size, Integral) and not isinstance(size, bool):
+        return int(size)
+    if isinstance(size, Real) and 0 < float(size) < 1:
+        return rounded(Fraction(str(size)) * count)  # As typed: in floats, 0.07 * 100 is more than 7.
+    raise StreamdsError(f"{name} must be a fraction between 0 and 1, or a number of rows, not {size!r}.")
+
+
+def _positions_of(chosen: np.ndarray) -> np.ndarray:
+    return np.arange(len(chosen), dtype=row_number_type(len(chosen)))[chosen]
