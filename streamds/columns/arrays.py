@@ -6,8 +6,9 @@ from typing import Any, TypeAlias, TypeGuard
 import numpy as np
 import pyarrow as pa
 
+from streamds.columns.extensions import ObjectType
 from streamds.columns.values import ABSENT as ABSENT
-from streamds.columns.values import MSGPACK, decode_values, native_array
+from streamds.columns.values import decode_values, native_array
 
 # In an object column, ABSENT stands for a row that lacks the column, which is not the same as holding None.
 Column: TypeAlias = "pa.Array | np.ndarray"
@@ -47,8 +48,8 @@ def with_nulls(column: Column) -> list[Any]:
 
 
 def unpacked(column: Column) -> Column:
-    """Values that were stored as msgpack become objects, which is how stages expect them."""
-    if isinstance(column, pa.Array) and column.type == MSGPACK:
+    """A stored column of no native type becomes objects, which is how stages expect it."""
+    if isinstance(column, pa.Array) and isinstance(column.type, ObjectType):
         return object_column(decode_values(column))
     return column
 

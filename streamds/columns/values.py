@@ -16,6 +16,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamds.arguments import is_name
+from streamds.columns.extensions import (
+    ALL_ABSENT,
+    MSGPACK,
+    MsgpackType,
+    NumpyType,
+    OptionalType,
+    absent_as_null,
+    decode_ndarrays,
+    encode_ndarrays,
+    optional_array,
+)
 from streamds.columns.packing import ABSENT, packer, unpack
 from streamds.columns.ragged import offsets_of
 from streamds.errors import StreamdsError
@@ -42,28 +53,6 @@ _PLAIN_TYPES = {
 _PACKED_ABSENT = packer()(ABSENT)
 
 
-class _MsgpackType(pa.ExtensionType):
-    """A column of values that no single Arrow type holds unchanged, each packed on its own. Null is None."""
-
-    def __init__(self) -> None:
-        super().__init__(pa.large_binary(), "streamds.msgpack")
-
-    def __arrow_ext_serialize__(self) -> bytes:
-        return b""
-
-    @classmethod
-    def __arrow_ext_deserialize__(cls, storage_type: pa.DataType, serialized: bytes) -> "_MsgpackType":
-        return cls()
-
-    def __hash__(self) -> int:
-        return hash(self.extension_name)
-
-
-MSGPACK = _MsgpackType()
-with contextlib.suppress(pa.ArrowKeyError):  # Already there if this module is reloaded.
-    pa.register_extension_type(MSGPACK)  # type: ignore[arg-type]
-
-
 class UnstorableValue(StreamdsError):
     """Value number ``index`` cannot be stored. The caller knows the file and line, and should add them."""
 
@@ -88,7 +77,9 @@ def native_array(values: Sequence[object]) -> pa.Array | None:
 
 
 def encode_values(values: Sequence[object]) -> pa.Array:
-    """A native array if there is one, else MSGPACK. NumPy's numbers and subclasses of built-ins become built-ins.
+    """An array of the plainest type that fits: a native one, NumPy arrays, either as optional, or else MSGPACK.
+
+    NumPy's numbers and subclasses of built-ins become built-ins.
 
     >>> decode_values(encode_values([1, 1.0, "1"]))
     [1, 1.0, '1']
@@ -96,15 +87,24 @@ def encode_values(values: Sequence[object]) -> pa.Array:
     array = native_array(values)
     if array is not None:
         return array
+    kinds = set(map(type, values))
+    if type(ABSENT) in kinds:
+        present = encode_values([None if value is ABSENT else value for value in values])
+        if present.type != MSGPACK:
+            return optional_array(present, pa.array([value is ABSENT for value in values]))
+        return pack_values(values)
+    if kinds - {NoneType} == {np.ndarray}:
+        with contextlib.suppress(ValueError):
+            return encode_ndarrays([value if isinstance(value, np.ndarray) else None for value in values])
     packed = pack_values(values)
-    if set(map(type, values)) & {np.ndarray, type(ABSENT)} or not _holds_subclass(values):
+    if np.ndarray in kinds or not _holds_subclass(values):
         return packed
     array = native_array(decode_values(packed))
     return packed if array is None else array
 
 
 def encode_rows(rows: Sequence[Mapping[str, object]]) -> pa.RecordBatch:
-    """Rows as columns. Where a row lacks a key, its column is MSGPACK and holds ABSENT.
+    """Rows as columns. Where a row lacks a key, its column holds ABSENT.
 
     >>> decode_values(encode_rows([{"a": 1}, {}])["a"])
     [1, ABSENT]
@@ -149,11 +149,16 @@ def pack_values(values: Sequence[object]) -> pa.Array:
     return MSGPACK.wrap_array(pa.array(cells, pa.large_binary()))
 
 
-def absent_array(length: int) -> pa.Array:
+def absent_array(length: int, kind: pa.DataType = ALL_ABSENT) -> pa.Array:
+    """A column that every row lacks. ``kind`` is an optional type or MSGPACK."""
+    if isinstance(kind, OptionalType):
+        return kind.wrap_array(pa.nulls(length, kind.storage_type))
     return MSGPACK.wrap_array(pa.repeat(pa.scalar(_PACKED_ABSENT, pa.large_binary()), length))
 
 
 def count_absent(array: pa.Array) -> int:
+    if isinstance(array.type, OptionalType):
+        return array.null_count
     if not (isinstance(array, pa.ExtensionArray) and array.type == MSGPACK):
         return 0
     cells: pa.Array = array.storage
@@ -196,7 +201,7 @@ def _decode(array: pa.Array) -> list[object]:
     kind = array.type
     if not len(array):
         return []
-    if isinstance(array, pa.ExtensionArray) and isinstance(kind, _MsgpackType):
+    if isinstance(array, pa.ExtensionArray) and isinstance(kind, MsgpackType):
         cells = array.storage.fill_null(b"\xc0") if array.null_count else array.storage
         _, offsets, data = cells.buffers()
         ends = np.frombuffer(offsets, np.int64, len(cells) + 1, 8 * cells.offset)
@@ -218,11 +223,16 @@ def _decode(array: pa.Array) -> list[object]:
         values: list[object] = list(map(items.__getitem__, map(slice, bounds, bounds[1:])))
     elif isinstance(array, pa.StructArray) and kind.num_fields:
         values = list(records(kind.names, list(map(_decode, array.flatten()))))
+    elif isinstance(kind, NumpyType):
+        values = decode_ndarrays(array)
+    elif isinstance(kind, OptionalType):
+        values = _decode(absent_as_null(array))
     else:
         return list(array.to_pylist())
     if array.null_count:
+        null = ABSENT if isinstance(kind, OptionalType) else None
         for index in np.flatnonzero(array.is_null().to_numpy(zero_copy_only=False)).tolist():
-            values[index] = None
+            values[index] = null
     return values
 
 

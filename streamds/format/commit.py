@@ -140,6 +140,9 @@ class Destination:
         ledger = seal(document, LEDGER, f"The list of shards and sources of the split {split!r}")
         with untrusted(f"A shard's record for {self._store.url}"):
             entry = describe_split(contents) | {"writes": writes, "ledger": bytes.fromhex(xxh3_128_hexdigest(ledger))}
+        kept = newest.entries.get(split, {})
+        if contents.shards and all(kept.get(key) == entry.get(key) for key in ("ledger", "labels", "writes")):
+            return kept  # An earlier release may have given the same shards other types, and its states rely on them.
         Index(0, {split: entry}, f"The new index of {self._store.url}").split(split)  # Never commit the unreadable.
         self._store.write(ledger_name(entry), ledger)
         return entry

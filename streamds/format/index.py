@@ -13,7 +13,7 @@ from streamds.columns.ragged import offsets_of
 from streamds.format.blocks import MAX_BLOCK_ROWS, MAX_BLOCK_SIZE
 from streamds.format.documents import TABLE, TooNew, pack_numbers, require, unpack_hashes, unpack_numbers
 from streamds.format.identity import identities_at, join_segments, origin_key
-from streamds.format.schema import plain_schema, unify_schemas
+from streamds.format.schema import FEATURES, features_of, plain_schema, unify_schemas
 from streamds.format.shards import SUFFIXES, Shard, hashed_range, pack_schema, shard_name, unpack_schema
 from streamds.format.statistics import ColumnStatistics, merge
 from streamds.storage import Range
@@ -50,10 +50,8 @@ class SplitEntry(TypedDict, total=False):
 def describe_split(contents: Contents) -> SplitEntry:
     """The entry of a split whose origins are all known."""
     shards = contents.shards
-    if shards:
-        schema = unify_schemas(map(unpack_schema, dict.fromkeys(shard["schema"] for shard in shards)))
-    else:
-        schema = plain_schema(contents.schema or pa.schema([]))
+    schemas = list(map(unpack_schema, dict.fromkeys(shard["schema"] for shard in shards)))
+    schema = unify_schemas(schemas) if shards else plain_schema(contents.schema or pa.schema([]))
     figures = [unpack(shard["columns"]) for shard in shards]
     columns = []
     for name, kind in zip(schema.names, schema.types, strict=True):
@@ -64,7 +62,7 @@ def describe_split(contents: Contents) -> SplitEntry:
     formats = sorted({shard["format"] for shard in shards})
     segments = join_segments([segment for shard in shards for segment in shard["segments"]])
     return {
-        "requires": [],
+        "requires": features_of([schema, *schemas]),
         "schema": pack_schema(schema),
         "columns": columns,
         "labels": {name: list(names) for name, names in contents.label_names.items() if name in schema.names},
@@ -87,7 +85,8 @@ class SplitIndex:
 
     def __init__(self, entry: SplitEntry, where: str) -> None:
         self.formats: list[str] = list(entry["formats"])
-        if unknown := [*entry["requires"], *(kind for kind in self.formats if kind not in SUFFIXES)]:
+        unknown = [feature for feature in entry["requires"] if feature not in FEATURES]
+        if unknown := [*unknown, *(kind for kind in self.formats if kind not in SUFFIXES)]:
             raise TooNew(f"{where} uses the feature {str(unknown[0])[:80]!r}")
         self.schema = unpack_schema(entry["schema"])
         columns = dict(zip(self.schema.names, entry["columns"], strict=True))

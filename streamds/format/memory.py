@@ -7,11 +7,12 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from streamds.columns.extensions import MSGPACK, ObjectType
 from streamds.columns.packing import packer
 from streamds.errors import StreamdsError
 from streamds.format.blocks import BLOCK_SIZE, cut_blocks, table_row_ends, take_block
 from streamds.format.identity import IDENTITY, identities
-from streamds.format.schema import describe_schema, plain_batches, plain_schema
+from streamds.format.schema import conform_batch, describe_schema, plain_batches, plain_schema
 from streamds.format.split import BlockTable, Run, SplitReader
 from streamds.format.statistics import measure
 
@@ -24,32 +25,44 @@ def memory_split(
     >>> memory_split(pa.table({"text": ["a", "b"]})).num_rows
     2
     """
-    batches = list(plain_batches(table))
-    plain = pa.Table.from_batches(batches, plain_schema(table.schema))
-    blocks = [take_block(plain, *bounds) for bounds in cut_blocks(table_row_ends(batches), BLOCK_SIZE)]
-    return _MemorySplit(blocks, plain.schema, {name: tuple(names) for name, names in (label_names or {}).items()})
+    labels = {name: tuple(names) for name, names in (label_names or {}).items()}
+    return _MemorySplit(list(plain_batches(table)), plain_schema(table.schema), labels)
+
+
+def _blocks(batches: list[pa.RecordBatch], schema: pa.Schema, bounds: list[tuple[int, int]]) -> list[pa.RecordBatch]:
+    table = pa.Table.from_batches(batches, schema)
+    return [take_block(table, start, stop) for start, stop in bounds]
 
 
 class _MemorySplit(SplitReader):
-    """One shard. Each block owns its buffers, so pickling one never drags the whole table along."""
+    """One shard. Each block owns its buffers, so pickling one never drags the whole table along.
 
-    def __init__(self, blocks: list[pa.RecordBatch], schema: pa.Schema, label_names: dict[str, tuple[str, ...]]):
+    The blocks' bounds and sizes are part of the order, and the fingerprint is part of a state. Neither may change with
+    how values are held, so both are those of the rows with every column of an ``ObjectType`` as MSGPACK.
+    """
+
+    def __init__(self, batches: list[pa.RecordBatch], schema: pa.Schema, label_names: dict[str, tuple[str, ...]]):
         self.url, self.split, self.splits, self.version = "memory", "train", ("train",), 1
         self.schema = pa.schema([field for field in schema if field.name != IDENTITY])
         self.label_names, self.stored_size, self.io_stats = label_names, 0, Counter()
-        self._blocks = blocks
-        rows = np.array([block.num_rows for block in blocks], np.int64)
-        self._table = BlockTable(rows, np.array([max(block.nbytes, 1) for block in blocks], np.int64))
+        packed_schema = pa.schema({f.name: MSGPACK if isinstance(f.type, ObjectType) else f.type for f in schema})
+        packed_batches = [conform_batch(batch, packed_schema) for batch in batches]
+        bounds = list(cut_blocks(table_row_ends(packed_batches), BLOCK_SIZE))
+        packed = _blocks(packed_batches, packed_schema, bounds)
+        self._blocks = packed if packed_schema == schema else _blocks(batches, schema, bounds)
+
+        rows = np.array([block.num_rows for block in packed], np.int64)
+        self._table = BlockTable(rows, np.array([max(block.nbytes, 1) for block in packed], np.int64))
         self._starts = np.cumsum(rows) - rows
         self.num_rows = int(rows.sum())
-        totals = [(self.num_rows, self._table.sizes.sum(), len(blocks))] if blocks else []
+        totals = [(self.num_rows, self._table.sizes.sum(), len(packed))] if packed else []
         self.shard_rows, self.shard_sizes, self.shard_blocks = np.array(totals, np.int64).reshape(-1, 3).T
-        whole = pa.Table.from_batches(blocks, schema)
-        self.column_sizes = {name: whole[name].nbytes for name in self.schema.names}
+        self.column_sizes = {name: sum(block[name].nbytes for block in packed) for name in self.schema.names}
+        whole = pa.Table.from_batches(self._blocks, schema)
         self.statistics = {name: measure(whole[name]) for name in self.schema.names}
-        described = [describe_schema(schema), {name: list(names) for name, names in label_names.items()}]
+        described = [describe_schema(packed_schema), {name: list(names) for name, names in label_names.items()}]
         digest = xxhash.xxh3_128(packer()(described))
-        for block in blocks:
+        for block in packed:
             digest.update(block.serialize())
         self.fingerprint = digest.hexdigest()
 

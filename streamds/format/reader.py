@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import pyarrow as pa
 
 from streamds.arguments import whole_number
-from streamds.columns.values import MSGPACK, absent_array
+from streamds.columns.extensions import ALL_ABSENT
+from streamds.columns.values import absent_array
 from streamds.errors import StreamdsError, suggest
 from streamds.format.arrow_shards import ArrowTable
 from streamds.format.documents import TABLE, require, unseal, untrusted
@@ -142,7 +143,8 @@ class StoredSplit(SplitReader):
             elif arrays[IDENTITY].null_count:
                 raise Damaged(f"Block {block} of {self._store.locate(table.name)} has a row with no identity.")
         return {
-            name: conform(arrays[name], kind) if name in arrays else absent_array(rows) for name, kind in types.items()
+            name: conform(arrays[name], kind) if name in arrays else absent_array(rows, kind)
+            for name, kind in types.items()
         }
 
     def _load(self, shards: Iterable[int]) -> Iterator[tuple[int, ShardTable]]:
@@ -179,7 +181,7 @@ class StoredSplit(SplitReader):
             require(totals == stated, "its totals are not those in the index")
             if table.packed_schema not in self._fitting:
                 own = {STORED_IDENTITY: pa.uint64()} | dict(zip(table.schema.names, table.schema.types, strict=True))
-                fits = all(unify(own.get(field.name, MSGPACK), field.type) == field.type for field in self.schema)
+                fits = all(unify(own.get(field.name, ALL_ABSENT), field.type) == field.type for field in self.schema)
                 require(fits and own[STORED_IDENTITY] == pa.uint64(), "its types do not fit those in the index")
                 self._fitting.add(table.packed_schema)
         return table

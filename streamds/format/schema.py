@@ -6,12 +6,22 @@ from typing import Any
 import pyarrow as pa
 
 from streamds.arguments import is_name
+from streamds.columns.extensions import (
+    ALL_ABSENT,
+    NumpyType,
+    ObjectType,
+    OptionalType,
+    absent_as_null,
+    optional_array,
+    present_type,
+)
 from streamds.columns.ragged import offsets_of
 from streamds.columns.values import MSGPACK, absent_array, decode_values, pack_values, record_batch
 from streamds.errors import StreamdsError
 from streamds.format.identity import IDENTITY, STORED_IDENTITY
 
 MAX_TYPE_DEPTH = 32
+FEATURES = (NumpyType.NAME, OptionalType.NAME)  # What a split may require of its reader.
 _SLICE_ROWS = 1 << 16
 _SLICE_SIZE = 32 << 20
 _ALIASES = (
@@ -41,10 +51,19 @@ def children(kind: pa.DataType) -> list[pa.DataType]:
     return [kind.field(index).type for index in range(kind.num_fields)]
 
 
+def has_outline(kind: pa.DataType) -> bool:
+    """Whether the column is stored as lists, whose lengths can be read without their items."""
+    return pa.types.is_list(kind.storage_type if isinstance(kind, NumpyType) else kind)
+
+
 def plain_type(kind: pa.DataType, depth: int = 0) -> pa.DataType:
     """The stored type for values of ``kind``: no dictionaries, views, runs or 64-bit offsets."""
     if depth > MAX_TYPE_DEPTH or pa.types.is_union(kind) or isinstance(kind, pa.FixedShapeTensorType):
         return MSGPACK
+    if isinstance(kind, OptionalType):
+        return _optional(plain_type(present_type(kind), depth + 1))
+    if isinstance(kind, ObjectType):
+        return kind
     if isinstance(kind, pa.BaseExtensionType):
         kept = {"streamds.msgpack": MSGPACK, "arrow.uuid": pa.uuid(), "arrow.bool8": pa.bool_()}
         return kept.get(kind.extension_name) or plain_type(kind.storage_type, depth)
@@ -58,8 +77,8 @@ def plain_type(kind: pa.DataType, depth: int = 0) -> pa.DataType:
 
 
 def _rebuilt(kind: pa.DataType, parts: list[pa.DataType]) -> pa.DataType:
-    """A nested type like ``kind`` with other children. MSGPACK is only ever a whole column."""
-    if MSGPACK in parts:
+    """A nested type like ``kind`` with other children. An ObjectType is only ever a whole column."""
+    if any(isinstance(part, ObjectType) for part in parts):
         return MSGPACK
     if pa.types.is_map(kind):
         return pa.map_(*children(parts[0]))
@@ -68,6 +87,11 @@ def _rebuilt(kind: pa.DataType, parts: list[pa.DataType]) -> pa.DataType:
             raise StreamdsError(f"A field's name is used twice in {kind}. Rename one of them.")
         return pa.struct(zip(kind.names, parts, strict=True)) if all(map(is_name, kind.names)) else MSGPACK
     return pa.list_(parts[0], kind.list_size if pa.types.is_fixed_size_list(kind) else -1)
+
+
+def _optional(value: pa.DataType) -> pa.DataType:
+    """The type of a column of ``value`` that rows may lack. MSGPACK can say ABSENT by itself."""
+    return MSGPACK if value == MSGPACK else OptionalType.of(value)
 
 
 def plain_array(array: pa.Array) -> pa.Array:
@@ -81,6 +105,8 @@ def plain_array(array: pa.Array) -> pa.Array:
         return array
     if kind == MSGPACK:
         return pack_values(decode_values(array))
+    if isinstance(kind, OptionalType):
+        return optional_array(plain_array(absent_as_null(array)), array.is_null())
     if "list_view" not in str(array.type):  # Arrow's cast from list views gives wrong offsets.
         try:
             return pa.concat_arrays([array]).cast(kind)  # The copy brings a slice's offsets down to zero.
@@ -133,6 +159,8 @@ def unify(first: pa.DataType, second: pa.DataType) -> pa.DataType:
     if pa.types.is_null(first):
         return second
     both = (first, second)
+    if any(isinstance(kind, OptionalType) for kind in both):
+        return _optional(unify(*map(present_type, both)))
     if all(map(pa.types.is_integer, both)):
         if not any(map(pa.types.is_signed_integer, both)):
             return max(both, key=lambda kind: kind.bit_width)
@@ -148,14 +176,14 @@ def unify(first: pa.DataType, second: pa.DataType) -> pa.DataType:
 
 
 def unify_schemas(schemas: Iterable[pa.Schema]) -> pa.Schema:
-    """Columns in order of first appearance. One that some schema lacks is MSGPACK, which can say ABSENT."""
+    """Columns in order of first appearance. One that some schema lacks gets a type that can say ABSENT."""
     kinds: dict[str, pa.DataType] | None = None
     for schema in schemas:
         own = dict(zip(schema.names, schema.types, strict=True))
         if kinds is None:
             kinds = own
         elif own != kinds:
-            kinds = {name: unify(kinds.get(name, MSGPACK), own.get(name, MSGPACK)) for name in kinds | own}
+            kinds = {name: unify(kinds.get(name, ALL_ABSENT), own.get(name, ALL_ABSENT)) for name in kinds | own}
     return pa.schema(kinds or {})
 
 
@@ -163,6 +191,9 @@ def conform(array: pa.Array, kind: pa.DataType) -> pa.Array:
     """The same values as ``kind``, which is what ``unify`` made of the array's type and others."""
     if array.type == kind:
         return array
+    if isinstance(kind, OptionalType):
+        absent = array.is_null() if isinstance(array.type, OptionalType) else None
+        return optional_array(conform(absent_as_null(array), present_type(kind)), absent)
     if pa.types.is_null(array.type):
         return pa.nulls(len(array), kind)  # type: ignore[call-overload]
     if kind == MSGPACK:
@@ -183,7 +214,7 @@ def conform_batch(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
         return batch
     own = dict(zip(batch.schema.names, batch.columns, strict=True))
     columns = {
-        name: conform(own[name], kind) if name in own else absent_array(len(batch))
+        name: conform(own[name], kind) if name in own else absent_array(len(batch), kind)
         for name, kind in zip(schema.names, schema.types, strict=True)
     }
     return record_batch(columns, len(batch))
@@ -206,6 +237,12 @@ def _wide(kind: pa.DataType) -> pa.DataType:
     return wider.get(kind, kind)
 
 
+def features_of(schemas: Iterable[pa.Schema]) -> list[str]:
+    """Which of FEATURES a reader must know to read these schemas."""
+    kinds = {kind for schema in schemas for column in schema.types for kind in (column, present_type(column))}
+    return sorted({kind.NAME for kind in kinds if isinstance(kind, NumpyType | OptionalType)})
+
+
 def describe_schema(fields: pa.Schema | pa.StructType) -> list[object]:
     """A stored schema as plain values. Arrow's own encoding is avoided, as reading it can run extensions' code."""
     return [[field.name, _describe(field.type)] for field in fields]
@@ -214,6 +251,10 @@ def describe_schema(fields: pa.Schema | pa.StructType) -> list[object]:
 def _describe(kind: pa.DataType) -> list[object]:
     if kind in _SIMPLE_NAMES:
         return [_SIMPLE_NAMES[kind]]
+    if isinstance(kind, OptionalType):
+        return ["optional", _describe(present_type(kind))]
+    if isinstance(kind, NumpyType):
+        return ["ndarray", _describe(kind.item_type), kind.vectors]
     if pa.types.is_struct(kind):
         return ["struct", describe_schema(kind)]
     if pa.types.is_map(kind):
@@ -244,6 +285,10 @@ def _parse(description: list[Any], depth: int) -> pa.DataType:
     match description:
         case [str(name)] if name in _SIMPLE and (name != "msgpack" or depth == 0):
             return _SIMPLE[name]
+        case ["ndarray", item, bool(vectors)] if depth == 0:
+            return NumpyType.of(_parse(item, depth + 1), vectors)
+        case ["optional", value] if depth == 0:
+            return OptionalType.of(_parse(value, 0 if value[0] == "ndarray" else 1))
         case ["struct", fields]:
             return pa.struct(parse_schema(fields, depth + 1))
         case ["map", key, item] if key != ["null"]:

@@ -16,7 +16,7 @@ from streamds.columns.packing import packer, unpack
 from streamds.format.blocks import MAX_BLOCK_ROWS, MAX_BLOCK_SIZE
 from streamds.format.documents import INDEX, pack_numbers, require, unpack_hashes, unpack_numbers
 from streamds.format.identity import IDENTITY, STORED_IDENTITY, Segment
-from streamds.format.schema import describe_schema, parse_schema
+from streamds.format.schema import describe_schema, has_outline, parse_schema
 from streamds.format.split import BlockTable
 from streamds.format.statistics import ColumnStatistics
 from streamds.storage import Range
@@ -116,7 +116,7 @@ class Selection:
         self.schema = pa.schema([schema.field(index) for index in self.columns.tolist()])
         self.names = [IDENTITY if name == STORED_IDENTITY else name for name in self.schema.names]
         # It is one column of lists, whose items need not be decoded.
-        self.outline = outline and len(self.schema) == 1 and pa.types.is_list(self.schema.field(0).type)
+        self.outline = outline and len(self.schema) == 1 and has_outline(self.schema.field(0).type)
         adjacent = groupby(range(len(self.columns)), lambda place: self.columns[place] - place)
         self.groups = [slice(places[0], places[-1] + 1) for places in (list(group) for _, group in adjacent)]
 

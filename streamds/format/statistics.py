@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamds.columns.extensions import NumpyType, OptionalType, absent_as_null, ndarray_lengths, present_type
 from streamds.columns.values import MSGPACK, count_absent, decode_values
 
 
@@ -17,7 +18,7 @@ class ColumnStatistics(NamedTuple):
     min: int | float | None = None  # Of numbers and booleans.
     max: int | float | None = None
     sum: int | float | None = None
-    min_length: int | None = None  # Characters of text, bytes of binary, items of a list.
+    min_length: int | None = None  # Characters of text, bytes of binary, items of a list, ``len`` of an array.
     max_length: int | None = None
     sum_length: int | None = None
 
@@ -27,6 +28,8 @@ def measure(column: pa.ChunkedArray) -> ColumnStatistics:
     kind, nulls = column.type, column.null_count
     if kind == MSGPACK:
         return ColumnStatistics(nulls + sum(map(count_absent, column.chunks)))
+    if isinstance(kind, OptionalType):
+        return measure(pa.chunked_array(list(map(absent_as_null, column.chunks)), present_type(kind)))
     if pa.types.is_floating(kind):
         column = column.cast(pa.float64())
         numbers = column.filter(pc.invert(pc.is_nan(column)))
@@ -39,6 +42,8 @@ def measure(column: pa.ChunkedArray) -> ColumnStatistics:
         lengths = pc.binary_length(column)
     elif pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
         lengths = pc.list_value_length(column)
+    elif isinstance(kind, NumpyType):
+        lengths = pa.chunked_array(list(map(ndarray_lengths, column.chunks)), pa.int64())
     else:
         return ColumnStatistics(nulls)
     return ColumnStatistics(nulls, 0, None, None, None, *_summary(lengths))

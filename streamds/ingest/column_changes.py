@@ -12,8 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamds.arguments import distinct_names, is_name
+from streamds.columns.extensions import ObjectType
 from streamds.columns.ragged import offsets_of
-from streamds.columns.values import ABSENT, MSGPACK, decode_values, native_array
+from streamds.columns.values import ABSENT, decode_values, native_array
 from streamds.errors import StreamdsError, suggest
 from streamds.format.schema import plain_array
 from streamds.ingest.readers.base import Report, Rows
@@ -152,7 +153,7 @@ def _cast(column: pa.Array, kind: pa.DataType) -> pa.Array:
     if pa.types.is_string(kind):
         return _as_text(column)
     try:
-        if column.type == MSGPACK:
+        if isinstance(column.type, ObjectType):
             return _cast_mixed(decode_values(column), kind)
         source = column
         if pa.types.is_string(column.type) and not pa.types.is_binary(kind):  # An empty cell is no number.
@@ -194,7 +195,7 @@ def _as_text(column: pa.Array) -> pa.Array:
     """Text as it is, and other values as JSON has them."""
     kind = column.type
     try:
-        if kind == MSGPACK or pa.types.is_nested(kind) or pa.types.is_floating(kind):
+        if isinstance(kind, ObjectType) or pa.types.is_nested(kind) or pa.types.is_floating(kind):
             return pa.array(list(map(_text, decode_values(column))), pa.string())
         return column.cast(pa.string())
     except (pa.ArrowException, ValueError, TypeError):
@@ -240,7 +241,7 @@ def _encode(column: pa.Array, own: Sequence[str] | None, names: Sequence[str], b
 def _label_column(column: pa.Array) -> pa.Array:
     """In one type. A row without the key has no label."""
     column = plain_array(column)
-    if column.type != MSGPACK:
+    if not isinstance(column.type, ObjectType):
         return column
     native = native_array([None if value is ABSENT else value for value in decode_values(column)])
     return _as_text(column) if native is None else native

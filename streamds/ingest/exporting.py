@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamds.arguments import one_of
+from streamds.columns.extensions import ObjectType
 from streamds.columns.values import ABSENT, MSGPACK, count_absent, decode_values, encode_values, record_batch
 from streamds.errors import StreamdsError, notice
 from streamds.format import IDENTITY, Run, SplitReader
@@ -96,7 +97,8 @@ def export(
                 file.write("".join(f"{line}\n" for line in json_lines(batch, changes)).encode())
         else:
             schema, batches = source.schema, counted()
-            if schema is None or not source.exact or (format == "parquet" and MSGPACK in schema.types):
+            has_objects = schema is not None and any(isinstance(kind, ObjectType) for kind in schema.types)
+            if schema is None or not source.exact or (format == "parquet" and has_objects):
                 folder = stack.enter_context(tempfile.TemporaryDirectory())
                 schema, batches = _one_schema(batches, schema, folder, changes)
             if format == "parquet":
@@ -150,7 +152,7 @@ def _one_schema(
     for batch in (plain for given in batches for plain in plain_batches(given)):
         columns = dict(zip(batch.schema.names, batch.columns, strict=True))
         for name, column in columns.items():
-            if column.type == MSGPACK:
+            if isinstance(column.type, ObjectType):
                 changes["Missing keys written as null: {}"] += count_absent(column)
                 values = (None if value is ABSENT else value for value in decode_values(column))
                 columns[name] = encode_values([_plain(v, changes) if type(v) is np.ndarray else v for v in values])

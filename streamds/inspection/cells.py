@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import Column, is_list, is_number, is_text
+from streamds.columns.extensions import NumpyType, ObjectType, absent_as_null, ndarray_lengths
 from streamds.columns.paths import shown
 from streamds.columns.values import MSGPACK, decode_values, encode_values
 from streamds.errors import StreamdsError
@@ -24,6 +25,8 @@ def lengths(cells: Column, path: str) -> pa.Array:
         return pc.list_value_length(cells).cast(pa.int64())
     if isinstance(cells, pa.BinaryArray | pa.LargeBinaryArray):
         return pc.binary_length(cells).cast(pa.int64())
+    if isinstance(cells, pa.Array) and isinstance(cells.type, NumpyType):
+        return ndarray_lengths(cells)
     found = []
     for value in cols.with_nulls(cells):
         try:
@@ -35,8 +38,9 @@ def lengths(cells: Column, path: str) -> pa.Array:
 
 def typed(cells: Column) -> pa.Array:
     """In Arrow, with null where a row lacks the column, and as MSGPACK only if no other type fits."""
-    cells = cols.unpacked(cells)
-    return cells if isinstance(cells, pa.Array) else encode_values(cols.with_nulls(cells))
+    if isinstance(cells, pa.Array) and cells.type != MSGPACK:
+        return absent_as_null(cells)
+    return encode_values(cols.with_nulls(cols.unpacked(cells)))
 
 
 def one_type(parts: Sequence[pa.Array], if_empty: pa.DataType) -> pa.ChunkedArray:
@@ -71,14 +75,15 @@ def unfit(kind: pa.DataType, path: str, user: str) -> StreamdsError:
     advice = f"For its lengths, use .lengths().{user}()."
     if pa.types.is_struct(kind) and kind.num_fields:
         advice = f"Choose a field, as in column({f'{path}.{kind.names[0]}'!r})."
-    elif not (is_list(kind) or is_text(kind) or kind in (MSGPACK, pa.binary())):
+    elif not (is_list(kind) or is_text(kind) or kind == pa.binary() or isinstance(kind, ObjectType)):
         advice = "Convert it with map."
     held = "values that share no plain type" if kind == MSGPACK else type_name(kind)
     return StreamdsError(f"The column {path!r} holds {held}, so it has no {user}. {advice}")
 
 
 def as_numpy(cells: pa.Array | pa.ChunkedArray) -> np.ndarray:
-    if cells.type == MSGPACK or pa.types.is_struct(cells.type):  # Arrow would turn whole numbers in records to floats.
+    # Arrow would turn whole numbers in records to floats.
+    if isinstance(cells.type, ObjectType) or pa.types.is_struct(cells.type):
         return cols.object_column(decode_values(cells))
     array = cells.to_numpy(zero_copy_only=False)
     return array if array.flags.writeable else array.copy()

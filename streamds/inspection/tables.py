@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamds.columns.arrays import is_number, is_text
+from streamds.columns.extensions import NumpyType, ObjectType, present_type, storage_of
 from streamds.columns.span import HIDDEN
 from streamds.columns.values import MSGPACK, decode_values, encode_rows, record_batch
 from streamds.errors import StreamdsError, notice
@@ -86,8 +87,8 @@ def _schema_without_rows(node: Node) -> pa.Schema:
     if (source := indexed_source(node)) is None:
         return _untyped_schema(node)
     stored = source.reader.schema
-    fields = [stored.field(name) if name in stored.names else pa.field(name, pa.null()) for name in node.traits.columns]
-    return plain_schema(pa.schema(fields))
+    kinds = dict(zip(stored.names, map(present_type, stored.types), strict=True))
+    return plain_schema(pa.schema({name: kinds.get(name, pa.null()) for name in node.traits.columns}))
 
 
 def _table(batches: Sequence[pa.RecordBatch]) -> dict[str, pa.ChunkedArray]:
@@ -119,7 +120,7 @@ def arrow_stream(recipe: Recipe) -> pa.RecordBatchReader:
             first.append(batch)
             rows, size = rows + len(batch), size + batch.nbytes
     judged = pa.table(_table(first)).schema if first else _schema_without_rows(recipe.node)
-    fields = [(field.name, pa.json_() if field.type == MSGPACK else field.type) for field in judged]
+    fields = [(field.name, _type_for_other_tools(field.type)) for field in judged]
     schema = pa.schema(fields).with_metadata(label_metadata(judged, recipe.node.traits.label_names) or {})
     encode = json_encoder(Counter())
 
@@ -133,7 +134,7 @@ def arrow_stream(recipe: Recipe) -> pa.RecordBatchReader:
                 f"Later rows have {type_name(array.type)} in {name!r}, which the first {rows:,} did not, and an Arrow "
                 "stream cannot change its types. Use to_arrow() or in_memory(), which look at all rows."
             )
-        return conform(array, kind)
+        return storage_of(conform(array, kind)) if isinstance(kind, NumpyType) else conform(array, kind)
 
     def made() -> Iterator[pa.RecordBatch]:
         for batch in chain(first, batches):
@@ -141,6 +142,10 @@ def arrow_stream(recipe: Recipe) -> pa.RecordBatchReader:
             yield record_batch({name: fitted(batch, name) for name in names}, len(batch))
 
     return pa.RecordBatchReader.from_batches(schema, made())
+
+
+def _type_for_other_tools(kind: pa.DataType) -> pa.DataType:
+    return pa.json_() if kind == MSGPACK else kind.storage_type if isinstance(kind, NumpyType) else kind
 
 
 def _library(name: str) -> ModuleType:
@@ -171,7 +176,7 @@ def to_pandas(recipe: Recipe, label_names: bool) -> "pd.DataFrame":
             return pandas.Categorical.from_codes(
                 column.cast(pa.int64()).fill_null(pa.scalar(-1)).to_numpy(), list(classes[name])
             )
-        if kind == MSGPACK:
+        if isinstance(kind, ObjectType):
             return pandas.Series(cells.as_numpy(column), dtype=object)
         is_usual = is_text(kind) or pa.types.is_timestamp(kind) or pa.types.is_duration(kind)
         if is_usual or (is_number(kind) and not column.null_count):
@@ -195,7 +200,7 @@ def to_polars(recipe: Recipe, label_names: bool) -> "pl.DataFrame":
         if name in classes:
             named = pa.array(classes[name], pa.string()).take(column)
             return polars.Series(name, named).cast(polars.Enum(list(classes[name])))
-        if column.type == MSGPACK:
+        if isinstance(column.type, ObjectType):
             return polars.Series(name, decode_values(column), dtype=polars.Object)
         return polars.Series(name, column)
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamds.arguments import describe_size
-from streamds.columns.values import MSGPACK
+from streamds.columns.extensions import MSGPACK, NumpyType, present_type
 
 # Control codes, line separators, marks that reorder text, and bytes of a file's name that are no characters.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -75,8 +75,11 @@ def count(number: int, noun: str) -> str:
 
 
 def type_name(kind: pa.DataType) -> str:
+    kind = present_type(kind)
     if kind == MSGPACK:
         return "any"
+    if isinstance(kind, NumpyType):
+        return f"array<{type_name(kind.item_type)}>"
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
         return f"list<{type_name(kind.value_type)}>"
     if pa.types.is_struct(kind):

@@ -6,6 +6,7 @@ import struct
 from itertools import pairwise
 
 import msgpack
+import numpy as np
 import pyarrow as pa
 import pytest
 import zstandard
@@ -45,6 +46,16 @@ def newest(folder):
 
 def decode(kind, nodes, buffer):
     """The values of the next node. ``buffer`` gives the next buffer's bytes."""
+    match kind:
+        case ["optional", value]:
+            return [
+                ABSENT if row is None else row["value"] for row in decode(["struct", [["value", value]]], nodes, buffer)
+            ]
+        case ["ndarray", item, True]:
+            return [None if row is None else np.array(row, item[0]) for row in decode(["list", item], nodes, buffer)]
+        case ["ndarray", item, False]:
+            rows = decode(["struct", [["data", ["list", item]], ["shape", ["list", ["int64"]]]]], nodes, buffer)
+            return [row and np.array(row["data"], item[0]).reshape(row["shape"]) for row in rows]
     length, nulls = next(nodes)
     if kind[0] == "null":
         return [None] * length
@@ -94,7 +105,7 @@ def shard_rows(file, table):
             data, decoded = file[start : start + length], 0
             assert xxh3_64_intdigest(data) == hashed
             for row, value in zip(rows, decode(kind, nodes, buffer), strict=True):
-                if value != ABSENT:
+                if not (isinstance(value, msgpack.ExtType) and value == ABSENT):
                     row[name] = value
             assert (data, decoded) == (b"", size)
         yield from rows
@@ -109,7 +120,7 @@ def identity(key, position):
 
 def read_independently(folder, split):
     entry = newest(folder)["splits"][split]
-    assert entry["requires"] == [] and entry["formats"] == ["arrow"]
+    assert set(entry["requires"]) <= {"ndarray", "optional"} and entry["formats"] == ["arrow"]
     shards, rows = entry["shards"], []
     places = grouped(numbers(shards["tables"]), 3)
     for digest, (start, stop, hashed) in zip(grouped(shards["digests"], 16), places, strict=True):
