@@ -1,7 +1,7 @@
 """The Arrow types of columns whose Python values no plain Arrow type gives back unchanged."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Self
 
@@ -46,7 +46,8 @@ class NumpyType(ObjectType):
     def of(cls, item: pa.DataType, vectors: bool) -> Self:
         if not (pa.types.is_integer(item) or pa.types.is_floating(item) or pa.types.is_boolean(item)):
             raise ValueError(f"an array of {item} is not stored as Arrow")
-        return cls(pa.list_(item) if vectors else pa.struct({"data": pa.list_(item), "shape": pa.list_(pa.int64())}))
+        data, shape = pa.list_(item), pa.list_(pa.int64())
+        return cls(data if vectors else pa.struct([("data", data), ("shape", shape)]))
 
     @property
     def vectors(self) -> bool:
@@ -64,7 +65,7 @@ class OptionalType(ObjectType):
 
     @classmethod
     def of(cls, value: pa.DataType) -> Self:
-        return cls(pa.struct({"value": value}))
+        return cls(pa.struct([("value", value)]))
 
 
 MSGPACK = MsgpackType(pa.large_binary())
@@ -119,7 +120,7 @@ def decode_ndarrays(column: pa.Array) -> list[object]:
         raise ValueError("an array has a null among its items")
     items = flat.to_numpy(zero_copy_only=False)
     bounds = offsets_of(lists.value_lengths().fill_null(0).to_numpy()).tolist()
-    views = map(items.__getitem__, map(slice, bounds, bounds[1:]))
+    views: Iterable[np.ndarray] = map(items.__getitem__, map(slice, bounds, bounds[1:]))
     if shapes is not None:
         views = (view.reshape(shape or -1) for view, shape in zip(views, shapes.to_pylist(), strict=True))
     return list(map(np.ndarray.copy, views))

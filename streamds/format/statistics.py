@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamds.columns.extensions import NumpyType, OptionalType, absent_as_null, ndarray_lengths, present_type
+from streamds.columns.extensions import NumpyType, OptionalType, absent_as_null, ndarray_lengths
 from streamds.columns.values import MSGPACK, count_absent, decode_values
 
 
@@ -29,7 +29,7 @@ def measure(column: pa.ChunkedArray) -> ColumnStatistics:
     if kind == MSGPACK:
         return ColumnStatistics(nulls + sum(map(count_absent, column.chunks)))
     if isinstance(kind, OptionalType):
-        return measure(pa.chunked_array(list(map(absent_as_null, column.chunks)), present_type(kind)))
+        return measure(pa.chunked_array(list(map(absent_as_null, column.chunks)) or [pa.nulls(0)]))
     if pa.types.is_floating(kind):
         column = column.cast(pa.float64())
         numbers = column.filter(pc.invert(pc.is_nan(column)))

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from streamds.columns import paths
 from streamds.columns.arrays import ABSENT, Column, to_values, with_nulls
+from streamds.columns.extensions import absent_as_null
 from streamds.columns.ragged import offsets_of
 from streamds.columns.span import Span
 from streamds.columns.values import MSGPACK
@@ -20,7 +21,7 @@ from streamds.errors import StreamdsError, suggest
 from streamds.execution import run
 from streamds.forking import cached_property
 from streamds.format import ColumnStatistics, Run, SplitReader
-from streamds.format.schema import join
+from streamds.format.schema import has_outline, join
 from streamds.inspection import cells
 from streamds.order.selection import Permutation, Selection
 from streamds.recipe.nodes import Node, Recipe, Source, Step, sources_of, stages_of, with_sources
@@ -152,7 +153,7 @@ class Scan:
                 steps = steps[:-1]
             if (rows := Selection(steps).contiguous(reader.num_rows)) is not None:
                 # The lengths of lists can be read without their items.
-                is_outline = self.measured and not keys and pa.types.is_list(reader.schema.field(name).type)
+                is_outline = self.measured and not keys and has_outline(reader.schema.field(name).type)
 
                 def read(part: _Part) -> Result:
                     if is_outline:
@@ -175,6 +176,8 @@ class Scan:
 
     def _follow(self, column: Column, keys: list[str]) -> "Column | None":
         """The values that ``keys`` lead to, or their lengths. None if there are rows, but none has such a value."""
+        if not keys and isinstance(column, pa.Array) and column.type != MSGPACK:  # No Python object is needed.
+            return cells.lengths(absent_as_null(column), self.path) if self.measured else absent_as_null(column)
         values, gaps, ruled_out = paths.follow(column, keys)
         if ruled_out is not None:
             raise StreamdsError(f"There is no column {self.path!r}: {ruled_out}")
