@@ -10,7 +10,7 @@ from streamds.stages.batch.batch import Batch
 from streamds.storage import Cache, Retry
 from streamds.stream import Stream
 from streamds.text.templates.files import read_templates
-from streamds.writing import Writer, convert
+from streamds.writing import Writer, convert, index
 
 __version__ = "0.1.0"
 
@@ -27,6 +27,7 @@ __all__ = [
     "concat",
     "convert",
     "from_rows",
+    "index",
     "mix",
     "open",
     "read_recipe",

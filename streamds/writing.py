@@ -1,4 +1,4 @@
-"""Making datasets: ``convert`` for a whole source, ``Writer`` for a row at a time."""
+"""Making datasets: ``convert`` for a whole source, ``index`` for Parquet in place, ``Writer`` for a row at a time."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from streamds.errors import StreamdsError, notice
 
 if TYPE_CHECKING:
     from streamds.dataset import Dataset
-    from streamds.ingest.conversion import Conversion, Summary
+    from streamds.ingest.conversion import Summary
     from streamds.ingest.row_writer import RowWriter
 
 Location = str | os.PathLike[str]
@@ -21,6 +21,7 @@ def convert(
     dest: Location,
     *,
     split: str | None = None,
+    subset: str | None = None,
     mode: str = "create",
     columns: Sequence[str] | None = None,
     rename: Mapping[str, str] | None = None,
@@ -45,7 +46,8 @@ def convert(
         source: A path, glob, folder or URL, or a list of them; an iterable of dicts; a pandas, Polars or Arrow table;
             a Hugging Face dataset; or a dict from split names to any of these.
         dest: A folder or URL. It changes only if the whole conversion succeeds.
-        split: The split that gets all rows. By default the files' names say, and otherwise it is "train".
+        split: The split that gets all rows. By default the card or the files' names say, and otherwise it is "train".
+        subset: For a repository or a folder with a dataset card, the config to convert. By default the card's default.
         mode: "create" refuses a split that exists, "append" adds to it, and "overwrite" replaces it. "sync" converts
             only the files that were added or edited since last time, and drops the rows of removed ones.
         columns: The columns to keep, in order.
@@ -86,10 +88,50 @@ def convert(
         compression_level=compression_level,
         **reading,
     )
-    conversion = Conversion(dest, mode, settings, rejects=rejects, storage_options=storage_options, progress=progress)
+    conversion = Conversion(
+        dest, mode, settings, subset=subset, rejects=rejects, storage_options=storage_options, progress=progress
+    )
     summary = convert_source(conversion, _without_streams(source), split, workers, engine)
     _announce(summary)
-    return _opened(conversion, summary)
+    return _opened(conversion.dest, summary, conversion.options_for(conversion.dest))
+
+
+def index(
+    source: Location,
+    dest: Location | None = None,
+    *,
+    split: str | None = None,
+    subset: str | None = None,
+    storage_options: dict[str, Any] | None = None,
+    progress: bool | None = None,
+) -> "Dataset":
+    """Write an index of Parquet files, which stay where they lie, and return the dataset.
+
+    Each file is read once. The index then has its hashes and statistics, so ``open`` need not list or read anything
+    else. Run it again to take in files that were added or changed.
+
+    Args:
+        source: A file, glob, folder or repository of Parquet files.
+        dest: Where the index goes: by default, into the files' folder. If the files lie outside it, ``open`` needs
+            ``allow_outside=True``.
+        split: The split that gets all rows. By default the card or the files' names say, and otherwise it is "train".
+        subset: For a repository or a folder with a dataset card, the config to index. By default the card's default.
+        storage_options: For fsspec: credentials, an endpoint and so on.
+        progress: Whether to show a progress bar: by default, on a terminal and in a notebook.
+
+    >>> import tempfile, pyarrow as pa, pyarrow.parquet as pq
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     pq.write_to_dataset(pa.table({"text": ["hi"], "lang": ["en"]}), folder, partition_cols=["lang"])
+    ...     index(folder)[0]
+    {'text': 'hi', 'lang': 'en'}
+    """
+    from streamds.ingest.indexing import index_files
+    from streamds.ingest.settings import location
+
+    given = None if dest is None else location("dest", dest)
+    url, summary = index_files(location("source", source), given, split, subset, storage_options, progress)
+    _announce(summary)
+    return _opened(url, summary, storage_options, allow_outside=True)
 
 
 class Writer:
@@ -153,7 +195,8 @@ class Writer:
         """The split as it was committed."""
         if self._summary is None:
             raise StreamdsError("There is no dataset until the Writer's block has ended cleanly.")
-        return _opened(self._conversion, self._summary)
+        dest = self._conversion.dest
+        return _opened(dest, self._summary, self._conversion.options_for(dest))
 
     def _commit(self, kind: object, *exception: object) -> None:
         if kind is None:
@@ -177,10 +220,10 @@ def _announce(summary: "Summary") -> None:
         notice(note)
 
 
-def _opened(conversion: "Conversion", summary: "Summary") -> "Dataset":
+def _opened(url: str, summary: "Summary", options: dict[str, object] | None, allow_outside: bool = False) -> "Dataset":
     from streamds.dataset import Dataset
     from streamds.format import open_split
 
     split = "train" if "train" in summary.splits else summary.splits[0]
-    options = conversion.options_for(conversion.dest)
-    return Dataset._of(open_split(conversion.dest, split=split, version=summary.version, storage_options=options))
+    reader = open_split(url, split=split, version=summary.version, storage_options=options, allow_outside=allow_outside)
+    return Dataset._of(reader)

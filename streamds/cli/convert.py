@@ -49,6 +49,7 @@ def _reading_options(command: shared.Command) -> shared.Command:
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 @click.argument("dest")
 @click.option("--split", metavar="NAME", help="The split for all rows. [default: by the files' names, or train]")
+@shared.subset
 @click.option(
     "--mode", type=click.Choice(MODES), default="create", metavar="MODE", help=f"{', '.join(MODES)}. [default: create]"
 )
@@ -87,6 +88,7 @@ def convert(
     sources: tuple[str, ...],
     dest: str,
     split: str | None,
+    subset: str | None,
     mode: str,
     rejects: str | None,
     workers: int | None,
@@ -107,7 +109,9 @@ def convert(
       streamds convert "crawl/*.jsonl.gz" data/crawl --mode sync
     """
     settings = Settings.of(**options)
-    conversion = Conversion(dest, mode, settings, rejects=rejects, storage_options=storage_options, progress=progress)
+    conversion = Conversion(
+        dest, mode, settings, subset=subset, rejects=rejects, storage_options=storage_options, progress=progress
+    )
     with _standard_input() if sources == ("-",) else nullcontext(_by_split(sources)) as source:
         summary = convert_source(conversion, source, split, workers, engine)
     report(conversion.store, summary, "Converted", as_json)

@@ -12,6 +12,7 @@ from streamds.storage import Store
 @click.argument("source")
 @click.argument("dest", required=False)
 @click.option("--split", metavar="NAME", help="The split for all rows. [default: by the files' names, or train]")
+@shared.subset
 @shared.storage_options
 @shared.progress
 @shared.as_json
@@ -19,14 +20,15 @@ def index(
     source: str,
     dest: str | None,
     split: str | None,
+    subset: str | None,
     storage_options: dict[str, object] | None,
     progress: bool | None,
     as_json: bool,
 ) -> None:
     """Make Parquet files streamable where they lie, with no copy.
 
-    SOURCE is a folder, glob or file. The index goes into its folder, or into DEST. Reading a file that has changed
-    since is an error; run this again to take in changes.
+    SOURCE is a folder, glob, file or repository. The index goes into its folder, or into DEST. Reading a file that
+    has changed since is an error; run this again to take in changes.
     """
-    dest, summary = index_files(source, dest, split, storage_options, progress)
+    dest, summary = index_files(source, dest, split, subset, storage_options, progress)
     report(Store(dest, storage_options=storage_options), summary, "Indexed", as_json)

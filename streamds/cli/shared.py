@@ -47,6 +47,7 @@ storage_options = click.option(
 progress = click.option("--progress/--no-progress", default=None, help="Show a progress bar. [default: on a terminal]")
 columns = click.option("--columns", metavar="A,B", callback=names, help="Only these columns, in this order.")
 split = click.option("--split", metavar="NAME", help="The split. [default: the only one, or train]")
+subset = click.option("--subset", metavar="NAME", help="A config of the dataset card. [default: the card's default]")
 
 
 class Opening(TypedDict):

@@ -29,6 +29,8 @@ def convert_source(
     if objects and (conversion.mode == "sync" or engine == "ray"):
         wish = 'mode="sync"' if conversion.mode == "sync" else 'engine="ray"'
         raise StreamdsError(f"{wish} is for files, and this source is a Python object. Leave it out.")
+    if conversion.subset is not None and not files:
+        raise StreamdsError("subset= is for a folder or a repository with a dataset card, not for a Python object.")
     with conversion:
         if objects:
             conversion.claim([name or conversion.default_split for name in objects], chosen=None not in objects)

@@ -13,21 +13,6 @@ from streamds.ingest.readers.base import MAX_CARRIED, MIB, Findings, Reader, Rep
 
 NOT_UTF8 = "it is not valid UTF-8. If the whole file is in another encoding, name that with --encoding."
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-_GUESSABLE = ["cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp874", "koi8_r", "mac_roman"]
-_GUESSABLE += ["cp932", "euc_jp", "gb18030", "big5", "cp949", "latin_1"]
-# In Western text, bytes past ASCII come one or two at a time, and those inside a word are letters or punctuation.
-_NOT_WESTERN = re.compile(
-    rb"[\x80-\xff]{4}|(?<=[a-z])[\x80-\x84\x86-\x90\x98\x9a\x9d-\x9f\xa1-\xac\xaf-\xb3\xb8-\xde\xf7][a-z]"
-)
-_PAST_ASCII = re.compile(rb"[\x80-\xff]+")
-_WESTERN_UTF8 = re.compile(rb"\xc3[\xa0-\xbf]|\xe2\x80[\x93-\xa6]")  # Small accented letters, dashes and quotes.
 _NOT_TEXT = {
     b"PAR1\x15": "Parquet. Give --format parquet",
     b"ARROW1\0": "Arrow. Give --format arrow",
@@ -38,37 +23,27 @@ _SAMPLE = 256 << 10
 
 
 def detect_encoding(file: SourceFile, thorough: bool) -> str:
-    """Judged from the file's start; if ``thorough``, from the first stretch of it that is not ASCII."""
+    """Judged from the file's start; if ``thorough`` and that is ASCII, from the first line that is not."""
     with file.open() as stream:
         sample = stream.read(_SAMPLE)
         while thorough and sample.isascii() and b"\0" not in sample[:4] and (more := stream.read(_SAMPLE)):
-            sample = more if more.isascii() else more + stream.read(_SAMPLE)
-    return guess_encoding(sample, file.url)
+            start = re.search(rb"[\x80-\xff]", more)
+            sample = more if start is None else more[more.rfind(b"\n", 0, start.start()) + 1 :] + stream.read(_SAMPLE)
+    return guess_encoding(sample)
 
 
-def guess_encoding(sample: bytes, url: str) -> str:
-    for mark, encoding in _MARKS.items():
-        if sample.startswith(mark):
-            return encoding
-    for start, encoding in enumerate(("utf-16-be", "utf-16-le")):  # Half of each space, digit and line end is zero.
-        if sample[start::2].count(0) > max(len(sample) // 64, 4 * sample[1 - start :: 2].count(0), 1):
-            return encoding
-    if sample.isascii():
-        return "utf-8"
+def guess_encoding(sample: bytes) -> str:
+    """UTF-8 for a sample that is mostly that, since a few broken bytes in it are bad rows. Else what chardet says."""
     text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample, len(sample) < _SAMPLE)
-    invalid = len(text) - len(text.encode(errors="ignore").decode())
-    if 2 * invalid <= len(text) - len(text.encode("ascii", "ignore")):
-        return "utf-8"  # A few broken bytes in UTF-8 are bad rows, not another encoding.
-    lines = b"\n".join(line for line in sample.split(b"\n") if not line.isascii())[:_SAMPLE]
-    western = len(_NOT_WESTERN.findall(lines)) * 20 <= len(_PAST_ASCII.findall(lines))
-    if western and not re.search(rb"[\x81\x8d\x8f\x90\x9d]", lines):
-        return "cp1252"  # Statistics go astray on a few accents, and this is by far the commonest code page.
-    import charset_normalizer
+    broken = len(text) - len(text.encode(errors="ignore").decode())
+    if "\0" not in text and 2 * broken <= len(text) - len(text.encode("ascii", "ignore")):
+        return "utf-8"
+    import chardet
 
-    best = charset_normalizer.from_bytes(lines, cp_isolation=_GUESSABLE, preemptive_behaviour=False).best()
-    if best is None:
-        raise StreamdsError(f"{url} is not text in any common encoding. Name its --encoding, or its --format.")
-    return codecs.lookup(best.encoding).name
+    era = chardet.EncodingEra.MODERN_WEB
+    found = chardet.detect(sample, encoding_era=era, prefer_superset=True, max_bytes=2 * _SAMPLE)
+    name = found["encoding"] if found["confidence"] >= 0.1 else "cp1252"
+    return codecs.lookup(name or "utf-8").name.removesuffix("-sig")
 
 
 class TextFindings(Findings, total=False):
@@ -100,12 +75,7 @@ class TextReader(Reader):
                 raise StreamdsError(f"{file.url} is not text, but {kind}.")
         encoding = self.options.encoding or detect_encoding(file, thorough)
         if encoding != "utf-8" and not self.options.encoding:
-            self.note(f"read as {encoding}" + ("" if encoding in _MARKS.values() else " (a guess: --encoding)"))
-            if encoding == "cp1252" and (garbled := _WESTERN_UTF8.search(start)):
-                line, text = start.count(b"\n", 0, garbled.start()) + 1, garbled[0].decode(encoding, "replace")
-                self.note(
-                    f"seems to mix encodings: line {line} has {text!r}, which in UTF-8 is {garbled[0].decode()!r}"
-                )
+            self.note(f"read as {encoding} (a guess: --encoding)")
         head = start.decode(encoding, "ignore")
         # A carriage return alone is text, except in a file whose lines end that way.
         mac = re.match(r"[^\r\n]*\r(?!\r*\n)", head) is not None

@@ -93,21 +93,21 @@ def run_sections(action: Action, job: UnitJob, sections: Iterable[tuple[int, Sec
 
 def find_classes(job: UnitJob, reader: Reader, number: int, section: Section, outcome: Outcome) -> None:
     """Collects the values of the label columns whose class names the user left to be found."""
-    for rows in reader.read(section, outcome.report):
+    for rows in reader.rows_in(section, outcome.report):
         for name, found in job.settings.column_changes.classes_in(rows, job.findings.get("labels", {})).items():
             if len(known := outcome.classes.setdefault(name, set())) <= MAX_LABELS:
                 known |= found
 
 
 def write_section(job: UnitJob, reader: Reader, number: int, section: Section, outcome: Outcome) -> None:
-    _write([job], number, [reader.read(section, outcome.report)], [outcome])
+    _write([job], number, [reader.rows_in(section, outcome.report)], [outcome])
 
 
 def write_bundle(jobs: Sequence[UnitJob]) -> list[Outcome]:
     """Whole small units into shards that they share. Each has an outcome, and the last one's holds the shards."""
 
     def read(reader: Reader, report: Report) -> Iterator[Rows]:
-        return (rows for section in reader.sections() for rows in reader.read(section, report))
+        return (rows for section in reader.sections() for rows in reader.rows_in(section, report))
 
     outcomes = [Outcome(1, Report(job.strict)) for job in jobs]
     sources = (read(job.reader(), outcome.report) for job, outcome in zip(jobs, outcomes, strict=True))

@@ -7,6 +7,7 @@ import lzma
 import os
 import posixpath
 import re
+import sys
 import tarfile
 import tempfile
 import time
@@ -16,6 +17,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import IO, Any, TypeVar
 
 import pyarrow as pa
@@ -29,6 +31,11 @@ from streamds.storage.faults import Kind, diagnose
 from streamds.storage.hub_files import HubFiles
 from streamds.storage.redaction import scrub
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 T = TypeVar("T")
 
 # Real text shrinks 3 to 50 times. A file is refused once it has grown past both of these.
@@ -36,15 +43,25 @@ MAX_EXPANSION = 500
 FREE_EXPANSION = 256 << 20
 
 _COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz|lz4)$", re.IGNORECASE)
+_LONG_WINDOWS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
 _DECOMPRESSORS: list[tuple[re.Pattern[bytes], Callable[..., Any]]] = [
     (re.compile(rb"\x1f\x8b\x08"), gzip.open),
     (re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P)"), bz2.open),
     (re.compile(rb"\xfd7zXZ\x00"), lzma.open),
-    # Arrow's streams fail on a frame that is cut short, where zstandard's end early in silence.
-    (re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"), lambda raw: pa.CompressedInputStream(raw, "zstd")),
+    # zstandard's streams end in silence where a frame is cut short, and Arrow's refuse those of zstd --long=31.
+    (re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"), partial(zstd.open, options=_LONG_WINDOWS)),
     (re.compile(rb"\x04\x22\x4d\x18"), lambda raw: pa.CompressedInputStream(raw, "lz4")),
 ]
-_READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, pa.ArrowException)
+_READ_ERRORS = (
+    OSError,
+    EOFError,
+    zlib.error,
+    lzma.LZMAError,
+    zipfile.BadZipFile,
+    tarfile.TarError,
+    zstd.ZstdError,
+    pa.ArrowException,
+)
 _PAUSES = (0.2, 1, 4)  # Seconds before each further try at a remote file.
 _CLIENTS = ("aiohttp", "botocore", "gcsfs", "azure", "httpx", "huggingface_hub", "fsspec")
 
@@ -75,16 +92,16 @@ def replacing(url: str, storage_options: dict[str, object] | None) -> Iterator[I
     """A file that appears at ``url`` only if the block ends cleanly. A remote file would be published half written."""
     fs, path = filesystem(url, storage_options)
     folder = os.path.dirname(path) if is_local(fs) else tempfile.gettempdir()
-    partial = os.path.join(folder, f".{uuid.uuid4().hex}.partial")
+    unfinished = os.path.join(folder, f".{uuid.uuid4().hex}.partial")
     try:
         with reading(url, fs, "written"):
             os.makedirs(folder, exist_ok=True)
-            with open(partial, "wb") as file:
+            with open(unfinished, "wb") as file:
                 yield file
-            (os.replace if is_local(fs) else fs.put_file)(partial, path)
+            (os.replace if is_local(fs) else fs.put_file)(unfinished, path)
     finally:
         with suppress(OSError):
-            os.remove(partial)
+            os.remove(unfinished)
 
 
 def with_retries(request: Callable[[], T]) -> T:

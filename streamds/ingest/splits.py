@@ -78,6 +78,11 @@ def hub_splits(names: Sequence[str]) -> dict[str, list[str]]:
     return {name: [DEFAULT_SPLIT] for name in names}
 
 
+def without_split_word(name: str) -> str:
+    """The other words of a name: "seg" for "seg_train", and "" for "train2017"."""
+    return " ".join(word for word in _words(name) if word not in _SPLITS)
+
+
 def check_split_name(name: object) -> str:
     if not isinstance(name, str) or not name or not name.isprintable():
         raise StreamdsError(f'A split\'s name must be text such as "train", not {name!r}.')
@@ -89,6 +94,9 @@ def _in_folders(folder: str) -> str | None:
 
 
 def _in_words(text: str) -> str | None:
-    words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower())
-    found = {_SPLITS[word] for word in words if word in _SPLITS}
+    found = {_SPLITS[word] for word in _words(text) if word in _SPLITS}
     return found.pop() if len(found) == 1 else None
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower())

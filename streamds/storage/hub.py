@@ -13,10 +13,10 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
 from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
+from streamds.forking import cached_property
 from streamds.storage.backend import Count, Entry, FsspecBackend
 from streamds.storage.faults import Fault, Kind
 from streamds.storage.threads import PerProcess

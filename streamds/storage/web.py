@@ -24,6 +24,7 @@ from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 import cachetools
 
 from streamds.errors import notice
+from streamds.forking import new_lock
 from streamds.storage.backend import Backend, Count, Entry
 from streamds.storage.faults import Fault, Kind, kind_of_status
 from streamds.storage.redaction import redact
@@ -63,7 +64,7 @@ class _Host:
         proxy = None if urllib.request.proxy_bypass(netloc) else urllib.request.getproxies().get(scheme)
         self._proxy = urlsplit(proxy if "://" in proxy else f"http://{proxy}") if proxy else None
         self._proxy_login = _login("Proxy-Authorization", self._proxy) if self._proxy else {}
-        self._loading = threading.Lock()
+        self._loading = new_lock()
         self.idle: deque[tuple[Connection, float]] = deque()
 
     def take(self) -> Connection:
@@ -163,12 +164,12 @@ class AddressBook:
     def __init__(self, size: int = 4096, seconds: float = 300.0) -> None:
         self._known: cachetools.TTLCache[str, Address] = cachetools.TTLCache(size, seconds)
         self._turns: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def look_up(self, key: str, find: Callable[[str], Address]) -> tuple[Address, bool]:
         """The address, and whether it was known already."""
         with self._lock:
-            turn = self._turns.setdefault(key, threading.Lock())
+            turn = self._turns.setdefault(key, new_lock())
         # In turn, so that many readers of one file sign once; but one that hangs does not hold up the rest for long.
         my_turn = turn.acquire(timeout=2.0)
         try:

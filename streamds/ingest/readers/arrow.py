@@ -107,8 +107,6 @@ class _Columnar(Reader):
                 for field in batch.schema:
                     if field.metadata and MIXED.items() <= field.metadata.items():
                         columns[field.name] = _from_json(columns[field.name])
-                for name, value in self.unit.details.get("constants", {}).items():
-                    columns.setdefault(name, pa.repeat(value, len(plain)))
                 yield Rows(columns, len(plain), report.advance(len(plain)).__getitem__)
         except StreamdsError as error:
             raise StreamdsError(f"{self.file.url}: {error}") from None

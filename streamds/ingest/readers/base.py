@@ -152,6 +152,10 @@ class Reader:
         for chunk in section.chunks or ():
             yield from self.parse(chunk, report)
 
+    def rows_in(self, section: Section, report: Report) -> Iterator[Rows]:
+        """What ``read`` gives, with the unit's constants."""
+        return (with_constants(rows, self.unit) for rows in self.read(section, report))
+
     @property
     def section_size(self) -> int:
         """Small files still keep a few cores busy. The upper bound is what a worker's memory follows."""
@@ -197,6 +201,13 @@ class WholeFiles(RowByRow):
 def reader_for(unit: Unit, options: ReadOptions, findings: Findings) -> Reader:
     module, name = FORMATS[unit.format].reader.split(".")
     return getattr(import_module(f"streamds.ingest.readers.{module}"), name)(unit, options, findings)
+
+
+def with_constants(rows: Rows, unit: Unit) -> Rows:
+    """With the columns that only the unit's folders hold, as in year=2024/."""
+    constants = unit.details.get("constants", {})
+    added = {name: pa.repeat(value, rows.size) for name, value in constants.items() if name not in rows.columns}
+    return rows._replace(columns=rows.columns | added)
 
 
 def file_groups(files: Iterable[SourceFile]) -> Iterator[tuple[SourceFile, ...]]:

@@ -20,7 +20,7 @@ from streamds.ingest.readers.base import (
     reader_for,
 )
 from streamds.ingest.readers.formats import MEDIA, format_by_name, is_under
-from streamds.ingest.splits import DEFAULT_SPLIT, split_of
+from streamds.ingest.splits import DEFAULT_SPLIT, split_of, without_split_word
 
 
 def media_units(files: dict[str, SourceFile], sure: bool) -> list[Unit]:
@@ -60,16 +60,26 @@ def _caption_name(file: SourceFile) -> str:
     return posixpath.splitext(file.name)[0] + ".txt"
 
 
-def _splits_and_classes(folders: Iterable[str]) -> tuple[dict[str, str], dict[str, str]]:
-    """The split and the class of each folder.
+def _holds_splits(level: dict[str, str | None], has_classes_below: bool) -> bool:
+    """Whether folders side by side are splits, given the split that each one's name points to.
 
-    "train" can also be a class, so a level holds splits only if most of its folders are named as splits.
+    "train", "bullet_train" and "test_tube" can also be classes. So most names must be no more than a split's word and
+    a number. Longer ones, such as "seg_train" and "seg_test", count if they differ only in that word or hold classes.
     """
+    named = [name for name, split in level.items() if split]
+    rests = [without_split_word(name) for name in named]
+    alike = has_classes_below or (len(set(rests)) == 1 and len({level[name] for name in named}) > 1)
+    return 2 * (len(named) if alike or len(level) == 1 else rests.count("")) > len(level)
+
+
+def _splits_and_classes(folders: Iterable[str]) -> tuple[dict[str, str], dict[str, str]]:
+    """The split and the class of each folder."""
     paths = {folder: folder.split("/") if folder else [] for folder in folders}
     splits = {folder: DEFAULT_SPLIT if split_of(f"{folder}/") else "" for folder in paths}
     for depth in range(max(map(len, paths.values()), default=0)):
         level = {path[depth]: split_of(f"{path[depth]}/") for path in paths.values() if len(path) > depth}
-        if 2 * sum(map(bool, level.values())) > len(level):
+        has_classes_below = any(len(path) > depth + 1 for path in paths.values())
+        if _holds_splits(level, has_classes_below):
             for folder, path in paths.items():
                 if len(path) > depth:
                     name = path.pop(depth)
@@ -93,7 +103,7 @@ class MediaFiles(WholeFiles):
         for file, archive in with_archives(file for file in self.unit.files if format_by_name(file) == "text"):
             data = file.read(self.options.row_limit, archive)
             try:
-                text = data.decode(self.options.encoding or guess_encoding(data, file.url))
+                text = data.decode(self.options.encoding or guess_encoding(data))
             except UnicodeError as error:
                 raise StreamdsError(f"{file.url} cannot be decoded: {error}. Name its --encoding.") from None
             captions[file.name] = text.removeprefix("\ufeff").rstrip("\r\n")

@@ -102,7 +102,7 @@ class TextFiles(WholeFiles):
         for file, archive in with_archives(self.unit.files):
             data = file.read(self.options.row_limit, archive)
             (place,) = report.advance(1)
-            encoding = self.options.encoding or guess_encoding(data, file.url)
+            encoding = self.options.encoding or guess_encoding(data)
             if encoding != "utf-8" and not self.options.encoding:
                 report.counts[f"Files read as {encoding}: {{}} (--encoding names another)"] += 1
             try:

@@ -8,7 +8,8 @@ import re
 import struct
 import tarfile
 from collections.abc import Callable, Iterator
-from typing import Self
+from itertools import chain, groupby, islice
+from typing import NamedTuple, Self
 
 import msgpack
 import numpy as np
@@ -20,7 +21,34 @@ from streamds.ingest.readers.base import MIB, Reader, Report, Rows, from_sized, 
 _TABLES = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow")
 _LONG_HEADERS = (tarfile.XHDTYPE, tarfile.XGLTYPE, tarfile.SOLARIS_XHDTYPE, b"L", b"K")
 
-Sample = tuple[str, list[tuple[str, bytes]]]
+_LOOKED_AHEAD = 16
+_PAPERWORK = re.compile(
+    r"(^|/)(?i:(readme|licen[cs]e|copying|changelog)(\.(txt|md|rst|html|pdf))?)$"
+    r"|(^|[/._-])README([._-][^/]*)?$|(^|/)(__\w+__|__MACOSX)(/|$)"
+)
+_NO_DATA = "Members of tars passed over, as READMEs, __meta__ entries or files with no suffix: {}"
+_DOTTED = (
+    "Samples of tars with a dot in a column's name: {}. A key ends at the first dot, so members such as "
+    "'take 2.0.mp3' and 'take 2.1.mp3' are one row. If they are several samples, rename them."
+)
+_UNLIKE = (
+    "Samples of tars with other columns than their tar's first: {}. Members are one row only if they have the same "
+    "folder and key and lie next to each other, as after tar --sort=name."
+)
+
+
+class Sample(NamedTuple):
+    """The members of one row, not yet decoded."""
+
+    key: str
+    parts: list[tuple[str, bytes]]  # The suffix and the contents of each.
+    remarks: list[str]  # Keys of ``Report.counts``, on it and on the members that were passed over around it.
+
+
+class _Member(NamedTuple):
+    key: str
+    suffix: str
+    data: bytes
 
 
 class _CheckedHeader(tarfile.TarInfo):
@@ -48,29 +76,59 @@ class TarSamples(Reader):
         return gather(self._samples(), self.chunk_size)
 
     def _samples(self) -> Iterator[tuple[Sample, int]]:
-        key, size = "", 0
-        parts: list[tuple[str, bytes]] = []
+        """Each sample with its size. A sample ends where the next begins, so no remark comes after the last."""
+        remarks: list[str] = []
+        first: set[str] | None = None
+        for key, members in groupby(self._data_members(remarks), lambda member: member.key):
+            parts, size = [], 0
+            for _, suffix, data in members:
+                parts.append((suffix or "data", data))
+                size += len(data) + 100
+                self._check_size(key, size)
+            suffixes = {suffix.removesuffix(".gz") for suffix, _ in parts}
+            first = first or suffixes
+            remarks += [_DOTTED] if any("." in suffix for suffix in suffixes) else []
+            remarks += [_UNLIKE] if suffixes != first else []
+            yield Sample(key, parts, remarks.copy()), size
+            remarks.clear()
+
+    def _data_members(self, remarks: list[str]) -> Iterator[_Member]:
+        """The members that belong to samples. For each other one, ``remarks`` gains a sentence."""
+        # WebDataset skips members with no suffix. In a tar that begins with no others, they are the data all the same.
+        members, ahead, needs_suffix = self._members(remarks), [], False
+        for member in islice(members, _LOOKED_AHEAD):
+            ahead.append(member)
+            if needs_suffix := bool(member.suffix):
+                break
+        for member in chain(ahead, members):
+            if needs_suffix and not member.suffix:
+                remarks.append(_NO_DATA)
+            else:
+                yield member
+
+    def _members(self, remarks: list[str]) -> Iterator[_Member]:
         with self.file.open() as stream, tarfile.open(fileobj=stream, mode="r|", tarinfo=_CheckedHeader) as archive:
             while member := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]  # It would remember every header.
                 folder, name = posixpath.split(member.name.removeprefix("./"))
                 if member.isdir() or name.startswith("."):
                     continue
+                if _PAPERWORK.search(member.name):
+                    remarks.append(_NO_DATA)
+                    continue
                 self._check(member)
                 stem, _, suffix = name.partition(".")
-                if (owner := posixpath.join(folder, stem)) != key and parts:
-                    yield (key, parts), size
-                    parts, size = [], 0
-                key, size = owner, size + member.size + 100
-                if size > self.options.row_limit:
-                    raise StreamdsError(f"{self.file.url}: the sample {key!r} {too_large(self.options.row_limit)}")
+                key = posixpath.join(folder, stem)
+                self._check_size(key, member.size)
                 contents = archive.extractfile(member)
                 assert contents is not None  # It was checked to be a file.
-                parts.append((suffix or "data", contents.read()))
+                yield _Member(key, suffix.lower(), contents.read())
             while stream.read(MIB):  # A compressed stream's checksum comes last.
                 pass
-        if parts:
-            yield (key, parts), size
+
+    def _check_size(self, key: str, size: int) -> None:
+        if size > self.options.row_limit:
+            raise StreamdsError(f"{self.file.url}: the sample {key!r} {too_large(self.options.row_limit)}")
 
     def _check(self, member: tarfile.TarInfo) -> None:
         if not member.isfile():
@@ -88,7 +146,8 @@ class TarSamples(Reader):
         return from_sized(self._rows(chunk, report), self.chunk_size, report)
 
     def _rows(self, chunk: list[Sample], report: Report) -> Iterator[tuple[int, dict[str, object], int]]:
-        for place, (key, parts) in zip(report.advance(len(chunk)), chunk, strict=True):
+        for place, (key, parts, remarks) in zip(report.advance(len(chunk)), chunk, strict=True):
+            report.counts.update(remarks)
             row: dict[str, object] = {"__key__": key}
             size = 0
             try:
@@ -100,7 +159,7 @@ class TarSamples(Reader):
                     size += len(data)
                     if name in row or size > self.options.row_limit:
                         raise ValueError("it comes twice" if name in row else f"it {too_large(self.options.row_limit)}")
-                    row[name] = _DECODERS.get(name.rpartition(".")[2].lower(), bytes)(data)
+                    row[name] = _DECODERS.get(name.rpartition(".")[2], bytes)(data)
             except Exception as error:  # Each decoder fails in ways of its own on damaged bytes.
                 report.reject(place, f"{key}.{suffix} cannot be read: {str(error).rstrip('.')}.", key)
             else:

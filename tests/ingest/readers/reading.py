@@ -57,7 +57,7 @@ def _read_unit(unit, options, findings, strict, result, notes):
     for section in reader_for(unit, options, findings).sections():
         reader, report = reader_for(unit, options, findings), Report(strict)
         try:
-            for rows in reader.read(section, report):
+            for rows in reader.rows_in(section, report):
                 columns = {name: decode_values(column) for name, column in rows.columns.items()}
                 assert all(len(column) == rows.size for column in columns.values())
                 for index in range(rows.size):

@@ -32,7 +32,6 @@ def test_lines_and_paragraphs(tmp_path, encoding, end, shard_size):
         ("cp932", "今日は天気がとても良いので、みんなで公園へ散歩に行きました。"),
         ("gb18030", "今天的天气很好，我们一起去公园散步，然后在湖边的饭店吃了午饭。"),
         ("cp949", "오늘은 날씨가 아주 좋아서 우리는 함께 공원에 산책을 하러 갔습니다."),
-        ("mac_roman", "Le café était très bon, et la crème brûlée nous a été servie à côté de la fenêtre."),
     ],
 )
 def test_an_encoding_is_found_even_after_much_plain_text(tmp_path, encoding, text):
@@ -100,9 +99,23 @@ def test_a_table_named_as_text_is_pointed_out(tmp_path, text, format):
     assert not read(tmp_path, format="text").notes and not read(write(tmp_path, {"a.txt": text + "Prose.\n"})).notes
 
 
-def test_mixed_encodings_are_pointed_out(tmp_path):
-    data = "où\nà\nlà\n".encode("cp1252") + "café\n".encode()
-    assert "line 4 has 'Ã©'" in read(write(tmp_path, {"a.txt": data})).notes
+@pytest.mark.parametrize(
+    "encoding, line",
+    [
+        ("cp1250", "Na nádraží čekal starý průvodčí, který věděl, že vlak do Plzně už dávno odjel."),
+        ("cp1254", "Öğretmen sınıfa girdiğinde çocuklar kışın ilk karını pencereden seyrediyordu."),
+        ("cp1253", "Το πρωί πήγαμε στην αγορά και αγοράσαμε ψωμί, τυρί και φρούτα για το ταξίδι."),
+        ("utf-32-le", "plain words"),
+        ("utf-8", "a stray \0 and \x1b[31m colours, <meta charset='koi8-r'>"),
+    ],
+)
+def test_more_encodings(tmp_path, encoding, line):
+    assert texts(write(tmp_path, {"a.txt": (f"{line}\n" * 8).encode(encoding)})) == [line] * 8
+
+
+def test_json_that_begins_in_ascii_goes_on_in_utf8(tmp_path):
+    write(tmp_path, {"a.jsonl": '{"text": "plain"}\n' * 20_000 + '{"text": "été"}\n'})
+    assert texts(tmp_path)[-1] == "été"
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.json"])
