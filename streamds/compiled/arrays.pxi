@@ -30,8 +30,7 @@ cdef object to_array(const void* items, size_t count, object dtype):
     array = np.empty(count, dtype)
     cdef uint8_t[::1] target = array.view(np.uint8)
     if count:
-        with nogil:
-            memcpy(&target[0], items, target.shape[0])
+        memcpy(&target[0], items, target.shape[0])
     return array
 
 

@@ -15,6 +15,16 @@ from libcpp.vector cimport vector
 
 import numpy as np
 
+cdef extern from *:
+    """
+    #if defined(__GNUC__)
+    #define prefetch(address) __builtin_prefetch(address)
+    #else
+    #define prefetch(address) ((void)0)
+    #endif
+    """
+    void prefetch(const void* address) noexcept nogil  # Begins to load memory into the cache. It never faults.
+
 include "arrays.pxi"
 include "table.pxi"
 include "trie.pxi"

@@ -6,11 +6,63 @@ cpdef enum:
     LAST = 2
 
 
+cdef enum:
+    WORDS_AT_ONCE = 64  # Their slots and entries are fetched from memory side by side, which is most of the work.
+
+
+cdef struct Word:
+    Bytes bytes
+    uint64_t hash
+    size_t text
+    size_t start  # In its text.
+    int part
+
+
 cdef struct Gap:  # A word that is left to Python.
     int64_t text
     int64_t position  # Where its values belong among those that were found.
     int64_t start  # In its text.
     int64_t part
+
+
+@cython.final
+cdef class Search:
+    """What one call of ``look_up`` works with, and what it has found so far."""
+
+    cdef Table words, characters
+    cdef Speller speller
+    cdef bint shift
+    cdef Scratch scratch
+    cdef vector[int32_t] values
+    cdef vector[int64_t] lengths
+    cdef vector[uint8_t] flags
+    cdef vector[Gap] gaps
+    cdef Strings missing, unlearned
+
+    cdef int find(self, const Word* words, size_t count) except -1 nogil:
+        cdef size_t number, index, before
+        cdef const Word* word
+        cdef const Entry* entry
+        for number in range(count):
+            self.words.prefetch_entry(words[number].hash)
+        for number in range(count):
+            word, before = words + number, self.values.size()
+            entry = self.words.find(word.bytes, word.hash)
+            if entry != NULL:
+                for index in range(entry.count):
+                    self.values.push_back(values_of(entry)[index] + (word.start if self.shift else 0))
+                if entry.flag:
+                    self.flags[word.text] |= word.part
+            elif self.speller is not None and self.speller.spell(
+                word.bytes, self.characters, self.unlearned, self.scratch, self.values
+            ):
+                self.words.insert(word.bytes, self.values.data() + before, self.values.size() - before, False)
+            else:
+                self.values.resize(before)
+                self.gaps.push_back(Gap(word.text, before, word.start, word.part))
+                self.missing.append(word.bytes)
+            self.lengths[word.text] += self.values.size() - before
+        return 0
 
 
 def look_up(
@@ -28,27 +80,23 @@ def look_up(
     the ``speller`` from ``characters``, and added. With ``shift``, a word's start in its text is added to its values.
 
     Returns:
-        The values and their offsets by text; for each text, the parts that have a flagged word; a row for each gap;
+        The values; for each text their number, and the parts that have a flagged word; a row for each gap;
         the words of the gaps; and what ``characters`` lacked. Those last two are each bytes and offsets.
     """
     if speller is not None and characters is None:
         raise ValueError("A speller needs a table of characters.")
-    cdef size_t text, texts = count_rows(offsets), start, stop, before, index
-    cdef bint[256] separates
-    for index in range(256):
-        separates[index] = index in separators
-    value_offsets, flagged = np.zeros(texts + 1, np.int64), np.zeros(texts, np.uint8)
-    cdef int64_t[::1] ends = value_offsets[1:]
-    cdef uint8_t[::1] flags = flagged
-    cdef vector[int32_t] values
-    cdef vector[Gap] gaps
-    cdef Strings missing = Strings(), unlearned = Strings()
-    cdef Scratch scratch
+    cdef size_t text, texts = count_rows(offsets), start, stop, count = 0
+    cdef Search search = Search()
+    search.words, search.speller, search.characters, search.shift = words, speller, characters, shift
+    search.missing, search.unlearned = Strings(), Strings()
+    cdef bint[256] separates = [byte in separators for byte in range(256)]
+    cdef Word[WORDS_AT_ONCE] waiting
     cdef Range bounds
     cdef Bytes word
-    cdef const Entry* entry
     with nogil:
-        values.reserve(data.shape[0] // 3)
+        search.values.reserve(data.shape[0] // 3)
+        search.lengths.resize(texts)
+        search.flags.resize(texts)
         for text in range(texts):
             read_range(&offsets[0], text, data.shape[0], &bounds)
             stop = bounds.start
@@ -56,25 +104,21 @@ def look_up(
                 start, stop = stop, stop + 1
                 while stop < bounds.stop and not (separates[data[stop]] and data[stop - 1] > SPACE):
                     stop += 1
-                word, before = Bytes(&data[start], stop - start), values.size()
-                entry = words.find(word)
-                if entry != NULL:
-                    for index in range(entry.count):
-                        values.push_back(values_of(entry)[index] + (start - bounds.start if shift else 0))
-                    if entry.flag:
-                        flags[text] |= INNER if stop < bounds.stop else LAST
-                elif speller is not None and speller.spell(word, characters, unlearned, scratch, values):
-                    words.insert(word, values.data() + before, values.size() - before, False)
-                else:
-                    values.resize(before)
-                    gaps.push_back(Gap(text, before, start - bounds.start, INNER if stop < bounds.stop else LAST))
-                    missing.append(word)
-            ends[text] = values.size()
+                word = Bytes(&data[start], stop - start)
+                waiting[count] = Word(
+                    word, hash_of(word), text, start - bounds.start, INNER if stop < bounds.stop else LAST
+                )
+                prefetch(words.slot_for(waiting[count].hash, 0))
+                count += 1
+                if count == WORDS_AT_ONCE:
+                    search.find(waiting, count)
+                    count = 0
+        search.find(waiting, count)
     return (
-        to_array(values.data(), values.size(), np.int32),
-        value_offsets,
-        flagged,
-        to_array(gaps.data(), 4 * gaps.size(), np.int64).reshape(-1, 4),
-        missing.arrays(),
-        unlearned.arrays(),
+        to_array(search.values.data(), search.values.size(), np.int32),
+        to_array(search.lengths.data(), texts, np.int64),
+        to_array(search.flags.data(), texts, np.uint8),
+        to_array(search.gaps.data(), 4 * search.gaps.size(), np.int64).reshape(-1, 4),
+        search.missing.arrays(),
+        search.unlearned.arrays(),
     )

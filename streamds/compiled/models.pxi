@@ -6,10 +6,16 @@ cdef struct Path:  # The best way found so far to spell a piece up to some place
     int32_t id
 
 
+cdef struct Prefix:  # Characters of a piece that some token begins with.
+    size_t start
+    int32_t node
+
+
 cdef struct Scratch:  # One call's working memory, so that a word needs no allocation and threads share none.
     vector[uint32_t] codes, form, piece
     vector[uint8_t] cuts
     vector[Path] paths
+    vector[Prefix] prefixes
 
 
 cdef class Model:
@@ -64,25 +70,34 @@ cdef class Unigram(Model):
 
     cdef bint encode(self, Scratch& scratch, vector[int32_t]& ids) except -1 nogil:
         cdef const uint32_t* codes = scratch.piece.data()
-        cdef size_t start, stop, size = scratch.piece.size()
+        cdef size_t start, stop, index, kept, count = 0, size = scratch.piece.size()
         cdef int32_t node, id
         cdef bint is_spelled
-        scratch.paths.assign(size + 1, Path(0.0, 0, NONE))
+        cdef Path best
+        scratch.paths.resize(size + 1)
+        scratch.prefixes.resize(size)
         cdef Path* paths = scratch.paths.data()
-        for start in range(size):
-            node, is_spelled = ROOT, False
-            for stop in range(start + 1, size + 1):
-                node = self.trie.child(node, codes[stop - 1])
+        cdef Prefix* prefixes = scratch.prefixes.data()  # All that may yet become tokens, the earliest first.
+        paths[0] = Path(0.0, 0, NONE)
+        for stop in range(1, size + 1):
+            prefixes[count] = Prefix(stop - 1, ROOT)
+            best, kept, is_spelled = Path(0.0, 0, NONE), 0, False
+            for index in range(count + 1):
+                start, node = prefixes[index].start, self.trie.child(prefixes[index].node, codes[stop - 1])
                 if node == NONE:
-                    break
+                    continue
+                if stop < size and self.trie.expects(node, codes[stop]):
+                    prefixes[kept] = Prefix(start, node)
+                    kept += 1
                 id = self.trie.nodes[node].id
                 if id != NONE:
-                    offer(paths + stop, Path(paths[start].score + self.scores[id], start, id))
-                    is_spelled |= stop == start + 1
+                    offer(&best, Path(paths[start].score + self.scores[id], start, id))
+                    is_spelled = start == stop - 1
             if not is_spelled:
                 if self.unknown < 0:
                     return False
-                offer(paths + start + 1, Path(paths[start].score + self.unknown_score, start, self.unknown))
+                offer(&best, Path(paths[stop - 1].score + self.unknown_score, stop - 1, self.unknown))
+            paths[stop], count = best, kept
 
         cdef size_t before = ids.size()
         stop = size

@@ -105,12 +105,12 @@ cdef bint normalize(Bytes word, Table characters, Strings unlearned, Scratch& sc
             return False
         scratch.codes.push_back(code)
         key = Bytes(word.data + at, size)
-        cluster = character = characters.find(key)
+        cluster = character = characters.find(key, hash_of(key))
         if character != NULL and character.flag == MARK:
             key = Bytes(word.data + base, at + size - base)
             if key.size > LONGEST_CLUSTER:
                 return False
-            cluster = characters.find(key)
+            cluster = characters.find(key, hash_of(key))
         else:
             base = at
         at += size

@@ -101,13 +101,19 @@ cdef class Table:
             return entry
         return NULL
 
-    cdef inline const Entry* find(self, Bytes key) noexcept nogil:
+    cdef inline atomic[uint32_t]* slot_for(self, uint64_t mixed, int probe) noexcept nogil:
+        return self.slots + ((mixed >> 32) + probe & self.mask)
+
+    cdef inline void prefetch_entry(self, uint64_t mixed) noexcept nogil:
+        prefetch(self.entries + (self.slot_for(mixed, 0).load(memory_order.memory_order_relaxed) & PLACE_MASK))
+
+    cdef inline const Entry* find(self, Bytes key, uint64_t mixed) noexcept nogil:
+        """``mixed`` is the key's hash."""
         cdef int probe
-        cdef uint64_t mixed = hash_of(key)
         cdef uint32_t slot
         cdef const Entry* entry
         for probe in range(MOST_PROBES):
-            slot = self.slots[(mixed >> 32) + probe & self.mask].load(memory_order.memory_order_acquire)
+            slot = self.slot_for(mixed, probe).load(memory_order.memory_order_acquire)
             if slot == 0:
                 break
             entry = self.entry_if_same(slot, mixed >> 56, key)
@@ -134,7 +140,7 @@ cdef class Table:
         cdef uint32_t slot, published = mixed >> 56 << PLACE_BITS | place
         for probe in range(MOST_PROBES):
             slot = 0  # If the exchange fails, this receives what the slot holds.
-            if self.slots[(mixed >> 32) + probe & self.mask].compare_exchange_strong(slot, published):
+            if self.slot_for(mixed, probe).compare_exchange_strong(slot, published):
                 self.count.fetch_add(1)
                 return
             if self.entry_if_same(slot, mixed >> 56, key) != NULL:

@@ -59,9 +59,12 @@ cdef class Trie:
             self.size = max(self.size, <size_t>id + 1)
         return True
 
+    cdef inline size_t home_of(self, uint64_t edge) noexcept nogil:
+        return edge * MIXER >> 34 & self.mask
+
     cdef inline int32_t slot_of(self, uint64_t edge) noexcept nogil:
         """The slot that holds an edge, or else the empty one where it belongs."""
-        cdef size_t slot = edge * MIXER >> 34 & self.mask
+        cdef size_t slot = self.home_of(edge)
         while self.nodes[slot].edge != edge and self.nodes[slot].edge != 0:
             slot = slot + 1 & self.mask
         return slot
@@ -71,6 +74,13 @@ cdef class Trie:
             return NONE
         node = self.slot_of(edge_of(node, code))
         return node if self.nodes[node].edge else NONE
+
+    cdef inline bint expects(self, int32_t node, uint32_t code) noexcept nogil:
+        """Whether there may be such a child. If so, it is on its way into the cache."""
+        if not self.nodes[node].children >> code % 32 & 1:
+            return False
+        prefetch(self.nodes + self.home_of(edge_of(node, code)))
+        return True
 
     cdef int32_t follow(self, const uint32_t* codes, size_t count) noexcept nogil:
         """The node that these characters lead to."""

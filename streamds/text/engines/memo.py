@@ -70,11 +70,11 @@ class Memo(Engine):
     def _encode(self, texts: pa.LargeStringArray, lessons: int) -> tuple[Ragged, np.ndarray]:
         """The ids, and the parts of each text that have an entangled word."""
         table, spelling = self._ids, self._encoder.spelling
-        values, offsets, entangled_parts, rows, spelled, unlearned = core.look_up(
+        values, lengths, entangled_parts, rows, spelled, unlearned = core.look_up(
             *bytes_of(texts), self._encoder.separators, table, spelling.speller, spelling.characters
         )
         if not len(rows):
-            return Ragged(values, offsets), entangled_parts
+            return Ragged(values, offsets_of(lengths)), entangled_parts
         gaps = _Gaps(texts_of(*spelled), *rows.T)
         words, numbers = _distinct(gaps.words)
         if lessons and len(unlearned[0]):
@@ -85,7 +85,7 @@ class Memo(Engine):
             table.add(*bytes_of(words), *ids, entangled.view(np.uint8))
         marked = np.flatnonzero(entangled[numbers])
         np.bitwise_or.at(entangled_parts, gaps.texts[marked], gaps.parts[marked].astype(np.uint8))
-        return gaps.filled(Ragged(values, offsets), ids.take(numbers)), entangled_parts
+        return gaps.filled(Ragged(values, offsets_of(lengths)), ids.take(numbers)), entangled_parts
 
     def encode_with_ends(self, texts: pa.LargeStringArray) -> tuple[Ragged, np.ndarray, np.ndarray, np.ndarray]:
         ids, guarded = self.encode(texts)
@@ -100,11 +100,11 @@ class Memo(Engine):
         table = self._places
         if table is None or table.is_full:
             table = self._places = core.Table(MEMO_BYTES)
-        values, offsets, _, rows, spelled, _ = core.look_up(
+        values, lengths, _, rows, spelled, _ = core.look_up(
             *bytes_of(texts), self._encoder.separators, table, shift=True
         )
         if not len(rows):
-            return Ragged(values, offsets)
+            return Ragged(values, offsets_of(lengths))
         gaps = _Gaps(texts_of(*spelled), *rows.T)
         words, numbers = _distinct(gaps.words)
         ids, starts, ends = self._reference.encode_with_ends(words)
@@ -112,4 +112,4 @@ class Memo(Engine):
         table.add(*bytes_of(words), *places, np.zeros(len(words), np.uint8))
         missing = places.take(numbers)
         shifted = missing._replace(values=missing.values + gaps.starts.repeat(missing.lengths))
-        return gaps.filled(Ragged(values, offsets), shifted)
+        return gaps.filled(Ragged(values, offsets_of(lengths)), shifted)
