@@ -104,7 +104,7 @@ class Rows(Layout):
     def go_on(self, places: Places, lane: int, lanes: int, turn: Turn) -> Route:
         if self.name not in places:
             return self.lane(lane, Cut(lanes), turn)
-        piece, done, _ = places[self.name]
+        piece, done, *_ = places[self.name]
         return Stretch(piece, done, piece.high - piece.low - done)
 
     def to_json(self) -> list[object]:
@@ -144,7 +144,7 @@ class Sliced(Layout):
             return self.lane(lane, Cut(lanes), turn)
         if not isinstance(self.inner, Rows):
             raise cannot_go_on("take or skip")
-        piece, done, left = places[self.inner.name]
+        piece, done, left, _ = places[self.inner.name]
         return Stretch(piece, done, min(left, self.count))
 
     def to_json(self) -> list[object]:
