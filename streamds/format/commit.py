@@ -1,7 +1,10 @@
 """Making shards part of a dataset. Readers see nothing until the last step, which creates one file exclusively."""
 
+import contextlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import random
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from xxhash import xxh3_128_hexdigest
@@ -11,11 +14,15 @@ from streamds.columns.packing import packer
 from streamds.errors import StreamdsError, notice
 from streamds.format.documents import LEDGER, require, seal, unseal, untrusted
 from streamds.format.index import Contents, SplitEntry, describe_split
+from streamds.format.intents import INTENTS, Intent, read_intents, write_intent
 from streamds.format.shards import Shard
 from streamds.format.versions import Index, encode_index, newest_index, version_name, write_pointer
 from streamds.storage import AlreadyExists, Missing, Store
 
 _ATTEMPTS = 100
+_FEW_FILES = 16  # Asking for so many is quicker than listing all.
+_FINISHING_SECONDS = 3.0  # An append whose intent outlives its commit by this long was stopped.
+_jitter = random.SystemRandom()  # The global generator is the user's.
 
 
 def ledger_name(entry: SplitEntry) -> str:
@@ -48,6 +55,9 @@ class Destination:
     def __init__(self, store: Store, mode: str = "create") -> None:
         self._store, self._mode = store, one_of("mode", mode, ("create", "append", "overwrite"))
         self._base = self._newest()
+        self.was_rerun = False  # Whether the last commit found its rows appended already, by a run that was stopped.
+        if store.url.startswith(("s3://", "s3a://")):
+            self._require_exclusive_writes()
 
     @property
     def version(self) -> int:
@@ -69,54 +79,139 @@ class Destination:
                 )
 
     def contents(self, split: str) -> Contents | None:
-        return read_contents(self._store, self._base, split) if split in self._base.entries else None
+        while split in self._base.entries:
+            try:
+                return read_contents(self._store, self._base, split)
+            except Missing:  # An append can build on any version, should gc have taken this one's ledger.
+                if self._mode != "append" or (newest := self._newest()).version == self.version:
+                    raise
+                self._base = newest
+        return None
 
     def write_number(self, split: str) -> int:
         """The origin that rows with no source file get. An overwrite counts from 0 again."""
         return self._writes(self._base, split)
 
-    def commit(self, changes: Mapping[str, Contents | None]) -> int:
-        """The version that holds these changes. None removes a split. For ``append``, pass only what is new."""
+    def commit(self, changes: Mapping[str, Contents | None], finish: Callable[[], object] = lambda: None) -> int:
+        """The version that holds these changes. None removes a split. For ``append``, pass only what is new.
+
+        ``finish`` is the caller's last work on the store. An append counts as stopped until that is done, and a rerun
+        of a stopped append adds nothing.
+        """
         self.check(changes)
-        self._check_present([shard for contents in changes.values() if contents for shard in contents.shards])
+        added = {split: [shard["name"] for shard in each.shards] for split, each in changes.items() if each}
+        earlier = list(read_intents(self._store, "commit"))
+        same = [each for each in earlier if {split: names for split, (_, names) in each.appended.items()} == added]
+        self.was_rerun = self._mode == "append" and any(map(self._was_stopped_after_landing, same))
+        own = None
+        if self.was_rerun:
+            self._base = self._newest()
+        else:
+            own = self._create_version(changes, added)
+        try:
+            write_pointer(self._store, self.version)
+        except StreamdsError as error:  # To fail now would invite a second append of the same rows.
+            notice(f"Version {self.version} is committed and can be read, but its pointer was not updated: {error}")
+        finish()
+        spent = [each.name for each in earlier if each.version <= self.version and (each in same or not each.appended)]
+        self._withdraw(*spent, own)
+        return self.version
+
+    def _was_stopped_after_landing(self, intent: Intent) -> bool:
+        if not intent.has_landed(self._newest()):
+            return False
+        # An equal append that is still running withdraws its intent at once, and then both are meant.
+        deadline = time.monotonic() + _FINISHING_SECONDS
+        while self._store.exists(intent.name):
+            if time.monotonic() > deadline:
+                return True
+            time.sleep(0.05)
+        return False
+
+    def _create_version(self, changes: Mapping[str, Contents | None], added: dict[str, list[str]]) -> str | None:
+        """Makes the base a version that has the changes. Returns the name of the intent, if one was written."""
         # A remote store tells its own repeated write from a rival's by the bytes, so equal appends must differ.
         mark = {"nonce": os.urandom(8)} if self._mode == "append" and not self._store.is_local else {}
-        for _ in range(_ATTEMPTS):
-            # Read afresh even at first: after a long conversion, the number next to the base may be used and cleaned.
+        for attempt in range(_ATTEMPTS):
+            time.sleep(_jitter.uniform(0, 0.01 * attempt))
             newest = self._newest()
-            entries = dict(newest.entries)
-            for split, contents in changes.items():
-                if self._mode != "append" and _differ(entries.get(split), self._base.entries.get(split)):
-                    raise AlreadyExists(
-                        f"Another writer changed the split {split!r} of {self._store.url} meanwhile, so this write "
-                        "was left out. Run it again if it is still wanted."
-                    )
-                if contents is None:
-                    entries.pop(split, None)
-                else:
-                    entries[split] = self._entry(newest, split, contents)
-            version = newest.version + (_differ(entries, newest.entries) or not newest.version)
             try:
-                if version > newest.version:
-                    self._store.write(version_name(version), encode_index(version, entries, **mark), exclusive=True)
+                entries = self._entries(newest, changes)
+            except Missing:
+                if self._newest().version > newest.version:  # A rival has committed, and gc has taken the old ledger.
+                    continue
+                raise
+            files = {name for names in added.values() for name in names}
+            if newest.version and not _differ(entries, newest.entries):
+                self._check_present(files)
+                self._base = newest
+                return None
+            version, appended = newest.version + 1, {}
+            if self._mode == "append":
+                appended = {s: (len(newest.split(s).rows) if s in newest.entries else 0, added[s]) for s in added}
+            files.update(ledger_name(entries[split]) for split in added)
+            intent = write_intent(self._store, "commit", files, version, appended)
+            may_have_landed = False
+            try:
+                self._check_present(files)
+                may_have_landed = True
+                self._store.write(version_name(version), encode_index(version, entries, **mark), exclusive=True)
             except AlreadyExists:
+                self._withdraw(intent)
                 continue
+            except BaseException:
+                if not (appended and may_have_landed):
+                    self._withdraw(intent)
+                raise
             self._base = Index(version, entries, self._store.locate(version_name(version)))
-            try:
-                write_pointer(self._store, version)
-            except StreamdsError as error:  # To fail now would invite a second append of the same rows.
-                notice(f"Version {version} is committed and can be read, but its pointer was not updated: {error}")
-            return version
+            return intent
         raise StreamdsError(f"Other writers kept changing {self._store.url}, so this write was left out. Try again.")
 
-    def _check_present(self, shards: Sequence[Shard]) -> None:
-        present = {entry.name for entry in self._store.list("shards")} if shards else set()
-        for shard in shards:
-            if shard["name"] not in present:
-                raise Missing(
-                    f"{self._store.locate(shard['name'])} was removed before this write could be committed, perhaps "
-                    "by `streamds gc`. Convert again, with the mode overwrite if it is part of the dataset already."
+    def _entries(self, newest: Index, changes: Mapping[str, Contents | None]) -> dict[str, SplitEntry]:
+        entries = dict(newest.entries)
+        for split, contents in changes.items():
+            if self._mode != "append" and _differ(entries.get(split), self._base.entries.get(split)):
+                raise AlreadyExists(
+                    f"Another writer changed the split {split!r} of {self._store.url} meanwhile, so this write "
+                    "was left out. Run it again if it is still wanted."
                 )
+            if contents is None:
+                entries.pop(split, None)
+            else:
+                entries[split] = self._entry(newest, split, contents)
+        return entries
+
+    def _withdraw(self, *intents: str | None) -> None:
+        with contextlib.suppress(StreamdsError):  # The commit's outcome is settled, and must be the one reported.
+            self._store.delete(filter(None, intents))
+
+    def _check_present(self, files: set[str]) -> None:
+        """Intents are read first, since a clean-up deletes its own only after the files that it names."""
+        doomed = {name for intent in read_intents(self._store, "remove") for name in intent.files}
+        if len(files) <= _FEW_FILES:
+            present = set(filter(self._store.exists, files))
+        else:
+            present = {entry.name for folder in ("shards", "ledgers") for entry in self._store.list(folder)}
+        if gone := files - (present - doomed):
+            raise Missing(
+                f"{self._store.locate(max(gone))} was removed before this write could be committed, perhaps by "
+                "`streamds gc`. Let that finish, or run it again if it was stopped. Then convert again, with the mode "
+                "overwrite if the file is part of the dataset already."
+            )
+
+    def _require_exclusive_writes(self) -> None:
+        """Some S3 services have none, which would otherwise show only after all the work."""
+        name = f"{INTENTS}/{os.urandom(16).hex()}.partial"
+        try:
+            self._store.write(name, b"probe", exclusive=True)
+        except StreamdsError as error:
+            if "HTTP 501" not in str(error):
+                raise
+            raise StreamdsError(
+                f"The service at {self._store.url} does not support conditional writes (HTTP 501), without which a "
+                "commit could replace another. Convert to a folder and copy that there; reading works."
+            ) from None
+        self._withdraw(name)
 
     def _newest(self) -> Index:
         return newest_index(self._store) or Index(0, {}, self._store.url)

@@ -9,18 +9,29 @@ from typing import NamedTuple
 import xxhash
 
 from streamds.arguments import whole_number
-from streamds.errors import StreamdsError
+from streamds.errors import StreamdsError, notice
 from streamds.format.commit import ledger_name
 from streamds.format.documents import untrusted
 from streamds.format.identity import IDENTITY
+from streamds.format.intents import INTENTS, read_intents, write_intent
 from streamds.format.reader import StoredSplit
 from streamds.format.split import Run
-from streamds.format.versions import Index, read_index, require_index, stored_versions, version_name, write_pointer
-from streamds.storage import Damaged, Missing, Range, Store
+from streamds.format.versions import (
+    Index,
+    newest_index,
+    read_index,
+    remove_versions,
+    require_index,
+    stored_versions,
+    write_pointer,
+)
+from streamds.storage import Damaged, Full, Missing, Range, Store
 
 GRACE = 24 * 60 * 60.0
 _HASHED_AT_ONCE = 8 << 20
-_OURS = re.compile(r"(shards|ledgers)/[0-9a-f]{32}\.(arrow|table|ledger)|(shards|ledgers|versions)/[^/]*\.partial")
+_OURS = re.compile(
+    r"(shards|ledgers)/[0-9a-f]{32}\.(arrow|table|ledger)|(shards|ledgers|versions|intents)/[^/]*\.partial"
+)
 
 
 class Version(NamedTuple):
@@ -106,7 +117,7 @@ def collect_garbage(store: Store, keep: int = 1, grace: float = GRACE, dry_run: 
     if not grace >= 0:
         raise StreamdsError(f"grace must be 0 seconds or more, not {grace!r}.")
     # Files are listed before versions, so that whatever is committed in between is seen to be needed.
-    files = [entry for folder in ("shards", "ledgers", "versions") for entry in store.list(folder)]
+    files = [entry for folder in ("shards", "ledgers", "versions", INTENTS) for entry in store.list(folder)]
     files = [entry for entry in files if _OURS.fullmatch(entry.name)]
     versions = stored_versions(store)
     if not versions and not files:
@@ -123,13 +134,48 @@ def collect_garbage(store: Store, keep: int = 1, grace: float = GRACE, dry_run: 
         for entry in files
         if entry.name not in needed and entry.modified <= max(stale, last_needed.get(entry.name, stale))
     ]
-    garbage = [*(versions[number] for number in dropped), *unneeded]
     if not dry_run:
-        if kept:
-            write_pointer(store, kept[-1])  # A pointer that lags could otherwise lead only to what is removed.
-        store.delete(list(map(version_name, dropped)))  # First, so that no version is ever there without its shards.
-        store.delete([entry.name for entry in unneeded])
+        spent = _spent_intents(store)
+        # Files go first, since all that follows needs room on the disk.
+        removed = remove_unneeded(store, {entry.name for entry in unneeded}, max(versions, default=0))
+        unneeded = [entry for entry in unneeded if entry.name in removed]
+        store.delete(spent)
+        try:
+            if kept:
+                write_pointer(store, kept[-1])
+            remove_versions(store, dropped)
+        except Full as error:
+            notice(f"The old versions' rows are removed, but they are still listed. {error}")
+    garbage = [*(versions[number] for number in dropped), *unneeded]
     return Garbage([entry.name for entry in garbage], sum(entry.size for entry in garbage), kept)
+
+
+def remove_unneeded(store: Store, names: set[str], after: int = 0) -> set[str]:
+    """Remove those files that neither a version later than ``after`` nor a commit under way needs, and return them."""
+    if not names:
+        return names
+    own = []
+    with contextlib.suppress(Full):  # Then nothing can be committed either.
+        own.append(write_intent(store, "remove", names))
+    try:
+        # In this order, since a commit deletes its intent only after it has created its version.
+        commits, versions = list(read_intents(store, "commit")), stored_versions(store)
+        needed = {name for commit in commits if commit.version > max(versions, default=0) for name in commit.files}
+        for number in versions:
+            if number > after:
+                needed.update(_files_of(read_index(store, number)))
+        store.delete(sorted(names - needed))
+    finally:
+        store.delete(own)
+    return names - needed
+
+
+def _spent_intents(store: Store) -> list[str]:
+    """Those that killed processes left. That of an append which landed stays, for its rerun to find."""
+    spent = [intent.name for intent in read_intents(store, "remove")]
+    if (commits := list(read_intents(store, "commit"))) and (newest := newest_index(store)):
+        spent += [each.name for each in commits if each.version <= newest.version and not each.has_landed(newest)]
+    return spent
 
 
 def _files_of(index: Index) -> Iterator[str]:

@@ -1,4 +1,8 @@
-"""Versions of the index: one immutable file each, and how the newest is found without listing a folder."""
+"""Versions of the index: one file each, and how the newest is found without listing a folder.
+
+A version's file is never deleted, since a slow writer could then create that number again and its commit would be lost.
+A version that is removed is replaced by a tombstone: an index with no splits.
+"""
 
 import contextlib
 import glob
@@ -6,6 +10,7 @@ import json
 import os
 import re
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
@@ -14,6 +19,7 @@ from streamds.errors import StreamdsError
 from streamds.format.documents import INDEX, TooNew, require, seal, unseal, untrusted
 from streamds.format.index import SplitEntry, SplitIndex
 from streamds.storage import Damaged, Denied, Entry, Missing, Store
+from streamds.storage.threads import CONCURRENCY
 
 FORMAT = 1
 POINTER = "streamds.json"
@@ -21,6 +27,7 @@ _HEADER = struct.Struct("<8sQQ")  # The magic, the hash of all that follows it, 
 _MAGIC = b"STREAMDS"
 _PROBES = 3
 _MAX_LAG = 1000
+_TOMBSTONE_SIZE = 128  # Every tombstone is smaller than this, and every index that has a split is larger.
 
 
 class Index(NamedTuple):
@@ -29,6 +36,7 @@ class Index(NamedTuple):
     version: int
     entries: dict[str, SplitEntry]
     where: str
+    removed: bool = False
 
     def split(self, name: str) -> SplitIndex:
         with untrusted(self.where):
@@ -40,18 +48,29 @@ def version_name(version: int) -> str:
 
 
 def stored_versions(store: Store) -> dict[int, Entry]:
-    """Oldest first. Needs a store that can list."""
+    """Those that have not been removed, oldest first. Needs a store that can list."""
     matches = ((re.fullmatch(r"versions/([0-9]{8,18})\.index", entry.name), entry) for entry in store.list("versions"))
-    return dict(sorted((int(match[1]), entry) for match, entry in matches if match))
+    found = sorted((int(match[1]), entry) for match, entry in matches if match)
+    return {number: entry for number, entry in found if entry.size > _TOMBSTONE_SIZE or number == found[-1][0]}
 
 
-def encode_index(version: int, entries: dict[str, SplitEntry], **more: bytes) -> bytes:
+def remove_versions(store: Store, versions: Sequence[int]) -> None:
+    """None of them may be the newest."""
+    for some in (versions[first : first + CONCURRENCY] for first in range(0, len(versions), CONCURRENCY)):
+        for call in [store.start_write(version_name(each), encode_index(each, {}, removed=True)) for each in some]:
+            call.result()
+
+
+def encode_index(version: int, entries: dict[str, SplitEntry], **more: bytes | bool) -> bytes:
     hashed = struct.pack("<Q", FORMAT) + seal({"version": version, "splits": entries} | more, INDEX, "The index")
     return _MAGIC + struct.pack("<Q", xxh3_64_intdigest(hashed)) + hashed
 
 
 def read_index(store: Store, version: int) -> Index:
-    return _decode(store, version, store.read(version_name(version), limit=INDEX.size, check=_intact))
+    index = _decode(store, version, store.read(version_name(version), limit=INDEX.size, check=_intact))
+    if index.removed:
+        raise Missing(f"{index.where} was removed by `streamds gc`.")
+    return index
 
 
 def newest_index(store: Store) -> Index | None:
@@ -61,12 +80,10 @@ def newest_index(store: Store) -> Index | None:
     the versions after it are asked for in the same round trip as its own.
     """
     pointed = _read_pointer(store)
-    if pointed or not store.can_list:
-        version, data = _probe(store, pointed or 1)
-        if data is not None:
-            return _decode(store, version, data)
-    if store.can_list and (versions := stored_versions(store)):
-        return read_index(store, max(versions))
+    if (pointed or not store.can_list) and (index := _newest_from(store, pointed or 1)):
+        return index
+    if store.can_list and (versions := stored_versions(store)) and (index := _newest_from(store, max(versions))):
+        return index
     if pointed:
         raise Missing(
             f"{store.locate(POINTER)} names version {pointed}, but {store.locate(version_name(pointed))} is not "
@@ -111,6 +128,19 @@ def _pointed(data: bytes) -> int | None:
         return None
 
 
+def _newest_from(store: Store, first: int) -> Index | None:
+    version, data = _probe(store, first)
+    if data is None:
+        return None
+    index = _decode(store, version, data)
+    if not index.removed:
+        return index
+    # A version is removed only once a later one exists, so that one has come since it was asked for.
+    if later := _newest_from(store, version + 1):
+        return later
+    raise Missing(f"{index.where} was removed by `streamds gc`, and no later version is there. Is the copy complete?")
+
+
 def _probe(store: Store, first: int) -> tuple[int, bytes | None]:
     """The last version that can be reached from ``first``."""
     newest, data = 0, None
@@ -151,7 +181,7 @@ def _decode(store: Store, version: int, data: bytes) -> Index:
         require(document["version"] == version, "it belongs to another version")
         entries = document["splits"]
         require(all(type(name) is str and type(entry) is dict for name, entry in entries.items()), "a split is no map")
-    return Index(version, entries, where)
+    return Index(version, entries, where, document.get("removed") is True)
 
 
 def _explain_absence(store: Store) -> str:

@@ -4,12 +4,10 @@ import base64
 import datetime as dt
 import io
 import json
-import os
 import re
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import IO, Any, Literal
 
 import numpy as np
@@ -28,7 +26,7 @@ from streamds.ingest.progress import ProgressBar
 from streamds.ingest.readers.arrow import MIXED
 from streamds.ingest.readers.base import gather
 from streamds.ingest.settings import location
-from streamds.ingest.shuffling import read_spool, write_spool
+from streamds.ingest.shuffling import Spool
 from streamds.storage import filesystem, redact
 
 FORMATS = ("parquet", "jsonl", "csv", "tsv")
@@ -99,8 +97,8 @@ def export(
             schema, batches = source.schema, counted()
             has_objects = schema is not None and any(isinstance(kind, ObjectType) for kind in schema.types)
             if schema is None or not source.exact or (format == "parquet" and has_objects):
-                folder = stack.enter_context(tempfile.TemporaryDirectory())
-                schema, batches = _one_schema(batches, schema, folder, changes)
+                spool = stack.enter_context(closing(Spool()))
+                schema, batches = _one_schema(batches, schema, spool, changes)
             if format == "parquet":
                 _write_parquet(file, schema, batches, source.label_names, changes)
             else:
@@ -141,14 +139,13 @@ def _plain(value: object, changes: Counter[str]) -> object:
 
 
 def _one_schema(
-    batches: Iterable[pa.RecordBatch], known: pa.Schema | None, folder: str, changes: Counter[str]
+    batches: Iterable[pa.RecordBatch], known: pa.Schema | None, spool: Spool, changes: Counter[str]
 ) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
     """A header must be written first but is known last, so the rows wait in a file.
 
     Absent cells become null, and arrays become lists.
     """
     kinds: dict[str, pa.DataType] = {}
-    spool = os.path.join(folder, "rows")
     for batch in (plain for given in batches for plain in plain_batches(given)):
         columns = dict(zip(batch.schema.names, batch.columns, strict=True))
         for name, column in columns.items():
@@ -157,8 +154,8 @@ def _one_schema(
                 values = (None if value is ABSENT else value for value in decode_values(column))
                 columns[name] = encode_values([_plain(v, changes) if type(v) is np.ndarray else v for v in values])
             kinds[name] = unify(kinds.get(name, pa.null()), columns[name].type)
-        write_spool(spool, record_batch(columns, len(batch)))
-    if not os.path.exists(spool):
+        spool.add(record_batch(columns, len(batch)))
+    if not spool.piles:
         return known or pa.schema([]), iter(())
 
     def conformed(batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -166,7 +163,7 @@ def _one_schema(
         columns = {name: conform(own.get(name, pa.nulls(len(batch))), kind) for name, kind in kinds.items()}
         return record_batch(columns, len(batch))
 
-    return pa.schema(kinds), map(conformed, read_spool(spool))
+    return pa.schema(kinds), map(conformed, spool.read())
 
 
 def label_metadata(schema: pa.Schema, labels: Labels) -> dict[bytes | str, bytes | str] | None:

@@ -1,8 +1,10 @@
-"""A shuffle of any number of rows in bounded memory: a sort, through temporary files, by a hash of each identity."""
+"""A shuffle of any number of rows in bounded memory: a sort, through a temporary file, by a hash of each identity."""
 
 import os
 import tempfile
+from array import array
 from collections.abc import Iterator
+from contextlib import closing, suppress
 
 import numpy as np
 import pyarrow as pa
@@ -14,25 +16,37 @@ from streamds.hashing import derive, scramble
 from streamds.ingest.files import Interrupted
 
 MEMORY = 32 << 20  # Of rows held at once. Sorting them takes about three times as much.
-_BITS = 6  # Of the hash, by which one pass deals rows out to files.
+_BITS = 6  # Of the hash, by which one pass deals rows out to piles.
 _OPTIONS = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
 
 
-def write_spool(path: str, batch: pa.RecordBatch) -> None:
-    """Adds a batch of any schema to a temporary file."""
-    try:
-        with open(path, "ab") as file, pa.ipc.new_stream(file, batch.schema, options=_OPTIONS) as stream:
-            stream.write_batch(batch)
-    except OSError as error:
-        raise Interrupted(
-            f"{path} cannot be written: {error}. Set TMPDIR to a folder with room for the data."
-        ) from None
+class Spool:
+    """Batches of any schemas, in numbered piles, in one temporary file. It has no name, so even a kill leaves none."""
 
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self.piles: dict[int, array[int]] = {}  # Where each of a pile's batches begins.
 
-def read_spool(path: str) -> Iterator[pa.RecordBatch]:
-    with pa.OSFile(path, "rb") as file:
-        while file.tell() < file.size():
-            yield from pa.ipc.open_stream(file)
+    def add(self, batch: pa.RecordBatch, pile: int = 0) -> None:
+        try:
+            self.piles.setdefault(pile, array("q")).append(self._file.seek(0, os.SEEK_END))
+            with pa.ipc.new_stream(self._file, batch.schema, options=_OPTIONS) as stream:
+                stream.write_batch(batch)
+            self._file.flush()
+        except OSError as error:
+            raise Interrupted(
+                f"A temporary file in {tempfile.gettempdir()} cannot be written: {error}. "
+                "Set TMPDIR to a folder with room for the data."
+            ) from None
+
+    def read(self, pile: int = 0) -> Iterator[pa.RecordBatch]:
+        for start in self.piles.get(pile, ()):
+            self._file.seek(start)
+            yield pa.ipc.open_stream(self._file).read_next_batch()
+
+    def close(self) -> None:
+        with suppress(OSError):  # What could not be written before cannot be now.
+            self._file.close()
 
 
 class Shuffler:
@@ -42,7 +56,7 @@ class Shuffler:
         self._seed, self._depth = seed, depth
         self._held: list[pa.RecordBatch] = []
         self._size = 0
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._spool: Spool | None = None
 
     def add(self, batch: pa.RecordBatch) -> None:
         self._held.append(batch)
@@ -51,33 +65,32 @@ class Shuffler:
             self._deal()
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        if self._folder is None:
+        if self._spool is None:
             if self._held:
                 yield self._sorted()[0]
             return
         self._deal()
-        with self._folder as folder:
-            for name in sorted(os.listdir(folder), key=int):
-                pile, path = Shuffler(self._seed, self._depth + 1), os.path.join(folder, name)
-                for batch in read_spool(path):
-                    pile.add(batch)
-                os.remove(path)
-                yield from pile.batches()
+        with closing(self._spool) as spool:
+            for number in sorted(spool.piles):
+                with closing(Shuffler(self._seed, self._depth + 1)) as pile:
+                    for batch in spool.read(number):
+                        pile.add(batch)
+                    yield from pile.batches()
 
     def close(self) -> None:
         self._held.clear()
-        if self._folder is not None:
-            self._folder.cleanup()
+        if self._spool is not None:
+            self._spool.close()
 
     def _deal(self) -> None:
         if not self._held:
             return
-        self._folder = self._folder or tempfile.TemporaryDirectory(prefix="streamds-shuffle-")
+        self._spool = self._spool or Spool()
         batch, keys = self._sorted()
         piles = (keys << np.uint64(self._depth * _BITS)) >> np.uint64(64 - _BITS)
         bounds = piles.searchsorted(np.arange((1 << _BITS) + 1, dtype=np.uint64))
-        for pile in np.flatnonzero(np.diff(bounds)):
-            write_spool(os.path.join(self._folder.name, str(pile)), batch[bounds[pile] : bounds[pile + 1]])
+        for pile in np.flatnonzero(np.diff(bounds)).tolist():
+            self._spool.add(batch[bounds[pile] : bounds[pile + 1]], pile)
 
     def _sorted(self) -> tuple[pa.RecordBatch, np.ndarray]:
         """The rows held, which are given up, and their keys."""

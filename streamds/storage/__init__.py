@@ -2,7 +2,7 @@
 
 from streamds.storage.backend import Entry
 from streamds.storage.cache import Cache
-from streamds.storage.faults import AlreadyExists, Damaged, Denied, Missing
+from streamds.storage.faults import AlreadyExists, Damaged, Denied, Full, Missing
 from streamds.storage.filesystems import filesystem
 from streamds.storage.ranges import Range
 from streamds.storage.redaction import redact
@@ -15,6 +15,7 @@ __all__ = [
     "Damaged",
     "Denied",
     "Entry",
+    "Full",
     "Missing",
     "Range",
     "Retry",

@@ -1,6 +1,7 @@
 """What can go wrong with a request, in the same terms for every kind of store."""
 
 import enum
+import errno
 import http.client
 import socket
 import ssl
@@ -25,6 +26,10 @@ class AlreadyExists(StreamdsError):
     """An exclusive write found its name taken."""
 
 
+class Full(StreamdsError):
+    """A write found no room."""
+
+
 class Kind(enum.Enum):
     """What sort of fault it is, which decides how often the request is repeated and which error ends it."""
 
@@ -35,6 +40,7 @@ class Kind(enum.Enum):
     DENIED = enum.auto()
     DAMAGED = enum.auto()
     TAKEN = enum.auto()
+    FULL = enum.auto()
     REJECTED = enum.auto()  # The server calls the request wrong.
     PERMANENT = enum.auto()  # Wrong on our side, so asking again cannot help.
 
@@ -59,6 +65,7 @@ _STATUSES = {
     416: Kind.DAMAGED,
     429: Kind.TRANSIENT,
     501: Kind.PERMANENT,
+    507: Kind.FULL,
 }
 # By name, since the libraries that define them are optional. The first one found among an error's causes decides.
 _CLASSES = {
@@ -97,6 +104,8 @@ def diagnose(error: BaseException) -> Fault:
         if status := _status(link):
             return Fault(kind_of_status(status, str(link)), f"HTTP {status}, {words}")
     for link in chain:
+        if isinstance(link, OSError) and link.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return Fault(Kind.FULL, words)
         if isinstance(link, ssl.SSLCertVerificationError | http.client.InvalidURL):
             return Fault(Kind.PERMANENT, words)
         if isinstance(link, ConnectionRefusedError | socket.gaierror):

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
 from streamds.errors import StreamdsError, notice
-from streamds.storage.faults import AlreadyExists, Damaged, Denied, Fault, Kind, Missing, diagnose
+from streamds.storage.faults import AlreadyExists, Damaged, Denied, Fault, Full, Kind, Missing, diagnose
 from streamds.storage.threads import Mailbox, PerProcess, io_threads
 
 T = TypeVar("T")
@@ -59,6 +59,7 @@ PATIENT: Patience = {
     Kind.DAMAGED: 7,
     Kind.REJECTED: 3,
     Kind.TAKEN: 1,
+    Kind.FULL: 1,
     Kind.PERMANENT: 1,
 }
 BRIEF: Patience = {**PATIENT, Kind.MISSING: 3, Kind.DENIED: 3}
@@ -69,6 +70,7 @@ _ERRORS = {
     Kind.DENIED: (Denied, "Access to {place} was denied ({cause}). Check your credentials and storage_options."),
     Kind.DAMAGED: (Damaged, "{place} is damaged: {cause}. Restore it from a copy, or convert the data again."),
     Kind.TAKEN: (AlreadyExists, "{place} already exists."),
+    Kind.FULL: (Full, "Cannot {verb} {place}: {cause}. Make room; `streamds gc` removes what old versions hold."),
 }
 
 _counting = PerProcess(threading.Lock)

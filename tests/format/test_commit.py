@@ -132,7 +132,7 @@ def test_stopped_at_any_write_it_leaves_the_old_dataset_and_a_rerun_is_clean(tmp
     write(tmp_path / "old", numbered(0, 2))
     overwrite(shutil.copytree(tmp_path / "old", tmp_path / "clean"))
     put = LocalBackend.put
-    for allowed in range(5):  # Two shards, the ledger, the version and the pointer.
+    for allowed in range(6):  # Two shards, the ledger, the intent, the version and the pointer.
         folder, count = shutil.copytree(tmp_path / "old", tmp_path / str(allowed)), itertools.count()
 
         def failing(*arguments, count=count, allowed=allowed):
@@ -142,7 +142,7 @@ def test_stopped_at_any_write_it_leaves_the_old_dataset_and_a_rerun_is_clean(tmp
 
         with monkeypatch.context() as patch:
             patch.setattr(LocalBackend, "put", failing)
-            if allowed < 4:
+            if allowed < 5:
                 with pytest.raises(StreamdsError, match="No space"):
                     overwrite(folder)
                 assert read_rows(open_split(folder)) == numbered(0, 2)

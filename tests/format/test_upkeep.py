@@ -27,7 +27,8 @@ def test_gc_removes_what_no_kept_version_needs(tmp_path, store):
     assert files_of(tmp_path) == before
     assert collect_garbage(store, keep=2) == planned
     assert planned.kept == [2, 3] and sorted(name[0] for name in planned.names) == ["l", "s", "v"]
-    assert set(before) - set(files_of(tmp_path)) == set(planned.names)
+    assert {name for name, _ in before.items() - files_of(tmp_path).items()} == set(planned.names)
+    assert [each.number for each in list_versions(store)] == [2, 3] and not collect_garbage(store, keep=2).names
     assert planned.size == sum(len(before[name]) for name in planned.names)
     assert not verify(store, 2).problems and not verify(store).problems
     with pytest.raises(StreamdsError, match=r"removed by `streamds gc`. The newest is 3"):

@@ -24,7 +24,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 STATUSES = {"403": "AccessDenied", "404": "NoSuchKey", "429": "SlowDown", "500": "InternalError"}
-STATUSES |= {"502": "BadGateway", "503": "SlowDown"}
+STATUSES |= {"501": "NotImplemented", "502": "BadGateway", "503": "SlowDown"}
 # The faults that a reader must ride out. Two more exist: "403", and "lost", where the server acts but cannot reply.
 FAULTS = (
     *("404", "429", "500", "502", "503"),
