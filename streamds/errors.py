@@ -19,6 +19,16 @@ class RowOutOfRange(StreamdsError, IndexError):
     """Also an IndexError, as from any sequence."""
 
 
+class RowError(StreamdsError):
+    """An error that knows its row, by the row's KEY mark, so that nobody has to search for it."""
+
+    key: int
+
+
+class NoRowAtFault(StreamdsError):
+    """An error in a stage that says nothing about the rows, as when storage is out of reach. It is never skipped."""
+
+
 def notice(message: str) -> None:
     """Tell the user something that is no error. With logging unconfigured, it goes to stderr."""
     _logger.warning("streamds: %s", message)

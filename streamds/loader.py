@@ -15,12 +15,14 @@ from streamds.loading.changes import Changes
 from streamds.loading.options import Format, Options, Uneven
 from streamds.loading.progress import Progress
 from streamds.loading.rank_loader import RankLoader
+from streamds.loading.ranks import process_group
 from streamds.loading.state import State
 from streamds.recipe.nodes import batching_of
 
 if TYPE_CHECKING:
     import tensorflow as tf
     from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
 
     from streamds.stream import Stream
 
@@ -31,7 +33,7 @@ class Loader:
     Args:
         num_workers: Processes that run the row stages: functions, prompts and tokenizing.
         rank, world_size: By default those of ``group``, of torch.distributed, or of torchrun's variables.
-        group: The data-parallel process group, where that is not the whole world.
+        group: The data-parallel process group, or its ``DeviceMesh``, where that is not the whole world.
         lanes: The ranges that an epoch is cut into. By default the world size, or what a loaded state has.
         uneven: At the end of an epoch, ``"pad"`` gives ranks that have run out batches flagged as filler, ``"drop"``
             stops when the first runs out, and ``"keep"`` lets ranks take unequal numbers of steps.
@@ -40,6 +42,10 @@ class Loader:
         persistent_workers: Keep the workers between epochs, until ``close``.
         multiprocessing_context: ``"fork"``, ``"spawn"`` or ``"forkserver"``. By default Python's own.
         timeout: Seconds to wait for another rank. By default the process group's, up to 600.
+        skip_errors: How many rows on which a stage raises this rank may leave out. Each is logged, and its batch is
+            one row short. It is no part of the recipe, so it can be switched on at a resume.
+        worker_timeout: Seconds that a worker may take over one span of rows. Then it is killed and replaced, and the
+            third time is an error. By default a slow worker only draws a notice.
 
     >>> import streamds as sds
     >>> stream = sds.from_rows([{"id": n} for n in range(6)]).batch(2)
@@ -49,6 +55,9 @@ class Loader:
     >>> resumed.load_state_dict(loader.state_dict())
     >>> [batch["id"].tolist() for batch in resumed]
     [[2, 3], [4, 5]]
+    >>> halves = sds.from_rows([{"id": n} for n in range(4)]).map(lambda row: {"half": 1 / row["id"]}).batch(2)
+    >>> [batch["id"].tolist() for batch in sds.Loader(halves, format="numpy", skip_errors=1)]
+    [[1], [2, 3]]
     """
 
     def __init__(
@@ -58,7 +67,7 @@ class Loader:
         num_workers: int = 0,
         rank: int | None = None,
         world_size: int | None = None,
-        group: "ProcessGroup | None" = None,
+        group: "ProcessGroup | DeviceMesh | None" = None,
         lanes: int | None = None,
         uneven: Uneven = "pad",
         format: Format = "torch",
@@ -66,6 +75,8 @@ class Loader:
         persistent_workers: bool = False,
         multiprocessing_context: str | BaseContext | None = None,
         timeout: float | None = None,
+        skip_errors: int = 0,
+        worker_timeout: float | None = None,
     ) -> None:
         from streamds.stream import Stream  # That module imports this one.
 
@@ -75,12 +86,13 @@ class Loader:
             one_of("multiprocessing_context", multiprocessing_context, multiprocessing.get_all_start_methods())
         if pin_memory and format != "torch":
             raise StreamdsError('pin_memory=True needs format="torch".')
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
-            raise StreamdsError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+        for name, seconds in (("timeout", timeout), ("worker_timeout", worker_timeout)):
+            if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
+                raise StreamdsError(f"{name} must be a positive number of seconds, not {seconds!r}.")
         options = Options(
             rank=rank,
             world_size=world_size,
-            group=group,
+            group=process_group(group),
             lanes=None if lanes is None else whole_number("lanes", lanes, 1),
             uneven=one_of("uneven", uneven, ("pad", "drop", "keep")),
             format=one_of("format", format, ("torch", "numpy")),
@@ -89,6 +101,8 @@ class Loader:
             persistent_workers=persistent_workers,
             context=multiprocessing_context,
             timeout=timeout,
+            skip_errors=whole_number("skip_errors", skip_errors),
+            worker_timeout=worker_timeout,
         )
         self._stream, self._rank_loader = stream, RankLoader(stream._recipe, options)
         self._progress = self._rank_loader.progress

@@ -28,7 +28,7 @@ class Failure:
 
     def error(self, more: str = "") -> StreamdsError:
         """A new error to raise, with ``more`` after the message."""
-        error = type(self._error)(self.message + more + str(self._error).removeprefix(self.message))
+        error = StreamdsError(self.message + more + str(self._error).removeprefix(self.message))
         error.__cause__ = self._error.__cause__
         return error
 
@@ -68,14 +68,13 @@ class Faults(NamedTuple):
     is_hole: bool  # If not, the row is sound, and reports for others: a pack does so for the rows that it lacks.
 
 
-def bad_row(span: Span, index: int, error: StreamdsError) -> BadRow:
-    return BadRow(int(span.marks[index, SOURCE]), int(span.marks[index, ROW]), Failure(error))
-
-
 def mark_bad(span: Span, errors: Mapping[int, StreamdsError]) -> Span:
     """The span with holes at these indexes. Each error should say which row it is about."""
-    holes = {index: Faults((bad_row(span, index, error),), True) for index, error in errors.items()}
-    return with_faults(span, faults_of(span) | holes)
+    faults = faults_of(span)
+    for index, error in errors.items():
+        source, row = span.marks[index, [SOURCE, ROW]].tolist()
+        faults[index] = Faults((BadRow(source, row, Failure(error)),), True)
+    return with_faults(span, faults)
 
 
 def faults_of(span: Span) -> dict[int, Faults]:
@@ -87,6 +86,8 @@ def faults_of(span: Span) -> dict[int, Faults]:
 
 def with_faults(span: Span, faults: Mapping[int, Faults]) -> Span:
     """The span with these faults in place of its own."""
+    if not faults and BAD not in span.columns:
+        return span
     columns = {name: column for name, column in span.columns.items() if name != BAD}
     if faults:
         reports = np.full(len(span), ABSENT, object)

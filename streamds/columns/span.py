@@ -172,3 +172,9 @@ class Span:
         task = f" (task {source.name!r})" if source.name else ""
         row = int(self.marks[index, ROW])
         return (source.files.locate(row) if source.files else f"row {row} of {source.url}") + task
+
+    def describe(self) -> str:
+        """Which rows these are, for an error message."""
+        if len(self) == 1:
+            return self.locate(0)
+        return f"the {len(self)} rows that begin with {self.locate(0)} and end with {self.locate(len(self) - 1)}"

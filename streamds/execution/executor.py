@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from streamds.columns.span import Span
 from streamds.cores import usable_cores
-from streamds.execution.workers import Outcome, WorkerPool, run_job
+from streamds.execution.workers import DEFAULT_LIMITS, Limits, Outcome, WorkerPool, rows_of, run_job
 from streamds.forking import new_lock
 from streamds.plan.lane import Note
 from streamds.plan.pipeline import Inputs, Pipeline
 from streamds.reading.background import BackgroundTask
 from streamds.recipe.counters import Counters
+from streamds.waiting import Wait, where_thread_stands
 
 if TYPE_CHECKING:
     from streamds.text import Tokenizer
@@ -27,21 +28,35 @@ class _Pending(Protocol):
     def result(self) -> Outcome: ...
 
 
+def _run_here(pipeline: Pipeline, skip_errors: int, inputs: Inputs) -> Outcome:
+    """Run a job in this thread, with a notice if it takes long."""
+    thread, verbs = threading.get_ident(), ["reading"]
+
+    def describe(waited: str) -> str:
+        return (
+            f"After {waited}, {verbs[-1]} is still at work on {rows_of(inputs)}. It stands here, innermost call "
+            f"first:\n{where_thread_stands(thread)}"
+        )
+
+    with Wait(describe):
+        return run_job(pipeline, inputs, skip_errors, verbs.append)
+
+
 class _InlineJob(NamedTuple):
     """A job that runs in the caller's thread, which is where users' functions expect to be."""
 
-    pipeline: Pipeline
+    run: Callable[[Inputs], Outcome]
     inputs: Inputs
 
     def result(self) -> Outcome:
-        return run_job(self.pipeline, self.inputs)
+        return self.run(self.inputs)
 
 
 class _ThreadQueue:
     """Jobs that run one after another in a thread. Built-in stages spend much of their time without the GIL."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline, self._lock = pipeline, new_lock()
+    def __init__(self, run: Callable[[Inputs], Outcome]) -> None:
+        self._run, self._lock = run, new_lock()
         self._jobs: deque[tuple[Inputs, Future[Outcome]]] = deque()  # The thread lives while there are any.
 
     def submit(self, inputs: Inputs) -> Future[Outcome]:
@@ -59,7 +74,7 @@ class _ThreadQueue:
                 if stop.is_set():
                     job.cancel()
                 else:
-                    job.set_result(run_job(self._pipeline, inputs))
+                    job.set_result(self._run(inputs))
             except BaseException as error:  # A panic in Rust is no Exception.
                 job.set_exception(error)
             with self._lock:
@@ -81,11 +96,12 @@ class Executor:
         tokenizers: Sequence["Tokenizer"],
         workers: int = 0,
         context: BaseContext | str | None = None,
+        limits: Limits = DEFAULT_LIMITS,
     ) -> None:
         self._pipelines = [pipeline for pipeline in pipelines if not pipeline.is_light]
         self.workers = workers if self._pipelines else 0
         self.runs_user_code = any(pipeline.runs_user_code for pipeline in pipelines)
-        self._tokenizers, self._context = tokenizers, context
+        self._tokenizers, self._context, self._limits = tokenizers, context, limits
         self._pool: WorkerPool | None = None
 
     def results(
@@ -96,12 +112,13 @@ class Executor:
         Unless ``eager``, the queue fills gradually, so that the first result does not wait for later jobs' inputs.
         """
         submit: Callable[[Inputs], _Pending]
+        run = partial(_run_here, pipeline, self._limits.skip_errors)
         if self.workers and not pipeline.is_light:
             submit, most = partial(self._started(counters).submit, pipeline), JOBS_PER_WORKER * self.workers
         elif pipeline.is_light or pipeline.runs_user_code or usable_cores() == 1:
-            submit, most = partial(_InlineJob, pipeline), 1
+            submit, most = partial(_InlineJob, run), 1
         else:
-            submit, most = _ThreadQueue(pipeline).submit, JOBS_PER_WORKER
+            submit, most = _ThreadQueue(run).submit, JOBS_PER_WORKER
         waiting, depth = iter(jobs), min(self.workers + 1, most) if eager else 1
         running: deque[tuple[_Pending, Note]] = deque()
         while True:
@@ -120,7 +137,7 @@ class Executor:
         if self._pool is None:  # Before any reading: a fork is safest while few threads run.
             for tokenizer in self._tokenizers:
                 tokenizer.prepare()
-            self._pool = WorkerPool(self._pipelines, self.workers, self._context, counters)
+            self._pool = WorkerPool(self._pipelines, self.workers, self._context, counters, self._limits)
         return self._pool
 
     def close(self) -> None:

@@ -7,8 +7,11 @@ from multiprocessing.context import BaseContext
 
 import numpy as np
 
+from streamds.columns.bad_rows import BadRow, faults_of
 from streamds.columns.span import Span
+from streamds.errors import StreamdsError
 from streamds.execution.executor import Executor
+from streamds.execution.workers import DEFAULT_LIMITS, Limits
 from streamds.order.layouts import Places
 from streamds.plan.chunk import Chunk
 from streamds.plan.flows.read import Read
@@ -26,12 +29,17 @@ class Run:
     """
 
     def __init__(
-        self, plan: Plan, workers: int = 0, context: BaseContext | str | None = None, counters: Counters | None = None
+        self,
+        plan: Plan,
+        workers: int = 0,
+        context: BaseContext | str | None = None,
+        counters: Counters | None = None,
+        limits: Limits = DEFAULT_LIMITS,
     ) -> None:
-        self.plan = plan
+        self.plan, self.limits = plan, limits
         self.counters = counters or Counters()
         tokenizers = {node.traits.tokens.tokenizer: None for _, node in walk(plan.node) if node.traits.tokens}
-        self.executor = Executor(plan.pipelines(), list(tokenizers), workers, context)
+        self.executor = Executor(plan.pipelines(), list(tokenizers), workers, context, limits)
 
     def lane(self, number: int, epoch: int, places: Places | None = None, earlier_batches: int = 0) -> Lane:
         """What the plan's flow needs in order to count, seek in and read one lane."""
@@ -43,6 +51,10 @@ class Run:
         try:
             for chunk in flow.read(lane, flow.seek(lane, 0)):
                 self.counters.announce()
+                if faults := faults_of(chunk.span):
+                    if min(faults) and chunk.bounds is None:  # A caller that wants only the rows before is not stopped.
+                        yield chunk.slice(0, min(faults))
+                    raise error_of(self.plan, faults[min(faults)].bad_rows[0])
                 yield chunk
         finally:
             self.close()
@@ -58,6 +70,13 @@ class Run:
 
     def close(self) -> None:
         self.executor.close()
+
+
+def error_of(plan: Plan, bad: BadRow, advice: str = "") -> StreamdsError:
+    """The error of a bad row, with the file that the row was converted from if that is known."""
+    origin = list(plan.sources.values())[bad.source].reader.origin_of(bad.row)
+    notes = [f"Row {bad.row} came from {origin}." if origin else "", advice]
+    return bad.failure.error("".join(f"\n{note}" for note in notes if note))
 
 
 def spans(
@@ -88,7 +107,8 @@ class RowsByNumber:
     """Random access to a recipe that has one source, and only stages that keep rows one for one."""
 
     def __init__(self, recipe: Recipe, columns: Iterable[str] | None = None) -> None:
-        read = Plan(recipe.node, 1, None if columns is None else frozenset(columns)).flow
+        self._plan = Plan(recipe.node, 1, None if columns is None else frozenset(columns))
+        read = self._plan.flow
         assert isinstance(read, Read)
         reader = read.readers[""]
         self._reader = replace(reader, stored=reader.stored.with_cache(CACHE_BYTES))
@@ -99,4 +119,6 @@ class RowsByNumber:
         span = self._pipeline({"": self._reader.take(self._epoch, [((), positions)])}, self._counters)
         self._counters.announce()
         assert span is not None
+        if faults := faults_of(span):
+            raise error_of(self._plan, faults[min(faults)].bad_rows[0])
         return span

@@ -1,6 +1,6 @@
 """Worker processes. They hold no state, so one that dies is replaced and its spans are run again.
 
-The training process runs no thread for them: each worker queues its own jobs and results, so that the only work left
+No thread of the training process serves them: each worker queues its own jobs and results, so that the only work left
 on this side is to copy bytes through a socket when it wants to.
 """
 
@@ -8,30 +8,34 @@ import contextlib
 import gc
 import multiprocessing
 import os
-import pickle
 import queue
 import signal
 import socket
 import sys
 import threading
 import time
-import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from multiprocessing.context import BaseContext
+from typing import NamedTuple
 
 import cloudpickle
 import numpy as np
 
+from streamds.columns.bad_rows import Failure
 from streamds.columns.span import Span
-from streamds.errors import StreamdsError
+from streamds.errors import StreamdsError, notice
 from streamds.execution.messages import Message, decode, encode, receive, send
+from streamds.execution.status import StatusReader, StatusWriter
+from streamds.forking import free_output_streams
 from streamds.plan.pipeline import Inputs, Pipeline
 from streamds.recipe.counters import Counters
+from streamds.waiting import Wait
 
 ATTEMPTS = 3
+_START_SECONDS = 300.0  # A spawned worker has this long to import the user's script, whatever the timeout.
 
 Outcome = tuple[Span | None, Counters, float]  # A job's output, what its stages counted, and the seconds it took.
 
@@ -48,9 +52,25 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_close_parent_ends)
 
 
-def run_job(pipeline: Pipeline, inputs: Inputs) -> Outcome:
+class Limits(NamedTuple):
+    """What a run bears with. ``Loader`` documents both."""
+
+    skip_errors: int = 0
+    worker_timeout: float | None = None
+
+
+DEFAULT_LIMITS = Limits()
+
+
+def run_job(pipeline: Pipeline, inputs: Inputs, skip_errors: int, on_stage: Callable[[str], None]) -> Outcome:
     counters, began = Counters(), time.perf_counter()
-    return pipeline(inputs, counters), counters, time.perf_counter() - began
+    return pipeline(inputs, counters, skip_errors, on_stage), counters, time.perf_counter() - began
+
+
+def rows_of(inputs: Inputs) -> str:
+    """Which rows a job is for."""
+    first, *others = inputs.values()
+    return first.describe() + (f", and {sum(map(len, others))} rows of other tasks" if others else "")
 
 
 @dataclass(eq=False)
@@ -58,7 +78,8 @@ class Job:
     """A span that was sent to a worker. The request is kept until the reply comes, in case the worker dies."""
 
     request: Message
-    where: str  # Which rows these are, for an error message.
+    pipeline: Pipeline
+    rows: str  # Which rows these are, for an error message.
     worker: "_Worker"
     attempts: int = 1
     reply: Message | None = None
@@ -66,9 +87,9 @@ class Job:
     def result(self) -> Outcome:
         while self.reply is None:
             self.worker.collect()
-        outcome: Outcome | _Failure = decode(self.reply)
-        if isinstance(outcome, _Failure):
-            raise outcome.error() from outcome.cause()
+        outcome: Outcome | Failure = decode(self.reply)
+        if isinstance(outcome, Failure):
+            raise outcome.error()
         return outcome
 
 
@@ -98,43 +119,55 @@ class _SentPipelines:
 class _Worker:
     """The training process's side of one worker process."""
 
-    def __init__(self, context: BaseContext, pipelines: _Pipelines, counters: Counters) -> None:
-        self._context, self._pipelines, self._counters = context, pipelines, counters
+    def __init__(self, context: BaseContext, pipelines: _Pipelines, counters: Counters, limits: Limits) -> None:
+        self._context, self._pipelines, self._counters, self._limits = context, pipelines, counters, limits
         self.jobs: deque[Job] = deque()
         self.is_stopped = False  # For good. A thread that still waits for a reply must not replace the process.
         self._start()
 
     def _start(self) -> None:
-        self._socket, far_end = socket.socketpair()
-        _parent_ends.add(self._socket)
-        with far_end:
+        (self._socket, far_end), (status, far_status) = socket.socketpair(), socket.socketpair()
+        _parent_ends.update([self._socket, status])
+        self._status = StatusReader(status)
+        self._timed_out: str | None = None  # Where the process stood when it was killed for taking too long.
+        with far_end, far_status:
             for end in (self._socket, far_end):
                 end.setblocking(True)
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
             new_process = self._context.Process  # type: ignore[attr-defined]  # The stubs lack it on the base class.
-            self._process = new_process(target=_serve, args=(far_end, self._pipelines), daemon=True)
+            arguments = far_end, far_status, self._pipelines, self._limits.skip_errors
+            self._process = new_process(target=_serve, args=arguments, daemon=True)
             self._process.start()
 
     def send(self, job: Job) -> None:
         try:
-            send(self._socket, job.request)
+            with self._waiting():
+                send(self._socket, job.request)
         except OSError:
             self._process.kill()  # ``collect`` will find it dead.
 
     def collect(self) -> None:
         """Receive the oldest job's reply, or replace a dead process."""
-        reply = receive(self._socket)
+        with self._waiting():
+            reply = receive(self._socket)
+        self._status.read()
         if reply is not None:
             self.jobs.popleft().reply = reply
             return
         if self.is_stopped:
             raise StreamdsError("The workers have been stopped.")
         self._process.join(1)
-        code, job = self._process.exitcode, self.jobs[0]
+        job, timeout = self.jobs[0], self._limits.worker_timeout
+        if job.attempts == ATTEMPTS and self._timed_out is not None:
+            raise StreamdsError(
+                f"A worker took longer than worker_timeout={timeout:g} s, {ATTEMPTS} times, {self._task()}. If that "
+                f"work is only slow, raise worker_timeout. {self._timed_out}"
+            )
         if job.attempts == ATTEMPTS:
+            code = self._process.exitcode
             how = f"exit code {code}" if code is None or code >= 0 else signal.Signals(-code).name
             raise StreamdsError(
-                f"A worker died {ATTEMPTS} times ({how}) on {job.where}. SIGKILL usually means that memory ran out; "
+                f"A worker died {ATTEMPTS} times ({how}) {self._task()}. SIGKILL usually means that memory ran out; "
                 'spawned workers also need the script\'s `if __name__ == "__main__":` guard. '
                 "Run with num_workers=0 to see the fault in this process."
             )
@@ -146,9 +179,36 @@ class _Worker:
         for job in self.jobs:
             self.send(job)
 
+    def _waiting(self) -> Wait:
+        """Killing the process ends a wait for it, since its end of the socket closes."""
+        return Wait(self._describe, timeout=self._limits.worker_timeout, give_up=self._give_up)
+
+    def _task(self) -> str:
+        job = self.jobs[0]
+        return f"in {self._status.stage or ', '.join(dict.fromkeys(job.pipeline.verbs))}, on {job.rows}"
+
+    def _describe(self, waited: str) -> str:
+        where = self._status.where(self._process.pid)
+        advice = "To have such a worker replaced, give the Loader worker_timeout=. "
+        return (
+            f"Waited {waited} for worker {self._process.pid}, which is {self._task()}. "
+            f"{advice if self._limits.worker_timeout is None else ''}{where}"
+        )
+
+    def _give_up(self, waited: float) -> bool:
+        process = self._process
+        self._status.read()
+        if self._status.stage is None and self._context.get_start_method() != "fork" and waited < _START_SECONDS:
+            return False
+        self._timed_out = self._status.where(process.pid)
+        notice(f"Worker {process.pid} has passed worker_timeout {self._task()}, and is ended. {self._timed_out}")
+        process.kill()
+        return True
+
     def kill(self) -> None:
         self._process.kill()
         self._socket.close()
+        self._status.channel.close()
 
     def reap(self) -> None:
         self._process.join()
@@ -159,7 +219,12 @@ class WorkerPool:
     """Worker processes that all know the same pipelines. They stop at ``close``, or when the pool is collected."""
 
     def __init__(
-        self, pipelines: Sequence[Pipeline], size: int, context: BaseContext | str | None, counters: Counters
+        self,
+        pipelines: Sequence[Pipeline],
+        size: int,
+        context: BaseContext | str | None,
+        counters: Counters,
+        limits: Limits,
     ) -> None:
         if multiprocessing.current_process().daemon:
             raise StreamdsError("A worker process cannot have workers of its own. Use num_workers=0 here.")
@@ -171,14 +236,12 @@ class WorkerPool:
         self._workers: deque[_Worker] = deque()
         self.close = weakref.finalize(self, _stop, self._workers, os.getpid())
         for _ in range(size):
-            self._workers.append(_Worker(context, _Pipelines(pipelines), counters))
+            self._workers.append(_Worker(context, _Pipelines(pipelines), counters, limits))
 
     def submit(self, pipeline: Pipeline, inputs: Inputs) -> Job:
         self._workers.rotate()
         worker = min(self._workers, key=lambda worker: len(worker.jobs))
-        first = next(iter(inputs.values()))
-        where = f"the {sum(map(len, inputs.values()))} rows that include {first.locate(0)}"
-        job = Job(encode((self._numbers[pipeline], inputs)), where, worker)
+        job = Job(encode((self._numbers[pipeline], inputs)), pipeline, rows_of(inputs), worker)
         worker.jobs.append(job)
         worker.send(job)
         return job
@@ -193,33 +256,12 @@ def _stop(workers: deque[_Worker], owner: int) -> None:
             worker.reap()
 
 
-class _Failure:
-    """An exception in a form that always unpickles, whatever its class."""
-
-    def __init__(self, error: BaseException) -> None:
-        ours = isinstance(error, StreamdsError)
-        cause = error.__cause__ if ours else error
-        self._message = str(error) if ours else f"A worker failed: {type(error).__name__}: {error}"
-        if cause is not None:
-            self._message += "\n\nIn the worker:\n" + "".join(traceback.format_exception(cause)).rstrip()
-        try:
-            self._cause = cloudpickle.dumps(cause)
-        except Exception:
-            self._cause = pickle.dumps(None)
-
-    def error(self) -> StreamdsError:
-        return StreamdsError(self._message)
-
-    def cause(self) -> BaseException | None:
-        try:
-            return pickle.loads(self._cause)
-        except Exception:
-            return None
-
-
-def _serve(channel: socket.socket, pipelines: _Pipelines | _SentPipelines) -> None:
+def _serve(
+    channel: socket.socket, status_channel: socket.socket, pipelines: _Pipelines | _SentPipelines, skip_errors: int
+) -> None:
     """A worker's life. Threads receive and send, so that neither side waits on a full socket while a job runs."""
     _reset_inherited_settings()
+    status = StatusWriter(status_channel)
     channel.setblocking(True)
     requests: queue.SimpleQueue[Message] = queue.SimpleQueue()
     replies: queue.SimpleQueue[Message] = queue.SimpleQueue()
@@ -241,12 +283,17 @@ def _serve(channel: socket.socket, pipelines: _Pipelines | _SentPipelines) -> No
     while True:
         try:
             number, inputs = decode(requests.get())
-            reply = encode(run_job(pipelines.pipelines[number], inputs))
+            reply = encode(run_job(pipelines.pipelines[number], inputs, skip_errors, status.report))
+        except StreamdsError as error:
+            reply = encode(Failure(error))
         except Exception as error:
-            reply = encode(_Failure(error))
+            wrapped = StreamdsError(f"A worker failed: {type(error).__name__}: {error}")
+            wrapped.__cause__ = error
+            reply = encode(Failure(wrapped))
         for stream in (sys.stdout, sys.stderr):  # Workers end by being killed, which flushes nothing.
             if stream is not None:
                 stream.flush()
+        status.report("")
         replies.put(reply)
 
 
@@ -257,7 +304,9 @@ def _reset_inherited_settings() -> None:
     with contextlib.suppress(AttributeError, OSError):  # Else, on waking, it would push the training loop off its core.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     gc.freeze()  # A collection would touch, and so copy, every page that a forked worker shares with its parent.
-    np.random.seed()  # Else forked workers would all draw alike from the global generators.
+    free_output_streams()
+    # Else forked workers would all draw alike from the global generators. Seeding NumPy's would need its lock.
+    np.random.set_bit_generator(np.random.MT19937())
     if (torch := sys.modules.get("torch")) is not None:
         torch.set_num_threads(1)
         torch.default_generator.seed()

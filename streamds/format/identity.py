@@ -13,6 +13,8 @@ STORED_IDENTITY = "__streamds_identity__"
 # [origin, first, count]: adjacent rows that stood from position ``first`` on in one origin.
 Segment = list[Any]
 
+_FACTORS = (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53)
+
 
 def origin_key(origin: str | int) -> int:
     """The key of a source file's relative name, or of the number of a write that had no file."""
@@ -28,9 +30,20 @@ def identities(origin: str | int, first: int, count: int) -> np.ndarray:
 def identities_at(keys: np.ndarray | np.uint64, positions: np.ndarray) -> np.ndarray:
     """MurmurHash3's finalizer of key plus position. It is a bijection, so no two rows of an origin collide."""
     mixed = positions.astype(np.uint64) + keys
-    for factor in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):
+    for factor in _FACTORS:
         mixed = (mixed ^ mixed >> np.uint64(33)) * np.uint64(factor)
     return mixed ^ mixed >> np.uint64(33)
+
+
+def find_origin(identity: int, files: Iterable[str]) -> tuple[str, int] | None:
+    """The file and the position in it that give an identity, if it is of one of these files."""
+    for factor in reversed(_FACTORS):
+        identity = (identity ^ identity >> 33) * pow(factor, -1, 1 << 64) % (1 << 64)
+    key_and_position = identity ^ identity >> 33
+    position, file = min(
+        (((key_and_position - origin_key(file)) % (1 << 64), file) for file in files), default=(-1, "")
+    )
+    return (file, position) if 0 <= position < 1 << 36 else None  # Another file's key is never that near.
 
 
 def join_segments(segments: Iterable[Segment]) -> list[Segment]:

@@ -9,11 +9,14 @@ import pyarrow as pa
 
 from streamds.arguments import whole_number
 from streamds.columns.extensions import ALL_ABSENT
+from streamds.columns.ragged import offsets_of
 from streamds.columns.values import absent_array
 from streamds.errors import StreamdsError, suggest
+from streamds.forking import cached_property
 from streamds.format.arrow_shards import ArrowTable
+from streamds.format.commit import read_contents
 from streamds.format.documents import TABLE, require, unseal, untrusted
-from streamds.format.identity import IDENTITY, STORED_IDENTITY
+from streamds.format.identity import IDENTITY, STORED_IDENTITY, find_origin
 from streamds.format.schema import conform, unify
 from streamds.format.shards import Fetched, Selection, ShardTable
 from streamds.format.split import BlockTable, Run, SplitReader
@@ -74,6 +77,25 @@ class StoredSplit(SplitReader):
 
     def at_version(self, version: int) -> SplitReader:
         return self if version == self.version else read_split(self._store, self.split, version)
+
+    def origin_of(self, row: int) -> str | None:
+        shard = int(self.index.starts.searchsorted(row, "right")) - 1
+        try:
+            (blocks,) = self.block_tables([shard])
+            starts = self.index.starts[shard] + offsets_of(blocks.rows)
+            block = int(starts.searchsorted(row, "right")) - 1
+            (read,) = self.read([Run(shard, block, block + 1)], [IDENTITY])
+            found = find_origin(read[IDENTITY][int(row - starts[block])].as_py(), self._source_files)
+        except StreamdsError as error:  # This serves the message of another error, which it must not hide.
+            return f"a file that cannot be looked up ({error})"
+        return found and f"record {found[1] + 1} of {found[0]}"
+
+    @cached_property
+    def _source_files(self) -> set[str]:
+        contents = read_contents(self._store, self._source, self.split)
+        origins = {origin for shard in contents.shards for origin, _, _ in shard["segments"]}
+        # The segments of shuffled shards name no file, but a conversion lists what it has read.
+        return {origin for origin in origins.union(contents.metadata.get("units", ())) if isinstance(origin, str)}
 
     def block_tables(self, shards: Sequence[int]) -> list[BlockTable]:
         found = {shard: table.blocks for shard, table in self._load(shards)}

@@ -73,6 +73,10 @@ class SplitReader(ABC):
         """A column of lists, block by block, for its lengths alone: the items may be left undecoded, as nulls."""
         return (block[column] for block in self.read(runs, [column]))
 
+    def origin_of(self, row: int) -> str | None:
+        """Words for the file that a row was converted from, and its place there, if that was recorded."""
+        return None
+
     def for_one_lane(self) -> "SplitReader":
         """The same rows, from a reader that keeps its own ``large_groups`` open between calls."""
         return self

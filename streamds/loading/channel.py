@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from streamds.errors import StreamdsError
 from streamds.loading.ranks import RankInfo, default_rank, torch_distributed
+from streamds.waiting import Wait
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -69,14 +70,16 @@ class Channel:
 
     def wait(self, is_done: Callable[[], bool], what: str, timeout: float | None = None) -> None:
         deadline, pause = time.monotonic() + min(timeout or self._timeout, self._timeout), 0.0005
-        while not is_done():
-            if time.monotonic() > deadline:
-                raise StreamdsError(
-                    f"Rank {self.rank_info.rank} waited {self._timeout:g} s for {what}. Every rank must build the same "
-                    "loader and use it in step with the others. If a rank is only slow, raise timeout=."
-                )
-            time.sleep(pause)
-            pause = min(2 * pause, 0.02)
+        rank = self.rank_info.rank
+        with Wait(lambda waited: f"Rank {rank} has waited {waited} for {what}, and gives up at {self._timeout:g} s."):
+            while not is_done():
+                if time.monotonic() > deadline:
+                    raise StreamdsError(
+                        f"Rank {rank} waited {self._timeout:g} s for {what}. Every rank must build the same "
+                        "loader and use it in step with the others. If a rank is only slow, raise timeout=."
+                    )
+                time.sleep(pause)
+                pause = min(2 * pause, 0.02)
 
     def exchange(self, note: object, what: str) -> list[object]:
         """Every rank's note. Two topics, used in turn, are enough: no rank gets two exchanges ahead of another."""

@@ -15,8 +15,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from streamds.columns.bad_rows import BadRow
 from streamds.columns.span import Span
-from streamds.errors import notice
+from streamds.errors import StreamdsError, notice
+from streamds.execution.items import Faulty
 from streamds.execution.run import Run
 from streamds.forking import cached_property
 from streamds.loading.agreement import Agreement
@@ -29,6 +31,7 @@ from streamds.plan.lane import Lane
 from streamds.recipe.counters import Counters
 
 _FILLER_BYTES = 8 << 20  # Of each lane's first items, kept so that filler need not fetch their window again.
+MOST_EMPTY_ITEMS = 1000  # So many items in a row with nothing but bad rows mean that there is nothing else.
 
 
 class Setting(NamedTuple):
@@ -38,11 +41,12 @@ class Setting(NamedTuple):
     rank_info: RankInfo
     uneven: Uneven
     on_delivered: Callable[[Span], None]
+    on_bad_rows: Callable[[Sequence[BadRow]], None]  # Raises unless they may be left out.
     agreement: Callable[[Start], Agreement]
 
 
 class Upcoming(NamedTuple):
-    """This rank's items for one or more consecutive steps."""
+    """This rank's items for one or more consecutive steps, or none if it passes over a step."""
 
     items: Sequence[object]
     is_filler: bool = False
@@ -113,7 +117,12 @@ class Epoch:
             items: Sequence[object] = [self._filler(step, lane, number)]
         else:
             items = self._reader(lane).items(number)
-            if (following := self._steps_known_to_follow(step, lane, number)) > 0:
+            if isinstance(faulty := items[0], Faulty):
+                self._setting.on_bad_rows(faulty.bad_rows)
+                items = faulty.rest
+                if is_filler := not items and self._fills_gaps:
+                    items = [self._sound_item(lane, 0)]
+            elif (following := self._steps_known_to_follow(step, lane, number)) > 0:
                 return Upcoming(items[:following])
         return Upcoming(items[:1], is_filler, self._next_step(step + self._world_size) is None)
 
@@ -144,7 +153,6 @@ class Epoch:
     def finish(self, position: int) -> None:
         """Count what this rank leaves undelivered, and tell the others that it is through."""
         self._floor = position
-        self.report_delivered(position)
         left = 0
         for lane in self._own_lanes:
             # Rows that a stage drops at a lane's end are counted only when the lane is read to there.
@@ -208,15 +216,34 @@ class Epoch:
             agreement.tell(lane, reader.items_read, reader.ended)
         return is_filled
 
+    @property
+    def _fills_gaps(self) -> bool:
+        """Whether a step with nothing left for this rank gets filler: for the other ranks' sake, or for ``len``."""
+        if self._world_size > 1 or self._setting.uneven == "keep":
+            return self._uneven != "keep"
+        return self._plan.batching is not None and self.counts is not None and not self._plan.endless
+
     def _filler(self, step: int, lane: int, number: int) -> object:
         """A lane that has ended begins again. One that never had an item borrows the first item of this step."""
         if count := self._known_items(lane):
-            number %= count
-            if lane in self._readers and (kept := self._readers[lane].early_item(number)):
-                return kept[0]
-        else:
-            slot = next(filter(self._is_filled, range(step, step + self._world_size)))
-            number, lane = divmod(slot, self._lanes)
+            return self._sound_item(lane, number % count)
+        number, lane = divmod(next(filter(self._is_filled, range(step, step + self._world_size))), self._lanes)
+        return self._sound_item(lane, number)
+
+    def _sound_item(self, lane: int, number: int) -> object:
+        """This item without its bad rows. If nothing is left of it, the next that has a row, in any lane."""
+        for other, first in [(lane, number), *(((lane + later) % self._lanes, 0) for later in range(self._lanes))]:
+            for at in range(first, first + MOST_EMPTY_ITEMS):
+                if not (items := self._uncounted_item(other, at)):
+                    break
+                if sound := items[0].rest if isinstance(items[0], Faulty) else items:
+                    return sound[0]
+        raise nothing_but_bad_rows()
+
+    def _uncounted_item(self, lane: int, number: int) -> Sequence[object]:
+        """An item that is made a second time, or nothing past the lane's end."""
+        if lane in self._readers and (kept := self._readers[lane].early_item(number)):
+            return kept
         source = self._filler_source
         if source is not None and source.lane == lane and source.number <= number:
             reader = source.reader
@@ -225,7 +252,8 @@ class Epoch:
             reader = LaneReader(self._run, uncounted, 1, None, lambda span: None)
         self._filler_source = _FillerSource(lane, number, reader)
         reader.release(number)
-        return reader.items(number)[0]
+        exists = number < self.counts[lane] if self.counts else reader.has(number)
+        return reader.items(number) if exists else []
 
     @cached_property
     def _first_empty_slot(self) -> int:
@@ -264,6 +292,10 @@ class Epoch:
             reader.on_read = _replay_bar(lane, missed)
         self._readers[lane] = reader
         return reader
+
+
+def nothing_but_bad_rows() -> StreamdsError:
+    return StreamdsError("The stream gives nothing but bad rows. The log has the error of each.")
 
 
 def _replay_bar(lane: int, total: int) -> Callable[[int, bool], None]:

@@ -16,12 +16,14 @@ import numpy as np
 
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
+from streamds.execution.items import first_items
 from streamds.execution.run import Run
 from streamds.loading.state import Bookmark
 from streamds.plan.chunk import Chunk
 from streamds.plan.lane import Lane
 from streamds.reading.background import BackgroundTask
 from streamds.recipe.counters import Counters
+from streamds.waiting import Wait, where_thread_stands
 
 _BATCHES_AT_ONCE = 64
 _ROWS_AT_ONCE = 2048
@@ -86,7 +88,7 @@ class LaneReader:
         return number < self.items_read
 
     def items(self, number: int) -> Sequence[object]:
-        """This rank's items from ``number`` on: at least one."""
+        """This rank's items from ``number`` on: at least one. One that is ``Faulty`` comes alone."""
         if (ready := self._assembled) is not None:
             index = (number - ready.first) // self._stride
             if 0 <= index < len(ready.items):
@@ -100,7 +102,7 @@ class LaneReader:
         for first, chunk in self._early:
             if number < first + len(chunk):
                 span, bounds = chunk.pick(range(number - first, number - first + 1))
-                return self._run.items(span, bounds, Counters())
+                return first_items(self._run.items, span, bounds, Counters(), self._run.limits.skip_errors).items
         return []
 
     def bookmark(self, items: int) -> Bookmark:
@@ -129,8 +131,9 @@ class LaneReader:
         if (ready := self._assembled) is not None:
             count = min(len(range(ready.first, number, self._stride)), len(ready.items))
             if count > ready.reported:
-                self._on_delivered(ready.span.slice(int(ready.bounds[ready.reported]), int(ready.bounds[count])))
                 self._assembled = ready._replace(reported=count)
+                if len(ready.span):
+                    self._on_delivered(ready.span.slice(int(ready.bounds[ready.reported]), int(ready.bounds[count])))
 
     def forget_undelivered(self) -> None:
         """Drop the assembled items, so that those which are skipped are never reported."""
@@ -168,7 +171,8 @@ class LaneReader:
             last = self._held[-1][1] if self._held else None
             chunks = self._flow.read(self._lane, self._before_held[1] if last is None else last.after(len(last)))
         loop_is_slow = time.perf_counter() - self._last_read_at > _SLOW_LOOP_SECONDS
-        chunk, self._assembled_ahead = self._ahead.result() if self._ahead else _Prepared(next(chunks, None))
+        with self._waiting("the next rows to be read"):
+            chunk, self._assembled_ahead = self._ahead.result() if self._ahead else _Prepared(next(chunks, None))
         self._ahead, self._last_read_at = None, time.perf_counter()
         if chunk is None:
             self.ended = True
@@ -206,11 +210,26 @@ class LaneReader:
         if ready is not None and ready.first == number:
             return ready
         first, chunk = next((first, chunk) for first, chunk in reversed(self._held) if first <= number)
-        return self._assemble(chunk, first, number)
+        with self._waiting("the next batches to be put together"):
+            return self._assemble(chunk, first, number)
 
     def _assemble(self, chunk: Chunk, first: int, number: int) -> _Assembled:
         """This rank's items from ``number`` on, out of a chunk that begins with item ``first``."""
         own = range((number - first) // self._spacing, len(chunk), self._stride // self._spacing)
         span, bounds = chunk.pick(own[: _ROWS_AT_ONCE if chunk.bounds is None else _BATCHES_AT_ONCE])
-        items = self._run.items(span, bounds, self._lane.counters)
-        return _Assembled(number, items, span, np.arange(len(span) + 1) if bounds is None else bounds)
+        made = first_items(self._run.items, span, bounds, self._lane.counters, self._run.limits.skip_errors)
+        return _Assembled(number, *made)
+
+    def _waiting(self, what: str) -> Wait:
+        thread, counts = threading.get_ident(), self._lane.counters.counts
+        filtered_before = counts["filtered_rows"]
+
+        def describe(waited: str) -> str:
+            filtered = counts["filtered_rows"] - filtered_before
+            meanwhile = f" Meanwhile a filter has turned down {filtered} rows." if filtered else ""
+            return (
+                f"Waited {waited} for {what}, in lane {self._lane.share}.{meanwhile} The loader stands here, innermost "
+                f"call first:\n{where_thread_stands(thread)}"
+            )
+
+        return Wait(describe, is_vague=True)

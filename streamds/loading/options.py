@@ -24,3 +24,5 @@ class Options(NamedTuple):
     persistent_workers: bool = False
     context: str | BaseContext | None = None
     timeout: float | None = None
+    skip_errors: int = 0
+    worker_timeout: float | None = None

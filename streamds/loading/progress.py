@@ -1,15 +1,18 @@
 """The one owner of a loader's position."""
 
 from dataclasses import replace
+from functools import partial
 from math import lcm
 
 from streamds.errors import notice
 from streamds.execution.run import Run
+from streamds.execution.workers import Limits
 from streamds.loading.agreement import Agreement
 from streamds.loading.channel import Channel
-from streamds.loading.epoch import Epoch, Setting, Upcoming
+from streamds.loading.epoch import MOST_EMPTY_ITEMS, Epoch, Setting, Upcoming, nothing_but_bad_rows
 from streamds.loading.options import Options
 from streamds.loading.ranks import RankInfo
+from streamds.loading.skipping import SkippedRows
 from streamds.loading.state import Identity, Start, State, combine, start_of
 from streamds.loading.stats import Meter
 from streamds.order.lanes import ranks_per_lane
@@ -40,6 +43,8 @@ class Progress:
         self.is_resuming = False  # A state or a skip chose the position, so the next loop does not restart the epoch.
         self.active_loop: object | None = None  # Lets an older loop tell that it was replaced.
         self.skipped_loop: object | None = None  # The loop whose epoch ``skip`` ended. It stops without an error.
+        self._skipped_rows = SkippedRows(options.skip_errors, self.counters)
+        self._unreported: tuple[Epoch, int] | None = None  # An epoch whose last item the statistics lack, and its end.
         self._channel: Channel | None = None
         self._agreements: dict[str, Agreement] = {}
         rank_info = self._look_up_rank()
@@ -100,10 +105,9 @@ class Progress:
     def state(self) -> State:
         self.find_rank()
         try:
-            cursors = self.current.cursors(self.position)
+            return self.identity.state(self._here())
         finally:
             self._rest_if_idle()
-        return self.identity.state(Start(self.epoch, self.position, cursors, self.current.start.carried))
 
     def gather(self, state: State) -> State:
         """This rank's state with the cursors of all lanes. Every rank must call it, with a state of the same step."""
@@ -122,27 +126,53 @@ class Progress:
         """Make a new loop the active one, and return what identifies it. A finite epoch that was left begins again."""
         if not (self.is_resuming or self.plan.endless or self._is_at_beginning):
             self._enter(self.epoch)
+        self.report_delivered()
         self.active_loop = object()
         self.revision += 1
         return self.active_loop
 
     def upcoming(self) -> Upcoming:
         """The active loop's next items. It adds ``world_size`` to the position as it hands out each of them."""
-        step = self.current.step_at(self.position)
-        if step is None:
-            return Upcoming([], is_last=True)
-        self.position = step  # Under uneven="keep", steps that have nothing for this rank are passed over.
-        upcoming = self.current.items_at(step)
-        self.is_resuming = False
-        return upcoming
+        for _ in range(MOST_EMPTY_ITEMS + self.options.skip_errors):
+            step = self.current.step_at(self.position)
+            if step is None:
+                return Upcoming([], is_last=True)
+            self.position = step  # Under uneven="keep", steps that have nothing for this rank are passed over.
+            upcoming = self.current.items_at(step)
+            self.is_resuming = False
+            if upcoming.items:
+                return upcoming
+            self.position += self.rank_info.world_size
+        raise nothing_but_bad_rows()
 
     def finish_epoch(self, last_steps: int) -> None:
-        """The epoch is over as soon as its last item is handed out, whether or not the loop asks for another."""
-        self.position += last_steps * self.rank_info.world_size
-        self.meter.steps += last_steps
-        self.current.finish(self.position)
-        self._enter(self.epoch + 1)
+        """The epoch is over as soon as its last item is handed out, whether or not the loop asks for another.
+
+        An interrupt may come at any moment before that, and must find the last item still to be delivered. So the slow
+        work comes first, while a new reader stands in for the epoch, and the caller yields as soon as this returns.
+        """
+        old, end = self.current, self.position + last_steps * self.rank_info.world_size
+        self.report_delivered()
+        self.current = Epoch(self._setting, self._here())
+        try:
+            old.finish(end)
+        finally:
+            old.close()
         self.end_loop()
+        self.counters.announce()
+        following = Epoch(self._setting, Start(self.epoch + 1))
+        # Python handles signals at calls and loops, and there is none from here to the caller's yield.
+        self.current, self.position, self._unreported = following, 0, (old, end)
+        self.meter.steps += last_steps
+        self.revision += 1
+        self.is_resuming = False
+
+    def report_delivered(self) -> None:
+        """Bring the statistics up to the position."""
+        if self._unreported is not None:
+            (epoch, end), self._unreported = self._unreported, None
+            epoch.report_delivered(end)
+        self.current.report_delivered(self.position)
 
     def end_loop(self) -> None:
         self.active_loop = None
@@ -157,13 +187,16 @@ class Progress:
     def _is_at_beginning(self) -> bool:
         return self.position == 0 and self.current.start.carried is None
 
+    def _here(self) -> Start:
+        return replace(self.current.start, position=self.position, cursors=self.current.cursors(self.position))
+
     def _look_up_rank(self) -> RankInfo:
         return RankInfo.find(self.options.rank, self.options.world_size, self.options.group)
 
     def _skip_within_epoch(self, steps: int) -> tuple[int, bool]:
         """Returns how many steps were skipped, and whether the epoch is over."""
         epoch, world_size = self.current, self.rank_info.world_size
-        epoch.report_delivered(self.position)
+        self.report_delivered()
         epoch.forget_undelivered()
         # Steps that are known to be full are passed by arithmetic, and the rest one at a time.
         skipped = min(steps, epoch.full_steps_from(self.position))
@@ -174,7 +207,7 @@ class Progress:
         return skipped, step is None
 
     def _enter(self, epoch: int) -> None:
-        self.current.report_delivered(self.position)
+        self.report_delivered()
         self.current.close()
         self.current, self.position = Epoch(self._setting, Start(epoch)), 0
         self.revision += 1
@@ -183,13 +216,15 @@ class Progress:
     def _adopt(self, rank_info: RankInfo, plan: Plan, start: Start) -> None:
         """Run this plan as this rank from now on."""
         meter = Meter(plan, self.counters)
-        run = Run(plan, self.options.workers, self.options.context, self.counters)
-        setting = Setting(run, rank_info, self.options.uneven, meter.count, self._agreement)
+        limits = Limits(self.options.skip_errors, self.options.worker_timeout)
+        run = Run(plan, self.options.workers, self.options.context, self.counters, limits)
+        leave_out = partial(self._skipped_rows.leave_out, plan)
+        setting = Setting(run, rank_info, self.options.uneven, meter.count, leave_out, self._agreement)
         epoch = Epoch(setting, start)
         if start.carried:
             epoch.steps_from(0)  # Refuses a recipe that cannot go on from these places, before anything is changed.
         if hasattr(self, "meter"):
-            self.current.report_delivered(self.position)
+            self.report_delivered()
             self.close()
             meter.take_over(self.meter)
         self.rank_info, self.plan, self.identity, self._setting = rank_info, plan, Identity(plan), setting

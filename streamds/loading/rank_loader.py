@@ -41,16 +41,16 @@ class RankLoader:
                 if self.filler:
                     progress.counters.count("filler", 1, filler_warning())
                     items = [self._flagged_as_filler(items[0])]
-                if is_last:
-                    progress.finish_epoch(len(items))
                 progress.counters.announce()
                 meter, revision = progress.meter, progress.revision
                 meter.wait_seconds += time.perf_counter() - began
                 if is_last:
+                    progress.finish_epoch(len(items))
                     yield from items
                     epoch.linger()
                     return
-                for item in items:  # This runs for every batch, so it calls nothing.
+                # This runs for every batch, so it calls nothing, and no interrupt comes between count and yield.
+                for item in items:
                     progress.position += world_size
                     meter.steps += 1
                     yield item
@@ -94,7 +94,7 @@ class RankLoader:
 
     def stats(self) -> dict[str, object]:
         progress = self.progress
-        progress.current.report_delivered(progress.position)
+        progress.report_delivered()
         carried = progress.current.start.carried
         batch = progress.position + (carried.batches if carried else 0)
         return {"epoch": progress.epoch, **progress.meter.report(batch, progress.rank_info.world_size)}

@@ -10,12 +10,30 @@ from streamds.errors import StreamdsError
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
 
 
 def torch_distributed() -> ModuleType | None:
     """torch.distributed if it is initialised, which it cannot be before torch is imported."""
     module = sys.modules.get("torch.distributed")
     return module if module is not None and module.is_available() and module.is_initialized() else None
+
+
+def process_group(group: "ProcessGroup | DeviceMesh | None") -> "ProcessGroup | None":
+    """The group of what was given as ``group=``. A mesh may have several dimensions if all are data-parallel."""
+    meshes = sys.modules.get("torch.distributed.device_mesh")
+    if group is None or meshes is None or not isinstance(group, meshes.DeviceMesh):
+        return group
+    if group.ndim == 1:
+        return group.get_group()
+    names = group.mesh_dim_names or ()
+    if not names or not all(name.startswith(("dp", "data", "fsdp", "replicate", "shard")) for name in names):
+        raise StreamdsError(
+            f"group= is a mesh with the dimensions {names or group.ndim}, and only you know which of them share out "
+            'the data. Give the data-parallel one, as in mesh["dp"], or several, as in '
+            'mesh["replicate", "shard"]._flatten().'
+        )
+    return group._flatten().get_group()
 
 
 def in_job() -> bool:

@@ -10,7 +10,7 @@ from streamds.plan.planner import Plan
 from streamds.recipe.counters import Counters
 from streamds.stages.provenance import task_totals
 
-_ALWAYS_SHOWN = ("filler", "skipped", "dropped_rows", "dropped_batches", "worker_restarts")
+_ALWAYS_SHOWN = ("filler", "skipped", "dropped_rows", "dropped_batches", "bad_rows", "worker_restarts")
 _IO = ("bytes_fetched", "requests", "retries", "races", "cache_hits", "cache_misses", "bytes_from_cache")
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from streamds.columns.span import Span
 from streamds.plan.chunk import Chunk
 from streamds.plan.cursors import Cursor
+from streamds.plan.isolation import sizes_past_holes
 
 
 class Backlog:
@@ -72,7 +73,7 @@ class Backlog:
         sizes = np.zeros(0, np.int64)  # Of the rows held.
         while True:
             while sizes.sum() <= limit and self.fill(len(sizes) + 1) > len(sizes):
-                sizes = np.append(sizes, np.maximum(measure(self._held[-1].span), 1))
+                sizes = np.append(sizes, np.maximum(sizes_past_holes(measure, self._held[-1].span), 1))
             if not len(sizes):
                 return
             rows = max(1, int(np.searchsorted(sizes.cumsum(), limit, side="right")))

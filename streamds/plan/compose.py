@@ -93,4 +93,4 @@ def shuffled(flow: Flow, node: Step, shuffles: tuple[ShuffleRequest, ...]) -> Fl
     def shuffle(span: Span, counters: Counters) -> Span:
         return span.take(np.argsort(span.random("shuffle", seeds), kind="stable"))
 
-    return Apply(flow, Pipeline("", (Action("shuffle", shuffle, True),), True, rows))
+    return Apply(flow, Pipeline("", (Action("shuffle", shuffle, True, "order"),), True, rows))

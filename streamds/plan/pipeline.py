@@ -3,12 +3,13 @@
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from streamds.columns.arrays import unpacked
 from streamds.columns.span import SLOT, Span
+from streamds.plan.isolation import Work, as_one_group, row_by_row
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import RowStage, Wanted
 
@@ -21,6 +22,9 @@ class Action(NamedTuple):
     verb: str
     run: Callable[[Span, Counters], Span]
     is_light: bool
+    # What its output rows are: each made of one input row, new rows made of a whole group, or the input reordered.
+    output: Literal["rows", "group", "order"] = "group"
+    sees_groups: bool = True  # It is always given the same rows together.
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +49,7 @@ class Pipeline:
 
         return replace(
             self,
-            actions=(*self.actions, Action(stage.verb, run, stage.is_light)),
+            actions=(*self.actions, Action(stage.verb, run, stage.is_light, "rows", stage.group_rows is not None)),
             one_to_one=self.one_to_one and stage.one_to_one,
             group_rows=max(self.group_rows or 0, stage.group_rows or 0) or None,
             runs_user_code=self.runs_user_code or stage.runs_user_code,
@@ -56,17 +60,34 @@ class Pipeline:
         parts = () if isinstance(self.origin, str) else self.origin
         return all(action.is_light for action in self.actions) and all(part.is_light for part in parts)
 
-    def __call__(self, inputs: Inputs, counters: Counters) -> Span | None:
-        """The output, or None if it has no rows."""
+    @property
+    def verbs(self) -> list[str]:
+        parts = () if isinstance(self.origin, str) else self.origin
+        return [verb for part in parts for verb in part.verbs] + [action.verb for action in self.actions]
+
+    def __call__(
+        self, inputs: Inputs, counters: Counters, skip_errors: int = 0, on_stage: Callable[[str], None] | None = None
+    ) -> Span | None:
+        """The output, or None if it has no rows. Rows on which a stage raises are holes in it.
+
+        ``on_stage`` is told each verb as that stage begins.
+        """
         if isinstance(self.origin, str):
             span = _unpacked(inputs[self.origin]) if self.origin in inputs else None
         else:
-            span = _merged([made for part in self.origin if (made := part(inputs, counters)) is not None])
+            outputs = (part(inputs, counters, skip_errors, on_stage) for part in self.origin)
+            span = _merged([made for made in outputs if made is not None])
         for action in self.actions:
             if span is None or not len(span):
                 return None
+            if on_stage is not None:
+                on_stage(action.verb)
             began = time.perf_counter()
-            span = action.run(span, counters)
+            if action.output == "order":
+                span = action.run(span, counters)
+            else:
+                work = Work(action.verb, action.run, skip_errors, action.sees_groups)
+                span = (row_by_row if action.output == "rows" else as_one_group)(work, span, counters)
             counters.spend(action.verb, time.perf_counter() - began)
         return span if span is not None and len(span) else None
 

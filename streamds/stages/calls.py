@@ -5,17 +5,17 @@ from typing import TypeVar
 
 import numpy as np
 
-from streamds.columns.span import Span
-from streamds.errors import StreamdsError
+from streamds.columns.span import KEY, Span
+from streamds.errors import RowError, StreamdsError
 
 Result = TypeVar("Result")
 
 
 def user_error(span: Span, index: int, verb: str, error: BaseException) -> StreamdsError:
     """The error to raise, ``from error``, when a user's function fails on a row."""
-    return StreamdsError(
-        f"The function given to {verb} failed on {span.locate(index)}: {type(error).__name__}: {error}"
-    )
+    failed = RowError(f"The function given to {verb} failed on {span.locate(index)}: {type(error).__name__}: {error}")
+    failed.key = int(span.marks[index, KEY])
+    return failed
 
 
 def require_function(verb: str, function: object) -> None:

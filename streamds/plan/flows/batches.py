@@ -1,17 +1,22 @@
 """The flow that groups rows into batches."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
+from streamds.columns.bad_rows import with_faults
+from streamds.columns.span import BAD, Span
 from streamds.order.quotas import ENDLESS
 from streamds.plan.backlog import Backlog
 from streamds.plan.chunk import Chunk, rest_of_group
 from streamds.plan.cursors import Cursor, NoCursor
 from streamds.plan.flows.base import UnaryFlow
+from streamds.plan.isolation import Work
 from streamds.plan.lane import Lane
+from streamds.recipe.counters import Counters
 from streamds.recipe.stage import BatchStage
 
 
@@ -50,12 +55,31 @@ class Batches(UnaryFlow):
         done = cursor["done"]
         for group in self.input.backlog(lane, cursor["input"]).groups(self.stage.group_rows):
             if rows := self._kept(lane, len(group)):
-                yield from rest_of_group(group, *self.stage.arrange(group.span.slice(0, rows), lane.counters), done)
+                yield from rest_of_group(group, *self._arranged(group.span.slice(0, rows), lane.counters), done)
             done = 0
 
     def read_every(self, lane: Lane, first: int, step: int, width: int = 1) -> Iterator[Chunk]:
         chunks = self.input.read_every(lane, first, step, self.stage.size or 1)
         return self._in_order(lane, Backlog(chunks, NoCursor()))
+
+    def _arranged(self, span: Span, counters: Counters) -> tuple[Span, np.ndarray]:
+        """A group's rows and bounds. Its bad rows come first, since all of its batches depend on which they are."""
+        if BAD not in span.columns:
+            with contextlib.suppress(Exception):  # It is raised again below, by the rows that are at fault.
+                return self.stage.arrange(span, counters)
+        faults = Work(self.stage.verb, self.stage.arrange).attempt(span, Counters()).faults
+        span, size = with_faults(span, faults), self.stage.size
+        holes = np.array([row for row, each in faults.items() if each.is_hole], np.int64)
+        order = np.concatenate([holes, np.delete(np.arange(len(span)), holes)])
+        # Where batches have one size, the holes take up places in them, so that their number stays.
+        lead = min(len(holes) + (-len(holes) % size if size else 0), len(span))
+        first = span.take(order[:lead])
+        if lead == len(span):
+            return first, np.append(np.arange(0, lead, size or lead), lead)
+        rest, bounds = self.stage.arrange(span.take(order[lead:]), counters)
+        starts = np.arange(0, lead, size) if size else np.zeros(1, np.int64)
+        later = bounds[1:] if not size and len(bounds) > 1 else bounds
+        return Span.join([first, rest]), np.concatenate([starts, lead + later]) if lead else bounds
 
     def _in_order(self, lane: Lane, backlog: Backlog) -> Iterator[Chunk]:
         size = self.stage.size or 1

@@ -21,6 +21,7 @@ from streamds.plan.backlog import Backlog
 from streamds.plan.chunk import Chunk
 from streamds.plan.cursors import Cursor, MixCursor
 from streamds.plan.flows.base import Flow
+from streamds.plan.isolation import sizes_past_holes
 from streamds.plan.lane import Lane
 from streamds.recipe.mixture import Weights
 from streamds.stages.mix import TOKEN_COUNT
@@ -33,7 +34,7 @@ class Clock(NamedTuple):
     measure: Callable[[Span], np.ndarray] | None = None  # None counts rows.
 
     def ticks(self, span: Span) -> np.ndarray:
-        return np.ones(len(span), np.int64) if self.measure is None else self.measure(span)
+        return np.ones(len(span), np.int64) if self.measure is None else sizes_past_holes(self.measure, span)
 
 
 class _Offer(NamedTuple):
@@ -105,8 +106,8 @@ class Mixer(Flow):
     def _offer(self, task: int, feed: Backlog, before: int, weight: float) -> _Offer:
         chunk = feed.peek(feed.rows)
         if self.by_tokens:
-            columns = dict(chunk.span.columns)
-            sent = before + offsets_of(np.maximum(np.asarray(columns.pop(TOKEN_COUNT)), 1))
+            columns = {name: column for name, column in chunk.span.columns.items() if name != TOKEN_COUNT}
+            sent = before + offsets_of(np.maximum(sizes_past_holes(_token_counts, chunk.span), 1))
             return _Offer(task, replace(chunk, span=replace(chunk.span, columns=columns)), sent, sent[:-1] / weight)
         sent = before + np.arange(len(chunk) + 1)
         return _Offer(task, chunk, sent, (sent[:-1] + 0.5) / weight)
@@ -153,6 +154,10 @@ class Mixer(Flow):
         owners = np.repeat(np.arange(len(offers)), sure)[order[:rows]]
         chunk = Chunk(span.slice(0, rows), partial(_cursor_after, cursor, offers, owners, ticks))
         return chunk, np.bincount(owners, minlength=len(offers)).tolist()
+
+
+def _token_counts(span: Span) -> np.ndarray:
+    return np.asarray(span.columns[TOKEN_COUNT])
 
 
 def _fresh_rows(part: Flow, lane: Lane, chunk: Chunk) -> int:

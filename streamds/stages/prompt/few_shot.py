@@ -8,6 +8,7 @@ import numpy as np
 
 from streamds.columns import arrays as cols
 from streamds.columns.span import HIDDEN, ROW, SOURCE, Span
+from streamds.errors import NoRowAtFault, StreamdsError
 from streamds.hashing import below, scramble
 
 EXAMPLES = "examples"  # What templates and functions call the drawn rows.
@@ -38,7 +39,10 @@ class ExampleSource(NamedTuple):
         short, count = list(range(len(rows))), min(shots + 1, self.size)
         while short:
             indices, candidates = np.unique(distinct(keys[short], self.size, count), return_inverse=True)
-            read = self.take(indices)
+            try:
+                read = self.take(indices)
+            except StreamdsError as error:
+                raise NoRowAtFault(str(error)) from error.__cause__
             examples, example_origins = read.rows(), _origins(read)
             for row, choices in zip(short, candidates.reshape(len(short), count).tolist(), strict=True):
                 others = (examples[choice] for choice in choices if example_origins[choice] != origins[row])
