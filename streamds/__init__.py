@@ -1,7 +1,10 @@
 """Stream raw text into training batches as fast as pre-tokenized data, with exact resume on any hardware."""
 
+from typing import TYPE_CHECKING
+
 from streamds.dataset import Dataset, concat, from_rows, open
 from streamds.errors import StreamdsError
+from streamds.habits import unknown_name
 from streamds.inspection.column import Column
 from streamds.loader import Loader
 from streamds.mixing import mix
@@ -33,3 +36,8 @@ __all__ = [
     "read_recipe",
     "read_templates",
 ]
+
+if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+    def __getattr__(name: str) -> object:
+        raise unknown_name("streamds", "streamds", name, __all__)

@@ -16,6 +16,7 @@ from streamds.execution.row_cache import RowCache
 from streamds.execution.run import RowsByNumber
 from streamds.forking import cached_property
 from streamds.format import SplitReader, memory_split, open_split
+from streamds.habits import explain_arguments, explain_methods
 from streamds.inspection import ranking
 from streamds.inspection.column import Column
 from streamds.inspection.scan import Scan
@@ -31,6 +32,7 @@ from streamds.stream import Stream
 _SAMPLE_ROWS = 32
 
 
+@explain_methods
 class Dataset(Stream):
     """A stream that also has a length and rows by number. Verbs that keep rows one for one return a ``Dataset``.
 
@@ -63,11 +65,6 @@ class Dataset(Stream):
     def num_rows(self) -> int:
         """The same as ``len(ds)``."""
         return len(self)
-
-    @property
-    def column_names(self) -> list[str]:
-        """The names of the columns. Those that a function adds are judged by the first rows."""
-        return list(self._traits.columns) if self._traits.complete else self.schema.names
 
     @property
     def label_names(self) -> dict[str, list[str]]:
@@ -160,7 +157,7 @@ class Dataset(Stream):
     def __getitem__(self, index: Any) -> object:
         """A row for a number; a ``Dataset`` for a slice or a list of numbers; a ``Column`` for a name."""
         if isinstance(index, str):
-            return self.column(index)
+            return super().__getitem__(index)
         if isinstance(index, slice) or np.ndim(index):
             return self._from(*selected(self._recipe, index))
         return self.__getitems__([index])[0]
@@ -212,6 +209,7 @@ class Dataset(Stream):
         return self._source.reader
 
 
+@explain_arguments
 def concat(datasets: Sequence[Dataset]) -> Dataset:
     """The rows of several datasets, one after another. None is copied, and each keeps its own columns and stages.
 
@@ -251,6 +249,7 @@ def example_source(stream: Stream, examples: Dataset | None, shots: int | None) 
     return ExampleSource(dataset._take, len(dataset), dataset._traits.columns, described)
 
 
+@explain_arguments
 def open(
     url: str | os.PathLike[str],
     *,
@@ -285,6 +284,7 @@ def open(
     return Dataset._of(reader, None if columns is None else column_names("columns", columns))
 
 
+@explain_arguments
 def from_rows(rows: object) -> Dataset:
     """A dataset in memory, with no files: ``sds.from_rows([{"text": "Hi", "label": 1}])``.
 

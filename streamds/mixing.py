@@ -7,6 +7,7 @@ from typing import Literal, TypeVar
 
 from streamds.arguments import one_of, whole_number
 from streamds.errors import StreamdsError, suggest
+from streamds.habits import explain_arguments
 from streamds.recipe.mixture import TASK, Mixture, Weights, mixed_traits, task_taken
 from streamds.recipe.nodes import Mix, batching_of, is_mixed
 from streamds.stream import Stream
@@ -15,6 +16,7 @@ GivenWeights = Mapping[str, float] | Sequence[float]
 Value = TypeVar("Value")
 
 
+@explain_arguments
 def mix(
     streams: Mapping[str, Stream],
     *,

@@ -11,19 +11,21 @@ from typing import IO, TYPE_CHECKING, Any, Literal, Self, cast
 import cloudpickle
 from numpy.typing import DTypeLike
 
-from streamds.arguments import column_names, whole_number
+from streamds.arguments import distinct_names, whole_number
 from streamds.errors import StreamdsError, UnknownLength
+from streamds.habits import explain_methods, unknown_name
 from streamds.inspection.column import Column, column
 from streamds.inspection.reprs import describe_stream, never_failing
+from streamds.inspection.rows import first_columns, require_column
 from streamds.loader import Loader
 from streamds.recipe.indexing import indexed_source
 from streamds.recipe.nodes import Node, Recipe, followed_by
 from streamds.recipe.stage import Stage
 from streamds.recipe.traits import Traits
 from streamds.stages.batch.options import batch_stage
-from streamds.stages.functions import Filter, FlatMap, Map, MapBatches
+from streamds.stages.functions import Filter, FlatMap, map_stage
 from streamds.stages.holdout import Holdout
-from streamds.stages.ordering import Repeat, Shuffle, Skip, Take
+from streamds.stages.ordering import Repeat, Shuffle, Skip, Take, points_out_seeds
 from streamds.stages.pack import pack_stage
 from streamds.stages.reshape import Drop, Rename, Select
 from streamds.stages.with_format import WithFormat
@@ -44,11 +46,13 @@ if TYPE_CHECKING:
 Side = Literal["left", "right"]
 
 _NOT_INDEXED = (
-    "A Stream has no length or index, so a DataLoader cannot take it as it is. Use sds.Loader(stream), which also has "
-    "the length where one is known, or DataLoader(stream.to_torch(), batch_size=None)."
+    "A Stream has no length or rows by number. For a shuffled Dataset, use permute(seed=0) in place of shuffle; to "
+    "hold any stream's rows, use in_memory(). To train on it, use sds.Loader(stream), which has the length where one "
+    "is known, or DataLoader(stream.to_torch(), batch_size=None)."
 )
 
 
+@explain_methods
 class Stream:
     """A lazy recipe. Every verb returns a new stream; iterating one yields a whole epoch, in this process.
 
@@ -66,9 +70,14 @@ class Stream:
 
     # Columns and functions.
 
+    @property
+    def column_names(self) -> list[str]:
+        """The names of the rows' columns. Those that a function adds are judged by the first rows."""
+        return first_columns(self._recipe)
+
     def select(self, *columns: str | Iterable[str]) -> Self:
         """Keep only these columns, in this order: ``ds.select("text", "label")``."""
-        return self._then(Select(column_names("select", *columns), self._traits))
+        return self._then(Select.of(self._traits, columns))
 
     def drop(self, *columns: str | Iterable[str]) -> Self:
         """Leave out these columns: ``ds.drop("url")``."""
@@ -78,16 +87,38 @@ class Stream:
         """Give columns new names: ``rename(old="new")``, ``rename({"old": "new"})`` or ``rename("old", "new")``."""
         return self._then(Rename.of(self._traits, names, new, more))
 
-    def map(self, function: Callable[..., Mapping[str, object]], *, with_rng: bool = False, seed: int = 0) -> Self:
-        """Merge the dict that ``function(row)`` returns into each row.
+    def remove_columns(self, column_names: str | Iterable[str]) -> Self:
+        """Hugging Face's name for ``drop``: ``ds.remove_columns(["url", "date"])``."""
+        return self.drop(distinct_names("remove_columns", column_names))
 
-        With ``with_rng=True`` it also gets a NumPy generator, seeded by ``seed``, the row and the epoch.
+    def map(
+        self,
+        function: Callable[..., Mapping[str, object]],
+        *,
+        batched: bool = False,
+        batch_size: int = 1000,
+        remove_columns: str | Iterable[str] | None = None,
+        with_indices: bool = False,
+        fn_kwargs: Mapping[str, object] | None = None,
+        with_rng: bool = False,
+        seed: int = 0,
+    ) -> Self:
+        """Merge the dict that ``function(row)`` returns into each row. The function runs whenever a row is read.
 
         >>> import streamds as sds
         >>> sds.from_rows([{"text": "Hi"}]).map(lambda row: {"size": len(row["text"])})[0]
         {'text': 'Hi', 'size': 2}
+
+        Args:
+            batched: Call the function as ``map_batches`` does, with at most ``batch_size`` rows.
+            remove_columns: Columns that the function sees, and that are then left out unless it returns them.
+            with_indices: Also pass the row's index in this dataset. A row keeps it through a shuffle or a filter.
+            fn_kwargs: Keywords for the function.
+            with_rng: Also pass a NumPy generator, seeded by ``seed``, the row and the epoch.
         """
-        return self._then(Map.of(self._traits, function, with_rng, seed))
+        size = whole_number("batch_size", batch_size, 1) if batched else None
+        stage = map_stage(self._node, function, size, remove_columns, with_indices, fn_kwargs, with_rng, seed)
+        return self._then(stage)
 
     def filter(self, function: Callable[..., object], *, with_rng: bool = False, seed: int = 0) -> "Stream":
         """Keep the rows for which ``function(row)`` is true: ``ds.filter(lambda row: len(row["text"]) > 20)``."""
@@ -104,16 +135,16 @@ class Stream:
         """
         return self._then(FlatMap.of(self._traits, function, with_rng, seed))
 
-    def map_batches(self, function: Callable[[dict[str, list[Any]]], object], size: int = 1000) -> Self:
+    def map_batches(self, function: Callable[[dict[str, list[Any]]], Mapping[str, object]], size: int = 1000) -> Self:
         """Give ``function`` a dict of lists, at most ``size`` rows, and merge in the lists or arrays it returns.
 
         >>> import streamds as sds
         >>> sds.from_rows([{"text": "Hi"}]).map_batches(lambda rows: {"size": [len(t) for t in rows["text"]]})[0]
         {'text': 'Hi', 'size': 2}
         """
-        return self._then(MapBatches.of(function, size))
+        return self.map(function, batched=True, batch_size=whole_number("size", size, 1))
 
-    def with_format(self, format: Literal["numpy", "torch"]) -> Self:
+    def with_format(self, format: Literal["numpy", "np", "torch", "pytorch", "pt"]) -> Self:
         """Give each row's numbers, and lists of them, as ``"numpy"`` or ``"torch"`` values. Text stays text.
 
         >>> import streamds as sds
@@ -124,6 +155,7 @@ class Stream:
 
     # Which rows come, and in what order.
 
+    @points_out_seeds
     def shuffle(self, buffer: int | str = "64MiB", seed: int = 0) -> "Stream":
         """Shuffle anew in each epoch: ``ds.shuffle(buffer=50_000, seed=0)``.
 
@@ -603,7 +635,18 @@ class Stream:
         raise UnknownLength(_NOT_INDEXED)
 
     def __getitem__(self, index: Any) -> object:
-        raise UnknownLength(_NOT_INDEXED)
+        """``stream["text"]`` is ``stream.column("text")``."""
+        if not isinstance(index, str):
+            raise UnknownLength(_NOT_INDEXED)
+        require_column(self._recipe, index)
+        return self.column(index)
+
+    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+        def __getattr__(self, name: str) -> object:
+            if hasattr(type(self), name):
+                return object.__getattribute__(self, name)  # A property failed, and its own error says why.
+            raise unknown_name("Stream", f"A {type(self).__name__}", name, dir(type(self)))
 
     def __bool__(self) -> bool:
         return True

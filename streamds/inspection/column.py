@@ -1,7 +1,7 @@
 """``Column``: one column of a stream, and what can be asked of it."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from numbers import Real
@@ -133,6 +133,17 @@ class Column:
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.to_numpy(), dtype)
+
+    def __array_function__(
+        self, function: Callable[..., object], types: object, arguments: Sequence[object], keywords: dict[str, object]
+    ) -> object:
+        # Otherwise ``np.max(column)`` would call ``column.max`` with NumPy's own keywords.
+        def plain(value: object) -> object:
+            if isinstance(value, list | tuple):
+                return type(value)(map(plain, value))
+            return value.to_numpy() if isinstance(value, Column) else value
+
+        return function(*map(plain, arguments), **{name: plain(value) for name, value in keywords.items()})
 
     def __iter__(self) -> Iterator[Any]:
         return chain.from_iterable(map(decode_values, self._scan.map(lambda part: part)))

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from numbers import Integral, Real
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +27,7 @@ from streamds.order.selection import chunks, row_number_type
 _KEY_BYTES = 8  # For each row of the dataset. Rows that are still tied share the room of those that are not.
 _FEWEST_KEY_BYTES = 16 << 20
 _WIDEST_KEY = 60_000  # A key's length must fit in its two bytes of ``tail``.
+_HASH = np.dtype("V12")  # Among a billion rows, the chance that two different ones share it is below 1e-11.
 _SIGN_BIT = np.uint64(1 << 63)
 _NUMBER, _TEXT, _NULL = range(3)  # The kinds of value, in their order.
 
@@ -40,7 +42,7 @@ def sorted_rows(scan: Scan, count: int, reverse: bool) -> np.ndarray:
     start, width = 0, _KEY_BYTES
     while tied.any():
         _rank(_keys(scan, ranks, tied, start, width, reverse), ranks, tied, reverse)
-        room = max(_KEY_BYTES * count, _FEWEST_KEY_BYTES) // max(np.count_nonzero(tied), 1)
+        room = max(_KEY_BYTES * count, _FEWEST_KEY_BYTES) // max(int(np.count_nonzero(tied)), 1)
         start, width = start + width, min(room, _WIDEST_KEY)
     order = np.empty_like(ranks)
     for rows in chunks(count):
@@ -83,7 +85,7 @@ def _key_of(values: pa.Array, start: int, width: int, path: str) -> tuple[np.nda
         # One byte more than the key holds, so that the length tells whether the text goes on.
         pieces = pc.binary_slice(values.cast(pa.large_binary()), start, start + width + 1).fill_null(b"")
         keys = np.array(pieces.to_pylist(), f"S{width}").view(np.uint8).reshape(-1, width)
-        return np.where(is_null, _NULL, _TEXT), keys, np.asarray(pc.binary_length(pieces))
+        return np.where(is_null, _NULL, _TEXT), keys, np.asarray(pc.binary_length(cast(pa.LargeBinaryArray, pieces)))
     if pa.types.is_temporal(kind):
         values = values.view(pa.int64() if kind.bit_width == 64 else pa.int32())
     elif not (is_number(kind) or pa.types.is_boolean(kind)):
@@ -142,9 +144,9 @@ def _as_bytes(records: np.ndarray, size: int) -> np.ndarray:
 
 
 def first_rows(scans: Sequence[Scan], count: int) -> np.ndarray:
-    """The positions of the rows that differ from all earlier ones in these columns, as a 128-bit hash tells."""
+    """The positions of the rows that differ from all earlier ones in these columns, as a hash tells."""
     number = row_number_type(count)
-    records = np.zeros(count, [("hash", "V16"), ("row", number.newbyteorder(">"))])
+    records = np.zeros(count, [("hash", _HASH), ("row", number.newbyteorder(">"))])
     pack = packer()
     for scan in scans:
         first = 0
@@ -154,11 +156,12 @@ def first_rows(scans: Sequence[Scan], count: int) -> np.ndarray:
                 values = list(map(_comparable, values))
             made = records[first : first + len(part)]
             pairs = zip(made["hash"].tolist(), map(pack, values), strict=True)
-            made["hash"] = np.frombuffer(b"".join([xxhash.xxh3_128_digest(old + new) for old, new in pairs]), "V16")
+            digests = [xxhash.xxh3_128_digest(old + new)[: _HASH.itemsize] for old, new in pairs]
+            made["hash"] = np.frombuffer(b"".join(digests), _HASH)
             made["row"], first = np.arange(first, first + len(part)), first + len(part)
     _as_bytes(records, records.itemsize).sort()
     is_first = np.zeros(count, bool)
-    for places, starts in zip(chunks(count), _run_starts(_as_bytes(records, 16)), strict=True):
+    for places, starts in zip(chunks(count), _run_starts(_as_bytes(records, _HASH.itemsize)), strict=True):
         is_first[records["row"][places]] = starts == places
     return _positions_of(is_first)
 

@@ -1,15 +1,19 @@
 """All rows of a recipe as Arrow batches, for whatever saves them or hands them to another library."""
 
 from collections.abc import Iterator
+from contextlib import closing
 
 import pyarrow as pa
 
 from streamds.columns import values
+from streamds.columns.paths import columns_of
 from streamds.columns.span import Span
-from streamds.errors import StreamdsError
+from streamds.errors import StreamdsError, suggest
+from streamds.execution import run
+from streamds.habits import UnknownColumn
 from streamds.plan.planner import Plan
 from streamds.recipe.indexing import indexed_source
-from streamds.recipe.nodes import Node, batching_of
+from streamds.recipe.nodes import Node, Recipe, batching_of, sources_of
 
 
 def require_rows(node: Node, user: str) -> None:
@@ -18,6 +22,28 @@ def require_rows(node: Node, user: str) -> None:
         raise StreamdsError(f"{user} works on rows, not batches. Use the stream as it is before batch.")
     if indexed_source(node) is None and Plan(node, 1).endless:
         raise StreamdsError(f"{user} reads every row, but this stream never ends. Use take(n) or repeat(times).")
+
+
+def first_columns(recipe: Recipe) -> list[str]:
+    """The columns of a recipe's rows. If a function may have changed them, those of the first few rows."""
+    node = recipe.node
+    if node.traits.complete:
+        return list(node.traits.columns)
+    with closing(run.spans(recipe)) as spans:
+        first = next(spans, None)
+    return list(node.traits.columns) if first is None else first.visible
+
+
+def require_column(recipe: Recipe, path: str) -> None:
+    """Refuses ``stream[path]`` if that is known to be no column. People also type a split's name there."""
+    sources = sources_of(recipe.node).values()
+    is_split = path in ("train", "validation", "test") or any(path in source.reader.splits for source in sources)
+    if not (is_split or recipe.node.traits.complete):
+        return
+    columns = first_columns(recipe)
+    if set(columns_of(path)).isdisjoint(columns):
+        hint = f"A dataset is one split. Write: sds.open(url, split={path!r})" if is_split else suggest(path, columns)
+        raise UnknownColumn(f"There is no column {path!r}. {hint}")
 
 
 def stored_batches(spans: Iterator[Span], hidden: tuple[str, ...] = ()) -> Iterator[pa.RecordBatch]:

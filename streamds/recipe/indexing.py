@@ -9,7 +9,8 @@ import numpy as np
 
 from streamds.arguments import whole_number
 from streamds.errors import RowOutOfRange, StreamdsError
-from streamds.recipe.nodes import Node, Recipe, Source, Step, sources_of, with_sources
+from streamds.forking import cached_property
+from streamds.recipe.nodes import Node, Recipe, Source, Step, is_mixed, sources_of, with_sources
 from streamds.recipe.stage import RowStage
 
 
@@ -48,3 +49,30 @@ def selected(recipe: Recipe, index: slice | Sequence[SupportsIndex] | np.ndarray
         rows = positions(index, source.count, source.reader.url)
     chosen = replace(source, selection=source.selection.picking(rows, recipe.epoch))
     return Recipe(with_sources(recipe.node, lambda path, _: chosen), recipe.epoch)
+
+
+class RowIndex:
+    """Finds the index that ``map(with_indices=True)`` gives a row: its place in the dataset that was mapped.
+
+    A row keeps its index through whatever reorders or filters it. One that a dataset lists twice has its first place.
+    In a mixture the index is the row's number in its split.
+    """
+
+    def __init__(self, node: Node) -> None:
+        self._source = None if is_mixed(node) else sources_of(node)[""]
+
+    def of(self, rows: np.ndarray) -> list[int]:
+        """The indexes of the rows that have these numbers in their split."""
+        if self._source is None:
+            return rows.tolist()
+        if (adjacent := self._source.selection.contiguous(self._source.reader.num_rows)) is not None:
+            return (rows - adjacent.start).tolist()
+        selected, places = self._places
+        return places[np.searchsorted(selected, rows)].tolist()
+
+    @cached_property
+    def _places(self) -> tuple[np.ndarray, np.ndarray]:
+        """The dataset's row numbers in the split, sorted, and the first place of each."""
+        assert self._source is not None
+        rows = self._source.selection.rows(self._source.reader.num_rows, np.arange(self._source.count), epoch=0)
+        return np.unique(rows, return_index=True)

@@ -1,23 +1,79 @@
 """The stages that run a user's function: map, filter, flat_map and map_batches."""
 
-from collections.abc import Callable, Iterable, Mapping, Sized
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass, field, replace
+from functools import partial, update_wrapper
 from itertools import chain
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
-from streamds.arguments import whole_number
+from streamds.arguments import distinct_names, whole_number
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import ABSENT, Column
-from streamds.columns.span import HIDDEN, Span
+from streamds.columns.span import HIDDEN, ROW, Span
 from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
+from streamds.recipe.indexing import RowIndex
+from streamds.recipe.nodes import Node
 from streamds.recipe.stage import RowStage, Wanted
 from streamds.recipe.trace import Description
 from streamds.recipe.traits import Traits
 from streamds.stages.calls import Result, call_on_rows, require_function
+
+# A note for ``batch`` that a function added a column after ``tokenize``. That column's name follows.
+ADDED = HIDDEN + "added "
+
+
+@dataclass(frozen=True)
+class Merging:
+    """How ``map`` calls its function, and merges what it returns into the rows."""
+
+    removed: tuple[str, ...] = ()  # Left out before the merge, so the function may make them anew.
+    index: RowIndex | None = None  # Set if the function also gets each row's index.
+    follows_tokenize: bool = False
+
+    def arguments(self) -> dict[str, object]:
+        given = {"remove_columns": list(self.removed), "with_indices": self.index is not None}
+        return {name: value for name, value in given.items() if value}
+
+    def traits(self, before: Traits) -> Traits:
+        before.require(self.removed, "remove_columns")
+        if self.removed:
+            before = before.renamed({name: name for name in before.columns if name not in self.removed})
+        return replace(before, complete=False)
+
+    def merge(self, span: Span, names: Iterable[str], added: Mapping[str, Column]) -> Span:
+        """``names`` are all the columns that the function returned, and ``added`` those that are wanted."""
+        new = [name for name in names if name not in span.columns] if self.follows_tokenize else []
+        notes = {ADDED + name: pa.nulls(len(span)) for name in new}
+        return span.only(span.columns.keys() - self.removed).with_columns({**added, **notes})
+
+
+def map_stage(
+    before: Node,
+    function: Callable[..., object],
+    batch_size: int | None,
+    remove_columns: str | Iterable[str] | None,
+    with_indices: bool,
+    fn_kwargs: Mapping[str, object] | None,
+    with_rng: bool,
+    seed: int,
+) -> RowStage:
+    """The stage of ``map``. It calls the function on single rows, or on batches if there is a ``batch_size``."""
+    require_function("map" if batch_size is None else "map_batches", function)
+    if fn_kwargs is not None:
+        if not isinstance(fn_kwargs, Mapping):
+            raise StreamdsError(f"fn_kwargs must be a dict of the function's keywords, not {fn_kwargs!r:.80}.")
+        function = update_wrapper(partial(function, **fn_kwargs), function, updated=())
+    removed = () if remove_columns is None else tuple(distinct_names("remove_columns", remove_columns))
+    merging = Merging(removed, RowIndex(before) if with_indices else None, before.traits.tokens is not None)
+    if batch_size is None:
+        return replace(Map.of(before.traits, function, with_rng, seed), merging=merging)
+    if with_rng:
+        raise StreamdsError("with_rng gives each row a generator of its own, so it cannot go with batched=True.")
+    return MapBatches(function, merging, batch_size)
 
 
 @dataclass(frozen=True)
@@ -74,22 +130,39 @@ def _require_names(verb: str, names: Iterable[object]) -> None:
             raise StreamdsError(f"The function given to {verb} gave a column named {name!r}. Names must be text.")
 
 
+@dataclass(frozen=True)
 class Map(_OnRows):
     """Merges the dict that the function returns into the row."""
 
+    merging: Merging = field(default_factory=Merging)
     verb = "map"
 
+    def arguments(self) -> dict[str, object]:
+        return super().arguments() | self.merging.arguments()
+
+    def traits(self, before: Traits) -> Traits:
+        return super().traits(self.merging.traits(before))
+
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
-        results: list[Any] = self._call(span, self.function)
-        added = {}
-        for name in self._names(results, span, wanted):
-            if name in span.columns and not all(name in result for result in results):
+        function = self.function
+        if self.merging.index is not None:
+            function = partial(_with_index, function, iter(self.merging.index.of(span.marks[:, ROW])))
+        results: list[Any] = self._call(span, function)
+        names, added = self._names(results, span, None), {}
+        for name in names:
+            if wanted is not None and name not in wanted:
+                continue
+            if name in span.columns and name not in self.merging.removed and not all(name in each for each in results):
                 old = cols.to_values(span.columns[name])
                 values = [result.get(name, value) for result, value in zip(results, old, strict=True)]
             else:
                 values = [result.get(name, ABSENT) for result in results]
             added[name] = cols.from_values(values)
-        return span.with_columns(added)
+        return self.merging.merge(span, names, added)
+
+
+def _with_index(function: Callable[..., object], indices: Iterator[int], row: object, *rng: object) -> object:
+    return function(row, next(indices), *rng)
 
 
 class Filter(_OnRows):
@@ -134,23 +207,21 @@ class MapBatches(RowStage):
     """Calls a function with the columns of ``group_rows`` rows at a time, and merges in those that it returns."""
 
     function: Callable[..., object]
+    merging: Merging
     group_rows: int = 1000
+    # It has an item once the function has returned a value for each of several rows.
+    _proofs: list[bool] = field(default_factory=list, compare=False)
     verb = "map_batches"
     runs_user_code = True
 
-    @classmethod
-    def of(cls, function: Callable[..., object], size: int) -> Self:
-        require_function(cls.verb, function)
-        return cls(function, whole_number("size", size, 1))
-
     def arguments(self) -> dict[str, object]:
-        return {"size": self.group_rows}
+        return {"size": self.group_rows} | self.merging.arguments()
 
     def describe(self) -> Description:
         return Description([_name_of(self.function)], self.arguments())
 
     def traits(self, before: Traits) -> Traits:
-        return replace(before, complete=False)
+        return self.merging.traits(before)
 
     def needs(self, wanted: Wanted) -> Wanted:
         return None
@@ -160,10 +231,21 @@ class MapBatches(RowStage):
         return Span.join([self._one(span.slice(at, min(at + self.group_rows, len(span))), wanted) for at in starts])
 
     def _one(self, span: Span, wanted: Wanted) -> Span:
+        result = self._call(span)
+        if not self._proofs and self.group_rows > 1:
+            # A function that makes one value of all its rows looks right on a single row, so it is tried on two.
+            if len(span) == 1:
+                self._call(span.take(np.zeros(2, np.int64)))
+            self._proofs.append(True)
+        added = {name: _as_column(values) for name, values in result.items() if wanted is None or name in wanted}
+        return self.merging.merge(span, result, added).only(wanted)
+
+    def _call(self, span: Span) -> Mapping[str, object]:
         where = f"the {len(span)} rows that begin with {span.locate(0)}"
         batch = {name: cols.with_nulls(span.columns[name]) for name in span.visible}
+        indices = [] if self.merging.index is None else [self.merging.index.of(span.marks[:, ROW])]
         try:
-            result = self.function(batch)
+            result = self.function(batch, *indices)
         except Exception as error:
             raise StreamdsError(
                 f"The function given to map_batches failed on {where}: {type(error).__name__}: {error}"
@@ -174,7 +256,6 @@ class MapBatches(RowStage):
                 "where a dict of lists, arrays or tensors is needed."
             )
         _require_names(self.verb, result)
-        added = {}
         for name, values in result.items():
             count = _count_values(values)
             if count != len(span):
@@ -182,11 +263,10 @@ class MapBatches(RowStage):
                     f"The function given to map_batches returned {1 if count is None else count} value(s) in {name!r} "
                     f"for {where}. It must return a list with one value for each row. The usual cause is a function "
                     "written for one row, which treats the whole list as a single example: give that to map. To "
-                    "change the number of rows, use filter or flat_map."
+                    "change the number of rows, give filter or flat_map a function of one row. For windows over long "
+                    "texts, use tokenize(..., max_length=384, overlap=128), with answers= for question answering."
                 )
-            if wanted is None or name in wanted:
-                added[name] = _as_column(values)
-        return span.with_columns(added).only(wanted)
+        return result
 
 
 def _count_values(values: object) -> int | None:

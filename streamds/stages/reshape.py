@@ -1,22 +1,31 @@
 """The stages that choose and name columns: select, drop and rename."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Self
 
 from streamds.arguments import column_names
 from streamds.columns.span import HIDDEN, Span
 from streamds.errors import StreamdsError
+from streamds.habits import UnknownArgument, advice
 from streamds.recipe.counters import Counters
 from streamds.recipe.mixture import TASK
 from streamds.recipe.stage import RowStage, Wanted
 from streamds.recipe.traits import Traits
+from streamds.stages.functions import ADDED
 
 
 def _require(span: Span, name: str, before: Traits, verb: str) -> None:
     """Check that each row has a column, if the traits could not tell. After a mixture, some tasks may lack it."""
     if TASK not in before.columns and not (name in before.columns and name in span.columns):
         span.column(name, verb)
+
+
+def _without_notes(span: Span, names: Iterable[str] | None = None) -> Span:
+    """A user who chooses, drops or renames a column that a function added needs no notice about it from ``batch``."""
+    notes = {name for name in span.columns if name.startswith(ADDED)} if names is None else {ADDED + n for n in names}
+    return replace(span, columns={name: column for name, column in span.columns.items() if name not in notes})
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,12 @@ class Select(RowStage):
     before: Traits
     verb = "select"
     is_light = True
+
+    @classmethod
+    def of(cls, before: Traits, columns: Sequence[object]) -> Self:
+        if columns and isinstance(columns[0], Iterable) and isinstance(next(iter(columns[0]), None), Integral):
+            raise UnknownArgument(f"select takes names of columns, not row numbers. {advice('select()', 'indices')}")
+        return cls(column_names(cls.verb, *columns), before)
 
     def origin_of(self, name: str) -> str:
         return name
@@ -45,7 +60,7 @@ class Select(RowStage):
         for name in self.names:
             if wanted is None or name in wanted:
                 _require(span, name, self.before, self.verb)
-        order = [*self.names, *(name for name in span.columns if name.startswith(HIDDEN))]
+        order = [*self.names, *(name for name in _without_notes(span).columns if name.startswith(HIDDEN))]
         return replace(span, columns={name: span.columns[name] for name in order if name in span.columns})
 
 
@@ -77,7 +92,7 @@ class Drop(RowStage):
         return self.others if wanted is None else wanted - frozenset(self.names)
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
-        return span.only(span.columns.keys() - set(self.names))
+        return _without_notes(span, self.names).only(span.columns.keys() - set(self.names))
 
 
 @dataclass(frozen=True)
@@ -119,6 +134,7 @@ class Rename(RowStage):
         for old, new in self.names.items():
             if wanted is None or new in wanted:
                 _require(span, old, self.before, self.verb)
+        span = _without_notes(span, self.names)
         names = self._new_names(tuple(span.columns))
         return replace(span, columns={new: span.columns[old] for old, new in names.items()})
 

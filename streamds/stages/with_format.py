@@ -18,23 +18,26 @@ from streamds.recipe.counters import Counters
 from streamds.recipe.nodes import Node, batching_of
 from streamds.recipe.stage import RowStage, Wanted
 
+Format = Literal["numpy", "torch"]
+_FORMATS: dict[str, Format] = {"numpy": "numpy", "np": "numpy", "torch": "torch", "pytorch": "torch", "pt": "torch"}
+
 
 @dataclass(frozen=True)
 class WithFormat(RowStage):
     """Turns each row's numbers, and lists of them, into arrays."""
 
-    format: Literal["numpy", "torch"]
+    format: Format
     ids: tuple[str, ...]  # Columns that become int64, as a model's loss needs them.
     verb = "with_format"
     is_light = True
 
     @classmethod
-    def of(cls, before: Node, format: Literal["numpy", "torch"]) -> Self:
+    def of(cls, before: Node, format: str) -> Self:
         if batching_of(before) is not None:
             raise StreamdsError('with_format is for rows. For batches, use Loader(stream, format="numpy").')
-        one_of("format", format, ("numpy", "torch"))
+        known = _FORMATS[one_of("format", format, tuple(_FORMATS))]
         tokens = before.traits.tokens
-        return cls(format, tokens.inputs if tokens else ())
+        return cls(known, tokens.inputs if tokens else ())
 
     def arguments(self) -> dict[str, object]:
         return {"format": self.format}

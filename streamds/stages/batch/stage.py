@@ -11,7 +11,7 @@ import numpy as np
 from streamds.columns.arrays import ABSENT, Column, object_column, to_values
 from streamds.columns.paths import columns_of
 from streamds.columns.span import Span
-from streamds.errors import StreamdsError, suggest
+from streamds.errors import StreamdsError, notice, suggest
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import BatchStage, Wanted
 from streamds.recipe.style import (
@@ -19,6 +19,7 @@ from streamds.recipe.style import (
     DECODER_INPUT_IDS,
     INPUT_IDS,
     LABELS,
+    TOKEN_TYPE_IDS,
 )
 from streamds.recipe.traits import Traits
 from streamds.stages.batch.batch import Batch, set_origins
@@ -27,6 +28,7 @@ from streamds.stages.batch.model_inputs import Made, ModelInputs
 from streamds.stages.batch.padding import Padding
 from streamds.stages.batch.stacking import Stacker
 from streamds.stages.batch.tables import Tables
+from streamds.stages.functions import ADDED
 from streamds.stages.ids import is_list, is_present, may_gain
 from streamds.stages.pack import PACKED
 from streamds.stages.provenance import Origins
@@ -73,6 +75,9 @@ class Batcher(BatchStage):
             self.padding = padding = replace(
                 padding, pad_values=_for_labels(padding.pad_values), dtypes=_for_labels(padding.dtypes)
             )
+        may_have_ids = INPUT_IDS in before.columns or not before.complete
+        if keep is not None and before.tokens is None and (collate is None or not may_have_ids):
+            notice("keep= has no effect without tokenize: batch keeps every column. To leave some out, use select.")
         if collate is None:
             self._tables = Tables.of(before.tokens, table, padding)
             self._model = self._model_inputs(before)
@@ -159,6 +164,7 @@ class Batcher(BatchStage):
         if len(bounds) < 2:
             return []
         span, bounds = span.slice(int(bounds[0]), int(bounds[-1])), bounds - bounds[0]
+        span = self._point_out_left_columns(span, counters)
         if self.collate is not None:
             return list(self._collated(self.collate, span, bounds))
         if len(bounds) > 2 and not self._is_uniform(span, bounds):
@@ -171,6 +177,20 @@ class Batcher(BatchStage):
         set_origins(batches, Origins.of(span), bounds)
         return batches
 
+    def _point_out_left_columns(self, span: Span, counters: Counters) -> Span:
+        """Give a notice for each column that a function added after ``tokenize`` in vain, and remove their notes."""
+        notes = [name for name in span.columns if name.startswith(ADDED)]
+        if not notes:
+            return span
+        used = self.needs(None)
+        for name in (note.removeprefix(ADDED) for note in notes):
+            if used is not None and name not in used and name not in self.drop:
+                counters.notices[f"left out {name}"] = (
+                    f"A function added {name!r} after tokenize, but batch keeps only the model's inputs. To have it, "
+                    f"pass keep=[{name!r}]; if it is not needed, drop it."
+                )
+        return replace(span, columns={name: column for name, column in span.columns.items() if name not in notes})
+
     def _is_uniform(self, span: Span, bounds: np.ndarray) -> bool:
         """Whether all batches have the same columns, as those of a mixture may not."""
         if self.tokens is None and isinstance(span.columns.get(INPUT_IDS), np.ndarray) and not _has_ids(span):
@@ -180,7 +200,10 @@ class Batcher(BatchStage):
         return all(by_batch.all() or not by_batch.any() for by_batch in found)
 
     def _collated(self, collate: Callable[..., object], span: Span, bounds: np.ndarray) -> Iterator[object]:
-        rows = span.only(self._shown).only(span.columns.keys() - self.drop).rows()
+        shown = self._shown
+        if shown is None and self.keep is not None and INPUT_IDS in span.columns:  # The ids are not from ``tokenize``.
+            shown = frozenset([*_MODEL_INPUTS, TOKEN_TYPE_IDS, "label", *PACKED, *self.keep])
+        rows = span.only(shown).only(span.columns.keys() - self.drop).rows()
         for start, stop in pairwise(bounds.tolist()):
             try:
                 yield collate(rows[start:stop])
