@@ -47,7 +47,8 @@ _TOKENIZE = "tokenize() tokenize_completions()"
 HABITS = (
     # Loading.
     Habit("streamds", "load_dataset load_from_disk load DatasetDict IterableDatasetDict",
-          'sds.open(url, split="train")', 'For the Hub, url is "hf://datasets/OWNER/NAME". Each split is opened apart.'),
+          'sds.open(url, split="train")',
+          'For the Hub, url is "hf://datasets/OWNER/NAME". Each split is opened apart.'),
     Habit("open()", "name config config_name", "sds.open(url, subset=name)"),
     Habit("open()", "path data_files data_dir streaming trust_remote_code num_proc", "sds.open(url)",
           "url is a file, a glob, a folder or a repository. It always streams."),
@@ -158,6 +159,14 @@ def unknown_name(owner: str, shown: str, name: str, known: Iterable[str]) -> Unk
     """The error for an attribute that ``owner`` lacks. ``shown`` is what the user knows it as."""
     public = [each for each in known if not each.startswith("_")]
     return UnknownName(f"{shown} has no attribute {name!r}. {advice(owner, name) or suggest(name, public)}")
+
+
+def missing_attribute(instance: object, owner: str, name: str) -> object:
+    """The body of ``__getattr__``. Python also calls that when a property raises an AttributeError of its own."""
+    kind = type(instance)
+    if hasattr(kind, name):
+        return object.__getattribute__(instance, name)
+    raise unknown_name(owner, f"A {kind.__name__}", name, dir(kind))
 
 
 def explain_arguments(function: Callable[Arguments, Result], name: str = "") -> Callable[Arguments, Result]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from streamds.adapters.callers import filler_warning, follow_lightning
 from streamds.arguments import one_of, whole_number
 from streamds.errors import StreamdsError, UnknownLength
+from streamds.habits import explain_methods, missing_attribute
 from streamds.inspection.page import Page
 from streamds.inspection.reprs import describe_loader, never_failing
 from streamds.loading.changes import Changes
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from streamds.stream import Stream
 
 
+@explain_methods
 class Loader:
     """Runs a stream for one rank. Its batches do not depend on ``num_workers``, and it resumes on any hardware.
 
@@ -173,6 +175,11 @@ class Loader:
             "A Loader makes its own batches and is no dataset, so loop over it as it is. For a Hugging Face Trainer, "
             "use streamds.integrations.transformers.Trainer; for a DataLoader, stream.to_torch()."
         )
+
+    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+        def __getattr__(self, name: str) -> object:
+            return missing_attribute(self, "Loader", name)
 
     def __bool__(self) -> bool:
         return True

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 
 from streamds.arguments import distinct_names, whole_number
 from streamds.errors import StreamdsError, UnknownLength
-from streamds.habits import explain_methods, unknown_name
+from streamds.habits import explain_methods, missing_attribute
 from streamds.inspection.column import Column, column
 from streamds.inspection.reprs import describe_stream, never_failing
 from streamds.inspection.rows import first_columns, require_column
@@ -644,9 +644,7 @@ class Stream:
     if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
 
         def __getattr__(self, name: str) -> object:
-            if hasattr(type(self), name):
-                return object.__getattribute__(self, name)  # A property failed, and its own error says why.
-            raise unknown_name("Stream", f"A {type(self).__name__}", name, dir(type(self)))
+            return missing_attribute(self, "Stream", name)
 
     def __bool__(self) -> bool:
         return True

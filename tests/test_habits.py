@@ -1,6 +1,6 @@
 """What a user of Hugging Face types works, or says what to type."""
 
-import ast
+import re
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +10,8 @@ import streamds as sds
 from streamds.habits import HABITS
 
 PAGE = Path(__file__).parents[1] / "docs/migrating.md"
+# The Hub and TensorFlow have tests of their own.
+LINES = sorted({habit.line for habit in HABITS if not re.search("hf://|to_tf", habit.line)})
 
 
 @pytest.fixture
@@ -38,18 +40,16 @@ def test_each_habit_leads_to_a_line_that_the_manual_has_too(ds, habit):
     assert f"`{habit.line}`" in PAGE.read_text()
 
 
-@pytest.mark.parametrize("line", sorted({habit.line for habit in HABITS if "hf://" not in habit.line}))
+@pytest.mark.parametrize("line", LINES)
 def test_each_line_runs(line, tmp_path, monkeypatch):
-    if "to_tf" in line:
-        return ast.parse(line) and None  # TensorFlow is slow to import, and has its own tests.
     monkeypatch.chdir(tmp_path)
     row = {"text": "a b", "answer": "c", "label": 1, "words": ["a"], "tags": [0], "translation": {"en": "d"}}
-    ds = sds.from_rows([row] * 20)
+    ds = sds.from_rows([row] * 40)
     Path("data").mkdir()
     Path("data/README.md").write_text("---\nconfigs:\n- config_name: all\n  data_files: '*.parquet'\n---\n")
     ds.export("data/train.parquet")
     names = dict.fromkeys(["ds", "a", "b", "stream"], ds) | dict.fromkeys(["url", "files"], "data")
-    names |= {"sds": sds, "row": row, "rows": [row], "values": range(20), "index": 1, "count": 4, "name": "all"}
+    names |= {"sds": sds, "row": row, "rows": [row], "values": range(40), "index": 1, "count": 4, "name": "all"}
     names |= {"function": lambda rows: {}, "test": bool, "tokenizer": "bytes", "folder": "out", "token": None}
     result = eval(line, names)
     if isinstance(result, sds.Stream | sds.Loader):
@@ -61,7 +61,7 @@ def test_an_unknown_name_or_keyword_gets_the_nearest_one(ds):
         ds.shufle()
     with pytest.raises(TypeError, match="Did you mean 'max_length'"):
         ds.tokenize("bytes", max_len=3)
-    with pytest.raises(TypeError, match="Loader: too many positional arguments. It takes: stream, num_workers"):
+    with pytest.raises(TypeError, match=r"Loader: too many positional arguments\. It takes: stream, num_workers"):
         sds.Loader(ds, 32)
 
 
