@@ -13,7 +13,7 @@ from streamds.loading.state import State
 
 try:
     from accelerate import Accelerator
-    from accelerate.utils import gather_object, recursively_apply, send_to_device
+    from accelerate.utils import gather, gather_object, recursively_apply, send_to_device
 except ImportError as error:
     raise StreamdsError('This needs Accelerate. Install it with: pip install "streamds[accelerate]"') from error
 
@@ -111,12 +111,13 @@ def gather_for_metrics(accelerator: Accelerator, input_data: object, use_gather_
         use_gather_object = True
     if use_gather_object:
         return gather_object([] if active.filler else input_data)
-    return recursively_apply(partial(_gather_rows, accelerator, active.filler), input_data)
+    return recursively_apply(partial(gather_rows, active.filler), input_data)
 
 
-def _gather_rows(accelerator: Accelerator, is_filler: bool, tensor: torch.Tensor) -> torch.Tensor:
+def gather_rows(is_filler: bool, tensor: torch.Tensor) -> torch.Tensor:
+    """All ranks' rows, of which each may have another number."""
     rows = torch.atleast_1d(tensor)[: 0 if is_filler else None]
-    counts = accelerator.gather(torch.tensor([len(rows)], device=rows.device)).tolist()
+    counts = gather(torch.tensor([len(rows)], device=rows.device)).tolist()
     padded = torch.cat([rows, rows.new_zeros(max(*counts, 1) - len(rows), *rows.shape[1:])])
-    parts = accelerator.gather(padded).chunk(len(counts))
+    parts = gather(padded).chunk(len(counts))
     return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])

@@ -46,20 +46,23 @@ class TrainerMixin(_Host):
     def __init__(self, *arguments: object, **options: object) -> None:
         if not hasattr(super(), "get_resumed_dataloader"):
             raise StreamdsError(f"This needs transformers 5.27 or later, not {transformers.__version__}. Upgrade it.")
-        self._has_collator = options.get("data_collator", arguments[2] if len(arguments) > 2 else None) is not None
         self._loader: Loader | None = None  # That of the latest training, if it is ours.
         self._checkpoint: str | None = None  # The folder that the loader is resumed from.
         self._evaluation_loaders: dict[Stream, Loader] = {}
         super().__init__(*arguments, **options)
+        # Trainer makes a collator if it gets none. Any other is the user's or a subclass's, and takes the place of
+        # the padding of ``batch``.
+        defaults = (transformers.default_data_collator, transformers.DataCollatorWithPadding(self.processing_class))
+        is_given = any(value is self.data_collator for value in (*arguments, *options.values()))
+        self._default_collator = self.data_collator if self.data_collator in defaults and not is_given else None
 
     def get_train_dataloader(self) -> "Loader | DataLoader":
         data, args, self._loader = self.train_dataset, self.args, None
         if not isinstance(data, Stream | Loader):
             return super().get_train_dataloader()
-        if isinstance(data, Dataset) and args.train_sampling_strategy != "sequential":
+        if isinstance(data, Stream) and self._shuffles(data):
             data = data.shuffle(seed=args.seed if args.data_seed is None else args.data_seed)
-        loader = data if isinstance(data, Loader) else self._load(data, self._train_batch_size, training=True)
-        require_own_share(self.accelerator, loader)
+        loader = self._train_loader(data)
         if self._checkpoint:
             loader.load_state_dict(_saved_state(self._checkpoint))
         self._loader = loader
@@ -108,11 +111,11 @@ class TrainerMixin(_Host):
     def prediction_step(self, model: torch.nn.Module, inputs: object, *arguments: object, **options: object) -> object:
         active = self.accelerator.gradient_state.active_dataloader
         if isinstance(active, PreparedLoader) and not active.filler:
-            self._rows_evaluated += find_batch_size(inputs)
+            self._rows_evaluated += self._count_rows(inputs)
         return super().prediction_step(model, inputs, *arguments, **options)
 
     def _gather(self, loader: PreparedLoader, data: object) -> object:
-        rows = find_batch_size(loader.latest)
+        rows = self._count_rows(loader.latest)
         if isinstance(data, torch.Tensor) and data.shape == (self.args.eval_batch_size,) and len(data) != rows:
             data = data[:1].repeat(rows)  # The batch's loss, which Trainer repeats for what it takes to be each row.
         return gather_for_metrics(self.accelerator, data)
@@ -150,11 +153,36 @@ class TrainerMixin(_Host):
 
     def _updates_taken(self, loader: Loader) -> int:
         """In the resumed epoch. Rounded down, so that Trainer never ends the epoch before the loader does."""
-        return (progress_of(loader).steps_taken() or 0) // self.args.gradient_accumulation_steps
+        return self._steps_taken(loader) // self.args.gradient_accumulation_steps
+
+    def _steps_taken(self, loader: Loader) -> int:
+        return progress_of(loader).steps_taken() or 0
+
+    def _count_rows(self, batch: object) -> int:
+        """How many rows of the data a batch holds."""
+        return find_batch_size(batch)
+
+    def _shuffles(self, stream: Stream) -> bool:
+        return isinstance(stream, Dataset) and self.args.train_sampling_strategy != "sequential"
+
+    def _train_loader(self, data: Stream | Loader) -> Loader:
+        self._refuse_groups()
+        loader = data if isinstance(data, Loader) else self._load(data, self._train_batch_size, training=True)
+        require_own_share(self.accelerator, loader)
+        return loader
+
+    def _refuse_groups(self) -> None:
+        """Such a trainer would take rows that follow each other for generations from one prompt."""
+        if (getattr(self.args, "num_generations", None) or 1) > 1:
+            raise StreamdsError(
+                f"{type(self).__name__} needs each prompt num_generations times in a row, which TrainerMixin does not "
+                "arrange. For GRPO, use or subclass streamds.integrations.trl.GRPOTrainer."
+            )
 
     def _evaluating(self, data: object) -> PreparedLoader | None:
         if not isinstance(data, Stream | Loader):
             return None
+        self._refuse_groups()
         if isinstance(data, Stream):
             if data not in self._evaluation_loaders:
                 self._evaluation_loaders[data] = self._load(data, self.args.eval_batch_size, training=False)
@@ -163,18 +191,26 @@ class TrainerMixin(_Host):
         return PreparedLoader(self.accelerator, data)
 
     def _load(self, stream: Stream, batch_size: int, training: bool) -> Loader:
+        # With one lane, gathered predictions are in the stream's order.
+        lanes = None if training else 1
+        return Loader(self._batched(stream, batch_size, training), lanes=lanes, **self._loader_options())
+
+    def _batched(self, stream: Stream, batch_size: int, training: bool) -> Stream:
+        if is_batched(stream):
+            return stream
+        collate = None
+        if self.data_collator is not self._default_collator:
+            collate = self._get_collator_with_removed_columns(self.data_collator)
+        return stream.batch(batch_size, drop_last=training and self.args.dataloader_drop_last, collate=collate)
+
+    def _loader_options(self) -> dict[str, Any]:
         args = self.args
-        if not is_batched(stream):
-            collate = self._get_collator_with_removed_columns(self.data_collator) if self._has_collator else None
-            stream = stream.batch(batch_size, drop_last=training and args.dataloader_drop_last, collate=collate)
-        return Loader(
-            stream,
-            num_workers=args.dataloader_num_workers,
-            lanes=None if training else 1,  # With one lane, gathered predictions are in the stream's order.
-            pin_memory=args.dataloader_pin_memory and args.device.type == "cuda",
-            persistent_workers=args.dataloader_persistent_workers,
-            multiprocessing_context=args.dataloader_multiprocessing_context,
-        )
+        return {
+            "num_workers": args.dataloader_num_workers,
+            "pin_memory": args.dataloader_pin_memory and args.device.type == "cuda",
+            "persistent_workers": args.dataloader_persistent_workers,
+            "multiprocessing_context": args.dataloader_multiprocessing_context,
+        }
 
 
 class Trainer(TrainerMixin, transformers.Trainer):

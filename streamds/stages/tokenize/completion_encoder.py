@@ -19,7 +19,7 @@ from streamds.recipe.counters import Counters
 from streamds.recipe.style import INPUT_IDS, LABELS
 from streamds.stages.tokenize.chat import ChatEncoder
 from streamds.stages.tokenize.examples import Examples, as_texts, read_examples
-from streamds.stages.tokenize.sequences import Part, Sequences
+from streamds.stages.tokenize.sequences import Part, Sequences, count_by_row
 from streamds.stages.tokenize.stage import reporting_engine
 from streamds.text import Slot, Tokenizer
 
@@ -70,15 +70,16 @@ class Lines(NamedTuple):
         ids, starts, lengths, _ = self.prompts
         return Part(ids, starts + lengths, self.ids.lengths - lengths, labels=ids)
 
-    def count_identical(self, span: Span, answers: Part, counters: Counters) -> None:
-        """Count the rows that have nothing to compare. ``answers`` are what is left of them after truncation."""
-        firsts = self.by_line(self.offsets[:-1])
-        is_as_long = (answers.lengths == answers.lengths[firsts]) & (firsts != np.arange(len(firsts)))
-        first = Part(answers.ids, answers.starts[firsts], answers.lengths * is_as_long)
-        repeats = self.by_row(np.add, is_as_long & (shared_lengths(answers, first) == answers.lengths))
-        is_identical = (repeats > 0) & (repeats == np.diff(self.offsets) - 1)
-        problem = "has completions with the same tokens, so nothing tells them apart. Such rows are kept"
-        count_rows("rows_with_identical_completions", is_identical, problem, span, counters)
+
+def count_identical(span: Span, answers: Part, offsets: np.ndarray, counters: Counters) -> None:
+    """Count the rows that have nothing to compare. Row ``i`` has the answers ``offsets[i]:offsets[i + 1]``."""
+    firsts = np.repeat(offsets[:-1], np.diff(offsets))
+    is_as_long = (answers.lengths == answers.lengths[firsts]) & (firsts != np.arange(len(firsts)))
+    first = Part(answers.ids, answers.starts[firsts], answers.lengths * is_as_long)
+    repeats = count_by_row(is_as_long & (shared_lengths(answers, first) == answers.lengths), offsets)
+    is_identical = (repeats > 0) & (repeats == np.diff(offsets) - 1)
+    problem = "has completions with the same tokens, so nothing tells them apart. Such rows are kept"
+    count_rows("rows_with_identical_completions", is_identical, problem, span, counters)
 
 
 def count_rows(name: str, flags: np.ndarray, problem: str, span: Span, counters: Counters) -> None:

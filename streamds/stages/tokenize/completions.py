@@ -18,7 +18,14 @@ from streamds.recipe.trace import Description, Encoded, Trace
 from streamds.recipe.traits import Tokens, Traits
 from streamds.stages.styles.completions import Completions
 from streamds.stages.tokenize.chat import ChatEncoder
-from streamds.stages.tokenize.completion_encoder import USER, CompletionEncoder, Lines, count_rows, count_truncation
+from streamds.stages.tokenize.completion_encoder import (
+    USER,
+    CompletionEncoder,
+    Lines,
+    count_identical,
+    count_rows,
+    count_truncation,
+)
 from streamds.stages.tokenize.options import chat_encoder
 from streamds.stages.tokenize.sequences import Part, Sequences, ids_around
 from streamds.stages.tokenize.stage import too_long_error
@@ -128,7 +135,7 @@ class TokenizeCompletions(RowStage):
         sequences = Sequences(parts, tuple(Slot(number, None, 0) for number in range(len(parts))))
         if self.max_length is not None:
             count_truncation(span, lines.by_row(np.add, lines.ids.lengths - sequences.lengths), counters)
-        lines.count_identical(span, parts[-1], counters)
+        count_identical(span, parts[-1], lines.offsets, counters)
         # Nothing predicts a sequence's first token, so an answer that is only that has no target either.
         is_untrained = lines.by_row(np.logical_or, (parts[-1].lengths == 0) | (sequences.lengths < 2))
         problem = "has a completion with no token to score. Such rows are kept"
