@@ -1,4 +1,4 @@
-"""Runs streamds beside its peers, and prints each target as met or missed."""
+"""Runs streamds beside its peers, and prints the results."""
 
 import argparse
 import importlib
@@ -8,9 +8,8 @@ import time
 import traceback
 from pathlib import Path
 
-from . import page
 from .harness import ROOT, Bench
-from .report import Report
+from .report import Report, table
 from .suites import SUITES
 
 # No peer may look for updates, report usage, or ask a cloud's metadata service for credentials.
@@ -41,7 +40,7 @@ def parse() -> argparse.Namespace:
         help="where prepared data and results are kept (default: .tools/bench)",
     )
     parser.add_argument("--quick", action="store_true", help="one run each, short limits, less data: rough figures")
-    parser.add_argument("--check", action="store_true", help="exit with 1 if a target is missed or a suite fails")
+    parser.add_argument("--check", action="store_true", help="list the targets, and exit with 1 if one is missed")
     parser.add_argument(
         "--write-docs",
         action="store_true",
@@ -56,12 +55,21 @@ def parse() -> argparse.Namespace:
     return options
 
 
+def check(reports: dict[str, Report]) -> bool:
+    """Prints each target as met or missed, and says whether all are met."""
+    targets = [(suite, target) for suite, report in reports.items() for target in report.targets]
+    rows = [[suite, each.name, each.shown, each.goal, "met" if each.met else "MISSED"] for suite, each in targets]
+    met = sum(target.met for _, target in targets)
+    print(f"\n{table(['Suite', 'Measure', 'Result', 'Target', ''], rows)}\n\n{met} of {len(targets)} targets are met.")
+    return met == len(targets)
+
+
 def main() -> int:
     options = parse()
     bench = Bench(options.data.resolve(), options.cache.resolve(), options.quick)
     os.environ.update(ENVIRONMENT, HF_DATASETS_CACHE=str(bench.cache / "datasets"))
     os.environ.pop("TOKENIZERS_PARALLELISM", None)  # Unset, the peers' tokenizer uses all cores, and forks safely.
-    began, reports, failed = time.monotonic(), [], []
+    began, reports, failed = time.monotonic(), {}, []
     for name in options.suites:
         print(f"\n=== {name} ===", flush=True)
         suite_began = time.monotonic()
@@ -73,19 +81,18 @@ def main() -> int:
             bench.result(name).unlink(missing_ok=True)
             continue
         report.save(bench.result(name), bench.machine())
-        reports.append(report)
+        reports[name] = report
         print(f"\n{report.markdown()}\n\n({time.monotonic() - suite_began:.0f} s)", flush=True)
-    targets = [(report, target) for report in reports for target in report.targets]
-    missed = [(report, target) for report, target in targets if not target.met]
     if options.suites:
-        print(f"\n{len(targets) - len(missed)} of {len(targets)} targets met, in {time.monotonic() - began:.0f} s.")
-    for report, target in missed:
-        print(f"Missed: {report.title}: {target.name}: {target.shown}, against {target.goal}")
+        print(f"\nThe suites took {time.monotonic() - began:.0f} s.")
+    all_met = not options.check or check(reports)
     for name in failed:
         print(f"FAILED: the suite {name}; its error is above.")
     if options.write_docs:
+        from . import page  # It imports the peers, which must first see ENVIRONMENT.
+
         page.write({name: Report.load(bench.result(name)) for name in SUITES if bench.result(name).exists()})
-    return int(options.check and bool(missed or failed))
+    return int(options.check and (bool(failed) or not all_met))
 
 
 if __name__ == "__main__":

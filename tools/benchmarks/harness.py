@@ -4,6 +4,7 @@ import atexit
 import fcntl
 import gc
 import importlib
+import math
 import os
 import pickle
 import platform
@@ -19,7 +20,7 @@ import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +28,8 @@ ROOT = Path(__file__).parents[2]
 WORKERS = (0, 2)
 BUFFER_ROWS = 10_000
 _CONTENDER = 0.8  # A setting slower than this share of its side's best is not run again.
+_LAGGARD = 0.5  # Nor is a side that is slower than this share of the median side.
+_TIMED_SECONDS, _MOST_RUNS = 1.5, 11  # A short epoch is run until it has been timed for so long, or so often.
 _SHORT_EPOCH_SECONDS = 3  # Such an epoch is let finish, since a side with caches is slowest at its start.
 _PATIENCE_SECONDS = 900
 _unfinished: list = []  # Kept from being closed, which takes some peers long. Their processes are killed instead.
@@ -45,7 +48,7 @@ class Bench:
     @property
     def limit(self) -> float:
         """The seconds that an epoch may go on after its first batch."""
-        return 0.5 if self.quick else 1.5
+        return 0.5 if self.quick else 1.0
 
     def public(self, name: str) -> Path:
         if not (self.data / name).exists():
@@ -87,16 +90,28 @@ class Bench:
     def contest(
         self, sides: Mapping[str, Callable[[int], "Run"]], workers: Sequence[int] = WORKERS
     ) -> dict[str, "Best"]:
-        """Each side's median rate at its best count of workers."""
+        """Each side's median rate at its best count of workers. The sides take turns."""
         runs: dict[str, dict[int, list[Run]]] = {name: {count: [] for count in workers} for name in sides}
-        for turn in range(self.repeats):
-            for name, side in sides.items():
-                rates = {count: _median_rate(done) for count, done in runs[name].items() if done}
-                for count, done in runs[name].items():
-                    if not turn or (len(done) == turn and rates[count] >= _CONTENDER * max(rates.values())):
-                        done.append(run := measured(lambda side=side, count=count: side(count)))
-                        print(f"  {name}, {count} workers: {run.rate:,.0f} a second", flush=True)
-        return {name: _best(settings, self.repeats) for name, settings in runs.items()}
+        due = [(name, count) for name in sides for count in workers]
+        while due:
+            for name, count in due:
+                runs[name][count].append(run := measured(partial(sides[name], count)))
+                print(f"  {name}, {count} workers: {run.rate:,.0f} a second", flush=True)
+            best = {name: _best(settings) for name, settings in runs.items()}
+            middle = statistics.median(side.rate for side in best.values())
+            due = [
+                (name, count)
+                for name in sides
+                for count, rate in best[name].by_workers.items()
+                if rate >= _CONTENDER * best[name].rate
+                and (name == "streamds" or best[name].rate >= _LAGGARD * middle)
+                and self._needs_another(runs[name][count])
+            ]
+        return best
+
+    def _needs_another(self, runs: Sequence["Run"]) -> bool:
+        is_short = sum(run.seconds for run in runs) < _TIMED_SECONDS and len(runs) < _MOST_RUNS
+        return len(runs) < self.repeats or (is_short and not self.quick)
 
     def machine(self) -> str:
         models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
@@ -109,6 +124,7 @@ class Bench:
 class Run(NamedTuple):
     rate: float
     whole: bool = True  # It was not cut short by the time limit.
+    seconds: float = math.inf  # How long it took, if it may be too short to be timed well.
 
 
 class Best(NamedTuple):
@@ -116,16 +132,18 @@ class Best(NamedTuple):
     workers: int
     whole: bool
     by_workers: dict[int, float]
+    rates: Sequence[float] = ()  # Of each run with that count of workers.
 
 
 def _median_rate(runs: Sequence[Run]) -> float:
     return statistics.median(run.rate for run in runs)
 
 
-def _best(settings: Mapping[int, list[Run]], repeats: int) -> Best:
+def _best(settings: Mapping[int, list[Run]]) -> Best:
     rates = {count: _median_rate(runs) for count, runs in settings.items()}
-    workers = max((count for count, runs in settings.items() if len(runs) == repeats), key=rates.__getitem__)
-    return Best(rates[workers], workers, all(run.whole for run in settings[workers]), rates)
+    workers = max(rates, key=rates.__getitem__)
+    runs = settings[workers]
+    return Best(rates[workers], workers, all(run.whole for run in runs), rates, [run.rate for run in runs])
 
 
 def epoch(build: Callable[[], Iterable], count: Callable | None, total: int, limit: float, slack: float = 0) -> Run:
@@ -152,7 +170,7 @@ def epoch(build: Callable[[], Iterable], count: Callable | None, total: int, lim
     seconds = clock() - began
     if abs(done - total) > slack * total:
         raise AssertionError(f"an epoch delivered {done:,} where {total:,} were due")
-    return Run(total / seconds)
+    return Run(total / seconds, seconds=seconds)
 
 
 def seconds_of(function: Callable[[], Any]) -> float:

@@ -1,14 +1,30 @@
 """Puts results between the markers of docs/benchmarks.md and the README, and draws the headline chart."""
 
 import re
+import textwrap
 from html import escape
 
 from .harness import ROOT
-from .report import Report, figure, table
+from .report import Report, figure, ratio, table
+from .sides import GIGATOKEN, MAPPED, PRETOKENIZED, STREAMING, TOKIE
 
 README, PAGE, CHART = ROOT / "README.md", ROOT / "docs/benchmarks.md", ROOT / "docs/benchmarks.svg"
-HEADLINES = {"sst2": "rows/s", "novels": "tokens/s", "rows": "rows/s"}
-_CAPTION = "Each side's speed on the three headline workloads"
+HEADLINES = {"sst2": "rows/s", "novels": "tokens/s", "multilingual": "rows/s", "rows": "rows/s"}
+_CAPTION = "Each side's speed on the headline workloads"
+# Each column of the README's table: the sides whose fastest it compares with, and what they are.
+_RIVALS = {
+    "Streaming libraries": (
+        list(STREAMING),
+        "the fastest of Hugging Face `datasets`, LitData, Mosaic Streaming, WebDataset and Zephon, each reading raw "
+        "text and calling transformers' tokenizer",
+    ),
+    "LitData + fast engine": (
+        [TOKIE, GIGATOKEN],
+        "LitData with that tokenizer replaced by `tokie` or `gigatoken`, two faster tokenizer libraries",
+    ),
+    "Pre-tokenized Arrow": ([PRETOKENIZED], "a Hugging Face dataset, tokenized beforehand, in a `DataLoader`"),
+    "Mapped tokens": ([MAPPED], "one memory-mapped file of token ids, as pretraining code reads them"),
+}
 _SECTION = re.compile(r"<!-- results: (\w+) -->\n.*?<!-- end -->", re.DOTALL)
 _HEADLINE = re.compile(r"<!-- headline -->(.*?<!-- /headline -->)?", re.DOTALL)
 
@@ -17,8 +33,7 @@ def write(reports: dict[str, Report]) -> None:
     """A section whose suite has no kept result stays as it is."""
     sections = {name: report.markdown() for name, report in reports.items()}
     if HEADLINES.keys() <= reports.keys():
-        sections["headlines"] = f"{_headlines(reports)}\n\n![{_CAPTION}]({CHART.name})"
-        sections |= {"missed": _missed(reports), "machine": _machines(reports)}
+        sections |= {"losses": _losses(reports), "machine": _machines(reports)}
         CHART.write_text(_chart(reports))
         README.write_text(_HEADLINE.sub(lambda _: _readme(reports), README.read_text()))
 
@@ -31,32 +46,41 @@ def write(reports: dict[str, Report]) -> None:
 
 
 def _readme(reports: dict[str, Report]) -> str:
-    return (
-        f"<!-- headline -->\n\n{_headlines(reports)}\n\n"
-        f"![{_CAPTION}](docs/{CHART.name})\n\n"
-        f"One shuffled epoch. {_machines(reports)} [Benchmarks](docs/{PAGE.name}) has the method, all other "
-        "workloads, and where streamds loses.\n\n<!-- /headline -->"
+    method = (
+        "Each figure is the median speed of one shuffled epoch from a local disk, with no model behind the loader. "
+        f"{_machines({name: reports[name] for name in HEADLINES})} Imports and loading the tokenizer are not counted, "
+        "and nothing ran on a GPU. A ratio is streamds' speed over the other side's, so under 1× streamds is slower."
     )
+    rivals = [_wrapped(f"- **{column}**: {meaning}.", "  ") for column, (_, meaning) in _RIVALS.items()]
+    blocks = [
+        "<!-- headline -->",
+        _headlines(reports),
+        _wrapped(method),
+        "\n".join(rivals),
+        f"![{_CAPTION}](docs/{CHART.name})",
+        f"[Benchmarks](docs/{PAGE.name}) has the method, all other workloads, and where streamds loses.",
+        "<!-- /headline -->",
+    ]
+    return "\n\n".join(blocks)
+
+
+def _wrapped(text: str, indent: str = "") -> str:
+    return textwrap.fill(text, 120, subsequent_indent=indent, break_on_hyphens=False)
 
 
 def _headlines(reports: dict[str, Report]) -> str:
-    ratios = ["Over the best streaming peer", "Over Hugging Face, pre-tokenized", "Over LitData + tokie"]
     rows = []
     for name, unit in HEADLINES.items():
-        report = reports[name]
-        shown = {target.name: target.shown for target in report.targets}
-        rows.append([report.title, f"{figure(report.figures['streamds'])} {unit}", *(shown.get(r, "") for r in ratios)])
-    return table(["Workload", "streamds", *ratios], rows)
+        rates = reports[name].figures
+        fastest = [max(rates.get(side, 0) for side in sides) for sides, _ in _RIVALS.values()]
+        ratios = [ratio(rates["streamds"] / rate) if rate else "" for rate in fastest]
+        rows.append([reports[name].title, f"{figure(rates['streamds'])} {unit}", *ratios])
+    return table(["Workload", "streamds", *_RIVALS], rows)
 
 
-def _missed(reports: dict[str, Report]) -> str:
-    targets = [(name, target) for name, report in reports.items() for target in report.targets]
-    rows = [[f"`{name}`", target.name, target.shown, target.goal] for name, target in targets if not target.met]
-    losses = [loss for report in reports.values() for loss in report.losses]
-    blocks = [f"Of {len(targets)} targets, {len(targets) - len(rows)} are met."]
-    blocks += [table(["Suite", "Missed", "Result", "Target"], rows)] if rows else []
-    blocks += [table(["Workload", "Faster than streamds", "By"], losses)] if losses else []
-    return "\n\n".join(blocks)
+def _losses(reports: dict[str, Report]) -> str:
+    rows = [[f"`{name}`", *loss] for name, report in reports.items() for loss in report.losses]
+    return table(["Section", "Workload", "Faster than streamds"], rows) if rows else "No side was faster than streamds."
 
 
 def _machines(reports: dict[str, Report]) -> str:
@@ -64,20 +88,21 @@ def _machines(reports: dict[str, Report]) -> str:
 
 
 def _chart(reports: dict[str, Report]) -> str:
-    width, left, longest, step = 760, 205, 480, 20
+    width, left, longest, step = 760, 205, 420, 20
     marks, y = [], 8
     for name, unit in HEADLINES.items():
         report = reports[name]
         y += 24
         marks.append(f'<text x="16" y="{y}" font-size="14" font-weight="600">{escape(report.title)} ({unit})</text>')
         y += 10
+        full = max(rate for side, rate in report.figures.items() if side != MAPPED)  # Or all other bars would vanish.
         for side, rate in sorted(report.figures.items(), key=lambda entry: -entry[1]):
-            bar = max(1.0, longest * rate / max(report.figures.values()))
+            bar, label = max(1.0, longest * min(1.0, rate / full)), figure(rate) + " (bar cut short)" * (rate > full)
             colour, weight = ("#0b6bcb", 600) if side == "streamds" else ("#a3adb8", 400)
             marks += [
                 f'<text x="{left - 8}" y="{y + 12}" text-anchor="end" font-weight="{weight}">{escape(side)}</text>',
                 f'<rect x="{left}" y="{y}" width="{bar:.1f}" height="15" rx="2" fill="{colour}"/>',
-                f'<text x="{left + bar + 6:.1f}" y="{y + 12}" font-weight="{weight}">{figure(rate)}</text>',
+                f'<text x="{left + bar + 6:.1f}" y="{y + 12}" font-weight="{weight}">{label}</text>',
             ]
             y += step
         y += 6

@@ -1,6 +1,7 @@
 """What a suite found: tables, targets and the figures that other suites and the chart use."""
 
 import json
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -16,6 +17,7 @@ class Target:
     bound: float
     is_floor: bool
     unit: str
+    is_listed: bool = True  # False if the report's tables give the figure already.
 
     @property
     def met(self) -> bool:
@@ -36,35 +38,32 @@ class Report:
     blocks: list[str] = field(default_factory=list)  # Markdown.
     targets: list[Target] = field(default_factory=list)
     figures: dict[str, float] = field(default_factory=dict)
-    losses: list[list[str]] = field(default_factory=list)  # The sides that beat streamds, and by how much.
+    losses: list[list[str]] = field(default_factory=list)  # Each workload that streamds loses, and to which sides.
     machine: str = ""
 
     def table(self, header: Sequence[str], rows: Sequence[Sequence]) -> None:
         self.blocks.append(table(header, rows))
 
     def ranking(self, unit: str, results: Mapping[str, Best], case: str = "") -> None:
-        ours = results["streamds"].rate
-        self.losses += [
-            [f"{self.title}: {case.lower()}" if case else self.title, name, f"{figure(best.rate / ours)}×"]
-            for name, best in results.items()
-            if best.rate > ours
-        ]
+        ours, ranked = results["streamds"].rate, sorted(results.items(), key=lambda entry: -entry[1].rate)
+        if faster := [name for name, best in ranked if best.rate > ours]:
+            self.losses.append([f"{self.title}: {case.lower()}" if case else self.title, "; ".join(faster)])
         rows = [
-            [name, figure(best.rate) + ("" if best.whole else " †"), best.workers, f"{figure(ours / best.rate)}×"]
-            for name, best in sorted(results.items(), key=lambda entry: -entry[1].rate)
+            [name, figure(best.rate) + " †" * (not best.whole), _spread(best), best.workers, ratio(ours / best.rate)]
+            for name, best in ranked
         ]
-        self.table(["Side", f"{unit}/s", "Workers", "streamds over it"], rows)
+        self.table(["Side", f"{unit}/s", "Spread", "Workers", "streamds over it"], rows)
 
-    def at_least(self, name: str, value: float, bound: float, unit: str = "×") -> None:
-        self.targets.append(Target(name, value, bound, True, unit))
+    def at_least(self, name: str, value: float, bound: float, unit: str = "×", is_listed: bool = True) -> None:
+        self.targets.append(Target(name, value, bound, True, unit, is_listed))
 
-    def at_most(self, name: str, value: float, bound: float, unit: str = "×") -> None:
-        self.targets.append(Target(name, value, bound, False, unit))
+    def at_most(self, name: str, value: float, bound: float, unit: str = "×", is_listed: bool = True) -> None:
+        self.targets.append(Target(name, value, bound, False, unit, is_listed))
 
     def markdown(self) -> str:
-        rows = [[each.name, each.shown, each.goal, "met" if each.met else "**missed**"] for each in self.targets]
-        targets = [table(["Measure", "Result", "Target", ""], rows)] if rows else []
-        return "\n\n".join([*self.blocks, *targets])
+        """The results, each once and with no target, as the manual shows them."""
+        rows = [[each.name, each.shown] for each in self.targets if each.is_listed]
+        return "\n\n".join([*self.blocks, table(["Measure", "Result"], rows)] if rows else self.blocks)
 
     def save(self, path: Path, machine: str) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -74,6 +73,17 @@ class Report:
     def load(cls, path: Path) -> Self:
         saved = json.loads(path.read_text())
         return cls(**saved | {"targets": [Target(**target) for target in saved["targets"]]})
+
+
+def _spread(best: Best) -> str:
+    if len(best.rates) < 2:
+        return "1 run"
+    deviation = statistics.median(abs(rate - best.rate) for rate in best.rates)
+    return f"±{deviation / best.rate:.0%} in {len(best.rates)}"
+
+
+def ratio(value: float) -> str:
+    return f"{figure(value)}×"
 
 
 def figure(value: float) -> str:

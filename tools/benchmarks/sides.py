@@ -8,13 +8,14 @@ import streamds as sds
 
 from .corpus import Corpus, parts
 from .harness import Bench, format_version
-from .peers import huggingface, litdata, mosaic, pretokenized, webdataset, zephon
-from .tokenizing import streamds_tokenizer, tokie_encode, transformers_encode
+from .peers import huggingface, litdata, mapped, mosaic, pretokenized, webdataset, zephon
+from .tokenizing import gigatoken_encode, streamds_tokenizer, tokie_encode, transformers_encode
 from .workloads import Chat, Classification, Pretraining, Workload
 
 Side = Callable[[int], Iterable]
 HUGGING_FACE, LITDATA = "Hugging Face streaming", "LitData"
-PRETOKENIZED, TOKIE = "Hugging Face, pre-tokenized", "LitData + tokie"
+PRETOKENIZED, MAPPED = "Hugging Face, pre-tokenized", "Memory-mapped tokens"
+TOKIE, GIGATOKEN = "LitData + tokie", "LitData + gigatoken"
 STREAMING = {HUGGING_FACE: huggingface, LITDATA: litdata, "Mosaic": mosaic, "WebDataset": webdataset, "Zephon": zephon}
 
 
@@ -30,10 +31,10 @@ def peer_folder(bench: Bench, corpus: Corpus, peer) -> Path:
     return bench.prepared(name, lambda folder: peer.write(corpus.read(bench), folder))
 
 
-def pretokenized_folder(bench: Bench, workload: Workload) -> Path:
+def pretokenized_folder(bench: Bench, workload: Workload, peer=pretokenized) -> Path:
     (corpus,) = workload.corpora
-    name = f"{corpus.name}/pretokenized"
-    return bench.prepared(name, lambda folder: pretokenized.write(corpus.read(bench), folder, workload))
+    name = f"{corpus.name}/{peer.__name__.rpartition('.')[2]}"
+    return bench.prepared(name, lambda folder: peer.write(corpus.read(bench), folder, workload))
 
 
 def our_stream(bench: Bench, workload: Workload) -> Callable[[], sds.Stream]:
@@ -72,4 +73,7 @@ def all_sides(bench: Bench, workload: Workload) -> dict[str, Side]:
         sides[TOKIE] = side(litdata, tokie_encode)
     if isinstance(workload, Classification | Pretraining):
         sides[PRETOKENIZED] = partial(pretokenized.batches, pretokenized_folder(bench, workload), workload)
+    if isinstance(workload, Pretraining):
+        sides[GIGATOKEN] = side(litdata, gigatoken_encode)
+        sides[MAPPED] = partial(mapped.batches, pretokenized_folder(bench, workload, mapped), workload)
     return sides

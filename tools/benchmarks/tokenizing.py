@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import cache
 from itertools import chain
 
+import awkward
+import gigatoken
 import numpy as np
 import tokie
 from huggingface_hub import hf_hub_download
@@ -50,6 +52,18 @@ def tokie_encode(name: str) -> Encode:
         ids, lengths = tokenizer.encode_batch_flat(texts)
         lengths = lengths.astype(np.int64)
         return (np.insert(ids, lengths.cumsum(), missing[0]), lengths + 1) if missing else (ids, lengths)
+
+    return encode
+
+
+@cache
+def gigatoken_encode(name: str) -> Encode:
+    """For BPE alone, and with no special tokens."""
+    tokenizer = gigatoken.Tokenizer(hf_hub_download(name, "tokenizer.json"))
+
+    def encode(texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        ids = tokenizer.encode_batch(texts)
+        return awkward.to_numpy(ids.layout.content), np.diff(ids.layout.offsets.data)
 
     return encode
 

@@ -8,6 +8,7 @@ SUITES = {
     "chat": "epochs",
     "multilingual": "epochs",
     "images": "epochs",
+    "start": "start",
     "map_style": "map_style",
     "workers": "workers",
     "wait": "wait",

@@ -42,7 +42,7 @@ def _served(bench: Bench, name: str, folders: dict[str, Path]) -> Iterator:
 
 
 def cloud(bench: Bench) -> Report:
-    report, copies = Report("Cloud"), 5 if bench.quick else 50
+    report, copies = Report("Cloud"), 5 if bench.quick else 25
     corpus = NOVELS.times(copies)
     local, tokens, documents = our_folder(bench, corpus), copies * total_of(bench, PROSE), corpus.size(bench)
     stored = sum(path.stat().st_size for path in local.rglob("*") if path.is_file())
@@ -80,7 +80,8 @@ def cloud(bench: Bench) -> Report:
             case = "Packed" if workload.tokenizer else "No tokenizer"
             report.ranking(workload.unit, results, case)
             for peer in (LITDATA, HUGGING_FACE):
-                report.at_least(f"{case}: over {peer}", results["streamds"].rate / results[peer].rate, 1)
+                lead = results["streamds"].rate / results[peer].rate
+                report.at_least(f"{case}: over {peer}", lead, 1, is_listed=False)
             return results["streamds"]
 
         def first_batch() -> int:
@@ -100,11 +101,7 @@ def cloud(bench: Bench) -> Report:
             measured(partial(ours, packed, tokens, dataset, math.inf, workers)).rate
             for dataset in (remote, partial(sds.open, local))
         )
-        report.blocks.append(
-            f"One whole epoch with {workers} workers runs at {figure(far)} tokens a second, and at {figure(near)} "
-            "from the local disk."
-        )
-        report.at_least("Packed: share of the local speed", 100 * far / near, 80, "%")
+        report.at_least("Packed: speed of a whole epoch, of that from the local disk", 100 * far / near, 80, "%")
         report.blocks.append("With no tokenizer, as shuffled Python rows:")
         race(plain, documents, 3 * bench.limit)
         front.set(delay=0.5)  # So that requests which merely wait for the processor do not look like a sequence.

@@ -35,6 +35,15 @@ def _stored(bench: Bench, times: int) -> Path:
     return bench.prepared(f"token-lists-x{times}/streamds", write, format_version())
 
 
+def _stored_frame(bench: Bench) -> Path:
+    """Converted from a DataFrame, in which each cell is a NumPy array."""
+
+    def write(folder: Path) -> None:
+        sds.convert(_token_lists().to_pandas(), folder)
+
+    return bench.prepared("token-arrays/streamds", write, format_version())
+
+
 def _timed(load: Callable, ask: Callable) -> tuple[float, int]:
     """The seconds that ``ask`` takes on what ``load`` gives, and the sum of its answer."""
     data = load()
@@ -57,8 +66,8 @@ def columns(bench: Bench) -> Report:
         return max(mapped["n"][:])
 
     questions = {
-        "The longest stored list": {
-            "streamds": (stored, longest),
+        "The longest of a DataFrame's NumPy arrays": {
+            "streamds": (partial(sds.open, _stored_frame(bench)), longest),
             "pandas, in memory": (lambda: theirs().to_pandas(), lambda frame: frame.input_ids.apply(len).max()),
         },
         "All lengths": {

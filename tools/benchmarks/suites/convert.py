@@ -111,7 +111,7 @@ def convert(bench: Bench) -> Report:
             written, seconds = write(files, folder), time.perf_counter() - began
             if written != (rows * CORES // FILES if is_sampled else rows):
                 raise AssertionError(f"{written:,} rows were written, of {rows:,}")
-            return Run(_megabytes(files) / seconds)
+            return Run(_megabytes(files) / seconds, seconds=seconds)
 
         results = bench.contest({name: partial(run, write) for name, write in WRITERS.items()}, workers=[CORES])
         limit = results.pop(LIMIT).rate
@@ -119,8 +119,8 @@ def convert(bench: Bench) -> Report:
             f"{case}, {figure(_megabytes(files))} MB. The limit, bare Arrow with zstd, is {figure(limit)} MB/s."
         )
         report.ranking("MB", results, case)
-        better = max(results[MOSAIC].rate, results[LITDATA].rate)
-        report.at_least(f"{case}: over the better of Mosaic and LitData", results["streamds"].rate / better, bound)
+        lead = results["streamds"].rate / max(results[MOSAIC].rate, results[LITDATA].rate)
+        report.at_least(f"{case}: over the better of Mosaic and LitData", lead, bound, is_listed=False)
 
     files = _source(bench, documents)
     small, large = _peak(bench, files, 1), _peak(bench, files, 10)

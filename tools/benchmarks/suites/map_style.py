@@ -33,5 +33,5 @@ def map_style(bench: Bench) -> Report:
     }
     results = bench.contest(sides)
     report.ranking("Rows", results)
-    report.at_least(f"Over {PRETOKENIZED}", results["streamds"].rate / results[PRETOKENIZED].rate, 1)
+    report.at_least(f"Over {PRETOKENIZED}", results["streamds"].rate / results[PRETOKENIZED].rate, 1, is_listed=False)
     return report

@@ -34,13 +34,13 @@ def scale(bench: Bench) -> Report:
         folders = {times: our_folder(bench, corpus.times(times)) for times in (copies, 10 * copies)}
         rates = bench.medians({times: partial(rate, workload, folders[times], times * once) for times in folders})
         peaks = {times: peak(folder, SMALL_BUFFER, workload.tokenizer) for times, folder in folders.items()}
-        rows += [[name, f"{times * once:,} {workload.unit.lower()}", rates[times], peaks[times]] for times in folders]
+        rows.append([name, f"{copies * once:,} {workload.unit.lower()}", peaks[copies]])
         report.at_most(f"{name}: time a row at ten times the data", rates[copies] / rates[10 * copies], 1.2)
         report.at_most(f"{name}: peak memory at ten times the data", peaks[10 * copies] / peaks[copies], 1.2)
         extra = peak(folders[10 * copies], f"{LARGE_BUFFER_MIB}MiB", workload.tokenizer) - peaks[10 * copies]
         buffers = extra * 1e6 / (LARGE_BUFFER_MIB << 20)
         report.at_most(f"{name}: memory above the overhead, with {LARGE_BUFFER_MIB} MiB", buffers, 3, " buffers")
-    report.table(["Workload", "Epoch", "A second", f"Overhead: peak with a buffer of {SMALL_BUFFER} (MB)"], rows)
+    report.table(["Workload", "The smaller epoch", f"Overhead: peak with a buffer of {SMALL_BUFFER} (MB)"], rows)
 
     huge = fresh.in_new_interpreter(fresh.plan_huge)
     report.blocks.append(

@@ -77,5 +77,5 @@ def tables(bench: Bench) -> Report:
 
     results = bench.contest({name: partial(run, side) for name, side in sides(corpus).items()})
     report.ranking("Tables", results)
-    report.at_least("Over a Python collate", results["streamds"].rate / results[PLAIN].rate, 5)
+    report.at_least("Over a Python collate", results["streamds"].rate / results[PLAIN].rate, 5, is_listed=False)
     return report

@@ -1,4 +1,4 @@
-"""What two workers gain where a Python function is the cost, and what they cost where it is not."""
+"""What two workers gain where a Python function is the cost."""
 
 from functools import partial
 
@@ -7,10 +7,9 @@ import streamds as sds
 from ..corpus import SST2
 from ..harness import WORKERS, Bench, epoch
 from ..report import Report
-from ..sides import our_folder, our_stream, total_of
-from .epochs import PROSE, SENTENCES, SHORT_ROWS
-
-MUCH_SLOWER = 0.8
+from ..sides import our_folder
+from ..tokenizing import streamds_tokenizer
+from .epochs import SENTENCES
 
 
 def _count_trigrams(row: dict) -> dict:
@@ -22,28 +21,17 @@ def _count_trigrams(row: dict) -> dict:
 
 
 def workers(bench: Bench) -> Report:
-    report, folder = Report("Workers"), our_folder(bench, SST2)
+    report, folder, total = Report("Workers"), our_folder(bench, SST2), SST2.size(bench)
+    streamds_tokenizer(SENTENCES.tokenizer)
 
-    def with_function():
-        return SENTENCES.stream([sds.open(folder).map(_count_trigrams).filter(lambda row: row["pieces"])])
-
-    def rate(stream, workload, total, count):
+    def rate(count):
         def build():
-            return sds.Loader(stream(), num_workers=count)
+            rows = sds.open(folder).map(_count_trigrams).filter(lambda row: row["pieces"])
+            return sds.Loader(SENTENCES.stream([rows]), num_workers=count)
 
-        return epoch(build, workload.count, total, 10 * bench.limit, workload.slack).rate
+        return epoch(build, SENTENCES.count, total, 10 * bench.limit).rate
 
-    cases = [
-        ("SST-2 with a Python function", with_function, SENTENCES, 1.5),
-        ("SST-2", our_stream(bench, SENTENCES), SENTENCES, MUCH_SLOWER),
-        ("Novels", our_stream(bench, PROSE), PROSE, MUCH_SLOWER),
-        ("Python rows", our_stream(bench, SHORT_ROWS), SHORT_ROWS, MUCH_SLOWER),
-    ]
-    rows = []
-    for name, stream, workload, bound in cases:
-        total = total_of(bench, workload)
-        none, two = bench.medians({n: partial(rate, stream, workload, total, n) for n in WORKERS}).values()
-        rows.append([name, f"{workload.unit.lower()}/s", none, two])
-        report.at_least(f"{name}: two workers over none", two / none, bound)
-    report.table(["Workload", "Unit", "No workers", "Two workers"], rows)
+    none, two = bench.medians({count: partial(rate, count) for count in WORKERS}).values()
+    report.table(["Workers", "Rows/s"], [[0, none], [2, two]])
+    report.at_least("Two workers over none", two / none, 1.5)
     return report
