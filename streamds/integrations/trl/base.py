@@ -1,0 +1,232 @@
+"""What TRL's five trainers need alike to take a stream: being built around one, and counting its steps."""
+
+import copy
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+from tqdm.auto import tqdm
+from transformers import TrainingArguments
+
+from streamds.arguments import one_of
+from streamds.errors import StreamdsError, notice
+from streamds.integrations.transformers import TrainerMixin
+from streamds.integrations.trl.hooks import StandIn, moved, point_out_untested_release, require_hooks
+from streamds.integrations.trl.stages import KeepColumns
+from streamds.loader import Loader, is_batched, progress_of
+from streamds.recipe.nodes import stages_of
+from streamds.recipe.stage import GroupStage, ShuffleStage
+from streamds.recipe.style import Side
+from streamds.stages.tokenize.chat import ChatEncoder
+from streamds.stages.tokenize.completion_encoder import CompletionEncoder
+from streamds.stages.tokenize.options import chat_encoder
+from streamds.stages.tokenize.sequences import ids_around
+from streamds.stream import Stream, recipe_of, with_stage
+from streamds.text import load_tokenizer
+
+if TYPE_CHECKING:
+    from streamds.text.chat.template import TrainOn
+
+Row = Mapping[str, object]
+
+
+class StreamTrainer(TrainerMixin):
+    """A TRL trainer that is built around stand-ins for its streams, and prepares each stream when it loads it."""
+
+    _stock: ClassVar[type]  # TRL's own class.
+    _hooks: ClassVar[tuple[str, ...]] = ("_prepare_dataset", "_set_signature_columns_if_needed")
+    _collated: ClassVar[tuple[str, ...]] = ()  # The columns that its collator must take.
+    _row_options: ClassVar[tuple[str, ...]] = ()  # The config's flags that cannot apply to finished batches.
+
+    eval_dataset: object
+
+    def __init__(self, *arguments: object, **options: object) -> None:
+        self._first_row: Callable[[Stream], Row] = cache(_first_row)
+        self._train_rows: Stream | None = None  # What the latest training's batches are made of, or these themselves.
+        self._counted: tuple[int, int] | None = None  # The updates in an epoch, and the step at which the first began.
+        super().__init__(
+            *map(self._stand_in, arguments), **{name: self._stand_in(value) for name, value in options.items()}
+        )
+        self.train_dataset, self.eval_dataset = _restored(self.train_dataset), _restored(self.eval_dataset)
+
+    def _stand_in(self, value: object) -> object:
+        if type(value) is dict and any(isinstance(each, Stream | Loader) for each in value.values()):
+            return {name: self._stand_in(each) for name, each in value.items()}
+        if not isinstance(value, Stream | Loader):
+            return value
+        self._check_class()
+        if isinstance(value, Loader) and progress_of(value).plan.batching is None:
+            raise StreamdsError("A Loader is used as it is, and this one gives rows. Pass its stream instead.")
+        return StandIn(value, {} if isinstance(value, Loader) or is_batched(value) else self._first_row(value))
+
+    def _check_class(self) -> None:
+        require_hooks(self._stock, self._hooks)
+        for kind in type(self).__mro__:
+            if "_prepare_dataset" in vars(kind) and kind not in (StreamTrainer, *self._stock.__mro__):
+                raise StreamdsError(
+                    f"{kind.__name__} prepares its datasets in a way of its own, which cannot be done to a stream. "
+                    "Leave out its _prepare_dataset, and change the stream's rows with map before you pass it."
+                )
+
+    def _prepare_dataset(self, dataset: object, *arguments: object, **options: object) -> object:
+        if isinstance(dataset, StandIn | Stream | Loader):
+            return dataset
+        return super()._prepare_dataset(dataset, *arguments, **options)
+
+    def _prepared(self, stream: Stream, training: bool) -> Stream:
+        """The rows that the collator takes."""
+        raise NotImplementedError
+
+    def _collator(self) -> Callable[..., object]:
+        return self.data_collator
+
+    def _batched(self, stream: Stream, batch_size: int, training: bool) -> Stream:
+        args, drop_last = self.args, training and self.args.dataloader_drop_last
+        if args.accelerator_config.split_batches:
+            raise StreamdsError("accelerator_config's split_batches does not go with a stream. Divide the batch size.")
+        if is_batched(stream) or recipe_of(stream).node.traits.packed:
+            self._refuse(self._row_options, "a stream that is packed or batched already")
+            batches = stream if is_batched(stream) else stream.batch(batch_size, drop_last=drop_last)
+            if training:
+                self._train_rows = batches
+            return batches
+        rows = stream if getattr(self, "_is_vision_dataset", False) else self._prepared(stream, training)
+        if training:
+            self._train_rows = rows
+        if args.remove_unused_columns:
+            self._set_signature_columns_if_needed()
+            if rows is not stream and not set(self._collated) <= set(self._signature_columns):
+                raise moved(f"its {self._stock.__name__} does not take {', '.join(self._collated)}")
+            rows = with_stage(rows, KeepColumns(frozenset(self._signature_columns)))
+        bucket = self._length_column() if training else False
+        return rows.batch(batch_size, drop_last=drop_last, collate=self._collator(), bucket=bucket)
+
+    def _length_column(self) -> str | bool:
+        """The column of ids by whose length rows are grouped, or False."""
+        if (strategy := self.args.train_sampling_strategy) == "group_by_length":
+            return self._collated[-1]
+        if strategy not in ("random", "sequential"):
+            raise StreamdsError(f'train_sampling_strategy="{strategy}" does not go with a stream. Use another.')
+        return False
+
+    def _refuse(self, options: Sequence[str], what: str) -> None:
+        for name in options:
+            if value := getattr(self.args, name, None):
+                raise StreamdsError(f"{name}={value!r} cannot be applied to {what}. Leave it out of the config.")
+
+    def _columns_of(self, stream: Stream) -> Row:
+        """The first row, with None for the columns that only other rows are known to have."""
+        return {**dict.fromkeys(recipe_of(stream).node.traits.columns), **self._first_row(stream)}
+
+    def _regrouped(self, stream: Stream, stage: GroupStage) -> Stream:
+        """TRL's groups come out sorted, so a stream that was shuffled is shuffled again after one."""
+        shuffles = [each for each in stages_of(recipe_of(stream).node) if isinstance(each, ShuffleStage)]
+        stream = with_stage(stream, stage)
+        return stream.shuffle(2 * stage.group_rows, shuffles[-1].seed) if shuffles else stream
+
+    def _encoder(
+        self, prompt: str | None, completions: tuple[str, ...], finds_prompt: bool, train_on: "TrainOn" = "all"
+    ) -> CompletionEncoder:
+        """Encodes as TRL does. It is made late, since TRL may change the tokenizer as the trainer is built."""
+        source = getattr(self.processing_class, "tokenizer", self.processing_class)
+        tokenizer = load_tokenizer(source)
+        template = getattr(self, "chat_template", None) or self.processing_class.chat_template
+        # TRL writes the end token after each text, and the tokenizer may add ids of its own around both.
+        opening, _ = ids_around(tokenizer.layout())
+        ending = source(source.eos_token or "")["input_ids"][len(opening) :]
+        if source.eos_token_id in ending:
+            ending = ending[ending.index(source.eos_token_id) :]
+
+        def chats(field: str, is_prompt: bool, options: Mapping[str, object]) -> ChatEncoder:
+            return chat_encoder(
+                tokenizer,
+                field,
+                train_on=None if is_prompt else train_on,
+                chat_template=template if isinstance(template, str) else None,
+                chat_options=options,
+            )
+
+        return CompletionEncoder(
+            tokenizer,
+            prompt,
+            completions,
+            tuple(opening),
+            tuple(ending),
+            chats,
+            has_template=bool(template),
+            options_column="chat_template_kwargs",
+            finds_prompt=finds_prompt,
+        )
+
+    def get_train_dataloader(self) -> object:  # type: ignore[override]
+        self._train_rows = self._counted = None
+        if isinstance(self.train_dataset, Stream):
+            point_out_untested_release()
+        elif isinstance(self.train_dataset, Loader):
+            self._refuse(self._row_options, "a Loader")
+        return super().get_train_dataloader()
+
+    def set_initial_training_values(self, args: TrainingArguments, dataloader: object) -> tuple[object, ...]:
+        """A stream whose length only reading tells is read once, so that ``num_train_epochs`` works for it too."""
+        loader, rows = self._loader, self._train_rows
+        if loader is None or rows is None or args.max_steps > 0 or progress_of(loader).plan.endless:
+            return super().set_initial_training_values(args, dataloader)
+        if progress_of(loader).steps_per_epoch() is not None:
+            return super().set_initial_training_values(args, dataloader)
+        if self.is_world_process_zero():
+            notice("the data is read once to count the steps of an epoch. To begin at once, set max_steps.")
+        updates = math.ceil(self._count_steps(rows, progress_of(loader).plan.lanes) / args.gradient_accumulation_steps)
+        if not updates:
+            raise StreamdsError("train_dataset has too few rows for one step, once those that do not fit are left out.")
+        began = 0
+        if self._checkpoint:  # With updates of another size, the steps so far stand for another share of the data.
+            saved = json.loads(Path(self._checkpoint, "trainer_state.json").read_text())
+            began = saved["global_step"] - math.floor(round(saved["epoch"] * updates, 3))
+        self._counted, args = (updates, began), copy.copy(args)
+        args.max_steps = began + math.ceil(args.num_train_epochs * updates)
+        _, *others = super().set_initial_training_values(args, dataloader)
+        return math.ceil(args.num_train_epochs), *others
+
+    def _count_steps(self, rows: Stream, lanes: int) -> int:
+        if not is_batched(rows):
+            rows = with_stage(rows, KeepColumns(frozenset()))
+            rows = rows.batch(self._train_batch_size, drop_last=self.args.dataloader_drop_last, collate=len)
+        return self._count(Loader(rows, lanes=lanes, **self._loader_options()))
+
+    def _count(self, loader: Loader) -> int:
+        is_hidden = self.args.disable_tqdm or not self.is_world_process_zero()
+        try:
+            return sum(1 for _ in tqdm(iter(loader), "Counting", disable=is_hidden, leave=False))
+        finally:
+            loader.close()
+
+    def _maybe_log_save_evaluate(self, *arguments: object, **options: object) -> None:
+        if self._counted and self._loader:
+            updates, began = self._counted
+            self.state.epoch = (self.state.global_step - began) / updates
+            # Later epochs may be a few steps shorter than the first. The run then ends as it would at its last step.
+            if self._loader.epoch >= self.state.num_train_epochs and not self.control.should_training_stop:
+                self.control.should_training_stop = True
+                self.control.should_save |= self.args.save_strategy == "steps"
+        super()._maybe_log_save_evaluate(*arguments, **options)
+
+
+def _first_row(stream: Stream) -> Row:
+    for row in stream.take(1):
+        return row
+    raise StreamdsError(f"A trainer was given a stream that has no rows:\n{stream!r}")
+
+
+def _restored(data: object) -> object:
+    if type(data) is dict:
+        return {name: _restored(each) for name, each in data.items()}
+    return data.stream if isinstance(data, StandIn) else data
+
+
+def cut_side(args: TrainingArguments) -> Side:
+    """The end of a long sequence that is lost."""
+    mode = one_of("truncation_mode", getattr(args, "truncation_mode", "keep_start"), ("keep_start", "keep_end"))
+    return "right" if mode == "keep_start" else "left"

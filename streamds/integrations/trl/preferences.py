@@ -1,0 +1,166 @@
+"""``DPOTrainer``, ``RewardTrainer`` and ``KTOTrainer``, which learn from answers that are preferred or not."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+import trl
+
+from streamds.dataset import Dataset
+from streamds.errors import StreamdsError
+from streamds.integrations.accelerate import PreparedLoader, gather_rows
+from streamds.integrations.trl.base import Row, StreamTrainer, cut_side
+from streamds.integrations.trl.hooks import StandIn, require_hooks
+from streamds.integrations.trl.stages import (
+    PAIR,
+    LineSource,
+    PrepareCompletions,
+    PrepareWholePairs,
+    StoredCompletions,
+    StoredIds,
+    Unpair,
+)
+from streamds.loader import Loader
+from streamds.recipe.style import INPUT_IDS, LABELS
+from streamds.recipe.traits import IGNORED_LABEL
+from streamds.stream import Stream, recipe_of, with_stage
+
+
+def _prompt_of(row: Row, completion: str) -> str | None:
+    """Many datasets have whole conversations as their answers, and beside them the question as plain text."""
+    is_only_a_copy = isinstance(row.get("prompt"), str) and isinstance(row.get(completion), list)
+    return "prompt" if "prompt" in row and not is_only_a_copy else None
+
+
+class _PreferenceTrainer(StreamTrainer):
+    """A trainer that takes rows of a prompt and its answers."""
+
+    def _source(self, stream: Stream, completions: tuple[str, ...], finds_prompt: bool) -> LineSource:
+        tokens, row = recipe_of(stream).node.traits.tokens, self._columns_of(stream)
+        if tokens is not None and not tokens.style.has_one_line:
+            return StoredCompletions(len(completions))
+        if not all(name in row for name in completions):
+            raise StreamdsError(
+                f"{self._stock.__name__} needs rows with {' and '.join(map(repr, completions))}. These have "
+                f"{', '.join(map(repr, row))}. Rename or add columns before you pass the stream."
+            )
+        return self._encoder(_prompt_of(row, completions[0]), completions, finds_prompt)
+
+    def _precompute_ref_logps(self, dataset: object, *arguments: object, **options: object) -> object:
+        if isinstance(dataset, StandIn | Stream | Loader):
+            self._refuse(["precompute_ref_log_probs"], "a stream, which stores nothing")
+        return super()._precompute_ref_logps(dataset, *arguments, **options)
+
+
+class _PairTrainer(_PreferenceTrainer):
+    """A trainer whose batches have all the chosen answers and then all the rejected ones."""
+
+    def _count_rows(self, batch: object) -> int:
+        return super()._count_rows(batch) // 2
+
+    def compute_loss(
+        self, model: object, inputs: Mapping[str, object], *arguments: object, **options: object
+    ) -> object:
+        if LABELS in inputs:  # The batch is from ``tokenize_completions``.
+            inputs = self._without_labels(dict(inputs))
+        active = self.accelerator.gradient_state.active_dataloader
+        is_ours = isinstance(active, PreparedLoader) or (self.model.training and self._loader is not None)
+        if self.accelerator.num_processes == 1 or not is_ours:
+            return super().compute_loss(model, inputs, *arguments, **options)
+        # TRL gathers a value for each row as if all ranks had equally many, but a lane's last batch may be short.
+        self.accelerator.gather = partial(gather_rows, isinstance(active, PreparedLoader) and active.filler)
+        try:
+            return super().compute_loss(model, inputs, *arguments, **options)
+        finally:
+            del self.accelerator.gather
+
+    def _without_labels(self, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        del inputs[LABELS]
+        return inputs
+
+
+class DPOTrainer(_PairTrainer, trl.DPOTrainer):
+    """``trl.DPOTrainer`` for streams and datasets.
+
+    Example::
+
+        DPOTrainer(model, args=args, processing_class=tokenizer, train_dataset=sds.open("preferences")).train()
+    """
+
+    _stock = trl.DPOTrainer
+    _collated = ("prompt_ids", "chosen_ids", "rejected_ids")
+
+    def _prepared(self, stream: Stream, training: bool) -> Stream:
+        source = self._source(stream, PAIR, finds_prompt=True)
+        return with_stage(stream, PrepareCompletions(source, self._collated, self.args.max_length, cut_side(self.args)))
+
+    def _without_labels(self, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        inputs["completion_mask"] = inputs.pop(LABELS).ne(IGNORED_LABEL).long()
+        return inputs
+
+
+class RewardTrainer(_PairTrainer, trl.RewardTrainer):
+    """``trl.RewardTrainer`` for streams and datasets.
+
+    Example::
+
+        RewardTrainer(classifier, args=args, processing_class=tokenizer, train_dataset=sds.open("preferences")).train()
+    """
+
+    _stock = trl.RewardTrainer
+    _collated = ("chosen_ids", "rejected_ids")
+
+    def _prepared(self, stream: Stream, training: bool) -> Stream:
+        row, layouts = self._columns_of(stream), (self._collated, tuple(f"{name}_{INPUT_IDS}" for name in PAIR))
+        stored = [names for names in layouts if all(name in row for name in names)]
+        source = StoredIds(stored[0]) if stored else self._source(stream, PAIR, finds_prompt=False)
+        return with_stage(stream, PrepareWholePairs(source, self._collated, self.args.max_length))
+
+
+class KTOTrainer(_PreferenceTrainer, trl.KTOTrainer):
+    """``trl.KTOTrainer`` for streams and datasets.
+
+    Example::
+
+        KTOTrainer(model, args=args, processing_class=tokenizer, train_dataset=sds.open("ratings")).train()
+    """
+
+    _stock = trl.KTOTrainer
+    _collated = ("prompt_ids", "completion_ids")
+
+    def _shuffles(self, stream: Stream) -> bool:
+        """TRL shuffles a dataset itself, and then needs the "sequential" strategy."""
+        return isinstance(stream, Dataset)
+
+    def _prepared(self, stream: Stream, training: bool) -> Stream:
+        row = self._columns_of(stream)
+        source: LineSource
+        if all(name in row for name in PAIR):
+            stream = self._regrouped(stream, Unpair(_prompt_of(row, PAIR[0])))
+            source = self._encoder("prompt", ("completion",), finds_prompt=True)
+        elif "label" in row:
+            source = self._source(stream, ("completion",), finds_prompt=True)
+        else:
+            raise StreamdsError(
+                "KTOTrainer needs rows with 'completion' and 'label', or with 'chosen' and 'rejected'. These have "
+                f"{', '.join(map(repr, row))}. Rename or add columns before you pass the stream."
+            )
+        return with_stage(stream, PrepareCompletions(source, self._collated, self.args.max_length))
+
+    def _collator(self) -> Callable[..., object]:
+        require_hooks(self, ("calculate_KL", "_is_vision_dataset"))
+        if not self.calculate_KL or self._is_vision_dataset:
+            return self.data_collator
+        return partial(_with_mismatches, self.data_collator, self.args.per_device_train_batch_size)
+
+
+def _with_mismatches(collate: Callable[[list[Row]], object], size: int, rows: list[Row]) -> object:
+    """KTO estimates its KL term from each prompt with the previous row's completion, in groups of ``size`` rows."""
+    groups = [rows[start : start + size] for start in range(0, len(rows), size)]
+    return collate(
+        [
+            {**row, "KL_completion_ids": group[place - 1]["completion_ids"]}
+            for group in groups
+            for place, row in enumerate(group)
+        ]
+    )

@@ -1,0 +1,86 @@
+"""``SFTTrainer``: supervised fine-tuning on texts, conversations, or prompts with completions."""
+
+from collections.abc import Mapping
+
+import trl
+from trl import data_utils
+
+from streamds.arguments import one_of
+from streamds.errors import StreamdsError, notice
+from streamds.integrations.trl.base import Row, StreamTrainer, cut_side
+from streamds.integrations.trl.hooks import require_hooks
+from streamds.integrations.trl.stages import LineSource, PackAsTRL, PrepareExamples, StoredIds
+from streamds.loader import is_batched
+from streamds.recipe.style import INPUT_IDS, LABELS, POSITION_IDS
+from streamds.stream import Stream, with_stage
+
+
+class SFTTrainer(StreamTrainer, trl.SFTTrainer):
+    """``trl.SFTTrainer`` for streams and datasets.
+
+    Example::
+
+        SFTTrainer(model, args=trl.SFTConfig(packing=True), train_dataset=sds.open("chats")).train()
+    """
+
+    _stock = trl.SFTTrainer
+    _collated = (LABELS, INPUT_IDS)
+    _row_options = ("packing", "eval_packing", "padding_free", "assistant_only_loss", "completion_only_loss")
+
+    def _shuffles(self, stream: Stream) -> bool:
+        if is_batched(stream):
+            self._refuse(["shuffle_dataset"], "a stream that is batched already")
+        return self.args.shuffle_dataset or super()._shuffles(stream)
+
+    def _reject_skip_prepare_without_labels(self, datasets: Mapping[str, object], *arguments: object) -> None:
+        checked = {name: self._stand_in(data) for name, data in datasets.items()} if self._skip_prepare_dataset else {}
+        super()._reject_skip_prepare_without_labels(checked, *arguments)
+
+    def _prepared(self, stream: Stream, training: bool) -> Stream:
+        require_hooks(self, ("_skip_prepare_dataset", "_formatting_func", "completion_only_loss", "chat_template"))
+        if self._skip_prepare_dataset:
+            return stream
+        args, row, format_row = self.args, self._columns_of(stream), self._formatting_func
+        if format_row is not None and INPUT_IDS not in row:
+            stream, row = stream.map(lambda row: {"text": format_row(row)}), {**row, "text": ""}
+        source, masks_tokens = self._source(row)
+        if format_row is not None and "text" not in source.columns:
+            notice("formatting_func has no effect, as in TRL, since the rows have a layout that the trainer knows.")
+        packs = args.packing if training or args.eval_packing is None else args.eval_packing
+        max_length = None if packs else args.max_length
+        rows = with_stage(
+            stream, PrepareExamples(source, (INPUT_IDS, LABELS), max_length, cut_side(args), masks_tokens)
+        )
+        if not packs:
+            return rows
+        if args.max_length is None:
+            raise StreamdsError("packing=True needs a max_length, which is the length of a pack.")
+        require_hooks(data_utils, ("_pack_bfd", "_pack_wrapped"))
+        strategy = one_of("packing_strategy", args.packing_strategy, ("bfd", "bfd_split", "wrapped"))
+        return self._regrouped(rows, PackAsTRL(args.max_length, strategy))
+
+    def _source(self, row: Row) -> tuple[LineSource, bool]:
+        """Where ids come from for rows like this one, and whether some of their tokens may not be trained on."""
+        if INPUT_IDS in row:
+            names = ("completion_mask", "assistant_masks") if self.completion_only_loss else ("assistant_masks",)
+            masks = () if LABELS in row else tuple(name for name in names if name in row)
+            return StoredIds((INPUT_IDS,), masks), LABELS in row or bool(masks)
+        only_assistant = self.args.assistant_only_loss
+        train_on = "tags" if only_assistant else "all"
+        if "prompt" in row and "completion" in row:
+            encoder = self._encoder("prompt", ("completion",), self.completion_only_loss, train_on)
+            return encoder, self.completion_only_loss or only_assistant
+        chats = [name for name in ("messages", "conversations") if isinstance(row.get(name), list)]
+        for name in (*chats, self.args.dataset_text_field, "messages", "conversations"):
+            if name in row:
+                return self._encoder(None, (name,), False, train_on), only_assistant
+        raise StreamdsError(
+            f"SFTTrainer needs rows with {self.args.dataset_text_field!r}, with 'messages', with 'prompt' and "
+            f"'completion', or with 'input_ids'. These have {', '.join(map(repr, row))}. Rename a column, or set "
+            "dataset_text_field."
+        )
+
+    def _count_rows(self, batch: object) -> int:
+        if self.padding_free and isinstance(batch, Mapping):  # All rows are joined into one line.
+            return int((batch[POSITION_IDS] == 0).sum())
+        return super()._count_rows(batch)

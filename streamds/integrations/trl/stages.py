@@ -1,0 +1,300 @@
+"""The stages that give TRL's collators the rows that TRL's own preparation would."""
+
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+import pyarrow as pa
+from trl import data_utils
+
+from streamds.columns import arrays as cols
+from streamds.columns.arrays import Column
+from streamds.columns.ragged import Ragged, offsets_of, ranges
+from streamds.columns.span import KEY, Span
+from streamds.errors import StreamdsError
+from streamds.hashing import scramble
+from streamds.recipe.counters import Counters
+from streamds.recipe.stage import GroupStage, RowStage, Size, Wanted
+from streamds.recipe.style import INPUT_IDS, LABELS, Side
+from streamds.recipe.traits import IGNORED_LABEL, Traits
+from streamds.stages.ids import flattened, read_aligned, read_ids, read_per_token
+from streamds.stages.pack import SEQ_LENGTHS
+from streamds.stages.provenance import PIECES, pieces_column
+from streamds.stages.tokenize.completion_encoder import Lines, count_identical, count_rows, count_truncation
+from streamds.stages.tokenize.examples import read_examples
+from streamds.stages.tokenize.sequences import Part, count_by_row
+
+PAIR = ("chosen", "rejected")
+GROUP_ROWS = 1000  # TRL packs and unpairs this many rows at a time. It is part of the order.
+
+_USER = "The trainer"
+
+
+class LineSource(Protocol):
+    """Where a stage gets its ids: from a ``CompletionEncoder``, or from rows that have them already."""
+
+    @property
+    def columns(self) -> frozenset[str]: ...
+
+    def arguments(self) -> dict[str, object]: ...
+
+    def encode(self, span: Span, counters: Counters) -> Lines: ...
+
+
+@dataclass(frozen=True)
+class StoredIds:
+    """Rows with a column of ids for each line. The first may have ``labels``, or ``masks`` of what is trained on."""
+
+    names: tuple[str, ...]
+    masks: tuple[str, ...] = ()
+
+    @property
+    def columns(self) -> frozenset[str]:
+        return frozenset([*self.names, *self.masks, LABELS])
+
+    def arguments(self) -> dict[str, object]:
+        return {"ids": list(self.names), "masks": list(self.masks)}
+
+    def encode(self, span: Span, counters: Counters) -> Lines:
+        columns = [read_ids(span, name, _USER) for name in self.names]
+        joined = Ragged(
+            np.concatenate([each.values for each in columns], dtype=np.int64, casting="unsafe"),
+            offsets_of(np.concatenate([each.lengths for each in columns])),
+        )
+        ids = joined.take(np.arange(len(joined.lengths)).reshape(len(columns), -1).T.ravel())
+        labels = read_aligned(span, LABELS, ids, _USER).values if len(columns) == 1 else ids.values
+        for name in self.masks:
+            labels = np.where(read_per_token(span, name, ids, _USER).values, labels, IGNORED_LABEL)
+        zeros = np.zeros(len(span), np.int64)
+        return Lines(ids, labels, np.arange(len(span) + 1) * len(columns), zeros, zeros)
+
+
+@dataclass(frozen=True)
+class StoredCompletions:
+    """Rows from ``tokenize_completions``, each with ``count`` lines."""
+
+    count: int
+    columns = frozenset([INPUT_IDS, LABELS])
+
+    def arguments(self) -> dict[str, object]:
+        return {"ids": [INPUT_IDS]}
+
+    def encode(self, span: Span, counters: Counters) -> Lines:
+        (ids, offsets), (labels, _) = (flattened(span.column(name, _USER)) for name in (INPUT_IDS, LABELS))
+        counts = np.diff(offsets)
+        if (counts != self.count).any():
+            row = int(np.argmax(counts != self.count))
+            raise StreamdsError(f"{_USER} needs {self.count} completion(s), but {span.locate(row)} has {counts[row]}.")
+        lines = span.only(()).expand(counts).with_columns({INPUT_IDS: ids, LABELS: labels})
+        line_ids = read_ids(lines, INPUT_IDS, _USER)
+        line_labels = read_aligned(lines, LABELS, line_ids, _USER).values
+        prompt_lengths = count_by_row(line_labels == IGNORED_LABEL, line_ids.offsets)[offsets[:-1]]
+        return Lines(line_ids, line_labels, offsets, prompt_lengths, np.zeros_like(prompt_lengths))
+
+
+@dataclass(frozen=True)
+class _Prepare(RowStage):
+    """Makes the columns of ids that a collator takes, and leaves out the rows that TRL would."""
+
+    source: LineSource
+    outputs: tuple[str, ...]
+    max_length: int | None
+    cut_side: Side = "right"
+
+    def arguments(self) -> dict[str, object]:
+        return {**self.source.arguments(), "max_length": self.max_length, "cut_side": self.cut_side}
+
+    def traits(self, before: Traits) -> Traits:
+        return replace(before.adding(self.outputs), tokens=None)
+
+    def needs(self, wanted: Wanted) -> Wanted:
+        return None if wanted is None else wanted - set(self.outputs) | self.source.columns
+
+    def _output(self, span: Span, parts: list[Part], is_dropped: np.ndarray, wanted: Wanted) -> Span:
+        """``parts`` has a run of ids for each row, for each of the outputs."""
+        kept = np.flatnonzero(~is_dropped)
+        made: dict[str, Column] = {
+            name: Ragged(ids[ranges(starts[kept], lengths[kept])], offsets_of(lengths[kept])).to_arrow()
+            for name, (ids, starts, lengths, _) in zip(self.outputs, parts, strict=True)
+            if wanted is None or name in wanted
+        }
+        return span.only(wanted).take(kept).with_columns(made)
+
+
+def _line_by_line(part: Part, count: int) -> list[Part]:
+    """The first line of every row, the second, and so on, where all rows have ``count``."""
+    return [Part(part.ids, part.starts[line::count], part.lengths[line::count]) for line in range(count)]
+
+
+@dataclass(frozen=True)
+class PrepareExamples(_Prepare):
+    """``input_ids`` and ``labels`` for supervised fine-tuning."""
+
+    masks_tokens: bool = True  # If not, every row has a target, so none is dropped and the stream keeps its length.
+
+    verb = "prepare_examples"
+
+    @property
+    def one_to_one(self) -> bool:  # type: ignore[override]
+        return self.max_length is None or not self.masks_tokens
+
+    def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
+        lines = self.source.encode(span, counters)
+        labels, ids = lines.labels.astype(np.int32), Part.of(lines.ids)
+        labels[ranges(ids.starts, lines.prompt_lengths)] = IGNORED_LABEL
+        if self.max_length is not None:
+            ids = ids.cut(np.minimum(ids.lengths, self.max_length), self.cut_side)
+        targets_before = offsets_of(labels != IGNORED_LABEL)
+        is_untrained = targets_before[ids.starts + ids.lengths] == targets_before[ids.starts]
+        if self.one_to_one:
+            problem = "has no token to train on. Such rows are kept"
+            count_rows("rows_without_target", is_untrained, problem, span, counters)
+        else:
+            problem = f"has no token to train on within max_length={self.max_length}. Such rows are left out"
+            count_rows("dropped_rows_without_target", is_untrained, problem, span, counters)
+        is_dropped = is_untrained & (not self.one_to_one)
+        count_truncation(span, (lines.ids.lengths - ids.lengths) * ~is_dropped, counters)
+        return self._output(span, [ids, ids._replace(ids=labels)], is_dropped, wanted)
+
+
+class PrepareCompletions(_Prepare):
+    """The ids of a prompt, and of each answer apart from it. The collator cuts them, and the loss is counted here."""
+
+    verb = "prepare_completions"
+
+    @property
+    def one_to_one(self) -> bool:  # type: ignore[override]
+        return self.max_length is None or self.cut_side == "left"
+
+    def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
+        lines, count = self.source.encode(span, counters), len(self.outputs) - 1
+        answers, is_dropped = lines.answers, np.zeros(len(span), bool)
+        if self.max_length is not None:
+            lost = np.maximum(lines.ids.lengths - self.max_length, 0)
+            if self.cut_side == "right":
+                is_dropped = lines.prompt_lengths >= self.max_length
+                problem = f"has a prompt that fills max_length={self.max_length}. Such rows are left out"
+                count_rows("dropped_long_rows", is_dropped, problem, span, counters)
+                answers = answers.cut(np.maximum(answers.lengths - lost, 0), "right")
+            count_truncation(span, lines.by_row(np.add, lost) * ~is_dropped, counters)
+        if (kept := np.flatnonzero(~is_dropped)).size:
+            own = ranges(lines.offsets[kept], np.full(len(kept), count))
+            seen = Part(answers.ids, answers.starts[own], answers.lengths[own])
+            count_identical(span.only(()).take(kept), seen, np.arange(len(kept) + 1) * count, counters)
+        parts = [_line_by_line(lines.prompts, count)[0], *_line_by_line(lines.answers, count)]
+        return self._output(span, parts, is_dropped, wanted)
+
+
+class PrepareWholePairs(_Prepare):
+    """The ids of two whole sequences. A reward is read at a sequence's end, so one that is too long is never cut."""
+
+    verb = "prepare_pairs"
+
+    @property
+    def one_to_one(self) -> bool:  # type: ignore[override]
+        return self.max_length is None
+
+    def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
+        lines = self.source.encode(span, counters)
+        is_dropped = lines.by_row(np.maximum, lines.ids.lengths) > (self.max_length or np.inf)
+        problem = f"is longer than max_length={self.max_length}. Such rows are left out"
+        count_rows("dropped_long_rows", is_dropped, problem, span, counters)
+        count_identical(span, Part.of(lines.ids), lines.offsets, counters)
+        return self._output(span, _line_by_line(Part.of(lines.ids), 2), is_dropped, wanted)
+
+
+@dataclass(frozen=True)
+class Unpair(GroupStage):
+    """Makes two rows of each pair, with a ``completion`` and a ``label``. A group's chosen answers come first."""
+
+    prompt: str | None
+
+    verb = "unpair"
+    group_rows, group_tokens, length = GROUP_ROWS, None, 1
+
+    def traits(self, before: Traits) -> Traits:
+        return before.adding(["prompt", "completion", "label"])
+
+    def needs(self, wanted: Wanted) -> Wanted:
+        return None if wanted is None else wanted | {"prompt", *PAIR}
+
+    def output_size(self, before: Size) -> Size:
+        return before.of_rows(2 * before.rows)
+
+    def regroup(self, span: Span, counters: Counters) -> Span:
+        examples = read_examples(span, self.prompt, PAIR, _USER).with_shared_prompts(span)
+        assert examples.prompts is not None
+        is_chosen = np.arange(2 * len(span)) % 2 == 0
+        rows = span.with_columns({"prompt": examples.prompts}).expand(np.full(len(span), 2))
+        rows = rows.with_columns({"completion": examples.completions, "label": cols.from_values(is_chosen.tolist())})
+        return rows.take(np.argsort(~is_chosen, kind="stable"))
+
+
+@dataclass(frozen=True)
+class PackAsTRL(GroupStage):
+    """Packs with TRL's own functions. ``Stream.pack`` would make other packs, and so other losses than TRL's."""
+
+    length: int
+    strategy: str
+
+    verb = "pack"
+    group_rows, group_tokens = GROUP_ROWS, None
+
+    def arguments(self) -> dict[str, object]:
+        return {"length": self.length, "strategy": self.strategy}
+
+    def traits(self, before: Traits) -> Traits:
+        columns = (INPUT_IDS, LABELS) if self.strategy == "wrapped" else (INPUT_IDS, LABELS, SEQ_LENGTHS)
+        return replace(before, columns=columns, complete=True, label_names={}, packed=True)
+
+    def needs(self, wanted: Wanted) -> Wanted:
+        return frozenset([INPUT_IDS, LABELS])
+
+    def regroup(self, span: Span, counters: Counters) -> Span:
+        ids, labels = read_ids(span, INPUT_IDS, self.verb), read_ids(span, LABELS, self.verb)
+        # What is packed is each token's place among all of the group's, which also tells whose token it is.
+        table = pa.table({"places": ids._replace(values=np.arange(len(ids.values))).to_arrow()})
+        if self.strategy == "wrapped":
+            table = data_utils._pack_wrapped(table, self.length)
+        else:
+            table = data_utils._pack_bfd(table, self.length, "split" if self.strategy == "bfd_split" else "truncate")
+        if self.strategy == "bfd":
+            count_truncation(span, np.maximum(ids.lengths - self.length, 0), counters)
+        places, offsets = Ragged.from_arrow(table["places"].combine_chunks())
+        columns: dict[str, Column] = {
+            INPUT_IDS: Ragged(ids.values[places], offsets).to_arrow(),
+            LABELS: Ragged(labels.values[places], offsets).to_arrow(),
+        }
+        if SEQ_LENGTHS in table.column_names:
+            columns[SEQ_LENGTHS] = table[SEQ_LENGTHS].combine_chunks()
+
+        owners = np.repeat(np.arange(len(span)), ids.lengths)[places]
+        breaks = np.union1d(offsets, np.flatnonzero(np.diff(owners)) + 1)
+        rows, firsts = owners[breaks[:-1]], np.searchsorted(breaks, offsets)
+        starts = places[breaks[:-1]] - ids.offsets[rows]
+        columns[PIECES] = pieces_column(span.marks[rows], starts, np.diff(breaks), firsts)
+        marks = span.marks[rows[firsts[:-1]]]
+        marks[:, KEY] = scramble(marks[:, KEY].view(np.uint64), starts[firsts[:-1]]).view(np.int64)
+        return Span(columns, marks, span.sources)
+
+
+@dataclass(frozen=True)
+class KeepColumns(RowStage):
+    """As ``select``, but rows may lack any of the columns. The others are then not even read."""
+
+    names: frozenset[str]
+
+    verb = "keep_columns"
+    is_light = True
+
+    def arguments(self) -> dict[str, object]:
+        return {"columns": sorted(self.names)}
+
+    def traits(self, before: Traits) -> Traits:
+        return before.renamed({name: name for name in before.columns if name in self.names})
+
+    def needs(self, wanted: Wanted) -> Wanted:
+        return self.names if wanted is None else self.names & wanted
+
+    def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
+        return span.only(self.names)

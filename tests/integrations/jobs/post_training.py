@@ -1,0 +1,237 @@
+"""Jobs under TRL's trainers, ours and the stock ones."""
+
+import json
+import logging
+import os
+import signal
+from functools import cache
+from pathlib import Path
+
+import datasets
+import torch
+import transformers
+import trl
+
+import streamds as sds
+from streamds.integrations import trl as ours
+from streamds.integrations.transformers import TrainerMixin
+from tests.integrations.jobs import tiny
+from tests.integrations.jobs.hugging_face import arguments, example, outcome  # noqa: F401
+from tests.integrations.post_training_rows import CASES, ROWS
+from tests.text.samples import sample
+
+datasets.disable_progress_bars()
+
+
+@cache
+def _backend():
+    return sample("gpt2").to_str()
+
+
+def tokenizer(template="smollm2", adds=""):
+    """``adds`` is the layout of special tokens around a text, as in "<s> $A"."""
+    import tokenizers
+
+    backend = tokenizers.Tokenizer.from_str(_backend())
+    backend.add_special_tokens(["<s>", "<|im_start|>", "<|im_end|>", "<pad>"])
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    if adds:
+        ids = [(token, backend.token_to_id(token)) for token in ("<s>", "<|im_end|>")]
+        backend.post_processor = tokenizers.processors.TemplateProcessing(adds, special_tokens=ids)
+    made = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", pad_token="<pad>")
+    made.chat_template = (Path(trl.__file__).parent / "chat_templates" / f"{template}.jinja").read_text()
+    return made
+
+
+def model(vocabulary, kind=transformers.LlamaForCausalLM):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return kind(transformers.LlamaConfig(vocab_size=vocabulary, num_labels=1, initializer_range=0.3, **sizes))
+
+
+def length_reward(completions, id, **_):
+    return [float(len(str(completion)) % 5 + number % 3) for completion, number in zip(completions, id, strict=True)]
+
+
+def build(kind, folder, data, config=(), *, library=ours, trainer=None, tokens=(), **given):
+    processor = tokenizer(**dict(tokens))
+    config = {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4, "learning_rate": 1e-2, **dict(config)}
+    config = {"logging_strategy": "steps", "logging_steps": 1, "bf16": False, "gradient_checkpointing": False, **config}
+    if kind in ("DPO", "KTO") and not config.get("precompute_ref_log_probs"):
+        given["ref_model"] = model(len(processor))
+    if kind == "GRPO":
+        config = {"num_generations": 4, "max_completion_length": 4, **config}
+        given.setdefault("reward_funcs", length_reward)
+    trained = model(len(processor), *[transformers.LlamaForSequenceClassification] * (kind == "Reward"))
+    args = arguments(str(folder), getattr(trl, f"{kind}Config"), **config)
+    trainer = trainer or getattr(library, f"{kind}Trainer")
+    made = trainer(trained, args=args, train_dataset=data, processing_class=processor, **given)
+    made.remove_callback(transformers.PrinterCallback)
+    return made
+
+
+def losses(trainer):
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def against_stock(folder):
+    """By case, the losses of training and evaluation: ours, and those of the stock trainer."""
+    results = {}
+    for name, case in CASES.items():
+        rows, found = ROWS[case.rows], []
+        config = {"num_train_epochs": 1, "train_sampling_strategy": "sequential", **case.config}
+        stock = datasets.Dataset.from_list(rows)
+        for library, data in ((ours, sds.from_rows(rows)), (trl, stock)):
+            training = data
+            if case.kind == "KTO":  # Both shuffle a dataset, each in its own way, and leave a stream as it is.
+                training = data.repeat(1) if library is ours else data.to_iterable_dataset()
+            trainer = build(case.kind, folder, training, config, library=library, tokens=case.tokens, **case.given)
+            trainer.train()
+            scores = {} if case.kind == "GRPO" else trainer.evaluate(data)
+            found.append([*losses(trainer), scores.get("eval_loss", 0), trainer.state.epoch])
+        results[name] = found
+    return results
+
+
+def _recording(trainer, path, kill_at):
+    """Notes each step's rows. Rank 0 is killed in place of its ``kill_at``-th step."""
+    step = trainer.training_step
+
+    def training_step(model, inputs, *others):
+        if tiny.rank() == 0 and path.exists() and len(path.read_text().splitlines()) == kill_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+        with path.open("a") as log:
+            is_prompts = isinstance(inputs, list)
+            print(json.dumps([row["id"] for row in inputs] if is_prompts else inputs["input_ids"].tolist()), file=log)
+        return step(model, inputs, *others)
+
+    trainer.training_step = training_step
+
+
+def train(folder, run, kind, rows, config, checkpoint=None, kill_at=None):
+    data = sds.from_rows(ROWS[rows])
+    config = {"save_strategy": "steps", "save_steps": 1, "num_train_epochs": 2, **config}
+    trainer = build(kind, Path(folder, run), data, config, eval_dataset={"few": data[:7]})
+    _recording(trainer, Path(folder, f"{run}-{tiny.rank()}.jsonl"), kill_at)
+    trainer.train(resume_from_checkpoint=checkpoint)
+    return losses(trainer), trainer.state.global_step, trainer.evaluate()["eval_few_loss"]
+
+
+def generation_groups(folder):
+    """The ids that reward functions saw at each generation, in training and then in evaluation."""
+    seen = []
+
+    def reward(completions, id, prompts, answer, **_):
+        assert prompts == [ROWS["prompts"][number]["prompt"] for number in id]
+        assert answer == [None if number % 2 else "even" for number in id]
+        seen.append(id)
+        return length_reward(completions, id)
+
+    data = sds.from_rows(ROWS["prompts"]).map(lambda row: {} if row["id"] % 2 else {"answer": "even"})
+    config = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "num_iterations": 2}
+    config |= {"num_train_epochs": 1, "shuffle_dataset": False, "num_generations_eval": 3}
+    config |= {"per_device_eval_batch_size": 6}
+    trainer = build("GRPO", folder, data.filter(lambda row: row["id"] < 10), config, reward_funcs=reward)
+    steps = trainer.train().global_step
+    trainer.evaluate(data[:7])
+    return seen, steps
+
+
+def ready_made(folder):
+    """Losses on streams that the user tokenized, and on the raw rows."""
+    pairs, chats, config = sds.from_rows(ROWS["chat pairs"]), sds.from_rows(ROWS["chats"]), {"max_steps": 3}
+    config["train_sampling_strategy"] = "sequential"
+    tokenized = pairs.tokenize_completions(tokenizer())
+    found = {}
+    for kind in ("DPO", "Reward"):
+        for name, data in {"raw": pairs, "rows": tokenized, "batches": sds.Loader(tokenized.batch(4))}.items():
+            found[kind, name] = _trained(build(kind, folder, data, config))
+    tokenized = chats.tokenize(tokenizer(), messages="messages")
+    for name, data in {"raw": tokenized, "rows": tokenized.pack(512), "batches": tokenized.batch(99)}.items():
+        found["SFT", name] = _trained(build("SFT", folder, data, {"max_steps": 1, "per_device_train_batch_size": 99}))
+    return found
+
+
+def _trained(trainer):
+    trainer.train()
+    return losses(trainer)
+
+
+def collators(folder):
+    used = []
+
+    def noting(name, collate):
+        return lambda rows: used.append((name, sorted(rows[0]))) or collate(rows)
+
+    class OwnDPO(ours.DPOTrainer):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            self.data_collator = noting("DPO", self.data_collator)
+
+    class Builds(transformers.Trainer):
+        def __init__(self, model, args, train_dataset):
+            collate = transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False)
+            super().__init__(model, args, noting("mixin", collate), train_dataset)
+
+    class Mixed(TrainerMixin, Builds):
+        pass
+
+    build("DPO", folder, sds.from_rows(ROWS["text pairs"][:4]), {"max_steps": 1}, trainer=OwnDPO).train()
+    texts = sds.from_rows(ROWS["texts"][:4]).tokenize(tokenizer())
+    Mixed(model(len(tokenizer())), arguments(folder, max_steps=1), texts).train()
+    return used
+
+
+def counts(folder):
+    """What the loader counted, and the notices, in an epoch of pairs that have faults."""
+    good, notices = ROWS["text pairs"][0], []
+    rows = [good, good | {"rejected": good["chosen"]}, good | {"prompt": "long " * 99}, good | {"chosen": "long " * 99}]
+    handler = logging.Handler()
+    handler.emit = lambda record: notices.append(record.getMessage())
+    logging.getLogger("streamds").addHandler(handler)
+    trainer = build("DPO", folder, sds.from_rows(rows), {"max_length": 64, "num_train_epochs": 1})
+    trainer.train()
+    return trainer.callback_handler.train_dataloader.stats, "\n".join(notices)
+
+
+def refusals(folder):
+    def run(kind, data, config=(), **given):
+        data = sds.from_rows(ROWS[data]) if isinstance(data, str) else data
+        return outcome(lambda: build(kind, folder, data, {"max_steps": 1, **dict(config)}, **given).train())
+
+    class OwnPreparation(ours.SFTTrainer):
+        def _prepare_dataset(self, dataset, *others):
+            return dataset
+
+    class PlainGRPO(TrainerMixin, trl.GRPOTrainer):
+        def __init__(self, *arguments, train_dataset, **options):
+            super().__init__(*arguments, train_dataset=datasets.Dataset.from_list(ROWS["prompts"]), **options)
+            self.train_dataset = train_dataset
+
+    pair, batches = ROWS["text pairs"][0], sds.from_rows(ROWS["texts"]).tokenize("bytes", style="causal").batch(2)
+    found = {
+        "'rejected' is null": run("DPO", sds.from_rows([pair, pair | {"rejected": None}])),
+        "needs rows with 'chosen' and 'rejected'": run("Reward", "texts"),
+        "'completion' and 'label'": run("KTO", "completions"),
+        "dataset_text_field": run("SFT", "text pairs"),
+        "no rows": run("SFT", sds.from_rows(ROWS["texts"])[:0]),
+        "too few rows": run("DPO", "text pairs", {"max_length": 2, "max_steps": -1}),
+        "precompute_ref_log_probs=True": run("DPO", "text pairs", {"precompute_ref_log_probs": True}),
+        "batch_rebalance": run("SFT", "texts", {"train_sampling_strategy": "batch_rebalance"}),
+        "split_batches": run("SFT", "texts", {"accelerator_config": {"split_batches": True}}),
+        "packing=True cannot be applied to a stream": run("SFT", batches, {"packing": True}),
+        "padding_free=True cannot be applied to a Loader": run("SFT", sds.Loader(batches), {"padding_free": True}),
+        "Pass its stream": run("SFT", sds.Loader(sds.from_rows(ROWS["texts"]))),
+        "OwnPreparation prepares": run("SFT", "texts", trainer=OwnPreparation),
+        "without batch": run("GRPO", sds.from_rows(ROWS["prompts"]).batch(2)),
+        "fewer than the 4 prompts": run("GRPO", sds.from_rows(ROWS["prompts"][:3]), {"generation_batch_size": 16}),
+        "integrations.trl.GRPOTrainer": run("GRPO", "prompts", trainer=PlainGRPO),
+    }
+    # This process ends with the job, so TRL need not be put right again.
+    del trl.DPOTrainer._prepare_dataset, trl.data_utils._pack_bfd
+    trl.RewardTrainer._set_signature_columns_if_needed = lambda self: setattr(self, "_signature_columns", ["ids"])
+    return found | {
+        "DPOTrainer has no _prepare_dataset": run("DPO", "text pairs"),
+        "has no _pack_bfd": run("SFT", "texts", {"packing": True}),
+        "does not take chosen_ids": run("Reward", "text pairs"),
+    }
