@@ -34,6 +34,10 @@ class Counters:
         for verb, seconds in other.seconds.items():
             self.spend(verb, seconds)
 
+    def skip_notices_of(self, other: "Counters") -> None:
+        """Never show the notices that ``other`` has shown."""
+        self._announced |= other._announced
+
     def announce(self) -> None:
         """Show the notices that have not been shown yet."""
         for name in self.notices.keys() - self._announced:

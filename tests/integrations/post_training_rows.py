@@ -91,7 +91,9 @@ CASES = {
     "SFT on formatted rows": Case("SFT", "questions", given={"formatting_func": lambda row: row["question"] + "?"}),
     "SFT on chats": Case("SFT", "chats", {"max_length": 90, "truncation_mode": "keep_end", "loss_type": "dft"}),
     "SFT on the assistant": Case("SFT", "chats", {"assistant_only_loss": True, "max_length": 100}),
-    "SFT on completions": Case("SFT", "completions", {"max_length": 14, "gradient_accumulation_steps": 2}),
+    "SFT on completions": Case(
+        "SFT", "completions", {"max_length": 24, "num_train_epochs": 2, "gradient_accumulation_steps": 2}
+    ),
     "SFT on prompts too": Case("SFT", "chat completions", {"completion_only_loss": False, "pad_to_multiple_of": 8}),
     "SFT with options": Case("SFT", "chats with options", tokens={"template": "qwen3"}),
     "SFT on ids": Case("SFT", "ids", {"completion_only_loss": True, "max_length": 7}),

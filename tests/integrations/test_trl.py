@@ -86,7 +86,7 @@ def test_pairs_with_faults_are_counted_and_pointed_out(launch, tmp_path):
     names = ("rows", "rows_with_identical_completions", "dropped_long_rows", "truncated_rows")
     assert [stats[name] for name in names] == [3, 1, 1, 1]
     for problem in ("nothing tells them apart", "prompt that fills max_length=64", "Such rows are cut"):
-        assert problem in notices
+        assert notices.count(problem) == 1
 
 
 def test_what_cannot_be_followed_is_refused_by_name(launch, tmp_path):

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
+import torch
 from tqdm.auto import tqdm
 from transformers import TrainingArguments
 
@@ -28,6 +29,8 @@ from streamds.stream import Stream, recipe_of, with_stage
 from streamds.text import load_tokenizer
 
 if TYPE_CHECKING:
+    from transformers.trainer_utils import EvalLoopOutput
+
     from streamds.text.chat.template import TrainOn
 
 Row = Mapping[str, object]
@@ -46,6 +49,7 @@ class StreamTrainer(TrainerMixin):
     def __init__(self, *arguments: object, **options: object) -> None:
         self._first_row: Callable[[Stream], Row] = cache(_first_row)
         self._train_rows: Stream | None = None  # What the latest training's batches are made of, or these themselves.
+        self._epoch_iterator: object = None  # The latest from which Trainer has taken batches.
         self._counted: tuple[int, int] | None = None  # The updates in an epoch, and the step at which the first began.
         super().__init__(
             *map(self._stand_in, arguments), **{name: self._stand_in(value) for name, value in options.items()}
@@ -202,6 +206,23 @@ class StreamTrainer(TrainerMixin):
             return sum(1 for _ in tqdm(iter(loader), "Counting", disable=is_hidden, leave=False))
         finally:
             loader.close()
+            if self._loader:
+                progress_of(self._loader).counters.skip_notices_of(progress_of(loader).counters)
+
+    def get_batch_samples(self, epoch_iterator: object, *arguments: object, **options: object) -> object:
+        if self._loader and epoch_iterator is not self._epoch_iterator:
+            self._epoch_iterator = epoch_iterator
+            if self._is_at_beginning(self._loader):  # A resumed run has the generator as it was after the draw.
+                _draw_as_a_dataloader_does()
+        return super().get_batch_samples(epoch_iterator, *arguments, **options)
+
+    def _is_at_beginning(self, loader: Loader) -> bool:
+        return progress_of(loader).position == 0
+
+    def evaluation_loop(self, dataloader: object, *arguments: object, **options: object) -> "EvalLoopOutput":
+        if not isinstance(dataloader, torch.utils.data.DataLoader):
+            _draw_as_a_dataloader_does()
+        return super().evaluation_loop(dataloader, *arguments, **options)
 
     def _maybe_log_save_evaluate(self, *arguments: object, **options: object) -> None:
         if self._counted and self._loader:
@@ -212,6 +233,11 @@ class StreamTrainer(TrainerMixin):
                 self.control.should_training_stop = True
                 self.control.should_save |= self.args.save_strategy == "steps"
         super()._maybe_log_save_evaluate(*arguments, **options)
+
+
+def _draw_as_a_dataloader_does() -> None:
+    """Each pass takes a seed from torch's generator, on which the dropout and sampling of a stock trainer depend."""
+    torch.empty((), dtype=torch.int64).random_()
 
 
 def _first_row(stream: Stream) -> Row:

@@ -160,6 +160,9 @@ class GRPOTrainer(StreamTrainer, trl.GRPOTrainer):
             return 0
         return prompts // loader.groups.prompts * loader.groups.steps + loader.steps_taken
 
+    def _is_at_beginning(self, loader: Loader) -> bool:
+        return super()._is_at_beginning(loader) and isinstance(loader, GenerationBatches) and not loader.steps_taken
+
     def _init_training_state(self, *arguments: object, **options: object) -> tuple[int, int]:
         if isinstance(self._loader, GenerationBatches):
             self._step = self._loader.steps_taken

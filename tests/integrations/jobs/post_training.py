@@ -139,7 +139,11 @@ def generation_groups(folder):
 
 def ready_made(folder):
     """Losses on streams that the user tokenized, and on the raw rows."""
-    pairs, chats, config = sds.from_rows(ROWS["chat pairs"]), sds.from_rows(ROWS["chats"]), {"max_steps": 3}
+    pairs, chats, config = (
+        sds.from_rows(ROWS["chat pairs"]).drop("margin"),
+        sds.from_rows(ROWS["chats"]),
+        {"max_steps": 3},
+    )
     config["train_sampling_strategy"] = "sequential"
     tokenized = pairs.tokenize_completions(tokenizer())
     found = {}
