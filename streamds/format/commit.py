@@ -40,7 +40,7 @@ def read_contents(store: Store, index: Index, split: str) -> Contents:
         ledger = unseal(data, LEDGER)
         shards = [shard | {"schema": ledger["schemas"][shard["schema"]]} for shard in ledger["shards"]]
         require([shard["name"] for shard in shards] == checked.names(), "it lists other shards than the index does")
-        return Contents(shards, checked.label_names, dict(ledger["metadata"]), checked.schema)
+        return Contents(shards, checked.label_names, dict(ledger["metadata"]), checked.schema, checked.features)
 
 
 class Destination:
@@ -256,7 +256,8 @@ class Destination:
         for key, value in new.metadata.items():
             both_maps = isinstance(value, dict) and isinstance(metadata.get(key), dict)
             metadata[key] = metadata[key] | value if both_maps else value
-        return Contents([*old.shards, *new.shards], labels, metadata, old.schema or new.schema)
+        features = {**old.features, **new.features}
+        return Contents([*old.shards, *new.shards], labels, metadata, old.schema or new.schema, features)
 
 
 def _differ(first: object, second: object) -> bool:

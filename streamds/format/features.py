@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
 
-# A feature that is made only of these says no more than the column's Arrow type.
-_PLAIN = {"Value", "List", "LargeList", "Sequence"}
+# A feature that is made only of these says no more than the column's values.
+_PLAIN = {"Value", "List", "LargeList", "Sequence", "Json"}
 
 
 def features_of(schema: pa.Schema) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """A split's entry in the index: all that a reader needs before its first block table, in columns of numbers."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
@@ -30,6 +31,7 @@ class Contents:
     label_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
     metadata: Mapping[str, Any] = field(default_factory=dict)
     schema: pa.Schema | None = None
+    features: Mapping[str, str] = field(default_factory=dict)  # As in features.py.
 
 
 class SplitEntry(TypedDict, total=False):
@@ -39,6 +41,7 @@ class SplitEntry(TypedDict, total=False):
     schema: bytes
     columns: list[dict[str, Any]]
     labels: dict[str, list[str]]
+    hf_features: dict[str, str]
     stored_size: int
     formats: list[str]
     shards: dict[str, bytes]
@@ -61,7 +64,7 @@ def describe_split(contents: Contents) -> SplitEntry:
         columns.append({"size": sum(part[0] for part in parts)} | known)
     formats = sorted({shard["format"] for shard in shards})
     segments = join_segments([segment for shard in shards for segment in shard["segments"]])
-    return {
+    entry: SplitEntry = {
         "requires": features_of([schema, *schemas]),
         "schema": pack_schema(schema),
         "columns": columns,
@@ -78,6 +81,9 @@ def describe_split(contents: Contents) -> SplitEntry:
         },
         "segments": pack_numbers([[origin_key(origin), first, count] for origin, first, count in segments]),
     }
+    if features := {name: text for name, text in contents.features.items() if name in schema.names}:
+        entry["hf_features"] = features
+    return entry
 
 
 class SplitIndex:
@@ -94,6 +100,8 @@ class SplitIndex:
         self.statistics = {name: _statistics(column) for name, column in columns.items()}
         self.label_names = {name: tuple(names) for name, names in entry["labels"].items() if name in columns}
         require(all(type(label) is str for names in self.label_names.values() for label in names), "a label is no text")
+        self.features = {name: text for name, text in entry.get("hf_features", {}).items() if name in columns}
+        require(all(isinstance(json.loads(text), dict | list) for text in self.features.values()), "a feature is false")
         self.stored_size = _count(entry["stored_size"])
 
         shards = entry["shards"]

@@ -2,26 +2,51 @@
 
 import bisect
 import io
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from xxhash import xxh3_64_intdigest
 
+from streamds.columns.values import MSGPACK
 from streamds.errors import StreamdsError
 from streamds.format.blocks import MAX_BLOCK_ROWS, MAX_BLOCK_SIZE
 from streamds.format.documents import TABLE, pack_numbers, require, seal, unpack_numbers
-from streamds.format.schema import plain_array, plain_schema
+from streamds.format.schema import holds_json, plain_array, plain_schema
 from streamds.format.shards import Fetched, Selection, Shard, ShardTable, hashed_range, shard_record, table_document
 from streamds.format.statistics import ColumnStatistics, measure, merge
 from streamds.storage import Range, Store, redact
 
 _MAGIC = b"PAR1"
 
+Constants = Mapping[str, str | int | None]  # Columns that have one value in a whole file, which does not hold them.
+TimeUnit = Literal["ns", "us"]
 
-def index_parquet(store: Store, name: str, origin: str | None = None) -> Shard | None:
+
+def int96_unit(metadata: pq.FileMetaData, read: Callable[[list[str]], Iterable[pa.Table]]) -> TimeUnit:
+    """The unit in which to read a file's INT96 times. ``read`` gives columns by row group, in microseconds.
+
+    They hold nanoseconds. But in that unit a time outside 1677 to 2262 wraps around, so then it is microseconds.
+    """
+    leaves = (metadata.schema.column(leaf) for leaf in range(metadata.num_columns))
+    paths = [leaf.path for leaf in leaves if leaf.physical_type == "INT96"]
+    if not paths or any(key.startswith(b"org.apache.spark") for key in metadata.metadata or ()):
+        return "us"  # Spark's times have no nanoseconds, so its files need not be read to tell.
+    schema = metadata.schema.to_arrow_schema()  # In nanoseconds.
+    columns = [name for name in schema.names if any(f"{path}.".startswith(f"{name}.") for path in paths)]
+    try:
+        for table in read(columns):
+            table.cast(pa.schema(map(schema.field, table.column_names)))
+    except pa.ArrowInvalid:
+        return "us"
+    return "ns"
+
+
+def index_parquet(
+    store: Store, name: str, origin: str | None = None, constants: Constants | None = None
+) -> Shard | None:
     """Read a Parquet file once, write its table, and return the record to commit; None if it has no rows.
 
     ``name`` is relative to the dataset. It is also the rows' origin unless another is given.
@@ -29,14 +54,14 @@ def index_parquet(store: Store, name: str, origin: str | None = None) -> Shard |
     if redact(name) != name:
         raise StreamdsError(f"{redact(name)} holds credentials, which an index must not. Pass them as storage_options.")
     try:
-        return _index(store, name, name if origin is None else origin)
+        return _index(store, name, name if origin is None else origin, constants or {})
     except (ValueError, OSError, pa.ArrowException) as error:
         raise StreamdsError(
             f"{store.locate(name)} cannot be indexed as Parquet: {error}. If it is sound, use `streamds convert`."
         ) from error
 
 
-def _index(store: Store, name: str, origin: str) -> Shard | None:
+def _index(store: Store, name: str, origin: str, constants: Constants) -> Shard | None:
     def fetch(start: int, stop: int) -> memoryview:
         return next(iter(store.read_ranges([Range(name, start, stop)])))
 
@@ -46,12 +71,19 @@ def _index(store: Store, name: str, origin: str) -> Shard | None:
     footer_size = int.from_bytes(end[:4], "little") + 8
     require(footer_size <= min(size, TABLE.size), "its footer is damaged, or larger than 64 MiB")
     footer = fetch(size - footer_size, size)
-    file = _File(footer)
-    schema = plain_schema(file.schema)
+    file = _File(footer, "us")
     groups = [group for group in range(file.metadata.num_row_groups) if file.metadata.row_group(group).num_rows]
     if not groups:
         return None
 
+    def in_microseconds(columns: list[str]) -> Iterator[pa.Table]:
+        for group in groups:
+            extents = [file.extent(group, column) for column in columns]
+            yield file.table(group, columns, [(start, fetch(start, stop)) for start, stop in extents])
+
+    unit = int96_unit(file.metadata, in_microseconds)
+    file = _File(footer, unit)
+    schema = plain_schema(file.schema)
     rows = np.array([file.metadata.row_group(group).num_rows for group in groups])
     require(rows.max() <= MAX_BLOCK_ROWS, f"a row group has over {MAX_BLOCK_ROWS:,} rows")
     places = [[file.extent(group, column) for column in schema.names] for group in groups]
@@ -67,7 +99,19 @@ def _index(store: Store, name: str, origin: str) -> Shard | None:
         require(sizes[block].sum() <= MAX_BLOCK_SIZE, "a row group holds over 2 GiB")
         parts[field.name].append(measure(pa.chunked_array([array])))
 
+    constants = {column: value for column, value in constants.items() if column not in schema.names}
+    for column, value in constants.items():  # Each is a column of the table with an empty range.
+        arrays = [pa.repeat(value, count) for count in rows.tolist()]
+        schema = schema.append(pa.field(column, arrays[0].type))
+        parts[column] = [measure(pa.chunked_array(arrays))]
+        starts, stops, hashes = (np.pad(numbers, [(0, 0), (0, 1)]) for numbers in (starts, stops, hashes))
+        sizes = np.column_stack([sizes, [array.nbytes for array in arrays]])
+
     document: dict[str, object] = {**table_document(schema, rows, starts, stops, sizes, hashes)}
+    if constants:
+        document["constants"] = constants
+    if unit == "us" and file.schema != _File(footer, "ns").schema:
+        document["int96"] = unit
     document |= {"path": name, "footer": [size - footer_size, size, xxh3_64_intdigest(footer)]}
     table = seal(document | {"groups": pack_numbers(groups)}, TABLE, f"The table of {store.locate(name)}")
     statistics = {field.name: merge(parts[field.name], field.type) for field in schema}
@@ -86,35 +130,49 @@ class ParquetTable(ShardTable):
         require(type(path) is str and type(start) is type(stop) is type(hashed) is int, "its file is not named")
         require(0 <= start < stop <= start + TABLE.size < 2**62, "the footer's place is false")
         super().__init__(path, document)
-        require(self.lengths.all(), "a column is empty")
+        self._constants: Constants = dict(document.get("constants", {}))
+        in_file = np.array([column not in self._constants for column in self.schema.names], bool)
+        require(((self.lengths > 0) == in_file).all(), "a column is empty, or a constant is not")
+        for column, value in self._constants.items():
+            require(pa.scalar(value).type == self.schema.field(column).type, "a constant is of the wrong type")
+        self._unit: TimeUnit = "us" if document.get("int96") == "us" else "ns"
         self.groups = unpack_numbers(document["groups"], len(self.blocks.rows), high=2**31 - 1)
         # Fetched from the file, not copied to the table: then a file that has changed is found out at once.
         self.unread_footer = hashed_range(path, [(start, stop, hashed)])
         self.nbytes += 8 * (stop - start)  # About what Arrow makes of it.
 
     def read_footer(self, data: memoryview) -> None:
-        self._file = _File(data)
+        self._file = _File(data, self._unit)
         self.unread_footer = None
 
     def ranges(self, first: int, stop: int, selection: Selection) -> Iterator[list[Range]]:
         for extents in self.extents(first, stop, selection.columns):
-            yield [hashed_range(self.name, [extent]) for extent in extents]
+            yield [hashed_range(self.name, [extent]) for extent in extents if extent[0] < extent[1]]
 
     @classmethod
     def decode(cls, blocks: Sequence[Fetched], selection: Selection) -> list[list[pa.Array]]:
         decoded = []
         for table, block, pieces in blocks:
             assert isinstance(table, cls)
-            placed = list(zip(table.starts[block, selection.columns].tolist(), pieces, strict=True))
-            decoded.append(table._file.read(table.groups[block], table.blocks.rows[block], selection.schema, placed))
+            decoded.append(table._decode(block, pieces, selection))
         return decoded
+
+    def _decode(self, block: int, pieces: list[memoryview], selection: Selection) -> list[pa.Array]:
+        rows = int(self.blocks.rows[block])
+        arrays = {name: pa.repeat(self._constants[name], rows) for name in self._constants.keys() & selection.names}
+        if stored := [column for column in selection.columns.tolist() if self.lengths[block, column]]:
+            schema = pa.schema([self.schema.field(column) for column in stored])
+            placed = list(zip(self.starts[block, stored].tolist(), pieces, strict=True))
+            arrays |= zip(schema.names, self._file.read(self.groups[block], rows, schema, placed), strict=True)
+        return [arrays[name] for name in selection.schema.names]
 
 
 class _File:
     """A Parquet file of which only the footer is at hand."""
 
-    def __init__(self, footer: memoryview) -> None:
-        reader = _open(pa.BufferReader(_MAGIC + bytes(footer)), None)
+    def __init__(self, footer: memoryview, unit: TimeUnit) -> None:
+        self._unit = unit
+        reader = _open(pa.BufferReader(_MAGIC + bytes(footer)), None, unit)
         self.metadata, self.schema = reader.metadata, reader.schema_arrow
         self._leaves: dict[str, list[int]] = {}
         for leaf, path in enumerate(reader.column_paths):
@@ -129,22 +187,29 @@ class _File:
             places += [start, start + chunk.total_compressed_size]
         return min(places), max(places)
 
+    def table(self, group: int, columns: Sequence[str], pieces: list[tuple[int, memoryview]]) -> pa.Table:
+        leaves = [leaf for column in columns for leaf in self._leaves[column]]
+        return _open(_Pieces(pieces), self.metadata, self._unit).read_row_group(int(group), leaves, use_threads=False)
+
     def read(self, group: int, rows: int, schema: pa.Schema, pieces: list[tuple[int, memoryview]]) -> list[pa.Array]:
-        leaves = [leaf for column in schema.names for leaf in self._leaves[column]]
-        table = _open(_Pieces(pieces), self.metadata).read_row_group(int(group), leaves, use_threads=False)
+        table = self.table(group, schema.names, pieces)
         table.validate(full=True)
         require(table.num_rows == rows, "a row group has the wrong count of rows")
         arrays = []
         for field in schema:
-            chunks = list(map(plain_array, table[field.name].chunks))
+            column = table[field.name]
+            if holds_json(column.type) and field.type != MSGPACK:  # The first release indexed JSON as its text.
+                column = column.cast(field.type)
+            chunks = list(map(plain_array, column.chunks))
             array = chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks)
             require(array.type == field.type, f"{field.name} is read as {array.type}, but was indexed as {field.type}")
             arrays.append(array)
         return arrays
 
 
-def _open(source: "pa.BufferReader | _Pieces", metadata: pq.FileMetaData | None) -> pq.ParquetReader:
-    return pq.ParquetFile(source, metadata=metadata, pre_buffer=False).reader  # type: ignore[arg-type]
+def _open(source: "pa.BufferReader | _Pieces", metadata: pq.FileMetaData | None, unit: TimeUnit) -> pq.ParquetReader:
+    file = pq.ParquetFile(source, metadata=metadata, pre_buffer=False, coerce_int96_timestamp_unit=unit)  # type: ignore[arg-type]
+    return file.reader
 
 
 class _Pieces(io.RawIOBase):

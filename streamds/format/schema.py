@@ -1,6 +1,7 @@
 """The Arrow types that are stored, how unlike ones are unified without loss, and how they are written down."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -65,7 +66,7 @@ def plain_type(kind: pa.DataType, depth: int = 0) -> pa.DataType:
     if isinstance(kind, ObjectType):
         return kind
     if isinstance(kind, pa.BaseExtensionType):
-        kept = {"streamds.msgpack": MSGPACK, "arrow.uuid": pa.uuid(), "arrow.bool8": pa.bool_()}
+        kept = {"streamds.msgpack": MSGPACK, "arrow.json": MSGPACK, "arrow.uuid": pa.uuid(), "arrow.bool8": pa.bool_()}
         return kept.get(kind.extension_name) or plain_type(kind.storage_type, depth)
     if isinstance(kind, pa.DictionaryType | pa.RunEndEncodedType):
         return plain_type(kind.value_type, depth)
@@ -104,7 +105,7 @@ def plain_array(array: pa.Array) -> pa.Array:
     if str(array.type) == str(kind) and array.type == kind:
         return array
     if kind == MSGPACK:
-        return pack_values(decode_values(array))
+        return pack_values(list(map(_json_parser(array.type), decode_values(array))))
     if isinstance(kind, OptionalType):
         return optional_array(plain_array(absent_as_null(array)), array.is_null())
     if "list_view" not in str(array.type):  # Arrow's cast from list views gives wrong offsets.
@@ -113,6 +114,34 @@ def plain_array(array: pa.Array) -> pa.Array:
         except (pa.ArrowNotImplementedError, pa.ArrowTypeError):
             pass
     return pa.array(array.to_pylist(), kind)
+
+
+def holds_json(kind: pa.DataType) -> bool:
+    """Whether Arrow's JSON type is in it at any depth. Hugging Face datasets stores its ``Json()`` features so."""
+    return isinstance(kind, pa.JsonType) or any(map(holds_json, children(kind)))
+
+
+def _json_parser(kind: pa.DataType) -> Callable[[Any], object]:
+    """A function that turns the JSON text within a Python value of ``kind`` into the objects that it stands for."""
+    if not holds_json(kind) or pa.types.is_union(kind):
+        return lambda value: value
+    if isinstance(kind, pa.JsonType):
+        return _parse_json
+    if pa.types.is_map(kind):
+        parse = _json_parser(kind.item_type)
+        return lambda pairs: pairs and [(key, parse(item)) for key, item in pairs]
+    parsers = list(map(_json_parser, children(kind)))
+    if pa.types.is_struct(kind):
+        named = list(zip(kind.names, parsers, strict=True))
+        return lambda record: record and {name: parse(record[name]) for name, parse in named}
+    return lambda items: items and list(map(parsers[0], items))
+
+
+def _parse_json(text: str | None) -> object:
+    try:
+        return None if text is None else json.loads(text)
+    except (ValueError, RecursionError):
+        return text  # Arrow does not check that the text is JSON, and it is not to be lost.
 
 
 def plain_batches(data: pa.Table | pa.RecordBatch) -> Iterator[pa.RecordBatch]:

@@ -41,6 +41,7 @@ class Shard(TypedDict):
     unit: NotRequired[str]
     indexed: NotRequired[str | None]
     labels: NotRequired[dict[str, list[str]]]
+    features: NotRequired[dict[str, str]]
 
 
 def shard_name(digest: str, kind: str) -> str:

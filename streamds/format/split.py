@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -50,6 +51,7 @@ class SplitReader(ABC):
     fingerprint: str  # Of this split's contents: equal for a copy elsewhere, and when only other splits change.
     schema: pa.Schema
     label_names: dict[str, tuple[str, ...]]
+    features: Mapping[str, str] = MappingProxyType({})  # What else columns mean, such as images: see features.py.
     num_rows: int
     shard_rows: np.ndarray  # int64 per shard, like the next two. No shard is empty.
     shard_sizes: np.ndarray

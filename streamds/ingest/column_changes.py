@@ -214,7 +214,8 @@ def _text(value: object) -> str | None:
 
 def _encode(column: pa.Array, own: Sequence[str] | None, names: Sequence[str], by_name: bool) -> pa.Array:
     """Each value's number among ``names``. Integers are such numbers already, unless ``own`` or ``by_name`` says."""
-    if own is not None and list(own) == list(names[: len(own)]):
+    # A card can name the classes of a text file, whose cells then hold names as often as numbers.
+    if own is not None and list(own) == list(names[: len(own)]) and not re.search("string|msgpack", str(column.type)):
         return column
     column = _label_column(column)
     if type(column) is pa.ListArray:

@@ -53,6 +53,7 @@ class SplitChange:
     label_names: dict[str, Sequence[str]] = field(default_factory=dict)
     metadata: dict[str, object] = field(default_factory=dict)
     schema: pa.Schema | None = None  # For a split with no rows.
+    features: dict[str, str] = field(default_factory=dict)
 
 
 class Conversion:
@@ -166,7 +167,7 @@ class Conversion:
         summary.notes += [f"The split {split!r} was removed, as the source has nothing for it." for split in changes]
         for split, change in self.changes.items():
             labels = change.label_names | {name: names for name, names in self.label_names.items() if names}
-            changes[split] = Contents(change.shards, labels, change.metadata, change.schema)
+            changes[split] = Contents(change.shards, labels, change.metadata, change.schema, change.features)
         before, self._input_is_good = self.destination.version, True
         summary.version = self.destination.commit(changes)
         summary.changed = summary.version != before

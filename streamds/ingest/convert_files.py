@@ -45,6 +45,9 @@ def convert_files(
         runner.close()
     for split in dict.fromkeys(entry.split for entry in entries):
         manifest.assemble(conversion, split, [entry for entry in entries if entry.split == split])
+    for entry in entries:
+        features = entry.record["plan"].get("features", {})
+        conversion.changes[entry.split].features |= conversion.settings.column_changes.renamed(features)
     _note_assumptions(conversion, stale)
 
 

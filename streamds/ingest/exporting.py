@@ -18,12 +18,11 @@ from streamds.columns.extensions import ObjectType
 from streamds.columns.values import ABSENT, MSGPACK, count_absent, decode_values, encode_values, record_batch
 from streamds.errors import StreamdsError, notice
 from streamds.format import IDENTITY, Run, SplitReader
+from streamds.format.features import feature_metadata
 from streamds.format.schema import conform, plain_batches, unify
-from streamds.ingest.column_changes import Labels
 from streamds.ingest.files import replacing, suffix_of, without_compression
 from streamds.ingest.objects import Source
 from streamds.ingest.progress import ProgressBar
-from streamds.ingest.readers.arrow import MIXED
 from streamds.ingest.readers.base import gather
 from streamds.ingest.settings import location
 from streamds.ingest.shuffling import Spool
@@ -46,7 +45,7 @@ def stored_rows(reader: SplitReader, columns: list[str] | None = None) -> Source
     runs = [Run(shard, 0, blocks) for shard, blocks in enumerate(reader.shard_blocks.tolist())]
     asked = names or [IDENTITY]  # Without a column, a block's length would be unknown.
     blocks = (record_batch(block, 0).select(names) for block in reader.read(runs, asked))
-    return Source(blocks, True, reader.num_rows, schema, reader.label_names, exact=True)
+    return Source(blocks, True, reader.num_rows, schema, reader.label_names, exact=True, features=reader.features)
 
 
 def export(
@@ -100,7 +99,7 @@ def export(
                 spool = stack.enter_context(closing(Spool()))
                 schema, batches = _one_schema(batches, schema, spool, changes)
             if format == "parquet":
-                _write_parquet(file, schema, batches, source.label_names, changes)
+                _write_parquet(file, schema, batches, source, changes)
             else:
                 _write_csv(file, schema.names, batches, "," if format == "csv" else "\t", raw, changes)
     for text, count in (+changes).items():
@@ -166,22 +165,13 @@ def _one_schema(
     return pa.schema(kinds), map(conformed, spool.read())
 
 
-def label_metadata(schema: pa.Schema, labels: Labels) -> dict[bytes | str, bytes | str] | None:
-    """Class names as Hugging Face datasets keeps them in a schema."""
-    features = {}
-    for name in labels.keys() & set(schema.names):
-        label = {"names": list(labels[name]), "_type": "ClassLabel"}
-        features[name] = {"feature": label, "_type": "List"} if pa.types.is_list(schema.field(name).type) else label
-    return {"huggingface": json.dumps({"info": {"features": features}}, sort_keys=True)} if features else None
-
-
 def _write_parquet(
-    file: IO[bytes], schema: pa.Schema, batches: Iterable[pa.RecordBatch], labels: Labels, changes: Counter[str]
+    file: IO[bytes], schema: pa.Schema, batches: Iterable[pa.RecordBatch], source: Source, changes: Counter[str]
 ) -> None:
     import pyarrow.parquet as pq
 
-    fields = [pa.field(f.name, pa.json_(), metadata=MIXED) if f.type == MSGPACK else f for f in schema]
-    written = pa.schema(fields, label_metadata(schema, labels))
+    fields = [pa.field(f.name, pa.json_()) if f.type == MSGPACK else f for f in schema]
+    written = pa.schema(fields, feature_metadata(schema, source.label_names, source.features))
     encode = json_encoder(changes)
 
     def column(name: str, array: pa.Array) -> pa.Array:

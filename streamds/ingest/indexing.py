@@ -10,11 +10,12 @@ from streamds.format import Contents, Destination, Shard
 from streamds.format.parquet import index_parquet
 from streamds.ingest.conversion import Summary
 from streamds.ingest.data_files import find_data
-from streamds.ingest.file_tasks import fingerprint
+from streamds.ingest.file_tasks import fingerprint, inspect_unit
 from streamds.ingest.files import SourceFile
 from streamds.ingest.progress import ProgressBar
-from streamds.ingest.readers.base import Unit, reader_for
+from streamds.ingest.readers.base import Unit
 from streamds.ingest.readers.options import ReadOptions
+from streamds.ingest.settings import Settings
 from streamds.ingest.splits import check_split_name
 from streamds.storage import Store, filesystem, redact
 
@@ -54,14 +55,16 @@ def index_files(
 
     def index(unit: Unit) -> tuple[Shard | None, bool]:
         file = unit.files[0]
-        stamp = file.stamp and fingerprint(paths[unit.name], unit.name, file.size, file.stamp)
+        details = [unit.details] if unit.details else []  # Without any, the stamp is that of the first release.
+        stamp = file.stamp and fingerprint(paths[unit.name], unit.name, file.size, file.stamp, *details)
         if stamp and stamp in known:
             return known[stamp], False
-        shard = index_parquet(store, paths[unit.name], unit.name)
-        reader = reader_for(unit, ReadOptions(), {})
-        reader.inspect()
+        shard = index_parquet(store, paths[unit.name], unit.name, unit.details.get("constants"))
         if shard is not None:
-            shard |= {"indexed": stamp, "unit": unit.name, "labels": reader.findings.get("labels", {})}
+            findings = inspect_unit(unit, Settings.of())
+            shard |= {"indexed": stamp, "unit": unit.name, "labels": findings.get("labels", {})}
+            if "features" in findings:
+                shard["features"] = findings["features"]
         return shard, True
 
     shards: dict[str, list[Shard]] = {name: [] for name in splits}
@@ -73,7 +76,7 @@ def index_files(
             summary.files_unchanged += not fresh
             bar.advance(unit.size)
     changes: dict[str, Contents | None] = {} if split else dict.fromkeys(set(earlier) - converted)
-    changes |= {name: Contents(listed, _labels(listed)) for name, listed in shards.items()}
+    changes |= {name: Contents(listed, _labels(listed), features=_features(listed)) for name, listed in shards.items()}
     before = destination.version
     summary.version = destination.commit(changes)
     summary.changed = summary.version != before
@@ -89,6 +92,10 @@ def _path(file: SourceFile, fs: AbstractFileSystem, root: str) -> str:
     if redact(path) != path:
         raise StreamdsError(f"{file.url} holds credentials, which the index would store. Use storage options.")
     return path
+
+
+def _features(shards: list[Shard]) -> dict[str, str]:
+    return {column: text for shard in shards for column, text in shard.get("features", {}).items()}
 
 
 def _labels(shards: list[Shard]) -> dict[str, list[str]]:

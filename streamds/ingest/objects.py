@@ -13,8 +13,8 @@ import pyarrow as pa
 
 from streamds.columns.values import UnstorableValue, encode_values
 from streamds.errors import StreamdsError
+from streamds.format.features import features_of, label_names, other_features
 from streamds.format.schema import check_names, plain_batches
-from streamds.ingest.readers.arrow import label_names
 
 if TYPE_CHECKING:
     import datasets
@@ -38,6 +38,7 @@ class Source:
     schema: pa.Schema | None = None
     label_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
     exact: bool = False  # Every batch has that very schema.
+    features: Mapping[str, str] = field(default_factory=dict)  # As in format/features.py.
 
 
 def as_source(source: Any) -> Source:
@@ -76,7 +77,8 @@ def _is(source: object, module: str, kind: str) -> bool:
 
 
 def _arrow(tables: Iterable[pa.Table | pa.RecordBatch], schema: pa.Schema, size: int | None) -> Source:
-    return Source((b for table in tables for b in plain_batches(table)), True, size, schema, label_names(schema))
+    batches = (batch for table in tables for batch in plain_batches(table))
+    return Source(batches, True, size, schema, label_names(schema), features=other_features(features_of(schema)))
 
 
 def _hugging_face(dataset: "datasets.Dataset | datasets.IterableDataset") -> Source:

@@ -50,6 +50,7 @@ class RowWriter:
         for name, names in column_changes.renamed(source.label_names).items():
             if not column_changes.labels.get(name):
                 extend_labels(conversion.label_names, name, names)
+        conversion.changes[self._split].features |= column_changes.renamed(source.features)
         with ProgressBar(conversion.progress, self._split, source.size, " rows") as progress:
             for item in source.items:
                 if source.tabular:

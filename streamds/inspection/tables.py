@@ -20,6 +20,7 @@ from streamds.columns.values import MSGPACK, decode_values, encode_rows, record_
 from streamds.errors import StreamdsError, notice
 from streamds.execution import run
 from streamds.format import IDENTITY, SplitReader, memory_split
+from streamds.format.features import feature_metadata
 from streamds.format.schema import (
     conform,
     conform_batch,
@@ -29,7 +30,7 @@ from streamds.format.schema import (
     unify_schemas,
 )
 from streamds.ingest import objects
-from streamds.ingest.exporting import json_encoder, label_metadata, stored_rows
+from streamds.ingest.exporting import json_encoder, stored_rows
 from streamds.inspection import cells
 from streamds.inspection.rows import require_rows, stored_batches
 from streamds.inspection.terminal import type_name
@@ -56,7 +57,8 @@ def saved_rows(recipe: Recipe) -> objects.Source:
         raise StreamdsError("This stream never ends, so it cannot be saved. Use take(n), or repeat(times).")
     source = indexed_source(node)
     size = None if source is None else source.count
-    return objects.Source(stored_batches(run.spans(recipe)), True, size, _untyped_schema(node), node.traits.label_names)
+    batches, traits = stored_batches(run.spans(recipe)), node.traits
+    return objects.Source(batches, True, size, _untyped_schema(node), traits.label_names, features=traits.features)
 
 
 def in_memory(recipe: Recipe) -> Source:
@@ -108,8 +110,9 @@ def _table(batches: Sequence[pa.RecordBatch]) -> dict[str, pa.ChunkedArray]:
 def to_arrow(recipe: Recipe, user: str = "to_arrow") -> pa.Table:
     batches = list(_batches(recipe, user))
     table = pa.table(_table(batches)) if batches else pa.Table.from_batches([], _schema_without_rows(recipe.node))
-    labels = label_metadata(table.schema, recipe.node.traits.label_names)
-    return table.replace_schema_metadata(labels)  # type: ignore[arg-type]
+    traits = recipe.node.traits
+    metadata = feature_metadata(table.schema, traits.label_names, traits.features)
+    return table.replace_schema_metadata(metadata)  # type: ignore[arg-type]
 
 
 def arrow_stream(recipe: Recipe) -> pa.RecordBatchReader:
@@ -121,7 +124,8 @@ def arrow_stream(recipe: Recipe) -> pa.RecordBatchReader:
             rows, size = rows + len(batch), size + batch.nbytes
     judged = pa.table(_table(first)).schema if first else _schema_without_rows(recipe.node)
     fields = [(field.name, _type_for_other_tools(field.type)) for field in judged]
-    schema = pa.schema(fields).with_metadata(label_metadata(judged, recipe.node.traits.label_names) or {})
+    traits = recipe.node.traits
+    schema = pa.schema(fields).with_metadata(feature_metadata(judged, traits.label_names, traits.features) or {})
     encode = json_encoder(Counter())
 
     def fitted(batch: pa.RecordBatch, name: str) -> pa.Array:
@@ -217,7 +221,9 @@ def read_into_memory(given: object) -> SplitReader:
     source = objects.as_source(given)
     if not source.tabular:
         return memory_split(encode_rows(list(source.items)))
-    return _split_of(source.items, source.schema, {**source.label_names, **labels})
+    reader = _split_of(source.items, source.schema, {**source.label_names, **labels})
+    reader.features = source.features
+    return reader
 
 
 def _split_of(batches: Iterable[pa.RecordBatch], if_empty: pa.Schema | None, labels: LabelNames) -> SplitReader:

@@ -1,14 +1,15 @@
 """A mixture's arguments, and what is known of its rows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, TypeVar
 
 from streamds.errors import StreamdsError
 from streamds.recipe.traits import Traits, mixed_tokens
 
 TASK = "task"
 
+T = TypeVar("T")
 Weights = tuple[float, ...]
 
 
@@ -57,15 +58,21 @@ def joined_traits(parts: Mapping[str, Traits]) -> Traits:
         packed = next(name for name, traits in parts.items() if traits.packed)
         raise StreamdsError(f"Task {packed!r} is packed and another is not. Pack them all, or put pack after mix.")
     columns = tuple(dict.fromkeys(name for traits in every for name in traits.columns))
-    label_names = {}
-    for name in columns:
-        first, *others = (traits.label_names.get(name) for traits in every if name in traits.columns)
-        if first is not None and all(other == first for other in others):
-            label_names[name] = first
+
+    def agreed(described: Callable[[Traits], Mapping[str, T]]) -> dict[str, T]:
+        """What all parts that have a column say of it alike."""
+        known = {name: value for traits in every for name, value in described(traits).items()}
+        return {
+            name: value
+            for name, value in known.items()
+            if all(described(traits).get(name) == value for traits in every if name in traits.columns)
+        }
+
     return Traits(
         columns,
         complete=all(traits.complete for traits in every),
-        label_names=label_names,
+        label_names=agreed(lambda traits: traits.label_names),
+        features=agreed(lambda traits: traits.features),
         tokens=mixed_tokens({name: traits.tokens for name, traits in parts.items()}),
         pad_values={name: value for traits in every for name, value in traits.pad_values.items()},
         packed=any(traits.packed for traits in every),

@@ -26,7 +26,8 @@ class Source:
         stored.require(columns or (), "open")
         names = stored.columns if columns is None else columns
         label_names = {name: labels for name, labels in reader.label_names.items() if name in names}
-        return cls(reader, Traits(names, label_names=label_names), Selection())
+        features = {name: feature for name, feature in reader.features.items() if name in names}
+        return cls(reader, Traits(names, label_names=label_names, features=features), Selection())
 
     @property
     def count(self) -> int:

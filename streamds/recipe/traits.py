@@ -107,6 +107,7 @@ class Traits:
     columns: tuple[str, ...]
     complete: bool = True  # False once a user's function may have added columns.
     label_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    features: Mapping[str, str] = field(default_factory=dict)  # Such as images; see format/features.py.
     tokens: Tokens | None = None
     pad_values: Mapping[str, int] = field(default_factory=dict)  # For ids and labels that have been renamed.
     packed: bool = False  # Rows come from ``pack``.
@@ -129,8 +130,9 @@ class Traits:
         added = tuple(names)
         label_names = {name: labels for name, labels in self.label_names.items() if name not in added}
         pad_values = {name: value for name, value in self.pad_values.items() if name not in added}
+        features = {name: feature for name, feature in self.features.items() if name not in added}
         columns = tuple(dict.fromkeys(self.columns + added))
-        return replace(self, columns=columns, label_names=label_names, pad_values=pad_values)
+        return replace(self, columns=columns, label_names=label_names, features=features, pad_values=pad_values)
 
     def renamed(self, names: Mapping[str, str]) -> "Traits":
         """With the columns in ``names`` under their new names, and without all others."""
@@ -142,5 +144,8 @@ class Traits:
         if self.tokens is not None and self.tokens.tokenizer.pad_id is not None:
             known[INPUT_IDS] = self.tokens.tokenizer.pad_id
         pad_values = {new: known[old] for old, new in names.items() if old in known and new not in (INPUT_IDS, LABELS)}
+        features = {names[name]: feature for name, feature in self.features.items() if name in names}
         columns = tuple(names.values())
-        return replace(self, columns=columns, label_names=label_names, tokens=tokens, pad_values=pad_values)
+        return replace(
+            self, columns=columns, label_names=label_names, features=features, tokens=tokens, pad_values=pad_values
+        )

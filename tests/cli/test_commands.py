@@ -157,10 +157,10 @@ def test_index_reads_parquet_where_it_lies():
     assert "would replace" in cli("index moved converted", 1).stderr
 
 
-def test_index_says_that_it_leaves_out_partition_columns():
+def test_index_makes_columns_of_partitions():
     pq.write_to_dataset(pa.table({"id": [0, 1], "year": [2023, 2024]}), "data", partition_cols=["year"])
-    assert "folders hold them: year" in as_json("index data")["notes"][0]
-    assert rows_of("data") == [{"id": 0}, {"id": 1}]
+    assert as_json("index data")["notes"] == []
+    assert rows_of("data") == [{"id": 0, "year": 2023}, {"id": 1, "year": 2024}]
 
 
 def test_the_module_runs_without_torch():

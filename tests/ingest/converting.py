@@ -1,12 +1,17 @@
 """Helpers for tests of conversion."""
 
+import io
 import json
 from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from streamds.columns.values import ABSENT, decode_values
 from streamds.format import IDENTITY, Run, open_split
 from streamds.ingest.conversion import Conversion
 from streamds.ingest.convert_source import convert_source
+from streamds.ingest.data_files import find_data
 from streamds.ingest.settings import Settings
 
 
@@ -51,3 +56,14 @@ def jsonl(path, rows):
 
 def files_of(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def parquet_bytes(rows, **options):
+    pq.write_table(rows if isinstance(rows, pa.Table) else pa.Table.from_pylist(rows), out := io.BytesIO(), **options)
+    return out.getvalue()
+
+
+def found(source, **options):
+    """The names of the data files in each split, and the notes."""
+    data = find_data([str(source)], lambda _: None, **options)
+    return {split: [unit.name for unit in units] for split, units in data.splits.items()}, "\n".join(data.notes)

@@ -1,6 +1,5 @@
 """Parquet and Arrow files, which bring their own types."""
 
-import json
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -11,8 +10,8 @@ from typing import IO, TYPE_CHECKING
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamds.columns.values import UnstorableValue, decode_values, encode_values
 from streamds.errors import StreamdsError
+from streamds.format.features import features_of, label_names, other_features
 from streamds.format.schema import plain_batches
 from streamds.ingest.files import too_large
 from streamds.ingest.readers.base import MIB, Findings, Reader, Report, Rows, Section, gather
@@ -20,22 +19,9 @@ from streamds.ingest.readers.base import MIB, Findings, Reader, Report, Rows, Se
 if TYPE_CHECKING:
     import pyarrow.parquet as pq
 
+    from streamds.format.parquet import TimeUnit
+
 _BATCH_BYTES = 4 * MIB
-# Marks a field of an exported Parquet file whose values, being of mixed types, had to be written as JSON text.
-MIXED = {b"streamds": b"json"}
-
-
-def label_names(schema: pa.Schema) -> dict[str, list[str]]:
-    """The class names that Hugging Face datasets keeps in a schema, for columns of a label or of a list of them."""
-    found = {}
-    try:
-        for name, feature in json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"].items():
-            feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
-            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and name in schema.names:
-                found[name] = [str(label) for label in feature["names"]]
-    except (LookupError, ValueError, TypeError, AttributeError):
-        pass  # Metadata is a courtesy: the values are whole without it.
-    return found
 
 
 def _decoded_size(batch: pa.RecordBatch) -> int:
@@ -51,15 +37,9 @@ def _decoded_size(batch: pa.RecordBatch) -> int:
     return size
 
 
-def _from_json(texts: pa.Array) -> pa.Array:
-    try:
-        return encode_values([None if text is None else json.loads(text) for text in decode_values(texts)])
-    except (ValueError, TypeError, RecursionError, UnstorableValue):
-        return texts  # Another tool has changed the column and kept its mark.
-
-
 class _ColumnarFindings(Findings, total=False):
     stops: list[int]  # The row group or batch before which each section ends. [0] makes the whole file one section.
+    int96: "TimeUnit"  # The unit of a Parquet file's INT96 times, if it is not microseconds.
     stream: bool  # Whether an Arrow file is in the stream format.
 
 
@@ -70,6 +50,8 @@ class _Columnar(Reader):
         """``sizes`` are those of the parts that can be read alone, in bytes."""
         if labels := label_names(schema):
             self.findings["labels"] = labels
+        if features := other_features(features_of(schema)):
+            self.findings["features"] = features
         groups = gather(enumerate(sizes or ()), self.section_size)
         self.findings["stops"] = [0] if sizes is None else [group[-1] + 1 for group, _ in groups]
 
@@ -104,9 +86,6 @@ class _Columnar(Reader):
         try:
             for plain in plain_batches(batch):
                 columns = dict(zip(plain.schema.names, plain.columns, strict=True))
-                for field in batch.schema:
-                    if field.metadata and MIXED.items() <= field.metadata.items():
-                        columns[field.name] = _from_json(columns[field.name])
                 yield Rows(columns, len(plain), report.advance(len(plain)).__getitem__)
         except StreamdsError as error:
             raise StreamdsError(f"{self.file.url}: {error}") from None
@@ -118,10 +97,24 @@ class ParquetRows(_Columnar):
         import pyarrow.parquet as pq
 
         with self._seekable() as stream:
-            yield pq.ParquetFile(stream, buffer_size=MIB, pre_buffer=False, page_checksum_verification=True)
+            yield pq.ParquetFile(
+                stream,
+                buffer_size=MIB,
+                pre_buffer=False,
+                page_checksum_verification=True,
+                coerce_int96_timestamp_unit=self.findings.get("int96", "us"),
+            )
+
+    def _groups_of(self, columns: list[str]) -> Iterator[pa.Table]:
+        with self._parquet() as parquet:
+            yield from (parquet.read_row_group(group, columns, False) for group in range(parquet.num_row_groups))
 
     def inspect(self) -> None:
+        from streamds.format.parquet import int96_unit
+
         with self._parquet() as parquet:
+            if int96_unit(parquet.metadata, self._groups_of) == "ns":
+                self.findings["int96"] = "ns"
             sizes = [parquet.metadata.row_group(group).total_byte_size for group in range(parquet.num_row_groups)]
             self._describe(parquet.schema_arrow, sizes if self.findings.get("seekable", True) else None)
 

@@ -1,0 +1,140 @@
+"""Folders and tars as other tools write them."""
+
+import json
+import zipfile
+
+import pytest
+import zstandard
+
+import streamds as sds
+from streamds.errors import StreamdsError
+from streamds.ingest.finding import expand_braces
+from tests.ingest.converting import found, parquet_bytes, rows_of, run
+from tests.ingest.readers.reading import read, write
+from tests.ingest.readers.test_records import tar
+
+
+def folder(path, names):
+    return write(path, dict.fromkeys(names.split(), '{"id": 1}\n'))
+
+
+@pytest.mark.parametrize(
+    ("names", "data", "said"),
+    [
+        ("p-0.parquet _temporary/0/p-0.parquet _SUCCESS", {"train": "p-0.parquet"}, "_temporary/0/p-0.parquet"),
+        ("p-0.json _spark_metadata/0 _index.json _started_1", {"train": "p-0.json"}, "_index.json"),
+        ("_a.jsonl _b.jsonl", {"train": "_a.jsonl _b.jsonl"}, ""),
+        ("_day=1/p.parquet", {"train": "_day=1/p.parquet"}, ""),
+        ("a.jsonl manifest.json run_stats.json", {"train": "a.jsonl"}, "manifest.json, run_stats.json"),
+        ("metadata.json", {"train": "metadata.json"}, ""),
+        ("0.tar 0.parquet 0_stats.json 1.tar 1.parquet metadata.csv", {"train": "0.tar 1.tar"}, "0.parquet"),
+        ("train.jsonl holdout.jsonl all.jsonl", {"train": "train.jsonl"}, "none of the splits: all.jsonl, holdout"),
+        ("corpus.jsonl dev.jsonl", {"train": "corpus.jsonl", "validation": "dev.jsonl"}, "names no split"),
+        ("by=bus/p.parquet by=train/p.parquet", {"train": "by=bus/p.parquet by=train/p.parquet"}, "names no split"),
+        (
+            "x/train-00000-of-00001.parquet x/unsupervised-00000-of-00001.parquet",
+            {"train": "x/train-00000-of-00001.parquet", "unsupervised": "x/unsupervised-00000-of-00001.parquet"},
+            "",
+        ),
+        ("en/train.csv fr/train.csv", {"train": "en/train.csv fr/train.csv"}, "joins the folders en, fr"),
+        ("a.jsonl a.jsonl.gz", {"train": "a.jsonl a.jsonl.gz"}, "same rows twice"),
+        ("p-00001-of-00003.parquet", {"train": "p-00001-of-00003.parquet"}, "only 1 of the 3 files"),
+    ],
+)
+def test_which_files_become_rows_and_what_is_said(raw, names, data, said):
+    splits, notes = found(folder(raw, names))
+    assert {split: " ".join(files) for split, files in splits.items()} == data
+    assert said in notes and bool(said) == bool(notes)
+
+
+def test_a_job_that_never_finished_has_no_data(raw):
+    with pytest.raises(StreamdsError, match="No data"):
+        found(folder(raw, "_temporary/0/p-0.parquet"))
+
+
+def test_only_what_spark_committed_and_kept_counts(raw):
+    folder(raw, " ".join(f"part-0-tid-{job}-x.parquet _started_{job}" for job in (11, 12, 13)))
+    removed = {11: [], 12: ["part-0-tid-11-x.parquet"]}
+    write(raw, {f"_committed_{job}": json.dumps({"added": [], "removed": names}) for job, names in removed.items()})
+    assert found(raw)[0] == {"train": ["part-0-tid-12-x.parquet"]}
+
+
+@pytest.mark.parametrize("source", ["", "t", "t/**/*.parquet", "t/data", "t/data/day=1", "t/data/*/*.parquet"])
+@pytest.mark.parametrize(
+    ("log", "kind"),
+    [("_delta_log/0.json", "Delta"), ("metadata/v1.metadata.json", "Iceberg"), (".hoodie/hoodie.properties", "Hudi")],
+)
+def test_a_table_with_a_log_is_refused(raw, source, log, kind):
+    folder(raw, f"t/{log} t/data/day=1/p.parquet")
+    with pytest.raises(StreamdsError, match=f"{kind} table.*its own library"):
+        found(raw / source)
+    assert found(raw / "t/data/day=1/p.parquet")[0] == {"train": ["p.parquet"]}
+
+
+def test_a_zipped_table_is_refused(raw):
+    with zipfile.ZipFile(raw / "t.zip", "w") as archive:
+        archive.writestr("_delta_log/0.json", "{}")
+        archive.writestr("p.parquet", parquet_bytes([{"id": 1}]))
+    with pytest.raises(StreamdsError, match="Delta table"):
+        found(raw / "t.zip")
+
+
+def test_partitions_of_text_formats_are_columns(raw, dest):
+    write(raw, {"day=1/to=a%2Fb/p.json": '{"id": 1}\n', "day=2/to=__HIVE_DEFAULT_PARTITION__/p.csv": "id\n2\n"})
+    assert list(sds.convert(raw, dest)) == [{"id": 1, "day": 1, "to": "a/b"}, {"id": 2, "day": 2, "to": None}]
+
+
+def test_braces_name_files(raw):
+    assert expand_braces("{9..10}{,x}{a}") == ["9{a}", "9x{a}", "10{a}", "10x{a}"]
+    folder(raw, "08.tar 09.tar 10.tar 11.tar {1,2}.tar")
+    assert found(raw / "{08..10}.tar")[0] == {"train": ["08.tar", "09.tar", "10.tar"]}
+    assert found(raw / "{0*,11}.tar")[0] == {"train": ["08.tar", "09.tar", "11.tar"]}
+    assert found(raw / "{1,2}.tar")[0] == {"train": ["{1,2}.tar"]}
+    with pytest.raises(StreamdsError, match=r"no file or folder at .*/12\.tar"):
+        found(raw / "{10..12}.tar")
+
+
+def test_braces_on_the_web(web, dest, tmp_path):
+    write(tmp_path.joinpath(web.home), {f"{n:02}.jsonl": f'{{"id": {n}}}\n' for n in range(3)})
+    run(f"{web.url}/{{00..02}}.jsonl?signature=x", dest)
+    assert rows_of(dest) == [{"id": 0}, {"id": 1}, {"id": 2}]
+
+
+@pytest.mark.parametrize(
+    ("folders", "classes", "splits"),
+    [
+        ("cup steam_train test_card", ["cup", "steam_train", "test_card"], {"train"}),
+        ("toy_train test_card", ["test_card", "toy_train"], {"train"}),
+        ("_noise yes", ["_noise", "yes"], {"train"}),
+        ("seg_train/cat seg_train/dog seg_test/cat", ["cat", "dog"], {"train", "test"}),
+        ("train2017 val2017", None, {"train", "validation"}),
+        ("cars_train cars_test", None, {"train", "test"}),
+    ],
+)
+def test_folders_of_pictures_are_classes_or_splits(raw, dest, folders, classes, splits):
+    pictures = sds.convert(write(raw, {f"{name}/_DSC1.jpg": b"x" for name in folders.split()}), dest)
+    assert (pictures.label_names.get("label"), set(pictures.splits)) == (classes, splits)
+
+
+@pytest.mark.parametrize(
+    ("members", "rows", "said"),
+    [
+        ("data.README.1 README.md a.txt __meta__/a.csv Makefile b.txt LICENSE", "a:txt b:txt", "suffix: 5"),
+        ("0001 0002", "0001:data 0002:data", ""),
+        ("a.JPG a.TXT b.jpg b.txt", "a:jpg,txt b:jpg,txt", ""),
+        ("v1.0.wav v1.1.wav", "v1:0.wav,1.wav", "first dot"),
+        ("a.jpg b.jpg a.txt b.txt", "a:jpg b:jpg a:txt b:txt", "next to each other"),
+    ],
+)
+def test_members_of_a_tar(raw, members, rows, said):
+    result = read(write(raw, {"a.tar": tar(*((name, b"x") for name in members.split()))}))
+    assert [f"{row.pop('__key__')}:{','.join(row)}" for row in result.rows] == rows.split()
+    assert said in result.notes and bool(said) == bool(result.notes)
+
+
+def test_zstd_with_the_longest_window(raw, dest):
+    options = zstandard.ZstdCompressionParameters(window_log=31, write_content_size=False)
+    packer = zstandard.ZstdCompressor(compression_params=options).compressobj()
+    data = packer.compress(b'{"id": 1}\n') + packer.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK) + packer.flush()
+    assert zstandard.get_frame_parameters(data).window_size == 1 << 31
+    assert list(sds.convert(write(raw, {"a.jsonl.zst": data}), dest)) == [{"id": 1}]
