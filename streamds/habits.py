@@ -135,7 +135,7 @@ HABITS = (
     Habit("Loader() batch()", "batch_size", "sds.Loader(ds.batch(32))"),
     Habit("Loader() batch()", "shuffle sampler generator seed", "sds.Loader(ds.shuffle(seed=0).batch(32))"),
     Habit("Loader() batch()", "collate_fn", "sds.Loader(ds.batch(32, collate=function))"),
-    Habit("Loader() batch()", "drop_last drop_last_batch", "sds.Loader(ds.batch(32, drop_last=True))"),
+    Habit("Loader()", "drop_last", "sds.Loader(ds.batch(32, drop_last=True))"),
     Habit("Loader()", "batch_sampler", "sds.Loader(ds.tokenize(tokenizer).batch(32, bucket=True))"),
     Habit("Loader()", "dataset prefetch_factor worker_init_fn in_order", "sds.Loader(ds.batch(32), num_workers=2)",
           "Workers read ahead by themselves, and keep the order."),

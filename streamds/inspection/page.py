@@ -4,6 +4,7 @@ Blocks hold plain text, and only their ``text`` and ``html`` methods escape it, 
 """
 
 import html
+from base64 import b64encode
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -35,6 +36,7 @@ _STYLE = """
 .sds .v{overflow-wrap:anywhere}.sds .bar{width:160px}.sds .bar div{height:11px;margin-top:5px;background:var(--ink)}
 .sds .t{font:12.5px/1.9 ui-monospace,monospace}
 .sds .t span{padding:1px 2px;border-radius:3px;background:var(--faint);unicode-bidi:isolate}
+.sds img{margin:6px 8px 0 0;vertical-align:top}
 .sds .trained span{background:rgba(46,160,67,.28)}
 .sds .cut span{background:rgba(229,83,75,.2);text-decoration:line-through}
 .sds svg{width:100%;max-width:640px;display:block}.sds svg rect{fill:var(--ink)}.sds svg rect.cut{fill:#e5534b}
@@ -132,12 +134,29 @@ class Fields:
 
 
 @dataclass(frozen=True)
+class Pictures:
+    """Thumbnails as PNG files, each with a caption. A terminal shows none."""
+
+    pictures: Sequence[tuple[str, bytes]]
+
+    def text(self, indent: str) -> str:
+        return ""
+
+    def html(self) -> str:
+        return "".join(
+            f'<img title="{escaped(name)}" alt="{escaped(name)}" src="data:image/png;base64,{b64encode(png).decode()}">'
+            for name, png in self.pictures
+        )
+
+
+@dataclass(frozen=True)
 class Section:
     title: str
     blocks: Sequence[Block]
 
     def text(self, indent: str) -> str:
-        lines = ["", Note(self.title).text(indent), *(block.text(indent + INDENT) for block in self.blocks)]
+        drawn = (block.text(indent + INDENT) for block in self.blocks)
+        lines = ["", Note(self.title).text(indent), *filter(None, drawn)]
         return "\n".join(lines).rstrip("\n")
 
     def html(self) -> str:
@@ -171,7 +190,8 @@ class Page:
         """One page that needs no other file and runs no script: ``Path("a.html").write_text(it.to_html())``."""
         page = (
             '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-            "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+            '<meta http-equiv="Content-Security-Policy" '
+            "content=\"default-src 'none'; style-src 'unsafe-inline'; img-src data:\">"
             f'<meta name="color-scheme" content="light dark"><title>{escaped(self._content()[0])}</title>'
             f'<body style="max-width:1040px;margin:24px auto;padding:0 16px">{self._repr_html_()}</body></html>\n'
         )

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from streamds.arguments import describe_size
 from streamds.columns.extensions import MSGPACK, NumpyType, present_type
+from streamds.inspection.thumbnails import as_image
 
 # Control codes, line separators, marks that reorder text, and bytes of a file's name that are no characters.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -97,6 +98,8 @@ def spelled(value: object, labels: Sequence[str] = ()) -> str:
         return f"<{describe_size(len(value))} of binary>"
     if isinstance(value, np.ndarray):
         return f"<{value.dtype} array of shape {value.shape}>"
+    if (image := as_image(value)) is not None:
+        return f"<{image.mode} image of {image.width} x {image.height}>"
     if value is None or isinstance(value, bool | list | dict):
         return json.dumps(value, ensure_ascii=False, default=spelled, skipkeys=True)
     return str(value)

@@ -17,6 +17,7 @@ from streamds.recipe.traits import Traits
 # The columns that later stages will look at. None means all of them.
 Wanted: TypeAlias = frozenset[str] | None
 
+LARGE_GROUP_BYTES = 256 << 20  # A stage that holds more than this at once says which argument to lower.
 _BYTES_PER_TOKEN = 4  # Part of the order.
 
 
@@ -114,6 +115,7 @@ class RowStage(Stage):
     runs_user_code: bool = False
     is_light: bool = False  # Cheaper than handing a span to a worker.
     group_rows: int | None = None  # Set if it sees several rows at once: spans then follow a fixed grid.
+    inflates: bool = False  # Its rows are far larger than its input's, so it should run as late as it can.
     traces: bool = False  # It has ``trace``.
 
     @property
@@ -204,6 +206,15 @@ class BatchStage(Stage):
     collate: Callable[[list[dict[str, Any]]], object] | None  # The user's function, if that makes the batches.
     drop_last: bool  # The flow drops the one short batch of a lane, and counts its rows.
     group_rows: int | None  # None: a batch is ``size`` consecutive rows. Else a multiple of ``size``, if there is one.
+
+    @property
+    def keys(self) -> frozenset[str]:
+        """The columns that ``arrange`` may read."""
+        raise NotImplementedError
+
+    def can_precede(self, stage: RowStage, before: Traits) -> bool:
+        """Whether ``arrange`` may be given the rows as they are before a stage that keeps them one for one."""
+        raise NotImplementedError
 
     def arrange(self, span: Span, counters: Counters) -> tuple[Span, np.ndarray]:
         """One group's rows in the order of its batches, and the rows at which batches begin and the last ends."""

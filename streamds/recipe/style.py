@@ -30,6 +30,8 @@ TOKEN_TYPE_IDS = "token_type_ids"
 POSITION_IDS = "position_ids"
 SEQ_IDX = "seq_idx"
 LABELS = "labels"
+START_POSITIONS = "start_positions"
+END_POSITIONS = "end_positions"
 DECODER_INPUT_IDS = "decoder_input_ids"
 
 Side: TypeAlias = Literal["left", "right"]

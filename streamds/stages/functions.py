@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from streamds.arguments import distinct_names, whole_number
+from streamds.arguments import describe_size, distinct_names, whole_number
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import ABSENT, Column
 from streamds.columns.span import HIDDEN, ROW, Span
@@ -17,7 +17,7 @@ from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
 from streamds.recipe.indexing import RowIndex
 from streamds.recipe.nodes import Node
-from streamds.recipe.stage import RowStage, Wanted
+from streamds.recipe.stage import LARGE_GROUP_BYTES, RowStage, Wanted
 from streamds.recipe.trace import Description
 from streamds.recipe.traits import Traits
 from streamds.stages.calls import Result, call_on_rows, require_function
@@ -228,7 +228,13 @@ class MapBatches(RowStage):
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         starts = range(0, len(span), self.group_rows)
-        return Span.join([self._one(span.slice(at, min(at + self.group_rows, len(span))), wanted) for at in starts])
+        groups = [self._one(span.slice(at, min(at + self.group_rows, len(span))), wanted) for at in starts]
+        if groups[0].size > LARGE_GROUP_BYTES:
+            counters.notices["large map_batches"] = (
+                f"A batched function makes {describe_size(groups[0].size)} from {len(groups[0]):,} rows at once. For "
+                "less memory, lower size= of map_batches or batch_size= of map."
+            )
+        return Span.join(groups)
 
     def _one(self, span: Span, wanted: Wanted) -> Span:
         result = self._call(span)

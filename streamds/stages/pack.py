@@ -22,6 +22,7 @@ from streamds.recipe.style import (
     LABELS,
     POSITION_IDS,
     SEQ_IDX,
+    START_POSITIONS,
 )
 from streamds.recipe.traits import IGNORED_LABEL, Tokens, Traits
 from streamds.stages.ids import is_present, list_lengths, may_gain, read_aligned, read_ids, read_per_token
@@ -127,6 +128,8 @@ def _kept(traits: Traits, keep: str | Iterable[str]) -> dict[str, int]:
 
 def _require_targets_kept(traits: Traits, kept: Mapping[str, int], trains_on_all: bool) -> None:
     """Refuse to leave behind a column that says what to train on."""
+    if START_POSITIONS in traits.columns:
+        raise StreamdsError("pack would move the answers away from their positions. Use batch(..., bucket=True).")
     renamed_labels = [name for name, pad in traits.pad_values.items() if pad == IGNORED_LABEL]
     masks = [] if trains_on_all else [name for name in _LOSS_MASKS if name in traits.columns]
     for name in (*renamed_labels, *masks):

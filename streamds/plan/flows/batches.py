@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from streamds.arguments import describe_size
 from streamds.columns.bad_rows import with_faults
 from streamds.columns.span import BAD, Span
 from streamds.order.quotas import ENDLESS
@@ -17,7 +18,7 @@ from streamds.plan.flows.base import UnaryFlow
 from streamds.plan.isolation import Work
 from streamds.plan.lane import Lane
 from streamds.recipe.counters import Counters
-from streamds.recipe.stage import BatchStage
+from streamds.recipe.stage import LARGE_GROUP_BYTES, BatchStage
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +55,11 @@ class Batches(UnaryFlow):
         assert "done" in cursor and "input" in cursor
         done = cursor["done"]
         for group in self.input.backlog(lane, cursor["input"]).groups(self.stage.group_rows):
+            if group.span.size > LARGE_GROUP_BYTES:
+                lane.counters.notices["large window"] = (
+                    f"batch holds {len(group):,} rows at once, which take {describe_size(group.span.size)}. For less "
+                    "memory, lower window=; or use decode, and bucket by a stored column such as a duration."
+                )
             if rows := self._kept(lane, len(group)):
                 yield from rest_of_group(group, *self._arranged(group.span.slice(0, rows), lane.counters), done)
             done = 0

@@ -8,17 +8,20 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from streamds.columns import paths
 from streamds.columns.arrays import ABSENT, Column, object_column, to_values
 from streamds.columns.paths import columns_of
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError, notice, suggest
 from streamds.recipe.counters import Counters
-from streamds.recipe.stage import BatchStage, Wanted
+from streamds.recipe.stage import BatchStage, RowStage, Wanted
 from streamds.recipe.style import (
     ATTENTION_MASK,
     DECODER_INPUT_IDS,
+    END_POSITIONS,
     INPUT_IDS,
     LABELS,
+    START_POSITIONS,
     TOKEN_TYPE_IDS,
 )
 from streamds.recipe.traits import Traits
@@ -133,8 +136,7 @@ class Batcher(BatchStage):
     def needs(self, wanted: Wanted) -> Wanted:
         if self._shown is None:
             return None
-        paths = (*self.table, *self.grouping.paths)
-        return self._shown | {name for path in paths for name in columns_of(path)}
+        return self._shown | self.keys | {name for path in self.table for name in columns_of(path)}
 
     @property
     def model_outputs(self) -> set[str]:
@@ -156,6 +158,16 @@ class Batcher(BatchStage):
         if self._model is not None and name in self._model.outputs:
             return (self._model.fixed_size(name),)
         return (self.padding.own_length(name),)
+
+    @property
+    def keys(self) -> frozenset[str]:
+        return frozenset(name for path in self.grouping.paths for name in columns_of(path))
+
+    def can_precede(self, stage: RowStage, before: Traits) -> bool:
+        # A function might change a key. That could cost buckets some padding, but would make other groups wrong.
+        is_harmless = stage.runs_user_code and self.grouping.has_one_size
+        names = [paths.split(path, before.columns)[0] for path in self.grouping.paths]
+        return all(name in before.columns and (is_harmless or stage.origin_of(name) == name) for name in names)
 
     def arrange(self, span: Span, counters: Counters) -> tuple[Span, np.ndarray]:
         return self.grouping.arrange(span, self.padding, counters)
@@ -222,6 +234,11 @@ class Batcher(BatchStage):
         stacker = Stacker(self.padding, span, bounds, shape, counters)
         for name, column in self._others(span, made).items():
             made[name] = stacker.stack(name, column)
+        if shape is not None and self.tokens is not None and self.padding.side == "left":
+            # Padding on the left moves the tokens that an answer's positions point at.
+            shifts = np.split(np.maximum(shape.widths.repeat(np.diff(bounds)) - shape.lengths, 0), bounds[1:-1])
+            for name in {START_POSITIONS, END_POSITIONS}.intersection(self.tokens.kept, made):
+                made[name] = list(map(np.add, made[name], shifts))
         if self._labels and any(map(_holds_text, made.get(LABELS, ()))):
             counters.notices.setdefault("text labels", _TEXT_LABELS)
         return {name: values for name, values in made.items() if name not in self.drop}

@@ -65,6 +65,14 @@ class Sequences:
     def lengths(self) -> np.ndarray:
         return self.parts[0].lengths + sum((part.lengths for part in self.parts[1:]), special_count(self.layout))
 
+    def slot_start(self, place: int) -> np.ndarray:
+        """For each sequence, how many tokens come before a slot of the layout."""
+        widths = (1 if slot.sequence is None else self.parts[slot.sequence].lengths for slot in self.layout[:place])
+        return np.zeros_like(self.lengths) + sum(widths)
+
+    def part_start(self, part: int) -> np.ndarray:
+        return self.slot_start([slot.sequence for slot in self.layout].index(part))
+
     def room_for(self, part: int, max_length: int) -> np.ndarray:
         """How many tokens a part may have if nothing else is cut."""
         return max_length - (self.lengths - self.parts[part].lengths)
@@ -103,7 +111,7 @@ class Sequences:
     def laid_out(self, with_type_ids: bool = False) -> dict[str, Ragged]:
         """``input_ids``, with ``token_type_ids`` if asked for and ``labels`` if a part has them."""
         offsets = offsets_of(self.lengths)
-        if len(self.layout) == 1:
+        if len(self.layout) == 1 and not with_type_ids:
             part, positions = self.parts[0], self.parts[0].positions()
             columns = {INPUT_IDS: part.ids, LABELS: part.labels}
             return {name: Ragged(values[positions], offsets) for name, values in columns.items() if values is not None}

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from streamds.arguments import whole_number
+from streamds.columns.paths import columns_of
 from streamds.columns.ragged import Ragged
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError, notice
@@ -21,6 +22,7 @@ from streamds.recipe.style import (
 from streamds.recipe.trace import Description, Encoded, Trace
 from streamds.recipe.traits import IGNORED_LABEL, Tokens, Traits
 from streamds.stages.prompt.few_shot import SHOTS, with_fewer_shots
+from streamds.stages.tokenize.answers import Locator
 from streamds.stages.tokenize.encoders import AnswerEncoder, Encoder
 from streamds.stages.tokenize.sequences import Sequences, Strategy, count_by_row, special_count
 from streamds.text import Slot, Tokenizer
@@ -46,8 +48,17 @@ class Tokenize(RowStage):
     verb = "tokenize"
     traces = True
 
-    def __init__(self, tokens: Tokens, encoder: Encoder, target_encoder: Encoder | None, limits: Limits) -> None:
+    def __init__(
+        self,
+        tokens: Tokens,
+        encoder: Encoder,
+        target_encoder: Encoder | None,
+        limits: Limits,
+        locator: Locator | None = None,
+        type_ids: bool | None = None,
+    ) -> None:
         """``tokens`` has the tokenizer and the style. The columns are added here."""
+        self.locator, self.type_ids = locator, type_ids
         self.encoder, self.target_encoder, self.limits = encoder, target_encoder, limits
         self.one_to_one, self.multiplies = limits.overlap is None, limits.overlap is not None
         self.strategy = _strategy(encoder, limits)
@@ -56,11 +67,15 @@ class Tokenize(RowStage):
             check_room("max_target_length", limits.max_target_length, target_encoder.layout)
 
         inputs = [INPUT_IDS]
-        if encoder.is_pair and tokens.tokenizer.uses_type_ids:
+        has_types = tokens.tokenizer.uses_type_ids if encoder.is_pair else any(slot.type_id for slot in encoder.layout)
+        if has_types if type_ids is None else type_ids:
             inputs.append(TOKEN_TYPE_IDS)
         if encoder.has_labels or target_encoder is not None:
             inputs.append(LABELS)
-        self.tokens = replace(tokens, inputs=tuple(inputs), has_targets="labels" in inputs)
+        self.tokens = replace(tokens, inputs=tuple(inputs), has_targets=LABELS in inputs)
+        self._made = (*inputs, *(locator.columns if locator else ()))
+        if locator is not None:
+            self.tokens = replace(self.tokens, kept=locator.positions)
 
     @property
     def _encoders(self) -> list[Encoder]:
@@ -77,21 +92,26 @@ class Tokenize(RowStage):
             "truncation": self.limits.truncation,
             "sides": dict(self.limits.sides),
             "overlap": self.limits.overlap,
+            "token_type_ids": self.type_ids,
+            "answers": self.locator and self.locator.answers,
+            "offsets": True if self.locator and self.locator.with_offsets else None,
         }
 
     def describe(self) -> Description:
         fields = [repr(name) for encoder in self._encoders for name in encoder.fields]
-        shown = ("style", "max_length", "max_target_length", "truncation", "overlap")
+        shown = ("style", "max_length", "max_target_length", "truncation", "overlap", "answers", "offsets")
         arguments = self.arguments()
         return Description([self.tokens.tokenizer.name, *fields], {name: arguments[name] for name in shown})
 
     def origin_of(self, name: str) -> str | None:
-        return None if name in self.tokens.inputs else name
+        return None if name in self._made else name
 
     def traits(self, before: Traits) -> Traits:
         for encoder in self._encoders:
             for field in encoder.fields:
                 before.require_path(field, self.verb)
+        if self.locator and self.locator.answers:
+            before.require_path(self.locator.answers, self.verb)
         if before.tokens and before.tokens.has_targets and not self.tokens.has_targets:
             raise StreamdsError(
                 "These rows have labels that belong to the input_ids which this tokenize would replace. Drop the "
@@ -99,13 +119,15 @@ class Tokenize(RowStage):
             )
         cells = before.tokens.cells if before.tokens else ()
         tokens = replace(self.tokens, inputs=(*self.tokens.inputs, *(each.column for each in cells)), cells=cells)
-        return replace(before.adding(self.tokens.inputs), tokens=tokens)
+        return replace(before.adding(self._made), tokens=tokens)
 
     def needs(self, wanted: Wanted) -> Wanted:
         if wanted is None:
             return None
         read = {name for encoder in self._encoders for name in encoder.columns}
-        return wanted - set(self.tokens.inputs) | read
+        if self.locator and self.locator.answers:
+            read.update(columns_of(self.locator.answers))
+        return wanted - set(self._made) | read
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         max_length, overlap = self.limits.max_length, self.limits.overlap
@@ -128,8 +150,10 @@ class Tokenize(RowStage):
             lost = lost + whole.lengths - sequences.lengths
         if max_length is not None or self.limits.max_target_length is not None:
             count_losses(span, lost, counters)
+        parents = np.arange(len(span)).repeat(1 if counts is None else counts)
+        located = self.locator.locate(span, sequences, parents, self._part_to_cut, counters) if self.locator else {}
         if counts is not None:
-            targets = None if targets is None else targets.take(np.repeat(np.arange(len(span)), counts))
+            targets = None if targets is None else targets.take(parents)
             span = span.only(wanted).expand(counts)
 
         made = sequences.laid_out(TOKEN_TYPE_IDS in self.tokens.inputs)
@@ -137,7 +161,7 @@ class Tokenize(RowStage):
             made[LABELS] = targets
         if LABELS in made:
             self._count_untrained(span, made[LABELS], counters)
-        return span.with_columns({name: ids.to_arrow() for name, ids in made.items()})
+        return span.with_columns({name: ids.to_arrow() for name, ids in made.items()} | located)
 
     def trace(self, before: Span, after: Span) -> Trace:
         limit, target_limit = self.limits.max_length, self.limits.max_target_length

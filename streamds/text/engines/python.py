@@ -29,8 +29,11 @@ class PythonReference:
     def encode_with_ends(self, texts: pa.LargeStringArray) -> NoReturn:
         raise StreamdsError(
             f"{type(self._tokenizer).__name__} cannot say where its tokens are in the text, which the labels of chats "
-            'and of style="causal" need. Use a tokenizer that has a tokenizer.json, or style="seq2seq".'
+            'and of style="causal" need, as do answers= and offsets=. Use a tokenizer that has a tokenizer.json, or '
+            'style="seq2seq".'
         )
+
+    character_offsets = encode_with_ends
 
     @cached_property
     def _vocabulary(self) -> dict[str, int]:

@@ -110,6 +110,13 @@ class Reference:
         starts, ends = (byte_of_character[first_character + column] - text_start for column in characters.T)
         return ids, starts, ends
 
+    def character_offsets(self, texts: pa.LargeStringArray) -> np.ndarray:
+        """Each token's start and end in characters, as transformers gives them, which may leave out a space."""
+        backend = _assembled(self.settings, self.backend.model)
+        backend.encode_special_tokens = self.split_special_tokens
+        pairs = [pair for text in as_list(texts) for pair in backend.encode(text, add_special_tokens=False).offsets]
+        return np.array(pairs, np.int64).reshape(-1, 2)
+
     def token_id(self, token: str) -> int | None:
         return self.backend.token_to_id(token)
 
