@@ -79,15 +79,15 @@ def find_data(
         units, notes = _listed_in_card(files, card, found, reading)
     else:
         units, notes = find_units(files, reading, named=found.named)
-        if split is None and card:
+        if card:
             units = _as_on_the_hub(units, card, notes)
         elif split is None:
             units = _by_their_names(units, found.is_folder, default_split, notes)
     if card:
         units = _described(units if reading.format else _in_one_format(units, notes), card, notes)
     if split is not None:
-        if card and card.patterns and len(merged := list(dict.fromkeys(unit.split for unit in units))) > 1:
-            notes.append(f"The card's splits {some(merged)} all went to {split}. Name no split to keep them apart.")
+        if card and len(merged := list(dict.fromkeys(unit.split for unit in units))) > 1:
+            notes.append(f"The source's splits {some(merged)} all went to {split}. Name no split to keep them apart.")
         units = list({unit.name: replace(unit, split=split) for unit in units}.values())
     data = DataFiles(units, found.url, card and card.name, card.known if card else (), found.commit, notes)
     for name, members in data.splits.items():
