@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import streamds as sds
 from streamds import StreamdsError
 from streamds.text import load_tokenizer
-from streamds.text.chat.columns import ColumnRenderer
-from streamds.text.chat.messages import read_messages
+from streamds.text.chat.columns import render_columns
+from streamds.text.chat.messages import read_conversation
 from streamds.text.chat.template import ChatSettings, ChatTemplate
 from tests.stages.counting import run_counting
 
@@ -47,6 +47,8 @@ STYLES = {
     "by index": "{% for i in range(messages | length) %}{% set m = messages[i] %}" + TURN + "{% endfor %}",
     "macro": template("{{ turn(m) }}", "{% macro turn(m) %}" + TURN + "{% endmacro %}"),
     "inspects": template("<s>{{ m.role }}: {{ m.content.split('</think>')[-1] }}</s>"),
+    "strips": template("<s>{{ m.role }}: {{ m.content.lstrip('\\n') if m.content != '' else '' }}</s>"),
+    "measures": template("<s>{{ m.role }}: {{ m.content if m.content | length else '' }}</s>"),
     "tags": template(by_role("<s>assistant: " + OPEN + "{{ m.content }}</s>" + CLOSE)),
     "tags too wide": template(by_role(OPEN + TURN + CLOSE)),
     "tags too narrow": template(by_role("<s>assistant: " + OPEN + "{{ m.content }}" + CLOSE + "</s>")),
@@ -85,22 +87,25 @@ def test_targets_are_the_assistants_turns_and_their_stop_token(style):
 
 
 TEXTS = st.text(st.sampled_from(" \n\u3000aé😀{"), max_size=4) | st.sampled_from(["</s>", "</think>x", "{{ 1 }}"])
-MESSAGES = st.fixed_dictionaries({"role": st.sampled_from(["system", "user", "assistant", "gpt"]), "content": TEXTS})
+ROLES = st.sampled_from(["system", "user", "assistant", "gpt"])
+MESSAGES = st.fixed_dictionaries({"role": ROLES, "content": TEXTS, "weight": st.sampled_from([None, 0, 1, 2])})
 SETTINGS = ChatSettings(BYTES.special_tokens, ("<s>", "</s>", "<mask>"), "assistant")
-RENDERERS = {style: ColumnRenderer(ChatTemplate(source, SETTINGS)) for style, source in STYLES.items()}
+TEMPLATES = {style: ChatTemplate(source, SETTINGS) for style, source in STYLES.items()}
 
 
-@given(st.lists(st.lists(MESSAGES, min_size=1, max_size=4), max_size=5))
-def test_rendering_by_columns_equals_rendering_by_rows(chats):
-    chats = [chat("Q", "A"), *chats]
-    for style, renderer in RENDERERS.items():
-        rendered = renderer.render(pa.array([chat("sliced off"), *chats])[1:], np.ones(len(chats), bool), None)
-        assert (rendered is None) == (style in ("macro", "inspects"))
+@given(st.lists(st.tuples(st.lists(MESSAGES, min_size=1, max_size=4), st.none() | TEXTS), max_size=5))
+def test_rendering_by_columns_equals_rendering_by_rows(rows):
+    chats, systems = zip((chat("Q", "A"), "S"), *rows, strict=True)
+    for style, made in TEMPLATES.items():
+        column = pa.array([chat("sliced off"), *chats])[1:]
+        rendered = render_columns(made, column, pa.array(systems), np.ones(len(chats), bool))
+        assert (rendered is None) == (style == "measures")
         for row, text in zip(rendered.rows, rendered.texts.to_pylist(), strict=True) if rendered else ():
-            expected, ranges = renderer.template.render(read_messages(chats[row], renderer.template)[0])
+            expected, ranges, notes = made.render(read_conversation(chats[row], made.forms, system=systems[row]))
             assert text == expected
             in_bytes = [[row, len(text[:start].encode()), len(text[:stop].encode())] for start, stop in ranges]
             assert rendered.targets[rendered.targets[:, 0] == row].tolist() == in_bytes
+            assert sorted(notes) == sorted(note for note, at in rendered.notes.items() for each in at if each == row)
 
 
 @pytest.mark.parametrize("test", ["m.content is sequence", "m.content | length < 3", "'A' in m.content ~ ''"])

@@ -6,12 +6,15 @@ import threading
 import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import huggingface_hub
 import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
+import streamds as sds
 from streamds.errors import StreamdsError
 from streamds.text import load_tokenizer
+from streamds.text.tokenizers.files import hub_templates
 from streamds.text.tokenizers.loading import _read_files
 from tests.text.samples import sample
 
@@ -19,7 +22,7 @@ from tests.text.samples import sample
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         name = self.path.rpartition("/")[2]
-        body = self.server.files.get(name, "").encode()
+        body = self.server.files.get(name.partition("?")[0], "").encode()
         status = self.server.faults.get(name) or self.server.faults.get("*") or (200 if body else 404)
         self.send_response(status)
         self.send_header("X-Repo-Commit", "a" * 40)
@@ -68,6 +71,23 @@ def test_a_file_that_cannot_be_fetched_is_not_taken_for_absent(hub, file, status
         end_token(hub.model)
     hub.faults = {}
     assert end_token(hub.model) == "<stop>"
+
+
+def test_a_hub_name_has_its_additional_chat_templates_also_offline(hub, monkeypatch):
+    loop = "{% for m in messages %}{{ m.content }}<stop>{% endfor %}"
+    listing = [{"type": "file", "path": "additional_chat_templates/tool_use.jinja", "size": 1, "oid": "0"}]
+    hub.files |= {"chat_template.jinja": loop, "tool_use.jinja": "{{ tools[0].name }}:" + loop}
+    hub.files["additional_chat_templates"] = json.dumps(listing)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", constants.ENDPOINT)
+    messages = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
+    rows = sds.from_rows([{"messages": messages, "tools": tools} for tools in ([], [{"name": "add"}])])
+    for is_offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+        hub_templates.cache_clear()
+        texts = [
+            load_tokenizer(hub.model).decode(r["input_ids"]) for r in rows.tokenize(hub.model, messages="messages")
+        ]
+        assert [text.replace(" ", "") for text in texts] == ["Q<stop>A<stop>", "add:Q<stop>A<stop>"]
 
 
 def test_a_mirror_s_plain_404_means_absent(hub):

@@ -12,21 +12,24 @@ import pyarrow.compute as pc
 
 from streamds.columns import arrays as cols
 from streamds.columns.paths import as_text_array, read_field
-from streamds.columns.ragged import Ragged, offsets_of, ranges
+from streamds.columns.ragged import Ragged, offsets_of
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
-from streamds.forking import cached_property
 from streamds.recipe.counters import Counters
 from streamds.recipe.traits import IGNORED_LABEL
 from streamds.stages.tokenize.encoders import Encoder
 from streamds.stages.tokenize.sequences import Part, Sequences
 from streamds.text import Tokenizer
-from streamds.text.chat.columns import ColumnRenderer, Rendered
-from streamds.text.chat.messages import read_messages, read_tools
+from streamds.text.chat.columns import Rendered, render_columns
+from streamds.text.chat.messages import read_conversation, read_tools
+from streamds.text.chat.notes import NOTICES, Note
 from streamds.text.chat.template import ChatTemplate
 
 # Put inside special-token text in users' data, to find it again once rendered. No real text holds a lone surrogate.
 _QUOTED = "\udbff\ud801"
+
+SYSTEM = "system"
+_OLD_TOOLS = "functions"  # OpenAI's older name for the column "tools".
 
 Tools: TypeAlias = list[dict[str, object]]  # JSON schemas.
 
@@ -38,6 +41,7 @@ class ChatEncoder(Encoder):
     templates: Mapping[str, ChatTemplate]  # "default", and perhaps "tool_use" for rows that have tools.
     tools: str | Tools | None  # A column, or the tools of every row.
     literal_tokenizer: Tokenizer | None  # Set if special-token text in messages is to stay text.
+    system: str | None = SYSTEM  # The column of system prompts, which rows need not have.
 
     @property
     def has_labels(self) -> bool:
@@ -45,109 +49,110 @@ class ChatEncoder(Encoder):
 
     @property
     def optional_fields(self) -> tuple[str, ...]:
-        return (self.tools,) if isinstance(self.tools, str) else ()
+        return self._tool_columns if self.system is None else (*self._tool_columns, self.system)
+
+    @property
+    def _tool_columns(self) -> tuple[str, ...]:
+        if not isinstance(self.tools, str):
+            return ()
+        return (_OLD_TOOLS, self.tools) if self.tools == "tools" else (self.tools,)
 
     def arguments(self) -> dict[str, object]:
-        settings = self.templates["default"].settings
+        settings, own = self.templates["default"].settings, self.tokenizer.chat_template
+        # Like the tokenizer's fingerprint, this leaves out a template that only a listing of the hub has found.
+        names = [name for name in self.templates if name == "default" or (isinstance(own, dict) and name in own)]
         return {
             **super().arguments(),
-            "templates": {name: template.source for name, template in self.templates.items()},
+            "templates": {name: self.templates[name].source for name in names},
             "variables": settings.variables,
             "train_on": settings.train_on,
             "tools": self.tools,
+            **({} if self.system == SYSTEM else {"system": self.system}),
         }
 
-    @cached_property
-    def _renderer(self) -> ColumnRenderer:
-        return ColumnRenderer(self.templates["default"])
-
     def encode(self, span: Span, counters: Counters) -> Sequences:
-        texts, targets, quoted = self._render(span, counters)
-        if not self.has_labels and not quoted:
-            return Sequences((Part.of(self.tokenizer.encode(texts)),), self.layout)
+        (_, texts, targets, notes), quoted = self._render(span)
+        for note, rows in notes.items():
+            if rows:
+                notice = f"in {span.locate(min(rows))}, {NOTICES[note]} Loader.stats counts this as {note}."
+                counters.count(note, len(rows), notice)
+        sizes = pc.binary_length(texts).to_numpy()
+        trains_on_all = (targets[:, 2] - targets[:, 1]).sum() == sizes.sum() and len(targets) == len(span)
+        if not quoted and (trains_on_all or not self.has_labels):
+            ids = self.tokenizer.encode(texts)
+            return Sequences((Part.of(ids, ids.values if self.has_labels else None),), self.layout)
         ids, starts, ends = self.tokenizer.encode_with_ends(texts)
         if quoted:
             ids, starts, ends = self._as_text(texts, ids, starts, ends, quoted)
-        # A token is a target if any of its bytes is. In bytes from the start of the first text, one search finds all.
-        text_starts = offsets_of(pc.binary_length(texts).to_numpy())[:-1]
-        shift = np.repeat(text_starts, ids.lengths)
-        rows, target_starts, target_stops = targets[targets[:, 1] < targets[:, 2]].T
-        first = np.searchsorted(ends + shift, text_starts[rows] + target_starts, side="right")
-        first = np.where(target_starts == 0, ids.offsets[rows], first)
-        stop = np.minimum(np.searchsorted(starts + shift, text_starts[rows] + target_stops), ids.offsets[rows + 1])
-        trained = ranges(first, np.maximum(stop - first, 0))
-        labels = np.full(len(ids.values), IGNORED_LABEL, np.int32)
-        labels[trained] = ids.values[trained]
-        return Sequences((Part.of(ids, labels if self.has_labels else None),), self.layout)
+        labels = _labels(ids, starts, ends, targets) if self.has_labels else None
+        return Sequences((Part.of(ids, labels),), self.layout)
 
-    def _render(self, span: Span, counters: Counters) -> tuple[pa.LargeStringArray, np.ndarray, dict[int, list[int]]]:
-        """The texts, the targets as (row, start, stop), and by row the bytes at which data spells a special token."""
+    def _render(self, span: Span) -> tuple[Rendered, dict[int, list[int]]]:
+        """All rows as text, and by row the bytes at which data spells a special token."""
         chats, tools = read_field(span, self.fields[0], "tokenize"), self._tools(span)
-        if not self.templates.get("tool_use", self.templates["default"]).shows_tools:
-            counters.count(
-                "rows_with_unshown_tools",
-                len(tools),
-                "the chat template has no place for tools, so the model does not see them. Pass a chat_template= that "
-                "has, or describe them in a system message.",
-            )
-            tools = {}
+        systems = None
+        if self.system is not None and (self.system != SYSTEM or SYSTEM in span.columns):
+            systems = span.columns[SYSTEM] if self.system == SYSTEM else read_field(span, self.system, "tokenize")
+
         # Rows without tools may be plain enough to be rendered a column at a time. The rest go through Jinja.
-        without_tools = np.ones(len(span), bool)
-        without_tools[list(tools)] = False
-        avoid = None if self.literal_tokenizer is None else self.templates["default"].special_pattern
-        plain = self._renderer.render(chats, without_tools, avoid) if isinstance(chats, pa.Array) else None
+        remains = np.zeros(len(span), bool)
+        remains[list(tools)] = True
+        template = self.templates["default"]
+        avoid = None if self.literal_tokenizer is None else template.special_pattern
+        plain = render_columns(template, chats, systems, ~remains, avoid)
         if plain is not None and len(plain.rows) == len(span):
-            return plain.texts, plain.targets, {}
+            return plain, {}
         rows = np.setdiff1d(np.arange(len(span)), [] if plain is None else plain.rows)
-        rest, quoted = self._render_rows(span, rows, cols.to_values(chats.take(rows)), tools, counters)
+        prompts = [None] * len(rows) if systems is None else cols.with_nulls(systems.take(rows))
+        rest, quoted = self._render_rows(span, rows, cols.to_values(chats.take(rows)), prompts, tools)
         if plain is None:
-            return rest.texts, rest.targets, quoted
+            return rest, quoted
         texts = pa.concat_arrays([plain.texts, rest.texts]).take(np.argsort(np.concatenate([plain.rows, rows])))
-        return texts, np.concatenate([plain.targets, rest.targets]), quoted
+        targets = np.concatenate([plain.targets, rest.targets])
+        notes = {note: plain.notes.get(note, []) + rest.notes.get(note, []) for note in NOTICES}
+        return Rendered(np.arange(len(span)), texts, targets[np.argsort(targets[:, 0], kind="stable")], notes), quoted
 
     def _tools(self, span: Span) -> dict[int, Tools]:
         if not isinstance(self.tools, str):
             return dict.fromkeys(range(len(span)), self.tools) if self.tools else {}
         found = {}
-        for row, stored in enumerate(cols.to_values(span.columns[self.tools]) if self.tools in span.columns else ()):
-            try:
-                if stored is not cols.ABSENT and (tools := read_tools(stored)):
-                    found[row] = tools
-            except ValueError as error:
-                raise StreamdsError(
-                    f"tokenize cannot read {self.tools!r} of {span.locate(row)}: {error}. To ignore it, pass tools=[]."
-                ) from None
+        for name in filter(span.columns.__contains__, self._tool_columns):
+            for row, stored in enumerate(cols.with_nulls(span.columns[name])):
+                try:
+                    if tools := read_tools(stored):
+                        found[row] = tools
+                except ValueError as error:
+                    raise StreamdsError(
+                        f"tokenize cannot read {name!r} of {span.locate(row)}: {error}. To ignore it, pass tools=[]."
+                    ) from None
         return found
 
     def _render_rows(
-        self, span: Span, rows: np.ndarray, chats: list[object], tools: Mapping[int, Tools], counters: Counters
+        self, span: Span, rows: np.ndarray, chats: list[object], systems: list[object], tools: Mapping[int, Tools]
     ) -> tuple[Rendered, dict[int, list[int]]]:
-        texts, targets, quoted, calls_as_text = [], [], {}, 0
-        for row, chat in zip(rows.tolist(), chats, strict=True):
+        texts, targets, quoted = [], [], {}
+        notes: dict[Note, list[int]] = {}
+        for row, chat, system in zip(rows.tolist(), chats, systems, strict=True):
             template = self.templates["tool_use" if row in tools and "tool_use" in self.templates else "default"]
             try:
-                messages, rewritten = read_messages(chat, template)
-                text, answers = template.render(*self._quote([messages, tools.get(row)]))
+                read = read_conversation(chat, template.forms, tools.get(row), system)
+                read = read._replace(messages=self._quote(read.messages), tools=self._quote(read.tools))
+                text, answers, found = template.render(read)
             except Exception as error:
                 reason = error if type(error) is ValueError else f"the chat template fails: {error}"
                 raise StreamdsError(
                     f"tokenize cannot use {self.fields[0]!r} of {span.locate(row)}: {reason}."
                 ) from error
-            calls_as_text += rewritten
+            for note in found:
+                notes.setdefault(note, []).append(row)
             targets += [(row, _size(text[:start]), _size(text[:stop])) for start, stop in answers]
             if self.literal_tokenizer is not None and _QUOTED in text:
                 quoted[row] = np.cumsum([_size(part) for part in text.split(_QUOTED)[:-1]]).tolist()
                 text = text.replace(_QUOTED, "")
             texts.append(text)
-        if calls_as_text:
-            counters.count(
-                "rows_with_tool_calls_as_text",
-                calls_as_text,
-                "the chat template has no form for tool calls, so each is written in its message as a line of JSON.",
-            )
         array = as_text_array(texts, lambda index: span.locate(rows[index]), self.fields[0])
         assert isinstance(array, pa.LargeStringArray)
-        return Rendered(rows, array, np.array(targets, np.int64).reshape(-1, 3)), quoted
+        return Rendered(rows, array, np.array(targets, np.int64).reshape(-1, 3), notes), quoted
 
     def _quote(self, value: Any) -> Any:
         """A JSON value in whose texts the spelling of each special token is marked, if that is to stay text."""
@@ -182,6 +187,29 @@ class ChatEncoder(Encoder):
             rows[row] = np.concatenate(parts, axis=1)
         values, starts, ends = np.concatenate(rows, axis=1)
         return Ragged(values.astype(np.int32), offsets_of(np.array([row.shape[1] for row in rows]))), starts, ends
+
+
+def _labels(ids: Ragged, starts: np.ndarray, ends: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """A token is a target if any of its bytes is. The ``targets`` are in order."""
+    rows, target_starts, target_stops = targets[targets[:, 1] < targets[:, 2]].T
+    lows, highs = ids.offsets[rows], ids.offsets[rows + 1]
+    firsts = np.where(target_starts == 0, lows, _first_above(ends, target_starts, lows, highs))
+    stops = np.maximum(_first_above(starts, target_stops - 1, lows, highs), firsts)
+    # Two targets may share a token, so an edge never steps back.
+    edges = np.maximum.accumulate(np.column_stack([firsts, stops]).ravel())
+    runs = np.diff(edges, prepend=0, append=len(ids.values))
+    labels = ids.values.astype(np.int32)
+    np.putmask(labels, np.repeat(np.arange(len(runs)) % 2 == 0, runs), IGNORED_LABEL)
+    return labels
+
+
+def _first_above(values: np.ndarray, limits: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
+    """A binary search in each of the sorted runs ``values[lows[i]:highs[i]]``, for the first above ``limits[i]``."""
+    while (is_open := lows < highs).any():
+        middles = (lows + highs) // 2
+        is_above = values.take(middles, mode="clip") > limits
+        lows, highs = np.where(is_open & ~is_above, middles + 1, lows), np.where(is_above, middles, highs)
+    return lows
 
 
 def _size(text: str) -> int:

@@ -15,10 +15,11 @@ from streamds.stages.styles import STYLES
 from streamds.stages.styles.causal import CAUSAL
 from streamds.stages.styles.plain import PLAIN
 from streamds.stages.tokenize.cells import TokenizeCells
-from streamds.stages.tokenize.chat import ChatEncoder, Tools
+from streamds.stages.tokenize.chat import SYSTEM, ChatEncoder, Tools
 from streamds.stages.tokenize.encoders import AnswerEncoder, Encoder, WordEncoder
 from streamds.stages.tokenize.sequences import Strategy
 from streamds.stages.tokenize.stage import Limits, Tokenize, decoder_start
+from streamds.stages.tokenize.turns import SplitTurns
 from streamds.text import Slot, Tokenizer, load_tokenizer
 from streamds.text.chat.messages import read_tools
 from streamds.text.chat.template import TRAIN_ON, ChatSettings, ChatTemplate, TrainOn
@@ -37,6 +38,7 @@ _NEEDS = {
     "chat_template": "messages",
     "chat_options": "messages",
     "train_on": "messages",
+    "system": "messages",
     "add_generation_prompt": "messages",
     "label_all_tokens": "word_labels",
 }
@@ -77,6 +79,7 @@ class TokenizeOptions:
     chat_template: str | os.PathLike | None
     chat_options: Mapping[str, object] | None
     engine: str
+    system: str | bool | None = None
 
     def stages(self, before: Traits) -> list[RowStage]:
         self._check()
@@ -91,6 +94,8 @@ class TokenizeOptions:
             limits = self._limits([*encoder.fields, *(target_encoder.fields if target_encoder else ())], cells)
             start = decoder_start(tokenizer, self.decoder_start_id) if target_encoder else None
             styled = replace(tokens, style=self._style, decoder_start_id=start)
+            if self.messages and self.train_on == "each":
+                stages.append(SplitTurns(self.messages))
             stages.append(Tokenize(styled, encoder, target_encoder, limits))
         if cells:
             stages.append(TokenizeCells(tokens, cells, self._layout(tokenizer), limits))
@@ -210,11 +215,14 @@ class TokenizeOptions:
     def _chat_encoder(self, messages: str, tokenizer: Tokenizer, before: Traits) -> ChatEncoder:
         if isinstance(self.tools, str):
             before.require([self.tools], "tokenize")
+        if isinstance(self.system, str):
+            before.require_path(self.system, "system= names a column, so tokenize")
         encoder = chat_encoder(
             tokenizer,
             messages,
             train_on=None if self.add_generation_prompt else one_of("train_on", self.train_on or "assistant", TRAIN_ON),
             tools=self.tools,
+            system=self.system,
             chat_template=self.chat_template,
             chat_options=self.chat_options,
         )
@@ -230,13 +238,15 @@ def chat_encoder(
     *,
     train_on: TrainOn | None,
     tools: str | Sequence[Mapping[str, object]] | None = None,
+    system: str | bool | None = None,
     chat_template: str | os.PathLike | None = None,
     chat_options: Mapping[str, object] | None = None,
 ) -> ChatEncoder:
     """The encoder of a column of chats. The arguments are those of ``tokenize``; no ``train_on`` makes prompts."""
     given = read_template(chat_template) if isinstance(chat_template, os.PathLike) else chat_template
-    own = tokenizer.chat_template
-    sources = dict(own) if isinstance(own, dict) else {"default": own} if own else {}
+    sources = {} if given and "{" in given else tokenizer.chat_templates()
+    if not isinstance(system, str | None) and system is not False:
+        raise StreamdsError(f"system must be the name of a column, or False to use none, not {system!r:.80}.")
     if given is not None:
         sources = {"default": sources.get(given, given)}
     if "default" not in sources or "{" not in sources["default"]:
@@ -253,10 +263,11 @@ def chat_encoder(
             found = read_tools(json.loads(json.dumps(tools))) or []
     except (TypeError, ValueError) as error:
         raise StreamdsError(f"tools and chat_options must be plain JSON values: {error}.") from None
+    column = SYSTEM if system is None else system or None
     special_tokens = tuple(tokenizer.tokens(sorted(tokenizer.special_ids)))
     settings = ChatSettings({**tokenizer.special_tokens, **options}, special_tokens, train_on)
     templates = {name: ChatTemplate(sources[name], settings) for name in sources if name in ("default", "tool_use")}
-    return ChatEncoder(tokenizer, (messages,), (Slot(0, None, 0),), templates, found, None)
+    return ChatEncoder(tokenizer, (messages,), (Slot(0, None, 0),), templates, found, None, column)
 
 
 def _is_language(tokenizer: Tokenizer, slot: Slot) -> bool:

@@ -1,9 +1,10 @@
 """Plain conversations rendered a column at a time.
 
-Most templates write the same text around the messages whatever these say. That text is found once for each sequence
-of roles, by rendering blanks, and Arrow fills it in. Every other conversation, and so every error, is left to Jinja.
+Most templates write the same text around the messages whatever these say. That text is found once for each *shape*, a
+sequence of roles and weights, and Arrow fills it in. Every other conversation, and so every error, is left to Jinja.
 """
 
+import re
 from bisect import bisect_right
 from functools import lru_cache
 from itertools import accumulate
@@ -13,14 +14,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from streamds.columns.arrays import is_number, is_text
 from streamds.columns.ragged import offsets_of, ranges
-from streamds.text.chat.jinja import Blank, Inspected
-from streamds.text.chat.messages import LAYOUTS, role_of
+from streamds.text.chat.blanks import Blank, Inspected, recording_exceptions
+from streamds.text.chat.jinja import Message
+from streamds.text.chat.messages import LAYOUTS, READ_KEYS, WEIGHT_KEYS, read_conversation
+from streamds.text.chat.notes import Note
 from streamds.text.chat.template import ChatTemplate
 from streamds.text.engines.texts import as_texts, bytes_of, texts_of
 from streamds.text.templates import arrow as templates_arrow
 
 _TEXT = pa.large_string()
+_SYSTEM_COLUMN = "\0system"  # In a shape, the role of a system prompt that comes from a column.
+
+# A form is rendered with placeholders for the messages. The spaces around one show whether the template trims it.
+_PLACEHOLDER = "\u2005\ud800{}\ud800\u2005"
+_PLACEHOLDERS = re.compile("(\u2005?\ud800\\d+\ud800\u2005?)")
+
+_Shape = tuple[tuple[str, int], ...]  # The role and the weight of each message.
 
 
 class Rendered(NamedTuple):
@@ -29,6 +40,7 @@ class Rendered(NamedTuple):
     rows: np.ndarray
     texts: pa.LargeStringArray
     targets: np.ndarray  # One line a range: row, start, stop.
+    notes: dict[Note, list[int]]  # A row for each thing that is to be counted.
 
 
 class _Form(NamedTuple):
@@ -38,84 +50,146 @@ class _Form(NamedTuple):
     pieces: np.ndarray  # The index of a literal or of a message, in turn.
     trimmed: np.ndarray  # For each piece, whether it is a message that loses the whitespace at its ends.
     targets: np.ndarray  # Starts and stops in turn, each as a literal's piece and a count of bytes into it.
+    notes: list[Note]
+    exceptions: set[str]  # The form does not hold for a message in which one of these regular expressions is found.
 
 
-class ColumnRenderer:
-    """Renders the plain conversations of a column with one template."""
+class _Messages(NamedTuple):
+    """The messages of all rows, end to end."""
 
-    def __init__(self, template: ChatTemplate) -> None:
-        self.template = template
+    role_names: list[str]
+    codes: np.ndarray  # Twice the index of the role, plus the weight. -1 for a message that is left to Jinja.
+    texts: pa.Array
+    entries: np.ndarray  # Each message's index in ``texts``.
+    offsets: np.ndarray  # Where each row's messages begin.
 
-    def render(self, chats: pa.Array, allowed: np.ndarray, avoid: str | None) -> Rendered | None:
-        """Those of the ``allowed`` rows that are plain, and in which the regular expression ``avoid`` finds nothing."""
-        if not (self.template.jinja.takes_blanks and isinstance(chats, pa.ListArray | pa.LargeListArray)):
-            return None
-        messages = chats.flatten()
-        if not isinstance(messages, pa.StructArray):
-            return None
-        fields = dict(zip(messages.type.names, messages.flatten(), strict=True))
-        keys = next((keys for keys in LAYOUTS if set(keys) <= fields.keys()), None)
-        if keys is None or any(fields[key].type not in (pa.string(), _TEXT) for key in keys):
-            return None
-        roles = fields[keys[0]].fill_null("").dictionary_encode()
-        contents = as_texts(fields[keys[1]].fill_null(""))
-        trimmed = templates_arrow.trimmed(contents)
-        odd = pc.binary_length(trimmed).to_numpy() == 0  # The messages that are left to Jinja.
-        for name in fields.keys() - keys:
+    def rows_without(self, flags: np.ndarray) -> np.ndarray:
+        """Which rows have no message that is flagged."""
+        return np.diff(offsets_of(flags)[self.offsets]) == 0
+
+
+def render_columns(
+    template: ChatTemplate, chats: object, systems: object, allowed: np.ndarray, avoid: str | None = None
+) -> Rendered | None:
+    """Those of the ``allowed`` rows that are plain, and in which the regular expression ``avoid`` finds nothing.
+
+    ``systems`` is the column of system prompts, or None.
+    """
+    messages = _read(template, chats)
+    if messages is not None and systems is not None:
+        messages = _with_systems(messages, systems)
+    if messages is None:
+        return None
+    trimmed = templates_arrow.trimmed(messages.texts)
+    is_empty = pc.binary_length(trimmed).to_numpy() == 0
+    rows = np.flatnonzero(allowed & messages.rows_without((messages.codes < 0) | is_empty[messages.entries]))
+
+    # Each row's codes are viewed as one binary value, so that Arrow can find the distinct shapes.
+    codes = messages.codes
+    buffers = [None, pa.py_buffer((messages.offsets * codes.itemsize).data), pa.py_buffer(codes.data)]
+    shapes = pa.Array.from_buffers(pa.large_binary(), len(allowed), buffers).take(rows).dictionary_encode()
+    found = []
+    for shape in shapes.dictionary:
+        row_codes = np.frombuffer(shape.as_py(), codes.dtype).tolist()
+        found.append(_form(template, tuple((messages.role_names[code // 2], code % 2) for code in row_codes)))
+    forms = [form for form in found if form is not None]
+    has_form, kinds = np.array([form is not None for form in found], bool), shapes.indices.to_numpy()
+    usable = has_form[kinds]
+    if exceptions := set[str]().union(*(form.exceptions for form in forms), [avoid] if avoid else []):
+        matches = pc.match_substring_regex(messages.texts, "|".join(sorted(exceptions)))
+        usable &= messages.rows_without(matches.to_numpy(zero_copy_only=False)[messages.entries])[rows]
+    if not usable.any():
+        return None
+    return _filled(forms, (np.cumsum(has_form) - 1)[kinds[usable]], rows[usable], messages, trimmed)
+
+
+def _read(template: ChatTemplate, chats: object) -> _Messages | None:
+    if not isinstance(chats, pa.ListArray | pa.LargeListArray):
+        return None
+    messages = chats.flatten()
+    if not isinstance(messages, pa.StructArray):
+        return None
+    fields = dict(zip(messages.type.names, messages.flatten(), strict=True))
+    keys = next((keys for keys in LAYOUTS if set(keys) <= fields.keys()), None)
+    if keys is None or not all(is_text(fields[key].type) for key in keys):
+        return None
+    roles = fields[keys[0]].fill_null("").dictionary_encode()
+    weights, odd = np.ones(len(messages)), np.zeros(len(messages), bool)
+    for name in (name for name in reversed(WEIGHT_KEYS) if name in fields and is_number(fields[name].type)):
+        given = fields[name].cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        weights = np.where(fields[name].is_valid().to_numpy(zero_copy_only=False), given, weights)
+    for name in fields.keys() - keys:
+        is_read = name in READ_KEYS or (name in WEIGHT_KEYS and not is_number(fields[name].type))
+        if is_read or name in template.source:
             odd |= fields[name].is_valid().to_numpy(zero_copy_only=False)
-        if avoid is not None:
-            odd |= pc.match_substring_regex(contents, avoid).to_numpy(zero_copy_only=False)
-        offsets = offsets_of(pc.list_value_length(chats).fill_null(0).to_numpy())
-        rows = np.flatnonzero(allowed & (np.diff(offsets_of(odd)[offsets]) == 0))
+    odd |= (weights != 0) & (weights != 1)
+    codes = np.where(odd, -1, 2 * roles.indices.to_numpy() + (weights == 1)).astype(np.int32)
+    offsets = offsets_of(pc.list_value_length(chats).fill_null(0).to_numpy())
+    texts = as_texts(fields[keys[1]].fill_null(""))
+    return _Messages([role.as_py() for role in roles.dictionary], codes, texts, np.arange(len(codes)), offsets)
 
-        # Each row's sequence of roles is viewed as one binary value, so that Arrow can find the distinct ones.
-        codes = roles.indices.to_numpy()
-        buffers = [None, pa.py_buffer((offsets * codes.itemsize).data), pa.py_buffer(codes.data)]
-        shapes = pa.Array.from_buffers(pa.large_binary(), len(chats), buffers).take(rows).dictionary_encode()
-        role_names = [role.as_py() for role in roles.dictionary]
-        found = [
-            _form(self.template, tuple(role_names[code] for code in np.frombuffer(shape.as_py(), codes.dtype)))
-            for shape in shapes.dictionary
-        ]
-        forms = [form for form in found if form is not None]
-        if not forms:
-            return None
-        has_form, kinds = np.array([form is not None for form in found]), shapes.indices.to_numpy()
-        rows, kinds = rows[has_form[kinds]], (np.cumsum(has_form) - 1)[kinds[has_form[kinds]]]
-        return _filled(forms, kinds, rows, offsets[rows], contents, trimmed)
+
+def _with_systems(messages: _Messages, systems: object) -> _Messages | None:
+    if isinstance(systems, pa.NullArray):
+        return messages
+    if not isinstance(systems, pa.Array) or not is_text(systems.type):
+        return None
+    texts = as_texts(systems.fill_null(""))
+    has_one = pc.binary_length(texts).to_numpy() > 0
+    places = messages.offsets[:-1][has_one]
+    return _Messages(
+        [*messages.role_names, _SYSTEM_COLUMN],
+        np.insert(messages.codes, places, 2 * len(messages.role_names) + 1),
+        pa.concat_arrays([messages.texts, texts]),
+        np.insert(messages.entries, places, len(messages.texts) + np.flatnonzero(has_one)),
+        messages.offsets + offsets_of(has_one),
+    )
 
 
 @lru_cache(maxsize=4096)
-def _form(template: ChatTemplate, roles: tuple[str, ...]) -> _Form | None:
-    """None if conversations with these roles need Jinja."""
-    if not roles or "function_call" in roles:
-        return None
+def _form(template: ChatTemplate, shape: _Shape) -> _Form | None:
+    """None if conversations of this shape need Jinja."""
+    stored: list[Message] = [
+        {"role": role, "content": _PLACEHOLDER.format(number), "weight": weight}
+        for number, (role, weight) in enumerate(shape)
+    ]
+    system = stored.pop(0)["content"] if shape and shape[0][0] == _SYSTEM_COLUMN else None
+    if system and stored and stored[0]["role"] in ("system", "developer"):
+        return None  # Whether anything is lost depends on what the two say.
     try:
-        text, targets = template.render(
-            [
-                {"role": role_of(role, template), "content": Blank(Blank.spelling(number))}
-                for number, role in enumerate(roles)
-            ]
-        )
+        conversation = read_conversation(stored, template.forms, system=system)
+        with recording_exceptions() as exceptions:
+            # The rows may have other keys, which the template does not name. It must not list them either.
+            blanks = [{**message, "content": _blanked(message["content"])} for message in conversation.messages]
+            others = [{**message, "\0other": "Other"} for message in blanks]
+            is_prompt = template.settings.train_on is None
+            if len({template.jinja.render(each, None, is_prompt).text for each in (blanks, others)}) > 1:
+                return None
+        text, targets, notes = template.render(conversation)
     except (Exception, Inspected):
         return None
-    parts = text.split("\ud800")
-    starts = list(accumulate((len(part) + 1 for part in parts), initial=0))
+    parts = _PLACEHOLDERS.split(text)
+    starts = list(accumulate(map(len, parts), initial=0))
     places = []
     for position in (position for target in targets for position in target):
-        piece = bisect_right(starts, position) - 1
-        if piece % 2:
-            return None
-        places.append((piece, len(parts[piece][: position - starts[piece]].encode())))
-    pieces = [int(part.rstrip("t")) if place % 2 else place // 2 for place, part in enumerate(parts)]
-    trimmed = [place % 2 and part.endswith("t") for place, part in enumerate(parts)]
-    return _Form(parts[::2], np.array(pieces), np.array(trimmed, bool), np.array(places, np.int64).reshape(-1, 2))
+        literal = bisect_right(starts[:-1:2], position) * 2 - 2
+        if position > starts[literal + 1]:
+            return None  # It lies inside a message.
+        places.append((literal, len(parts[literal][: position - starts[literal]].encode())))
+    pieces = [int(part.strip("\u2005\ud800")) if place % 2 else place // 2 for place, part in enumerate(parts)]
+    trimmed = [place % 2 and "\u2005" not in part for place, part in enumerate(parts)]
+    edges = np.array(places, np.int64).reshape(-1, 2)
+    return _Form(parts[::2], np.array(pieces), np.array(trimmed, bool), edges, notes, exceptions)
+
+
+def _blanked(content: object) -> object:
+    return [{**part, "text": Blank()} for part in content] if isinstance(content, list) else Blank()
 
 
 def _filled(
-    forms: list[_Form], kinds: np.ndarray, rows: np.ndarray, firsts: np.ndarray, contents: pa.Array, trimmed: pa.Array
+    forms: list[_Form], kinds: np.ndarray, rows: np.ndarray, messages: _Messages, trimmed: pa.Array
 ) -> Rendered:
-    """Row ``rows[i]`` has the form ``kinds[i]``, and its messages begin at ``firsts[i]`` in ``contents``."""
+    """Row ``rows[i]`` has the form ``kinds[i]``."""
 
     def for_rows(tables: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         bounds = offsets_of(np.array([len(table) for table in tables]))
@@ -128,13 +202,14 @@ def _filled(
     tables = []
     for form, base in zip(forms, bases, strict=False):
         is_message = np.arange(len(form.pieces)) % 2
-        entries = form.pieces + np.where(is_message, len(literals) + form.trimmed * len(contents), base)
-        tables.append(np.column_stack([entries, is_message]))
+        firsts = np.where(is_message, len(literals) + form.trimmed * len(trimmed), base + form.pieces)
+        tables.append(np.column_stack([firsts, is_message, form.pieces * is_message]))
     pieces, counts = for_rows(tables)
-    stock = [pa.array(literals, _TEXT), contents]
+    stock = [pa.array(literals, _TEXT), messages.texts]
     if any(form.trimmed.any() for form in forms):
         stock.append(trimmed)
-    joined = pa.concat_arrays(stock).take(pieces[:, 0] + pieces[:, 1] * np.repeat(firsts, counts))
+    entries = messages.entries[np.repeat(messages.offsets[rows], counts) + pieces[:, 2]]
+    joined = pa.concat_arrays(stock).take(pieces[:, 0] + pieces[:, 1] * entries)
 
     # The pieces now lie end to end, so the texts are the same bytes under fewer offsets.
     data, piece_starts = bytes_of(joined)
@@ -144,4 +219,8 @@ def _filled(
     places, counts = for_rows([form.targets for form in forms])
     owners = np.repeat(np.arange(len(rows)), counts)
     positions = piece_starts[row_starts[owners] + places[:, 0]] + places[:, 1] - text_starts[owners]
-    return Rendered(rows, texts, np.column_stack([rows[owners[::2]], positions[::2], positions[1::2]]))
+    notes: dict[Note, list[int]] = {}
+    for kind, form in enumerate(forms):
+        for note in form.notes:
+            notes.setdefault(note, []).extend(rows[kinds == kind].tolist())
+    return Rendered(rows, texts, np.column_stack([rows[owners[::2]], positions[::2], positions[1::2]]), notes)

@@ -2,33 +2,23 @@
 
 import datetime as dt
 from collections.abc import Mapping
+from functools import lru_cache
 from itertools import accumulate
-from typing import NoReturn, NotRequired, TypedDict, TypeVar
+from typing import NoReturn
 
 import jinja2
-from jinja2 import meta, nodes
+from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.visitor import NodeTransformer
 
 from streamds.errors import StreamdsError
+from streamds.text.chat.blanks import Blank, captured, written
 from streamds.text.templates.jinja import to_json
 from streamds.text.templates.limits import CAPTURING, Sandbox, generate
 
-T = TypeVar("T")
-
-
-class Message(TypedDict):
-    """One turn of a conversation, as templates take it. Any other keys that a dataset stores are passed on too."""
-
-    role: str
-    content: "str | list[object] | Blank | None"  # A list holds parts, such as text and images.
-    tool_calls: NotRequired[list[dict[str, object]]]
-    tool_call_id: NotRequired[str]
-    name: NotRequired[str]
-
-
+Message = dict[str, object]  # One turn, as templates take it: "role", "content", and whatever else the data has.
 Tools = list[dict[str, object]] | None  # The JSON schemas of the functions that the assistant may call.
 Range = tuple[int, int]
 
@@ -60,12 +50,8 @@ class _GenerationTag(Extension):
 class _Tracer(NodeTransformer):
     """Makes generation tags, and each turn of a loop, report how much has been written so far."""
 
-    def __init__(self) -> None:
-        self.captures = False
-
     def visit(self, node: nodes.Node, *args: object, **kwargs: object) -> nodes.Node | list[nodes.Node]:
         if isinstance(node, CAPTURING) or (isinstance(node, nodes.For) and node.recursive):
-            self.captures = True
             return node
         self.generic_visit(node)
         if isinstance(node, nodes.Scope):
@@ -74,54 +60,6 @@ class _Tracer(NodeTransformer):
             node.body.insert(0, _event(nodes.Name(node.target.name, "load")))
             return [_event(_LOOP_BEGINS), node, _event(_LOOP_ENDS)]
         return node
-
-
-class Inspected(BaseException):
-    """A template looked into a ``Blank``, so what it writes may depend on what the messages say.
-
-    Not an ``Exception``, which some of Jinja's tests would catch and answer with False.
-    """
-
-
-class Blank:
-    """Stands for any message text that is not just whitespace. It can be joined, trimmed and written, and no more.
-
-    So a template that renders blanks without raising ``Inspected`` writes the same around every such text.
-    """
-
-    __slots__ = ("_text",)
-
-    def __init__(self, text: str) -> None:
-        self._text = text
-
-    @staticmethod
-    def spelling(number: int, trimmed: bool = False) -> str:
-        return f"\ud800{number}{'t' * trimmed}\ud800"  # No real text holds a lone surrogate.
-
-    def __add__(self, other: "str | Blank") -> "Blank":
-        return Blank(self._text + _written(other))
-
-    def __radd__(self, other: "str | Blank") -> "Blank":
-        return Blank(_written(other) + self._text)
-
-    def strip(self, characters: str | None = None) -> "Blank":
-        before, number, *after = self._text.split("\ud800")
-        if characters is not None or before or after != [""]:
-            raise Inspected
-        return Blank(self.spelling(int(number.rstrip("t")), trimmed=True))
-
-    def __bool__(self) -> bool:
-        return True
-
-    def _refuse(self, *_: object) -> NoReturn:
-        raise Inspected
-
-    __str__ = __repr__ = __format__ = __len__ = __iter__ = __contains__ = __getitem__ = __getattr__ = _refuse
-    __eq__ = __ne__ = __hash__ = __int__ = __float__ = _refuse
-
-
-def _written(value: T | Blank) -> T | str:
-    return value._text if isinstance(value, Blank) else value
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -137,9 +75,10 @@ _JINJA = Sandbox(
     },
     trim_blocks=True,
     lstrip_blocks=True,
-    finalize=_written,
+    finalize=written,
     extensions=[_GenerationTag, "jinja2.ext.loopcontrols"],
 )
+_JINJA.concat = captured  # type: ignore[assignment]  # Jinja passes the result on as it would any value.
 _JINJA.tests["string"] = lambda value: isinstance(value, str | Blank)
 _JINJA.globals["raise_exception"] = _raise_exception
 
@@ -150,7 +89,7 @@ class Rendering:
     def __init__(self, chunks: list[str], events: list[tuple[int, object]]) -> None:
         self.text = "".join(chunks)
         positions = list(accumulate(map(len, chunks), initial=0))
-        self._events = [(positions[written], what) for written, what in events]
+        self._events = [(positions[count], what) for count, what in events]
 
     def tagged(self) -> list[Range]:
         """What each pair of generation tags encloses."""
@@ -182,22 +121,24 @@ class Rendering:
         return ranges
 
 
+@lru_cache(maxsize=32)
+def _compiled(source: str) -> tuple[jinja2.Template, set[str]]:
+    """The template, and the names of the variables that it reads."""
+    try:
+        tree = _JINJA.parse(source)
+        _Tracer().generic_visit(tree)
+        tree.set_lineno(1).set_environment(_JINJA)
+        names = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
+        return _JINJA.from_string(tree), names
+    except jinja2.TemplateSyntaxError as error:
+        raise StreamdsError(f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}") from None
+
+
 class ChatJinja:
-    """A compiled chat template. ``takes_blanks`` says whether it is safe to render with ``Blank`` messages."""
+    """A compiled chat template."""
 
     def __init__(self, source: str, variables: Mapping[str, object], now: dt.datetime) -> None:
-        tracer = _Tracer()
-        try:
-            tree = _JINJA.parse(source)
-            tracer.generic_visit(tree)
-            tree.set_lineno(1).set_environment(_JINJA)
-            self.names = meta.find_undeclared_variables(tree)
-            self._template = _JINJA.from_string(tree)
-        except jinja2.TemplateSyntaxError as error:
-            raise StreamdsError(
-                f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}"
-            ) from None
-        self.takes_blanks = not tracer.captures
+        self._template, self.names = _compiled(source)
         self._variables = {**_JINJA.globals, "strftime_now": now.strftime, "documents": None, **variables}
 
     def render(self, messages: list[Message], tools: Tools = None, add_generation_prompt: bool = False) -> Rendering:

@@ -15,7 +15,7 @@ from streamds.text.templates.jinja import Template
 _Texts = TypeVar("_Texts", bound=pa.StringArray | pa.LargeStringArray)
 
 _TEXT = pa.large_string()
-_WHITESPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))  # U+3000 is the last.
+WHITESPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))  # U+3000 is the last.
 
 
 class _NotSimple(Exception):
@@ -24,7 +24,7 @@ class _NotSimple(Exception):
 
 def trimmed(texts: _Texts) -> _Texts:
     """As ``str.strip`` leaves them."""
-    return pc.utf8_trim(texts, _WHITESPACE)
+    return pc.utf8_trim(texts, WHITESPACE)
 
 
 def render_columns(template: Template, columns: Mapping[str, object], count: int) -> pa.Array | None:

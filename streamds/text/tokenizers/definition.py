@@ -42,6 +42,7 @@ class Definition:
     # A pickle differs from one process to the next, so the fingerprint uses this hash of what it holds.
     summary: str | None = dataclasses.field(default=None, repr=False)
     for_targets: bool = False  # Only a tokenizer written in Python can have a second model for targets.
+    repository: str | None = None  # The hub's, which may hold more chat templates. It is no part of the fingerprint.
     # The model in ``source``, if loading has built one that no user holds. It saves building another.
     model: tokenizers.models.Model | None = dataclasses.field(default=None, repr=False)
 

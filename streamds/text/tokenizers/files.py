@@ -3,12 +3,13 @@
 import dataclasses
 import json
 import os
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from streamds.errors import StreamdsError
+from streamds.errors import StreamdsError, notice
 from streamds.text.tokenizers.definition import Definition, layouts_of
 
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
@@ -23,6 +24,7 @@ _CUSTOMARY = {
     "cls_token": ("<cls>", "[CLS]"),
     "mask_token": ("<mask>", "[MASK]"),
 }
+_NAMED_TEMPLATES = "additional_chat_templates"
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -42,7 +44,7 @@ class ModelFiles:
         if self.folder is None:
             return ()
         paths = [self.folder / self.tokenizer_file, *self.folder.glob("*.json"), *self.folder.glob("*.jinja")]
-        paths += self.folder.glob("additional_chat_templates/*.jinja")
+        paths += self.folder.glob(f"{_NAMED_TEMPLATES}/*.jinja")
         stats = [(str(path.absolute()), path.stat()) for path in paths if path.exists()]
         return tuple(sorted((path, stat.st_mtime_ns, stat.st_size) for path, stat in stats))
 
@@ -121,18 +123,42 @@ class ModelFiles:
     def chat_template(self, configured: str | list[dict[str, str]] | None) -> str | dict[str, str] | None:
         """One template, or several by name. Template files take the place of what the config holds."""
         default = self.text("chat_template.jinja")
-        paths = sorted(self.folder.glob("additional_chat_templates/*.jinja")) if self.folder else []
-        named = {path.stem: path.read_text(encoding="utf-8") for path in paths}
-        if named:
+        if self.folder and (named := _named_templates(self.folder)):
             return named if default is None else {"default": default, **named}
         template = default or configured
         return {entry["name"]: entry["template"] for entry in template} if isinstance(template, list) else template
+
+    def hub_templates(self) -> dict[str, str]:
+        """The chat templates that a repository has by name. Only a listing shows them, so this is asked on demand."""
+        import huggingface_hub
+
+        try:
+            paths = [entry.path for entry in huggingface_hub.list_repo_tree(self.name, _NAMED_TEMPLATES)]
+        except Exception as error:  # The hub's errors share no base.
+            paths = []
+            is_absent = getattr(getattr(error, "response", None), "status_code", None) == 404
+            if not is_absent and not huggingface_hub.constants.HF_HUB_OFFLINE:
+                notice(f"cannot list the chat templates of {self.name!r} ({_first_line(error)}). Using those at hand.")
+        for path in paths:
+            self._download(path)
+        downloaded = huggingface_hub.try_to_load_from_cache(self.name, self.tokenizer_file)
+        return _named_templates(Path(downloaded).parent) if isinstance(downloaded, str) else {}
 
     def decoder_start_id(self) -> int | None:
         for file in ("config.json", "generation_config.json"):
             if isinstance(start := self.config(file).get("decoder_start_token_id"), int):
                 return start
         return None
+
+
+def _named_templates(folder: Path) -> dict[str, str]:
+    paths = sorted(folder.glob(f"{_NAMED_TEMPLATES}/*.jinja"))
+    return {path.stem: path.read_text(encoding="utf-8") for path in paths}
+
+
+@cache
+def hub_templates(repository: str) -> dict[str, str]:
+    return ModelFiles(repository).hub_templates()
 
 
 def define_from_files(files: ModelFiles, split_special_tokens: bool) -> Definition:
@@ -144,7 +170,7 @@ def define_from_files(files: ModelFiles, split_special_tokens: bool) -> Definiti
     split_special_tokens = split_special_tokens or bool(settings.get("split_special_tokens"))
     chat_template = files.chat_template(settings.get("chat_template"))
     definition = define(backend, split_special_tokens, settings, files.config("config.json"), chat_template)
-    return dataclasses.replace(definition, model=backend.model)
+    return dataclasses.replace(definition, model=backend.model, repository=None if files.folder else files.name)
 
 
 def define(

@@ -16,7 +16,7 @@ from streamds.text.engines.reference import Reference
 from streamds.text.engines.texts import as_texts
 from streamds.text.tokenizers import loaded
 from streamds.text.tokenizers.definition import Definition, Slot
-from streamds.text.tokenizers.files import ModelFiles
+from streamds.text.tokenizers.files import ModelFiles, hub_templates
 from streamds.text.tokenizers.loaded import EngineChoice
 
 
@@ -113,6 +113,12 @@ class Tokenizer:
         if isinstance(layouts, str):
             raise StreamdsError(f"The tokenizer {self.name!r} cannot encode targets: {layouts}.")
         return layouts.pair if pair else layouts.single
+
+    def chat_templates(self) -> dict[str, str]:
+        """All of its chat templates by name, among them "default". For a hub name, this asks the hub."""
+        own, repository = self.chat_template, self._definition.repository
+        templates = dict(own) if isinstance(own, dict) else {"default": own} if own else {}
+        return templates | hub_templates(repository) if repository else templates
 
     def token_id(self, token: str) -> int | None:
         return self._reference.token_id(token)
