@@ -58,7 +58,11 @@ class Answers:
     def find(self, chat: Located, numbers: Sequence[int]) -> Turns:
         """What the model generates for each of these answers: all from the end of its header to its stop token."""
         turns = self._format.find(chat)
-        return {number: self._answer(chat, number, turns.get(number, [])) for number in numbers}
+        found = {number: self._answer(chat, number, turns.get(number, [])) for number in numbers}
+        return {
+            number: [part for each in ranges for part in self._without_others(chat, found, *each)]
+            for number, ranges in found.items()
+        }
 
     def _answer(self, chat: Located, number: int, turn: list[Range]) -> list[Range]:
         text = chat.rendering.text
@@ -70,9 +74,9 @@ class Answers:
         if not all(any(start <= place.start and place.stop <= stop for start, stop in ranges) for place in own):
             starts, stops = zip(*ranges, (self._start(chat, own[0], headers), self._stop(chat, own[-1])), strict=True)
             ranges = [(min(starts), max(stops))]
-        return [part for each in ranges for part in self._without_others(chat, number, *each)]
+        return ranges
 
-    def _without_others(self, chat: Located, number: int, start: int, stop: int) -> list[Range]:
+    def _without_others(self, chat: Located, answers: Turns, start: int, stop: int) -> list[Range]:
         """Some templates look ahead, and write the next message, such as a tool's result, inside an answer."""
         parts: list[Range] = []
         opened: int | None = start
@@ -80,7 +84,7 @@ class Answers:
         for place in chat.places:
             if not start <= place.start <= place.stop <= stop or place.start == stop:
                 continue
-            if place.piece.message == number and place.piece.is_answer:
+            if place.piece.message in answers and place.piece.is_answer:
                 opened, last = place.start if opened is None else opened, place
             else:
                 if opened is not None and last is not None:
@@ -149,7 +153,10 @@ class Answers:
         probe = self._probe()
         text = probe.rendering.text
         answers = [place for place in probe.places if place.piece.is_answer]
-        for find in (by_tags, _by_loops, self._by_prefixes):
+        finders: list[Finder] = [_by_loops, self._by_prefixes]
+        # Tags come first only if there is one pair for each answer. More pairs may take in what ends a conversation.
+        finders.insert(0 if len(probe.rendering.tagged()) == len(answers) else 2, by_tags)
+        for find in finders:
             found = find(probe)
             turns = [found[number][0] for number in answers_in(probe.messages) if len(found.get(number, ())) == 1]
             if len(turns) == len(answers) == len(answers_in(probe.messages)) and all(

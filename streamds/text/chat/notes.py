@@ -45,8 +45,8 @@ NOTICES: dict[Note, str] = {
         "the arguments of a tool call are not valid JSON, and the model learns them as they are. Filter such rows out."
     ),
     "answers_without_stop_token": (
-        "the chat template writes no stop token after an answer, so the model does not learn to stop. Pass a chat_template= "
-        "that ends each answer with {{ eos_token }}."
+        "the chat template writes no stop token after an answer, so the model does not learn to stop. Pass a "
+        "chat_template= that ends each answer with {{ eos_token }}."
     ),
     "answers_with_ignored_weight": (
         "an answer has a weight other than 0 or 1. Labels cannot hold that, so it is trained on as if it had 1."
