@@ -15,8 +15,9 @@ from streamds.errors import StreamdsError
 from streamds.execution.row_cache import RowCache
 from streamds.execution.run import RowsByNumber
 from streamds.forking import cached_property
-from streamds.format import SplitReader, memory_split, open_split
+from streamds.format import PartReader, SplitReader, memory_split
 from streamds.habits import explain_arguments, explain_methods
+from streamds.ingest.opening import Opening
 from streamds.inspection import ranking
 from streamds.inspection.column import Column
 from streamds.inspection.scan import Scan
@@ -24,9 +25,11 @@ from streamds.order.selection import Selection
 from streamds.recipe.indexing import positions, selected
 from streamds.recipe.nodes import Source, describe, sources_of, stages_of, with_sources
 from streamds.recipe.stage import RowStage
+from streamds.recipe.traits import Traits
 from streamds.stages.concat import concatenated
 from streamds.stages.prompt.few_shot import ExampleSource
 from streamds.storage import Cache, Retry
+from streamds.storage.filesystems import as_url
 from streamds.stream import Stream
 
 _SAMPLE_ROWS = 32
@@ -57,8 +60,8 @@ class Dataset(Stream):
         return list(self._reader.splits)
 
     @property
-    def version(self) -> int:
-        """The number of the stored version that is read."""
+    def version(self) -> int | str:
+        """The number of the stored version that is read. For files opened where they lie, the Hub's commit or 0."""
         return self._reader.version
 
     @property
@@ -254,34 +257,36 @@ def open(
     url: str | os.PathLike[str],
     *,
     split: str | None = None,
+    subset: str | None = None,
     columns: str | Sequence[str] | None = None,
     version: int | None = None,
     storage_options: dict[str, Any] | None = None,
     cache: Cache | str | os.PathLike[str] | bool | None = None,
     retry: Retry | None = None,
     allow_outside: bool = False,
-) -> Dataset:
-    """Open a converted dataset: ``sds.open("s3://lab/reviews", split="validation")``. Only its index is read.
+) -> Dataset | Stream:
+    """Open a converted dataset, or other files where they lie: ``sds.open("s3://lab/reviews", split="validation")``.
+
+    ``url`` may also be a file, a glob, a folder or a repository of the Hub with Parquet, JSON Lines or WebDataset tars:
+    ``sds.open("hf://datasets/owner/name", subset="en")``. Only an index, or the listing and Parquet's footers, is read.
+    JSON Lines and tars give a ``Stream``, since their rows cannot be counted without reading them. All else gives a
+    ``Dataset``.
 
     Args:
         split: By default the only split, else ``train``.
+        subset: A config of the dataset card. By default the one that the card makes the default.
         columns: Read only these.
-        version: By default the newest.
+        version: Of a converted dataset. By default the newest.
         storage_options: For fsspec: credentials, an endpoint and so on.
         cache: Keep fetched blocks on disk: a folder, ``Cache(folder, limit=)``, or True for the default folder.
         retry: How long and how often to try again after a network fault.
         allow_outside: Let the index name files outside the dataset's folder, as one over Parquet elsewhere does.
     """
-    reader = open_split(
-        url,
-        split=split,
-        version=version,
-        storage_options=storage_options,
-        cache=cache,
-        retry=retry,
-        allow_outside=allow_outside,
-    )
-    return Dataset._of(reader, None if columns is None else column_names("columns", columns))
+    names = None if columns is None else column_names("columns", columns)
+    reader = Opening(as_url(url), split, subset, names, version, storage_options, cache, retry, allow_outside).reader()
+    if isinstance(reader, PartReader):
+        return Stream._from(Source(reader, Traits(names or (), names is not None, reader.label_names), Selection()))
+    return Dataset._of(reader, names)
 
 
 @explain_arguments

@@ -11,6 +11,7 @@ from urllib.parse import urljoin
 
 from streamds import dataset
 from streamds.arguments import one_of
+from streamds.columns.expression_text import parse_expression
 from streamds.errors import StreamdsError, suggest
 from streamds.mixing import mix
 from streamds.storage import filesystem, redact
@@ -18,10 +19,20 @@ from streamds.stream import Stream
 from streamds.text.templates.files import parse_file, read_template, read_templates
 
 SUFFIXES = (".toml", ".yaml", ".yml", ".json")
-_SOURCE_KEYS = ("dataset", "split", "columns", "version")
+_SOURCE_KEYS = ("dataset", "split", "subset", "columns", "version")
 _OPENING = ("storage_options", "cache", "retry", "allow_outside")
 _VERBS = (
-    *("select", "drop", "rename", "prompt", "tokenize", "tokenize_completions", "mask_tokens", "corrupt_spans"),
+    *(
+        "select",
+        "drop",
+        "rename",
+        "filter",
+        "prompt",
+        "tokenize",
+        "tokenize_completions",
+        "mask_tokens",
+        "corrupt_spans",
+    ),
     *("holdout", "permute", "sort", "deduplicate", "shuffle", "take", "skip", "repeat", "pack", "batch"),
 )
 _MOST_VALUES = 1_000_000
@@ -127,7 +138,7 @@ class RecipeFile:
                 raise self._error(_join(key, name), "a key must be text. Put it in quotes.")
             if known is not None and name not in known:
                 hint = suggest(name, known)
-                if name in ("map", "filter", "flat_map", "map_batches", "collate"):
+                if name in ("map", "flat_map", "map_batches", "collate"):
                     hint = "A recipe runs no code: apply functions in Python, to what read_recipe returns."
                 raise self._error(_join(key, name), f"this key is unknown. {hint}")
         return dict(value)
@@ -204,6 +215,8 @@ class RecipeFile:
         with self._at(key):
             if verb in ("select", "drop", "rename"):
                 return method(self._table(value, key) if verb == "rename" else value)
+            if verb == "filter":
+                return method(parse_expression(value))
             if verb == "prompt":
                 return method(**self._prompt(value, key))
             if not isinstance(value, dict):

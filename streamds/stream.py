@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, TYPE_CHECKING, Any, Literal, Self, cast
 
 import cloudpickle
+import pyarrow.compute as pc
 from numpy.typing import DTypeLike
 
 from streamds.arguments import distinct_names, whole_number
@@ -23,6 +24,7 @@ from streamds.recipe.nodes import Node, Recipe, followed_by
 from streamds.recipe.stage import Stage
 from streamds.recipe.traits import Traits
 from streamds.stages.batch.options import batch_stage
+from streamds.stages.expression_filter import ExpressionFilter
 from streamds.stages.functions import Filter, FlatMap, map_stage
 from streamds.stages.holdout import Holdout
 from streamds.stages.ordering import Repeat, Shuffle, Skip, Take, points_out_seeds
@@ -120,8 +122,20 @@ class Stream:
         stage = map_stage(self._node, function, size, remove_columns, with_indices, fn_kwargs, with_rng, seed)
         return self._then(stage)
 
-    def filter(self, function: Callable[..., object], *, with_rng: bool = False, seed: int = 0) -> "Stream":
-        """Keep the rows for which ``function(row)`` is true: ``ds.filter(lambda row: len(row["text"]) > 20)``."""
+    def filter(
+        self, function: Callable[..., object] | pc.Expression, *, with_rng: bool = False, seed: int = 0
+    ) -> "Stream":
+        """Keep the rows for which ``function(row)`` is true: ``ds.filter(lambda row: len(row["text"]) > 20)``.
+
+        An Arrow expression in place of the function reads only the columns that it names, and runs no Python. On
+        Parquet that is opened where it lies, it skips the row groups that statistics rule out.
+
+        >>> import pyarrow.compute as pc, streamds as sds
+        >>> list(sds.from_rows([{"score": 2}, {"score": 4}]).filter(pc.field("score") >= 3))
+        [{'score': 4}]
+        """
+        if isinstance(function, pc.Expression):
+            return self._then(ExpressionFilter.of(self._traits, function, with_rng))
         return self._then(Filter.of(self._traits, function, with_rng, seed))
 
     def flat_map(

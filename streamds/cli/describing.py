@@ -6,9 +6,10 @@ import math
 from typing import TYPE_CHECKING
 
 import click
+import pyarrow as pa
 
 from streamds.arguments import describe_size
-from streamds.format import ColumnStatistics, SplitReader, read_split
+from streamds.format import ColumnStatistics, PartReader, SplitReader, read_split
 from streamds.format.versions import require_index
 from streamds.inspection.terminal import count, paragraphs, table, type_name
 from streamds.storage import Store
@@ -27,20 +28,22 @@ def read_splits(store: Store, version: int | None, splits: list[str] | None) -> 
     return index.version, sorted(readers, key=lambda reader: reader.split != "train")
 
 
-def describe(store: Store, version: int, readers: list[SplitReader]) -> dict[str, object]:
+def describe(url: str, version: int | str, readers: list[SplitReader]) -> dict[str, object]:
     """The facts that ``--json`` prints."""
-    return {"url": store.url, "version": version, "splits": {each.split: _describe_split(each) for each in readers}}
+    return {"url": url, "version": version, "splits": {each.split: _describe_split(each) for each in readers}}
 
 
 def show_tables(readers: list[SplitReader], most_columns: int | None = None) -> None:
     rows = []
     for reader in readers:
-        sizes = map(describe_size, (int(reader.stored_size), int(reader.shard_sizes.sum())))
-        rows.append([reader.split, f"{reader.num_rows:,}", f"{len(reader.shard_rows):,}", *sizes])
-    click.echo("\n" + table(["split", "rows", "shards", "stored", "unpacked"], rows, numeric=range(1, 5)))
+        stored, unpacked = map(describe_size, (int(reader.stored_size), int(reader.shard_sizes.sum())))
+        about = "about " if isinstance(reader, PartReader) else ""
+        rows.append([reader.split, f"{about}{reader.num_rows:,}", f"{_pieces(reader):,}", stored, about + unpacked])
+    pieces = "shards" if all(reader.file_map is None for reader in readers) else "files"
+    click.echo("\n" + table(["split", "rows", pieces, "stored", "unpacked"], rows, numeric=range(1, 5)))
     shown = []
     for reader in readers:
-        shape = [(field.name, type_name(field.type)) for field in reader.schema]
+        shape = [(field.name, type_name(field.type)) for field in _schema(reader)]
         if not shape or shape in shown:  # Splits that are alike are shown once.
             continue
         shown.append(shape)
@@ -54,7 +57,7 @@ def show_tables(readers: list[SplitReader], most_columns: int | None = None) -> 
 def report(store: Store, summary: "Summary", verb: str, as_json: bool) -> None:
     version, readers = read_splits(store, summary.version, summary.splits)
     if as_json:
-        click.echo(json.dumps(dataclasses.asdict(summary) | describe(store, version, readers), indent=2))
+        click.echo(json.dumps(dataclasses.asdict(summary) | describe(store.url, version, readers), indent=2))
         return
     done = [f"{verb} {count(summary.files_converted, 'file')}"]
     done += [f"kept {summary.files_unchanged:,}"] if summary.files_unchanged else []
@@ -71,13 +74,22 @@ def report(store: Store, summary: "Summary", verb: str, as_json: bool) -> None:
 
 def _describe_split(reader: SplitReader) -> dict[str, object]:
     columns = {}
-    for field in reader.schema:
+    for field in _schema(reader):
         figures = reader.statistics[field.name]._asdict() if field.name in reader.statistics else {}
         known = {name: value for name, value in figures.items() if value is not None and math.isfinite(value)}
         labels = {"labels": list(reader.label_names[field.name])} if field.name in reader.label_names else {}
         columns[field.name] = {"type": type_name(field.type), **labels, **known}
     sizes = {"size": int(reader.stored_size), "unpacked": int(reader.shard_sizes.sum())}
-    return {"rows": int(reader.num_rows), "shards": len(reader.shard_rows), **sizes, "columns": columns}
+    estimated = {"estimated": True} if isinstance(reader, PartReader) else {}
+    return {"rows": int(reader.num_rows), "shards": _pieces(reader), **sizes, **estimated, "columns": columns}
+
+
+def _pieces(reader: SplitReader) -> int:
+    return reader.file_count if isinstance(reader, PartReader) else len(reader.shard_rows)
+
+
+def _schema(reader: SplitReader) -> pa.Schema:
+    return reader.first_schema() if isinstance(reader, PartReader) else reader.schema
 
 
 def _values(reader: SplitReader, name: str, kind: str) -> str:

@@ -7,8 +7,9 @@ from typing import Unpack
 import click
 
 from streamds.cli import shared
-from streamds.cli.describing import describe, read_splits, show_tables
+from streamds.cli.describing import describe, show_tables
 from streamds.format import list_versions
+from streamds.ingest.opening import Opening
 from streamds.inspection.terminal import paragraphs, table
 from streamds.storage import Store
 
@@ -16,25 +17,37 @@ from streamds.storage import Store
 @click.command()
 @shared.dataset
 @click.option("--split", metavar="NAME", help="Only this split.")
+@shared.subset
 @click.option("--versions", is_flag=True, help="List the versions too.")
 @shared.as_json
 def info(
-    url: str, version: int | None, split: str | None, versions: bool, as_json: bool, **opening: Unpack[shared.Opening]
+    url: str,
+    version: int | None,
+    split: str | None,
+    subset: str | None,
+    versions: bool,
+    as_json: bool,
+    **opening: Unpack[shared.Opening],
 ) -> None:
     """Show a dataset's splits, columns and sizes.
 
-    Only the index is read.
+    Only the index is read. Of files that are not converted, it reads Parquet's footers or the first rows.
     """
-    store = Store(url, **opening)
-    version, readers = read_splits(store, version, [split] if split else None)
-    listed = list_versions(store) if versions else []
+    readers = Opening(url, split, subset, version=version, **opening).readers()
+    shown, found, is_in_place = readers[0].url, readers[0].version, readers[0].file_map is not None
+    if versions and is_in_place:
+        raise click.UsageError("--versions is for a converted dataset.")
+    listed = list_versions(Store(url, **opening)) if versions else []
     if as_json:
-        facts = describe(store, version, readers)
+        facts = describe(shown, found, readers)
         if versions:
             facts["versions"] = [each._asdict() for each in listed]
         click.echo(json.dumps(facts, indent=2))
         return
-    click.echo(paragraphs(f"{store.url}, version {version}"))
+    if is_in_place:
+        click.echo(paragraphs(f"{shown}, read in place" + (f", commit {found}" if found else "")))
+    else:
+        click.echo(paragraphs(f"{shown}, version {found}"))
     show_tables(readers)
     if versions:
         rows = [

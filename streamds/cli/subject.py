@@ -21,6 +21,7 @@ from streamds.storage import redact
 from streamds.stream import Stream
 
 _TEXT = (pa.string(), pa.large_string())
+_JUDGED_ROWS = 1000  # Of JSON Lines or tars, whose columns only the rows show.
 _TOKENIZING = ("text", "pair", "target", "messages", "style", "max_length")
 _WITHOUT_UNICODE = str.maketrans({**dict.fromkeys("█▏▎▍▌▋▊▉", "#"), "▁": "_", "→": "->", "…": "~", "µ": "u"})
 
@@ -44,6 +45,7 @@ def options(command: shared.Command) -> shared.Command:
         click.option("--text", metavar="COLUMN", help="The text. [default: each column of text, apart]"),
         click.option("--tokenizer", metavar="NAME", help='A hub name, a path or "bytes".'),
         shared.columns,
+        shared.subset,
         shared.split,
         shared.dataset,
     ):
@@ -56,9 +58,12 @@ def stream_of(url: str, tokenizer: str | None, columns: list[str] | None, **give
     if tokenizing and tokenizer is None:
         raise click.UsageError(f"--{next(iter(tokenizing)).replace('_', '-')} needs --tokenizer.")
     stream: Stream
-    if suffix_of(url) in SUFFIXES and not os.path.isdir(url):
-        if given.pop("version") is not None or columns is not None:
-            raise click.UsageError("--version and --columns are for a dataset. A recipe has keys of these names.")
+    is_recipe = suffix_of(url) in SUFFIXES and not os.path.isdir(url) and "*" not in url
+    if is_recipe:
+        if given.pop("version") is not None or given.pop("subset") is not None or columns is not None:
+            raise click.UsageError(
+                "--version, --subset and --columns are for a dataset. A recipe has keys of these names."
+            )
         file = RecipeFile(url, given.pop("split"), given)
         stream = file.stream()
         if tokenizer is not None and file.verbs & {"tokenize", "batch"}:
@@ -68,14 +73,15 @@ def stream_of(url: str, tokenizer: str | None, columns: list[str] | None, **give
     if tokenizer is None:
         return stream
     if not tokenizing.keys() & {"text", "pair", "target", "messages"}:
-        if not isinstance(stream, Dataset):
+        if is_recipe and not isinstance(stream, Dataset):
             raise click.UsageError("Say which column of the recipe to tokenize, with --text or --messages.")
-        paths = [path for field in stream.schema for path in _texts(field.name, field.type, False)]
-        paths = [path for path in paths if path not in stream.label_names]
+        judged = stream if isinstance(stream, Dataset) else stream.take(_JUDGED_ROWS).in_memory()
+        paths = [path for field in judged.schema for path in _texts(field.name, field.type, False)]
+        paths = [path for path in paths if path not in judged.label_names]
         if not paths:
             raise StreamdsError("No column holds only text. Name one with --text, or a chat's with --messages.")
-        is_one = len(paths) == 1 and paths[0] in stream.schema.names and stream.schema.field(paths[0]).type in _TEXT
-        if is_one and stream.column(paths[0]).lengths().count() == len(stream):  # Only columns= allows nulls.
+        is_one = len(paths) == 1 and paths[0] in judged.schema.names and judged.schema.field(paths[0]).type in _TEXT
+        if is_one and judged.column(paths[0]).lengths().count() == len(judged):  # Only columns= allows nulls.
             tokenizing["text"] = paths[0]
         else:
             tokenizing["columns"] = paths

@@ -28,13 +28,15 @@ _ON_TEXT = ("starts_with", "ends_with", "match_substring", "match_substring_rege
 _ON_A_VALUE = ("utf8_length", "utf8_lower", "binary_length", "list_value_length", "abs", "is_nan")
 
 
-def parse_expression(text: str) -> pc.Expression:
+def parse_expression(text: object) -> pc.Expression:
     """Its grammar is a part of Python's, in which a name stands for a column.
 
     >>> print(parse_expression("1 < score <= 3"))
     ((1 < score) and (score <= 3))
     """
     try:
+        if not isinstance(text, str):
+            raise TypeError("it is not text")
         return _expression(ast.parse(" ".join(text.strip().splitlines()), mode="eval").body)
     except (SyntaxError, ValueError, TypeError, OverflowError, RecursionError) as error:
         reason = error.msg if isinstance(error, SyntaxError) else error

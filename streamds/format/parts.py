@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamds.errors import StreamdsError
+from streamds.format.schema import unify_schemas
 from streamds.format.split import BlockTable, Run, SplitReader
 
 RECORD_BITS = 32  # A row's number is its part's, shifted by so many bits, plus its record's in that part.
@@ -40,6 +41,7 @@ class PartReader(SplitReader):
     """
 
     part_sizes: np.ndarray  # Stored bytes.
+    file_count: int
 
     @abstractmethod
     def segments(self, part: int, columns: Collection[str] | None, identities: bool = False) -> Iterator[Segment]:
@@ -51,6 +53,12 @@ class PartReader(SplitReader):
     @abstractmethod
     def locate(self, row: int) -> str:
         """The file and line of a record, for an error. Unlike ``file_map``, it may read the file to count lines."""
+
+    def first_schema(self) -> pa.Schema:
+        """The columns of the first rows. Later ones may have others."""
+        segments = (segment for part in range(len(self.part_sizes)) for segment in self.segments(part, None))
+        batches = next(filter(None, (segment.parse().batches for segment in segments)), [])
+        return unify_schemas(batch.schema for batch, _ in batches)
 
     def block_tables(self, shards: Sequence[int]) -> list[BlockTable]:
         raise self._no_blocks()

@@ -47,11 +47,17 @@ def open_split(
 def read_split(store: Store, split: str | None = None, version: int | None = None) -> "StoredSplit":
     index = require_index(store, None if version is None else whole_number("version", version, 1))
     splits = tuple(index.entries)
+    name = choose_split(store.url, splits, split)
+    return StoredSplit(store, index._replace(entries={name: index.entries[name]}), name, splits)
+
+
+def choose_split(url: str, splits: Sequence[str], split: str | None) -> str:
+    """The one that is named; by default the only one, or else ``train``."""
     name = split if split is not None else splits[0] if len(splits) == 1 else "train"
     if name not in splits:
         advice = "Choose one with split=. " if split is None else ""
-        raise StreamdsError(f"{store.url} has no split {name!r}. {advice}{suggest(name, splits)}")
-    return StoredSplit(store, index._replace(entries={name: index.entries[name]}), name, splits)
+        raise StreamdsError(f"{url} has no split {name!r}. {advice}{suggest(name, splits)}")
+    return name
 
 
 class StoredSplit(SplitReader):
@@ -75,7 +81,9 @@ class StoredSplit(SplitReader):
     def io_stats(self) -> Counter[str]:  # type: ignore[override]
         return self._store.stats
 
-    def at_version(self, version: int) -> SplitReader:
+    def at_version(self, version: int | str) -> SplitReader:
+        if isinstance(version, str):
+            raise StreamdsError("it is a commit of the Hub")
         return self if version == self.version else read_split(self._store, self.split, version)
 
     def origin_of(self, row: int) -> str | None:

@@ -30,6 +30,10 @@ _MAX_LAG = 1000
 _TOMBSTONE_SIZE = 128  # Every tombstone is smaller than this, and every index that has a split is larger.
 
 
+class NoDataset(Missing):
+    """There is no index at a URL. There may be other files."""
+
+
 class Index(NamedTuple):
     """One version. Each split's entry stays as it was stored until it is asked for."""
 
@@ -103,7 +107,7 @@ def require_index(store: Store, version: int | None = None) -> Index:
             raise Missing(f"Version {version} of {store.url} {fate}. The newest is {newest}.") from None
     index = newest_index(store)
     if index is None:
-        raise Missing(_explain_absence(store))
+        raise NoDataset(_explain_absence(store))
     return index
 
 
@@ -186,7 +190,7 @@ def _decode(store: Store, version: int, data: bytes) -> Index:
 
 def _explain_absence(store: Store) -> str:
     absent = f"There is no dataset at {store.url}"
-    convert = f"Raw files must be converted first: streamds convert {store.url} DEST, or sds.convert(source, dest)."
+    convert = f"To make one of raw files: streamds convert {store.url} DEST, or sds.convert(source, dest)."
     with contextlib.suppress(StreamdsError):
         if store.list("shards"):
             return f"{absent}, only shards: its conversion is still running, or was stopped and must be run again."
@@ -197,4 +201,4 @@ def _explain_absence(store: Store) -> str:
             return f"{absent}: it {'is a file' if os.path.isfile(store.url) else f'has no {POINTER}'}. {convert}"
         if not glob.has_magic(store.url):
             return f"{absent}: no such folder. Check the path."
-    return f"{absent}: {POINTER} was not found there. Check the address. {convert}"
+    return f"{absent}: {POINTER} was not found there. Check the address."

@@ -34,6 +34,10 @@ _MOST_IN_BRACES = 1_000_000
 _LARGEST_CARD = 64 << 20
 
 
+class NoFiles(StreamdsError):
+    """Nothing at all lies where a source was looked for."""
+
+
 class _Info(TypedDict, total=False):
     """What fsspec says of a file. Each filesystem adds keys, such as those in _STAMPS."""
 
@@ -94,7 +98,7 @@ def find_files(
         listed = ", ".join(pattern for patterns in card.patterns.values() for pattern in patterns)
         raise StreamdsError(f"{redact(sources[0])} lacks the files of the subset {card.name!r}: {listed[:200]}.")
     if not files:
-        raise StreamdsError(f"There are no files to read in {', '.join(map(redact, sources))}.")
+        raise NoFiles(f"There are no files to read in {', '.join(map(redact, sources))}.")
     return Found(
         sorted(files.values(), key=lambda file: natural_order(file.name)),
         named,
@@ -201,7 +205,7 @@ def _list_path(fs: AbstractFileSystem, path: str, url: str, subset: str | None) 
             infos |= _walk(fs, match) if is_folder else {match: _file_info(fs, match, info)}
         listing = _Listing(fs, fixed_folder(path), infos, "glob")
     else:
-        raise StreamdsError(f"There is no file or folder at {redact(url)}.")
+        raise NoFiles(f"There is no file or folder at {redact(url)}.")
     refuse_tables([*(path[len(listing.base) :] for path in listing.infos), *_around(listing)], redact(url))
     return listing
 

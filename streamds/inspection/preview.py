@@ -13,10 +13,12 @@ from streamds.columns.arrays import ABSENT
 from streamds.columns.span import ROW, SOURCE, Span
 from streamds.columns.values import decode_values
 from streamds.execution import run
+from streamds.format import PartReader
 from streamds.inspection.page import Block, Field, Fields, Note, Page, Section
 from streamds.inspection.terminal import count, spelled
 from streamds.inspection.tracing import Lost, Silent, before_batching, trace_columns, traced, traits_along
 from streamds.reading.block_cache import BlockCache
+from streamds.reading.parts import stored_row
 from streamds.recipe.nodes import Recipe, Source, sources_of, walk
 from streamds.recipe.style import INPUT_IDS, LABELS, TOKEN_TYPE_IDS
 from streamds.recipe.trace import Trace
@@ -62,7 +64,7 @@ class Preview(Page):
     """What ``stream.preview()`` returns. Print it, or read its ``rows``."""
 
     def __init__(self, rows: list[PreviewRow], sources: dict[str, Source], full: bool) -> None:
-        self.rows, self._full = rows, full
+        self.rows, self._sources, self._full = rows, sources, full
         self._labels = {task: source.traits.label_names for task, source in sources.items()}
 
     def _content(self) -> tuple[str, list[Block]]:
@@ -70,7 +72,7 @@ class Preview(Page):
         return title, [
             Section(f"Packed row {number}", list(self._packed(row)))
             if row.pieces
-            else Section(_origin(row.task, row.row), list(self._single(row)))
+            else Section(self._origin(row.task, row.row), list(self._single(row)))
             for number, row in enumerate(self.rows)
         ]
 
@@ -108,9 +110,8 @@ class Preview(Page):
         yield Note(", ".join([*facts, f"{max(length - used, 0):,} of padding"]))
         shown, start = row.pieces if self._full else row.pieces[:_MOST_PIECES], 0
         for piece in shown:
-            title = (
-                f"{_origin(piece.task, piece.row)}: its tokens {piece.start:,} to {piece.start + piece.length - 1:,}"
-            )
+            title = self._origin(piece.task, piece.row)
+            title += f": its tokens {piece.start:,} to {piece.start + piece.length - 1:,}"
             title += " (it began in an earlier pack)" if piece.start else ""
             title += f"; tokenize cut {piece.cut:,} more" if piece.cut else ""
             is_whole = INPUT_IDS in row.tokens and length >= used
@@ -137,14 +138,17 @@ class Preview(Page):
             runs[_MOST_RUNS - 4 : -4] = [("...", f"{len(runs) - _MOST_RUNS:,} more stretches")]
         return runs
 
+    def _origin(self, task: str, row: int) -> str:
+        reader = self._sources[task].reader
+        if isinstance(reader, PartReader):
+            place = reader.locate(row)
+            return place[0].upper() + place[1:] + (f", in {task}" if task else "")
+        return f"Row {row:,}" + (f" of {task}" if task else "")
+
     def _shortened(self, tokens: list[str]) -> list[str]:
         if self._full or len(tokens) <= 2 * _EDGE_TOKENS + 8:
             return tokens
         return [*tokens[:_EDGE_TOKENS], f"... {len(tokens) - 2 * _EDGE_TOKENS:,} more ...", *tokens[-_EDGE_TOKENS:]]
-
-
-def _origin(task: str, row: int) -> str:
-    return f"Row {row:,}" + (f" of {task}" if task else "")
 
 
 def preview(recipe: Recipe, n: int, full: bool) -> Preview:
@@ -175,7 +179,15 @@ def _row(span: Span, sources: dict[str, Source], lost: Lost) -> PreviewRow:
             for source, at, start, length in pieces_of(span, None)[0].tolist()
         ]
         return row
-    stored = BlockCache(sources[task].reader, sources[task].traits.columns, 0).take(np.array([number]))
+    reader, traits = sources[task].reader, sources[task].traits
+    if isinstance(reader, PartReader):
+        stored = {
+            name: cell
+            for name, cell in stored_row(reader, number).items()
+            if name in traits.columns or not traits.complete
+        }
+    else:
+        stored = BlockCache(reader, traits.columns, 0).take(np.array([number]))
     row.source = {name: value for name, array in stored.items() if (value := decode_values(array)[0]) is not ABSENT}
     for column in trace_columns(span):
         if column[0] is not ABSENT:

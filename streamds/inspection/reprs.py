@@ -5,6 +5,7 @@ from functools import wraps
 from typing import TypeVar
 
 from streamds.arguments import describe_size
+from streamds.format import PartReader
 from streamds.inspection.page import Block, Field, Fields, Note, Page, Plain, Table
 from streamds.inspection.scan import stored_column
 from streamds.inspection.terminal import count, type_name
@@ -75,7 +76,7 @@ def _columns(node: Node) -> Iterator[Block]:
     if len(traits.columns) > len(rows):
         yield Note(f"... and {len(traits.columns) - len(rows):,} more")
     if not traits.complete:
-        yield Note("A function may add or change columns.")
+        yield Note("A function may add or change columns." if traits.columns else "Only the rows show their columns.")
 
 
 def _type_of(node: Node, name: str) -> str:
@@ -117,11 +118,14 @@ def steps(node: Node) -> list[Field]:
 
 def describe_source(source: Source) -> str:
     reader = source.reader
+    if isinstance(reader, PartReader):
+        return f"{reader.url}, split {reader.split}, read in place: {describe_size(reader.stored_size)} stored"
     rows, size = count(reader.num_rows, "row"), describe_size(int(reader.shard_sizes.sum()))
     if reader.url == "memory":
         words = f"in memory: {rows}, {size}"
     else:
-        words = f"{reader.url}, split {reader.split}, version {reader.version}: {rows}"
+        version = f"version {reader.version}" if reader.file_map is None else "read in place"
+        words = f"{reader.url}, split {reader.split}, {version}: {rows}"
         words += f", {describe_size(reader.stored_size)} stored, {size} unpacked"
     for step in source.selection.steps[:_MOST_LISTED]:
         if isinstance(step, slice):

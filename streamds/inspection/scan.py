@@ -55,7 +55,8 @@ def stored_column(node: Node, name: str) -> tuple[Source, str] | None:
             return None
         name = origin
         node = node.before
-    return (node, name) if isinstance(node, Source) and name in node.traits.columns else None
+    is_stored = isinstance(node, Source) and name in node.traits.columns and name in node.reader.schema.names
+    return (node, name) if isinstance(node, Source) and is_stored else None
 
 
 class _Stored(NamedTuple):
@@ -163,6 +164,8 @@ class Scan:
                     return finish(self._follow(join(blocks).slice(part.skipped, part.rows), keys), part.rows)
 
                 threads = usable_cores() if self.workers is None else self.workers
+                if reader.large_groups is not None:  # Each thread would decode its row group from the start.
+                    threads = 1
                 return _in_threads(read, _parts_of(reader, name, rows), threads)
             if name == paths.split(path, recipe.node.traits.columns)[0]:
                 recipe = Recipe(source, recipe.epoch)  # No stage changes the column, so none needs to run.

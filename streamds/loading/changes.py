@@ -12,6 +12,7 @@ from streamds.order.lanes import Cut
 from streamds.order.layouts import Layout
 from streamds.order.routes import Place
 from streamds.plan.cursors import ReadCursor, nested_cursors
+from streamds.plan.flows.parts import place_of
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ def carry_over(state: State, identity: IdentityFields, differences: list[str]) -
                 repeated_rows += cursor["of"] if "of" in cursor else 1  # noqa: SIM401  # mypy narrows only by ``in``.
             if "read" in cursor:
                 found |= _places(state, saved.carried, lane, cursor)
+            elif "chains" in cursor:
+                found[cursor["source"]] = place_of(cursor)
         places.append({new: _renamed(found[old], new) for new, old in old_names.items() if old in found})
     changes = Changes(
         differences,

@@ -22,7 +22,7 @@ STATE_VERSION = 1
 
 Bookmark: TypeAlias = tuple[int, Cursor]  # How many of a lane's items are used, and the cursor after them.
 RecipeLine: TypeAlias = tuple[str, str, dict[str, object]]  # A stage's task, verb and arguments.
-DataVersion: TypeAlias = tuple[str, int, str]  # A source's split, version and fingerprint.
+DataVersion: TypeAlias = tuple[str, int | str, str]  # A source's split, version and fingerprint.
 
 
 @dataclass(frozen=True)
@@ -200,6 +200,8 @@ def at_saved_versions(node: Node, data: Mapping[str, DataVersion], strict: bool)
             try:
                 saved = reader.at_version(version)
                 reason = f"its version {version} holds other rows than when the state was saved"
+                if reader.file_map is not None:
+                    reason = "a file has been added, removed, renamed or changed since the state was saved"
             except StreamdsError as error:
                 reason = f"the state's version {version} cannot be opened ({error})"
             else:
@@ -210,9 +212,10 @@ def at_saved_versions(node: Node, data: Mapping[str, DataVersion], strict: bool)
                     return replace(Source.of(saved, None if whole else columns), selection=source.selection)
         if not strict:
             return source
+        how = "" if reader.file_map is not None else f", with version={version}"
         raise StreamdsError(
             f"The state is of other data than {reader.url}{f' (task {name!r})' if name else ''}: {reason}. Open the "
-            f"dataset it was saved on, or a copy, with version={version}; or pass allow_changes=True to begin it anew."
+            f"dataset it was saved on, or a copy{how}; or pass allow_changes=True to begin it anew."
         )
 
     return with_sources(node, reopen)

@@ -16,6 +16,7 @@ from streamds.plan.flows.apply import Apply
 from streamds.plan.flows.base import Flow, nothing_to_repeat
 from streamds.plan.flows.batches import Batches
 from streamds.plan.flows.limit import Limit
+from streamds.plan.flows.parts import ReadParts
 from streamds.plan.flows.read import Read
 from streamds.plan.flows.repeat import Repetition
 from streamds.plan.lane import Lane
@@ -46,7 +47,9 @@ def is_endless(flow: Flow, lanes: int) -> bool:
 
 
 def with_stage(flow: Flow, stage: RowStage, wanted: Wanted) -> Flow:
-    if isinstance(flow, Read) or (isinstance(flow, Apply) and not flow.pipeline.group_rows and not stage.group_rows):
+    if isinstance(flow, Read) or (
+        isinstance(flow, Apply | ReadParts) and not flow.pipeline.group_rows and not stage.group_rows
+    ):
         return replace(flow, pipeline=flow.pipeline.then(stage, wanted))
     return Apply(flow, Pipeline("").then(stage, wanted))
 
@@ -57,14 +60,17 @@ def limited(flow: Flow, lanes: int, start: int, stop: int, verb: str = "take") -
     if stop < ENDLESS or lanes == 1 or not is_endless(flow, lanes):
         if isinstance(flow, Read) and flow.pipeline.one_to_one:
             return replace(flow, layout=Sliced(flow.layout, start, stop))
+        if isinstance(flow, ReadParts) and flow.pipeline.one_to_one:
+            return flow.sliced(start, stop)
         if isinstance(flow, Batches) and flow.stage.group_rows is None:
             rows, size = flow.input, flow.stage.size or 1
-            if isinstance(rows, Read) and rows.pipeline.one_to_one:
+            if isinstance(rows, Read | ReadParts) and rows.pipeline.one_to_one:
                 return replace(flow, input=limited(rows, lanes, min(start * size, ENDLESS), min(stop * size, ENDLESS)))
     if lanes > 1 and flow.count(Lane(lanes)) is None:
         raise StreamdsError(
             f"{verb} counts over the whole stream, but after filter, holdout, flat_map, pack or a mixture that is "
-            f"weighed as it is read, {lanes} lanes cannot know each other's counts. Put "
+            f"weighed as it is read, and over repeated or mixed JSON Lines or tars, {lanes} lanes cannot know each "
+            f"other's counts. Put "
             f"{'take' if verb == 'cap' else verb} before that stage, or use lanes=1."
         )
     return Limit(flow, start, stop)

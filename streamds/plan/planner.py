@@ -6,12 +6,13 @@ ones. On the way back it builds the flows, and folds whatever it can into one ``
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Literal
 
+from streamds.columns.expressions import Condition
 from streamds.columns.span import SourceInfo
 from streamds.errors import StreamdsError
-from streamds.format import IDENTITY
+from streamds.format import IDENTITY, PartReader
 from streamds.hashing import derive
 from streamds.order.layouts import Mixed, Rows, Sliced
 from streamds.order.quotas import ENDLESS
@@ -23,10 +24,12 @@ from streamds.plan.flows.base import Flow, nothing_to_repeat
 from streamds.plan.flows.batches import Batches
 from streamds.plan.flows.cut import Recut
 from streamds.plan.flows.mix import Clock, Mixer
+from streamds.plan.flows.parts import ReadParts
 from streamds.plan.flows.read import Read
 from streamds.plan.pipeline import Action, Pipeline
 from streamds.plan.sizes import weights_of
 from streamds.reading.block_cache import CACHE_BYTES, BlockCache
+from streamds.reading.parts import PartSource
 from streamds.reading.prefetch import SourceReader, portion
 from streamds.recipe.mixture import TASK, Weights
 from streamds.recipe.nodes import Mix, Node, Source, Step, is_mixed, sources_of, stages_of, task_path
@@ -60,6 +63,7 @@ class _Demand:
     path: str = ""  # The task that the part belongs to.
     shuffles: tuple[ShuffleRequest, ...] = ()
     identities: bool = False
+    conditions: tuple[Condition, ...] = ()  # Rows that fail one are dropped before any stage looks at their values.
     share: Callable[[int], float] = lambda batch: 1.0  # The part's share of the whole stream, by global batch.
     # A mixture with a schedule counts batches, so it must see its output as batches will. It therefore does an
     # endless repeat by itself, and runs the row stages that follow it at the end of each task.
@@ -78,7 +82,10 @@ class Plan:
     def __init__(self, node: Node, lanes: int, wanted: Wanted = None, identities: bool = False) -> None:
         self.node, self.lanes = node, lanes
         self.sources = sources_of(node)
-        self.infos = tuple(SourceInfo(name, s.reader.url, s.reader.fingerprint) for name, s in self.sources.items())
+        self.infos = tuple(
+            SourceInfo(name, source.reader.url, source.reader.fingerprint, source.reader.file_map)
+            for name, source in self.sources.items()
+        )
         self.shares: dict[str, Callable[[int], float]] = {}  # What is asked of each source, by global batch.
         self.batching: BatchStage | None = None
         is_packed = node.traits.packed or any(isinstance(stage, CutStage | GroupStage) for stage in stages_of(node))
@@ -94,7 +101,7 @@ class Plan:
             waiting += reversed(flow.inputs)
 
     def pipelines(self) -> list[Pipeline]:
-        return [flow.pipeline for flow in self.flows() if isinstance(flow, Read | Apply)]
+        return [flow.pipeline for flow in self.flows() if isinstance(flow, Read | ReadParts | Apply)]
 
     def _flow(self, node: Node, demand: _Demand) -> Flow:
         if isinstance(node, Source):
@@ -110,7 +117,10 @@ class Plan:
         if demand.identities and isinstance(stage, CutStage | GroupStage):
             raise holdout_after_pack()
         below = replace(
-            demand, wanted=stage.needs(demand.wanted), identities=demand.identities or stage.needs_identities
+            demand,
+            wanted=stage.needs(demand.wanted),
+            identities=demand.identities or stage.needs_identities,
+            conditions=stage.conditions(demand.conditions),
         )
         match stage:
             case RowStage():
@@ -149,20 +159,30 @@ class Plan:
                 return Batches(rows.aligned(stage.size, stage.drop_last) if stage.size else rows, stage)
         raise NotImplementedError(stage)
 
-    def _read(self, source: Source, demand: _Demand) -> Read:
-        name, shuffle, small = demand.path, None, int(_SMALL_SOURCE_BYTES * portion(len(self.sources)))
-        if demand.shuffles:
-            largest = max(demand.shuffles, key=lambda request: request.in_bytes(source.row_size))
-            key = derive(name, [request.seed for request in demand.shuffles]) >> 11  # Exact in any reader of JSON.
-            shuffle = SourceShuffle(key, largest.buffer, largest.unit)
-            if self.lanes == 1:
-                small = max(small, int(largest.in_bytes(source.row_size)))
+    def _read_parts(self, source: Source, reader: PartReader, demand: _Demand) -> ReadParts:
+        name, traits = demand.path, source.traits
+        only = tuple(each for each in traits.columns if demand.wanted is None or each in demand.wanted)
+        if traits.complete:
+            parts = PartSource(reader, only, demand.identities, (*only, IDENTITY) if demand.identities else only)
+        else:
+            parts = PartSource(reader, demand.wanted, demand.identities, None)
+        self.shares[name] = demand.share
+        return ReadParts(parts, _shuffle_of(source, demand), list(self.sources).index(name), self.infos, Pipeline(name))
+
+    def _read(self, source: Source, demand: _Demand) -> Flow:
+        if isinstance(source.reader, PartReader):
+            return self._read_parts(source, source.reader, demand)
+        name, shuffle = demand.path, _shuffle_of(source, demand)
+        small = int(_SMALL_SOURCE_BYTES * portion(len(self.sources)))
+        if demand.shuffles and self.lanes == 1:
+            small = max(small, *(int(request.in_bytes(source.row_size)) for request in demand.shuffles))
         columns = [column for column in source.traits.columns if demand.wanted is None or column in demand.wanted]
         if source.windowed_rows is None:
             cache = int(CACHE_BYTES * portion(len(self.sources)))
         else:
             cache = 2 * small if source.count * source.row_size <= small else 0
-        stored = BlockCache(source.reader, [*columns, IDENTITY] if demand.identities else columns, cache)
+        split = reduce(lambda split, condition: split.skipping(condition), demand.conditions, source.reader)
+        stored = BlockCache(split, [*columns, IDENTITY] if demand.identities else columns, cache)
         self.shares[name] = demand.share
         reader = SourceReader(source, stored, list(self.sources).index(name), self.infos)
         return Read(Rows(name, source.count, shuffle), Pipeline(name), {name: reader})
@@ -215,12 +235,14 @@ class Plan:
         tokens, path = _weighed_tokens(node), task_path(demand.path, name)
         wanted = None if demand.wanted is None else demand.wanted.union([TASK], tokens.inputs if tokens else ())
         flow = self._flow(
-            part, _Demand(wanted, None, path, shuffles, demand.identities, lambda at: demand.share(at) * share(at))
+            part, _Demand(wanted, None, path, shuffles, demand.identities, (), lambda at: demand.share(at) * share(at))
         )
         if cap is not None:
             # On stored rows, so that it also holds before a filter, on any number of lanes.
             if isinstance(flow, Read):
                 flow = replace(flow, layout=Sliced(flow.layout, 0, cap))
+            elif isinstance(flow, ReadParts):
+                flow = flow.sliced(0, cap)
             else:
                 flow = limited(flow, self.lanes, 0, cap, "cap")
         if tokens and (own := part.traits.tokens):
@@ -229,6 +251,17 @@ class Plan:
         for stage, wanted in ((NameTask(name, is_mixed(part)), demand.wanted), *demand.later):
             flow = with_stage(flow, stage, wanted)
         return flow
+
+
+def _shuffle_of(source: Source, demand: _Demand) -> SourceShuffle | None:
+    """All shuffles that have reached a source, as one with the largest of their buffers."""
+    if not demand.shuffles:
+        return None
+    largest, *others = demand.shuffles
+    if others:  # Only then, since the size of a row may take a sample to tell.
+        largest = max(demand.shuffles, key=lambda request: request.in_bytes(source.row_size))
+    key = derive(demand.path, [request.seed for request in demand.shuffles]) >> 11  # Exact in any reader of JSON.
+    return SourceShuffle(key, largest.buffer, largest.unit)
 
 
 def _scheduled_mix(node: Node, through: tuple[type[Stage], ...]) -> Mix | None:

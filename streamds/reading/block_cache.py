@@ -51,6 +51,7 @@ class BlockCache:
 
     def __init__(self, reader: SplitReader, columns: Sequence[str], cache_bytes: int) -> None:
         self.reader, self._columns = reader, list(columns)
+        self.large_groups = reader.large_groups
         self._shard_starts = offsets_of(reader.shard_rows)
         self._cache: LRUCache[tuple[int, int], Arrays] = LRUCache(cache_bytes, _size_of)
 

@@ -9,6 +9,7 @@ import numpy as np
 from streamds.columns.span import SourceInfo, Span
 from streamds.cores import usable_cores
 from streamds.hashing import derive, permute
+from streamds.order.parts import PartWindows
 from streamds.order.quotas import ENDLESS
 from streamds.order.routes import Piece, Turn
 from streamds.order.windows import Windows
@@ -57,9 +58,10 @@ class Fetcher:
         self._reader, self._epoch, self._lanes = reader, epoch, lanes
         self._range = reader.source.windowed_rows
         self._subset = reader.source.selection.subset
-        self._stored = reader.stored if self._subset is None else Subset(reader.stored, self._subset)
+        stored = reader.stored.for_one_lane()
+        self._stored = stored if self._subset is None else Subset(stored, self._subset)
         self._piece: Piece | None = None
-        self._windows: Windows
+        self._windows: Windows | PartWindows
         self._current: ShuffleBuffer | None = None
         self._next: BackgroundTask[ShuffleBuffer] | None = None
         self.window_rows = reader.source.count if self._range else ENDLESS  # Of the latest window, once there is one.
@@ -104,7 +106,10 @@ class Fetcher:
         self._piece, moment = piece, (self._epoch, piece.plain_turn)
         positions, in_order = range(piece.low, piece.high), int(_IN_ORDER_BYTES * portion(len(self._reader.infos))) + 1
         shards = self._stored if isinstance(self._stored, Subset) else self._stored.reader
-        self._windows = Windows(shards, rows, piece.shuffle, moment, self._lanes, positions, in_order)
+        if shards.large_groups is not None and piece.shuffle is not None:
+            self._windows = PartWindows(shards, shards.large_groups, rows, piece.shuffle, moment, positions)
+        else:
+            self._windows = Windows(shards, rows, piece.shuffle, moment, self._lanes, positions, in_order)
 
     def _window_at(self, piece: Piece, position: int) -> ShuffleBuffer:
         if self._current is not None and position < self._current.stop:

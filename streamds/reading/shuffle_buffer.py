@@ -19,7 +19,7 @@ _LONG_VALUE_BYTES = 1024  # Picking values this long out of their blocks one by 
 _BYTES_PER_THREAD = 2 << 20
 
 
-class _Column:
+class WindowColumn:
     """One column of a window, built from its blocks."""
 
     def __init__(self) -> None:
@@ -60,13 +60,17 @@ class ShuffleBuffer:
         """Reads the window, unless it is told to ``stop``, after which it is of no use."""
         self.stop, self.start, blocks = window.stop, window.start, window.blocks
         self._order = window.order().astype(np.min_scalar_type(window.stop - window.start))
-        self._columns: dict[str, _Column] = {}
+        self._columns: dict[str, WindowColumn] = {}
         keys = list(zip(blocks.shard.tolist(), blocks.number.tolist(), strict=True))
         threads = max(1, min(threads, len(keys), int(blocks.size.sum()) // _BYTES_PER_THREAD))
-        read = _in_threads(stored, keys, stop, threads)
+        bounds = np.arange(threads + 1) * len(keys) // threads
+        if stored.large_groups is not None:  # A thread that began inside one would decode all before that again.
+            groups = np.searchsorted(offsets_of(stored.large_groups.rows), blocks.first_row, "right")
+            bounds = np.unique([0, *np.searchsorted(groups, groups[bounds[1:] - 1], "right")])
+        read = _in_threads(stored, keys, stop, bounds.tolist())
         for block, skipped, rows in zip(read, blocks.skipped.tolist(), blocks.rows.tolist(), strict=False):
             for name, array in block.items():
-                self._columns.setdefault(name, _Column()).add(array, skipped, rows)
+                self._columns.setdefault(name, WindowColumn()).add(array, skipped, rows)
         for column in self._columns.values():
             column.finish()
         self._blocks = np.arange(len(keys), dtype=np.min_scalar_type(len(keys))).repeat(blocks.rows)
@@ -80,12 +84,12 @@ class ShuffleBuffer:
 
 
 def _in_threads(
-    stored: BlockCache | Subset, keys: Sequence[tuple[int, int]], stop: threading.Event, threads: int
+    stored: BlockCache | Subset, keys: Sequence[tuple[int, int]], stop: threading.Event, bounds: list[int]
 ) -> Iterator[Arrays]:
     """The blocks in order. This thread reads the first share of them, and one more thread each of the others."""
 
     def share(number: int) -> Iterator[Arrays]:
-        for block in stored.blocks(keys[len(keys) * number // threads : len(keys) * (number + 1) // threads]):
+        for block in stored.blocks(keys[bounds[number] : bounds[number + 1]]):
             if stop.is_set():
                 return
             yield block
@@ -93,7 +97,7 @@ def _in_threads(
     def whole_share(number: int, stop: threading.Event) -> deque[Arrays]:
         return deque(share(number))
 
-    others = [BackgroundTask(partial(whole_share, number), stop) for number in range(1, threads)]
+    others = [BackgroundTask(partial(whole_share, number), stop) for number in range(1, len(bounds) - 1)]
     try:
         yield from share(0)
         for other in others:

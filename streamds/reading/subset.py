@@ -17,6 +17,10 @@ class Subset:
         self._shard_starts = offsets_of(reader.shard_rows)
         self.shard_rows = np.diff(self._places(self._shard_starts))
         self.shard_sizes = _share(reader.shard_sizes, self.shard_rows, reader.shard_rows)
+        self.large_groups = groups = reader.large_groups
+        if groups is not None:
+            kept = np.diff(self._places(offsets_of(groups.rows)))
+            self.large_groups = groups._replace(rows=kept, sizes=_share(groups.sizes, kept, groups.rows))
 
     def block_tables(self, shards: Sequence[int]) -> list[BlockTable]:
         tables = []

@@ -10,6 +10,7 @@ import numpy as np
 from streamds.arguments import whole_number
 from streamds.errors import RowOutOfRange, StreamdsError
 from streamds.forking import cached_property
+from streamds.format import PartReader
 from streamds.recipe.nodes import Node, Recipe, Source, Step, is_mixed, sources_of, with_sources
 from streamds.recipe.stage import RowStage
 
@@ -18,7 +19,7 @@ def indexed_source(node: Node) -> Source | None:
     """The source whose row numbers are also those of ``node``. There is one exactly if the stream is a ``Dataset``."""
     while isinstance(node, Step) and isinstance(node.stage, RowStage) and node.stage.one_to_one:
         node = node.before
-    return node if isinstance(node, Source) else None
+    return node if isinstance(node, Source) and not isinstance(node.reader, PartReader) else None
 
 
 def positions(indices: Sequence[SupportsIndex] | np.ndarray, count: int, url: str) -> np.ndarray:

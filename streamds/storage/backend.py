@@ -40,6 +40,10 @@ class Backend:
     def info(self, name: str) -> Entry:
         raise NotImplementedError
 
+    def last_seen(self, name: str) -> tuple[int, str] | None:
+        """A file's size, and a stamp that changes with it, as of the latest ``get``. None if that takes a request."""
+        return None
+
     def put(self, name: str, data: bytes | memoryview, claim: str | None) -> None:
         """All of it appears at once, or none. With a ``claim``, unique to one write, the name must be free."""
         raise Fault(Kind.PERMANENT, "a web server is read-only. Write to a folder or a bucket, and serve that")

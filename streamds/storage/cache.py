@@ -73,6 +73,7 @@ class Cache:
         """Remove its entries and nothing else. Jobs that are running carry on."""
         try:
             _CacheFiles(self).clear()
+            shutil.rmtree(footers_folder(self), ignore_errors=True)
         except OSError as error:
             raise StreamdsError(f"Cannot clear the cache in {self.folder}: {error}.") from None
 
@@ -284,6 +285,11 @@ class StoreCache:
         if not evicted and sum(ledger.sizes) > target:
             self._sweep_after = time.time() + max(1.0, 100 * (time.time() - began))
         return sum(ledger.sizes) <= target
+
+
+def footers_folder(cache: Cache) -> str:
+    """Where the summaries of Parquet files that were opened in place are remembered. They are too small to count."""
+    return os.path.join(cache.folder, "streamds-footers")
 
 
 def as_cache(cache: Cache | str | os.PathLike[str] | bool | None) -> Cache | None:

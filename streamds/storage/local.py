@@ -33,6 +33,13 @@ class LocalBackend(Backend):
             raise IsADirectoryError("it is a folder")
         return Entry(name, about.st_size, about.st_mtime)
 
+    def last_seen(self, name: str) -> tuple[int, str] | None:
+        try:
+            entry = self.info(name)
+        except OSError:
+            return None
+        return entry.size, str(entry.modified)
+
     def put(self, name: str, data: bytes | memoryview, claim: str | None) -> None:
         path = os.path.join(self._root, name)
         try:

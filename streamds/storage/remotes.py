@@ -63,6 +63,9 @@ class _ShortcutBackend(FsspecBackend):
     def info(self, name: str) -> Entry:
         return self._either(self._web.info, super().info, name)
 
+    def last_seen(self, name: str) -> tuple[int, str] | None:
+        return self._web.last_seen(name)
+
     def _address(self, name: str) -> Address:
         raise NotImplementedError
 

@@ -25,7 +25,8 @@ class Retry:
     """How long to bear with a store that fails. All values are seconds.
 
     Args:
-        deadline: How long to wait for one request, over all its attempts, before it is an error.
+        deadline: How long to wait for one request, over all its attempts, before it is an error. The wait begins
+            anew whenever more of a download has arrived.
         stall: When an unanswered read is raced by a second one. Slow stores and large reads get longer.
         backoff: The first pause between attempts. Pauses double, up to 10 seconds, and are jittered.
 
@@ -99,6 +100,15 @@ def interruptible(interrupt: Callable[[], object]) -> Iterator[None]:
         call._interrupts.remove(interrupt)
 
 
+def arriving() -> None:
+    """Within an attempt: another piece of the answer has come, so the request is neither stalled nor hopeless."""
+    call, now = _running.call, time.monotonic()
+    _running.pieces += 1
+    if _running.pieces > call._most_pieces:  # Attempts that break off at the same place make no progress.
+        call._most_pieces, call._attempt_began = _running.pieces, now
+        call._give_up_at = max(call._give_up_at, now + call._context.retry.deadline)
+
+
 class RetryContext:
     """What the requests to one store share: the policy, the counters, and what has been learnt of the store."""
 
@@ -139,6 +149,7 @@ class Call(Generic[T]):
         self._attempt_began: float | None = None
         self._give_up_at = time.monotonic() + context.retry.deadline
         self._limited_for = self._limited_until = 0.0
+        self._most_pieces = 0  # Of the answer, in any one attempt.
         self._ended = False
         io_threads().submit(self._run_once)
 
@@ -227,6 +238,7 @@ class Call(Generic[T]):
         """One attempt, and the pause after it. True if another should follow."""
         context = self._context
         self._attempt_began = began = time.monotonic()
+        _running.pieces = 0
         try:
             value = self._attempt()
         except BaseException as error:  # Back ends also raise asyncio's CancelledError.

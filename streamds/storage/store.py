@@ -133,6 +133,11 @@ class Store:
         found = self._run("read", name, lambda backend, path: backend.info(path), BRIEF if confirm else TRUSTING)
         return found._replace(name=name)
 
+    def last_seen(self, name: str) -> tuple[int, str] | None:
+        """The size of a file that has just been read, and its ETag or time. None if it would take a request."""
+        backend, path = self._resolve(name)
+        return backend.last_seen(path)
+
     def delete(self, names: Iterable[str]) -> None:
         """Files that are not there are passed over. Nothing outside the folder is ever deleted."""
         names = builtins.list(names)

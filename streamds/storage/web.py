@@ -24,15 +24,16 @@ from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 import cachetools
 
 from streamds.errors import notice
-from streamds.forking import new_lock
+from streamds.forking import brief_lock, new_lock
 from streamds.storage.backend import Backend, Count, Entry
 from streamds.storage.faults import Fault, Kind, kind_of_status
 from streamds.storage.redaction import redact
-from streamds.storage.retry import interruptible
+from streamds.storage.retry import arriving, interruptible
 from streamds.storage.threads import CONCURRENCY, PerProcess
 
 REDIRECTS = (301, 302, 303, 307, 308)
 
+_PIECE_BYTES = 128 << 10  # Each one that arrives puts off the deadline.
 _SILENCE_SECONDS = 20.0  # After which a connection counts as broken.
 _KEEP_CONNECTION_SECONDS = 60.0
 _LONGEST_WAIT = 600  # Seconds for which a rate limit is sat out before the server is asked again.
@@ -205,9 +206,15 @@ class WebBackend(Backend):
         self._address, self._count, self._certificates = address, count, certificates
         self._book = book or AddressBook()
         self._ranges_ignored = 0
+        self._seen: cachetools.LRUCache[str, tuple[int, str]] = cachetools.LRUCache(4096)
 
     def get(self, name: str, start: int, stop: int) -> bytes:
         with self._open(name, {"Range": f"bytes={start}-{stop - 1}"}) as response:
+            size = response.getheader("Content-Range", f"/{response.length}").rpartition("/")[2]
+            stamp = response.getheader("ETag") or response.getheader("Last-Modified", "")
+            if size.isdecimal():
+                with brief_lock:
+                    self._seen[name] = int(size), stamp.removeprefix("W/").strip('"')
             if response.status == 206:
                 if not response.getheader("Content-Range", "").startswith(f"bytes {start}-"):
                     raise Fault(Kind.DAMAGED, f"the server sent other bytes than {start} to {stop}")
@@ -238,10 +245,15 @@ class WebBackend(Backend):
             modified = email.utils.parsedate_tz(response.getheader("Last-Modified", ""))
             return Entry(name, int(size or 0), email.utils.mktime_tz(modified) if modified else 0.0)
 
+    def last_seen(self, name: str) -> tuple[int, str] | None:
+        with brief_lock:
+            return self._seen.get(name)
+
     def _body(self, response: http.client.HTTPResponse, size: int) -> bytes:
         # Reading in pieces keeps memory to what arrives, whatever size is claimed.
         pieces = []
-        while size and (piece := response.read(min(size, 16 << 20))):
+        while size and (piece := response.read(min(size, _PIECE_BYTES))):
+            arriving()
             pieces.append(piece)
             size -= len(piece)
             self._count(bytes_fetched=len(piece))

@@ -1,0 +1,208 @@
+"""What Parquet files' footers say, in brief. One process fetches them, and the others of a job hear from it."""
+
+import fcntl
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from typing import NamedTuple
+
+import msgpack
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from streamds.columns.values import MSGPACK
+from streamds.errors import StreamdsError, notice
+from streamds.format.features import features_of
+from streamds.format.schema import plain_schema
+from streamds.format.shards import pack_schema
+from streamds.ingest.file_tasks import fingerprint
+from streamds.ingest.in_place.fetching import FileSet
+from streamds.ingest.readers.arrow import MIXED
+
+MAGIC = b"PAR1"
+_SUMMARY_VERSION = 1  # Remembered summaries of another version are not used.
+_FIRST_GUESS = 16 << 10  # Of a footer's size. Later guesses follow the first file.
+_LARGEST_FOOTER = 256 << 20
+_FILES_AT_ONCE = 1024
+_GUESSED_BYTES_AT_ONCE = 64 << 20
+_NOTICE_SECONDS = 10.0
+_LONGEST_WAIT = 600.0  # For another process. After that, this one fetches the footers itself.
+
+
+class Footer(NamedTuple):
+    """The summary of one file."""
+
+    size: int  # With the eight bytes that end the file.
+    digest: int
+    schema: bytes  # In stored types, as ``pack_schema`` gives it.
+    features: dict[str, str]
+    leaves: int  # Columns as Parquet counts them.
+    rows: list[int]  # Of each row group.
+    sizes: list[int]  # Uncompressed.
+
+
+def open_parquet(source: object, metadata: pq.FileMetaData | None = None, buffer_size: int = 0) -> pq.ParquetFile:
+    return pq.ParquetFile(
+        source,  # type: ignore[arg-type]
+        metadata=metadata,
+        buffer_size=buffer_size,
+        pre_buffer=False,
+        coerce_int96_timestamp_unit="us",
+        page_checksum_verification=True,
+    )
+
+
+def mixed_columns(schema: pa.Schema) -> set[str]:
+    """Those that ``export`` had to write as JSON text."""
+    return {field.name for field in schema if field.metadata and MIXED.items() <= field.metadata.items()}
+
+
+def read_footers(files: FileSet, folder: str | None, keep: Callable[[int, bytes], None]) -> list[Footer]:
+    """The summaries of all files. Those of remote files are remembered in ``folder``, if there is one.
+
+    ``keep`` is given each whole footer that this process fetches.
+    """
+
+    def fetch() -> bytes:
+        return msgpack.packb(list(_fetch(files, keep)))
+
+    stamps = [(file.name, file.size, file.stamp) for file in files.files]
+    if files.store.is_local or not all(stamp for _, _, stamp in stamps):
+        return list(_fetch(files, keep))
+    key = fingerprint(_SUMMARY_VERSION, files.store.url, stamps)
+    packed = _once_for_the_job(key, lambda: _remembered(folder, key, fetch) if folder else fetch())
+    return [Footer(*fields) for fields in msgpack.unpackb(packed)]
+
+
+def _fetch(files: FileSet, keep: Callable[[int, bytes], None]) -> Iterator[Footer]:
+    done, guess, count, said_at = 0, _FIRST_GUESS, 1, time.monotonic()
+    while numbers := range(done, min(done + count, len(files.files))):
+        footers = _whole_footers(files, numbers, guess)
+        for number, footer in zip(numbers, footers, strict=True):
+            keep(number, footer)
+            yield _summary(files.files[number].url, footer)
+        done, guess = numbers.stop, max(map(len, footers)) * 9 // 8 + 256
+        count = max(1, min(_FILES_AT_ONCE, _GUESSED_BYTES_AT_ONCE // guess))
+        if time.monotonic() - said_at > _NOTICE_SECONDS and done < len(files.files):
+            notice(f"Reading the footers of {files.store.url}: {done:,} of {len(files.files):,} files.")
+            said_at = time.monotonic()
+
+
+def _whole_footers(files: FileSet, numbers: Sequence[int], guess: int) -> list[bytes]:
+    sizes = [files.files[number].size for number in numbers]
+    ends = list(files.fetch([(file, max(size - guess, 0), size) for file, size in zip(numbers, sizes, strict=True)]))
+    lengths = [int.from_bytes(end[-8:-4], "little") + 8 for end in ends]
+    lacking = []
+    for number, size, end, length in zip(numbers, sizes, ends, lengths, strict=True):
+        if end[-4:] != MAGIC or length > min(size - len(MAGIC), _LARGEST_FOOTER):
+            with files.files[number].open():  # This words the error for a pointer of Git LFS.
+                raise StreamdsError(
+                    f"{files.files[number].url} does not end as a Parquet file does. It may be cut short, or still "
+                    "being written. Copy it again."
+                )
+        if length > len(end):
+            lacking.append((number, size - length, size - len(end)))
+    starts = files.fetch(lacking)
+    return [
+        b"".join([next(starts), end]) if length > len(end) else bytes(end[-length:])
+        for end, length in zip(ends, lengths, strict=True)
+    ]
+
+
+def _summary(url: str, footer: bytes) -> Footer:
+    try:
+        file = open_parquet(pa.BufferReader(MAGIC + footer))
+        metadata = file.metadata
+        groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+        rows, sizes = [group.num_rows for group in groups], [group.total_byte_size for group in groups]
+        if min(rows + sizes, default=0) < 0 or max(rows + sizes, default=0) > 1 << 40:
+            raise ValueError("a row group is of an impossible size")
+        schema, features = _described(file.schema_arrow.serialize().to_pybytes())
+    except (ValueError, OSError, pa.ArrowException, StreamdsError) as error:
+        raise StreamdsError(f"{url} cannot be read as Parquet: {str(error).strip().rstrip('.')}.") from None
+    return Footer(len(footer), xxhash.xxh3_64_intdigest(footer), schema, features, metadata.num_columns, rows, sizes)
+
+
+@lru_cache(maxsize=16)
+def _described(serialized: bytes) -> tuple[bytes, dict[str, str]]:
+    schema = pa.ipc.read_schema(pa.py_buffer(serialized))
+    mixed = mixed_columns(schema)
+    stored = [(field.name, MSGPACK if field.name in mixed else field.type) for field in plain_schema(schema)]
+    return pack_schema(pa.schema(stored)), features_of(schema)
+
+
+def _once_for_the_job(key: str, make: Callable[[], bytes]) -> bytes:
+    """In a job of torch.distributed, the first rank to ask makes it. No rank waits for one that does not ask."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not distributed.is_available() or not distributed.is_initialized():
+        return make()
+    store = distributed.distributed_c10d._get_default_store()
+    key = f"streamds/footers/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{key}"
+    piece = 4 << 20  # The store refuses large values.
+    if store.add(f"{key}/asked", 1) > 1:
+        if _wait(lambda: store.check([key])) and (count := int(store.get(key))):
+            return b"".join(store.get(f"{key}/{number}") for number in range(count))
+        return make()
+    starts = range(0)
+    try:
+        made = make()
+        starts = range(0, len(made), piece)
+        for number, start in enumerate(starts):
+            store.set(f"{key}/{number}", made[start : start + piece])
+        return made
+    finally:
+        store.set(key, str(len(starts)))  # After an error this is 0, and each rank meets the error itself.
+
+
+def _remembered(folder: str, key: str, make: Callable[[], bytes]) -> bytes:
+    """From a file that all processes of a machine share. One that is unfinished or damaged fails its hash."""
+    with _locked(os.path.join(folder, key)) as file:
+        if file is None:
+            return make()
+        stored = os.pread(file, os.fstat(file).st_size, 0)
+        if stored[:16] == xxhash.xxh3_128_digest(stored[16:]):
+            return stored[16:]
+        made = make()
+        with suppress(OSError):
+            os.ftruncate(file, 0)
+            os.pwrite(file, xxhash.xxh3_128_digest(made) + made, 0)
+        return made
+
+
+@contextmanager
+def _locked(path: str) -> Iterator[int | None]:
+    """An open file that no other process has locked. None where that cannot be had, as on a read-only disk."""
+    file = None
+
+    def try_lock(file: int) -> bool:
+        with suppress(BlockingIOError, PermissionError):
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        return False
+
+    try:
+        is_locked = False
+        with suppress(OSError):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            file = opened = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+            is_locked = _wait(lambda: try_lock(opened))
+        yield file if is_locked else None
+    finally:
+        if file is not None:
+            os.close(file)
+
+
+def _wait(is_ready: Callable[[], bool]) -> bool:
+    began, has_said = time.monotonic(), False
+    while not is_ready():
+        if (waited := time.monotonic() - began) > _LONGEST_WAIT:
+            return False
+        if waited > _NOTICE_SECONDS and not has_said:
+            notice("Waiting for another process, which is reading the footers of the same Parquet files.")
+            has_said = True
+        time.sleep(0.02)
+    return True

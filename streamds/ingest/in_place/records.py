@@ -1,0 +1,289 @@
+"""JSON Lines and WebDataset tars as parts.
+
+A compressed file or a tar is one part. A plain JSON Lines file is cut into *sections* of bytes, and each part is the
+lines that begin in one section.
+"""
+
+import io
+import zipfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import IO, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from streamds.arguments import describe_size
+from streamds.columns.file_map import FileMap, FileRows
+from streamds.columns.ragged import offsets_of
+from streamds.columns.values import record_batch
+from streamds.errors import StreamdsError, notice, suggest
+from streamds.forking import cached_property
+from streamds.format.identity import IDENTITY, identities_at, origin_key
+from streamds.format.parts import RECORD_BITS, Parsed, PartReader, Segment
+from streamds.ingest.column_changes import ColumnChanges
+from streamds.ingest.files import SourceFile, without_compression
+from streamds.ingest.in_place.fetching import Extent, ExtentFile
+from streamds.ingest.in_place.split import ListedSplit, Listing
+from streamds.ingest.readers.base import Findings, Reader, Report, Section
+from streamds.ingest.readers.json import JsonRows
+from streamds.ingest.readers.options import ReadOptions
+from streamds.ingest.readers.webdataset import TarSamples
+
+# These are part of the order. A split is cut into about so many sections, as far as their sizes allow.
+_SECTIONS = 256
+_SMALLEST_SECTION, _LARGEST_SECTION = 256 << 10, 32 << 20
+_SAMPLE_BYTES = 2 << 20  # Of each of a few parts, as stored. Estimates of size follow from them.
+_SEGMENT_BYTES = 256 << 10
+
+_LAST_LINE_BYTES = 16 << 10  # Fetched beyond a section, for the line that crosses its end.
+_MOST_COUNTED = 256 << 20  # An error does not wait for more of a file to be read, only to number its line.
+_MOST_SEARCHED = 64 << 20  # For a row that has a column which the user named.
+_SPACES = np.isin(np.arange(256), list(b" \t\r\n\v\f"))
+
+
+class _SampleEnds(Exception):
+    """A reader has used up the bytes that a sample may take."""
+
+
+class _Sampled(ExtentFile):
+    def _next(self, size: int) -> memoryview:
+        if _SAMPLE_BYTES <= self._position < self._size:
+            raise _SampleEnds
+        return super()._next(min(size, _SAMPLE_BYTES - self._position))
+
+
+@dataclass(frozen=True)
+class _Fetched(SourceFile):
+    """A file whose bytes come from an extent. All its streams share that, so looking at its start again is free."""
+
+    extent: Extent | None = None
+    is_plain: bool = False  # It is known not to be compressed, so its start need not be fetched to find out.
+    is_sample: bool = False
+
+    @contextmanager
+    def open(self, archive: zipfile.ZipFile | None = None) -> Iterator[IO[bytes]]:
+        with self._open_stored() if self.is_plain else super().open() as stream:
+            yield stream
+
+    def _open_stored(self) -> io.BufferedReader:
+        assert self.extent is not None
+        return io.BufferedReader((_Sampled if self.is_sample else ExtentFile)([self.extent], self.size), 64 << 10)
+
+
+class _Chunk(NamedTuple):
+    """Some records, not yet parsed."""
+
+    reader: Reader
+    data: object
+    sizes: np.ndarray
+    is_blank: np.ndarray
+
+
+class _Lines(JsonRows):
+    chunk_size = _SEGMENT_BYTES
+
+    def inspect(self) -> None:
+        super().inspect()
+        # One object on one line is a whole document too, and is then taken to be laid out in any way.
+        if self.findings["layout"] == "values" and self._ends(head := self.head(lines=2).strip()) == [len(head)]:
+            self.findings["layout"] = "values" if b"\n" in head else "lines"
+        if not self.by_line:
+            raise StreamdsError(
+                f"{self.file.url} is JSON, but not one row on each line, so it cannot be read where it lies. "
+                f"Convert it first: streamds convert {self.file.url} DEST"
+            )
+
+    @property
+    def can_seek(self) -> bool:
+        return self.findings["seekable"] and self.findings["encoding"] == "utf-8" and not self.findings["mac"]
+
+    def records(self, section: Section | None) -> Iterator[_Chunk]:
+        for chunk in self.whole_rows(self.blocks() if section is None else self._lines_from(section)):
+            data = np.frombuffer(chunk, np.uint8)
+            ends = np.append(np.flatnonzero(data[:-1] == ord("\n")) + 1, len(data))
+            starts = np.append(0, ends[:-1])
+            is_blank = _SPACES[data[starts]]
+            for line in np.flatnonzero(is_blank).tolist():
+                is_blank[line] = chunk[starts[line] : ends[line]].isspace()
+            yield _Chunk(self, chunk, ends - starts, is_blank)
+
+
+class _Samples(TarSamples):
+    chunk_size = _SEGMENT_BYTES
+
+    def records(self) -> Iterator[_Chunk]:
+        for samples, _ in self.chunks():
+            sizes = np.array([512 + sum(len(data) for _, data in sample[1]) for sample in samples])
+            yield _Chunk(self, samples, sizes, np.zeros(len(samples), bool))
+
+
+class RecordSplit(ListedSplit, PartReader):
+    """Nothing is read as it is opened, unless there are ``columns`` to look for, or its files are named .json."""
+
+    def __init__(self, listing: Listing, columns: Collection[str] | None) -> None:
+        super().__init__(listing)
+        self.schema, self.column_sizes, self.file_count = pa.schema([]), {}, len(self._units)
+        labels = self._units[0].details.get("labels", {})
+        self.label_names = {name: tuple(names) for name, names in labels.items()}
+        self.features = self._units[0].details.get("features", {})
+        self._name_contents(listing.commit)
+        self._section = min(max(self.stored_size // _SECTIONS, _SMALLEST_SECTION), _LARGEST_SECTION)
+        sizes = np.array([unit.size for unit in self._units], np.int64)
+        is_cut = [unit.format != "webdataset" and unit.name == without_compression(unit.name) for unit in self._units]
+        counts = np.where(is_cut, np.maximum(sizes // self._section, 1), 1)
+        self._first_parts = offsets_of(counts)
+        self.part_sizes = np.full(self._first_parts[-1], self._section, np.int64)
+        self.part_sizes[self._first_parts[1:] - 1] = sizes - (counts - 1) * self._section
+        nouns = ("sample" if unit.format == "webdataset" else "line" for unit in self._units)
+        files = zip(self._first_parts.tolist(), self._files.files, nouns, strict=False)
+        self.file_map = FileMap(
+            [
+                FileRows(part << RECORD_BITS, file.url, noun, 1 << RECORD_BITS, self._section)
+                for part, file, noun in files
+            ]
+        )
+        self._findings: dict[int, Findings] = {}  # Of the files that have several sections.
+        self._counts: dict[int, tuple[int, int]] = {}  # The records of a section, and how many of them are not blank.
+        self._said: set[str] = set()
+        if self._units[0].format == "json":  # Most files of that name are one array, which is best refused at once.
+            next(self._chunks(0), None)
+        if columns is not None:
+            self._require(columns)
+
+    @cached_property
+    def shard_sizes(self) -> np.ndarray:  # type: ignore[override]
+        return np.maximum(self.part_sizes * self._per_stored_byte[1], 1).round().astype(np.int64)
+
+    @cached_property
+    def num_rows(self) -> int:  # type: ignore[override]
+        return round(self.stored_size * self._per_stored_byte[0])
+
+    def segments(self, part: int, columns: Collection[str] | None, identities: bool = False) -> Iterator[Segment]:
+        return self._segments(part, self._chunks(part), columns, identities)
+
+    def locate(self, row: int) -> str:
+        part, record = divmod(row, 1 << RECORD_BITS)
+        _, section = self._place(part)
+        if section * self._section <= _MOST_COUNTED:
+            row = (part - section << RECORD_BITS) + self._before(part)[0] + record
+        assert self.file_map is not None
+        return self.file_map.locate(row)
+
+    def _place(self, part: int) -> tuple[int, int]:
+        """A part's file, and which of its sections the part is."""
+        file = int(np.searchsorted(self._first_parts, part, "right")) - 1
+        return file, part - int(self._first_parts[file])
+
+    def _chunks(self, part: int, is_sample: bool = False) -> Iterator[_Chunk]:
+        """A part's records. Fetching begins now."""
+        file, section = self._place(part)
+        size, start = self._units[file].size, section * self._section
+        stop = start + int(self.part_sizes[part])
+        extent = Extent(self._files, file, max(start - 1, 0), min(stop + _LAST_LINE_BYTES, size))
+        return self._read(file, Section(start, stop), extent, is_sample)
+
+    def _read(self, file: int, section: Section, extent: Extent, is_sample: bool) -> Iterator[_Chunk]:
+        unit = self._units[file]
+        fetched = _Fetched(**vars(unit.files[0]), extent=extent, is_sample=is_sample)
+        if unit.format == "webdataset":
+            yield from _Samples(replace(unit, files=(fetched,)), ReadOptions(), {}).records()
+        else:
+            lines = _Lines(replace(unit, files=(fetched,)), ReadOptions(), self._findings.get(file, {}))
+            if not lines.findings:
+                if section.start:
+                    lines.file = replace(
+                        fetched, extent=Extent(self._files, file, 0, min(2 * _SEGMENT_BYTES, unit.size))
+                    )
+                lines.inspect()
+                for note in lines.findings.get("notes", ()):
+                    self._say(note, f"{fetched.url}: {note}")
+            is_cut = section.stop - section.start < unit.size
+            if is_cut:
+                self._findings[file] = lines.findings
+            if is_cut and lines.can_seek:
+                lines.file = replace(fetched, is_plain=True)
+                yield from lines.records(section)
+            elif not section.start:  # Its name hid that it must be read from its start, so its first part is all of it.
+                yield from lines.records(None)
+        self._files.check(file, surely=section.stop == unit.size)
+
+    def _segments(
+        self, part: int, chunks: Iterator[_Chunk], columns: Collection[str] | None, identities: bool
+    ) -> Iterator[Segment]:
+        records, rows = 0, self._before(part)[1] if identities else 0
+        for chunk in chunks:
+            positions = rows + offsets_of(~chunk.is_blank)  # As conversion counts them, for the same identities.
+            yield Segment(chunk.sizes, partial(self._parse, chunk, records, columns, positions if identities else None))
+            records, rows = records + len(chunk.sizes), int(positions[-1])
+
+    def _parse(self, chunk: _Chunk, first: int, wanted: Collection[str] | None, positions: np.ndarray | None) -> Parsed:
+        unit, report, batches = chunk.reader.unit, Report(strict=False), []
+        for parsed in chunk.reader.rows_in(Section(start=1, chunks=[chunk.data]), report):
+            for rows in ColumnChanges().apply(parsed, self.label_names, self.label_names, report):
+                is_whole = rows.size == len(chunk.sizes)
+                records = np.arange(rows.size) if is_whole else np.array(list(map(rows.place, range(rows.size)))) - 1
+                # A column that is not wanted keeps its name, for the error that follows a misspelt one.
+                nulls = pa.nulls(rows.size)
+                columns = {
+                    name: each if wanted is None or name in wanted else nulls for name, each in rows.columns.items()
+                }
+                if positions is not None:
+                    columns[IDENTITY] = pa.array(identities_at(np.uint64(origin_key(unit.name)), positions[records]))
+                batches.append((record_batch(columns, rows.size), first + records))
+        for remark, count in report.counts.items():
+            self._say(remark, f"{unit.files[0].url}: {remark.format(f'at least {count:,}')}")
+        return Parsed(batches, {first + bad.place - 1: bad.reason for bad in report.bad_rows})
+
+    def _before(self, part: int) -> tuple[int, int]:
+        """How many records its file has before a part, and how many of them are not blank."""
+        file, section = self._place(part)
+        uncounted = [each for each in range(part - section, part) if each not in self._counts]
+        if len(uncounted) * self._section > _MOST_COUNTED:
+            size = describe_size(len(uncounted) * self._section)
+            self._say(
+                "counting", f"holdout goes by line numbers, so {size} of {self._files.files[file].url} are read first."
+            )
+        for each in uncounted:
+            if each not in self._counts:  # Another thread may have come first.
+                blanks = [chunk.is_blank for chunk in self._chunks(each)]
+                self._counts[each] = sum(map(len, blanks)), sum(int(np.count_nonzero(~blank)) for blank in blanks)
+        counts = [self._counts[each] for each in range(part - section, part)]
+        return sum(records for records, _ in counts), sum(rows for _, rows in counts)
+
+    @cached_property
+    def _per_stored_byte(self) -> tuple[float, float]:
+        """Rows and uncompressed bytes, judged by the start of the first, the middle and the last file."""
+        rows = unpacked = stored = 0
+        for file in sorted({0, len(self._units) // 2, len(self._units) - 1}):
+            part, chunks = int(self._first_parts[file]), []
+            with suppress(_SampleEnds):
+                for chunk in self._chunks(part, is_sample=True):
+                    chunks.append(chunk._replace(data=None))
+            size = sum(int(chunk.sizes.sum()) for chunk in chunks)
+            is_plain_text = bool(chunks) and isinstance(chunks[0].reader, _Lines) and chunks[0].reader.can_seek
+            stored += size if is_plain_text else min(self._units[file].size, _SAMPLE_BYTES)
+            rows, unpacked = rows + sum(int(np.count_nonzero(~chunk.is_blank)) for chunk in chunks), unpacked + size
+        if not rows and stored >= _SAMPLE_BYTES:  # One row is larger than a sample.
+            return 1 / _SAMPLE_BYTES, 1.0
+        return rows / max(stored, 1), unpacked / max(stored, 1)
+
+    def _require(self, columns: Collection[str]) -> None:
+        seen: dict[str, None] = {}
+        left = _MOST_SEARCHED
+        for segment in (each for part in range(len(self.part_sizes)) for each in self.segments(part, ())):
+            seen |= dict.fromkeys(name for batch, _ in segment.parse().batches for name in batch.schema.names)
+            if (left := left - segment.sizes.sum()) <= 0 or seen.keys() >= set(columns):
+                break
+        for name in columns:
+            if name not in seen:
+                rows = f"the first {describe_size(_MOST_SEARCHED)} of {self.url}" if left <= 0 else self.url
+                raise StreamdsError(f"No row in {rows} has a column {name!r}. {suggest(name, seen)}")
+
+    def _say(self, topic: str, text: str) -> None:
+        """Of many files that are alike, only the first is mentioned."""
+        if topic not in self._said:
+            self._said.add(topic)
+            notice(text)

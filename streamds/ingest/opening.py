@@ -1,0 +1,87 @@
+"""What lies at a URL: a converted dataset, or files to be read where they lie."""
+
+import os
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from streamds.errors import StreamdsError
+from streamds.format import SplitReader, read_split
+from streamds.format.versions import NoDataset, require_index
+from streamds.storage import Cache, Missing, Retry, Store, redact
+
+_PATTERN = re.compile(r"\*|\{.*(,|\.\.).*\}")
+_FILE_ON_THE_WEB = re.compile(r"https?://[^?]*/[^?/]*\.(parquet|(nd)?jsonl?|tar|tgz)(\.\w+)?(\?.*)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Opening:
+    """The arguments of ``open``."""
+
+    url: str
+    split: str | None = None
+    subset: str | None = None
+    columns: Collection[str] | None = None
+    version: int | None = None
+    storage_options: dict[str, object] | None = None
+    cache: Cache | str | os.PathLike[str] | bool | None = None
+    retry: Retry | None = None
+    allow_outside: bool = False
+
+    def reader(self) -> SplitReader:
+        """A reader of one split: by default the only one, or else ``train``."""
+        return self._readers(every=False)[0]
+
+    def readers(self) -> list[SplitReader]:
+        """Readers of all splits with ``train`` first, or of the one that is named."""
+        return sorted(self._readers(every=True), key=lambda reader: reader.split != "train")
+
+    def _readers(self, every: bool) -> list[SplitReader]:
+        names_files = _PATTERN.search(self.url.partition("?")[0]) and not os.path.exists(self.url)
+        if self.subset is not None or names_files:
+            return self._in_place(every, None)
+        if _FILE_ON_THE_WEB.fullmatch(self.url):  # A server may answer anything when asked for a name under a file.
+            try:
+                return self._in_place(every, None)
+            except StreamdsError:
+                with suppress(StreamdsError):
+                    return self._converted(every)
+                raise
+        try:
+            return self._converted(every)
+        except NoDataset as error:
+            absent = error
+        return self._in_place(every, absent)
+
+    def _converted(self, every: bool) -> list[SplitReader]:
+        store = Store(
+            self.url,
+            storage_options=self.storage_options,
+            cache=self.cache,
+            retry=self.retry,
+            allow_outside=self.allow_outside,
+        )
+        if not every or self.split is not None:
+            return [read_split(store, self.split, self.version)]
+        index = require_index(store, self.version)
+        return [read_split(store, name, index.version) for name in index.entries]
+
+    def _in_place(self, every: bool, absent: NoDataset | None) -> list[SplitReader]:
+        """``absent`` says why there is no converted dataset, if one was looked for."""
+        # Imported only now, since conversion's modules take long to load.
+        from streamds.ingest.finding import NoFiles
+        from streamds.ingest.in_place.listing import ListedData
+
+        if self.version is not None:
+            raise absent or StreamdsError(f"version= is for converted datasets, which {redact(self.url)} is not.")
+        # A web server lists no folders, so there only a name with a suffix is taken for a file.
+        is_on_the_web = self.url.startswith(("http://", "https://"))
+        if absent and is_on_the_web and "." not in urlsplit(self.url).path.rpartition("/")[2]:
+            raise absent
+        data = ListedData(self.url, self.subset, self.columns, self.storage_options, self.cache, self.retry)
+        try:
+            return data.readers(self.split, every)
+        except NoFiles as error:
+            raise absent or Missing(str(error)) from None

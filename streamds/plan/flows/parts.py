@@ -1,0 +1,147 @@
+"""The flow that reads parts of unknown length and has row stages run on their rows."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from streamds.columns.bad_rows import mark_bad
+from streamds.columns.span import SLOT, SourceInfo, Span
+from streamds.errors import StreamdsError
+from streamds.hashing import derive
+from streamds.order.layouts import cannot_go_on
+from streamds.order.quotas import ENDLESS
+from streamds.order.routes import Piece, Place, without_first_passes
+from streamds.order.windows import SourceShuffle
+from streamds.plan.chunk import Chunk, place_among
+from streamds.plan.cursors import Cursor, PartsCursor
+from streamds.plan.flows.base import Flow
+from streamds.plan.flows.read import READ, YIELDED, Pace
+from streamds.plan.lane import Lane
+from streamds.plan.pipeline import Inputs, Pipeline
+from streamds.reading.parts import LaneWindows, PartSource, PartWindow
+from streamds.reading.prefetch import portion
+
+
+@dataclass(frozen=True, eq=False)
+class ReadParts(Flow):
+    """The start of a plan over JSON Lines or tars. It begins at a cursor by reading the open parts up to there.
+
+    It keeps rows [start, stop) of the whole stream. Lanes cannot know each other's counts, so if that leaves any row
+    out, every lane reads what a single lane would, and they take ``unit`` rows of it in turn.
+    """
+
+    source: PartSource
+    shuffle: SourceShuffle | None
+    number: int  # The source's index in ``infos``, which lists all sources of the plan.
+    infos: tuple[SourceInfo, ...]
+    pipeline: Pipeline
+    start: int = 0
+    stop: int = ENDLESS
+    unit: int = 1
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return (self.infos[self.number].name,)
+
+    def aligned(self, unit: int, whole_units: bool) -> Flow:
+        return replace(self, unit=unit) if self.pipeline.one_to_one else self
+
+    def sliced(self, start: int, stop: int) -> "ReadParts":
+        """With only these of its stored rows."""
+        return replace(self, start=min(self.start + start, ENDLESS), stop=min(self.start + stop, self.stop))
+
+    def count(self, lane: Lane) -> int | None:
+        return None
+
+    def seek(self, lane: Lane, items: int) -> Cursor:
+        (name,) = self.sources
+        in_turns = lane.lanes > 1 and (self.start, self.stop) != (0, ENDLESS)
+        place = lane.places.get(name)
+        if place is not None and place.cursor is not None:
+            carried: PartsCursor = {**place.cursor, "source": name, "done": 0}  # type: ignore[typeddict-item]
+            if in_turns and not carried["turns_of"]:
+                raise cannot_go_on("take or skip")
+            return carried
+        return {
+            "source": name,
+            "shuffle": None if self.shuffle is None else self.shuffle.to_json(),
+            "turn": list(lane.turn),
+            "share": lane.share,
+            "turns_of": self.unit if in_turns else 0,
+            "chains": [],
+            "before": 0,
+            "at": 0,
+            "done": 0,
+        }
+
+    def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
+        assert "chains" in cursor
+        (name,), at, done = self.sources, cursor["at"], cursor["done"]
+        shuffle = SourceShuffle(*cursor["shuffle"]) if cursor["shuffle"] else None
+        moment = (lane.epoch, without_first_passes(tuple(cursor["turn"])))
+        dealt = (0, 1) if cursor["turns_of"] else (cursor["share"], lane.lanes)
+        places = [(index, taken) for index, taken in cursor["chains"]]
+        windows = LaneWindows(self.source, shuffle, moment, dealt, places)
+        paces: list[Pace] = []  # One, made when the first window shows how large rows are.
+        jobs = self._jobs(lane, windows, cursor, derive("row", name, *moment), paces)
+        try:
+            for span, (window, read), seconds in lane.executor.results(self.pipeline, jobs, lane.counters):
+                paces[0].learn(read, seconds, span)
+                if not self.pipeline.one_to_one:
+                    lane.counters.count(READ + name, read)
+                    lane.counters.count(YIELDED + name, 0 if span is None else len(span))
+                if span is not None:
+                    slots = span.marks[:, SLOT].copy()
+                    used = done if (window["before"], slots[0]) == (cursor["before"], at) else 0
+                    if used < len(span):
+                        yield Chunk(span, partial(_cursor_among, window, slots)).slice(used, len(span))
+        finally:
+            windows.close()
+
+    def _jobs(
+        self, lane: Lane, windows: LaneWindows, cursor: PartsCursor, key: int, paces: list[Pace]
+    ) -> Iterator[tuple[Inputs, tuple[PartsCursor, int]]]:
+        """Each span with the cursor at the start of its window, and its count of rows."""
+        before, at, may_read_ahead = cursor["before"], cursor["at"], False
+        while before + at < self.stop and (window := self._next(lane, windows)) is not None:
+            start: PartsCursor = {**cursor, "chains": list(map(list, window.places)), "before": before}
+            positions = np.arange(max(at, self.start - before), min(len(window), self.stop - before))
+            if unit := cursor["turns_of"]:
+                positions = positions[(before + positions - self.start) // unit % lane.lanes == cursor["share"]]
+            if len(positions) and not paces:
+                paces.append(Pace(window.row_size, ENDLESS, portion(len(self.infos)), self.pipeline.runs_user_code))
+            while len(positions):
+                # Only from the second span on, so that a mere peek reads one window.
+                if may_read_ahead and before + len(window) < self.stop:
+                    windows.read_ahead()
+                some, positions, may_read_ahead = positions[: paces[0].rows], positions[paces[0].rows :], True
+                yield {self.sources[0]: self._span(window, some, key)}, (start, len(some))
+            before, at = before + len(window), 0
+            del window  # The next one must not arrive while this one is still held here.
+
+    def _next(self, lane: Lane, windows: LaneWindows) -> PartWindow | None:
+        began = time.perf_counter()
+        window = windows.next()
+        lane.counters.spend("read", time.perf_counter() - began)
+        return window
+
+    def _span(self, window: PartWindow, positions: np.ndarray, key: int) -> Span:
+        arrays, rows, bad = window.pick(positions)
+        span = Span.of(arrays, rows, key, self.infos, self.number)
+        span.marks[:, SLOT] = positions
+        locate = self.source.reader.locate
+        errors = {index: StreamdsError(f"{locate(int(rows[index]))}: {reason}") for index, reason in bad.items()}
+        return mark_bad(span, errors) if errors else span
+
+
+def place_of(cursor: PartsCursor) -> Place:
+    """A cursor holds all that decides its lane's order, so under another recipe it can go on as it is."""
+    return Place(Piece(cursor["source"], None, tuple(cursor["turn"]), 0, 0), 0, 0, cursor)
+
+
+def _cursor_among(window: PartsCursor, slots: np.ndarray, items: int) -> Cursor:
+    at, done = place_among(slots, items)
+    return {**window, "at": at, "done": done}

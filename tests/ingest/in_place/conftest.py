@@ -1,0 +1,14 @@
+import pytest
+
+from streamds.ingest.in_place import parquet, records
+
+
+@pytest.fixture(autouse=True)
+def small_parts(monkeypatch, tmp_path):
+    """A few kilobytes are enough to be cut into parts, blocks and segments."""
+    monkeypatch.setattr(parquet, "_LARGEST_BLOCK", 2000)
+    monkeypatch.setattr(parquet, "_BLOCK_BYTES", 700)
+    monkeypatch.setattr(records, "_SMALLEST_SECTION", 2000)
+    monkeypatch.setattr(records._Lines, "chunk_size", 500)
+    monkeypatch.setattr(records._Samples, "chunk_size", 2000)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
