@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from copy import copy
 from itertools import groupby
 
 import numpy as np
@@ -12,7 +13,7 @@ import xxhash
 from streamds.columns.ragged import offsets_of
 from streamds.errors import StreamdsError
 from streamds.format.identity import IDENTITY
-from streamds.format.split import BlockTable, Run, SplitReader
+from streamds.format.split import BlockTable, RowGroups, Run, SplitReader
 
 _MOST_NAMED = 3
 
@@ -48,6 +49,16 @@ class ConcatenatedSplit(SplitReader):
         self.first_rows = offsets_of(np.array([part.num_rows for part in parts]))
         self.num_rows, self.stored_size = int(self.first_rows[-1]), sum(part.stored_size for part in parts)
         self._first_shards = offsets_of(np.array([len(part.shard_rows) for part in parts])).tolist()
+        if any(part.large_groups for part in parts):  # Then each shard of the others is read as one large group.
+            rows, sizes, open_sizes = zip(
+                *(part.large_groups or RowGroups(part.shard_rows, part.shard_sizes, 1) for part in parts), strict=True
+            )
+            self.large_groups = RowGroups(np.concatenate(rows), np.concatenate(sizes), max(open_sizes))
+
+    def for_one_lane(self) -> SplitReader:
+        own = copy(self)
+        own.parts = [part.for_one_lane() for part in self.parts]
+        return own
 
     @property
     def io_stats(self) -> Counter[str]:  # type: ignore[override]
@@ -72,7 +83,7 @@ class ConcatenatedSplit(SplitReader):
             for block, rows in zip(blocks, counts, strict=True):
                 yield {name: block[names[name]] if name in names else pa.nulls(rows, types[name]) for name in types}
 
-    def at_version(self, version: int) -> SplitReader:
+    def at_version(self, version: int | str) -> SplitReader:
         raise StreamdsError("the result of concat has no versions, so open each of its datasets at the one it had")
 
     def _part_of(self, shard: int) -> int:

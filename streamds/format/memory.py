@@ -79,7 +79,7 @@ class _MemorySplit(SplitReader):
                     arrays[IDENTITY] = pa.array(identities(0, self._starts[number], block.num_rows))
                 yield {name: arrays[name] for name in names}
 
-    def at_version(self, version: int) -> SplitReader:
+    def at_version(self, version: int | str) -> SplitReader:
         if version != self.version:
             raise StreamdsError(f"A dataset in memory has only version {self.version}, not {version}.")
         return self

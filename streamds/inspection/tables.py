@@ -75,7 +75,7 @@ def in_memory(recipe: Recipe) -> Source:
 def _batches(recipe: Recipe, user: str) -> Iterable[pa.RecordBatch]:
     node = recipe.node
     require_rows(node, user)
-    if isinstance(node, Source) and not node.selection.steps and node.traits.columns:
+    if node is indexed_source(node) and isinstance(node, Source) and not node.selection.steps and node.traits.columns:
         return stored_rows(node.reader, list(node.traits.columns)).items
     return (plain for batch in stored_batches(run.spans(recipe)) for plain in plain_batches(batch))
 
@@ -118,7 +118,7 @@ def to_arrow(recipe: Recipe, user: str = "to_arrow") -> pa.Table:
 def arrow_stream(recipe: Recipe) -> pa.RecordBatchReader:
     """Holds a few batches at a time. Values that share no type are JSON text, which other tools can read."""
     batches, first, rows, size = iter(_batches(recipe, "An Arrow stream")), [], 0, 0
-    if not isinstance(recipe.node, Source):
+    if recipe.node is not indexed_source(recipe.node):
         while rows < _JUDGED_ROWS and size < _JUDGED_BYTES and (batch := next(batches, None)) is not None:
             first.append(batch)
             rows, size = rows + len(batch), size + batch.nbytes

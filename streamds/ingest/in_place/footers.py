@@ -14,14 +14,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from streamds.columns.values import MSGPACK
 from streamds.errors import StreamdsError, notice
 from streamds.format.features import features_of
 from streamds.format.schema import plain_schema
 from streamds.format.shards import pack_schema
 from streamds.ingest.file_tasks import fingerprint
 from streamds.ingest.in_place.fetching import FileSet
-from streamds.ingest.readers.arrow import MIXED
 
 MAGIC = b"PAR1"
 _SUMMARY_VERSION = 1  # Remembered summaries of another version are not used.
@@ -54,11 +52,6 @@ def open_parquet(source: object, metadata: pq.FileMetaData | None = None, buffer
         coerce_int96_timestamp_unit="us",
         page_checksum_verification=True,
     )
-
-
-def mixed_columns(schema: pa.Schema) -> set[str]:
-    """Those that ``export`` had to write as JSON text."""
-    return {field.name for field in schema if field.metadata and MIXED.items() <= field.metadata.items()}
 
 
 def read_footers(files: FileSet, folder: str | None, keep: Callable[[int, bytes], None]) -> list[Footer]:
@@ -130,9 +123,7 @@ def _summary(url: str, footer: bytes) -> Footer:
 @lru_cache(maxsize=16)
 def _described(serialized: bytes) -> tuple[bytes, dict[str, str]]:
     schema = pa.ipc.read_schema(pa.py_buffer(serialized))
-    mixed = mixed_columns(schema)
-    stored = [(field.name, MSGPACK if field.name in mixed else field.type) for field in plain_schema(schema)]
-    return pack_schema(pa.schema(stored)), features_of(schema)
+    return pack_schema(plain_schema(schema)), features_of(schema)
 
 
 def _once_for_the_job(key: str, make: Callable[[], bytes]) -> bytes:

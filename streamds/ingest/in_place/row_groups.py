@@ -10,12 +10,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from streamds.columns.expressions import Condition
+from streamds.columns.values import MSGPACK
 from streamds.forking import cached_property
 from streamds.format.expansion import ExpansionLimit
-from streamds.format.schema import plain_array
+from streamds.format.schema import plain_array, plain_type
 from streamds.ingest.in_place.fetching import PIECE_BYTES, Extent, ExtentFile, FileSet
-from streamds.ingest.in_place.footers import MAGIC, mixed_columns, open_parquet
-from streamds.ingest.readers.arrow import _from_json as from_json
+from streamds.ingest.in_place.footers import MAGIC, open_parquet
 
 Arrays = dict[str, pa.Array]
 
@@ -41,10 +41,6 @@ class ParquetFile:
     @cached_property
     def expansion_limit(self) -> ExpansionLimit:
         return ExpansionLimit(self.metadata)
-
-    @cached_property
-    def mixed(self) -> set[str]:
-        return mixed_columns(self._file.schema_arrow)
 
     @cached_property
     def _owners(self) -> list[str]:
@@ -87,9 +83,10 @@ class ParquetFile:
 
         schema = self._file.schema_arrow
         constants = {name: value for name, value in self._constants.items() if name not in schema.names}
-        kinds = [str(field.type) for field in schema if field.name in condition.columns]
-        has_floats = any("float" in kind or "double" in kind for kind in kinds)
-        if (has_floats and condition.may_pass_nan) or not self.mixed.isdisjoint(condition.columns):
+        kinds = [plain_type(field.type) for field in schema if field.name in condition.columns]
+        has_floats = any("float" in str(kind) or "double" in str(kind) for kind in kinds)
+        # Statistics leave NaN out, and those of a column of JSON are of its text.
+        if (has_floats and condition.may_pass_nan) or MSGPACK in kinds:
             return None
         known = [
             pc.field(name).is_null() if value is None else pc.field(name) == value for name, value in constants.items()
@@ -110,7 +107,7 @@ class Decoder:
     def __init__(
         self, file: ParquetFile, group: int, names: Sequence[str], rows: int, extents: Sequence[Extent]
     ) -> None:
-        self._mixed, self._rows, self._total = file.mixed, rows, file.metadata.row_group(group).num_rows
+        self._rows, self._total = rows, file.metadata.row_group(group).num_rows
         self._batches: Iterator[pa.RecordBatch] | None = (
             _batches(file, group, names, rows, extents) if extents else None
         )
@@ -129,8 +126,7 @@ class Decoder:
                 self._batches = None  # This frees the pages.
             if self.reached == number:
                 batch.validate(full=True)
-                for name, array in zip(batch.schema.names, map(plain_array, batch.columns), strict=True):
-                    self._arrays[name] = from_json(array) if name in self._mixed else array
+                self._arrays = dict(zip(batch.schema.names, map(plain_array, batch.columns), strict=True))
         return self._arrays
 
 
