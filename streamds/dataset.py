@@ -25,7 +25,6 @@ from streamds.order.selection import Selection
 from streamds.recipe.indexing import positions, selected
 from streamds.recipe.nodes import Source, describe, sources_of, stages_of, with_sources
 from streamds.recipe.stage import RowStage
-from streamds.recipe.traits import Traits
 from streamds.stages.concat import concatenated
 from streamds.stages.prompt.few_shot import ExampleSource
 from streamds.storage import Cache, Retry
@@ -284,9 +283,7 @@ def open(
     """
     names = None if columns is None else column_names("columns", columns)
     reader = Opening(as_url(url), split, subset, names, version, storage_options, cache, retry, allow_outside).reader()
-    if isinstance(reader, PartReader):
-        return Stream._from(Source(reader, Traits(names or (), names is not None, reader.label_names), Selection()))
-    return Dataset._of(reader, names)
+    return (Stream if isinstance(reader, PartReader) else Dataset)._from(Source.of(reader, names))
 
 
 @explain_arguments

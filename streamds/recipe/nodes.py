@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from streamds.errors import StreamdsError
-from streamds.format import SplitReader
+from streamds.format import PartReader, SplitReader
 from streamds.order.selection import Selection
 from streamds.recipe.mixture import Mixture
 from streamds.recipe.stage import BatchStage, RangeStage, RepeatStage, Stage
@@ -22,12 +22,13 @@ class Source:
 
     @classmethod
     def of(cls, reader: SplitReader, columns: tuple[str, ...] | None = None) -> "Source":
-        stored = Traits(tuple(reader.schema.names))
+        stored = Traits(tuple(reader.schema.names), complete=not isinstance(reader, PartReader))
         stored.require(columns or (), "open")
         names = stored.columns if columns is None else columns
-        label_names = {name: labels for name, labels in reader.label_names.items() if name in names}
-        features = {name: feature for name, feature in reader.features.items() if name in names}
-        return cls(reader, Traits(names, label_names=label_names, features=features), Selection())
+        complete = stored.complete or columns is not None
+        label_names = {name: labels for name, labels in reader.label_names.items() if name in names or not complete}
+        features = {name: feature for name, feature in reader.features.items() if name in names or not complete}
+        return cls(reader, Traits(names, complete, label_names=label_names, features=features), Selection())
 
     @property
     def count(self) -> int:
