@@ -33,7 +33,8 @@ class Loader:
     """Runs a stream for one rank. Its batches do not depend on ``num_workers``, and it resumes on any hardware.
 
     Args:
-        num_workers: Processes that run the row stages: functions, prompts and tokenizing.
+        num_workers: Processes that run the row stages: functions, prompts and tokenizing. Where those only tokenize
+            text with a fast engine, they are threads.
         rank, world_size: By default those of ``group``, of torch.distributed, or of torchrun's variables.
         group: The data-parallel process group, or its ``DeviceMesh``, where that is not the whole world.
         lanes: The ranges that an epoch is cut into. By default the world size, or what a loaded state has.

@@ -9,12 +9,12 @@ from multiprocessing.context import BaseContext
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from streamds.columns.span import Span
-from streamds.cores import usable_cores
+from streamds.cores import cores_per_rank
+from streamds.execution.threads import ThreadPool
 from streamds.execution.workers import DEFAULT_LIMITS, Limits, Outcome, WorkerPool, rows_of, run_job
-from streamds.forking import new_lock
+from streamds.forking import cached_property
 from streamds.plan.lane import Note
 from streamds.plan.pipeline import Inputs, Pipeline
-from streamds.reading.background import BackgroundTask
 from streamds.recipe.counters import Counters
 from streamds.waiting import Wait, where_thread_stands
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from streamds.text import Tokenizer
 
 JOBS_PER_WORKER = 3
+DEFAULT_THREADS = 4  # At most. Beyond this, the rest of a batch's way, which holds the GIL, cannot keep up.
 
 
 class _Pending(Protocol):
@@ -45,49 +46,18 @@ def _run_here(pipeline: Pipeline, skip_errors: int, inputs: Inputs) -> Outcome:
 class _InlineJob(NamedTuple):
     """A job that runs in the caller's thread, which is where users' functions expect to be."""
 
-    run: Callable[[Inputs], Outcome]
-    inputs: Inputs
+    run: Callable[[], Outcome]
 
     def result(self) -> Outcome:
-        return self.run(self.inputs)
-
-
-class _ThreadQueue:
-    """Jobs that run one after another in a thread. Built-in stages spend much of their time without the GIL."""
-
-    def __init__(self, run: Callable[[Inputs], Outcome]) -> None:
-        self._run, self._lock = run, new_lock()
-        self._jobs: deque[tuple[Inputs, Future[Outcome]]] = deque()  # The thread lives while there are any.
-
-    def submit(self, inputs: Inputs) -> Future[Outcome]:
-        job: Future[Outcome] = Future()
-        with self._lock:
-            self._jobs.append((inputs, job))
-            if len(self._jobs) == 1:
-                BackgroundTask(self._serve)
-        return job
-
-    def _serve(self, stop: threading.Event) -> None:
-        while True:
-            inputs, job = self._jobs[0]
-            try:
-                if stop.is_set():
-                    job.cancel()
-                else:
-                    job.set_result(self._run(inputs))
-            except BaseException as error:  # A panic in Rust is no Exception.
-                job.set_exception(error)
-            with self._lock:
-                self._jobs.popleft()
-                if not self._jobs:
-                    return
+        return self.run()
 
 
 class Executor:
     """Runs a plan's pipelines on spans, each in the cheapest place.
 
-    With workers, all but light pipelines go to them. Without, built-in stages run in a thread, and light pipelines and
-    users' functions in the caller's.
+    Light pipelines run in the caller's thread. With worker processes, all others go to them. Without, built-in stages
+    run in threads, and users' functions in the caller's. Workers that were asked for are threads too, if all their
+    work is done without the GIL and no way to start processes was named.
     """
 
     def __init__(
@@ -99,10 +69,31 @@ class Executor:
         limits: Limits = DEFAULT_LIMITS,
     ) -> None:
         self._pipelines = [pipeline for pipeline in pipelines if not pipeline.is_light]
-        self.workers = workers if self._pipelines else 0
+        self._asked_workers = workers if self._pipelines else 0
         self.runs_user_code = any(pipeline.runs_user_code for pipeline in pipelines)
         self._tokenizers, self._context, self._limits = tokenizers, context, limits
         self._pool: WorkerPool | None = None
+
+    @cached_property
+    def _releases_gil(self) -> bool:
+        """Asking loads the tokenizers' engines."""
+        stages_do = all(pipeline.releases_gil for pipeline in self._pipelines)
+        return stages_do and all(tokenizer.releases_gil for tokenizer in self._tokenizers)
+
+    @property
+    def workers(self) -> int:
+        """The number of worker processes."""
+        if self._asked_workers and self._context is None and self._releases_gil:
+            return 0
+        return self._asked_workers
+
+    @cached_property
+    def _threads(self) -> ThreadPool | None:
+        """Shared by all lanes. There is none where it would only take turns with the caller on one core."""
+        cores = cores_per_rank()
+        if cores == 1 and not self._asked_workers:
+            return None
+        return ThreadPool(min(cores, self._asked_workers or DEFAULT_THREADS) if self._releases_gil else 1)
 
     def results(
         self, pipeline: Pipeline, jobs: Iterable[tuple[Inputs, Note]], counters: Counters, eager: bool = True
@@ -111,27 +102,34 @@ class Executor:
 
         Unless ``eager``, the queue fills gradually, so that the first result does not wait for later jobs' inputs.
         """
-        submit: Callable[[Inputs], _Pending]
-        run = partial(_run_here, pipeline, self._limits.skip_errors)
-        if self.workers and not pipeline.is_light:
-            submit, most = partial(self._started(counters).submit, pipeline), JOBS_PER_WORKER * self.workers
-        elif pipeline.is_light or pipeline.runs_user_code or usable_cores() == 1:
-            submit, most = partial(_InlineJob, run), 1
-        else:
-            submit, most = _ThreadQueue(run).submit, JOBS_PER_WORKER
+        submit, most = self._place(pipeline, counters)
         waiting, depth = iter(jobs), min(self.workers + 1, most) if eager else 1
         running: deque[tuple[_Pending, Note]] = deque()
-        while True:
-            while len(running) < depth and (following := next(waiting, None)) is not None:
-                inputs, note = following
-                running.append((submit(inputs), note))
-            if not running:
-                return
-            depth = min(depth + 1, most)
-            job, note = running.popleft()
-            span, counted, seconds = job.result()
-            counters.add(counted)
-            yield span, note, seconds
+        try:
+            while True:
+                while len(running) < depth and (following := next(waiting, None)) is not None:
+                    inputs, note = following
+                    running.append((submit(inputs), note))
+                if not running:
+                    return
+                depth = min(depth + 1, most)
+                job, note = running.popleft()
+                span, counted, seconds = job.result()
+                counters.add(counted)
+                yield span, note, seconds
+        finally:
+            for job, _ in running:
+                if isinstance(job, Future):
+                    job.cancel()
+
+    def _place(self, pipeline: Pipeline, counters: Counters) -> tuple[Callable[[Inputs], _Pending], int]:
+        """How to submit a job, and how many jobs may be under way."""
+        run = partial(_run_here, pipeline, self._limits.skip_errors)
+        if not pipeline.is_light and self.workers:
+            return partial(self._started(counters).submit, pipeline), JOBS_PER_WORKER * self.workers
+        if pipeline.is_light or pipeline.runs_user_code or (threads := self._threads) is None:
+            return lambda inputs: _InlineJob(partial(run, inputs)), 1
+        return lambda inputs: threads.submit(partial(run, inputs)), threads.size + JOBS_PER_WORKER - 1
 
     def _started(self, counters: Counters) -> WorkerPool:
         if self._pool is None:  # Before any reading: a fork is safest while few threads run.

@@ -25,6 +25,7 @@ class Action(NamedTuple):
     # What its output rows are: each made of one input row, new rows made of a whole group, or the input reordered.
     output: Literal["rows", "group", "order"] = "group"
     sees_groups: bool = True  # It is always given the same rows together.
+    releases_gil: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,23 +48,31 @@ class Pipeline:
         def run(span: Span, counters: Counters) -> Span:
             return stage.apply(span, wanted, counters).only(wanted)
 
+        action = Action(stage.verb, run, stage.is_light, "rows", stage.group_rows is not None, stage.releases_gil)
         return replace(
             self,
-            actions=(*self.actions, Action(stage.verb, run, stage.is_light, "rows", stage.group_rows is not None)),
+            actions=(*self.actions, action),
             one_to_one=self.one_to_one and stage.one_to_one,
             group_rows=max(self.group_rows or 0, stage.group_rows or 0) or None,
             runs_user_code=self.runs_user_code or stage.runs_user_code,
         )
 
     @property
-    def is_light(self) -> bool:
+    def _all_actions(self) -> list[Action]:
         parts = () if isinstance(self.origin, str) else self.origin
-        return all(action.is_light for action in self.actions) and all(part.is_light for part in parts)
+        return [*(action for part in parts for action in part._all_actions), *self.actions]
+
+    @property
+    def is_light(self) -> bool:
+        return all(action.is_light for action in self._all_actions)
+
+    @property
+    def releases_gil(self) -> bool:
+        return all(action.is_light or action.releases_gil for action in self._all_actions)
 
     @property
     def verbs(self) -> list[str]:
-        parts = () if isinstance(self.origin, str) else self.origin
-        return [verb for part in parts for verb in part.verbs] + [action.verb for action in self.actions]
+        return [action.verb for action in self._all_actions]
 
     def __call__(
         self, inputs: Inputs, counters: Counters, skip_errors: int = 0, on_stage: Callable[[str], None] | None = None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from streamds.columns.span import SourceInfo, Span
-from streamds.cores import usable_cores
+from streamds.cores import cores_per_rank
 from streamds.hashing import derive, permute
 from streamds.order.parts import PartWindows
 from streamds.order.quotas import ENDLESS
@@ -120,7 +120,7 @@ class Fetcher:
         was_reading, self._current = self._current is not None, None
         window, self._next = self._next.result() if self._next else None, None
         if window is None or position >= window.stop:
-            threads = min(usable_cores(), _MOST_THREADS)
+            threads = min(cores_per_rank(), _MOST_THREADS)
             window = ShuffleBuffer(self._stored, self._windows.at(position), threading.Event(), threads)
         self._current, self.window_rows = window, window.stop - window.start
         return self._window_at(piece, position) if was_reading else window

@@ -233,6 +233,8 @@ class _Pack(Stage):
                 has_tokens = ids.lengths[lacks] > 0
                 added[has_tokens] = values[places[has_tokens] - 1]
                 columns[name] = np.insert(values, places, added)
+            elif name == LABELS and labels is ids:
+                columns[name] = columns[INPUT_IDS]
             else:
                 columns[name] = np.insert(_signed(values), places, self.end_id or 0)
         return columns, offsets_of(ids.lengths + lacks)

@@ -30,6 +30,7 @@ class TokenizeCells(RowStage):
 
     verb = "tokenize"
     traces = True
+    releases_gil = True
 
     def __init__(self, tokens: Tokens, cells: Sequence[Cells], layout: tuple[Slot, ...], limits: Limits) -> None:
         """``tokens`` has the tokenizer, and stands for the rows unless they are tokenized already."""

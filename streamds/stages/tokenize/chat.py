@@ -44,6 +44,10 @@ class ChatEncoder(Encoder):
     system: str | None = SYSTEM  # The column of system prompts, which rows need not have.
 
     @property
+    def releases_gil(self) -> bool:
+        return False
+
+    @property
     def has_labels(self) -> bool:
         return self.templates["default"].settings.train_on is not None
 

@@ -32,6 +32,11 @@ class Encoder:
         return False
 
     @property
+    def releases_gil(self) -> bool:
+        """Whether it leaves nearly all of its work to the tokenizer and to NumPy, and runs no Python for each row."""
+        return True
+
+    @property
     def is_pair(self) -> bool:
         """Whether the model is given two separate texts."""
         return any(slot.sequence == 1 for slot in self.layout)

@@ -61,6 +61,7 @@ class Tokenize(RowStage):
         self.locator, self.type_ids = locator, type_ids
         self.encoder, self.target_encoder, self.limits = encoder, target_encoder, limits
         self.one_to_one, self.multiplies = limits.overlap is None, limits.overlap is not None
+        self.releases_gil = encoder.releases_gil
         self.strategy = _strategy(encoder, limits)
         check_room("max_length", limits.max_length, encoder.layout, limits.overlap or 0)
         if target_encoder is not None:

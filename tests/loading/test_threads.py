@@ -1,0 +1,91 @@
+"""Tokenizing in threads: when workers are threads, how many there are, and that nothing else changes."""
+
+import multiprocessing
+import threading
+from concurrent.futures import wait
+
+import pytest
+
+import streamds as sds
+from streamds import cores
+from streamds.execution import executor
+from streamds.execution.threads import ThreadPool
+from tests.text.samples import awkward_texts, sample
+
+
+@pytest.fixture(autouse=True)
+def eight_cores(monkeypatch):
+    monkeypatch.setattr(cores, "usable_cores", lambda: 8)
+    monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
+
+
+@pytest.fixture(scope="module")
+def rows():
+    return sds.from_rows([{"text": text} for text in awkward_texts(30_000, 0, ["<r>"])])
+
+
+def run(stream, **options):
+    """The ids of all batches, the loader, and how many child processes it had."""
+    before = set(multiprocessing.active_children())
+    loader, ids, children = sds.Loader(stream, format="numpy", **options), [], set()
+    for batch in loader:
+        ids.append(batch["input_ids"].tolist())
+        children |= set(multiprocessing.active_children()) - before
+    return ids, loader, len(children)
+
+
+def batched(stream):
+    return stream.batch(500, pad_values={"input_ids": 0})
+
+
+@pytest.mark.parametrize("family", ["bert", "t5", "gpt2"])
+def test_workers_that_only_tokenize_are_threads_with_the_same_ids_and_counts(rows, family):
+    stream = batched(rows.tokenize(sample(family, "stripping")))
+    in_threads, threaded, no_children = run(stream, num_workers=4)
+    in_processes, forked, children = run(stream, num_workers=2, multiprocessing_context="fork")
+    assert (no_children, children) == (0, 2)
+    assert in_threads == in_processes == run(batched(rows.tokenize(sample(family, "stripping"), engine="reference")))[0]
+    assert threaded.stats["texts_sent_to_reference"] == forked.stats["texts_sent_to_reference"] > 0
+
+
+def test_work_that_holds_the_gil_still_gets_processes(rows):
+    few = rows.take(1000)
+    for stream in (
+        few.tokenize(sample("bert"), engine="reference"),
+        few.tokenize(sample("nllb")),  # The reference works out each new word of a BPE model.
+        few.map(lambda row: row).tokenize(sample("bert")),
+        few.prompt(text="{{ text | upper }}").tokenize(sample("bert")),
+    ):
+        assert run(batched(stream), num_workers=2)[2] == 2
+
+
+@pytest.mark.parametrize(
+    ("ranks", "workers", "threads"),
+    [("1", 0, executor.DEFAULT_THREADS), ("1", 6, 6), ("4", 0, 2), ("4", 6, 2), ("8", 6, 1), ("16", 0, 0), ("", 9, 8)],
+)
+def test_the_ranks_of_a_node_share_its_cores(monkeypatch, rows, ranks, workers, threads):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
+    sizes = []
+    monkeypatch.setattr(executor, "ThreadPool", lambda size: sizes.append(size) or ThreadPool(size))
+    run(batched(rows.take(1000).tokenize(sample("bert"))), num_workers=workers, lanes=4)
+    assert sizes == ([threads] if threads else [])
+
+
+def test_a_pool_runs_as_many_jobs_at_once_as_its_size_and_survives_errors():
+    pool, together, threads = ThreadPool(3), threading.Barrier(3, timeout=60), set()
+
+    def job():
+        threads.add(threading.current_thread())
+        together.wait()
+        raise ValueError("from a job")
+
+    gate = threading.Event()
+    first = [pool.submit(gate.wait) for _ in range(3)]
+    jobs = [pool.submit(job) for _ in range(9)]
+    gate.set()
+    wait(first + jobs)
+    assert [type(job.exception()) for job in jobs] == [ValueError] * 9
+    assert len(threads) == 3
+    for thread in threads:
+        thread.join(60)
+        assert not thread.is_alive()
