@@ -13,7 +13,7 @@ from streamds.columns import arrays as cols
 from streamds.columns.arrays import Column
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError, notice, suggest
-from streamds.hashing import below
+from streamds.hashing import below, scramble
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import RowStage, Wanted
 from streamds.recipe.trace import Description, Trace, shortened
@@ -23,6 +23,7 @@ from streamds.stages.prompt.few_shot import EXAMPLES, SHOTS, ExampleSource, Row,
 from streamds.text.templates.arrow import render_columns
 from streamds.text.templates.files import read_template
 from streamds.text.templates.jinja import Template
+from streamds.text.templates.promptsource import make_template
 
 
 class Function:
@@ -109,7 +110,8 @@ class Prompt(RowStage):
     def type_of(self, name: str) -> str | None:
         if name not in self.fields:
             return None
-        return "computed" if self.runs_user_code else "string"
+        is_text = all(isinstance(maker, Template) and maker.has_one_text for maker in self.fields[name])
+        return "string" if is_text and not self.runs_user_code else "computed"
 
     def traits(self, before: Traits) -> Traits:
         known = before.columns if self.examples is None else (*before.columns, EXAMPLES)
@@ -126,7 +128,14 @@ class Prompt(RowStage):
             return list(self.fields)
         if not wanted.isdisjoint(self.few_shot_fields):  # They lose examples together, whichever of them are read.
             wanted = wanted.union(self.few_shot_fields)
+        if not wanted.isdisjoint(self.fields):  # Which variant a row gets must not depend on what is read.
+            wanted = wanted.union([name for name in self.fields if self._choosy([name])][:1])
         return [name for name in self.fields if name in wanted]
+
+    def _choosy(self, names: list[str]) -> dict[int, Template]:
+        """By variant, a template of these fields that passes over some rows, as some of PromptSource's do."""
+        makers = (each for name in names for each in enumerate(self.fields[name]))
+        return {variant: maker for variant, maker in makers if isinstance(maker, Template) and not maker.fits_every_row}
 
     def needs(self, wanted: Wanted) -> Wanted:
         read = self._reads(self._makers(self._to_make(wanted)))
@@ -149,7 +158,7 @@ class Prompt(RowStage):
         names = self._to_make(wanted)
         source = span.only(self._reads(self._makers(names)))
         keys = span.random("prompt", self.seed, self.draw)
-        variants = below(keys, self.variants)
+        variants = self._fitting(below(keys, self.variants), names, source, keys, counters)
         if self.examples is None or not set(names) & set(self.few_shot_fields):
             return span.with_columns({name: self._field(name, source, variants, keys) for name in names})
 
@@ -169,6 +178,30 @@ class Prompt(RowStage):
             list(map(Shots, [makers[variant] for variant in variants], values, rows, examples, keys.tolist()))
         )
         return span.with_columns(made)
+
+    def _fitting(
+        self, variants: np.ndarray, names: list[str], span: Span, keys: np.ndarray, counters: Counters
+    ) -> np.ndarray:
+        """A row that its variant passes over draws again, among those that fit it."""
+        if not (choosy := self._choosy(names)):
+            return variants
+        rows, second_keys = np.flatnonzero(np.isin(variants, list(choosy))), scramble(keys, 1)
+
+        def fits(variant: int, row: Row, index: int) -> bool:
+            try:
+                return variant not in choosy or choosy[variant].fits(row, int(keys[index]))
+            except Exception as error:
+                raise StreamdsError(f"{choosy[variant]} fails on {span.locate(index)}: {error}.") from error
+
+        for index, row in zip(rows.tolist(), span.take(rows).rows(), strict=True):
+            if fits(int(variants[index]), row, index):
+                continue
+            if others := [variant for variant in range(self.variants) if fits(variant, row, index)]:
+                variants[index] = others[int(second_keys[index]) % len(others)]
+            else:
+                advice = "Its input and target are empty; filter such rows out. See rows_without_prompt in Loader.stats"
+                counters.count("rows_without_prompt", 1, f"no template fits {span.locate(index)}. {advice}.")
+        return variants
 
     def _field(self, name: str, span: Span, variants: np.ndarray, keys: np.ndarray) -> Column:
         """One field, each row made by its own variant."""
@@ -208,7 +241,7 @@ def _maker(name: str, value: object, before: Traits) -> Template | Function:
         column = next((column for column in before.columns if f"{{{column}}}" in value), None)
         if column is not None and "{{" not in value:
             notice(f"{{{column}}} in the template of {name!r} is plain text. For the column, write {{{{ {column} }}}}.")
-        return Template(value, before.columns, before.label_names)
+        return make_template(value, before.columns, before.label_names)
     if callable(value):
         return Function(value)
     raise StreamdsError(

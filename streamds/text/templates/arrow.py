@@ -29,6 +29,8 @@ def trimmed(texts: _Texts) -> _Texts:
 
 def render_columns(template: Template, columns: Mapping[str, object], count: int) -> pa.Array | None:
     """The template's text for each of ``count`` rows, or None if it takes Jinja."""
+    if not template.has_one_text:
+        return None
     variables = {name: columns.get(column) for name, column in template.inputs.items()}
     try:
         texts = _joined(template.tree.body, variables)

@@ -4,9 +4,11 @@ import json
 import os
 import tomllib
 from collections.abc import Mapping
+from functools import partial
 
 from streamds.errors import StreamdsError
 from streamds.storage import filesystem, redact
+from streamds.text.templates import promptsource
 
 
 def _read_text(path: str | os.PathLike, storage_options: Mapping[str, object] | None = None) -> str:
@@ -34,6 +36,8 @@ def read_templates(
         input = "Is this review positive? {{ sentence }}"
         target = "{{ ['no', 'yes'][label] }}"
 
+    A PromptSource ``templates.yaml`` gives the fields ``input`` and ``target``, and ``answer_choices`` if it has any.
+
     >>> reviews.prompt(**sds.read_templates("sentiment.toml"))  # doctest: +SKIP
     """
     where = redact(os.fspath(path))
@@ -44,6 +48,8 @@ def read_templates(
             "For a file that is one template, pass its pathlib.Path as a field of prompt."
         )
     content = parse_file(_read_text(path, storage_options), suffix, where)
+    if isinstance(content, dict) and promptsource.is_collection(content):
+        return promptsource.fields_of(content["templates"], where)
     if isinstance(content, dict) and list(content) == ["templates"]:
         content = content["templates"]
     if isinstance(content, list) and content and all(isinstance(variant, dict) for variant in content):
@@ -67,7 +73,12 @@ def parse_file(text: str, suffix: str, where: str) -> object:
     """The contents of a TOML, JSON or YAML file. ``where`` names it in errors."""
     import yaml
 
-    parse = {".toml": tomllib.loads, ".json": json.loads}.get(suffix, yaml.safe_load)
+    class Loader(yaml.SafeLoader):
+        """It reads PromptSource's records, which have tags of their own, as dicts."""
+
+    for tag in ("!Template", "!TemplateMetadata"):
+        Loader.add_constructor(tag, Loader.construct_yaml_map)
+    parse = {".toml": tomllib.loads, ".json": json.loads}.get(suffix, partial(yaml.load, Loader=Loader))
     try:
         return parse(text)
     except (ValueError, yaml.YAMLError) as error:

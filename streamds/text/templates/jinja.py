@@ -1,6 +1,8 @@
 """Prompt templates: sandboxed Jinja in which nothing missing ever turns into text."""
 
+import copy
 import json
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any, NoReturn
@@ -13,10 +15,11 @@ from jinja2.visitor import NodeTransformer
 from streamds.errors import StreamdsError, suggest
 from streamds.forking import cached_property
 from streamds.hashing import derive
-from streamds.text.templates.limits import Sandbox, generate
+from streamds.text.templates.limits import Sandbox, generate, measured
 
 # Not Jinja globals, so that a column with one of these names is still seen to be read.
-_HELPERS = ("range", "dict", "namespace", "cycler", "joiner")
+_HELPERS = ("range", "dict", "namespace", "cycler", "joiner", "zip")
+LIST_CHANGES = ("append", "extend", "insert", "pop", "remove", "reverse", "sort")
 _DRAWS = "\0draws"
 
 
@@ -112,8 +115,27 @@ def _choose(index: object, choices: Sequence[object]) -> object:
 @jinja2.pass_context
 def _random(context: Context, choices: Iterable[object]) -> object:
     key, calls = context[_DRAWS]
-    choices = list(choices)
+    if not (choices := list(choices)):
+        raise jinja2.UndefinedError("there is nothing to choose from in an empty list. Filter such rows out")
     return choices[derive(key, next(calls)) % len(choices)]
+
+
+def _most_frequent(items: Iterable[object]) -> list[object]:
+    """All the items that tie for being the most frequent."""
+    counts = Counter(items)
+    most = max(counts.values(), default=0)
+    return [item for item, times in counts.items() if times == most]
+
+
+@jinja2.pass_context
+def _change(context: Context, items: object, method: str, *arguments: object, **options: object) -> object:
+    """Call one of ``LIST_CHANGES``, which the sandbox refuses. A template has copies of the row's lists."""
+    if type(items) is not list or method not in LIST_CHANGES:
+        raise TypeError(f"{method} changes only a list")
+    # What goes in is copied, so that it cannot grow after the list has been measured.
+    result = getattr(items, method)(*copy.deepcopy(arguments), **options)
+    measured(context, items)
+    return result
 
 
 def _default(value: object, default_value: object = "", boolean: bool = False) -> object:
@@ -127,12 +149,22 @@ class _Undefined(jinja2.StrictUndefined):
 
 
 _JINJA = _DataSandbox(
-    filters={"tojson": to_json, "random": _random, "default": _default, "d": _default, "choose": _choose},
+    filters={
+        "tojson": to_json,
+        "random": _random,
+        "choice": _random,
+        "most_frequent": _most_frequent,
+        "default": _default,
+        "d": _default,
+        "choose": _choose,
+        "_change": _change,
+    },
     undefined=_Undefined,
     keep_trailing_newline=True,
     finalize=_printable,
     extensions=["jinja2.ext.loopcontrols"],
 )
+_JINJA.globals["zip"] = lambda *lists: list(zip(*lists, strict=False))
 _GLOBALS = {name: _JINJA.globals[name] for name in _HELPERS}
 _JINJA.globals.clear()
 _JINJA.tests["none"] = lambda value: value is None or isinstance(value, _Null)
@@ -196,13 +228,16 @@ class Template:
     'yes'
     """
 
+    has_one_text = True  # Its result is just the text that ``tree`` writes.
+    fits_every_row = True  # If not, ask ``fits``.
+
     def __init__(
         self, source: str, columns: Collection[str] = (), label_names: Mapping[str, Sequence[str]] | None = None
     ) -> None:
         self.source = source
         self._columns = tuple(columns)
         try:
-            tree = _JINJA.parse(source)
+            tree = self._parse(source)
             assigned = {name.name for name in tree.find_all(nodes.Name) if name.ctx != "load"}
             rewriter = _Rewriter(label_names or {}, "row" in assigned or "row" in columns)
             self.tree: nodes.Template = rewriter.visit(tree).set_environment(_JINJA)
@@ -212,15 +247,22 @@ class Template:
         except StreamdsError as error:
             raise StreamdsError(f"{self} cannot be used. {error}") from None
         self.label_names = rewriter.labels_used
-        self.inputs = {name: rewriter.aliases.get(name, name) for name in variables}  # Variable to column.
+        # From each variable to its column.
+        self.inputs = {name: rewriter.aliases.get(name) or self._column_of(name) for name in variables}
         optional = {*assigned, *_HELPERS, *self._tested_for_presence()}
         self.required = [column for name, column in self.inputs.items() if name not in optional]
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Template, (self.source, self._columns, self.label_names)
+        return type(self), (self.source, self._columns, self.label_names)
 
     def __str__(self) -> str:
         return f"The template {self.source if len(self.source) <= 120 else self.source[:117] + '...'!r}"
+
+    def _parse(self, source: str) -> nodes.Template:
+        return _JINJA.parse(source)
+
+    def _column_of(self, name: str) -> str:
+        return name
 
     def _tested_for_presence(self) -> Iterator[str]:
         for node in self.tree.find_all((nodes.Filter, nodes.Test)):
@@ -232,8 +274,15 @@ class Template:
     def _compiled(self) -> jinja2.Template:
         return _JINJA.from_string(self.tree)
 
-    def render(self, row: Mapping[str, object], key: int = 0) -> str:
-        """The text for one row. ``key`` decides what the ``random`` filter draws."""
+    def fits(self, row: Mapping[str, object], key: int) -> bool:
+        """Whether the template has a prompt for this row."""
+        return True
+
+    def render(self, row: Mapping[str, object], key: int = 0) -> object:
+        """The field's value for one row. ``key`` decides what the ``random`` filter draws."""
+        return self.text(row, key)
+
+    def text(self, row: Mapping[str, object], key: int) -> str:
         variables: dict[str, object] = {**_GLOBALS, _DRAWS: (key, count())}
         for name, column in self.inputs.items():
             if column in row:

@@ -106,7 +106,7 @@ def _looped(context: Context, items: Iterable[object]) -> Iterable[object]:
 
 
 @jinja2.pass_context
-def _measured(context: Context, value: object) -> object:
+def measured(context: Context, value: object) -> object:
     size = len(value) if type(value) is str else sizes.size_of(value, 2 * _CHARACTERS_A_STEP)
     if size > _CHARACTERS_A_STEP:
         budget = _budget(context)
@@ -200,7 +200,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(**options)
         self.globals["namespace"] = _Namespace
         del self.globals["lipsum"]
-        self.filters.update(filters, _looped=_looped, _measured=_measured, _captured=_captured)
+        self.filters.update(filters, _looped=_looped, _measured=measured, _captured=_captured)
         for name, foresee in sizes.FILTERS.items():
             self.filters[name] = _foreseen(self.filters[name], foresee)
 
