@@ -8,7 +8,6 @@ from functools import partial
 
 from streamds.errors import StreamdsError
 from streamds.storage import filesystem, redact
-from streamds.text.templates import promptsource
 
 
 def _read_text(path: str | os.PathLike, storage_options: Mapping[str, object] | None = None) -> str:
@@ -40,6 +39,8 @@ def read_templates(
 
     >>> reviews.prompt(**sds.read_templates("sentiment.toml"))  # doctest: +SKIP
     """
+    from streamds.text.templates import promptsource  # It loads Jinja, which ``import streamds`` must not.
+
     where = redact(os.fspath(path))
     suffix = os.path.splitext(os.fspath(path).partition("?")[0])[1].lower()
     if suffix not in (".toml", ".json", ".yaml", ".yml"):
