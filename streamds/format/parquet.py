@@ -14,6 +14,7 @@ from streamds.columns.values import MSGPACK
 from streamds.errors import StreamdsError
 from streamds.format.blocks import MAX_BLOCK_ROWS, MAX_BLOCK_SIZE
 from streamds.format.documents import TABLE, pack_numbers, require, seal, unpack_numbers
+from streamds.format.expansion import ExpansionLimit
 from streamds.format.schema import holds_json, plain_array, plain_schema
 from streamds.format.shards import Fetched, Selection, Shard, ShardTable, hashed_range, shard_record, table_document
 from streamds.format.statistics import ColumnStatistics, measure, merge
@@ -71,7 +72,7 @@ def _index(store: Store, name: str, origin: str, constants: Constants) -> Shard 
     footer_size = int.from_bytes(end[:4], "little") + 8
     require(footer_size <= min(size, TABLE.size), "its footer is damaged, or larger than 64 MiB")
     footer = fetch(size - footer_size, size)
-    file = _File(footer, "us")
+    file = _File(footer, "us", MAX_BLOCK_SIZE)
     groups = [group for group in range(file.metadata.num_row_groups) if file.metadata.row_group(group).num_rows]
     if not groups:
         return None
@@ -82,7 +83,7 @@ def _index(store: Store, name: str, origin: str, constants: Constants) -> Shard 
             yield file.table(group, columns, [(start, fetch(start, stop)) for start, stop in extents])
 
     unit = int96_unit(file.metadata, in_microseconds)
-    file = _File(footer, unit)
+    file = _File(footer, unit, MAX_BLOCK_SIZE)
     schema = plain_schema(file.schema)
     rows = np.array([file.metadata.row_group(group).num_rows for group in groups])
     require(rows.max() <= MAX_BLOCK_ROWS, f"a row group has over {MAX_BLOCK_ROWS:,} rows")
@@ -170,10 +171,11 @@ class ParquetTable(ShardTable):
 class _File:
     """A Parquet file of which only the footer is at hand."""
 
-    def __init__(self, footer: memoryview, unit: TimeUnit) -> None:
-        self._unit = unit
+    def __init__(self, footer: memoryview, unit: TimeUnit, largest: int | None = None) -> None:
+        self._unit, self._largest = unit, largest
         reader = _open(pa.BufferReader(_MAGIC + bytes(footer)), None, unit)
         self.metadata, self.schema = reader.metadata, reader.schema_arrow
+        self._limit = ExpansionLimit(self.metadata)
         self._leaves: dict[str, list[int]] = {}
         for leaf, path in enumerate(reader.column_paths):
             self._leaves.setdefault(path[0], []).append(leaf)
@@ -189,6 +191,7 @@ class _File:
 
     def table(self, group: int, columns: Sequence[str], pieces: list[tuple[int, memoryview]]) -> pa.Table:
         leaves = [leaf for column in columns for leaf in self._leaves[column]]
+        self._limit.check(_Pieces(pieces), int(group), leaves, self._largest)
         return _open(_Pieces(pieces), self.metadata, self._unit).read_row_group(int(group), leaves, use_threads=False)
 
     def read(self, group: int, rows: int, schema: pa.Schema, pieces: list[tuple[int, memoryview]]) -> list[pa.Array]:

@@ -93,17 +93,30 @@ class _Columnar(Reader):
 
 class ParquetRows(_Columnar):
     @contextmanager
-    def _parquet(self) -> Iterator["pq.ParquetFile"]:
+    def _parquet(self, check: bool = False) -> Iterator["pq.ParquetFile"]:
         import pyarrow.parquet as pq
 
         with self._seekable() as stream:
-            yield pq.ParquetFile(
+            parquet = pq.ParquetFile(
                 stream,
                 buffer_size=MIB,
                 pre_buffer=False,
                 page_checksum_verification=True,
                 coerce_int96_timestamp_unit=self.findings.get("int96", "us"),
             )
+            if check:
+                self._check_expansion(stream, parquet.metadata)
+            yield parquet
+
+    def _check_expansion(self, stream: IO[bytes], metadata: "pq.FileMetaData") -> None:
+        from streamds.format.expansion import ExpansionLimit
+
+        limit = ExpansionLimit(metadata)
+        try:
+            for group in range(metadata.num_row_groups):
+                limit.check(stream, group)
+        except ValueError as error:
+            raise StreamdsError(f"{self.file.url} cannot be read: {error}.") from None
 
     def _groups_of(self, columns: list[str]) -> Iterator[pa.Table]:
         with self._parquet() as parquet:
@@ -112,7 +125,7 @@ class ParquetRows(_Columnar):
     def inspect(self) -> None:
         from streamds.format.parquet import int96_unit
 
-        with self._parquet() as parquet:
+        with self._parquet(check=True) as parquet:
             if int96_unit(parquet.metadata, self._groups_of) == "ns":
                 self.findings["int96"] = "ns"
             sizes = [parquet.metadata.row_group(group).total_byte_size for group in range(parquet.num_row_groups)]
