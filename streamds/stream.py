@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 
     from streamds.adapters.torch import TorchStream
     from streamds.dataset import Dataset
+    from streamds.inspection.forecast import Forecast
     from streamds.inspection.preview import Preview
     from streamds.inspection.profile import Profile
     from streamds.stages.prompt.stage import Field
@@ -569,6 +570,22 @@ class Stream:
         from streamds.inspection.profiling import profile
 
         return profile(self._recipe, sample)
+
+    def plan(self, *, tokens: float | None = None, steps: int | None = None, world_size: int = 1) -> "Forecast":
+        """Forecast a run of so many ``tokens`` or ``steps``, or else of one epoch, from a sample of each task.
+
+        The result has ``steps``, ``tokens`` and their likely ``error``, and in ``tasks[name]`` each task's ``tokens``
+        and ``passes``. Tokens are counted over all ``world_size`` ranks, without padding.
+
+        >>> import streamds as sds
+        >>> stream = sds.from_rows([{"text": "abc"}] * 100).tokenize("bytes").repeat().pack(40).batch(2)
+        >>> plan = stream.plan(tokens=1600, world_size=4)
+        >>> plan.steps, plan.tasks[""].passes
+        (5, 4.0)
+        """
+        from streamds.inspection.forecast import forecast
+
+        return forecast(self._node, tokens, steps, world_size)
 
     # Keeping rows.
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from streamds.inspection.forecast import Forecast
 from streamds.inspection.lengths import Lengths, percent
 from streamds.inspection.page import Block, Field, Fields, Note, Page, Section, Table
 from streamds.inspection.terminal import count
@@ -26,6 +27,7 @@ class Profile(Page):
     counts: dict[str, int] = field(default_factory=dict)  # What stages cut or dropped, named as in ``Loader.stats``.
     seconds: dict[str, float] = field(default_factory=dict)  # By stage, in one process.
     recipe: list[Field] = field(default_factory=list)
+    plan: Forecast | None = None  # ``streamds stats`` adds one.
 
     _side_by_side = True
 
@@ -36,7 +38,8 @@ class Profile(Page):
     def to_dict(self) -> dict[str, Any]:
         """The figures as JSON values: ``json.dumps(profile.to_dict())``."""
         names = ("rows", "tokens", "sampled", "labels", "tasks", "padding", "counts", "seconds", "bottleneck")
-        return {name: getattr(self, name) for name in names} | {"lengths": [each.to_dict() for each in self.lengths]}
+        figures = {name: getattr(self, name) for name in names} | {"lengths": [each.to_dict() for each in self.lengths]}
+        return figures if self.plan is None else figures | {"plan": self.plan.to_dict()}
 
     def _content(self) -> tuple[str, Iterator[Block]]:
         rows = count(self.rows, "row")
@@ -59,6 +62,8 @@ class Profile(Page):
                 yield Section(f"{_of(task, name)}: balance", list(_balance(counts)))
         if self.tasks:
             yield Section("Task shares", [self._task_table()])
+        if self.plan is not None:
+            yield Section(self.plan.title, list(self.plan.blocks()))
         if self.padding is not None or self.counts:
             rows = [] if self.padding is None else [["padding", percent(self.padding)]]
             rows += [[name.replace("_", " "), f"{number:,}"] for name, number in self.counts.items()]

@@ -65,6 +65,12 @@ def token_counts(span: Span, tokens: Tokens | None = None) -> np.ndarray:
     return np.diff(offsets_of(pieces[:, _LENGTH])[offsets])
 
 
+def tokens_by_row_number(packs: Span, rows: int) -> np.ndarray:
+    """How many tokens the packs hold of each source row, if those are numbered from 0 to ``rows``."""
+    pieces, _ = pieces_of(packs, None)
+    return np.bincount(pieces[:, _ROW], pieces[:, _LENGTH], minlength=rows)
+
+
 def task_totals(span: Span, tokens: Tokens | None = None) -> tuple[np.ndarray, np.ndarray]:
     """Source rows and real tokens, each indexed by source. A document that was split counts where it starts."""
     if len(span.sources) == 1 and PIECES not in span.columns:

@@ -35,6 +35,9 @@ def test_stats_of_a_dataset():
 def test_a_recipe_serves_both_commands():
     assert json.loads(cli("stats r.toml --json").stdout)["lengths"][0]["max"] == 3 + 39 * 3 + 1
     assert json.loads(cli("stats r.toml --json --sample 10").stdout)["sampled"]
+    plan = json.loads(cli("stats r.toml --json --tokens 1e6 --world-size 4").stdout)["plan"]
+    assert plan["tokens"] == pytest.approx(1e6, rel=0.01)
+    assert f"Plan for {plan['steps']:,} steps on 4 ranks" in cli("stats r.toml --tokens 1e6 --world-size 4").stdout
     assert "Q : ▁ </s>" in cli("preview r.toml -n 1 --html p.html").stdout
     assert "Preview of 1 row" in Path("p.html").read_text()
 

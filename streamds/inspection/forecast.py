@@ -1,0 +1,198 @@
+"""``Forecast``: how many steps a run takes and what each task gives to it, and the page that shows that."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+
+import numpy as np
+
+from streamds.arguments import whole_number
+from streamds.errors import StreamdsError, UnknownLength
+from streamds.inspection.estimating import Amounts, Estimator, ratio
+from streamds.inspection.lengths import percent
+from streamds.inspection.page import Block, Note, Page, Table
+from streamds.inspection.sampling import VARIATION, VARIATIONS
+from streamds.inspection.terminal import count
+from streamds.plan.planner import Plan
+from streamds.recipe.nodes import Node, sources_of, walk
+
+# The sample starts small and grows, until the error is small enough or the next one would take too long.
+_FIRST_ROWS, _FIRST_BYTES, _GROWTH = 512, 1 << 20, 4
+_ROUNDS, _MOST_BYTES = 7, 256 << 20
+_GOOD_ERROR = 0.015
+_MOST_SECONDS = 12
+_FEWEST_ROUNDS = 3  # A smaller sample can seem precise only because it has missed what is rare.
+_MOST_TASKS_SHOWN = 50
+
+
+@dataclass(frozen=True)
+class TaskForecast:
+    """What one task gives to a run. Its figures can also be read by key, like those in ``Loader.stats``."""
+
+    tokens: int
+    passes: float
+    error: float  # The larger of the two figures' likely errors.
+
+    def __getitem__(self, name: str) -> float:
+        return vars(self)[name]
+
+
+@dataclass(frozen=True, repr=False)
+class Forecast(Page):
+    """What ``stream.plan()`` returns. Print it, or read its figures. They count all ranks together."""
+
+    steps: int
+    tokens: int  # Without padding.
+    error: float  # Of those two, as a fraction. The true figures are this near in about 19 of 20 cases.
+    epochs: float | None  # None for an endless stream.
+    world_size: int
+    tasks: dict[str, TaskForecast]  # A stream that is no mixture has one, whose name is "".
+    notes: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, object]:
+        """The figures, as plain JSON."""
+        return asdict(self) | {"notes": list(self.notes)}
+
+    @property
+    def title(self) -> str:
+        title = f"Plan for {count(self.steps, 'step')} on {count(self.world_size, 'rank')}"
+        return title + (f": {count(self.tokens, 'token')}" if self.tokens else "")
+
+    def _content(self) -> tuple[str, Iterator[Block]]:
+        return self.title, self.blocks()
+
+    def blocks(self) -> Iterator[Block]:
+        shown = self.tasks
+        if len(shown) > _MOST_TASKS_SHOWN:
+            shown = dict(sorted(shown.items(), key=lambda item: -item[1].passes)[:_MOST_TASKS_SHOWN])
+            yield Note(f"Of {len(self.tasks):,} tasks, these are repeated most.")
+        rows = []
+        for name, task in shown.items():
+            tokens = [f"{task.tokens:,}", percent(task.tokens / self.tokens)] if self.tokens else []
+            passes = f"{task.passes:,.2f}" if task.passes >= 0.1 else f"{task.passes:.2g}"
+            rows.append([name or "(all)", *tokens, passes, f"±{task.error:.1%}"])
+        header = ["task", *(["tokens", "share"] if self.tokens else []), "passes", "error"]
+        yield Table(header, rows, range(1, len(header)))
+        yield from map(Note, self.notes)
+
+
+def forecast(node: Node, tokens: float | None, steps: int | None, world_size: int) -> Forecast:
+    world_size = whole_number("world_size", world_size, 1)
+    if tokens is not None and steps is not None:
+        raise StreamdsError("plan takes tokens or steps, and tells the other. Leave one out.")
+    tokens, steps = _budget("tokens", tokens), _budget("steps", steps)
+    if Plan(node, 1).endless and not (tokens or steps):
+        raise UnknownLength(
+            "This stream never ends, so plan needs a budget, as in plan(tokens=1e9) or plan(steps=1000)."
+        )
+    for _, each in walk(node):
+        if each.traits.tokens:
+            each.traits.tokens.tokenizer.prepare()
+    began, number = time.monotonic(), 0
+    while True:
+        round_began = time.monotonic()
+        estimate = Estimator(node, _FIRST_ROWS * _GROWTH**number, min(_FIRST_BYTES * _GROWTH**number, _MOST_BYTES))
+        now, number = time.monotonic(), number + 1
+        is_last = estimate.is_whole or number == _ROUNDS or now - began + _GROWTH * (now - round_began) > _MOST_SECONDS
+        if is_last or (number >= _FEWEST_ROUNDS and not estimate.barren):
+            made = _forecast(estimate, list(sources_of(node)), tokens, steps, world_size)
+            if is_last or max(made.error, *(task.error for task in made.tasks.values())) <= _GOOD_ERROR:
+                return made
+
+
+def _budget(name: str, value: float | None) -> int | None:
+    if value is None:
+        return None
+    return whole_number(name, round(value) if isinstance(value, float) and math.isfinite(value) else value, 1)
+
+
+def _forecast(estimate: Estimator, names: list[str], tokens: int | None, steps: int | None, ranks: int) -> Forecast:
+    runs = [_Run(estimate, variation, ranks) for variation in range(1 + VARIATIONS)]
+    if not runs[0].rates[-1].items.sum():
+        rows = "row" if estimate.is_whole else f"row of a sample of {estimate.sampled_rows:,}"
+        raise StreamdsError(
+            f"No {rows} reaches the end of this stream, so there is nothing to plan. Check its filters."
+        )
+    if tokens and not runs[0].rates[-1].tokens.sum():
+        raise StreamdsError("This stream has no tokens to count. Put tokenize before plan, or give steps=.")
+    all_steps = np.array([steps or (run.steps_for(tokens) if tokens else run.epoch_steps) for run in runs])
+    whole_steps = math.ceil(all_steps[0] - 1e-6)
+    totals = [run.after(own + whole_steps - all_steps[0]) for run, own in zip(runs, all_steps, strict=True)]
+    by_task = np.vstack([each.tokens for each in totals])
+    passes = ratio(np.vstack([each.stored for each in totals]), estimate.counts)
+    errors = np.maximum(_error(by_task), _error(passes)).tolist()
+    tasks = zip(names, by_task[0].tolist(), passes[0].tolist(), errors, strict=True)
+    error = float(max(_error(all_steps), _error(by_task.sum(axis=1))))
+    epochs = whole_steps / runs[0].epoch_steps if math.isfinite(runs[0].epoch_steps) else None
+
+    notes = [f"From a sample of {count(estimate.sampled_rows, 'row')}. Steps and tokens are likely within {error:.1%}."]
+    notes = [f"From all {count(estimate.sampled_rows, 'row')}."] if estimate.is_whole else notes
+    if epochs is not None:
+        notes.append(
+            f"An epoch has {count(int(runs[0].epoch_steps), 'step')}."
+            + (f" This is {epochs:,.3g} of them." if epochs != 1 else "")
+        )
+    if estimate.barren:
+        notes.append(f"No sampled row of {', '.join(map(repr, estimate.barren))} was kept, so nothing is known of it.")
+    if estimate.bad_rows:
+        notes.append(f"A stage fails on {count(estimate.bad_rows, 'row')} of these. A run needs Loader(skip_errors=).")
+    by_name = {name: TaskForecast(round(own), passes, error) for name, own, passes, error in tasks}
+    return Forecast(whole_steps, round(by_task[0].sum()), error, epochs, ranks, by_name, tuple(notes))
+
+
+def _error(values: np.ndarray) -> np.ndarray:
+    """Two standard errors, as a fraction of the estimate."""
+    return ratio(2 / VARIATION * np.sqrt(((values[1:] - values[0]) ** 2).mean(axis=0)), values[0])
+
+
+class _Run:
+    """A run by one variation of an estimate: epochs, each of phases in which every batch is alike."""
+
+    def __init__(self, estimate: Estimator, variation: int, ranks: int) -> None:
+        self._ranks, self.rates = ranks, []  # The amounts of one batch, in each phase.
+        for _, output in estimate.phases:
+            amounts = output.amounts.times(ratio(1, output.total("items")))
+            self.rates.append(Amounts(*(each[[variation]] for each in (amounts.stored, amounts.items, amounts.tokens))))
+        self._edges = [*(phase.begins for phase in estimate.phases), math.inf]
+        last = estimate.phases[-1].output
+        self._batches = math.inf if last.is_endless else last.total("items")[variation]  # Of an epoch.
+        if estimate.tasks is not None:
+            ends, first = [], 0
+            for task in estimate.tasks.passes:
+                stored = task.amounts.stored[variation]
+                rates = [each.stored[0, first : first + len(stored)].sum() for each in self.rates]
+                first += len(stored)
+                if any(rates):
+                    end = math.inf if task.is_endless else self._reaching(stored.sum(), rates)
+                    # A task that is switched off before its first pass is over is not waited for.
+                    dropped = self._edges[max(at for at, rate in enumerate(rates) if rate) + 1]
+                    ends.append(min(end, dropped) if estimate.tasks.until_all else end)
+            self._batches = min(self._batches, (max if estimate.tasks.until_all else min)(ends, default=0))
+        self.epoch_steps = max(np.ceil(self._batches / ranks - 1e-6), 1)
+
+    def after(self, steps: float) -> Amounts:
+        epochs, rest = (0.0, steps) if math.isinf(self._batches) else divmod(steps, self.epoch_steps)
+        batches = self._by_phase(min(rest * self._ranks, self._batches))
+        batches += epochs * self._by_phase(self._batches) if epochs else 0
+        parts = [rate.times(own) for rate, own in zip(self.rates, batches, strict=True)]
+        return Amounts(*(np.sum([vars(part)[name] for part in parts], axis=0) for name in vars(parts[0])))
+
+    def steps_for(self, tokens: float) -> float:
+        rates, steps = [rate.tokens.sum() for rate in self.rates], 0.0
+        if math.isfinite(self._batches):
+            each = self._by_phase(self._batches) @ rates
+            epochs = math.ceil(tokens / each - 1e-9) - 1
+            tokens, steps = tokens - epochs * each, epochs * self.epoch_steps
+        return steps + self._reaching(tokens, rates) / self._ranks
+
+    def _by_phase(self, batches: float) -> np.ndarray:
+        return np.diff(np.minimum(self._edges, batches))
+
+    def _reaching(self, amount: float, rates: list[float]) -> float:
+        """The batch at which so much has come, at these rates by phase."""
+        for begins, ends, rate in zip(self._edges, self._edges[1:], rates, strict=False):
+            if rate and begins + amount / rate <= ends:
+                return begins + amount / rate
+            amount -= rate * (ends - begins) if rate else 0
+        return math.inf

@@ -1,0 +1,206 @@
+"""Random samples of a source's rows, weighted so that sums over them estimate sums over the whole source.
+
+Rows are read at a few *spots* that are spread over the source, since it may be sorted. Large blocks and long rows are
+chosen more often and weigh less, so that a few very long documents neither dominate a sample nor slip through it.
+"""
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from streamds.columns.arrays import unpacked
+from streamds.columns.ragged import offsets_of
+from streamds.columns.span import SourceInfo, Span
+from streamds.columns.values import record_batch
+from streamds.format import IDENTITY
+from streamds.format.blocks import row_ends
+from streamds.format.parts import RECORD_BITS, PartReader, Segment
+from streamds.hashing import derive, scramble, uniform
+from streamds.order.selection import Permutation, Selection
+from streamds.reading.block_cache import BlockCache
+from streamds.recipe.nodes import Source
+
+# Each row has a weight in the estimate itself, and one in each of these variations on it. In a variation, one spot of
+# each two counts for 1 + VARIATION and the other for 1 - VARIATION. How far the results differ shows the error.
+VARIATIONS = 16
+VARIATION = 0.5
+
+_ROWS_A_SPOT = 16
+_MOST_SPOTS = 1024
+_READ_FACTOR = 16  # Decoding is cheaper than the stages, so this many times more is read than is kept.
+_LARGE_GROUP_BYTES = 16 << 20  # About what it takes to reach a block inside a large row group.
+_MOST_CANDIDATES = 1 << 20
+
+
+class Sample(NamedTuple):
+    span: Span
+    weights: np.ndarray  # Of shape (1 + VARIATIONS, rows).
+    is_whole: bool = False  # It holds every row, so nothing is estimated.
+
+
+class _Found(NamedTuple):
+    """Rows that were read at one spot, each of which stands for ``weight`` rows."""
+
+    spot: int
+    columns: dict[str, pa.Array]
+    rows: np.ndarray
+    weight: float
+
+
+def spread(shares: np.ndarray, count: int, key: int) -> np.ndarray:
+    """``count`` rising indexes, each drawn in proportion to ``shares`` from its own stretch of them."""
+    ends = np.cumsum(shares)
+    points = (np.arange(count) + uniform(scramble(key, np.arange(count)))) * ends[-1] / count
+    return np.minimum(ends.searchsorted(points, "right"), len(ends) - 1)
+
+
+def _shares(rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Half by rows and half by bytes."""
+    return (rows / rows.sum() + sizes / sizes.sum()) / 2 if sizes.sum() else rows / rows.sum()
+
+
+class Sampler:
+    """Draws about ``rows`` rows or ``size`` bytes, whichever is less, from the source with this ``number``."""
+
+    def __init__(self, source: Source, number: int, infos: tuple[SourceInfo, ...], rows: int, size: int) -> None:
+        self._source, self._number, self._infos = source, number, infos
+        self._rows = int(max(min(rows, size / source.row_size), 2 * _ROWS_A_SPOT))
+        self._read_bytes = _READ_FACTOR * size
+        self._key = derive("sample", infos[number].name, rows)
+
+    def draw(self, wanted: Collection[str] | None, identities: bool) -> Sample | None:
+        """None if there are no rows. With ``identities``, IDENTITY is among the columns."""
+        source, reader = self._source, self._source.reader
+        if isinstance(reader, PartReader):
+            return self._from_parts(reader, wanted, identities)
+        if not source.count:
+            return None
+        columns = [name for name in source.traits.columns if wanted is None or name in wanted]
+        stored = BlockCache(reader, [*columns, IDENTITY] if identities else columns, 0)
+        steps = source.selection.steps
+        while steps and isinstance(steps[-1], Permutation):
+            steps = steps[:-1]
+        selection = Selection(steps)
+        if source.count <= self._rows:
+            rows = selection.rows(reader.num_rows, np.arange(source.count), 0)
+            return Sample(self._span(stored.take(rows), rows), np.ones((1 + VARIATIONS, len(rows))), True)
+        cost = _LARGE_GROUP_BYTES if reader.large_groups else reader.shard_sizes.sum() / reader.shard_blocks.sum()
+        spots = self._spots(cost, int(reader.shard_sizes.sum()))
+        if (adjacent := selection.contiguous(reader.num_rows)) is not None:
+            found = self._in_blocks(stored, adjacent, spots)
+        else:
+            found = self._scattered(stored, selection, spots)
+        sample = self._thinned(found, spots)
+        assert sample is not None
+        return sample._replace(weights=sample.weights * source.count / sample.weights.sum(axis=1, keepdims=True))
+
+    def _spots(self, cost: float, total: int) -> int:
+        """An even number of them, if reading at one takes ``cost`` bytes, and at all of them ``total`` at most."""
+        affordable = _MOST_SPOTS if total <= self._read_bytes else self._read_bytes / cost
+        return 2 * int(max(min(self._rows / _ROWS_A_SPOT, affordable, _MOST_SPOTS) // 2, 1))
+
+    def _in_blocks(self, stored: BlockCache, wanted: range, spots: int) -> Iterator[_Found]:
+        """A block at each spot. Shards are drawn first, so that only their tables are needed."""
+
+        def clipped(starts: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            edges = np.clip(starts, wanted.start, wanted.stop)
+            return edges, _shares(np.diff(edges), sizes * (np.diff(edges) / np.diff(starts)))
+
+        reader = stored.reader
+        starts = offsets_of(reader.shard_rows)
+        _, of_shards = clipped(starts, reader.shard_sizes)
+        shards, counts = np.unique(spread(of_shards, spots, self._key), return_counts=True)
+        chosen: dict[tuple[int, int], list[tuple[int, int, int, float]]] = {}
+        for shard, count, table in zip(shards.tolist(), counts, reader.block_tables(shards.tolist()), strict=True):
+            firsts = starts[shard] + offsets_of(table.rows)
+            edges, of_blocks = clipped(firsts, table.sizes)
+            for block in spread(of_blocks, count, derive(self._key, shard)).tolist():
+                weight = 1 / (spots * of_shards[shard] * of_blocks[block])
+                chosen.setdefault((shard, block), []).append((firsts[block], edges[block], edges[block + 1], weight))
+        numbers = iter(range(spots))
+        for places, block in zip(chosen.values(), stored.blocks(list(chosen)), strict=True):
+            for first, low, high, weight in places:
+                columns = {name: column[low - first : high - first] for name, column in block.items()}
+                yield _Found(next(numbers), columns, np.arange(low, high), weight)
+
+    def _scattered(self, stored: BlockCache, selection: Selection, spots: int) -> Iterator[_Found]:
+        """At each spot, as many of the selected rows as lie in about one block."""
+        count, reader = self._source.count, stored.reader
+        places = np.arange(count) if count <= _MOST_CANDIDATES else spread(np.ones(count, bool), _MOST_CANDIDATES, 0)
+        rows = np.sort(selection.rows(reader.num_rows, places, 0))
+        blocks = (rows[-1] - rows[0] + 1) * reader.shard_blocks.sum() / reader.num_rows
+        width = int(max(min(len(rows) / blocks, len(rows) / spots), 1))
+        runs = spread(np.ones(-(-len(rows) // width)), spots, self._key).tolist()
+        chosen = [rows[run * width : (run + 1) * width] for run in runs]
+        columns, bounds = stored.take(np.concatenate(chosen)), offsets_of(np.array(list(map(len, chosen)))).tolist()
+        for spot, own in enumerate(chosen):
+            yield _Found(
+                spot, {name: each[bounds[spot] : bounds[spot + 1]] for name, each in columns.items()}, own, 1.0
+            )
+
+    def _from_parts(self, reader: PartReader, wanted: Collection[str] | None, identities: bool) -> Sample | None:
+        """Of a part that is too large to read to its end, the start stands for the rest."""
+        sizes = reader.shard_sizes
+        spots = self._spots(min(sizes.mean(), _LARGE_GROUP_BYTES / 4), int(sizes.sum()))
+        is_whole = reader.num_rows <= self._rows
+        if sizes.sum() <= self._read_bytes or is_whole:  # Every part is read, and shared out among the spots.
+            parts, weights = np.arange(len(sizes)), np.ones(len(sizes))
+        else:
+            parts, counts = np.unique(spread(sizes, spots, self._key), return_counts=True)
+            weights = counts * sizes.sum() / (spots * sizes[parts])
+        spots_a_part = -(-spots // len(parts))
+
+        def found() -> Iterator[_Found]:
+            for number, (part, weight) in enumerate(zip(parts.tolist(), weights.tolist(), strict=True)):
+                most = np.inf if sizes.sum() <= self._read_bytes else self._read_bytes / len(parts)
+                segments, size = _start_of(reader.segments(part, wanted, False), most)
+                if not segments:
+                    continue
+                weight *= max(sizes[part] / size, 1) if size > most else 1
+                firsts = np.array([len(each.sizes) for each in segments])
+                shares = _shares(firsts, np.array([each.sizes.sum() for each in segments]))
+                picks = range(len(segments)) if is_whole else spread(shares, spots_a_part, derive(self._key, part))
+                parsed = {pick: segments[pick].parse() for pick in set(picks)}
+                for place, pick in enumerate(picks):
+                    own = weight if is_whole else weight / (spots_a_part * shares[pick])
+                    for batch, records in parsed[pick].batches:
+                        rows = records + (part << RECORD_BITS)
+                        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+                        if identities:  # True ones would take counting lines, and any others hold out as many rows.
+                            columns[IDENTITY] = pa.array(scramble(0, rows))
+                        yield _Found(number * spots_a_part + place, columns, rows, own)
+
+        if not is_whole:
+            return self._thinned(found(), spots_a_part * len(parts))
+        spans = [self._span(each.columns, each.rows) for each in found()]
+        return Sample(Span.join(spans), np.ones((1 + VARIATIONS, sum(map(len, spans)))), True) if spans else None
+
+    def _thinned(self, found: Iterator[_Found], spots: int) -> Sample | None:
+        """An equal number of rows from each spot."""
+        spans, weights, count = [], [], -(-self._rows // spots)
+        for spot, columns, rows, weight in found:
+            kept, own = np.arange(len(rows)), np.full(len(rows), weight)
+            if len(rows) > count:
+                shares = _shares(np.ones(len(rows)), np.diff(row_ends(record_batch(columns, len(rows)))))
+                kept, times = np.unique(spread(shares, count, derive(self._key, "rows", spot)), return_counts=True)
+                own = weight * times / (count * shares[kept])
+            signs = (scramble(derive(self._key, "signs", spot // 2), np.arange(VARIATIONS)) % 2 == spot % 2) * 2 - 1
+            weights.append(np.outer(np.append(1, 1 + VARIATION * signs), own))
+            spans.append(self._span({name: column.take(kept) for name, column in columns.items()}, rows[kept]))
+        return Sample(Span.join(spans), np.hstack(weights)) if spans else None
+
+    def _span(self, columns: dict[str, pa.Array], rows: np.ndarray) -> Span:
+        plain = {name: unpacked(column) for name, column in columns.items()}
+        return Span.of(plain, rows, self._key, self._infos, self._number)
+
+
+def _start_of(segments: Iterator[Segment], most: float) -> tuple[list[Segment], int]:
+    """Segments until they have over ``most`` bytes, and their bytes."""
+    taken, size = [], 0
+    for segment in segments:
+        taken.append(segment)
+        if (size := size + int(segment.sizes.sum())) > most:
+            break
+    return taken, size
