@@ -36,7 +36,9 @@ class _Commands(click.Group):
         logger.addHandler(handler)
         try:
             return super().invoke(ctx)
-        except StreamdsError as error:
+        except (StreamdsError, OSError) as error:
+            if isinstance(error, BrokenPipeError):  # The reader has had enough, and click ends in silence.
+                raise
             if ctx.meta.get("json"):
                 click.echo(json.dumps({"error": str(error)}))
             _complain(f"Error: {error}")

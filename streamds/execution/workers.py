@@ -26,7 +26,7 @@ import numpy as np
 
 from streamds.columns.bad_rows import Failure
 from streamds.columns.span import Span
-from streamds.errors import StreamdsError, notice
+from streamds.errors import StreamdsError, notice, starting_workers
 from streamds.execution.messages import Message, decode, encode, receive, send
 from streamds.execution.status import StatusReader, StatusWriter
 from streamds.forking import free_output_streams
@@ -125,6 +125,7 @@ class _Worker:
         self.is_stopped = False  # For good. A thread that still waits for a reply must not replace the process.
         self._start()
 
+    @starting_workers()
     def _start(self) -> None:
         (self._socket, far_end), (status, far_status) = socket.socketpair(), socket.socketpair()
         _parent_ends.update([self._socket, status])
@@ -235,8 +236,12 @@ class WorkerPool:
         self._numbers = {pipeline: number for number, pipeline in enumerate(pipelines)}
         self._workers: deque[_Worker] = deque()
         self.close = weakref.finalize(self, _stop, self._workers, os.getpid())
-        for _ in range(size):
-            self._workers.append(_Worker(context, _Pipelines(pipelines), counters, limits))
+        try:
+            for _ in range(size):
+                self._workers.append(_Worker(context, _Pipelines(pipelines), counters, limits))
+        except BaseException:
+            self.close()  # The error's traceback would keep those that did start, and their open files.
+            raise
 
     def submit(self, pipeline: Pipeline, inputs: Inputs) -> Job:
         self._workers.rotate()

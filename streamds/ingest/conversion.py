@@ -15,16 +15,20 @@ import pyarrow as pa
 from fsspec import available_protocols
 
 from streamds.arguments import one_of
-from streamds.errors import StreamdsError
-from streamds.format import Contents, Destination, Shard, collect_garbage
+from streamds.errors import StreamdsError, notice
+from streamds.format import Contents, Destination, Shard
+from streamds.format.intents import INTENTS
 from streamds.format.schema import plain_schema
-from streamds.ingest.files import Interrupted, is_local, reading, replacing
+from streamds.format.upkeep import remove_unneeded
+from streamds.ingest.files import Interrupted, is_local, reading, replacing, size_if_present
 from streamds.ingest.journal import JOURNAL, note_key
 from streamds.ingest.readers.base import BadRow
 from streamds.ingest.settings import MODES, Mode, Settings, location
 from streamds.ingest.splits import DEFAULT_SPLIT, check_split_name
 from streamds.storage import Store, filesystem, redact
 from streamds.storage.filesystems import as_options, scheme_of
+
+REPEATED_FILES = "Files that the dataset had already, so that their rows are now in it twice: {}"
 
 
 @dataclass
@@ -87,7 +91,8 @@ class Conversion:
         self.fs, root = filesystem(self.dest, self.options_for(self.dest))
         if is_local(self.fs) and os.path.isfile(root):
             raise StreamdsError(f"{root} is a file, but a dataset is a folder. Is the destination missing or first?")
-        folders = [f"{root}/{JOURNAL}", *(path for path in (f"{root}/shards", root) if not os.path.exists(path))]
+        made = (f"{root}/{INTENTS}", f"{root}/shards", root)
+        folders = [f"{root}/{JOURNAL}", *(path for path in made if not os.path.exists(path))]
         self._new_folders = folders if is_local(self.fs) else []
         self.destination = Destination(self.store, "overwrite" if mode == "sync" else mode)
         self._check_rejects()
@@ -169,10 +174,12 @@ class Conversion:
             labels = change.label_names | {name: names for name, names in self.label_names.items() if names}
             changes[split] = Contents(change.shards, labels, change.metadata, change.schema, change.features)
         before, self._input_is_good = self.destination.version, True
-        summary.version = self.destination.commit(changes)
+        summary.version = self.destination.commit(changes, self._finish)
         summary.changed = summary.version != before
-        self.written -= {shard["name"] for change in self.changes.values() for shard in change.shards}
-        self._tidy()
+        if self.destination.was_rerun:
+            self.counts.pop(REPEATED_FILES, None)
+            summary.rows_written = 0
+            notice("An earlier run of this append was stopped after it had committed, so no rows are added again.")
         summary.notes += [text.replace("{}", f"{count:,}", 1) for text, count in self.counts.items() if count]
         if summary.rows_rejected:
             summary.notes.append(f"Bad rows set aside: {summary.rows_rejected:,}, in {redact(str(self.rejects))}")
@@ -208,7 +215,7 @@ class Conversion:
             return
         fs, path = filesystem(self.rejects, self.options_for(self.rejects))
         with reading(self.rejects, fs, "written"):
-            start = fs.cat_file(path, start=0, end=4096) if fs.exists(path) and fs.size(path) else None
+            start = fs.cat_file(path, start=0, end=4096) if size_if_present(fs, path) else None
         if start is not None and not re.match(rb'\{"(file|split)": .*"reason": ', start):
             raise StreamdsError(
                 f"{redact(self.rejects)} exists and holds no bad rows. Name a new file for the rejects."
@@ -221,6 +228,10 @@ class Conversion:
                     self._rejected.seek(0)
                     file.writelines(self._rejected)
 
+    def _finish(self) -> None:
+        self.written -= {shard["name"] for change in self.changes.values() for shard in change.shards}
+        self._tidy()
+
     def _tidy(self) -> None:
         """Remove this run's notes, and those of its shards that no version needs: equal shards share a name."""
         with contextlib.suppress(StreamdsError):  # Whatever is left harms nobody, and gc removes it.
@@ -228,9 +239,7 @@ class Conversion:
                 self.store.delete(
                     note.name for note in self.store.list(JOURNAL) if note_key(note.name) in self.journal_keys
                 )
-            if self.written and Destination(self.store, "append").version:
-                self.written &= set(collect_garbage(self.store, keep=1 << 62, grace=0, dry_run=True).names)
-            self.store.delete(sorted(self.written))
+            remove_unneeded(self.store, self.written)
         for folder in self._new_folders:
             with contextlib.suppress(OSError):
                 os.rmdir(folder)

@@ -20,7 +20,7 @@ from streamds.errors import StreamdsError, notice
 from streamds.format import IDENTITY, Run, SplitReader
 from streamds.format.features import feature_metadata
 from streamds.format.schema import conform, plain_batches, unify
-from streamds.ingest.files import replacing, suffix_of, without_compression
+from streamds.ingest.files import reading, replacing, size_if_present, suffix_of, without_compression
 from streamds.ingest.objects import Source
 from streamds.ingest.progress import ProgressBar
 from streamds.ingest.readers.base import gather
@@ -71,7 +71,9 @@ def export(
         raise StreamdsError(f"{format} is not written as {packing}. Text can end in .gz, .zst, .bz2 or .lz4.")
     if name and not overwrite:
         fs, path = filesystem(name, storage_options)
-        if fs.exists(path):
+        with reading(name, fs, "written"):
+            exists = size_if_present(fs, path) is not None
+        if exists:
             raise StreamdsError(f"{redact(name)} exists. To replace it, give --overwrite (in Python, overwrite=True).")
     changes: Counter[str] = Counter()  # Sentences with "{}" for the number.
     rows = 0

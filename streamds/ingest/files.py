@@ -104,6 +104,16 @@ def replacing(url: str, storage_options: dict[str, object] | None) -> Iterator[I
             os.remove(unfinished)
 
 
+def size_if_present(fs: AbstractFileSystem, path: str) -> int | None:
+    """None only if the store says that there is no such file. fsspec's ``exists`` also says no when it fails."""
+    try:
+        return with_retries(lambda: fs.info(path))["size"] or 0
+    except Exception as error:
+        if diagnose(error).kind is Kind.MISSING:
+            return None
+        raise
+
+
 def with_retries(request: Callable[[], T]) -> T:
     """Asks again after a fault that may pass. fsspec's client of the web never does."""
     for pause in _PAUSES:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamds.format import IDENTITY, Shard, identities
-from streamds.ingest.conversion import Conversion, SplitChange
+from streamds.ingest.conversion import REPEATED_FILES, Conversion, SplitChange
 from streamds.ingest.data_files import find_data
 from streamds.ingest.file_tasks import fingerprint
 from streamds.ingest.finding import location_of
@@ -163,7 +163,7 @@ def assemble(conversion: Conversion, split: str, entries: list[SourceEntry]) -> 
             summary.files_converted += len(entry.unit.files)
         before = records_of(conversion, split).get(entry.unit.name)
         if conversion.mode == "append" and before and before["stamp"] == entry.record["stamp"]:
-            conversion.counts["Files that the dataset had already, so that their rows are now in it twice: {}"] += 1
+            conversion.counts[REPEATED_FILES] += 1
     shapes = {frozenset(entry.record["columns"]): entry.unit.name for entry in entries if entry.record["columns"]}
     if len(shapes) > 1 and not conversion.settings.column_changes.columns:
         names = brief_list(list(shapes.values()))

@@ -23,7 +23,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO, Any, NoReturn, TypeVar
 
 from streamds.cores import usable_cores
-from streamds.errors import StreamdsError
+from streamds.errors import StreamdsError, starting_workers
 from streamds.ingest.files import Interrupted
 
 T = TypeVar("T")
@@ -104,6 +104,7 @@ class _ProcessRunner(TaskRunner):
 class _Worker:
     """A forked or a fresh process, which takes pickled tasks from one pipe and puts results in another."""
 
+    @starting_workers()
     def __init__(self, siblings: list["_Worker"]) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         if not _may_fork():

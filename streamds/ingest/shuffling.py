@@ -24,7 +24,10 @@ class Spool:
     """Batches of any schemas, in numbered piles, in one temporary file. It has no name, so even a kill leaves none."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        try:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        except OSError as error:
+            raise Interrupted(f"A temporary file cannot be made: {error}. Check TMPDIR and `ulimit -n`.") from None
         self.piles: dict[int, array[int]] = {}  # Where each of a pile's batches begins.
 
     def add(self, batch: pa.RecordBatch, pile: int = 0) -> None:

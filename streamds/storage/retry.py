@@ -1,5 +1,6 @@
 """The one retry policy: a request is repeated, and raced when it stalls, until it succeeds or its time is up."""
 
+import errno
 import numbers
 import os
 import queue
@@ -12,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
-from streamds.errors import StreamdsError, notice
+from streamds.errors import MORE_FILES, StreamdsError, notice
 from streamds.storage.faults import AlreadyExists, Damaged, Denied, Fault, Full, Kind, Missing, diagnose
 from streamds.storage.threads import Mailbox, PerProcess, io_threads
 
@@ -84,6 +85,8 @@ def failure(fault: Fault, verb: Verb, place: str, cause: str) -> StreamdsError:
     error, words = _ERRORS.get(fault.kind, (StreamdsError, "Cannot {verb} {place}: {cause}."))
     if fault.kind is Kind.MISSING and verb == "write":
         words = "Cannot write {place}: its bucket or repository is not there ({cause}). Create that first."
+    if os.strerror(errno.EMFILE) in cause:
+        words += f" {MORE_FILES}."
     return error(words.format(verb=verb, place=place, cause=cause.rstrip(".")))
 
 
