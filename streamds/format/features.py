@@ -82,14 +82,14 @@ def _from_yaml(spec: object) -> dict[str, object]:
         return {"_type": str(spec).title()}
     if not isinstance(spec, dict):
         return {"dtype": str(spec), "_type": "Value"}
-    kind, inner = next(iter(spec.items()), ("dtype", "null"))
+    kind, inner = next(iter(spec.items())) if spec else ("dtype", None)
     if kind in ("dtype", "struct"):
         return _from_yaml(inner)
     if kind == "sequence" and isinstance(inner, list):  # A sequence of records is stored as a record of lists.
         return {name: {"feature": field, "_type": "List"} for name, field in _from_yaml(inner).items()}
     if kind in ("list", "large_list", "sequence"):
         return {"feature": _from_yaml(inner), "_type": "List"}
-    options = dict(inner)
+    options = {**inner} if isinstance(inner, dict) else {}
     if isinstance(names := options.get("names"), dict):
         options["names"] = [str(names[number]) for number in sorted(names, key=int)]
     return options | {"_type": kind.title().replace("_", "")}

@@ -70,7 +70,7 @@ class StoredSplit(SplitReader):
         self.fingerprint, self.schema, self.label_names = own.fingerprint, own.schema, own.label_names
         self.shard_rows, self.shard_sizes, self.shard_blocks = own.rows, own.sizes, own.blocks
         self.column_sizes, self.stored_size, self.statistics = own.column_sizes, own.stored_size, own.statistics
-        self.num_rows = own.num_rows
+        self.num_rows, self.features = own.num_rows, own.features
         self._tables = _TableCache()
         self._fitting: set[bytes] = set()  # Shards' schemas that were found to fit the split's.
 

@@ -84,9 +84,10 @@ def read_card(read: Callable[[str], str], present: Collection[str], subset: str 
 
 def _as_list(value: object) -> list[dict[str, object]]:
     entries = value if isinstance(value, list) else [value] if value else []
-    if not all(isinstance(entry, dict) for entry in entries):
+    mappings = [entry for entry in entries if isinstance(entry, dict)]
+    if len(mappings) < len(entries):
         raise ValueError("configs and dataset_info must be lists of mappings")
-    return entries
+    return mappings
 
 
 def _choose(listed: list[dict[str, object]], infos: list[dict[str, object]], name: str | None, place: str) -> Subset:
@@ -122,7 +123,7 @@ def _patterns(data_files: object, folder: str) -> dict[str, list[str]]:
     patterns: dict[str, list[str]] = {}
     for entry in entries:
         split, paths = (entry["split"], entry["path"]) if isinstance(entry, dict) else (DEFAULT_SPLIT, entry)
-        for path in paths if isinstance(paths, list) else [paths]:
+        for path in map(str, paths if isinstance(paths, list) else [paths]):
             pattern = posixpath.normpath(posixpath.join(folder, path))
             if "://" in path or pattern.startswith(("/", "../")):
                 raise ValueError("it lists files outside its folder")

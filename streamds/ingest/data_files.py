@@ -9,6 +9,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from streamds.errors import StreamdsError
 from streamds.format.features import class_names, other_features
@@ -16,7 +17,7 @@ from streamds.ingest.cards import Subset, matching
 from streamds.ingest.files import SourceFile, without_compression
 from streamds.ingest.finding import Found, find_files
 from streamds.ingest.readers.base import Details, Unit
-from streamds.ingest.readers.formats import format_by_name
+from streamds.ingest.readers.formats import format_by_name, is_under
 from streamds.ingest.readers.layouts import brief_list, find_units, some
 from streamds.ingest.readers.options import ReadOptions
 from streamds.ingest.splits import DEFAULT_SPLIT, assign_splits, hub_splits, sharded_splits, split_of
@@ -89,7 +90,7 @@ def find_data(
         if card and len(merged := list(dict.fromkeys(unit.split for unit in units))) > 1:
             notes.append(f"The source's splits {some(merged)} all went to {split}. Name no split to keep them apart.")
         units = list({unit.name: replace(unit, split=split) for unit in units}.values())
-    data = DataFiles(units, found.url, card and card.name, card.known if card else (), found.commit, notes)
+    data = DataFiles(units, found.url, card.name if card else None, card.known if card else (), found.commit, notes)
     for name, members in data.splits.items():
         notes += _doubts(name, members, whole=found.is_folder, listed=bool(card and card.patterns) or bool(split))
     return data
@@ -135,15 +136,26 @@ def _by_their_names(units: list[Unit], is_folder: bool, default: str, notes: lis
     placed = [unit for unit in units if unit.split]
     if not strays or not placed:
         return [replace(unit, split=unit.split or default) for unit in units]
-    # Beside train.csv, extra.csv is something else. But a word such as "test" also turns up by chance: in the name of
-    # one file among many, in a document's title, or as the value of a partition.
-    has_training_data = any(unit.split == DEFAULT_SPLIT for unit in placed) and len(strays) <= 10 * len(placed)
-    by_chance = any(unit.format in ("text files", "media") or "constants" in unit.details for unit in strays)
-    if is_folder and (sharded or (has_training_data and not by_chance)):
+    if is_folder and (sharded or _is_laid_out_in_splits(placed, strays)):
         _note_strays([unit.name for unit in strays], notes)
         return placed
     notes.append(f"{brief_list([unit.name for unit in strays])}: names no split, so it went to {default}")
     return [replace(unit, split=unit.split or default) for unit in units]
+
+
+def _is_laid_out_in_splits(placed: list[Unit], strays: list[Unit]) -> bool:
+    """Whether the files that name a split are the dataset, so that extra.csv beside train.csv is no part of it.
+
+    A word such as "train" also turns up by chance: in one name among many, in a document's title, as the value of a
+    partition, or in one corner of a collection.
+    """
+    if not any(unit.split == DEFAULT_SPLIT for unit in placed) or len(strays) > 10 * len(placed):
+        return False
+    if any(unit.format in ("text files", "media") or "constants" in unit.details for unit in strays):
+        return False
+    homes = {"/".join(takewhile(lambda part: not split_of(part), unit.name.split("/"))) for unit in placed}
+    elsewhere = [unit for unit in strays if not any(is_under(unit.name, home) for home in homes)]
+    return len(elsewhere) <= len(placed)
 
 
 def _note_strays(names: list[str], notes: list[str]) -> None:
@@ -183,7 +195,7 @@ def _doubts(split: str, units: list[Unit], whole: bool, listed: bool) -> list[st
     stems = defaultdict(list)
     series = defaultdict(set)
     for name in names:
-        stems[posixpath.splitext(without_compression(name))[0]].append(name)
+        stems[re.sub(r"\.[A-Za-z]+$", "", without_compression(name))].append(name)
         if match := _NUMBERED.match(name):
             series[match[1], int(match[3])].add(int(match[2]))
     if twins := next((group for group in stems.values() if len(group) > 1), None):

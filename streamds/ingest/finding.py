@@ -155,7 +155,7 @@ def _list(
     with reading(source, fs):
         fs.invalidate_cache()
         paths = expand_braces(path)
-        if len(paths) == 1 or (not _is_web(fs) and fs.exists(path)):
+        if len(paths) == 1 or (not _is_web(fs) and _look_up(fs, path)):
             return [_list_path(fs, path, source, subset)]
 
     def list_one(path: str) -> _Listing:
@@ -194,10 +194,11 @@ def _list_path(fs: AbstractFileSystem, path: str, url: str, subset: str | None) 
         infos = {path: _file_info(fs, path, with_retries(lambda: fs.info(path)))}
         return _Listing(fs, posixpath.dirname(_without_query(fs, path)), infos, "file")
     path = path.rstrip("/") or "/"
-    if fs.isdir(path):
+    own = _look_up(fs, path)
+    if own and own["type"] == "directory":
         listing = _list_folder(fs, path, url, subset)
-    elif fs.exists(path):
-        return _Listing(fs, posixpath.dirname(path), {path: _file_info(fs, path, fs.info(path))}, "file")
+    elif own:
+        return _Listing(fs, posixpath.dirname(path), {path: _file_info(fs, path, own)}, "file")
     elif glob.has_magic(path):
         infos = {}
         for match, info in fs.glob(path, detail=True).items():
@@ -208,6 +209,14 @@ def _list_path(fs: AbstractFileSystem, path: str, url: str, subset: str | None) 
         raise NoFiles(f"There is no file or folder at {redact(url)}.")
     refuse_tables([*(path[len(listing.base) :] for path in listing.infos), *_around(listing)], redact(url))
     return listing
+
+
+def _look_up(fs: AbstractFileSystem, path: str) -> _Info | None:
+    """None if nothing is there. fsspec's ``exists`` and ``isdir`` say the same of a store that fails to answer."""
+    # Credentials that may list a bucket need not allow a request for the pattern itself.
+    with suppress(FileNotFoundError, NotADirectoryError, *([PermissionError] if glob.has_magic(path) else [])):
+        return with_retries(lambda: fs.info(path)) if not is_local(fs) else fs.info(path)
+    return None
 
 
 def _list_folder(fs: AbstractFileSystem, folder: str, url: str, subset: str | None) -> _Listing:

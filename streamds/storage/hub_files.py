@@ -78,10 +78,6 @@ class HubFiles(AbstractFileSystem):
             return info
         raise FileNotFoundError(path)
 
-    def exists(self, path: str, **_: object) -> bool:
-        """Unlike the inherited method, this lets errors pass."""
-        return not self._inside(path) or path in self._listing(posixpath.dirname(path), recursive=False)
-
     def cat_file(self, path: str, start: int = 0, end: int = 0, **_: object) -> bytes:
         return bytes(next(self._store.read_ranges([Range(self._inside(path), start, end)])))
 

@@ -26,9 +26,13 @@ def folder(path, names):
         ("_a.jsonl _b.jsonl", {"train": "_a.jsonl _b.jsonl"}, ""),
         ("_day=1/p.parquet", {"train": "_day=1/p.parquet"}, ""),
         ("a.jsonl manifest.json run_stats.json", {"train": "a.jsonl"}, "manifest.json, run_stats.json"),
+        ("a.txt b.txt metadata.json", {"train": "a.txt b.txt"}, "metadata.json"),
+        ("a.tfrecord-0-of-2 a.tfrecord-1-of-2", {"train": "a.tfrecord-0-of-2 a.tfrecord-1-of-2"}, ""),
         ("metadata.json", {"train": "metadata.json"}, ""),
         ("0.tar 0.parquet 0_stats.json 1.tar 1.parquet metadata.csv", {"train": "0.tar 1.tar"}, "0.parquet"),
         ("train.jsonl holdout.jsonl all.jsonl", {"train": "train.jsonl"}, "none of the splits: all.jsonl, holdout"),
+        ("train/a.csv unsup/a.csv unsup/b.csv", {"train": "train/a.csv"}, "none of the splits: unsup/a.csv"),
+        ("a/x.csv b/x.csv c/train.csv", {"train": "a/x.csv b/x.csv c/train.csv"}, "names no split"),
         ("corpus.jsonl dev.jsonl", {"train": "corpus.jsonl", "validation": "dev.jsonl"}, "names no split"),
         ("by=bus/p.parquet by=train/p.parquet", {"train": "by=bus/p.parquet by=train/p.parquet"}, "names no split"),
         (

@@ -2,6 +2,7 @@
 
 import datetime as dt
 import json
+from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
@@ -34,6 +35,13 @@ def test_an_index_elsewhere_gives_a_dataset_that_reads(raw, dest):
     assert (list(indexed), sorted(indexed.splits), len(list(raw.iterdir()))) == ([{"id": 1}], ["test", "train"], 3)
     with pytest.raises(StreamdsError, match="no Parquet files"):
         sds.index(raw / "*.csv", dest)
+
+
+def test_an_index_of_the_first_release_keeps_its_rows():
+    """That release left partition columns out, gave JSON as its text, and read all INT96 times as nanoseconds."""
+    rows = sds.open(Path(__file__).parent / "indexed_by_release")
+    assert list(rows) == [{"call": '{"x": 1}', "at": pd.Timestamp("2020-01-02 03:04:05")}]
+    assert rows.schema.field("at").type == pa.timestamp("ns")
 
 
 @both_ways

@@ -90,7 +90,8 @@ def _without_paperwork(files: Files, listed: bool) -> Files:
     dropped = uncommitted(files) | {name for name in files if _PAPERWORK.fullmatch(posixpath.basename(name))}
     files = {name: file for name, file in files.items() if name not in dropped}
     data = {name: file for name, file in files.items() if listed or not is_record(name, file)}
-    if any(format_by_name(file) not in (None, "text") or not suffix_of(name) for name, file in data.items()):
+    formats = [format_by_name(file) if suffix_of(name) else "unknown" for name, file in data.items()]
+    if [format for format in formats if format] not in ([], ["text"]):  # A lone text file may be a note on the rest.
         return data
     return data | {name: file for name, file in files.items() if format_by_name(file)}
 
