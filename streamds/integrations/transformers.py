@@ -11,7 +11,7 @@ import torch
 from streamds.dataset import Dataset
 from streamds.errors import StreamdsError
 from streamds.integrations.accelerate import PreparedLoader, gather_for_metrics, require_own_share
-from streamds.loader import Loader, is_batched, progress_of
+from streamds.loader import Loader, has_model_inputs, is_batched, progress_of
 from streamds.stream import Stream
 
 try:
@@ -198,10 +198,37 @@ class TrainerMixin(_Host):
     def _batched(self, stream: Stream, batch_size: int, training: bool) -> Stream:
         if is_batched(stream):
             return stream
+        is_stock = self.data_collator is self._default_collator
+        # The rows are left as they are if a checkpoint was saved on them so, or its state would be refused.
+        is_raw = is_stock and not has_model_inputs(stream) and not (training and self._was_saved_on(stream))
         collate = None
-        if self.data_collator is not self._default_collator:
+        if not is_stock or (is_raw and self.data_collator is not transformers.default_data_collator):
             collate = self._get_collator_with_removed_columns(self.data_collator)
+        elif is_raw:
+            stream = self._as_model_inputs(stream)
         return stream.batch(batch_size, drop_last=training and self.args.dataloader_drop_last, collate=collate)
+
+    def _as_model_inputs(self, stream: Stream) -> Stream:
+        """The columns that the model takes, under the names that the stock collator gives them."""
+        names = stream.column_names
+        if self.args.remove_unused_columns:
+            self._set_signature_columns_if_needed()
+            used = [name for name in names if name in self._signature_columns]
+            if not used:
+                raise StreamdsError(
+                    f"The model takes none of the columns {names}. Tokenize the rows, or set "
+                    "remove_unused_columns=False."
+                )
+            stream, names = stream if used == names else stream.select(used), used
+        label = next((name for name in ("label", "label_ids") if name in names), None)
+        return stream if label is None or "labels" in names else stream.rename(label, "labels")
+
+    def _was_saved_on(self, stream: Stream) -> bool:
+        """Whether the checkpoint's recipe is this stream followed by a ``batch`` that pads by itself."""
+        if not self._checkpoint:
+            return False
+        *stages, (_, _, batch) = _saved_state(self._checkpoint)["recipe"]
+        return not batch.get("collate") and len(stages) == len(Loader(stream).state_dict()["recipe"])
 
     def _loader_options(self) -> dict[str, Any]:
         args = self.args
@@ -227,7 +254,7 @@ class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
     """The same for ``transformers.Seq2SeqTrainer``: ``Seq2SeqTrainer(model, args, train_dataset=stream)``."""
 
 
-def _saved_state(checkpoint: str) -> Mapping[str, object]:
+def _saved_state(checkpoint: str) -> Mapping[str, Any]:
     path = Path(checkpoint, STATE_FILE)
     try:
         return json.loads(path.read_text())
