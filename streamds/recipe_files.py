@@ -22,18 +22,26 @@ SUFFIXES = (".toml", ".yaml", ".yml", ".json")
 _SOURCE_KEYS = ("dataset", "split", "subset", "columns", "version")
 _OPENING = ("storage_options", "cache", "retry", "allow_outside")
 _VERBS = (
-    *(
-        "select",
-        "drop",
-        "rename",
-        "filter",
-        "prompt",
-        "tokenize",
-        "tokenize_completions",
-        "mask_tokens",
-        "corrupt_spans",
-    ),
-    *("holdout", "permute", "sort", "deduplicate", "shuffle", "take", "skip", "repeat", "pack", "batch"),
+    "select",
+    "drop",
+    "rename",
+    "filter",
+    "decode",
+    "prompt",
+    "tokenize",
+    "tokenize_completions",
+    "mask_tokens",
+    "corrupt_spans",
+    "holdout",
+    "permute",
+    "sort",
+    "deduplicate",
+    "shuffle",
+    "take",
+    "skip",
+    "repeat",
+    "pack",
+    "batch",
 )
 _MOST_VALUES = 1_000_000
 

@@ -24,6 +24,7 @@ from streamds.recipe.nodes import Node, Recipe, followed_by
 from streamds.recipe.stage import Stage
 from streamds.recipe.traits import Traits
 from streamds.stages.batch.options import batch_stage
+from streamds.stages.decode import Decode
 from streamds.stages.expression_filter import ExpressionFilter
 from streamds.stages.functions import Filter, FlatMap, map_stage
 from streamds.stages.holdout import Holdout
@@ -159,6 +160,25 @@ class Stream:
         """
         return self.map(function, batched=True, batch_size=whole_number("size", size, 1))
 
+    def decode(
+        self,
+        column: str | Sequence[str],
+        *,
+        mode: str | None = None,
+        sampling_rate: int | None = None,
+        mono: bool = True,
+    ) -> Self:
+        """Turn images into PIL images and sounds into float32 arrays: ``ds.decode("image", mode="RGB")``.
+
+        A value is a file's bytes, a record of ``bytes`` and ``path``, or a list of these. It needs the ``media`` extra.
+
+        Args:
+            mode: Convert images to this mode of Pillow's.
+            sampling_rate: Resample sounds to this rate. Without it, a column ``<name>_sampling_rate`` has their own.
+            mono: Average a sound's channels. Otherwise one with several has the shape (samples, channels).
+        """
+        return self._then(Decode.of(column, mode, sampling_rate, mono))
+
     def with_format(self, format: Literal["numpy", "np", "torch", "pytorch", "pt"]) -> Self:
         """Give each row's numbers, and lists of them, as ``"numpy"`` or ``"torch"`` values. Text stays text.
 
@@ -240,6 +260,9 @@ class Stream:
         target: str | None = None,
         messages: str | None = None,
         word_labels: str | None = None,
+        answers: str | None = None,
+        offsets: bool = False,
+        token_type_ids: bool | None = None,
         columns: Mapping[str, int | None] | Sequence[str] | None = None,
         style: Literal["seq2seq", "causal"] | None = None,
         max_length: int | None = None,
@@ -273,6 +296,11 @@ class Stream:
             target: The text to train on. It needs a ``style``.
             messages: A column of conversations, for the tokenizer's chat template. Labels are the assistant's tokens.
             word_labels: A column of one label a word. ``text`` is then a column of lists of words.
+            answers: A column of SQuAD-style answers, whose first becomes ``start_positions`` and ``end_positions``.
+                They lie in the text that ``truncation`` cuts, which by default is ``pair``.
+            offsets: Add ``offset_mapping``: each token's start and end in its text, in characters.
+            token_type_ids: Whether to add them. By default pairs have them if the tokenizer's model takes them, and a
+                single text has them if they are not all 0.
             columns: Several columns to encode apart, each into ``<name>_ids``, or a mapping from each to its own max
                 length. A column of a ragged table, such as ``"lines.name"``, gets one list of ids a line.
             style: ``"seq2seq"`` makes the target the ``labels``. ``"causal"`` joins text and target, and trains on
@@ -735,6 +763,11 @@ def with_stage(stream: Stream, stage: Stage) -> Stream:
 def recipe_of(stream: Stream) -> Recipe:
     """All that an integration sees of a stream beyond its public methods."""
     return stream._recipe
+
+
+def has_model_inputs(stream: Stream) -> bool:
+    """Whether ``tokenize`` or ``pack`` has told ``batch`` which columns a model takes, and how to pad them."""
+    return stream._traits.tokens is not None or stream._traits.packed
 
 
 def _unpickle(kind: type[Stream], node: bytes, epoch: int) -> Stream:

@@ -14,8 +14,9 @@ from streamds.columns.span import ROW, SOURCE, Span
 from streamds.columns.values import decode_values
 from streamds.execution import run
 from streamds.format import PartReader
-from streamds.inspection.page import Block, Field, Fields, Note, Page, Section
+from streamds.inspection.page import Block, Field, Fields, Note, Page, Pictures, Section
 from streamds.inspection.terminal import count, spelled
+from streamds.inspection.thumbnails import thumbnails
 from streamds.inspection.tracing import Lost, Silent, before_batching, trace_columns, traced, traits_along
 from streamds.reading.block_cache import BlockCache
 from streamds.reading.parts import stored_row
@@ -93,6 +94,7 @@ class Preview(Page):
                 names = labels if title == "source" else {}
                 pairs: list[Field] = [(name, spelled(value, names.get(name, ()))) for name, value in values.items()]
                 yield Fields(pairs, self._full, title)
+        yield Pictures(list(thumbnails(row.source | row.values)))
         for name, tokens in row.tokens.items():
             trained, has_lines = row.trained.get(name), name == INPUT_IDS and bool(row.lines)
             for line, (start, stop) in enumerate(pairwise(row.lines if has_lines else [0, len(tokens)])):

@@ -11,8 +11,8 @@ import torch
 from streamds.dataset import Dataset
 from streamds.errors import StreamdsError
 from streamds.integrations.accelerate import PreparedLoader, gather_for_metrics, require_own_share
-from streamds.loader import Loader, has_model_inputs, is_batched, progress_of
-from streamds.stream import Stream
+from streamds.loader import Loader, is_batched, progress_of
+from streamds.stream import Stream, has_model_inputs
 
 try:
     import transformers

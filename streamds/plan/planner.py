@@ -23,6 +23,7 @@ from streamds.plan.flows.apply import Apply
 from streamds.plan.flows.base import Flow, nothing_to_repeat
 from streamds.plan.flows.batches import Batches
 from streamds.plan.flows.cut import Recut
+from streamds.plan.flows.late_stages import BatchesBeforeStages, split_late_stages
 from streamds.plan.flows.mix import Clock, Mixer
 from streamds.plan.flows.parts import ReadParts
 from streamds.plan.flows.read import Read
@@ -43,6 +44,7 @@ from streamds.recipe.stage import (
     ShuffleStage,
     Stage,
     Wanted,
+    wanted_along,
 )
 from streamds.recipe.traits import Tokens
 from streamds.stages.holdout import holdout_after_pack
@@ -101,7 +103,9 @@ class Plan:
             waiting += reversed(flow.inputs)
 
     def pipelines(self) -> list[Pipeline]:
-        return [flow.pipeline for flow in self.flows() if isinstance(flow, Read | ReadParts | Apply)]
+        return [
+            flow.pipeline for flow in self.flows() if isinstance(flow, Read | ReadParts | Apply | BatchesBeforeStages)
+        ]
 
     def _flow(self, node: Node, demand: _Demand) -> Flow:
         if isinstance(node, Source):
@@ -153,10 +157,9 @@ class Plan:
                 return Apply(self._flow(node.before, replace(below, clock=clock)), pipeline, grouper)
             case BatchStage():
                 self.batching = stage
-                rows = self._flow(
-                    node.before, replace(below, clock=Clock(stage.size) if clock and stage.size else None)
+                return self._batches(
+                    node.before, stage, replace(below, clock=Clock(stage.size) if clock and stage.size else None)
                 )
-                return Batches(rows.aligned(stage.size, stage.drop_last) if stage.size else rows, stage)
         raise NotImplementedError(stage)
 
     def _read_parts(self, source: Source, reader: PartReader, demand: _Demand) -> ReadParts:
@@ -168,6 +171,18 @@ class Plan:
             parts = PartSource(reader, demand.wanted, demand.identities, None)
         self.shares[name] = demand.share
         return ReadParts(parts, _shuffle_of(source, demand), list(self.sources).index(name), self.infos, Pipeline(name))
+
+    def _batches(self, before: Node, stage: BatchStage, demand: _Demand) -> Batches:
+        before, late = split_late_stages(before, stage)
+        wanted = wanted_along(late, demand.wanted)
+        rows = self._flow(before, replace(demand, wanted=None if wanted[0] is None else wanted[0] | stage.keys))
+        rows = rows.aligned(stage.size, stage.drop_last) if stage.size else rows
+        if not late:
+            return Batches(rows, stage)
+        pipeline = Pipeline("")
+        for each, after in zip(late, wanted[1:], strict=True):
+            pipeline = pipeline.then(each, after)
+        return BatchesBeforeStages(rows, stage, pipeline)
 
     def _read(self, source: Source, demand: _Demand) -> Flow:
         if isinstance(source.reader, PartReader):

@@ -145,6 +145,14 @@ class RowStage(Stage):
         return None
 
 
+def wanted_along(stages: Sequence[RowStage], wanted: Wanted) -> list[Wanted]:
+    """The columns wanted before each stage, and after the last."""
+    along = [wanted]
+    for stage in reversed(stages):
+        along.insert(0, stage.needs(along[0]))
+    return along
+
+
 class GroupStage(Stage):
     """A stage that rearranges one group of rows at a time. After a seek, it is handed the group again."""
 

@@ -13,7 +13,7 @@ from streamds.order.selection import Chosen, Selection, chunks, row_number_type
 from streamds.recipe.counters import Counters
 from streamds.recipe.mixture import joined_traits
 from streamds.recipe.nodes import Node, Recipe, Source, Step, describe, sources_of, stages_of
-from streamds.recipe.stage import RowStage, Wanted
+from streamds.recipe.stage import RowStage, Wanted, wanted_along
 from streamds.recipe.trace import Description
 from streamds.recipe.traits import Traits
 
@@ -83,7 +83,7 @@ class ByDataset(RowStage):
     def needs(self, wanted: Wanted) -> Wanted:
         needed: set[str] = set()
         for names, stages in zip(self._names, self._stages, strict=True):
-            own = _wanted_along(stages, wanted)[0]
+            own = wanted_along(stages, wanted)[0]
             needed.update(here for here, name in names.items() if own is None or name in own)
         return frozenset(needed)
 
@@ -106,14 +106,6 @@ class ByDataset(RowStage):
         span.marks[:, SOURCE] = 0
         span.marks[:, ROW] -= self._first_rows[number]
         stages = self._stages[number]
-        for stage, after in zip(stages, _wanted_along(stages, wanted)[1:], strict=True):
+        for stage, after in zip(stages, wanted_along(stages, wanted)[1:], strict=True):
             span = stage.apply(span, after, counters).only(after)
         return span
-
-
-def _wanted_along(stages: Sequence[RowStage], wanted: Wanted) -> list[Wanted]:
-    """The columns wanted before each stage, and after the last."""
-    along = [wanted]
-    for stage in reversed(stages):
-        along.insert(0, stage.needs(along[0]))
-    return along

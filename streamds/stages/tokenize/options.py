@@ -14,6 +14,7 @@ from streamds.recipe.traits import Cells, Tokens, Traits
 from streamds.stages.styles import STYLES
 from streamds.stages.styles.causal import CAUSAL
 from streamds.stages.styles.plain import PLAIN
+from streamds.stages.tokenize.answers import Locator
 from streamds.stages.tokenize.cells import TokenizeCells
 from streamds.stages.tokenize.chat import SYSTEM, ChatEncoder, Tools
 from streamds.stages.tokenize.encoders import AnswerEncoder, Encoder, WordEncoder
@@ -26,8 +27,8 @@ from streamds.text.chat.template import TRAIN_ON, ChatSettings, ChatTemplate, Tr
 from streamds.text.templates.files import read_template
 
 _TRUNCATIONS: tuple[Strategy, ...] = ("longest_first", "only_first", "only_second", "error")
-# The arguments that name a column to go into ``input_ids`` or ``labels``.
-_FIELDS = ("text", "pair", "target", "messages", "word_labels")
+# The arguments that name a column from which a model's inputs or targets are made.
+_FIELDS = ("text", "pair", "target", "messages", "word_labels", "answers")
 # The arguments that mean nothing without another.
 _NEEDS = {
     "max_target_length": "target",
@@ -44,6 +45,8 @@ _NEEDS = {
 }
 # The arguments that rule out others.
 _EXCLUDES = {
+    "answers": ("messages", "target", "word_labels", "style"),
+    "offsets": ("messages", "target", "word_labels", "columns"),
     "messages": ("text", "pair", "target", "word_labels", "source_language"),
     "word_labels": ("pair", "target", "style"),
     "add_generation_prompt": ("train_on",),
@@ -60,6 +63,9 @@ class TokenizeOptions:
     target: str | None
     messages: str | None
     word_labels: str | None
+    answers: str | None
+    offsets: bool
+    token_type_ids: bool | None
     columns: Mapping[str, int | None] | Sequence[str] | None
     style: str | None
     max_length: int | None
@@ -96,7 +102,9 @@ class TokenizeOptions:
             styled = replace(tokens, style=self._style, decoder_start_id=start)
             if self.messages and self.train_on == "each":
                 stages.append(SplitTurns(self.messages))
-            stages.append(Tokenize(styled, encoder, target_encoder, limits))
+            locator = Locator(encoder, bool(self.offsets), self.answers) if self.answers or self.offsets else None
+            type_ids = one_of("token_type_ids", self.token_type_ids, (None, True, False))
+            stages.append(Tokenize(styled, encoder, target_encoder, limits, locator, type_ids))
         if cells:
             stages.append(TokenizeCells(tokens, cells, self._layout(tokenizer), limits))
         return stages
@@ -139,6 +147,8 @@ class TokenizeOptions:
         for name in ("pair", "max_target_length", "target_language", "decoder_start_id"):
             if self._given(name) and self._style.predicts_next_token:
                 raise StreamdsError(f'{name} has no meaning with style="{self._style.name}", where a row is one text.')
+        if self.answers and self.pair and self.truncation in ("longest_first", "error"):
+            raise StreamdsError("With answers, truncation names the text that holds them. By default that is pair.")
         if self.overlap is not None and (self.truncation == "error" or self.columns is not None):
             raise StreamdsError('overlap does not go with truncation="error" or with columns.')
 
@@ -167,6 +177,8 @@ class TokenizeOptions:
         if truncation is None and self.truncation is not None:
             one_of("truncation", self.truncation, (*_TRUNCATIONS, *sharing))
             truncation = one_of("truncation", self.truncation, _TRUNCATIONS)
+        if truncation is None and self.answers and self.pair:
+            truncation = "only_second"  # The answers are in the text that is cut.
         names = [*fields, *(each.path for each in cells)]
         side = self.truncation_side or getattr(self.tokenizer, "truncation_side", "right")
         given = side if isinstance(side, Mapping) else dict.fromkeys(names, side)

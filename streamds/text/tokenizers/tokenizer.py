@@ -107,6 +107,10 @@ class Tokenizer:
         self._guarded.texts += guarded
         return ids_and_ranges
 
+    def character_offsets(self, texts: pa.Array) -> np.ndarray:
+        """For each id that ``encode`` gives, a line with its start and end in characters. The reference finds them."""
+        return self._reference.character_offsets(as_texts(texts))
+
     def layout(self, *, pair: bool = False, target: bool = False) -> tuple[Slot, ...]:
         """Where special ids stand around sequence 0, and sequence 1 of a pair."""
         layouts = self._definition.target_layouts if target else self._definition.layouts
