@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import streamds as sds
 from streamds import StreamdsError
+from streamds.columns.arrays import object_column
 from streamds.text import load_tokenizer
 from streamds.text.chat.columns import render_columns
 from streamds.text.chat.messages import read_conversation
@@ -93,11 +94,11 @@ SETTINGS = ChatSettings(BYTES.special_tokens, ("<s>", "</s>", "<mask>"), "assist
 TEMPLATES = {style: ChatTemplate(source, SETTINGS) for style, source in STYLES.items()}
 
 
-@given(st.lists(st.tuples(st.lists(MESSAGES, min_size=1, max_size=4), st.none() | TEXTS), max_size=5))
-def test_rendering_by_columns_equals_rendering_by_rows(rows):
+@given(st.lists(st.tuples(st.lists(MESSAGES, min_size=1, max_size=4), st.none() | TEXTS), max_size=5), st.booleans())
+def test_rendering_by_columns_equals_rendering_by_rows(rows, as_objects):
     chats, systems = zip((chat("Q", "A"), "S"), *rows, strict=True)
     for style, made in TEMPLATES.items():
-        column = pa.array([chat("sliced off"), *chats])[1:]
+        column = (object_column if as_objects else pa.array)([chat("sliced off"), *chats])[1:]
         rendered = render_columns(made, column, pa.array(systems), np.ones(len(chats), bool))
         assert (rendered is None) == (style == "measures")
         for row, text in zip(rendered.rows, rendered.texts.to_pylist(), strict=True) if rendered else ():

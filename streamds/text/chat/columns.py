@@ -7,24 +7,25 @@ sequence of roles and weights, and Arrow fills it in. Every other conversation, 
 import re
 from bisect import bisect_right
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamds.columns.arrays import is_number, is_text
+from streamds.columns.arrays import from_values, is_number, is_text, with_nulls
 from streamds.columns.ragged import offsets_of, ranges
 from streamds.text.chat.blanks import Blank, Inspected, recording_exceptions
 from streamds.text.chat.jinja import Message
-from streamds.text.chat.messages import LAYOUTS, READ_KEYS, WEIGHT_KEYS, read_conversation
+from streamds.text.chat.messages import LAYOUTS, READ_KEYS, WEIGHT_KEYS, read_conversation, weight_of
 from streamds.text.chat.notes import Note
 from streamds.text.chat.template import ChatTemplate
 from streamds.text.engines.texts import as_texts, bytes_of, texts_of
 from streamds.text.templates import arrow as templates_arrow
 
 _TEXT = pa.large_string()
+_LAYOUT_KEYS = frozenset(chain.from_iterable(LAYOUTS))
 _SYSTEM_COLUMN = "\0system"  # In a shape, the role of a system prompt that comes from a column.
 
 # A form is rendered with placeholders for the messages. The spaces around one show whether the template trims it.
@@ -75,7 +76,7 @@ def render_columns(
 
     ``systems`` is the column of system prompts, or None.
     """
-    messages = _read(template, chats)
+    messages = _from_objects(template, chats) if isinstance(chats, np.ndarray) else _from_arrow(template, chats)
     if messages is not None and systems is not None:
         messages = _with_systems(messages, systems)
     if messages is None:
@@ -103,7 +104,37 @@ def render_columns(
     return _filled(forms, (np.cumsum(has_form) - 1)[kinds[usable]], rows[usable], messages, trimmed)
 
 
-def _read(template: ChatTemplate, chats: object) -> _Messages | None:
+def _matters(template: ChatTemplate, key: str) -> bool:
+    """Whether a message with this key, beside those of its role, text and weight, must be left to Jinja."""
+    return key in READ_KEYS or key in _LAYOUT_KEYS or key in template.source
+
+
+def _from_objects(template: ChatTemplate, chats: np.ndarray) -> _Messages | None:
+    """Chats are objects when their messages differ in their keys, or just in the order of these."""
+    names: dict[str, int] = {}
+    codes, texts = [], []
+    lists = [chat if type(chat) is list else () for chat in chats.tolist()]
+    for message in chain.from_iterable(lists):
+        code, text = -1, None
+        if type(message) is dict:
+            role_key, text_key = keys = LAYOUTS[LAYOUTS[0][0] not in message]
+            role, text, weight = message.get(role_key), message.get(text_key), 1
+            if len(message) > 2:
+                others = (key for key in message if key not in keys and message[key] is not None)
+                weight = None if any(_matters(template, key) for key in others) else weight_of(message)
+            if type(role) is str and type(weight) in (int, float, bool) and weight in (0, 1):
+                code = 2 * names.setdefault(role, len(names)) + (weight == 1)
+        codes.append(code)
+        texts.append(text if type(text) is str else "")
+    try:
+        array = pa.array(texts, _TEXT)
+    except UnicodeError:
+        return None
+    offsets = offsets_of(np.fromiter(map(len, lists), np.int64, len(lists)))
+    return _Messages(list(names), np.array(codes, np.int32), array, np.arange(len(codes)), offsets)
+
+
+def _from_arrow(template: ChatTemplate, chats: object) -> _Messages | None:
     if not isinstance(chats, pa.ListArray | pa.LargeListArray):
         return None
     messages = chats.flatten()
@@ -119,8 +150,7 @@ def _read(template: ChatTemplate, chats: object) -> _Messages | None:
         given = fields[name].cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         weights = np.where(fields[name].is_valid().to_numpy(zero_copy_only=False), given, weights)
     for name in fields.keys() - keys:
-        is_read = name in READ_KEYS or (name in WEIGHT_KEYS and not is_number(fields[name].type))
-        if is_read or name in template.source:
+        if _matters(template, name) or (name in WEIGHT_KEYS and not is_number(fields[name].type)):
             odd |= fields[name].is_valid().to_numpy(zero_copy_only=False)
     odd |= (weights != 0) & (weights != 1)
     codes = np.where(odd, -1, 2 * roles.indices.to_numpy() + (weights == 1)).astype(np.int32)
@@ -130,6 +160,8 @@ def _read(template: ChatTemplate, chats: object) -> _Messages | None:
 
 
 def _with_systems(messages: _Messages, systems: object) -> _Messages | None:
+    if isinstance(systems, np.ndarray):  # Some tasks of a mixture lack the column.
+        systems = from_values(with_nulls(systems))
     if isinstance(systems, pa.NullArray):
         return messages
     if not isinstance(systems, pa.Array) or not is_text(systems.type):

@@ -42,10 +42,10 @@ def is_trained(message: object) -> bool:
     """Whether a message, in whichever layout, is the assistant's and has a weight other than 0."""
     if not isinstance(message, dict):
         return False
-    return any(_ROLES.get(str(message.get(key))) == "assistant" for key, _ in LAYOUTS) and _weight(message) != 0
+    return any(_ROLES.get(str(message.get(key))) == "assistant" for key, _ in LAYOUTS) and weight_of(message) != 0
 
 
-def _weight(message: Message) -> object:
+def weight_of(message: Message) -> object:
     return next((message[key] for key in WEIGHT_KEYS if message.get(key) is not None), 1)
 
 
@@ -109,7 +109,7 @@ def _message(stored: object, forms: Forms, notes: list[Note]) -> Message:
     if isinstance(content, list):
         content = _parts(content, role, rest, calls, forms)
     _rename_reasoning(rest, forms)
-    if role == "assistant" and (weight := _weight(rest)) not in (0, 1):
+    if role == "assistant" and (weight := weight_of(rest)) not in (0, 1):
         if not isinstance(weight, Real):
             raise ValueError(f"the weight of a message must be a number, not {weight!r:.80}")
         notes.append("answers_with_ignored_weight")
