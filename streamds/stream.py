@@ -277,7 +277,8 @@ class Stream:
         source_language: str | None = None,
         target_language: str | None = None,
         tools: str | Sequence[Mapping[str, object]] | None = None,
-        train_on: Literal["assistant", "last", "all"] | None = None,
+        system: str | Literal[False] | None = None,
+        train_on: Literal["assistant", "last", "each", "all"] | None = None,
         add_generation_prompt: bool = False,
         chat_template: str | os.PathLike | None = None,
         chat_options: Mapping[str, object] | None = None,
@@ -319,7 +320,9 @@ class Stream:
             source_language: The token that marks an input's language, for tokenizers such as mBART's.
             target_language: The same for targets.
             tools: A column of JSON schemas for the chat template (``"tools"`` by default), or one list for all rows.
+            system: A column of system prompts for chats (``"system"`` by default). False uses none.
             train_on: The turns of a chat to train on: ``"assistant"`` (the default), ``"last"`` or ``"all"``.
+                ``"each"`` makes a row for each answer, so that each is trained with its own reasoning.
             add_generation_prompt: End each chat with the assistant's header and make no labels, for generating.
             chat_template: Jinja text, or a ``pathlib.Path`` to it, to use in place of the tokenizer's own.
             chat_options: More variables for the chat template, such as ``{"enable_thinking": False}``.
