@@ -6,6 +6,7 @@ import resource
 import subprocess
 import sys
 import time
+from itertools import islice
 from pathlib import Path
 
 import streamds as sds
@@ -26,6 +27,13 @@ def read_epoch(folder: str, buffer: str, tokenizer: str | None) -> dict:
     if tokenizer:
         stream = stream.tokenize(tokenizer).pack(1024).batch(8)
     return {"items": sum(1 for _ in sds.Loader(stream, format="numpy"))}
+
+
+def read_classes(url: str, storage_options: dict, steps: int) -> dict:
+    batches = sds.Loader(
+        sds.open(url, storage_options=storage_options, cache=False).shuffle().batch(64), format="numpy"
+    )
+    return {"classes": sum(len(set(batch["label"])) for batch in islice(batches, steps)) / steps}
 
 
 def median_length(folder: str) -> dict:

@@ -100,7 +100,8 @@ class Extent:
 
     def read(self, position: int, size: int) -> memoryview:
         """At least one and at most ``size`` bytes, from a position inside the file."""
-        while not self._data_start <= position < (end := self._data_start + len(self._data)):
+        while not 0 <= position - self._data_start < len(self._data):
+            end = self._data_start + len(self._data)
             if not end <= position < self._planned:
                 self._ahead.clear()
                 self._passed = None

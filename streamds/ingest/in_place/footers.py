@@ -16,10 +16,11 @@ import xxhash
 
 from streamds.errors import StreamdsError, notice
 from streamds.format.features import features_of
+from streamds.format.parquet import TimeUnit, int96_unit
 from streamds.format.schema import plain_schema
 from streamds.format.shards import pack_schema
 from streamds.ingest.file_tasks import fingerprint
-from streamds.ingest.in_place.fetching import FileSet
+from streamds.ingest.in_place.fetching import Extent, ExtentFile, FileSet
 
 MAGIC = b"PAR1"
 _SUMMARY_VERSION = 1  # Remembered summaries of another version are not used.
@@ -41,20 +42,23 @@ class Footer(NamedTuple):
     leaves: int  # Columns as Parquet counts them.
     rows: list[int]  # Of each row group.
     sizes: list[int]  # Uncompressed.
+    int96: TimeUnit
 
 
-def open_parquet(source: object, metadata: pq.FileMetaData | None = None, buffer_size: int = 0) -> pq.ParquetFile:
+def open_parquet(
+    source: object, int96: TimeUnit, metadata: pq.FileMetaData | None = None, buffer_size: int = 0
+) -> pq.ParquetFile:
     return pq.ParquetFile(
         source,  # type: ignore[arg-type]
         metadata=metadata,
         buffer_size=buffer_size,
         pre_buffer=False,
-        coerce_int96_timestamp_unit="us",
+        coerce_int96_timestamp_unit=int96,
         page_checksum_verification=True,
     )
 
 
-def read_footers(files: FileSet, folder: str | None, keep: Callable[[int, bytes], None]) -> list[Footer]:
+def read_footers(files: FileSet, folder: str | None, keep: Callable[[int, bytes, TimeUnit], object]) -> list[Footer]:
     """The summaries of all files. Those of remote files are remembered in ``folder``, if there is one.
 
     ``keep`` is given each whole footer that this process fetches.
@@ -71,13 +75,14 @@ def read_footers(files: FileSet, folder: str | None, keep: Callable[[int, bytes]
     return [Footer(*fields) for fields in msgpack.unpackb(packed)]
 
 
-def _fetch(files: FileSet, keep: Callable[[int, bytes], None]) -> Iterator[Footer]:
+def _fetch(files: FileSet, keep: Callable[[int, bytes, TimeUnit], object]) -> Iterator[Footer]:
     done, guess, count, said_at = 0, _FIRST_GUESS, 1, time.monotonic()
     while numbers := range(done, min(done + count, len(files.files))):
         footers = _whole_footers(files, numbers, guess)
         for number, footer in zip(numbers, footers, strict=True):
-            keep(number, footer)
-            yield _summary(files.files[number].url, footer)
+            summary = _summary(files, number, footer)
+            keep(number, footer, summary.int96)
+            yield summary
         done, guess = numbers.stop, max(map(len, footers)) * 9 // 8 + 256
         count = max(1, min(_FILES_AT_ONCE, _GUESSED_BYTES_AT_ONCE // guess))
         if time.monotonic() - said_at > _NOTICE_SECONDS and done < len(files.files):
@@ -106,18 +111,28 @@ def _whole_footers(files: FileSet, numbers: Sequence[int], guess: int) -> list[b
     ]
 
 
-def _summary(url: str, footer: bytes) -> Footer:
+def _summary(files: FileSet, number: int, footer: bytes) -> Footer:
+    def in_microseconds(columns: list[str]) -> Iterator[pa.Table]:
+        """Only INT96 times that Spark did not write are read here, since only their values tell their unit."""
+        whole = open_parquet(ExtentFile([Extent(files, number, 0, 0)], files.files[number].size), "us", metadata)
+        return (whole.read_row_group(group, columns) for group in range(metadata.num_row_groups))
+
     try:
-        file = open_parquet(pa.BufferReader(MAGIC + footer))
+        file = open_parquet(pa.BufferReader(MAGIC + footer), "us")
         metadata = file.metadata
+        if (unit := int96_unit(metadata, in_microseconds)) != "us":
+            file = open_parquet(pa.BufferReader(MAGIC + footer), unit, metadata)
         groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
         rows, sizes = [group.num_rows for group in groups], [group.total_byte_size for group in groups]
         if min(rows + sizes, default=0) < 0 or max(rows + sizes, default=0) > 1 << 40:
             raise ValueError("a row group is of an impossible size")
         schema, features = _described(file.schema_arrow.serialize().to_pybytes())
     except (ValueError, OSError, pa.ArrowException, StreamdsError) as error:
+        url = files.files[number].url
         raise StreamdsError(f"{url} cannot be read as Parquet: {str(error).strip().rstrip('.')}.") from None
-    return Footer(len(footer), xxhash.xxh3_64_intdigest(footer), schema, features, metadata.num_columns, rows, sizes)
+    return Footer(
+        len(footer), xxhash.xxh3_64_intdigest(footer), schema, features, metadata.num_columns, rows, sizes, unit
+    )
 
 
 @lru_cache(maxsize=16)

@@ -22,6 +22,7 @@ from streamds.errors import StreamdsError
 from streamds.forking import brief_lock
 from streamds.format import IDENTITY, BlockTable, RowGroups, Run, identities
 from streamds.format.features import class_names, other_features
+from streamds.format.parquet import TimeUnit
 from streamds.format.schema import conform, unify, unify_schemas
 from streamds.format.shards import unpack_schema
 from streamds.ingest.column_changes import ColumnChanges
@@ -99,7 +100,7 @@ class ParquetSplit(ListedSplit):
         types = self.column_types([name for name in condition.columns if name in self.schema.names])
         with suppress(pa.ArrowException, KeyError):  # The filter itself will word the error.
             nulls = {name: pa.nulls(1, types[name]) for name in condition.columns}  # type: ignore[call-overload]
-            if not condition.test(nulls, 1).true_count:  # Else the nulls that stand for skipped rows would pass.
+            if not condition.test(nulls, 1)[0].as_py():  # Else the nulls that stand for skipped rows would pass.
                 return self._with(_conditions=(*self._conditions, condition))
         return self
 
@@ -129,12 +130,12 @@ class ParquetSplit(ListedSplit):
             }
             pieces = self._files.fetch([(block.file, *each) for block, extents in whole.items() for each in extents])
             parts = {(block.file, block.group): block for block in reversed(blocks) if block.step and block in needed}
-            for block in list(parts.values())[-self._decoders.maxsize :]:  # So that all begin to fetch at once.
+            for block in list(parts.values())[-int(self._decoders.maxsize) :]:  # So that all begin to fetch at once.
                 with self._decoder(files[block.file], block, names):
                     pass
             for block in blocks:
                 if block not in needed:
-                    arrays = {name: pa.nulls(block.rows) for name in names}
+                    arrays: Arrays = {name: pa.nulls(block.rows) for name in names}
                 elif block.step:
                     with self._decoder(files[block.file], block, names) as decoder, self._decoding(block):
                         arrays = decoder.block(block.number)
@@ -216,7 +217,7 @@ class ParquetSplit(ListedSplit):
             key = footer.schema, tuple(constants), tuple(map(type, constants.values()))
             if key not in schemas and (any(footer.rows) or not has_rows):
                 own = unpack_schema(footer.schema)
-                added = [(name, pa.scalar(value).type) for name, value in constants.items() if name not in own.names]
+                added = [(name, pa.array([value]).type) for name, value in constants.items() if name not in own.names]
                 schemas[key] = pa.schema([*own, *added]), unit.files[0].url
         _require_joinable(list(schemas.values()), wanted, self._listing.convert)
         schema = unify_schemas(schema for schema, _ in schemas.values())
@@ -249,12 +250,12 @@ class ParquetSplit(ListedSplit):
         for (number, _), footer in zip(lacking, pieces, strict=True):
             if xxhash.xxh3_64_intdigest(footer) != self._footers[number].digest:
                 raise self._files.changed(number, "its footer is another")
-            files[number] = self._keep_footer(number, bytes(footer))
+            files[number] = self._keep_footer(number, bytes(footer), self._footers[number].int96)
         return files
 
-    def _keep_footer(self, number: int, footer: bytes) -> ParquetFile:
+    def _keep_footer(self, number: int, footer: bytes, int96: TimeUnit) -> ParquetFile:
         unit = self._units[number]
-        file = ParquetFile(footer, unit.size, unit.details.get("constants", {}))
+        file = ParquetFile(footer, unit.size, int96, unit.details.get("constants", {}))
         if len(footer) <= self._loaded.maxsize:
             with brief_lock:
                 self._loaded[number] = file

@@ -154,11 +154,11 @@ class RecordSplit(ListedSplit, PartReader):
             self._require(columns)
 
     @cached_property
-    def shard_sizes(self) -> np.ndarray:  # type: ignore[override]
+    def shard_sizes(self) -> np.ndarray:
         return np.maximum(self.part_sizes * self._per_stored_byte[1], 1).round().astype(np.int64)
 
     @cached_property
-    def num_rows(self) -> int:  # type: ignore[override]
+    def num_rows(self) -> int:
         return round(self.stored_size * self._per_stored_byte[0])
 
     def segments(self, part: int, columns: Collection[str] | None, identities: bool = False) -> Iterator[Segment]:

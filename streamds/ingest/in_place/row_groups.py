@@ -1,5 +1,6 @@
 """One Parquet file by its footer: where its columns lie, which row groups a filter can skip, and their decoding."""
 
+import io
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -13,6 +14,7 @@ from streamds.columns.expressions import Condition
 from streamds.columns.values import MSGPACK
 from streamds.forking import cached_property
 from streamds.format.expansion import ExpansionLimit
+from streamds.format.parquet import TimeUnit
 from streamds.format.schema import plain_array, plain_type
 from streamds.ingest.in_place.fetching import PIECE_BYTES, Extent, ExtentFile, FileSet
 from streamds.ingest.in_place.footers import MAGIC, open_parquet
@@ -26,13 +28,13 @@ _BUFFER_BYTES = 64 << 10  # Arrow reads a page's header through this, and a larg
 class ParquetFile:
     """A file of ``size`` bytes, whose folders give the ``constants``. Its footer is parsed when it is first needed."""
 
-    def __init__(self, footer: bytes, size: int, constants: Mapping[str, str | int | None]) -> None:
-        self.footer, self.size, self._constants = footer, size, constants
+    def __init__(self, footer: bytes, size: int, int96: TimeUnit, constants: Mapping[str, str | int | None]) -> None:
+        self.footer, self.size, self.int96, self._constants = footer, size, int96, constants
         self._passing: dict[str, set[int] | None] = {}  # By condition: the row groups that may have a row for it.
 
     @cached_property
     def _file(self) -> pq.ParquetFile:
-        return open_parquet(pa.BufferReader(MAGIC + self.footer))
+        return open_parquet(pa.BufferReader(MAGIC + self.footer), self.int96)
 
     @cached_property
     def metadata(self) -> pq.FileMetaData:
@@ -92,11 +94,11 @@ class ParquetFile:
             pc.field(name).is_null() if value is None else pc.field(name) == value for name, value in constants.items()
         ]
         for name, value in constants.items():
-            schema = schema.append(pa.field(name, pa.scalar(value).type))
+            schema = schema.append(pa.field(name, pa.array([value]).type))
         with suppress(pa.ArrowException, OSError):  # Such as where this file lacks a column.
-            parquet = pyarrow.dataset.ParquetFileFormat(coerce_int96_timestamp_unit="us")  # type: ignore[call-arg]
+            parquet = pyarrow.dataset.ParquetFileFormat(coerce_int96_timestamp_unit=self.int96)
             partition = reduce(operator.and_, known, pc.scalar(True))
-            whole = parquet.make_fragment(pa.py_buffer(MAGIC + self.footer), partition_expression=partition)
+            whole = parquet.make_fragment(io.BytesIO(MAGIC + self.footer), partition_expression=partition)
             return {group.id for group in whole.subset(condition.expression, schema).row_groups}  # type: ignore[attr-defined]
         return None
 
@@ -139,5 +141,5 @@ def _batches(
             stack.enter_context(extent.peeking())
         file.expansion_limit.check(source, group, file.leaves(names))
     is_whole = rows == file.metadata.row_group(group).num_rows
-    parquet = open_parquet(source, file.metadata, 0 if is_whole else _BUFFER_BYTES)
+    parquet = open_parquet(source, file.int96, file.metadata, 0 if is_whole else _BUFFER_BYTES)
     yield from parquet.reader.iter_batches(rows, [group], file.leaves(names), use_threads=False)

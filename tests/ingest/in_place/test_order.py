@@ -38,14 +38,14 @@ def test_rows_and_holdout_are_those_of_a_conversion(data, kind, raw, dest):
     assert numbers(data) == ALL
     held = numbers(converted.holdout(0.3)[1])
     assert numbers(data.holdout(0.3)[1]) == held
-    assert sorted(numbers(loader(data.shuffle(40).holdout(0.3)[1], lanes=3))) == held
+    assert sorted(numbers(loader(data.shuffle(buffer=40).holdout(0.3)[1], lanes=3))) == held
     assert sorted(raw.rglob("*")) == before
 
 
 @pytest.mark.parametrize("counts", [COUNTS, [200], [2], [6] * 40], ids=["several", "one", "tiny", "many"])
 def test_each_row_comes_once_on_any_number_of_ranks(raw, kind, counts):
     data = sds.open(write(raw, kind, counts))
-    for stream, size in ((data, 3), (data.shuffle(30), 7), (data.shuffle("3kB"), 2)):
+    for stream, size in ((data, 3), (data.shuffle(buffer=30), 7), (data.shuffle("3kB"), 2)):
         ranks = [numbers(loader(stream.batch(4), rank=rank, world_size=size, uneven="keep")) for rank in range(size)]
         assert sorted(number for rank in ranks for number in rank) == list(range(sum(counts)))
         if len(counts) == 1:  # Ranks that share a file get equal shares of it.
@@ -74,7 +74,11 @@ def test_a_state_goes_on_exactly_on_any_number_of_ranks(data, recipe):
     stream = {
         "packed": data.shuffle("2kB").tokenize("bytes", text="text").pack(100).repeat().batch(3),
         "multiplied": data.flat_map(twice).select("index", "text").repeat().batch(25),
-        "mixed": sds.mix({"a": data, "b": data.take(9)}, weights=[3, 1]).shuffle(30).repeat().select("index").batch(25),
+        "mixed": sds.mix({"a": data, "b": data.take(9)}, weights=[3, 1])
+        .shuffle(buffer=30)
+        .repeat()
+        .select("index")
+        .batch(25),
     }[recipe]
     expected = list(map(plain, islice(loader(stream, lanes=6), 1 + 3 * 10)))
     first = loader(stream, lanes=6)
@@ -89,7 +93,7 @@ def test_a_state_goes_on_exactly_on_any_number_of_ranks(data, recipe):
 
 
 def test_a_state_of_any_step_goes_on_exactly(data):
-    stream = data.shuffle(35).flat_map(twice).select("index", "text").batch(23)
+    stream = data.shuffle(buffer=35).flat_map(twice).select("index", "text").batch(23)
     batches = loader(stream)
     steps = [(plain(batch), batches.state_dict()) for batch in batches]
     for done, (_, state) in enumerate(steps[:-1], 1):
@@ -97,21 +101,21 @@ def test_a_state_of_any_step_goes_on_exactly(data):
 
 
 def test_a_copy_resumes_and_an_edit_is_refused(data, kind, raw, tmp_path):
-    batches = loader(data.shuffle(50))
+    batches = loader(data.shuffle(buffer=50))
     seen, state = numbers(islice(batches, 70)), batches.state_dict()
     copy = shutil.copytree(raw, tmp_path / "copy")
-    assert sorted(seen + numbers(resumed(sds.open(copy).shuffle(50), state))) == ALL
+    assert sorted(seen + numbers(resumed(sds.open(copy).shuffle(buffer=50), state))) == ALL
     write(copy, kind, [170])
     with pytest.raises(sds.StreamdsError, match="a file has been added, removed, renamed or changed"):
-        resumed(sds.open(copy).shuffle(50), state)
-    assert len(numbers(resumed(sds.open(copy).shuffle(50), state, allow_changes=True))) == len(ALL) + 20
+        resumed(sds.open(copy).shuffle(buffer=50), state)
+    assert len(numbers(resumed(sds.open(copy).shuffle(buffer=50), state, allow_changes=True))) == len(ALL) + 20
 
 
 def test_a_changed_recipe_goes_on_from_each_lane_s_place(data):
     other = sds.from_rows([{"index": 1000 + number} for number in range(40)])
-    batches = loader(data.shuffle(50).select("index").batch(5), lanes=3)
+    batches = loader(data.shuffle(buffer=50).select("index").batch(5), lanes=3)
     seen = numbers(islice(batches, 20))
-    changed = sds.mix({"old": data, "new": other}).shuffle(20, seed=1).select("index").batch(7)
+    changed = sds.mix({"old": data, "new": other}).shuffle(buffer=20, seed=1).select("index").batch(7)
     batches = resumed(changed, batches.state_dict(), allow_changes=True)
     seen += numbers(islice(batches, 9))
     assert sorted(seen + numbers(resumed(changed, batches.state_dict()))) == ALL + numbers(other)
@@ -120,8 +124,8 @@ def test_a_changed_recipe_goes_on_from_each_lane_s_place(data):
 @pytest.mark.parametrize("lanes", [1, 3])
 def test_take_skip_and_cap_count_over_all_lanes(data, lanes):
     assert sorted(numbers(loader(data.skip(140).take(30), lanes=lanes))) == ALL[140:170]
-    assert sorted(numbers(loader(data.skip(140).shuffle(50), lanes=lanes))) == ALL[140:]
-    assert len(set(numbers(loader(data.shuffle(50).take(77), lanes=lanes)))) == 77
+    assert sorted(numbers(loader(data.skip(140).shuffle(buffer=50), lanes=lanes))) == ALL[140:]
+    assert len(set(numbers(loader(data.shuffle(buffer=50).take(77), lanes=lanes)))) == 77
     assert [len(batch["index"]) for batch in loader(data.batch(8).take(5), lanes=lanes)] == [8] * 5
     capped = sds.mix({"a": data, "b": data}, cap={"a": 10})
     assert Counter(row["task"] for row in loader(capped, lanes=lanes)) == {"a": 10, "b": len(ALL)}
@@ -134,19 +138,19 @@ def test_a_temperature_goes_by_estimated_rows(raw, tmp_path, kind):
 
 
 def test_a_dataloader_reads_it_with_workers(data):
-    rows = DataLoader(data.shuffle(50).to_torch(), batch_size=None, num_workers=2)
+    rows = DataLoader(data.shuffle(buffer=50).to_torch(), batch_size=None, num_workers=2)
     assert sorted(numbers(rows)) == ALL
 
 
 def test_large_row_groups_can_be_reached_by_number(raw):
     data = sds.open(write(raw, "groups", COUNTS))
     assert len(data) == len(ALL) and numbers([data[119], data[3], data[-1]]) == [119, 3, ALL[-1]]
-    assert sorted(numbers(data[40:260].shuffle(30))) == ALL[40:260]
+    assert sorted(numbers(data[40:260].shuffle(buffer=30))) == ALL[40:260]
     assert sorted(numbers(data.permute())) == list(data.column("index")) == ALL
     assert data.to_arrow()["index"].to_pylist() == ALL
-    assert sorted(numbers(sds.concat([data, sds.from_rows([{"index": -1}]), data[:9]]).shuffle(30))) == sorted(
+    assert sorted(numbers(sds.concat([data, sds.from_rows([{"index": -1}]), data[:9]]).shuffle(buffer=30))) == sorted(
         [-1, *ALL, *ALL[:9]]
     )
     sides = data.train_test_split(0.2)
-    assert sorted(numbers(sides["train"].shuffle(30)) + numbers(sides["test"].shuffle("1kB"))) == ALL
+    assert sorted(numbers(sides["train"].shuffle(buffer=30)) + numbers(sides["test"].shuffle("1kB"))) == ALL
     assert numbers(data.deduplicate("json").sort("index")) == [0, 1]

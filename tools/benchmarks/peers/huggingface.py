@@ -26,6 +26,16 @@ def batches(folders, workload, collate, workers, storage_options=None):
         )
         for folder in folders
     ]
+    return _shuffled(streams, workload, collate, workers)
+
+
+def in_place(files, storage_options, folder, columns, workload, collate, workers):
+    paths = [f"{folder}/part-{number}.parquet" for number in range(files)]
+    stream = datasets.IterableDataset.from_parquet(paths, columns=columns, storage_options=storage_options)
+    return _shuffled([stream], workload, collate, workers)
+
+
+def _shuffled(streams, workload, collate, workers):
     # By default the shuffle reads ten files at once, which would leave a single shard for all workers to share.
     options = {"seed": 0, "buffer_size": BUFFER_ROWS // len(streams), "max_buffer_input_shards": 1}
     streams = [stream.shuffle(**options) for stream in streams]

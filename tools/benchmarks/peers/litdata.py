@@ -5,6 +5,7 @@ import tempfile
 
 import litdata
 from litdata.streaming import downloader
+from litdata.streaming.item_loader import ParquetLoader
 
 from ..corpus import parts
 
@@ -35,5 +36,26 @@ def batches(folders, workload, collate, workers, storage_options=None):
         for folder in folders
     ]
     stream = streams[0] if len(streams) == 1 else litdata.CombinedStreamingDataset(streams)
+    loader = litdata.StreamingDataLoader(stream, batch_size=workload.group, collate_fn=collate, num_workers=workers)
+    return workload.finish(loader)
+
+
+def index_parquet(folder, index_folder):
+    litdata.index_parquet_dataset(str(folder), str(index_folder))
+    os.makedirs(index_folder, exist_ok=True)
+    os.replace(folder / "index.json", index_folder / "index.json")
+
+
+def in_place(index_folder, storage_options, folder, columns, workload, collate, workers):
+    """It needs an index of the Parquet files, which is made beforehand and not timed."""
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
+    stream = litdata.StreamingDataset(
+        folder,
+        item_loader=ParquetLoader(columns=columns),
+        index_path=str(index_folder),
+        shuffle=True,
+        storage_options=storage_options,
+        cache_dir=tempfile.mkdtemp(),
+    )
     loader = litdata.StreamingDataLoader(stream, batch_size=workload.group, collate_fn=collate, num_workers=workers)
     return workload.finish(loader)

@@ -27,7 +27,7 @@ DELAY, RANKS = 0.03, 4
 
 
 @contextmanager
-def _served(bench: Bench, name: str, folders: dict[str, Path]) -> Iterator:
+def served(bench: Bench, name: str, folders: dict[str, Path]) -> Iterator:
     if not find_program("minio", "minio/bin"):
         raise FileNotFoundError("Put MinIO on PATH, or: micromamba create -p .tools/minio -c conda-forge minio-server")
 
@@ -41,6 +41,11 @@ def _served(bench: Bench, name: str, folders: dict[str, Path]) -> Iterator:
         yield bucket, front
 
 
+def boto_options(front) -> dict[str, str]:
+    keys = {"aws_access_key_id": S3_KEY, "aws_secret_access_key": S3_SECRET}
+    return keys | {"endpoint_url": front.url, "region_name": "us-east-1"}
+
+
 def cloud(bench: Bench) -> Report:
     report, copies = Report("Cloud"), 5 if bench.quick else 25
     corpus = NOVELS.times(copies)
@@ -51,9 +56,8 @@ def cloud(bench: Bench) -> Report:
     packed, plain = Pretraining((corpus,), GPT2), Rows((corpus,))
     streamds_tokenizer(GPT2)
 
-    with _served(bench, corpus.name, folders) as (bucket, front):
+    with served(bench, corpus.name, folders) as (bucket, front):
         options = bucket.behind(front.url)
-        boto = {"endpoint_url": front.url, "aws_access_key_id": S3_KEY, "aws_secret_access_key": S3_SECRET}
 
         def remote() -> sds.Dataset:
             return sds.open(f"{bucket.url}/streamds", storage_options=options)
@@ -73,7 +77,7 @@ def cloud(bench: Bench) -> Report:
             results = bench.contest(
                 {
                     "streamds": partial(ours, workload, total, remote, limit),
-                    LITDATA: partial(theirs, litdata, "litdata", boto | {"region_name": "us-east-1"}),
+                    LITDATA: partial(theirs, litdata, "litdata", boto_options(front)),
                     HUGGING_FACE: partial(theirs, huggingface, "parquet", options),
                 }
             )

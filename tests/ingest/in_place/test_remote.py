@@ -1,0 +1,156 @@
+"""What is fetched from web servers, buckets and the Hub."""
+
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import islice
+
+import pyarrow.compute as pc
+import pytest
+import torch.distributed as dist
+
+import streamds as sds
+from streamds.storage import Range, Store
+from tests.ingest.in_place.writing import SUFFIXES, files, numbers, parquet, row
+from tests.numbered import loader, resumed
+
+CARD = """---
+configs:
+- {config_name: few, data_files: few/*}
+- {config_name: all, data_files: "*/*"}
+dataset_info:
+  config_name: few
+  features:
+  - {name: label, dtype: {class_label: {names: [bad, good]}}}
+---
+"""
+
+
+def upload(remote, contents):
+    store = Store(remote.home, storage_options=remote.home_options)
+    for name, data in contents.items():
+        store.write(name, data)
+
+
+def opened(remote, path="", **options):
+    return sds.open(remote.url + path, storage_options=remote.options, **options)
+
+
+@pytest.mark.parametrize("kind", ["groups", "jsonl", "zstd", "tar"])
+def test_files_on_a_web_server_are_read_through_its_faults(web, kind):
+    upload(web, {name.replace("-", " "): data for name, data in files(kind, [130, 130]).items()})
+    data = opened(web, f"/part%20{{0..1}}.{SUFFIXES[kind]}?key=1", retry=sds.Retry(backoff=0.001))
+    web.proxy.set(rate=0.3, faults=("503", "reset", "cut"))
+    assert sorted(numbers(data.shuffle(buffer=50))) == list(range(260))
+
+
+def test_opening_reads_only_footers_and_remembers_them(s3):
+    upload(s3, files("groups", [3000] * 4) | {"other/a.jsonl": b"{}\n"})
+    opened(s3, "/other")
+    assert not s3.proxy.log(r"/a\.jsonl")
+    assert len(opened(s3, "/*.parquet")) == 12_000
+    assert len(s3.proxy.log(r"/part-\d")) == 4 and all(each.span[0] for each in s3.proxy.log(r"/part-\d"))
+    s3.proxy.set()
+    again = opened(s3, "/*.parquet")
+    assert not s3.proxy.log(r"/part-\d") and again[-1] == row(11_999)
+    upload(s3, files("groups", [5]))
+    assert len(opened(s3, "/*.parquet")) == 9005
+
+
+def test_in_a_job_only_the_first_to_ask_fetches_the_footers(s3):
+    upload(s3, files("blocks", [20] * 5))
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        assert [len(opened(s3, cache=False)) for _ in range(2)] == [100, 100]
+    finally:
+        dist.destroy_process_group()
+    assert len(s3.proxy.log(r"/part-\d")) == 5
+
+
+@pytest.mark.parametrize("kind", ["groups", "gzip"])
+def test_a_resume_reads_only_the_parts_that_were_open(s3, kind, monkeypatch):
+    monkeypatch.setattr("streamds.reading.parts._BYTES_AHEAD", 1)
+    upload(s3, files(kind, [100] * 48))
+    stream = opened(s3).shuffle(buffer=160).map(dict)
+    first = loader(stream)
+    seen = numbers(islice(first, 2400))
+    state = first.state_dict()
+    first.close()
+    finished = {number for number in range(48) if sum(each // 100 == number for each in seen) == 100}
+    stream = opened(s3).shuffle(buffer=160).map(dict)
+    s3.proxy.set()
+    next(iter(resumed(stream, state)))
+    read = {number for number in range(48) if s3.proxy.log(rf"/part-{number}\.")}
+    assert len(finished) >= 14 and len(read) <= 18 and not read & finished
+
+
+def test_only_the_columns_and_row_groups_that_are_needed_are_fetched(s3):
+    rows = [{"index": number, "text": f"{number * 7919 % 10007:x}" * 99} for number in range(4000)]
+    upload(s3, {"a.parquet": (whole := parquet(rows, 500, compression="none"))})
+    data = opened(s3)
+    for stream, share in ((data.select("index"), 0.03), (data.filter(pc.field("index") >= 3500), 0.14)):
+        s3.proxy.set()
+        assert len(list(stream.shuffle())) in (4000, 500)
+        assert 0 < s3.proxy.bytes_sent() < share * len(whole)
+
+
+@pytest.mark.parametrize("kind", ["groups", "jsonl"])
+def test_an_object_that_is_replaced_by_one_of_the_same_size_is_an_error(s3, kind):
+    ((name, data),) = files(kind, [130]).items()
+    upload(s3, {name: data})
+    stream = opened(s3)
+    upload(s3, {name: data.replace(b"bbb", b"ccc", 1).replace(b"text", b"txet", kind == "groups")})
+    with pytest.raises(sds.StreamdsError, match=f"{name} has changed"):
+        list(stream)
+
+
+def test_a_disk_cache_serves_the_second_epoch(s3, tmp_path):
+    upload(s3, files("gzip", [130, 130]))
+    stream = opened(s3, cache=tmp_path / "blocks")
+    first = list(stream)
+    s3.proxy.set()
+    assert list(stream) == first and not s3.proxy.log(r"/part-")
+
+
+def test_a_download_that_makes_progress_outlasts_the_deadline():
+    class Slow(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Length", str(16 << 17))
+            self.end_headers()
+            for _ in range(16):
+                self.wfile.write(bytes(1 << 17))
+                time.sleep(0.15)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Slow) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        store = Store(f"http://127.0.0.1:{server.server_port}", retry=sds.Retry(deadline=1.5))
+        try:
+            assert len(next(store.read_ranges([Range("a", 0, 16 << 17)]))) == 16 << 17
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.parametrize("kind", ["groups", "zstd"])
+def test_the_hub_resolves_each_file_once_and_a_state_keeps_its_commit(hub, kind):
+    hub.push("lab/web", files(kind, [130] * 5))
+    first = loader(sds.open("hf://datasets/lab/web").shuffle(buffer=50))
+    seen = numbers(islice(first, 300))
+    hub.push("lab/web", files(kind, [7]))
+    rest = numbers(resumed(sds.open("hf://datasets/lab/web").shuffle(buffer=50), first.state_dict()))
+    assert sorted(seen + rest) == list(range(650))
+    resolved = [path for asked, path, _ in hub.seen if asked == "resolve" and "part-" in path]
+    assert len(resolved) == len(set(resolved))
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_a_card_gives_subsets_and_class_names(hub, name):
+    rows = [{"label": "good"}, {"label": "bad"}]
+    data = parquet(rows) if name == "a.parquet" else "\n".join(map(json.dumps, rows))
+    hub.push("lab/web", {"README.md": CARD, f"few/{name}": data, f"more/{name}": data})
+    few = sds.open("hf://datasets/lab/web", subset="few").in_memory()
+    assert (list(few.column("label")), few.label_names) == ([1, 0], {"label": ["bad", "good"]})
+    assert list(sds.open("hf://datasets/lab/web", subset="all")) == rows * 2
+    with pytest.raises(sds.StreamdsError, match="'few', 'all'"):
+        sds.open("hf://datasets/lab/web", subset="fwe")
