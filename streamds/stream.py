@@ -344,6 +344,7 @@ class Stream:
         end_token: bool = True,
         add_special_tokens: bool = True,
         tools: str | Sequence[Mapping[str, object]] | None = None,
+        system: str | Literal[False] | None = None,
         chat_template: str | os.PathLike | None = None,
         chat_options: Mapping[str, object] | None = None,
         engine: Literal["auto", "reference"] = "auto",

@@ -92,14 +92,16 @@ class StreamTrainer(TrainerMixin):
         if args.accelerator_config.split_batches:
             raise StreamdsError("accelerator_config's split_batches does not go with a stream. Divide the batch size.")
         if is_batched(stream) or recipe_of(stream).node.traits.packed:
-            self._refuse(self._row_options, "a stream that is packed or batched already")
             batches = stream if is_batched(stream) else stream.batch(batch_size, drop_last=drop_last)
             if training:
+                self._refuse(self._row_options, "a stream that is packed or batched already")
                 self._train_rows = batches
             return batches
         rows = stream if getattr(self, "_is_vision_dataset", False) else self._prepared(stream, training)
         if training:
             self._train_rows = rows
+            if args.train_sampling_strategy == "random" and not _shuffles_in(stream):
+                notice("train_dataset is read in its own order, unlike a dataset of TRL's. To mix it, call shuffle().")
         if args.remove_unused_columns:
             self._set_signature_columns_if_needed()
             if rows is not stream and not set(self._collated) <= set(self._signature_columns):
@@ -127,7 +129,7 @@ class StreamTrainer(TrainerMixin):
 
     def _regrouped(self, stream: Stream, stage: GroupStage) -> Stream:
         """TRL's groups come out sorted, so a stream that was shuffled is shuffled again after one."""
-        shuffles = [each for each in stages_of(recipe_of(stream).node) if isinstance(each, ShuffleStage)]
+        shuffles = _shuffles_in(stream)
         stream = with_stage(stream, stage)
         return stream.shuffle(2 * stage.group_rows, shuffles[-1].seed) if shuffles else stream
 
@@ -233,6 +235,10 @@ class StreamTrainer(TrainerMixin):
                 self.control.should_training_stop = True
                 self.control.should_save |= self.args.save_strategy == "steps"
         super()._maybe_log_save_evaluate(*arguments, **options)
+
+
+def _shuffles_in(stream: Stream) -> list[ShuffleStage]:
+    return [stage for stage in stages_of(recipe_of(stream).node) if isinstance(stage, ShuffleStage)]
 
 
 def _draw_as_a_dataloader_does() -> None:

@@ -25,7 +25,7 @@ class SFTTrainer(StreamTrainer, trl.SFTTrainer):
 
     _stock = trl.SFTTrainer
     _collated = (LABELS, INPUT_IDS)
-    _row_options = ("packing", "eval_packing", "padding_free", "assistant_only_loss", "completion_only_loss")
+    _row_options = ("packing", "padding_free", "assistant_only_loss", "completion_only_loss")
 
     def _shuffles(self, stream: Stream) -> bool:
         if is_batched(stream):

@@ -47,6 +47,7 @@ def completions_stage(
     end_token: bool,
     add_special_tokens: bool,
     tools: str | Sequence[Mapping[str, object]] | None,
+    system: str | bool | None,
     chat_template: str | os.PathLike | None,
     chat_options: Mapping[str, object] | None,
     engine: str,
@@ -56,8 +57,9 @@ def completions_stage(
         raise StreamdsError(f"prompt must be the name of a column, or None, not {prompt!r:.80}.")
     if not (isinstance(completions, Sequence) and completions and all(isinstance(name, str) for name in completions)):
         raise StreamdsError(f"completions must list columns, or name one that holds a list, not {completions!r:.80}.")
-    if isinstance(tools, str):
-        before.require([tools], USER)
+    for column in (tools, system):
+        if isinstance(column, str):
+            before.require_path(column, USER)
     loaded = load_tokenizer(tokenizer, engine=engine)
     opening, ending = ids_around(loaded.layout()) if add_special_tokens else ([], [])
     if loaded.eos_id is not None and loaded.eos_id not in ending:
@@ -76,6 +78,7 @@ def completions_stage(
             field,
             train_on=None if is_prompt else "all",
             tools=tools,
+            system=system,
             chat_template=chat_template,
             chat_options=chat_options,
         )

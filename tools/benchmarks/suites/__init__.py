@@ -15,6 +15,7 @@ SUITES = {
     "resume": "resume",
     "padding": "padding",
     "tables": "tables",
+    "post_training": "post_training",
     "cloud": "cloud",
     "convert": "convert",
     "columns": "columns",

@@ -41,7 +41,9 @@ def post_training(bench: Bench) -> Report:
         seconds = bench.medians(
             {name: partial(_until_first_step, ours, kind, read, path, knows) for name, (read, knows) in WAYS.items()}
         )
-        rows.append([f"`{kind}Trainer`", stock, *(f"{each:.2f} ({figure(stock / each)}×)" for each in seconds.values())])
+        rows.append(
+            [f"`{kind}Trainer`", stock, *(f"{each:.2f} ({figure(stock / each)}×)" for each in seconds.values())]
+        )
         for name, each in seconds.items():
             report.at_least(f"{kind}, {name}: stock's time over ours", stock / each, 20, is_listed=False)
     report.table([f"Seconds, for {count:,} chats", "Stock", *WAYS], rows)
