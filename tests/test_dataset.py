@@ -43,6 +43,14 @@ def test_long_values_are_picked_from_their_blocks(tmp_path):
         assert sorted((row["id"], int(row["text"])) for row in stream) == [(id, id) for id in range(3, 60)]
 
 
+@pytest.mark.parametrize("odd", ["", "é" * 9, b"", None], ids=repr)
+def test_short_and_null_values_among_long_ones_are_picked_too(tmp_path, odd):
+    long = b"\xff" * 2000 if odd == b"" else "é" * 2000
+    rows = [{"id": id, "value": odd if 8 <= id < 20 else long[id:]} for id in range(30)]
+    data = sds.convert(rows, tmp_path, block_rows=4)
+    assert sorted(data[1:].shuffle(30), key=lambda row: row["id"]) == rows[1:]
+
+
 def test_rows_by_number_are_those_that_iterating_gives(data):
     drawn = data.permute(3).map(lambda row, rng: {"noise": rng.random()}, with_rng=True).at_epoch(2)
     assert [drawn[number] for number in range(101)] == list(drawn) != list(drawn.at_epoch(3))

@@ -10,7 +10,7 @@ import pyarrow as pa
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import ABSENT, Column
 from streamds.columns.file_map import FileMap
-from streamds.columns.values import records
+from streamds.columns.rows import LazyRecords
 from streamds.errors import StreamdsError, suggest
 from streamds.hashing import derive, scramble
 
@@ -157,12 +157,16 @@ class Span:
 
     def rows(self) -> list[dict[str, Any]]:
         """The rows as users see them: plain dicts."""
+        return list(self.lazy_rows())
+
+    def lazy_rows(self) -> Sequence[dict[str, Any]]:
+        """Like ``rows``, but a dict may be made anew each time that it is reached. All values are decoded now."""
         names = self.visible
         if not names:
             return [{} for _ in range(len(self))]
         columns = [self.columns[name] for name in names]
         if all(isinstance(column, pa.Array) for column in columns):
-            return records(names, list(map(cols.to_values, columns)))
+            return LazyRecords(names, list(map(cols.to_values, columns)), range(len(self)))
         values = zip(*map(cols.to_values, columns), strict=True)
         return [{name: value for name, value in zip(names, row, strict=True) if value is not ABSENT} for row in values]
 

@@ -2,10 +2,9 @@
 
 import contextlib
 import datetime as dt
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
-from functools import cache
-from itertools import chain, repeat
+from itertools import chain
 from operator import itemgetter
 from types import NoneType
 from typing import Any
@@ -29,6 +28,7 @@ from streamds.columns.extensions import (
 )
 from streamds.columns.packing import ABSENT, packer, unpack
 from streamds.columns.ragged import offsets_of
+from streamds.columns.rows import iterate_records
 from streamds.errors import StreamdsError
 
 __all__ = [
@@ -43,7 +43,6 @@ __all__ = [
 
 _MAX_NATIVE_DEPTH = 16
 _MAX_NATIVE_KEYS = 256  # An object with more keys than this is a look-up table, not a record.
-_MOST_DISPLAYED_KEYS = 15
 _PLAIN_TYPES = {
     float: pa.float64(),
     bool: pa.bool_(),
@@ -184,17 +183,7 @@ def decode_values(array: pa.Array | pa.ChunkedArray) -> list[Any]:
 
 def records(names: Sequence[str], columns: Sequence[Sequence[object]]) -> list[dict[str, object]]:
     """One dict for each row of one or more columns."""
-    if len(names) > _MOST_DISPLAYED_KEYS:
-        return list(map(dict, map(zip, repeat(names), zip(*columns, strict=True))))
-    return _record_maker(len(names))(columns, *names)
-
-
-@cache
-def _record_maker(count: int) -> Callable[..., list[dict[str, object]]]:
-    # A dict display is three times as quick as dict(zip(...)). The source holds nothing but numbered variables.
-    keys, values = ("".join(f"{letter}{number}, " for number in range(count)) for letter in "kv")
-    items = ", ".join(f"k{number}: v{number}" for number in range(count))
-    return eval(f"lambda columns, {keys}: [{{{items}}} for {values} in zip(*columns)]")
+    return list(iterate_records(names, columns))
 
 
 def _decode(array: pa.Array) -> list[object]:

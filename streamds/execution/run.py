@@ -62,7 +62,7 @@ class Run:
     def items(self, span: Span, bounds: np.ndarray | None, counters: Counters) -> Sequence[object]:
         """Part of a chunk as users get it: rows as dicts, or the batches between ``bounds``."""
         if self.plan.batching is None or bounds is None:
-            return span.rows()
+            return span.lazy_rows()
         began = time.perf_counter()
         batches = self.plan.batching.assemble(span, bounds, counters)
         counters.spend("batch", time.perf_counter() - began)

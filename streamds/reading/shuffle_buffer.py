@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +20,29 @@ _LONG_VALUE_BYTES = 1024  # Picking values this long out of their blocks one by 
 _BYTES_PER_THREAD = 2 << 20
 
 
+class _Views:
+    """Text or bytes that stay in their blocks, with 16 bytes for each value that say where it lies.
+
+    Arrow has no ``take`` for such views, so NumPy picks them. One cast then copies the values, without the GIL.
+    """
+
+    _TYPES: ClassVar[dict[pa.DataType, pa.DataType]] = {pa.string(): pa.string_view(), pa.binary(): pa.binary_view()}
+
+    @classmethod
+    def can_hold(cls, blocks: Sequence[pa.Array]) -> bool:
+        return blocks[0].type in cls._TYPES and not any(block.null_count for block in blocks)
+
+    def __init__(self, blocks: Sequence[pa.Array]) -> None:
+        self._type = blocks[0].type
+        joined = pa.concat_arrays(pa.chunked_array(blocks).cast(self._TYPES[self._type]).chunks)
+        _, views, *self._data = joined.buffers()
+        self._views = np.frombuffer(views, "V16", len(joined))
+
+    def take(self, rows: np.ndarray) -> pa.Array:
+        buffers = [None, pa.py_buffer(self._views[rows]), *self._data]
+        return pa.Array.from_buffers(self._TYPES[self._type], len(rows), buffers).cast(self._type)
+
+
 class WindowColumn:
     """One column of a window, built from its blocks."""
 
@@ -27,6 +51,7 @@ class WindowColumn:
         self._pending: list[pa.Array] = []
         self._pending_bytes = 0
         self._is_long: bool | None = None
+        self._views: _Views | None = None
 
     def add(self, block: pa.Array, skipped: int, rows: int) -> None:
         size = block.get_total_buffer_size()
@@ -40,10 +65,14 @@ class WindowColumn:
     def finish(self) -> None:
         self._join()
         self._starts = offsets_of(np.array(list(map(len, self._parts))))
+        if self._is_long and len(self._parts) > 1 and _Views.can_hold(self._parts):
+            self._views = _Views(self._parts)
 
     def take(self, rows: np.ndarray) -> pa.Array:
         if len(self._parts) == 1:
             return self._parts[0].take(rows)
+        if self._views is not None:
+            return self._views.take(rows)
         owners = np.searchsorted(self._starts, rows, "right") - 1
         return gather(self._parts, owners, rows - self._starts[owners], one_by_one=bool(self._is_long))
 
