@@ -7,6 +7,7 @@ from multiprocessing.context import BaseContext
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from streamds.adapters.callers import filler_warning, follow_lightning
+from streamds.adapters.checkpoints import for_distributed_checkpoint, unpacked
 from streamds.arguments import one_of, whole_number
 from streamds.errors import StreamdsError, UnknownLength
 from streamds.habits import explain_methods, missing_attribute
@@ -17,7 +18,6 @@ from streamds.loading.options import Format, Options, Uneven
 from streamds.loading.progress import Progress
 from streamds.loading.rank_loader import RankLoader
 from streamds.loading.ranks import process_group
-from streamds.loading.state import State
 from streamds.recipe.nodes import batching_of
 
 if TYPE_CHECKING:
@@ -121,7 +121,10 @@ class Loader:
 
     @property
     def stats(self) -> dict[str, Any]:
-        """What this rank has delivered, dropped, truncated, fetched and waited for since the loader was built."""
+        """What this rank has delivered, dropped, truncated, fetched and waited for.
+
+        Rows, tokens and passes are those of the whole run, across resumes. The rest count since the loader was built.
+        """
         return self._rank_loader.stats()
 
     def set_epoch(self, epoch: int) -> None:
@@ -132,23 +135,26 @@ class Loader:
         """Pass over the next steps, into the next epoch if need be, which ends a running loop. All ranks must."""
         self._progress.skip(whole_number("steps", steps))
 
-    def state_dict(self, gather: bool = False) -> State:
+    def state_dict(self, gather: bool = False) -> dict[str, Any]:
         """Where the training loop is, as plain JSON.
 
         With ``gather=True``, which every rank must then ask for at the same step, it covers all ranks' lanes.
+        ``torch.distributed.checkpoint`` always gets the gathered state, as one string.
         """
+        if (packed := for_distributed_checkpoint(self._progress)) is not None:
+            return packed
         state = self._progress.state()
-        return self._progress.gather(state) if gather else state
+        return dict(self._progress.gather(state) if gather else state)
 
     def load_state_dict(
-        self, state: Mapping[str, object] | Sequence[Mapping[str, object]], allow_changes: bool = False
+        self, state: Mapping[str, object] | Sequence[Mapping[str, object]] | str, allow_changes: bool = False
     ) -> Changes | None:
         """Go on from one state, or from the list of all ranks' states, saved on any number of ranks and workers.
 
-        ``allow_changes=True`` accepts other weights, sources or stages, keeps each named source's place, and returns
-        a report of what changed, if anything did.
+        A state may also be given as its JSON text. ``allow_changes=True`` accepts other weights, sources or stages,
+        keeps each named source's place, and returns a report of what changed, if anything did.
         """
-        return self._rank_loader.load(state, allow_changes)
+        return self._rank_loader.load(unpacked(state), allow_changes)
 
     def to_tf(
         self, *, labels: str | Sequence[str] | None = None, element_spec: "Mapping[str, tf.TensorSpec] | None" = None

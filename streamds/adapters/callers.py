@@ -6,6 +6,7 @@ This module imports no framework.
 """
 
 import sys
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -13,15 +14,18 @@ from streamds.errors import StreamdsError
 from streamds.loading.progress import Progress
 
 
-def callers(*modules: str) -> list[dict[str, Any]]:
-    """The variables of each running method, innermost first, whose module's name ends in one of these."""
-    found = []
+def frames_of(*modules: str) -> Iterator[FrameType]:
+    """Each running function, innermost first, whose module's name ends in one of these."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if str(frame.f_globals.get("__name__")).endswith(modules) and "self" in frame.f_locals:
-            found.append(frame.f_locals)
+        if str(frame.f_globals.get("__name__")).endswith(modules):
+            yield frame
         frame = frame.f_back
-    return found
+
+
+def callers(*modules: str) -> list[dict[str, Any]]:
+    """The variables of each running method in these modules."""
+    return [frame.f_locals for frame in frames_of(*modules) if "self" in frame.f_locals]
 
 
 def follow_lightning(loader: object, stream: object, progress: Progress) -> None:

@@ -108,7 +108,11 @@ class DataModule(pl.LightningDataModule):
         return [_Evaluation(self._loader(name, one, **defaults)) for one in listed]
 
     def _loader(self, name: str, data: object, **defaults: Any) -> Loader:
+        # Under tensor parallelism, the ranks that share out the data are only one dimension of the strategy's mesh.
+        mesh = getattr(self.trainer.strategy, "_device_mesh", None) if self.trainer else None
+        group = None if mesh is None else mesh["data_parallel"].get_group()
         if isinstance(data, Loader):
+            progress_of(data).find_rank(group)
             return data
         if not isinstance(data, Stream) or not is_batched(data):
             raise StreamdsError(
@@ -118,7 +122,7 @@ class DataModule(pl.LightningDataModule):
         sampler = getattr(self.trainer, "distributed_sampler_kwargs", None)
         if sampler and not {"rank", "world_size", "group"} & set(self._options):
             defaults |= {"rank": sampler["rank"], "world_size": sampler["num_replicas"]}
-        return Loader(data, **self._options | defaults)
+        return Loader(data, **{"group": group} | self._options | defaults)
 
 
 class _Evaluation:
@@ -175,7 +179,9 @@ class _Training:
 
     def stop(self) -> None:
         """Give back what was read ahead, for a later checkpoint or ``fit``."""
-        self.loader.load_state_dict(self.place())
+        state = self.place()
+        self.loader.load_state_dict(state)
+        self.progress.meter.restore(state["totals"])
         self._before_latest = None
 
     def state_dict(self) -> dict[str, object]:

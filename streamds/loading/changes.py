@@ -7,12 +7,14 @@ has come in each source's rows, and the new recipe begins from those.
 from dataclasses import dataclass
 
 from streamds.errors import StreamdsError
-from streamds.loading.state import Carried, IdentityFields, Start, State, start_of
+from streamds.loading.state import Carried, Identity, IdentityFields, Start, State, start_of
+from streamds.loading.takes import extends_take, with_takes
 from streamds.order.lanes import Cut
-from streamds.order.layouts import Layout
+from streamds.order.layouts import Layout, split_take
 from streamds.order.routes import Place
 from streamds.plan.cursors import ReadCursor, nested_cursors
 from streamds.plan.flows.parts import place_of
+from streamds.plan.planner import Plan
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,17 @@ class Changes:
         return " ".join([*lines, f"{repeats} repeated."])
 
 
-def carry_over(state: State, identity: IdentityFields, differences: list[str]) -> tuple[Start, Changes]:
-    """Where the recipe of ``identity`` goes on from a state of another recipe."""
+def carry_over(state: State, plan: Plan, differences: list[str]) -> tuple[Start, Changes, dict[str, str]]:
+    """Where a plan goes on from a state of another recipe, the report, and the old names of the tasks that go on."""
+    identity = Identity(plan).fields
+    if state.get("ahead"):
+        raise StreamdsError(
+            'allow_changes cannot go on from ranks that stood at different places under uneven="keep". '
+            "Finish the epoch with the old recipe, or use a checkpoint from before the first lane ended."
+        )
+    if "ended" in state and extends_take(state, identity):
+        state = state.copy()
+        state.update(state.pop("ended"))  # type: ignore[typeddict-item]  # Its keys are some of a state's.
     saved = start_of(state)
     if len(saved.cursors) < state["lanes"]:
         raise StreamdsError(
@@ -64,7 +75,8 @@ def carry_over(state: State, identity: IdentityFields, differences: list[str]) -
         repeated_rows=repeated_rows,
     )
     batches = saved.position + (saved.carried.batches if saved.carried else 0)
-    return Start(saved.epoch, carried=Carried(places, batches) if batches else None), changes
+    carried = with_takes(Carried(places, batches), state, plan, old_names) if batches else None
+    return Start(saved.epoch, carried=carried), changes, old_names
 
 
 def _old_names(old: IdentityFields, new: IdentityFields) -> dict[str, str]:
@@ -101,7 +113,7 @@ def _places(state: State, carried: Carried | None, lane: int, cursor: ReadCursor
     fields, unit, whole_units = state["layouts"][cursor["read"]]
     layout, share, turn = Layout.from_json(fields), cursor.get("share", lane), tuple(cursor.get("turn", ()))
     if carried and carried.places[lane] and cursor.get("carried", True):
-        route = layout.go_on(carried.places[lane], share, state["lanes"], turn)
+        route = split_take(layout)[0].go_on(carried.places[lane], share, state["lanes"], turn)
     else:
         route = layout.lane(share, Cut(state["lanes"], unit, whole_units), turn)
     return route.places(cursor["at"])

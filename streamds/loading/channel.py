@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from streamds.errors import StreamdsError
-from streamds.loading.ranks import RankInfo, default_rank, torch_distributed
+from streamds.loading.ranks import RankInfo, can_reach, torch_distributed
 from streamds.waiting import Wait
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Channel:
         self, rank_info: RankInfo, group: "ProcessGroup | None", name: str, way_out: str, timeout: float | None
     ) -> None:
         distributed = torch_distributed()
-        if distributed is None or default_rank(group) != rank_info:
+        if distributed is None or not can_reach(rank_info, group):
             reason = (
                 "torch.distributed is not initialised. Call init_process_group first"
                 if distributed is None
@@ -69,19 +69,19 @@ class Channel:
         return {}
 
     def wait(self, is_done: Callable[[], bool], what: str, timeout: float | None = None) -> None:
-        deadline, pause = time.monotonic() + min(timeout or self._timeout, self._timeout), 0.0005
-        rank = self.rank_info.rank
-        with Wait(lambda waited: f"Rank {rank} has waited {waited} for {what}, and gives up at {self._timeout:g} s."):
+        rank, seconds = self.rank_info.rank, min(timeout or self._timeout, self._timeout)
+        deadline, pause = time.monotonic() + seconds, 0.0005
+        with Wait(lambda waited: f"Rank {rank} has waited {waited} for {what}, and gives up at {seconds:g} s."):
             while not is_done():
                 if time.monotonic() > deadline:
                     raise StreamdsError(
-                        f"Rank {rank} waited {self._timeout:g} s for {what}. Every rank must build the same "
+                        f"Rank {rank} waited {seconds:g} s for {what}. Every rank must build the same "
                         "loader and use it in step with the others. If a rank is only slow, raise timeout=."
                     )
                 time.sleep(pause)
                 pause = min(2 * pause, 0.02)
 
-    def exchange(self, note: object, what: str) -> list[object]:
+    def exchange(self, note: object, what: str, timeout: float | None = None) -> list[object]:
         """Every rank's note. Two topics, used in turn, are enough: no rank gets two exchanges ahead of another."""
         self._exchanges += 1
         topic, ranks = f"exchange{self._exchanges % 2}", range(self.rank_info.world_size)
@@ -93,8 +93,10 @@ class Channel:
             found.update({rank: note for rank, (number, note) in posted.items() if number == self._exchanges})
             return len(found) == len(ranks)
 
-        self.wait(all_found, what)
-        self.post("heard", self._exchanges)
+        try:
+            self.wait(all_found, what, timeout)
+        finally:
+            self.post("heard", self._exchanges)
         self.linger(lambda: sum(heard >= self._exchanges for heard in self.notes("heard", 0).values()))
         return [found[rank] for rank in ranks]
 

@@ -11,7 +11,7 @@ is the first slot that the training loop has not passed. With two ranks, and lan
 the epoch of both ranks there.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ from streamds.loading.lane_reader import LaneReader
 from streamds.loading.options import Uneven
 from streamds.loading.ranks import RankInfo
 from streamds.loading.state import Bookmark, Start
+from streamds.loading.takes import takes_of
 from streamds.order.lanes import batches_before, lanes_of, ranks_per_lane, slot_of
 from streamds.plan.lane import Lane
 from streamds.recipe.counters import Counters
@@ -76,6 +77,15 @@ class Epoch:
         self._floor = start.position  # Slots before this will not be asked for again.
         self._filler_source: _FillerSource | None = None
         self._agreement: Agreement | None = None
+        self._takes = takes_of(self._plan) if start.carried else {}
+        self._ahead = start.ahead_of(start.position)
+        # Lanes of which the ranks of an earlier run have delivered everything. The state has no cursor for them.
+        self.spent_lanes = {
+            lane
+            for places in self._ahead
+            for lane in range(self._lanes)
+            if all(places[rank][0] > start.epoch for rank in lanes_of(lane, self._lanes, len(places)))
+        }
 
     @cached_property
     def counts(self) -> list[int] | None:
@@ -112,7 +122,9 @@ class Epoch:
         number, lane = divmod(slot, self._lanes)
         if lane in self._readers:  # Each lane is released at its own turn, so that a step costs the same with many.
             self._readers[lane].release(batches_before(step, lane, self._lanes))
-        is_filler = not self._is_filled(slot)
+        is_filler = not self._is_filled(slot) or self._was_delivered(slot)
+        if is_filler and self._uneven == "keep":
+            return Upcoming([])
         if is_filler:
             items: Sequence[object] = [self._filler(step, lane, number)]
         else:
@@ -133,7 +145,14 @@ class Epoch:
             used = list(map(min, used, self.counts or ()))
             return {lane: (items, self._flow.seek(self._lane(lane), items)) for lane, items in enumerate(used)}
         self.release(position)
-        return {lane: self._reader(lane).bookmark(used[lane]) for lane in self._own_lanes}
+        return {
+            lane: self._reader(lane).bookmark(used[lane]) for lane in self._own_lanes if lane not in self.spent_lanes
+        }
+
+    def has_passed_steps(self, position: int, cursors: Mapping[int, Bookmark]) -> bool:
+        """Whether this rank may have passed over steps that others took, so that it stands further on than they do."""
+        used = {lane: cursors[lane][0] for lane in self._own_lanes if lane in cursors}
+        return bool(self._ahead) or any(used[lane] < batches_before(position, lane, self._lanes) for lane in used)
 
     def release(self, position: int) -> None:
         """Free what lies before the position."""
@@ -154,7 +173,7 @@ class Epoch:
         """Count what this rank leaves undelivered, and tell the others that it is through."""
         self._floor = position
         left = 0
-        for lane in self._own_lanes:
+        for lane in set(self._own_lanes) - self.spent_lanes:
             # Rows that a stage drops at a lane's end are counted only when the lane is read to there.
             is_unknown_or_empty = not (self.counts and self.counts[lane])
             if is_unknown_or_empty or (lane in self._readers and self._readers[lane].is_open):
@@ -191,7 +210,7 @@ class Epoch:
 
     def _steps_known_to_follow(self, step: int, lane: int, number: int) -> int:
         """How many later steps surely take the later items of this lane. That needs one lane for each rank."""
-        if self._lanes != self._world_size:
+        if self._lanes != self._world_size or self._ahead:
             return 0
         if self._uneven == "drop" and self._world_size > 1:
             return self.full_steps_from(step) - 1
@@ -199,11 +218,19 @@ class Epoch:
 
     def _known_items(self, lane: int) -> int:
         """All of a lane's items if they can be counted, and otherwise those read so far."""
-        return self.counts[lane] if self.counts else self._readers[lane].items_read
+        if self.counts:
+            return self.counts[lane]
+        return self._readers[lane].items_read if lane in self._readers else 0
+
+    def _was_delivered(self, slot: int) -> bool:
+        """Whether a rank of an earlier run had delivered this slot, being ahead of the others when they saved."""
+        return any([self.start.epoch, slot] < places[slot % len(places)] for places in self._ahead)
 
     def _is_filled(self, slot: int) -> bool:
         """Whether a slot has an item. Without counts, a rank reads its own lanes and hears of the others."""
         number, lane = divmod(slot, self._lanes)
+        if lane in self.spent_lanes:
+            return False
         if self.counts is not None:
             return number < self.counts[lane]
         if lane not in self._own_lanes:
@@ -274,7 +301,8 @@ class Epoch:
     def _lane(self, lane: int) -> Lane:
         if (carried := self.start.carried) is None:
             return self._run.lane(lane, self.start.epoch)
-        return self._run.lane(lane, self.start.epoch, carried.places[lane], carried.batches)
+        takes = {flow: carried.takes[name][1][lane] for flow, name in self._takes.items() if name in carried.takes}
+        return replace(self._run.lane(lane, self.start.epoch, carried.places[lane], carried.batches), takes=takes)
 
     def _reader(self, lane: int) -> LaneReader:
         if lane in self._readers:

@@ -1,24 +1,33 @@
 """The one owner of a loader's position."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from math import lcm
+from typing import TYPE_CHECKING
 
-from streamds.errors import notice
+from streamds.errors import StreamdsError, notice
 from streamds.execution.run import Run
 from streamds.execution.workers import Limits
 from streamds.loading.agreement import Agreement
 from streamds.loading.channel import Channel
+from streamds.loading.combining import combine, part_of, totals_of_rank
 from streamds.loading.epoch import MOST_EMPTY_ITEMS, Epoch, Setting, Upcoming, nothing_but_bad_rows
 from streamds.loading.options import Options
-from streamds.loading.ranks import RankInfo
+from streamds.loading.ranks import RankInfo, can_reach
 from streamds.loading.skipping import SkippedRows
-from streamds.loading.state import Identity, Start, State, combine, start_of
+from streamds.loading.state import Identity, Start, State, Totals, checked, start_of
 from streamds.loading.stats import Meter
+from streamds.loading.takes import is_endless_but_for_take
 from streamds.order.lanes import ranks_per_lane
 from streamds.plan.planner import Plan
 from streamds.recipe.counters import Counters
 from streamds.recipe.nodes import Recipe
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+_PATIENCE_SECONDS = 25.0  # How long a rank whose own state would do waits for the others'. After one miss, it is 1 s.
 
 
 class Progress:
@@ -46,6 +55,7 @@ class Progress:
         self._skipped_rows = SkippedRows(options.skip_errors, self.counters)
         self._unreported: tuple[Epoch, int] | None = None  # An epoch whose last item the statistics lack, and its end.
         self._channel: Channel | None = None
+        self._patience = _PATIENCE_SECONDS
         self._agreements: dict[str, Agreement] = {}
         rank_info = self._look_up_rank()
         self._adopt(rank_info, Plan(recipe.node, options.lanes or rank_info.world_size), Start(recipe.epoch))
@@ -68,14 +78,24 @@ class Progress:
         steps, left = self.steps_per_epoch(), self.steps_left()
         return None if steps is None or left is None else max(steps - left, 0)
 
-    def find_rank(self) -> RankInfo:
-        """A loader built before its process joined a job, as under Lightning, finds its rank when it is first used."""
-        if self.rank_info.world_size == 1 and not self.meter.steps:
+    def find_rank(self, group: "ProcessGroup | None" = None) -> RankInfo:
+        """A loader built before its process joined a job, as under Lightning, finds its rank when it is first used.
+
+        Args:
+            group: The data-parallel group, from a framework that knows it. It serves if the loader was given none.
+        """
+        is_told = group is not None and self.options.group is None
+        if is_told:
+            self.options = self.options._replace(group=group)
+        if (is_told or self.rank_info.world_size == 1) and not self.meter.steps:
             found = self._look_up_rank()
             if found != self.rank_info:
+                was_alone = self.rank_info.world_size == 1
                 has_lanes = self.options.lanes is not None or self.is_resuming
                 plan = self.plan if has_lanes else Plan(self.plan.node, found.world_size)
                 self._adopt(found, plan, replace(self.current.start, position=self.position))
+                if was_alone:  # It has loaded the totals of the whole job, if any.
+                    self.meter.restore(part_of(self.meter.totals(), found))
         return self.rank_info
 
     def set_epoch(self, epoch: int) -> None:
@@ -103,24 +123,61 @@ class Progress:
             self._rest_if_idle()
 
     def state(self) -> State:
-        self.find_rank()
+        rank, world_size = self.find_rank()
         try:
-            return self.identity.state(self._here())
+            here = self._here()
         finally:
             self._rest_if_idle()
+        self.report_delivered()
+        if world_size == 1:
+            return self.identity.state(here, self.meter.totals())
+        has_passed_steps = self.options.uneven == "keep" and (
+            self.epoch != self.recipe.epoch
+            or self.counters.counts["bad_rows"] > 0
+            or self.current.has_passed_steps(here.position, here.cursors)
+        )
+        return self.identity.state(here, self.meter.totals(), (rank, world_size, has_passed_steps))
+
+    @property
+    def can_reach_ranks(self) -> bool:
+        return can_reach(self.rank_info, self.options.group)
+
+    def covers_all_lanes(self, state: State) -> bool:
+        """Whether a run can go on from this rank's state alone without replaying anything."""
+        parts = [state, state["ended"]] if "ended" in state else [state]
+        return self.rank_info.world_size == 1 or all(len(part["cursors"]) == self.plan.lanes for part in parts)
 
     def gather(self, state: State) -> State:
-        """This rank's state with the cursors of all lanes. Every rank must call it, with a state of the same step."""
-        if len(state["cursors"]) == self.plan.lanes:
+        """The state of the whole job. Every rank must call it, with a state of the same step."""
+        is_enough = self.covers_all_lanes(state)
+        if self.rank_info.world_size == 1 or (is_enough and not self.can_reach_ranks):
             return state
         channel = self._open_channel("save state_dict() on every rank and load the list of them")
-        states = channel.exchange(state, "every rank to call state_dict(gather=True)")
-        return self.identity.state(start_of(combine(states)))
+        what = "every rank to call state_dict(gather=True)"
+        try:
+            combined = combine(checked(channel.exchange(state, what, self._patience if is_enough else None)))
+        except StreamdsError as error:
+            if not is_enough:
+                raise
+            if self._patience == _PATIENCE_SECONDS:
+                notice(f"{error} This rank's own state serves instead, so the run's totals in it are estimates.")
+            self._patience = 1.0
+            return state
+        return self.identity.state(start_of(combined), combined["totals"])
 
-    def resume(self, plan: Plan, start: Start) -> None:
-        """Go to a saved position. The plan is over the saved lanes and versions of the data."""
+    def resume(self, plan: Plan, start: Start, states: Sequence[State], renamed: Mapping[str, str] | None) -> None:
+        """Go to a saved position. The plan is over the saved lanes and versions of the data.
+
+        Args:
+            renamed: If the recipe has changed, the tasks' new names by their old ones.
+        """
         self._adopt(self._look_up_rank(), plan, start)
         self.is_resuming = True
+        saved = totals_of_rank(states, self.rank_info)
+        # A loader that is rolled back goes on counting what it has delivered, as it does when a loop begins again.
+        if not self.meter.steps or _rows_in(saved) >= _rows_in(self.meter.totals()):
+            totals = {(renamed or {}).get(task, task): counts for task, counts in saved.items()}
+            self.meter.restore(totals, is_changed=renamed is not None)
 
     def begin_loop(self) -> object:
         """Make a new loop the active one, and return what identifies it. A finite epoch that was left begins again."""
@@ -133,7 +190,9 @@ class Progress:
 
     def upcoming(self) -> Upcoming:
         """The active loop's next items. It adds ``world_size`` to the position as it hands out each of them."""
-        for _ in range(MOST_EMPTY_ITEMS + self.options.skip_errors):
+        bad_steps = 0
+        while bad_steps < MOST_EMPTY_ITEMS + self.options.skip_errors:
+            bad_rows = self.counters.counts["bad_rows"]
             step = self.current.step_at(self.position)
             if step is None:
                 return Upcoming([], is_last=True)
@@ -143,6 +202,7 @@ class Progress:
             if upcoming.items:
                 return upcoming
             self.position += self.rank_info.world_size
+            bad_steps += self.counters.counts["bad_rows"] > bad_rows
         raise nothing_but_bad_rows()
 
     def finish_epoch(self, last_steps: int) -> None:
@@ -154,15 +214,18 @@ class Progress:
         old, end = self.current, self.position + last_steps * self.rank_info.world_size
         self.report_delivered()
         self.current = Epoch(self._setting, self._here())
+        following = Start(self.epoch + 1, ahead=old.start.ahead)
         try:
+            if is_endless_but_for_take(self.plan):
+                following = replace(following, ended=Start(self.epoch, end, old.cursors(end), old.start.carried))
             old.finish(end)
         finally:
             old.close()
         self.end_loop()
         self.counters.announce()
-        following = Epoch(self._setting, Start(self.epoch + 1))
+        next_epoch = Epoch(self._setting, following)
         # Python handles signals at calls and loops, and there is none from here to the caller's yield.
-        self.current, self.position, self._unreported = following, 0, (old, end)
+        self.current, self.position, self._unreported = next_epoch, 0, (old, end)
         self.meter.steps += last_steps
         self.revision += 1
         self.is_resuming = False
@@ -209,7 +272,8 @@ class Progress:
     def _enter(self, epoch: int) -> None:
         self.report_delivered()
         self.current.close()
-        self.current, self.position = Epoch(self._setting, Start(epoch)), 0
+        ahead = self.current.start.ahead if epoch > self.epoch else ()
+        self.current, self.position = Epoch(self._setting, Start(epoch, ahead=ahead)), 0
         self.revision += 1
         self.is_resuming = False
 
@@ -257,3 +321,7 @@ class Progress:
             way_out = 'since only reading tells where this stream ends, use uneven="keep" or an endless repeat()'
             self._agreements = {topic: Agreement(self._open_channel(way_out), topic)}
         return self._agreements[topic]
+
+
+def _rows_in(totals: Totals) -> int:
+    return sum(rows for rows, _ in totals.values())

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 
 from streamds.errors import StreamdsError, notice
 from streamds.loading.changes import Changes, carry_over
+from streamds.loading.combining import combine
 from streamds.loading.options import Options
 from streamds.loading.progress import Progress
-from streamds.loading.state import Identity, at_saved_versions, combine, recipe_differences, start_of
+from streamds.loading.state import as_once_recorded, at_saved_versions, checked, recipe_differences, start_of
 from streamds.plan.planner import Plan
 from streamds.recipe.nodes import Recipe
 from streamds.stages.batch.batch import Batch, as_torch
@@ -68,13 +69,16 @@ class RankLoader:
 
     def load(self, states: object, allow_changes: bool = False) -> Changes | None:
         """Go on from a state, or from a list of several ranks' states. One that is refused changes nothing."""
-        progress, saved = self.progress, combine(states)
+        progress, listed = self.progress, checked(states)
+        saved = combine(listed)
         if progress.options.lanes not in (None, saved["lanes"]):
             raise StreamdsError(
                 f"The state has {saved['lanes']} lanes, but this loader has lanes={progress.options.lanes}. "
                 "Lanes fix the order, so they cannot change: leave lanes= out."
             )
-        differences = recipe_differences(saved["recipe"], progress.identity.fields["recipe"])
+        differences = recipe_differences(
+            saved["recipe"], as_once_recorded(progress.identity.fields["recipe"], listed[0])
+        )
         if differences and not allow_changes:
             raise StreamdsError(
                 f"The state is of another recipe: {'; '.join(differences)}. Build the same stream, or pass "
@@ -85,10 +89,10 @@ class RankLoader:
             if name in saved["data"] and saved["data"][name][2] != source.reader.fingerprint:
                 differences.append(f"{source.reader.url} holds other data")
         if not differences:
-            progress.resume(plan, start_of(saved))
+            progress.resume(plan, start_of(saved), listed, None)
             return None
-        start, changes = carry_over(saved, Identity(plan).fields, differences)
-        progress.resume(plan, start)
+        start, changes, old_names = carry_over(saved, plan, differences)
+        progress.resume(plan, start, listed, {old: new for new, old in old_names.items()})
         notice(str(changes))
         return changes
 

@@ -41,6 +41,11 @@ def in_job() -> bool:
     return default_rank(None).world_size > 1
 
 
+def can_reach(rank_info: "RankInfo", group: "ProcessGroup | None") -> bool:
+    """Whether the process group is that of the ranks which share out the data."""
+    return torch_distributed() is not None and default_rank(group) == rank_info
+
+
 class RankInfo(NamedTuple):
     """A process's place among those that share out the data."""
 
@@ -49,11 +54,11 @@ class RankInfo(NamedTuple):
 
     @classmethod
     def find(
-        cls, rank: int | None = None, world_size: int | None = None, group: "ProcessGroup | None" = None
+        cls, rank: int | None = None, world_size: int | None = None, group: "ProcessGroup | DeviceMesh | None" = None
     ) -> "RankInfo":
         """As given; else by ``group``, by torch.distributed, or by torchrun's variables."""
         if rank is None or world_size is None:
-            found = default_rank(group)
+            found = default_rank(process_group(group))
             if rank is None and world_size not in (None, 1, found.world_size):
                 raise StreamdsError(f"world_size={world_size!r} needs rank= too.")
             rank = (0 if world_size == 1 else found.rank) if rank is None else rank

@@ -5,7 +5,7 @@ import marshal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, NotRequired, TypeAlias, TypedDict
 
 import xxhash
 
@@ -23,6 +23,8 @@ STATE_VERSION = 1
 Bookmark: TypeAlias = tuple[int, Cursor]  # How many of a lane's items are used, and the cursor after them.
 RecipeLine: TypeAlias = tuple[str, str, dict[str, object]]  # A stage's task, verb and arguments.
 DataVersion: TypeAlias = tuple[str, int | str, str]  # A source's split, version and fingerprint.
+Totals: TypeAlias = dict[str, list[int]]  # By task, the rows and the tokens that were delivered.
+RankPlaces: TypeAlias = list[list[int]]  # Each rank's epoch and position.
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Carried:
 
     places: Sequence[Places]  # By lane.
     batches: int  # Those of all ranks before the change.
+    # By the name of each take: how many items it had passed before the change, and how many each lane has left.
+    takes: Mapping[str, tuple[int, list[int]]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,13 @@ class Start:
     position: int = 0
     cursors: dict[int, Bookmark] = field(default_factory=dict)  # By lane.
     carried: Carried | None = None
+    # Under uneven="keep", ranks that save after the same step may stand at different positions. The run goes on from
+    # the hindmost, and passes over what the others had delivered. Each resume of that kind adds one list.
+    ahead: Sequence[RankPlaces] = ()
+    ended: "Start | None" = None  # Where a take ended the epoch before, so that a larger take can go on from there.
+
+    def ahead_of(self, position: int) -> list[RankPlaces]:
+        return [places for places in self.ahead if max(places) > [self.epoch, position]]
 
 
 # The keys below are in users' checkpoints and never change. Tuples stand for JSON's lists.
@@ -56,6 +67,7 @@ class IdentityFields(TypedDict):
 class CarriedFields(TypedDict):
     batches: int
     places: list[dict[str, list[object]]]
+    takes: NotRequired[dict[str, tuple[int, list[int]]]]
 
 
 class PositionFields(TypedDict):
@@ -65,13 +77,23 @@ class PositionFields(TypedDict):
     carried: CarriedFields | None
 
 
-class State(IdentityFields, PositionFields):
+class RunFields(TypedDict, total=False):
+    """What the first release did not save."""
+
+    totals: Totals  # Of one rank if ``rank`` is there, and else of the whole job.
+    rank: tuple[int, int, bool]  # With the world size, and whether it may have passed over steps that others took.
+    ahead: list[RankPlaces]
+    ended: PositionFields
+
+
+class State(IdentityFields, PositionFields, RunFields):
     """What ``Loader.state_dict`` returns."""
 
     check: str  # A checksum of the rest.
 
 
 _POSITION_KEYS = ("epoch", "position", "cursors", "carried")
+_CHANGING_KEYS = (*_POSITION_KEYS, *RunFields.__annotations__)
 _canonical = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 
 
@@ -97,43 +119,49 @@ class Identity:
         # A state may be asked for at every step, so this part is encoded once, and marshal makes its copies.
         self._text, self._marshalled = _canonical(self.fields), marshal.dumps(self.fields)
 
-    def state(self, start: Start) -> State:
-        carried: CarriedFields | None = None
-        if start.carried:
-            places = [{name: place.to_json() for name, place in lane.items()} for lane in start.carried.places]
-            carried = {"batches": start.carried.batches, "places": places}
-        cursors = {str(lane): bookmark for lane, bookmark in start.cursors.items()}
-        text = _canonical(PositionFields(epoch=start.epoch, position=start.position, cursors=cursors, carried=carried))
+    def state(self, start: Start, totals: Totals | None = None, rank: tuple[int, int, bool] | None = None) -> State:
+        run = RunFields(totals=totals or {})
+        if rank is not None:
+            run["rank"] = rank
+        if ahead := start.ahead_of(start.position):
+            run["ahead"] = ahead
+        if start.ended is not None and not start.position:
+            run["ended"] = _position_fields(start.ended)
+        text = _canonical({**_position_fields(start), **run})
         return marshal.loads(self._marshalled) | json.loads(text) | {"check": _checksum(self._text, text)}
 
 
+def _position_fields(start: Start) -> PositionFields:
+    carried: CarriedFields | None = None
+    if start.carried:
+        places = [{name: place.to_json() for name, place in lane.items()} for lane in start.carried.places]
+        carried = {"batches": start.carried.batches, "places": places}
+        if start.carried.takes:
+            carried["takes"] = dict(start.carried.takes)
+    cursors = {str(lane): bookmark for lane, bookmark in start.cursors.items()}
+    return PositionFields(epoch=start.epoch, position=start.position, cursors=cursors, carried=carried)
+
+
 def start_of(state: State) -> Start:
-    cursors = {int(lane): (items, cursor) for lane, (items, cursor) in state["cursors"].items()}
+    ended = _start_at(state["ended"]) if "ended" in state else None
+    return replace(_start_at(state), ahead=state.get("ahead", ()), ended=ended)
+
+
+def _start_at(fields: PositionFields) -> Start:
+    cursors = {int(lane): (items, cursor) for lane, (items, cursor) in fields["cursors"].items()}
     carried = None
-    if saved := state["carried"]:
+    if saved := fields["carried"]:
         places = [{name: Place.from_json(name, at) for name, at in lane.items()} for lane in saved["places"]]
-        carried = Carried(places, saved["batches"])
-    return Start(state["epoch"], state["position"], cursors, carried)
+        carried = Carried(places, saved["batches"], saved.get("takes", {}))
+    return Start(fields["epoch"], fields["position"], cursors, carried)
 
 
-def combine(states: object) -> State:
-    """One checked state from one, or from a list of several ranks'. Its checksum stays that of the first."""
+def checked(states: object) -> list[State]:
+    """Copies of one state, or of a list of several ranks', that can be trusted."""
     listed = list(states) if isinstance(states, list | tuple) else [states]
     if not listed:
         raise StreamdsError("The list of states is empty. Give one state, or the states of all ranks.")
-    first, *others = map(_checked, listed)
-    for number, state in enumerate(others, 1):
-        if (state["epoch"], state["position"]) != (first["epoch"], first["position"]):
-            raise StreamdsError(
-                f"The states are of different steps: state 0 is at item {first['position']} of epoch {first['epoch']}, "
-                f"and state {number} at item {state['position']} of epoch {state['epoch']}. "
-                "Save on all ranks after the same step."
-            )
-        for key in ("recipe", "data", "lanes", "carried"):
-            if state[key] != first[key]:
-                raise StreamdsError(f"States 0 and {number} are of different loaders: their {key!r} differs.")
-        first["cursors"] |= state["cursors"]
-    return first
+    return list(map(_checked, listed))
 
 
 def _checked(state: object) -> State:
@@ -150,8 +178,8 @@ def _checked(state: object) -> State:
         copy = json.loads(json.dumps(dict(state)))
     except (TypeError, ValueError):
         copy = {}
-    position = {key: copy[key] for key in copy if key in _POSITION_KEYS}
-    identity = {key: copy[key] for key in copy if key not in (*_POSITION_KEYS, "check")}
+    position = {key: copy[key] for key in copy if key in _CHANGING_KEYS}
+    identity = {key: copy[key] for key in copy if key not in (*_CHANGING_KEYS, "check")}
     if _checksum(_canonical(identity), _canonical(position)) != state.get("check"):
         keys = ("order", "recipe", "data", "layouts", "lanes", *_POSITION_KEYS, "check")
         missing = ", ".join(repr(key) for key in keys if key not in state)
@@ -160,6 +188,19 @@ def _checked(state: object) -> State:
             "Load it as state_dict() returned it, or use an earlier checkpoint."
         )
     return copy
+
+
+def as_once_recorded(recipe: list[RecipeLine], saved: State) -> list[RecipeLine]:
+    """A recipe as the release that saved a state recorded it.
+
+    The first release forgot a tokenizer's ``padding_side`` after ``corrupt_spans`` and ``tokenize(columns=)``, so for
+    such recipes it has batch's side as "right".
+    """
+    forgot = any(verb == "corrupt_spans" or (verb == "tokenize" and "columns" in given) for _, verb, given in recipe)
+    was_right = any(verb == "batch" and given.get("side") == "right" for _, verb, given in saved["recipe"])
+    if "totals" in saved or not (forgot and was_right):
+        return recipe
+    return [(task, verb, given | {"side": "right"} if verb == "batch" else given) for task, verb, given in recipe]
 
 
 def recipe_differences(old: list[RecipeLine], new: list[RecipeLine]) -> list[str]:

@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 
 from streamds.columns.span import HIDDEN, Span
+from streamds.loading.state import Totals
 from streamds.plan.flows.read import READ, YIELDED
 from streamds.plan.planner import Plan
 from streamds.recipe.counters import Counters
@@ -20,6 +21,8 @@ class Meter:
     def __init__(self, plan: Plan, counters: Counters) -> None:
         self._plan, self._counters = plan, counters
         self._rows, self._tokens = np.zeros((2, len(plan.sources)), np.int64)
+        self._gone: Totals = {}  # Of tasks that an earlier recipe of this run had.
+        self._before_shares = np.zeros((2, len(plan.sources)), np.int64)  # What was delivered under other weights.
         self._io_before = self._io()
         self.steps = 0
         self.wait_seconds = 0.0
@@ -28,10 +31,19 @@ class Meter:
         """Go on counting from the meter of another plan."""
         self.steps, self.wait_seconds = earlier.steps, earlier.wait_seconds
         self._io_before.subtract(earlier._io() - earlier._io_before)
-        names = list(self._plan.sources)
-        for name, rows, tokens in zip(earlier._plan.sources, earlier._rows, earlier._tokens, strict=True):
-            if name in names:
-                self._rows[names.index(name)], self._tokens[names.index(name)] = rows, tokens
+        self.restore(earlier.totals())
+
+    def totals(self) -> Totals:
+        """The rows and tokens of the whole run so far, for each task that has had any."""
+        counts = zip(self._plan.sources, self._rows.tolist(), self._tokens.tolist(), strict=True)
+        return self._gone | {name: [rows, tokens] for name, rows, tokens in counts if rows or tokens}
+
+    def restore(self, totals: Totals, is_changed: bool = False) -> None:
+        """Go on from these totals. After a change of recipe, the tasks' shares count from here."""
+        self._gone = {name: counts for name, counts in totals.items() if name not in self._plan.sources}
+        counts = np.array([totals.get(name, [0, 0]) for name in self._plan.sources], np.int64).T
+        self._rows, self._tokens = counts.copy()
+        self._before_shares = counts * is_changed
 
     def count(self, span: Span) -> None:
         rows, tokens = task_totals(span, self._plan.node.traits.tokens)
@@ -42,24 +54,28 @@ class Meter:
         counts = {name: count for name, count in dict(self._counters.counts).items() if not name.startswith(HIDDEN)}
         report: dict[str, object] = {
             "steps": self.steps,
-            "rows": int(self._rows.sum()),
-            "tokens": int(self._tokens.sum()),
+            "rows": int(self._rows.sum()) + sum(rows for rows, _ in self._gone.values()),
+            "tokens": int(self._tokens.sum()) + sum(tokens for _, tokens in self._gone.values()),
         }
         report |= dict.fromkeys(_ALWAYS_SHOWN, 0) | counts | self._counters.facts
         if list(self._plan.sources) != [""]:
-            report["tasks"] = {name: self._task(name, batch, world_size) for name in self._plan.sources}
+            recent = np.array([self._rows, self._tokens]) - self._before_shares
+            shares = (recent / np.maximum(recent.sum(axis=1, keepdims=True), 1)).T.tolist()
+            report["tasks"] = {
+                name: self._task(number, name, shares, batch, world_size)
+                for number, name in enumerate(self._plan.sources)
+            }
         report |= dict.fromkeys(_IO, 0) | (self._io() - self._io_before)
         return report | {"wait_seconds": self.wait_seconds, "stage_seconds": dict(self._counters.seconds)}
 
-    def _task(self, name: str, batch: int, world_size: int) -> dict[str, float]:
-        number = list(self._plan.sources).index(name)
+    def _task(self, number: int, name: str, shares: list[list[float]], batch: int, world_size: int) -> dict[str, float]:
         rows, tokens = int(self._rows[number]), int(self._tokens[number])
         read, yielded = (self._counters.counts[kind + name] for kind in (READ, YIELDED))
         stored_rows = rows * read / yielded if yielded else rows
         return {
             "asked_share": self._plan.shares[name](batch) if name in self._plan.shares else 0.0,
-            "row_share": rows / max(int(self._rows.sum()), 1),
-            "token_share": tokens / max(int(self._tokens.sum()), 1),
+            "row_share": shares[number][0],
+            "token_share": shares[number][1],
             "rows": rows,
             "tokens": tokens,
             "passes": stored_rows * world_size / max(self._plan.sources[name].count, 1),

@@ -143,12 +143,19 @@ class Sliced(Layout):
         if not any(name in places for name in self.sources):
             return self.lane(lane, Cut(lanes), turn)
         if not isinstance(self.inner, Rows):
-            raise cannot_go_on("take or skip")
+            raise cannot_go_on("skip" if self.start else "a take that is repeated or mixed")
         piece, done, left, _ = places[self.inner.name]
         return Stretch(piece, done, min(left, self.count))
 
     def to_json(self) -> list[object]:
         return ["sliced", self.inner.to_json(), self.start, self.stop]
+
+
+def split_take(layout: Layout) -> tuple[Layout, int]:
+    """The layout inside a final take, and the take's count. A take of one pass over one source is left as it is."""
+    if isinstance(layout, Sliced) and not layout.start and not isinstance(layout.inner, Rows):
+        return layout.inner, layout.stop
+    return layout, ENDLESS
 
 
 @dataclass(frozen=True)

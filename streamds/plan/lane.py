@@ -1,6 +1,6 @@
 """A lane: one of the fixed number of sequences into which an epoch is divided, whatever the number of ranks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
@@ -53,3 +53,4 @@ class Lane:
     turn: Turn = ()  # The number of the pass in each repetition around the flow, outermost first.
     places: Places = field(default_factory=dict)  # Where sources stood when the recipe was changed.
     earlier_batches: int = 0  # Global batches of this epoch before that change.
+    takes: Mapping[object, int] = field(default_factory=dict)  # By flow, how many items its take has left since then.

@@ -87,3 +87,12 @@ def test_evaluation_counts_each_row_once(launch):
     assert scores == other_scores == pytest.approx([4.5, 3])
     assert first + second == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
     assert "not batched" in error
+
+
+@pytest.mark.parametrize("given", ["stream", "loader"])
+def test_data_and_tensor_parallelism_together(launch, tmp_path, given):
+    whole = launch("lightning.tensor_parallel", 4, folder=tmp_path / "whole", given=given)
+    assert whole[0] == whole[1] != whole[2] == whole[3] and len(whole[0]) == 4
+    checkpoint = tmp_path / "whole" / "step=2.ckpt"
+    rest = launch("lightning.tensor_parallel", 4, folder=tmp_path / "rest", given=given, checkpoint=checkpoint)
+    assert rest == [batches[2:] for batches in whole]

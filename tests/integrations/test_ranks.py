@@ -62,6 +62,37 @@ def test_a_gathered_state_resumes_anywhere_without_replay(launch, caplog):
     assert "made again" not in caplog.text
 
 
+def test_a_distributed_checkpoint_resumes_on_any_number_of_ranks_without_replay(launch, tmp_path):
+    whole = loader(tiny.stream("packed"), lanes=2)
+    reference = sorted(str(plain(batch)) for batch in whole)
+    first = launch("ranks.distributed_checkpoint", 2, folder=tmp_path, saves=True)
+    for ranks in (1, 3):
+        rest = launch("ranks.distributed_checkpoint", ranks, folder=tmp_path, saves=False)
+        assert sorted(str(batch) for batches, _, _ in first + rest for batch in batches if batch) == reference
+        assert not any("made again" in message for _, messages, _ in rest for message in messages)
+        assert sum(tokens for _, _, tokens in rest) == whole.stats["tokens"]
+
+
+def test_a_device_mesh_serves_as_the_group(launch, url):
+    results = launch("ranks.mesh", 4, url=url)
+    for name, count in (("dp", 70), ("to_torch", 103)):
+        assert (results[0][name], results[2][name]) == (results[1][name], results[3][name])
+        assert sorted(results[0][name] + results[2][name]) == list(range(count))
+    assert sorted(id for result in results for id in result["sharded"]) == list(range(70))
+    assert 'mesh["dp"]' in results[0]["whole"]
+
+
+def test_gathering_adds_up_totals_but_does_not_insist_where_one_ranks_state_is_enough(launch, url):
+    (tokens, together, alone), (other_tokens, _, _) = launch("ranks.gather_known_counts", 2, url=url)
+    assert together["totals"] == {"": [24, tokens + other_tokens]}
+    assert (alone["cursors"], alone["totals"]) == (together["cursors"], {"": [12, tokens]})
+
+
+def test_ranks_stay_in_step_past_bad_rows(launch):
+    (first, skipped), (second, _) = launch("ranks.bad_rows", 2)
+    assert (first + second, skipped) == (list(range(8, 40)), 8)
+
+
 @pytest.mark.parametrize("gathers", [False, True])
 def test_the_rank_that_serves_the_store_lets_the_others_finish(launch, gathers):
     assert launch("ranks.last_words", 2, gathers=gathers) == [10, 10]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import itemgetter
 
 import numpy as np
 
@@ -40,22 +41,28 @@ class Apply(UnaryFlow):
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
         assert "done" in cursor and "input" in cursor
         done, is_endless = cursor["done"], self.count(lane) == ENDLESS
-        barren_since = None  # The input's turn at which the output ceased.
+        # Finds the input's cursor after the last row that gave something. A mixture's cursors are costly to make.
+        fruitful: Callable[[], Cursor] = partial(itemgetter("input"), cursor)
+        most_barren, was_barren = most_barren_turns(self, lane) if is_endless else 0, False
         backlog = self.input.backlog(lane, cursor["input"])
         groups = self.grouper(backlog) if self.grouper else backlog.groups(self.pipeline.group_rows)
         jobs = (self._job(lane, group) for group in groups)
         for span, group, _ in lane.executor.results(self.pipeline, jobs, lane.counters, eager=False):
+            first, last = 0, len(group) - 1
+            if span is not None and not self.pipeline.group_rows:
+                first, last = span.marks[[0, -1], SLOT].tolist()
+            if is_endless and (was_barren or span is None):
+                reached = group.after(len(group) if span is None else first)
+                if self.input.turns(lane, reached) - self.input.turns(lane, fruitful()) > most_barren:
+                    raise nothing_to_repeat(self.sources)
+            was_barren = span is None
+            if span is not None:
+                fruitful = partial(group.after, last + 1)
             if span is not None and self.pipeline.group_rows:
                 yield from rest_of_group(group, span, None, done)
             elif span is not None and done < len(span):
                 yield Chunk(span, partial(_cursor_among, group, span.marks[:, SLOT].copy())).slice(done, len(span))
             done = 0
-            if span is not None or not is_endless:
-                barren_since = None
-            elif barren_since is None:
-                barren_since = self.input.turns(lane, group.after(0))
-            elif self.input.turns(lane, group.after(0)) > barren_since + most_barren_turns(lane):
-                raise nothing_to_repeat(self.sources)
 
     def _job(self, lane: Lane, group: Chunk) -> tuple[Inputs, Chunk]:
         """The pipeline's input, and the group without its columns, which is kept for its cursors."""

@@ -14,6 +14,11 @@ from streamds.plan.chunk import Chunk
 from streamds.plan.cursors import Cursor
 from streamds.plan.lane import Lane
 
+_SURE_TURNS = 24
+_SURE_ROWS = 10_000
+_MOST_TURNS = 20_000  # This and the next keep the error from taking long, as each turn has a cost of its own.
+_MOST_TURNS_OF_FEW_ROWS = 200
+
 
 class Flow:
     """A sequence of items, which are rows or batches, for each lane."""
@@ -36,6 +41,12 @@ class Flow:
     def strides(self) -> bool:
         """Whether it has ``read_every``."""
         return False
+
+    @property
+    def rows_in_turn(self) -> tuple[int, int]:
+        """How many stored rows one turn reads, and how many there are to choose from. Both are 0 if unknown."""
+        sizes = [flow.rows_in_turn for flow in self.inputs]
+        return sum(rows for rows, _ in sizes), sum(stored for _, stored in sizes)
 
     def count(self, lane: Lane) -> int | None:
         """How many items the lane has: ENDLESS, or None if only reading tells."""
@@ -95,15 +106,23 @@ class UnaryFlow(Flow):
         return {"input": self.input.seek(lane, groups * rows), "done": done, "of": rows}
 
 
-def most_barren_turns(lane: Lane) -> int:
-    """How often an endless flow may go through all of its rows and yield none, before that is an error."""
-    # Shuffled shares differ from pass to pass, so with several lanes an empty turn or two may be mere chance.
-    return 2 if lane.lanes == 1 else 24
+def most_barren_turns(flow: Flow, lane: Lane) -> int:
+    """How many turns in a row an endless flow may yield nothing, before it is taken to be empty.
+
+    One empty turn proves nothing where turns differ. The limit is so high that chance all but never reaches it.
+    """
+    turns = 2 if lane.lanes == 1 else _SURE_TURNS  # A lane's share of a shuffled pass differs from pass to pass.
+    rows, stored = flow.rows_in_turn
+    if 0 < rows < stored:  # So does a slice of it, which has to be drawn often before every row has had its chance.
+        turns = max(turns, min(_SURE_TURNS * stored // rows, _MOST_TURNS))
+    if rows:  # A filter may draw at random, and so turn down all of a few rows many times over.
+        turns = max(turns, min(_SURE_ROWS // rows, _MOST_TURNS_OF_FEW_ROWS))
+    return turns
 
 
 def nothing_to_repeat(sources: tuple[str, ...]) -> StreamdsError:
     what = f"task {', '.join(map(repr, sources))}" if any(sources) else "the stream"
     return StreamdsError(
-        f"A full turn of passes over {what} gave nothing, so repeating it would never end. "
+        f"Pass after pass over {what} gave nothing, so repeating it would never end. "
         "Check its filter, and that it has rows enough for a batch."
     )

@@ -25,6 +25,11 @@ class Limit(UnaryFlow):
     def seekable(self) -> bool:
         return self.input.seekable
 
+    @property
+    def rows_in_turn(self) -> tuple[int, int]:
+        rows, stored = self.input.rows_in_turn
+        return min(rows, self.stop), stored
+
     def count(self, lane: Lane) -> int | None:
         low, high = self._range(lane)
         if self.input.count(lane) is None:
@@ -47,8 +52,11 @@ class Limit(UnaryFlow):
 
     def _range(self, lane: Lane) -> tuple[int, int]:
         """The lane's own items that lie in the range."""
+        if lane.places and self in lane.takes:
+            available = self.input.count(lane)
+            return 0, min(lane.takes[self], ENDLESS if available is None else available)
         if any(name in lane.places for name in self.sources):
-            raise cannot_go_on("take or skip")
+            raise cannot_go_on("skip" if self.start else "a take that is repeated or mixed")
         if not self._edges:
             counts = [self.input.count(replace(lane, share=share, places={})) for share in range(lane.lanes)]
             known = [ENDLESS if size is None else size for size in counts]

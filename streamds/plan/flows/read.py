@@ -4,13 +4,14 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from math import inf
 
 import numpy as np
 
 from streamds.columns.ragged import ranges
 from streamds.columns.span import SLOT, SOURCE, Span
 from streamds.order.lanes import Cut
-from streamds.order.layouts import Layout
+from streamds.order.layouts import Layout, split_take
 from streamds.order.quotas import ENDLESS
 from streamds.order.routes import Located, Passes, Route
 from streamds.plan.chunk import Chunk, place_among
@@ -72,6 +73,10 @@ class Read(Flow):
     def strides(self) -> bool:
         return self.pipeline.one_to_one and self.pipeline.group_rows is None
 
+    @property
+    def rows_in_turn(self) -> tuple[int, int]:
+        return min(self.layout.period, self.layout.count), sum(reader.source.count for reader in self.readers.values())
+
     def aligned(self, unit: int, whole_units: bool) -> Flow:
         return replace(self, unit=unit, whole_units=whole_units) if self.pipeline.one_to_one else self
 
@@ -124,7 +129,11 @@ class Read(Flow):
 
     def _route(self, lane: Lane) -> Route:
         if lane.places:
-            return self.layout.go_on(lane.places, lane.share, lane.lanes, lane.turn)
+            if self not in lane.takes:
+                return self.layout.go_on(lane.places, lane.share, lane.lanes, lane.turn)
+            route = split_take(self.layout)[0].go_on(lane.places, lane.share, lane.lanes, lane.turn)
+            route.length = min(route.length, lane.takes[self])
+            return route
         return self.layout.lane(lane.share, self._cut(lane), lane.turn)
 
     def _pace(self, lane: Lane) -> Pace:
@@ -143,16 +152,20 @@ class Read(Flow):
         jobs = (
             self._fetch(lane, route, fetchers, at) for at in self._positions(lane, route, fetchers, start, width, step)
         )
-        barren, most_barren = 0, self.layout.period * most_barren_turns(lane)
+        # Rows that gave nothing are counted from the last that gave something, so the size of spans does not matter.
+        can_be_barren = route.length == ENDLESS and not self.pipeline.one_to_one
+        most_barren = self.layout.period * most_barren_turns(self, lane) if can_be_barren else inf
+        barren_from = end = start
         try:
             for span, read, seconds in lane.executor.results(self.pipeline, jobs, lane.counters):
                 self._pace(lane).learn(sum(read.values()), seconds, span)
                 self._count(lane, read, span)
-                barren = barren + sum(read.values()) if span is None else 0
-                if span is not None:
-                    yield span
-                elif route.length == ENDLESS and barren >= most_barren:
+                end += sum(read.values())
+                if (end if span is None else int(span.marks[0, SLOT])) - barren_from >= most_barren:
                     raise nothing_to_repeat(self.sources)
+                if span is not None:
+                    barren_from = int(span.marks[-1, SLOT]) + 1
+                    yield span
         finally:
             for fetcher in fetchers.values():
                 fetcher.close()
@@ -169,7 +182,7 @@ class Read(Flow):
             windows = max(sum(fetcher.window_rows for fetcher in fetchers.values()), _FEWEST_WINDOW_ROWS)
             rows, ramp = min(pace.rows, each_worker, windows, ramp), min(4 * ramp, SPAN_ROWS)
             if rows > self.unit:
-                rows -= rows % self.unit
+                rows -= (start + rows) % self.unit  # So that the span ends with a batch.
             groups = max(1, (self.pipeline.group_rows or rows) // width)
             positions = ranges(start + np.arange(groups) * width * step, np.full(groups, width))
             yield positions[positions < route.length]

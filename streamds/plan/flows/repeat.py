@@ -57,7 +57,8 @@ class Repetition(UnaryFlow):
 
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
         assert "pass" in cursor
-        barren = 0  # Passes since the last item.
+        barren = -1  # Whole passes since the last item. The first may have been begun before the cursor.
+        most_barren = most_barren_turns(self, lane) * lane.lanes if self.times is None else ENDLESS
         for number in range(cursor["pass"], ENDLESS if self.times is None else self.times):
             inner = self._in_pass(lane, number)
             start = cursor["input"] if number == cursor["pass"] else self.input.seek(inner, 0)
@@ -65,7 +66,7 @@ class Repetition(UnaryFlow):
             for chunk in self.input.read(inner, start):
                 barren = 0
                 yield chunk.inside(partial(_cursor_in_pass, number))
-            if self.times is None and barren > most_barren_turns(lane) * lane.lanes:
+            if barren > most_barren:
                 raise nothing_to_repeat(self.sources)
 
     def _first(self, lane: Lane) -> int:

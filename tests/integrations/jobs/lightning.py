@@ -46,7 +46,8 @@ def trainer(**options):
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     options.setdefault("enable_checkpointing", "callbacks" in options)
-    return pl.Trainer(accelerator="cpu", devices=ranks, strategy="ddp" if ranks > 1 else "auto", **quiet, **options)
+    options.setdefault("strategy", "ddp" if ranks > 1 else "auto")
+    return pl.Trainer(accelerator="cpu", devices=ranks, **quiet, **options)
 
 
 def train(folder, run, kind, kill_at=None, checkpoint=None, saves="steps", plain=False, counts_steps=False, **options):
@@ -72,3 +73,19 @@ def evaluate():
     data = pickle.loads(pickle.dumps(data))  # As by the "ddp_spawn" strategy.
     scores = [run(model, datamodule=data, verbose=False)[0]["id"] for run in (running.validate, running.test)]
     return scores, running.predict(model, datamodule=data), refusal(lambda: running.test(model, DataModule(test=rows)))
+
+
+class Replicated(Language):
+    def configure_model(self):
+        """The strategy insists on this hook. Where the data goes does not depend on how the layers are split."""
+
+
+def tensor_parallel(folder, given, checkpoint=None):
+    """The batches up to step 4 on a mesh of two by two, with a checkpoint after step 2."""
+    seen, stream = [], tiny.stream("packed")
+    strategy = pl.strategies.ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=2)
+    saver = pl.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=2)
+    running = trainer(strategy=strategy, max_steps=4, callbacks=[saver])
+    data = DataModule(train=sds.Loader(stream) if given == "loader" else stream)
+    running.fit(Replicated(lambda batch: seen.append(batch["input_ids"].tolist())), data, ckpt_path=checkpoint)
+    return seen

@@ -1,14 +1,17 @@
 """Jobs on bare torch.distributed. As a script, it is the training job that torchrun runs."""
 
 import json
+import logging.handlers
 import os
 import sys
 import time
+from itertools import islice
 from pathlib import Path
 
 import torch
 import torch._dynamo  # An optimizer would import it in each job.
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader
 
 import streamds as sds
@@ -78,6 +81,61 @@ def gather(steps):
         next(batches)
     state, own = running.state_dict(gather=True), running.state_dict()
     return state, own, [plain(batch) for batch in batches if not batch.filler]
+
+
+def distributed_checkpoint(folder, saves):
+    """Two steps and a checkpoint, or the rest of the epoch from it. Also the notices, and the tokens in ``stats``."""
+    import torch.distributed.checkpoint as dcp
+
+    if "RANK" in os.environ:
+        dist.init_process_group("gloo")
+    notices = logging.handlers.BufferingHandler(100)
+    logging.getLogger("streamds").addHandler(notices)
+    running = loader(tiny.stream("packed"))
+    everything = {"model": tiny.model(), "loader": running}
+    if saves:
+        batches = list(islice(running, 2))
+        dcp.save(everything, checkpoint_id=folder)
+    else:
+        dcp.load(everything, checkpoint_id=folder)
+        batches = list(running)
+    messages = [record.getMessage() for record in notices.buffer]
+    return [None if batch.filler else plain(batch) for batch in batches], messages, running.stats["tokens"]
+
+
+def mesh(url):
+    """Ranks 0 and 1 share one model's tensors, and 2 and 3 another's."""
+    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    sharded = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp_replicate", "dp_shard"))
+    stream = sds.open(url).filter(lambda row: row["id"] < 70).batch(4)
+    results = {
+        "dp": ids(loader(stream, group=grid["dp"])),
+        "to_torch": ids(sds.open(url).batch(4).to_torch(group=grid["dp"])),
+        "sharded": ids(loader(stream, group=sharded)),
+        "whole": refusal(lambda: loader(stream, group=grid)),
+    }
+    dist.barrier()
+    return results
+
+
+def gather_known_counts(url):
+    """The totals in a gathered state, and in that of a rank which gathers alone."""
+    dist.init_process_group("gloo")
+    running = loader(sds.open(url).tokenize("bytes").batch(4), timeout=3)
+    list(islice(running, 3))
+    dist.barrier()
+    together = running.state_dict(gather=True)
+    alone = None if dist.get_rank() else running.state_dict(gather=True)
+    dist.barrier()
+    return running.stats["tokens"], together, alone
+
+
+def bad_rows():
+    """Rank 0 loses whole batches, and rank 1 nothing."""
+    dist.init_process_group("gloo")
+    stream = tiny.rows(40).filter(lambda row: 1 / (row["id"] // 8)).batch(2)
+    running = loader(stream, skip_errors=8)
+    return ids(in_step(running)), running.stats["bad_rows"]
 
 
 def last_words(gathers):
