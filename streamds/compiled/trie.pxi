@@ -3,12 +3,20 @@
 cdef enum:
     NONE = -1  # No node, or no id.
     ROOT = 0
+    TOKENS_AT_ONCE = 128
 
 
 cdef struct Node:  # Nodes are the slots of a hash table, and a node's number is its place there.
     uint64_t edge  # Its parent and the character that leads here. It is 0 in an empty slot.
     int32_t id  # Of the token that ends here.
     uint32_t children  # Bit ``code % 32`` is set for each child, which saves most searches for one that is not there.
+
+
+cdef struct Growth:  # A token that is being added.
+    int32_t node
+    int32_t id
+    size_t at  # Its next character.
+    size_t stop
 
 
 cdef inline uint64_t edge_of(int32_t parent, uint32_t code) noexcept nogil:
@@ -21,7 +29,7 @@ cdef class Trie:
 
     cdef object memory
     cdef Node* nodes
-    cdef size_t mask
+    cdef size_t mask, room
     cdef readonly size_t size  # One more than the largest id.
 
     def __cinit__(self, list tokens not None, list ids=None):
@@ -37,26 +45,50 @@ cdef class Trie:
         cdef uint8_t[::1] memory = self.memory
         self.nodes, self.mask = <Node*>&memory[0], slots - 1
         self.nodes[ROOT] = Node(1, NONE, 0)  # No real edge is 1.
-        cdef int32_t node, parent, id, room = slots // 4 * 3
+        self.room = slots // 4 * 3
+        for start in range(0, len(tokens), TOKENS_AT_ONCE):
+            stop = min(start + TOKENS_AT_ONCE, len(tokens))
+            if not self.add(tokens[start:stop], list(range(start, stop)) if ids is None else ids[start:stop]):
+                return False
+        return True
+
+    cdef bint add(self, list tokens, list ids) except -1:
+        """Add a few tokens, a character of each in turn, so that their nodes are fetched from memory side by side."""
+        cdef vector[Growth] growing
+        cdef vector[uint32_t] codes
         cdef Py_UCS4 character
-        cdef str token
-        for number, token in enumerate(tokens):
-            if token is None:
-                raise TypeError("A token must be a string.")
-            id = number if ids is None else ids[number]
-            if id < 0:
-                raise ValueError(f"The token {token!r} has a negative id.")
-            node = ROOT
-            for character in token:
-                parent, node = node, self.slot_of(edge_of(node, character))
-                if self.nodes[node].edge == 0:
-                    room -= 1
-                    if room == 0:
-                        return False
-                    self.nodes[node] = Node(edge_of(parent, character), NONE, 0)
-                    self.nodes[parent].children |= 1u << (<uint32_t>character % 32)
-            self.nodes[node].id = id
+        cdef size_t start, index, kept
+        cdef int32_t id, parent
+        for token, id in zip(tokens, ids, strict=True):
+            if not isinstance(token, str) or id < 0:
+                raise ValueError(f"A token must be a string, and its id must not be negative: {token!r}, {id}.")
+            start = codes.size()
+            for character in <str>token:
+                codes.push_back(character)
+            if codes.size() > start:
+                growing.push_back(Growth(ROOT, id, start, codes.size()))
             self.size = max(self.size, <size_t>id + 1)
+        cdef Growth growth
+        while not growing.empty():
+            kept = 0
+            for index in range(growing.size()):
+                growth = growing[index]
+                parent = growth.node
+                growth.node = self.slot_of(edge_of(parent, codes[growth.at]))
+                if self.nodes[growth.node].edge == 0:
+                    self.room -= 1
+                    if self.room == 0:
+                        return False
+                    self.nodes[growth.node] = Node(edge_of(parent, codes[growth.at]), NONE, 0)
+                    self.nodes[parent].children |= 1u << codes[growth.at] % 32
+                growth.at += 1
+                if growth.at == growth.stop:
+                    self.nodes[growth.node].id = growth.id  # Of equal tokens the last wins, as in the reference.
+                else:
+                    prefetch(self.nodes + self.home_of(edge_of(growth.node, codes[growth.at])))
+                    growing[kept] = growth
+                    kept += 1
+            growing.resize(kept)
         return True
 
     cdef inline size_t home_of(self, uint64_t edge) noexcept nogil:

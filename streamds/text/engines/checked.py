@@ -23,6 +23,8 @@ AUDIT_EVERY = 1000
 _AUDIT_BYTES = 750
 _LONGEST_AUDIT = 8000  # Characters. Of a longer text, only the start is compared.
 
+_Tokens = list[list[int]]  # One text's ids and, if they are asked for, its tokens' starts and their ends.
+
 _logger = logging.getLogger("streamds")
 
 
@@ -102,14 +104,13 @@ class CheckedEngine:
         row = self._until_audit
         while row < len(texts):
             text = texts[row].as_py()
-            found = [values[ids.offsets[row] : ids.offsets[row + 1]] for values in (ids.values, *places)]
-            exempt = guarded[row]
             if len(text) > _LONGEST_AUDIT:
                 text = text[:_LONGEST_AUDIT]
-                encode = engine.encode_with_ends if places else engine.encode
-                (values, _), (exempt,), *shorter = encode(_column(text))
-                found = [values, *shorter]
-            if not exempt and (difference := _difference(self.reference, text, found)):
+                start, (exempt,), *its_places = (engine.encode_with_ends if places else engine.encode)(_column(text))
+                found = _found(0, start, *its_places)
+            else:
+                found, exempt = _found(row, ids, *places), guarded[row]
+            if not exempt and (difference := _difference(found, _expected(self.reference, text, bool(places)))):
                 raise StreamdsError(
                     f"The {engine.name} engine and the tokenizers library give different {difference} for the text "
                     f'{text[:200]!r}, so earlier batches may be wrong too. Pass engine="reference" to tokenize, '
@@ -142,24 +143,26 @@ def _column(*texts: str) -> pa.LargeStringArray:
     return as_texts(pa.array(texts, pa.large_string()))
 
 
-def _difference(reference: Reference | PythonReference, text: str, found: list[np.ndarray]) -> str | None:
-    """What the reference has otherwise, of a text's ids and, if they follow, its tokens' starts and ends."""
-    if len(found) == 1:
-        return "ids" if found[0].tolist() != reference.ids_of(text) else None
-    ids, *places = reference.encode_with_ends(_column(text))
-    if not np.array_equal(found[0], ids.values):
-        return "ids"
-    return None if np.array_equal(found[1:], places) else "token offsets"
+def _found(row: int, ids: Ragged, *places: np.ndarray) -> _Tokens:
+    return [values[ids.offsets[row] : ids.offsets[row + 1]].tolist() for values in (ids.values, *places)]
+
+
+def _expected(reference: Reference | PythonReference, text: str, with_ends: bool) -> _Tokens:
+    return _found(0, *reference.encode_with_ends(_column(text))) if with_ends else [reference.ids_of(text)]
+
+
+def _difference(found: _Tokens, expected: _Tokens) -> str | None:
+    if found == expected:
+        return None
+    return "ids" if found[0] != expected[0] else "token offsets"
 
 
 def _probe(engine: Engine, reference: Reference, with_ends: bool) -> None:
-    texts = []
+    expected = {}
     for text in probes(reference):
         with contextlib.suppress(StreamdsError):  # A model with no token for the unknown fails on many.
-            reference.ids_of(text)
-            texts.append(text)
-    ids, guarded, *places = (engine.encode_with_ends if with_ends else engine.encode)(_column(*texts))
-    for row in np.flatnonzero(~guarded):
-        found = [values[ids.offsets[row] : ids.offsets[row + 1]] for values in (ids.values, *places)]
-        if difference := _difference(reference, texts[row], found):
-            raise Refused(f"its {difference} differ from the reference's on {texts[row]!r}")
+            expected[text] = _expected(reference, text, with_ends)
+    ids, guarded, *places = (engine.encode_with_ends if with_ends else engine.encode)(_column(*expected))
+    for row, text in enumerate(expected):
+        if not guarded[row] and (difference := _difference(_found(row, ids, *places), expected[text])):
+            raise Refused(f"its {difference} differ from the reference's on {text!r}")

@@ -3,9 +3,10 @@
 import dataclasses
 import json
 import os
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, AnyStr
 
 import tokenizers
 
@@ -49,11 +50,14 @@ class ModelFiles:
         return tuple(sorted((path, stat.st_mtime_ns, stat.st_size) for path, stat in stats))
 
     def text(self, file: str) -> str | None:
+        return self._read(file, lambda path: path.read_text(encoding="utf-8"))
+
+    def _read(self, file: str, read: Callable[[Path], AnyStr]) -> AnyStr | None:
         path = self.folder / file if self.folder else self._download(file)
         if path is None or not os.path.lexists(path):  # A link whose target is gone is a fault, not an absence.
             return None
         try:
-            return path.read_text(encoding="utf-8")
+            return read(path)
         except (OSError, UnicodeDecodeError) as error:
             raise StreamdsError(f"Cannot read {file} of the tokenizer {self.name!r}: {error}") from error
 
@@ -98,8 +102,8 @@ class ModelFiles:
         return getattr(getattr(error, "response", None), "status_code", None) == 404
 
     def backend(self) -> tokenizers.Tokenizer:
-        text = self.text(self.tokenizer_file)
-        if text is None:
+        data = self._read(self.tokenizer_file, Path.read_bytes)  # As text it would take four times the memory.
+        if data is None:
             problem = self._not_found()
             if self.text("tokenizer_config.json") or self.text("config.json"):
                 problem = StreamdsError(
@@ -108,7 +112,7 @@ class ModelFiles:
                 )
             raise problem from self._problem
         try:
-            return tokenizers.Tokenizer.from_str(text)
+            return tokenizers.Tokenizer.from_buffer(data)
         except Exception as error:  # tokenizers raises bare Exception.
             raise StreamdsError(f"{self.tokenizer_file} of {self.name!r} is not a valid tokenizer: {error}") from error
 

@@ -17,7 +17,7 @@ from streamds.text.engines import checked
 from streamds.text.engines.bpe import Gigatoken
 from streamds.text.engines.reference import Reference
 from streamds.text.engines.words import WordEncoder
-from tests.text.samples import awkward_texts, differences, sample
+from tests.text.samples import awkward_texts, differences, range_differences, sample
 
 _serial = itertools.count()
 
@@ -73,6 +73,34 @@ def test_the_audit_takes_one_text_in_a_thousand_and_fewer_long_ones(monkeypatch,
     for _ in range(40):
         tokenizer.encode(pa.array(["word " * (size // 5)] * 300))
     assert len(seen) == audits
+
+
+def spoil_offsets(monkeypatch):
+    encode = Gigatoken.encode_with_ends
+
+    def wrong(self, texts):
+        ids, guarded, starts, ends = encode(self, texts)
+        return ids, guarded, starts, ends + 1
+
+    monkeypatch.setattr(Gigatoken, "encode_with_ends", wrong)
+
+
+def test_an_engine_whose_offsets_fail_the_probes_leaves_them_to_the_reference(monkeypatch):
+    spoil_offsets(monkeypatch)
+    original, texts = unseen("gpt2"), awkward_texts(300, 0)
+    tokenizer = load_tokenizer(original)
+    assert range_differences(tokenizer, original, texts) == []
+    assert (tokenizer.engine, tokenizer.guarded_texts) == ("gigatoken", len(texts))
+
+
+@pytest.mark.parametrize("length", [2, 5000])
+def test_the_audit_stops_an_engine_whose_offsets_go_wrong(monkeypatch, length):
+    monkeypatch.setattr(checked, "AUDIT_EVERY", 1)
+    tokenizer, texts = load_tokenizer(unseen("gpt2")), pa.array(["the cat " * length] * 100)
+    tokenizer.encode_with_ends(texts[:20])
+    spoil_offsets(monkeypatch)
+    with pytest.raises(StreamdsError, match=r"different token offsets .*the cat "):
+        tokenizer.encode_with_ends(texts)
 
 
 def test_a_few_bytes_go_straight_to_the_reference(monkeypatch):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from streamds.text import load_tokenizer
 from streamds.text.engines import bpe, checked, memo
+from streamds.text.engines.reference import Reference
 from tests.text import samples
 from tests.text.samples import ADDED, FAMILIES, PROSE, awkward_texts, differences, range_differences, sample
 
@@ -125,6 +126,22 @@ def test_unigram_scores_keep_their_last_bit():
     original = tokenizers.Tokenizer(tokenizers.models.Unigram([(str(n), s) for n, s in enumerate(scores)], 0))
     copy = load_tokenizer(original)._reference.backend
     assert [score for _, score in json.loads(copy.to_str())["model"]["vocab"]] == scores
+
+
+@pytest.mark.parametrize("name", ["bert", "t5", "mbart", "albert", "google-t5/t5-small"])
+def test_marks_after_any_base(name):
+    original = sample(name) if name in FAMILIES else tokenizers.Tokenizer.from_pretrained(name)
+    bases = ["", " ", "e", "E\x01", "e\u200b", "\u0600e", "\u0d4ee", "क", "क्\u0958", "ก", "™", "ｶ", "\u1100", "´", "."]
+    marks = ["", "\u0301", "\u0323", "\u093c", "\u093f", "\u094d", "\u0e33", "\u0e48", "\uff9e", "\ufe0f", "\u200d"]
+    texts = [f"a {base}{first}{second}a" for base in bases for first in marks for second in marks]
+    assert differences(load_tokenizer(original), original, [*texts, "e" + "\u0323\u0301" * 100]) == []
+
+
+def test_words_with_marks_need_no_call_of_the_reference(monkeypatch):
+    tokenizer = load_tokenizer("google-t5/t5-small")
+    tokenizer.prepare()
+    monkeypatch.setattr(Reference, "encode", None)
+    assert tokenizer.encode(pa.array(["यह पुस्तक किसकी है น้ำดื่มเย็น தமிழ் மொழி 这本书 책을"])).lengths > 0
 
 
 def test_the_memo_forgets_when_it_is_full(monkeypatch):

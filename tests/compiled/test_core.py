@@ -1,0 +1,113 @@
+"""The extension by itself: its table under threads, and arguments that it must not trust."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from streamds.columns.ragged import offsets_of
+from streamds.compiled import core
+
+
+def flat(rows, dtype=np.uint8):
+    return np.array([item for row in rows for item in row], dtype), offsets_of(np.array([*map(len, rows)], np.int64))
+
+
+def add(table, entries, flag=0):
+    table.add(*flat(entries), *flat(entries.values(), np.int32), np.full(len(entries), flag, np.uint8))
+
+
+def look_up(table, texts, *speller, separators=b""):
+    """The values of each text, and the words that were left out."""
+    values, lengths, _, _, (data, offsets), _ = core.look_up(*flat(texts), separators, table, *speller)
+    missing = [part.tobytes() for part in np.split(data, offsets)[1:-1]]
+    return [part.tolist() for part in np.split(values, offsets_of(lengths))[1:-1]], missing
+
+
+def spellers():
+    characters = core.Table(1 << 16)
+    add(characters, {b"a": [97], b"b": [98], b" ": [32 | core.DROPPED], b"\xf7\xbf\xbf\xbf": [-1, 0x1FFFFF]})
+    add(characters, {b"\xcc\x81": [0x301]}, core.MARK)
+    trie, nothing = core.Trie(["?", "a", "ab", "##b", "", "▁"]), core.Trie([])
+    for model in core.WordPiece(trie, "##", 0, 100), core.Unigram(trie, [-1.0] * 6, 0):
+        yield core.Speller(model, nothing, nothing, "", False), characters
+
+
+def test_a_table_keeps_keys_of_every_length_apart():
+    keys = [b"a" * size for size in range(1, 40)]
+    keys += [key[:at] + b"\0" + key[at + 1 :] for key in keys for at in range(len(key))]
+    entries = {key: [number] * (number % 4) for number, key in enumerate(keys)}
+    table = core.Table(1 << 20)
+    add(table, entries)
+    add(table, {key: [-1] for key in keys})  # What is there stays.
+    assert len(table) == len(keys)
+    assert look_up(table, [*keys, b"b"]) == ([*entries.values(), []], [b"b"])
+
+
+@pytest.mark.parametrize("values", [1, 100])
+def test_a_full_table_takes_no_more_and_keeps_what_it_has(values):
+    table, entries = core.Table(1 << 14), {b"%d" % number: [number] * values for number in range(1000)}
+    add(table, entries)
+    found, missing = look_up(table, list(entries))
+    assert table.is_full and 0 < len(table) == len(entries) - len(missing) < 200
+    assert found == [[] if key in missing else value for key, value in entries.items()]
+
+
+def test_threads_that_fill_one_table_all_get_the_right_ids():
+    words = [b" a" + b"b" * (number % 50) + b" " * (number // 50 == 0) for number in range(100)]
+    texts = [b" " * spaces + word for spaces in range(60) for word in words]
+    for speller in spellers():
+        expected = look_up(core.Table(1024), texts, *speller, separators=b" ")
+        table = core.Table(1 << 20)
+        with ThreadPoolExecutor(4) as pool:
+            results = [pool.submit(look_up, table, texts, *speller, separators=b" ") for _ in range(8)]
+        assert [result.result() for result in results] == [expected] * 8
+        assert len(table) == 60 * 50 + 1
+
+
+def test_the_models_spell_words():
+    wordpiece, unigram = spellers()
+    assert look_up(core.Table(1024), [b"abb ba a"], *wordpiece) == ([[2, 3, 0, 1]], [])
+    assert look_up(core.Table(1024), [b"abbb ba"], *unigram) == ([[2, 0, 0, 1]], [])
+
+
+@pytest.mark.parametrize("offsets", [[], [0, 4], [-1, 2], [2, 1], [0, 2, 1, 3], [0, 2**63 - 1], [-(2**63), 0]])
+def test_offsets_that_leave_their_array_are_refused(offsets):
+    data, offsets, table = np.zeros(3, np.uint8), np.array(offsets, np.int64), core.Table(1024)
+    good, flags = np.zeros(len(offsets), np.int64), np.zeros(max(len(offsets) - 1, 0), np.uint8)
+    with pytest.raises(ValueError, match=r"no range|cannot be empty"):
+        core.look_up(data, offsets, b" ", table)
+    with pytest.raises(ValueError, match=r"no range|cannot be empty"):
+        table.add(data, offsets, data.astype(np.int32), good, flags)
+    with pytest.raises(ValueError, match=r"no range|cannot be empty"):
+        table.add(data, good, data.astype(np.int32), offsets, flags)
+
+
+def test_arguments_that_do_not_fit_each_other_are_refused():
+    (data, offsets), table, (speller, _) = flat([b"a", b"b"]), core.Table(1024), next(spellers())
+    for call in (
+        lambda: table.add(data, offsets, data.astype(np.int32), offsets[:2], data),
+        lambda: table.add(data, offsets, data.astype(np.int32), offsets, data[:1]),
+        lambda: table.add(data, offsets, data, offsets, data),
+        lambda: core.look_up(data, offsets.astype(np.int32), b" ", table),
+        lambda: core.look_up(data, offsets[::2], b" ", table),
+        lambda: core.look_up(data, offsets, b" ", table, speller),
+        lambda: core.Table(0),
+        lambda: core.Table(1 << 30),
+        lambda: core.Trie(["a"], []),
+        lambda: core.Trie(["a"], [-1]),
+        lambda: core.Trie([None]),
+        lambda: core.Unigram(core.Trie(["a"], [5]), [0.0], 0),
+    ):
+        with pytest.raises(ValueError):
+            call()
+
+
+def test_bytes_that_are_not_utf8_are_left_to_python():
+    rng = np.random.default_rng(0)
+    pieces = [b"a", b"b", b" ", b"\xcc\x81", b"\xcc", b"\xe2\x96", b"\xf0", b"\xff", b"\x80", b"\xf7\xbf\xbf\xbf"]
+    for speller in spellers():
+        for _ in range(500):
+            text = b"".join(pieces[choice] for choice in rng.integers(0, len(pieces), rng.integers(1, 5)))
+            _, missing = look_up(core.Table(1024), [text], *speller)
+            assert missing == ([text] if text.replace(pieces[-1], b"").strip(b"ab ") else [])
