@@ -55,9 +55,11 @@ class Share(NamedTuple):
         return (spread >= self.low) & (spread < self.high)
 
 
-def deal(sizes: np.ndarray, key: int | None, lane: int, lanes: int) -> list[list[Share]]:
+def deal(sizes: np.ndarray, parts: range, key: int | None, lane: int, lanes: int) -> list[list[Share]]:
     """A lane's chains. Lanes get equal stored bytes, so a part that lies across a cut is read by both neighbours."""
-    order = _permuted(key, len(sizes))
+    if not parts:
+        return []
+    order = parts.start + _permuted(key, len(parts))
     sizes = np.maximum(sizes[order], 1)
     ends = offsets_of(sizes) * lanes  # On this scale every cut between lanes is a whole number.
     low, high = (int(ends[-1]) // lanes * edge for edge in (lane, lane + 1))

@@ -28,9 +28,10 @@ class PartsCursor(TypedDict):
     """Of ``ReadParts``: where the lane's chains stood as a window began, and how much of that window is used."""
 
     source: str
-    shuffle: list[Any] | None  # This and the next three decide the lane's order.
+    shuffle: list[Any] | None  # This and the next four decide the lane's order.
     turn: list[int]
     share: int
+    skipped: int
     turns_of: int  # If not 0, all lanes read the same rows, and take so many of them in turn.
     chains: list[list[int]]  # For each, its open part and the records taken from that. Empty at the start.
     before: int  # The rows of earlier windows.

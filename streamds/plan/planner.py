@@ -71,6 +71,7 @@ class _Demand:
     # endless repeat by itself, and runs the row stages that follow it at the end of each task.
     endless: bool = False
     later: tuple[tuple[RowStage, Wanted], ...] = ()
+    skipped: int = 0  # The first rows of a source of unknown length that are left out, before any shuffle.
 
 
 class Plan:
@@ -112,6 +113,8 @@ class Plan:
             return self._read(node, demand)
         if isinstance(node, Mix):
             return self._mix(node, demand)
+        if isinstance(node.stage, RangeStage) and (below := _skipping_in_parts(node, node.stage, demand)):
+            return self._flow(node.before, below)
         if demand.shuffles and node.stage.stops_shuffle:
             return shuffled(self._flow(node, replace(demand, shuffles=())), node, demand.shuffles)
         return self._step(node, demand)
@@ -166,9 +169,11 @@ class Plan:
         name, traits = demand.path, source.traits
         only = tuple(each for each in traits.columns if demand.wanted is None or each in demand.wanted)
         if traits.complete:
-            parts = PartSource(reader, only, demand.identities, (*only, IDENTITY) if demand.identities else only)
+            parts = PartSource(
+                reader, only, demand.identities, (*only, IDENTITY) if demand.identities else only, demand.skipped
+            )
         else:
-            parts = PartSource(reader, demand.wanted, demand.identities, None)
+            parts = PartSource(reader, demand.wanted, demand.identities, None, demand.skipped)
         self.shares[name] = demand.share
         return ReadParts(parts, _shuffle_of(source, demand), list(self.sources).index(name), self.infos, Pipeline(name))
 
@@ -266,6 +271,19 @@ class Plan:
         for stage, wanted in ((NameTask(name, is_mixed(part)), demand.wanted), *demand.later):
             flow = with_stage(flow, stage, wanted)
         return flow
+
+
+def _skipping_in_parts(node: Step, stage: RangeStage, demand: _Demand) -> _Demand | None:
+    """The demand with this stage in it, if that only skips the first rows of JSON Lines or tars.
+
+    Their reader then leaves those rows out itself, so lanes still get parts of their own, and a shuffle mixes them.
+    """
+    before, (start, stop) = node.before, stage.edges
+    while isinstance(before, Step) and isinstance(before.stage, RowStage) and before.stage.one_to_one:
+        before = before.before
+    if stop is None and isinstance(before, Source) and isinstance(before.reader, PartReader):
+        return replace(demand, skipped=demand.skipped + start)
+    return None
 
 
 def _shuffle_of(source: Source, demand: _Demand) -> SourceShuffle | None:

@@ -16,6 +16,7 @@ import pyarrow as pa
 from streamds.columns.extensions import ALL_ABSENT
 from streamds.columns.ragged import offsets_of
 from streamds.columns.values import absent_array
+from streamds.forking import cached_property
 from streamds.format.parts import RECORD_BITS, Parsed, PartReader, Segment
 from streamds.format.schema import conform, unify_schemas
 from streamds.hashing import derive, permutation
@@ -41,6 +42,22 @@ class PartSource:
     columns: Collection[str] | None  # None for all.
     identities: bool
     only: tuple[str, ...] | None  # If set, spans have exactly these columns, also where no row has them.
+    skipped: int = 0  # So many of the first rows are left out.
+
+    @cached_property
+    def first_row(self) -> int:
+        """The number of the first row that is kept. The rows before it are read to find it."""
+        left, parts = self.skipped, len(self.reader.part_sizes)
+        if not left:
+            return 0
+        for part in range(parts):
+            for segment in self.reader.segments(part, ()):
+                batches, bad = segment.parse()
+                records = np.sort(np.concatenate([*(numbers for _, numbers in batches), np.array(list(bad), np.int64)]))
+                if left < len(records):
+                    return (part << RECORD_BITS) + int(records[left])
+                left -= len(records)
+        return parts << RECORD_BITS
 
 
 class _Chain:
@@ -95,6 +112,7 @@ class _Chain:
         """Add to ``taken`` those of ``records`` that are this lane's."""
         share = self._shares[self.index]
         shift = share.part << RECORD_BITS
+        records = range(min(max(records.start, self._source.first_row - shift), records.stop), records.stop)
         for batch, numbers in parsed.batches:
             low, high = np.searchsorted(numbers, [records.start, records.stop]).tolist()
             batch, numbers = batch.slice(low, high - low), numbers[low:high]
@@ -162,8 +180,8 @@ class LaneWindows:
         places: Sequence[ChainPlace],  # Empty at the start of the pass.
     ) -> None:
         self._source, self._key, self._lane = source, pass_key(shuffle, moment), lane
-        sizes = source.reader.part_sizes
-        dealt = deal(sizes, self._key, *lane)
+        first_part, sizes = source.first_row >> RECORD_BITS, source.reader.part_sizes
+        dealt = deal(sizes, range(first_part, len(sizes)), self._key, *lane)
         weights = [sum(max(int(sizes[share.part]), 1) for share in shares) for shares in dealt]
         buffer = _IN_ORDER_BYTES if shuffle is None else shuffle.buffer
         self._quotas = [max(buffer * weight // sum(weights), 1) for weight in weights]

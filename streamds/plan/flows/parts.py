@@ -62,7 +62,7 @@ class ReadParts(Flow):
         place = lane.places.get(name)
         if place is not None and place.cursor is not None:
             carried: PartsCursor = {**place.cursor, "source": name, "done": 0}  # type: ignore[typeddict-item]
-            if in_turns and not carried["turns_of"]:
+            if (in_turns and not carried["turns_of"]) or carried["skipped"] != self.source.skipped:
                 raise cannot_go_on("take or skip")
             return carried
         return {
@@ -70,6 +70,7 @@ class ReadParts(Flow):
             "shuffle": None if self.shuffle is None else self.shuffle.to_json(),
             "turn": list(lane.turn),
             "share": lane.share,
+            "skipped": self.source.skipped,
             "turns_of": self.unit if in_turns else 0,
             "chains": [],
             "before": 0,

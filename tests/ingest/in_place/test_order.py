@@ -131,6 +131,13 @@ def test_take_skip_and_cap_count_over_all_lanes(data, lanes):
     assert Counter(row["task"] for row in loader(capped, lanes=lanes)) == {"a": 10, "b": len(ALL)}
 
 
+def test_a_shuffle_after_skip_still_mixes_the_files(raw, kind):
+    stream = sds.open(write(raw, kind, [120] * 4)).skip(130).shuffle(buffer=90)
+    assert {number // 120 for number in numbers(stream)[:60]} == {1, 2, 3}
+    assert sorted(numbers(stream)) == list(range(130, 480))
+    assert not list(loader(sds.open(raw).skip(480).shuffle(), lanes=2))
+
+
 def test_a_temperature_goes_by_estimated_rows(raw, tmp_path, kind):
     large, small = sds.open(write(raw, kind, [200, 200])), sds.open(write(tmp_path / "small", "blocks", [100]))
     tasks = Counter(row["task"] for row in islice(sds.mix({"a": large, "b": small}, temperature=1).repeat(), 500))

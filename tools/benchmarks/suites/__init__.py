@@ -17,6 +17,7 @@ SUITES = {
     "tables": "tables",
     "post_training": "post_training",
     "cloud": "cloud",
+    "in_place": "in_place",
     "convert": "convert",
     "columns": "columns",
     "scale": "scale",
