@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from tqdm.auto import tqdm
-from transformers import TrainingArguments
+from transformers import ProcessorMixin, TrainingArguments
 
 from streamds.arguments import one_of
 from streamds.errors import StreamdsError, notice
@@ -27,11 +27,10 @@ from streamds.stages.tokenize.options import chat_encoder
 from streamds.stages.tokenize.sequences import ids_around
 from streamds.stream import Stream, recipe_of, with_stage
 from streamds.text import load_tokenizer
+from streamds.text.chat.template import TrainOn
 
 if TYPE_CHECKING:
     from transformers.trainer_utils import EvalLoopOutput
-
-    from streamds.text.chat.template import TrainOn
 
 Row = Mapping[str, object]
 
@@ -134,12 +133,13 @@ class StreamTrainer(TrainerMixin):
         return stream.shuffle(2 * stage.group_rows, shuffles[-1].seed) if shuffles else stream
 
     def _encoder(
-        self, prompt: str | None, completions: tuple[str, ...], finds_prompt: bool, train_on: "TrainOn" = "all"
+        self, prompt: str | None, completions: tuple[str, ...], finds_prompt: bool, train_on: TrainOn = "all"
     ) -> CompletionEncoder:
         """Encodes as TRL does. It is made late, since TRL may change the tokenizer as the trainer is built."""
-        source = getattr(self.processing_class, "tokenizer", self.processing_class)
+        processor = self.processing_class
+        source = processor.tokenizer if isinstance(processor, ProcessorMixin) else processor
         tokenizer = load_tokenizer(source)
-        template = getattr(self, "chat_template", None) or self.processing_class.chat_template
+        template = getattr(self, "chat_template", None) or processor.chat_template
         # TRL writes the end token after each text, and the tokenizer may add ids of its own around both.
         opening, _ = ids_around(tokenizer.layout())
         ending = source(source.eos_token or "")["input_ids"][len(opening) :]
@@ -167,7 +167,7 @@ class StreamTrainer(TrainerMixin):
             finds_prompt=finds_prompt,
         )
 
-    def get_train_dataloader(self) -> object:  # type: ignore[override]
+    def get_train_dataloader(self) -> object:
         self._train_rows = self._counted = None
         if isinstance(self.train_dataset, Stream):
             point_out_untested_release()

@@ -138,7 +138,8 @@ class GRPOTrainer(StreamTrainer, trl.GRPOTrainer):
         if not isinstance(data, Stream | Loader):
             return None
         groups = self._groups(self.args.eval_batch_size * self.accelerator.num_processes, self.num_generations_eval, 1)
-        options = self._loader_options() | {"persistent_workers": False}
+        options = self._loader_options()
+        options["persistent_workers"] = False  # Each evaluation has a loader of its own.
         return EvaluationBatches(Loader(_prompts(data), rank=0, world_size=1, **options), groups)
 
     def _groups(self, rows: int, copies: int, steps: int) -> Groups:

@@ -13,6 +13,7 @@ from streamds.integrations.trl.stages import LineSource, PackAsTRL, PrepareExamp
 from streamds.loader import is_batched
 from streamds.recipe.style import INPUT_IDS, LABELS, POSITION_IDS
 from streamds.stream import Stream, with_stage
+from streamds.text.chat.template import TrainOn
 
 
 class SFTTrainer(StreamTrainer, trl.SFTTrainer):
@@ -66,7 +67,7 @@ class SFTTrainer(StreamTrainer, trl.SFTTrainer):
             masks = () if LABELS in row else tuple(name for name in names if name in row)
             return StoredIds((INPUT_IDS,), masks), LABELS in row or bool(masks)
         only_assistant = self.args.assistant_only_loss
-        train_on = "tags" if only_assistant else "all"
+        train_on: TrainOn = "tags" if only_assistant else "all"
         if "prompt" in row and "completion" in row:
             encoder = self._encoder("prompt", ("completion",), self.completion_only_loss, train_on)
             return encoder, self.completion_only_loss or only_assistant

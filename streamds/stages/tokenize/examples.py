@@ -35,7 +35,9 @@ class Examples(NamedTuple):
     @property
     def is_chat(self) -> np.ndarray:
         """For each row, whether it holds conversations and not texts."""
-        return list_lengths(self.completions)[self.offsets[:-1]] > 0
+        if isinstance(self.completions, pa.Array):
+            return np.full(len(self.offsets) - 1, not cols.is_text(self.completions.type))
+        return np.array([not isinstance(first, str) for first in self.completions[self.offsets[:-1]]])
 
     def take(self, rows: np.ndarray) -> "Examples":
         counts = np.diff(self.offsets)[rows]
@@ -71,21 +73,23 @@ class Examples(NamedTuple):
         """Each line's prompt and completion as one conversation. All rows must hold conversations."""
         if self.prompts is None:
             return self.completions
-        (asked, asked_at), (answered, answered_at) = flattened(self.prompts), flattened(self.completions)
-        starts = np.column_stack([asked_at[self.rows], len(asked) + answered_at[:-1]])
-        counts = np.column_stack([np.diff(asked_at)[self.rows], np.diff(answered_at)])
-        messages = cols.concatenate([asked, answered]).take(ranges(starts.ravel(), counts.ravel()))
-        offsets = offsets_of(counts.sum(axis=1))
-        if isinstance(messages, pa.Array):
-            return as_lists(offsets, messages)
-        return cols.object_column([chat.tolist() for chat in np.split(messages, offsets[1:-1])])
+        if isinstance(self.prompts, pa.Array) and isinstance(self.completions, pa.Array):
+            (asked, asked_at), (answered, answered_at) = flattened(self.prompts), flattened(self.completions)
+            if isinstance(messages := cols.concatenate([asked, answered]), pa.Array):
+                starts = np.column_stack([asked_at[self.rows], len(asked) + answered_at[:-1]])
+                counts = np.column_stack([np.diff(asked_at)[self.rows], np.diff(answered_at)])
+                return as_lists(offsets_of(counts.sum(axis=1)), messages.take(ranges(starts.ravel(), counts.ravel())))
+        pairs = zip(cols.to_values(self.prompts.take(self.rows)), cols.to_values(self.completions), strict=True)
+        return cols.object_column([[*prompt, *completion] for prompt, completion in pairs])
 
 
-def as_texts(column: Column, span: Span, rows: np.ndarray) -> pa.Array:
+def as_texts(column: Column, span: Span, rows: np.ndarray) -> pa.LargeStringArray:
     """A column that is known to hold texts, of which number ``i`` is from row ``rows[i]`` of the span."""
-    if isinstance(column, pa.Array):
-        return column.cast(TEXT)
-    return as_text_array(column.tolist(), lambda at: span.locate(rows[at]), "a prompt or completion")
+    if isinstance(column, np.ndarray):
+        column = as_text_array(column.tolist(), lambda at: span.locate(rows[at]), "a prompt or completion")
+    texts = column.cast(TEXT)
+    assert isinstance(texts, pa.LargeStringArray)
+    return texts
 
 
 def _shared_length(wholes: Sequence[Sequence[object]]) -> int:
@@ -116,7 +120,8 @@ def read_examples(span: Span, prompt: str | None, completions: str | tuple[str, 
         found = list(zip(names, values[start:stop], strict=True))
         if prompt is not None and asked is not None:
             found.insert(0, (prompt, asked[row]))
-        _check_row(found, prompt is not None, f"{user} cannot use {span.locate(row)}")
+        if fault := _fault_of(found, prompt is not None):
+            raise StreamdsError(f"{user} cannot use {span.locate(row)}: {fault}.")
         if asked is not None and not isinstance(asked[row], str):
             values[start:stop] = map(_as_turns, values[start:stop])
     return Examples(prompts, cols.object_column(values), offsets)
@@ -140,28 +145,32 @@ def _read_list(span: Span, name: str, user: str) -> tuple[Column, np.ndarray]:
 
 
 def _holds_texts(column: Column) -> bool:
-    return isinstance(column, pa.Array) and cols.is_text(column.type) and not column.null_count
+    if isinstance(column, np.ndarray):
+        return set(map(type, column)) == {str}
+    return cols.is_text(column.type) and not column.null_count
 
 
 def _holds_chats(column: Column) -> bool:
-    return isinstance(column, ListArray) and pa.types.is_struct(column.type.value_type) and list_lengths(column).all()
+    """Whether each value is a list that is not empty. Its messages are checked when it is rendered."""
+    if isinstance(column, np.ndarray):
+        return set(map(type, column)) == {list} and all(column)
+    return isinstance(column, ListArray) and bool(list_lengths(column).all())
 
 
-def _check_row(found: list[tuple[str, object]], has_prompt: bool, refusal: str) -> None:
+def _fault_of(found: list[tuple[str, object]], has_prompt: bool) -> str | None:
     """``found`` has the row's prompt, if any, and its completions, each with the name of its column."""
     first_name, first = found[0]
     for number, (name, value) in enumerate(found):
         may_be_a_message = has_prompt and number > 0
         is_chat = isinstance(value, list | tuple) and bool(value) and all(isinstance(each, dict) for each in value)
         if not (isinstance(value, str) or is_chat or (may_be_a_message and isinstance(value, dict))):
-            raise StreamdsError(
-                f"{refusal}: {name!r} is {shown(value)}, where a text or a list of messages is needed. "
-                "Filter such rows out, or fill them in with map."
-            )
+            advice = "Filter such rows out, or fill them in with map"
+            return f"{name!r} is {shown(value)}, where a text or a list of messages is needed. {advice}"
         answers_a_chat = has_prompt and not isinstance(first, str)
         if isinstance(value, str) != isinstance(first, str) and not answers_a_chat:
             advice = "If each completion is a whole conversation, pass prompt=None" if has_prompt else "Make them alike"
-            raise StreamdsError(f"{refusal}: of {first_name!r} and {name!r}, one is text and one is a chat. {advice}.")
+            return f"of {first_name!r} and {name!r}, one is text and one is a chat. {advice}"
+    return None
 
 
 def _as_turns(completion: object) -> object:

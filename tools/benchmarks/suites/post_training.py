@@ -23,11 +23,20 @@ from ..tokenizing import SMOLLM
 CORES = len(os.sched_getaffinity(0))
 _WARM_UP_CHATS = 64
 
-# By name: how our side opens the file, and whether it is told the number of steps or must count them.
+
+def _in_place(path: Path) -> sds.Stream:
+    return sds.open(path).shuffle()
+
+
+def _converted(path: Path) -> sds.Dataset:
+    return sds.convert(path, tempfile.mkdtemp())
+
+
+# By name: how our side opens the file, and whether it is told the number of steps. If not, it reads all rows to count.
 WAYS = {
-    "In place, `max_steps`": (lambda path: sds.open(path).shuffle(), True),
-    "In place, by epochs": (lambda path: sds.open(path).shuffle(), False),
-    "Converted, by epochs": (lambda path: sds.convert(path, tempfile.mkdtemp()), False),
+    "In place, `max_steps`": (_in_place, True),
+    "Converted, `max_steps`": (_converted, True),
+    "In place, by epochs": (_in_place, False),
 }
 
 
