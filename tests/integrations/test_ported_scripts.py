@@ -10,6 +10,8 @@ import streamds as sds
 from streamds.integrations.transformers import Seq2SeqTrainer, Trainer
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+# A DataLoader draws from the same generator as dropout does, so with dropout the losses could not be compared.
+SMALL |= {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 PAIRS = [{"first": "A cat sat. " * n, "second": "It slept.", "label": n % 2, "idx": n} for n in range(1, 9)]
 
 
@@ -51,7 +53,9 @@ def test_classification(bert, tmp_path, with_collator):
 
 def test_translation(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained("google-t5/t5-small")
-    config = transformers.T5Config(d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2, decoder_start_token_id=0)
+    config = transformers.T5Config(
+        d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2, dropout_rate=0.0, decoder_start_token_id=0
+    )
     rows = [{"id": str(n), "translation": {"en": "Good day. " * n, "fr": "Bonjour. " * n}} for n in range(1, 11)]
 
     def script(train, trainer_class):
@@ -91,8 +95,7 @@ def test_question_answering(bert, tmp_path):
         return made
 
     def model():
-        without_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-        return transformers.BertForQuestionAnswering(transformers.BertConfig(**SMALL, **without_dropout))
+        return transformers.BertForQuestionAnswering(transformers.BertConfig(**SMALL))
 
     theirs, ours = datasets.Dataset.from_list(rows), sds.from_rows(rows)
     theirs = theirs.map(encode, batched=True, remove_columns=theirs.column_names)
@@ -110,7 +113,12 @@ def test_images_with_no_processing_class(tmp_path):
 
     due = losses(transformers.Trainer, model, datasets.Dataset.from_list(rows), tmp_path)
     assert_same(losses(Trainer, model, sds.from_rows(rows), tmp_path), due)
-    assert_same(losses(Trainer, model, sds.from_rows(rows), tmp_path, resume=tmp_path / "checkpoint-1"), due)
+
+
+def test_rows_that_the_trainer_renamed_resume(tmp_path):
+    ds = sds.from_rows([{"input_ids": [101, 2000 + n, 102], "label": n % 2} for n in range(8)])
+    due = losses(Trainer, classifier, ds, tmp_path)
+    assert_same(losses(Trainer, classifier, ds, tmp_path, resume=tmp_path / "checkpoint-1"), due)
 
 
 def test_a_checkpoint_of_stored_ids_that_batch_stacked_by_itself_resumes(bert, tmp_path):
