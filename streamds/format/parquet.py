@@ -105,7 +105,8 @@ def _index(store: Store, name: str, origin: str, constants: Constants) -> Shard 
         arrays = [pa.repeat(value, count) for count in rows.tolist()]
         schema = schema.append(pa.field(column, arrays[0].type))
         parts[column] = [measure(pa.chunked_array(arrays))]
-        starts, stops, hashes = (np.pad(numbers, [(0, 0), (0, 1)]) for numbers in (starts, stops, hashes))
+        one_more = (0, 0), (0, 1)
+        starts, stops, hashes = np.pad(starts, one_more), np.pad(stops, one_more), np.pad(hashes, one_more)
         sizes = np.column_stack([sizes, [array.nbytes for array in arrays]])
 
     document: dict[str, object] = {**table_document(schema, rows, starts, stops, sizes, hashes)}
@@ -160,7 +161,8 @@ class ParquetTable(ShardTable):
 
     def _decode(self, block: int, pieces: list[memoryview], selection: Selection) -> list[pa.Array]:
         rows = int(self.blocks.rows[block])
-        arrays = {name: pa.repeat(self._constants[name], rows) for name in self._constants.keys() & selection.names}
+        constant = self._constants.keys() & selection.names
+        arrays: dict[str, pa.Array] = {name: pa.repeat(self._constants[name], rows) for name in constant}
         if stored := [column for column in selection.columns.tolist() if self.lengths[block, column]]:
             schema = pa.schema([self.schema.field(column) for column in stored])
             placed = list(zip(self.starts[block, stored].tolist(), pieces, strict=True))

@@ -273,7 +273,10 @@ class _Remote(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if self._position and not self._source.ranged:
             return self._read(buffer)  # There is no way back to this place.
-        return with_retries(lambda: self._read(buffer))
+        try:
+            return with_retries(lambda: self._read(buffer))
+        except StreamdsError as error:  # The Hub's filesystem words its own failures, which are not the data's fault.
+            raise Interrupted(str(error)) from None
 
     def _read(self, buffer: memoryview) -> int:
         source = self._source
