@@ -6,6 +6,7 @@ here. Ruff refuses the standard library's.
 """
 
 import _imp
+import _thread
 import contextlib
 import io
 import logging
@@ -18,6 +19,7 @@ from collections.abc import Callable
 from typing import Generic, Self, TypeVar, overload
 
 T = TypeVar("T")
+Lock = _thread.LockType
 
 _IMPORT_SECONDS = 20.0  # How long a fork waits for an import in another thread.
 
@@ -25,11 +27,11 @@ _IMPORT_SECONDS = 20.0  # How long a fork waits for an import in another thread.
 # that neither wait nor take another lock.
 brief_lock = threading.RLock()
 
-_locks: "weakref.WeakSet[threading.Lock]" = weakref.WeakSet()
+_locks: weakref.WeakSet[Lock] = weakref.WeakSet()
 _endless_imports: set[str] = set()  # Such as a module that trains as it is imported. Forks wait for each only once.
 
 
-def new_lock() -> "threading.Lock":
+def new_lock() -> Lock:
     """A lock that is free in a forked child. What it guards must be of use there in any state, or not be used."""
     lock = threading.Lock()
     _locks.add(lock)

@@ -18,7 +18,7 @@ NOTICE_SECONDS = 30.0  # The first notice. Each later one comes when the wait ha
 _TICK_SECONDS = 0.25
 
 _waits: set["Wait"] = set()
-_watcher: threading.Thread | None = None
+_is_watched = False
 
 
 class Wait:
@@ -40,15 +40,18 @@ class Wait:
         self._describe, self._is_vague, self._timeout, self._give_up = describe, is_vague, timeout, give_up
 
     def __enter__(self) -> Self:
-        global _watcher
+        global _is_watched
         self._began, self._notice_at = time.monotonic(), NOTICE_SECONDS
-        with brief_lock:
-            _waits.add(self)
-            started = None
-            if _watcher is None:
-                _watcher = started = threading.Thread(target=_watch, name="streamds-background", daemon=True)
-        if started is not None:
-            started.start()
+        try:
+            with brief_lock:
+                _waits.add(self)
+                is_watched, _is_watched = _is_watched, True
+            if not is_watched:
+                threading.Thread(target=_watch, name="streamds-background", daemon=True).start()
+        except BaseException:  # Such as Ctrl-C. A second watcher would do no harm, but a missing one would.
+            _waits.discard(self)
+            _is_watched = False
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -67,13 +70,13 @@ class Wait:
 
 
 def _watch() -> None:
-    global _watcher
+    global _is_watched
     while True:
         time.sleep(_TICK_SECONDS)
         with brief_lock:
             waits = list(_waits)
             if not waits:
-                _watcher = None
+                _is_watched = False
                 return
         for wait in waits:
             try:
@@ -83,9 +86,9 @@ def _watch() -> None:
 
 
 def _forget() -> None:
-    global _watcher
+    global _is_watched
     _waits.clear()
-    _watcher = None
+    _is_watched = False
 
 
 if hasattr(os, "register_at_fork"):

@@ -2,7 +2,6 @@
 
 import datetime
 import posixpath
-import threading
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -10,6 +9,7 @@ from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
+from streamds.forking import Lock, new_lock
 from streamds.storage.faults import Fault, Kind, diagnose
 from streamds.storage.filesystems import filesystem
 from streamds.storage.retry import interruptible
@@ -63,7 +63,7 @@ def partial_name(path: str) -> str:
     return f"{path}.{uuid.uuid4().hex}.partial"
 
 
-_locks: PerProcess[defaultdict[type, threading.Lock]] = PerProcess(lambda: defaultdict(threading.Lock))
+_locks: PerProcess[defaultdict[type, Lock]] = PerProcess(lambda: defaultdict(new_lock))
 
 
 class FsspecBackend(Backend):

@@ -13,7 +13,6 @@ import os
 import random
 import shutil
 import stat
-import threading
 import time
 from array import array
 from collections.abc import Iterator, Sequence
@@ -23,6 +22,7 @@ from typing import NamedTuple
 
 from streamds.arguments import byte_size
 from streamds.errors import StreamdsError, notice
+from streamds.forking import new_lock
 from streamds.storage.ranges import Range
 from streamds.storage.threads import PerProcess
 
@@ -32,7 +32,7 @@ _LOCK_SECONDS = 5.0  # A holder that is suspended, not dead, must not hold up ev
 _REST_SECONDS = 30.0  # After a write fails, none is tried for this long.
 _FILES_PER_SWEEP = 4096
 
-_writing = PerProcess(threading.Lock)  # The kernel's lock tells processes apart, but not threads.
+_writing = PerProcess(new_lock)  # The kernel's lock tells processes apart, but not threads.
 
 
 class Usage(NamedTuple):

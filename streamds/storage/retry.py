@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
 from streamds.errors import MORE_FILES, StreamdsError, notice
+from streamds.forking import new_lock
 from streamds.storage.faults import AlreadyExists, Damaged, Denied, Fault, Full, Kind, Missing, diagnose
 from streamds.storage.threads import Mailbox, PerProcess, io_threads
 
@@ -75,7 +76,7 @@ _ERRORS = {
     Kind.FULL: (Full, "Cannot {verb} {place}: {cause}. Make room; `streamds gc` removes what old versions hold."),
 }
 
-_counting = PerProcess(threading.Lock)
+_counting = PerProcess(new_lock)
 _running = threading.local()
 _jitter = random.SystemRandom()  # The global generator is the user's, and is alike in ranks seeded alike.
 
@@ -148,7 +149,7 @@ class Call(Generic[T]):
         self._outcome: tuple[T] | StreamdsError | None = None
         self._wake: Mailbox[None] = Mailbox()
         self._interrupts: list[Callable[[], object]] = []
-        self._claim = threading.Lock()  # Taken by whichever runner starts first: the queued one, or an urgent one.
+        self._claim = new_lock()  # Taken by whichever runner starts first: the queued one, or an urgent one.
         self._attempt_began: float | None = None
         self._give_up_at = time.monotonic() + context.retry.deadline
         self._limited_for = self._limited_until = 0.0

@@ -13,6 +13,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Generic, TypeVar
 
+from streamds.forking import new_lock
+
 T = TypeVar("T")
 
 CONCURRENCY = 64
@@ -42,7 +44,7 @@ class Mailbox(Generic[T]):
 
     def __init__(self) -> None:
         self.items: deque[T] = deque()
-        self._bell = threading.Lock()  # Released to wake one waiter.
+        self._bell = new_lock()  # Released to wake one waiter.
 
     def put(self, item: T) -> None:
         self.items.append(item)
@@ -75,7 +77,7 @@ class _IOThreads:
 
     def __init__(self) -> None:
         self._jobs: Mailbox[Callable[[], None]] = Mailbox()
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._threads = 0
         self._unfinished = 0
 

@@ -11,7 +11,6 @@ import http.client
 import re
 import socket
 import ssl
-import threading
 import time
 import urllib.request
 import weakref
@@ -24,7 +23,7 @@ from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 import cachetools
 
 from streamds.errors import notice
-from streamds.forking import brief_lock, new_lock
+from streamds.forking import Lock, brief_lock, new_lock
 from streamds.storage.backend import Backend, Count, Entry
 from streamds.storage.faults import Fault, Kind, kind_of_status
 from streamds.storage.redaction import redact
@@ -164,7 +163,7 @@ class AddressBook:
 
     def __init__(self, size: int = 4096, seconds: float = 300.0) -> None:
         self._known: cachetools.TTLCache[str, Address] = cachetools.TTLCache(size, seconds)
-        self._turns: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
+        self._turns: weakref.WeakValueDictionary[str, Lock] = weakref.WeakValueDictionary()
         self._lock = new_lock()
 
     def look_up(self, key: str, find: Callable[[str], Address]) -> tuple[Address, bool]:
