@@ -41,6 +41,23 @@ def median_length(folder: str) -> dict:
     return {"median": float(sds.open(folder).column("input_ids").lengths().quantile(0.5))}
 
 
+SELECTIONS = {
+    'sort("number")': lambda ds: ds.sort("number"),
+    'sort("text")': lambda ds: ds.sort("text"),
+    'deduplicate("text")': lambda ds: ds.deduplicate("text"),
+    "train_test_split(0.1)": lambda ds: ds.train_test_split(0.1)["train"],
+    "concat of two slices": lambda ds: sds.concat([ds[1::2], ds[::2]]),
+}
+
+
+def select(folder: str, name: str) -> dict:
+    dataset = sds.open(folder)
+    SELECTIONS[name](dataset[:10])  # For the imports.
+    before, began = _status("VmRSS"), time.perf_counter()
+    sds.Loader(SELECTIONS[name](dataset)).state_dict()
+    return {"seconds": time.perf_counter() - began, "growth": _status("VmHWM") - before}
+
+
 def plan_huge() -> dict:
     from tests.format.huge import huge_url
 

@@ -20,6 +20,7 @@ SUITES = {
     "in_place": "in_place",
     "convert": "convert",
     "columns": "columns",
+    "selections": "selections",
     "scale": "scale",
     "cluster": "cluster",
 }
