@@ -12,7 +12,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from streamds.forking import cached_property
-from streamds.text.chat.forms import Forms
+from streamds.text.chat.forms import CallForm, Forms
 from streamds.text.chat.jinja import ChatJinja, Message, Range, Rendering, Tools
 from streamds.text.chat.pieces import TAG, UNIT, Marked, Place, tags_of
 
@@ -38,6 +38,7 @@ class _Format(NamedTuple):
 
     find: Finder
     headers: list[str]  # Longest first.
+    prompt: str  # What ``add_generation_prompt`` adds. Generation tags leave it out, so it may be no header.
     tails: list[tuple[str, int]]  # What follows an answer, and how much of it comes after the stop token.
 
 
@@ -51,7 +52,7 @@ class Answers:
 
     def locate(self, messages: list[Message], tools: Tools = None, add_generation_prompt: bool = False) -> Located:
         rendering = self._jinja.render(messages, tools, add_generation_prompt)
-        marked = Marked(messages, tools, self._tags)
+        marked = Marked(messages, tools, self._tags, (self._forms.calls or CallForm()).shows_arguments)
         with_marks = self._jinja.render(marked.messages, marked.tools, add_generation_prompt).text
         return Located(messages, tools, rendering, marked, marked.places_in(rendering.text, with_marks))
 
@@ -95,7 +96,7 @@ class Answers:
     def _start(self, chat: Located, first: Place, headers: list[str]) -> int:
         """Where an answer starts, judged from its first piece alone."""
         earlier = max((place.stop for place in chat.places if place.stop <= first.start), default=0)
-        for header in filter(None, headers):
+        for header in filter(None, [*headers, self._format.prompt]):
             if (found := chat.rendering.text.rfind(header, earlier, first.start)) >= 0:
                 return found + len(header)
         return first.start
@@ -181,7 +182,7 @@ class Answers:
         else:
             headers = {before.rstrip(" ") for before in befores}  # A space belongs to the answer's first token.
         endings = [(tail, self._after_stop(tail)) for tail in sorted(tails, key=len, reverse=True)]
-        return _Format(find, sorted(headers, key=len, reverse=True), endings)
+        return _Format(find, sorted(headers, key=len, reverse=True), prompt, endings)
 
     @cached_property
     def _header_after_result(self) -> str:

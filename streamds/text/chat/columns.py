@@ -60,7 +60,7 @@ class _Messages(NamedTuple):
 
     role_names: list[str]
     codes: np.ndarray  # Twice the index of the role, plus the weight. -1 for a message that is left to Jinja.
-    texts: pa.Array
+    texts: pa.LargeStringArray
     entries: np.ndarray  # Each message's index in ``texts``.
     offsets: np.ndarray  # Where each row's messages begin.
 
@@ -118,7 +118,8 @@ def _from_objects(template: ChatTemplate, chats: np.ndarray) -> _Messages | None
         code, text = -1, None
         if type(message) is dict:
             role_key, text_key = keys = LAYOUTS[LAYOUTS[0][0] not in message]
-            role, text, weight = message.get(role_key), message.get(text_key), 1
+            role, text = message.get(role_key), message.get(text_key)
+            weight: object = 1
             if len(message) > 2:
                 others = (key for key in message if key not in keys and message[key] is not None)
                 weight = None if any(_matters(template, key) for key in others) else weight_of(message)

@@ -106,6 +106,8 @@ def _message(stored: object, forms: Forms, notes: list[Note]) -> Message:
         calls = calls or _listed(rest.pop("function_call", None), "a function_call")
     if name == "function_call":
         content, calls = "", [_in_layout(call, (True,)) for call in _listed(content, "a function_call")]
+    if role == "tool" and _is_data(content):
+        content = json.dumps(content, ensure_ascii=False)
     if isinstance(content, list):
         content = _parts(content, role, rest, calls, forms)
     _rename_reasoning(rest, forms)
@@ -126,6 +128,13 @@ def _message(stored: object, forms: Forms, notes: list[Note]) -> Message:
             "Filter such rows out, or make it text with map"
         )
     return {"role": role, "content": content, **rest}
+
+
+def _is_data(content: object) -> bool:
+    """Whether a tool's result is a JSON object, or a list that is not one of parts."""
+    if isinstance(content, list):
+        return not all(isinstance(part, dict) and not part.keys().isdisjoint(("type", "text")) for part in content)
+    return isinstance(content, dict)
 
 
 def _without_nulls(stored: dict[str, object]) -> dict[str, object]:
@@ -205,14 +214,15 @@ def _call(stored: object, form: CallForm | None, notes: list[Note]) -> dict[str,
     function = call.get("function", call)
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError(f"a tool call needs a 'name' and 'arguments', but one is {stored!r:.80}")
-    if form and not form.shows_arguments and function.get("arguments") not in (None, "", "{}", {}):
-        notes.append("unshown_tool_calls")
+    is_nested = function is not call
+    if function.get("arguments") is None:  # Llama's own data calls them parameters.
+        function = {"arguments" if key == "parameters" else key: item for key, item in _without_nulls(function).items()}
     made = {**function, "arguments": _arguments(function, form or CallForm(), notes)}
-    return made if function is call else {**call, "type": call.get("type", "function"), "function": made}
+    return {**call, "type": call.get("type", "function"), "function": made} if is_nested else made
 
 
 def _arguments(function: dict[str, object], form: CallForm, notes: list[Note]) -> object:
-    stored = function.get("arguments", function.get("parameters"))
+    stored = function.get("arguments")
     if stored is None or (isinstance(stored, str) and not stored.strip()):
         stored = {}
     if not isinstance(stored, str):

@@ -64,8 +64,8 @@ def tags_of(source: str) -> re.Pattern[str]:
 class Marked:
     """A copy of a conversation with marks around its pieces."""
 
-    def __init__(self, messages: list[Message], tools: Tools, tags: re.Pattern[str]) -> None:
-        self._tags = tags
+    def __init__(self, messages: list[Message], tools: Tools, tags: re.Pattern[str], shows_arguments: bool) -> None:
+        self._tags, self._shows_arguments = tags, shows_arguments
         self.pieces: list[Piece] = []
         self.messages = [self._message(message, number) for number, message in enumerate(messages)]
         self.tools = tools and [self._tool(tool) for tool in tools]
@@ -108,6 +108,8 @@ class Marked:
     def _call(self, call: dict[str, object], piece: Piece) -> dict[str, object]:
         if isinstance(function := call.get("function"), dict):
             return {**call, "function": self._call(function, piece)}
+        if call.get("arguments") and not self._shows_arguments:
+            self.pieces.append(piece)  # A number can bear no mark, so this stands for what will not be found.
         return {key: self._values(item, piece) if key in ("name", "arguments") else item for key, item in call.items()}
 
     def _tool(self, tool: dict[str, object]) -> dict[str, object]:

@@ -17,8 +17,8 @@ from streamds.text.chat.jinja import ChatJinja, Range
 from streamds.text.chat.messages import Conversation, is_trained
 from streamds.text.chat.notes import Note
 
-TRAIN_ON = ("assistant", "last", "each", "all")  # What ``tokenize`` offers.
 TrainOn = Literal["assistant", "last", "each", "all", "tags"]  # "tags" is just what generation tags enclose.
+TRAIN_ON: tuple[TrainOn, ...] = ("assistant", "last", "each", "all")  # What ``tokenize`` offers.
 
 # Templates that print the date get this one. With the real clock, a run resumed the next day would change.
 DEFAULT_NOW = "2025-01-01"
