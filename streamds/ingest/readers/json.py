@@ -22,6 +22,7 @@ from streamds.ingest.readers.json_columns import parse_flat, parse_records
 _USUAL_FIELDS = ("data", "rows", "records", "items", "examples", "instances", "samples", "results")
 _AS_ROW = "--format jsonl makes it one row"
 _OUTLINE_STEP = 1 << 20  # An outline can take many times the memory of its text.
+_SHORT_ROW = 128  # Bytes. Arrow spends more on each row than msgspec does, and less on each byte.
 _KEY_BEFORE = re.compile(rb'("(?:[^"\\]|\\.)*")\s*:\s*$')
 _decode = msgspec.json.Decoder().decode
 _FAILURES = (ValueError, RecursionError, msgspec.MsgspecError)
@@ -210,9 +211,10 @@ class JsonRows(TextReader):
             return None
         if "wrap" in self.findings or not (type(first) is dict and len(first) <= 256 and all(map(is_name, first))):
             return None
-        if self._seems_flat and (columns := parse_flat(text, first, count)):
-            return columns
-        self._seems_flat = False
+        if self._seems_flat and len(text) > _SHORT_ROW * count:
+            if columns := parse_flat(text, first, count):
+                return columns
+            self._seems_flat = False
         return parse_records(text, first, count)
 
     def _parse_each(self, texts: list[bytes], places: Sequence[int], report: Report) -> Iterator[Rows]:

@@ -16,7 +16,7 @@ _FLAT_TYPES: dict[type, pa.DataType] = {str: pa.string(), int: pa.int64(), bool:
 def parse_flat(text: bytes, first: dict[str, object], count: int) -> dict[str, pa.Array] | None:
     """By Arrow, which makes no Python objects, if every value is of the flat type that it has in ``first``.
 
-    On text that is not ASCII it is nearly three times as fast as ``parse_records``.
+    On long text that is not ASCII it is nearly three times as fast as ``parse_records``.
     """
     if not set(map(type, first.values())) <= _FLAT_TYPES.keys() or b"\0" in text:  # Arrow takes NUL for the end.
         return None
