@@ -44,7 +44,7 @@ class _MemorySplit(SplitReader):
     def __init__(self, batches: list[pa.RecordBatch], schema: pa.Schema, label_names: dict[str, tuple[str, ...]]):
         self.url, self.split, self.splits, self.version = "memory", "train", ("train",), 1
         self.schema = pa.schema([field for field in schema if field.name != IDENTITY])
-        self.label_names, self.stored_size, self.io_stats = label_names, 0, Counter()
+        self.label_names, self.stored_size, self.io_stats, self.is_local = label_names, 0, Counter(), True
         packed_schema = pa.schema({f.name: MSGPACK if isinstance(f.type, ObjectType) else f.type for f in schema})
         packed_batches = [conform_batch(batch, packed_schema) for batch in batches]
         bounds = list(cut_blocks(table_row_ends(packed_batches), BLOCK_SIZE))

@@ -66,6 +66,7 @@ class StoredSplit(SplitReader):
     def __init__(self, store: Store, index: Index, split: str, splits: tuple[str, ...]) -> None:
         self._store, self._source = store, index
         self.url, self.split, self.splits, self.version = store.url, split, splits, index.version
+        self.is_local = store.is_local
         self.index = own = index.split(split)
         self.fingerprint, self.schema, self.label_names = own.fingerprint, own.schema, own.label_names
         self.shard_rows, self.shard_sizes, self.shard_blocks = own.rows, own.sizes, own.blocks

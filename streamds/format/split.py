@@ -60,6 +60,7 @@ class SplitReader(ABC):
     stored_size: int
     statistics: dict[str, ColumnStatistics]
     io_stats: Counter[str]
+    is_local = False  # Its blocks are read with no request to a server.
     file_map: FileMap | None = None
     large_groups: RowGroups | None = None  # If set, a block is cheap to read only right after the one before it.
 
