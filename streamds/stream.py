@@ -20,7 +20,7 @@ from streamds.inspection.reprs import describe_stream, never_failing
 from streamds.inspection.rows import first_columns, require_column
 from streamds.loader import Loader
 from streamds.recipe.indexing import indexed_source
-from streamds.recipe.nodes import Node, Recipe, followed_by
+from streamds.recipe.nodes import Node, Recipe, followed_by, without_shuffles
 from streamds.recipe.stage import Stage
 from streamds.recipe.traits import Traits
 from streamds.stages.batch.options import batch_stage
@@ -767,6 +767,11 @@ def with_stage(stream: Stream, stage: Stage) -> Stream:
 def recipe_of(stream: Stream) -> Recipe:
     """All that an integration sees of a stream beyond its public methods."""
     return stream._recipe
+
+
+def unshuffled(stream: Stream) -> Stream:
+    """The same rows, for a quick look at the first of them."""
+    return Stream._from(without_shuffles(stream._node), stream._epoch)
 
 
 def has_model_inputs(stream: Stream) -> bool:

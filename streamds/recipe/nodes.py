@@ -8,7 +8,7 @@ from streamds.errors import StreamdsError
 from streamds.format import PartReader, SplitReader
 from streamds.order.selection import Selection
 from streamds.recipe.mixture import Mixture
-from streamds.recipe.stage import BatchStage, RangeStage, RepeatStage, Stage
+from streamds.recipe.stage import BatchStage, RangeStage, RepeatStage, ShuffleStage, Stage
 from streamds.recipe.traits import Traits
 
 
@@ -129,6 +129,16 @@ def with_sources(node: Node, change: Callable[[str, Source], Source], path: str 
         return replace(node, before=with_sources(node.before, change, path))
     named = zip(node.mixture.names, node.parts, strict=True)
     return replace(node, parts=tuple(with_sources(part, change, task_path(path, name)) for name, part in named))
+
+
+def without_shuffles(node: Node) -> Node:
+    """A recipe of the same rows, whose first need not wait for a buffer to fill. A shuffle that selects rows stays."""
+    if isinstance(node, Mix):
+        return replace(node, parts=tuple(map(without_shuffles, node.parts)))
+    if isinstance(node, Source) or isinstance(node.stage, RangeStage):
+        return node
+    before = without_shuffles(node.before)
+    return before if isinstance(node.stage, ShuffleStage) else replace(node, before=before)
 
 
 def describe(node: Node) -> list[list[object]]:
