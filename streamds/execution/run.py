@@ -7,13 +7,14 @@ from multiprocessing.context import BaseContext
 
 import numpy as np
 
-from streamds.columns.bad_rows import BadRow, faults_of
+from streamds.columns.bad_rows import BadRow, faults_of, sound_rows
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.execution.executor import Executor
 from streamds.execution.workers import DEFAULT_LIMITS, Limits
 from streamds.order.layouts import Places
 from streamds.plan.chunk import Chunk
+from streamds.plan.cursors import NoCursor
 from streamds.plan.flows.read import Read
 from streamds.plan.lane import Lane
 from streamds.plan.planner import Plan
@@ -45,13 +46,19 @@ class Run:
         """What the plan's flow needs in order to count, seek in and read one lane."""
         return Lane(self.plan.lanes, number, epoch, self.executor, self.counters, (), places or {}, earlier_batches)
 
-    def chunks(self, epoch: int) -> Generator[Chunk, None, None]:
-        """A whole epoch of a plan with one lane. The workers stop when it ends or is closed."""
+    def chunks(self, epoch: int, is_sample: bool = False) -> Generator[Chunk, None, None]:
+        """A whole epoch of a plan with one lane. The workers stop when it ends or is closed.
+
+        A bad row is an error. If the caller wants only a sample of the rows, that is so only where no other is at hand.
+        """
         lane, flow = self.lane(0, epoch), self.plan.flow
         try:
             for chunk in flow.read(lane, flow.seek(lane, 0)):
                 self.counters.announce()
                 if faults := faults_of(chunk.span):
+                    if is_sample and len(sound := sound_rows(chunk.span, faults)[0]):
+                        yield Chunk(sound, lambda items: NoCursor())
+                        continue
                     if min(faults) and chunk.bounds is None:  # A caller that wants only the rows before is not stopped.
                         yield chunk.slice(0, min(faults))
                     raise error_of(self.plan, faults[min(faults)].bad_rows[0])
@@ -86,6 +93,7 @@ def spans(
     workers: int = 0,
     counters: Counters | None = None,
     identities: bool = False,
+    is_sample: bool = False,
 ) -> Generator[Span, None, None]:
     """An epoch's rows, before they are padded into batches.
 
@@ -93,9 +101,10 @@ def spans(
         columns: Read and make only what these need. Spans have those of them that exist.
         identities: Bring along the hidden column ``IDENTITY``. Rows that were ever packed have none, so either all
             spans have it or none does.
+        is_sample: Leave out bad rows, since any others will do.
     """
     plan = Plan(recipe.node, 1, None if columns is None else frozenset(columns), identities)
-    chunks = Run(plan, workers, counters=counters).chunks(recipe.epoch)
+    chunks = Run(plan, workers, counters=counters).chunks(recipe.epoch, is_sample)
     try:
         for chunk in chunks:
             yield chunk.span

@@ -29,7 +29,7 @@ def first_columns(recipe: Recipe) -> list[str]:
     node = recipe.node
     if node.traits.complete:
         return list(node.traits.columns)
-    with closing(run.spans(recipe)) as spans:
+    with closing(run.spans(recipe, is_sample=True)) as spans:
         first = next(spans, None)
     return list(node.traits.columns) if first is None else first.visible
 

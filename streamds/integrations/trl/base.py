@@ -4,7 +4,7 @@ import copy
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
@@ -12,7 +12,7 @@ import torch
 from tqdm.auto import tqdm
 from transformers import ProcessorMixin, TrainingArguments
 
-from streamds.arguments import one_of
+from streamds.arguments import one_of, whole_number
 from streamds.errors import StreamdsError, notice
 from streamds.integrations.transformers import TrainerMixin
 from streamds.integrations.trl.hooks import StandIn, moved, point_out_untested_release, require_hooks
@@ -25,7 +25,7 @@ from streamds.stages.tokenize.chat import ChatEncoder
 from streamds.stages.tokenize.completion_encoder import CompletionEncoder
 from streamds.stages.tokenize.options import chat_encoder
 from streamds.stages.tokenize.sequences import ids_around
-from streamds.stream import Stream, recipe_of, with_stage
+from streamds.stream import Stream, recipe_of, unshuffled, with_stage
 from streamds.text import load_tokenizer
 from streamds.text.chat.template import TrainOn
 
@@ -46,7 +46,7 @@ class StreamTrainer(TrainerMixin):
     eval_dataset: object
 
     def __init__(self, *arguments: object, **options: object) -> None:
-        self._first_row: Callable[[Stream], Row] = cache(_first_row)
+        self._first_row: Callable[[Stream], Row] = cache(partial(_first_row, options.get("skip_errors", 0)))
         self._train_rows: Stream | None = None  # What the latest training's batches are made of, or these themselves.
         self._epoch_iterator: object = None  # The latest from which Trainer has taken batches.
         self._counted: tuple[int, int] | None = None  # The updates in an epoch, and the step at which the first began.
@@ -246,8 +246,9 @@ def _draw_as_a_dataloader_does() -> None:
     torch.empty((), dtype=torch.int64).random_()
 
 
-def _first_row(stream: Stream) -> Row:
-    for row in stream.take(1):
+def _first_row(skip_errors: object, stream: Stream) -> Row:
+    spare = whole_number("skip_errors", skip_errors)
+    for row in Loader(unshuffled(stream).take(1 + spare), rank=0, world_size=1, skip_errors=spare):
         return row
     raise StreamdsError(f"A trainer was given a stream that has no rows:\n{stream!r}")
 

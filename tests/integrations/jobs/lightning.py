@@ -8,6 +8,7 @@ from pathlib import Path
 
 import lightning.pytorch as pl
 import torch
+from torch.distributed.fsdp import fully_shard
 
 import streamds as sds
 from streamds.integrations.lightning import DataModule
@@ -75,9 +76,9 @@ def evaluate():
     return scores, running.predict(model, datamodule=data), refusal(lambda: running.test(model, DataModule(test=rows)))
 
 
-class Replicated(Language):
+class Sharded(Language):
     def configure_model(self):
-        """The strategy insists on this hook. Where the data goes does not depend on how the layers are split."""
+        fully_shard(self.layers, mesh=self.device_mesh["data_parallel"])
 
 
 def tensor_parallel(folder, given, checkpoint=None):
@@ -87,5 +88,5 @@ def tensor_parallel(folder, given, checkpoint=None):
     saver = pl.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=2)
     running = trainer(strategy=strategy, max_steps=4, callbacks=[saver])
     data = DataModule(train=sds.Loader(stream) if given == "loader" else stream)
-    running.fit(Replicated(lambda batch: seen.append(batch["input_ids"].tolist())), data, ckpt_path=checkpoint)
+    running.fit(Sharded(lambda batch: seen.append(batch["input_ids"].tolist())), data, ckpt_path=checkpoint)
     return seen
