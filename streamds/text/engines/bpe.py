@@ -74,10 +74,9 @@ class Gigatoken(Engine):
         ids, guarded, rows = self._encode_unnormalized(texts)
         guarded[rows] = True
         guarded |= matches(texts, self._setup.guard_for_sizes)
-        token_sizes, is_added = self._token_facts
-        sizes = token_sizes[ids.values]
+        sizes = self._sizes_of(ids.values)
         if self._setup.prefix:  # It is in a token and not in the text.
-            added, filled = is_added[ids.values], ids.lengths > 0
+            added, filled = self._token_facts[1][ids.values], ids.lengths > 0
             if self._setup.prefix == "parts":
                 prefixed, bare = np.append(False, added)[:-1], True
             else:
@@ -124,16 +123,25 @@ class Gigatoken(Engine):
             ids = self._backend.encode_batch(ak.Array(texts), parallel=False).layout
         return Ragged(ids.content.data.view(np.int32), ids.offsets.data)
 
+    def _sizes_of(self, ids: np.ndarray) -> np.ndarray:
+        """A token is measured when it is first met, since most of a vocabulary never is."""
+        table = self._token_facts[0]
+        sizes = table.take(ids)
+        if len(unknown := np.flatnonzero(sizes < 0)):
+            new = np.flatnonzero(np.bincount(ids[unknown])).tolist()
+            tokens = (token or "" for token in map(self._reference.backend.model.id_to_token, new))
+            table[new] = list(map(len if self._setup.byte_level else _sentencepiece_size, tokens))
+            sizes[unknown] = table[ids[unknown]]
+        return sizes
+
     @cached_property
     def _token_facts(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each id: the bytes of text that it stands for, and whether it is matched as an added token."""
-        byte_level = self._setup.byte_level
-        vocabulary = self._reference.backend.get_vocab(with_added_tokens=False)
-        sizes = np.zeros(self._reference.vocab_size + len(self._setup.missing_bytes), np.int64)
-        sizes[list(vocabulary.values())] = list(map(len if byte_level else _sentencepiece_size, vocabulary))
+        """For each id: the bytes of text that it stands for (-1 until known), and whether it is an added token."""
+        sizes = np.full(self._reference.vocab_size + len(self._setup.missing_bytes), -1, np.int32)
         is_added = np.zeros(len(sizes), bool)
         for token in self._setup.settings["added_tokens"]:
-            if byte_level or "▁" not in token["content"]:  # Text with that character is guarded, so merges made it.
+            # Text with that character is guarded, so merges made such a token.
+            if self._setup.byte_level or "▁" not in token["content"]:
                 sizes[token["id"]], is_added[token["id"]] = len(token["content"].encode()), True
         return sizes, is_added
 
@@ -141,15 +149,22 @@ class Gigatoken(Engine):
 def _token_ranges(texts: pa.Array, ids: Ragged, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each token's start and end, and which texts are not as long as their tokens' sizes add up to."""
     data, offsets = bytes_of(texts)
-    edges = np.append(0, np.cumsum(sizes))
-    misfits = np.diff(edges[ids.offsets]) != np.diff(offsets)
-    first_edge, text_start = (np.repeat(at[:-1], ids.lengths) for at in (edges[ids.offsets], offsets))
-    starts, ends = edges[:-1] - first_edge, edges[1:] - first_edge
-    ends += sizes == 0  # A prefix on its own covers the character after it.
-    inside = np.append(~starts_character(data), False)
-    for edge, outwards in (starts, -1), (ends, 1):
-        tokens = np.flatnonzero(inside.take(text_start + edge, mode="clip"))
-        while len(tokens):
+    edges = np.zeros(len(sizes) + 1, np.int32 if len(data) < 2**30 else np.int64)
+    np.cumsum(sizes, out=edges[1:])
+    first_edges = edges[ids.offsets]
+    misfits = np.diff(first_edges) != np.diff(offsets)
+    starts = edges[:-1] - first_edges[:-1].repeat(ids.lengths)
+    ends = starts + np.maximum(sizes, 1)  # A prefix on its own covers the character after it.
+    if not len(data) or data.max() < 0x80:
+        return starts, ends, misfits
+
+    def is_inside(positions: np.ndarray) -> np.ndarray:
+        return ~starts_character(data.take(positions, mode="clip")) & (positions < len(data))
+
+    # An edge inside a character moves outwards. A token ends inside one only if the next starts there.
+    text_starts = offsets[:-1].astype(edges.dtype).repeat(ids.lengths)
+    split = np.flatnonzero(is_inside(text_starts + starts))
+    for edge, outwards, tokens in (starts, -1, split), (ends, 1, np.union1d(split - 1, np.flatnonzero(sizes == 0))):
+        while len(tokens := tokens[is_inside(text_starts[tokens] + edge[tokens])]):
             edge[tokens] += outwards
-            tokens = tokens[inside.take(text_start[tokens] + edge[tokens], mode="clip")]
     return starts, ends, misfits

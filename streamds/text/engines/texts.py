@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamds.columns.ragged import Ragged
+from streamds.columns.ragged import Ragged, offsets_of
 from streamds.errors import StreamdsError
 
 
@@ -88,9 +88,11 @@ def rows_holding(marked: np.ndarray, offsets: np.ndarray) -> np.ndarray:
 
 
 def with_rows(lists: Ragged, rows: np.ndarray, replacements: Ragged) -> Ragged:
-    """``lists``, with the given rows replaced."""
+    """``lists``, with the given rows, which are in order, replaced."""
     if not len(rows):
         return lists
-    chosen = np.arange(len(lists.offsets) - 1)
-    chosen[rows] = len(chosen) + np.arange(len(rows))
-    return Ragged.from_arrow(pa.concat_arrays([lists.to_arrow(), replacements.to_arrow()]).take(chosen))
+    lengths = lists.lengths
+    lengths[rows] = replacements.lengths
+    parts = np.split(lists.values, np.column_stack([lists.offsets[rows], lists.offsets[rows + 1]]).ravel())
+    parts[1::2] = np.split(replacements.values, replacements.offsets[1:-1])
+    return Ragged(np.concatenate(parts, dtype=lists.values.dtype), offsets_of(lengths))
