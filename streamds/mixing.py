@@ -109,8 +109,9 @@ def _weights(argument: str, names: tuple[str, ...], given: GivenWeights) -> Weig
         if not isinstance(given, list | tuple) or len(given) != len(names):
             raise StreamdsError(f"{argument} must be a dict by task, or a list of {len(names)}; not {given!r}.")
         given = dict(zip(names, given, strict=True))
+    given = _by_name(argument, names, given)
     for name in names:
-        if name not in _by_name(argument, names, given):
+        if name not in given:
             raise StreamdsError(f"{argument} has no weight for task {name!r}. Give it one; 0 leaves the task out.")
         if not _is_weight(given[name]):
             raise StreamdsError(
@@ -122,8 +123,9 @@ def _weights(argument: str, names: tuple[str, ...], given: GivenWeights) -> Weig
 
 
 def _by_name(argument: str, names: tuple[str, ...], given: Mapping[str, Value]) -> Mapping[str, Value]:
+    known = set(names)
     for name in given:
-        if name not in names:
+        if name not in known:
             raise StreamdsError(f"{argument} names the unknown task {name!r}. {suggest(name, names)}")
     return given
 

@@ -30,7 +30,7 @@ NEED_FRAMEWORKS = ("streamds.adapters.", "streamds.integrations.", "streamds.ing
 
 
 def every_module_imports() -> None:
-    for module in pkgutil.walk_packages(sds.__path__, "streamds."):
+    for module in pkgutil.walk_packages(sds.__path__, "streamds.", onerror=lambda name: None):
         if not module.name.startswith(NEED_FRAMEWORKS):
             importlib.import_module(module.name)
 

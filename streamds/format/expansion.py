@@ -73,7 +73,7 @@ class ExpansionLimit:
             if not isinstance(values, pa.DictionaryArray):
                 return self._metadata.row_group(group).column(leaf).total_uncompressed_size
             if len(values.dictionary):
-                return pc.max(pc.binary_length(values.dictionary)).as_py()
+                return pc.max(pc.call_function("binary_length", [values.dictionary])).as_py()
         return 0
 
     def _text_size(self, file: _File, group: int, leaf: int, most: int) -> int:
@@ -81,7 +81,7 @@ class ExpansionLimit:
         size = 0
         for values in self._values(file, group, leaf):
             if isinstance(values, pa.DictionaryArray):
-                size += pc.sum(pc.binary_length(values.dictionary).take(values.indices)).as_py() or 0
+                size += pc.sum(pc.call_function("binary_length", [values.dictionary]).take(values.indices)).as_py() or 0
             else:
                 size += values.nbytes
             if size > most:
@@ -108,9 +108,10 @@ def _is_delta(chunk: pq.ColumnChunkMetaData) -> bool:
 
 def _leaf_of(array: pa.Array) -> pa.Array:
     """The values at the bottom of a column of which one leaf was read."""
-    while array.type.num_fields or isinstance(array, pa.ExtensionArray):
-        if isinstance(array, pa.ExtensionArray):
-            array = array.storage
-        else:
-            array = array.field(0) if isinstance(array, pa.StructArray) else array.values
-    return array
+    if isinstance(array, pa.ExtensionArray):
+        return _leaf_of(array.storage)
+    if isinstance(array, pa.StructArray):
+        return _leaf_of(array.field(0))
+    return (
+        _leaf_of(array.values) if isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray) else array
+    )

@@ -23,6 +23,7 @@ from streamds.execution.run import Run
 from streamds.forking import cached_property
 from streamds.loading.agreement import Agreement
 from streamds.loading.lane_reader import LaneReader
+from streamds.loading.memory import note_memory
 from streamds.loading.options import Uneven
 from streamds.loading.ranks import RankInfo
 from streamds.loading.state import Bookmark, Start
@@ -72,6 +73,7 @@ class Epoch:
         # Alone, a rank has no one to keep step with.
         self._uneven = "keep" if self._world_size == 1 and setting.uneven == "pad" else setting.uneven
         self._own_lanes = lanes_of(self._rank, self._world_size, self._lanes)
+        note_memory(self._plan, len(self._own_lanes), self._run.counters)
         self._stride = ranks_per_lane(self._world_size, self._lanes)  # This rank gets every so many items of a lane.
         self._readers: dict[int, LaneReader] = {}  # Each is made when its lane is first needed.
         self._floor = start.position  # Slots before this will not be asked for again.

@@ -91,6 +91,8 @@ class Plan:
         )
         self.shares: dict[str, Callable[[int], float]] = {}  # What is asked of each source, by global batch.
         self.batching: BatchStage | None = None
+        self._numbers = {name: number for number, name in enumerate(self.sources)}
+        self._shuffles: dict[str, tuple[ShuffleRequest, ...]] = {}  # Those that reach each source.
         is_packed = node.traits.packed or any(isinstance(stage, CutStage | GroupStage) for stage in stages_of(node))
         self.flow = self._flow(node, _Demand(wanted, Clock(1), identities=identities and not is_packed))
         self.endless = is_endless(self.flow, lanes)
@@ -102,6 +104,18 @@ class Plan:
             flow = waiting.pop()
             yield flow
             waiting += reversed(flow.inputs)
+
+    def buffer_bytes(self) -> float:
+        """The shuffle buffers of one lane, each as far as the lane's share of its source can fill it."""
+        total = 0.0
+        for name, requests in self._shuffles.items():
+            source = self.sources[name]
+            if isinstance(source.reader, PartReader):  # Its rows have no known size until some are read.
+                total += min(max(each.in_bytes(1) for each in requests), source.reader.stored_size / self.lanes)
+            elif source.windowed_rows is not None:
+                row_size = source.row_size
+                total += min(max(each.in_bytes(row_size) for each in requests), source.count * row_size / self.lanes)
+        return total
 
     def pipelines(self) -> list[Pipeline]:
         return [
@@ -175,7 +189,7 @@ class Plan:
         else:
             parts = PartSource(reader, demand.wanted, demand.identities, None, demand.skipped)
         self.shares[name] = demand.share
-        return ReadParts(parts, _shuffle_of(source, demand), list(self.sources).index(name), self.infos, Pipeline(name))
+        return ReadParts(parts, _shuffle_of(source, demand), self._numbers[name], self.infos, Pipeline(name))
 
     def _batches(self, before: Node, stage: BatchStage, demand: _Demand) -> Batches:
         before, late = split_late_stages(before, stage)
@@ -190,6 +204,8 @@ class Plan:
         return BatchesBeforeStages(rows, stage, pipeline)
 
     def _read(self, source: Source, demand: _Demand) -> Flow:
+        if demand.shuffles:
+            self._shuffles[demand.path] = demand.shuffles
         if isinstance(source.reader, PartReader):
             return self._read_parts(source, source.reader, demand)
         name, shuffle = demand.path, _shuffle_of(source, demand)
@@ -204,7 +220,7 @@ class Plan:
         split = reduce(lambda split, condition: split.skipping(condition), demand.conditions, source.reader)
         stored = BlockCache(split, [*columns, IDENTITY] if demand.identities else columns, cache)
         self.shares[name] = demand.share
-        reader = SourceReader(source, stored, list(self.sources).index(name), self.infos)
+        reader = SourceReader(source, stored, self._numbers[name], self.infos)
         return Read(Rows(name, source.count, shuffle), Pipeline(name), {name: reader})
 
     def _mix(self, node: Mix, demand: _Demand) -> Flow:

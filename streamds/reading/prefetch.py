@@ -22,6 +22,8 @@ from streamds.recipe.nodes import Source
 _MOST_THREADS = 4  # For a window that is being waited for. One that is read ahead takes one.
 _IN_ORDER_BYTES = 8 << 20  # A window, if there is no shuffle.
 _FULL_PORTIONS = 8
+_LARGE_BYTES = 24 << 20  # Of all sources' windows in a lane.
+_LEFT_AT_READ_AHEAD = 0.25
 
 
 def portion(sources: int) -> float:
@@ -115,7 +117,7 @@ class Fetcher:
         if self._current is not None and position < self._current.stop:
             # Only from the second visit on, so that a mere peek fetches one window.
             if self._next is None and self._current.stop < piece.high - piece.low:
-                self._read_ahead(self._current.stop)
+                self._make_room_and_read_ahead(piece, self._current, position)
             return self._current
         was_reading, self._current = self._current is not None, None
         window, self._next = self._next.result() if self._next else None, None
@@ -124,6 +126,14 @@ class Fetcher:
             window = ShuffleBuffer(self._stored, self._windows.at(position), threading.Event(), threads)
         self._current, self.window_rows = window, window.stop - window.start
         return self._window_at(piece, position) if was_reading else window
+
+    def _make_room_and_read_ahead(self, piece: Piece, window: ShuffleBuffer, position: int) -> None:
+        """The next window waits until most of a large one is used and freed, so that two are never held whole."""
+        if piece.shuffle is not None and window.size * min(len(self._reader.infos), _FULL_PORTIONS) > _LARGE_BYTES:
+            if window.stop - position > _LEFT_AT_READ_AHEAD * (window.stop - window.start):
+                return
+            window.drop_before(position)
+        self._read_ahead(window.stop)
 
     def _read_ahead(self, position: int) -> None:
         stored, windows = self._stored, self._windows

@@ -15,9 +15,10 @@ from streamds.reading.background import BackgroundTask
 from streamds.reading.block_cache import Arrays, BlockCache, gather
 from streamds.reading.subset import Subset
 
-_PART_BYTES = 32 << 20  # Columns are joined in parts, so that joining never doubles a window or overflows an offset.
+_PART_BYTES = 8 << 20  # Columns are joined in parts, so that joining never doubles a window or overflows an offset.
 _LONG_VALUE_BYTES = 1024  # Picking values this long out of their blocks one by one costs less than joining the blocks.
 _BYTES_PER_THREAD = 2 << 20
+_COPIED_AT_ONCE = 1 << 20
 
 
 class _Views:
@@ -88,10 +89,11 @@ class ShuffleBuffer:
     def __init__(self, stored: BlockCache | Subset, window: Window, stop: threading.Event, threads: int = 1) -> None:
         """Reads the window, unless it is told to ``stop``, after which it is of no use."""
         self.stop, self.start, blocks = window.stop, window.start, window.blocks
+        self.size = int(blocks.size.sum())  # In stored bytes, whichever columns are read.
         self._order = window.order().astype(np.min_scalar_type(window.stop - window.start))
         self._columns: dict[str, WindowColumn] = {}
         keys = list(zip(blocks.shard.tolist(), blocks.number.tolist(), strict=True))
-        threads = max(1, min(threads, len(keys), int(blocks.size.sum()) // _BYTES_PER_THREAD))
+        threads = max(1, min(threads, len(keys), self.size // _BYTES_PER_THREAD))
         bounds = np.arange(threads + 1) * len(keys) // threads
         if stored.large_groups is not None:  # A thread that began inside one would decode all before that again.
             groups = np.searchsorted(offsets_of(stored.large_groups.rows), blocks.first_row, "right")
@@ -110,6 +112,22 @@ class ShuffleBuffer:
         chosen = self._order[positions - self.start].astype(np.int64)
         rows = chosen + self._shifts[self._blocks[chosen]]
         return {name: column.take(chosen) for name, column in self._columns.items()}, rows
+
+    def drop_before(self, position: int) -> None:
+        """Frees the rows before a position. They lie among the others, so those are copied out."""
+        rest = self._order[position - self.start :].astype(np.int64)
+        self.size = self.size * len(rest) // len(self._order)
+        pieces = np.array_split(rest, min(self.size // _COPIED_AT_ONCE + 1, len(rest)))
+        for name in self._columns:
+            kept = WindowColumn()
+            for piece in pieces:
+                kept.add(self._columns[name].take(piece), 0, len(piece))
+            self._columns[name] = kept
+            kept.finish()
+        self.start, self._order = position, np.arange(len(rest), dtype=self._order.dtype)
+        # From here on each row counts as a block of its own.
+        self._blocks, self._shifts = self._order, rest + self._shifts[self._blocks[rest]] - self._order
+        pa.default_memory_pool().release_unused()  # The next window is read by another thread, with a heap of its own.
 
 
 def _in_threads(

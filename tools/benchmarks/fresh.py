@@ -36,6 +36,10 @@ def read_classes(url: str, storage_options: dict, steps: int) -> dict:
     return {"classes": sum(len(set(batch["label"])) for batch in islice(batches, steps)) / steps}
 
 
+def read_lanes(folder: str, lanes: int) -> dict:
+    return {"items": sum(1 for _ in sds.Loader(sds.open(folder).shuffle().batch(512), format="numpy", lanes=lanes))}
+
+
 def median_length(folder: str) -> dict:
     """The median is not in the index, so this reads the column."""
     return {"median": float(sds.open(folder).column("input_ids").lengths().quantile(0.5))}

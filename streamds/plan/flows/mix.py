@@ -26,6 +26,8 @@ from streamds.plan.lane import Lane
 from streamds.recipe.mixture import Weights
 from streamds.stages.mix import TOKEN_COUNT
 
+_FIRST_TASKS = 16
+
 
 class Clock(NamedTuple):
     """How a mixture's output adds up to batches."""
@@ -83,18 +85,26 @@ class Mixer(Flow):
             batches_before(batch - lane.earlier_batches, lane.share, lane.lanes) * self.clock.per_batch
             for batch, _ in self.phases
         ]
+        unread = set(range(len(feeds)))
         while True:
             if (phase := bisect_right(changes, cursor["clock"]) - 1) != cursor["phase"]:
                 cursor = MixCursor(parts=cursor["parts"], sent=[0] * len(feeds), phase=phase, clock=cursor["clock"])
+            weights, sent = self.phases[phase][1], cursor["sent"]
+            # Tasks are first read as they fall due, a few more in each round, so that a start waits for few of them.
+            due = sorted((sent[task] / weights[task], task) for task in unread if weights[task])
+            begun = max(_FIRST_TASKS, (len(feeds) - len(unread)) // 2)
+            unread.difference_update(task for _, task in due[:begun])
             offers = [
-                self._offer(task, feeds[task], cursor["sent"][task], weight)
-                for task, weight in enumerate(self.phases[phase][1])
+                self._offer(task, feeds[task], sent[task], weight)
+                for task, weight in enumerate(weights)
                 # A round ends when one task runs out, so many tasks with a few rows left would make many rounds.
-                if weight and feeds[task].fill(feeds[task].latest // 2 + 1)
+                if weight and task not in unread and feeds[task].fill(feeds[task].latest // 2 + 1)
             ]
             room = changes[phase + 1] - cursor["clock"] if phase + 1 < len(changes) else ENDLESS
-            merged = self._merge(offers, self._end(lane, offers, cursor), room, cursor)
+            merged = self._merge(offers, due[begun : begun + 1], self._end(lane, offers, unread, cursor), room, cursor)
             if merged is None:
+                if due[begun:]:
+                    continue
                 return
             chunk, taken = merged
             for offer, rows in zip(offers, taken, strict=True):
@@ -112,8 +122,8 @@ class Mixer(Flow):
         sent = before + np.arange(len(chunk) + 1)
         return _Offer(task, chunk, sent, (sent[:-1] + 0.5) / weight)
 
-    def _end(self, lane: Lane, offers: list[_Offer], cursor: MixCursor) -> float:
-        """The time at which the mixture ends, if the rows at hand show it."""
+    def _end(self, lane: Lane, offers: list[_Offer], unread: set[int], cursor: MixCursor) -> float:
+        """The time at which the mixture ends, if the rows at hand show it. An unread task may end where it stands."""
         weights = self.phases[cursor["phase"]][1]
         ready = {offer.task: offer for offer in offers}
         if self.until == "first":
@@ -125,18 +135,26 @@ class Mixer(Flow):
         for task, part in enumerate(self.parts):
             still_wanted = any(later[task] for _, later in self.phases[cursor["phase"] :])
             if still_wanted and not part.has_repeated(lane, cursor["parts"][task]):
+                if task in unread and weights[task]:
+                    end = max(end, cursor["sent"][task] / weights[task])
+                    continue
                 offer = ready.get(task)
                 if offer is None or (fresh := _fresh_rows(part, lane, offer.chunk)) == len(offer.chunk):
                     return inf
                 end = max(end, offer.sent[fresh] / weights[task])
         return end
 
-    def _merge(self, offers: list[_Offer], end: float, room: int, cursor: MixCursor) -> tuple[Chunk, list[int]] | None:
-        """As many rows as are sure to come next, and how many each offer gave."""
+    def _merge(
+        self, offers: list[_Offer], unread: list[tuple[float, int]], end: float, room: int, cursor: MixCursor
+    ) -> tuple[Chunk, list[int]] | None:
+        """As many rows as are sure to come next, and how many each offer gave.
+
+        ``unread`` has the time and the number of the first task to fall due that has not been read, if there is one.
+        """
         if not offers:
             return None
         # Past the last row of an offer, a row of that task that is not yet read might come first.
-        horizon, last_task = min((offer.times[-1], offer.task) for offer in offers)
+        horizon, last_task = min([*unread, *((offer.times[-1], offer.task) for offer in offers)])
         sure = [
             min(
                 int(np.searchsorted(offer.times, horizon, "right" if offer.task <= last_task else "left")),
@@ -146,7 +164,7 @@ class Mixer(Flow):
         ]
         if not any(sure):
             return None
-        taken = list(zip(offers, sure, strict=True))
+        taken = [(offer, rows) for offer, rows in zip(offers, sure, strict=True) if rows]
         order = np.argsort(np.concatenate([offer.times[:rows] for offer, rows in taken]), kind="stable")
         span = Span.join([offer.chunk.span.slice(0, rows) for offer, rows in taken]).take(order)
         ticks = offsets_of(self.clock.ticks(span))
@@ -170,5 +188,6 @@ def _fresh_rows(part: Flow, lane: Lane, chunk: Chunk) -> int:
 def _cursor_after(before: MixCursor, offers: list[_Offer], owners: np.ndarray, ticks: np.ndarray, items: int) -> Cursor:
     parts, sent = list(before["parts"]), list(before["sent"])
     for offer, rows in zip(offers, np.bincount(owners[:items], minlength=len(offers)).tolist(), strict=True):
-        parts[offer.task], sent[offer.task] = offer.chunk.after(rows), int(offer.sent[rows])
+        if rows:
+            parts[offer.task], sent[offer.task] = offer.chunk.after(rows), int(offer.sent[rows])
     return {"parts": parts, "sent": sent, "phase": before["phase"], "clock": before["clock"] + int(ticks[items])}

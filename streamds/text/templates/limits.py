@@ -33,7 +33,8 @@ _CALL_STEPS = 50
 _CHARACTERS_A_STEP = 1000
 _NEGLIGIBLE = 64  # Characters that an operation may add uncounted.
 _MOST_UNMEASURED = 8  # The weight of an expression at which it is measured even if it is only written out.
-_WEIGHTS = {nodes.Add: 1, nodes.Concat: 1, nodes.List: 1, nodes.Tuple: 1, nodes.Dict: 1, nodes.Filter: 3, nodes.Call: 3}
+_WEIGHTS: dict[type, int] = {nodes.Filter: 3, nodes.Call: 3}
+_WEIGHTS |= dict.fromkeys((nodes.Add, nodes.Concat, nodes.List, nodes.Tuple, nodes.Dict), 1)
 # Text written inside these goes to a variable first, where a template can do anything to it.
 CAPTURING = (nodes.Macro, nodes.AssignBlock, nodes.FilterBlock, nodes.CallBlock, nodes.Block)
 _METHOD = (BuiltinMethodType, MethodType)
@@ -122,7 +123,7 @@ def _captured(context: Context, value: object) -> object:
     return value
 
 
-def _through(name: str, node: nodes.Expr) -> nodes.Filter:
+def _through(name: str, node: nodes.Node) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno, environment=node.environment)
 
 
@@ -133,7 +134,8 @@ def _weight(node: nodes.Node) -> int:
     return _WEIGHTS.get(type(node), 0) + sum(map(_weight, node.iter_child_nodes()))
 
 
-def _measure(node: nodes.Expr) -> nodes.Expr:
+def _measure(node: nodes.Node) -> nodes.Expr:
+    assert isinstance(node, nodes.Expr)
     return _through("_measured", node) if _weight(node) else node
 
 

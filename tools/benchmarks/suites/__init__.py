@@ -22,5 +22,6 @@ SUITES = {
     "columns": "columns",
     "selections": "selections",
     "scale": "scale",
+    "growth": "growth",
     "cluster": "cluster",
 }
