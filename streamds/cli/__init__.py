@@ -7,6 +7,7 @@ from importlib import import_module
 
 import click
 
+from streamds.cli import flags
 from streamds.errors import StreamdsError
 from streamds.inspection.terminal import paragraphs, safe
 
@@ -20,8 +21,12 @@ def _complain(text: str) -> None:
 
 
 class _Notices(logging.Handler):
+    def __init__(self, ctx: click.Context) -> None:
+        super().__init__()
+        self._ctx = ctx  # A notice may come from another thread, in which click has no current context.
+
     def emit(self, record: logging.LogRecord) -> None:
-        _complain(record.getMessage())
+        _complain(flags.reworded(self._ctx, record.getMessage()))
 
 
 class _Commands(click.Group):
@@ -29,19 +34,24 @@ class _Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return getattr(import_module(f"{__name__}.{cmd_name}"), cmd_name) if cmd_name in COMMANDS else None
+        if cmd_name not in COMMANDS:
+            return None
+        command = getattr(import_module(f"{__name__}.{cmd_name}"), cmd_name)
+        flags.offer(ctx, command)
+        return command
 
     def invoke(self, ctx: click.Context) -> object:
-        logger, handler = logging.getLogger("streamds"), _Notices()
+        logger, handler = logging.getLogger("streamds"), _Notices(ctx)
         logger.addHandler(handler)
         try:
             return super().invoke(ctx)
         except (StreamdsError, OSError) as error:
             if isinstance(error, BrokenPipeError):  # The reader has had enough, and click ends in silence.
                 raise
+            message = flags.reworded(ctx, str(error))
             if ctx.meta.get("json"):
-                click.echo(json.dumps({"error": str(error)}))
-            _complain(f"Error: {error}")
+                click.echo(json.dumps({"error": message}))
+            _complain(f"Error: {message}")
             ctx.exit(1)
         except KeyboardInterrupt:
             click.echo("\nInterrupted.", err=True)

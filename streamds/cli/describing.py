@@ -9,6 +9,7 @@ import click
 import pyarrow as pa
 
 from streamds.arguments import describe_size
+from streamds.cli import flags
 from streamds.format import ColumnStatistics, PartReader, SplitReader, read_split
 from streamds.format.versions import require_index
 from streamds.inspection.terminal import count, paragraphs, table, type_name
@@ -69,7 +70,7 @@ def report(store: Store, summary: "Summary", verb: str, as_json: bool) -> None:
     if summary.notes:
         click.echo("\nNotes:")
         for note in summary.notes:
-            click.echo(paragraphs(f"- {note}", hang="  "))
+            click.echo(paragraphs(f"- {flags.reworded(click.get_current_context(), note)}", hang="  "))
 
 
 def _describe_split(reader: SplitReader) -> dict[str, object]:

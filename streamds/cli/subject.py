@@ -8,7 +8,7 @@ from typing import Any
 import click
 import pyarrow as pa
 
-from streamds.cli import shared
+from streamds.cli import flags, shared
 from streamds.dataset import Dataset
 from streamds.dataset import open as open_dataset
 from streamds.errors import StreamdsError
@@ -64,6 +64,8 @@ def stream_of(url: str, tokenizer: str | None, columns: list[str] | None, **give
             raise click.UsageError(
                 "--version, --subset and --columns are for a dataset. A recipe has keys of these names."
             )
+        # A recipe file has keys of these names, which is what its messages mean.
+        flags.withdraw(["version", "subset", "columns", *(_TOKENIZING if tokenizer is None else ())])
         file = RecipeFile(url, given.pop("split"), given)
         stream = file.stream()
         if tokenizer is not None and file.verbs & {"tokenize", "batch"}:

@@ -99,8 +99,7 @@ def _choose(listed: list[dict[str, object]], infos: list[dict[str, object]], nam
             defaults = list(features.keys() & configs.keys())
         if len(defaults) != 1:
             raise StreamdsError(
-                f"{place} has several subsets, and no one default. Choose one with subset= (--subset). "
-                + suggest("", configs)
+                f"{place} has several subsets, and no one default. Choose one with subset=. " + suggest("", configs)
             )
         name = defaults[0]
     if name not in configs:

@@ -153,7 +153,7 @@ class Conversion:
     def reject(self, row: BadRow, where: str, /, **facts: object) -> None:
         """Set a bad row aside with ``facts`` on its place, or raise if there is no file for rejects."""
         if self.rejects is None:
-            hint = "To set bad rows aside and go on, name a file for them with --rejects (in Python, rejects=)."
+            hint = "To set bad rows aside and go on, name a file for them with rejects=."
             raise StreamdsError(f"{where}: {row.reason}\n{hint}")
         self._rejected = self._rejected or tempfile.TemporaryFile()  # noqa: SIM115
         line = json.dumps(facts | {"reason": row.reason, "text": row.text}, ensure_ascii=False)

@@ -74,7 +74,7 @@ def export(
         with reading(name, fs, "written"):
             exists = size_if_present(fs, path) is not None
         if exists:
-            raise StreamdsError(f"{redact(name)} exists. To replace it, give --overwrite (in Python, overwrite=True).")
+            raise StreamdsError(f"{redact(name)} exists. To replace it, give overwrite=True.")
     changes: Counter[str] = Counter()  # Sentences with "{}" for the number.
     rows = 0
 

@@ -1,11 +1,13 @@
 import json
 from pathlib import Path
 
+import click
 import pytest
 from click.testing import CliRunner
 
 import streamds as sds
 from streamds.cli import main
+from streamds.cli.flags import reworded
 from streamds.inspection.terminal import width
 
 
@@ -67,3 +69,45 @@ def test_every_column_of_text_is_tokenized_unless_one_is_named():
 )
 def test_refusals(line, code, message):
     assert message in cli(line, code).stderr
+
+
+@pytest.mark.parametrize(("url", "advised"), [("local", False), ("memory://lab/profiled", True)])
+def test_a_cache_is_advised_for_remote_data_only(url, advised):
+    sds.convert([{"text": "a"}], url, mode="overwrite")
+    shown = " ".join(cli(f"stats {url}").stdout.split())
+    assert "The bottleneck is read" in shown and ("disk cache" in shown) == advised
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("head two", "Choose one with --split."),
+        ("head *.jsonl --version 1", "--version is for converted datasets"),
+        ("head elsewhere", "open it with --allow-outside."),
+        ("convert a.jsonl out --block-size big", "--block-size must be a size"),
+        ("convert a.jsonl out --workers -1", "--workers must be at least"),
+        ("convert bad.jsonl out", "name a file for them with --rejects."),
+        ("export ds a.jsonl", "give --overwrite."),
+        ("preview ds --tokenizer bytes --target text", "--style seq2seq for an encoder"),
+        ("stats ds --tokens 1e6", "give --steps."),
+        ("stats ds --tokenizer bytes --world-size 0", "--world-size must be"),
+        # Paths, the data's own names and the keys of a recipe file are no flags.
+        ("head split=1/max_length", "split=1/max_length"),
+        ("preview ds --tokenizer bytes --text max_length", "'max_length'"),
+        ("preview cut.toml", "needs max_length="),
+    ],
+)
+def test_messages_name_flags_and_not_keywords(line, said):
+    Path("a.jsonl").write_text('{"n": 1}\n')
+    Path("bad.jsonl").write_text('{"n": 1}\n{"n": \n{"n": 3}\n')
+    Path("cut.toml").write_text('dataset = "ds"\ntokenize = {tokenizer = "bytes", truncation = true}')
+    sds.convert({"a": [{"n": 1}], "b": [{"n": 2}]}, "two")
+    sds.open("ds").export("rows.parquet")
+    sds.index("rows.parquet", "elsewhere")
+    assert said in cli(line, 1).stderr
+
+
+def test_a_dict_of_options_is_reworded_as_a_pair():
+    ctx = click.Context(main)
+    main.get_command(ctx, "head")
+    assert reworded(ctx, 'It needs storage_options={"anon": True}.') == "It needs --storage-option anon=true."

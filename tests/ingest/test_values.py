@@ -145,7 +145,7 @@ def test_export_compresses_and_never_leaves_half_a_file(raw, dest):
     assert export(dest, raw / "a.jsonl.gz") == 10
     written = (raw / "a.jsonl.gz").read_bytes()
     assert gzip.decompress(written).decode() == exported(dest)
-    with pytest.raises(StreamdsError, match="--overwrite"):
+    with pytest.raises(StreamdsError, match="overwrite=True"):
         export(dest, raw / "a.jsonl.gz")
     with pytest.raises(StreamdsError, match="tells no format"):
         export(dest, raw / "a.xlsx")

@@ -133,7 +133,7 @@ def test_a_bad_row_names_its_line_and_changes_nothing(raw, dest, workers, modes)
     before = files_of(dest)
     jsonl(source, [*rows[:2500], "{oops", *rows[2500:], "[1]"])  # Some shards come out as they already are.
     for mode in modes:
-        with pytest.raises(StreamdsError, match=r"a\.jsonl, line 2501: .*\n.*--rejects"):
+        with pytest.raises(StreamdsError, match=r"a\.jsonl, line 2501: .*\n.*rejects="):
             run(source, dest, mode=mode, shard_size=800, workers=workers)
         assert files_of(dest) == before
     summary = run(source, dest, mode="sync", shard_size=800, rejects=raw / "bad")
