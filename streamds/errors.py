@@ -48,6 +48,11 @@ def notice(message: str) -> None:
     _logger.warning("streamds: %s", message)
 
 
+def needs_extra(user: str, extra: str) -> str:
+    """The message for a missing optional package. streamds is on no index, so pip is pointed at the clone."""
+    return f'{user} needs the extra {extra!r}. In your clone of streamds, run: pip install ".[{extra}]"'
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of an error about an unknown name: the nearest known one, and the choices."""
     names = list(known)

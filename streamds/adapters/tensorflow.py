@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 
 from streamds.columns.paths import shown
-from streamds.errors import StreamdsError, suggest
+from streamds.errors import StreamdsError, needs_extra, suggest
 from streamds.loading.options import Options
 from streamds.loading.rank_loader import RankLoader
 from streamds.recipe.nodes import Recipe
@@ -15,7 +15,7 @@ from streamds.stages.batch.stage import Batcher
 try:
     import tensorflow as tf
 except ImportError as error:
-    raise StreamdsError('to_tf needs TensorFlow. Install it with: pip install "streamds[tensorflow]"') from error
+    raise StreamdsError(needs_extra("to_tf", "tensorflow")) from error
 
 _SAMPLED_BATCHES = 16
 

@@ -33,7 +33,7 @@ class TooNew(StreamdsError):
     """A file uses something that a later release added to the format."""
 
     def __str__(self) -> str:
-        return f"{self.args[0]}, which this release cannot read. Upgrade it: pip install --upgrade streamds"
+        return f"{self.args[0]}, which this release cannot read. Install a newer release of streamds."
 
 
 @contextmanager

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import TypeVar
 
-from streamds.errors import StreamdsError
+from streamds.errors import StreamdsError, needs_extra
 from streamds.ingest.files import Interrupted
 from streamds.ingest.runners import TaskRunner
 
 try:
     import ray
 except ImportError:
-    raise StreamdsError("The ray engine needs Ray. Run: pip install 'streamds[ray]'") from None
+    raise StreamdsError(needs_extra("The ray engine", "ray")) from None
 
 T = TypeVar("T")
 

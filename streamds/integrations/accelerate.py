@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from streamds.errors import StreamdsError
+from streamds.errors import StreamdsError, needs_extra
 from streamds.loader import Loader, progress_of
 from streamds.loading.changes import Changes
 from streamds.loading.state import State
@@ -15,7 +15,7 @@ try:
     from accelerate import Accelerator
     from accelerate.utils import gather, gather_object, recursively_apply, send_to_device
 except ImportError as error:
-    raise StreamdsError('This needs Accelerate. Install it with: pip install "streamds[accelerate]"') from error
+    raise StreamdsError(needs_extra("This integration", "accelerate")) from error
 
 __all__ = ["prepare"]
 

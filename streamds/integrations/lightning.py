@@ -11,7 +11,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
-from streamds.errors import StreamdsError, notice
+from streamds.errors import StreamdsError, needs_extra, notice
 from streamds.loader import Loader, is_batched, progress_of
 from streamds.loading.state import State
 from streamds.stages.batch.batch import Batch
@@ -24,7 +24,7 @@ _IS_OLDER = "lightning.pytorch" not in sys.modules and (
 try:
     pl: Any = import_module("pytorch_lightning" if _IS_OLDER else "lightning.pytorch")
 except ImportError as error:
-    raise StreamdsError('This needs Lightning. Install it with: pip install "streamds[lightning]"') from error
+    raise StreamdsError(needs_extra("This integration", "lightning")) from error
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer

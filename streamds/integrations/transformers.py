@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from streamds.dataset import Dataset
-from streamds.errors import StreamdsError
+from streamds.errors import StreamdsError, needs_extra
 from streamds.integrations.accelerate import PreparedLoader, gather_for_metrics, require_own_share
 from streamds.loader import Loader, is_batched, progress_of
 from streamds.stream import Stream, has_model_inputs
@@ -18,7 +18,7 @@ try:
     import transformers
     from accelerate.utils import find_batch_size
 except ImportError as error:
-    raise StreamdsError('This needs transformers. Install it with: pip install "streamds[transformers]"') from error
+    raise StreamdsError(needs_extra("This integration", "transformers")) from error
 
 __all__ = ["Seq2SeqTrainer", "Trainer", "TrainerMixin"]
 

@@ -15,7 +15,7 @@ from streamds.columns import arrays as cols
 from streamds.columns.arrays import ABSENT, Column
 from streamds.columns.paths import shown
 from streamds.columns.span import Span
-from streamds.errors import StreamdsError
+from streamds.errors import StreamdsError, needs_extra
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import RowStage, Wanted
 from streamds.recipe.traits import Traits
@@ -127,4 +127,4 @@ def _library(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise StreamdsError("decode needs the extra 'media'. Run: pip install pillow soundfile soxr") from error
+        raise StreamdsError(needs_extra("decode", "media")) from error

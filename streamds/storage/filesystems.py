@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from streamds.errors import StreamdsError
+from streamds.errors import StreamdsError, needs_extra
 from streamds.storage.redaction import redact, scrub
 
 if TYPE_CHECKING:
@@ -64,6 +64,6 @@ def filesystem(
         problem = scrub(str(error) or type(error).__name__, url, options)
         extra = _EXTRAS.get(scheme.rpartition("::")[2])
         if isinstance(error, ImportError) and extra:
-            problem = f"{scheme}:// needs a package that is not installed. Run: pip install 'streamds[{extra}]'"
+            problem = needs_extra(f"{scheme}://", extra)
     # Raised out here, so that the original, which may quote credentials, is not chained to it.
     raise StreamdsError(f"Cannot use {redact(url)}: {problem}")

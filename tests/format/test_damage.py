@@ -57,7 +57,7 @@ def test_blocks_past_four_gigabytes_are_read(tmp_path, forger):
 
 def test_a_newer_format_is_told_from_damage(tmp_path, forger):
     forger.save_index(b"anything at all", format_version=2)
-    refused(tmp_path, "version 2 of the format.*pip install --upgrade streamds")
+    refused(tmp_path, "version 2 of the format.*Install a newer release")
     (tmp_path / INDEX).write_bytes((tmp_path / INDEX).read_bytes()[:-1])
     refused(tmp_path, "damaged.*go back one version")
 

@@ -188,7 +188,7 @@ def test_a_missing_back_end_names_its_extra(monkeypatch, scheme, package, extra)
     monkeypatch.setitem(sys.modules, package, None)
     monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, scheme, raising=False)
     for use in (Store, filesystem):
-        with pytest.raises(StreamdsError, match=rf"{scheme}://lab/data: .*pip install 'streamds\[{extra}\]'"):
+        with pytest.raises(StreamdsError, match=rf'{scheme}://lab/data: .*pip install "\.\[{extra}\]"'):
             use(f"{scheme}://lab/data")
 
 

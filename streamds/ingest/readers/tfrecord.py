@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-from streamds.errors import StreamdsError
+from streamds.errors import StreamdsError, needs_extra
 from streamds.ingest.files import too_large
 from streamds.ingest.readers.base import Reader, Report, Rows, from_dicts, gather
 
@@ -18,7 +18,7 @@ try:
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
     from google.protobuf.message import DecodeError, Message
 except ImportError:
-    raise StreamdsError("Reading TFRecord files needs an extra: pip install 'streamds[tfrecord]'") from None
+    raise StreamdsError(needs_extra("Reading TFRecord files", "tfrecord")) from None
 
 # The wire layout of Example, with a map spelled out as the list that it is. Field 2 is a SequenceExample's.
 _DEFINITION = """

@@ -1,11 +1,11 @@
 """TRL's trainers for streams and datasets. Rows are tokenized as they are read, and each checkpoint keeps its place."""
 
-from streamds.errors import StreamdsError
+from streamds.errors import StreamdsError, needs_extra
 
 try:
     import trl  # noqa: F401
 except ImportError as error:
-    raise StreamdsError('This needs TRL. Install it with: pip install "streamds[trl]"') from error
+    raise StreamdsError(needs_extra("This integration", "trl")) from error
 
 from streamds.integrations.trl.grpo import GRPOTrainer
 from streamds.integrations.trl.preferences import DPOTrainer, KTOTrainer, RewardTrainer
