@@ -1,6 +1,7 @@
 """One lane's rows from one source: the window at hand, and the next one on its way."""
 
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -22,6 +23,8 @@ from streamds.recipe.nodes import Source
 _MOST_THREADS = 4  # For a window that is being waited for. One that is read ahead takes one.
 _IN_ORDER_BYTES = 8 << 20  # A window, if there is no shuffle.
 _FULL_PORTIONS = 8
+# A local window that is so small, and has lately been read so quickly, costs less to wait for than a thread does.
+_QUICK_BYTES, _QUICK_SECONDS = 2 << 20, 0.015
 _LARGE_BYTES = 24 << 20  # Of all sources' windows in a lane.
 _LEFT_AT_READ_AHEAD = 0.25
 
@@ -66,6 +69,7 @@ class Fetcher:
         self._windows: Windows | PartWindows
         self._current: ShuffleBuffer | None = None
         self._next: BackgroundTask[ShuffleBuffer] | None = None
+        self._usual_wait = 0.0  # A moving average of the seconds taken by windows that were not read ahead.
         self.window_rows = reader.source.count if self._range else ENDLESS  # Of the latest window, once there is one.
 
     def expect(self, piece: Piece, position: int) -> None:
@@ -116,16 +120,22 @@ class Fetcher:
     def _window_at(self, piece: Piece, position: int) -> ShuffleBuffer:
         if self._current is not None and position < self._current.stop:
             # Only from the second visit on, so that a mere peek fetches one window.
-            if self._next is None and self._current.stop < piece.high - piece.low:
+            if self._next is None and self._current.stop < piece.high - piece.low and not self._is_quick(self._current):
                 self._make_room_and_read_ahead(piece, self._current, position)
             return self._current
         was_reading, self._current = self._current is not None, None
         window, self._next = self._next.result() if self._next else None, None
         if window is None or position >= window.stop:
             threads = min(cores_per_rank(), _MOST_THREADS)
-            window = ShuffleBuffer(self._stored, self._windows.at(position), threading.Event(), threads)
+            wanted, began = self._windows.at(position), time.perf_counter()
+            window = ShuffleBuffer(self._stored, wanted, threading.Event(), threads)
+            self._usual_wait += (time.perf_counter() - began - self._usual_wait) / 4
         self._current, self.window_rows = window, window.stop - window.start
         return self._window_at(piece, position) if was_reading else window
+
+    def _is_quick(self, window: ShuffleBuffer) -> bool:
+        """Whether to read the window after this one only when it is needed. A mounted bucket is local but slow."""
+        return self._reader.source.reader.is_local and window.size <= _QUICK_BYTES and self._usual_wait < _QUICK_SECONDS
 
     def _make_room_and_read_ahead(self, piece: Piece, window: ShuffleBuffer, position: int) -> None:
         """The next window waits until most of a large one is used and freed, so that two are never held whole."""

@@ -19,6 +19,8 @@ _PART_BYTES = 8 << 20  # Columns are joined in parts, so that joining never doub
 _LONG_VALUE_BYTES = 1024  # Picking values this long out of their blocks one by one costs less than joining the blocks.
 _BYTES_PER_THREAD = 2 << 20
 _COPIED_AT_ONCE = 1 << 20
+_VIEW = np.dtype([("length", "i4"), ("prefix", "i4"), ("buffer", "i4"), ("offset", "i4")])
+_INLINE_BYTES = 12  # A value no longer than this lies in its view, in place of the last three fields.
 
 
 class _Views:
@@ -37,10 +39,14 @@ class _Views:
         self._type = blocks[0].type
         joined = pa.concat_arrays(pa.chunked_array(blocks).cast(self._TYPES[self._type]).chunks)
         _, views, *self._data = joined.buffers()
-        self._views = np.frombuffer(views, "V16", len(joined))
+        self._views = np.frombuffer(views, _VIEW, len(joined))
 
     def take(self, rows: np.ndarray) -> pa.Array:
-        buffers = [None, pa.py_buffer(self._views[rows]), *self._data]
+        views = self._views[rows]
+        # Only the buffers that are used are handed to Arrow, so that the cost does not grow with the window.
+        outside = views["length"] > _INLINE_BYTES
+        used, views["buffer"][outside] = np.unique(views["buffer"][outside], return_inverse=True)
+        buffers = [None, pa.py_buffer(views), *map(self._data.__getitem__, used.tolist())]
         return pa.Array.from_buffers(self._TYPES[self._type], len(rows), buffers).cast(self._type)
 
 
