@@ -97,7 +97,8 @@ if hasattr(os, "register_at_fork"):
 
 def where_thread_stands(thread: int, frames: int = 4) -> str:
     """The innermost calls of a thread of this process, one a line."""
-    lines, frame = [], sys._current_frames().get(thread)
+    lines: list[str] = []
+    frame = sys._current_frames().get(thread)
     while frame is not None and len(lines) < frames:
         lines.append(f'  File "{frame.f_code.co_filename}", line {frame.f_lineno} in {frame.f_code.co_name}')
         frame = frame.f_back

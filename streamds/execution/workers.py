@@ -311,7 +311,7 @@ def _reset_inherited_settings() -> None:
     gc.freeze()  # A collection would touch, and so copy, every page that a forked worker shares with its parent.
     free_output_streams()
     # Else forked workers would all draw alike from the global generators. Seeding NumPy's would need its lock.
-    np.random.set_bit_generator(np.random.MT19937())
+    np.random.set_bit_generator(np.random.MT19937())  # type: ignore[attr-defined]  # The stubs leave it out.
     if (torch := sys.modules.get("torch")) is not None:
         torch.set_num_threads(1)
         torch.default_generator.seed()

@@ -55,6 +55,14 @@ class ConcatenatedSplit(SplitReader):
             )
             self.large_groups = RowGroups(np.concatenate(rows), np.concatenate(sizes), max(open_sizes))
 
+    def origin_of(self, row: int) -> str | None:
+        number = int(self.first_rows.searchsorted(row, "right")) - 1
+        part, row = self.parts[number], row - int(self.first_rows[number])
+        if part.file_map is not None:
+            return part.file_map.locate(row)
+        origin = part.origin_of(row)
+        return f"row {row} of {part.url}" + (f", and before that from {origin}" if origin else "")
+
     def for_one_lane(self) -> SplitReader:
         own = copy(self)
         own.parts = [part.for_one_lane() for part in self.parts]

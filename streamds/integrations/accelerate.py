@@ -9,7 +9,6 @@ import torch
 from streamds.errors import StreamdsError, needs_extra
 from streamds.loader import Loader, progress_of
 from streamds.loading.changes import Changes
-from streamds.loading.state import State
 
 try:
     from accelerate import Accelerator
@@ -52,7 +51,7 @@ class PreparedLoader:
         self.end_of_dataloader = False
         self.latest: object = None
 
-    def state_dict(self, gather: bool = True) -> State:
+    def state_dict(self, gather: bool = True) -> dict[str, Any]:
         """For all ranks by default, since only one of them writes the checkpoint."""
         return self._loader.state_dict(gather)
 

@@ -122,7 +122,9 @@ class DataModule(pl.LightningDataModule):
         sampler = getattr(self.trainer, "distributed_sampler_kwargs", None)
         if sampler and not {"rank", "world_size", "group"} & set(self._options):
             defaults |= {"rank": sampler["rank"], "world_size": sampler["num_replicas"]}
-        return Loader(data, **{"group": group} | self._options | defaults)
+        if "group" not in self._options:
+            defaults["group"] = group
+        return Loader(data, **self._options | defaults)
 
 
 class _Evaluation:
@@ -154,7 +156,7 @@ class _Training:
     def place(self) -> State:
         if self._before_latest is not None and getattr(self.trainer.fit_loop._data_fetcher, "batches", None):
             return self._before_latest
-        return self.loader.state_dict()
+        return self.progress.state()
 
     def begin(self) -> None:
         """Tell Lightning how many steps of the epoch are behind it."""
@@ -200,11 +202,11 @@ class _Training:
         loader, self._epoch = self.loader, self.loader.epoch
         is_read_ahead = self.trainer is not None and self.progress.steps_left() is None
         self._before_latest = None
-        before = loader.state_dict() if is_read_ahead else None
+        before = self.progress.state() if is_read_ahead else None
         for batch in loader:
             self._before_latest = before
             yield batch
-            before = loader.state_dict() if is_read_ahead else None
+            before = self.progress.state() if is_read_ahead else None
 
 
 class _Follower(pl.Callback):

@@ -36,6 +36,8 @@ else:
 class TrainerMixin(_Host):
     """Lets any subclass of ``transformers.Trainer`` take a ``Stream`` or a ``Loader`` wherever it takes a dataset.
 
+    The keywords ``skip_errors`` and ``worker_timeout`` go to every ``Loader`` that it builds.
+
     Example::
 
         class MyTrainer(TrainerMixin, SomeTrainer): ...
@@ -46,6 +48,7 @@ class TrainerMixin(_Host):
     def __init__(self, *arguments: object, **options: object) -> None:
         if not hasattr(super(), "get_resumed_dataloader"):
             raise StreamdsError(f"This needs transformers 5.27 or later, not {transformers.__version__}. Upgrade it.")
+        self._limits = {name: options.pop(name) for name in ("skip_errors", "worker_timeout") if name in options}
         self._loader: Loader | None = None  # That of the latest training, if it is ours.
         self._checkpoint: str | None = None  # The folder that the loader is resumed from.
         self._evaluation_loaders: dict[Stream, Loader] = {}
@@ -237,6 +240,7 @@ class TrainerMixin(_Host):
             "pin_memory": args.dataloader_pin_memory and args.device.type == "cuda",
             "persistent_workers": args.dataloader_persistent_workers,
             "multiprocessing_context": args.dataloader_multiprocessing_context,
+            **self._limits,
         }
 
 

@@ -47,7 +47,7 @@ def carry_over(state: State, plan: Plan, differences: list[str]) -> tuple[Start,
         )
     if "ended" in state and extends_take(state, identity):
         state = state.copy()
-        state.update(state.pop("ended"))  # type: ignore[typeddict-item]  # Its keys are some of a state's.
+        state.update(state.pop("ended"))
     saved = start_of(state)
     if len(saved.cursors) < state["lanes"]:
         raise StreamdsError(

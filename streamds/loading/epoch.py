@@ -303,7 +303,9 @@ class Epoch:
     def _lane(self, lane: int) -> Lane:
         if (carried := self.start.carried) is None:
             return self._run.lane(lane, self.start.epoch)
-        takes = {flow: carried.takes[name][1][lane] for flow, name in self._takes.items() if name in carried.takes}
+        takes: dict[object, int] = {
+            flow: carried.takes[name][1][lane] for flow, name in self._takes.items() if name in carried.takes
+        }
         return replace(self._run.lane(lane, self.start.epoch, carried.places[lane], carried.batches), takes=takes)
 
     def _reader(self, lane: int) -> LaneReader:

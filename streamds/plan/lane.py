@@ -16,7 +16,9 @@ Note = TypeVar("Note")
 class PipelineRunner(Protocol):
     """All that flows know of ``execution.executor.Executor``."""
 
-    workers: int
+    @property
+    def workers(self) -> int:
+        """The number of worker processes."""
 
     def results(
         self, pipeline: Pipeline, jobs: Iterable[tuple[Inputs, Note]], counters: Counters, eager: bool = True

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import numpy as np
 import pytest
 
 import streamds as sds
@@ -125,3 +126,9 @@ def test_sst2_with_a_stock_collator(launch, public_data, tmp_path):
     [(batches, rows, first)] = launch("hugging_face.sst2", 1, url=tmp_path)
     assert (batches, rows) == (2105, 67_349)
     assert first == [101, 5342, 2047, 3595, 8496, 2013, 1996, 18643, 3197, 102]
+
+
+def test_trainer_skips_bad_rows_when_told_to(launch, tmp_path):
+    ((seen, error),) = launch("hugging_face.past_bad_rows", 1, folder=tmp_path)
+    assert sorted(np.hstack(seen).tolist()) == [n for n in range(16) if n != 5]
+    assert "row 5 of" in error

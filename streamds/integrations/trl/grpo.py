@@ -71,7 +71,7 @@ class GenerationBatches(Loader):
 
     def _read(self, rows: Iterator[Row]) -> tuple[State | None, list[Row]]:
         """The position and the prompts of the next generation batch. There are none at the end of the epoch."""
-        start, prompts = super().state_dict(), list(islice(rows, self.groups.prompts))
+        start, prompts = progress_of(self).state(), list(islice(rows, self.groups.prompts))
         if len(prompts) == self.groups.prompts:
             return start, prompts
         notice = "an epoch's last prompts do not fill a generation batch, so they are left out, as in TRL."

@@ -117,6 +117,18 @@ def trained_on(folder):
     ]
 
 
+def past_bad_rows(folder):
+    """The ids trained on with ``skip_errors``, and the error without it."""
+
+    def run(**options):
+        model, data = Echo(), numbers(16).map(lambda row: {"id": row["id"] + 0 // (row["id"] - 5)})
+        args = arguments(folder, num_train_epochs=1, per_device_train_batch_size=4)
+        Trainer(model, args, train_dataset=data, **options).train()
+        return model.seen
+
+    return run(skip_errors=1), refusal(run)
+
+
 def evaluate(folder):
     def labelled(count):
         return numbers(count).map(lambda row: {"labels": row["id"]})
