@@ -28,7 +28,7 @@ ROOT = Path(__file__).parents[2]
 WORKERS = (0, 2)
 BUFFER_ROWS = 10_000
 _CONTENDER = 0.8  # A setting slower than this share of its side's best is not run again.
-_LAGGARD = 0.5  # Nor is a side that is slower than this share of the median side.
+_LAGGARD = 0.5  # Nor is a side that is slower than this share of the median peer.
 _TIMED_SECONDS, _MOST_RUNS = 1.5, 11  # A short epoch is run until it has been timed for so long, or so often.
 _SHORT_EPOCH_SECONDS = 3  # Such an epoch is let finish, since a side with caches is slowest at its start.
 _PATIENCE_SECONDS = 900
@@ -98,7 +98,7 @@ class Bench:
                 runs[name][count].append(run := measured(partial(sides[name], count)))
                 print(f"  {name}, {count} workers: {run.rate:,.0f} a second", flush=True)
             best = {name: _best(settings) for name, settings in runs.items()}
-            middle = statistics.median(side.rate for side in best.values())
+            middle = statistics.median([side.rate for name, side in best.items() if name != "streamds"] or [0])
             due = [
                 (name, count)
                 for name in sides
