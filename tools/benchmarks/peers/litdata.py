@@ -42,8 +42,6 @@ def batches(folders, workload, collate, workers, storage_options=None):
 
 def index_parquet(folder, index_folder):
     litdata.index_parquet_dataset(str(folder), str(index_folder))
-    os.makedirs(index_folder, exist_ok=True)
-    os.replace(folder / "index.json", index_folder / "index.json")
 
 
 def in_place(index_folder, storage_options, folder, columns, workload, collate, workers):

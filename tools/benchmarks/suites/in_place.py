@@ -52,21 +52,22 @@ def _write(bench: Bench, copies: int, folder: Path) -> None:
         pq.write_table(table, folder / f"large/part-{number}.parquet", row_group_size=len(table))
     for number in range(SMALL_FILES):
         pq.write_table(_table(draw.sample(texts, SMALL_ROWS), 0, draw), folder / f"small/part-{number}.parquet")
-    sds.convert(folder / "large", folder / "streamds")
-    litdata.index_parquet(folder / "large", folder / "litdata")
 
 
 def in_place(bench: Bench) -> Report:
     report, copies = Report("In place"), 1 if bench.quick else 5
     name = f"fineweb-like-x{copies}"
-    local = bench.prepared(f"{name}/files", partial(_write, bench, copies), format_version())
+    local = bench.prepared(f"{name}/files", partial(_write, bench, copies))
+    folders = {kind: local / kind for kind in ("large", "small")}
+    folders["streamds"] = bench.prepared(f"{name}/streamds", partial(sds.convert, local / "large"), format_version())
+    index = bench.prepared(f"{name}/litdata", partial(litdata.index_parquet, local / "large"))
     tokens, documents = FILES * copies * total_of(bench, PROSE), FILES * copies * NOVELS.size(bench)
     paths = list((local / "large").iterdir())
     stored, size = sum(path.stat().st_size for path in paths), pq.read_metadata(paths[0]).row_group(0).total_byte_size
     packed, plain = Pretraining((NOVELS,), GPT2), Rows((NOVELS,))
     streamds_tokenizer(GPT2)
 
-    with served(bench, name, {kind: local / kind for kind in ("large", "small", "streamds")}) as (bucket, front):
+    with served(bench, name, folders) as (bucket, front):
         options = bucket.behind(front.url)
 
         def remote(kind: str, columns: list[str] | None = None) -> sds.Dataset:
@@ -86,7 +87,7 @@ def in_place(bench: Bench) -> Report:
 
             sides = {
                 "streamds": partial(ours, "large"),
-                LITDATA: partial(theirs, partial(litdata.in_place, local / "litdata", boto_options(front))),
+                LITDATA: partial(theirs, partial(litdata.in_place, index, boto_options(front))),
                 HUGGING_FACE: partial(theirs, partial(huggingface.in_place, FILES, options)),
             }
             # Loading 2 GB takes long, so there is one run of each.
