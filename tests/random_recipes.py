@@ -16,6 +16,8 @@ import random
 from collections.abc import Callable
 from typing import NamedTuple
 
+import pyarrow.compute as pc
+
 import streamds as sds
 
 SOURCES = {"one_shard": [23], "uneven": [1, 30, 9], "many_shards": [7] * 9}  # The rows in each shard.
@@ -28,6 +30,7 @@ FUNCTIONS = {
     "lengthen": lambda row, rng: {"text": row["text"] + "!" * int(rng.integers(5))},
     "reverse_all": lambda rows: {"text": [text[::-1] for text in rows["text"]]},
     "most": lambda row: row["id"] % 4 != 0,
+    "most_by_expression": pc.bit_wise_and(pc.field("id"), 3) > 0,
     "up_to_two": lambda row: [row] * (row["id"] % 3),
 }
 
@@ -69,6 +72,7 @@ VERBS = [
     Verb(".map(lengthen, with_rng=True)", unless="packed"),
     Verb(".map_batches(reverse_all, size=5)", unless="packed"),
     Verb(".filter(most)", _most, unless="packed", adds="uncounted", ends="dataset"),
+    Verb(".filter(most_by_expression)", _most, unless="packed", adds="uncounted", ends="dataset"),
     Verb(".flat_map(up_to_two)", _up_to_two, unless="packed", adds="uncounted", ends="dataset"),
     Verb(".rename(text='other').rename(other='text')", unless="packed"),
     Verb(".prompt(text=['Q: {{ text }}', '{{ text }}?'])", unless="tokens"),

@@ -7,9 +7,12 @@ from typing import Unpack
 import click
 
 from streamds.cli import shared
-from streamds.format import open_split
+from streamds.format import PartReader
 from streamds.ingest import exporting
+from streamds.ingest.opening import Opening
+from streamds.inspection.tables import saved_rows
 from streamds.inspection.terminal import count, paragraphs
+from streamds.recipe.nodes import Recipe, Source
 from streamds.storage import redact
 
 
@@ -17,6 +20,7 @@ from streamds.storage import redact
 @shared.dataset
 @click.argument("file")
 @shared.split
+@shared.subset
 @shared.columns
 @click.option("--format", type=click.Choice(exporting.FORMATS), help="[default: by FILE's name]")
 @click.option("--raw", is_flag=True, help="In CSV, leave cells that look like formulas as they are.")
@@ -27,6 +31,7 @@ def export(
     url: str,
     version: int | None,
     split: str | None,
+    subset: str | None,
     file: str,
     columns: list[str] | None,
     format: str | None,
@@ -40,8 +45,11 @@ def export(
 
     FILE is a path or URL, or - for a pipe. A text format is compressed if the name ends in .gz, .zst, .bz2 or .lz4.
     """
-    reader = open_split(url, split=split, version=version, **opening)
-    source = exporting.stored_rows(reader, columns)
+    reader = Opening(url, split, subset, columns, version, **opening).reader()
+    if isinstance(reader, PartReader):
+        source = saved_rows(Recipe(Source.of(reader, None if columns is None else tuple(columns))))
+    else:
+        source = exporting.stored_rows(reader, columns)
     if file == "-":
         if sys.stdout.isatty():
             raise click.UsageError("Raw data can garble a terminal. Pipe it somewhere, or use `streamds head`.")

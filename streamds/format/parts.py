@@ -37,7 +37,7 @@ class Segment(NamedTuple):
 class PartReader(SplitReader):
     """A split whose rows can be neither counted nor reached by number, and whose columns only the rows show.
 
-    Its schema is empty. ``num_rows`` and the figures of shards are estimates, for which a sample is read on first use.
+    Its schema is empty. ``num_rows`` and ``shard_sizes`` are estimates, for which a sample is read on first use.
     """
 
     part_sizes: np.ndarray  # Stored bytes.

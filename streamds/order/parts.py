@@ -21,7 +21,8 @@ from streamds.order.windows import Blocks, Shards, SourceShuffle, Window, blocks
 
 MOST_CHAINS = 16
 FEWEST_CHAINS = 4
-_OPEN_BYTES = 256 << 20  # Parts that take much memory while they are open get fewer chains.
+_OPEN_BYTES = 128 << 20  # Parts that take much memory while they are open get fewer chains.
+_SLACK = 20  # A cut between lanes moves to the edge of a part if that is within a twentieth of a lane.
 WHOLE = 1 << 32  # Fractions of a part are counted in these.
 _GOLDEN = 2654435769  # ``WHOLE`` over the golden ratio, whose multiples spread most evenly.
 
@@ -56,13 +57,19 @@ class Share(NamedTuple):
 
 
 def deal(sizes: np.ndarray, parts: range, key: int | None, lane: int, lanes: int) -> list[list[Share]]:
-    """A lane's chains. Lanes get equal stored bytes, so a part that lies across a cut is read by both neighbours."""
+    """A lane's chains. Lanes get about equal stored bytes. A part that lies across a cut is read by both sides."""
     if not parts:
         return []
     order = parts.start + _permuted(key, len(parts))
     sizes = np.maximum(sizes[order], 1)
     ends = offsets_of(sizes) * lanes  # On this scale every cut between lanes is a whole number.
-    low, high = (int(ends[-1]) // lanes * edge for edge in (lane, lane + 1))
+    length = int(ends[-1]) // lanes
+
+    def cut(before: int) -> int:
+        nearest = int(ends[np.abs(ends - length * before).argmin()])
+        return nearest if abs(nearest - length * before) <= length // _SLACK else length * before
+
+    low, high = cut(lane), cut(lane + 1)
     first, stop = int(np.searchsorted(ends, low, "right")) - 1, int(np.searchsorted(ends, high))
     shares = [
         Share(part, *(WHOLE * (min(max(edge, start), end) - start) // (end - start) for edge in (low, high)))

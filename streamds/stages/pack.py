@@ -71,6 +71,7 @@ def pack_stage(
         raise StreamdsError("window_packs goes with neither window nor whole=False. Leave one of them out.")
     kept = _kept(traits, keep)
     _require_targets_kept(traits, kept, trains_on_all=whole is False)
+    masks = tuple(name for name in _LOSS_MASKS if whole is not False and may_gain(traits, name) and name not in kept)
 
     end_id = _end_id(tokens) if end_id is None else whole_number("end_id", end_id)
     pad_id = None if tokens is None else tokens.tokenizer.pad_id
@@ -88,6 +89,7 @@ def pack_stage(
             seq_idx=bool(seq_idx),
             kept=kept,
             reads_labels=has_labels or may_gain_labels,
+            refused=masks,
             group_rows=min(max(length, least), most) if window is None else whole_number("window", window, 1),
             group_tokens=packs and ceil(packs * length * _WINDOW_FILL),
             too_long=when_too_long,
@@ -103,6 +105,7 @@ def pack_stage(
         seq_idx=bool(seq_idx),
         kept=kept,
         reads_labels=whole is None and may_gain_labels,
+        refused=masks,
     )
 
 
@@ -134,10 +137,7 @@ def _require_targets_kept(traits: Traits, kept: Mapping[str, int], trains_on_all
     masks = [] if trains_on_all else [name for name in _LOSS_MASKS if name in traits.columns]
     for name in (*renamed_labels, *masks):
         if name not in kept:
-            raise StreamdsError(
-                f"pack would discard {name!r}, which says what to train on. Pack it along with keep=[{name!r}], "
-                "or drop it first."
-            )
+            raise _would_discard(name)
     # Corpora with classes are also used as plain text, so a class is only pointed out.
     tokens = traits.tokens
     if tokens is not None and not tokens.style.predicts_next_token and not trains_on_all:
@@ -147,6 +147,13 @@ def _require_targets_kept(traits: Traits, kept: Mapping[str, int], trains_on_all
                     f"pack discards {name!r}, and makes each token a label in its place. To train a classifier, use "
                     f"batch(..., bucket=True) instead. To train on the text and not be told, drop({name!r}) first."
                 )
+
+
+def _would_discard(name: str) -> StreamdsError:
+    return StreamdsError(
+        f"pack would discard {name!r}, which says what to train on. Pack it along with keep=[{name!r}], "
+        "or drop it first."
+    )
 
 
 def _end_id(tokens: Tokens | None) -> int | None:
@@ -174,6 +181,7 @@ class _Pack(Stage):
     seq_idx: bool
     kept: Mapping[str, int]  # The columns that are packed along, each with what pads it.
     reads_labels: bool
+    refused: tuple[str, ...]  # Loss masks that only the rows can show, as after a function or in JSON Lines.
 
     def arguments(self) -> dict[str, object]:
         return {
@@ -207,7 +215,7 @@ class _Pack(Stage):
         )
 
     def needs(self, wanted: Wanted) -> Wanted:
-        return frozenset([INPUT_IDS, LABELS] if self.reads_labels else [INPUT_IDS]).union(self.kept)
+        return frozenset([INPUT_IDS, LABELS] if self.reads_labels else [INPUT_IDS]).union(self.kept, self.refused)
 
     def sizes(self, span: Span) -> np.ndarray:
         ids = read_ids(span, INPUT_IDS, self.verb)
@@ -222,6 +230,9 @@ class _Pack(Stage):
 
     def _ended(self, span: Span, ids: Ragged, labels: Ragged, lacks: np.ndarray) -> tuple[_Flat, np.ndarray]:
         """The columns to pack and their rows' offsets, with an end token added to each row that ``lacks`` one."""
+        for name in self.refused:
+            if name in span.columns and list_lengths(span.columns[name]).any():
+                raise _would_discard(name)
         columns = {INPUT_IDS: ids.values, LABELS: labels.values}
         columns |= {name: read_per_token(span, name, ids, self.verb).values for name in self.kept}
         if not lacks.any():

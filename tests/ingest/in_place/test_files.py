@@ -98,6 +98,14 @@ def test_other_formats_get_the_command_that_converts_them(raw, files):
         sds.open(raw)
 
 
+def test_pack_does_not_lose_a_loss_mask_that_only_the_rows_show(raw):
+    data = sds.open(put(raw / "a.jsonl", '{"input_ids": [1, 2, 3], "loss_mask": [0, 1, 1]}'))
+    with pytest.raises(sds.StreamdsError, match="pack would discard 'loss_mask'"):
+        list(data.pack(3, end_id=3))
+    assert [row["loss_mask"] for row in data.pack(3, end_id=3, keep="loss_mask")] == [[0, 1, 1]]
+    assert len(list(data.drop("loss_mask").pack(3, end_id=3))) == 1
+
+
 def test_mistaken_arguments_are_named(raw):
     write(raw, "gzip", [5])
     for call, words in [
@@ -191,4 +199,6 @@ def test_it_can_be_inspected_and_saved(raw, dest, kind):
     facts = json.loads(run("info", "--json"))["splits"]["train"]
     assert (facts["rows"], facts["shards"], facts["columns"]["index"]["type"]) == (260, 2, "int64")
     assert "260" in run("info")
+    CliRunner().invoke(main, ["export", str(raw), str(exported := dest / "all.parquet")])
+    assert list(sds.open(exported)) == list(data)
     assert json.loads(run("stats", "--json", "--tokenizer", "bytes"))["rows"] == 260

@@ -1,6 +1,7 @@
 """What is fetched from web servers, buckets and the Hub."""
 
 import json
+import pickle
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -85,6 +86,16 @@ def test_a_resume_reads_only_the_parts_that_were_open(s3, kind, monkeypatch):
     assert len(finished) >= 14 and len(read) <= 18 and not read & finished
 
 
+@pytest.mark.parametrize("kind", ["groups", "gzip"])
+def test_ranks_fetch_files_of_about_one_size_once(s3, kind):
+    upload(s3, contents := files(kind, [120] * 8))
+    stream = pickle.loads(pickle.dumps(opened(s3))).shuffle().batch(8)
+    s3.proxy.set()
+    ranks = [loader(stream, rank=rank, world_size=4, uneven="keep") for rank in range(4)]
+    assert [len(numbers(rank)) for rank in ranks] == [240] * 4
+    assert s3.proxy.bytes_sent() <= sum(map(len, contents.values()))
+
+
 def test_only_the_columns_and_row_groups_that_are_needed_are_fetched(s3):
     rows = [{"index": number, "text": f"{number * 7919 % 10007:x}" * 99} for number in range(4000)]
     upload(s3, {"a.parquet": (whole := parquet(rows, 500, compression="none"))})
@@ -135,7 +146,7 @@ def test_a_download_that_makes_progress_outlasts_the_deadline():
 @pytest.mark.parametrize("kind", ["groups", "zstd"])
 def test_the_hub_resolves_each_file_once_and_a_state_keeps_its_commit(hub, kind):
     hub.push("lab/web", files(kind, [130] * 5))
-    first = loader(sds.open("hf://datasets/lab/web").shuffle(buffer=50))
+    first = loader(pickle.loads(pickle.dumps(sds.open("hf://datasets/lab/web"))).shuffle(buffer=50))
     seen = numbers(islice(first, 300))
     hub.push("lab/web", files(kind, [7]))
     rest = numbers(resumed(sds.open("hf://datasets/lab/web").shuffle(buffer=50), first.state_dict()))

@@ -55,5 +55,10 @@ def in_place(index_folder, storage_options, folder, columns, workload, collate, 
         storage_options=storage_options,
         cache_dir=tempfile.mkdtemp(),
     )
-    loader = litdata.StreamingDataLoader(stream, batch_size=workload.group, collate_fn=collate, num_workers=workers)
+    context = "spawn" if workers else None
+    loader = litdata.StreamingDataLoader(
+        stream, batch_size=workload.group, collate_fn=collate, num_workers=workers, multiprocessing_context=context
+    )
+    if workers:  # It refuses to fork for the sake of Polars, which it does not use here. A fork starts far sooner.
+        loader.multiprocessing_context = "fork"
     return workload.finish(loader)
