@@ -151,7 +151,7 @@ def pack_values(values: Sequence[object]) -> pa.Array:
 def absent_array(length: int, kind: pa.DataType = ALL_ABSENT) -> pa.Array:
     """A column that every row lacks. ``kind`` is an optional type or MSGPACK."""
     if isinstance(kind, OptionalType):
-        return pa.nulls(length, kind)  # type: ignore[call-overload]
+        return pa.nulls(length, kind)
     return MSGPACK.wrap_array(pa.repeat(pa.scalar(_PACKED_ABSENT, pa.large_binary()), length))
 
 
