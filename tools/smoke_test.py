@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from contextlib import closing
 from decimal import Decimal
 from itertools import islice
 from pathlib import Path
@@ -25,7 +26,10 @@ import zstandard
 
 import streamds as sds
 
-ROWS = [{"id": n, "text": f"Déjà vu, très bon à Noël, numéro {n} " * (1 + n % 5), "label": n % 2} for n in range(600)]
+ROWS = [
+    {"id": n, "text": f"Le café de la rue {n} est très agréable, même en été. " * (1 + n % 5), "label": n % 2}
+    for n in range(600)
+]
 NEED_FRAMEWORKS = ("streamds.adapters.", "streamds.integrations.", "streamds.ingest.ray_runner", "streamds.__main__")
 
 
@@ -61,7 +65,7 @@ def files_convert_and_open_in_place() -> None:
     assert sorted(sds.convert("a.json", "shuffled", shuffle=True), key=lambda row: row["id"]) == ROWS
 
 
-def ids_are_the_tokenizer_s_own() -> None:
+def token_ids_are_right() -> None:
     texts = [row["text"] for row in ROWS]
     for reference in (tokenizers.ByteLevelBPETokenizer(), tokenizers.BertWordPieceTokenizer()):
         reference.train_from_iterator(texts, vocab_size=400, show_progress=False)
@@ -71,10 +75,10 @@ def ids_are_the_tokenizer_s_own() -> None:
 
 
 def a_run_resumes_with_workers() -> None:
-    data = sds.convert(ROWS, "run", block_size="4KiB")
+    data = sds.convert(ROWS, "run", block_size="4KiB").drop("label")
     tasks = {"plain": data.map(lambda row: {"input": row["text"]}), "asked": data.prompt(input="{{ text | upper }}?")}
-    stream = sds.mix(tasks, weights=[1, 2]).shuffle(100).repeat().tokenize("bytes", "input").pack(128).batch(4)
-    with sds.Loader(stream, format="numpy", num_workers=2) as loader:
+    stream = sds.mix(tasks, weights=[1, 2]).shuffle(buffer=100).repeat().tokenize("bytes", "input").pack(128).batch(4)
+    with closing(sds.Loader(stream, format="numpy", num_workers=2)) as loader:
         list(islice(loader, 20))
         resumed = sds.Loader(stream, format="numpy")
         resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))
@@ -110,7 +114,7 @@ if __name__ == "__main__":
             every_module_imports,
             values_of_any_type_come_back,
             files_convert_and_open_in_place,
-            ids_are_the_tokenizer_s_own,
+            token_ids_are_right,
             a_run_resumes_with_workers,
             a_web_server_is_read,
             the_commands_run,

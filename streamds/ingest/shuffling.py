@@ -100,8 +100,11 @@ class Shuffler:
         batches, self._held, self._size = self._held, [], 0
         keys = scramble(derive("write", self._seed), np.concatenate([batch[IDENTITY].to_numpy() for batch in batches]))
         order = keys.argsort(kind="stable")
-        columns = {}
+        columns, names = {}, [set(batch.schema.names) for batch in batches]
         for field in unify_schemas(batch.schema for batch in batches):
-            parts = [b[field.name] if field.name in b.schema.names else absent_array(len(b)) for b in batches]
+            parts = [
+                b[field.name] if field.name in own else absent_array(len(b))
+                for b, own in zip(batches, names, strict=True)
+            ]
             columns[field.name] = join([conform(part, field.type) for part in parts]).take(order)
         return record_batch(columns, len(order)), keys[order]

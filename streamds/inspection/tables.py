@@ -129,8 +129,8 @@ def arrow_stream(recipe: Recipe) -> pa.RecordBatchReader:
     encode = json_encoder(Counter())
 
     def fitted(batch: pa.RecordBatch, name: str) -> pa.Array:
-        array = cells.typed(batch[name]) if name in batch.schema.names else pa.nulls(len(batch))
-        kind = judged.field(name).type if name in judged.names else None
+        array = cells.typed(batch[name]) if batch.schema.get_field_index(name) >= 0 else pa.nulls(len(batch))
+        kind = judged.field(name).type if judged.get_field_index(name) >= 0 else None
         if kind == MSGPACK:
             return pa.array([None if value is None else encode(value) for value in decode_values(array)], pa.json_())
         if kind is None or unify(kind, array.type) != kind:

@@ -112,6 +112,8 @@ class ShuffleBuffer:
             column.finish()
         self._blocks = np.arange(len(keys), dtype=np.min_scalar_type(len(keys))).repeat(blocks.rows)
         self._shifts = blocks.first_row - offsets_of(blocks.rows)[:-1]  # From a place in the window to a row's number.
+        if self.size > _PART_BYTES:
+            pa.default_memory_pool().release_unused()  # The blocks that were joined.
 
     def pick(self, positions: np.ndarray) -> tuple[Arrays, np.ndarray]:
         """The columns at these positions of the piece, and the rows' numbers in their split."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from streamds.columns.paths import columns_of
 from streamds.errors import StreamdsError, suggest
+from streamds.forking import cached_property
 from streamds.recipe.style import INPUT_IDS, LABELS, Side, Style
 
 if TYPE_CHECKING:
@@ -114,10 +115,15 @@ class Traits:
     draws: int = 0  # How many stages so far draw at random. Each hashes its own number, so none repeats another.
     holdouts: int = 0  # Likewise for ``holdout``, or a second one would find nothing among the rest.
 
+    @cached_property
+    def column_set(self) -> frozenset[str]:
+        """For look-ups, since there may be thousands of columns."""
+        return frozenset(self.columns)
+
     def require(self, names: Iterable[str], user: str) -> None:
         """Refuse a recipe in which ``user``, such as "select", names a column that the rows are known to lack."""
         for name in names:
-            if self.complete and name not in self.columns:
+            if self.complete and name not in self.column_set:
                 raise StreamdsError(f"{user} needs a column {name!r}, but there is none. {suggest(name, self.columns)}")
 
     def require_path(self, path: str, user: str) -> None:

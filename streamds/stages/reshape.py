@@ -18,7 +18,7 @@ from streamds.stages.functions import ADDED
 
 def _require(span: Span, name: str, before: Traits, verb: str) -> None:
     """Check that each row has a column, if the traits could not tell. After a mixture, some tasks may lack it."""
-    if TASK not in before.columns and not (name in before.columns and name in span.columns):
+    if TASK not in before.column_set and not (name in before.column_set and name in span.columns):
         span.column(name, verb)
 
 

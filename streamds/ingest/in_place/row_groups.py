@@ -50,7 +50,8 @@ class ParquetFile:
         return [path[0] for path in self._file.reader.column_paths]
 
     def leaves(self, names: Sequence[str]) -> list[int]:
-        return [leaf for leaf, owner in enumerate(self._owners) if owner in names]
+        wanted = set(names)
+        return [leaf for leaf, owner in enumerate(self._owners) if owner in wanted]
 
     def extents(self, group: int, names: Sequence[str]) -> list[tuple[int, int]]:
         """The start and the stop of each chunk of these columns."""

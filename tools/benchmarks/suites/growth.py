@@ -1,6 +1,7 @@
 """What grows with the number of columns, tasks and lanes, and with the length of a pack."""
 
 import time
+from contextlib import closing
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -43,7 +44,7 @@ def _many_tasks(folder: Path) -> tuple[float, float]:
     mixture = sds.mix(tasks, weights=[1 + number % 5 for number in range(TASKS)], by="tokens")
     stream = mixture.shuffle().repeat().pack(1024).batch(8)
     began = time.perf_counter()
-    with sds.Loader(stream, format="numpy") as loader:
+    with closing(sds.Loader(stream, format="numpy")) as loader:
         batches = iter(loader)
         next(batches)
         first = time.perf_counter() - began
