@@ -16,7 +16,7 @@ from streamds.order.routes import Piece, Turn
 from streamds.order.windows import Windows
 from streamds.reading.background import BackgroundTask
 from streamds.reading.block_cache import BlockCache
-from streamds.reading.shuffle_buffer import ShuffleBuffer
+from streamds.reading.shuffle_buffer import ShuffleBuffer, release_freed_memory
 from streamds.reading.subset import Subset
 from streamds.recipe.nodes import Source
 
@@ -26,7 +26,7 @@ _FULL_PORTIONS = 8
 # A local window that is so small, and has lately been read so quickly, costs less to wait for than a thread does.
 _QUICK_BYTES, _QUICK_SECONDS = 2 << 20, 0.015
 _LARGE_BYTES = 24 << 20  # Of all sources' windows in a lane.
-_LEFT_AT_READ_AHEAD = 0.25
+_LEFT_AT_READ_AHEAD = 0.2
 
 
 def portion(sources: int) -> float:
@@ -131,6 +131,7 @@ class Fetcher:
             window = ShuffleBuffer(self._stored, wanted, threading.Event(), threads)
             self._usual_wait += (time.perf_counter() - began - self._usual_wait) / 4
         self._current, self.window_rows = window, window.stop - window.start
+        release_freed_memory(window)
         return self._window_at(piece, position) if was_reading else window
 
     def _is_quick(self, window: ShuffleBuffer) -> bool:

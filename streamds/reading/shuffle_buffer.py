@@ -15,7 +15,7 @@ from streamds.reading.background import BackgroundTask
 from streamds.reading.block_cache import Arrays, BlockCache, gather
 from streamds.reading.subset import Subset
 
-_PART_BYTES = 8 << 20  # Columns are joined in parts, so that joining never doubles a window or overflows an offset.
+_PART_BYTES = 4 << 20  # Columns are joined in parts, so that joining never doubles a window or overflows an offset.
 _LONG_VALUE_BYTES = 1024  # Picking values this long out of their blocks one by one costs less than joining the blocks.
 _BYTES_PER_THREAD = 2 << 20
 _COPIED_AT_ONCE = 1 << 20
@@ -112,8 +112,7 @@ class ShuffleBuffer:
             column.finish()
         self._blocks = np.arange(len(keys), dtype=np.min_scalar_type(len(keys))).repeat(blocks.rows)
         self._shifts = blocks.first_row - offsets_of(blocks.rows)[:-1]  # From a place in the window to a row's number.
-        if self.size > _PART_BYTES:
-            pa.default_memory_pool().release_unused()  # The blocks that were joined.
+        release_freed_memory(self)
 
     def pick(self, positions: np.ndarray) -> tuple[Arrays, np.ndarray]:
         """The columns at these positions of the piece, and the rows' numbers in their split."""
@@ -135,7 +134,13 @@ class ShuffleBuffer:
         self.start, self._order = position, np.arange(len(rest), dtype=self._order.dtype)
         # From here on each row counts as a block of its own.
         self._blocks, self._shifts = self._order, rest + self._shifts[self._blocks[rest]] - self._order
-        pa.default_memory_pool().release_unused()  # The next window is read by another thread, with a heap of its own.
+        release_freed_memory(self)
+
+
+def release_freed_memory(window: ShuffleBuffer) -> None:
+    """Arrow keeps what a thread has freed for that thread, but each window is read by a new one."""
+    if window.size > _PART_BYTES:
+        pa.default_memory_pool().release_unused()
 
 
 def _in_threads(
