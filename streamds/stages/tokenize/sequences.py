@@ -120,10 +120,15 @@ class Sequences:
             if slot.sequence is not None:
                 widths[:, place] = self.parts[slot.sequence].lengths
 
-        def spread(by_slot: list[int], dtype: type = np.int32) -> np.ndarray:
+        def spread(by_slot: Sequence[int], dtype: type = np.int32) -> np.ndarray:
             return np.repeat(np.tile(np.array(by_slot, dtype), len(widths)), widths.ravel())
 
-        made = {INPUT_IDS: spread([slot.id or 0 for slot in self.layout])}
+        made = {INPUT_IDS: np.empty(offsets[-1], np.int32)}
+        is_text, starts = np.ones(offsets[-1], bool), offsets_of(widths.ravel())[:-1].reshape(widths.shape)
+        has_one_text = len(self.layout) - special_count(self.layout) == 1
+        for place, slot in enumerate(self.layout):
+            if slot.sequence is None:
+                made[INPUT_IDS][starts[:, place]], is_text[starts[:, place]] = slot.id, False
         if with_type_ids:
             made[TOKEN_TYPE_IDS] = spread([slot.type_id for slot in self.layout])
         if any(part.labels is not None for part in self.parts):
@@ -131,7 +136,8 @@ class Sequences:
         for place, slot in enumerate(self.layout):
             if slot.sequence is not None:
                 part = self.parts[slot.sequence]
-                here, positions = spread([other == place for other in range(len(self.layout))], bool), part.positions()
+                is_here = [other == place for other in range(len(self.layout))]
+                here, positions = is_text if has_one_text else spread(is_here, bool), part.positions()
                 made[INPUT_IDS][here] = part.ids[positions]
                 if part.labels is not None:
                     made[LABELS][here] = part.labels[positions]

@@ -7,6 +7,7 @@ The compiled core looks words up, and its speller works out most new ones. Each 
 ids, which the reference fills. Threads share the tables, which need no lock.
 """
 
+import os
 from typing import NamedTuple
 
 import numpy as np
@@ -48,6 +49,22 @@ def _distinct(strings: pa.LargeStringArray) -> tuple[pa.LargeStringArray, np.nda
     return as_texts(encoded.dictionary), encoded.indices.to_numpy()
 
 
+class _Words:
+    """A table of words that starts again when it is full.
+
+    So it does in a forked child, where writing to the inherited one would copy it a page at a time.
+    """
+
+    def __init__(self) -> None:
+        self._table: core.Table | None = None
+        self._process = 0
+
+    def table(self) -> core.Table:
+        if self._table is None or self._table.is_full or self._process != os.getpid():
+            self._table, self._process = core.Table(MEMO_BYTES), os.getpid()
+        return self._table
+
+
 class Memo(Engine):
     name = "memo"
 
@@ -58,18 +75,16 @@ class Memo(Engine):
         tokens = reference.settings["added_tokens"]
         reaching = any_of(token["content"] for token in tokens if token["lstrip"] or token["single_word"])
         self._moves_places = _CONTROL + (reaching and f"|(?i:{reaching})")
-        self._ids = core.Table(MEMO_BYTES)  # A word's flag says that it is entangled.
-        self._places: core.Table | None = None  # Each token's start and end in its word, in turn.
+        self._ids = _Words()  # A word's flag says that it is entangled.
+        self._places = _Words()  # Each token's start and end in its word, in turn.
 
     def encode(self, texts: pa.LargeStringArray) -> tuple[Ragged, np.ndarray]:
-        if self._ids.is_full:
-            self._ids = core.Table(MEMO_BYTES)
         ids, entangled_parts = self._encode(texts, _LESSONS)
         return ids, entangled_parts & core.INNER != 0  # Nothing follows the last word of a text.
 
     def _encode(self, texts: pa.LargeStringArray, lessons: int) -> tuple[Ragged, np.ndarray]:
         """The ids, and the parts of each text that have an entangled word."""
-        table, spelling = self._ids, self._encoder.spelling
+        table, spelling = self._ids.table(), self._encoder.spelling
         values, lengths, entangled_parts, rows, spelled, unlearned = core.look_up(
             *bytes_of(texts), self._encoder.separators, table, spelling.speller, spelling.characters
         )
@@ -97,9 +112,7 @@ class Memo(Engine):
 
     def _look_up_places(self, texts: pa.LargeStringArray) -> Ragged:
         """Each token's start and end in its text, in turn. The reference tells where they are in each new word."""
-        table = self._places
-        if table is None or table.is_full:
-            table = self._places = core.Table(MEMO_BYTES)
+        table = self._places.table()
         values, lengths, _, rows, spelled, _ = core.look_up(
             *bytes_of(texts), self._encoder.separators, table, shift=True
         )

@@ -149,9 +149,11 @@ def test_the_memo_forgets_when_it_is_full(monkeypatch):
     original = sample("bert")
     original.add_tokens(["<with a small memo>"])
     tokenizer = load_tokenizer(original)
+    tables = set()
     for start in range(0, 5000, 250):
         assert differences(tokenizer, original, [f"w{n} {n:020}" for n in range(start, start + 250)]) == []
-        assert len(tokenizer._engine.engine._ids) < 600
+        tables.add(tokenizer._engine.engine._ids.table())
+    assert len(tables) > 10 and max(map(len, tables)) < 600
 
 
 def test_gigatoken_is_loaded_afresh_to_bound_its_cache(monkeypatch):
