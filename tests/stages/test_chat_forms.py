@@ -106,6 +106,14 @@ def test_a_system_column_opens_the_conversation():
         run(chat("Q", "A"), system="Be kind.")
 
 
+def test_a_system_column_reaches_a_template_that_writes_it_only_before_a_last_question():
+    source = template(
+        "{% if m.role != 'system' or (loop.first and messages[-1].role == 'user') %}" + TURN + "{% endif %}"
+    )
+    assert run(chat("Q", "A"), source, {"system": "S"})[2] == {"unshown_system_prompts": 1}
+    assert run(chat("Q", "A", "R"), source, {"system": "S"})[0].startswith("<s>system: S")
+
+
 def test_a_system_column_is_read_although_the_batch_does_not_hold_it():
     rows = sds.from_rows([{"messages": chat("Q", "A"), "system": system} for system in ("S", None)])
     (batch,) = rows.tokenize("bytes", messages="messages").batch(2)

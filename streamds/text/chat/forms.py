@@ -114,6 +114,8 @@ class Forms:
         yield [exchanges[0], message] if role == "assistant" else [exchanges[0], self.call(), message]
         if role != "tool":  # A tool's result never opens a conversation.
             yield [message, *exchanges[1:]] if role == "user" else [message, *exchanges]
+        if role in ("system", "developer"):  # Some templates write a system prompt only into a last question.
+            yield [message, exchanges[0]]
 
     def _role(self, role: str) -> RoleForm:
         text, parts = (
