@@ -76,3 +76,23 @@ def test_every_way_of_reading_agrees_with_iteration(case, sources):
     assert isinstance(stream, sds.Dataset) == ("dataset" in case.rows.facts)
     if isinstance(stream, sds.Dataset):
         assert [stream[number] for number in range(len(stream))] == rows
+
+
+def test_bad_rows_are_left_out_alike_with_workers_and_after_a_resume(case, sources):
+    fragile = {
+        name: rows.map(lambda row: {"id": row["id"] + 0 // (row["id"] % 7 - 3)}) for name, rows in sources.items()
+    }
+    try:
+        stream = case.batches.build(fragile)
+    except sds.StreamdsError as error:
+        pytest.skip(f"a verb reads or refuses the rows as the recipe is built: {error}")
+
+    def real(batches):
+        return contents(batch for batch in batches if not batch.filler)
+
+    expected = real(loader(stream, lanes=case.lanes, skip_errors=1000))
+    first = loader(stream, lanes=case.lanes, skip_errors=1000, num_workers=1)
+    delivered = real(islice(first, 2))
+    if first.epoch == 0:
+        delivered += real(resumed(stream, first.state_dict(), skip_errors=1000))
+    assert delivered == expected

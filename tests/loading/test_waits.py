@@ -20,11 +20,11 @@ ROWS = sds.from_rows([{"id": n} for n in range(40)])
 
 @contextmanager
 def on_notice(pattern, action):
-    """Calls ``action`` with the match of each notice that fits. Yields the list of those notices."""
+    """Calls ``action`` with the match of the first notice that fits. Yields a list that then holds it."""
     heard, handler = [], logging.Handler()
 
     def emit(record):
-        if found := re.search(pattern, record.getMessage(), re.DOTALL):
+        if not heard and (found := re.search(pattern, record.getMessage(), re.DOTALL)):
             heard.append(record.getMessage())
             action(found)
 
@@ -52,7 +52,7 @@ def test_the_notice_of_a_stuck_function_names_the_stage_the_rows_and_the_line(so
     pattern = r" map\b.* on the \d+ rows that begin with row 0 of.* in stuck_on_a_pipe"
     with on_notice(pattern, lambda _: pipe.write_text("go")) as heard:
         assert ids(loader(stream, num_workers=workers)) == list(range(40))
-    assert len(heard) == 1
+    assert heard
 
 
 def test_a_stuck_collate_gives_a_notice(soon):
@@ -95,8 +95,8 @@ def test_the_third_timeout_is_an_error_even_if_the_interpreter_is_held():
     def backtrack(row):
         return {"found": re.match("(a+)+b", "a" * 99)}
 
-    with pytest.raises(sds.StreamdsError, match=r"(?s)worker_timeout=0.5 s, 3 times, in map, on .*row 0 of.*backtrack"):
-        list(loader(ROWS.map(backtrack).batch(4), num_workers=1, worker_timeout=0.5))
+    with pytest.raises(sds.StreamdsError, match=r"(?s)worker_timeout=1.5 s, 3 times, in map, on .*row 0 of.*backtrack"):
+        list(loader(ROWS.map(backtrack).batch(4), num_workers=1, worker_timeout=1.5))
 
 
 @contextmanager

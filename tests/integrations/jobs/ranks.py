@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader
 
 import streamds as sds
+from streamds.loader import progress_of
 from tests.integrations.jobs import tiny
 from tests.numbered import ids, loader, plain
 
@@ -121,10 +122,11 @@ def mesh(url):
 def gather_known_counts(url):
     """The totals in a gathered state, and in that of a rank which gathers alone."""
     dist.init_process_group("gloo")
-    running = loader(sds.open(url).tokenize("bytes").batch(4), timeout=3)
+    running = loader(sds.open(url).tokenize("bytes").batch(4))
     list(islice(running, 3))
     dist.barrier()
     together = running.state_dict(gather=True)
+    progress_of(running)._patience = 0.1
     alone = None if dist.get_rank() else running.state_dict(gather=True)
     dist.barrier()
     return running.stats["tokens"], together, alone
