@@ -29,6 +29,7 @@ FUNCTIONS = {
     "shout": lambda row: {"text": row["text"].upper()},
     "lengthen": lambda row, rng: {"text": row["text"] + "!" * int(rng.integers(5))},
     "reverse_all": lambda rows: {"text": [text[::-1] for text in rows["text"]]},
+    "as_chat": lambda row: [{"role": role, "content": row["text"][:5]} for role in ("user", "assistant")],
     "most": lambda row: row["id"] % 4 != 0,
     "most_by_expression": pc.bit_wise_and(pc.field("id"), 3) > 0,
     "up_to_two": lambda row: [row] * (row["id"] % 3),
@@ -80,6 +81,12 @@ VERBS = [
     Verb(".tokenize('bytes', max_length=12)", unless="tokens", adds="tokens"),
     Verb(
         ".tokenize_completions('bytes', 'text', ['text', 'text'], max_length=20)", unless="tokens", adds="tokens lines"
+    ),
+    Verb(
+        ".prompt(chat=as_chat).tokenize('bytes', messages='chat', system='text', train_on='each', max_length=40)",
+        unless="tokens",
+        adds="tokens uncounted",
+        ends="dataset",
     ),
     Verb(".pack(48)", needs="tokens", unless="packed lines", adds="packed uncounted", ends="dataset ordered"),
     Verb(
