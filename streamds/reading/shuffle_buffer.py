@@ -39,6 +39,7 @@ class _Views:
         self._type = blocks[0].type
         joined = pa.concat_arrays(pa.chunked_array(blocks).cast(self._TYPES[self._type]).chunks)
         _, views, *self._data = joined.buffers()
+        assert views is not None
         self._views = np.frombuffer(views, _VIEW, len(joined))
 
     def take(self, rows: np.ndarray) -> pa.Array:
