@@ -1,5 +1,7 @@
 """TRL's five trainers, in real jobs."""
 
+from functools import cache
+
 import pytest
 
 from tests.integrations.jobs import tiny
@@ -9,13 +11,14 @@ from tests.integrations.post_training_rows import CASES
 
 @pytest.fixture(scope="module")
 def compared(launch, tmp_path_factory):
-    [results] = launch("post_training.against_stock", 1, folder=tmp_path_factory.mktemp("compared"))
-    return results
+    """From a trainer's name to the losses of all its cases, which share one job."""
+    folder = tmp_path_factory.mktemp("compared")
+    return cache(lambda kind: launch("post_training.against_stock", 1, folder=folder, kind=kind)[0])
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_losses_equal_those_of_the_stock_trainer(compared, name):
-    ours, stock = compared[name]
+    ours, stock = compared(CASES[name].kind)[name]
     assert ours == pytest.approx(stock, abs=1e-4)
     assert len(set(ours)) > 4
 
@@ -93,3 +96,7 @@ def test_what_cannot_be_followed_is_refused_by_name(launch, tmp_path):
     [errors] = launch("post_training.refusals", 1, folder=tmp_path)
     for words, error in errors.items():
         assert words in error
+
+
+def test_the_dpo_example_trains_and_goes_on(launch, tmp_path):
+    assert launch("post_training.dpo_example", 1, folder=tmp_path) == [[2, 1]]

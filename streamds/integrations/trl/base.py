@@ -91,7 +91,9 @@ class StreamTrainer(TrainerMixin):
         if args.accelerator_config.split_batches:
             raise StreamdsError("accelerator_config's split_batches does not go with a stream. Divide the batch size.")
         if is_batched(stream) or recipe_of(stream).node.traits.packed:
-            batches = stream if is_batched(stream) else stream.batch(batch_size, drop_last=drop_last)
+            # TRL's own collator would overlook the position_ids that keep the examples of our packs apart.
+            collate = None if type(self.data_collator).__module__.startswith("trl.") else self.data_collator
+            batches = stream if is_batched(stream) else stream.batch(batch_size, drop_last=drop_last, collate=collate)
             if training:
                 self._refuse(self._row_options, "a stream that is packed or batched already")
                 self._train_rows = batches

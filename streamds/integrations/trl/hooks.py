@@ -51,3 +51,7 @@ class StandIn(datasets.Dataset):
 
     def map(self, *arguments: object, **options: object) -> "StandIn":
         raise moved("its trainer prepares the dataset elsewhere than in _prepare_dataset")
+
+
+# The modules that subclass these import this one first.
+require_hooks(trl, ("SFTTrainer", "DPOTrainer", "KTOTrainer", "RewardTrainer", "GRPOTrainer"))

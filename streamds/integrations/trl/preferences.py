@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import ClassVar
 
 import torch
 import trl
@@ -20,9 +21,10 @@ from streamds.integrations.trl.stages import (
     StoredIds,
     Unpair,
 )
-from streamds.loader import Loader
-from streamds.recipe.style import INPUT_IDS, LABELS
+from streamds.loader import Loader, progress_of
+from streamds.recipe.style import INPUT_IDS, LABELS, Style
 from streamds.recipe.traits import IGNORED_LABEL
+from streamds.stages.styles.completions import Completions
 from streamds.stream import Stream, recipe_of, with_stage
 
 
@@ -35,6 +37,8 @@ def _prompt_of(row: Row, completion: str) -> str | None:
 class _PreferenceTrainer(StreamTrainer):
     """A trainer that takes rows of a prompt and its answers."""
 
+    _batch_style: ClassVar[Style | None] = None  # That of the batches which it can take as they are.
+
     def _source(self, stream: Stream, completions: tuple[str, ...], finds_prompt: bool) -> LineSource:
         tokens, row = recipe_of(stream).node.traits.tokens, self._columns_of(stream)
         if tokens is not None and not tokens.style.has_one_line:
@@ -46,6 +50,17 @@ class _PreferenceTrainer(StreamTrainer):
             )
         return self._encoder(_prompt_of(row, completions[0]), completions, finds_prompt)
 
+    def _train_loader(self, data: Stream | Loader) -> Loader:
+        loader = super()._train_loader(data)
+        plan = progress_of(loader).plan
+        tokens = plan.node.traits.tokens if plan.batching and plan.batching.collate is None else None
+        if tokens is not None and tokens.style != self._batch_style:
+            raise StreamdsError(
+                f"{self._stock.__name__} cannot tell which lines of these batches to compare. Pass the rows, without "
+                "tokenize or batch."
+            )
+        return loader
+
     def _precompute_ref_logps(self, dataset: object, *arguments: object, **options: object) -> object:
         if isinstance(dataset, StandIn | Stream | Loader):
             self._refuse(["precompute_ref_log_probs"], "a stream, which stores nothing")
@@ -54,6 +69,8 @@ class _PreferenceTrainer(StreamTrainer):
 
 class _PairTrainer(_PreferenceTrainer):
     """A trainer whose batches have all the chosen answers and then all the rejected ones."""
+
+    _batch_style = Completions.of(2)
 
     def _count_rows(self, batch: object) -> int:
         return super()._count_rows(batch) // 2

@@ -1,5 +1,6 @@
 """The stages that give TRL's collators the rows that TRL's own preparation would."""
 
+import operator
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -224,6 +225,10 @@ class Unpair(GroupStage):
     def regroup(self, span: Span, counters: Counters) -> Span:
         examples = read_examples(span, self.prompt, PAIR, _USER).with_shared_prompts(span)
         assert examples.prompts is not None
+        answers = cols.to_values(examples.completions)
+        is_identical = np.array(list(map(operator.eq, answers[::2], answers[1::2])))
+        problem = "has the same answer twice, which gets both labels. Such rows are kept"
+        count_rows("rows_with_identical_completions", is_identical, problem, span, counters)
         is_chosen = np.arange(2 * len(span)) % 2 == 0
         rows = span.with_columns({"prompt": examples.prompts}).expand(np.full(len(span), 2))
         rows = rows.with_columns({"completion": examples.completions, "label": cols.from_values(is_chosen.tolist())})

@@ -16,7 +16,7 @@ import streamds as sds
 from streamds.integrations import trl as ours
 from streamds.integrations.transformers import TrainerMixin
 from tests.integrations.jobs import tiny
-from tests.integrations.jobs.hugging_face import arguments, example, outcome  # noqa: F401
+from tests.integrations.jobs.hugging_face import arguments, example, outcome
 from tests.integrations.post_training_rows import CASES, ROWS
 from tests.text.samples import sample
 
@@ -74,10 +74,12 @@ def losses(trainer):
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
-def against_stock(folder):
+def against_stock(folder, kind):
     """By case, the losses of training and evaluation: ours, and those of the stock trainer."""
     results = {}
     for name, case in CASES.items():
+        if case.kind != kind:
+            continue
         rows, found = ROWS[case.rows], []
         config = {"num_train_epochs": 1, "train_sampling_strategy": "sequential", **case.config}
         stock = datasets.Dataset.from_list(rows)
@@ -198,6 +200,16 @@ def counts(folder):
     return trainer.callback_handler.train_dataloader.stats, "\n".join(notices)
 
 
+def dpo_example(folder):
+    """The steps that a run of the example logs, and those of a longer one in the same folder."""
+    base, output, rows = Path(folder, "base"), Path(folder, "run"), Path(folder, "pairs.jsonl")
+    model(len(tokenizer())).save_pretrained(base)
+    tokenizer().save_pretrained(base)
+    rows.write_text("".join(json.dumps(row) + "\n" for row in ROWS["text pairs"]))
+    options = [str(rows), f"--model={base}", f"--output={output}"]
+    return [example("dpo", [*options, f"--steps={steps}"]).count("'loss'") for steps in (2, 3)]
+
+
 def refusals(folder):
     def run(kind, data, config=(), **given):
         data = sds.from_rows(ROWS[data]) if isinstance(data, str) else data
@@ -213,6 +225,7 @@ def refusals(folder):
             self.train_dataset = train_dataset
 
     pair, batches = ROWS["text pairs"][0], sds.from_rows(ROWS["texts"]).tokenize("bytes", style="causal").batch(2)
+    triples = sds.from_rows([pair]).tokenize_completions("bytes", completions=["chosen", "rejected", "prompt"])
     found = {
         "'rejected' is null": run("DPO", sds.from_rows([pair, pair | {"rejected": None}])),
         "needs rows with 'chosen' and 'rejected'": run("Reward", "texts"),
@@ -226,6 +239,8 @@ def refusals(folder):
         "packing=True cannot be applied to a stream": run("SFT", batches, {"packing": True}),
         "padding_free=True cannot be applied to a Loader": run("SFT", sds.Loader(batches), {"padding_free": True}),
         "Pass its stream": run("SFT", sds.Loader(sds.from_rows(ROWS["texts"]))),
+        "which lines of these batches": run("DPO", triples.batch(2)),
+        "needs 2 completion(s)": run("DPO", triples),
         "OwnPreparation prepares": run("SFT", "texts", trainer=OwnPreparation),
         "without batch": run("GRPO", sds.from_rows(ROWS["prompts"]).batch(2)),
         "fewer than the 4 prompts": run("GRPO", sds.from_rows(ROWS["prompts"][:3]), {"generation_batch_size": 16}),

@@ -54,7 +54,8 @@ def post_training(bench: Bench) -> Report:
             [f"`{kind}Trainer`", stock, *(f"{each:.2f} ({figure(stock / each)}×)" for each in seconds.values())]
         )
         for name, each in seconds.items():
-            report.at_least(f"{kind}, {name}: stock's time over ours", stock / each, 20, is_listed=False)
+            if WAYS[name][1]:  # Counting reads the whole file, so its time is shown, but has no bound.
+                report.at_least(f"{kind}, {name}: stock's time over ours", stock / each, 20, is_listed=False)
     report.table([f"Seconds, for {count:,} chats", "Stock", *WAYS], rows)
     return report
 
