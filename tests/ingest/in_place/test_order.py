@@ -16,7 +16,7 @@ COUNTS = [150, 1, 0, 130, 19]
 ALL = list(range(sum(COUNTS)))
 
 
-@pytest.fixture(params=KINDS)
+@pytest.fixture(params=[kind for kind in KINDS if kind != "zstd"])  # Its order is that of gzip.
 def kind(request):
     return request.param
 

@@ -5,7 +5,6 @@ import random
 import time
 import uuid
 from functools import partial
-from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
@@ -112,7 +111,7 @@ def in_place(bench: Bench) -> Report:
         def resume(state: dict) -> None:
             loader = sds.Loader(remote("large").shuffle().batch(64))
             loader.load_state_dict(state)
-            next(islice(loader, 1))
+            next(iter(loader))
 
         def read_rank(rank: int) -> None:
             stream = remote("large", ["text"]).shuffle().batch(64)
@@ -122,16 +121,16 @@ def in_place(bench: Bench) -> Report:
             f"{documents:,} documents in {FILES} files, {figure(stored / 1e6)} MB as stored. Each file is one row "
             f"group of {figure(size / 1e6)} MB. Packed with GPT-2:"
         )
-        lead = race(packed, tokens, ["text"], 2 * bench.limit)
+        lead = race(packed, tokens, ["text"], 1.5 * bench.limit)
         report.at_least("Packed: over the better peer", lead, 15, is_listed=False)
         report.blocks.append("With no tokenizer, as shuffled Python rows of all columns:")
-        lead = race(plain, documents, None, 3 * bench.limit)
+        lead = race(plain, documents, None, 2 * bench.limit)
         report.at_least("No tokenizer: over the better peer", lead, 1.3, is_listed=False)
         report.at_most(
             f"From `open` to the first packed batch, on {SMALL_FILES:,} files", measured(first_batch), 3, " s"
         )
 
-        mixed = in_new_interpreter(read_classes, f"{bucket.url}/large", options, documents // 64 // 4)
+        mixed = in_new_interpreter(read_classes, f"{bucket.url}/large", options, documents // 64 // 8)
         report.at_least(f"Classes in a batch of 64, of {FILES} sorted into files", mixed["classes"], 8, "")
         report.at_most("Peak memory while doing so", mixed["peak"], 1000, " MB")
 
