@@ -220,7 +220,7 @@ def _blanked(content: object) -> object:
 
 
 def _filled(
-    forms: list[_Form], kinds: np.ndarray, rows: np.ndarray, messages: _Messages, trimmed: pa.Array
+    forms: list[_Form], kinds: np.ndarray, rows: np.ndarray, messages: _Messages, trimmed: pa.LargeStringArray
 ) -> Rendered:
     """Row ``rows[i]`` has the form ``kinds[i]``."""
 
