@@ -48,7 +48,9 @@ class TrainerMixin(_Host):
     def __init__(self, *arguments: object, **options: object) -> None:
         if not hasattr(super(), "get_resumed_dataloader"):
             raise StreamdsError(f"This needs transformers 5.27 or later, not {transformers.__version__}. Upgrade it.")
-        self._limits = {name: options.pop(name) for name in ("skip_errors", "worker_timeout") if name in options}
+        self._limits: dict[str, object] = {
+            name: options.pop(name) for name in ("skip_errors", "worker_timeout") if name in options
+        }
         self._loader: Loader | None = None  # That of the latest training, if it is ours.
         self._checkpoint: str | None = None  # The folder that the loader is resumed from.
         self._evaluation_loaders: dict[Stream, Loader] = {}

@@ -100,9 +100,11 @@ class Work(NamedTuple, Generic[T]):
 
     def _search(self, span: Span, start: int, stop: int, error: StreamdsError) -> Iterator[tuple[int, StreamdsError]]:
         """Of the rows from ``start`` to ``stop``, which raised ``error``, those that fail by themselves."""
-        named = np.flatnonzero(span.marks[start:stop, KEY] == error.key) if isinstance(error, RowError) else []
-        if len(named) or stop - start == 1:
-            start += int(named[0]) if len(named) else 0
+        named: list[int] = []
+        if isinstance(error, RowError):
+            named = np.flatnonzero(span.marks[start:stop, KEY] == error.key).tolist()
+        if named or stop - start == 1:
+            start += named[0] if named else 0
             yield start, error
             start += 1
         middle = (start + stop) // 2
