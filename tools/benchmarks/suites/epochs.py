@@ -15,7 +15,7 @@ BEST = "the best streaming peer"
 MUCH_SLOWER = 0.8
 SENTENCES = Classification((SST2,), BERT)
 PROSE = Pretraining((NOVELS,), GPT2)
-SHORT_ROWS = Rows((SST2.times(15),))  # Only data that is not tokenized is repeated, since repeats favour a memo.
+SHORT_ROWS = Rows((SST2.times(5),))  # Only data that is not tokenized is repeated, since repeats favour a memo.
 MIXTURE = TwoTasks((SST2, MULTI30K), T5)
 
 
@@ -30,7 +30,7 @@ def novels(bench: Bench) -> Report:
 
 
 def rows(bench: Bench) -> Report:
-    return compare(bench, "A million short Python rows, no tokenizer", SHORT_ROWS, {LITDATA: 6})
+    return compare(bench, "Short Python rows, no tokenizer", SHORT_ROWS, {LITDATA: 6})
 
 
 def t5(bench: Bench) -> Report:
