@@ -89,7 +89,9 @@ class ConcatenatedSplit(SplitReader):
             counts = [count for run, table in tables for count in table.rows[run.first : run.stop].tolist()]
             blocks = part.read(own, [names[name] for name in columns if name in names])
             for block, rows in zip(blocks, counts, strict=True):
-                yield {name: block[names[name]] if name in names else pa.nulls(rows, types[name]) for name in types}
+                lacking = types.keys() - names.keys()
+                nulls = {name: pa.nulls(rows, types[name]) for name in lacking}  # type: ignore[call-overload]
+                yield {name: nulls[name] if name in nulls else block[names[name]] for name in types}
 
     def at_version(self, version: int | str) -> SplitReader:
         raise StreamdsError("the result of concat has no versions, so open each of its datasets at the one it had")

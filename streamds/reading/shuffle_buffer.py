@@ -40,7 +40,7 @@ class _Views:
         joined = pa.concat_arrays(pa.chunked_array(blocks).cast(self._TYPES[self._type]).chunks)
         _, views, *self._data = joined.buffers()
         assert views is not None
-        self._views = np.frombuffer(views, _VIEW, len(joined))
+        self._views = np.frombuffer(memoryview(views), _VIEW, len(joined))
 
     def take(self, rows: np.ndarray) -> pa.Array:
         views = self._views[rows]

@@ -238,7 +238,7 @@ class Batcher(BatchStage):
             # Padding on the left moves the tokens that an answer's positions point at.
             shifts = np.split(np.maximum(shape.widths.repeat(np.diff(bounds)) - shape.lengths, 0), bounds[1:-1])
             for name in {START_POSITIONS, END_POSITIONS}.intersection(self.tokens.kept, made):
-                made[name] = list(map(np.add, made[name], shifts))
+                made[name] = [np.asarray(each) + shift for each, shift in zip(made[name], shifts, strict=True)]
         if self._labels and any(map(_holds_text, made.get(LABELS, ()))):
             counters.notices.setdefault("text labels", _TEXT_LABELS)
         return {name: values for name, values in made.items() if name not in self.drop}

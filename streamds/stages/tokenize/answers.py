@@ -46,7 +46,7 @@ class Locator:
             for number, field in enumerate(self.encoder.fields)
             if self.with_offsets or number == context
         }
-        made = {}
+        made: dict[str, pa.Array] = {}
         if self.answers is not None:
             answers = self._read_answers(span, self.answers, self.encoder.fields[context], counters)[parents]
             made |= self._positions(sequences, context, offsets[context], answers)

@@ -238,7 +238,7 @@ def _filled(
         firsts = np.where(is_message, len(literals) + form.trimmed * len(trimmed), base + form.pieces)
         tables.append(np.column_stack([firsts, is_message, form.pieces * is_message]))
     pieces, counts = for_rows(tables)
-    stock = [pa.array(literals, _TEXT), messages.texts]
+    stock: list[pa.Array] = [pa.array(literals, _TEXT), messages.texts]
     if any(form.trimmed.any() for form in forms):
         stock.append(trimmed)
     entries = messages.entries[np.repeat(messages.offsets[rows], counts) + pieces[:, 2]]
