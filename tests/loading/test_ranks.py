@@ -95,7 +95,7 @@ def test_rows_dropped_from_a_lane_with_no_batch_are_counted(tmp_path):
 
 def test_ranks_that_share_a_lane_repeat_no_work_where_counts_are_known(tmp_path, caplog):
     seen = []
-    stream = numbered(tmp_path, 200).shuffle(50).map(lambda row: seen.append(row["id"]) or {}).batch(4)
+    stream = numbered(tmp_path, 200).shuffle(buffer=50).map(lambda row: seen.append(row["id"]) or {}).batch(4)
     on_ranks(stream, 3, lanes=1, uneven="keep")
     assert sorted(seen) == list(range(200))
     assert not caplog.text
