@@ -171,7 +171,7 @@ class Loader:
     def __len__(self) -> int:
         length = self._progress.steps_per_epoch()
         if length is None:
-            unknown = "only reading tells, after filter, flat_map or pack, and for JSON Lines or tars"
+            unknown = "only reading tells, after a verb such as filter, flat_map or pack, and for JSON Lines or tars"
             why = "it is endless" if self._progress.plan.endless else unknown
             raise UnknownLength(f"This loader has no length: {why}. Give the training loop a number of steps instead.")
         return length

@@ -1,4 +1,4 @@
-"""``read_recipe``: a stream from a TOML or YAML file. A recipe names verbs and plain values, and never code."""
+"""``read_recipe``: a stream from a TOML or YAML file. A recipe file names verbs and plain values, and never code."""
 
 import inspect
 import os
@@ -87,13 +87,13 @@ class RecipeFile:
     def stream(self) -> Stream:
         where, suffix = redact(self._path), suffix_of(self._path)
         if suffix not in SUFFIXES:
-            raise StreamdsError(f"A recipe is a .toml, .yaml or .json file, which {where} is not.")
+            raise StreamdsError(f"A recipe file is a .toml, .yaml or .json file, which {where} is not.")
         files, name = filesystem(self._path, self._opening.get("storage_options"))
         try:
             text = files.cat_file(name).decode("utf-8-sig")
         except Exception as error:  # Each filesystem has errors of its own, and their texts may quote credentials.
             reason = "there is no such file" if isinstance(error, FileNotFoundError) else type(error).__name__
-            raise StreamdsError(f"Cannot read the recipe {where}: {reason}.") from None
+            raise StreamdsError(f"Cannot read the recipe file {where}: {reason}.") from None
         try:
             content = parse_file(text, suffix, where)
             if suffix != ".toml":
@@ -147,7 +147,7 @@ class RecipeFile:
             if known is not None and name not in known:
                 hint = suggest(name, known)
                 if name in ("map", "flat_map", "map_batches", "collate"):
-                    hint = "A recipe runs no code: apply functions in Python, to what read_recipe returns."
+                    hint = "A recipe file runs no code: apply functions in Python, to what read_recipe returns."
                 raise self._error(_join(key, name), f"this key is unknown. {hint}")
         return dict(value)
 

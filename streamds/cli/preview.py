@@ -15,7 +15,7 @@ from streamds.cli import subject
 def preview(html: str | None, rows: int, epoch: int, full: bool, **given: Any) -> None:
     """Show rows as a model gets them: prompts and tokens.
 
-    DATASET may also be a recipe: a .toml or .yaml file.
+    DATASET may also be a recipe file: a .toml or .yaml file.
     """
     subject.require_page_name(html)
     shown = subject.stream_of(**given).at_epoch(epoch).preview(rows, full=full)

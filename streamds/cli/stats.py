@@ -29,7 +29,7 @@ def stats(
 ) -> None:
     """Show lengths, labels, task shares, timings and the plan of a run.
 
-    DATASET may also be a recipe: a .toml or .yaml file.
+    DATASET may also be a recipe file: a .toml or .yaml file.
     """
     subject.require_page_name(html)
     stream = subject.stream_of(**given)

@@ -1,4 +1,4 @@
-"""What ``preview`` and ``stats`` look at: a recipe, or a dataset and how to tokenize it."""
+"""What ``preview`` and ``stats`` look at: a recipe file, or a dataset and how to tokenize it."""
 
 import os
 import sys
@@ -62,21 +62,21 @@ def stream_of(url: str, tokenizer: str | None, columns: list[str] | None, **give
     if is_recipe:
         if given.pop("version") is not None or given.pop("subset") is not None or columns is not None:
             raise click.UsageError(
-                "--version, --subset and --columns are for a dataset. A recipe has keys of these names."
+                "--version, --subset and --columns are for a dataset. A recipe file has keys of these names."
             )
         # A recipe file has keys of these names, which is what its messages mean.
         flags.withdraw(["version", "subset", "columns", *(_TOKENIZING if tokenizer is None else ())])
         file = RecipeFile(url, given.pop("split"), given)
         stream = file.stream()
         if tokenizer is not None and file.verbs & {"tokenize", "batch"}:
-            raise click.UsageError("This recipe tokenizes or batches its rows itself, so leave --tokenizer out.")
+            raise click.UsageError("This recipe file tokenizes or batches its rows itself, so leave --tokenizer out.")
     else:
         stream = open_dataset(url, columns=columns, **given)
     if tokenizer is None:
         return stream
     if not tokenizing.keys() & {"text", "pair", "target", "messages"}:
         if is_recipe and not isinstance(stream, Dataset):
-            raise click.UsageError("Say which column of the recipe to tokenize, with --text or --messages.")
+            raise click.UsageError("Say which column of the recipe file to tokenize, with --text or --messages.")
         judged = stream if isinstance(stream, Dataset) else stream.take(_JUDGED_ROWS).in_memory()
         paths = [path for field in judged.schema for path in _texts(field.name, field.type, False)]
         paths = [path for path in paths if path not in judged.label_names]
