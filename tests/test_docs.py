@@ -23,8 +23,20 @@ def code_of(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
 def test_code_blocks_run(page, tmp_path):
+    (tmp_path / "docs").symlink_to(ROOT / "docs")  # The README reads sample files, as in a clone.
     ran = subprocess.run([sys.executable, "-c", code_of(page)], cwd=tmp_path, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
+
+
+def test_the_readme_runs_all_its_examples_and_leads_to_every_page():
+    readme = PAGES[0].read_text()
+    assert "<!-- not run -->" not in readme
+    assert [page.name for page in PAGES[1:] if f"](docs/{page.name})" not in readme] == []
+
+
+def test_nothing_says_to_install_streamds_from_an_index():
+    files = [*PAGES, *ROOT.glob("docs/examples/*.py"), *ROOT.glob("streamds/**/*.py")]
+    assert [file for file in files if re.search(r"streamds\[|pip install [-\w '\"]*\bstreamds", file.read_text())] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -2,7 +2,7 @@
 
     python docs/examples/augment_images.py [FOLDER]
 
-FOLDER holds images, in one subfolder a class. Without it the script draws some. Needs Pillow.
+FOLDER holds images, in one subfolder a class. Without it the script draws some. Needs the extra "media".
 """
 
 import io
@@ -30,7 +30,7 @@ def drawn_images():
 
 def augment(row, rng):
     """``rng`` follows from the row and the epoch alone. Take every random choice from it."""
-    image = Image.open(io.BytesIO(row["image"])).convert("RGB")
+    image = row["image"]
     side = max(1, int(min(image.size) * rng.uniform(0.6, 1.0)))
     left, top = (int(rng.integers(length - side + 1)) for length in image.size)
     pixels = np.asarray(image.resize((SIZE, SIZE), box=(left, top, left + side, top + side)))
@@ -39,8 +39,8 @@ def augment(row, rng):
 
 def main(source):
     with tempfile.TemporaryDirectory() as folder:
-        dataset = sds.convert(source, folder)
-        stream = dataset.shuffle(seed=0).map(augment, with_rng=True).select(["pixel_values", "label"]).batch(8)
+        images = sds.convert(source, folder).decode("image", mode="RGB")
+        stream = images.shuffle(seed=0).map(augment, with_rng=True).select(["pixel_values", "label"]).batch(8)
         expected = list(islice(sds.Loader(stream), 10))
         print({name: (tuple(value.shape), value.dtype) for name, value in expected[0].items()})
 
