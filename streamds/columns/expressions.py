@@ -32,7 +32,7 @@ class Condition:
         try:
             # Arrow tells an expression's parts only in its pickle: an IPC file whose metadata lists them in prefix
             # order, and whose columns are the constants. Keys repeat there, so the metadata cannot be had as a dict.
-            pickled = pa.ipc.open_file(expression.__reduce__()[1][0])  # type: ignore[arg-type]
+            pickled = pa.ipc.open_file(expression.__reduce__()[1][0])
         except pa.ArrowException as error:
             raise StreamdsError(f"filter cannot use {expression}: {error}. Name each column by text.") from None
         listed = pickled.schema.to_string(truncate_metadata=False, element_size_limit=1 << 30)  # type: ignore[call-arg]

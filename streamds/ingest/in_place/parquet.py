@@ -217,7 +217,7 @@ class ParquetSplit(ListedSplit):
             key = footer.schema, tuple(constants), tuple(map(type, constants.values()))
             if key not in schemas and (any(footer.rows) or not has_rows):
                 own = unpack_schema(footer.schema)
-                added = [(name, pa.array([value]).type) for name, value in constants.items() if name not in own.names]
+                added = [(name, pa.repeat(value, 1).type) for name, value in constants.items() if name not in own.names]
                 schemas[key] = pa.schema([*own, *added]), unit.files[0].url
         _require_joinable(list(schemas.values()), wanted, self._listing.convert)
         schema = unify_schemas(schema for schema, _ in schemas.values())

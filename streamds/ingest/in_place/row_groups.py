@@ -95,7 +95,7 @@ class ParquetFile:
             pc.field(name).is_null() if value is None else pc.field(name) == value for name, value in constants.items()
         ]
         for name, value in constants.items():
-            schema = schema.append(pa.field(name, pa.array([value]).type))
+            schema = schema.append(pa.field(name, pa.repeat(value, 1).type))
         with suppress(pa.ArrowException, OSError):  # Such as where this file lacks a column.
             parquet = pyarrow.dataset.ParquetFileFormat(coerce_int96_timestamp_unit=self.int96)
             partition = reduce(operator.and_, known, pc.scalar(True))
