@@ -67,7 +67,7 @@ def test_a_newer_feature_refuses_only_its_split(tmp_path, forger, key):
     forger.index["splits"]["new"] = forger.entry | {key: ["hologram"]}
     forger.save_index()
     assert read_rows(write(tmp_path, numbered(10, 11), mode="append")) == numbered(0, 11)
-    with pytest.raises(StreamdsError, match=r"feature 'hologram'.*Upgrade"):
+    with pytest.raises(StreamdsError, match=r"feature 'hologram'.*Install a newer release"):
         open_split(tmp_path, split="new")
 
 
