@@ -14,8 +14,11 @@ from streamds.errors import StreamdsError
 _KEYS = "call|end|literal|options|field_ref|nested_field_ref"
 _TOKEN = re.compile(rf"\n({_KEYS}): '(.*?)'(?=\n(?:{_KEYS}): '|\Z)", re.DOTALL)
 _LONGEST_SPELLED = 200  # A longer value, such as a list of ids, is spelled as its hash.
-# These can be true of NaN, which Parquet's statistics leave out.
-_TRUE_OF_NAN = {"invert", "not_equal", "is_nan", "is_null", "is_in", "xor", "and_not", "and_not_kleene", "if_else"}
+# Parquet's statistics leave NaN out. It fails a comparison, and "and" and "or" cannot turn that into a pass.
+_COMPARISONS = {"equal", "less", "less_equal", "greater", "greater_equal"}
+_JOINS = {"and", "and_kleene", "or", "or_kleene"}
+# These can be true of NaN itself.
+_TRUE_OF_NAN = {"not_equal", "is_nan", "is_null", "is_in"}
 _STAND_INS = (pa.string(), pa.float64(), pa.bool_(), pa.list_(pa.string()))
 
 
@@ -38,11 +41,10 @@ class Condition:
         listed = pickled.schema.to_string(truncate_metadata=False, element_size_limit=1 << 30)  # type: ignore[call-arg]
         self._constants = pickled.get_batch(0).columns
         self.fields: list[list[str]] = []  # Each is a column's name, and the keys that lead on from it.
-        self._functions: set[str] = set()
+        self.may_pass_nan = False
         # Unlike Arrow's own text, this leaves nothing out. It goes into states, so it never changes.
         (self.spelled,) = self._spell(iter(_TOKEN.findall(listed)))
         self.columns = tuple(dict.fromkeys(path[0] for path in self.fields))
-        self.may_pass_nan = not self._functions.isdisjoint(_TRUE_OF_NAN)
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.expression,)
@@ -72,14 +74,16 @@ class Condition:
             raise pa.ArrowTypeError(f"it gives {passed.type}, not true or false")
         return passed.cast(pa.bool_())
 
-    def _spell(self, tokens: Iterator[tuple[str, str]]) -> Iterator[str]:
-        """The terms up to the end of the enclosing call."""
+    def _spell(self, tokens: Iterator[tuple[str, str]], is_joined: bool = True) -> Iterator[str]:
+        """The terms up to the end of the enclosing call. ``is_joined`` says that only "and" and "or" enclose them."""
         for key, value in tokens:
             if key == "end":
                 return
             if key == "call":
-                self._functions.add(value)
-                yield f"{value}({', '.join(self._spell(tokens))})"
+                # Any other function may turn a failed test into a pass, as ``(x > 3) == False`` does.
+                is_turned = not is_joined and (value in _COMPARISONS or value in ("is_finite", "is_inf"))
+                self.may_pass_nan |= is_turned or value in _TRUE_OF_NAN
+                yield f"{value}({', '.join(self._spell(tokens, is_joined and value in _JOINS))})"
             elif key in ("literal", "options"):
                 constant = self._constants[int(value)][0].as_py()
                 if key == "options":

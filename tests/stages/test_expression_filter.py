@@ -109,3 +109,12 @@ def test_a_recipe_file_filters_and_runs_no_code(folder):
         recipe.write_text(f'dataset = "."\nfilter = "{text}"')
         with pytest.raises(sds.StreamdsError, match=r"at filter: .* is no filter"):
             sds.read_recipe(recipe)
+
+
+@pytest.mark.parametrize(
+    "turned", [lambda test: pc.equal(test, False), lambda test: test.cast("int8") < 1, lambda test: ~(test & test)]
+)
+def test_statistics_do_not_hide_a_nan_that_passes_by_failing_a_comparison(turned, tmp_path):
+    pq.write_table(pa.table({"id": [0, 1, 2], "score": [5, math.nan, 6]}), tmp_path / "a.parquet")
+    kept = sds.open(tmp_path / "a.parquet").filter(turned(pc.field("score") > 3))
+    assert [row["id"] for row in kept] == [1]
