@@ -113,7 +113,8 @@ def _places(state: State, carried: Carried | None, lane: int, cursor: ReadCursor
     fields, unit, whole_units = state["layouts"][cursor["read"]]
     layout, share, turn = Layout.from_json(fields), cursor.get("share", lane), tuple(cursor.get("turn", ()))
     if carried and carried.places[lane] and cursor.get("carried", True):
-        route = split_take(layout)[0].go_on(carried.places[lane], share, state["lanes"], turn)
+        layout = split_take(layout)[0] if carried.takes else layout
+        route = layout.go_on(carried.places[lane], share, state["lanes"], turn)
     else:
         route = layout.lane(share, Cut(state["lanes"], unit, whole_units), turn)
     return route.places(cursor["at"])

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from streamds.loading.state import Carried, IdentityFields, State
 from streamds.order.lanes import Cut, deal
-from streamds.order.layouts import Layout, cannot_go_on, split_take
+from streamds.order.layouts import Layout, Rows, cannot_go_on, split_take
 from streamds.order.quotas import ENDLESS
 from streamds.plan.cursors import Cursor, nested_cursors
 from streamds.plan.flows.base import Flow
@@ -71,6 +71,7 @@ def with_takes(carried: Carried, saved: State, plan: Plan, old_names: Mapping[st
     """``carried`` with the number of items that each lane has left under each take of the new plan."""
     taken, takes = _taken(saved), takes_of(plan)
     left: dict[str, tuple[int, list[int]]] = {}
+    takes = {flow: name for flow, name in takes.items() if not _keeps_its_shares(flow, name, saved, old_names)}
     for flow, name in takes.items():
         if name in left:
             raise cannot_go_on("two takes of the same rows")
@@ -95,6 +96,18 @@ def with_takes(carried: Carried, saved: State, plan: Plan, old_names: Mapping[st
     return replace(carried, takes=left)
 
 
+def _keeps_its_shares(flow: Limit | Read, name: str, saved: State, old_names: Mapping[str, str]) -> bool:
+    """Whether this is an unchanged take of one pass over one source. Then each lane finishes the share that it had."""
+    if not isinstance(flow, Read) or not isinstance(split_take(flow.layout)[0], Rows):
+        return False
+    old_name = old_names.get(flow.sources[0])
+    if old_name not in saved["layouts"] or (saved["carried"] and name in saved["carried"].get("takes", {})):
+        return False
+    fields, unit, _ = saved["layouts"][old_name]
+    inner, stop = split_take(Layout.from_json(fields))
+    return isinstance(inner, Rows) and stop == _stop(flow) and (name != _BATCHES or unit == flow.unit)
+
+
 def _stop(flow: Limit | Read) -> int:
     if isinstance(flow, Read):
         return split_take(flow.layout)[1]
@@ -110,7 +123,8 @@ def _taken(saved: State) -> Counter[str]:
     earlier = saved["carried"].get("takes", {}) if saved["carried"] else {}
     taken: Counter[str] = Counter()
     for lane, (_, cursor) in saved["cursors"].items():
-        for name, (count, is_carried) in dict(_counts(saved, cursor, True)).items():
+        # Of two takes of the same rows, the outer one counts.
+        for name, (count, is_carried) in dict(reversed(list(_counts(saved, cursor, True)))).items():
             # After an earlier change, cursors count from there.
             taken[name] += count + (earlier[name][0] if lane == "0" and is_carried and name in earlier else 0)
     return taken

@@ -152,8 +152,8 @@ class Sliced(Layout):
 
 
 def split_take(layout: Layout) -> tuple[Layout, int]:
-    """The layout inside a final take, and the take's count. A take of one pass over one source is left as it is."""
-    if isinstance(layout, Sliced) and not layout.start and not isinstance(layout.inner, Rows):
+    """The layout inside a final take, and the take's count."""
+    if isinstance(layout, Sliced) and not layout.start:
         return layout.inner, layout.stop
     return layout, ENDLESS
 

@@ -120,6 +120,8 @@ TAKES = {
     "rows": lambda weights, size: mixture(weights).repeat().take(400).batch(size),
     "rows of a finite mixture": lambda weights, size: mixture(weights).take(400).batch(size),
     "rows after a filter": lambda weights, size: mixture(weights).filter(bool).take(400).batch(size),
+    "rows of one source": lambda weights, size: rows(900).shuffle(100).take(400).batch(size),
+    "batches of one source": lambda weights, size: rows(900).shuffle(100).batch(size).take(30),
     "batches": lambda weights, size: mixture(weights).repeat().batch(size).take(30),
     "batches after a filter": lambda weights, size: mixture(weights).repeat().filter(bool).batch(size).take(30),
 }
@@ -139,6 +141,16 @@ def test_a_take_counts_on_across_changes(name, lanes):
     batches += resumed(stream, running.state_dict())
     seen = ids(batches)
     assert len(seen) == len(set(seen)) == (400 if name.startswith("rows") else 7 * 4 + 7 * 8 + 16 * 6)
+
+
+@pytest.mark.parametrize("lanes", [1, 3])
+@pytest.mark.parametrize(("before", "after", "total"), [(40, 50, 50), (40, 20, 20), (None, 30, 12 + 30)])
+def test_a_changed_take_of_one_shuffled_source_counts_on(before, after, total, lanes):
+    shuffled = rows(90).shuffle(100)
+    running = loader((shuffled if before is None else shuffled.take(before)).batch(4), lanes=lanes)
+    seen = ids(islice(running, 3))
+    seen += ids(resumed(shuffled.take(after).batch(5), running.state_dict(), allow_changes=True))
+    assert len(seen) == len(set(seen)) == total
 
 
 def test_a_take_within_a_task_counts_on():
