@@ -54,6 +54,14 @@ class PartReader(SplitReader):
     def locate(self, row: int) -> str:
         """The file and line of a record, for an error. Unlike ``file_map``, it may read the file to count lines."""
 
+    def row_numbers(self) -> Iterator[np.ndarray]:
+        """The numbers of all rows, bad ones too, in order. Each segment is read as its numbers are asked for."""
+        for part in range(len(self.part_sizes)):
+            for segment in self.segments(part, ()):
+                batches, bad = segment.parse()
+                records = np.concatenate([*(numbers for _, numbers in batches), np.array(list(bad), np.int64)])
+                yield (part << RECORD_BITS) + np.sort(records)
+
     def first_schema(self) -> pa.Schema:
         """The columns of the first rows. Later ones may have others."""
         segments = (segment for part in range(len(self.part_sizes)) for segment in self.segments(part, None))

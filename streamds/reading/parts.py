@@ -50,13 +50,10 @@ class PartSource:
         left, parts = self.skipped, len(self.reader.part_sizes)
         if not left:
             return 0
-        for part in range(parts):
-            for segment in self.reader.segments(part, ()):
-                batches, bad = segment.parse()
-                records = np.sort(np.concatenate([*(numbers for _, numbers in batches), np.array(list(bad), np.int64)]))
-                if left < len(records):
-                    return (part << RECORD_BITS) + int(records[left])
-                left -= len(records)
+        for rows in self.reader.row_numbers():
+            if left < len(rows):
+                return int(rows[left])
+            left -= len(rows)
         return parts << RECORD_BITS
 
 

@@ -7,12 +7,14 @@ from typing import SupportsIndex
 
 import numpy as np
 
-from streamds.arguments import whole_number
+from streamds.arguments import describe_size, whole_number
 from streamds.errors import RowOutOfRange, StreamdsError
 from streamds.forking import cached_property
 from streamds.format import PartReader
 from streamds.recipe.nodes import Node, Recipe, Source, Step, is_mixed, sources_of, with_sources
 from streamds.recipe.stage import RowStage
+
+_MOST_NUMBERED = 256 << 20  # Stored bytes of JSON Lines or tars. Each process reads them all to number their rows.
 
 
 def indexed_source(node: Node) -> Source | None:
@@ -61,15 +63,32 @@ class RowIndex:
 
     def __init__(self, node: Node) -> None:
         self._source = None if is_mixed(node) else sources_of(node)[""]
+        for source in sources_of(node).values():
+            reader = source.reader
+            if isinstance(reader, PartReader) and (self._source is None or reader.stored_size > _MOST_NUMBERED):
+                raise StreamdsError(
+                    f"with_indices cannot number the rows of {reader.url}. JSON Lines and tars must be read whole for "
+                    f"that, which is done for up to {describe_size(_MOST_NUMBERED)}, and not in a mixture. Convert "
+                    "them first, or put map before mix."
+                )
 
     def of(self, rows: np.ndarray) -> list[int]:
         """The indexes of the rows that have these numbers in their split."""
         if self._source is None:
             return rows.tolist()
+        if isinstance(self._source.reader, PartReader):
+            return np.searchsorted(self._counted, rows).tolist()
         if (adjacent := self._source.selection.contiguous(self._source.reader.num_rows)) is not None:
             return (rows - adjacent.start).tolist()
         selected, places = self._places
         return places[np.searchsorted(selected, rows)].tolist()
+
+    @cached_property
+    def _counted(self) -> np.ndarray:
+        """The numbers of all rows of JSON Lines or tars. They leap at each part, and over blank lines."""
+        assert self._source is not None
+        assert isinstance(self._source.reader, PartReader)
+        return np.concatenate(list(self._source.reader.row_numbers()))
 
     @cached_property
     def _places(self) -> tuple[np.ndarray, np.ndarray]:

@@ -161,3 +161,19 @@ def test_large_row_groups_can_be_reached_by_number(raw):
     sides = data.train_test_split(0.2)
     assert sorted(numbers(sides["train"].shuffle(buffer=30)) + numbers(sides["test"].shuffle("1kB"))) == ALL
     assert numbers(data.deduplicate("json").sort("index")) == [0, 1]
+
+
+def test_with_indices_counts_rows_across_files_and_blank_lines(tmp_path, monkeypatch):
+    (tmp_path / "a.jsonl").write_text('{"id": 0}\n\n{"id": 1}\n')
+    (tmp_path / "b.jsonl").write_text('{"id": 2}\n{"id": 3}\n')
+
+    def numbered(stream):
+        return stream.map(lambda row, index: {"index": index}, with_indices=True)
+
+    found = sorted((row["id"], row["index"]) for row in numbered(sds.open(tmp_path).shuffle()))
+    assert found == [(number, number) for number in range(4)]
+    with pytest.raises(sds.StreamdsError, match="put map before mix"):
+        numbered(sds.mix({"a": sds.open(tmp_path), "b": sds.open(tmp_path)}))
+    monkeypatch.setattr("streamds.recipe.indexing._MOST_NUMBERED", 10)
+    with pytest.raises(sds.StreamdsError, match="with_indices cannot number"):
+        numbered(sds.open(tmp_path))
