@@ -10,7 +10,7 @@ from streamds.errors import StreamdsError
 from streamds.loading.state import Carried, Identity, IdentityFields, Start, State, start_of
 from streamds.loading.takes import extends_take, with_takes
 from streamds.order.lanes import Cut
-from streamds.order.layouts import Layout, split_take
+from streamds.order.layouts import Layout, Rows, split_take
 from streamds.order.routes import Place
 from streamds.plan.cursors import ReadCursor, nested_cursors
 from streamds.plan.flows.parts import place_of
@@ -115,6 +115,11 @@ def _places(state: State, carried: Carried | None, lane: int, cursor: ReadCursor
     if carried and carried.places[lane] and cursor.get("carried", True):
         layout = split_take(layout)[0] if carried.takes else layout
         route = layout.go_on(carried.places[lane], share, state["lanes"], turn)
-    else:
-        route = layout.lane(share, Cut(state["lanes"], unit, whole_units), turn)
-    return route.places(cursor["at"])
+        return route.places(cursor["at"])
+    places = layout.lane(share, Cut(state["lanes"], unit, whole_units), turn).places(cursor["at"])
+    inner = split_take(layout)[0]
+    if inner is not layout and isinstance(inner, Rows) and inner.shuffle is None and share == state["lanes"] - 1:
+        # Without a shuffle, the rows beyond a take are in no lane's piece. The last lane gets them, for a larger take.
+        place = places[inner.name]
+        places[inner.name] = place._replace(piece=place.piece._replace(high=inner.rows))
+    return places

@@ -153,6 +153,16 @@ def test_a_changed_take_of_one_shuffled_source_counts_on(before, after, total, l
     assert len(seen) == len(set(seen)) == total
 
 
+@pytest.mark.parametrize("lanes", [1, 3])
+@pytest.mark.parametrize(("after", "total"), [(None, 90), (10, 12 + 7 * 8)])
+def test_a_run_in_stored_order_goes_on_beyond_its_old_take(after, total, lanes):
+    running = loader(rows(90).batch(4).take(10), lanes=lanes)
+    seen = ids(islice(running, 3))
+    stream = rows(90).batch(8) if after is None else rows(90).batch(8).take(after)
+    seen += ids(resumed(stream, running.state_dict(), allow_changes=True))
+    assert sorted(seen) == list(range(total))
+
+
 def test_a_take_within_a_task_counts_on():
     def build(weight):
         tasks = {"a": rows(300).filter(bool).take(50), "b": rows(900, 1000)}
