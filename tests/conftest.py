@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -10,10 +11,14 @@ os.environ.update(
     NO_GCE_CHECK="true",
     GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
     RAY_USAGE_STATS_ENABLED="0",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # On any system this keeps Ray to loopback. It is read on import.
     HF_HUB_DISABLE_TELEMETRY="1",
 )
 for name in [name for name in os.environ if name.startswith("AWS_CONTAINER_CREDENTIALS")]:
     del os.environ[name]
+
+# A shell starts a background job with Ctrl-C ignored, and some tests interrupt themselves.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)

@@ -13,7 +13,6 @@ def cluster(tmp_path, monkeypatch):
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # On any system, this keeps Ray to loopback.
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
     ray = pytest.importorskip("ray")
     assert ray.util.get_node_ip_address() == "127.0.0.1"

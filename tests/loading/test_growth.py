@@ -50,6 +50,7 @@ def test_freeing_the_used_part_of_a_window_changes_no_row(tmp_path, monkeypatch)
     whole = [(batch.rows, batch["id"].tolist(), batch["text"]) for batch in sds.Loader(stream, format="numpy")]
     dropped, drop = [], prefetch.ShuffleBuffer.drop_before
     monkeypatch.setattr(prefetch, "_LARGE_BYTES", 0)
+    monkeypatch.setattr(prefetch, "_QUICK_BYTES", 0)
     monkeypatch.setattr(prefetch.ShuffleBuffer, "drop_before", lambda *given: dropped.append(drop(*given)))
     assert [(batch.rows, batch["id"].tolist(), batch["text"]) for batch in sds.Loader(stream, format="numpy")] == whole
     assert len(dropped) == 3
