@@ -1,4 +1,4 @@
-"""Stream raw text into training batches as fast as pre-tokenized data, with exact resume on any hardware."""
+"""Stream raw text into training batches near the speed of pre-tokenized data, with exact resume on any hardware."""
 
 from typing import TYPE_CHECKING
 
