@@ -8,11 +8,11 @@ cpdef enum:
 
 cdef enum:
     WORDS_AT_ONCE = 64  # Their slots and entries are fetched from memory side by side, which is most of the work.
+    BYTES_AT_ONCE = 256
 
 
 cdef struct Word:
-    Bytes bytes
-    uint64_t hash
+    Key key
     size_t text
     size_t start  # In its text.
     int part
@@ -32,6 +32,7 @@ cdef class Search:
     cdef Table words, characters
     cdef Speller speller
     cdef bint shift
+    cdef const uint8_t* end  # Of the bytes of all texts.
     cdef Scratch scratch
     cdef vector[int32_t] values
     cdef vector[int64_t] lengths
@@ -44,23 +45,23 @@ cdef class Search:
         cdef const Word* word
         cdef const Entry* entry
         for number in range(count):
-            self.words.prefetch_entry(words[number].hash)
+            self.words.prefetch_entry(words[number].key.hash)
         for number in range(count):
             word, before = words + number, self.values.size()
-            entry = self.words.find(word.bytes, word.hash)
+            entry = self.words.find(&word.key)
             if entry != NULL:
                 for index in range(entry.count):
                     self.values.push_back(values_of(entry)[index] + (word.start if self.shift else 0))
                 if entry.flag:
                     self.flags[word.text] |= word.part
             elif self.speller is not None and self.speller.spell(
-                word.bytes, self.characters, self.unlearned, self.scratch, self.values
+                word.key.bytes, self.end - word.key.bytes.data, self.characters, self.unlearned, self.scratch, self.values
             ):
-                self.words.insert(word.bytes, self.values.data() + before, self.values.size() - before, False)
+                self.words.insert(&word.key, self.values.data() + before, self.values.size() - before, False)
             else:
                 self.values.resize(before)
                 self.gaps.push_back(Gap(word.text, before, word.start, word.part))
-                self.missing.append(word.bytes)
+                self.missing.append(word.key.bytes)
             self.lengths[word.text] += self.values.size() - before
         return 0
 
@@ -85,34 +86,40 @@ def look_up(
     """
     if speller is not None and characters is None:
         raise ValueError("A speller needs a table of characters.")
-    cdef size_t text, texts = count_rows(offsets), start, stop, count = 0
+    cdef size_t text, texts = count_rows(offsets), start, at, stop, number, found, count = 0
     cdef Search search = Search()
     search.words, search.speller, search.characters, search.shift = words, speller, characters, shift
     search.missing, search.unlearned = Strings(), Strings()
-    cdef bint[256] separates = [byte in separators for byte in range(256)]
+    cdef uint8_t[256] separates = [byte in separators for byte in range(256)]
     cdef Word[WORDS_AT_ONCE] waiting
     cdef Range bounds
-    cdef Bytes word
+    cdef size_t[BYTES_AT_ONCE + 1] ends
+    cdef Word* word
     with nogil:
+        search.end = &data[0] + data.shape[0]
         search.values.reserve(data.shape[0] // 3)
         search.lengths.resize(texts)
         search.flags.resize(texts)
         for text in range(texts):
             read_range(&offsets[0], text, data.shape[0], &bounds)
-            stop = bounds.start
-            while stop < bounds.stop:
-                start, stop = stop, stop + 1
-                while stop < bounds.stop and not (separates[data[stop]] and data[stop - 1] > SPACE):
-                    stop += 1
-                word = Bytes(&data[start], stop - start)
-                waiting[count] = Word(
-                    word, hash_of(word), text, start - bounds.start, INNER if stop < bounds.stop else LAST
-                )
-                prefetch(words.slot_for(waiting[count].hash, 0))
-                count += 1
-                if count == WORDS_AT_ONCE:
-                    search.find(waiting, count)
-                    count = 0
+            start, at = bounds.start, bounds.start + 1
+            while start < bounds.stop:
+                # A branch at the end of each word would be mispredicted. So each place is noted, and few are kept.
+                stop, found = min(at + BYTES_AT_ONCE, bounds.stop), 0
+                while at < stop:
+                    ends[found] = at
+                    found += separates[data[at]] & (data[at - 1] > SPACE)
+                    at += 1
+                ends[found] = stop
+                for number in range(found + (stop == bounds.stop)):
+                    word = waiting + count
+                    make_key(&word.key, &data[start], ends[number] - start, data.shape[0] - start)
+                    word.text, word.start, word.part = text, start - bounds.start, INNER if number < found else LAST
+                    prefetch(words.slot_for(word.key.hash, 0))
+                    start, count = ends[number], count + 1
+                    if count == WORDS_AT_ONCE:
+                        search.find(waiting, count)
+                        count = 0
         search.find(waiting, count)
     return (
         to_array(search.values.data(), search.values.size(), np.int32),

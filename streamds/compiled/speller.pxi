@@ -56,10 +56,13 @@ cdef class Speller:
         self.metaspace, self.spaces_count = ord(metaspace) if metaspace else 0, spaces_count
 
     cdef bint spell(
-        self, Bytes word, Table characters, Strings unlearned, Scratch& scratch, vector[int32_t]& ids
+        self, Bytes word, size_t readable, Table characters, Strings unlearned, Scratch& scratch, vector[int32_t]& ids
     ) except -1 nogil:
-        """Append a word's ids. False leaves it to Python, and what was appended is void."""
-        if not normalize(word, characters, unlearned, scratch):
+        """Append a word's ids. False leaves it to Python, and what was appended is void.
+
+        From the word's start on, ``readable`` bytes may be read.
+        """
+        if not normalize(word, readable, characters, unlearned, scratch):
             return False
         if self.raw_stops.occurs_in(scratch.codes) or self.normalized_stops.occurs_in(scratch.form):
             return False
@@ -88,12 +91,12 @@ cdef class Speller:
         return is_done
 
 
-cdef bint normalize(Bytes word, Table characters, Strings unlearned, Scratch& scratch) except -1 nogil:
+cdef bint normalize(Bytes word, size_t readable, Table characters, Strings unlearned, Scratch& scratch) except -1 nogil:
     """Fill ``scratch.codes`` with a word, and ``form`` and ``cuts`` with its normal form, if the table tells it."""
     cdef size_t at = 0, base = 0, size, index
     cdef uint32_t code
     cdef bint is_known = True
-    cdef Bytes key
+    cdef Key key
     cdef const Entry* character
     cdef const Entry* cluster
     scratch.codes.clear()
@@ -104,18 +107,18 @@ cdef bint normalize(Bytes word, Table characters, Strings unlearned, Scratch& sc
         if size == 0:
             return False
         scratch.codes.push_back(code)
-        key = Bytes(word.data + at, size)
-        cluster = character = characters.find(key, hash_of(key))
+        make_key(&key, word.data + at, size, readable - at)
+        cluster = character = characters.find(&key)
         if character != NULL and character.flag == MARK:
-            key = Bytes(word.data + base, at + size - base)
-            if key.size > LONGEST_CLUSTER:
+            if at + size - base > LONGEST_CLUSTER:
                 return False
-            cluster = characters.find(key, hash_of(key))
+            make_key(&key, word.data + base, at + size - base, readable - base)
+            cluster = characters.find(&key)
         else:
             base = at
         at += size
         if cluster == NULL:  # The rest is read too, so that Python learns all that the word lacks at once.
-            unlearned.append(key)
+            unlearned.append(key.bytes)
             is_known = False
         elif cluster.flag != ALONE:
             return False

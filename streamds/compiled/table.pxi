@@ -6,39 +6,63 @@ cdef enum:
     PLACE_BITS = 24  # A slot holds an entry's place in these bits, and part of its hash in the rest.
     PLACE_MASK = (1 << PLACE_BITS) - 1
     BYTES_PER_SLOT = 64
+    HEAD_BYTES = 16
     MOST_PROBES = 64  # Keys that were made to collide are then left out, and cannot slow the others down.
 
 
-cdef struct Entry:  # In memory it is followed by its key, padded to 4 bytes, and then by its values.
+cdef uint8_t[2 * HEAD_BYTES] HEAD_MASKS = [255] * HEAD_BYTES + [0] * HEAD_BYTES
+
+
+cdef struct Key:
+    Bytes bytes
+    # Its first bytes, padded with zeros. Most words have no more, and so are hashed and compared with no branch.
+    uint64_t[2] head
+    uint64_t hash
+
+
+cdef struct Entry:  # In memory it is followed by its values, and then by what its key has beyond the head.
+    uint32_t[4] head
     uint32_t key_size
     uint32_t count
     uint32_t flag
 
 
-cdef inline const uint8_t* key_of(const Entry* entry) noexcept nogil:
-    return <const uint8_t*>(entry + 1)
-
-
 cdef inline const int32_t* values_of(const Entry* entry) noexcept nogil:
-    return <const int32_t*>(entry + 1) + (entry.key_size + 3) // 4
+    return <const int32_t*>(entry + 1)
 
 
-cdef inline uint64_t hash_of(Bytes key) noexcept nogil:
-    cdef uint64_t mixed = key.size * MIXER, chunk = 0
-    cdef uint32_t first, last
-    while key.size > 8:
-        memcpy(&chunk, key.data, 8)
-        mixed = (mixed ^ chunk) * MIXER
-        mixed ^= mixed >> 32
-        key = Bytes(key.data + 8, key.size - 8)
-    if key.size >= 4:  # The two loads overlap, so that neither reads past the end.
-        memcpy(&first, key.data, 4)
-        memcpy(&last, key.data + key.size - 4, 4)
-        chunk = <uint64_t>first << 32 | last
-    elif key.size:
-        chunk = key.data[0] << 16 | key.data[key.size // 2] << 8 | key.data[key.size - 1]
+cdef inline uint64_t mix(uint64_t mixed, uint64_t chunk) noexcept nogil:
     mixed = (mixed ^ chunk) * MIXER
-    return (mixed ^ mixed >> 32) * MIXER
+    return mixed ^ mixed >> 32
+
+
+cdef inline void make_key(Key* key, const uint8_t* data, size_t size, size_t readable) noexcept nogil:
+    """The key of the first ``size`` of ``readable`` bytes."""
+    cdef uint64_t[2] mask
+    cdef uint64_t chunk
+    cdef size_t at = HEAD_BYTES, head_size = min(size, <size_t>HEAD_BYTES)
+    if readable >= HEAD_BYTES:
+        memcpy(key.head, data, HEAD_BYTES)
+    else:
+        key.head[0] = key.head[1] = 0
+        if size:
+            memcpy(key.head, data, size)
+    memcpy(mask, HEAD_MASKS + HEAD_BYTES - head_size, HEAD_BYTES)
+    key.head[0] &= mask[0]
+    key.head[1] &= mask[1]
+    key.bytes, key.hash = Bytes(data, size), mix(mix(size * MIXER, key.head[0]), key.head[1])
+    while at < size:  # The last chunk overlaps the one before, so that it does not reach past the end.
+        memcpy(&chunk, data + min(at, size - 8), 8)
+        key.hash, at = mix(key.hash, chunk), at + 8
+    key.hash *= MIXER
+
+
+cdef inline bint has_key(const Entry* entry, const Key* key) noexcept nogil:
+    if entry.key_size != key.bytes.size or memcmp(entry.head, key.head, HEAD_BYTES) != 0:
+        return False
+    return key.bytes.size <= HEAD_BYTES or 0 == memcmp(
+        values_of(entry) + entry.count, key.bytes.data + HEAD_BYTES, key.bytes.size - HEAD_BYTES
+    )
 
 
 @cython.final
@@ -82,24 +106,23 @@ cdef class Table:
         const uint8_t[::1] flags not None,
     ):
         """Add those of the keys that are new and fit."""
-        cdef size_t row, count, rows = count_rows(key_offsets)
-        cdef Range key, value
+        cdef size_t row, rows = count_rows(key_offsets)
+        cdef Range bounds, value
+        cdef Key key
         if count_rows(value_offsets) != rows or <size_t>flags.shape[0] != rows:
             raise ValueError("Each key needs one list of values and one flag.")
         for row in range(rows):
-            read_range(&key_offsets[0], row, keys.shape[0], &key)
+            read_range(&key_offsets[0], row, keys.shape[0], &bounds)
             read_range(&value_offsets[0], row, values.shape[0], &value)
-            count = value.stop - value.start
-            self.insert(Bytes(&keys[key.start], key.stop - key.start), &values[value.start], count, flags[row])
+            make_key(&key, &keys[bounds.start], bounds.stop - bounds.start, keys.shape[0] - bounds.start)
+            self.insert(&key, &values[value.start], value.stop - value.start, flags[row])
 
     cdef inline bint lacks_room(self) noexcept nogil:
         return self.count.load() > self.mask // 2 or self.used.load() > self.capacity
 
-    cdef inline const Entry* entry_if_same(self, uint32_t slot, uint32_t tag, Bytes key) noexcept nogil:
+    cdef inline const Entry* entry_if_same(self, uint32_t slot, const Key* key) noexcept nogil:
         cdef const Entry* entry = <const Entry*>(self.entries + (slot & PLACE_MASK))
-        if slot >> PLACE_BITS == tag and entry.key_size == key.size and memcmp(key_of(entry), key.data, key.size) == 0:
-            return entry
-        return NULL
+        return entry if slot >> PLACE_BITS == key.hash >> 56 and has_key(entry, key) else NULL
 
     cdef inline atomic[uint32_t]* slot_for(self, uint64_t mixed, int probe) noexcept nogil:
         return self.slots + ((mixed >> 32) + probe & self.mask)
@@ -107,41 +130,41 @@ cdef class Table:
     cdef inline void prefetch_entry(self, uint64_t mixed) noexcept nogil:
         prefetch(self.entries + (self.slot_for(mixed, 0).load(memory_order.memory_order_relaxed) & PLACE_MASK))
 
-    cdef inline const Entry* find(self, Bytes key, uint64_t mixed) noexcept nogil:
-        """``mixed`` is the key's hash."""
+    cdef inline const Entry* find(self, const Key* key) noexcept nogil:
         cdef int probe
         cdef uint32_t slot
         cdef const Entry* entry
         for probe in range(MOST_PROBES):
-            slot = self.slot_for(mixed, probe).load(memory_order.memory_order_acquire)
+            slot = self.slot_for(key.hash, probe).load(memory_order.memory_order_acquire)
             if slot == 0:
                 break
-            entry = self.entry_if_same(slot, mixed >> 56, key)
+            entry = self.entry_if_same(slot, key)
             if entry != NULL:
                 return entry
         return NULL
 
-    cdef void insert(self, Bytes key, const int32_t* values, size_t count, uint32_t flag) noexcept nogil:
-        cdef size_t size = sizeof(Entry) // 4 + (key.size + 3) // 4 + count
+    cdef void insert(self, const Key* key, const int32_t* values, size_t count, uint32_t flag) noexcept nogil:
+        cdef size_t rest = key.bytes.size - min(key.bytes.size, <size_t>HEAD_BYTES)
+        cdef size_t size = sizeof(Entry) // 4 + count + (rest + 3) // 4
         if self.lacks_room() or size > self.capacity // 16:  # One huge word must not push out all the others.
             return
         cdef size_t place = self.used.fetch_add(size)
         if place + size > self.capacity:
             return
         cdef Entry* entry = <Entry*>(self.entries + place)
-        entry[0] = Entry(key.size, count, flag)
-        if key.size:
-            memcpy(<void*>key_of(entry), key.data, key.size)
+        entry.key_size, entry.count, entry.flag = key.bytes.size, count, flag
+        memcpy(entry.head, key.head, HEAD_BYTES)
+        if rest:
+            memcpy(<void*>(values_of(entry) + count), key.bytes.data + HEAD_BYTES, rest)
         if count:
             memcpy(<void*>values_of(entry), values, 4 * count)
 
         cdef int probe
-        cdef uint64_t mixed = hash_of(key)
-        cdef uint32_t slot, published = mixed >> 56 << PLACE_BITS | place
+        cdef uint32_t slot, published = key.hash >> 56 << PLACE_BITS | place
         for probe in range(MOST_PROBES):
             slot = 0  # If the exchange fails, this receives what the slot holds.
-            if self.slot_for(mixed, probe).compare_exchange_strong(slot, published):
+            if self.slot_for(key.hash, probe).compare_exchange_strong(slot, published):
                 self.count.fetch_add(1)
                 return
-            if self.entry_if_same(slot, mixed >> 56, key) != NULL:
+            if self.entry_if_same(slot, key) != NULL:
                 return
