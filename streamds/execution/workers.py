@@ -63,8 +63,11 @@ DEFAULT_LIMITS = Limits()
 
 
 def run_job(pipeline: Pipeline, inputs: Inputs, skip_errors: int, on_stage: Callable[[str], None]) -> Outcome:
-    counters, began = Counters(), time.perf_counter()
-    return pipeline(inputs, counters, skip_errors, on_stage), counters, time.perf_counter() - began
+    # The seconds decide the size of later spans. A built-in stage waits only for the processor or for a lock, and
+    # smaller spans would make that worse. A user's function may wait for anything.
+    clock = time.perf_counter if pipeline.runs_user_code else time.thread_time
+    counters, began = Counters(), clock()
+    return pipeline(inputs, counters, skip_errors, on_stage), counters, clock() - began
 
 
 def rows_of(inputs: Inputs) -> str:
