@@ -72,6 +72,7 @@ def test_a_row_draws_among_the_templates_that_fit_it(prompted):
     ("template", "message"),
     [
         (("Q ||| {{ answer_choices[label] }}", "a ||| b"), "row 0 .*-1 is not a position"),
+        (("Q ||| {{ answer_choices[label | int] }}", "a ||| b"), "row 0 .*-1 is not a position"),
         ("{{ label }}", "'number 0' .* needs a 'jinja' with"),
         ("{{ lable }} ||| t", "Did you mean 'label'"),
         ("{{ [] | choice }} ||| t", "nothing to choose from"),

@@ -96,7 +96,9 @@ class _Rewriter(NodeTransformer):
     def visit_Getitem(self, node: nodes.Getitem) -> nodes.Node:
         self.generic_visit(node)
         match node:
-            case nodes.Getitem(node=nodes.Name(name="answer_choices"), arg=nodes.Name() | nodes.Getattr()):
+            case nodes.Getitem(arg=nodes.Slice() | nodes.Neg(node=nodes.Const())):
+                pass  # The template itself counts from the end.
+            case nodes.Getitem(node=nodes.Name(name="answer_choices")):
                 return nodes.Filter(node.arg, "choose", [node.node], [], None, None, lineno=node.lineno)
         return node
 
