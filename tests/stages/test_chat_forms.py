@@ -52,6 +52,8 @@ AS_TEXT = json.dumps(FUNCTION["arguments"], ensure_ascii=False)
         {"tool_calls": nested(arguments=json.dumps(AS_TEXT))},
         {"tool_calls": json.dumps([FUNCTION])},
         {"tool_calls": [{"name": "add", "parameters": {"x": "é"}}]},
+        {"tool_calls": [{"name": "add", "args": {"x": "é"}, "type": "tool_call"}]},
+        {"tool_calls": [{"name": "add", "input": {"x": "é"}}]},
         {"function_call": FUNCTION | {"arguments": AS_TEXT}, "tool_calls": None},
         {"content": [{"type": "tool_call", "value": json.dumps(FUNCTION)}]},
     ],
@@ -71,6 +73,27 @@ def test_arguments_that_are_not_json_are_refused_or_counted():
 @pytest.mark.parametrize("result", [{"role": "function", "content": "[1]"}, {"role": "tool", "content": [1]}])
 def test_a_result_may_have_the_older_role_or_be_data(result):
     assert "<s>tool: [1]</s>" in run([*calling(function_call=FUNCTION), result, ANSWER], WANTS_OBJECT)[0]
+
+
+@pytest.mark.parametrize("data", [[], 42, [{"text": "Hi", "likes": 7}], [{"type": "hotel", "text": "Ritz"}]])
+def test_a_result_that_only_looks_like_parts_keeps_all_its_fields(data):
+    messages = [*calling(function_call=FUNCTION), {"role": "tool", "content": data}, ANSWER]
+    assert f"<s>tool: {json.dumps(data)}</s>" in run(messages, WANTS_OBJECT)[0]
+
+
+def test_arguments_under_an_unknown_name_are_not_taken_for_missing():
+    with pytest.raises(sds.StreamdsError, match=r"row 0 .*has 'kwargs' but no 'arguments'"):
+        run(calling(tool_calls=[{"name": "add", "kwargs": {"x": 1}}]), WANTS_OBJECT)
+
+
+def test_a_call_gets_no_layout_that_the_template_prints_as_python_does():
+    source = with_calls("{{ c.function | tojson if c.function else c }}")
+    assert run(calling(function_call=FUNCTION), source)[1] == [json.dumps(FUNCTION, ensure_ascii=False) + "</s>"]
+
+
+def test_an_option_that_is_no_variable_is_pointed_out(caplog):
+    run(chat("Q", "A"), chat_options={"tools": [{"name": "add"}]})
+    assert "'tools' has no effect" in caplog.text
 
 
 def test_tools_get_the_layout_that_the_template_takes():

@@ -18,6 +18,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 import streamds as sds
 from streamds.text import load_tokenizer
+from streamds.text.chat.messages import read_conversation
+from streamds.text.chat.template import ChatSettings, ChatTemplate
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 SOURCES = {path.stem: path.read_text(encoding="utf-8") for path in sorted(FOLDER.glob("*.jinja"))}
@@ -152,6 +154,16 @@ def problems(tokenizer, source, chats, **options):
 def test_every_piece_is_shown_and_rightly_trained_or_is_counted(tokenizer, name):
     assert list(problems(tokenizer, SOURCES[name], list(CHATS.values()))) == []
     assert list(problems(tokenizer, SOURCES[name], [CHATS["reasoning"]], train_on="each")) == []
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_an_answer_of_weight_zero_is_left_out_of_tags_that_it_shares(first):
+    """``assistant_only_loss`` goes by the tags, and this template joins answers that follow each other."""
+    settings = ChatSettings({"bos_token": "<s>", "eos_token": "</s>"}, ("<s>", "</s>"), "tags")
+    template = ChatTemplate(SOURCES["mistral_medium_3_5_training"], settings)
+    messages = [user(1), answer(0, weight=first), answer(1, weight=1 - first)]
+    text, targets, _ = template.render(read_conversation(messages, template.forms))
+    assert re.findall(r"ANSWER\d", "".join(text[start:stop] for start, stop in targets)) == [f"ANSWER{1 - first}"]
 
 
 def test_the_check_finds_a_wrong_loss(tokenizer):

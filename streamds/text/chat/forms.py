@@ -149,7 +149,8 @@ class Forms:
             takes_text = json.dumps(_ARGUMENTS) in text and (is_alike or not takes_object)
             shows_arguments = takes_object or takes_text
             takes_object = takes_object or not takes_text
-            takes_other = self._shows([question, _call(no_content, _SOUGHT, takes_object, not is_nested)])
+            other = self._text([question, _call(no_content, _SOUGHT, takes_object, not is_nested)]) or ""
+            takes_other = _SOUGHT in other and repr(_SOUGHT) not in other  # Some print an unknown call as Python does.
             layouts = (is_nested, not is_nested) if takes_other else (is_nested,)
             return CallForm(no_content, takes_object, takes_text, layouts, shows_arguments)
         return CallForm() if "tool_calls" in self.source and not passed_over else None

@@ -4,6 +4,7 @@ What cannot be read raises a ValueError with the reason. The caller knows the ro
 """
 
 import json
+import re
 from numbers import Real
 from typing import NamedTuple
 
@@ -17,6 +18,9 @@ from streamds.text.chat.pieces import REASONING_KEYS, TEXT_KEYS
 LAYOUTS = (("role", "content"), ("from", "value"))
 WEIGHT_KEYS = ("weight", "loss_weight")
 READ_KEYS = frozenset({"tool_calls", "function_call", *TEXT_KEYS})  # They matter even if a template never names them.
+
+_ARGUMENT_KEYS = ("parameters", "args", "input")  # What Llama, LangChain and Anthropic call a call's arguments.
+_MEDIA = re.compile("(in|out)put_.*|(text|image|audio|video)(_url)?")  # The usual types of parts.
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
@@ -40,9 +44,20 @@ class Conversation(NamedTuple):
 
 def is_trained(message: object) -> bool:
     """Whether a message, in whichever layout, is the assistant's and has a weight other than 0."""
-    if not isinstance(message, dict):
-        return False
-    return any(_ROLES.get(str(message.get(key))) == "assistant" for key, _ in LAYOUTS) and weight_of(message) != 0
+    return isinstance(message, dict) and role_of(message) == "assistant" and weight_of(message) != 0
+
+
+def role_of(message: object) -> str | None:
+    """The usual name of a stored message's role. None if it has none that is known."""
+    names = (message.get(key) for key, _ in LAYOUTS) if isinstance(message, dict) else ()
+    return _ROLES.get(str(next(filter(None, names), None)))
+
+
+def is_unanswered(last: Message) -> bool:
+    """Whether a conversation that ends with this stored message ends with a question, or with an empty answer."""
+    if (role := role_of(last)) != "assistant":
+        return role == "user"
+    return not any(map(last.get, ("content", "value", *READ_KEYS)))
 
 
 def weight_of(message: Message) -> object:
@@ -106,7 +121,7 @@ def _message(stored: object, forms: Forms, notes: list[Note]) -> Message:
         calls = calls or _listed(rest.pop("function_call", None), "a function_call")
     if name == "function_call":
         content, calls = "", [_in_layout(call, (True,)) for call in _listed(content, "a function_call")]
-    if role == "tool" and _is_data(content):
+    if role == "tool" and _is_data(content, forms):
         content = json.dumps(content, ensure_ascii=False)
     if isinstance(content, list):
         content = _parts(content, role, rest, calls, forms)
@@ -130,11 +145,19 @@ def _message(stored: object, forms: Forms, notes: list[Note]) -> Message:
     return {"role": role, "content": content, **rest}
 
 
-def _is_data(content: object) -> bool:
-    """Whether a tool's result is a JSON object, or a list that is not one of parts."""
+def _is_data(content: object, forms: Forms) -> bool:
+    """Whether a tool's result is a JSON value other than a text or a list of parts."""
     if isinstance(content, list):
-        return not all(isinstance(part, dict) and not part.keys().isdisjoint(("type", "text")) for part in content)
-    return isinstance(content, dict)
+        return not content or not all(isinstance(each, dict) and _is_part(each, forms) for each in content)
+    return isinstance(content, dict | int | float)
+
+
+def _is_part(stored: dict[str, object], forms: Forms) -> bool:
+    """The records that a tool returns may also have a "type" or a "text", and their other fields must not be lost."""
+    kind = stored.get("type")
+    if not isinstance(kind, str):
+        return list(_without_nulls(stored)) == ["text"]
+    return _MEDIA.fullmatch(kind) is not None or kind in stored or forms.names_role(kind)
 
 
 def _without_nulls(stored: dict[str, object]) -> dict[str, object]:
@@ -215,10 +238,18 @@ def _call(stored: object, form: CallForm | None, notes: list[Note]) -> dict[str,
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError(f"a tool call needs a 'name' and 'arguments', but one is {stored!r:.80}")
     is_nested = function is not call
-    if function.get("arguments") is None:  # Llama's own data calls them parameters.
-        function = {"arguments" if key == "parameters" else key: item for key, item in _without_nulls(function).items()}
+    if function.get("arguments") is None:
+        function = _with_arguments(_without_nulls(function))
     made = {**function, "arguments": _arguments(function, form or CallForm(), notes)}
     return {**call, "type": call.get("type", "function"), "function": made} if is_nested else made
+
+
+def _with_arguments(function: dict[str, object]) -> dict[str, object]:
+    """A call whose arguments may have another name. Taking them for missing would train on an empty call."""
+    found = next((key for key in _ARGUMENT_KEYS if key in function), None)
+    if found is None and (unknown := [key for key, item in function.items() if item and isinstance(item, dict)]):
+        raise ValueError(f"the call of {function['name']!r} has {unknown[0]!r} but no 'arguments'. Rename it with map")
+    return {"arguments" if key == found else key: item for key, item in function.items()}
 
 
 def _arguments(function: dict[str, object], form: CallForm, notes: list[Note]) -> object:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from itertools import chain, zip_longest
 from typing import Literal, NamedTuple
 
-from streamds.errors import StreamdsError
+from streamds.errors import StreamdsError, notice
 from streamds.text.chat.answers import Answers, Located, Turns, answers_in, by_tags
 from streamds.text.chat.forms import Forms
 from streamds.text.chat.jinja import ChatJinja, Range
@@ -22,6 +22,9 @@ TRAIN_ON: tuple[TrainOn, ...] = ("assistant", "last", "each", "all")  # What ``t
 
 # Templates that print the date get this one. With the real clock, a run resumed the next day would change.
 DEFAULT_NOW = "2025-01-01"
+
+# ``apply_chat_template`` takes these beside a template's variables, and acts on them itself.
+_NO_VARIABLES = ("tools", "chat_template", "add_generation_prompt", "continue_final_message")
 
 
 class ChatSettings(NamedTuple):
@@ -52,6 +55,8 @@ class ChatTemplate:
             now = dt.datetime.fromisoformat(date if isinstance(date, str) else "")
         except ValueError:
             raise StreamdsError(f'chat_options["now"] must be a date such as "{DEFAULT_NOW}".') from None
+        for name in filter(settings.variables.get, _NO_VARIABLES):
+            notice(f"{name!r} has no effect among the variables of a chat template, so it is ignored.")
         longest_first = sorted(settings.special_tokens, key=len, reverse=True)
         self.special_pattern = "|".join(map(re.escape, longest_first)) or r"\b\B"
         self.jinja = ChatJinja(source, settings.variables, now)
@@ -74,9 +79,7 @@ class ChatTemplate:
         if train_on is None:
             return ChatText(text, [], notes)
         if train_on == "tags":
-            left_out = {each for number, turn in by_tags(chat).items() if number not in trained for each in turn}
-            tagged = chat.rendering.tagged()
-            return ChatText(text, [(a, b) for a, b in tagged if not any(c <= a < d for c, d in left_out)], notes)
+            return ChatText(text, _tagged(chat, trained), notes)
 
         if train_on == "all":
             wanted = [number for number in answers if number not in trained]
@@ -93,6 +96,19 @@ class ChatTemplate:
             edges = [0, *chain.from_iterable(targets), len(text)]
             return ChatText(text, list(zip(edges[::2], edges[1::2], strict=True)), notes)
         return ChatText(text, targets, notes + _unstopped(chat, text, turns))
+
+
+def _tagged(chat: Located, trained: list[int]) -> list[Range]:
+    """What generation tags enclose, less the answers of weight 0. One pair of tags may hold several answers."""
+    left_out = [each for number, turn in by_tags(chat).items() if number not in trained for each in turn]
+    targets: list[Range] = []
+    for start, stop in chat.rendering.tagged():
+        held = [place for place in chat.places if place.piece.is_answer and start <= place.start < stop]
+        muted = [(place.start, place.stop) for place in held if place.piece.message not in trained]
+        if len(muted) < len(held) or not any(a <= start < b for a, b in left_out):
+            edges = [start, *chain.from_iterable(muted), stop]
+            targets += zip(edges[::2], edges[1::2], strict=True)
+    return targets
 
 
 def _unstopped(chat: Located, text: str, turns: Turns) -> list[Note]:
