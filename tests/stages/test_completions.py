@@ -125,6 +125,28 @@ def test_identical_and_empty_answers_are_kept_and_counted(caplog):
     assert stats(rows, max_length=3, truncation="completions")["rows_with_identical_completions"] == 2
 
 
+@pytest.mark.parametrize("answer", ["", chat("", first="assistant"), chat("b")])
+def test_a_chat_with_an_empty_answer_or_none_is_counted(answer):
+    row = {"prompt": chat("a"), "chosen": chat("c", first="assistant"), "rejected": answer}
+    calls = [{"role": "assistant", "content": "", "tool_calls": [{"name": "f"}]}]
+    assert stats([row, row | {"rejected": calls}])["rows_with_empty_completions"] == 1
+
+
+def test_an_answer_of_weight_zero_has_no_labels():
+    retried = chat("no", "again", "yes", first="assistant")
+    retried[0]["weight"] = 0
+    stream = sds.from_rows([{"prompt": chat("a"), "chosen": retried, "rejected": retried[:1]}])
+    assert list(map(spelled, stream.tokenize_completions("bytes")[0]["labels"])) == [
+        "^user\nagain$^assistant\nyes$",
+        "",
+    ]
+    assert stats(list(stream))["rows_without_target"] == 1
+
+
+def test_a_system_prompt_beside_texts_is_counted_unless_the_prompt_holds_it():
+    assert stats([PAIRS[0] | {"system": system} for system in ("S", "a", "", None)])["unshown_system_prompts"] == 1
+
+
 @pytest.mark.parametrize(
     ("row", "arguments", "message"),
     [

@@ -11,19 +11,23 @@ import pyarrow.compute as pc
 
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import Column
-from streamds.columns.paths import columns_of, shown
+from streamds.columns.paths import columns_of, read_field, shown
 from streamds.columns.ragged import Ragged, offsets_of, ranges
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
 from streamds.recipe.style import INPUT_IDS, LABELS
+from streamds.stages.ids import flattened
 from streamds.stages.tokenize.chat import ChatEncoder
 from streamds.stages.tokenize.examples import Examples, as_texts, read_examples
 from streamds.stages.tokenize.sequences import Part, Sequences, count_by_row
 from streamds.stages.tokenize.stage import reporting_engine
 from streamds.text import Slot, Tokenizer
+from streamds.text.chat.messages import is_unanswered
 
 USER = "tokenize_completions"
+
+_MOST_ENCODERS = 256  # Each row may have template variables of its own, and an encoder is made for each set of them.
 
 
 class Lines(NamedTuple):
@@ -68,7 +72,7 @@ class Lines(NamedTuple):
     @property
     def answers(self) -> Part:
         ids, starts, lengths, _ = self.prompts
-        return Part(ids, starts + lengths, self.ids.lengths - lengths, labels=ids)
+        return Part(ids, starts + lengths, self.ids.lengths - lengths, self.labels)
 
 
 def count_identical(span: Span, answers: Part, offsets: np.ndarray, counters: Counters) -> None:
@@ -125,6 +129,7 @@ class CompletionEncoder:
     has_template: bool
     options_column: str | None = None  # Holds a row's own template variables, if it has any.
     finds_prompt: bool = True  # If not, every prompt has the length 0.
+    user: str = USER  # What errors call it.
     _chat_encoders: dict[tuple[bool, str], ChatEncoder] = field(default_factory=dict, compare=False)
 
     @property
@@ -154,7 +159,7 @@ class CompletionEncoder:
         }
 
     def encode(self, span: Span, counters: Counters) -> Lines:
-        examples = read_examples(span, self.prompt, self.completions, USER)
+        examples = read_examples(span, self.prompt, self.completions, self.user)
         if self.finds_prompt:
             examples = examples.with_shared_prompts(span)
         # Rows are encoded in groups: those of text, and chats by their template variables as JSON.
@@ -191,8 +196,12 @@ class CompletionEncoder:
             if not self.ending:
                 made = made._replace(lengths=made.lengths - self._closing_lengths(span, made, options))
             laid_out = Sequences((made,), (Slot(0, None, 0),)).laid_out()
+            if self.finds_prompt or len(rows) > len(span):  # A chat that is trained on as a whole needs no answer.
+                self._count_empty(span, examples, _are_unanswered(examples.completions), counters)
         else:
-            self._count_empty(span, examples, counters)
+            lengths = pc.binary_length(as_texts(examples.completions, span, rows)).to_numpy()
+            self._count_empty(span, examples, lengths == 0, counters)
+            self._count_system_prompts(span, examples, counters)
             laid_out = self._encode_texts(examples.whole_texts(span), self.ending)
         ids, prompt_lengths = laid_out[INPUT_IDS], np.zeros(len(span), np.int64)
         if self.finds_prompt and examples.prompts is not None:
@@ -226,17 +235,34 @@ class CompletionEncoder:
         return _ending_lengths(chats, first[len(first) - closing :])
 
     def _chats(self, is_prompt: bool, options: str = "{}") -> ChatEncoder:
-        if (is_prompt, options) not in self._chat_encoders:
+        if (encoder := self._chat_encoders.get((is_prompt, options))) is None:
+            if len(self._chat_encoders) >= _MOST_ENCODERS:
+                self._chat_encoders.clear()
             # Errors speak of a column by this name, which the joined conversations are given.
             name = self.prompt if is_prompt and self.prompt else " or ".join(self.completion_fields)
-            self._chat_encoders[is_prompt, options] = self.chat_encoder(name, is_prompt, json.loads(options))
-        return self._chat_encoders[is_prompt, options]
+            encoder = self._chat_encoders[is_prompt, options] = self.chat_encoder(name, is_prompt, json.loads(options))
+        return encoder
 
-    def _count_empty(self, span: Span, examples: Examples, counters: Counters) -> None:
-        lengths = pc.binary_length(as_texts(examples.completions, span, examples.rows)).to_numpy()
-        problem = f"has an empty text in {' or '.join(map(repr, self.completion_fields))}. Such rows are kept"
-        has_empty = np.logical_or.reduceat(lengths == 0, examples.offsets[:-1])
+    def _count_empty(self, span: Span, examples: Examples, is_empty: np.ndarray, counters: Counters) -> None:
+        problem = f"has an empty answer in {' or '.join(map(repr, self.completion_fields))}. Such rows are kept"
+        has_empty = np.logical_or.reduceat(is_empty, examples.offsets[:-1])
         count_rows("rows_with_empty_completions", has_empty, problem, span, counters)
+
+    def _count_system_prompts(self, span: Span, examples: Examples, counters: Counters) -> None:
+        """Texts go through no template, so a system prompt reaches the model only if the prompt spells it out."""
+        path = self._chats(False).system if self.has_template else None
+        if path is None or examples.prompts is None or span.columns.keys().isdisjoint(columns_of(path)):
+            return
+        systems = cols.with_nulls(span.columns[path] if path in span.columns else read_field(span, path, self.user))
+        pairs = zip(systems, cols.to_values(examples.prompts), strict=True)
+        is_lost = np.array([isinstance(system, str) and system.strip() not in prompt for system, prompt in pairs])
+        problem = f"is plain text, so its {path!r} does not reach the model. Make its prompt a chat with map"
+        count_rows("unshown_system_prompts", is_lost, problem, span, counters)
+
+
+def _are_unanswered(chats: Column) -> np.ndarray:
+    messages, offsets = flattened(chats)
+    return np.array(list(map(is_unanswered, cols.to_values(messages.take(offsets[1:] - 1)))))
 
 
 def _ending_lengths(part: Part, ending: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from streamds.recipe.counters import Counters
 from streamds.recipe.stage import RowStage, Wanted
 from streamds.recipe.style import INPUT_IDS, LABELS
 from streamds.recipe.trace import Description, Encoded, Trace
-from streamds.recipe.traits import Tokens, Traits
+from streamds.recipe.traits import IGNORED_LABEL, Tokens, Traits
 from streamds.stages.styles.completions import Completions
 from streamds.stages.tokenize.chat import ChatEncoder
 from streamds.stages.tokenize.completion_encoder import (
@@ -27,7 +27,7 @@ from streamds.stages.tokenize.completion_encoder import (
     count_truncation,
 )
 from streamds.stages.tokenize.options import chat_encoder
-from streamds.stages.tokenize.sequences import Part, Sequences, ids_around
+from streamds.stages.tokenize.sequences import Part, Sequences, count_by_row, ids_around
 from streamds.stages.tokenize.stage import too_long_error
 from streamds.text import Slot, load_tokenizer
 
@@ -139,11 +139,12 @@ class TokenizeCompletions(RowStage):
         if self.max_length is not None:
             count_truncation(span, lines.by_row(np.add, lines.ids.lengths - sequences.lengths), counters)
         count_identical(span, parts[-1], lines.offsets, counters)
+        made = sequences.laid_out()
+        targets = count_by_row(made[LABELS].values != IGNORED_LABEL, made[LABELS].offsets)
         # Nothing predicts a sequence's first token, so an answer that is only that has no target either.
-        is_untrained = lines.by_row(np.logical_or, (parts[-1].lengths == 0) | (sequences.lengths < 2))
+        is_untrained = lines.by_row(np.logical_or, (targets == 0) | (sequences.lengths < 2))
         problem = "has a completion with no token to score. Such rows are kept"
         count_rows("rows_without_target", is_untrained, problem, span, counters)
-        made = sequences.laid_out()
         return span.with_columns({name: as_lists(lines.offsets, ids.to_arrow()) for name, ids in made.items()})
 
     def trace(self, before: Span, after: Span) -> Trace:
