@@ -58,6 +58,9 @@ ROWS = {
             "chat_template_kwargs": {"enable_thinking": n % 3 == 1},
         }
     ),
+    "chats with tools as options": _rows(
+        lambda n: {"messages": _whole(_chat_pair(n))["chosen"], "chat_template_kwargs": {"tools": json.loads(_TOOLS)}}
+    ),
     "completions": _rows(lambda n: _completion(_text_pair(n))),
     "chat completions": _rows(lambda n: _completion(_chat_pair(n))),
     "ids": _rows(lambda n: {"input_ids": _ids(n), "completion_mask": [int(at > n % 9) for at in range(len(_ids(n)))]}),
@@ -96,6 +99,7 @@ CASES = {
     ),
     "SFT on prompts too": Case("SFT", "chat completions", {"completion_only_loss": False, "pad_to_multiple_of": 8}),
     "SFT with options": Case("SFT", "chats with options", tokens={"template": "qwen3"}),
+    "SFT with tools as options": Case("SFT", "chats with tools as options", tokens={"template": "qwen3"}),
     "SFT on ids": Case("SFT", "ids", {"completion_only_loss": True, "max_length": 7}),
     "SFT on ids as they are": Case("SFT", "id rows", {"dataset_kwargs": {"skip_prepare_dataset": True}}),
     "SFT packed": Case("SFT", "chat completions", _PACKING | {"assistant_only_loss": True, "eval_packing": False}),

@@ -79,6 +79,14 @@ def test_streams_that_are_tokenized_already_train_alike(launch, tmp_path):
         assert found and found == pytest.approx(losses[kind, "raw"], abs=1e-4), (kind, name)
 
 
+def test_other_layouts_of_the_same_rows_give_the_same_batches(launch, tmp_path):
+    [(supervised, [(raw, counts), (tokenized, _)])] = launch("post_training.other_layouts", 1, folder=tmp_path)
+    assert supervised == supervised[:1] * 3
+    assert -100 in supervised[0]["labels"][0]
+    assert raw["input_ids"] == tokenized["input_ids"]
+    assert counts["answers_with_ignored_weight"] == 1
+
+
 def test_a_subclass_keeps_its_own_collator(launch, tmp_path):
     [used] = launch("post_training.collators", 1, folder=tmp_path)
     assert used == [("DPO", ["chosen_ids", "prompt_ids", "rejected_ids"]), ("mixin", ["input_ids"])]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, cast
 
 import torch
 from tqdm.auto import tqdm
@@ -16,7 +16,7 @@ from streamds.arguments import one_of, whole_number
 from streamds.errors import StreamdsError, notice
 from streamds.integrations.transformers import TrainerMixin
 from streamds.integrations.trl.hooks import StandIn, moved, point_out_untested_release, require_hooks
-from streamds.integrations.trl.stages import KeepColumns
+from streamds.integrations.trl.stages import TRAINER, KeepColumns, require_absent
 from streamds.loader import Loader, is_batched, progress_of
 from streamds.recipe.nodes import stages_of
 from streamds.recipe.stage import GroupStage, ShuffleStage
@@ -63,7 +63,11 @@ class StreamTrainer(TrainerMixin):
         self._check_class()
         if isinstance(value, Loader) and progress_of(value).plan.batching is None:
             raise StreamdsError("A Loader is used as it is, and this one gives rows. Pass its stream instead.")
-        return StandIn(value, {} if isinstance(value, Loader) or is_batched(value) else self._first_row(value))
+        return StandIn(value, {} if isinstance(value, Loader) or is_batched(value) else self._sample(value))
+
+    def _sample(self, stream: Stream) -> Row:
+        """The row by which TRL judges the layout."""
+        return self._first_row(stream)
 
     def _check_class(self) -> None:
         require_hooks(self._stock, self._hooks)
@@ -128,6 +132,14 @@ class StreamTrainer(TrainerMixin):
         """The first row, with None for the columns that only other rows are known to have."""
         return {**dict.fromkeys(recipe_of(stream).node.traits.columns), **self._first_row(stream)}
 
+    def _without_late(self, stream: Stream, names: Sequence[str]) -> Stream:
+        """The first row decides the layout, so those of these columns that only later rows have would be lost."""
+        row = self._columns_of(stream)
+        for name in names:
+            if name not in row:
+                stream = with_stage(stream, require_absent(name))
+        return stream
+
     def _regrouped(self, stream: Stream, stage: GroupStage) -> Stream:
         """TRL's groups come out sorted, so a stream that was shuffled is shuffled again after one."""
         shuffles = _shuffles_in(stream)
@@ -153,8 +165,9 @@ class StreamTrainer(TrainerMixin):
                 tokenizer,
                 field,
                 train_on=None if is_prompt else train_on,
+                tools=cast("Sequence[Mapping[str, object]] | None", options.get("tools")),
                 chat_template=template if isinstance(template, str) else None,
-                chat_options=options,
+                chat_options={name: value for name, value in options.items() if name != "tools"},
             )
 
         return CompletionEncoder(
@@ -167,6 +180,7 @@ class StreamTrainer(TrainerMixin):
             has_template=bool(template),
             options_column="chat_template_kwargs",
             finds_prompt=finds_prompt,
+            user=TRAINER,
         )
 
     def get_train_dataloader(self) -> object:

@@ -14,9 +14,10 @@ import trl
 from streamds.errors import StreamdsError
 from streamds.integrations.trl.base import Row, StreamTrainer
 from streamds.integrations.trl.hooks import require_hooks
+from streamds.integrations.trl.stages import Require
 from streamds.loader import Loader, is_batched, progress_of
 from streamds.loading.state import State
-from streamds.stream import Stream
+from streamds.stream import Stream, with_stage
 
 # The key in a state for the steps that were taken on its generation batch, and the steps that this has in all.
 _STEPS_TAKEN = "generation_batch_steps"
@@ -124,7 +125,7 @@ class GRPOTrainer(StreamTrainer, trl.GRPOTrainer):
 
     def _train_loader(self, data: Stream | Loader) -> Loader:
         require_hooks(self, ("_step", "_buffered_inputs", "num_iterations"))
-        self._train_rows, self._buffered_inputs = _prompts(data), None
+        self._train_rows, self._buffered_inputs = self._prompts(data), None
         loader = GenerationBatches(self._train_rows, rank=0, world_size=1, **self._loader_options())
         steps = self.args.steps_per_generation * self.num_iterations
         loader.groups = self._groups(self.args.generation_batch_size, self.num_generations, steps)
@@ -140,7 +141,14 @@ class GRPOTrainer(StreamTrainer, trl.GRPOTrainer):
         groups = self._groups(self.args.eval_batch_size * self.accelerator.num_processes, self.num_generations_eval, 1)
         options = self._loader_options()
         options["persistent_workers"] = False  # Each evaluation has a loader of its own.
-        return EvaluationBatches(Loader(_prompts(data), rank=0, world_size=1, **options), groups)
+        return EvaluationBatches(Loader(self._prompts(data), rank=0, world_size=1, **options), groups)
+
+    def _prompts(self, data: Stream | Loader) -> Stream:
+        if isinstance(data, Loader) or is_batched(data):
+            raise StreamdsError("GRPOTrainer repeats and batches prompts itself. Pass a stream of rows, without batch.")
+        if getattr(self, "environment_factories", None) is not None:  # An environment may supply the prompts.
+            return data
+        return with_stage(data, Require("prompt", _is_prompt, "a text or a list of messages with a 'role' as a prompt"))
 
     def _groups(self, rows: int, copies: int, steps: int) -> Groups:
         if rows % copies:
@@ -180,7 +188,8 @@ class GRPOTrainer(StreamTrainer, trl.GRPOTrainer):
             self.args.ignore_data_skip = given
 
 
-def _prompts(data: Stream | Loader) -> Stream:
-    if isinstance(data, Loader) or is_batched(data):
-        raise StreamdsError("GRPOTrainer repeats and batches prompts itself. Pass a stream of rows, without batch.")
-    return data
+def _is_prompt(value: object) -> bool:
+    """TRL renders GRPO's prompts itself, so only its own layouts will do."""
+    if isinstance(value, list):
+        return bool(value) and all(isinstance(message, dict) and "role" in message for message in value)
+    return isinstance(value, str)

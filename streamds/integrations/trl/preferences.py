@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from numbers import Real
 from typing import ClassVar
 
+import numpy as np
 import torch
 import trl
 
@@ -17,6 +19,7 @@ from streamds.integrations.trl.stages import (
     LineSource,
     PrepareCompletions,
     PrepareWholePairs,
+    Require,
     StoredCompletions,
     StoredIds,
     Unpair,
@@ -26,12 +29,35 @@ from streamds.recipe.style import INPUT_IDS, LABELS, Style
 from streamds.recipe.traits import IGNORED_LABEL
 from streamds.stages.styles.completions import Completions
 from streamds.stream import Stream, recipe_of, with_stage
+from streamds.text.chat.messages import role_of
 
 
 def _prompt_of(row: Row, completion: str) -> str | None:
     """Many datasets have whole conversations as their answers, and beside them the question as plain text."""
-    is_only_a_copy = isinstance(row.get("prompt"), str) and isinstance(row.get(completion), list)
-    return "prompt" if "prompt" in row and not is_only_a_copy else None
+    answer = row.get(completion)
+    if not (isinstance(row.get("prompt"), str) and isinstance(answer, list)):
+        return "prompt" if "prompt" in row else None
+    if answer and "user" not in map(role_of, answer):
+        raise StreamdsError(
+            f"The first row's 'prompt' is text, and its {completion!r} is a chat that has no question. Make the prompt "
+            "a list of messages with map."
+        )
+    return None
+
+
+def _is_tokenized(stream: Stream) -> bool:
+    """Whether the rows are from ``tokenize_completions``."""
+    tokens = recipe_of(stream).node.traits.tokens
+    return tokens is not None and not tokens.style.has_one_line
+
+
+def _is_label(value: object) -> bool:
+    """TRL would take any other number for true, even -1."""
+    return isinstance(value, Real | np.bool_) and value in (0, 1)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real)
 
 
 class _PreferenceTrainer(StreamTrainer):
@@ -40,8 +66,8 @@ class _PreferenceTrainer(StreamTrainer):
     _batch_style: ClassVar[Style | None] = None  # That of the batches which it can take as they are.
 
     def _source(self, stream: Stream, completions: tuple[str, ...], finds_prompt: bool) -> LineSource:
-        tokens, row = recipe_of(stream).node.traits.tokens, self._columns_of(stream)
-        if tokens is not None and not tokens.style.has_one_line:
+        row = self._columns_of(stream)
+        if _is_tokenized(stream):
             return StoredCompletions(len(completions))
         if not all(name in row for name in completions):
             raise StreamdsError(
@@ -109,6 +135,7 @@ class DPOTrainer(_PairTrainer, trl.DPOTrainer):
 
     def _prepared(self, stream: Stream, training: bool) -> Stream:
         source = self._source(stream, PAIR, finds_prompt=True)
+        stream = self._without_late(stream, ["prompt"])
         return with_stage(stream, PrepareCompletions(source, self._collated, self.args.max_length, cut_side(self.args)))
 
     def _without_labels(self, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -131,6 +158,9 @@ class RewardTrainer(_PairTrainer, trl.RewardTrainer):
         row, layouts = self._columns_of(stream), (self._collated, tuple(f"{name}_{INPUT_IDS}" for name in PAIR))
         stored = [names for names in layouts if all(name in row for name in names)]
         source = StoredIds(stored[0]) if stored else self._source(stream, PAIR, finds_prompt=False)
+        stream = self._without_late(stream, ["margin"] if stored else ["prompt", "margin"])
+        if "margin" in row:
+            stream = with_stage(stream, Require("margin", _is_number, "a margin in every row or in none"))
         return with_stage(stream, PrepareWholePairs(source, self._collated, self.args.max_length))
 
 
@@ -152,11 +182,20 @@ class KTOTrainer(_PreferenceTrainer, trl.KTOTrainer):
     def _prepared(self, stream: Stream, training: bool) -> Stream:
         row = self._columns_of(stream)
         source: LineSource
-        if all(name in row for name in PAIR):
-            stream = self._regrouped(stream, Unpair(_prompt_of(row, PAIR[0])))
+        if _is_tokenized(stream) and "label" not in row:
+            raise StreamdsError(
+                "From tokenize_completions, KTOTrainer needs rows with one completion and a 'label'. Pass pairs "
+                "without tokenizing them."
+            )
+        if all(name in row for name in PAIR) and not _is_tokenized(stream):
+            stream = self._regrouped(self._without_late(stream, ["prompt"]), Unpair(_prompt_of(row, PAIR[0])))
             source = self._encoder("prompt", ("completion",), finds_prompt=True)
         elif "label" in row:
             source = self._source(stream, ("completion",), finds_prompt=True)
+            if "prompt" not in row and isinstance(row.get("completion"), str) and not _is_tokenized(stream):
+                raise StreamdsError("KTOTrainer needs a 'prompt' beside a 'completion' that is text. Add one with map.")
+            stream = self._without_late(stream, ["prompt"])
+            stream = with_stage(stream, Require("label", _is_label, "a label that is true or false, or 1 or 0"))
         else:
             raise StreamdsError(
                 "KTOTrainer needs rows with 'completion' and 'label', or with 'chosen' and 'rejected'. These have "

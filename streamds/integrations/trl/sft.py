@@ -12,8 +12,11 @@ from streamds.integrations.trl.hooks import require_hooks
 from streamds.integrations.trl.stages import LineSource, PackAsTRL, PrepareExamples, StoredIds
 from streamds.loader import is_batched
 from streamds.recipe.style import INPUT_IDS, LABELS, POSITION_IDS
-from streamds.stream import Stream, with_stage
+from streamds.stream import Stream, recipe_of, with_stage
 from streamds.text.chat.template import TrainOn
+
+_CHATS = ("messages", "conversations")
+_MASKS = ("completion_mask", "assistant_masks")
 
 
 class SFTTrainer(StreamTrainer, trl.SFTTrainer):
@@ -33,6 +36,24 @@ class SFTTrainer(StreamTrainer, trl.SFTTrainer):
             self._refuse(["shuffle_dataset"], "a stream that is batched already")
         return self.args.shuffle_dataset or super()._shuffles(stream)
 
+    def _sample(self, stream: Stream) -> Row:
+        """TRL knows chats in one layout only, and looks for it in whichever of several columns it meets first."""
+        row = self._first_row(stream)
+        names = ("prompt",) if "prompt" in row and "completion" in row else _CHATS
+        if not any(isinstance(row.get(name), list) for name in names):
+            return row
+        judged = row.keys() & {"prompt", "completion", "chosen", "rejected"} | {"messages"}
+        return {**row, **{name: [{"role": "user", "content": ""}] for name in judged}}
+
+    def _batched(self, stream: Stream, batch_size: int, training: bool) -> Stream:
+        traits = recipe_of(stream).node.traits
+        if traits.packed and (masks := [name for name in _MASKS if name in traits.columns]):
+            raise StreamdsError(
+                f"SFTTrainer trains on the labels of a packed stream, and would overlook its {masks[0]!r}. Pass the "
+                "rows without pack, and set packing=True."
+            )
+        return super()._batched(stream, batch_size, training)
+
     def _reject_skip_prepare_without_labels(self, datasets: Mapping[str, object], *arguments: object) -> None:
         checked = {name: self._stand_in(data) for name, data in datasets.items()} if self._skip_prepare_dataset else {}
         super()._reject_skip_prepare_without_labels(checked, *arguments)
@@ -45,6 +66,8 @@ class SFTTrainer(StreamTrainer, trl.SFTTrainer):
         if format_row is not None and INPUT_IDS not in row:
             stream, row = stream.map(lambda row: {"text": format_row(row)}), {**row, "text": ""}
         source, masks_tokens = self._source(row)
+        if INPUT_IDS in row and LABELS not in row:
+            stream = self._without_late(stream, self._masks)
         if format_row is not None and "text" not in source.columns:
             notice("formatting_func has no effect, as in TRL, since the rows have a layout that the trainer knows.")
         packs = args.packing if training or args.eval_packing is None else args.eval_packing
@@ -60,19 +83,28 @@ class SFTTrainer(StreamTrainer, trl.SFTTrainer):
         strategy = one_of("packing_strategy", args.packing_strategy, ("bfd", "bfd_split", "wrapped"))
         return self._regrouped(rows, PackAsTRL(args.max_length, strategy))
 
+    @property
+    def _masks(self) -> tuple[str, ...]:
+        """The columns that choose among stored ids."""
+        return _MASKS if self.completion_only_loss else _MASKS[1:]
+
     def _source(self, row: Row) -> tuple[LineSource, bool]:
         """Where ids come from for rows like this one, and whether some of their tokens may not be trained on."""
         if INPUT_IDS in row:
-            names = ("completion_mask", "assistant_masks") if self.completion_only_loss else ("assistant_masks",)
-            masks = () if LABELS in row else tuple(name for name in names if name in row)
+            masks = () if LABELS in row else tuple(name for name in self._masks if name in row)
             return StoredIds((INPUT_IDS,), masks), LABELS in row or bool(masks)
         only_assistant = self.args.assistant_only_loss
         train_on: TrainOn = "tags" if only_assistant else "all"
         if "prompt" in row and "completion" in row:
             encoder = self._encoder("prompt", ("completion",), self.completion_only_loss, train_on)
             return encoder, self.completion_only_loss or only_assistant
-        chats = [name for name in ("messages", "conversations") if isinstance(row.get(name), list)]
-        for name in (*chats, self.args.dataset_text_field, "messages", "conversations"):
+        chats = [name for name in _CHATS if isinstance(row.get(name), list)]
+        for name in (*chats, self.args.dataset_text_field, *_CHATS):
+            if name != self.args.dataset_text_field and isinstance(row.get(name), str):
+                raise StreamdsError(
+                    f"SFTTrainer needs a list of messages in {name!r}, but the first row has text. If that is JSON, "
+                    f"parse it with map. To train on it as it is, set dataset_text_field={name!r}."
+                )
             if name in row:
                 return self._encoder(None, (name,), False, train_on), only_assistant
         raise StreamdsError(

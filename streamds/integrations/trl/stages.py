@@ -1,6 +1,7 @@
 """The stages that give TRL's collators the rows that TRL's own preparation would."""
 
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -10,6 +11,7 @@ from trl import data_utils
 
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import Column
+from streamds.columns.paths import shown
 from streamds.columns.ragged import Ragged, offsets_of, ranges
 from streamds.columns.span import KEY, Span
 from streamds.errors import StreamdsError
@@ -21,14 +23,20 @@ from streamds.recipe.traits import IGNORED_LABEL, Traits
 from streamds.stages.ids import flattened, read_aligned, read_ids, read_per_token
 from streamds.stages.pack import SEQ_LENGTHS
 from streamds.stages.provenance import PIECES, pieces_column
-from streamds.stages.tokenize.completion_encoder import Lines, count_identical, count_rows, count_truncation
+from streamds.stages.tokenize.completion_encoder import (
+    Lines,
+    count_identical,
+    count_rows,
+    count_truncation,
+    shared_lengths,
+)
 from streamds.stages.tokenize.examples import read_examples
 from streamds.stages.tokenize.sequences import Part, count_by_row
 
 PAIR = ("chosen", "rejected")
 GROUP_ROWS = 1000  # TRL packs and unpairs this many rows at a time. It is part of the order.
 
-_USER = "The trainer"
+TRAINER = "The trainer"  # What errors call it.
 
 
 class LineSource(Protocol):
@@ -57,15 +65,15 @@ class StoredIds:
         return {"ids": list(self.names), "masks": list(self.masks)}
 
     def encode(self, span: Span, counters: Counters) -> Lines:
-        columns = [read_ids(span, name, _USER) for name in self.names]
+        columns = [read_ids(span, name, TRAINER) for name in self.names]
         joined = Ragged(
             np.concatenate([each.values for each in columns], dtype=np.int64, casting="unsafe"),
             offsets_of(np.concatenate([each.lengths for each in columns])),
         )
         ids = joined.take(np.arange(len(joined.lengths)).reshape(len(columns), -1).T.ravel())
-        labels = read_aligned(span, LABELS, ids, _USER).values if len(columns) == 1 else ids.values
+        labels = read_aligned(span, LABELS, ids, TRAINER).values if len(columns) == 1 else ids.values
         for name in self.masks:
-            labels = np.where(read_per_token(span, name, ids, _USER).values, labels, IGNORED_LABEL)
+            labels = np.where(read_per_token(span, name, ids, TRAINER).values, labels, IGNORED_LABEL)
         zeros = np.zeros(len(span), np.int64)
         return Lines(ids, labels, np.arange(len(span) + 1) * len(columns), zeros, zeros)
 
@@ -81,15 +89,24 @@ class StoredCompletions:
         return {"ids": [INPUT_IDS]}
 
     def encode(self, span: Span, counters: Counters) -> Lines:
-        (ids, offsets), (labels, _) = (flattened(span.column(name, _USER)) for name in (INPUT_IDS, LABELS))
+        (ids, offsets), (labels, _) = (flattened(span.column(name, TRAINER)) for name in (INPUT_IDS, LABELS))
         counts = np.diff(offsets)
         if (counts != self.count).any():
             row = int(np.argmax(counts != self.count))
-            raise StreamdsError(f"{_USER} needs {self.count} completion(s), but {span.locate(row)} has {counts[row]}.")
+            raise StreamdsError(
+                f"{TRAINER} needs {self.count} completion(s), but {span.locate(row)} has {counts[row]}."
+            )
         lines = span.only(()).expand(counts).with_columns({INPUT_IDS: ids, LABELS: labels})
-        line_ids = read_ids(lines, INPUT_IDS, _USER)
-        line_labels = read_aligned(lines, LABELS, line_ids, _USER).values
-        prompt_lengths = count_by_row(line_labels == IGNORED_LABEL, line_ids.offsets)[offsets[:-1]]
+        line_ids = read_ids(lines, INPUT_IDS, TRAINER)
+        line_labels = read_aligned(lines, LABELS, line_ids, TRAINER).values
+        # An answer may begin with a turn of weight 0, so the prompt ends at a label or where the lines differ.
+        whole = Part.of(line_ids)
+        unlabelled = shared_lengths(
+            whole._replace(ids=line_labels), whole._replace(ids=np.full_like(line_labels, IGNORED_LABEL))
+        )
+        firsts = offsets[:-1].repeat(counts)
+        shared = shared_lengths(whole, Part(whole.ids, whole.starts[firsts], unlabelled))
+        prompt_lengths = np.minimum.reduceat(shared, offsets[:-1])
         return Lines(line_ids, line_labels, offsets, prompt_lengths, np.zeros_like(prompt_lengths))
 
 
@@ -170,6 +187,9 @@ class PrepareCompletions(_Prepare):
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         lines, count = self.source.encode(span, counters), len(self.outputs) - 1
         answers, is_dropped = lines.answers, np.zeros(len(span), bool)
+        muted = count_by_row(lines.labels[answers.positions()] == IGNORED_LABEL, offsets_of(answers.lengths))
+        problem = "has an answer of weight 0 after its prompt. TRL's loss takes whole completions, so it is trained on"
+        count_rows("answers_with_ignored_weight", lines.by_row(np.add, muted) > 0, problem, span, counters)
         if self.max_length is not None:
             lost = np.maximum(lines.ids.lengths - self.max_length, 0)
             if self.cut_side == "right":
@@ -223,7 +243,7 @@ class Unpair(GroupStage):
         return before.of_rows(2 * before.rows)
 
     def regroup(self, span: Span, counters: Counters) -> Span:
-        examples = read_examples(span, self.prompt, PAIR, _USER).with_shared_prompts(span)
+        examples = read_examples(span, self.prompt, PAIR, TRAINER).with_shared_prompts(span)
         assert examples.prompts is not None
         answers = cols.to_values(examples.completions)
         is_identical = np.array(list(map(operator.eq, answers[::2], answers[1::2])))
@@ -281,6 +301,42 @@ class PackAsTRL(GroupStage):
         marks = span.marks[rows[firsts[:-1]]]
         marks[:, KEY] = scramble(marks[:, KEY].view(np.uint64), starts[firsts[:-1]]).view(np.int64)
         return Span(columns, marks, span.sources)
+
+
+@dataclass(frozen=True)
+class Require(RowStage):
+    """Refuses a row whose value in one column TRL would pass over, misread, or fail on without naming the row."""
+
+    name: str
+    accepts: Callable[[object], bool]  # It gets None for a row that lacks the column.
+    needed: str
+
+    verb = "require"
+    is_light = True
+
+    def arguments(self) -> dict[str, object]:
+        return {"column": self.name}
+
+    def needs(self, wanted: Wanted) -> Wanted:
+        return None if wanted is None else wanted | {self.name}
+
+    def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
+        for row, value in enumerate(cols.with_nulls(span.columns[self.name]) if self.name in span.columns else [None]):
+            if not self.accepts(value):
+                raise StreamdsError(
+                    f"{TRAINER} needs {self.needed}, but {span.locate(row)} has {shown(value)} as its {self.name!r}. "
+                    "Filter such rows out, or change them with map."
+                )
+        return span
+
+
+def require_absent(name: str) -> Require:
+    """For a column that would have changed the layout if the first row had it."""
+    return Require(name, _is_null, f"all rows to be like the first, which has no {name!r}")
+
+
+def _is_null(value: object) -> bool:
+    return value is None
 
 
 @dataclass(frozen=True)

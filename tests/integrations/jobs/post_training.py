@@ -163,6 +163,22 @@ def _trained(trainer):
     return losses(trainer)
 
 
+def other_layouts(folder):
+    """First batches: of SFT on chats in three layouts, and of DPO on raw and on tokenized rows, with its counts."""
+
+    def first_batch(kind, data, **config):
+        loader = build(kind, folder, data, {"max_steps": 1, **config}).get_train_dataloader()
+        return {name: value.tolist() for name, value in next(iter(loader)).items()}, loader.stats
+
+    chat, roles = ROWS["chats"][0]["messages"], {"user": "human", "assistant": "gpt"}
+    shared = [{"from": roles[message["role"]], "value": message["content"]} for message in chat]
+    layouts = ({"messages": chat}, {"conversations": shared}, {"messages": chat, "prompt": "A", "chosen": "B"})
+    supervised = [first_batch("SFT", sds.from_rows([row]), assistant_only_loss=True)[0] for row in layouts]
+    pair = ROWS["chat pairs"][1]
+    muted = sds.from_rows([pair | {name: [pair[name][0] | {"weight": 0}] for name in ("chosen", "rejected")}])
+    return supervised, [first_batch("DPO", data) for data in (muted, muted.tokenize_completions(tokenizer()))]
+
+
 def collators(folder):
     used = []
 
@@ -226,7 +242,19 @@ def refusals(folder):
 
     pair, batches = ROWS["text pairs"][0], sds.from_rows(ROWS["texts"]).tokenize("bytes", style="causal").batch(2)
     triples = sds.from_rows([pair]).tokenize_completions("bytes", completions=["chosen", "rejected", "prompt"])
+    rated, ids = ROWS["rated texts"][0], sds.from_rows(ROWS["ids"])
+    whole, chat_pair = ROWS["whole texts"][0], ROWS["chat pairs"][0]
+    (lines := Path(folder, "late.jsonl")).write_text(f"{json.dumps(whole)}\n{json.dumps(pair)}\n")
     found = {
+        "first, which has no 'prompt', but line 2": run("DPO", sds.open(lines)),
+        "a margin in every row or in none": run("Reward", sds.from_rows([pair | {"margin": 1.0}, pair])),
+        "a chat that has no question": run("Reward", sds.from_rows([chat_pair | {"prompt": "Why?"}])),
+        "row 1 of memory has -1 as its 'label'": run("KTO", sds.from_rows([rated | {"label": n} for n in (1, -1)])),
+        "needs a 'prompt' beside": run("KTO", sds.from_rows([rated]).drop("prompt")),
+        "one completion and a 'label'": run("KTO", sds.from_rows([pair]).tokenize_completions("bytes")),
+        "null as its 'prompt'": run("GRPO", "questions"),
+        "list of messages in 'messages'": run("SFT", sds.from_rows([{"messages": "[]"}])),
+        "overlook its 'completion_mask'": run("SFT", ids.pack(32, keep="completion_mask", end_id=1)),
         "'rejected' is null": run("DPO", sds.from_rows([pair, pair | {"rejected": None}])),
         "needs rows with 'chosen' and 'rejected'": run("Reward", "texts"),
         "'completion' and 'label'": run("KTO", "completions"),
