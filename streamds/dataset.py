@@ -20,6 +20,7 @@ from streamds.habits import explain_arguments, explain_methods
 from streamds.ingest.opening import Opening
 from streamds.inspection import ranking
 from streamds.inspection.column import Column
+from streamds.inspection.rows import all_columns
 from streamds.inspection.scan import Scan
 from streamds.order.selection import Selection
 from streamds.recipe.indexing import positions, selected
@@ -95,18 +96,19 @@ class Dataset(Stream):
         selection = self._source.selection.permuted(whole_number("seed", seed, None))
         return self._selecting(selection)
 
-    def sort(self, column: str | Sequence[str], *, reverse: bool = False) -> Self:
+    def sort(self, column: str | Sequence[str], *, reverse: bool | Sequence[bool] = False) -> Self:
         """The rows in the order of a column of numbers, text or times, or of several. Nulls come last.
 
-        Equal values keep their order. The column is read now. The result costs as much to read as that of ``permute``.
+        Equal values keep their order. ``reverse`` may be a list, with a flag for each column. The columns are read
+        now. The result costs as much to read as that of ``permute``.
 
         >>> import streamds as sds
         >>> list(sds.from_rows([{"n": 2}, {"n": None}, {"n": 1}]).sort("n")["n"])
         [1, 2, None]
         """
         dataset = self
-        for name in reversed(column_names("sort", column)):
-            dataset = dataset._choosing(ranking.sorted_rows(dataset._scan(name, "sort"), len(self), bool(reverse)))
+        for name, falls in reversed(ranking.sort_keys(column, reverse)):
+            dataset = dataset._choosing(ranking.sorted_rows(dataset._scan(name, "sort"), len(self), falls))
         return dataset
 
     def deduplicate(self, columns: str | Sequence[str] | None = None) -> Self:
@@ -116,7 +118,7 @@ class Dataset(Stream):
         >>> list(sds.from_rows([{"text": "a", "n": 1}, {"text": "a", "n": 2}]).deduplicate("text"))
         [{'text': 'a', 'n': 1}]
         """
-        names = self.column_names if columns is None else column_names("deduplicate", columns)
+        names = all_columns(self._recipe) if columns is None else column_names("deduplicate", columns)
         if len(self) and not names:
             raise StreamdsError("deduplicate needs at least one column to compare.")
         return self._choosing(ranking.first_rows([self._scan(name, "deduplicate") for name in names], len(self)))

@@ -6,6 +6,7 @@ import pickle
 from itertools import islice
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -61,6 +62,25 @@ def test_sorting_by_several_computed_and_nested_columns(stored):
     assert ids(nested.sort(["meta.size", "text"])) == ids(due)
 
 
+def test_each_column_may_have_its_own_direction(stored):
+    due = sorted(stored, key=lambda row: (row["text"], -row["id"]))
+    assert ids(stored.sort(["text", "id"], reverse=[False, True])) == ids(due)
+    with pytest.raises(sds.StreamdsError, match="one of these for each"):
+        stored.sort(["text", "id"], reverse=[True])
+
+
+def test_times_in_different_units_are_sorted_together():
+    # Each dataset is long enough to fill a span alone, which then has that dataset's type.
+    steps = {pa.date32(): 1, pa.timestamp("s"): 86_400, pa.timestamp("ns"): 86_400 * 10**9}
+    days = np.arange(-10_000, 10_000)
+    tables = [
+        pa.table({"id": 3 * days + n, "time": pa.array((days * step + n).tolist(), kind)})
+        for n, (kind, step) in enumerate(steps.items())
+    ]
+    order = sds.concat([sds.from_rows(table) for table in tables]).sort("time")["id"]
+    assert list(order) == [3 * day + n for day in days.tolist() for n in (0, 2, 1)]
+
+
 @pytest.mark.parametrize("values", [[1, "a"], [[1], [2]]])
 def test_values_with_no_order_are_refused(values):
     with pytest.raises(sds.StreamdsError, match="sort orders numbers, text or times, but 'value' holds"):
@@ -72,6 +92,16 @@ def test_deduplicate_keeps_the_first_of_equal_rows(small_pieces, pairs):
     ds = sds.from_rows([{"id": n, "a": a, "b": b} for n, (a, b) in enumerate(pairs)])
     assert ids(ds.deduplicate(["a", "b"])) == [n for n, pair in enumerate(pairs) if pairs.index(pair) == n]
     assert len(ds.deduplicate()) == len(pairs)
+
+
+def test_deduplicate_compares_columns_that_only_later_rows_have(stored):
+    first = stored.map(lambda row: {"same": 1}, remove_columns=["id", "text"])
+    later = stored[:5].map(lambda row: {"other": row["id"]}, remove_columns=["id", "text"])
+    assert list(sds.concat([first, later]).deduplicate()) == [{"same": 1}, *later]
+
+
+def test_all_nans_are_equal():
+    assert len(sds.from_rows([{"value": np.nan}, {"value": -np.nan}]).deduplicate()) == 1
 
 
 def test_records_are_equal_whatever_the_order_of_their_keys():

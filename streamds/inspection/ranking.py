@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from streamds.arguments import column_names
 from streamds.columns.arrays import is_number, is_text
 from streamds.columns.packing import packer
 from streamds.columns.values import MSGPACK, decode_values
@@ -29,7 +30,19 @@ _FEWEST_KEY_BYTES = 16 << 20
 _WIDEST_KEY = 60_000  # A key's length must fit in its two bytes of ``tail``.
 _HASH = np.dtype("V12")  # Among a billion rows, the chance that two different ones share it is below 1e-11.
 _SIGN_BIT = np.uint64(1 << 63)
-_NUMBER, _TEXT, _NULL = range(3)  # The kinds of value, in their order.
+_NUMBER, _TIME, _TEXT, _NULL = range(4)  # The kinds of value, in their order.
+_NANOSECONDS = {"day": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+
+
+def sort_keys(columns: object, reverse: object) -> list[tuple[str, bool]]:
+    """Each column to sort by, and whether it falls. ``reverse`` is one flag for all, or a list of one for each."""
+    names = column_names("sort", columns)
+    flags = list(reverse) if isinstance(reverse, list | tuple) else [reverse] * len(names)
+    if not names:
+        raise StreamdsError('sort needs at least one column, as in sort("label").')
+    if len(flags) != len(names):
+        raise StreamdsError(f"reverse must be True, False, or a list with one of these for each of {list(names)}.")
+    return list(zip(names, map(bool, flags), strict=True))
 
 
 def sorted_rows(scan: Scan, count: int, reverse: bool) -> np.ndarray:
@@ -64,7 +77,7 @@ def _keys(scan: Scan, ranks: np.ndarray, tied: np.ndarray, start: int, width: in
         if reverse:
             made["key"], made["tail"] = ~made["key"], ~made["tail"]
         first, filled = first + len(part), filled + len(chosen)
-    if (records["kind"] == _NUMBER).any() and (records["kind"] == _TEXT).any():
+    if sum((records["kind"] == kind).any() for kind in (_NUMBER, _TIME, _TEXT)) > 1:
         raise _unordered(scan.path, MSGPACK)
     _as_bytes(records, records.itemsize).sort()
     return records
@@ -73,10 +86,7 @@ def _keys(scan: Scan, ranks: np.ndarray, tied: np.ndarray, start: int, width: in
 def _key_of(values: pa.Array, start: int, width: int, path: str) -> tuple[np.ndarray, np.ndarray | int, np.ndarray]:
     """Each value's kind, the bytes of its key, and a ``tail`` that settles the order of values with equal keys."""
     if values.type == MSGPACK:
-        try:
-            values = pa.array(decode_values(values))
-        except (pa.ArrowException, OverflowError):
-            raise _unordered(path, MSGPACK) from None
+        return _mixed_keys(decode_values(values), start, width, path)
     kind = values.type
     is_null = values.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
     if is_null.all():
@@ -87,10 +97,24 @@ def _key_of(values: pa.Array, start: int, width: int, path: str) -> tuple[np.nda
         keys = np.array(pieces.to_pylist(), f"S{width}").view(np.uint8).reshape(-1, width)
         return np.where(is_null, _NULL, _TEXT), keys, np.asarray(pc.binary_length(cast(pa.LargeBinaryArray, pieces)))
     if pa.types.is_temporal(kind):
-        values = values.view(pa.int64() if kind.bit_width == 64 else pa.int32())
-    elif not (is_number(kind) or pa.types.is_boolean(kind)):
+        return np.where(is_null, _NULL, _TIME), *_time_keys(values)
+    if not (is_number(kind) or pa.types.is_boolean(kind)):
         raise _unordered(path, kind)
     return np.where(is_null, _NULL, _NUMBER), *_number_keys(values, is_null)
+
+
+def _mixed_keys(values: list[object], start: int, width: int, path: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The keys of each Python type are made apart, since one Arrow type for all would round some of the values."""
+    kinds, keys, tails = np.zeros(len(values)), np.zeros((len(values), width), np.uint8), np.zeros(len(values))
+    for kind in set(map(type, values)):
+        places = [place for place, value in enumerate(values) if type(value) is kind]
+        arrow_type = pa.timestamp("ns") if hasattr(kind, "nanosecond") else None  # Arrow would infer microseconds.
+        try:
+            alike = pa.array([values[place] for place in places], arrow_type)
+        except (pa.ArrowException, OverflowError):
+            raise _unordered(path, MSGPACK) from None
+        kinds[places], keys[places], tails[places] = _key_of(alike, start, width, path)
+    return kinds, keys, tails
 
 
 def _number_keys(values: pa.Array, is_null: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -103,6 +127,18 @@ def _number_keys(values: pa.Array, is_null: np.ndarray) -> tuple[np.ndarray, np.
         numbers = numbers - tails
     bits = (numbers.astype(np.float64) + 0.0).view(np.uint64)  # Adding 0.0 makes -0.0 equal to it.
     rising = np.where(bits & _SIGN_BIT, ~bits, bits | _SIGN_BIT)
+    return rising.astype(">u8").view(np.uint8).reshape(-1, 8), tails
+
+
+def _time_keys(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Keys of microseconds, since joined datasets may count time in different units. The nanoseconds are the tail."""
+    kind = values.type
+    unit = _NANOSECONDS[getattr(kind, "unit", "day" if kind == pa.date32() else "ms")]  # A date has no ``unit``.
+    ticks = np.asarray(values.view(pa.int64() if kind.bit_width == 64 else pa.int32()).fill_null(0), np.int64)
+    ticks, tails = np.divmod(ticks, 1000 if unit == 1 else 1)
+    scale = max(unit // 1000, 1)
+    most = np.iinfo(np.int64).max // scale  # That is 292,000 years, beyond which times stand for "never".
+    rising = (ticks.clip(-most, most) * scale).view(np.uint64) ^ _SIGN_BIT
     return rising.astype(">u8").view(np.uint8).reshape(-1, 8), tails
 
 
@@ -174,6 +210,8 @@ def _comparable(value: object) -> object:
         return _comparable(value.tolist())
     if isinstance(value, list | tuple):
         return list(map(_comparable, value))
+    if isinstance(value, float) and math.isnan(value):
+        return math.nan  # NaNs differ in their bits, by how they were made.
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

@@ -34,6 +34,13 @@ def first_columns(recipe: Recipe) -> list[str]:
     return list(node.traits.columns) if first is None else first.visible
 
 
+def all_columns(recipe: Recipe) -> list[str]:
+    """The columns that any row has. If a function may have changed them, every row is read to tell."""
+    if recipe.node.traits.complete:
+        return list(recipe.node.traits.columns)
+    return list(dict.fromkeys(name for span in run.spans(recipe) for name in span.visible))
+
+
 def require_column(recipe: Recipe, path: str) -> None:
     """Refuses ``stream[path]`` if that is known to be no column. People also type a split's name there."""
     sources = sources_of(recipe.node).values()
