@@ -201,6 +201,28 @@ def test_a_state_of_other_rows_is_refused(stored):
         second.load_state_dict(first.state_dict())
 
 
+@pytest.mark.parametrize("name", ["concat", "sort", "deduplicate", "most rows"])
+def test_after_an_append_a_state_leads_to_its_version_or_begins_on_the_new_rows(tmp_path, name):
+    def append(start):
+        sds.convert([{"id": n, "text": str(n)} for n in range(start, start + 50)], tmp_path, mode="append")
+
+    def loader(**options):
+        return sds.Loader(SELECTIONS[name](sds.open(tmp_path, **options)))
+
+    append(0)
+    append(50)
+    first = loader()
+    seen, state = ids(islice(first, 5)), first.state_dict()
+    append(100)
+    with pytest.raises(sds.StreamdsError, match=r'version=2|version= that is in state\["data"\]'):
+        loader().load_state_dict(state)
+    old, new = loader(version=state["data"][""][1]), loader()
+    old.load_state_dict(state)
+    assert seen + ids(old) == ids(loader(version=2))
+    assert new.load_state_dict(state, allow_changes=True).restarted == [""]
+    assert ids(new) == ids(loader())
+
+
 def test_rows_in_file_order_are_read_in_windows_and_keep_their_numbers(stored):
     loader = sds.Loader(stored.train_test_split(0.5)["test"].shuffle(buffer=40).batch(8), format="numpy")
     batch = next(iter(loader))

@@ -39,7 +39,10 @@ class ConcatenatedSplit(SplitReader):
                 sizes[here] += part.column_sizes[name]
         urls = [part.url for part in parts[:_MOST_NAMED]]
         self.url = f"concat({', '.join(urls)}{', ...' if len(parts) > _MOST_NAMED else ''})"
-        self.split, self.splits, self.version = parts[0].split, (parts[0].split,), 1
+        self.split, self.splits = parts[0].split, (parts[0].split,)
+        # A state records this, so that its refusal can name the versions to open.
+        versions = list(dict.fromkeys(part.version for part in parts))
+        self.version = versions[0] if len(versions) == 1 else " or ".join(map(str, versions))
         self.fingerprint = xxhash.xxh3_128_hexdigest(" ".join(part.fingerprint for part in parts).encode())
         self.schema, self.column_sizes = pa.schema(types), dict(sizes)
         self.label_names, self.statistics = {}, {}

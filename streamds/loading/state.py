@@ -13,6 +13,7 @@ from streamds.errors import StreamdsError, notice
 from streamds.order import ORDER_VERSION
 from streamds.order.layouts import Places
 from streamds.order.routes import Place
+from streamds.order.selection import chosen_digest
 from streamds.plan.cursors import Cursor
 from streamds.plan.flows.read import Read
 from streamds.plan.planner import Plan
@@ -216,11 +217,20 @@ def recipe_differences(old: list[RecipeLine], new: list[RecipeLine]) -> list[str
             continue
         for (task, verb, arguments), (_, _, new_arguments) in zip(was, now, strict=True):
             differences += [
-                f"{_stages([(task, verb, {})])} had {name}={arguments.get(name)!r}, now {new_arguments.get(name)!r}"
+                _change(_stages([(task, verb, {})]), name, arguments.get(name), new_arguments.get(name))
                 for name in arguments | new_arguments
                 if arguments.get(name) != new_arguments.get(name)
             ]
     return differences
+
+
+def _change(stage: str, name: str, old: object, new: object) -> str:
+    if name == "rows" and None not in (chosen := (chosen_digest(old), chosen_digest(new))) and chosen[0] != chosen[1]:
+        return (
+            f"{stage} has other rows from sort, deduplicate, train_test_split or concat (if the data has changed "
+            'since, pass sds.open the version= that is in state["data"])'
+        )
+    return f"{stage} had {name}={old!r}, now {new!r}"
 
 
 def _stages(lines: list[RecipeLine]) -> str:
@@ -228,11 +238,14 @@ def _stages(lines: list[RecipeLine]) -> str:
 
 
 def at_saved_versions(node: Node, data: Mapping[str, DataVersion], strict: bool) -> Node:
-    """The recipe over the data that a state was saved on. Unless ``strict``, data that is gone stays as it is."""
+    """The recipe over the data that a state was saved on. Unless ``strict``, data that is gone stays as it is.
+
+    So does data from which a verb has computed rows. Only under ``strict`` are those known to be the state's rows.
+    """
 
     def reopen(name: str, source: Source) -> Source:
         reader = source.reader
-        if name not in data or data[name][2] == reader.fingerprint:
+        if name not in data or data[name][2] == reader.fingerprint or (source.selection.is_computed and not strict):
             return source
         split, version, fingerprint = data[name]
         if split != reader.split:

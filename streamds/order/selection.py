@@ -70,6 +70,11 @@ class Selection:
         return Selection((Chosen.of(rows),))
 
     @property
+    def is_computed(self) -> bool:
+        """Whether a verb computed the rows from one version of the data, so that they may not suit another."""
+        return any(isinstance(step, Chosen) for step in self.steps)
+
+    @property
     def subset(self) -> np.ndarray | None:
         """The rows, if they are chosen ones in file order, or a range of those."""
         if not (self.steps and isinstance(first := self.steps[0], Chosen) and first.is_rising):
@@ -134,3 +139,9 @@ class Selection:
             else:
                 sizes.append(sizes[-1] if isinstance(step, Permutation) else len(step))
         return sizes
+
+
+def chosen_digest(described: object) -> str | None:
+    """The digest of the computed rows in what ``Selection.describe`` gave, if it has any."""
+    steps = described if isinstance(described, list) else []
+    return next((step["chosen"] for step in steps if isinstance(step, dict) and "chosen" in step), None)
