@@ -115,7 +115,8 @@ class Stream:
 
         Args:
             batched: Call the function as ``map_batches`` does, with at most ``batch_size`` rows.
-            remove_columns: Columns that the function sees, and that are then left out unless it returns them.
+            remove_columns: Columns that the function sees, and that are then left out unless it returns them in a
+                new dict.
             with_indices: Also pass the row's index in this dataset. A row keeps it through a shuffle or a filter.
             fn_kwargs: Keywords for the function.
             with_rng: Also pass a NumPy generator, seeded by ``seed``, the row and the epoch.

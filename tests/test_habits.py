@@ -108,6 +108,19 @@ def test_map_takes_the_keywords_of_hugging_face(ds, batched):
         assert (ours.column_names, ours.num_rows) == (theirs.column_names, theirs.num_rows)
 
 
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_function_that_returns_the_dict_it_got_brings_back_no_removed_column(ds, batched):
+    import datasets
+
+    def in_place(rows):
+        rows["copy"] = rows["text"]
+        return rows
+
+    theirs = datasets.Dataset.from_list(list(ds))
+    ours, theirs = (each.map(in_place, batched=batched, remove_columns=["text"]) for each in (ds, theirs))
+    assert list(ours) == list(theirs) and ours.column_names == ["label", "copy"]
+
+
 def test_other_names_lead_to_the_same_stages(ds):
     def recipe(stream):
         return sds.Loader(stream).state_dict()["recipe"]

@@ -44,6 +44,11 @@ class Merging:
             before = before.renamed({name: name for name in before.columns if name not in self.removed})
         return replace(before, complete=False)
 
+    def call(self, function: Callable[..., object], given: dict[str, Any], *more: object) -> object:
+        """A function that changes the dict that it got and returns it does not thereby bring back removed columns."""
+        result = function(given, *more)
+        return {name: given[name] for name in given if name not in self.removed} if result is given else result
+
     def merge(self, span: Span, names: Iterable[str], added: Mapping[str, Column]) -> Span:
         """``names`` are all the columns that the function returned, and ``added`` those that are wanted."""
         new = [name for name in names if name not in span.columns] if self.follows_tokenize else []
@@ -144,7 +149,7 @@ class Map(_OnRows):
         return super().traits(self.merging.traits(before))
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
-        function = self.function
+        function = partial(self.merging.call, self.function) if self.merging.removed else self.function
         if self.merging.index is not None:
             function = partial(_with_index, function, iter(self.merging.index.of(span.marks[:, ROW])))
         results: list[Any] = self._call(span, function)
@@ -251,7 +256,7 @@ class MapBatches(RowStage):
         batch = {name: cols.with_nulls(span.columns[name]) for name in span.visible}
         indices = [] if self.merging.index is None else [self.merging.index.of(span.marks[:, ROW])]
         try:
-            result = self.function(batch, *indices)
+            result = self.merging.call(self.function, batch, *indices)
         except Exception as error:
             raise StreamdsError(
                 f"The function given to map_batches failed on {where}: {type(error).__name__}: {error}"
