@@ -81,6 +81,17 @@ def test_a_name_in_brackets_is_a_column_and_never_a_split(ds):
         ds["txt"]
 
 
+def test_a_column_equals_a_list_of_its_values(ds):
+    assert ds["label"] == [1, 0, 1, 0, 1, 0] and ds["label"][:2] == ds["label"][2:4] != [0, 1]
+
+
+def test_columns_of_tensors_and_other_objects_can_be_read(ds):
+    tensors = ds.with_format("torch")
+    assert [label.item() for label in tensors["label"]] == list(ds["label"]) and tensors["label"].sum() == 3
+    assert list(tensors.sort("label").deduplicate("label")["text"]) == ["abab", "ab"]
+    assert list(ds[:1].map(lambda row: {"file": Path(row["text"])})["file"]) == [Path("ab")]
+
+
 def test_a_stream_names_the_ways_to_rows_by_number(ds):
     for use in (len, lambda stream: stream[0]):
         with pytest.raises(TypeError, match=r"permute.*in_memory"):

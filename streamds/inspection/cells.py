@@ -11,7 +11,7 @@ from streamds.columns import arrays as cols
 from streamds.columns.arrays import Column, is_list, is_number, is_text
 from streamds.columns.extensions import NumpyType, ObjectType, absent_as_null, ndarray_lengths
 from streamds.columns.paths import shown
-from streamds.columns.values import MSGPACK, decode_values, encode_values
+from streamds.columns.values import MSGPACK, UnstorableValue, decode_values, encode_values
 from streamds.errors import StreamdsError
 from streamds.format.schema import conform, plain_array, unify
 from streamds.inspection.terminal import type_name
@@ -40,7 +40,20 @@ def typed(cells: Column) -> pa.Array:
     """In Arrow, with null where a row lacks the column, and as MSGPACK only if no other type fits."""
     if isinstance(cells, pa.Array) and cells.type != MSGPACK:
         return absent_as_null(cells)
-    return encode_values(cols.with_nulls(cols.unpacked(cells)))
+    values = cols.with_nulls(cols.unpacked(cells))
+    # A tensor is told without importing torch.
+    return encode_values([value.tolist() if hasattr(value, "detach") else value for value in values])
+
+
+def as_values(cells: Column) -> list[object]:
+    """As Arrow gives them back. What it cannot hold, such as images and tensors, stays as it is."""
+    if isinstance(cells, pa.Array):
+        return decode_values(typed(cells))
+    values = cols.with_nulls(cells)
+    try:
+        return decode_values(encode_values(values))
+    except UnstorableValue:
+        return values
 
 
 def one_type(parts: Sequence[pa.Array], if_empty: pa.DataType) -> pa.ChunkedArray:

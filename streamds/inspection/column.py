@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from numbers import Real
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +16,7 @@ from streamds.arguments import column_names, whole_number
 from streamds.columns.values import MSGPACK, decode_values
 from streamds.errors import StreamdsError, UnknownLength
 from streamds.format.statistics import measure
+from streamds.habits import explain_methods, missing_attribute
 from streamds.inspection import cells
 from streamds.inspection.quantiles import Counts, count_keys, quantiles
 from streamds.inspection.rows import require_rows
@@ -34,6 +35,7 @@ def column(recipe: Recipe, name: str, workers: int | None) -> "Column":
     return Column(Scan(recipe, name, workers))
 
 
+@explain_methods
 class Column:
     """One column, from ``ds.column(name)``. Nothing is read until it is asked for, and then only this column.
 
@@ -146,7 +148,18 @@ class Column:
         return function(*map(plain, arguments), **{name: plain(value) for name, value in keywords.items()})
 
     def __iter__(self) -> Iterator[Any]:
-        return chain.from_iterable(map(decode_values, self._scan.map(lambda part: part)))
+        return self._scan.values()
+
+    def __eq__(self, other: object) -> bool:
+        """A column equals a list or a column of the same values."""
+        return other is self or list(self) == list(other) if isinstance(other, list | Column) else NotImplemented
+
+    __hash__ = object.__hash__
+
+    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+        def __getattr__(self, name: str) -> object:
+            return missing_attribute(self, "Column", name)
 
     def __len__(self) -> int:
         return self._indexed().count
@@ -156,6 +169,8 @@ class Column:
 
     def __getitem__(self, index: Any) -> Any:
         """A value for a number; a ``Column`` for a slice or a list of numbers."""
+        if isinstance(index, str):
+            raise StreamdsError(f"A Column takes row numbers. For a field, write ds[{f'{self.name}.{index}'!r}].")
         source = self._indexed()
         if isinstance(index, slice) or np.ndim(index):
             return Column(replace(self._scan, recipe=selected(self._scan.recipe, index)))

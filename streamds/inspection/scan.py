@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -123,11 +124,16 @@ class Scan:
 
     def map(self, function: Callable[[pa.Array], Result], ordered: bool = True) -> Iterator[Result]:
         """``function`` of each part of the column."""
+        return self._map(lambda part: function(cells.typed(part)), ordered)
 
+    def values(self) -> Iterator[object]:
+        return chain.from_iterable(self._map(cells.as_values, ordered=True))
+
+    def _map(self, function: Callable[[Column], Result], ordered: bool) -> Iterator[Result]:
         def finish(values: "Column | None", rows: int) -> tuple[bool, Result]:
             if values is None:
                 return False, function(pa.nulls(rows, pa.int64() if self.measured else pa.null()))
-            return True, function(cells.typed(values))
+            return True, function(values)
 
         has_rows = is_found = False
         for found, result in self._parts(finish, ordered):
