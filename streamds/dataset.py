@@ -16,7 +16,7 @@ from streamds.execution.row_cache import RowCache
 from streamds.execution.run import RowsByNumber
 from streamds.forking import cached_property
 from streamds.format import PartReader, SplitReader, memory_split
-from streamds.habits import explain_arguments, explain_methods
+from streamds.habits import Splits, explain_arguments, explain_methods
 from streamds.ingest.opening import Opening
 from streamds.inspection import ranking
 from streamds.inspection.column import Column
@@ -135,7 +135,7 @@ class Dataset(Stream):
         {'train': 8, 'test': 2}
         """
         train, test = ranking.split_rows(len(self), test_size, train_size, whole_number("seed", seed, None))
-        return {"train": self._choosing(train), "test": self._choosing(test)}
+        return Splits(train=self._choosing(train), test=self._choosing(test))
 
     def take(self, count: int) -> Self:
         """The first rows: ``ds.take(100)`` is ``ds[:100]``."""

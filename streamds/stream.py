@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 
 from streamds.arguments import distinct_names, whole_number
 from streamds.errors import StreamdsError, UnknownLength
-from streamds.habits import explain_methods, missing_attribute
+from streamds.habits import StreamType, explain_methods, missing_attribute
 from streamds.inspection.column import Column, column
 from streamds.inspection.reprs import describe_stream, never_failing
 from streamds.inspection.rows import first_columns, require_column
@@ -57,7 +57,7 @@ _NOT_INDEXED = (
 
 
 @explain_methods
-class Stream:
+class Stream(metaclass=StreamType):
     """A lazy recipe. Every verb returns a new stream; iterating one yields a whole epoch, in this process.
 
     >>> import streamds as sds
@@ -69,7 +69,7 @@ class Stream:
     _node: Node
     _epoch: int
 
-    def __init__(self) -> None:
+    def __init__(self, *arguments: object, **keywords: object) -> None:
         raise StreamdsError("Streams and datasets come from sds.open, sds.convert, sds.from_rows and sds.mix.")
 
     # Columns and functions.

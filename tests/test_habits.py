@@ -1,6 +1,7 @@
 """What a user of Hugging Face types works, or says what to type."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,8 @@ import streamds as sds
 from streamds.habits import HABITS
 
 PAGE = Path(__file__).parents[1] / "docs/migrating.md"
-# The Hub and TensorFlow have tests of their own.
-LINES = sorted({habit.line for habit in HABITS if not re.search("hf://|to_tf", habit.line)})
+# The Hub, TensorFlow, images and the trainers have tests of their own.
+LINES = sorted({habit.line for habit in HABITS if not re.search("hf://|to_tf|decode|import", habit.line)})
 
 
 @pytest.fixture
@@ -21,14 +22,15 @@ def ds():
 
 def mistakes(habit, ds):
     """Each way to type the habit, with the kind of error that Python would raise for it."""
-    attributes = {"Stream": ds.shuffle(), "Loader": sds.Loader(ds), "streamds": sds}
+    attributes = {"Stream": ds.shuffle(), "Loader": sds.Loader(ds), "streamds": sds, "Column": ds["label"]}
+    attributes["Splits"] = ds.train_test_split(1)
     for owner in habit.owners.split():
         for name in habit.names.split():
             if owner in attributes:
                 yield AttributeError, lambda owner=owner, name=name: getattr(attributes[owner], name)
             else:
-                call = getattr(sds if owner[:-2] in sds.__all__ else ds, owner[:-2])
-                yield TypeError, lambda call=call, name=name: call(**{name: 1})
+                call = next(getattr(each, owner[:-2]) for each in (sds, ds, ds["label"]) if hasattr(each, owner[:-2]))
+                yield TypeError, partial(call, 1, 2, 3) if name == "*" else partial(call, **{name: 1})
 
 
 @pytest.mark.parametrize("habit", HABITS, ids=lambda habit: habit.names.split()[0])
@@ -51,6 +53,7 @@ def test_each_line_runs(line, tmp_path, monkeypatch):
     names = dict.fromkeys(["ds", "a", "b", "stream"], ds) | dict.fromkeys(["url", "files"], "data")
     names |= {"sds": sds, "row": row, "rows": [row], "values": range(40), "index": 1, "count": 4, "name": "all"}
     names |= {"function": lambda rows: {}, "test": bool, "tokenizer": "bytes", "folder": "out", "token": None}
+    names["sets"] = ds.train_test_split(1)
     result = eval(line, names)
     if isinstance(result, sds.Stream | sds.Loader):
         assert list(result)
@@ -61,8 +64,23 @@ def test_an_unknown_name_or_keyword_gets_the_nearest_one(ds):
         ds.shufle()
     with pytest.raises(TypeError, match="Did you mean 'max_length'"):
         ds.tokenize("bytes", max_len=3)
-    with pytest.raises(TypeError, match=r"Loader: too many positional arguments\. It takes: stream, num_workers"):
-        sds.Loader(ds, 32)
+    with pytest.raises(TypeError, match=r"take: too many positional arguments\. It takes: count"):
+        ds.take(1, 2)
+
+
+def test_names_on_the_class_and_in_an_import_get_their_lines_too():
+    with pytest.raises(AttributeError, match=r"Write: sds\.from_rows"):
+        sds.Dataset.from_dict({"a": [1]})
+    with pytest.raises(sds.StreamdsError, match=r"sds\.from_rows"):
+        sds.Dataset({"a": [1]})
+    with pytest.raises(ImportError, match=r"Write: sds\.open"):
+        from streamds import load_dataset  # noqa: F401
+
+
+def test_truncation_can_be_switched_off_by_name(ds):
+    assert list(ds.tokenize("bytes", truncation=False)) == list(ds.tokenize("bytes"))
+    with pytest.raises(sds.StreamdsError, match=r"batch\(length=\)"):
+        ds.tokenize("bytes", truncation=False, max_length=4)
 
 
 @pytest.mark.parametrize("rows", [range(3), [0, 1], np.arange(2)])

@@ -138,6 +138,13 @@ class TokenizeOptions:
             if self.max_length is None and self.max_target_length is None and not isinstance(self.columns, Mapping):
                 raise StreamdsError("truncation=True needs max_length=, since the model's own limit is never guessed.")
             self.truncation = None
+        if self.truncation in (False, "do_not_truncate"):
+            if self.max_length is not None or self.max_target_length is not None:
+                raise StreamdsError(
+                    f"truncation={self.truncation!r} does not go with a max_length, which cuts rows. Leave out both to "
+                    "cut nothing. To pad to a length, use batch(length=)."
+                )
+            self.truncation = None
         one_of("style", self.style, (CAUSAL.name, None) if self.messages else tuple(STYLES))
         if self.target and not self.style:
             raise StreamdsError(
