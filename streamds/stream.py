@@ -6,6 +6,7 @@ stream builds a stage from ``stages/``, and one that runs the stream hands its `
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from inspect import signature
 from typing import IO, TYPE_CHECKING, Any, Literal, Self, cast
 
 import cloudpickle
@@ -15,9 +16,9 @@ from numpy.typing import DTypeLike
 from streamds.arguments import distinct_names, whole_number
 from streamds.errors import StreamdsError, UnknownLength
 from streamds.habits import StreamType, explain_methods, missing_attribute
-from streamds.inspection.column import Column, column
+from streamds.inspection.column import NOT_INDEXED, Column, column, column_in_brackets
 from streamds.inspection.reprs import describe_stream, never_failing
-from streamds.inspection.rows import first_columns, require_column
+from streamds.inspection.rows import first_columns
 from streamds.loader import Loader
 from streamds.recipe.indexing import indexed_source
 from streamds.recipe.nodes import Node, Recipe, followed_by, without_shuffles
@@ -25,8 +26,7 @@ from streamds.recipe.stage import Stage
 from streamds.recipe.traits import Traits
 from streamds.stages.batch.options import batch_stage
 from streamds.stages.decode import Decode
-from streamds.stages.expression_filter import ExpressionFilter
-from streamds.stages.functions import Filter, FlatMap, map_stage
+from streamds.stages.functions import FlatMap, filter_stage, map_stage
 from streamds.stages.holdout import Holdout
 from streamds.stages.ordering import Repeat, Shuffle, Skip, Take, points_out_seeds
 from streamds.stages.pack import pack_stage
@@ -48,12 +48,6 @@ if TYPE_CHECKING:
     from streamds.stages.prompt.stage import Field
 
 Side = Literal["left", "right"]
-
-_NOT_INDEXED = (
-    "A Stream has no length or rows by number. For a shuffled Dataset, use permute(seed=0) in place of shuffle; to "
-    "hold any stream's rows, use in_memory(). To train on it, use sds.Loader(stream), which has the length where one "
-    "is known, or DataLoader(stream.to_torch(), batch_size=None)."
-)
 
 
 @explain_methods
@@ -121,9 +115,7 @@ class Stream(metaclass=StreamType):
             fn_kwargs: Keywords for the function.
             with_rng: Also pass a NumPy generator, seeded by ``seed``, the row and the epoch.
         """
-        size = whole_number("batch_size", batch_size, 1) if batched else None
-        stage = map_stage(self._node, function, size, remove_columns, with_indices, fn_kwargs, with_rng, seed)
-        return self._then(stage)
+        return self._then(map_stage(self._node, **_arguments(Stream.map, locals())))
 
     def filter(
         self, function: Callable[..., object] | pc.Expression, *, with_rng: bool = False, seed: int = 0
@@ -137,9 +129,7 @@ class Stream(metaclass=StreamType):
         >>> list(sds.from_rows([{"score": 2}, {"score": 4}]).filter(pc.field("score") >= 3))
         [{'score': 4}]
         """
-        if isinstance(function, pc.Expression):
-            return self._then(ExpressionFilter.of(self._traits, function, with_rng))
-        return self._then(Filter.of(self._traits, function, with_rng, seed))
+        return self._then(filter_stage(self._traits, function, with_rng, seed))
 
     def flat_map(
         self, function: Callable[..., Iterable[Mapping[str, object]]], *, with_rng: bool = False, seed: int = 0
@@ -216,8 +206,7 @@ class Stream(metaclass=StreamType):
 
         No shuffle, epoch, append or sync of other files ever moves a row to the other side.
         """
-        rest, held = Holdout.sides(self._traits, fraction, seed)
-        return self._then(rest), self._then(held)
+        return cast(tuple[Stream, Stream], tuple(map(self._then, Holdout.sides(self._traits, fraction, seed))))
 
     def at_epoch(self, epoch: int) -> Self:
         """The stream with this epoch's shuffle and random draws: ``for row in stream.at_epoch(3): ...``."""
@@ -329,10 +318,9 @@ class Stream(metaclass=StreamType):
             chat_options: More variables for the chat template, such as ``{"enable_thinking": False}``.
             engine: ``"reference"`` uses the ``tokenizers`` library alone. The ids are the same.
         """
-        arguments = {name: value for name, value in locals().items() if name != "self"}
         from streamds.stages.tokenize.options import TokenizeOptions
 
-        return self._then(*TokenizeOptions(**arguments).stages(self._traits))
+        return self._then(*TokenizeOptions(**_arguments(Stream.tokenize, locals())).stages(self._traits))
 
     def tokenize_completions(
         self,
@@ -371,10 +359,9 @@ class Stream(metaclass=StreamType):
                 both are cut. ``"error"`` refuses rows that are too long.
             end_token: End each answer as a model should learn to. Pass False to score choices.
         """
-        arguments = {name: value for name, value in locals().items() if name != "self"}
         from streamds.stages.tokenize.completions import completions_stage
 
-        return self._then(completions_stage(self._traits, **arguments))
+        return self._then(completions_stage(self._traits, **_arguments(Stream.tokenize_completions, locals())))
 
     def mask_tokens(self, rate: float = 0.15, *, mask: float = 0.8, random: float = 0.1, seed: int = 0) -> Self:
         """Masked language modelling, after ``tokenize`` or ``pack``, drawn anew for each row and epoch.
@@ -447,8 +434,7 @@ class Stream(metaclass=StreamType):
             end_id: The id that ends each document, if not the tokenizer's. It is never doubled, nor added to a row
                 that has labels of its own.
         """
-        arguments = {name: value for name, value in locals().items() if name != "self"}
-        return self._then(pack_stage(self._traits, **arguments))
+        return self._then(pack_stage(self._traits, **_arguments(Stream.pack, locals())))
 
     # Batches and frameworks.
 
@@ -509,8 +495,7 @@ class Stream(metaclass=StreamType):
             table: The number columns of a ragged table: parallel lists, or fields such as ``"lines.price"``.
             lines: Pad tables to this many lines and not to the batch's longest.
         """
-        arguments = {name: value for name, value in locals().items() if name != "self"}
-        return self._then(batch_stage(self._traits, **arguments))
+        return self._then(batch_stage(self._traits, **_arguments(Stream.batch, locals())))
 
     def to_torch(
         self,
@@ -696,14 +681,11 @@ class Stream(metaclass=StreamType):
         return iter(Loader(self, rank=0, world_size=1))
 
     def __len__(self) -> int:
-        raise UnknownLength(_NOT_INDEXED)
+        raise UnknownLength(NOT_INDEXED)
 
     def __getitem__(self, index: Any) -> object:
         """``stream["text"]`` is ``stream.column("text")``."""
-        if not isinstance(index, str):
-            raise UnknownLength(_NOT_INDEXED)
-        require_column(self._recipe, index)
-        return self.column(index)
+        return column_in_brackets(self._recipe, index)
 
     if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
 
@@ -778,6 +760,11 @@ def unshuffled(stream: Stream) -> Stream:
 def has_model_inputs(stream: Stream) -> bool:
     """Whether ``tokenize`` or ``pack`` has told ``batch`` which columns a model takes, and how to pad them."""
     return stream._traits.tokens is not None or stream._traits.packed
+
+
+def _arguments(verb: Callable[..., object], variables: Mapping[str, object]) -> dict[str, Any]:
+    """The arguments among a verb's ``locals()``, which spares it from listing them a second time."""
+    return {name: variables[name] for name in signature(verb).parameters if name != "self"}
 
 
 def _unpickle(kind: type[Stream], node: bytes, epoch: int) -> Stream:

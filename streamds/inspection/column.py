@@ -19,11 +19,17 @@ from streamds.format.statistics import measure
 from streamds.habits import explain_methods, missing_attribute
 from streamds.inspection import cells
 from streamds.inspection.quantiles import Counts, count_keys, quantiles
-from streamds.inspection.rows import require_rows
+from streamds.inspection.rows import require_column, require_rows
 from streamds.inspection.scan import Scan
 from streamds.inspection.terminal import safe, type_name
 from streamds.recipe.indexing import indexed_source, positions, selected
 from streamds.recipe.nodes import Recipe, Source
+
+NOT_INDEXED = (
+    "A Stream has no length or rows by number. For a shuffled Dataset, use permute(seed=0) in place of shuffle; to "
+    "hold any stream's rows, use in_memory(). To train on it, use sds.Loader(stream), which has the length where one "
+    "is known, or DataLoader(stream.to_torch(), batch_size=None)."
+)
 
 
 def column(recipe: Recipe, name: str, workers: int | None) -> "Column":
@@ -33,6 +39,14 @@ def column(recipe: Recipe, name: str, workers: int | None) -> "Column":
     workers = None if workers is None else whole_number("workers", workers)
     require_rows(recipe.node, "column")
     return Column(Scan(recipe, name, workers))
+
+
+def column_in_brackets(recipe: Recipe, index: object) -> "Column":
+    """``stream[index]``, where the stream has no rows by number."""
+    if not isinstance(index, str):
+        raise UnknownLength(NOT_INDEXED)
+    require_column(recipe, index)
+    return column(recipe, index, None)
 
 
 @explain_methods

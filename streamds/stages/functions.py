@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from streamds.arguments import describe_size, distinct_names, whole_number
 from streamds.columns import arrays as cols
@@ -21,6 +22,7 @@ from streamds.recipe.stage import LARGE_GROUP_BYTES, RowStage, Wanted
 from streamds.recipe.trace import Description
 from streamds.recipe.traits import Traits
 from streamds.stages.calls import Result, call_on_rows, require_function
+from streamds.stages.expression_filter import ExpressionFilter
 
 # A note for ``batch`` that a function added a column after ``tokenize``. That column's name follows.
 ADDED = HIDDEN + "added "
@@ -59,26 +61,34 @@ class Merging:
 def map_stage(
     before: Node,
     function: Callable[..., object],
-    batch_size: int | None,
+    batched: bool,
+    batch_size: int,
     remove_columns: str | Iterable[str] | None,
     with_indices: bool,
     fn_kwargs: Mapping[str, object] | None,
     with_rng: bool,
     seed: int,
 ) -> RowStage:
-    """The stage of ``map``. It calls the function on single rows, or on batches if there is a ``batch_size``."""
-    require_function("map" if batch_size is None else "map_batches", function)
+    """The stage of ``map``. It calls the function on single rows, or on batches."""
+    require_function("map_batches" if batched else "map", function)
     if fn_kwargs is not None:
         if not isinstance(fn_kwargs, Mapping):
             raise StreamdsError(f"fn_kwargs must be a dict of the function's keywords, not {fn_kwargs!r:.80}.")
         function = update_wrapper(partial(function, **fn_kwargs), function, updated=())
     removed = () if remove_columns is None else tuple(distinct_names("remove_columns", remove_columns))
     merging = Merging(removed, RowIndex(before) if with_indices else None, before.traits.tokens is not None)
-    if batch_size is None:
+    if not batched:
         return replace(Map.of(before.traits, function, with_rng, seed), merging=merging)
     if with_rng:
         raise StreamdsError("with_rng gives each row a generator of its own, so it cannot go with batched=True.")
-    return MapBatches(function, merging, batch_size)
+    return MapBatches(function, merging, whole_number("batch_size", batch_size, 1))
+
+
+def filter_stage(before: Traits, test: Callable[..., object] | pc.Expression, with_rng: bool, seed: int) -> RowStage:
+    """The stage of ``filter``, for a function or an Arrow expression."""
+    if isinstance(test, pc.Expression):
+        return ExpressionFilter.of(before, test, with_rng)
+    return Filter.of(before, test, with_rng, seed)
 
 
 @dataclass(frozen=True)
