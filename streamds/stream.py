@@ -28,7 +28,7 @@ from streamds.stages.batch.options import batch_stage
 from streamds.stages.decode import Decode
 from streamds.stages.functions import FlatMap, filter_stage, map_stage
 from streamds.stages.holdout import Holdout
-from streamds.stages.ordering import Repeat, Shuffle, Skip, Take, points_out_seeds
+from streamds.stages.ordering import Repeat, Shuffle, Skip, Take, points_out_seeds, reordering_verb
 from streamds.stages.pack import pack_stage
 from streamds.stages.reshape import Drop, Rename, Select
 from streamds.stages.with_format import WithFormat
@@ -755,6 +755,11 @@ def recipe_of(stream: Stream) -> Recipe:
 def unshuffled(stream: Stream) -> Stream:
     """The same rows, for a quick look at the first of them."""
     return Stream._from(without_shuffles(stream._node), stream._epoch)
+
+
+def is_shuffled(stream: Stream) -> bool:
+    """Whether it has a ``shuffle``, or a ``permute`` that is drawn anew in each epoch."""
+    return reordering_verb(stream._node) is not None
 
 
 def has_model_inputs(stream: Stream) -> bool:

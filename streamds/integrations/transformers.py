@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from streamds.dataset import Dataset
-from streamds.errors import StreamdsError, needs_extra
+from streamds.errors import StreamdsError, needs_extra, notice
 from streamds.integrations.accelerate import PreparedLoader, gather_for_metrics, require_own_share
 from streamds.loader import Loader, is_batched, progress_of
-from streamds.stream import Stream, has_model_inputs
+from streamds.stream import Stream, has_model_inputs, is_shuffled
 
 try:
     import transformers
     from accelerate.utils import find_batch_size
+    from transformers.trainer_utils import has_length
 except ImportError as error:
     raise StreamdsError(needs_extra("This integration", "transformers")) from error
 
@@ -31,6 +32,10 @@ if TYPE_CHECKING:
     from transformers.trainer_utils import EvalLoopOutput
 else:
     _Host = object
+
+
+class _StepsNeeded(StreamdsError, ValueError):
+    """Also a ValueError, as from the stock trainer."""
 
 
 class TrainerMixin(_Host):
@@ -85,6 +90,11 @@ class TrainerMixin(_Host):
         return self._evaluating(test_dataset) or super().get_test_dataloader(test_dataset)
 
     def set_initial_training_values(self, args: "TrainingArguments", dataloader: object) -> tuple[object, ...]:
+        if self._loader and args.max_steps <= 0 and not has_length(dataloader):
+            raise _StepsNeeded(
+                "train_dataset has no length, as after filter, pack or repeat(), or for JSON Lines that are read in "
+                "place. Set max_steps. Or, to train by epochs, make it a Dataset with in_memory() or save(folder)."
+            )
         values = super().set_initial_training_values(args, dataloader)
         loader = self._loader
         if not (loader and self._checkpoint) or progress_of(loader).steps_left() is None:
@@ -203,6 +213,8 @@ class TrainerMixin(_Host):
     def _batched(self, stream: Stream, batch_size: int, training: bool) -> Stream:
         if is_batched(stream):
             return stream
+        if training and self.is_world_process_zero():
+            self._point_out_order(stream)
         is_stock = self.data_collator is self._default_collator
         # The rows are left as they are if a checkpoint was saved on them so, or its state would be refused.
         is_raw = is_stock and not has_model_inputs(stream) and not (training and self._was_saved_on(stream))
@@ -212,6 +224,14 @@ class TrainerMixin(_Host):
         elif is_raw:
             stream = self._as_model_inputs(stream)
         return stream.batch(batch_size, drop_last=training and self.args.dataloader_drop_last, collate=collate)
+
+    def _point_out_order(self, stream: Stream) -> None:
+        """The stock trainer has a sampler for each strategy, while a stream keeps the order that it was given."""
+        strategy = self.args.train_sampling_strategy
+        if strategy != "sequential" and not is_shuffled(stream):
+            notice("train_dataset is a Stream, which Trainer reads in its own order. To mix it, call shuffle().")
+        if strategy == "group_by_length":
+            notice('"group_by_length" has no effect on a stream. For that, end it with batch(size, bucket=True).')
 
     def _as_model_inputs(self, stream: Stream) -> Stream:
         """The columns that the model takes, under the names that the stock collator gives them."""

@@ -32,6 +32,13 @@ def points_out_seeds(shuffle: Callable[Arguments, Result]) -> Callable[Arguments
     return checked
 
 
+def reordering_verb(node: Node) -> Literal["permute", "shuffle"] | None:
+    """The verb that gives a recipe's rows a new order in each epoch, if it has one."""
+    if any(source.selection.varies for source in sources_of(node).values()):
+        return "permute"
+    return "shuffle" if any(isinstance(stage, ShuffleStage) for stage in stages_of(node)) else None
+
+
 @dataclass(frozen=True)
 class Shuffle(ShuffleStage):
     buffer: int
@@ -77,9 +84,8 @@ class Skip(RangeStage):
 
     @classmethod
     def of(cls, before: Node, count: int) -> "Skip":
-        is_permuted = any(source.selection.varies for source in sources_of(before).values())
-        if is_permuted or any(isinstance(stage, ShuffleStage) for stage in stages_of(before)):
-            verb, where = ("permute", "straight after") if is_permuted else ("shuffle", "before")
+        if verb := reordering_verb(before):
+            where = "straight after" if verb == "permute" else "before"
             raise StreamdsError(
                 f"This skip after {verb} would skip other rows in each epoch, so held-out rows would leak into "
                 f"training. Use holdout(fraction), put skip {where} {verb}, or use Loader.skip to pass over steps."
