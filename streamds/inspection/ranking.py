@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from numbers import Integral, Real
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -103,12 +103,12 @@ def _key_of(values: pa.Array, start: int, width: int, path: str) -> tuple[np.nda
     return np.where(is_null, _NULL, _NUMBER), *_number_keys(values, is_null)
 
 
-def _mixed_keys(values: list[object], start: int, width: int, path: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _mixed_keys(values: list[Any], start: int, width: int, path: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The keys of each Python type are made apart, since one Arrow type for all would round some of the values."""
     kinds, keys, tails = np.zeros(len(values)), np.zeros((len(values), width), np.uint8), np.zeros(len(values))
     for kind in set(map(type, values)):
         places = [place for place, value in enumerate(values) if type(value) is kind]
-        arrow_type = pa.timestamp("ns") if hasattr(kind, "nanosecond") else None  # Arrow would infer microseconds.
+        arrow_type: Any = pa.timestamp("ns") if hasattr(kind, "nanosecond") else None  # Arrow would infer microseconds.
         try:
             alike = pa.array([values[place] for place in places], arrow_type)
         except (pa.ArrowException, OverflowError):
