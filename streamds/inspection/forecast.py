@@ -80,12 +80,10 @@ class Forecast(Page):
 def forecast(node: Node, tokens: float | None, steps: int | None, world_size: int) -> Forecast:
     world_size = whole_number("world_size", world_size, 1)
     if tokens is not None and steps is not None:
-        raise StreamdsError("plan takes tokens or steps, and tells the other. Leave one out.")
+        raise StreamdsError("plan takes tokens= or steps=, and tells the other. Leave one out.")
     tokens, steps = _budget("tokens", tokens), _budget("steps", steps)
     if Plan(node, 1).endless and not (tokens or steps):
-        raise UnknownLength(
-            "This stream never ends, so plan needs a budget, as in plan(tokens=1e9) or plan(steps=1000)."
-        )
+        raise UnknownLength("This stream never ends, so plan needs a budget. Give tokens= or steps=.")
     for _, each in walk(node):
         if each.traits.tokens:
             each.traits.tokens.tokenizer.prepare()
@@ -115,7 +113,7 @@ def _forecast(estimate: Estimator, names: list[str], tokens: int | None, steps: 
             f"No {rows} reaches the end of this stream, so there is nothing to plan. Check its filters."
         )
     if tokens and not runs[0].rates[-1].tokens.sum():
-        raise StreamdsError("This stream has no tokens to count. Put tokenize before plan, or give steps=.")
+        raise StreamdsError("This stream has no tokens to count. Tokenize it first, or give steps=.")
     all_steps = np.array([steps or (run.steps_for(tokens) if tokens else run.epoch_steps) for run in runs])
     whole_steps = math.ceil(all_steps[0] - 1e-6)
     totals = [run.after(own + whole_steps - all_steps[0]) for run, own in zip(runs, all_steps, strict=True)]

@@ -90,6 +90,7 @@ def test_a_cache_is_advised_for_remote_data_only(url, advised):
         ("export ds a.jsonl", "give --overwrite."),
         ("preview ds --tokenizer bytes --target text", "--style seq2seq for an encoder"),
         ("stats ds --tokens 1e6", "give --steps."),
+        ("stats ds --tokens 1e6 --steps 3", "takes --tokens or --steps,"),
         ("stats ds --tokenizer bytes --world-size 0", "--world-size must be"),
         # Paths, the data's own names and the keys of a recipe file are no flags.
         ("head split=1/max_length", "split=1/max_length"),

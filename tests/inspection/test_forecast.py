@@ -155,7 +155,7 @@ def test_bad_rows_are_left_out_and_mentioned():
     ("make", "words"),
     [
         (lambda rows: rows.repeat().plan(), "never ends"),
-        (lambda rows: rows.plan(tokens=10, steps=1), "tokens or steps"),
+        (lambda rows: rows.plan(tokens=10, steps=1), "tokens= or steps="),
         (lambda rows: rows.plan(tokens=10), "no tokens"),
         (lambda rows: rows.plan(steps=-1), "at least 1"),
         (lambda rows: rows.plan(tokens=float("inf")), "whole number"),
