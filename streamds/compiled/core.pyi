@@ -33,6 +33,11 @@ class WordPiece(Model):
 class Unigram(Model):
     def __init__(self, trie: Trie, scores: list[float], unknown: int) -> None: ...
 
+class BPE(Model):
+    def __init__(
+        self, ids: dict[str, int], merges: list[tuple[str, str]], prefix: str, suffix: str, takes_whole: bool
+    ) -> None: ...
+
 class Speller:
     def __init__(
         self, model: Model, raw_stops: Trie, normalized_stops: Trie, metaspace: str, spaces_count: bool

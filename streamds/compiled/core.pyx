@@ -7,10 +7,13 @@ Nothing here knows Unicode. What a tokenizer does to a character is looked up in
 """
 
 cimport cython
+from cython.operator cimport dereference
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcmp, memcpy
 from libcpp.algorithm cimport reverse
 from libcpp.atomic cimport atomic, memory_order
+from libcpp.queue cimport priority_queue
+from libcpp.unordered_map cimport unordered_map
 from libcpp.vector cimport vector
 
 import numpy as np
@@ -29,5 +32,6 @@ include "arrays.pxi"
 include "table.pxi"
 include "trie.pxi"
 include "models.pxi"
+include "bpe.pxi"
 include "speller.pxi"
 include "look_up.pxi"

@@ -1,9 +1,11 @@
 """The extension by itself: its table under threads, and arguments that it must not trust."""
 
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from tokenizers import models
 
 from streamds.columns.ragged import offsets_of
 from streamds.compiled import core
@@ -69,6 +71,28 @@ def test_the_models_spell_words():
     wordpiece, unigram = spellers()
     assert look_up(core.Table(1024), [b"abb ba a"], *wordpiece) == ([[2, 3, 0, 1]], [])
     assert look_up(core.Table(1024), [b"abbb ba"], *unigram) == ([[2, 0, 0, 1]], [])
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_merges_in_any_order_give_the_ids_of_the_reference(seed):
+    rng, tokens, merges = random.Random(seed), ["a", "b"], set()
+    for _ in range(30):
+        left, right = rng.choices(tokens, k=2)
+        merges.add((left, right))
+        tokens.append(left + right)
+    merges, takes_whole = rng.sample(sorted(merges), len(merges)), seed % 2 == 0
+    ids = {token: id for id, token in enumerate(dict.fromkeys(tokens))}
+    reference, nothing = models.BPE(ids, merges, ignore_merges=takes_whole), core.Trie([])
+    speller = core.Speller(core.BPE(ids, merges, "", "", takes_whole), nothing, nothing, "", False)
+    words = [*tokens, *("".join(rng.choices("ab", k=size)) for size in range(1, 200))]
+    found, _ = look_up(core.Table(1 << 16), [word.encode() for word in words], speller, next(spellers())[1])
+    assert found == [[token.id for token in reference.tokenize(word)] for word in words]
+
+
+def test_words_end_in_the_same_places_wherever_a_long_text_is_cut():
+    for lead in range(1, 600):
+        _, words = look_up(core.Table(1024), [b"a" * lead + b" b  a\n b", b"", b" "], separators=b" ")
+        assert words == [b"a" * lead, b" b", b"  a\n b", b" "]
 
 
 @pytest.mark.parametrize("offsets", [[], [0, 4], [-1, 2], [2, 1], [0, 2, 1, 3], [0, 2**63 - 1], [-(2**63), 0]])

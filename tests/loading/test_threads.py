@@ -2,6 +2,7 @@
 
 import multiprocessing
 import threading
+import time
 from concurrent.futures import wait
 
 import pytest
@@ -10,6 +11,7 @@ import streamds as sds
 from streamds import cores
 from streamds.execution import executor
 from streamds.execution.threads import ThreadPool
+from streamds.stages.tokenize.stage import Tokenize
 from tests.text.samples import awkward_texts, sample
 
 
@@ -52,7 +54,7 @@ def test_work_that_holds_the_gil_still_gets_processes(rows):
     few = rows.take(1000)
     for stream in (
         few.tokenize(sample("bert"), engine="reference"),
-        few.tokenize(sample("nllb")),  # The reference works out each new word of a BPE model.
+        few.tokenize(sample("clip")),  # The reference works out each new word under this pre-tokenizer.
         few.map(lambda row: row).tokenize(sample("bert")),
         few.prompt(text="{{ text | upper }}").tokenize(sample("bert")),
     ):
@@ -89,3 +91,17 @@ def test_a_pool_runs_as_many_jobs_at_once_as_its_size_and_survives_errors():
     for thread in threads:
         thread.join(60)
         assert not thread.is_alive()
+
+
+def test_spans_do_not_shrink_while_a_built_in_stage_waits(monkeypatch):
+    sizes, apply = [], Tokenize.apply
+
+    def delayed(stage, span, *arguments):
+        sizes.append(len(span))
+        time.sleep(0.1)  # As when the machine has no core free.
+        return apply(stage, span, *arguments)
+
+    monkeypatch.setattr(Tokenize, "apply", delayed)
+    monkeypatch.setattr("streamds.plan.flows.read.SPAN_ROWS", 100)
+    rows = sds.from_rows([{"text": "a"}] * 1200).tokenize("bytes").batch(1)
+    assert sum(1 for _ in sds.Loader(rows, format="numpy")) == 1200 and set(sizes) == {100}

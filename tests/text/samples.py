@@ -106,6 +106,10 @@ def _trained(kind: str, normalizer, pre_tokenizer, **options) -> tokenizers.Toke
         ),
         "bpe": lambda: (models.BPE(**options), trainers.BpeTrainer(**common)),
         "suffix": lambda: (models.BPE(**options), trainers.BpeTrainer(end_of_word_suffix="</w>", **common)),
+        "affixes": lambda: (
+            models.BPE(**options),
+            trainers.BpeTrainer(continuing_subword_prefix="##", end_of_word_suffix="</w>", **common),
+        ),
         "wordpiece": lambda: (models.WordPiece(unk_token="<unk>", **options), trainers.WordPieceTrainer(**common)),
         "unigram": lambda: (models.Unigram(), trainers.UnigramTrainer(unk_token="<unk>", **common)),
         "words": lambda: (models.WordLevel(unk_token="<unk>"), trainers.WordLevelTrainer(**common)),
@@ -184,6 +188,7 @@ FAMILIES = {
         "memo",
         lambda: _trained("suffix", n.Sequence([n.NFD(), n.Lowercase(), n.StripAccents()]), p.Whitespace()),
     ),
+    "bert-bpe": ("memo", lambda: _trained("affixes", n.BertNormalizer(), p.BertPreTokenizer(), unk_token="<unk>")),
     "word-level": ("memo", lambda: _trained("words", n.Strip(), p.Sequence([p.WhitespaceSplit(), p.Punctuation()]))),
     "lowercase-bytes": ("memo", lambda: _trained("bytes", n.Sequence([n.NFKC(), n.Lowercase()]), _byte_level())),
     "t5": ("memo", lambda: _trained("unigram", n.NFKC(), p.Sequence([p.WhitespaceSplit(), p.Metaspace()]))),
