@@ -4,6 +4,8 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
+from weakref import WeakSet
 
 import numpy as np
 
@@ -20,7 +22,7 @@ from streamds.reading.shuffle_buffer import ShuffleBuffer, release_freed_memory
 from streamds.reading.subset import Subset
 from streamds.recipe.nodes import Source
 
-_MOST_THREADS = 4  # For a window that is being waited for. One that is read ahead takes one.
+_MOST_THREADS = 4  # For a window that is waited for, or is likely to be. Any other takes one.
 _IN_ORDER_BYTES = 8 << 20  # A window, if there is no shuffle.
 _FULL_PORTIONS = 8
 # A local window that is so small, and has lately been read so quickly, costs less to wait for than a thread does.
@@ -59,6 +61,8 @@ class SourceReader:
 class Fetcher:
     """Serves one lane's rising positions in one source, and reads the next window in the background."""
 
+    _holding_two_windows: ClassVar[WeakSet["Fetcher"]] = WeakSet()  # At most one in a process.
+
     def __init__(self, reader: SourceReader, epoch: int, lanes: int) -> None:
         self._reader, self._epoch, self._lanes = reader, epoch, lanes
         self._range = reader.source.windowed_rows
@@ -69,6 +73,7 @@ class Fetcher:
         self._windows: Windows | PartWindows
         self._current: ShuffleBuffer | None = None
         self._next: BackgroundTask[ShuffleBuffer] | None = None
+        self._is_behind = False  # Whether a window that was read ahead has had to be waited for.
         self._usual_wait = 0.0  # A moving average of the seconds taken by windows that were not read ahead.
         self.window_rows = reader.source.count if self._range else ENDLESS  # Of the latest window, once there is one.
 
@@ -124,11 +129,12 @@ class Fetcher:
                 self._make_room_and_read_ahead(piece, self._current, position)
             return self._current
         was_reading, self._current = self._current is not None, None
+        if was_reading and self._next is not None and self._next.thread.is_alive():
+            self._is_behind = True
         window, self._next = self._next.result() if self._next else None, None
         if window is None or position >= window.stop:
-            threads = min(cores_per_rank(), _MOST_THREADS)
             wanted, began = self._windows.at(position), time.perf_counter()
-            window = ShuffleBuffer(self._stored, wanted, threading.Event(), threads)
+            window = ShuffleBuffer(self._stored, wanted, threading.Event(), _most_threads())
             self._usual_wait += (time.perf_counter() - began - self._usual_wait) / 4
         self._current, self.window_rows = window, window.stop - window.start
         release_freed_memory(window)
@@ -140,17 +146,30 @@ class Fetcher:
 
     def _make_room_and_read_ahead(self, piece: Piece, window: ShuffleBuffer, position: int) -> None:
         """The next window waits until most of a large one is used and freed, so that two are never held whole."""
-        if piece.shuffle is not None and window.size * min(len(self._reader.infos), _FULL_PORTIONS) > _LARGE_BYTES:
+        is_large = window.size * min(len(self._reader.infos), _FULL_PORTIONS) > _LARGE_BYTES
+        if piece.shuffle is not None and is_large and not self._may_hold_two_windows():
             if window.stop - position > _LEFT_AT_READ_AHEAD * (window.stop - window.start):
                 return
             window.drop_before(position)
         self._read_ahead(window.stop)
 
+    def _may_hold_two_windows(self) -> bool:
+        """A network that has kept the loop waiting needs more time. Only one lane gets it, to bound the memory."""
+        if self._is_behind and not self._reader.source.reader.is_local and not self._holding_two_windows:
+            self._holding_two_windows.add(self)
+        return self in self._holding_two_windows
+
     def _read_ahead(self, position: int) -> None:
         stored, windows = self._stored, self._windows
-        self._next = BackgroundTask(lambda stop: ShuffleBuffer(stored, windows.at(position), stop))
+        threads = _most_threads() if self._is_behind and self not in self._holding_two_windows else 1
+        self._next = BackgroundTask(lambda stop: ShuffleBuffer(stored, windows.at(position), stop, threads))
 
     def close(self) -> None:
         if self._next is not None:
             self._next.stop.set()
         self._current = self._next = None
+        self._holding_two_windows.discard(self)
+
+
+def _most_threads() -> int:
+    return min(cores_per_rank(), _MOST_THREADS)

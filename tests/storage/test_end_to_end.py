@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 
 import streamds as sds
+from streamds.reading import prefetch
 from streamds.storage import Store
 from tests.servers.proxy import FAULTS, Rule
 from tests.servers.stores import S3_KEY, S3_SECRET
@@ -171,3 +172,18 @@ def test_a_dataset_behind_a_signed_url(web):
     dataset = sds.open(f"{web.url}?signature=opensesame")
     assert numbers(pickle.loads(pickle.dumps(dataset))) == list(range(100))
     assert "opensesame" not in repr(dataset) + json.dumps(loader(dataset).state_dict())
+
+
+def test_one_lane_that_waits_for_the_network_reads_ahead_sooner(remote, monkeypatch):
+    def two_lanes(dataset):
+        return sds.Loader(dataset.shuffle(buffer=300).batch(50), format="numpy", lanes=2)
+
+    reference = epoch(two_lanes(published(remote)))
+    monkeypatch.setattr(prefetch, "_LARGE_BYTES", 0)
+    monkeypatch.setattr("streamds.plan.flows.read.SPAN_ROWS", 50)
+    remote.proxy.set(delay=0.3)
+    batches, holders = [], set()
+    for batch in two_lanes(opened(remote)):
+        batches.append(batch)
+        holders.add(len(prefetch.Fetcher._holding_two_windows))
+    assert epoch(batches) == reference and holders == {0, 1}
