@@ -9,19 +9,38 @@ import pyarrow as pa
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     """Where each list starts, and where the last one ends."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
+    np.add.accumulate(lengths, dtype=np.int64, out=offsets[1:])
     return offsets
 
 
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """``arange(start, start + length)`` for each pair, joined."""
     offsets = offsets_of(lengths)
-    return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+    joined = (starts - offsets[:-1]).repeat(lengths)
+    joined += np.arange(offsets[-1])
+    return joined
 
 
 def as_lists(offsets: np.ndarray, items: pa.Array, is_null: pa.Array | None = None) -> pa.LargeListArray:
     """The Arrow lists ``items[offsets[i]:offsets[i + 1]]``, with no copy."""
     return pa.LargeListArray.from_arrays(offsets, items, mask=is_null)  # type: ignore[call-overload]
+
+
+def list_offsets(lists: pa.ListArray | pa.LargeListArray) -> np.ndarray:
+    """A view of where each list starts among ``lists.values``. A null list may cover some of them.
+
+    Arrow's own functions release the GIL. Winning it back from a busy thread takes far longer than they do.
+    """
+    if not len(lists):
+        return np.zeros(1, np.int64)
+    dtype = np.dtype(np.int32 if isinstance(lists, pa.ListArray) else np.int64)
+    return np.frombuffer(memoryview(lists.buffers()[1] or b""), dtype, len(lists) + 1, lists.offset * dtype.itemsize)
+
+
+def items_of(lists: pa.ListArray | pa.LargeListArray) -> pa.Array:
+    """The items of lists that are not null, with no copy."""
+    offsets = list_offsets(lists)
+    return lists.values.slice(offsets[0], offsets[-1] - offsets[0])
 
 
 class Ragged(NamedTuple):
@@ -35,15 +54,15 @@ class Ragged(NamedTuple):
         """View an Arrow list array that has no nulls."""
         if not isinstance(lists, pa.ListArray | pa.LargeListArray):
             return cls.from_arrow(lists.cast(pa.large_list(lists.type.value_type)))
-        offsets = lists.offsets.to_numpy().astype(np.int64)
-        return cls(lists.flatten().to_numpy(zero_copy_only=False), offsets - offsets[0])
+        offsets = list_offsets(lists)
+        return cls(items_of(lists).to_numpy(zero_copy_only=False), np.subtract(offsets, offsets[0], dtype=np.int64))
 
     def to_arrow(self) -> pa.LargeListArray:
         return as_lists(self.offsets, pa.array(self.values))
 
     @property
     def lengths(self) -> np.ndarray:
-        return np.diff(self.offsets)
+        return self.offsets[1:] - self.offsets[:-1]
 
     def cut(self, starts: np.ndarray, lengths: np.ndarray) -> "Ragged":
         """New lists, each ``lengths[i]`` values from flat position ``starts[i]``."""

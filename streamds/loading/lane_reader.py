@@ -1,7 +1,7 @@
 """One lane's items as one rank needs them: by number, a little ahead, and with the cursor at any of them.
 
 A flow yields *chunks*, whose batches are not yet padded. They are held until the training loop is past them, since a
-state may ask for the cursor inside one. This rank's items are *assembled* from a chunk a few dozen at a time.
+state may ask for the cursor inside one. This rank's items are *assembled* from a chunk many at a time.
 """
 
 import threading
@@ -23,10 +23,13 @@ from streamds.plan.chunk import Chunk
 from streamds.plan.lane import Lane
 from streamds.reading.background import BackgroundTask
 from streamds.recipe.counters import Counters
+from streamds.stages.batch.batch import Batch
 from streamds.waiting import Wait, where_thread_stands
 
-_BATCHES_AT_ONCE = 64
-_ROWS_AT_ONCE = 2048
+# Each assembly has a fixed cost, so as many batches are made at once as fill a processor's cache, within these bounds.
+_ASSEMBLED_BYTES = 4 << 20
+_FEWEST_BATCHES, _MOST_BATCHES = 16, 256
+_ROWS_AT_ONCE = 8192
 _SLOW_LOOP_SECONDS = 0.015  # If the loop spends this long on a chunk, the next is prepared meanwhile.
 _PATIENCE_SECONDS = 1.0
 _CHUNK_BYTES = 1 << 18  # Added to each kept chunk's size, so that many small ones are bounded too.
@@ -65,6 +68,7 @@ class LaneReader:
         self._floor = 0  # Items before this will not be asked for again.
         self._assembled: _Assembled | None = None
         self._assembled_ahead: _Assembled | None = None
+        self._batches_at_once = _FEWEST_BATCHES
         self._ahead: BackgroundTask[_Prepared] | None = None  # While it runs, it alone uses ``_chunks`` and workers.
         self._last_read_at = inf
         self._early: list[tuple[int, Chunk]] = []  # The lane's first chunks, kept for filler.
@@ -216,8 +220,11 @@ class LaneReader:
     def _assemble(self, chunk: Chunk, first: int, number: int) -> _Assembled:
         """This rank's items from ``number`` on, out of a chunk that begins with item ``first``."""
         own = range((number - first) // self._spacing, len(chunk), self._stride // self._spacing)
-        span, bounds = chunk.pick(own[: _ROWS_AT_ONCE if chunk.bounds is None else _BATCHES_AT_ONCE])
+        span, bounds = chunk.pick(own[: _ROWS_AT_ONCE if chunk.bounds is None else self._batches_at_once])
         made = first_items(self._run.items, span, bounds, self._lane.counters, self._run.limits.skip_errors)
+        if isinstance(batch := made.items[0], Batch):
+            size = sum(value.nbytes for value in batch.values() if isinstance(value, np.ndarray))
+            self._batches_at_once = min(max(_ASSEMBLED_BYTES // (size or 1), _FEWEST_BATCHES), _MOST_BATCHES)
         return _Assembled(number, *made)
 
     def _waiting(self, what: str) -> Wait:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import Column, ListArray
 from streamds.columns.paths import read_lists
-from streamds.columns.ragged import Ragged, offsets_of
+from streamds.columns.ragged import Ragged, list_offsets, offsets_of
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.recipe.traits import Traits
@@ -47,8 +47,10 @@ def list_lengths(column: Column) -> np.ndarray:
         return np.fromiter((len(value) if _is_sequence(value) else 0 for value in column), np.int64, len(column))
     if not isinstance(column, ListArray):
         return np.zeros(len(column), np.int64)
-    lengths = pc.list_value_length(column)
-    return (lengths.fill_null(0) if lengths.null_count else lengths).to_numpy().astype(np.int64)
+    if column.null_count or isinstance(column, pa.FixedSizeListArray):
+        return pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64)
+    offsets = list_offsets(column)
+    return np.subtract(offsets[1:], offsets[:-1], dtype=np.int64)
 
 
 def flattened(column: Column) -> tuple[Column, np.ndarray]:
@@ -73,7 +75,8 @@ def id_counts(column: Column) -> np.ndarray:
 
 
 def _has_nulls(lists: ListArray) -> bool:
-    return bool(lists.null_count or lists.flatten().null_count)
+    # ``values`` is at hand at no cost, but it also holds the items of lists that were sliced off.
+    return bool(lists.null_count or (lists.values.null_count and lists.flatten().null_count))
 
 
 def read_ids(span: Span, name: str, user: str) -> Ragged:

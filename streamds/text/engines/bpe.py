@@ -102,7 +102,7 @@ class Gigatoken(Engine):
             guarded |= rows_holding(ids.values >= self._reference.vocab_size, ids.offsets)
 
         # In most text little is beyond ASCII, and one look at that clears all the rows.
-        beyond_ascii = pa.array([data[data > 0x7F].tobytes()], pa.large_string())
+        beyond_ascii = pa.array([data.compress(data > 0x7F).tobytes()], pa.large_string())
         if matches(beyond_ascii, setup.guard_beyond_ascii)[0]:
             guarded |= matches(texts, setup.guard_beyond_ascii)
         rows = []

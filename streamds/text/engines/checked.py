@@ -161,7 +161,10 @@ def _probe(engine: Engine, reference: Reference, with_ends: bool) -> None:
     expected = {}
     for text in probes(reference):
         with contextlib.suppress(StreamdsError):  # A model with no token for the unknown fails on many.
-            expected[text] = _expected(reference, text, with_ends)
+            expected[text] = [reference.ids_of(text)]
+    if with_ends:
+        located = reference.encode_with_ends(_column(*expected))
+        expected = {text: _found(row, *located) for row, text in enumerate(expected)}
     ids, guarded, *places = (engine.encode_with_ends if with_ends else engine.encode)(_column(*expected))
     for row, text in enumerate(expected):
         if not guarded[row] and (difference := _difference(_found(row, ids, *places), expected[text])):
