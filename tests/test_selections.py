@@ -228,3 +228,19 @@ def test_rows_in_file_order_are_read_in_windows_and_keep_their_numbers(stored):
     batch = next(iter(loader))
     assert [row for _, row in batch.rows] == batch["id"].tolist()
     assert len({row // 16 for _, row in batch.rows}) < 8  # A window of 40 chosen rows has about five blocks.
+
+
+@pytest.mark.parametrize("choose", [lambda rows: rows[-30:], lambda rows: rows.permute(1)[:30]])
+def test_indexes_are_those_of_the_version_that_a_state_goes_on_with(tmp_path, choose):
+    def loader():
+        return sds.Loader(choose(sds.open(tmp_path)).map(lambda row, index: {"index": index}, with_indices=True))
+
+    sds.convert([{"n": n} for n in range(50)], tmp_path)
+    first = loader()
+    rows = iter(first)
+    next(rows)
+    state, rest = first.state_dict(), list(rows)
+    sds.convert([{"n": n} for n in range(50, 70)], tmp_path, mode="append")
+    resumed = loader()
+    resumed.load_state_dict(state)
+    assert list(resumed) == rest and [row["index"] for row in rest] == list(range(1, 30))

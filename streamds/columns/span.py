@@ -32,6 +32,7 @@ class SourceInfo(NamedTuple):
     url: str  # Safe to print.
     fingerprint: str  # Of the split's contents.
     files: FileMap | None = None  # For data that is read where it lies.
+    num_rows: int | None = None  # Of the version that is read, which after a resume may be an earlier one.
 
 
 @dataclass(frozen=True, slots=True)

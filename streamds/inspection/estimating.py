@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streamds.columns.bad_rows import faults_of, sound_rows
-from streamds.columns.span import ROW, SLOT, SOURCE, SourceInfo, Span
+from streamds.columns.span import ROW, SLOT, SOURCE, Span
 from streamds.hashing import permutation
 from streamds.inspection.sampling import VARIATIONS, Sample, Sampler
 from streamds.inspection.tracing import Silent
@@ -110,10 +110,7 @@ class Estimator:
     def __init__(self, node: Node, rows: int, size: int) -> None:
         self._sources = sources_of(node)
         self._numbers = {name: number for number, name in enumerate(self._sources)}
-        self._infos = tuple(
-            SourceInfo(name, each.reader.url, each.reader.fingerprint, each.reader.file_map)
-            for name, each in self._sources.items()
-        )
+        self._infos = tuple(source.info(name) for name, source in self._sources.items())
         self._rows, self._size = rows // len(self._sources), size // len(self._sources)
         self._identities = any(stage.needs_identities for stage in stages_of(node))
         self.counts = np.zeros((1 + VARIATIONS, len(self._sources)))  # Each source's rows.

@@ -10,7 +10,6 @@ from functools import partial, reduce
 from typing import Literal
 
 from streamds.columns.expressions import Condition
-from streamds.columns.span import SourceInfo
 from streamds.errors import StreamdsError
 from streamds.format import IDENTITY, PartReader
 from streamds.hashing import derive
@@ -85,10 +84,7 @@ class Plan:
     def __init__(self, node: Node, lanes: int, wanted: Wanted = None, identities: bool = False) -> None:
         self.node, self.lanes = node, lanes
         self.sources = sources_of(node)
-        self.infos = tuple(
-            SourceInfo(name, source.reader.url, source.reader.fingerprint, source.reader.file_map)
-            for name, source in self.sources.items()
-        )
+        self.infos = tuple(source.info(name) for name, source in self.sources.items())
         self.shares: dict[str, Callable[[int], float]] = {}  # What is asked of each source, by global batch.
         self.batching: BatchStage | None = None
         self._numbers = {name: number for number, name in enumerate(self.sources)}

@@ -8,6 +8,7 @@ from typing import SupportsIndex
 import numpy as np
 
 from streamds.arguments import describe_size, whole_number
+from streamds.columns.span import ROW, SOURCE, Span
 from streamds.errors import RowOutOfRange, StreamdsError
 from streamds.forking import cached_property
 from streamds.format import PartReader
@@ -63,6 +64,8 @@ class RowIndex:
 
     def __init__(self, node: Node) -> None:
         self._source = None if is_mixed(node) else sources_of(node)[""]
+        # By the split's size: the dataset's row numbers in it, sorted, and the first place of each.
+        self._places: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         for source in sources_of(node).values():
             reader = source.reader
             if isinstance(reader, PartReader) and (self._source is None or reader.stored_size > _MOST_NUMBERED):
@@ -72,15 +75,21 @@ class RowIndex:
                     "them first, or put map before mix."
                 )
 
-    def of(self, rows: np.ndarray) -> list[int]:
-        """The indexes of the rows that have these numbers in their split."""
+    def of(self, span: Span) -> list[int]:
+        rows = span.marks[:, ROW]
         if self._source is None:
             return rows.tolist()
         if isinstance(self._source.reader, PartReader):
             return np.searchsorted(self._counted, rows).tolist()
-        if (adjacent := self._source.selection.contiguous(self._source.reader.num_rows)) is not None:
+        # What a selection such as ``[-100:]`` holds depends on the version that is read.
+        total = span.sources[span.marks[0, SOURCE]].num_rows or self._source.reader.num_rows
+        selection = self._source.selection
+        if (adjacent := selection.contiguous(total)) is not None:
             return (rows - adjacent.start).tolist()
-        selected, places = self._places
+        if total not in self._places:
+            chosen = selection.rows(total, np.arange(selection.count(total)), epoch=0)
+            self._places[total] = np.unique(chosen, return_index=True)
+        selected, places = self._places[total]
         return places[np.searchsorted(selected, rows)].tolist()
 
     @cached_property
@@ -89,10 +98,3 @@ class RowIndex:
         assert self._source is not None
         assert isinstance(self._source.reader, PartReader)
         return np.concatenate(list(self._source.reader.row_numbers()))
-
-    @cached_property
-    def _places(self) -> tuple[np.ndarray, np.ndarray]:
-        """The dataset's row numbers in the split, sorted, and the first place of each."""
-        assert self._source is not None
-        rows = self._source.selection.rows(self._source.reader.num_rows, np.arange(self._source.count), epoch=0)
-        return np.unique(rows, return_index=True)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
+from streamds.columns.span import SourceInfo
 from streamds.errors import StreamdsError
 from streamds.format import PartReader, SplitReader
 from streamds.order.selection import Selection
@@ -29,6 +30,12 @@ class Source:
         label_names = {name: labels for name, labels in reader.label_names.items() if name in names or not complete}
         features = {name: feature for name, feature in reader.features.items() if name in names or not complete}
         return cls(reader, Traits(names, complete, label_names=label_names, features=features), Selection())
+
+    def info(self, task: str) -> SourceInfo:
+        """What spans know of this source."""
+        reader = self.reader
+        rows = None if isinstance(reader, PartReader) else reader.num_rows  # Those would have to be read for it.
+        return SourceInfo(task, reader.url, reader.fingerprint, reader.file_map, rows)
 
     @property
     def count(self) -> int:

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from streamds.arguments import describe_size, distinct_names, whole_number
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import ABSENT, Column
-from streamds.columns.span import HIDDEN, ROW, Span
+from streamds.columns.span import HIDDEN, Span
 from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
 from streamds.recipe.indexing import RowIndex
@@ -161,7 +161,7 @@ class Map(_OnRows):
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         function = partial(self.merging.call, self.function) if self.merging.removed else self.function
         if self.merging.index is not None:
-            function = partial(_with_index, function, iter(self.merging.index.of(span.marks[:, ROW])))
+            function = partial(_with_index, function, iter(self.merging.index.of(span)))
         results: list[Any] = self._call(span, function)
         names, added = self._names(results, span, None), {}
         for name in names:
@@ -264,7 +264,7 @@ class MapBatches(RowStage):
     def _call(self, span: Span) -> Mapping[str, object]:
         where = f"the {len(span)} rows that begin with {span.locate(0)}"
         batch = {name: cols.with_nulls(span.columns[name]) for name in span.visible}
-        indices = [] if self.merging.index is None else [self.merging.index.of(span.marks[:, ROW])]
+        indices = [] if self.merging.index is None else [self.merging.index.of(span)]
         try:
             result = self.merging.call(self.function, batch, *indices)
         except Exception as error:
