@@ -78,6 +78,13 @@ def test_every_layout_of_a_chat_gives_the_same_lines():
 def test_texts_share_their_beginning_but_not_the_space_before_a_word():
     assert lines([{"chosen": "It is blue", "rejected": "It is red"}], None) == [("It is", " blue$"), ("It is", " red$")]
     assert lines([{"chosen": "ab", "rejected": "abc"}], None) == [("a", "b$"), ("a", "bc$")]
+    assert lines([{"text": "alone"}], None, ["text"]) == [("", "alone$")]
+
+
+def test_a_key_that_is_null_on_one_side_does_not_end_the_shared_turns():
+    wholes = {"chosen": chat("a", "b"), "rejected": chat("a", "c")}
+    with_nulls = wholes | {"chosen": [message | {"name": None} for message in wholes["chosen"]]}
+    assert lines([with_nulls], None) == lines([wholes], None)
 
 
 def test_texts_and_chats_may_share_a_column():
