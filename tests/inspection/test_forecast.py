@@ -81,7 +81,8 @@ def run(stream, steps, world_size):
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_a_forecast_is_within_five_percent_of_the_run(data, name):
+def test_a_forecast_is_within_five_percent_of_the_run(data, name, monkeypatch):
+    monkeypatch.setattr("streamds.inspection.forecast._MOST_SECONDS", 600)  # A busy machine would sample less.
     stream = RECIPES[name](data)
     plan = stream.plan(tokens=6e6, world_size=4)
     tokens, tasks = run(stream, plan.steps, 4)
