@@ -56,6 +56,8 @@ def choose_split(url: str, splits: Sequence[str], split: str | None) -> str:
     name = split if split is not None else splits[0] if len(splits) == 1 else "train"
     if name not in splits:
         advice = "Choose one with split=. " if split is None else ""
+        if set(name) & set("[+"):
+            advice = "Open a whole split, then slice it as in ds[:100], or join several with sds.concat. "
         raise StreamdsError(f"{url} has no split {name!r}. {advice}{suggest(name, splits)}")
     return name
 

@@ -200,6 +200,8 @@ def _explain_absence(store: Store) -> str:
         if os.path.exists(store.url):
             return f"{absent}: it {'is a file' if os.path.isfile(store.url) else f'has no {POINTER}'}. {convert}"
         if not glob.has_magic(store.url):
-            return f"{absent}: no such folder. Check the path."
+            return (
+                f"{absent}: no such folder. Check the path. For a dataset of the Hub, write hf://datasets/OWNER/NAME."
+            )
     advice = convert if glob.has_magic(store.url) else "Check the address."
     return f"{absent}: {POINTER} was not found there. {advice}"

@@ -151,8 +151,8 @@ def _require_targets_kept(traits: Traits, kept: Mapping[str, int], trains_on_all
 
 def _would_discard(name: str) -> StreamdsError:
     return StreamdsError(
-        f"pack would discard {name!r}, which says what to train on. Pack it along with keep=[{name!r}], "
-        "or drop it first."
+        f"pack would discard {name!r}, which says what to train on. Pack it along with keep=[{name!r}] "
+        "and use it in your loss, since it does not change the labels; or drop it first."
     )
 
 

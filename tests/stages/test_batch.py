@@ -399,3 +399,9 @@ def test_renamed_ids_and_labels_pad_as_before(style, padded):
     both = next(iter(rows.rename(input_ids="ids", labels="wanted").batch(2)))
     assert both["wanted"][0].tolist() == padded
     assert both["ids"].tolist() == next(iter(rows.batch(2)))["input_ids"].tolist()
+
+
+def test_a_part_of_a_column_cannot_be_dropped():
+    rows = sds.from_rows([{"about": {"kind": 1, "size": 2}}])
+    with pytest.raises(sds.StreamdsError, match="drop takes whole columns"):
+        rows.batch(2, group_by="about.kind", drop="about.kind")

@@ -115,6 +115,8 @@ class Batcher(BatchStage):
             for name in names if isinstance(names, Mapping | tuple) else ():
                 if not set(columns_of(name)) & set(known):
                     raise StreamdsError(f"{option} names {name!r}, but there is no such column. {suggest(name, known)}")
+                if option == "drop" and name not in known:
+                    raise StreamdsError(f"drop takes whole columns, but {name!r} is only a part of one.")
 
     def arguments(self) -> dict[str, object]:
         return {
