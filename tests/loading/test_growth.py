@@ -63,3 +63,9 @@ def test_a_rank_that_holds_much_memory_says_how_much(tmp_path, monkeypatch, capl
     assert not caplog.text
     next(iter(sds.Loader(stream, format="numpy", lanes=8)))
     assert "about 1.2 MiB of shuffle buffers for its 8 lanes" in caplog.text
+
+
+def test_a_first_row_takes_no_more_than_one_pass_over_a_small_task():
+    seen = []
+    rows = sds.from_rows([{"n": n} for n in range(3)]).repeat().filter(lambda row: not seen.append(row["n"]))
+    assert next(iter(rows)) == {"n": 0} and seen == [0, 1, 2]

@@ -38,9 +38,9 @@ class Pace:
 
     def __init__(self, row_size: float, pass_rows: int, room: float, runs_user_code: bool) -> None:
         self._most = int(max(1, min(SPAN_ROWS, SPAN_BYTES * room // row_size, SPAN_PASSES * pass_rows)))
-        self.rows = self.first = min(
-            FIRST_SPAN_ROWS if runs_user_code else int(FIRST_SPAN_BYTES * room // row_size) + 1, self._most
-        )
+        first = FIRST_SPAN_ROWS if runs_user_code else int(FIRST_SPAN_BYTES * room // row_size) + 1
+        # Each pass has a cost of its own, and a mixture that begins again and again may never use a second.
+        self.rows = self.first = min(first, max(pass_rows, 1), self._most)
 
     def learn(self, rows: int, seconds: float, made: Span | None) -> None:
         """Adjust to a span of so many ``rows``, which took ``seconds`` and gave ``made``."""
