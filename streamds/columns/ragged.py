@@ -37,12 +37,6 @@ def list_offsets(lists: pa.ListArray | pa.LargeListArray) -> np.ndarray:
     return np.frombuffer(memoryview(lists.buffers()[1] or b""), dtype, len(lists) + 1, lists.offset * dtype.itemsize)
 
 
-def items_of(lists: pa.ListArray | pa.LargeListArray) -> pa.Array:
-    """The items of lists that are not null, with no copy."""
-    offsets = list_offsets(lists)
-    return lists.values.slice(offsets[0], offsets[-1] - offsets[0])
-
-
 class Ragged(NamedTuple):
     """List ``i`` is ``values[offsets[i]:offsets[i + 1]]``. Offsets are int64, from 0 to ``len(values)``."""
 
@@ -55,7 +49,8 @@ class Ragged(NamedTuple):
         if not isinstance(lists, pa.ListArray | pa.LargeListArray):
             return cls.from_arrow(lists.cast(pa.large_list(lists.type.value_type)))
         offsets = list_offsets(lists)
-        return cls(items_of(lists).to_numpy(zero_copy_only=False), np.subtract(offsets, offsets[0], dtype=np.int64))
+        items = lists.values.slice(offsets[0], offsets[-1] - offsets[0])
+        return cls(items.to_numpy(zero_copy_only=False), np.subtract(offsets, offsets[0], dtype=np.int64))
 
     def to_arrow(self) -> pa.LargeListArray:
         return as_lists(self.offsets, pa.array(self.values))

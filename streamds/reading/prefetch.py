@@ -145,7 +145,7 @@ class Fetcher:
         return self._reader.source.reader.is_local and window.size <= _QUICK_BYTES and self._usual_wait < _QUICK_SECONDS
 
     def _make_room_and_read_ahead(self, piece: Piece, window: ShuffleBuffer, position: int) -> None:
-        """The next window waits until most of a large one is used and freed, so that two are never held whole."""
+        """The next window waits until most of a large one is used and freed, unless this lane may hold two."""
         is_large = window.size * min(len(self._reader.infos), _FULL_PORTIONS) > _LARGE_BYTES
         if piece.shuffle is not None and is_large and not self._may_hold_two_windows():
             if window.stop - position > _LEFT_AT_READ_AHEAD * (window.stop - window.start):

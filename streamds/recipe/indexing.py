@@ -76,6 +76,7 @@ class RowIndex:
                 )
 
     def of(self, span: Span) -> list[int]:
+        """The indexes of a span's rows."""
         rows = span.marks[:, ROW]
         if self._source is None:
             return rows.tolist()

@@ -18,6 +18,7 @@ from streamds.columns.ragged import as_lists, offsets_of, ranges
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.stages.ids import flattened, list_lengths
+from streamds.text.chat.messages import without_nulls
 
 
 class Examples(NamedTuple):
@@ -95,7 +96,7 @@ def as_texts(column: Column, span: Span, rows: np.ndarray) -> pa.LargeStringArra
 def _shared_length(wholes: Sequence[Sequence[object]]) -> int:
     """How many turns or characters are prompt: those that all have in common, short of the last of any."""
     if not isinstance(wholes[0], str):
-        wholes = [list(map(_without_nulls, whole)) for whole in wholes]
+        wholes = [[without_nulls(each) if isinstance(each, dict) else each for each in whole] for whole in wholes]
     elif len(wholes) == 1:  # A text on its own is all answer.
         return 0
     for length, items in enumerate(zip(*wholes, strict=False)):
@@ -103,11 +104,6 @@ def _shared_length(wholes: Sequence[Sequence[object]]) -> int:
             # A space belongs to the word after it, as it does in tokens.
             return length - 1 if length and wholes[0][length - 1] == " " else length
     return max(min(map(len, wholes)) - 1, 0)
-
-
-def _without_nulls(message: object) -> object:
-    """Parquet and Arrow give each message the keys of all others in its column, with nulls for values."""
-    return {key: value for key, value in message.items() if value is not None} if isinstance(message, dict) else message
 
 
 def read_examples(span: Span, prompt: str | None, completions: str | tuple[str, ...], user: str) -> Examples:

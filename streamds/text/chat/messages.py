@@ -115,7 +115,7 @@ def _message(stored: object, forms: Forms, notes: list[Note]) -> Message:
         raise ValueError(f"a message needs 'role' and 'content', or 'from' and 'value', but one is {stored!r:.80}")
     name, content = stored[keys[0]], stored.get(keys[1])
     role = _role(name, forms)
-    rest = {key: value for key, value in _without_nulls(stored).items() if key not in keys}
+    rest = {key: value for key, value in without_nulls(stored).items() if key not in keys}
     calls = _listed(rest.pop("tool_calls", None), "tool_calls")
     if forms.calls is not None or "function_call" not in forms.source:
         calls = calls or _listed(rest.pop("function_call", None), "a function_call")
@@ -156,11 +156,11 @@ def _is_part(stored: dict[str, object], forms: Forms) -> bool:
     """The records that a tool returns may also have a "type" or a "text", and their other fields must not be lost."""
     kind = stored.get("type")
     if not isinstance(kind, str):
-        return list(_without_nulls(stored)) == ["text"]
+        return list(without_nulls(stored)) == ["text"]
     return _MEDIA.fullmatch(kind) is not None or kind in stored or forms.names_role(kind)
 
 
-def _without_nulls(stored: dict[str, object]) -> dict[str, object]:
+def without_nulls(stored: dict[str, object]) -> dict[str, object]:
     """Formats with one schema for all records fill in nulls, where templates test for the key."""
     return {key: value for key, value in stored.items() if value is not None}
 
@@ -169,7 +169,7 @@ def _parts(stored: list[object], role: str, rest: Message, calls: list[object], 
     """The parts that stay content. Those that hold calls go to ``calls``, and reasoning to the ``rest``."""
     parts: list[object] = []
     for each in stored:
-        part = _without_nulls(each) if isinstance(each, dict) else {"type": "text", "text": each}
+        part = without_nulls(each) if isinstance(each, dict) else {"type": "text", "text": each}
         kind = str(part.get("type", "text"))
         text = next((part[key] for key in ("text", "value", kind) if key in part), None)
         if kind == "tool_call" and text is not None:
@@ -233,13 +233,13 @@ def _in_layout(stored: object, layouts: tuple[bool, ...]) -> dict[str, object]:
 
 
 def _call(stored: object, form: CallForm | None, notes: list[Note]) -> dict[str, object]:
-    call = _without_nulls(_in_layout(stored, form.layouts if form else ()))
+    call = without_nulls(_in_layout(stored, form.layouts if form else ()))
     function = call.get("function", call)
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError(f"a tool call needs a 'name' and 'arguments', but one is {stored!r:.80}")
     is_nested = function is not call
     if function.get("arguments") is None:
-        function = _with_arguments(_without_nulls(function))
+        function = _with_arguments(without_nulls(function))
     made = {**function, "arguments": _arguments(function, form or CallForm(), notes)}
     return {**call, "type": call.get("type", "function"), "function": made} if is_nested else made
 
