@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 from streamds.dataset import Dataset, concat, from_rows, open
 from streamds.errors import StreamdsError
 from streamds.habits import missing_from_package
-from streamds.inspection.column import Column
 from streamds.loader import Loader
 from streamds.mixing import mix
 from streamds.recipe_files import read_recipe
 from streamds.stages.batch.batch import Batch
 from streamds.storage import Cache, Retry
 from streamds.stream import Stream
+from streamds.tables.column import Column
 from streamds.text.templates.files import read_templates
 from streamds.writing import Writer, convert, index
 

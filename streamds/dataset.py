@@ -11,17 +11,13 @@ import pyarrow as pa
 from streamds.arguments import column_names, whole_number
 from streamds.columns.span import Span
 from streamds.columns.values import MSGPACK, encode_rows
+from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError
 from streamds.execution.row_cache import RowCache
 from streamds.execution.run import RowsByNumber
-from streamds.forking import cached_property
 from streamds.format import PartReader, SplitReader, memory_split
 from streamds.habits import Splits, explain_arguments, explain_methods
 from streamds.ingest.opening import Opening
-from streamds.inspection import ranking
-from streamds.inspection.column import Column
-from streamds.inspection.rows import all_columns
-from streamds.inspection.scan import Scan
 from streamds.order.selection import Selection
 from streamds.recipe.indexing import positions, selected
 from streamds.recipe.nodes import Source, describe, sources_of, stages_of, with_sources
@@ -31,6 +27,10 @@ from streamds.stages.prompt.few_shot import ExampleSource
 from streamds.storage import Cache, Retry
 from streamds.storage.filesystems import as_url
 from streamds.stream import Stream
+from streamds.tables import ranking
+from streamds.tables.column import Column
+from streamds.tables.rows import all_columns
+from streamds.tables.scan import Scan
 
 _SAMPLE_ROWS = 32
 
@@ -297,6 +297,6 @@ def from_rows(rows: object) -> Dataset:
     """
     if isinstance(rows, list):
         return Dataset._of(memory_split(encode_rows(rows)))
-    from streamds.inspection.tables import read_into_memory, saved_rows
+    from streamds.tables.frames import read_into_memory, saved_rows
 
     return Dataset._of(read_into_memory(saved_rows(rows._recipe) if isinstance(rows, Stream) else rows))

@@ -16,9 +16,7 @@ from numpy.typing import DTypeLike
 from streamds.arguments import distinct_names, whole_number
 from streamds.errors import StreamdsError, UnknownLength
 from streamds.habits import StreamType, explain_methods, missing_attribute
-from streamds.inspection.column import NOT_INDEXED, Column, column, column_in_brackets
 from streamds.inspection.reprs import describe_stream, never_failing
-from streamds.inspection.rows import first_columns
 from streamds.loader import Loader
 from streamds.recipe.indexing import indexed_source
 from streamds.recipe.nodes import Node, Recipe, followed_by, without_shuffles
@@ -32,6 +30,8 @@ from streamds.stages.ordering import Repeat, Shuffle, Skip, Take, points_out_see
 from streamds.stages.pack import pack_stage
 from streamds.stages.reshape import Drop, Rename, Select
 from streamds.stages.with_format import WithFormat
+from streamds.tables.column import NOT_INDEXED, Column, column, column_in_brackets
+from streamds.tables.rows import first_columns
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -641,7 +641,7 @@ class Stream(metaclass=StreamType):
         (1, b"text,n\\n'=1+1,-2\\n")
         """
         from streamds.ingest.exporting import export
-        from streamds.inspection.tables import saved_rows
+        from streamds.tables.frames import saved_rows
 
         return export(saved_rows(self._recipe), dest, format, raw, overwrite, storage_options)
 
@@ -653,25 +653,25 @@ class Stream(metaclass=StreamType):
         1
         """
         from streamds.dataset import Dataset
-        from streamds.inspection.tables import in_memory
+        from streamds.tables.frames import in_memory
 
         return Dataset._from(in_memory(self._recipe))
 
     def to_arrow(self) -> "pa.Table":
         """All rows as a table, with label names in its metadata: ``ds.to_arrow()``."""
-        from streamds.inspection.tables import to_arrow
+        from streamds.tables.frames import to_arrow
 
         return to_arrow(self._recipe)
 
     def to_pandas(self, *, label_names: bool = True) -> "pd.DataFrame":
         """All rows as a DataFrame: ``ds[:1000].to_pandas()``. Labels are categories, unless ``label_names=False``."""
-        from streamds.inspection.tables import to_pandas
+        from streamds.tables.frames import to_pandas
 
         return to_pandas(self._recipe, label_names)
 
     def to_polars(self, *, label_names: bool = True) -> "pl.DataFrame":
         """All rows as a DataFrame: ``ds[:1000].to_polars()``. Labels are Enums, unless ``label_names=False``."""
-        from streamds.inspection.tables import to_polars
+        from streamds.tables.frames import to_polars
 
         return to_polars(self._recipe, label_names)
 
@@ -708,13 +708,13 @@ class Stream(metaclass=StreamType):
         return describe_stream(self._recipe)._repr_html_()
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
-        from streamds.inspection.tables import arrow_stream
+        from streamds.tables.frames import arrow_stream
 
         return arrow_stream(self._recipe).__arrow_c_stream__(requested_schema)
 
     def __arrow_c_schema__(self) -> object:
         # Without this DuckDB goes by ``schema``, whose types for computed and untyped columns are not the stream's.
-        from streamds.inspection.tables import arrow_stream
+        from streamds.tables.frames import arrow_stream
 
         return arrow_stream(self._recipe).schema.__arrow_c_schema__()
 

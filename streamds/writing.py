@@ -206,8 +206,8 @@ class Writer:
 
 def _without_streams(source: object) -> object:
     """The source with each of our own streams as its rows, since conversion knows nothing of streams."""
-    from streamds.inspection.tables import saved_rows
     from streamds.stream import Stream
+    from streamds.tables.frames import saved_rows
 
     def plain(value: object) -> object:
         return saved_rows(value._recipe) if isinstance(value, Stream) else value

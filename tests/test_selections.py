@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import streamds as sds
-from streamds.inspection import ranking
 from streamds.order import selection
+from streamds.tables import ranking
 
 TEXTS = st.text("ab\0é", max_size=4) | st.text("ab", max_size=3).map(lambda end: "a long common beginning " + end)
 NEAR_THE_LIMIT = st.integers(2**63 - 5000, 2**63 - 1) | st.integers(-(2**63), -(2**63) + 5000)

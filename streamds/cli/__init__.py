@@ -8,8 +8,8 @@ from importlib import import_module
 import click
 
 from streamds.cli import flags
+from streamds.display.terminal import paragraphs, safe
 from streamds.errors import StreamdsError
-from streamds.inspection.terminal import paragraphs, safe
 
 COMMANDS = ("convert", "info", "head", "preview", "stats", "index", "export", "verify", "gc", "cache")
 INTERRUPTED = 130

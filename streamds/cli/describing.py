@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from streamds.arguments import describe_size
 from streamds.cli import flags
+from streamds.display.terminal import count, paragraphs, table, type_name
 from streamds.format import ColumnStatistics, PartReader, SplitReader, read_split
 from streamds.format.versions import require_index
-from streamds.inspection.terminal import count, paragraphs, table, type_name
 from streamds.storage import Store
 
 if TYPE_CHECKING:

@@ -7,13 +7,13 @@ from typing import Unpack
 import click
 
 from streamds.cli import shared
+from streamds.display.terminal import count, paragraphs
 from streamds.format import PartReader
 from streamds.ingest import exporting
 from streamds.ingest.opening import Opening
-from streamds.inspection.tables import saved_rows
-from streamds.inspection.terminal import count, paragraphs
 from streamds.recipe.nodes import Recipe, Source
 from streamds.storage import redact
+from streamds.tables.frames import saved_rows
 
 
 @click.command()

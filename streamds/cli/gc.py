@@ -7,8 +7,8 @@ import click
 
 from streamds.arguments import describe_size
 from streamds.cli import shared
+from streamds.display.terminal import count, paragraphs
 from streamds.ingest.journal import collect
-from streamds.inspection.terminal import count, paragraphs
 from streamds.storage import Store
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}

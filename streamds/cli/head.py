@@ -10,9 +10,9 @@ import click
 from streamds.cli import shared
 from streamds.dataset import Dataset
 from streamds.dataset import open as open_dataset
+from streamds.display.terminal import count, safe, spelled
 from streamds.ingest.exporting import json_encoder
 from streamds.inspection.page import INDENT, Field, Fields
-from streamds.inspection.terminal import count, safe, spelled
 
 # JSON lets these stand unescaped, but a terminal would obey them.
 _UNSAFE_IN_JSON = re.compile(r"[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")

@@ -11,10 +11,10 @@ import pyarrow as pa
 from streamds.cli import flags, shared
 from streamds.dataset import Dataset
 from streamds.dataset import open as open_dataset
+from streamds.display.terminal import safe
 from streamds.errors import StreamdsError
 from streamds.ingest.files import replacing
 from streamds.inspection.page import Page
-from streamds.inspection.terminal import safe
 from streamds.recipe_files import SUFFIXES, RecipeFile, suffix_of
 from streamds.stages.styles import STYLES
 from streamds.storage import redact

@@ -8,8 +8,8 @@ import click
 from streamds import format
 from streamds.arguments import describe_size
 from streamds.cli import shared
+from streamds.display.terminal import count, paragraphs
 from streamds.ingest.progress import ProgressBar
-from streamds.inspection.terminal import count, paragraphs
 from streamds.storage import Store
 
 

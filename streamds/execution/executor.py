@@ -9,14 +9,14 @@ from multiprocessing.context import BaseContext
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from streamds.columns.span import Span
+from streamds.concurrency.forking import cached_property
+from streamds.concurrency.waiting import Wait, where_thread_stands
 from streamds.cores import cores_per_rank
 from streamds.execution.threads import ThreadPool
 from streamds.execution.workers import DEFAULT_LIMITS, Limits, Outcome, WorkerPool, rows_of, run_job
-from streamds.forking import cached_property
 from streamds.plan.lane import Note
 from streamds.plan.pipeline import Inputs, Pipeline
 from streamds.recipe.counters import Counters
-from streamds.waiting import Wait, where_thread_stands
 
 if TYPE_CHECKING:
     from streamds.text import Tokenizer

@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from streamds.concurrency.background import BackgroundTask
+from streamds.concurrency.forking import new_lock
 from streamds.execution.workers import Outcome
-from streamds.forking import new_lock
-from streamds.reading.background import BackgroundTask
 
 
 class ThreadPool:

@@ -26,13 +26,13 @@ import numpy as np
 
 from streamds.columns.bad_rows import Failure
 from streamds.columns.span import Span
+from streamds.concurrency.forking import free_output_streams
+from streamds.concurrency.waiting import Wait
 from streamds.errors import StreamdsError, notice, starting_workers
 from streamds.execution.messages import Message, decode, encode, receive, send
 from streamds.execution.status import StatusReader, StatusWriter
-from streamds.forking import free_output_streams
 from streamds.plan.pipeline import Inputs, Pipeline
 from streamds.recipe.counters import Counters
-from streamds.waiting import Wait
 
 ATTEMPTS = 3
 _START_SECONDS = 300.0  # A spawned worker has this long to import the user's script, whatever the timeout.

@@ -11,8 +11,8 @@ from streamds.arguments import whole_number
 from streamds.columns.extensions import ALL_ABSENT
 from streamds.columns.ragged import offsets_of
 from streamds.columns.values import absent_array
+from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError, suggest
-from streamds.forking import cached_property
 from streamds.format.arrow_shards import ArrowTable
 from streamds.format.commit import read_contents
 from streamds.format.documents import TABLE, require, unseal, untrusted

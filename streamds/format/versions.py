@@ -15,11 +15,11 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
+from streamds.concurrency.threads import CONCURRENCY
 from streamds.errors import StreamdsError
 from streamds.format.documents import INDEX, TooNew, require, seal, unseal, untrusted
 from streamds.format.index import SplitEntry, SplitIndex
 from streamds.storage import Damaged, Denied, Entry, Missing, Store
-from streamds.storage.threads import CONCURRENCY
 
 FORMAT = 1
 POINTER = "streamds.json"

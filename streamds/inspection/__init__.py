@@ -1,1 +1,1 @@
-"""Looking at data: columns, tables, previews, profiles, and how they are shown."""
+"""Looking at data: previews, profiles and forecasts, and how they are shown."""

@@ -8,12 +8,12 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 from streamds.arguments import whole_number
+from streamds.display.terminal import count
 from streamds.errors import StreamdsError, UnknownLength
 from streamds.inspection.estimating import Amounts, Estimator, ratio
 from streamds.inspection.lengths import percent
 from streamds.inspection.page import Block, Note, Page, Table
 from streamds.inspection.sampling import VARIATION, VARIATIONS
-from streamds.inspection.terminal import count
 from streamds.plan.planner import Plan
 from streamds.recipe.nodes import Node, sources_of, walk
 

@@ -6,8 +6,8 @@ from typing import Literal
 
 import numpy as np
 
+from streamds.display.terminal import screen_width
 from streamds.inspection.page import Block, Note, Table, bar, escaped
-from streamds.inspection.terminal import screen_width
 
 Unit = Literal["tokens", "characters", "items"]
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from streamds.inspection import terminal
-from streamds.inspection.terminal import safe
+from streamds.display import terminal
+from streamds.display.terminal import safe
 
 Field = tuple[str, str | list[str]]  # A name, and a text or tokens.
 

@@ -12,11 +12,11 @@ from streamds.arguments import whole_number
 from streamds.columns.arrays import ABSENT
 from streamds.columns.span import ROW, SOURCE, Span
 from streamds.columns.values import decode_values
+from streamds.display.terminal import count, spelled
+from streamds.display.thumbnails import thumbnails
 from streamds.execution import run
 from streamds.format import PartReader
 from streamds.inspection.page import Block, Field, Fields, Note, Page, Pictures, Section
-from streamds.inspection.terminal import count, spelled
-from streamds.inspection.thumbnails import thumbnails
 from streamds.inspection.tracing import Lost, Silent, before_batching, trace_columns, traced, traits_along
 from streamds.reading.block_cache import BlockCache
 from streamds.reading.parts import stored_row

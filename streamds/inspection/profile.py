@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from streamds.display.terminal import count
 from streamds.inspection.forecast import Forecast
 from streamds.inspection.lengths import Lengths, percent
 from streamds.inspection.page import Block, Field, Fields, Note, Page, Section, Table
-from streamds.inspection.terminal import count
 
 _MOST_LABELS = 20
 _ADVICE = {"read": "Reading fewer columns may help.", "pack": "", "batch": "", "shuffle": ""}

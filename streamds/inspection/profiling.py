@@ -18,7 +18,6 @@ from streamds.columns.span import HIDDEN, SOURCE, Span
 from streamds.columns.values import decode_values
 from streamds.errors import StreamdsError
 from streamds.execution import run
-from streamds.inspection import cells
 from streamds.inspection.lengths import Lengths, Unit
 from streamds.inspection.profile import Profile
 from streamds.inspection.reprs import steps
@@ -36,6 +35,7 @@ from streamds.stages.ids import is_present
 from streamds.stages.ordering import Shuffle, Take
 from streamds.stages.provenance import task_totals
 from streamds.storage.filesystems import scheme_of
+from streamds.tables import cells
 
 _MOST_ROWS = 100_000  # In a sample that is given in bytes.
 _BATCHES_AT_ONCE = 32

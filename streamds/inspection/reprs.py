@@ -5,16 +5,16 @@ from functools import wraps
 from typing import TypeVar
 
 from streamds.arguments import describe_size
+from streamds.display.terminal import count, type_name
 from streamds.format import PartReader
 from streamds.inspection.page import Block, Field, Fields, Note, Page, Plain, Table
-from streamds.inspection.scan import stored_column
-from streamds.inspection.terminal import count, type_name
 from streamds.order.selection import Permutation
 from streamds.recipe.indexing import indexed_source
 from streamds.recipe.nodes import Mix, Node, Recipe, Source, Step, batching_of, walk
 from streamds.recipe.stage import RowStage
 from streamds.recipe.trace import shortened
 from streamds.storage import redact
+from streamds.tables.scan import stored_column
 
 _MOST_LISTED = 30
 _DEFAULTS = {"side": "right", "multiple_of": 1, "too_long": "error", "by": "rows", "until": "all"}

@@ -12,9 +12,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from streamds.concurrency.waiting import Wait
 from streamds.errors import StreamdsError
 from streamds.loading.ranks import RankInfo, can_reach, torch_distributed
-from streamds.waiting import Wait
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

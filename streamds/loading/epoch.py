@@ -17,10 +17,10 @@ from typing import NamedTuple
 
 from streamds.columns.bad_rows import BadRow
 from streamds.columns.span import Span
+from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError, notice
 from streamds.execution.items import Faulty
 from streamds.execution.run import Run
-from streamds.forking import cached_property
 from streamds.loading.agreement import Agreement
 from streamds.loading.lane_reader import LaneReader
 from streamds.loading.memory import note_memory

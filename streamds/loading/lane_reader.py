@@ -15,16 +15,16 @@ from typing import NamedTuple
 import numpy as np
 
 from streamds.columns.span import Span
+from streamds.concurrency.background import BackgroundTask
+from streamds.concurrency.waiting import Wait, where_thread_stands
 from streamds.errors import StreamdsError
 from streamds.execution.items import first_items
 from streamds.execution.run import Run
 from streamds.loading.state import Bookmark
 from streamds.plan.chunk import Chunk
 from streamds.plan.lane import Lane
-from streamds.reading.background import BackgroundTask
 from streamds.recipe.counters import Counters
 from streamds.stages.batch.batch import Batch
-from streamds.waiting import Wait, where_thread_stands
 
 # Each assembly has a fixed cost, so as many batches are made at once as fill a processor's cache, within these bounds.
 _ASSEMBLED_BYTES = 4 << 20

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError
-from streamds.forking import cached_property
 from streamds.order.lanes import Cut
 from streamds.order.quotas import ENDLESS, Schedule, quotas
 from streamds.order.routes import Interleaving, Passes, Piece, Place, Portions, Route, Stretch, Turn

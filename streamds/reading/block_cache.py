@@ -8,7 +8,7 @@ import pyarrow as pa
 from cachetools import LRUCache
 
 from streamds.columns.ragged import offsets_of
-from streamds.forking import brief_lock
+from streamds.concurrency.forking import brief_lock
 from streamds.format import Run, SplitReader
 
 CACHE_BYTES = 128 << 20  # Of decoded blocks, for access by row number.

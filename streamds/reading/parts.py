@@ -16,13 +16,13 @@ import pyarrow as pa
 from streamds.columns.extensions import ALL_ABSENT
 from streamds.columns.ragged import offsets_of
 from streamds.columns.values import absent_array
-from streamds.forking import cached_property
+from streamds.concurrency.background import BackgroundTask
+from streamds.concurrency.forking import cached_property
 from streamds.format.parts import RECORD_BITS, Parsed, PartReader, Segment
 from streamds.format.schema import conform, unify_schemas
 from streamds.hashing import derive, permutation
 from streamds.order.parts import WHOLE, Share, deal, pass_key
 from streamds.order.windows import SourceShuffle
-from streamds.reading.background import BackgroundTask
 from streamds.reading.block_cache import Arrays
 from streamds.reading.shuffle_buffer import WindowColumn
 

@@ -10,13 +10,13 @@ from weakref import WeakSet
 import numpy as np
 
 from streamds.columns.span import SourceInfo, Span
+from streamds.concurrency.background import BackgroundTask
 from streamds.cores import cores_per_rank
 from streamds.hashing import derive, permute
 from streamds.order.parts import PartWindows
 from streamds.order.quotas import ENDLESS
 from streamds.order.routes import Piece, Turn
 from streamds.order.windows import Windows
-from streamds.reading.background import BackgroundTask
 from streamds.reading.block_cache import BlockCache
 from streamds.reading.shuffle_buffer import ShuffleBuffer, release_freed_memory
 from streamds.reading.subset import Subset

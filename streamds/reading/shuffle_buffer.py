@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from streamds.columns.ragged import offsets_of
+from streamds.concurrency.background import BackgroundTask
 from streamds.order.windows import Window
-from streamds.reading.background import BackgroundTask
 from streamds.reading.block_cache import Arrays, BlockCache, gather
 from streamds.reading.subset import Subset
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from streamds.arguments import describe_size, whole_number
 from streamds.columns.span import ROW, SOURCE, Span
+from streamds.concurrency.forking import cached_property
 from streamds.errors import RowOutOfRange, StreamdsError
-from streamds.forking import cached_property
 from streamds.format import PartReader
 from streamds.recipe.nodes import Node, Recipe, Source, Step, is_mixed, sources_of, with_sources
 from streamds.recipe.stage import RowStage

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from streamds.columns.paths import columns_of
+from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError, suggest
-from streamds.forking import cached_property
 from streamds.recipe.style import INPUT_IDS, LABELS, Side, Style
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ import pyarrow as pa
 from streamds.arguments import whole_number
 from streamds.columns.ragged import Ragged, offsets_of, ranges
 from streamds.columns.span import Span
+from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError
-from streamds.forking import cached_property
 from streamds.hashing import below, scramble, uniform
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import RowStage, Wanted

@@ -9,11 +9,11 @@ from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 
-from streamds.forking import Lock, new_lock
+from streamds.concurrency.forking import Lock, new_lock
+from streamds.concurrency.threads import PerProcess
 from streamds.storage.faults import Fault, Kind, diagnose
 from streamds.storage.filesystems import filesystem
 from streamds.storage.retry import interruptible
-from streamds.storage.threads import PerProcess
 
 Count = Callable[..., None]  # Adds to a store's stats, as in count(requests=1).
 

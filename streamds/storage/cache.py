@@ -21,10 +21,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from streamds.arguments import byte_size
+from streamds.concurrency.forking import new_lock
+from streamds.concurrency.threads import PerProcess
 from streamds.errors import StreamdsError, notice
-from streamds.forking import new_lock
 from streamds.storage.ranges import Range
-from streamds.storage.threads import PerProcess
 
 _SUBFOLDERS = 256
 _PAGE = 4096

@@ -16,10 +16,10 @@ from contextlib import contextmanager
 from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
-from streamds.forking import cached_property
+from streamds.concurrency.forking import cached_property
+from streamds.concurrency.threads import PerProcess
 from streamds.storage.backend import Count, Entry, FsspecBackend
 from streamds.storage.faults import Fault, Kind
-from streamds.storage.threads import PerProcess
 from streamds.storage.web import REDIRECTS, Address, AddressBook, WebBackend, exchange, fault_of, redirected
 
 _URL = re.compile(

@@ -13,10 +13,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
+from streamds.concurrency.forking import new_lock
+from streamds.concurrency.threads import Mailbox, PerProcess, io_threads
 from streamds.errors import MORE_FILES, StreamdsError, notice
-from streamds.forking import new_lock
 from streamds.storage.faults import AlreadyExists, Damaged, Denied, Fault, Full, Kind, Missing, diagnose
-from streamds.storage.threads import Mailbox, PerProcess, io_threads
 
 T = TypeVar("T")
 Verb = Literal["read", "write", "list", "delete"]

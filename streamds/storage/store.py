@@ -12,6 +12,7 @@ from typing import TypeVar
 from urllib.parse import urlsplit
 
 from streamds.arguments import describe_size
+from streamds.concurrency.threads import CONCURRENCY, PerProcess
 from streamds.errors import StreamdsError
 from streamds.storage.backend import Backend, Entry
 from streamds.storage.cache import Cache, StoreCache, as_cache
@@ -22,7 +23,6 @@ from streamds.storage.ranges import Range, Request, join, read_ahead
 from streamds.storage.redaction import redact, scrub
 from streamds.storage.remotes import connect
 from streamds.storage.retry import BRIEF, PATIENT, TRUSTING, Call, Patience, Retry, RetryContext, Verb, failure
-from streamds.storage.threads import CONCURRENCY, PerProcess
 
 T = TypeVar("T")
 

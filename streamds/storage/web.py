@@ -22,13 +22,13 @@ from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
 import cachetools
 
+from streamds.concurrency.forking import Lock, brief_lock, new_lock
+from streamds.concurrency.threads import CONCURRENCY, PerProcess
 from streamds.errors import notice
-from streamds.forking import Lock, brief_lock, new_lock
 from streamds.storage.backend import Backend, Count, Entry
 from streamds.storage.faults import Fault, Kind, kind_of_status
 from streamds.storage.redaction import redact
 from streamds.storage.retry import arriving, interruptible
-from streamds.storage.threads import CONCURRENCY, PerProcess
 
 REDIRECTS = (301, 302, 303, 307, 308)
 

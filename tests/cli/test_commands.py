@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from streamds.cli import COMMANDS, main
-from streamds.inspection.terminal import width
+from streamds.display.terminal import width
 from tests.ingest.converting import ids_of, jsonl, numbered, rows_of, run, sizes_of
 
 

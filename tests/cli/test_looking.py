@@ -8,7 +8,7 @@ from click.testing import CliRunner
 import streamds as sds
 from streamds.cli import main
 from streamds.cli.flags import reworded
-from streamds.inspection.terminal import width
+from streamds.display.terminal import width
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 import pytest
 
 import streamds as sds
-from streamds.inspection.terminal import width
+from streamds.display.terminal import width
 from tests.servers.stores import web_server
 
 HOSTILE = '<script>alert("x")</script><img src=x>\x1b[2J\x9b\u202e&amp;'

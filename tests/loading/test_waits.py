@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import pytest
 
 import streamds as sds
-from streamds import forking, waiting
+from streamds.concurrency import forking, waiting
 from tests.numbered import ids, loader
 
 ROWS = sds.from_rows([{"id": n} for n in range(40)])

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from streamds.storage import Range, Store, ranges, threads
+from streamds.concurrency import threads
+from streamds.storage import Range, Store, ranges
 from streamds.storage.ranges import join
 from tests.servers.proxy import Rule
 from tests.storage.blocks import BLOCK, CONTENTS, block, eventually, expected, read, stocked

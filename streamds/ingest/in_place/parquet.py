@@ -18,8 +18,8 @@ from streamds.columns.expressions import Condition
 from streamds.columns.file_map import FileMap, FileRows
 from streamds.columns.ragged import offsets_of
 from streamds.columns.values import MSGPACK, absent_array
+from streamds.concurrency.forking import brief_lock
 from streamds.errors import StreamdsError
-from streamds.forking import brief_lock
 from streamds.format import IDENTITY, BlockTable, RowGroups, Run, identities
 from streamds.format.features import class_names, other_features
 from streamds.format.parquet import TimeUnit

@@ -19,8 +19,8 @@ from streamds.arguments import describe_size
 from streamds.columns.file_map import FileMap, FileRows
 from streamds.columns.ragged import offsets_of
 from streamds.columns.values import record_batch
+from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError, notice, suggest
-from streamds.forking import cached_property
 from streamds.format.identity import IDENTITY, identities_at, origin_key
 from streamds.format.parts import RECORD_BITS, Parsed, PartReader, Segment
 from streamds.ingest.column_changes import ColumnChanges

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from streamds.columns.expressions import Condition
 from streamds.columns.values import MSGPACK
-from streamds.forking import cached_property
+from streamds.concurrency.forking import cached_property
 from streamds.format.expansion import ExpansionLimit
 from streamds.format.parquet import TimeUnit
 from streamds.format.schema import plain_array, plain_type

@@ -9,8 +9,8 @@ from functools import cache
 
 import pyarrow as pa
 
+from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError
-from streamds.forking import cached_property
 from streamds.ingest.decoding import NOT_UTF8, RowTooLarge, TextFindings, TextReader, count_lines
 from streamds.ingest.readers import csv_head
 from streamds.ingest.readers.base import Report, Rows

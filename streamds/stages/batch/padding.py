@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from streamds.columns.arrays import ListArray
 from streamds.columns.ragged import offsets_of, ranges
 from streamds.columns.span import Span
+from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError
-from streamds.forking import cached_property
 from streamds.recipe.counters import Counters
 from streamds.recipe.style import (
     LABELS,

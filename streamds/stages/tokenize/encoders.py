@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 from streamds.columns.paths import TEXT, columns_of, read_lists, read_texts
 from streamds.columns.ragged import Ragged, offsets_of
 from streamds.columns.span import Span
+from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError
-from streamds.forking import cached_property
 from streamds.recipe.counters import Counters
 from streamds.recipe.traits import IGNORED_LABEL
 from streamds.stages.tokenize.sequences import Part, Sequences, count_by_row, ids_around

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from streamds.columns.ragged import Ragged, offsets_of, ranges
-from streamds.forking import cached_property
+from streamds.concurrency.forking import cached_property
 from streamds.recipe.style import (
     INPUT_IDS,
     LABELS,

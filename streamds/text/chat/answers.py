@@ -11,7 +11,7 @@ from functools import cache
 from itertools import takewhile
 from typing import NamedTuple
 
-from streamds.forking import cached_property
+from streamds.concurrency.forking import cached_property
 from streamds.text.chat.forms import CallForm, Forms
 from streamds.text.chat.jinja import ChatJinja, Message, Range, Rendering, Tools
 from streamds.text.chat.pieces import TAG, UNIT, Marked, Place, tags_of

@@ -7,7 +7,7 @@ from functools import cache
 from itertools import product
 from typing import NamedTuple
 
-from streamds.forking import cached_property
+from streamds.concurrency.forking import cached_property
 from streamds.text.chat.jinja import ChatJinja, Message, Tools
 from streamds.text.chat.pieces import REASONING_KEYS
 

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamds.columns.ragged import Ragged
-from streamds.forking import cached_property
+from streamds.concurrency.forking import cached_property
 from streamds.text.engines.bpe_setup import BYTE_TOKEN, setup_for
 from streamds.text.engines.engine import Engine
 from streamds.text.engines.reference import Reference

@@ -6,8 +6,8 @@ from typing import NoReturn
 import pyarrow as pa
 
 from streamds.columns.ragged import Ragged
+from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError
-from streamds.forking import cached_property
 from streamds.text.engines.reference import ragged_of
 from streamds.text.engines.texts import as_list
 

@@ -10,8 +10,8 @@ import pyarrow as pa
 import tokenizers
 
 from streamds.columns.ragged import Ragged, offsets_of
+from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError
-from streamds.forking import cached_property
 from streamds.text.engines.settings import Settings, Step
 from streamds.text.engines.texts import as_list, bytes_of, starts_character
 

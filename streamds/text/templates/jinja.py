@@ -12,8 +12,8 @@ from jinja2 import meta, nodes
 from jinja2.runtime import Context
 from jinja2.visitor import NodeTransformer
 
+from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError, suggest
-from streamds.forking import cached_property
 from streamds.hashing import derive
 from streamds.text.templates.limits import Sandbox, generate, measured
 

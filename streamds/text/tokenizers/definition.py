@@ -7,7 +7,7 @@ from typing import NamedTuple
 import tokenizers
 import xxhash
 
-from streamds.forking import cached_property
+from streamds.concurrency.forking import cached_property
 
 STAND_INS = (2**31, 2**31 + 1)  # For sequences 0 and 1: ids that no vocabulary reaches.
 

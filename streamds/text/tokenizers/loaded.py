@@ -4,8 +4,8 @@ from typing import Literal
 
 import cachetools
 
+from streamds.concurrency.forking import brief_lock, new_lock
 from streamds.errors import notice
-from streamds.forking import brief_lock, new_lock
 from streamds.text.engines.checked import CheckedEngine
 from streamds.text.engines.python import PythonReference
 from streamds.text.engines.reference import Reference

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from streamds.columns.ragged import Ragged
+from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError
-from streamds.forking import cached_property
 from streamds.text.engines.checked import CheckedEngine
 from streamds.text.engines.python import PythonReference
 from streamds.text.engines.reference import Reference

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import streamds as sds
 from streamds.cli import main
-from streamds.inspection import quantiles, scan
+from streamds.tables import quantiles, scan
 
 SHARES = [0, 0.01, 0.5, 0.777, 1]
 INTEGERS = st.integers(-3, 3) | st.integers(-(2**40), 2**40)

@@ -17,6 +17,7 @@ from streamds.columns.arrays import is_number, is_text
 from streamds.columns.extensions import NumpyType, ObjectType, present_type, storage_of
 from streamds.columns.span import HIDDEN
 from streamds.columns.values import MSGPACK, decode_values, encode_rows, record_batch
+from streamds.display.terminal import type_name
 from streamds.errors import StreamdsError, notice
 from streamds.execution import run
 from streamds.format import IDENTITY, SplitReader, memory_split
@@ -31,12 +32,11 @@ from streamds.format.schema import (
 )
 from streamds.ingest import objects
 from streamds.ingest.exporting import json_encoder, stored_rows
-from streamds.inspection import cells
-from streamds.inspection.rows import require_rows, stored_batches
-from streamds.inspection.terminal import type_name
 from streamds.plan.planner import Plan
 from streamds.recipe.indexing import indexed_source
 from streamds.recipe.nodes import Node, Recipe, Source, batching_of
+from streamds.tables import cells
+from streamds.tables.rows import require_rows, stored_batches
 
 if TYPE_CHECKING:
     import pandas as pd

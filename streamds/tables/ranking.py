@@ -19,11 +19,11 @@ from streamds.arguments import column_names
 from streamds.columns.arrays import is_number, is_text
 from streamds.columns.packing import packer
 from streamds.columns.values import MSGPACK, decode_values
+from streamds.display.terminal import type_name
 from streamds.errors import StreamdsError
 from streamds.hashing import derive, permute
-from streamds.inspection.scan import Scan
-from streamds.inspection.terminal import type_name
 from streamds.order.selection import chunks, row_number_type
+from streamds.tables.scan import Scan
 
 _KEY_BYTES = 8  # For each row of the dataset. Rows that are still tied share the room of those that are not.
 _FEWEST_KEY_BYTES = 16 << 20

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from streamds.arguments import describe_size
 from streamds.columns.extensions import MSGPACK, NumpyType, present_type
-from streamds.inspection.thumbnails import as_image
+from streamds.display.thumbnails import as_image
 
 # Control codes, line separators, marks that reorder text, and bytes of a file's name that are no characters.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -14,16 +14,16 @@ from numpy.typing import DTypeLike
 
 from streamds.arguments import column_names, whole_number
 from streamds.columns.values import MSGPACK, decode_values
+from streamds.display.terminal import safe, type_name
 from streamds.errors import StreamdsError, UnknownLength
 from streamds.format.statistics import measure
 from streamds.habits import explain_methods, missing_attribute
-from streamds.inspection import cells
-from streamds.inspection.quantiles import Counts, count_keys, quantiles
-from streamds.inspection.rows import require_column, require_rows
-from streamds.inspection.scan import Scan
-from streamds.inspection.terminal import safe, type_name
 from streamds.recipe.indexing import indexed_source, positions, selected
 from streamds.recipe.nodes import Recipe, Source
+from streamds.tables import cells
+from streamds.tables.quantiles import Counts, count_keys, quantiles
+from streamds.tables.rows import require_column, require_rows
+from streamds.tables.scan import Scan
 
 NOT_INDEXED = (
     "A Stream has no length or rows by number. For a shuffled Dataset, use permute(seed=0) in place of shuffle; to "

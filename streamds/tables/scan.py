@@ -17,16 +17,16 @@ from streamds.columns.extensions import absent_as_null
 from streamds.columns.ragged import offsets_of
 from streamds.columns.span import Span
 from streamds.columns.values import MSGPACK
+from streamds.concurrency.forking import cached_property
 from streamds.cores import usable_cores
 from streamds.errors import StreamdsError, suggest
 from streamds.execution import run
-from streamds.forking import cached_property
 from streamds.format import ColumnStatistics, Run, SplitReader
 from streamds.format.schema import has_outline, join
-from streamds.inspection import cells
 from streamds.order.selection import Permutation, Selection
 from streamds.recipe.nodes import Node, Recipe, Source, Step, sources_of, stages_of, with_sources
 from streamds.recipe.stage import RowStage
+from streamds.tables import cells
 
 PART_BYTES = 8 << 20  # Of the column, decoded, for one thread at a time.
 PART_ROWS = 1 << 17

@@ -12,9 +12,9 @@ from streamds.columns.arrays import Column, is_list, is_number, is_text
 from streamds.columns.extensions import NumpyType, ObjectType, absent_as_null, ndarray_lengths
 from streamds.columns.paths import shown
 from streamds.columns.values import MSGPACK, UnstorableValue, decode_values, encode_values
+from streamds.display.terminal import type_name
 from streamds.errors import StreamdsError
 from streamds.format.schema import conform, plain_array, unify
-from streamds.inspection.terminal import type_name
 
 
 def lengths(cells: Column, path: str) -> pa.Array:

@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable
 from typing import Self
 
+from streamds.concurrency.forking import brief_lock
 from streamds.errors import notice
-from streamds.forking import brief_lock
 
 NOTICE_SECONDS = 30.0  # The first notice. Each later one comes when the wait has doubled.
 _TICK_SECONDS = 0.25

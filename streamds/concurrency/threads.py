@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Generic, TypeVar
 
-from streamds.forking import new_lock
+from streamds.concurrency.forking import new_lock
 
 T = TypeVar("T")
 

@@ -2,7 +2,7 @@ import queue
 import threading
 from contextlib import suppress
 
-from streamds.storage.threads import Mailbox
+from streamds.concurrency.threads import Mailbox
 
 
 def all_end(*targets):

@@ -1,0 +1,1 @@
+"""Threads, processes and waits. Nothing here knows about data."""

@@ -1,0 +1,1 @@
+"""How values and tables are shown to a person."""

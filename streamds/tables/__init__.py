@@ -1,0 +1,1 @@
+"""Whole columns and tables: sorting, deduplicating, and handing rows to other libraries."""
