@@ -16,7 +16,7 @@ from streamds.tables.column import Column
 from streamds.text.templates.files import read_templates
 from streamds.writing import Writer, convert, index
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Batch",
