@@ -27,7 +27,7 @@ from streamds.stages.decode import Decode
 from streamds.stages.functions import FlatMap, filter_stage, map_stage
 from streamds.stages.holdout import Holdout
 from streamds.stages.ordering import Repeat, Shuffle, Skip, Take, points_out_seeds, reordering_verb
-from streamds.stages.pack import pack_stage
+from streamds.stages.pack.options import pack_stage
 from streamds.stages.reshape import Drop, Rename, Select
 from streamds.stages.with_format import WithFormat
 from streamds.tables.column import NOT_INDEXED, Column, column, column_in_brackets

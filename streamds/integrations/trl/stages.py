@@ -21,7 +21,7 @@ from streamds.recipe.stage import GroupStage, RowStage, Size, Wanted
 from streamds.recipe.style import INPUT_IDS, LABELS, Side
 from streamds.recipe.traits import IGNORED_LABEL, Traits
 from streamds.stages.ids import flattened, read_aligned, read_ids, read_per_token
-from streamds.stages.pack import SEQ_LENGTHS
+from streamds.stages.pack.stage import SEQ_LENGTHS
 from streamds.stages.provenance import PIECES, pieces_column
 from streamds.stages.tokenize.completion_encoder import (
     Lines,

@@ -23,7 +23,7 @@ from streamds.recipe.style import (
 from streamds.recipe.traits import IGNORED_LABEL, Tokens
 from streamds.stages.batch.padding import Grid, Nested, Padding
 from streamds.stages.ids import read_aligned, read_ids, require_aligned
-from streamds.stages.pack import SEQ_LENGTHS
+from streamds.stages.pack.stage import SEQ_LENGTHS
 from streamds.stages.styles.plain import PLAIN
 
 _USER = "batch"

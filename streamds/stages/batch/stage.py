@@ -33,7 +33,7 @@ from streamds.stages.batch.stacking import Stacker
 from streamds.stages.batch.tables import Tables
 from streamds.stages.functions import ADDED
 from streamds.stages.ids import is_list, is_present, may_gain
-from streamds.stages.pack import PACKED
+from streamds.stages.pack.stage import PACKED
 from streamds.stages.provenance import Origins
 
 _Option = TypeVar("_Option")
