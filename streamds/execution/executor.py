@@ -1,18 +1,17 @@
 """Where spans are worked on: here, in a thread, or in workers, with results in the order asked for."""
 
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
+from contextlib import closing
 from functools import partial
 from multiprocessing.context import BaseContext
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 from streamds.columns.span import Span
 from streamds.concurrency.forking import cached_property
+from streamds.concurrency.ordered import Pending, ThreadPool, ordered_map
 from streamds.concurrency.waiting import Wait, where_thread_stands
 from streamds.cores import cores_per_rank
-from streamds.execution.threads import ThreadPool
 from streamds.execution.workers import DEFAULT_LIMITS, Limits, Outcome, WorkerPool, rows_of, run_job
 from streamds.plan.lane import Note
 from streamds.plan.pipeline import Inputs, Pipeline
@@ -23,10 +22,6 @@ if TYPE_CHECKING:
 
 JOBS_PER_WORKER = 3
 DEFAULT_THREADS = 4  # At most. Beyond this, the rest of a batch's way, which holds the GIL, cannot keep up.
-
-
-class _Pending(Protocol):
-    def result(self) -> Outcome: ...
 
 
 def _run_here(pipeline: Pipeline, skip_errors: int, inputs: Inputs) -> Outcome:
@@ -46,10 +41,10 @@ def _run_here(pipeline: Pipeline, skip_errors: int, inputs: Inputs) -> Outcome:
 class _InlineJob(NamedTuple):
     """A job that runs in the caller's thread, which is where users' functions expect to be."""
 
-    run: Callable[[], Outcome]
+    result: Callable[[], Outcome]
 
-    def result(self) -> Outcome:
-        return self.run()
+    def cancel(self) -> None:
+        pass
 
 
 class Executor:
@@ -104,26 +99,15 @@ class Executor:
         Unless ``eager``, the queue fills gradually, so that the first result does not wait for later jobs' inputs.
         """
         submit, most = self._place(pipeline, counters)
-        waiting, depth = iter(jobs), min(self.workers + 1, most) if eager else 1
-        running: deque[tuple[_Pending, Note]] = deque()
-        try:
-            while True:
-                while len(running) < depth and (following := next(waiting, None)) is not None:
-                    inputs, note = following
-                    running.append((submit(inputs), note))
-                if not running:
-                    return
+        depth = min(self.workers + 1, most) if eager else 1
+        outcomes = ordered_map(lambda job: submit(job[0]), jobs, lambda begun: len(begun) < depth)
+        with closing(outcomes):
+            for (_, note), (span, counted, seconds) in outcomes:
                 depth = min(depth + 1, most)
-                job, note = running.popleft()
-                span, counted, seconds = job.result()
                 counters.add(counted)
                 yield span, note, seconds
-        finally:
-            for job, _ in running:
-                if isinstance(job, Future):
-                    job.cancel()
 
-    def _place(self, pipeline: Pipeline, counters: Counters) -> tuple[Callable[[Inputs], _Pending], int]:
+    def _place(self, pipeline: Pipeline, counters: Counters) -> tuple[Callable[[Inputs], Pending[Outcome]], int]:
         """How to submit a job, and how many jobs may be under way."""
         run = partial(_run_here, pipeline, self._limits.skip_errors)
         if not pipeline.is_light and self.workers:

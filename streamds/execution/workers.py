@@ -95,6 +95,9 @@ class Job:
             raise outcome.error()
         return outcome
 
+    def cancel(self) -> None:
+        """A job that has been sent runs all the same."""
+
 
 class _Pipelines:
     """Forked workers inherit these as they are. For the others they travel by cloudpickle, lambdas and all."""

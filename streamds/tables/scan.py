@@ -1,9 +1,7 @@
 """Reading one column alone, a bounded part at a time, on all cores."""
 
 import multiprocessing
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple, TypeVar
@@ -18,6 +16,7 @@ from streamds.columns.ragged import offsets_of
 from streamds.columns.span import Span
 from streamds.columns.values import MSGPACK
 from streamds.concurrency.forking import cached_property
+from streamds.concurrency.ordered import in_threads
 from streamds.cores import usable_cores
 from streamds.errors import StreamdsError, suggest
 from streamds.execution import run
@@ -34,7 +33,6 @@ _WORTH_PROCESSES = 16 << 20  # Less stored data than this is done before workers
 _WORTH_PROCESSES_FOR_FUNCTIONS = 1 << 20
 _SHARDS_AT_ONCE = 32
 
-Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
@@ -172,7 +170,7 @@ class Scan:
                 threads = usable_cores() if self.workers is None else self.workers
                 if reader.large_groups is not None:  # Each thread would decode its row group from the start.
                     threads = 1
-                return _in_threads(read, _parts_of(reader, name, rows), threads)
+                return in_threads(read, _parts_of(reader, name, rows), threads)
             if name == paths.split(path, recipe.node.traits.columns)[0]:
                 recipe = Recipe(source, recipe.epoch)  # No stage changes the column, so none needs to run.
         workers = _processes_for(recipe.node) if self.workers is None else self.workers
@@ -235,21 +233,3 @@ def _parts_of(reader: SplitReader, name: str, rows: range) -> Iterator[_Part]:
                 first, stop = int(part[0]), int(part[-1]) + 1
                 low, high = max(int(edges[first]), rows.start), min(int(edges[stop]), rows.stop)
                 yield _Part(Run(shard, first, stop), low - int(edges[first]), high - low)
-
-
-def _in_threads(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
-    """Like ``map``. Unlike an executor's own, it runs only a few items ahead."""
-    if threads < 2:
-        yield from map(function, items)
-        return
-    pool = ThreadPoolExecutor(threads, "streamds-column")
-    running: deque[Future[Result]] = deque()
-    try:
-        for item in items:
-            running.append(pool.submit(function, item))
-            if len(running) > threads:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)

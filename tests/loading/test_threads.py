@@ -9,8 +9,8 @@ import pytest
 
 import streamds as sds
 from streamds import cores
+from streamds.concurrency.ordered import ThreadPool
 from streamds.execution import executor
-from streamds.execution.threads import ThreadPool
 from streamds.stages.tokenize.stage import Tokenize
 from tests.text.samples import awkward_texts, sample
 
