@@ -15,13 +15,13 @@ from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError
 from streamds.execution.row_cache import RowCache
 from streamds.execution.run import RowsByNumber
-from streamds.format import PartReader, SplitReader, memory_split
 from streamds.habits import Splits, explain_arguments, explain_methods
-from streamds.ingest.opening import Opening
 from streamds.order.selection import Selection
 from streamds.recipe.indexing import positions, selected
 from streamds.recipe.nodes import Source, describe, sources_of, stages_of, with_sources
 from streamds.recipe.stage import RowStage
+from streamds.sources import SplitReader, memory_split
+from streamds.sources.opening import Opening
 from streamds.stages.concat import concatenated
 from streamds.stages.prompt.few_shot import ExampleSource
 from streamds.storage import Cache, Retry
@@ -285,7 +285,7 @@ def open(
     """
     names = None if columns is None else column_names("columns", columns)
     reader = Opening(as_url(url), split, subset, names, version, storage_options, cache, retry, allow_outside).reader()
-    return (Stream if isinstance(reader, PartReader) else Dataset)._from(Source.of(reader, names))
+    return (Dataset if reader.is_exact else Stream)._from(Source.of(reader, names))
 
 
 @explain_arguments

@@ -222,7 +222,7 @@ def _announce(summary: "Summary") -> None:
 
 def _opened(url: str, summary: "Summary", options: dict[str, object] | None, allow_outside: bool = False) -> "Dataset":
     from streamds.dataset import Dataset
-    from streamds.format import open_split
+    from streamds.sources import open_split
 
     split = "train" if "train" in summary.splits else summary.splits[0]
     reader = open_split(url, split=split, version=summary.version, storage_options=options, allow_outside=allow_outside)

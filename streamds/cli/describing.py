@@ -6,13 +6,13 @@ import math
 from typing import TYPE_CHECKING
 
 import click
-import pyarrow as pa
 
 from streamds.arguments import describe_size
 from streamds.cli import flags
 from streamds.display.terminal import count, paragraphs, table, type_name
-from streamds.format import ColumnStatistics, PartReader, SplitReader, read_split
+from streamds.format import ColumnStatistics
 from streamds.format.versions import require_index
+from streamds.sources import SplitReader, read_split
 from streamds.storage import Store
 
 if TYPE_CHECKING:
@@ -38,13 +38,13 @@ def show_tables(readers: list[SplitReader], most_columns: int | None = None) -> 
     rows = []
     for reader in readers:
         stored, unpacked = map(describe_size, (int(reader.stored_size), int(reader.shard_sizes.sum())))
-        about = "about " if isinstance(reader, PartReader) else ""
-        rows.append([reader.split, f"{about}{reader.num_rows:,}", f"{_pieces(reader):,}", stored, about + unpacked])
+        about = "" if reader.is_exact else "about "
+        rows.append([reader.split, f"{about}{reader.num_rows:,}", f"{reader.file_count:,}", stored, about + unpacked])
     pieces = "shards" if all(reader.file_map is None for reader in readers) else "files"
     click.echo("\n" + table(["split", "rows", pieces, "stored", "unpacked"], rows, numeric=range(1, 5)))
     shown = []
     for reader in readers:
-        shape = [(field.name, type_name(field.type)) for field in _schema(reader)]
+        shape = [(field.name, type_name(field.type)) for field in reader.first_schema()]
         if not shape or shape in shown:  # Splits that are alike are shown once.
             continue
         shown.append(shape)
@@ -75,22 +75,14 @@ def report(store: Store, summary: "Summary", verb: str, as_json: bool) -> None:
 
 def _describe_split(reader: SplitReader) -> dict[str, object]:
     columns = {}
-    for field in _schema(reader):
+    for field in reader.first_schema():
         figures = reader.statistics[field.name]._asdict() if field.name in reader.statistics else {}
         known = {name: value for name, value in figures.items() if value is not None and math.isfinite(value)}
         labels = {"labels": list(reader.label_names[field.name])} if field.name in reader.label_names else {}
         columns[field.name] = {"type": type_name(field.type), **labels, **known}
     sizes = {"size": int(reader.stored_size), "unpacked": int(reader.shard_sizes.sum())}
-    estimated = {"estimated": True} if isinstance(reader, PartReader) else {}
-    return {"rows": int(reader.num_rows), "shards": _pieces(reader), **sizes, **estimated, "columns": columns}
-
-
-def _pieces(reader: SplitReader) -> int:
-    return reader.file_count if isinstance(reader, PartReader) else len(reader.shard_rows)
-
-
-def _schema(reader: SplitReader) -> pa.Schema:
-    return reader.first_schema() if isinstance(reader, PartReader) else reader.schema
+    estimated = {} if reader.is_exact else {"estimated": True}
+    return {"rows": int(reader.num_rows), "shards": reader.file_count, **sizes, **estimated, "columns": columns}
 
 
 def _values(reader: SplitReader, name: str, kind: str) -> str:

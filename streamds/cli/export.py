@@ -8,12 +8,12 @@ import click
 
 from streamds.cli import shared
 from streamds.display.terminal import count, paragraphs
-from streamds.format import PartReader
 from streamds.ingest import exporting
-from streamds.ingest.opening import Opening
 from streamds.recipe.nodes import Recipe, Source
+from streamds.sources import CountedReader
+from streamds.sources.opening import Opening
 from streamds.storage import redact
-from streamds.tables.frames import saved_rows
+from streamds.tables.frames import saved_rows, stored_rows
 
 
 @click.command()
@@ -46,10 +46,10 @@ def export(
     FILE is a path or URL, or - for a pipe. A text format is compressed if the name ends in .gz, .zst, .bz2 or .lz4.
     """
     reader = Opening(url, split, subset, columns, version, **opening).reader()
-    if isinstance(reader, PartReader):
-        source = saved_rows(Recipe(Source.of(reader, None if columns is None else tuple(columns))))
+    if isinstance(reader, CountedReader):
+        source = stored_rows(reader, columns)
     else:
-        source = exporting.stored_rows(reader, columns)
+        source = saved_rows(Recipe(Source.of(reader, None if columns is None else tuple(columns))))
     if file == "-":
         if sys.stdout.isatty():
             raise click.UsageError("Raw data can garble a terminal. Pipe it somewhere, or use `streamds head`.")

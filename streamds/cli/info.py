@@ -10,7 +10,7 @@ from streamds.cli import shared
 from streamds.cli.describing import describe, show_tables
 from streamds.display.terminal import paragraphs, table
 from streamds.format import list_versions
-from streamds.ingest.opening import Opening
+from streamds.sources.opening import Opening
 from streamds.storage import Store
 
 

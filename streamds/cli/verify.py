@@ -5,7 +5,7 @@ from typing import Unpack
 
 import click
 
-from streamds import format
+from streamds import sources
 from streamds.arguments import describe_size
 from streamds.cli import shared
 from streamds.display.terminal import count, paragraphs
@@ -26,7 +26,7 @@ def verify(
     """
     store = Store(url, **opening)
     with ProgressBar(progress, "Verifying", None, " shards") as bar:
-        found = format.verify(store, version, lambda done, total: bar.advance(1, total))
+        found = sources.verify(store, version, lambda done, total: bar.advance(1, total))
     if as_json:
         click.echo(json.dumps({"url": store.url, "sound": not found.problems, **found._asdict()}, indent=2))
     else:

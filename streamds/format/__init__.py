@@ -1,15 +1,14 @@
 """The storage format: shards of hashed blocks under a versioned index. docs/format.md specifies it."""
 
+from typing import Any
+
+from streamds.format.blocks import BlockTable, RowGroups
 from streamds.format.commit import Destination
 from streamds.format.identity import IDENTITY, identities
 from streamds.format.index import Contents
-from streamds.format.memory import memory_split
-from streamds.format.parts import PartReader
-from streamds.format.reader import open_split, read_split
 from streamds.format.shards import Shard
-from streamds.format.split import BlockTable, RowGroups, Run, SplitReader
 from streamds.format.statistics import ColumnStatistics
-from streamds.format.upkeep import collect_garbage, list_versions, verify
+from streamds.format.upkeep import collect_garbage, list_versions
 from streamds.format.writer import ShardWriter
 
 __all__ = [
@@ -18,17 +17,17 @@ __all__ = [
     "ColumnStatistics",
     "Contents",
     "Destination",
-    "PartReader",
     "RowGroups",
-    "Run",
     "Shard",
     "ShardWriter",
-    "SplitReader",
     "collect_garbage",
     "identities",
     "list_versions",
-    "memory_split",
-    "open_split",
-    "read_split",
-    "verify",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The names that have moved to ``streamds.sources``, until their last importers follow."""
+    if name not in ("PartReader", "SplitReader", "Run", "open_split", "read_split", "memory_split"):
+        raise AttributeError(name)
+    return getattr(__import__("streamds.sources").sources, name.replace("Part", "Sequential"))

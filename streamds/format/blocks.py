@@ -1,6 +1,8 @@
 """Where rows are cut into blocks."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +14,22 @@ BLOCK_SIZE = 256 << 10
 BLOCK_ROWS = 1024
 MAX_BLOCK_SIZE = (1 << 31) - 1  # Readers refuse a larger block, so writers do too.
 MAX_BLOCK_ROWS = 1 << 26  # The most that Arrow puts in a row group of Parquet.
+
+
+@dataclass(frozen=True, eq=False)
+class BlockTable:
+    """The blocks of one shard, as int64. Sizes are uncompressed bytes of all columns, and at least 1."""
+
+    rows: np.ndarray
+    sizes: np.ndarray
+
+
+class RowGroups(NamedTuple):
+    """A split's row groups in file order, where they are so large that each is cut into blocks as it is decoded."""
+
+    rows: np.ndarray
+    sizes: np.ndarray  # Uncompressed.
+    open_size: int  # About how much memory one takes while it is being read.
 
 
 def usual_size(schema: pa.Schema) -> int:

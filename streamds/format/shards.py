@@ -13,11 +13,10 @@ from numpy.typing import ArrayLike
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 from streamds.columns.packing import packer, unpack
-from streamds.format.blocks import MAX_BLOCK_ROWS, MAX_BLOCK_SIZE
+from streamds.format.blocks import MAX_BLOCK_ROWS, MAX_BLOCK_SIZE, BlockTable
 from streamds.format.documents import INDEX, pack_numbers, require, unpack_hashes, unpack_numbers
 from streamds.format.identity import IDENTITY, STORED_IDENTITY, Segment
 from streamds.format.schema import describe_schema, has_outline, parse_schema
-from streamds.format.split import BlockTable
 from streamds.format.statistics import ColumnStatistics
 from streamds.storage import Range
 

@@ -1,21 +1,16 @@
-"""Looking after a dataset: its versions, whether it is sound, and what it no longer needs."""
+"""Looking after a dataset: its versions, and what it no longer needs."""
 
 import contextlib
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
-
-import xxhash
 
 from streamds.arguments import whole_number
 from streamds.errors import StreamdsError, notice
 from streamds.format.commit import ledger_name
 from streamds.format.documents import untrusted
-from streamds.format.identity import IDENTITY
 from streamds.format.intents import INTENTS, read_intents, write_intent
-from streamds.format.reader import StoredSplit
-from streamds.format.split import Run
 from streamds.format.versions import (
     Index,
     newest_index,
@@ -25,10 +20,9 @@ from streamds.format.versions import (
     stored_versions,
     write_pointer,
 )
-from streamds.storage import Damaged, Full, Missing, Range, Store
+from streamds.storage import Damaged, Full, Missing, Store
 
 GRACE = 24 * 60 * 60.0
-_HASHED_AT_ONCE = 8 << 20
 _OURS = re.compile(
     r"(shards|ledgers)/[0-9a-f]{32}\.(arrow|table|ledger)|(shards|ledgers|versions|intents)/[^/]*\.partial"
 )
@@ -38,14 +32,6 @@ class Version(NamedTuple):
     number: int
     modified: float  # Seconds since 1970.
     rows: dict[str, int]  # By split.
-
-
-class Verified(NamedTuple):
-    version: int
-    shards: int
-    rows: int
-    size: int
-    problems: list[str]
 
 
 class Garbage(NamedTuple):
@@ -62,49 +48,6 @@ def list_versions(store: Store) -> list[Version]:
         index = read_index(store, number)
         versions.append(Version(number, entry.modified, {name: index.split(name).num_rows for name in index.entries}))
     return versions
-
-
-def verify(store: Store, version: int | None = None, progress: Callable[[int, int], object] | None = None) -> Verified:
-    """Check every byte of one version against its hash, and go on past faults to list them all.
-
-    ``progress`` is called with the shards done and their total. The store should have no cache.
-    """
-    index = require_index(store, version)
-    readers = [StoredSplit(store, index, name, ()) for name in index.entries]
-    total, done = sum(len(reader.shard_rows) for reader in readers), 0
-    problems: list[str] = []
-
-    @contextlib.contextmanager
-    def noted() -> Iterator[None]:
-        try:
-            yield
-        except StreamdsError as error:
-            problems.append(str(error))
-
-    for reader in readers:
-        with noted(), untrusted(index.where):
-            _check_digest(store, ledger_name(index.entries[reader.split]))
-        for shard, blocks in enumerate(reader.shard_blocks.tolist()):
-            with noted():
-                _check_digest(store, reader.index.name(shard))
-                # The digest covers all of an Arrow shard, but only the table of one whose blocks lie elsewhere.
-                stop = 1 if reader.index.format(shard) == "arrow" else blocks
-                for _ in reader.read([Run(shard, 0, stop)], [*reader.schema.names, IDENTITY]):
-                    pass
-            done += 1
-            if progress:
-                progress(done, total)
-    rows, size = sum(reader.num_rows for reader in readers), sum(reader.stored_size for reader in readers)
-    return Verified(index.version, total, rows, size, list(dict.fromkeys(problems)))
-
-
-def _check_digest(store: Store, name: str) -> None:
-    size, digest = store.info(name).size, xxhash.xxh3_128()
-    starts = range(0, size, _HASHED_AT_ONCE)
-    for piece in store.read_ranges([Range(name, start, min(start + _HASHED_AT_ONCE, size)) for start in starts]):
-        digest.update(piece)
-    if digest.hexdigest() not in name:
-        raise Damaged(f"{store.locate(name)} is damaged: its contents do not match the hash in its name.")
 
 
 def collect_garbage(store: Store, keep: int = 1, grace: float = GRACE, dry_run: bool = False) -> Garbage:

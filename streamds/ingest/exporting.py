@@ -17,7 +17,6 @@ from streamds.arguments import one_of
 from streamds.columns.extensions import ObjectType
 from streamds.columns.values import ABSENT, MSGPACK, count_absent, decode_values, encode_values, record_batch
 from streamds.errors import StreamdsError, notice
-from streamds.format import IDENTITY, Run, SplitReader
 from streamds.format.features import feature_metadata
 from streamds.format.schema import conform, plain_batches, unify
 from streamds.ingest.files import reading, replacing, size_if_present, suffix_of, without_compression
@@ -36,16 +35,6 @@ _CODECS: dict[str, _Codec] = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".
 _ROW_GROUP_SIZE = 32 << 20
 # What a spreadsheet would run. A signed number it only reads.
 _FORMULA = re.compile(r"[\t\r]|\s*(?![+-]\d+(\.\d+)?\Z)[=+\-@＝＋－＠]")
-
-
-def stored_rows(reader: SplitReader, columns: list[str] | None = None) -> Source:
-    """A split in file order."""
-    names = columns or reader.schema.names
-    schema = pa.schema(reader.column_types(names))
-    runs = [Run(shard, 0, blocks) for shard, blocks in enumerate(reader.shard_blocks.tolist())]
-    asked = names or [IDENTITY]  # Without a column, a block's length would be unknown.
-    blocks = (record_batch(block, 0).select(names) for block in reader.read(runs, asked))
-    return Source(blocks, True, reader.num_rows, schema, reader.label_names, exact=True, features=reader.features)
 
 
 def export(

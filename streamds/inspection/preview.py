@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from itertools import accumulate, groupby, pairwise, takewhile
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from streamds.arguments import whole_number
 from streamds.columns.arrays import ABSENT
 from streamds.columns.span import ROW, SOURCE, Span
@@ -15,11 +13,8 @@ from streamds.columns.values import decode_values
 from streamds.display.terminal import count, spelled
 from streamds.display.thumbnails import thumbnails
 from streamds.execution import run
-from streamds.format import PartReader
 from streamds.inspection.page import Block, Field, Fields, Note, Page, Pictures, Section
 from streamds.inspection.tracing import Lost, Silent, before_batching, trace_columns, traced, traits_along
-from streamds.reading.block_cache import BlockCache
-from streamds.reading.parts import stored_row
 from streamds.recipe.nodes import Recipe, Source, sources_of, walk
 from streamds.recipe.style import INPUT_IDS, LABELS, TOKEN_TYPE_IDS
 from streamds.recipe.trace import Trace
@@ -142,10 +137,8 @@ class Preview(Page):
 
     def _origin(self, task: str, row: int) -> str:
         reader = self._sources[task].reader
-        if isinstance(reader, PartReader):
-            place = reader.locate(row)
-            return place[0].upper() + place[1:] + (f", in {task}" if task else "")
-        return f"Row {row:,}" + (f" of {task}" if task else "")
+        place = reader.locate(row)
+        return place[0].upper() + place[1:] + (f"{' of' if reader.is_exact else ', in'} {task}" if task else "")
 
     def _shortened(self, tokens: list[str]) -> list[str]:
         if self._full or len(tokens) <= 2 * _EDGE_TOKENS + 8:
@@ -182,14 +175,7 @@ def _row(span: Span, sources: dict[str, Source], lost: Lost) -> PreviewRow:
         ]
         return row
     reader, traits = sources[task].reader, sources[task].traits
-    if isinstance(reader, PartReader):
-        stored = {
-            name: cell
-            for name, cell in stored_row(reader, number).items()
-            if name in traits.columns or not traits.complete
-        }
-    else:
-        stored = BlockCache(reader, traits.columns, 0).take(np.array([number]))
+    stored = reader.row(number, traits.columns if traits.complete else None)
     row.source = {name: value for name, array in stored.items() if (value := decode_values(array)[0]) is not ABSENT}
     for column in trace_columns(span):
         if column[0] is not ABSENT:

@@ -6,7 +6,6 @@ from typing import TypeVar
 
 from streamds.arguments import describe_size
 from streamds.display.terminal import count, type_name
-from streamds.format import PartReader
 from streamds.inspection.page import Block, Field, Fields, Note, Page, Plain, Table
 from streamds.order.selection import Permutation
 from streamds.recipe.indexing import indexed_source
@@ -118,7 +117,7 @@ def steps(node: Node) -> list[Field]:
 
 def describe_source(source: Source) -> str:
     reader = source.reader
-    if isinstance(reader, PartReader):
+    if not reader.is_exact:
         return f"{reader.url}, split {reader.split}, read in place: {describe_size(reader.stored_size)} stored"
     rows, size = count(reader.num_rows, "row"), describe_size(int(reader.shard_sizes.sum()))
     if reader.url == "memory":

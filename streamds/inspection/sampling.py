@@ -16,11 +16,11 @@ from streamds.columns.span import SourceInfo, Span
 from streamds.columns.values import record_batch
 from streamds.format import IDENTITY
 from streamds.format.blocks import row_ends
-from streamds.format.parts import RECORD_BITS, PartReader, Segment
 from streamds.hashing import derive, scramble, uniform
 from streamds.order.selection import Permutation, Selection
 from streamds.reading.block_cache import BlockCache
 from streamds.recipe.nodes import Source
+from streamds.sources.interface import RECORD_BITS, Segment, SequentialReader
 
 # Each row has a weight in the estimate itself, and one in each of these variations on it. In a variation, one spot of
 # each two counts for 1 + VARIATION and the other for 1 - VARIATION. How far the results differ shows the error.
@@ -73,7 +73,7 @@ class Sampler:
     def draw(self, wanted: Collection[str] | None, identities: bool) -> Sample | None:
         """None if there are no rows. With ``identities``, IDENTITY is among the columns."""
         source, reader = self._source, self._source.reader
-        if isinstance(reader, PartReader):
+        if isinstance(reader, SequentialReader):
             return self._from_parts(reader, wanted, identities)
         if not source.count:
             return None
@@ -140,7 +140,7 @@ class Sampler:
                 spot, {name: each[bounds[spot] : bounds[spot + 1]] for name, each in columns.items()}, own, 1.0
             )
 
-    def _from_parts(self, reader: PartReader, wanted: Collection[str] | None, identities: bool) -> Sample | None:
+    def _from_parts(self, reader: SequentialReader, wanted: Collection[str] | None, identities: bool) -> Sample | None:
         """Of a part that is too large to read to its end, the start stands for the rest."""
         sizes = reader.shard_sizes
         spots = self._spots(min(sizes.mean(), _LARGE_GROUP_BYTES / 4), int(sizes.sum()))

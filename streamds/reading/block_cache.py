@@ -9,7 +9,7 @@ from cachetools import LRUCache
 
 from streamds.columns.ragged import offsets_of
 from streamds.concurrency.forking import brief_lock
-from streamds.format import Run, SplitReader
+from streamds.sources import CountedReader, Run
 
 CACHE_BYTES = 128 << 20  # Of decoded blocks, for access by row number.
 _BLOCK_OVERHEAD_BYTES = 1024  # So that the number of small blocks is bounded too.
@@ -49,7 +49,7 @@ def _size_of(block: Arrays) -> int:
 class BlockCache:
     """Some columns of a split, with the most recently used ``cache_bytes`` of blocks kept decoded."""
 
-    def __init__(self, reader: SplitReader, columns: Sequence[str], cache_bytes: int) -> None:
+    def __init__(self, reader: CountedReader, columns: Sequence[str], cache_bytes: int) -> None:
         self.reader, self._columns = reader, list(columns)
         self.large_groups = reader.large_groups
         self._shard_starts = offsets_of(reader.shard_rows)

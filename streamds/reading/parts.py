@@ -18,13 +18,13 @@ from streamds.columns.ragged import offsets_of
 from streamds.columns.values import absent_array
 from streamds.concurrency.background import BackgroundTask
 from streamds.concurrency.forking import cached_property
-from streamds.format.parts import RECORD_BITS, Parsed, PartReader, Segment
 from streamds.format.schema import conform, unify_schemas
 from streamds.hashing import derive, permutation
 from streamds.order.parts import WHOLE, Share, deal, pass_key
 from streamds.order.windows import SourceShuffle
 from streamds.reading.block_cache import Arrays
 from streamds.reading.shuffle_buffer import WindowColumn
+from streamds.sources.interface import RECORD_BITS, Parsed, Segment, SequentialReader
 
 _IN_ORDER_BYTES = 2 << 20  # A window, if there is no shuffle. Cursors count from its start, so it is part of the order.
 _THREADS = 4
@@ -38,7 +38,7 @@ ChainPlace = tuple[int, int]  # The open part's index in its chain, and the reco
 class PartSource:
     """What is read of a source."""
 
-    reader: PartReader
+    reader: SequentialReader
     columns: Collection[str] | None  # None for all.
     identities: bool
     only: tuple[str, ...] | None  # If set, spans have exactly these columns, also where no row has them.
@@ -224,11 +224,3 @@ class LaneWindows:
             raise
         key = None if self._key is None else derive(self._key, "rows", self._lane, places)
         return PartWindow(self._source, places, taken, key)
-
-
-def stored_row(reader: PartReader, row: int) -> Arrays:
-    """One row that is known to exist, for which its part is read up to there."""
-    part, record = divmod(row, 1 << RECORD_BITS)
-    chain = _Chain(PartSource(reader, None, False, None), [Share(part, 0, WHOLE)], (0, record), by_rows=True)
-    ((batch, _),) = chain.take(1, threading.Event()).batches
-    return dict(zip(batch.schema.names, batch.columns, strict=True))

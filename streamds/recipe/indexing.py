@@ -11,7 +11,6 @@ from streamds.arguments import describe_size, whole_number
 from streamds.columns.span import ROW, SOURCE, Span
 from streamds.concurrency.forking import cached_property
 from streamds.errors import RowOutOfRange, StreamdsError
-from streamds.format import PartReader
 from streamds.recipe.nodes import Node, Recipe, Source, Step, is_mixed, sources_of, with_sources
 from streamds.recipe.stage import RowStage
 
@@ -22,7 +21,7 @@ def indexed_source(node: Node) -> Source | None:
     """The source whose row numbers are also those of ``node``. There is one exactly if the stream is a ``Dataset``."""
     while isinstance(node, Step) and isinstance(node.stage, RowStage) and node.stage.one_to_one:
         node = node.before
-    return node if isinstance(node, Source) and not isinstance(node.reader, PartReader) else None
+    return node if isinstance(node, Source) and node.reader.is_exact else None
 
 
 def positions(indices: Sequence[SupportsIndex] | np.ndarray, count: int, url: str) -> np.ndarray:
@@ -68,7 +67,7 @@ class RowIndex:
         self._places: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         for source in sources_of(node).values():
             reader = source.reader
-            if isinstance(reader, PartReader) and (self._source is None or reader.stored_size > _MOST_NUMBERED):
+            if not reader.is_exact and (self._source is None or reader.stored_size > _MOST_NUMBERED):
                 raise StreamdsError(
                     f"with_indices cannot number the rows of {reader.url}. JSON Lines and tars must be read whole for "
                     f"that, which is done for up to {describe_size(_MOST_NUMBERED)}, and not in a mixture. Convert "
@@ -80,7 +79,7 @@ class RowIndex:
         rows = span.marks[:, ROW]
         if self._source is None:
             return rows.tolist()
-        if isinstance(self._source.reader, PartReader):
+        if not self._source.reader.is_exact:
             return np.searchsorted(self._counted, rows).tolist()
         # What a selection such as ``[-100:]`` holds depends on the version that is read.
         total = span.sources[span.marks[0, SOURCE]].num_rows or self._source.reader.num_rows
@@ -97,5 +96,4 @@ class RowIndex:
     def _counted(self) -> np.ndarray:
         """The numbers of all rows of JSON Lines or tars. They leap at each part, and over blank lines."""
         assert self._source is not None
-        assert isinstance(self._source.reader, PartReader)
         return np.concatenate(list(self._source.reader.row_numbers()))

@@ -8,7 +8,6 @@ import numpy as np
 from streamds.columns.arrays import ABSENT
 from streamds.columns.span import HIDDEN, ROW, SOURCE, SourceInfo, Span
 from streamds.errors import StreamdsError
-from streamds.format.concatenated import ConcatenatedSplit
 from streamds.order.selection import Chosen, Selection, chunks, row_number_type
 from streamds.recipe.counters import Counters
 from streamds.recipe.mixture import joined_traits
@@ -16,6 +15,7 @@ from streamds.recipe.nodes import Node, Recipe, Source, Step, describe, sources_
 from streamds.recipe.stage import RowStage, Wanted, wanted_along
 from streamds.recipe.trace import Description
 from streamds.recipe.traits import Traits
+from streamds.sources.concatenated import ConcatenatedSplit
 
 
 def concatenated(recipes: Sequence[Recipe]) -> Node:

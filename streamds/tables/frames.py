@@ -20,7 +20,7 @@ from streamds.columns.values import MSGPACK, decode_values, encode_rows, record_
 from streamds.display.terminal import type_name
 from streamds.errors import StreamdsError, notice
 from streamds.execution import run
-from streamds.format import IDENTITY, SplitReader, memory_split
+from streamds.format import IDENTITY
 from streamds.format.features import feature_metadata
 from streamds.format.schema import (
     conform,
@@ -31,10 +31,11 @@ from streamds.format.schema import (
     unify_schemas,
 )
 from streamds.ingest import objects
-from streamds.ingest.exporting import json_encoder, stored_rows
+from streamds.ingest.exporting import json_encoder
 from streamds.plan.planner import Plan
 from streamds.recipe.indexing import indexed_source
 from streamds.recipe.nodes import Node, Recipe, Source, batching_of
+from streamds.sources import CountedReader, Run, SplitReader, memory_split
 from streamds.tables import cells
 from streamds.tables.rows import require_rows, stored_batches
 
@@ -46,6 +47,18 @@ LabelNames = Mapping[str, Sequence[str]]
 
 _JUDGED_ROWS = 10_000  # A stream of Arrow batches states its types first, so computed ones are judged by so many rows,
 _JUDGED_BYTES = 32 << 20  # or so many bytes.
+
+
+def stored_rows(reader: CountedReader, columns: list[str] | None = None) -> objects.Source:
+    """A split in file order."""
+    names = columns or reader.schema.names
+    schema = pa.schema(reader.column_types(names))
+    runs = [Run(shard, 0, blocks) for shard, blocks in enumerate(reader.shard_blocks.tolist())]
+    asked = names or [IDENTITY]  # Without a column, a block's length would be unknown.
+    blocks = (record_batch(block, 0).select(names) for block in reader.read(runs, asked))
+    return objects.Source(
+        blocks, True, reader.num_rows, schema, reader.label_names, exact=True, features=reader.features
+    )
 
 
 def saved_rows(recipe: Recipe) -> objects.Source:

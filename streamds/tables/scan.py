@@ -20,11 +20,12 @@ from streamds.concurrency.ordered import in_threads
 from streamds.cores import usable_cores
 from streamds.errors import StreamdsError, suggest
 from streamds.execution import run
-from streamds.format import ColumnStatistics, Run, SplitReader
+from streamds.format import ColumnStatistics
 from streamds.format.schema import has_outline, join
 from streamds.order.selection import Permutation, Selection
 from streamds.recipe.nodes import Node, Recipe, Source, Step, sources_of, stages_of, with_sources
 from streamds.recipe.stage import RowStage
+from streamds.sources import CountedReader, Run
 from streamds.tables import cells
 
 PART_BYTES = 8 << 20  # Of the column, decoded, for one thread at a time.
@@ -216,7 +217,7 @@ def _is_blank(value: object) -> bool:
     return value is ABSENT or (isinstance(value, list) and all(item is None for item in value))
 
 
-def _parts_of(reader: SplitReader, name: str, rows: range) -> Iterator[_Part]:
+def _parts_of(reader: CountedReader, name: str, rows: range) -> Iterator[_Part]:
     """Parts that cover ``rows``, each with about ``PART_BYTES`` of the column or ``PART_ROWS`` rows."""
     firsts = offsets_of(reader.shard_rows)
     shards = np.flatnonzero((firsts[:-1] < rows.stop) & (firsts[1:] > rows.start)).tolist() if rows else []

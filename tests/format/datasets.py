@@ -3,7 +3,8 @@
 import pyarrow as pa
 
 from streamds.columns.values import ABSENT, decode_values, encode_rows
-from streamds.format import IDENTITY, Contents, Destination, Run, ShardWriter, open_split
+from streamds.format import IDENTITY, Contents, Destination, ShardWriter
+from streamds.sources import Run, open_split
 from streamds.storage import Store
 
 

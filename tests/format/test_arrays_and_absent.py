@@ -15,7 +15,8 @@ from hypothesis.extra import numpy as numpies
 import streamds as sds
 from streamds.columns.extensions import MSGPACK, NumpyType, OptionalType
 from streamds.columns.values import decode_values
-from streamds.format import Destination, open_split, verify
+from streamds.format import Destination
+from streamds.sources import open_split, verify
 from streamds.storage import Store
 from tests.format.datasets import exactly, read_rows, write
 from tests.format.test_specification import newest, read_independently

@@ -6,7 +6,8 @@ import pyarrow as pa
 import pytest
 
 from streamds.errors import StreamdsError
-from streamds.format import Contents, Destination, ShardWriter, collect_garbage, open_split, read_split, verify
+from streamds.format import Contents, Destination, ShardWriter, collect_garbage
+from streamds.sources import open_split, read_split, verify
 from streamds.storage import Store
 from streamds.storage.local import LocalBackend
 from tests.format.datasets import files_of, numbered, read_identities, read_rows, write, write_shards

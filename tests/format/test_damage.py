@@ -10,7 +10,7 @@ import zstandard
 
 from streamds.columns.values import MSGPACK, decode_values
 from streamds.errors import StreamdsError
-from streamds.format import open_split
+from streamds.sources import open_split
 from tests.format.damage import INDEX, Forger, numbers, packed
 from tests.format.datasets import numbered, read_rows, write
 

@@ -6,8 +6,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from streamds.errors import StreamdsError
-from streamds.format import Contents, Destination, Run, collect_garbage, identities, open_split, verify
+from streamds.format import Contents, Destination, collect_garbage, identities
 from streamds.format.parquet import index_parquet
+from streamds.sources import Run, open_split, verify
 from streamds.storage import Store
 from tests.format.datasets import exactly, numbered, read_identities, read_rows, write
 

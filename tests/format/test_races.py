@@ -10,8 +10,9 @@ import pytest
 
 import streamds as sds
 from streamds.errors import StreamdsError
-from streamds.format import Contents, Destination, collect_garbage, commit, list_versions, open_split, verify
+from streamds.format import Contents, Destination, collect_garbage, commit, list_versions
 from streamds.format.versions import write_pointer
+from streamds.sources import open_split, verify
 from streamds.storage import Store
 from streamds.storage.local import LocalBackend
 from tests.format.datasets import files_of, numbered, read_rows, write, write_shards

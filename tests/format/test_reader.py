@@ -12,9 +12,10 @@ import pyarrow as pa
 import pytest
 
 from streamds.errors import StreamdsError
-from streamds.format import IDENTITY, Run, open_split
-from streamds.format import reader as reader_module
+from streamds.format import IDENTITY
 from streamds.format.versions import write_pointer
+from streamds.sources import Run, open_split
+from streamds.sources import stored as reader_module
 from streamds.storage import Store
 from tests.format.datasets import numbered, read_rows, write, write_shards
 from tests.format.huge import huge_url

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from streamds.columns.values import MSGPACK, decode_values, encode_rows, pack_values
 from streamds.errors import StreamdsError
-from streamds.format import ColumnStatistics, memory_split
+from streamds.format import ColumnStatistics
+from streamds.sources import memory_split
 from tests.format.datasets import every_type, exactly, numbered, read_identities, read_rows, write
 
 _folders = (f"memory://round-trips/{number}" for number in itertools.count())

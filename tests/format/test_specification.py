@@ -13,7 +13,8 @@ import zstandard
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from streamds.columns.values import encode_rows
-from streamds.format import IDENTITY, Contents, Destination, ShardWriter, open_split, verify
+from streamds.format import IDENTITY, Contents, Destination, ShardWriter
+from streamds.sources import open_split, verify
 from streamds.storage import Store
 from tests.format.damage import Forger, packed
 from tests.format.datasets import every_type, exactly, read_identities, read_rows, write

@@ -3,8 +3,9 @@ import os
 import pytest
 
 from streamds.errors import StreamdsError
-from streamds.format import collect_garbage, list_versions, open_split, verify
+from streamds.format import collect_garbage, list_versions
 from streamds.format.versions import write_pointer
+from streamds.sources import open_split, verify
 from streamds.storage import Store
 from tests.format.datasets import files_of, numbered, read_rows, write, write_shards
 

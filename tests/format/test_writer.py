@@ -8,8 +8,9 @@ import pytest
 
 from streamds.columns.values import encode_rows
 from streamds.errors import StreamdsError
-from streamds.format import IDENTITY, Contents, Destination, ShardWriter, arrow_shards, identities, open_split, writer
+from streamds.format import IDENTITY, Contents, Destination, ShardWriter, arrow_shards, identities, writer
 from streamds.format.schema import plain_batches
+from streamds.sources import open_split
 from streamds.storage import Store
 from streamds.storage.local import LocalBackend
 from tests.format.datasets import every_type, numbered, read_identities, read_rows, write, write_shards

@@ -8,11 +8,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from streamds.columns.values import ABSENT, decode_values
-from streamds.format import IDENTITY, Run, open_split
+from streamds.format import IDENTITY
 from streamds.ingest.conversion import Conversion
 from streamds.ingest.convert_source import convert_source
 from streamds.ingest.data_files import find_data
 from streamds.ingest.settings import Settings
+from streamds.sources import Run, open_split
 
 
 def run(source, dest, *, mode="create", split=None, workers=None, engine="local", **options):

@@ -5,8 +5,9 @@ import json
 import pytest
 
 from streamds.errors import StreamdsError
-from streamds.format import IDENTITY, identities, open_split
+from streamds.format import IDENTITY, identities
 from streamds.ingest import manifest
+from streamds.sources import open_split
 from tests.ingest.converting import files_of, ids_of, jsonl, numbered, rows_of, run
 
 FILES = 150

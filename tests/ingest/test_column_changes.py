@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from streamds.errors import StreamdsError
-from streamds.format import open_split
+from streamds.sources import open_split
 from tests.ingest.converting import jsonl, rows_of, run
 from tests.ingest.readers.reading import exactly, write
 

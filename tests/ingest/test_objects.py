@@ -3,7 +3,7 @@ import pyarrow as pa
 import pytest
 
 from streamds.errors import StreamdsError
-from streamds.format import open_split
+from streamds.sources import open_split
 from tests.ingest.converting import ids_of, numbered, rows_of, run, sizes_of
 from tests.ingest.readers.reading import exactly
 

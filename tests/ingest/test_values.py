@@ -17,8 +17,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from streamds.errors import StreamdsError
-from streamds.format import open_split
 from streamds.ingest import exporting
+from streamds.sources import open_split
 from tests.ingest.converting import jsonl, numbered, rows_of, run
 from tests.ingest.readers.reading import exactly
 

@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from streamds.errors import StreamdsError
-from streamds.format import IDENTITY, open_split
+from streamds.format import IDENTITY
 from streamds.ingest import file_tasks, manifest, shuffling
 from streamds.ingest.journal import collect
 from streamds.ingest.settings import Settings
+from streamds.sources import open_split
 from streamds.storage import Store
 from tests.ingest.converting import files_of, ids_of, jsonl, numbered, rows_of, run, sizes_of
 from tests.ingest.readers.reading import write

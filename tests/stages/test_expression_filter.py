@@ -9,7 +9,7 @@ import pytest
 
 import streamds as sds
 from streamds.columns.expression_text import parse_expression
-from streamds.ingest.in_place.row_groups import Decoder
+from streamds.sources.row_groups import Decoder
 from tests.numbered import loader, plain, resumed
 
 ROWS = [

@@ -1,6 +1,6 @@
 import pytest
 
-from streamds.ingest.in_place import parquet, records
+from streamds.sources import parquet, records
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from streamds.errors import StreamdsError
-from streamds.format import SplitReader, read_split
 from streamds.format.versions import NoDataset, require_index
+from streamds.sources.interface import SplitReader
+from streamds.sources.stored import read_split
 from streamds.storage import Cache, Missing, Retry, Store, redact
 
 _PATTERN = re.compile(r"\*|\{.*(,|\.\.).*\}")
@@ -72,7 +73,7 @@ class Opening:
         """``absent`` says why there is no converted dataset, if one was looked for."""
         # Imported only now, since conversion's modules take long to load.
         from streamds.ingest.finding import NoFiles
-        from streamds.ingest.in_place.listing import ListedData
+        from streamds.sources.listing import ListedData
 
         if self.version is not None:
             raise absent or StreamdsError(f"version= is for converted datasets, which {redact(self.url)} is not.")

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from urllib.parse import unquote
 
 from streamds.errors import StreamdsError, notice
-from streamds.format import SplitReader
-from streamds.format.reader import choose_split
 from streamds.ingest.data_files import DataFiles, find_data
 from streamds.ingest.files import without_compression
-from streamds.ingest.in_place.fetching import FileSet
-from streamds.ingest.in_place.split import Listing
 from streamds.ingest.readers.base import Unit
+from streamds.sources.fetching import FileSet
+from streamds.sources.interface import SplitReader
+from streamds.sources.listed import Listing
+from streamds.sources.stored import choose_split
 from streamds.storage import Cache, Retry, Store, redact
 from streamds.storage.cache import as_cache, footers_folder
 
@@ -52,10 +52,10 @@ class ListedData:
         fetched = FileSet(store, files, names, is_pinned=data.commit is not None)
         listing = Listing(url, split, tuple(data.splits), units, fetched, convert, data.commit, self._reopen)
         if units[0].format != "parquet":
-            from streamds.ingest.in_place.records import RecordSplit
+            from streamds.sources.records import RecordSplit
 
             return RecordSplit(listing, self.columns)
-        from streamds.ingest.in_place.parquet import ParquetSplit
+        from streamds.sources.parquet import ParquetSplit
 
         folder = None if self.cache is False else footers_folder(as_cache(self.cache) or Cache())
         return ParquetSplit(listing, self.columns, folder)

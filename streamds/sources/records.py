@@ -22,15 +22,15 @@ from streamds.columns.values import record_batch
 from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError, notice, suggest
 from streamds.format.identity import IDENTITY, identities_at, origin_key
-from streamds.format.parts import RECORD_BITS, Parsed, PartReader, Segment
 from streamds.ingest.column_changes import ColumnChanges
 from streamds.ingest.files import SourceFile, without_compression
-from streamds.ingest.in_place.fetching import Extent, ExtentFile
-from streamds.ingest.in_place.split import ListedSplit, Listing
 from streamds.ingest.readers.base import Findings, Reader, Report, Section
 from streamds.ingest.readers.json import JsonRows
 from streamds.ingest.readers.options import ReadOptions
 from streamds.ingest.readers.webdataset import TarSamples
+from streamds.sources.fetching import Extent, ExtentFile
+from streamds.sources.interface import RECORD_BITS, Parsed, Segment, SequentialReader
+from streamds.sources.listed import ListedSplit, Listing
 
 # These are part of the order. A split is cut into about so many sections, as far as their sizes allow.
 _SECTIONS = 256
@@ -120,12 +120,12 @@ class _Samples(TarSamples):
             yield _Chunk(self, samples, sizes, np.zeros(len(samples), bool))
 
 
-class RecordSplit(ListedSplit, PartReader):
+class RecordSplit(ListedSplit, SequentialReader):
     """Nothing is read as it is opened, unless there are ``columns`` to look for, or its files are named .json."""
 
     def __init__(self, listing: Listing, columns: Collection[str] | None) -> None:
         super().__init__(listing)
-        self.schema, self.column_sizes, self.file_count = pa.schema([]), {}, len(self._units)
+        self.schema = pa.schema([])
         labels = self._units[0].details.get("labels", {})
         self.label_names = {name: tuple(names) for name, names in labels.items()}
         self.features = self._units[0].details.get("features", {})
@@ -152,6 +152,10 @@ class RecordSplit(ListedSplit, PartReader):
             next(self._chunks(0), None)
         if columns is not None:
             self._require(columns)
+
+    @property
+    def file_count(self) -> int:
+        return len(self._units)
 
     @cached_property
     def shard_sizes(self) -> np.ndarray:
@@ -273,7 +277,7 @@ class RecordSplit(ListedSplit, PartReader):
     def _require(self, columns: Collection[str]) -> None:
         seen: dict[str, None] = {}
         left = _MOST_SEARCHED
-        for segment in (each for part in range(len(self.part_sizes)) for each in self.segments(part, ())):
+        for segment in self.all_segments(()):
             seen |= dict.fromkeys(name for batch, _ in segment.parse().batches for name in batch.schema.names)
             if (left := left - segment.sizes.sum()) <= 0 or seen.keys() >= set(columns):
                 break

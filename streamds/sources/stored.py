@@ -9,18 +9,18 @@ import pyarrow as pa
 
 from streamds.arguments import whole_number
 from streamds.columns.extensions import ALL_ABSENT
-from streamds.columns.ragged import offsets_of
 from streamds.columns.values import absent_array
 from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError, suggest
+from streamds.format import BlockTable
 from streamds.format.arrow_shards import ArrowTable
 from streamds.format.commit import read_contents
 from streamds.format.documents import TABLE, require, unseal, untrusted
 from streamds.format.identity import IDENTITY, STORED_IDENTITY, find_origin
 from streamds.format.schema import conform, unify
 from streamds.format.shards import Fetched, Selection, ShardTable
-from streamds.format.split import BlockTable, Run, SplitReader
 from streamds.format.versions import Index, require_index
+from streamds.sources.interface import CountedReader, Run
 from streamds.storage import Cache, Damaged, Missing, Range, Retry, Store
 
 TABLE_CACHE_SIZE = 128 << 20
@@ -38,7 +38,7 @@ def open_split(
     cache: Cache | str | os.PathLike[str] | bool | None = None,
     retry: Retry | None = None,
     allow_outside: bool = False,
-) -> SplitReader:
+) -> CountedReader:
     """A reader of one split: by default the only one or else ``train``, in the newest version."""
     store = Store(url, storage_options=storage_options, cache=cache, retry=retry, allow_outside=allow_outside)
     return read_split(store, split, version)
@@ -62,7 +62,7 @@ def choose_split(url: str, splits: Sequence[str], split: str | None) -> str:
     return name
 
 
-class StoredSplit(SplitReader):
+class StoredSplit(CountedReader):
     """Reads the blocks of a split from a store, and checks each against its hash."""
 
     def __init__(self, store: Store, index: Index, split: str, splits: tuple[str, ...]) -> None:
@@ -84,19 +84,14 @@ class StoredSplit(SplitReader):
     def io_stats(self) -> Counter[str]:  # type: ignore[override]
         return self._store.stats
 
-    def at_version(self, version: int | str) -> SplitReader:
+    def at_version(self, version: int | str) -> CountedReader:
         if isinstance(version, str):
             raise StreamdsError("it is a commit of the Hub")
         return self if version == self.version else read_split(self._store, self.split, version)
 
     def origin_of(self, row: int) -> str | None:
-        shard = int(self.index.starts.searchsorted(row, "right")) - 1
         try:
-            (blocks,) = self.block_tables([shard])
-            starts = self.index.starts[shard] + offsets_of(blocks.rows)
-            block = int(starts.searchsorted(row, "right")) - 1
-            (read,) = self.read([Run(shard, block, block + 1)], [IDENTITY])
-            found = find_origin(read[IDENTITY][int(row - starts[block])].as_py(), self._source_files)
+            found = find_origin(self.row(row, [IDENTITY])[IDENTITY][0].as_py(), self._source_files)
         except StreamdsError as error:  # This serves the message of another error, which it must not hide.
             return f"a file that cannot be looked up ({error})"
         return found and f"record {found[1] + 1} of {found[0]}"

@@ -1,23 +1,19 @@
 """One Parquet file by its footer: where its columns lie, which row groups a filter can skip, and their decoding."""
 
-import io
-import operator
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from functools import reduce
+from contextlib import ExitStack
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from streamds.columns.expressions import Condition
-from streamds.columns.values import MSGPACK
 from streamds.concurrency.forking import cached_property
 from streamds.format.expansion import ExpansionLimit
 from streamds.format.parquet import TimeUnit
-from streamds.format.schema import plain_array, plain_type
-from streamds.ingest.in_place.fetching import PIECE_BYTES, Extent, ExtentFile, FileSet
-from streamds.ingest.in_place.footers import MAGIC, open_parquet
+from streamds.format.pruning import passing_groups
+from streamds.format.schema import plain_array
+from streamds.sources.fetching import PIECE_BYTES, Extent, ExtentFile, FileSet
+from streamds.sources.footers import MAGIC, open_parquet
 
 Arrays = dict[str, pa.Array]
 
@@ -75,33 +71,12 @@ class ParquetFile:
         """False if statistics, or the names of the folders, show that no row of the group meets all conditions."""
         for condition in conditions:
             if condition.spelled not in self._passing:
-                self._passing[condition.spelled] = self._groups_for(condition)
+                self._passing[condition.spelled] = passing_groups(
+                    self.footer, self._file.schema_arrow, self.int96, self._constants, condition
+                )
             if (passing := self._passing[condition.spelled]) is not None and group not in passing:
                 return False
         return True
-
-    def _groups_for(self, condition: Condition) -> set[int] | None:
-        """None if there is no telling."""
-        import pyarrow.dataset
-
-        schema = self._file.schema_arrow
-        constants = {name: value for name, value in self._constants.items() if name not in schema.names}
-        kinds = [plain_type(field.type) for field in schema if field.name in condition.columns]
-        has_floats = any("float" in str(kind) or "double" in str(kind) for kind in kinds)
-        # Statistics leave NaN out, and those of a column of JSON are of its text.
-        if (has_floats and condition.may_pass_nan) or MSGPACK in kinds:
-            return None
-        known = [
-            pc.field(name).is_null() if value is None else pc.field(name) == value for name, value in constants.items()
-        ]
-        for name, value in constants.items():
-            schema = schema.append(pa.field(name, pa.repeat(value, 1).type))
-        with suppress(pa.ArrowException, OSError):  # Such as where this file lacks a column.
-            parquet = pyarrow.dataset.ParquetFileFormat(coerce_int96_timestamp_unit=self.int96)
-            partition = reduce(operator.and_, known, pc.scalar(True))
-            whole = parquet.make_fragment(io.BytesIO(MAGIC + self.footer), partition_expression=partition)
-            return {group.id for group in whole.subset(condition.expression, schema).row_groups}  # type: ignore[attr-defined]
-        return None
 
 
 class Decoder:

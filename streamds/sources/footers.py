@@ -20,7 +20,7 @@ from streamds.format.parquet import TimeUnit, int96_unit
 from streamds.format.schema import plain_schema
 from streamds.format.shards import pack_schema
 from streamds.ingest.file_tasks import fingerprint
-from streamds.ingest.in_place.fetching import Extent, ExtentFile, FileSet
+from streamds.sources.fetching import Extent, ExtentFile, FileSet
 
 MAGIC = b"PAR1"
 _SUMMARY_VERSION = 1  # Remembered summaries of another version are not used.

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from copy import copy
 from itertools import groupby
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,20 +13,21 @@ import xxhash
 
 from streamds.columns.ragged import offsets_of
 from streamds.errors import StreamdsError
+from streamds.format import BlockTable, RowGroups
 from streamds.format.identity import IDENTITY
-from streamds.format.split import BlockTable, RowGroups, Run, SplitReader
+from streamds.sources.interface import CountedReader, Run
 
 _MOST_NAMED = 3
 
 
-class ConcatenatedSplit(SplitReader):
+class ConcatenatedSplit(CountedReader):
     """Its shards are those of its parts. Each part shows some of its columns, and has nulls in all others.
 
     A column has one type in all shards. So where a part gives a name another type than an earlier part did, its column
     is kept apart under a longer name. ``names[i]`` maps the columns here to their names in part ``i``.
     """
 
-    def __init__(self, parts: Sequence[SplitReader], columns: Sequence[Sequence[str]]) -> None:
+    def __init__(self, parts: Sequence[CountedReader], columns: Sequence[Sequence[str]]) -> None:
         self.parts = parts
         self.names: list[dict[str, str]] = [{} for _ in parts]
         types: dict[str, pa.DataType] = {}
@@ -66,7 +68,7 @@ class ConcatenatedSplit(SplitReader):
         origin = part.origin_of(row)
         return f"row {row} of {part.url}" + (f", and before that from {origin}" if origin else "")
 
-    def for_one_lane(self) -> SplitReader:
+    def for_one_lane(self) -> Self:
         own = copy(self)
         own.parts = [part.for_one_lane() for part in self.parts]
         return own
@@ -96,7 +98,7 @@ class ConcatenatedSplit(SplitReader):
                 nulls = {name: pa.nulls(rows, types[name]) for name in lacking}  # type: ignore[call-overload]
                 yield {name: nulls[name] if name in nulls else block[names[name]] for name in types}
 
-    def at_version(self, version: int | str) -> SplitReader:
+    def at_version(self, version: int | str) -> CountedReader:
         raise StreamdsError("the result of concat has no versions, so open each of its datasets at the one it had")
 
     def _part_of(self, shard: int) -> int:

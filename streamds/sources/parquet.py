@@ -20,18 +20,19 @@ from streamds.columns.ragged import offsets_of
 from streamds.columns.values import MSGPACK, absent_array
 from streamds.concurrency.forking import brief_lock
 from streamds.errors import StreamdsError
-from streamds.format import IDENTITY, BlockTable, RowGroups, Run, identities
+from streamds.format import IDENTITY, BlockTable, RowGroups, identities
 from streamds.format.features import class_names, other_features
 from streamds.format.parquet import TimeUnit
 from streamds.format.schema import conform, unify, unify_schemas
 from streamds.format.shards import unpack_schema
 from streamds.ingest.column_changes import ColumnChanges
-from streamds.ingest.in_place.fetching import Extent
-from streamds.ingest.in_place.footers import read_footers
-from streamds.ingest.in_place.row_groups import Arrays, Decoder, ParquetFile
-from streamds.ingest.in_place.split import ListedSplit, Listing
 from streamds.ingest.readers.base import Report, Rows
 from streamds.order.parts import MOST_CHAINS
+from streamds.sources.fetching import Extent
+from streamds.sources.footers import read_footers
+from streamds.sources.interface import CountedReader, Run
+from streamds.sources.listed import ListedSplit, Listing
+from streamds.sources.row_groups import Arrays, Decoder, ParquetFile
 from streamds.storage import Damaged
 
 # These are part of the order.
@@ -55,7 +56,7 @@ class _Block(NamedTuple):
     step: int  # The rows of each block of the group but the last. It is 0 if the group is one block.
 
 
-class ParquetSplit(ListedSplit):
+class ParquetSplit(ListedSplit, CountedReader):
     """Only the footers are read as it is opened. ``folder`` is where they are remembered."""
 
     def __init__(self, listing: Listing, columns: Collection[str] | None, folder: str | None) -> None:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from streamds.errors import StreamdsError
-from streamds.format import SplitReader
 from streamds.ingest.file_tasks import fingerprint
-from streamds.ingest.in_place.fetching import FileSet
 from streamds.ingest.readers.base import Unit
+from streamds.sources.fetching import FileSet
+from streamds.sources.interface import SplitReader
 from streamds.storage.hub import HubPath
 
 T = TypeVar("T")

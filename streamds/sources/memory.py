@@ -10,16 +10,17 @@ import xxhash
 from streamds.columns.extensions import MSGPACK, ObjectType
 from streamds.columns.packing import packer
 from streamds.errors import StreamdsError
+from streamds.format import BlockTable
 from streamds.format.blocks import BLOCK_SIZE, cut_blocks, table_row_ends, take_block
 from streamds.format.identity import IDENTITY, identities
 from streamds.format.schema import conform_batch, describe_schema, plain_batches, plain_schema
-from streamds.format.split import BlockTable, Run, SplitReader
 from streamds.format.statistics import measure
+from streamds.sources.interface import CountedReader, Run
 
 
 def memory_split(
     table: pa.Table | pa.RecordBatch, label_names: Mapping[str, Sequence[str]] | None = None
-) -> SplitReader:
+) -> CountedReader:
     """A reader over a table. Its rows have the identities that a first write of them would give, or its IDENTITY.
 
     >>> memory_split(pa.table({"text": ["a", "b"]})).num_rows
@@ -34,7 +35,7 @@ def _blocks(batches: list[pa.RecordBatch], schema: pa.Schema, bounds: list[tuple
     return [take_block(table, start, stop) for start, stop in bounds]
 
 
-class _MemorySplit(SplitReader):
+class _MemorySplit(CountedReader):
     """One shard. Each block owns its buffers, so pickling one never drags the whole table along.
 
     The blocks' bounds and sizes are part of the order, and the fingerprint is part of a state. Neither may change with
@@ -79,7 +80,7 @@ class _MemorySplit(SplitReader):
                     arrays[IDENTITY] = pa.array(identities(0, self._starts[number], block.num_rows))
                 yield {name: arrays[name] for name in names}
 
-    def at_version(self, version: int | str) -> SplitReader:
+    def at_version(self, version: int | str) -> CountedReader:
         if version != self.version:
             raise StreamdsError(f"A dataset in memory has only version {self.version}, not {version}.")
         return self
