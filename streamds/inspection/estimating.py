@@ -17,7 +17,7 @@ from streamds.hashing import permutation
 from streamds.inspection.sampling import VARIATIONS, Sample, Sampler
 from streamds.inspection.tracing import Silent
 from streamds.plan.pipeline import Pipeline
-from streamds.plan.sizes import weights_of
+from streamds.plan.sizes import weights_by_size
 from streamds.recipe.mixture import Weights
 from streamds.recipe.nodes import Mix, Node, Source, Step, is_mixed, sources_of, stages_of, task_path
 from streamds.recipe.stage import (
@@ -136,7 +136,7 @@ class Estimator:
         self.tasks = None if repeats else Tasks(tasks, node.mixture.until == "all")
         return [
             Phase(begins, self._after(_mixed(node, tasks, weights)._replace(is_endless=True), steps[leading:]))
-            for begins, weights in ((0, weights_of(node)), *node.mixture.schedule)
+            for begins, weights in ((0, node.mixture.weights or weights_by_size(node)), *node.mixture.schedule)
         ]
 
     def _pass(self, node: Node, wanted: Wanted, path: str) -> Pass:
@@ -144,7 +144,7 @@ class Estimator:
         if isinstance(node, Source):
             return self._source(node, wanted, path)
         if isinstance(node, Mix):
-            return _mixed(node, self._tasks(node, wanted, path), weights_of(node))
+            return _mixed(node, self._tasks(node, wanted, path), node.mixture.weights or weights_by_size(node))
         return self._after(self._pass(node.before, node.stage.needs(wanted), path), [(node, wanted)])
 
     def _source(self, source: Source, wanted: Wanted, path: str) -> Pass:

@@ -79,7 +79,7 @@ def _most_rows(plan: Plan, sample: int | str | None) -> float:
         raise StreamdsError("This stream never ends, so it has no whole epoch to profile. Give a size of sample.")
     if not isinstance(sample, str):
         return math.inf if sample is None else whole_number("sample", sample, 1)
-    row_size = sum(plan.sources[name].row_size * share(0) for name, share in plan.shares.items())
+    row_size = sum(plan.sources[name].row_size * share for name, share in plan.shares(0).items() if share)
     return min(max(byte_size("sample", sample) // max(row_size, 1), 1), _MOST_ROWS)
 
 
@@ -136,8 +136,7 @@ def _run(plan: Plan, epoch: int, limit: float, made: Profile) -> None:
         )
         made.seconds["read"] = max(made.seconds.get("read", 0.0) - (first_read or 0.0), fetching)
     if list(plan.sources) != [""]:
-        for name, own_tokens in zip(plan.sources, tokens.tolist(), strict=True):
-            asked = plan.shares[name](0) if name in plan.shares else 0.0
+        for (name, asked), own_tokens in zip(plan.shares(0).items(), tokens.tolist(), strict=True):
             shares = by_task[name] / max(made.rows, 1), own_tokens / max(made.tokens, 1)
             made.tasks[name] = dict(zip(("asked", "rows", "tokens"), (asked, *shares), strict=True))
 

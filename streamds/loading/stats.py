@@ -62,18 +62,20 @@ class Meter:
             recent = np.array([self._rows, self._tokens]) - self._before_shares
             shares = (recent / np.maximum(recent.sum(axis=1, keepdims=True), 1)).T.tolist()
             report["tasks"] = {
-                name: self._task(number, name, shares, batch, world_size)
-                for number, name in enumerate(self._plan.sources)
+                name: self._task(number, name, shares, asked, world_size)
+                for number, (name, asked) in enumerate(self._plan.shares(batch).items())
             }
         report |= dict.fromkeys(_IO, 0) | (self._io() - self._io_before)
         return report | {"wait_seconds": self.wait_seconds, "stage_seconds": dict(self._counters.seconds)}
 
-    def _task(self, number: int, name: str, shares: list[list[float]], batch: int, world_size: int) -> dict[str, float]:
+    def _task(
+        self, number: int, name: str, shares: list[list[float]], asked: float, world_size: int
+    ) -> dict[str, float]:
         rows, tokens = int(self._rows[number]), int(self._tokens[number])
         read, yielded = (self._counters.counts[kind + name] for kind in (READ, YIELDED))
         stored_rows = rows * read / yielded if yielded else rows
         return {
-            "asked_share": self._plan.shares[name](batch) if name in self._plan.shares else 0.0,
+            "asked_share": asked,
             "row_share": shares[number][0],
             "token_share": shares[number][1],
             "rows": rows,

@@ -4,7 +4,6 @@ Which of the two happens decides the shape of cursors, so saved states depend on
 """
 
 from dataclasses import replace
-from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -14,32 +13,16 @@ from streamds.order.layouts import Repeated, Sliced
 from streamds.order.quotas import ENDLESS
 from streamds.plan.flows.apply import Apply
 from streamds.plan.flows.base import Flow, nothing_to_repeat
-from streamds.plan.flows.batches import Batches
+from streamds.plan.flows.batches import Batches, BatchesBeforeStages
 from streamds.plan.flows.limit import Limit
 from streamds.plan.flows.parts import ReadParts
 from streamds.plan.flows.read import Read
 from streamds.plan.flows.repeat import Repetition
 from streamds.plan.lane import Lane
 from streamds.plan.pipeline import Action, Pipeline
-from streamds.plan.sizes import size_of
+from streamds.plan.planned import ShuffleGroups
 from streamds.recipe.counters import Counters
-from streamds.recipe.nodes import Step
-from streamds.recipe.stage import CutStage, GroupStage, RowStage, Wanted
-
-# These two are part of the order: they turn a buffer in bytes into a group of rows.
-_BYTES_PER_PACKED_TOKEN = 12
-_MOST_SHUFFLED_ROWS = 1 << 16
-
-
-class ShuffleRequest(NamedTuple):
-    """A shuffle on its way down to the sources. Each task of a mixture gets a share of its buffer."""
-
-    buffer: int
-    unit: Literal["rows", "bytes"]
-    seed: int
-
-    def in_bytes(self, row_size: float) -> float:
-        return self.buffer * row_size if self.unit == "rows" else self.buffer
+from streamds.recipe.stage import RowStage, Wanted
 
 
 def is_endless(flow: Flow, lanes: int) -> bool:
@@ -47,6 +30,9 @@ def is_endless(flow: Flow, lanes: int) -> bool:
 
 
 def with_stage(flow: Flow, stage: RowStage, wanted: Wanted) -> Flow:
+    if isinstance(flow, Batches):
+        pipeline = flow.pipeline if isinstance(flow, BatchesBeforeStages) else Pipeline("")
+        return BatchesBeforeStages(flow.input, flow.stage, pipeline.then(stage, wanted))
     if isinstance(flow, Read) or (
         isinstance(flow, Apply | ReadParts) and not flow.pipeline.group_rows and not stage.group_rows
     ):
@@ -76,6 +62,13 @@ def limited(flow: Flow, lanes: int, start: int, stop: int, verb: str = "take") -
     return Limit(flow, start, stop)
 
 
+def capped(flow: Flow, lanes: int, rows: int) -> Flow:
+    """A cap counts stored rows where it can, so that it also holds before a filter, on any number of lanes."""
+    if isinstance(flow, Read):
+        return replace(flow, layout=Sliced(flow.layout, 0, rows))
+    return flow.sliced(0, rows) if isinstance(flow, ReadParts) else limited(flow, lanes, 0, rows, "cap")
+
+
 def repeated(flow: Flow, lanes: int, times: int | None) -> Flow:
     if is_endless(flow, lanes):
         return flow if times != 0 else limited(flow, lanes, 0, 0)
@@ -86,17 +79,8 @@ def repeated(flow: Flow, lanes: int, times: int | None) -> Flow:
     return replace(flow, layout=Repeated(flow.layout, times))
 
 
-def shuffled(flow: Flow, node: Step, shuffles: tuple[ShuffleRequest, ...]) -> Flow:
-    """Shuffle the output of ``node``, whose stage stops shuffles, in groups of a fixed size."""
-    if isinstance(node.stage, CutStage | GroupStage):
-        row_size = _BYTES_PER_PACKED_TOKEN * node.stage.length
-    else:
-        size = size_of(node)
-        row_size = int(size.bytes / size.rows) + 1 if size.rows else 1
-    rows = max(s.buffer if s.unit == "rows" else min(s.buffer // row_size + 1, _MOST_SHUFFLED_ROWS) for s in shuffles)
-    seeds = [shuffle.seed for shuffle in shuffles]
-
+def shuffled(flow: Flow, groups: ShuffleGroups) -> Flow:
     def shuffle(span: Span, counters: Counters) -> Span:
-        return span.take(np.argsort(span.random("shuffle", seeds), kind="stable"))
+        return span.take(np.argsort(span.random("shuffle", list(groups.seeds)), kind="stable"))
 
-    return Apply(flow, Pipeline("", (Action("shuffle", shuffle, True, "order"),), True, rows))
+    return Apply(flow, Pipeline("", (Action("shuffle", shuffle, True, "order"),), True, groups.rows))

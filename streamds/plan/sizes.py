@@ -1,11 +1,15 @@
-"""How large a part of a recipe is, as far as the index tells, and the weights that follow from that.
+"""How large a part of a recipe is, as far as the index tells, and the weights and groups that follow from that.
 
 All of this is part of the order.
 """
 
+from streamds.plan.planned import ShuffleRequest
 from streamds.recipe.mixture import Weights
-from streamds.recipe.nodes import Mix, Node, Source
-from streamds.recipe.stage import Size
+from streamds.recipe.nodes import Mix, Node, Source, Step
+from streamds.recipe.stage import CutStage, GroupStage, Size
+
+_BYTES_PER_PACKED_TOKEN = 12
+_MOST_SHUFFLED_ROWS = 1 << 16
 
 
 def size_of(node: Node) -> Size:
@@ -24,11 +28,19 @@ def _capped_sizes(node: Mix) -> list[Size]:
     return [size if cap is None else size.at_most(cap) for size, cap in sizes]
 
 
-def weights_of(node: Mix) -> Weights:
-    """The weights that a mixture begins with: given, or from its tasks' sizes and the temperature."""
+def shuffled_rows(node: Step, shuffles: tuple[ShuffleRequest, ...]) -> int:
+    """How many output rows of ``node`` fill the largest of these buffers."""
+    if isinstance(node.stage, CutStage | GroupStage):
+        row_size = _BYTES_PER_PACKED_TOKEN * node.stage.length
+    else:
+        size = size_of(node)
+        row_size = int(size.bytes / size.rows) + 1 if size.rows else 1
+    return max(s.buffer if s.unit == "rows" else min(s.buffer // row_size + 1, _MOST_SHUFFLED_ROWS) for s in shuffles)
+
+
+def weights_by_size(node: Mix) -> Weights:
+    """The weights that follow from the sizes of a mixture's tasks, and from its temperature if it has one."""
     mixture = node.mixture
-    if mixture.weights is not None:
-        return mixture.weights
     sizes = [size.bytes if mixture.by == "tokens" else size.rows for size in _capped_sizes(node)]
     if mixture.temperature is None or not any(sizes):
         return tuple(max(size, 1.0) for size in sizes)

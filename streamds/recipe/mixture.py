@@ -1,7 +1,8 @@
 """A mixture's arguments, and what is known of its rows."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Literal, TypeVar
 
 from streamds.errors import StreamdsError
@@ -24,11 +25,44 @@ class Mixture:
     by: Literal["rows", "tokens"]
     until: Literal["all", "first"]
     schedule: tuple[tuple[int, Weights], ...]  # Later weights, by the global batch at which they begin.
+    # The planner sets these two.
+    by_size: Weights = ()  # What stands in for ``weights`` if none were given.
+    endless: bool = False  # It goes on for ever, whatever ``until`` says.
 
     @property
     def is_weighted(self) -> bool:
         """If not, every row comes once."""
         return self.weights is not None or self.temperature is not None
+
+    @property
+    def by_tokens(self) -> bool:
+        return self.is_weighted and self.by == "tokens"
+
+    @property
+    def phases(self) -> tuple[tuple[int, Weights], ...]:
+        """All weights, by the global batch at which they begin."""
+        return ((0, self.weights or self.by_size), *self.schedule)
+
+    def shares(self, batch: float) -> Weights:
+        """Each task's fraction of the rows or tokens at a global batch."""
+        weights = next(weights for begins, weights in reversed(self.phases) if begins <= batch)
+        total = sum(weights) or 1
+        return tuple(weight / total for weight in weights)
+
+    def only(self, used: Sequence[bool]) -> "Mixture":
+        """Without the tasks that are not ``used``."""
+
+        def kept(values: tuple[T, ...]) -> tuple[T, ...]:
+            return tuple(compress(values, used))
+
+        return replace(
+            self,
+            names=kept(self.names),
+            weights=self.weights and kept(self.weights),
+            caps=kept(self.caps),
+            schedule=tuple((begins, kept(weights)) for begins, weights in self.schedule),
+            by_size=kept(self.by_size),
+        )
 
     def arguments(self) -> dict[str, object]:
         def named(values: tuple[object, ...]) -> dict[str, object]:

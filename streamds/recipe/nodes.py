@@ -128,6 +128,13 @@ def is_mixed(node: Node) -> bool:
     return isinstance(node, Mix) or (isinstance(node, Step) and is_mixed(node.before))
 
 
+def with_inputs(node: Node, change: Callable[[Node], Node]) -> Node:
+    """A copy of the node, with ``change`` applied to each of its direct inputs."""
+    if isinstance(node, Step):
+        return Step(change(node.before), node.stage, node.traits)
+    return replace(node, parts=tuple(map(change, node.parts))) if isinstance(node, Mix) else replace(node)
+
+
 def with_sources(node: Node, change: Callable[[str, Source], Source], path: str = "") -> Node:
     """The recipe with each source replaced by ``change(task, source)``."""
     if isinstance(node, Source):
@@ -140,12 +147,10 @@ def with_sources(node: Node, change: Callable[[str, Source], Source], path: str 
 
 def without_shuffles(node: Node) -> Node:
     """A recipe of the same rows, whose first need not wait for a buffer to fill. A shuffle that selects rows stays."""
-    if isinstance(node, Mix):
-        return replace(node, parts=tuple(map(without_shuffles, node.parts)))
-    if isinstance(node, Source) or isinstance(node.stage, RangeStage):
-        return node
-    before = without_shuffles(node.before)
-    return before if isinstance(node.stage, ShuffleStage) else replace(node, before=before)
+    if isinstance(node, Step) and isinstance(node.stage, ShuffleStage):
+        return without_shuffles(node.before)
+    is_range = isinstance(node, Step) and isinstance(node.stage, RangeStage)
+    return node if is_range else with_inputs(node, without_shuffles)
 
 
 def describe(node: Node) -> list[list[object]]:

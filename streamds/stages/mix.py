@@ -25,6 +25,9 @@ class NameTask(RowStage):
     verb = "mix"
     is_light = True
 
+    def needs(self, wanted: Wanted) -> Wanted:
+        return None if wanted is None else wanted | {TASK}
+
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         inner = span.columns.get(TASK)
         if inner is not None and not self.nested:
@@ -45,6 +48,9 @@ class CountTokens(RowStage):
     verb = "mix"
     is_light = True
 
+    def needs(self, wanted: Wanted) -> Wanted:
+        return None if wanted is None else wanted.union(self.tokens.inputs)
+
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         if self.has_input_ids:
             span.column("input_ids", 'mix(by="tokens")')  # A function may have left them out.
@@ -60,7 +66,7 @@ class RecountTokens(RowStage):
     def __init__(self, stage: RowStage, tokens: Tokens) -> None:
         self._stage, self._tokens, self.verb = stage, tokens, stage.verb
         self.one_to_one, self.multiplies, self.group_rows = stage.one_to_one, stage.multiplies, stage.group_rows
-        self.runs_user_code = stage.runs_user_code
+        self.runs_user_code, self.needs_identities = stage.runs_user_code, stage.needs_identities
 
     def needs(self, wanted: Wanted) -> Wanted:
         return self._stage.needs(self._with_tokens(wanted))

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -17,6 +17,7 @@ from streamds.plan.cursors import Cursor, NoCursor
 from streamds.plan.flows.base import UnaryFlow
 from streamds.plan.isolation import Work
 from streamds.plan.lane import Lane
+from streamds.plan.pipeline import Inputs, Pipeline
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import LARGE_GROUP_BYTES, BatchStage
 
@@ -101,6 +102,25 @@ class Batches(UnaryFlow):
         dropped = rows % self.stage.size if self.stage.drop_last and self.stage.size else 0
         lane.counters.count("dropped_rows", dropped)
         return rows - dropped
+
+
+@dataclass(frozen=True, eq=False)
+class BatchesBeforeStages(Batches):
+    """A window of buckets holds encoded images or sounds, and only a few batches at a time are decoded."""
+
+    pipeline: Pipeline
+
+    def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
+        # One job for each batch, so that a batched function gets the same rows after a resume.
+        batches = (chunk.slice(at, at + 1) for chunk in super().read(lane, cursor) for at in range(len(chunk)))
+        for span, batch, _ in lane.executor.results(self.pipeline, map(_job, batches), lane.counters, eager=False):
+            assert span is not None
+            yield replace(batch, span=span)
+
+
+def _job(batch: Chunk) -> tuple[Inputs, Chunk]:
+    # A slice would be sent to a worker with all of the buffers that it is cut from.
+    return {"": batch.span.take(np.arange(len(batch.span)))}, batch
 
 
 def _at_bound(rows: Chunk, bounds: np.ndarray, items: int) -> Cursor:

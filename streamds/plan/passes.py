@@ -1,0 +1,175 @@
+"""From the recipe that a user wrote to the one that is run, by passes that each rewrite one thing.
+
+Both the flows (``planner.py``) and a forecast (``inspection/estimating.py``) are made of the result, so a new pass
+reaches both. What a pass makes is part of the order, and decides the shape of cursors.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import reduce
+from itertools import compress
+
+from streamds.format import PartReader
+from streamds.plan.planned import Cap, FormBatches, Scan, ShuffleGroups, ShuffleRequest
+from streamds.plan.sizes import shuffled_rows, weights_by_size
+from streamds.recipe.nodes import Mix, Node, Source, Step, is_mixed, with_inputs
+from streamds.recipe.stage import BatchStage, RangeStage, RepeatStage, RowStage, ShuffleStage, Stage
+from streamds.stages.mix import CountTokens, NameTask, RecountTokens
+
+
+def planned(node: Node) -> Node:
+    """The recipe as it is run. Each of its nodes stands in one place only, even if the user's stood in several."""
+    node = form_batches_early(node)  # a.decode().batch() -> a.form_batches().decode().batch()
+    # These three estimate sizes, so they come before any task or repeat is taken out.
+    node = weigh_tasks_by_size(node)  # mix(a, b, temperature=2) -> mix(a, b, weights=[1, 0.3])
+    node = move_skips_into_scans(node)  # jsonl.map(f).skip(5) -> jsonl.scan(skipped=5).map(f)
+    node = move_shuffles_into_scans(node)  # mix(a, b.map(f)).shuffle() -> mix(a.scan(shuffle), b.scan(shuffle).map(f))
+    node = drop_unused_tasks(node)  # mix(a, b, weights=[1, 0]) -> mix(a)
+    node = finish_tasks(node)  # mix(a, b, cap=9) -> mix(a.cap(9).name_task(), b.cap(9).name_task())
+    # A schedule counts batches, so its mixture must see its output as the batches will.
+    node = move_repeat_into_mix(node)  # mix(a, b).pack().repeat() -> mix(a, b, endless).pack()
+    return move_row_stages_into_mix(node)  # mix(a, b).filter(f) -> mix(a.filter(f), b.filter(f))
+
+
+def form_batches_early(node: Node) -> Node:
+    """Batches are formed before a stage that inflates rows, so that a window of buckets holds encoded images."""
+    if not isinstance(node, Step):
+        return node
+    if not isinstance(batching := node.stage, BatchStage):
+        return with_inputs(node, form_batches_early)
+    rows, passed, late = node.before, list[Step](), 0  # The last step of the recipe is the first in ``passed``.
+    while batching.group_rows is not None and isinstance(rows, Step) and _can_wait(rows, batching):
+        passed.append(rows)
+        if isinstance(rows.stage, RowStage) and rows.stage.inflates:
+            late = len(passed)
+        rows = rows.before
+    # Shuffles and repeats stay where they are, since they do not look at the rows.
+    waiting = [step for step in passed[:late] if isinstance(step.stage, RowStage)]
+    rows = _chained(rows, [step for step in reversed(passed) if step not in waiting])
+    return _chained(_then(rows, FormBatches(batching)), [*reversed(waiting), node])
+
+
+def _can_wait(step: Step, batching: BatchStage) -> bool:
+    if isinstance(step.stage, RowStage):
+        return step.stage.one_to_one and batching.can_precede(step.stage, step.before.traits)
+    return isinstance(step.stage, ShuffleStage | RepeatStage)
+
+
+def weigh_tasks_by_size(node: Node) -> Node:
+    """A mixture that was given no weights gets those that follow from its tasks' sizes."""
+    if isinstance(node, Mix) and node.mixture.weights is None:
+        node = replace(node, mixture=replace(node.mixture, by_size=weights_by_size(node)))
+    return with_inputs(node, weigh_tasks_by_size)
+
+
+def move_skips_into_scans(node: Node) -> Node:
+    """The reader of JSON Lines or tars skips first rows itself, so lanes still get parts of their own to shuffle."""
+    if isinstance(node, Step) and isinstance(node.stage, RangeStage) and node.stage.edges[1] is None:
+        source, passed = node.before, list[Step]()
+        while isinstance(source, Step) and isinstance(source.stage, RowStage) and source.stage.one_to_one:
+            source, passed = source.before, [source, *passed]
+        if isinstance(source, Source) and isinstance(source.reader, PartReader):
+            return _chained(_then(source, Scan(skipped=node.stage.edges[0])), passed)
+    return with_inputs(node, move_skips_into_scans)
+
+
+def move_shuffles_into_scans(node: Node, shuffles: tuple[ShuffleRequest, ...] = ()) -> Node:
+    """A shuffle goes as near to the sources as it can. Where a stage stops it, it shuffles that stage's output."""
+    if isinstance(node, Source):
+        return _then(node, Scan(shuffles=shuffles))
+    if isinstance(node, Mix):
+        # Each task gets the part of every buffer that is its mean share over the phases.
+        by_phase = [node.mixture.shares(begins) for begins, _ in node.mixture.phases]
+        parts = []
+        for part, shares in zip(node.parts, zip(*by_phase, strict=True), strict=True):
+            share = sum(shares) / len(shares)
+            own = tuple(each._replace(buffer=max(1, round(each.buffer * share))) for each in shuffles)
+            parts.append(move_shuffles_into_scans(part, own))
+        return replace(node, parts=tuple(parts))
+    if isinstance(stage := node.stage, Scan):
+        return replace(node, stage=replace(stage, shuffles=shuffles))
+    if isinstance(stage, ShuffleStage):
+        return move_shuffles_into_scans(node.before, (ShuffleRequest(stage.buffer, stage.unit, stage.seed), *shuffles))
+    if shuffles and stage.stops_shuffle:
+        groups = ShuffleGroups(shuffled_rows(node, shuffles), tuple(each.seed for each in shuffles))
+        return _then(move_shuffles_into_scans(node), groups)
+    return replace(node, before=move_shuffles_into_scans(node.before, shuffles))
+
+
+def drop_unused_tasks(node: Node) -> Node:
+    """A task whose weight is always 0 is never opened."""
+    if isinstance(node, Mix):
+        used = list(map(any, zip(*(weights for _, weights in node.mixture.phases), strict=True)))
+        node = replace(node, parts=tuple(compress(node.parts, used)), mixture=node.mixture.only(used))
+    return with_inputs(node, drop_unused_tasks)
+
+
+def finish_tasks(node: Node) -> Node:
+    """What a mixture does to each task alone becomes that task's last stages."""
+    node = with_inputs(node, finish_tasks)
+    if not isinstance(node, Mix):
+        return node
+    parts = []
+    for name, part, cap in zip(node.mixture.names, node.parts, node.mixture.caps, strict=True):
+        stages: list[Stage] = [] if cap is None else [Cap(cap)]
+        if node.mixture.by_tokens and (tokens := node.traits.tokens) and (own := part.traits.tokens):
+            stages.append(CountTokens(tokens, "input_ids" in own.inputs and "input_ids" not in own.partial))
+        parts.append(reduce(_then, [*stages, NameTask(name, is_mixed(part))], part))
+    return replace(node, parts=tuple(parts))
+
+
+def move_repeat_into_mix(node: Node, endless: bool = False) -> Node:
+    """A mixture with a schedule does an endless repeat itself, since a new pass would begin the schedule anew."""
+    if not isinstance(node, Step):
+        return replace(node, mixture=replace(node.mixture, endless=True)) if endless and isinstance(node, Mix) else node
+    if _is_endless_repeat(node.stage) and _follows_schedule(
+        node, lambda stage: _is_endless_repeat(stage) or not isinstance(stage, RangeStage | RepeatStage)
+    ):
+        return move_repeat_into_mix(node.before, True)
+    return replace(node, before=move_repeat_into_mix(node.before, endless))
+
+
+def _is_endless_repeat(stage: Stage) -> bool:
+    return isinstance(stage, RepeatStage) and stage.times is None
+
+
+def move_row_stages_into_mix(node: Node, moved: tuple[Step, ...] = ()) -> Node:
+    """Row stages after a mixture with a schedule run on each task, so that it counts the rows that they give."""
+    if isinstance(node, Step):
+        if isinstance(node.stage, RowStage) and _follows_schedule(
+            node, lambda stage: isinstance(stage, RowStage | ShuffleGroups)
+        ):
+            return move_row_stages_into_mix(node.before, (node, *moved))
+        return replace(node, before=move_row_stages_into_mix(node.before, moved))
+    if not (moved and isinstance(node, Mix)):
+        return node
+    steps = [_recounting(step, node) for step in moved]
+    return replace(node, parts=tuple(_chained(part, steps) for part in node.parts), traits=moved[-1].traits)
+
+
+def _recounting(step: Step, mix: Mix) -> Step:
+    """In a mixture by tokens, a stage that makes new rows or new tokens must weigh them again."""
+    stage, tokens = step.stage, mix.traits.tokens
+    assert isinstance(stage, RowStage)
+    # Light stages only choose and rename columns, so their tokens are the same ones whatever the traits say.
+    makes_tokens = not stage.is_light and step.traits.tokens != step.before.traits.tokens
+    if mix.mixture.by_tokens and tokens and (stage.multiplies or makes_tokens):
+        return replace(step, stage=RecountTokens(stage, tokens))
+    return step
+
+
+def _follows_schedule(node: Node, may_lie_between: Callable[[Stage], bool]) -> bool:
+    while isinstance(node, Step) and may_lie_between(node.stage):
+        node = node.before
+    return isinstance(node, Mix) and bool(node.mixture.schedule)
+
+
+def _then(node: Node, stage: Stage) -> Node:
+    return Step(node, stage, node.traits)
+
+
+def _chained(node: Node, steps: Sequence[Step]) -> Node:
+    """``node``, followed by the stages of ``steps``."""
+    for step in steps:
+        node = replace(step, before=node)
+    return node

@@ -1,0 +1,53 @@
+"""The stages that only the planner's passes put into a recipe, and that become flows. No state records them."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from streamds.recipe.stage import BatchStage, Size, Stage, Wanted
+
+
+class ShuffleRequest(NamedTuple):
+    """A shuffle on its way to the sources. Each task of a mixture gets a share of its buffer."""
+
+    buffer: int
+    unit: Literal["rows", "bytes"]
+    seed: int
+
+    def in_bytes(self, row_size: float) -> float:
+        return self.buffer * row_size if self.unit == "rows" else self.buffer
+
+
+@dataclass(frozen=True)
+class Scan(Stage):
+    """What the reader of the source just before it does by itself: it skips the first rows, and shuffles the rest."""
+
+    skipped: int = 0
+    shuffles: tuple[ShuffleRequest, ...] = ()
+
+    def output_size(self, before: Size) -> Size:
+        return before.of_rows(max(before.rows - self.skipped, 0))
+
+
+@dataclass(frozen=True)
+class ShuffleGroups(Stage):
+    """A shuffle that cannot be done by a source's reader. It reorders so many rows at a time."""
+
+    rows: int
+    seeds: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Cap(Stage):
+    """A mixture's limit on one pass over a task."""
+
+    rows: int
+
+
+@dataclass(frozen=True)
+class FormBatches(Stage):
+    """Decides which rows share a batch. ``batching`` itself comes later in the recipe, and only pads them."""
+
+    batching: BatchStage
+
+    def needs(self, wanted: Wanted) -> Wanted:
+        return None if wanted is None else wanted | self.batching.keys
