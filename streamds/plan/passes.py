@@ -9,11 +9,11 @@ from dataclasses import replace
 from functools import reduce
 from itertools import compress
 
-from streamds.format import PartReader
 from streamds.plan.planned import Cap, FormBatches, Scan, ShuffleGroups, ShuffleRequest
 from streamds.plan.sizes import shuffled_rows, weights_by_size
 from streamds.recipe.nodes import Mix, Node, Source, Step, is_mixed, with_inputs
 from streamds.recipe.stage import BatchStage, RangeStage, RepeatStage, RowStage, ShuffleStage, Stage
+from streamds.sources import SequentialReader
 from streamds.stages.mix import CountTokens, NameTask, RecountTokens
 
 
@@ -68,7 +68,7 @@ def move_skips_into_scans(node: Node) -> Node:
         source, passed = node.before, list[Step]()
         while isinstance(source, Step) and isinstance(source.stage, RowStage) and source.stage.one_to_one:
             source, passed = source.before, [source, *passed]
-        if isinstance(source, Source) and isinstance(source.reader, PartReader):
+        if isinstance(source, Source) and isinstance(source.reader, SequentialReader):
             return _chained(_then(source, Scan(skipped=node.stage.edges[0])), passed)
     return with_inputs(node, move_skips_into_scans)
 
