@@ -1,6 +1,6 @@
 """What people type from habit of other libraries, and the line to write here instead.
 
-``HABITS`` is the one table of these. Errors quote it, and the tests run each line and find it in docs/migrating.md.
+``HABITS`` is the one table of these. Errors quote it, and the tests run each line.
 """
 
 import functools

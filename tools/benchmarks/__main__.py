@@ -44,7 +44,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument(
         "--write-docs",
         action="store_true",
-        help="run only the suites named, if any; then put all kept results into docs/benchmarks.md and its chart",
+        help="run only the suites named, if any; then put the kept results into docs/benchmarks.md and the README",
     )
     options = parser.parse_args()
     if unknown := [name for name in options.suites if name not in SUITES]:
@@ -74,7 +74,9 @@ def main() -> int:
         print(f"\n=== {name} ===", flush=True)
         suite_began = time.monotonic()
         try:
-            report = getattr(importlib.import_module(f".suites.{SUITES[name]}", __package__), name)(bench)
+            module = importlib.import_module(f".suites.{SUITES[name]}", __package__)
+            print(module.__doc__, flush=True)  # It gives the suite's method.
+            report = getattr(module, name)(bench)
         except Exception:
             traceback.print_exc()
             failed.append(name)

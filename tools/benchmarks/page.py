@@ -7,6 +7,7 @@ from html import escape
 from .harness import ROOT
 from .report import Report, figure, ratio, table
 from .sides import GIGATOKEN, MAPPED, PRETOKENIZED, STREAMING, TOKIE
+from .suites import SUITES
 
 README, PAGE, CHART = ROOT / "README.md", ROOT / "docs/benchmarks.md", ROOT / "docs/benchmarks.svg"
 HEADLINES = {"sst2": "rows/s", "novels": "tokens/s", "multilingual": "rows/s", "rows": "rows/s"}
@@ -30,10 +31,15 @@ _HEADLINE = re.compile(r"<!-- headline -->(.*?<!-- /headline -->)?", re.DOTALL)
 
 
 def write(reports: dict[str, Report]) -> None:
-    """A section whose suite has no kept result stays as it is."""
+    """Only the page's markers are filled. What it says of a suite that has no kept result stays as it is."""
+    page = PAGE.read_text()
     sections = {name: report.markdown() for name, report in reports.items()}
+    losses = {name: report.losses for name, report in reports.items()}
+    races = {name: report.races for name, report in reports.items() if name not in HEADLINES}
+    sections["losses"] = _updated(page, "losses", ["Workload", "Faster than streamds"], losses)
+    sections["races"] = _updated(page, "races", ["Workload", "streamds", "Fastest other side", "Over it"], races)
     if HEADLINES.keys() <= reports.keys():
-        sections |= {"losses": _losses(reports), "machine": _machines(reports)}
+        sections["machine"] = _machines(reports)
         CHART.write_text(_chart(reports))
         README.write_text(_HEADLINE.sub(lambda _: _readme(reports), README.read_text()))
 
@@ -41,7 +47,7 @@ def write(reports: dict[str, Report]) -> None:
         name = match[1]
         return f"<!-- results: {name} -->\n\n{sections[name]}\n\n<!-- end -->" if name in sections else match[0]
 
-    PAGE.write_text(_SECTION.sub(fill, PAGE.read_text()))
+    PAGE.write_text(_SECTION.sub(fill, page))
     print(f"Wrote the results of {len(reports)} suites to {PAGE}")
 
 
@@ -49,7 +55,8 @@ def _readme(reports: dict[str, Report]) -> str:
     method = (
         "Each figure is the median speed of one shuffled epoch from a local disk, with no model behind the loader. "
         f"{_machines({name: reports[name] for name in HEADLINES})} Imports and loading the tokenizer are not counted, "
-        "and nothing ran on a GPU. A ratio is streamds' speed over the other side's, so under 1× streamds is slower."
+        "and nothing ran on a GPU. Slow peers are stopped about a second after their first batch, and the rest of "
+        "their epoch is reckoned at that rate. A ratio is streamds' speed over the other side's."
     )
     rivals = [_wrapped(f"- **{column}**: {meaning}.", "  ") for column, (_, meaning) in _RIVALS.items()]
     blocks = [
@@ -58,7 +65,7 @@ def _readme(reports: dict[str, Report]) -> str:
         _wrapped(method),
         "\n".join(rivals),
         f"![{_CAPTION}](docs/{CHART.name})",
-        f"[Benchmarks](docs/{PAGE.name}) has the method, all other workloads, and where streamds loses.",
+        f"[Benchmarks](docs/{PAGE.name}) has the method, other workloads, and where streamds loses.",
         "<!-- /headline -->",
     ]
     return "\n\n".join(blocks)
@@ -78,9 +85,15 @@ def _headlines(reports: dict[str, Report]) -> str:
     return table(["Workload", "streamds", *_RIVALS], rows)
 
 
-def _losses(reports: dict[str, Report]) -> str:
-    rows = [[f"`{name}`", *loss] for name, report in reports.items() for loss in report.losses]
-    return table(["Section", "Workload", "Faster than streamds"], rows) if rows else "No side was faster than streamds."
+def _updated(page: str, section: str, header: list[str], fresh: dict[str, list[list[str]]]) -> str:
+    """A section's table of several suites, with the ``fresh`` rows of some and the page's own rows of the others."""
+    text = next(match[0] for match in _SECTION.finditer(page) if match[1] == section)
+    rows = []
+    for name in SUITES:
+        lines = re.findall(rf"^\| `{name}` +\|(.*)\|$", text, re.MULTILINE)
+        shown = [[cell.strip() for cell in line.split("|")] for line in lines]
+        rows += [[f"`{name}`", *row] for row in fresh.get(name, shown)]
+    return table(["Suite", *header], rows)
 
 
 def _machines(reports: dict[str, Report]) -> str:

@@ -39,6 +39,7 @@ class Report:
     targets: list[Target] = field(default_factory=list)
     figures: dict[str, float] = field(default_factory=dict)
     losses: list[list[str]] = field(default_factory=list)  # Each workload that streamds loses, and to which sides.
+    races: list[list[str]] = field(default_factory=list)  # Each workload, and streamds beside the fastest other side.
     machine: str = ""
 
     def table(self, header: Sequence[str], rows: Sequence[Sequence]) -> None:
@@ -46,10 +47,14 @@ class Report:
 
     def ranking(self, unit: str, results: Mapping[str, Best], case: str = "") -> None:
         ours, ranked = results["streamds"].rate, sorted(results.items(), key=lambda entry: -entry[1].rate)
+        workload = f"{self.title}: {case.lower()}" if case else self.title
         if faster := [name for name, best in ranked if best.rate > ours]:
-            self.losses.append([f"{self.title}: {case.lower()}" if case else self.title, "; ".join(faster)])
+            self.losses.append([workload, "; ".join(faster)])
+        rival, theirs = next(entry for entry in ranked if entry[0] != "streamds")
+        speed = f"{figure(ours)} {unit if unit.isupper() else unit.lower()}/s{_mark(results['streamds'])}"
+        self.races.append([workload, speed, rival + _mark(theirs), ratio(ours / theirs.rate)])
         rows = [
-            [name, figure(best.rate) + " †" * (not best.whole), _spread(best), best.workers, ratio(ours / best.rate)]
+            [name, figure(best.rate) + _mark(best), _spread(best), best.workers, ratio(ours / best.rate)]
             for name, best in ranked
         ]
         self.table(["Side", f"{unit}/s", "Spread", "Workers", "streamds over it"], rows)
@@ -61,7 +66,7 @@ class Report:
         self.targets.append(Target(name, value, bound, False, unit, is_listed))
 
     def markdown(self) -> str:
-        """The results, each once and with no target, as the manual shows them."""
+        """The results, each once and with no target."""
         rows = [[each.name, each.shown] for each in self.targets if each.is_listed]
         return "\n\n".join([*self.blocks, table(["Measure", "Result"], rows)] if rows else self.blocks)
 
@@ -73,6 +78,11 @@ class Report:
     def load(cls, path: Path) -> Self:
         saved = json.loads(path.read_text())
         return cls(**saved | {"targets": [Target(**target) for target in saved["targets"]]})
+
+
+def _mark(best: Best) -> str:
+    """A dagger marks a speed that was reckoned from the beginning of an epoch."""
+    return "" if best.whole else " †"
 
 
 def _spread(best: Best) -> str:

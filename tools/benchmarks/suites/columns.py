@@ -1,4 +1,7 @@
-"""Questions about a column of token lists."""
+"""Questions about a column of token lists.
+
+Every side's dataset is open before the clock starts. streamds finds the longest list in its index, and reads no row.
+"""
 
 import time
 from collections.abc import Callable

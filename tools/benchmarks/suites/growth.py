@@ -1,4 +1,8 @@
-"""What grows with the number of columns, tasks and lanes, and with the length of a pack."""
+"""What grows with the number of columns, tasks and lanes, and with the length of a pack.
+
+The data is made up, and the tasks are opened before the clock starts. A lane's memory is the difference in peak
+resident size between four lanes and one. It varies by about a tenth from run to run.
+"""
 
 import time
 from contextlib import closing

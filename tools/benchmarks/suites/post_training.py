@@ -1,4 +1,9 @@
-"""From a raw file of chats to the first optimizer step, under TRL's trainers and under ours."""
+"""From a raw file of chats to the first optimizer step, under TRL's trainers and under ours.
+
+The time runs from opening the file, through building the trainer, until the first batch is ready. The stock trainer
+prepares its dataset with a process for each core, and is run once. Ours shuffles, and counts its steps unless it is
+given ``max_steps``.
+"""
 
 import os
 import tempfile

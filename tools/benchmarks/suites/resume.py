@@ -1,4 +1,7 @@
-"""The first batch after a resume, early and late in an epoch, and what saving states costs."""
+"""The first batch after a resume, early and late in an epoch, and what saving states costs.
+
+The time runs from opening the data, with no workers. Each resumed batch is compared with that of an unbroken run.
+"""
 
 import time
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""Time and memory at ten times the data, memory against the buffer, and an index of ten billion rows."""
+"""Time and memory at ten times the data, memory against the buffer, and an index of ten billion rows.
+
+Memory is the peak resident size of a new interpreter with no workers and no torch. The larger data repeats the smaller,
+which favours the engine's table of words. The large index is made up, over a store in memory.
+"""
 
 from dataclasses import replace
 from functools import partial

@@ -1,4 +1,8 @@
-"""The time and memory of the verbs that compute row numbers."""
+"""The time and memory of the verbs that compute row numbers.
+
+The rows are generated, and over half of them repeat an earlier one. Memory is the peak above that of the opened
+dataset, in a new interpreter.
+"""
 
 from pathlib import Path
 

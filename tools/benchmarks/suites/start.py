@@ -1,4 +1,8 @@
-"""What the clocks of the other suites leave out: imports, and loading a tokenizer."""
+"""What the clocks of the other suites leave out: imports, and loading a tokenizer.
+
+Each run is a new interpreter, and the tokenizer's files are on the disk. Both sides import torch, and neither has
+workers. Loading a tokenizer in streamds includes building its fast engine and checking that against the reference.
+"""
 
 import shutil
 from functools import partial

@@ -1,4 +1,8 @@
-"""How long a training loop waits for data, over the boundaries of shuffle windows and of epochs."""
+"""How long a training loop waits for data, over the boundaries of shuffle windows and of epochs.
+
+Steps of 20 ms on 8 × 1,024 tokens hold the GIL for half of their time. The loader has two persistent workers, and runs
+two short epochs of five shuffle windows each.
+"""
 
 import time
 
