@@ -1,4 +1,4 @@
-"""The runs that record.json describes. Editing one makes its record meaningless, so none is ever edited.
+"""The runs that every release has recorded. A run may be spelled anew, but its meaning must stay.
 
 Options have unusual values on purpose, since most of them are spelled out in a state.
 """
@@ -108,12 +108,12 @@ _KEEP = {"uneven": "keep"}
 
 _ROWS = {
     "plain rows": Run(numbers),
-    "older version": Run(lambda: rows(version=1, columns="n").shuffle(30).batch(4)),
+    "older version": Run(lambda: rows(version=1, columns="n").shuffle(buffer=30).batch(4)),
     "select, drop, rename": Run(lambda: rows().select("label", "n", "text").drop("text").rename(n="id").batch(4)),
     "slices": Run(lambda: numbers().skip(7).take(90)[80:5:-3].batch(4)),
     "listed rows": Run(lambda: numbers()[[5, 99, 5, -1, 40, 17, 63]].batch(2)),
     "permute": Run(lambda: numbers().permute(5)[10:70].permute(-6).at_epoch(2).batch(4)),
-    "two shuffles": Run(lambda: numbers().shuffle(25, seed=3).shuffle("9KiB", seed=4).batch(4)),
+    "two shuffles": Run(lambda: numbers().shuffle(buffer=25, seed=3).shuffle(buffer="9KiB", seed=4).batch(4)),
     "default shuffle": Run(lambda: numbers().shuffle().batch(4)),
     "functions": Run(
         lambda: (
@@ -242,20 +242,22 @@ _BATCHES = {
     "buckets by column": Run(lambda: rows(columns=["n", "tags"]).batch(3, bucket="tags", window=10), steps=5),
     "group_by": Run(lambda: pair_of().batch(3, group_by="task", window=20)),
     "token budget": Run(lambda: tokens().batch(max_tokens=150)),
-    "token budget with size": Run(lambda: answers().shuffle(30).batch(3, max_tokens=120, bucket=True, window=16)),
+    "token budget with size": Run(
+        lambda: answers().shuffle(buffer=30).batch(3, max_tokens=120, bucket=True, window=16)
+    ),
 }
 
 _MIXTURES = {
-    "every row once": Run(lambda: pair_of().shuffle(30).batch(4)),
+    "every row once": Run(lambda: pair_of().shuffle(buffer=30).batch(4)),
     "weights and caps": Run(lambda: pair_of(weights=[3, 1], until="first", cap={"first": 50}).batch(4)),
-    "temperature": Run(lambda: pair_of(temperature=2.5, cap=40).shuffle(30).batch(4), steps=9),
+    "temperature": Run(lambda: pair_of(temperature=2.5, cap=40).shuffle(buffer=30).batch(4), steps=9),
     "nested": Run(
         lambda: sds.mix({"both": pair_of(weights=[1, 2]), "sifted": sifted(), "off": few()}, weights=[2, 1, 0]).batch(4)
     ),
     "by tokens": Run(lambda: by_tokens(weights=[1, 3]).pack(20).batch(2)),
     "schedule, first phase": Run(lambda: pair_of(weights=[1, 0], schedule={4: [1, 3]}).batch(4)),
     "schedule, later phase": Run(
-        lambda: pair_of(schedule={0: [3, 1], 2: [1, 1], 6: [0, 1]}).shuffle(30).repeat().batch(4), steps=5
+        lambda: pair_of(schedule={0: [3, 1], 2: [1, 1], 6: [0, 1]}).shuffle(buffer=30).repeat().batch(4), steps=5
     ),
     "schedule of tokens": Run(lambda: by_tokens(temperature=2, schedule={2: [1, 5]}).pack(20).batch(2)),
 }
@@ -263,43 +265,43 @@ _MIXTURES = {
 _CURSORS = {
     "not begun": Run(lambda: sifted().batch(4), steps=0),
     "inside a row": Run(lambda: copies().batch(4)),
-    "inside a shuffled group": Run(lambda: copies().shuffle(25, seed=2).batch(4)),
-    "end of a shuffled group": Run(lambda: copies().shuffle(12).batch(4)),
-    "shuffled packs": Run(lambda: tokens().pack(10).shuffle("1kB").batch(2)),
+    "inside a shuffled group": Run(lambda: copies().shuffle(buffer=25, seed=2).batch(4)),
+    "end of a shuffled group": Run(lambda: copies().shuffle(buffer=12).batch(4)),
+    "shuffled packs": Run(lambda: tokens().pack(10).shuffle(buffer="1kB").batch(2)),
     "inside a row after pack": Run(lambda: tokens().pack(10).flat_map(lambda row: [row] * 4).batch(2)),
     "folded take and repeat": Run(lambda: numbers().repeat(2).skip(115).take(30).repeat().batch(4), steps=9),
     "take and skip of batches": Run(lambda: numbers().batch(4).skip(2).take(9)),
     "take and skip after filter": Run(lambda: sifted().skip(5).take(40).batch(4)),
     "skip of buckets": Run(lambda: tokens().batch(2, bucket=True, window=8).skip(3), options={"lanes": 2}),
-    "repeated batches": Run(lambda: few().shuffle(9).batch(4).repeat(4), steps=7, options={"lanes": 2}),
+    "repeated batches": Run(lambda: few().shuffle(buffer=9).batch(4).repeat(4), steps=7, options={"lanes": 2}),
     "repeated packs": Run(lambda: tokens()[:5].pack(20).repeat().batch(2), steps=7),
-    "end of an epoch": Run(lambda: few().shuffle(9).batch(4), steps=4),
-    "later epoch": Run(lambda: few().shuffle(9).batch(4), steps=10),
-    "later epoch after filter": Run(lambda: sifted().shuffle(30).batch(16), steps=12),
+    "end of an epoch": Run(lambda: few().shuffle(buffer=9).batch(4), steps=4),
+    "later epoch": Run(lambda: few().shuffle(buffer=9).batch(4), steps=10),
+    "later epoch after filter": Run(lambda: sifted().shuffle(buffer=30).batch(16), steps=12),
 }
 
 _RANKS = {
-    "ranks": Run(lambda: numbers().shuffle(30).batch(4), ranks=2, options={"lanes": 6}),
+    "ranks": Run(lambda: numbers().shuffle(buffer=30).batch(4), ranks=2, options={"lanes": 6}),
     "ranks sharing a lane": Run(lambda: sifted().repeat().batch(4), ranks=2, options={"lanes": 1}),
     "ranks before filler": Run(lambda: few().batch(2), steps=2, ranks=3),
     "ranks that drop": Run(lambda: numbers()[:50].batch(3, drop_last=True), ranks=3, options={"uneven": "drop"}),
-    "ranks that pack": Run(lambda: tokens().shuffle(30).pack(20).at_epoch(3).batch(2), ranks=2, options=_KEEP),
+    "ranks that pack": Run(lambda: tokens().shuffle(buffer=30).pack(20).at_epoch(3).batch(2), ranks=2, options=_KEEP),
     "ranks with a schedule": Run(lambda: by_tokens(schedule={0: [1, 1], 4: [1, 4]}).repeat().batch(2), ranks=2),
 }
 
 _CARRIED = {
     "new weights": Run(
-        lambda: pair_of(weights=[1, 2]).shuffle(30).batch(4),
-        earlier=(lambda: pair_of(weights=[3, 1]).shuffle(30).batch(4),),
+        lambda: pair_of(weights=[1, 2]).shuffle(buffer=30).batch(4),
+        earlier=(lambda: pair_of(weights=[3, 1]).shuffle(buffer=30).batch(4),),
     ),
     "new task, twice changed": Run(
         lambda: pair_of(sifted, weights=[1, 1]).repeat().batch(3),
-        earlier=(lambda: numbers().shuffle(30).batch(4), lambda: pair_of(weights=[2, 1]).batch(5)),
+        earlier=(lambda: numbers().shuffle(buffer=30).batch(4), lambda: pair_of(weights=[2, 1]).batch(5)),
     ),
     "new length on ranks": Run(
-        lambda: tokens().shuffle(30).repeat().pack(24).batch(2),
+        lambda: tokens().shuffle(buffer=30).repeat().pack(24).batch(2),
         ranks=2,
-        earlier=(lambda: tokens().shuffle(30).repeat().pack(16).batch(2),),
+        earlier=(lambda: tokens().shuffle(buffer=30).repeat().pack(16).batch(2),),
     ),
     "new size, repeated": Run(lambda: numbers().batch(3).repeat(), earlier=(lambda: numbers().batch(4).repeat(),)),
     "new schedule": Run(
@@ -308,13 +310,32 @@ _CARRIED = {
     ),
 }
 
-RUNS = _ROWS | _TEXT | _BATCHES | _MIXTURES | _CURSORS | _RANKS | _CARRIED
+
+def with_systems():
+    return rows().map(lambda row: {"system": f"You are number {row['n']}, and answer at some length."})
+
+
+def stored_systems():
+    turns = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}]
+    return sds.from_rows([{"chat": turns, "system": "Be brief. " * (1 + n % 9)} for n in range(40)])
+
+
+_SYSTEMS = {
+    "chats with a system column": Run(lambda: stored_systems().tokenize("bytes", messages="chat").pack(300).batch(1)),
+    "chats with a computed system": Run(lambda: with_systems().tokenize("bytes", messages="chat").pack(500).batch(1)),
+}
+
+RUNS = _ROWS | _TEXT | _BATCHES | _MIXTURES | _CURSORS | _RANKS | _CARRIED | _SYSTEMS
 
 # These also run as a real job of two processes, which saves with gather=True.
 GATHERED = ("ranks that pack", "ranks with a schedule")
 
 TORCH_RUNS = {
-    "batches": TorchRun(lambda: tokens().shuffle(30).pack(20).batch(2), epoch=2),
-    "rows": TorchRun(lambda: numbers().shuffle(30), {"rank": 1, "world_size": 3, "uneven": "drop"}, batch_size=4),
-    "workers": TorchRun(lambda: numbers().shuffle(30).batch(4), {"rank": 1, "world_size": 2}, workers=2, epoch=1),
+    "batches": TorchRun(lambda: tokens().shuffle(buffer=30).pack(20).batch(2), epoch=2),
+    "rows": TorchRun(
+        lambda: numbers().shuffle(buffer=30), {"rank": 1, "world_size": 3, "uneven": "drop"}, batch_size=4
+    ),
+    "workers": TorchRun(
+        lambda: numbers().shuffle(buffer=30).batch(4), {"rank": 1, "world_size": 2}, workers=2, epoch=1
+    ),
 }

@@ -1,22 +1,13 @@
-"""Carrying out the runs through the public API, in the same way for the record and for its test."""
+"""Carrying out the runs through the public API, in the same way for a record and for its test."""
 
 import hashlib
 import json
-import multiprocessing
-import os
-import socket
-from concurrent.futures import ProcessPoolExecutor
-from datetime import timedelta
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
-import torch
 
 import streamds as sds
-from tests.release.recipes import GATHERED, RUNS
 
-RECORD = Path(__file__).parent / "record.json"
 FOLLOWING = 4  # So many steps are recorded after each state.
 
 
@@ -33,6 +24,17 @@ def digest(item):
 
     text = json.dumps([dict(item), getattr(item, "filler", False)], sort_keys=True, default=spell)
     return hashlib.sha256(text.encode()).hexdigest()[:10]
+
+
+def rows_of(items):
+    """By task, the numbers of the stored rows that the items hold. An item that cannot tell has them as ``n``."""
+    found = {}
+    for item in items:
+        origins = getattr(item, "rows", None) or [("", int(n)) for n in np.atleast_1d(item["n"])]
+        for line in origins:
+            for task, row in line if isinstance(line, list) else [line]:
+                found.setdefault(task, set()).add(row)
+    return {task: sorted(numbers) for task, numbers in found.items()}
 
 
 def _epochs(loader):
@@ -61,33 +63,22 @@ def play(run):
     return {"before": before, "states": states, "after": [_take(feed, FOLLOWING) for feed in feeds]}
 
 
-def resume(run, state, ranks):
-    """For each rank, the digests that follow a state or a list of states."""
+def resumed(run, states, ranks=1):
     loaders = _loaders(run.stream(), ranks, run.options)
     for loader in loaders:
-        loader.load_state_dict(state)
-    return [_take(_epochs(loader), FOLLOWING) for loader in loaders]
+        loader.load_state_dict(as_saved(states))
+    return loaders
 
 
-def _gather_on(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    meeting = (Path(folder) / "meeting").as_uri()
-    torch.distributed.init_process_group("gloo", meeting, timedelta(seconds=120), world_size=2, rank=rank)
-    states = {}
-    for name in GATHERED:
-        loader = sds.Loader(RUNS[name].stream(), format="numpy", **RUNS[name].options)
-        feed = _epochs(loader)
-        _take(feed, RUNS[name].steps)
-        states[name] = as_saved(loader.state_dict(gather=True))
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
-    return states
+def resume(run, states, ranks):
+    """For each rank, the digests that follow a state or a list of states."""
+    return [_take(_epochs(loader), FOLLOWING) for loader in resumed(run, states, ranks)]
 
 
-def gather(folder):
-    """For each of two processes, the states that it gathered, by the name of the run."""
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        return list(pool.map(_gather_on, range(2), [folder] * 2))
+def rest_of_epoch(loader, most=400):
+    """The rows up to the end of the epoch. If that is not within ``most`` steps, those of the next few steps."""
+    items = list(islice(loader, most))
+    return rows_of(items if len(items) < most else items[:FOLLOWING])
 
 
 def _data_loader(run, epoch):
@@ -104,7 +95,13 @@ def play_torch(run):
     return {"before": _take(feed, 3), "state": as_saved(loader.state_dict()), "after": _take(feed, FOLLOWING)}
 
 
-def resume_torch(run, state):
+def resumed_torch(run, state):
     loader = _data_loader(run, 0)  # The epoch must come from the state.
-    loader.load_state_dict(state)
-    return _take(loader, FOLLOWING)
+    loader.load_state_dict(as_saved(state))
+    return loader
+
+
+def contents(dataset):
+    """A dataset's classes and rows, as text in which a type or a sign that differs shows."""
+    rows = [{name: repr(value) for name, value in row.items()} for row in dataset]
+    return {"classes": dataset.label_names, "types": list(map(str, dataset.schema.types)), "rows": rows}

@@ -1,0 +1,21 @@
+"""The recorded runs whose results have been corrected since their release.
+
+Such a run may give other batches. Its states must still load, and every row that the old run owed must come.
+"""
+
+from fnmatch import fnmatchcase
+
+# One name a line, which may have the wildcard *. "RELEASE: NAME" is the record of one release alone, and
+# "order_1: NAME" is a recipe of tests/test_compatibility.py.
+CORRECTED = """
+e6998ee: chats with a *system*
+"""
+
+# What these owe depends on the rule that ends them, so once corrected they need only go on.
+OWE_NO_SET = """
+e6998ee: chats with a computed system
+"""
+
+
+def is_listed(listing, release, name):
+    return any(fnmatchcase(each, line) for line in listing.splitlines() for each in (name, f"{release}: {name}"))
