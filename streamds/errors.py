@@ -1,10 +1,8 @@
 """How the library speaks up: one error type, and notices on the ``streamds`` logger."""
 
 import difflib
-import errno
 import logging
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 _logger = logging.getLogger("streamds")
 
@@ -31,16 +29,6 @@ class RowError(StreamdsError):
 
 class NoRowAtFault(StreamdsError):
     """An error in a stage that says nothing about the rows, as when storage is out of reach. It is never skipped."""
-
-
-@contextmanager
-def starting_workers() -> Iterator[None]:
-    """Words the ways in which the system refuses another process, or the pipes to it."""
-    try:
-        yield
-    except OSError as error:
-        advice = f"{MORE_FILES}, or use" if error.errno in (errno.EMFILE, errno.ENFILE) else "Use"
-        raise NoRowAtFault(f"A worker process cannot be started: {error}. {advice} fewer workers.") from error
 
 
 def notice(message: str) -> None:

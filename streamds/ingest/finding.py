@@ -6,7 +6,6 @@ import posixpath
 import re
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
@@ -14,6 +13,7 @@ from typing import Literal, NamedTuple, TypedDict
 
 from fsspec import AbstractFileSystem
 
+from streamds.concurrency.ordered import in_threads
 from streamds.errors import StreamdsError
 from streamds.ingest.cards import CARD_FILES, Subset, fixed_folder, read_card
 from streamds.ingest.files import SourceFile, is_local, reading, with_retries
@@ -163,8 +163,8 @@ def _list(
         with reading(url, fs):
             return _list_path(fs, path, url, subset)
 
-    with ThreadPoolExecutor(32 if fs.async_impl else 1) as threads:  # Other filesystems are not safe to share.
-        return list(threads.map(list_one, paths))
+    threads = 32 if fs.async_impl else 1  # Other filesystems are not safe to share.
+    return list(in_threads(list_one, paths, threads, ahead=len(paths)))
 
 
 def expand_braces(pattern: str) -> list[str]:

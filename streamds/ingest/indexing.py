@@ -1,10 +1,10 @@
 """Making Parquet files a dataset where they lie."""
 
 import posixpath
-from concurrent.futures import ThreadPoolExecutor
 
 from fsspec import AbstractFileSystem
 
+from streamds.concurrency.ordered import in_threads
 from streamds.errors import StreamdsError
 from streamds.format import Contents, Destination, Shard
 from streamds.format.parquet import index_parquet
@@ -68,8 +68,8 @@ def index_files(
         return shard, True
 
     shards: dict[str, list[Shard]] = {name: [] for name in splits}
-    with ThreadPoolExecutor(4) as threads, ProgressBar(progress, "Indexing", sum(file.size for file in files)) as bar:
-        for name, unit, (shard, fresh) in zip(splits, units, threads.map(index, units), strict=True):
+    with ProgressBar(progress, "Indexing", sum(file.size for file in files)) as bar:
+        for name, unit, (shard, fresh) in zip(splits, units, in_threads(index, units, 4, ahead=64), strict=True):
             if shard:
                 shards[name].append(shard)
             summary.files_converted += fresh

@@ -1,11 +1,10 @@
 """Byte ranges as requests: neighbours joined, fetched ahead of need, delivered in order."""
 
-import os
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from streamds.concurrency.ordered import ordered_map
 from streamds.storage.faults import Fault, Kind
 from streamds.storage.retry import Call
 
@@ -84,29 +83,9 @@ def read_ahead(
     requests: Iterator[Request], start: Callable[[Request], Call[list[memoryview]]]
 ) -> Generator[memoryview, None, None]:
     """The parts of all requests. Fetching begins now, and ends when the generator is closed or dropped."""
-    reader = _read_ahead(requests, start)
-    next(reader)
-    return reader
 
+    def has_room(ahead: Sequence[Request]) -> bool:
+        return len(ahead) < REQUESTS_AHEAD and sum([each.stop - each.start for each in ahead]) < BYTES_AHEAD
 
-def _read_ahead(
-    requests: Iterator[Request], start: Callable[[Request], Call[list[memoryview]]]
-) -> Generator[memoryview, None, None]:
-    ahead: deque[tuple[Request, Call[list[memoryview]]]] = deque()
-    size, process = 0, os.getpid()
-    views = [memoryview(b"")]  # read_ahead takes this one, which runs the generator far enough to start fetching.
-    try:
-        while True:
-            while size < BYTES_AHEAD and len(ahead) < REQUESTS_AHEAD and (request := next(requests, None)):
-                ahead.append((request, start(request)))
-                size += request.size
-            yield from views
-            if not ahead:
-                return
-            if process != os.getpid():  # The threads at work on these were left behind in a fork.
-                ahead, process = deque((request, start(request)) for request, _ in ahead), os.getpid()
-            views = ahead[0][1].result()
-            size -= ahead.popleft()[0].size
-    finally:
-        for _, call in reversed(ahead):  # Those still queued first, or freed threads would start on them.
-            call.cancel()
+    fetched = ordered_map(start, requests, has_room, eager=True)
+    return (part for _, parts in fetched for part in parts)

@@ -134,6 +134,36 @@ def test_a_script_that_stops_early_leaves_no_process(tmp_path, ending, code):
     assert len(workers) == 2 and not any(map(alive, workers))
 
 
+UNGUARDED = """
+import multiprocessing, sys
+import streamds as sds
+# Python 3.14 runs the main script in the fork server, where starting a process is an error.
+multiprocessing.set_forkserver_preload(["unguarded"])
+assert __name__ != "unguarded"
+large = "x" * 10_000_000  # More than a pipe holds.
+stream = sds.from_rows([{"n": 1}]).map(lambda row: {"n": len(large)})
+try:
+    list(sds.Loader(stream, num_workers=1, multiprocessing_context=sys.argv[1]))
+except sds.StreamdsError as error:
+    print(error)
+"""
+
+
+@pytest.mark.parametrize("context", ["spawn", "forkserver"])
+def test_a_script_without_a_main_guard_is_told_to_add_one(tmp_path, context):
+    (tmp_path / "unguarded.py").write_text(UNGUARDED)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    command = [sys.executable, tmp_path / "unguarded.py", context]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    assert done.stdout.count('under `if __name__ == "__main__":`') == 1
+
+
+def test_a_spawned_worker_shares_an_event_of_multiprocessing():
+    called = multiprocessing.get_context("spawn").Event()
+    stream = sds.from_rows([{"n": 1}]).map(lambda row: called.set() or {})
+    assert list(sds.Loader(stream, num_workers=1, multiprocessing_context="spawn")) and called.is_set()
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_working_ahead_of_a_slow_loop_changes_nothing(tmp_path, monkeypatch, workers):
     def journey():

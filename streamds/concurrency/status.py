@@ -1,6 +1,6 @@
-"""What a worker is doing, for when it takes too long.
+"""What a child process is doing, for when it takes too long.
 
-A worker reports each stage that it begins through a socket of its own. On a signal it writes its stack there too,
+A child reports each stage that it begins through a socket of its own. On a signal it writes its stack there too,
 which works even while C code holds the interpreter.
 """
 
@@ -12,19 +12,18 @@ import socket
 import time
 
 _STAGE = "\1"  # Begins a line that names the stage. The name is empty between jobs.
-_STACK_SIGNAL = getattr(signal, "SIGURG", None)  # It is ignored by default, so it cannot end a worker that is starting.
+_STACK_SIGNAL = signal.SIGURG  # It is ignored by default, so it cannot end a worker that is starting.
 _STACK_SECONDS = 1.0
 _FRAMES = 4
 
 
 class StatusWriter:
-    """The worker's side."""
+    """The child's side."""
 
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
         channel.setblocking(False)
-        if _STACK_SIGNAL:
-            faulthandler.register(_STACK_SIGNAL, channel.fileno(), all_threads=False)
+        faulthandler.register(_STACK_SIGNAL, channel.fileno(), all_threads=False)
         self.report("")
 
     def report(self, stage: str) -> None:
@@ -33,7 +32,7 @@ class StatusWriter:
 
 
 class StatusReader:
-    """The training process's side."""
+    """The parent's side."""
 
     def __init__(self, channel: socket.socket) -> None:
         self.channel = channel
@@ -57,8 +56,6 @@ class StatusReader:
         self.read()
         if self.stage is None:
             return "It has not finished starting."
-        if not _STACK_SIGNAL:
-            return ""
         with contextlib.suppress(OSError):
             os.kill(process, _STACK_SIGNAL)
         deadline = time.monotonic() + _STACK_SECONDS
