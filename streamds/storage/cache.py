@@ -6,8 +6,6 @@ A ledger counts the bytes in each of 256 subfolders. It is charged before a writ
 too low, and each sweep of a subfolder sets it right.
 """
 
-import errno
-import fcntl
 import hashlib
 import os
 import random
@@ -32,7 +30,7 @@ _LOCK_SECONDS = 5.0  # A holder that is suspended, not dead, must not hold up ev
 _REST_SECONDS = 30.0  # After a write fails, none is tried for this long.
 _FILES_PER_SWEEP = 4096
 
-_writing = PerProcess(new_lock)  # The kernel's lock tells processes apart, but not threads.
+_writing = PerProcess(new_lock)  # Threads queue here, so that only one polls the file's lock.
 
 
 class Usage(NamedTuple):
@@ -122,19 +120,14 @@ class _CacheFiles:
     @contextmanager
     def ledger(self) -> Iterator["_Ledger"]:
         """The ledger, locked against other processes. Call with ``_writing`` held."""
+        from filelock import FileLock  # Importing it takes tens of milliseconds.
+
         if not os.path.isdir(self.root):
             os.makedirs(self.cache.folder, exist_ok=True)
             self._make_folder(self.root)
-        file = self._create(f"{self.root}/ledger", os.O_RDWR)
-        try:
-            give_up_at = time.monotonic() + _LOCK_SECONDS
-            while not _try_lock(file):
-                if time.monotonic() > give_up_at:
-                    raise TimeoutError("another process holds its lock")
-                time.sleep(0.001)
-            yield _Ledger(file, self)
-        finally:
-            os.close(file)
+        lock = FileLock(f"{self.root}/lock", _LOCK_SECONDS, mode=os.stat(self.root).st_mode & 0o666)
+        with lock.acquire(poll_interval=0.001), open(self._create(f"{self.root}/ledger", os.O_RDWR), "rb", 0) as file:
+            yield _Ledger(file.fileno(), self)
 
     def write(self, digest: bytes, data: memoryview) -> None:
         with suppress(FileNotFoundError):
@@ -166,16 +159,6 @@ class _CacheFiles:
         with suppress(OSError):
             os.fchmod(file, mode)
         return file
-
-
-def _try_lock(file: int) -> bool:
-    try:
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Unlike flock's, this lock is not inherited by a fork.
-    except OSError as error:
-        if error.errno not in (errno.EACCES, errno.EAGAIN):
-            raise
-        return False
-    return True
 
 
 class _Ledger:

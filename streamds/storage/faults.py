@@ -2,7 +2,6 @@
 
 import enum
 import errno
-import http.client
 import socket
 import ssl
 from collections.abc import Iterator
@@ -106,7 +105,7 @@ def diagnose(error: BaseException) -> Fault:
     for link in chain:
         if isinstance(link, OSError) and link.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             return Fault(Kind.FULL, words)
-        if isinstance(link, ssl.SSLCertVerificationError | http.client.InvalidURL):
+        if isinstance(link, ssl.SSLCertVerificationError):
             return Fault(Kind.PERMANENT, words)
         if isinstance(link, ConnectionRefusedError | socket.gaierror):
             return Fault(Kind.UNREACHABLE, words)

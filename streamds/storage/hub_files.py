@@ -6,28 +6,25 @@ The Hub's own filesystem resolves a file anew for each read, and takes a refused
 import posixpath
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
-from typing import Self, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from fsspec import AbstractFileSystem
 from fsspec.spec import AbstractBufferedFile
 
-from streamds.storage.faults import Missing
-from streamds.storage.hub import HubPath, Repository
+from streamds.storage.hub import HubBackend, HubPath
 from streamds.storage.ranges import Range
 from streamds.storage.redaction import scrub
-from streamds.storage.retry import TRUSTING, Call, Retry, RetryContext
+from streamds.storage.retry import TRUSTING, Call, Retry, RetryContext, arriving
 from streamds.storage.store import Store
-from streamds.storage.web import Address
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfApi
 
 T = TypeVar("T")
-
-
-class _Info(TypedDict):
-    name: str
-    type: str
-    size: int
-    blob_id: str
+_Info = dict[str, Any]
+_LIMIT_SECONDS = 300  # The longest that the Hub asks anyone to wait.
 
 
 class HubFiles(AbstractFileSystem):
@@ -39,23 +36,21 @@ class HubFiles(AbstractFileSystem):
     protocol = "hf"
     cachable = False
 
-    def __init__(self, url: str, commit: str, options: Mapping[str, object], retry: Retry | None) -> None:
+    def __init__(self, url: str, where: HubPath, options: Mapping[str, object], retry: Retry | None) -> None:
         super().__init__()
-        self.commit, self._url = commit, url
-        where = _parsed(url)
+        self._url, self._pinned, self._options, self._retry = url, where._replace(path=""), options, retry
+        self.commit = where.revision
         self._top = url.removeprefix("hf://").rstrip("/").removesuffix(where.path).rstrip("/")
-        self._pinned = where._replace(revision=commit, path="")
-        self._context = _context(url, options, retry)
-        self._repository = Repository(self._pinned, options, self._context.count)
         self._store = Store(self._pinned.url, storage_options=options, retry=retry)
         self._listings: dict[tuple[str, bool], dict[str, _Info]] = {}
 
     @classmethod
     def at_latest_commit(cls, url: str, options: Mapping[str, object] | None, retry: Retry | None) -> Self:
         """Pins the commit that the URL's revision stands for now, so that a push changes nothing that is being read."""
-        options = dict(options or {})
-        context = _context(url, options, retry)
-        return cls(url, _ask(context, url, Repository(_parsed(url), options, context.count).commit), options, retry)
+        where = HubPath.parse(url)
+        assert where is not None
+        moving = cls(url, where, options or {}, retry)
+        return cls(url, where._replace(revision=moving._ask(moving._latest_commit, retry)), options or {}, retry)
 
     def unstrip_protocol(self, name: str) -> str:
         return self._pinned._replace(path=self._inside(name)).url
@@ -73,7 +68,7 @@ class HubFiles(AbstractFileSystem):
 
     def info(self, path: str, **_: object) -> _Info:
         if not self._inside(path):
-            return _Info(name=path, type="directory", size=0, blob_id=self.commit)
+            return {"name": path, "type": "directory", "size": 0}
         if info := self._listing(posixpath.dirname(path), recursive=False).get(path):
             return info
         raise FileNotFoundError(path)
@@ -82,45 +77,46 @@ class HubFiles(AbstractFileSystem):
         return bytes(next(self._store.read_ranges([Range(self._inside(path), start, end)])))
 
     def _open(self, path: str, mode: str = "rb", *, block_size: int, size: int, **_: object) -> AbstractBufferedFile:
-        return _HubFile(self, path, mode, block_size, size=size)
+        return _File(self, path, mode, block_size, size=size)
 
     def _inside(self, path: str) -> str:
         return path.removeprefix(self._top).strip("/")
 
     def _listing(self, path: str, recursive: bool) -> dict[str, _Info]:
         """What lies in a folder. One that is not there holds nothing."""
-        folder = self._inside(path)
-        if (folder, recursive) not in self._listings:
-            listing: dict[str, _Info] = {}
-            page: Address | None = self._repository.first_page(folder, recursive)
-            while page is not None:
-                try:
-                    entries, page = _ask(self._context, self._url, partial(self._repository.list_page, page))
-                except Missing:
-                    if listing:  # Only the first page can tell of absence.
-                        raise
-                    break
-                for entry in entries:
-                    name, size = f"{self._top}/{entry['path']}", int(str(entry.get("size") or 0))
-                    listing[name] = _Info(name=name, type=str(entry["type"]), size=size, blob_id=str(entry.get("oid")))
-            self._listings[folder, recursive] = listing
-        return self._listings[folder, recursive]
+        key = self._inside(path), recursive
+        if key not in self._listings:
+            retry = self._retry or Retry()  # HfApi sits out a rate limit by itself, which the deadline must allow for.
+            retry = replace(retry, deadline=retry.deadline + _LIMIT_SECONDS)
+            self._listings[key] = self._ask(partial(self._list, *key), retry)
+        return self._listings[key]
+
+    def _list(self, folder: str, recursive: bool, api: "HfApi") -> dict[str, _Info]:
+        from huggingface_hub.errors import EntryNotFoundError
+
+        listing: dict[str, _Info] = {}
+        name, kind = self._pinned.name, self._pinned.kind.removesuffix("s")
+        try:
+            for entry in api.list_repo_tree(name, folder, recursive=recursive, revision=self.commit, repo_type=kind):
+                arriving()
+                path, blob = f"{self._top}/{entry.path}", getattr(entry, "blob_id", None)
+                about = {"type": "file" if blob else "directory", "size": getattr(entry, "size", 0), "blob_id": blob}
+                listing[path] = {"name": path, **about}
+        except EntryNotFoundError:
+            if listing:  # Only the first page can tell of absence.
+                raise
+        return listing
+
+    def _latest_commit(self, api: "HfApi") -> str:
+        kind, name, revision, _ = self._pinned
+        return str(api.repo_info(name, revision=revision, repo_type=kind.removesuffix("s"), expand=["sha"]).sha)
+
+    def _ask(self, request: Callable[["HfApi"], T], retry: Retry | None) -> T:
+        context = RetryContext(retry, Counter(), partial(scrub, url=self._url, storage_options=self._options))
+        hub = HubBackend(self._pinned, self._options, context.count)
+        return Call(context, "list", self._url, partial(hub.ask, request), TRUSTING).result()
 
 
-class _HubFile(AbstractBufferedFile):
+class _File(AbstractBufferedFile):
     def _fetch_range(self, start: int, end: int) -> bytes:
         return self.fs.cat_file(self.path, start, min(end, self.size))
-
-
-def _parsed(url: str) -> HubPath:
-    where = HubPath.parse(url)
-    assert where is not None
-    return where
-
-
-def _context(url: str, options: Mapping[str, object], retry: Retry | None) -> RetryContext:
-    return RetryContext(retry, Counter(), partial(scrub, url=url, storage_options=options))
-
-
-def _ask(context: RetryContext, url: str, attempt: Callable[[], T]) -> T:
-    return Call(context, "list", url, attempt, TRUSTING).result()

@@ -2,12 +2,11 @@
 
 import os
 import re
-import ssl
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from streamds.storage.backend import Backend, Count, Entry, FsspecBackend, entry_of
-from streamds.storage.faults import Fault, Kind
+from streamds.storage.faults import Kind, diagnose
 from streamds.storage.filesystems import filesystem, scheme_of
 from streamds.storage.hub import HubBackend, HubPath
 from streamds.storage.web import Address, WebBackend, WrongRegion, website
@@ -42,17 +41,27 @@ class _AiohttpBackend(FsspecBackend):
         return self._address(name).url
 
 
-class _ShortcutBackend(FsspecBackend):
-    """Reads by plain GET from addresses that the store's own library gives, and leaves all else to that library.
+class _S3Backend(FsspecBackend):
+    """Reads by plain GET from one signed URL for each file, since s3fs spends about 5 ms of CPU on a request.
 
-    Whatever is refused that way (a bucket may need special headers, or forbid signed URLs) is asked of the
-    library too. Where that keeps making the difference, the shortcut is given up.
+    Whatever is refused that way (a bucket may need special headers, or forbid signed URLs) is asked of s3fs too.
+    Where that keeps making the difference, the shortcut is given up.
     """
 
-    def __init__(self, url: str, options: Mapping[str, object], count: Count, certificates: str | None = None) -> None:
-        super().__init__(url, options, count)
+    def __init__(self, url: str, options: dict[str, Any], count: Count) -> None:
+        theirs = options.get("config_kwargs") or {}
+        config = {"signature_version": "s3v4", "max_pool_connections": 64, "retries": {"total_max_attempts": 1}}
+        verify = (options.get("client_kwargs") or {}).get("verify", os.environ.get("AWS_CA_BUNDLE"))
+        certificates = verify if isinstance(verify, str) and os.path.isfile(verify) else None
+        self._url, self._options = url, {**options, "config_kwargs": config | theirs}
+        super().__init__(url, self._options, count)
         self._web = WebBackend(self._address, count, certificates)
-        self._chances = 3  # How many more times in a row the library may succeed where the shortcut failed.
+        self._chances = 3  # How many more times in a row s3fs may succeed where the shortcut failed.
+        self._signer: AbstractFileSystem | None = None
+        self._fs.retries = 1  # The instance is ours alone, since fsspec tells instances apart by their options.
+        self._bucket, self._prefix, _ = self._fs.split_path(f"{self._root}/")
+        if verify is False or options.get("requester_pays") or {"proxies", "client_cert"} & theirs.keys():
+            self._chances = 0
 
     def get(self, name: str, start: int, stop: int) -> bytes:
         return self._either(self._web.get, super().get, name, start, stop)
@@ -65,41 +74,6 @@ class _ShortcutBackend(FsspecBackend):
 
     def last_seen(self, name: str) -> tuple[int, str] | None:
         return self._web.last_seen(name)
-
-    def _address(self, name: str) -> Address:
-        raise NotImplementedError
-
-    def _either(self, shortcut: Callable[..., T], library: Callable[..., T], *arguments: object) -> T:
-        if self._chances > 0:
-            try:
-                found = shortcut(*arguments)
-                self._chances = 3
-                return found
-            except ssl.SSLCertVerificationError:
-                pass
-            except Fault as fault:
-                if fault.kind not in (Kind.DENIED, Kind.REJECTED, Kind.PERMANENT):
-                    raise
-        found = library(*arguments)
-        self._chances -= 1
-        return found
-
-
-class _S3Backend(_ShortcutBackend):
-    """s3fs spends about 5 ms of CPU on a request. Signing one URL for a shard, and asking by hand, avoids that."""
-
-    def __init__(self, url: str, options: dict[str, Any], count: Count) -> None:
-        theirs = options.get("config_kwargs") or {}
-        config = {"signature_version": "s3v4", "max_pool_connections": 64, "retries": {"total_max_attempts": 1}}
-        verify = (options.get("client_kwargs") or {}).get("verify", os.environ.get("AWS_CA_BUNDLE"))
-        certificates = verify if isinstance(verify, str) and os.path.isfile(verify) else None
-        self._url, self._options = url, {**options, "config_kwargs": config | theirs}
-        super().__init__(url, self._options, count, certificates)
-        self._signer: AbstractFileSystem | None = None
-        self._fs.retries = 1  # The instance is ours alone, since fsspec tells instances apart by their options.
-        self._bucket, self._prefix, _ = self._fs.split_path(f"{self._root}/")
-        if verify is False or options.get("requester_pays") or {"proxies", "client_cert"} & theirs.keys():
-            self._chances = 0
 
     def is_claimed(self, name: str, data: memoryview, claim: str) -> bool:
         about = self._call("call_s3", "head_object", Bucket=self._bucket, Key=self._prefix + name)
@@ -128,14 +102,20 @@ class _S3Backend(_ShortcutBackend):
         return Address(self._signer.url(self._path(name), expires=3600), {})
 
     def _either(self, shortcut: Callable[..., T], library: Callable[..., T], *arguments: object) -> T:
-        def in_its_region(*arguments: object) -> T:
+        for _ in range(2 if self._chances > 0 else 0):  # The second time is in the bucket's own region.
             try:
-                return shortcut(*arguments)
+                found = shortcut(*arguments)
+                self._chances = 3
+                return found
             except WrongRegion as fault:
                 self._signer = self._make_signer(fault.region)
-            return shortcut(*arguments)
-
-        return super()._either(in_its_region, library, *arguments)
+            except Exception as error:
+                if diagnose(error).kind not in (Kind.DENIED, Kind.REJECTED, Kind.PERMANENT):
+                    raise
+                break
+        found = library(*arguments)
+        self._chances -= 1
+        return found
 
     def _make_signer(self, region: str | None) -> "AbstractFileSystem":
         """botocore follows a bucket to its region, but not when signing URLs, and then prefers the global endpoint."""

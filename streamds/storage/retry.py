@@ -107,6 +107,8 @@ def interruptible(interrupt: Callable[[], object]) -> Iterator[None]:
 def arriving() -> None:
     """Within an attempt: another piece of the answer has come, so the request is neither stalled nor hopeless."""
     call, now = _running.call, time.monotonic()
+    if call._ended:
+        raise Fault(Kind.TRANSIENT, "it is no longer wanted")
     _running.pieces += 1
     if _running.pieces > call._most_pieces:  # Attempts that break off at the same place make no progress.
         call._most_pieces, call._attempt_began = _running.pieces, now
@@ -217,7 +219,7 @@ class Call(Generic[T]):
 
     def _unstall(self, stalls: int) -> None:
         # A write is broken off and repeated, never raced: the loser could land late, on top of something newer.
-        if self._verb == "read" and stalls < _MOST_RACERS:
+        if self._verb in ("read", "list") and stalls < _MOST_RACERS:
             self._context.count(retries=1, races=1)
             io_threads().submit(self._run, urgent=True)
         else:

@@ -82,7 +82,7 @@ def test_a_full_disk_is_a_notice(web, tmp_path, monkeypatch, caplog):
     assert read(store, range(0, 40, 2)) == expected(range(0, 40, 2))
     assert web.proxy.bytes_sent() == 20 * BLOCK
     assert caplog.text.count("No space left on device") == 1
-    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == ["ledger"]
+    assert {path.name for path in tmp_path.rglob("*") if path.is_file()} <= {"ledger", "lock"}
 
 
 def test_an_unusable_folder_is_a_notice(web, tmp_path, caplog):
@@ -109,13 +109,13 @@ def test_a_wrong_ledger_and_leftovers_heal(web, tmp_path, ledger):
 def test_a_lock_holder_can_hang_or_be_killed(web, tmp_path, monkeypatch, caplog):
     read(stocked(web, cache=tmp_path), [0])
     [ledger] = tmp_path.glob("*/ledger")
-    hold = "import fcntl, sys; file = open(sys.argv[1], 'r+'); fcntl.lockf(file, fcntl.LOCK_EX); print(); input()"
+    hold = "import fcntl, sys; file = open(sys.argv[1], 'a'); fcntl.flock(file, fcntl.LOCK_EX); print(); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-Suc", hold, ledger], **pipes) as holder:
+    with subprocess.Popen([sys.executable, "-Suc", hold, ledger.with_name("lock")], **pipes) as holder:
         holder.stdout.readline()
         monkeypatch.setattr(cache, "_LOCK_SECONDS", 0.05)
         assert read(stocked(web, cache=tmp_path), [0, 2, 4]) == expected([0, 2, 4])
-        assert "another process holds its lock" in caplog.text
+        assert "Cannot add to the cache" in caplog.text
         holder.kill()
     read(stocked(web, cache=tmp_path), [2])
     assert len(entries(tmp_path)) == 2

@@ -123,5 +123,5 @@ assert read(opened(cache=sys.argv[3]), order) == expected(order)
     web.proxy.set(delay=0.1, rules=[Rule("cut", times=8, skip=10)])
     jobs = [start(web, body, folder, str(seed)) for seed in range(4)]
     assert [outcome(job) for job in jobs] == [(0, "")] * 4
-    files = [path for path in folder.rglob("*") if path.is_file() and path.name != "ledger"]
+    files = [path for path in folder.rglob("*") if path.is_file() and path.name not in ("ledger", "lock")]
     assert sorted(path.read_bytes() for path in files) == sorted(expected(range(40)))

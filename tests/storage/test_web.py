@@ -43,10 +43,17 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+class Server(ThreadingHTTPServer):
+    def shutdown_request(self, request):
+        super().shutdown_request(request)
+        self.closed.release()
+
+
 @pytest.fixture
 def serve():
     def start(answer=lambda path: None, tls=None, hangs_up=False):
-        server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+        server = stack.enter_context(Server(("127.0.0.1", 0), Handler))
+        server.closed = threading.Semaphore(0)
         server.answer, server.hangs_up, server.seen, server.clients = answer, hangs_up, [], set()
         server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         if tls:
@@ -66,7 +73,10 @@ def read_one_by_one(store):
 @pytest.mark.parametrize(("hangs_up", "connections"), [(False, 1), (True, 3)])
 def test_connections_are_kept_and_dropped_ones_are_no_fault(serve, hangs_up, connections):
     server = serve(hangs_up=hangs_up)
-    read_one_by_one(store := Store(server.url, retry=UNRACED))
+    store = Store(server.url, retry=UNRACED)
+    for number in range(3):
+        assert read(store, [number]) == expected([number])
+        assert not hangs_up or server.closed.acquire(timeout=30)
     assert (len(server.clients), store.stats["retries"]) == (connections, 0)
 
 
@@ -154,6 +164,7 @@ def test_errors_and_logs_hold_no_signature(web, options, caplog):
     url = web.url.replace("//", "//me:hunter22@") + "?signature=opensesame"
     store = stocked(web._replace(url=url, options=options))
     web.proxy.set(rules=[Rule("403", times=None, skip=1)])
+    caplog.set_level(logging.DEBUG, "urllib3")
     with caplog.at_level(logging.DEBUG, "streamds"), pytest.raises(Denied) as caught:
         read(store, [0, 2])
     assert (caught.value.__cause__, caught.value.__context__) == (None, None)
