@@ -26,6 +26,13 @@ cdef size_t count_rows(const int64_t[::1] offsets) except? 0:
     return offsets.shape[0] - 1
 
 
+cdef int append_codes(vector[uint32_t]& codes, str text) except -1:
+    cdef Py_UCS4 character
+    for character in text:
+        codes.push_back(character)
+    return 0
+
+
 cdef object to_array(const void* items, size_t count, object dtype):
     array = np.empty(count, dtype)
     cdef uint8_t[::1] target = array.view(np.uint8)

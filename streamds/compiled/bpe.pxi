@@ -1,7 +1,7 @@
 # BPE over characters: the ids of one piece of text.
 
 cdef inline uint64_t pair_of(int32_t left, int32_t right) noexcept nogil:
-    return <uint64_t><uint32_t>left << 32 | <uint32_t>right
+    return (<uint64_t><uint32_t>left << 32) | <uint32_t>right
 
 
 @cython.final
@@ -19,14 +19,18 @@ cdef class BPE(Model):
 
     def __cinit__(self, dict ids not None, list merges not None, str prefix not None, str suffix not None, takes_whole):
         self.trie, self.takes_whole = Trie(list(ids), list(ids.values())), takes_whole
-        self.prefix, self.suffix = list(map(ord, prefix)), list(map(ord, suffix))
-        self.merges.reserve(len(merges))
-        for rank, (left, right) in enumerate(merges):
-            self.merges[pair_of(ids[left], ids[right])] = Merge(rank, ids[left + right.removeprefix(prefix)])
+        append_codes(self.prefix, prefix)
+        append_codes(self.suffix, suffix)
+        cdef pair[uint64_t, Merge] entry
+        for rank in reversed(range(len(merges))):  # Of equal pairs the last wins, as in the reference.
+            left, right = merges[rank]
+            entry.first = pair_of(ids[left], ids[right])
+            entry.second = Merge(rank, ids[left + right.removeprefix(prefix)])
+            self.merges.insert(entry)
 
     cdef bint encode(self, Scratch& scratch, vector[int32_t]& ids) except -1 nogil:
         cdef size_t at, size = scratch.piece.size()
-        cdef int32_t id = self.id_of(scratch.piece) if self.takes_whole else NONE
+        cdef int32_t id = self.trie.id_of(scratch.piece.data(), size) if self.takes_whole else NONE
         if id != NONE:
             ids.push_back(id)
             return True
@@ -41,17 +45,19 @@ cdef class BPE(Model):
             scratch.token.push_back(scratch.piece[at])
             if at == size - 1:
                 scratch.token.insert(scratch.token.end(), self.suffix.begin(), self.suffix.end())
-            symbols[at] = Symbol(self.id_of(scratch.token), Merge(NONE, NONE), at - 1, at + 1)
-            if symbols[at].id == NONE:  # What becomes of an unknown character depends on several settings.
+            id = self.trie.id_of(scratch.token.data(), scratch.token.size())
+            if id == NONE:  # What becomes of an unknown character depends on several settings.
                 return False
+            symbols[at] = Symbol(id, Merge(NONE, NONE), at - 1, at + 1)
         for at in range(size - 1):
             self.offer(scratch, at)
 
         cdef uint64_t best
         cdef size_t after
         while not scratch.queue.empty():
-            best = ~scratch.queue.top()
-            scratch.queue.pop()
+            best = ~scratch.queue.front()
+            pop_heap(scratch.queue.begin(), scratch.queue.end())
+            scratch.queue.pop_back()
             at = <uint32_t>best
             if symbols[at].merge.rank != <int32_t>(best >> 32):  # One of the two has joined another token since.
                 continue
@@ -69,10 +75,6 @@ cdef class BPE(Model):
             at = symbols[at].after
         return True
 
-    cdef inline int32_t id_of(self, const vector[uint32_t]& token) noexcept nogil:
-        cdef int32_t node = self.trie.follow(token.const_data(), token.size())
-        return NONE if node == NONE else self.trie.nodes[node].id
-
     cdef inline int offer(self, Scratch& scratch, size_t at) except -1 nogil:
         """Queue the merge of a token with the one after it, if they have one."""
         cdef Symbol* symbol = &scratch.symbols[at]
@@ -81,5 +83,6 @@ cdef class BPE(Model):
             found = self.merges.find(pair_of(symbol.id, scratch.symbols[symbol.after].id))
             if found != self.merges.end():
                 symbol.merge = dereference(found).second
-                scratch.queue.push(~(<uint64_t>symbol.merge.rank << 32 | at))  # The queue gives its largest first.
+                scratch.queue.push_back(~pair_of(symbol.merge.rank, at))  # Inverted, so that the lowest comes first.
+                push_heap(scratch.queue.begin(), scratch.queue.end())
         return 0

@@ -29,7 +29,7 @@ cdef struct Scratch:  # One call's working memory, so that a word needs no alloc
     vector[Path] paths
     vector[Prefix] prefixes
     vector[Symbol] symbols
-    priority_queue[uint64_t] queue
+    vector[uint64_t] queue  # A heap, with the largest first.
 
 
 cdef class Model:
@@ -49,7 +49,8 @@ cdef class WordPiece(Model):
     cdef size_t longest
 
     def __cinit__(self, Trie trie not None, str prefix not None, int32_t unknown, size_t longest):
-        cdef vector[uint32_t] codes = [ord(character) for character in prefix]
+        cdef vector[uint32_t] codes
+        append_codes(codes, prefix)
         self.trie, self.unknown, self.longest = trie, unknown, longest
         self.continuation = trie.follow(codes.data(), codes.size())
 
@@ -77,7 +78,9 @@ cdef class Unigram(Model):
     cdef double unknown_score
 
     def __cinit__(self, Trie trie not None, list scores not None, int32_t unknown):
-        self.trie, self.scores, self.unknown = trie, scores, unknown
+        self.trie, self.unknown = trie, unknown
+        for score in scores:
+            self.scores.push_back(score)
         if self.scores.size() < trie.size:
             raise ValueError("Each token needs a score.")
         self.unknown_score = min(scores) - 10.0
@@ -120,10 +123,8 @@ cdef class Unigram(Model):
             if id == self.unknown:  # Unknown tokens side by side become one, which the reference looks up again.
                 while start and paths[start].id == self.unknown:
                     start = paths[start].start
-                node = self.trie.follow(codes + start, stop - start)
-                if node != NONE and self.trie.nodes[node].id != NONE:
-                    id = self.trie.nodes[node].id
-            ids.push_back(id)
+                id = self.trie.id_of(codes + start, stop - start)
+            ids.push_back(self.unknown if id == NONE else id)
             stop = start
         reverse(ids.begin() + before, ids.end())
         return True

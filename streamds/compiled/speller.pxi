@@ -25,7 +25,7 @@ cdef inline size_t decode(Bytes text, uint32_t* code) noexcept nogil:
         return 0
     code[0] = first if size == 1 else first & (0x7F >> size)
     for at in range(1, size):
-        code[0] = code[0] << 6 | text.data[at] & 0x3F
+        code[0] = (code[0] << 6) | (text.data[at] & 0x3F)
     return size
 
 
@@ -75,7 +75,7 @@ cdef class Speller:
                 return False
             if code == SPACE and self.metaspace:
                 code = self.metaspace
-            if (cut or self.metaspace and code == self.metaspace) and not self.end_piece(scratch, ids):
+            if (cut or (self.metaspace and code == self.metaspace)) and not self.end_piece(scratch, ids):
                 return False
             if cut != DROPPED:
                 if self.metaspace and code != self.metaspace and scratch.piece.empty():

@@ -33,7 +33,7 @@ cdef inline const int32_t* values_of(const Entry* entry) noexcept nogil:
 
 cdef inline uint64_t mix(uint64_t mixed, uint64_t chunk) noexcept nogil:
     mixed = (mixed ^ chunk) * MIXER
-    return mixed ^ mixed >> 32
+    return mixed ^ (mixed >> 32)
 
 
 cdef inline void make_key(Key* key, const uint8_t* data, size_t size, size_t readable) noexcept nogil:
@@ -80,9 +80,9 @@ cdef class Table:
     cdef atomic[size_t] used, count
 
     def __cinit__(self, size):
-        if not 1024 <= size <= 4 << PLACE_BITS:
+        if not 1024 <= size <= (4 << PLACE_BITS):
             raise ValueError(f"A table has from 1024 to {4 << PLACE_BITS} bytes, not {size}.")
-        self.mask, self.capacity = (1 << (size // BYTES_PER_SLOT).bit_length() - 1) - 1, size // 4
+        self.mask, self.capacity = (1 << ((size // BYTES_PER_SLOT).bit_length() - 1)) - 1, size // 4
         # The system provides these pages only as they are touched, and NumPy asks it for large ones.
         self.memory = np.zeros(self.mask + 1 + self.capacity, np.uint32)
         cdef uint32_t[::1] memory = self.memory
@@ -122,10 +122,10 @@ cdef class Table:
 
     cdef inline const Entry* entry_if_same(self, uint32_t slot, const Key* key) noexcept nogil:
         cdef const Entry* entry = <const Entry*>(self.entries + (slot & PLACE_MASK))
-        return entry if slot >> PLACE_BITS == key.hash >> 56 and has_key(entry, key) else NULL
+        return entry if (slot >> PLACE_BITS) == (key.hash >> 56) and has_key(entry, key) else NULL
 
     cdef inline atomic[uint32_t]* slot_for(self, uint64_t mixed, int probe) noexcept nogil:
-        return self.slots + ((mixed >> 32) + probe & self.mask)
+        return self.slots + (((mixed >> 32) + probe) & self.mask)
 
     cdef inline void prefetch_entry(self, uint64_t mixed) noexcept nogil:
         prefetch(self.entries + (self.slot_for(mixed, 0).load(memory_order.memory_order_relaxed) & PLACE_MASK))
@@ -160,7 +160,7 @@ cdef class Table:
             memcpy(<void*>values_of(entry), values, 4 * count)
 
         cdef int probe
-        cdef uint32_t slot, published = key.hash >> 56 << PLACE_BITS | place
+        cdef uint32_t slot, published = ((key.hash >> 56) << PLACE_BITS) | place
         for probe in range(MOST_PROBES):
             slot = 0  # If the exchange fails, this receives what the slot holds.
             if self.slot_for(key.hash, probe).compare_exchange_strong(slot, published):

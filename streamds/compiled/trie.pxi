@@ -20,7 +20,7 @@ cdef struct Growth:  # A token that is being added.
 
 
 cdef inline uint64_t edge_of(int32_t parent, uint32_t code) noexcept nogil:
-    return <uint64_t>(parent + 1) << 32 | code
+    return (<uint64_t>(parent + 1) << 32) | code
 
 
 @cython.final
@@ -56,15 +56,13 @@ cdef class Trie:
         """Add a few tokens, a character of each in turn, so that their nodes are fetched from memory side by side."""
         cdef vector[Growth] growing
         cdef vector[uint32_t] codes
-        cdef Py_UCS4 character
         cdef size_t start, index, kept
         cdef int32_t id, parent
         for token, id in zip(tokens, ids, strict=True):
             if not isinstance(token, str) or id < 0:
                 raise ValueError(f"A token must be a string, and its id must not be negative: {token!r}, {id}.")
             start = codes.size()
-            for character in <str>token:
-                codes.push_back(character)
+            append_codes(codes, token)
             if codes.size() > start:
                 growing.push_back(Growth(ROOT, id, start, codes.size()))
             self.size = max(self.size, <size_t>id + 1)
@@ -80,7 +78,7 @@ cdef class Trie:
                     if self.room == 0:
                         return False
                     self.nodes[growth.node] = Node(edge_of(parent, codes[growth.at]), NONE, 0)
-                    self.nodes[parent].children |= 1u << codes[growth.at] % 32
+                    self.nodes[parent].children |= 1u << (codes[growth.at] % 32)
                 growth.at += 1
                 if growth.at == growth.stop:
                     self.nodes[growth.node].id = growth.id  # Of equal tokens the last wins, as in the reference.
@@ -92,24 +90,27 @@ cdef class Trie:
         return True
 
     cdef inline size_t home_of(self, uint64_t edge) noexcept nogil:
-        return edge * MIXER >> 34 & self.mask
+        return ((edge * MIXER) >> 34) & self.mask
 
     cdef inline int32_t slot_of(self, uint64_t edge) noexcept nogil:
         """The slot that holds an edge, or else the empty one where it belongs."""
         cdef size_t slot = self.home_of(edge)
         while self.nodes[slot].edge != edge and self.nodes[slot].edge != 0:
-            slot = slot + 1 & self.mask
+            slot = (slot + 1) & self.mask
         return slot
 
+    cdef inline bint may_have_child(self, int32_t node, uint32_t code) noexcept nogil:
+        return (self.nodes[node].children >> (code % 32)) & 1
+
     cdef inline int32_t child(self, int32_t node, uint32_t code) noexcept nogil:
-        if not self.nodes[node].children >> code % 32 & 1:
+        if not self.may_have_child(node, code):
             return NONE
         node = self.slot_of(edge_of(node, code))
         return node if self.nodes[node].edge else NONE
 
     cdef inline bint expects(self, int32_t node, uint32_t code) noexcept nogil:
         """Whether there may be such a child. If so, it is on its way into the cache."""
-        if not self.nodes[node].children >> code % 32 & 1:
+        if not self.may_have_child(node, code):
             return False
         prefetch(self.nodes + self.home_of(edge_of(node, code)))
         return True
@@ -123,6 +124,11 @@ cdef class Trie:
             if node == NONE:
                 break
         return node
+
+    cdef inline int32_t id_of(self, const uint32_t* codes, size_t count) noexcept nogil:
+        """The id of the token that these characters spell, or ``NONE``."""
+        cdef int32_t node = self.follow(codes, count)
+        return NONE if node == NONE else self.nodes[node].id
 
     cdef inline size_t longest(self, int32_t node, const uint32_t* codes, size_t count, int32_t* id) noexcept nogil:
         """The length of the longest token that goes on from ``node`` with these characters, or 0. Sets its ``id``."""

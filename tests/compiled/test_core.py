@@ -1,6 +1,8 @@
 """The extension by itself: its table under threads, and arguments that it must not trust."""
 
 import random
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -31,7 +33,8 @@ def spellers():
     add(characters, {b"a": [97], b"b": [98], b" ": [32 | core.DROPPED], b"\xf7\xbf\xbf\xbf": [-1, 0x1FFFFF]})
     add(characters, {b"\xcc\x81": [0x301]}, core.MARK)
     trie, nothing = core.Trie(["?", "a", "ab", "##b", "", "▁"]), core.Trie([])
-    for model in core.WordPiece(trie, "##", 0, 100), core.Unigram(trie, [-1.0] * 6, 0):
+    bpe = core.BPE({"a": 0, "b": 1, "ab": 2, "bb": 3, "abb": 4}, [("b", "b"), ("a", "b"), ("a", "bb")], "", "", False)
+    for model in core.WordPiece(trie, "##", 0, 100), core.Unigram(trie, [-1.0] * 6, 0), bpe:
         yield core.Speller(model, nothing, nothing, "", False), characters
 
 
@@ -68,9 +71,10 @@ def test_threads_that_fill_one_table_all_get_the_right_ids():
 
 
 def test_the_models_spell_words():
-    wordpiece, unigram = spellers()
+    wordpiece, unigram, bpe = spellers()
     assert look_up(core.Table(1024), [b"abb ba a"], *wordpiece) == ([[2, 3, 0, 1]], [])
     assert look_up(core.Table(1024), [b"abbb ba"], *unigram) == ([[2, 0, 0, 1]], [])
+    assert look_up(core.Table(1024), [b"abbb ab ba"], *bpe) == ([[4, 1, 2, 1, 0]], [])
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -130,8 +134,66 @@ def test_arguments_that_do_not_fit_each_other_are_refused():
 def test_bytes_that_are_not_utf8_are_left_to_python():
     rng = np.random.default_rng(0)
     pieces = [b"a", b"b", b" ", b"\xcc\x81", b"\xcc", b"\xe2\x96", b"\xf0", b"\xff", b"\x80", b"\xf7\xbf\xbf\xbf"]
-    for speller in spellers():
+    # The last piece has a form in the table. BPE has no token for that, and leaves what is unknown to Python.
+    for speller, known in zip(spellers(), (pieces[-1], pieces[-1], b""), strict=True):
         for _ in range(500):
             text = b"".join(pieces[choice] for choice in rng.integers(0, len(pieces), rng.integers(1, 5)))
             _, missing = look_up(core.Table(1024), [text], *speller)
-            assert missing == ([text] if text.replace(pieces[-1], b"").strip(b"ab ") else [])
+            assert missing == ([text] if text.replace(known, b"").strip(b"ab ") else [])
+
+
+# Each job runs with a little more room each time, until it gets through. So each of its large allocations fails once.
+SHORT_OF_MEMORY = """
+import resource
+from concurrent.futures import ThreadPoolExecutor
+import numpy as np
+from streamds.compiled import core
+
+characters, trie, nothing = core.Table(1024), core.Trie(["a", "aa"]), core.Trie([])
+one, word = np.array([0, 1]), np.full(300_000, 97, np.uint8)
+characters.add(word[:1], one, word[:1].astype(np.int32), one, np.zeros(1, np.uint8))
+ids = {"a": 0, "aa": 1}
+pairs = [(chr(left), chr(right)) for left in range(300) for right in range(300)]
+many = {token: id for id, token in enumerate([*map(chr, range(300)), *map("".join, pairs)])}
+scores, prefix = [0.0] * 300_000, "#" * 500_000
+
+def spelling(model):
+    speller = core.Speller(model, nothing, nothing, "", False)
+    return lambda: core.look_up(word, one * len(word), b"", core.Table(1024), speller, characters)
+
+def failures(job):
+    for count in range(1000):
+        with open("/proc/self/statm") as file:
+            used = int(file.read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + count * 500_000, limits[1]))
+        try:
+            job()
+            return count
+        except MemoryError:
+            pass
+        finally:
+            resource.setrlimit(resource.RLIMIT_AS, limits)
+
+limits = resource.getrlimit(resource.RLIMIT_AS)
+jobs = [
+    lambda: core.BPE(many, pairs, "", "", False),
+    lambda: core.Unigram(trie, scores, 0),
+    lambda: core.WordPiece(trie, prefix, 0, 9),
+    spelling(core.BPE(ids, [("a", "a")], "", "", False)),
+    spelling(core.Unigram(trie, [0.0, 0.0], 0)),
+    spelling(core.WordPiece(trie, "", 0, 10**9)),
+]
+for job in jobs:
+    with ThreadPoolExecutor(1) as pool:  # A thread's first C++ exception itself needs memory.
+        print(pool.submit(failures, job).result())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Other systems do not enforce the limit.")
+def test_running_out_of_memory_raises(monkeypatch):
+    # Without these, glibc holds spare address space, which would serve the jobs whatever the limit.
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
+    done = subprocess.run([sys.executable, "-c", SHORT_OF_MEMORY], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert [int(failures) > 0 for failures in done.stdout.split()] == [True] * 6, done.stdout

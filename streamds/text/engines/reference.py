@@ -87,7 +87,7 @@ class Reference:
     def _encoding(self, text: str) -> tokenizers.Encoding:
         try:
             return self.backend.encode(text, add_special_tokens=False)
-        except (KeyboardInterrupt, SystemExit):
+        except (KeyboardInterrupt, SystemExit, MemoryError):
             raise
         except BaseException as error:  # tokenizers raises bare Exception, or panics, which is no Exception.
             raise StreamdsError(f"The tokenizer cannot encode the text {text[:80]!r}: {error}") from error
