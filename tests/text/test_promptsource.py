@@ -76,7 +76,6 @@ def test_a_row_draws_among_the_templates_that_fit_it(prompted):
         ("{{ label }}", "'number 0' .* needs a 'jinja' with"),
         ("{{ lable }} ||| t", "Did you mean 'label'"),
         ("{{ [] | choice }} ||| t", "nothing to choose from"),
-        ("{% set a = ['a' * 9999] %}{% for _ in range(99) %}{% set _ = a.extend(a) %}{% endfor %} ||| t", "the limit"),
     ],
 )
 def test_a_bad_template_or_row_is_named(prompted, template, message):

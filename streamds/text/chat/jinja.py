@@ -16,7 +16,7 @@ from jinja2.visitor import NodeTransformer
 from streamds.errors import StreamdsError
 from streamds.text.chat.blanks import Blank, captured, written
 from streamds.text.templates.jinja import to_json
-from streamds.text.templates.limits import CAPTURING, Sandbox, generate
+from streamds.text.templates.limits import Sandbox, captures, generate
 
 Message = dict[str, object]  # One turn, as templates take it: "role", "content", and whatever else the data has.
 Tools = list[dict[str, object]] | None  # The JSON schemas of the functions that the assistant may call.
@@ -51,7 +51,7 @@ class _Tracer(NodeTransformer):
     """Makes generation tags, and each turn of a loop, report how much has been written so far."""
 
     def visit(self, node: nodes.Node, *args: object, **kwargs: object) -> nodes.Node | list[nodes.Node]:
-        if isinstance(node, CAPTURING) or (isinstance(node, nodes.For) and node.recursive):
+        if captures(node):
             return node
         self.generic_visit(node)
         if isinstance(node, nodes.Scope):

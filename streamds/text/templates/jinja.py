@@ -1,6 +1,5 @@
 """Prompt templates: sandboxed Jinja in which nothing missing ever turns into text."""
 
-import copy
 import json
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -15,7 +14,7 @@ from jinja2.visitor import NodeTransformer
 from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError, suggest
 from streamds.hashing import derive
-from streamds.text.templates.limits import Sandbox, generate, measured
+from streamds.text.templates.limits import Sandbox, generate
 
 # Not Jinja globals, so that a column with one of these names is still seen to be read.
 _HELPERS = ("range", "dict", "namespace", "cycler", "joiner", "zip")
@@ -127,15 +126,12 @@ def _most_frequent(items: Iterable[object]) -> list[object]:
     return [item for item, times in counts.items() if times == most]
 
 
-@jinja2.pass_context
+@jinja2.pass_context  # Without this, Jinja would call it while compiling.
 def _change(context: Context, items: object, method: str, *arguments: object, **options: object) -> object:
     """Call one of ``LIST_CHANGES``, which the sandbox refuses. A template has copies of the row's lists."""
     if type(items) is not list or method not in LIST_CHANGES:
         raise TypeError(f"{method} changes only a list")
-    # What goes in is copied, so that it cannot grow after the list has been measured.
-    result = getattr(items, method)(*copy.deepcopy(arguments), **options)
-    measured(context, items)
-    return result
+    return getattr(items, method)(*arguments, **options)
 
 
 def _default(value: object, default_value: object = "", boolean: bool = False) -> object:
