@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from collections.abc import Sequence
+from textwrap import TextWrapper
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +15,7 @@ from streamds.display.thumbnails import as_image
 
 # Control codes, line separators, marks that reorder text, and bytes of a file's name that are no characters.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_MOST_LINES = 4  # Of one value.
-_MOST_CHARACTERS_A_CELL = 4  # Accents and other marks take no room of their own.
+_LONGEST_NAME = 24  # Of the names beside wrapped values, which need the room more.
 
 
 def safe(text: object) -> str:
@@ -27,48 +27,33 @@ def screen_width() -> int:
     return max(shutil.get_terminal_size().columns, 40)
 
 
-def width(text: str) -> int:
-    """In the terminal's cells."""
-    from rich.cells import cell_len
-
-    return cell_len(text)
-
-
-def clip(text: str, limit: int) -> str:
-    return text if width(text) <= limit else text[: _fitting(text, limit - 3)] + "..."
-
-
-def wrap(text: str, limit: int, split_words: bool = True) -> list[str]:
-    lines = []
-    while (end := _fitting(text, limit)) < len(text):
-        space = text.rfind(" ", 1, end + 1)
-        if space < 0 and not split_words and (space := text.find(" ", end)) < 0:
-            break
-        lines.append(text[: end if space < 0 else space])
-        text = text[end if space < 0 else space + 1 :]
-    return [*lines, text]
-
-
-def paragraphs(text: str, hang: str = "") -> str:
+def paragraphs(text: str, hang: str = "", indent: str = "") -> str:
     """A message, wrapped. Long words stay whole, as they are mostly paths that someone will copy."""
-    limit = screen_width() - len(hang)
-    return "\n".join(f"\n{hang}".join(wrap(safe(line), limit, split_words=False)) for line in text.split("\n"))
+    wrapper = TextWrapper(screen_width(), indent, indent + hang, break_long_words=False, break_on_hyphens=False)
+    return "\n".join(wrapper.fill(safe(line)) for line in text.split("\n"))
 
 
 def table(
-    header: Sequence[str], rows: Sequence[Sequence[object]], numeric: Sequence[int] = (), indent: str = ""
+    header: Sequence[str],
+    rows: Sequence[Sequence[object]],
+    numeric: Sequence[int] = (),
+    indent: str = "",
+    wraps: bool = False,
 ) -> str:
-    """The widest columns are clipped until it fits. Those in ``numeric`` are set to the right."""
-    lines = [list(header), *([safe(cell) for cell in row] for row in rows)]
-    widths = [max(map(width, column)) for column in zip(*lines, strict=True)]
-    while sum(widths) + 2 * (len(widths) - 1) > screen_width() - len(indent) and max(widths) > 8:
-        widths[widths.index(max(widths))] -= 1
-    for line in lines:
-        for index, limit in enumerate(widths):
-            cell = clip(line[index], limit)
-            padding = " " * (limit - width(cell))
-            line[index] = padding + cell if index in numeric else cell + padding
-    return "\n".join(indent + "  ".join(line).rstrip() for line in lines)
+    """Columns that fit the screen. Those in ``numeric`` are set to the right, and the others are clipped or wrapped."""
+    from rich import console, table, text  # Here, so that ``import streamds`` does not pay for it.
+
+    lines = [header, *rows] if header else rows
+    grid = table.Table.grid(padding=(0, 2))
+    for place in range(len(lines[0]) if lines else 0):
+        grid.add_column(justify="right" if place in numeric else "left", no_wrap=place in numeric)
+    if wraps and grid.columns:
+        grid.columns[0].max_width = _LONGEST_NAME
+    for line in lines:  # A ``Text`` is never read as markup.
+        cells = (text.Text(safe(cell), no_wrap=not wraps, overflow="fold" if wraps else "ellipsis") for cell in line)
+        grid.add_row(*cells)
+    drawn = console.Console(width=screen_width() - len(indent)).render_lines(grid, pad=False)
+    return "\n".join((indent + "".join(segment.text for segment in line)).rstrip() for line in drawn)
 
 
 def count(number: int, noun: str) -> str:
@@ -103,20 +88,3 @@ def spelled(value: object, labels: Sequence[str] = ()) -> str:
     if value is None or isinstance(value, bool | list | dict):
         return json.dumps(value, ensure_ascii=False, default=spelled, skipkeys=True)
     return str(value)
-
-
-def shortened(text: str, limit: int, full: bool) -> list[str]:
-    """The text as lines of ``limit`` cells. Unless ``full``, only the first few, and then how long it is."""
-    lines = wrap(safe(text if full else text[: _MOST_CHARACTERS_A_CELL * _MOST_LINES * limit]), limit)
-    if full or len(lines) <= _MOST_LINES + 1:
-        return lines
-    return [*lines[:_MOST_LINES], f"... ({len(text):,} characters)"]
-
-
-def _fitting(text: str, limit: int) -> int:
-    """How many characters from the start fit in ``limit`` cells; at least one."""
-    from rich.cells import chop_cells
-
-    # Only the start is measured, or wrapping a long text would take quadratic time.
-    lines = chop_cells(text[: _MOST_CHARACTERS_A_CELL * limit], limit)
-    return len(next(filter(None, lines), text))

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from streamds.display.terminal import screen_width
+from streamds.display.terminal import screen_width, table
 from streamds.inspection.page import Block, Note, Table, bar, escaped
 
 Unit = Literal["tokens", "characters", "items"]
@@ -134,13 +134,12 @@ class Histogram:
 
     def text(self, indent: str) -> str:
         _, names, counts = self._bins(10)
-        width = max(map(len, names))
-        room = max(min(screen_width() - len(indent) - width - 10, 48), 8)
-        lines = (
-            f"{indent}{name:>{width}} {percent(count / counts.sum()):>6} {bar(count / counts.max(), room)}".rstrip()
+        room = min(screen_width() - len(indent) - max(map(len, names)) - 10, 48)
+        rows = [
+            (name, percent(count / counts.sum()), bar(count / counts.max(), room))
             for name, count in zip(names, counts.tolist(), strict=True)
-        )
-        return "\n".join(["", *lines, ""])
+        ]
+        return f"\n{table((), rows, (0, 1), indent)}\n"
 
     def html(self) -> str:
         starts, names, counts = self._bins(48)

@@ -15,7 +15,7 @@ from streamds.display.terminal import safe
 Field = tuple[str, str | list[str]]  # A name, and a text or tokens.
 
 INDENT = "  "
-_LONGEST_NAME = 24
+_MOST_LINES = 4  # About, of one value at a terminal.
 _MOST_CHARACTERS = 1200  # Of one value in HTML.
 
 # Colours follow the text's, so that a notebook's dark theme needs no second set.
@@ -62,8 +62,7 @@ class Note:
     words: str
 
     def text(self, indent: str) -> str:
-        lines = terminal.wrap(safe(self.words), terminal.screen_width() - len(indent), split_words=False)
-        return "\n".join(indent + line for line in lines)
+        return terminal.paragraphs(safe(self.words), indent=indent)
 
     def html(self) -> str:
         return f"<p>{escaped(self.words)}</p>"
@@ -78,9 +77,9 @@ class Table:
 
     def text(self, indent: str) -> str:
         if not self.bars:
-            return terminal.table(list(map(safe, self.header)), self.rows, self.numeric, indent)
+            return terminal.table(self.header, self.rows, self.numeric, indent)
         rows = [[*row, bar(share, 24)] for row, share in zip(self.rows, self.bars, strict=True)]
-        return terminal.table([*map(safe, self.header), ""], rows, self.numeric, indent)
+        return terminal.table([*self.header, ""], rows, self.numeric, indent)
 
     def html(self) -> str:
         def cells(tag: str, row: Sequence[object]) -> str:
@@ -107,16 +106,16 @@ class Fields:
     title: str = ""
 
     def text(self, indent: str) -> str:
-        lines = [Note(self.title).text(indent)] if self.title else []
-        indent += INDENT if self.title else ""
-        names = [terminal.clip(safe(name), _LONGEST_NAME) for name, _ in self.pairs]
-        hang = len(indent) + max(map(terminal.width, names), default=0) + 2
-        for name, (_, value) in zip(names, self.pairs, strict=True):
-            words = value if isinstance(value, str) else " ".join(value)
-            wrapped = terminal.shortened(words, terminal.screen_width() - hang, self.full or isinstance(value, list))
-            lines.append(indent + name + " " * (hang - len(indent) - terminal.width(name)) + wrapped[0])
-            lines += [" " * hang + line for line in wrapped[1:]]
-        return "\n".join(lines)
+        most = _MOST_LINES * terminal.screen_width()
+        rows = [
+            (name, " ".join(value) if isinstance(value, list) else self._shortened(value, most))
+            for name, value in self.pairs
+        ]
+        drawn = terminal.table((), rows, indent=indent + (INDENT if self.title else ""), wraps=True)
+        return "\n".join(filter(None, [Note(self.title).text(indent), drawn]))
+
+    def _shortened(self, text: str, most: int) -> str:
+        return text if self.full or len(text) <= most else f"{text[:most]}... ({len(text):,} characters)"
 
     def html(self) -> str:
         rows = []
@@ -125,9 +124,7 @@ class Fields:
                 kind = "t " + (name if name in ("trained", "cut") else "")
                 cell = " ".join(f"<span>{escaped(token)}</span>" for token in value)
             else:
-                if not self.full and len(value) > _MOST_CHARACTERS:
-                    value = f"{value[:_MOST_CHARACTERS]}... ({len(value):,} characters)"
-                kind, cell = "", "<br>".join(map(escaped, value.split("\n")))
+                kind, cell = "", "<br>".join(map(escaped, self._shortened(value, _MOST_CHARACTERS).split("\n")))
             rows.append(f'<tr><th>{escaped(name)}</th><td class="v {kind}">{cell}</td></tr>')
         heading = f"<h4>{escaped(self.title)}</h4>" if self.title else ""
         return f"{heading}<table>{''.join(rows)}</table>"
@@ -198,7 +195,7 @@ class Page:
         return page.encode("ascii", "xmlcharrefreplace").decode()  # Whatever encoding it is then written in.
 
 
-class Plain(Page):
+class FixedPage(Page):
     """A page whose blocks are given."""
 
     def __init__(self, title: str, blocks: Iterable[Block]) -> None:

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from streamds.arguments import describe_size
 from streamds.display.terminal import count, type_name
-from streamds.inspection.page import Block, Field, Fields, Note, Page, Plain, Table
+from streamds.inspection.page import Block, Field, Fields, FixedPage, Note, Page, Table
 from streamds.order.selection import Permutation
 from streamds.recipe.indexing import indexed_source
 from streamds.recipe.nodes import Mix, Node, Recipe, Source, Step, batching_of, walk
@@ -47,7 +47,7 @@ def describe_stream(recipe: Recipe) -> Page:
     blocks: list[Block] = [Fields(facts)]
     if batching_of(node) is None:
         blocks += _columns(node)
-    return Plain(f"{title}, at epoch {epoch}" if epoch else title, blocks)
+    return FixedPage(f"{title}, at epoch {epoch}" if epoch else title, blocks)
 
 
 def describe_loader(
@@ -59,7 +59,7 @@ def describe_loader(
         ("workers", str(workers)),
     ]
     title = f"Loader of {format} batches" if batching_of(node) else "Loader of rows"
-    return Plain(title, [Fields([*facts, *steps(node)])])
+    return FixedPage(title, [Fields([*facts, *steps(node)])])
 
 
 def _columns(node: Node) -> Iterator[Block]:

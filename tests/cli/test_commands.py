@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
+from rich.cells import cell_len
 
 from streamds.cli import COMMANDS, main
-from streamds.display.terminal import width
 from tests.ingest.converting import ids_of, jsonl, numbered, rows_of, run, sizes_of
 
 
@@ -103,7 +103,7 @@ def test_users_text_stays_text_and_fits():
     run(rows, "out", labels=["label"])
     jsonl(Path(f"{nasty}.jsonl"), [{nasty: 1}, "{" + nasty])
     results = [cli(line, color=True) for line in ("head out", "head out --full", "info out", "head out --json")]
-    assert all(width(line) <= 80 for result in results[:3] for line in result.stdout.splitlines()[1:])
+    assert all(cell_len(line) <= 80 for result in results[:3] for line in result.stdout.splitlines()[1:])
     results.append(cli(["convert", f"{nasty}.jsonl", "other"], 1, color=True))
     for result in results:
         assert result.output.replace("\n", "").isprintable()

@@ -4,11 +4,11 @@ from pathlib import Path
 import click
 import pytest
 from click.testing import CliRunner
+from rich.cells import cell_len
 
 import streamds as sds
 from streamds.cli import main
 from streamds.cli.flags import reworded
-from streamds.display.terminal import width
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +28,7 @@ def cli(line, code=0, charset="utf-8"):
 def test_stats_of_a_dataset():
     shown = cli("stats ds --tokenizer bytes --max-length 32 --batch-size 4 --html").stdout
     assert "█" in shown and "(yours) 32" in shown and "bottleneck" in shown and "50.0%" in shown
-    assert max(map(width, shown.split("\n"))) <= 80
+    assert max(map(cell_len, shown.split("\n"))) <= 80
     page = Path("stats.html").read_text()
     assert "<svg" in page and not any(outside in page for outside in ("<script", "src=", "href=", "url(", "@import"))
     assert "###" in cli("stats ds", charset="ascii").stdout

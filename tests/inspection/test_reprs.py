@@ -2,9 +2,9 @@ import functools
 from html.parser import HTMLParser
 
 import pytest
+from rich.cells import cell_len
 
 import streamds as sds
-from streamds.display.terminal import width
 from tests.servers.stores import web_server
 
 HOSTILE = '<script>alert("x")</script><img src=x>\x1b[2J\x9b\u202e&amp;'
@@ -83,4 +83,12 @@ def test_users_text_stays_text_and_fits_the_screen(tmp_path):
         page = Parsed(shown._repr_html_())
         assert not page.tags & {"script", "img"} and "<script>alert" in page.text
         assert not set(repr(shown) + page.text) & set("\x1b\x9b\u202e")
-        assert max(map(width, repr(shown).split("\n"))) <= 80
+        assert max(map(cell_len, repr(shown).split("\n"))) <= 80
+
+
+def test_users_text_is_not_read_as_markup(monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    markup = "[red]a[/b]:cat:[link=x]"
+    ds = sds.from_rows([{markup: markup}])
+    assert f"{markup} string" in words(ds) and f"{markup} {markup}" in words(ds.preview())
+    assert "\x1b" not in repr(ds) + repr(ds.preview())

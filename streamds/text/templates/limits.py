@@ -55,8 +55,7 @@ class _Budget:
             raise OverLimit(f"it takes more than the limit of {MOST_STEPS:,} steps for one row. Check its loops")
         else:
             raise OverLimit(
-                f"it makes more than the limit of {MOST_CHARACTERS:,} characters for one row. "
-                "Check what it repeats"
+                f"it makes more than the limit of {MOST_CHARACTERS:,} characters for one row. Check what it repeats"
             )
 
 
