@@ -11,7 +11,7 @@ import xxhash
 
 from streamds.columns.packing import packer, unpack
 from streamds.columns.ragged import offsets_of
-from streamds.format.blocks import MAX_BLOCK_ROWS, MAX_BLOCK_SIZE
+from streamds.format.blocks import MAX_BLOCK_ROWS, MAX_BLOCK_SIZE, RowGroups
 from streamds.format.documents import TABLE, TooNew, pack_numbers, require, unpack_hashes, unpack_numbers
 from streamds.format.identity import identities_at, join_segments, origin_key
 from streamds.format.schema import FEATURES, features_of, plain_schema, unify_schemas
@@ -81,6 +81,8 @@ def describe_split(contents: Contents) -> SplitEntry:
         },
         "segments": pack_numbers([[origin_key(origin), first, count] for origin, first, count in segments]),
     }
+    if parts := [[number, *part] for number, shard in enumerate(shards) for part in shard.get("parts", ())]:
+        entry["shards"]["parts"] = pack_numbers(parts)
     if features := {name: text for name, text in contents.features.items() if name in schema.names}:
         entry["hf_features"] = features
     return entry
@@ -119,6 +121,7 @@ class SplitIndex:
         self._tables = unpack_hashes(shards["tables"], count, 3)
         first, stop = self._tables[:, 0], self._tables[:, 1]
         require(((first < stop) & (stop - first <= TABLE.size) & (stop < 2**62)).all(), "a table's place is false")
+        self.large_groups = self._groups(unpack_numbers(shards["parts"], -1, 4)) if "parts" in shards else None
 
         keys, firsts, counts = unpack_hashes(entry["segments"], -1, 3).T
         require(counts.sum(dtype=float) == self.num_rows and counts.all(), "its segments do not cover its rows")
@@ -130,6 +133,15 @@ class SplitIndex:
         digest.update(shards["digests"])
         digest.update(entry["segments"])
         self.fingerprint = digest.hexdigest()
+
+    def _groups(self, parts: np.ndarray) -> RowGroups:
+        """A shard that has no parts of its own is read as one."""
+        whole = np.setdiff1d(np.arange(len(self.rows)), parts[:, 0])
+        parts = np.vstack([parts, np.column_stack([whole, self.rows[whole], self.sizes[whole], np.ones_like(whole)])])
+        shards, rows, sizes, open_sizes = parts[np.argsort(parts[:, 0], kind="stable")].T
+        require(shards[-1] < len(self.rows) and parts[:, 1:].all(), "a part is false")
+        require((np.bincount(shards, rows) == self.rows).all(), "its parts do not cover its rows")
+        return RowGroups(rows, sizes, int(open_sizes.max()))
 
     def format(self, shard: int) -> str:
         return self.formats[self._formats[shard]]

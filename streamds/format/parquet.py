@@ -1,243 +1,194 @@
-"""Shards that are Parquet files, left where they lie. A row group is a block, and the table is a file of its own."""
+"""The one reader of Parquet, for ``open``, ``index`` and ``convert``. Each of them brings the bytes in its own way.
 
-import bisect
+A damaged file raises ValueError, OSError or an error of Arrow, which the caller words.
+"""
+
 import io
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import IO, Literal, Self
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from xxhash import xxh3_64_intdigest
 
-from streamds.columns.values import MSGPACK
-from streamds.errors import StreamdsError
-from streamds.format.blocks import MAX_BLOCK_ROWS, MAX_BLOCK_SIZE
-from streamds.format.documents import TABLE, pack_numbers, require, seal, unpack_numbers
+from streamds.columns.expressions import Condition
+from streamds.concurrency.forking import cached_property
 from streamds.format.expansion import ExpansionLimit
-from streamds.format.schema import holds_json, plain_array, plain_schema
-from streamds.format.shards import Fetched, Selection, Shard, ShardTable, hashed_range, shard_record, table_document
-from streamds.format.statistics import ColumnStatistics, measure, merge
-from streamds.storage import Range, Store, redact
+from streamds.format.pruning import passing_groups
+from streamds.format.schema import plain_array
 
-_MAGIC = b"PAR1"
+DAMAGE = (ValueError, OSError, pa.ArrowException)
 
 Constants = Mapping[str, str | int | None]  # Columns that have one value in a whole file, which does not hold them.
 TimeUnit = Literal["ns", "us"]
+Bytes = IO[bytes] | io.RawIOBase
+
+_MAGIC = b"PAR1"
+_LARGEST_FOOTER = 256 << 20
 
 
-def int96_unit(metadata: pq.FileMetaData, read: Callable[[list[str]], Iterable[pa.Table]]) -> TimeUnit:
-    """The unit in which to read a file's INT96 times. ``read`` gives columns by row group, in microseconds.
-
-    They hold nanoseconds. But in that unit a time outside 1677 to 2262 wraps around, so then it is microseconds.
-    """
-    leaves = (metadata.schema.column(leaf) for leaf in range(metadata.num_columns))
-    paths = [leaf.path for leaf in leaves if leaf.physical_type == "INT96"]
-    if not paths or any(key.startswith(b"org.apache.spark") for key in metadata.metadata or ()):
-        return "us"  # Spark's times have no nanoseconds, so its files need not be read to tell.
-    schema = metadata.schema.to_arrow_schema()  # In nanoseconds.
-    columns = [name for name in schema.names if any(f"{path}.".startswith(f"{name}.") for path in paths)]
-    try:
-        for table in read(columns):
-            table.cast(pa.schema(map(schema.field, table.column_names)))
-    except pa.ArrowInvalid:
-        return "us"
-    return "ns"
+def footer_size(end: bytes | memoryview, size: int) -> int | None:
+    """With the eight bytes that end a file of ``size`` bytes. None if it does not ``end`` as Parquet does."""
+    length = int.from_bytes(end[-8:-4], "little") + 8
+    return length if end[-4:] == _MAGIC and length <= min(size - len(_MAGIC), _LARGEST_FOOTER) else None
 
 
-def index_parquet(
-    store: Store, name: str, origin: str | None = None, constants: Constants | None = None
-) -> Shard | None:
-    """Read a Parquet file once, write its table, and return the record to commit; None if it has no rows.
+class ParquetFile:
+    """A file of ``size`` bytes, known by its footer, which is parsed when it is first needed."""
 
-    ``name`` is relative to the dataset. It is also the rows' origin unless another is given.
-    """
-    if redact(name) != name:
-        raise StreamdsError(f"{redact(name)} holds credentials, which an index must not. Pass them as storage_options.")
-    try:
-        return _index(store, name, name if origin is None else origin, constants or {})
-    except (ValueError, OSError, pa.ArrowException) as error:
-        raise StreamdsError(
-            f"{store.locate(name)} cannot be indexed as Parquet: {error}. If it is sound, use `streamds convert`."
-        ) from error
+    largest_group: int | None = None  # Decoded bytes, if there is a limit beside that on expansion.
 
-
-def _index(store: Store, name: str, origin: str, constants: Constants) -> Shard | None:
-    def fetch(start: int, stop: int) -> memoryview:
-        return next(iter(store.read_ranges([Range(name, start, stop)])))
-
-    size = store.info(name).size
-    end = bytes(fetch(size - 8, size)) if size >= 12 else b""
-    require(end.endswith(_MAGIC), "it does not end as a Parquet file does")
-    footer_size = int.from_bytes(end[:4], "little") + 8
-    require(footer_size <= min(size, TABLE.size), "its footer is damaged, or larger than 64 MiB")
-    footer = fetch(size - footer_size, size)
-    file = _File(footer, "us", MAX_BLOCK_SIZE)
-    groups = [group for group in range(file.metadata.num_row_groups) if file.metadata.row_group(group).num_rows]
-    if not groups:
-        return None
-
-    def in_microseconds(columns: list[str]) -> Iterator[pa.Table]:
-        for group in groups:
-            extents = [file.extent(group, column) for column in columns]
-            yield file.table(group, columns, [(start, fetch(start, stop)) for start, stop in extents])
-
-    unit = int96_unit(file.metadata, in_microseconds)
-    file = _File(footer, unit, MAX_BLOCK_SIZE)
-    schema = plain_schema(file.schema)
-    rows = np.array([file.metadata.row_group(group).num_rows for group in groups])
-    require(rows.max() <= MAX_BLOCK_ROWS, f"a row group has over {MAX_BLOCK_ROWS:,} rows")
-    places = [[file.extent(group, column) for column in schema.names] for group in groups]
-    starts, stops = np.array(places, np.int64).reshape(len(groups), len(schema), 2).transpose(2, 0, 1)
-    require(((starts >= 0) & (starts < stops) & (stops <= size)).all(), "a column lies outside the file")
-    sizes, hashes = np.zeros_like(starts), np.zeros(starts.shape, np.uint64)
-    parts: dict[str, list[ColumnStatistics]] = {column: [] for column in schema.names}
-    pieces = store.read_ranges([Range(name, *extent) for group in places for extent in group])
-    for (block, place), piece in zip(np.ndindex(starts.shape), pieces, strict=True):
-        field = schema.field(place)
-        (array,) = file.read(groups[block], rows[block], pa.schema([field]), [(places[block][place][0], piece)])
-        sizes[block, place], hashes[block, place] = array.nbytes, xxh3_64_intdigest(piece)
-        require(sizes[block].sum() <= MAX_BLOCK_SIZE, "a row group holds over 2 GiB")
-        parts[field.name].append(measure(pa.chunked_array([array])))
-
-    constants = {column: value for column, value in constants.items() if column not in schema.names}
-    for column, value in constants.items():  # Each is a column of the table with an empty range.
-        arrays = [pa.repeat(value, count) for count in rows.tolist()]
-        schema = schema.append(pa.field(column, arrays[0].type))
-        parts[column] = [measure(pa.chunked_array(arrays))]
-        one_more = (0, 0), (0, 1)
-        starts, stops, hashes = np.pad(starts, one_more), np.pad(stops, one_more), np.pad(hashes, one_more)
-        sizes = np.column_stack([sizes, [array.nbytes for array in arrays]])
-
-    document: dict[str, object] = {**table_document(schema, rows, starts, stops, sizes, hashes)}
-    if constants:
-        document["constants"] = constants
-    if unit == "us" and file.schema != _File(footer, "ns").schema:
-        document["int96"] = unit
-    document |= {"path": name, "footer": [size - footer_size, size, xxh3_64_intdigest(footer)]}
-    table = seal(document | {"groups": pack_numbers(groups)}, TABLE, f"The table of {store.locate(name)}")
-    statistics = {field.name: merge(parts[field.name], field.type) for field in schema}
-    shard = shard_record("parquet", table, slice(0, len(table)), schema, rows, sizes, statistics)
-    store.write(shard["name"], table)
-    return shard | {"size": size + len(table), "segments": [[origin, 0, shard["rows"]]]}
-
-
-class ParquetTable(ShardTable):
-    """The block table of an indexed Parquet file."""
-
-    advice = "This Parquet file has changed or moved since it was indexed. Put it back, or run `streamds index` again."
-
-    def __init__(self, name: str, document: dict[str, Any]) -> None:
-        path, (start, stop, hashed) = document["path"], document["footer"]
-        require(type(path) is str and type(start) is type(stop) is type(hashed) is int, "its file is not named")
-        require(0 <= start < stop <= start + TABLE.size < 2**62, "the footer's place is false")
-        super().__init__(path, document)
-        self._constants: Constants = dict(document.get("constants", {}))
-        in_file = np.array([column not in self._constants for column in self.schema.names], bool)
-        require(((self.lengths > 0) == in_file).all(), "a column is empty, or a constant is not")
-        for column, value in self._constants.items():
-            require(pa.scalar(value).type == self.schema.field(column).type, "a constant is of the wrong type")
-        self._unit: TimeUnit = "us" if document.get("int96") == "us" else "ns"
-        self.groups = unpack_numbers(document["groups"], len(self.blocks.rows), high=2**31 - 1)
-        # Fetched from the file, not copied to the table: then a file that has changed is found out at once.
-        self.unread_footer = hashed_range(path, [(start, stop, hashed)])
-        self.nbytes += 8 * (stop - start)  # About what Arrow makes of it.
-
-    def read_footer(self, data: memoryview) -> None:
-        self._file = _File(data, self._unit)
-        self.unread_footer = None
-
-    def ranges(self, first: int, stop: int, selection: Selection) -> Iterator[list[Range]]:
-        for extents in self.extents(first, stop, selection.columns):
-            yield [hashed_range(self.name, [extent]) for extent in extents if extent[0] < extent[1]]
+    def __init__(self, footer: bytes, size: int, int96: TimeUnit = "us", constants: Constants | None = None) -> None:
+        self.footer, self.size, self.int96, self.constants = footer, size, int96, constants or {}
+        self._passing: dict[str, set[int] | None] = {}  # By condition: the row groups that may have a row for it.
 
     @classmethod
-    def decode(cls, blocks: Sequence[Fetched], selection: Selection) -> list[list[pa.Array]]:
-        decoded = []
-        for table, block, pieces in blocks:
-            assert isinstance(table, cls)
-            decoded.append(table._decode(block, pieces, selection))
-        return decoded
+    def open(cls, source: Bytes, int96: TimeUnit = "us") -> Self:
+        size = source.seek(0, io.SEEK_END)
+        source.seek(max(size - 8, 0))
+        if (length := footer_size(source.read(8) or b"", size)) is None:
+            raise ValueError("it does not end as a Parquet file does, so it may be cut short")
+        source.seek(size - length)
+        return cls(source.read(length) or b"", size, int96)
 
-    def _decode(self, block: int, pieces: list[memoryview], selection: Selection) -> list[pa.Array]:
-        rows = int(self.blocks.rows[block])
-        constant = self._constants.keys() & selection.names
-        arrays: dict[str, pa.Array] = {name: pa.repeat(self._constants[name], rows) for name in constant}
-        if stored := [column for column in selection.columns.tolist() if self.lengths[block, column]]:
-            schema = pa.schema([self.schema.field(column) for column in stored])
-            placed = list(zip(self.starts[block, stored].tolist(), pieces, strict=True))
-            arrays |= zip(schema.names, self._file.read(self.groups[block], rows, schema, placed), strict=True)
-        return [arrays[name] for name in selection.schema.names]
+    def in_fitting_unit(self, source: Bytes) -> "ParquetFile":
+        """The file, as opened in microseconds, with the unit in which to read its INT96 times.
+
+        They hold nanoseconds. But in that unit a time outside 1677 to 2262 wraps around, so then it is microseconds.
+        """
+        columns = {
+            name for leaf, name in enumerate(self._owners) if self.metadata.schema.column(leaf).physical_type == "INT96"
+        }
+        if not columns or any(key.startswith(b"org.apache.spark") for key in self.metadata.metadata or ()):
+            return self  # Spark's times have no nanoseconds, so its files need not be read to tell.
+        finer = ParquetFile(self.footer, self.size, "ns", self.constants)
+        try:
+            for group in range(self.metadata.num_row_groups):
+                for batch in self.batches(source, group, columns, 1 << 16):
+                    batch.validate(full=True)
+                    batch.cast(pa.schema(map(finer.schema.field, batch.schema.names)))
+        except pa.ArrowInvalid:
+            return self
+        return finer
+
+    @cached_property
+    def _parsed(self) -> pq.ParquetReader:
+        return self._reader(pa.BufferReader(_MAGIC + self.footer), None, 0)
+
+    @cached_property
+    def metadata(self) -> pq.FileMetaData:
+        return self._parsed.metadata
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        return self._parsed.schema_arrow
+
+    @cached_property
+    def _limit(self) -> ExpansionLimit:
+        return ExpansionLimit(self.metadata)
+
+    @cached_property
+    def _owners(self) -> list[str]:
+        """The column of each leaf."""
+        return [path[0] for path in self._parsed.column_paths]
+
+    def groups(self) -> tuple[list[int], list[int]]:
+        """The rows of each row group, and its uncompressed bytes."""
+        groups = list(map(self.metadata.row_group, range(self.metadata.num_row_groups)))
+        rows, sizes = [group.num_rows for group in groups], [group.total_byte_size for group in groups]
+        if min(rows + sizes, default=0) < 0 or max(rows + sizes, default=0) > 1 << 40:
+            raise ValueError("a row group is of an impossible size")
+        return rows, sizes
+
+    def extents(self, group: int, names: Collection[str]) -> list[tuple[int, int]]:
+        """The start and the stop of each chunk of these columns, in file order."""
+        extents = []
+        for chunk in map(self.metadata.row_group(group).column, self._leaves(names)):
+            start = min(filter(None, (chunk.data_page_offset, chunk.dictionary_page_offset)), default=0)
+            start = min(max(start, 0), self.size)  # Arrow refuses a false place, once it comes to read there.
+            extents.append((start, min(start + max(chunk.total_compressed_size, 0), self.size)))
+        return sorted(extents)
+
+    def may_pass(self, group: int, condition: Condition) -> bool:
+        """False if statistics, or the names of the folders, show that no row of the group meets the condition."""
+        if condition.spelled not in self._passing:
+            self._passing[condition.spelled] = passing_groups(
+                self.footer, self.schema, self.int96, self.constants, condition
+            )
+        return (passing := self._passing[condition.spelled]) is None or group in passing
+
+    def batches(
+        self,
+        source: Bytes,
+        group: int,
+        names: Collection[str] | None,
+        rows: int | Callable[[], int],
+        buffer: int = 1 << 20,
+        peeking: AbstractContextManager | None = None,
+    ) -> Iterator[pa.RecordBatch]:
+        """These columns of a row group, at most ``rows`` at a time, in the file's own types and not yet validated.
+
+        Args:
+            rows: A function is asked again before each batch.
+            buffer: Arrow reads each chunk so many bytes or a page at a time, or with 0 all at once.
+            peeking: Entered while the group is measured, which may read the start of its chunks.
+        """
+        leaves = self._leaves(names)
+        with peeking or nullcontext():
+            self._limit.check(source, group, leaves, self.largest_group)
+        reader = self._reader(source, self.metadata, buffer)
+        for batch in reader.iter_batches(rows() if callable(rows) else rows, [group], leaves, use_threads=False):
+            yield batch
+            if callable(rows):
+                reader.set_batch_size(rows())
+
+    def stored(self, name: str, column: pa.Array) -> pa.Array:
+        """Values of a batch in their stored type."""
+        return plain_array(column)
+
+    def _leaves(self, names: Collection[str] | None) -> list[int]:
+        wanted = set(self._owners if names is None else names)
+        return [leaf for leaf, owner in enumerate(self._owners) if owner in wanted]
+
+    def _reader(
+        self, source: Bytes | pa.BufferReader, metadata: pq.FileMetaData | None, buffer: int
+    ) -> pq.ParquetReader:
+        return pq.ParquetFile(
+            source,  # type: ignore[arg-type]
+            metadata=metadata,
+            buffer_size=buffer,
+            pre_buffer=False,
+            coerce_int96_timestamp_unit=self.int96,
+            page_checksum_verification=True,
+        ).reader
 
 
-class _File:
-    """A Parquet file of which only the footer is at hand."""
+class Decoder:
+    """The ``batches`` of a row group as blocks of ``rows``. It holds the latest block, and can only go forward."""
 
-    def __init__(self, footer: memoryview, unit: TimeUnit, largest: int | None = None) -> None:
-        self._unit, self._largest = unit, largest
-        reader = _open(pa.BufferReader(_MAGIC + bytes(footer)), None, unit)
-        self.metadata, self.schema = reader.metadata, reader.schema_arrow
-        self._limit = ExpansionLimit(self.metadata)
-        self._leaves: dict[str, list[int]] = {}
-        for leaf, path in enumerate(reader.column_paths):
-            self._leaves.setdefault(path[0], []).append(leaf)
+    def __init__(self, file: ParquetFile, group: int, rows: int, batches: Iterator[pa.RecordBatch] | None) -> None:
+        self._file, self._rows, self._batches = file, rows, batches
+        self._total = file.metadata.row_group(group).num_rows
+        self._arrays: dict[str, pa.Array] = {}
+        self.reached = -1  # The number of the latest block.
 
-    def extent(self, group: int, column: str) -> tuple[int, int]:
-        """From the start of the column's first chunk to the end of its last."""
-        places = []
-        for leaf in self._leaves.get(column, ()):
-            chunk = self.metadata.row_group(group).column(leaf)
-            start = min(filter(None, (chunk.data_page_offset, chunk.dictionary_page_offset)))
-            places += [start, start + chunk.total_compressed_size]
-        return min(places), max(places)
-
-    def table(self, group: int, columns: Sequence[str], pieces: list[tuple[int, memoryview]]) -> pa.Table:
-        leaves = [leaf for column in columns for leaf in self._leaves[column]]
-        self._limit.check(_Pieces(pieces), int(group), leaves, self._largest)
-        return _open(_Pieces(pieces), self.metadata, self._unit).read_row_group(int(group), leaves, use_threads=False)
-
-    def read(self, group: int, rows: int, schema: pa.Schema, pieces: list[tuple[int, memoryview]]) -> list[pa.Array]:
-        table = self.table(group, schema.names, pieces)
-        table.validate(full=True)
-        require(table.num_rows == rows, "a row group has the wrong count of rows")
-        arrays = []
-        for field in schema:
-            column = table[field.name]
-            if holds_json(column.type) and field.type != MSGPACK:  # The first release indexed JSON as its text.
-                column = column.cast(field.type)
-            chunks = list(map(plain_array, column.chunks))
-            array = chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks)
-            require(array.type == field.type, f"{field.name} is read as {array.type}, but was indexed as {field.type}")
-            arrays.append(array)
-        return arrays
-
-
-def _open(source: "pa.BufferReader | _Pieces", metadata: pq.FileMetaData | None, unit: TimeUnit) -> pq.ParquetReader:
-    file = pq.ParquetFile(source, metadata=metadata, pre_buffer=False, coerce_int96_timestamp_unit=unit)  # type: ignore[arg-type]
-    return file.reader
-
-
-class _Pieces(io.RawIOBase):
-    """A file of which only some pieces, already checked, can be read."""
-
-    def __init__(self, pieces: list[tuple[int, memoryview]]) -> None:
-        self._pieces = sorted(pieces, key=lambda piece: piece[0])
-        self._starts = [start for start, _ in self._pieces]
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        end = max(start + len(data) for start, data in self._pieces)
-        self._position = int(offset + (0, self._position, end)[whence])
-        return self._position
-
-    def read(self, size: int = -1) -> Any:
-        start, data = self._pieces[max(bisect.bisect(self._starts, self._position) - 1, 0)]
-        found = data[self._position - start :][:size] if start <= self._position else b""
-        self._position += len(found)
-        return found
+    def block(self, number: int) -> dict[str, pa.Array]:
+        """Validated, and in stored types."""
+        while self._batches is not None and self.reached < number:
+            self._arrays, self.reached = {}, self.reached + 1
+            left = self._total - self.reached * self._rows
+            batches, lacking = [], min(self._rows, left)
+            while lacking > 0 and (batch := next(self._batches, None)) is not None:  # A new dictionary ends a batch.
+                batches.append(batch)
+                lacking -= len(batch)
+            if lacking:
+                raise ValueError("it has another count of rows than the footer says")
+            if left <= self._rows:
+                self._batches = None  # This frees the pages.
+            if self.reached == number:
+                for batch in batches:
+                    batch.validate(full=True)
+                for place, name in enumerate(batches[0].schema.names):
+                    pieces = [self._file.stored(name, batch.column(place)) for batch in batches]
+                    self._arrays[name] = pieces[0] if len(pieces) == 1 else pa.concat_arrays(pieces)
+        return self._arrays

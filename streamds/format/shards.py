@@ -1,7 +1,6 @@
 """What every kind of shard has: a record for its writer to commit, and a table of its blocks for readers."""
 
 import builtins
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import groupby
@@ -20,7 +19,7 @@ from streamds.format.schema import describe_schema, has_outline, parse_schema
 from streamds.format.statistics import ColumnStatistics
 from streamds.storage import Range
 
-SUFFIXES = {"arrow": "arrow", "parquet": "table"}
+SUFFIXES = {"arrow": "arrow", "parquet": "table", "parquet_parts": "table"}
 
 
 class Shard(TypedDict):
@@ -36,6 +35,7 @@ class Shard(TypedDict):
     schema: builtins.bytes
     columns: builtins.bytes  # The size and statistics of each column.
     segments: NotRequired[list[Segment]]
+    parts: NotRequired[list[list[int]]]  # Rows, size and size while open of each row group, if any is large.
     # The rest is what conversion and indexing remember of its source.
     unit: NotRequired[str]
     indexed: NotRequired[str | None]
@@ -129,11 +129,10 @@ class Fetched(NamedTuple):
     pieces: list[memoryview]
 
 
-class ShardTable(ABC):
+class ShardTable:
     """Where each column of each block of one shard lies. The constructor is to be called under ``untrusted``."""
 
     advice = "If `streamds gc` ran since the dataset was opened, open it again. `streamds verify` lists all faults."
-    unread_footer: Range | None = None  # If there is one, ``read_footer`` must get its bytes before any ``decode``.
 
     def __init__(self, name: str, document: Mapping[str, bytes]) -> None:
         self.name = name  # Of the file that holds the blocks.
@@ -157,15 +156,3 @@ class ShardTable(ABC):
             numbers[first:stop].take(columns, 1) for numbers in (self.starts, self.lengths, self.hashes)
         )
         return map(list, map(zip, starts.tolist(), (starts + lengths).tolist(), hashes.tolist()))
-
-    @abstractmethod
-    def ranges(self, first: int, stop: int, selection: Selection) -> Iterator[list[Range]]:
-        """What to fetch for each of these blocks. No range is empty."""
-
-    @classmethod
-    @abstractmethod
-    def decode(cls, blocks: Sequence[Fetched], selection: Selection) -> list[list[pa.Array]]:
-        """The selected columns of blocks from shards of this class, validated. To be called under ``untrusted``."""
-
-    def read_footer(self, data: memoryview) -> None:
-        raise NotImplementedError

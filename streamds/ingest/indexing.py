@@ -7,7 +7,7 @@ from fsspec import AbstractFileSystem
 from streamds.concurrency.ordered import in_threads
 from streamds.errors import StreamdsError
 from streamds.format import Contents, Destination, Shard
-from streamds.format.parquet import index_parquet
+from streamds.format.parquet_shards import index_parquet
 from streamds.ingest.conversion import Summary
 from streamds.ingest.data_files import find_data
 from streamds.ingest.file_tasks import fingerprint, inspect_unit

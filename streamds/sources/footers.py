@@ -11,21 +11,19 @@ from typing import NamedTuple
 
 import msgpack
 import pyarrow as pa
-import pyarrow.parquet as pq
 import xxhash
 
 from streamds.errors import StreamdsError, notice
 from streamds.format.features import features_of
-from streamds.format.parquet import TimeUnit, int96_unit
+from streamds.format.parquet import DAMAGE, ParquetFile, TimeUnit, footer_size
 from streamds.format.schema import plain_schema
 from streamds.format.shards import pack_schema
 from streamds.ingest.file_tasks import fingerprint
-from streamds.sources.fetching import Extent, ExtentFile, FileSet
+from streamds.sources.fetching import FileSet
+from streamds.storage.extents import Extent, ExtentFile
 
-MAGIC = b"PAR1"
 _SUMMARY_VERSION = 1  # Remembered summaries of another version are not used.
 _FIRST_GUESS = 16 << 10  # Of a footer's size. Later guesses follow the first file.
-_LARGEST_FOOTER = 256 << 20
 _FILES_AT_ONCE = 1024
 _GUESSED_BYTES_AT_ONCE = 64 << 20
 _NOTICE_SECONDS = 10.0
@@ -43,19 +41,6 @@ class Footer(NamedTuple):
     rows: list[int]  # Of each row group.
     sizes: list[int]  # Uncompressed.
     int96: TimeUnit
-
-
-def open_parquet(
-    source: object, int96: TimeUnit, metadata: pq.FileMetaData | None = None, buffer_size: int = 0
-) -> pq.ParquetFile:
-    return pq.ParquetFile(
-        source,  # type: ignore[arg-type]
-        metadata=metadata,
-        buffer_size=buffer_size,
-        pre_buffer=False,
-        coerce_int96_timestamp_unit=int96,
-        page_checksum_verification=True,
-    )
 
 
 def read_footers(files: FileSet, folder: str | None, keep: Callable[[int, bytes, TimeUnit], object]) -> list[Footer]:
@@ -93,10 +78,10 @@ def _fetch(files: FileSet, keep: Callable[[int, bytes, TimeUnit], object]) -> It
 def _whole_footers(files: FileSet, numbers: Sequence[int], guess: int) -> list[bytes]:
     sizes = [files.files[number].size for number in numbers]
     ends = list(files.fetch([(file, max(size - guess, 0), size) for file, size in zip(numbers, sizes, strict=True)]))
-    lengths = [int.from_bytes(end[-8:-4], "little") + 8 for end in ends]
+    lengths = [footer_size(end, size) or 0 for end, size in zip(ends, sizes, strict=True)]
     lacking = []
     for number, size, end, length in zip(numbers, sizes, ends, lengths, strict=True):
-        if end[-4:] != MAGIC or length > min(size - len(MAGIC), _LARGEST_FOOTER):
+        if not length:
             with files.files[number].open():  # This words the error for a pointer of Git LFS.
                 raise StreamdsError(
                     f"{files.files[number].url} does not end as a Parquet file does. It may be cut short, or still "
@@ -112,26 +97,23 @@ def _whole_footers(files: FileSet, numbers: Sequence[int], guess: int) -> list[b
 
 
 def _summary(files: FileSet, number: int, footer: bytes) -> Footer:
-    def in_microseconds(columns: list[str]) -> Iterator[pa.Table]:
-        """Only INT96 times that Spark did not write are read here, since only their values tell their unit."""
-        whole = open_parquet(ExtentFile([Extent(files, number, 0, 0)], files.files[number].size), "us", metadata)
-        return (whole.read_row_group(group, columns) for group in range(metadata.num_row_groups))
-
     try:
-        file = open_parquet(pa.BufferReader(MAGIC + footer), "us")
-        metadata = file.metadata
-        if (unit := int96_unit(metadata, in_microseconds)) != "us":
-            file = open_parquet(pa.BufferReader(MAGIC + footer), unit, metadata)
-        groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
-        rows, sizes = [group.num_rows for group in groups], [group.total_byte_size for group in groups]
-        if min(rows + sizes, default=0) < 0 or max(rows + sizes, default=0) > 1 << 40:
-            raise ValueError("a row group is of an impossible size")
-        schema, features = _described(file.schema_arrow.serialize().to_pybytes())
-    except (ValueError, OSError, pa.ArrowException, StreamdsError) as error:
+        size = files.files[number].size
+        file = ParquetFile(footer, size).in_fitting_unit(ExtentFile([Extent(files, number, 0, 0)], size))
+        rows, sizes = file.groups()
+        schema, features = _described(file.schema.serialize().to_pybytes())
+    except (*DAMAGE, StreamdsError) as error:
         url = files.files[number].url
         raise StreamdsError(f"{url} cannot be read as Parquet: {str(error).strip().rstrip('.')}.") from None
     return Footer(
-        len(footer), xxhash.xxh3_64_intdigest(footer), schema, features, metadata.num_columns, rows, sizes, unit
+        len(footer),
+        xxhash.xxh3_64_intdigest(footer),
+        schema,
+        features,
+        file.metadata.num_columns,
+        rows,
+        sizes,
+        file.int96,
     )
 
 

@@ -19,9 +19,10 @@ import pyarrow as pa
 from streamds.columns.expressions import Condition
 from streamds.columns.file_map import FileMap
 from streamds.columns.ragged import offsets_of
+from streamds.columns.values import absent_array
 from streamds.errors import StreamdsError, suggest
 from streamds.format import IDENTITY, BlockTable, ColumnStatistics, RowGroups
-from streamds.format.schema import unify_schemas
+from streamds.format.schema import conform, unify_schemas
 
 RECORD_BITS = 32  # In a sequential source, a row's number is its part's, shifted by so many bits, plus its record's.
 
@@ -132,6 +133,14 @@ class CountedReader(SplitReader):
             if name not in known:
                 raise StreamdsError(f"{self.url} has no column {name!r}. {suggest(name, self.schema.names)}")
         return {name: known[name] for name in columns}
+
+
+def conform_columns(arrays: Arrays, rows: int, types: Mapping[str, pa.DataType]) -> Arrays:
+    """Exactly these columns in these types. All rows lack one that is not among the arrays."""
+    return {
+        name: conform(arrays[name], kind) if name in arrays else absent_array(rows, kind)
+        for name, kind in types.items()
+    }
 
 
 def _find(counts: np.ndarray, row: int) -> tuple[int, int]:

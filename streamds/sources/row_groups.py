@@ -1,121 +1,124 @@
-"""One Parquet file by its footer: where its columns lie, which row groups a filter can skip, and their decoding."""
+"""Reading blocks of Parquet, with or without an index.
 
+A large row group is cut into blocks as it is decoded. So a block is cheap only right after the one before it, and the
+group's decoder is kept for the next call.
+"""
+
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import contextmanager, suppress
+from typing import Self
 
 import pyarrow as pa
-import pyarrow.parquet as pq
+from cachetools import LRUCache
 
 from streamds.columns.expressions import Condition
-from streamds.concurrency.forking import cached_property
-from streamds.format.expansion import ExpansionLimit
-from streamds.format.parquet import TimeUnit
-from streamds.format.pruning import passing_groups
-from streamds.format.schema import plain_array
-from streamds.sources.fetching import PIECE_BYTES, Extent, ExtentFile, FileSet
-from streamds.sources.footers import MAGIC, open_parquet
-
-Arrays = dict[str, pa.Array]
-
-_SMALLEST_PIECE = 64 << 10
-_BUFFER_BYTES = 64 << 10  # Arrow reads a page's header through this, and a larger page in one piece.
+from streamds.columns.values import MSGPACK
+from streamds.concurrency.forking import brief_lock, cached_property
+from streamds.format.parquet import DAMAGE, Decoder, ParquetFile
+from streamds.format.row_groups import Block
+from streamds.order.parts import MOST_CHAINS
+from streamds.sources.interface import Arrays, CountedReader
+from streamds.storage import Damaged
+from streamds.storage.extents import PIECE_BYTES, PIECE_UNIT, Extent, ExtentFile, Files
 
 
-class ParquetFile:
-    """A file of ``size`` bytes, whose folders give the ``constants``. Its footer is parsed when it is first needed."""
+class GroupReader(CountedReader):
+    """A split that has Parquet files. A subclass knows their footers, and how their bytes are checked."""
 
-    def __init__(self, footer: bytes, size: int, int96: TimeUnit, constants: Mapping[str, str | int | None]) -> None:
-        self.footer, self.size, self.int96, self._constants = footer, size, int96, constants
-        self._passing: dict[str, set[int] | None] = {}  # By condition: the row groups that may have a row for it.
+    _conditions: tuple[Condition, ...] = ()
 
     @cached_property
-    def _file(self) -> pq.ParquetFile:
-        return open_parquet(pa.BufferReader(MAGIC + self.footer), self.int96)
+    def _decoders(self) -> LRUCache[tuple[int, int, tuple[str, ...]], Decoder]:
+        return LRUCache(2)
 
-    @cached_property
-    def metadata(self) -> pq.FileMetaData:
-        return self._file.metadata
+    def for_one_lane(self) -> Self:
+        return self._with(_decoders=LRUCache(2 * MOST_CHAINS))
 
-    @cached_property
-    def expansion_limit(self) -> ExpansionLimit:
-        return ExpansionLimit(self.metadata)
+    def skipping(self, condition: Condition) -> Self:
+        types = self.column_types([name for name in condition.columns if name in self.schema.names])
+        with suppress(pa.ArrowException, KeyError):  # The filter itself will word the error.
+            nulls = {name: pa.nulls(1, types[name]) for name in condition.columns}  # type: ignore[call-overload]
+            # The nulls that stand for skipped rows must not pass, and statistics say nothing of packed values.
+            if MSGPACK not in types.values() and not condition.test(nulls, 1)[0].as_py():
+                return self._with(_conditions=(*self._conditions, condition))
+        return self
 
-    @cached_property
-    def _owners(self) -> list[str]:
-        """The column of each leaf."""
-        return [path[0] for path in self._file.reader.column_paths]
+    @abstractmethod
+    def _blame(self, file: int) -> str:
+        """The URL of a file that cannot be decoded. It raises an error of its own if it knows the cause."""
 
-    def leaves(self, names: Sequence[str]) -> list[int]:
-        wanted = set(names)
-        return [leaf for leaf, owner in enumerate(self._owners) if owner in wanted]
+    def _decode_blocks(
+        self, blocks: Sequence[Block], footers: Mapping[int, ParquetFile], files: Files, names: tuple[str, ...]
+    ) -> Iterator[Arrays]:
+        """Each block with those of the columns that its file has. One that is ruled out has them all, as nulls."""
+        needed, whole = set(), {}
+        for block in blocks:
+            with self._decoding(block):
+                if all(footers[block.file].may_pass(block.group, condition) for condition in self._conditions):
+                    needed.add(block)
+                    if not block.step:
+                        whole[block] = footers[block.file].extents(block.group, names)
+        pieces = files.fetch([(block.file, *each) for block, extents in whole.items() for each in extents])
+        parts = {(block.file, block.group): block for block in reversed(blocks) if block.step and block in needed}
+        for block in list(parts.values())[-int(self._decoders.maxsize) :]:  # So that all begin to fetch at once.
+            with self._decoding(block), self._decoder(footers[block.file], files, block, names):
+                pass
+        for block in blocks:
+            file = footers[block.file]
+            if block not in needed:
+                yield {name: pa.nulls(block.rows) for name in names}
+                continue
+            with self._decoding(block):
+                if block.step:
+                    with self._decoder(file, files, block, names) as decoder:
+                        arrays = decoder.block(block.number)
+                else:
+                    held = [Extent.holding(files, block.file, start, next(pieces)) for start, _ in whole[block]]
+                    arrays = _new_decoder(file, block, names, held).block(0)
+            yield {
+                name: pa.repeat(value, block.rows) for name, value in file.constants.items() if name in names
+            } | arrays
 
-    def extents(self, group: int, names: Sequence[str]) -> list[tuple[int, int]]:
-        """The start and the stop of each chunk of these columns."""
-        extents, about = [], self.metadata.row_group(group)
-        for chunk in map(about.column, self.leaves(names)):
-            start = min(filter(None, (chunk.data_page_offset, chunk.dictionary_page_offset)), default=0)
-            start = min(max(start, 0), self.size)  # Arrow refuses a false place, once it comes to read there.
-            extents.append((start, min(start + max(chunk.total_compressed_size, 0), self.size)))
-        return sorted(extents)
+    @contextmanager
+    def _decoder(self, file: ParquetFile, files: Files, block: Block, names: tuple[str, ...]) -> Iterator[Decoder]:
+        """One that has not passed the block. No other thread gets it meanwhile, and after an error none does."""
+        key, kept = (block.file, block.group, names), self._decoders
+        with brief_lock:
+            decoder = kept.pop(key, None)
+        if decoder is None or decoder.reached > block.number:
+            # Each chunk is read ahead in proportion to its size, since they advance together.
+            chunks = file.extents(block.group, names)
+            total = max(sum(stop - start for start, stop in chunks), 1)
+            units = (max(round(PIECE_BYTES / PIECE_UNIT * (stop - start) / total), 1) for start, stop in chunks)
+            extents = [
+                Extent(files, block.file, *chunk, n * PIECE_UNIT) for chunk, n in zip(chunks, units, strict=True)
+            ]
+            decoder = _new_decoder(file, block, names, extents)
+        yield decoder
+        with brief_lock:
+            kept[key] = decoder
 
-    def fetching(self, files: FileSet, number: int, group: int, names: Sequence[str]) -> list[Extent]:
-        """Begin to fetch these columns. Each is read ahead in proportion to its size, since they advance together."""
-        extents = self.extents(group, names)
-        total = max(sum(stop - start for start, stop in extents), 1)
-        return [
-            Extent(files, number, start, stop, max(PIECE_BYTES * (stop - start) // total, _SMALLEST_PIECE))
-            for start, stop in extents
-        ]
+    @contextmanager
+    def _decoding(self, block: Block) -> Iterator[None]:
+        try:
+            yield
+        except DAMAGE as error:
+            url, reason = self._blame(block.file), str(error).strip().rstrip(".")
+            raise Damaged(f"Row group {block.group} of {url} cannot be read: {reason}. Copy the file again.") from None
 
-    def may_pass(self, group: int, conditions: Sequence[Condition]) -> bool:
-        """False if statistics, or the names of the folders, show that no row of the group meets all conditions."""
-        for condition in conditions:
-            if condition.spelled not in self._passing:
-                self._passing[condition.spelled] = passing_groups(
-                    self.footer, self._file.schema_arrow, self.int96, self._constants, condition
-                )
-            if (passing := self._passing[condition.spelled]) is not None and group not in passing:
-                return False
-        return True
-
-
-class Decoder:
-    """Some columns of a row group in blocks of ``rows``. It holds the latest block, and can only go forward."""
-
-    def __init__(
-        self, file: ParquetFile, group: int, names: Sequence[str], rows: int, extents: Sequence[Extent]
-    ) -> None:
-        self._rows, self._total = rows, file.metadata.row_group(group).num_rows
-        self._batches: Iterator[pa.RecordBatch] | None = (
-            _batches(file, group, names, rows, extents) if extents else None
-        )
-        self._arrays: Arrays = {}
-        self.reached = -1  # The number of the latest block.
-
-    def block(self, number: int) -> Arrays:
-        """In stored types. Columns that the file lacks are left out."""
-        while self._batches is not None and self.reached < number:
-            self._arrays, batch = {}, next(self._batches, None)
-            self.reached += 1
-            left = self._total - self.reached * self._rows
-            if batch is None or batch.num_rows != min(self._rows, left):
-                raise ValueError("it has another count of rows than the footer says")
-            if left <= self._rows:
-                self._batches = None  # This frees the pages.
-            if self.reached == number:
-                batch.validate(full=True)
-                self._arrays = dict(zip(batch.schema.names, map(plain_array, batch.columns), strict=True))
-        return self._arrays
+    def _with(self, **changes: object) -> Self:
+        """A reader that shares this one's footers."""
+        changed = object.__new__(type(self))
+        vars(changed).update(vars(self) | changes)
+        return changed
 
 
-def _batches(
-    file: ParquetFile, group: int, names: Sequence[str], rows: int, extents: Sequence[Extent]
-) -> Iterator[pa.RecordBatch]:
-    source = ExtentFile(extents, file.size)
-    with ExitStack() as stack:
-        for extent in extents:
-            stack.enter_context(extent.peeking())
-        file.expansion_limit.check(source, group, file.leaves(names))
-    is_whole = rows == file.metadata.row_group(group).num_rows
-    parquet = open_parquet(source, file.int96, file.metadata, 0 if is_whole else _BUFFER_BYTES)
-    yield from parquet.reader.iter_batches(rows, [group], file.leaves(names), use_threads=False)
+def _new_decoder(file: ParquetFile, block: Block, names: Sequence[str], extents: Sequence[Extent]) -> Decoder:
+    rows, source = block.step or block.rows, ExtentFile(extents, file.size)
+    batches = (
+        file.batches(source, block.group, names, rows, PIECE_UNIT if block.step else 0, source.peeking())
+        if extents
+        else None
+    )
+    return Decoder(file, block.group, rows, batches)

@@ -3,13 +3,13 @@
 import contextlib
 import os
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 import pyarrow as pa
 
 from streamds.arguments import whole_number
 from streamds.columns.extensions import ALL_ABSENT
-from streamds.columns.values import absent_array
 from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError, suggest
 from streamds.format import BlockTable
@@ -17,10 +17,11 @@ from streamds.format.arrow_shards import ArrowTable
 from streamds.format.commit import read_contents
 from streamds.format.documents import TABLE, require, unseal, untrusted
 from streamds.format.identity import IDENTITY, STORED_IDENTITY, find_origin
-from streamds.format.schema import conform, unify
+from streamds.format.index import SplitIndex
+from streamds.format.schema import unify
 from streamds.format.shards import Fetched, Selection, ShardTable
 from streamds.format.versions import Index, require_index
-from streamds.sources.interface import CountedReader, Run
+from streamds.sources.interface import Arrays, CountedReader, Run, conform_columns
 from streamds.storage import Cache, Damaged, Missing, Range, Retry, Store
 
 TABLE_CACHE_SIZE = 128 << 20
@@ -48,7 +49,16 @@ def read_split(store: Store, split: str | None = None, version: int | None = Non
     index = require_index(store, None if version is None else whole_number("version", version, 1))
     splits = tuple(index.entries)
     name = choose_split(store.url, splits, split)
-    return StoredSplit(store, index._replace(entries={name: index.entries[name]}), name, splits)
+    return stored_split(store, index._replace(entries={name: index.entries[name]}), name, splits)
+
+
+def stored_split(store: Store, index: Index, split: str, splits: tuple[str, ...]) -> "StoredSplit":
+    own = index.split(split)
+    if set(own.formats) <= {"arrow"}:
+        return StoredSplit(store, index, own, split, splits)
+    from streamds.sources.indexed import IndexedSplit  # Only here, as Parquet is slow to import.
+
+    return IndexedSplit(store, index, own, split, splits)
 
 
 def choose_split(url: str, splits: Sequence[str], split: str | None) -> str:
@@ -65,11 +75,11 @@ def choose_split(url: str, splits: Sequence[str], split: str | None) -> str:
 class StoredSplit(CountedReader):
     """Reads the blocks of a split from a store, and checks each against its hash."""
 
-    def __init__(self, store: Store, index: Index, split: str, splits: tuple[str, ...]) -> None:
+    def __init__(self, store: Store, index: Index, own: SplitIndex, split: str, splits: tuple[str, ...]) -> None:
         self._store, self._source = store, index
         self.url, self.split, self.splits, self.version = store.url, split, splits, index.version
         self.is_local = store.is_local
-        self.index = own = index.split(split)
+        self.index, self.large_groups = own, own.large_groups
         self.fingerprint, self.schema, self.label_names = own.fingerprint, own.schema, own.label_names
         self.shard_rows, self.shard_sizes, self.shard_blocks = own.rows, own.sizes, own.blocks
         self.column_sizes, self.stored_size, self.statistics = own.column_sizes, own.stored_size, own.statistics
@@ -78,7 +88,7 @@ class StoredSplit(CountedReader):
         self._fitting: set[bytes] = set()  # Shards' schemas that were found to fit the split's.
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self._store, self._source, self.split, self.splits)
+        return stored_split, (self._store, self._source, self.split, self.splits)
 
     @property
     def io_stats(self) -> Counter[str]:  # type: ignore[override]
@@ -107,40 +117,47 @@ class StoredSplit(CountedReader):
         found = {shard: table.blocks for shard, table in self._load(shards)}
         return [found[shard] for shard in shards]
 
-    def read(self, runs: Sequence[Run], columns: Sequence[str]) -> Iterator[dict[str, pa.Array]]:
+    def read(self, runs: Sequence[Run], columns: Sequence[str]) -> Iterator[Arrays]:
         return self._read(runs, self.column_types(columns), outline=False)
 
     def read_outlines(self, runs: Sequence[Run], column: str) -> Iterator[pa.Array]:
         return (block[column] for block in self._read(runs, self.column_types([column]), outline=True))
 
-    def _read(self, runs: Sequence[Run], types: dict[str, pa.DataType], outline: bool) -> Iterator[dict[str, pa.Array]]:
-        selections: dict[tuple[type, bytes], Selection] = {}
-        for part in _in_parts(runs):
-            tables = dict(self._load(run.shard for run in part))
-            self._load_footers(tables.values())
-            wanted = []
-            for shard, first, stop in part:
-                table = tables[shard]
-                if not 0 <= first <= stop <= len(table.blocks.rows):
+    def _read(self, runs: Sequence[Run], types: dict[str, pa.DataType], outline: bool) -> Iterator[Arrays]:
+        for some in _bounded(runs):
+            tables = dict(self._load(run.shard for run in some))
+            for shard, first, stop in some:
+                if not 0 <= first <= stop <= len(tables[shard].blocks.rows):
                     raise IndexError(f"shard {shard} has no blocks {first} to {stop}")
-                key = type(table), table.packed_schema
-                if key not in selections:
-                    selections[key] = Selection(table.schema, list(types), outline)
-                for block, ranges in enumerate(table.ranges(first, stop, selections[key]), first):
-                    wanted.append((shard, table, block, selections[key], ranges))
-            for selection, shards, blocks in self._fetch(wanted):
-                for shard, fetched, arrays in zip(shards, blocks, self._decode(blocks, selection), strict=True):
-                    named = dict(zip(selection.names, arrays, strict=True))
-                    yield named if selection.outline else self._conformed(shard, fetched, named, types)
+            yield from self._read_runs(some, tables, types, outline)
+
+    def _read_runs(
+        self, runs: Sequence[Run], tables: Mapping[int, ShardTable], types: dict[str, pa.DataType], outline: bool
+    ) -> Iterator[Arrays]:
+        selections: dict[bytes, Selection] = {}
+        wanted = []
+        for shard, first, stop in runs:
+            table = cast("ArrowTable", tables[shard])
+            if (selection := selections.get(table.packed_schema)) is None:
+                selection = selections[table.packed_schema] = Selection(table.schema, list(types), outline)
+            for block, ranges in enumerate(table.ranges(first, stop, selection), first):
+                wanted.append((shard, table, block, selection, ranges))
+        for selection, shards, blocks in self._fetch(wanted):
+            for shard, (own, block, _), arrays in zip(shards, blocks, self._decode(blocks, selection), strict=True):
+                named = dict(zip(selection.names, arrays, strict=True))
+                if IDENTITY in named and named[IDENTITY].null_count:
+                    raise Damaged(f"Block {block} of {self._store.locate(own.name)} has a row with no identity.")
+                first_row, rows = int(own.first_rows[block]), int(own.blocks.rows[block])
+                yield named if selection.outline else self._conformed(shard, first_row, rows, named, types)
 
     def _fetch(
-        self, wanted: list[tuple[int, ShardTable, int, Selection, list[Range]]]
+        self, wanted: list[tuple[int, ArrowTable, int, Selection, list[Range]]]
     ) -> Iterator[tuple[Selection, list[int], list[Fetched]]]:
         """The blocks' bytes, in groups that can be decoded together."""
         pieces = self._store.read_ranges([each for *_, ranges in wanted for each in ranges])
         shards, blocks, size = [], [], 0
         for place, (shard, table, block, selection, ranges) in enumerate(wanted, 1):
-            blocks.append(Fetched(table, block, [_next(pieces, table.advice) for _ in ranges]))
+            blocks.append(Fetched(table, block, [next_piece(pieces, table.advice) for _ in ranges]))
             shards.append(shard)
             size += table.blocks.sizes[block]
             if size >= _DECODED_SIZE or place == len(wanted) or wanted[place][3] is not selection:
@@ -153,27 +170,17 @@ class StoredSplit(CountedReader):
         table, block, _ = blocks[0]
         try:
             with untrusted(f"Block {block} of {self._store.locate(table.name)}"):
-                return table.decode(blocks, selection)
+                return ArrowTable.decode(blocks, selection)
         except Damaged:
             if len(blocks) == 1:
                 raise
         return [self._decode([each], selection)[0] for each in blocks]  # To name the one that is at fault.
 
-    def _conformed(
-        self, shard: int, fetched: Fetched, arrays: dict[str, pa.Array], types: dict[str, pa.DataType]
-    ) -> dict[str, pa.Array]:
-        table, block, _ = fetched
-        rows = int(table.blocks.rows[block])
-        if IDENTITY in types:
-            if IDENTITY not in arrays:
-                first = int(self.index.starts[shard] + table.first_rows[block])
-                arrays[IDENTITY] = pa.array(self.index.identities(first, rows))
-            elif arrays[IDENTITY].null_count:
-                raise Damaged(f"Block {block} of {self._store.locate(table.name)} has a row with no identity.")
-        return {
-            name: conform(arrays[name], kind) if name in arrays else absent_array(rows, kind)
-            for name, kind in types.items()
-        }
+    def _conformed(self, shard: int, first: int, rows: int, arrays: Arrays, types: dict[str, pa.DataType]) -> Arrays:
+        """The block that begins at row ``first`` of a shard."""
+        if IDENTITY in types and IDENTITY not in arrays:
+            arrays[IDENTITY] = pa.array(self.index.identities(int(self.index.starts[shard]) + first, rows))
+        return conform_columns(arrays, rows, types)
 
     def _load(self, shards: Iterable[int]) -> Iterator[tuple[int, ShardTable]]:
         """The tables of these shards, in any order. Those that are not at hand are fetched together."""
@@ -186,24 +193,15 @@ class StoredSplit(CountedReader):
         if lacking:
             pieces = self._store.read_ranges(map(self.index.table_range, lacking))
             for shard in lacking:
-                yield shard, self._tables.keep(shard, self._parse(shard, _next(pieces, ShardTable.advice)))
+                yield shard, self._tables.keep(shard, self._parse(shard, next_piece(pieces, ShardTable.advice)))
 
-    def _load_footers(self, tables: Iterable[ShardTable]) -> None:
-        if footers := {table: footer for table in tables if (footer := table.unread_footer)}:
-            pieces = self._store.read_ranges(footers.values())
-            for table in footers:
-                with untrusted(self._store.locate(table.name)):
-                    table.read_footer(_next(pieces, table.advice))
+    def _table(self, shard: int, document: dict[str, Any]) -> ShardTable:
+        return ArrowTable(self.index.name(shard), document)
 
     def _parse(self, shard: int, data: memoryview) -> ShardTable:
         name = self.index.name(shard)
         with untrusted(f"The table of {self._store.locate(name)}"):
-            if self.index.format(shard) == "arrow":
-                table: ShardTable = ArrowTable(name, unseal(data, TABLE))
-            else:
-                from streamds.format.parquet import ParquetTable  # Only here, as it is slow to import.
-
-                table = ParquetTable(name, unseal(data, TABLE))
+            table = self._table(shard, unseal(data, TABLE))
             totals = table.blocks.rows.sum(), table.blocks.sizes.sum(), len(table.blocks.rows)
             stated = self.shard_rows[shard], self.shard_sizes[shard], self.shard_blocks[shard]
             require(totals == stated, "its totals are not those in the index")
@@ -240,14 +238,14 @@ class _TableCache:
         return table
 
 
-def _next(pieces: Iterator[memoryview], advice: str) -> memoryview:
+def next_piece(pieces: Iterator[memoryview], advice: str) -> memoryview:
     try:
         return next(pieces)
     except (Missing, Damaged) as error:
         raise type(error)(f"{error} {advice}") from None
 
 
-def _in_parts(runs: Sequence[Run]) -> Iterator[list[Run]]:
+def _bounded(runs: Sequence[Run]) -> Iterator[list[Run]]:
     """Bounds the tables and ranges held at once, however much one call asks for."""
     part: list[Run] = []
     shards, blocks = set(), 0

@@ -12,7 +12,7 @@ from streamds.format.documents import untrusted
 from streamds.format.identity import IDENTITY
 from streamds.format.versions import require_index
 from streamds.sources.interface import Run
-from streamds.sources.stored import StoredSplit
+from streamds.sources.stored import stored_split
 from streamds.storage import Damaged, Range, Store
 
 _HASHED_AT_ONCE = 8 << 20
@@ -32,7 +32,7 @@ def verify(store: Store, version: int | None = None, progress: Callable[[int, in
     ``progress`` is called with the shards done and their total. The store should have no cache.
     """
     index = require_index(store, version)
-    readers = [StoredSplit(store, index, name, ()) for name in index.entries]
+    readers = [stored_split(store, index, name, ()) for name in index.entries]
     total, done = sum(len(reader.shard_rows) for reader in readers), 0
     problems: list[str] = []
 

@@ -23,7 +23,7 @@ from xxhash import xxh3_64_intdigest
 from streamds.columns.values import encode_values
 from streamds.errors import StreamdsError
 from streamds.format import Contents, Destination
-from streamds.format.parquet import index_parquet
+from streamds.format.parquet_shards import index_parquet
 from streamds.sources import open_split
 from streamds.storage import Store
 from tests.format.datasets import every_type, exactly, files_of, read_rows, write

@@ -7,7 +7,7 @@ import pytest
 
 from streamds.errors import StreamdsError
 from streamds.format import Contents, Destination, collect_garbage, identities
-from streamds.format.parquet import index_parquet
+from streamds.format.parquet_shards import index_parquet
 from streamds.sources import Run, open_split, verify
 from streamds.storage import Store
 from tests.format.datasets import exactly, numbered, read_identities, read_rows, write

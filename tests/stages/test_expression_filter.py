@@ -9,7 +9,7 @@ import pytest
 
 import streamds as sds
 from streamds.columns.expression_text import parse_expression
-from streamds.sources.row_groups import Decoder
+from streamds.format.parquet import Decoder
 from tests.numbered import loader, plain, resumed
 
 ROWS = [

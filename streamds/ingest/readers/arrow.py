@@ -17,9 +17,7 @@ from streamds.ingest.files import too_large
 from streamds.ingest.readers.base import MIB, Findings, Reader, Report, Rows, Section, gather
 
 if TYPE_CHECKING:
-    import pyarrow.parquet as pq
-
-    from streamds.format.parquet import TimeUnit
+    from streamds.format.parquet import ParquetFile, TimeUnit
 
 _BATCH_BYTES = 4 * MIB
 
@@ -93,58 +91,36 @@ class _Columnar(Reader):
 
 class ParquetRows(_Columnar):
     @contextmanager
-    def _parquet(self, check: bool = False) -> Iterator["pq.ParquetFile"]:
-        import pyarrow.parquet as pq
+    def _parquet(self) -> Iterator[tuple["ParquetFile", IO[bytes]]]:
+        from streamds.format.parquet import ParquetFile  # Only here, as it is slow to import.
 
         with self._seekable() as stream:
-            parquet = pq.ParquetFile(
-                stream,
-                buffer_size=MIB,
-                pre_buffer=False,
-                page_checksum_verification=True,
-                coerce_int96_timestamp_unit=self.findings.get("int96", "us"),
-            )
-            if check:
-                self._check_expansion(stream, parquet.metadata)
-            yield parquet
-
-    def _check_expansion(self, stream: IO[bytes], metadata: "pq.FileMetaData") -> None:
-        from streamds.format.expansion import ExpansionLimit
-
-        limit = ExpansionLimit(metadata)
-        try:
-            for group in range(metadata.num_row_groups):
-                limit.check(stream, group)
-        except ValueError as error:
-            raise StreamdsError(f"{self.file.url} cannot be read: {error}.") from None
-
-    def _groups_of(self, columns: list[str]) -> Iterator[pa.Table]:
-        with self._parquet() as parquet:
-            yield from (parquet.read_row_group(group, columns, False) for group in range(parquet.num_row_groups))
+            try:
+                yield ParquetFile.open(stream, self.findings.get("int96", "us")), stream
+            except pa.ArrowException:
+                raise
+            except ValueError as error:
+                raise StreamdsError(f"{self.file.url} cannot be read: {error}.") from None
 
     def inspect(self) -> None:
-        from streamds.format.parquet import int96_unit
-
-        with self._parquet(check=True) as parquet:
-            if int96_unit(parquet.metadata, self._groups_of) == "ns":
+        with self._parquet() as (file, stream):
+            if file.in_fitting_unit(stream).int96 == "ns":
                 self.findings["int96"] = "ns"
-            sizes = [parquet.metadata.row_group(group).total_byte_size for group in range(parquet.num_row_groups)]
-            self._describe(parquet.schema_arrow, sizes if self.findings.get("seekable", True) else None)
+            self._describe(file.schema, file.groups()[1] if self.findings.get("seekable", True) else None)
 
     def schema(self) -> pa.Schema:
-        with self._parquet() as parquet:
-            return parquet.schema_arrow
+        with self._parquet() as (file, _):
+            return file.schema
 
     def read(self, section: Section, report: Report) -> Iterator[Rows]:
-        with self._parquet() as parquet:
-            # Stored sizes say little of decoded ones, since a dictionary holds a value once. So batches start small.
-            count = 1
-            for group in range(section.start, section.stop or parquet.num_row_groups):
-                for batch in parquet.iter_batches(count, [group], use_threads=False):
+        # Stored sizes say little of decoded ones, since a dictionary holds a value once. So batches start small.
+        count = 1
+        with self._parquet() as (file, stream):
+            for group in range(section.start, section.stop or file.metadata.num_row_groups):
+                for batch in file.batches(stream, group, None, lambda: count):  # noqa: B023
                     batch.validate(full=True)
                     fitting = _BATCH_BYTES * len(batch) // max(_decoded_size(batch), 1)
                     count = max(1, min(count * 16, fitting, 1 << 16))
-                    parquet.reader.set_batch_size(count)
                     yield from self._rows(batch, report)
 
 
