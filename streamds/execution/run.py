@@ -20,7 +20,7 @@ from streamds.plan.lane import Lane
 from streamds.plan.planner import Plan
 from streamds.reading.block_cache import CACHE_BYTES
 from streamds.recipe.counters import Counters
-from streamds.recipe.nodes import Recipe, walk
+from streamds.recipe.nodes import Recipe
 
 
 class Run:
@@ -39,8 +39,7 @@ class Run:
     ) -> None:
         self.plan, self.limits = plan, limits
         self.counters = counters or Counters()
-        tokenizers = {node.traits.tokens.tokenizer: None for _, node in walk(plan.node) if node.traits.tokens}
-        self.executor = Executor(plan.pipelines(), list(tokenizers), workers, context, limits)
+        self.executor = Executor(plan.pipelines(), plan.tokenizers(), workers, context, limits)
 
     def lane(self, number: int, epoch: int, places: Places | None = None, earlier_batches: int = 0) -> Lane:
         """What the plan's flow needs in order to count, seek in and read one lane."""

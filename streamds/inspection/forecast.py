@@ -10,12 +10,13 @@ import numpy as np
 from streamds.arguments import whole_number
 from streamds.display.terminal import count
 from streamds.errors import StreamdsError, UnknownLength
-from streamds.inspection.estimating import Amounts, Estimator, ratio
+from streamds.inspection.estimating import ITEMS, STORED, TOKENS, Estimator, ratio
 from streamds.inspection.lengths import percent
 from streamds.inspection.page import Block, Note, Page, Table
 from streamds.inspection.sampling import VARIATION, VARIATIONS
+from streamds.order.quotas import mixture_end
 from streamds.plan.planner import Plan
-from streamds.recipe.nodes import Node, sources_of, walk
+from streamds.recipe.nodes import Node
 
 # The sample starts small and grows, until the error is small enough or the next one would take too long.
 _FIRST_ROWS, _FIRST_BYTES, _GROWTH = 512, 1 << 20, 4
@@ -82,19 +83,19 @@ def forecast(node: Node, tokens: float | None, steps: int | None, world_size: in
     if tokens is not None and steps is not None:
         raise StreamdsError("plan takes tokens= or steps=, and tells the other. Leave one out.")
     tokens, steps = _budget("tokens", tokens), _budget("steps", steps)
-    if Plan(node, 1).endless and not (tokens or steps):
+    plan = Plan(node, 1)
+    if plan.endless and not (tokens or steps):
         raise UnknownLength("This stream never ends, so plan needs a budget. Give tokens= or steps=.")
-    for _, each in walk(node):
-        if each.traits.tokens:
-            each.traits.tokens.tokenizer.prepare()
+    for tokenizer in plan.tokenizers():
+        tokenizer.prepare()
     began, number = time.monotonic(), 0
     while True:
         round_began = time.monotonic()
-        estimate = Estimator(node, _FIRST_ROWS * _GROWTH**number, min(_FIRST_BYTES * _GROWTH**number, _MOST_BYTES))
+        estimate = Estimator(plan, _FIRST_ROWS * _GROWTH**number, min(_FIRST_BYTES * _GROWTH**number, _MOST_BYTES))
         now, number = time.monotonic(), number + 1
         is_last = estimate.is_whole or number == _ROUNDS or now - began + _GROWTH * (now - round_began) > _MOST_SECONDS
         if is_last or (number >= _FEWEST_ROUNDS and not estimate.barren):
-            made = _forecast(estimate, list(sources_of(node)), tokens, steps, world_size)
+            made = _forecast(estimate, tokens, steps, world_size)
             if is_last or max(made.error, *(task.error for task in made.tasks.values())) <= _GOOD_ERROR:
                 return made
 
@@ -105,22 +106,21 @@ def _budget(name: str, value: float | None) -> int | None:
     return whole_number(name, round(value) if isinstance(value, float) and math.isfinite(value) else value, 1)
 
 
-def _forecast(estimate: Estimator, names: list[str], tokens: int | None, steps: int | None, ranks: int) -> Forecast:
+def _forecast(estimate: Estimator, tokens: int | None, steps: int | None, ranks: int) -> Forecast:
     runs = [_Run(estimate, variation, ranks) for variation in range(1 + VARIATIONS)]
-    if not runs[0].rates[-1].items.sum():
+    if not runs[0].rates[-1, ITEMS].sum():
         rows = "row" if estimate.is_whole else f"row of a sample of {estimate.sampled_rows:,}"
         raise StreamdsError(
             f"No {rows} reaches the end of this stream, so there is nothing to plan. Check its filters."
         )
-    if tokens and not runs[0].rates[-1].tokens.sum():
+    if tokens and not runs[0].rates[-1, TOKENS].sum():
         raise StreamdsError("This stream has no tokens to count. Tokenize it first, or give steps=.")
     all_steps = np.array([steps or (run.steps_for(tokens) if tokens else run.epoch_steps) for run in runs])
     whole_steps = math.ceil(all_steps[0] - 1e-6)
-    totals = [run.after(own + whole_steps - all_steps[0]) for run, own in zip(runs, all_steps, strict=True)]
-    by_task = np.vstack([each.tokens for each in totals])
-    passes = ratio(np.vstack([each.stored for each in totals]), estimate.counts)
+    totals = np.array([run.after(own + whole_steps - all_steps[0]) for run, own in zip(runs, all_steps, strict=True)])
+    by_task, passes = totals[:, TOKENS], ratio(totals[:, STORED], np.column_stack(list(estimate.counts.values())))
     errors = np.maximum(_error(by_task), _error(passes)).tolist()
-    tasks = zip(names, by_task[0].tolist(), passes[0].tolist(), errors, strict=True)
+    tasks = zip(estimate.counts, by_task[0].tolist(), passes[0].tolist(), errors, strict=True)
     error = float(max(_error(all_steps), _error(by_task.sum(axis=1))))
     epochs = whole_steps / runs[0].epoch_steps if math.isfinite(runs[0].epoch_steps) else None
 
@@ -135,7 +135,8 @@ def _forecast(estimate: Estimator, names: list[str], tokens: int | None, steps: 
         notes.append(f"No sampled row of {', '.join(map(repr, estimate.barren))} was kept, so nothing is known of it.")
     if estimate.bad_rows:
         notes.append(f"A stage fails on {count(estimate.bad_rows, 'row')} of these. A run needs Loader(skip_errors=).")
-    by_name = {name: TaskForecast(round(own), passes, error) for name, own, passes, error in tasks}
+    by_name = dict.fromkeys(estimate.plan.sources, TaskForecast(0, 0.0, 0.0))
+    by_name |= {name: TaskForecast(round(own), passes, error) for name, own, passes, error in tasks}
     return Forecast(whole_steps, round(by_task[0].sum()), error, epochs, ranks, by_name, tuple(notes))
 
 
@@ -148,36 +149,38 @@ class _Run:
     """A run by one variation of an estimate: epochs, each of phases in which every batch is alike."""
 
     def __init__(self, estimate: Estimator, variation: int, ranks: int) -> None:
-        self._ranks, self.rates = ranks, []  # The amounts of one batch, in each phase.
-        for _, output in estimate.phases:
-            amounts = output.amounts.times(ratio(1, output.total("items")))
-            self.rates.append(Amounts(*(each[[variation]] for each in (amounts.stored, amounts.items, amounts.tokens))))
-        self._edges = [*(phase.begins for phase in estimate.phases), math.inf]
-        last = estimate.phases[-1].output
-        self._batches = math.inf if last.is_endless else last.total("items")[variation]  # Of an epoch.
-        if estimate.tasks is not None:
-            ends, first = [], 0
-            for task in estimate.tasks.passes:
-                stored = task.amounts.stored[variation]
-                rates = [each.stored[0, first : first + len(stored)].sum() for each in self.rates]
-                first += len(stored)
-                if any(rates):
-                    end = math.inf if task.is_endless else self._reaching(stored.sum(), rates)
+        self._ranks, last = ranks, estimate.phases[-1]
+        # The amounts of one batch, by phase, kind and source.
+        self.rates = np.array(
+            [each.times(ratio(1, each.total(ITEMS))).amounts[:, variation] for each in estimate.phases]
+        )
+        self._edges = [0.0, math.inf]
+        self._batches = math.inf if last.is_endless else last.total(ITEMS)[variation]  # Of an epoch.
+        if estimate.scheduled is not None:
+            mixture, tasks = estimate.scheduled
+            self._edges = [*(begins for begins, _ in mixture.phases), math.inf]
+            first_pass = np.hstack(
+                [task.amounts[STORED, variation] + (math.inf if task.is_endless else 0) for task in tasks]
+            )
+            ends = []
+            for stored, rates in zip(first_pass, self.rates[:, STORED].T, strict=True):
+                if rates.any():
                     # A task that is switched off before its first pass is over is not waited for.
-                    dropped = self._edges[max(at for at, rate in enumerate(rates) if rate) + 1]
-                    ends.append(min(end, dropped) if estimate.tasks.until_all else end)
-            self._batches = min(self._batches, (max if estimate.tasks.until_all else min)(ends, default=0))
+                    off = self._edges[np.flatnonzero(rates)[-1] + 1] if mixture.until == "all" else math.inf
+                    ends.append(min(self._reaching(stored, rates), off))
+            if not mixture.endless:
+                self._batches = min(self._batches, mixture_end(ends or [0], mixture.until))
         self.epoch_steps = max(np.ceil(self._batches / ranks - 1e-6), 1)
 
-    def after(self, steps: float) -> Amounts:
+    def after(self, steps: float) -> np.ndarray:
+        """The amounts of so many steps, by kind and source."""
         epochs, rest = (0.0, steps) if math.isinf(self._batches) else divmod(steps, self.epoch_steps)
         batches = self._by_phase(min(rest * self._ranks, self._batches))
         batches += epochs * self._by_phase(self._batches) if epochs else 0
-        parts = [rate.times(own) for rate, own in zip(self.rates, batches, strict=True)]
-        return Amounts(*(np.sum([vars(part)[name] for part in parts], axis=0) for name in vars(parts[0])))
+        return np.tensordot(batches, self.rates, 1)
 
     def steps_for(self, tokens: float) -> float:
-        rates, steps = [rate.tokens.sum() for rate in self.rates], 0.0
+        rates, steps = self.rates[:, TOKENS].sum(axis=1), 0.0
         if math.isfinite(self._batches):
             each = self._by_phase(self._batches) @ rates
             epochs = math.ceil(tokens / each - 1e-9) - 1
@@ -187,7 +190,7 @@ class _Run:
     def _by_phase(self, batches: float) -> np.ndarray:
         return np.diff(np.minimum(self._edges, batches))
 
-    def _reaching(self, amount: float, rates: list[float]) -> float:
+    def _reaching(self, amount: float, rates: np.ndarray) -> float:
         """The batch at which so much has come, at these rates by phase."""
         for begins, ends, rate in zip(self._edges, self._edges[1:], rates, strict=False):
             if rate and begins + amount / rate <= ends:

@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -27,7 +26,7 @@ from streamds.plan.flows.read import READ, Read
 from streamds.plan.lane import Lane
 from streamds.plan.planner import Plan
 from streamds.reading.prefetch import SourceReader
-from streamds.recipe.nodes import Mix, Node, Recipe, Source, followed_by, sources_of, stages_of, walk
+from streamds.recipe.nodes import Node, Recipe, Source, Step, followed_by, sources_of, stages_of, with_inputs
 from streamds.recipe.stage import BatchStage, CutStage, GroupStage, RangeStage, RepeatStage
 from streamds.recipe.style import INPUT_IDS, LABELS, TOKEN_TYPE_IDS
 from streamds.recipe.trace import Trace
@@ -87,11 +86,9 @@ def _shuffled_at_sources(node: Node, buffer: int) -> Node:
     """The same rows in another order. Stored rows are shuffled, so no stage runs on more of them than are used."""
     if isinstance(node, Source):
         return followed_by(node, [Shuffle(buffer, "bytes", 0)])
-    if isinstance(node, Mix):
-        return replace(node, parts=tuple(_shuffled_at_sources(part, buffer) for part in node.parts))
-    if isinstance(node.stage, RangeStage):  # A shuffle before take or skip would change which rows are kept.
-        return node
-    return replace(node, before=_shuffled_at_sources(node.before, buffer))
+    if isinstance(node, Step) and isinstance(node.stage, RangeStage):
+        return node  # A shuffle before take or skip would change which rows are kept.
+    return with_inputs(node, lambda before: _shuffled_at_sources(before, buffer))
 
 
 def _limits(node: Node) -> int:
@@ -102,9 +99,8 @@ def _limits(node: Node) -> int:
 def _run(plan: Plan, epoch: int, limit: float, made: Profile) -> None:
     """Runs the plan until it has given ``limit`` rows, and writes its times, counts and task shares into ``made``."""
     pa.array([0])  # Arrow's first conversion imports pandas. That and loading an engine are no part of a row's cost.
-    for _, node in walk(plan.node):
-        if node.traits.tokens:
-            node.traits.tokens.tokenizer.prepare()
+    for tokenizer in plan.tokenizers():
+        tokenizer.prepare()
     counters, first_read = Silent(), None
     running = run.Run(plan, counters=counters)
     rows, tokens = np.zeros((2, len(plan.sources)), np.int64)

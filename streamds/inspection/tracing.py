@@ -1,7 +1,6 @@
 """A recipe rewritten so that its rows tell what was done to them. It runs in this process only."""
 
 import itertools
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +9,7 @@ import pyarrow as pa
 from streamds.columns.arrays import object_column, to_values
 from streamds.columns.span import HIDDEN, ROW, SOURCE, Span
 from streamds.recipe.counters import Counters
-from streamds.recipe.nodes import Mix, Node, Source, Step, batching_of, walk
+from streamds.recipe.nodes import Mix, Node, Step, batching_of, stages_of, walk, with_inputs
 from streamds.recipe.stage import BatchStage, RowStage, Size, Stage, Wanted
 from streamds.recipe.style import INPUT_IDS, LABELS
 from streamds.recipe.traits import Traits
@@ -70,12 +69,13 @@ def traced(node: Node, lost: Lost | None = None) -> Node:
     """The recipe with each stage traced that can be. A run fills ``lost``, since ``pack`` keeps no hidden column."""
     numbers = itertools.count()
 
-    def change(step: Step) -> Node:
-        if isinstance(step.stage, RowStage) and step.stage.traces:
-            return replace(step, stage=Traced(step.stage, next(numbers), lost))
-        return step
+    def change(node: Node) -> Node:
+        node = with_inputs(node, change)
+        if isinstance(node, Step) and isinstance(node.stage, RowStage) and node.stage.traces:
+            return replace(node, stage=Traced(node.stage, next(numbers), lost))
+        return node
 
-    return _rewritten(node, change)
+    return change(node)
 
 
 def traits_along(node: Node, task: str) -> list[Traits]:
@@ -85,18 +85,9 @@ def traits_along(node: Node, task: str) -> list[Traits]:
 
 def up_to(node: Node, kinds: tuple[type[Stage], ...]) -> Node:
     """The recipe without stages of these kinds and all that follows them. Mixtures stay."""
-    ends: set[Node] = set()
-
-    def change(step: Step) -> Node:
-        if isinstance(step.stage, kinds) or is_cut(step.before):
-            ends.add(step.before)
-            return step.before
-        return step
-
-    def is_cut(before: Node) -> bool:
-        return before in ends or (isinstance(before, Mix) and any(map(is_cut, before.parts)))
-
-    return _rewritten(node, change)
+    while isinstance(node, Step) and any(isinstance(stage, kinds) for stage in stages_of(node)):
+        node = node.before
+    return with_inputs(node, lambda part: up_to(part, kinds)) if isinstance(node, Mix) else node
 
 
 def before_batching(node: Node) -> Node:
@@ -105,19 +96,9 @@ def before_batching(node: Node) -> Node:
     size = batching.size if batching is not None and batching.size else 1
 
     def scaled(node: Node) -> Node:
-        if isinstance(node, Step):
-            return replace(node, before=scaled(node.before))
         if isinstance(node, Mix):  # Only the outermost mixture can have a schedule.
             schedule = tuple((batch * size, weights) for batch, weights in node.mixture.schedule)
             return replace(node, mixture=replace(node.mixture, schedule=schedule))
-        return node
+        return with_inputs(node, scaled)
 
     return scaled(up_to(node, (BatchStage,)))
-
-
-def _rewritten(node: Node, change: Callable[[Step], Node]) -> Node:
-    if isinstance(node, Source):
-        return replace(node)  # A copy, as one source may stand in several places.
-    if isinstance(node, Mix):
-        return replace(node, parts=tuple(_rewritten(part, change) for part in node.parts))
-    return change(replace(node, before=_rewritten(node.before, change)))

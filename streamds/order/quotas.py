@@ -1,8 +1,9 @@
 """How many rows each source gives to a mixture, and in which order the sources take their turns."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
-from typing import Literal
+from math import inf
+from typing import Literal, TypeVar
 
 import numpy as np
 
@@ -12,16 +13,25 @@ from streamds.errors import StreamdsError
 ENDLESS = 1 << 62  # A count that is never reached.
 _MOST_ROWS = 1 << 52  # Beyond this, a float cannot tell one draw's time from the next.
 
+Time = TypeVar("Time", bound=float | Fraction)
+
+
+def mixture_end(first_passes: Iterable[Time], until: Literal["all", "first"]) -> Time:
+    """When a weighted mixture ends, given when each task ends its first pass. An endless task's time is infinite."""
+    return max(first_passes) if until == "all" else min(first_passes)
+
 
 def quotas(counts: Sequence[int], weights: Sequence[float] | None, until: Literal["all", "first"]) -> list[int]:
-    """Rows per source in one pass over a mixture. Weights are positive; exact fractions keep rounding out of it."""
+    """Rows per source in one pass over a mixture. Weights are positive; exact fractions keep rounding out of it.
+
+    Sources of 10 and 100 rows with weights 1 and 2 give 50 and 100 rows until "all", and 10 and 20 until "first".
+    """
     if weights is None:
         return list(counts)
     shares = [Fraction(weight) for weight in weights]
-    ends = [count / share for count, share in zip(counts, shares, strict=True) if count < ENDLESS]
-    if not ends or (until == "all" and len(ends) < len(counts)):
+    ends = (count / share if count < ENDLESS else inf for count, share in zip(counts, shares, strict=True))
+    if (end := mixture_end(ends, until)) == inf:
         return [ENDLESS] * len(counts)
-    end = max(ends) if until == "all" else min(ends)
     if end * sum(shares) > _MOST_ROWS:
         raise StreamdsError(
             f"With the weights {list(weights)}, a full pass over every task would take over {_MOST_ROWS:.0e} rows. "

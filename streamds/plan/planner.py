@@ -6,7 +6,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from streamds.columns.expressions import Condition
 from streamds.errors import StreamdsError
@@ -34,6 +34,9 @@ from streamds.recipe.nodes import Mix, Node, Source, Step, batching_of, sources_
 from streamds.recipe.stage import BatchStage, CutStage, GroupStage, RangeStage, RepeatStage, RowStage, Stage, Wanted
 from streamds.stages.holdout import holdout_after_pack
 from streamds.stages.provenance import token_counts
+
+if TYPE_CHECKING:
+    from streamds.text import Tokenizer
 
 _SMALL_SOURCE_BYTES = 8 << 20  # Kept decoded, since a mixture may pass over it many times.
 
@@ -102,6 +105,9 @@ class Plan:
                 row_size = source.row_size
                 total += min(max(each.in_bytes(row_size) for each in requests), source.count * row_size / self.lanes)
         return total
+
+    def tokenizers(self) -> list["Tokenizer"]:
+        return list({node.traits.tokens.tokenizer: None for _, node in walk(self.node) if node.traits.tokens})
 
     def pipelines(self) -> list[Pipeline]:
         return [

@@ -16,6 +16,11 @@ from streamds.stages.provenance import token_counts
 TOKEN_COUNT = HIDDEN + "token count"  # What each row weighs in a mixture by tokens.
 
 
+def counted_tokens(span: Span) -> np.ndarray:
+    """What each row weighs in a mixture by tokens. An empty row weighs 1, or its task would never lose its turn."""
+    return np.maximum(np.asarray(span.columns[TOKEN_COUNT]), 1)
+
+
 @dataclass(frozen=True)
 class NameTask(RowStage):
     """Adds the column ``task``."""

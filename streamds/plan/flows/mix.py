@@ -24,7 +24,7 @@ from streamds.plan.flows.base import Flow
 from streamds.plan.isolation import sizes_past_holes
 from streamds.plan.lane import Lane
 from streamds.recipe.mixture import Weights
-from streamds.stages.mix import TOKEN_COUNT
+from streamds.stages.mix import TOKEN_COUNT, counted_tokens
 
 _FIRST_TASKS = 16
 
@@ -117,7 +117,7 @@ class Mixer(Flow):
         chunk = feed.peek(feed.rows)
         if self.by_tokens:
             columns = {name: column for name, column in chunk.span.columns.items() if name != TOKEN_COUNT}
-            sent = before + offsets_of(np.maximum(sizes_past_holes(_token_counts, chunk.span), 1))
+            sent = before + offsets_of(np.maximum(sizes_past_holes(counted_tokens, chunk.span), 1))
             return _Offer(task, replace(chunk, span=replace(chunk.span, columns=columns)), sent, sent[:-1] / weight)
         sent = before + np.arange(len(chunk) + 1)
         return _Offer(task, chunk, sent, (sent[:-1] + 0.5) / weight)
@@ -172,10 +172,6 @@ class Mixer(Flow):
         owners = np.repeat(np.arange(len(offers)), sure)[order[:rows]]
         chunk = Chunk(span.slice(0, rows), partial(_cursor_after, cursor, offers, owners, ticks))
         return chunk, np.bincount(owners, minlength=len(offers)).tolist()
-
-
-def _token_counts(span: Span) -> np.ndarray:
-    return np.asarray(span.columns[TOKEN_COUNT])
 
 
 def _fresh_rows(part: Flow, lane: Lane, chunk: Chunk) -> int:
