@@ -24,9 +24,7 @@ from streamds.text.chat.columns import Rendered, render_columns
 from streamds.text.chat.messages import read_conversation, read_tools
 from streamds.text.chat.notes import NOTICES, Note
 from streamds.text.chat.template import ChatTemplate
-
-# Put inside special-token text in users' data, to find it again once rendered. No real text holds a lone surrogate.
-_QUOTED = "\udbff\ud801"
+from streamds.text.marks import QUOTED
 
 SYSTEM = "system"
 _OLD_TOOLS = "functions"  # OpenAI's older name for the column "tools".
@@ -150,9 +148,9 @@ class ChatEncoder(Encoder):
             for note in found:
                 notes.setdefault(note, []).append(row)
             targets += [(row, _size(text[:start]), _size(text[:stop])) for start, stop in answers]
-            if self.literal_tokenizer is not None and _QUOTED in text:
-                quoted[row] = np.cumsum([_size(part) for part in text.split(_QUOTED)[:-1]]).tolist()
-                text = text.replace(_QUOTED, "")
+            if self.literal_tokenizer is not None and QUOTED in text:
+                quoted[row] = np.cumsum([_size(part) for part in text.split(QUOTED)[:-1]]).tolist()
+                text = text.replace(QUOTED, "")
             texts.append(text)
         array = as_text_array(texts, lambda index: span.locate(rows[index]), self.fields[0])
         assert isinstance(array, pa.LargeStringArray)
@@ -164,7 +162,7 @@ class ChatEncoder(Encoder):
             return value
         if isinstance(value, str):
             pattern = self.templates["default"].special_pattern
-            return re.sub(pattern, lambda match: match[0][0] + _QUOTED + match[0][1:], value)
+            return re.sub(pattern, lambda match: match[0][0] + QUOTED + match[0][1:], value)
         if isinstance(value, dict):
             return {self._quote(key): self._quote(item) for key, item in value.items()}
         return [self._quote(item) for item in value] if isinstance(value, list | tuple) else value

@@ -1,8 +1,17 @@
-"""Finding the text of each of the assistant's turns in a rendered conversation.
+r"""Finding the text of each of the assistant's turns in a rendered conversation.
 
 The template's own structure gives a first answer: its generation tags, else the turns of its loop over the messages,
 else what each message adds to the text. The places of the pieces then correct it. Whatever the assistant wrote is in
 its turn, and whatever another wrote is not.
+
+One turn, as a template in the ChatML style renders it::
+
+    <|im_start|>assistant\nIt is 42.<|im_end|>\n<|im_start|>user\nWhy?
+    [------- header ------][answer ][- stop -][]
+                                              separator
+
+The model is given the header, and generates the answer and the stop token, so those two are trained on. The *tail* is
+the stop token and the separator together. A ``Place`` is where a text of the data lies, here "It is 42.".
 """
 
 import re
@@ -33,13 +42,24 @@ Turns = dict[int, list[Range]]  # By the number of an answer. A range may hold a
 Finder = Callable[[Located], Turns]
 
 
-class _Format(NamedTuple):
+class _Tail(NamedTuple):
+    """What a template writes after an answer."""
+
+    stop: str  # Up to the end of the stop token.
+    separator: str
+
+    @property
+    def text(self) -> str:
+        return self.stop + self.separator
+
+
+class _TurnFormat(NamedTuple):
     """What a template writes around an answer, learnt from a probe."""
 
     find: Finder
     headers: list[str]  # Longest first.
     prompt: str  # What ``add_generation_prompt`` adds. Generation tags leave it out, so it may be no header.
-    tails: list[tuple[str, int]]  # What follows an answer, and how much of it comes after the stop token.
+    tails: list[_Tail]  # Longest first. Empty if only whitespace follows an answer within its turn.
 
 
 class Answers:
@@ -102,16 +122,22 @@ class Answers:
         return first.start
 
     def _stop(self, chat: Located, last: Place) -> int:
-        """Where the text ends that belongs with this piece: it is written even if no later message exists."""
+        r"""Where the text ends that belongs with this piece: it is written even if no later message exists.
+
+        It is 42.<|im_end|>\n<|im_start|>user\nWhy?
+        [- last ][----------- gap ------------]      up to the next piece
+                 [-- own ---]                        what of that is written with no later message
+                 [- stop -]                          the result is where this ends
+        """
         text, marked = chat.rendering.text, chat.marked
         later = min((place.start for place in chat.places if place.start >= last.stop and place != last), default=None)
         gap = text[last.stop : later]
         alone, places = marked.read(self._jinja.render(marked.messages[: last.piece.message + 1], marked.tools).text)
         after = next((alone[place.stop :] for place in places if place.number == last.number), "")
         own = _shared_start(after[: len(gap)], gap)
-        for tail, after_stop in self._format.tails:
-            if tail.strip() and tail in gap[: len(own) + len(tail)]:
-                return last.stop + gap.index(tail) + len(tail) - after_stop
+        for tail in self._format.tails:
+            if 0 <= (tail_start := gap.find(tail.text)) <= len(own):
+                return last.stop + tail_start + len(tail.stop)
         closing = self._closing.match(gap, len(own))
         is_closed = len(own) == len(after) and own.rstrip().endswith(">")
         return last.stop + (closing.end() if closing and not is_closed else len(own.rstrip()))
@@ -121,10 +147,10 @@ class Answers:
         tails = self._format.tails
         header = next((header for header in headers if text.startswith(header, start, stop)), None)
         start += len(_shared_start(headers[-1], text[start:stop]) if header is None else header)
-        for tail, after_stop in tails:
-            if tail.strip() and text.endswith(tail, start, stop):
-                return start, stop - after_stop
-        if any(tail.strip() for tail, _ in tails):  # Ended in some other way, as tool calls may be.
+        for tail in tails:
+            if text.endswith(tail.text, start, stop):
+                return start, stop - len(tail.separator)
+        if tails:  # Ended in some other way, as tool calls may be.
             return start, start + len(text[start:stop].rstrip())
         # The stop token stands outside the turn: after the closing tag, after the loop, or first in the next turn.
         closing = self._closing.match(text, stop)
@@ -138,7 +164,7 @@ class Answers:
         """What stops an answer if the template writes that only as it opens the next turn, as GLM's does. Else ""."""
         forms = self._forms
         try:
-            if any(tail.strip() for tail, _ in self._format.tails):
+            if self._format.tails:
                 return ""
             probe = [forms.say("user", "Probe."), forms.call()] if after_call else forms.exchanges(1)
             following = forms.result() if after_call else forms.say("user", "Next.")
@@ -150,7 +176,7 @@ class Answers:
         return closing[0] if closing and not closed.rendering.text[stop:].strip() else ""
 
     @cached_property
-    def _format(self) -> _Format:
+    def _format(self) -> _TurnFormat:
         probe = self._probe()
         text = probe.rendering.text
         answers = [place for place in probe.places if place.piece.is_answer]
@@ -181,8 +207,8 @@ class Answers:
             headers = {_shared_start(before, prompt) or _overlap(opened, before) for before in befores}
         else:
             headers = {before.rstrip(" ") for before in befores}  # A space belongs to the answer's first token.
-        endings = [(tail, self._after_stop(tail)) for tail in sorted(tails, key=len, reverse=True)]
-        return _Format(find, sorted(headers, key=len, reverse=True), prompt, endings)
+        endings = [self._split_tail(tail) for tail in sorted(tails, key=len, reverse=True) if tail.strip()]
+        return _TurnFormat(find, sorted(headers, key=len, reverse=True), prompt, endings)
 
     @cached_property
     def _header_after_result(self) -> str:
@@ -207,14 +233,16 @@ class Answers:
                 problem = error
         raise problem
 
-    def _after_stop(self, tail: str) -> int:
-        """How much of the text after an answer comes after the special tokens that end it."""
-        stop = re.search(f"(?:{self._special})+", tail)
-        if stop is None:
-            return len(tail) - len(tail.rstrip())
-        if self._eos and isinstance(self._eos, str) and self._eos in stop[0]:
-            return len(tail) - tail.index(self._eos) - len(self._eos)
-        return len(tail) - stop.end()
+    def _split_tail(self, tail: str) -> _Tail:
+        """The stop token is the first run of special tokens, or that run up to the end token if it holds one."""
+        specials = re.search(f"(?:{self._special})+", tail)
+        if specials is None:
+            end = len(tail.rstrip())
+        elif self._eos and isinstance(self._eos, str) and self._eos in specials[0]:
+            end = tail.index(self._eos) + len(self._eos)
+        else:
+            end = specials.end()
+        return _Tail(tail[:end], tail[end:])
 
     def _by_prefixes(self, chat: Located) -> Turns:
         """It has no range for an answer if the template rewrites earlier turns when that one is added."""

@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NoReturn, TypeVar
 
+from streamds.text.marks import BLANK
 from streamds.text.templates.arrow import WHITESPACE
 
 _Value = TypeVar("_Value")
 
-SPELLING = "\ud800\udbfe"  # No real text holds a lone surrogate.
 _exceptions: ContextVar[set[str]] = ContextVar("exceptions")
 
 
@@ -43,7 +43,7 @@ class Blank:
 
     __slots__ = ("_text",)
 
-    def __init__(self, text: str = SPELLING) -> None:
+    def __init__(self, text: str = BLANK) -> None:
         self._text = text
 
     def __add__(self, other: "str | Blank") -> "Blank":
@@ -61,7 +61,7 @@ class Blank:
         return False
 
     def __contains__(self, text: object) -> bool:
-        if self._text != SPELLING or not isinstance(text, str) or not text:
+        if self._text != BLANK or not isinstance(text, str) or not text:
             raise Inspected
         _exceptions.get().add(re.escape(text))
         return False
@@ -73,7 +73,7 @@ class Blank:
         return [self]
 
     def strip(self, characters: str | None = None) -> "Blank":
-        if characters is None and self._text.strip() == SPELLING:
+        if characters is None and self._text.strip() == BLANK:
             return Blank()  # Trimmed messages need no exception, since they are filled in trimmed.
         return self.lstrip(characters).rstrip(characters)
 
@@ -106,4 +106,4 @@ def written(value: _Value | Blank) -> _Value | str:
 def captured(parts: Iterable[str]) -> str | Blank:
     """What a macro or a block gives back to the template, which may go on to look into it."""
     text = "".join(parts)
-    return Blank(text) if SPELLING in text else text
+    return Blank(text) if BLANK in text else text

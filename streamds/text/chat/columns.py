@@ -22,6 +22,7 @@ from streamds.text.chat.messages import LAYOUTS, READ_KEYS, WEIGHT_KEYS, read_co
 from streamds.text.chat.notes import Note
 from streamds.text.chat.template import ChatTemplate
 from streamds.text.engines.texts import as_texts, bytes_of, texts_of
+from streamds.text.marks import PLACEHOLDER_EDGE
 from streamds.text.templates import arrow as templates_arrow
 
 _TEXT = pa.large_string()
@@ -29,8 +30,9 @@ _LAYOUT_KEYS = frozenset(chain.from_iterable(LAYOUTS))
 _SYSTEM_COLUMN = "\0system"  # In a shape, the role of a system prompt that comes from a column.
 
 # A form is rendered with placeholders for the messages. The spaces around one show whether the template trims it.
-_PLACEHOLDER = "\u2005\ud800{}\ud800\u2005"
-_PLACEHOLDERS = re.compile("(\u2005?\ud800\\d+\ud800\u2005?)")
+_SPACE = "\u2005"
+_PLACEHOLDER = f"{_SPACE}{PLACEHOLDER_EDGE}{{}}{PLACEHOLDER_EDGE}{_SPACE}"
+_PLACEHOLDERS = re.compile(rf"({_SPACE}?{PLACEHOLDER_EDGE}\d+{PLACEHOLDER_EDGE}{_SPACE}?)")
 
 _Shape = tuple[tuple[str, int], ...]  # The role and the weight of each message.
 
@@ -209,8 +211,10 @@ def _form(template: ChatTemplate, shape: _Shape) -> _Form | None:
         if position > starts[literal + 1]:
             return None  # It lies inside a message.
         places.append((literal, len(parts[literal][: position - starts[literal]].encode())))
-    pieces = [int(part.strip("\u2005\ud800")) if place % 2 else place // 2 for place, part in enumerate(parts)]
-    trimmed = [place % 2 and "\u2005" not in part for place, part in enumerate(parts)]
+    pieces = [
+        int(part.strip(_SPACE + PLACEHOLDER_EDGE)) if place % 2 else place // 2 for place, part in enumerate(parts)
+    ]
+    trimmed = [place % 2 and _SPACE not in part for place, part in enumerate(parts)]
     edges = np.array(places, np.int64).reshape(-1, 2)
     return _Form(parts[::2], np.array(pieces), np.array(trimmed, bool), edges, notes, exceptions)
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from streamds.text.chat.jinja import Message, Tools
 from streamds.text.chat.notes import Note
+from streamds.text.marks import PIECE_EDGE
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # Three names for one field.
 # The keys of a message that hold pieces, besides its content and its calls.
@@ -31,9 +32,8 @@ _BY_ROLE: dict[object, Note] = {
 TAG = r"<[^<>\s]+>"
 UNIT = re.compile(rf"{TAG}|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)  # A tag, a word or any other character.
 
-# No real text holds a lone surrogate. JSON and ``repr`` may spell it as an escape.
-_EDGE = "\ud802"
-_MARK = re.compile(rf"{_EDGE}(\d+){_EDGE}|\\ud802(\d+)\\ud802")
+_ESCAPED_EDGE = re.escape(ascii(PIECE_EDGE)[1:-1])  # As JSON and ``repr`` may spell it.
+_MARK = re.compile(rf"{PIECE_EDGE}(\d+){PIECE_EDGE}|{_ESCAPED_EDGE}(\d+){_ESCAPED_EDGE}")
 
 
 class Piece(NamedTuple):
@@ -132,7 +132,8 @@ class Marked:
         core, first = text.strip(), 2 * len(self.pieces)
         start = len(text) - len(text.lstrip())
         self.pieces.append(piece)
-        return f"{text[:start]}{_EDGE}{first}{_EDGE}{core}{_EDGE}{first + 1}{_EDGE}{text[start + len(core) :]}"
+        opening, closing = (f"{PIECE_EDGE}{number}{PIECE_EDGE}" for number in (first, first + 1))
+        return text[:start] + opening + core + closing + text[start + len(core) :]
 
     def read(self, rendered: str) -> tuple[str, list[Place]]:
         """A rendering of the marked messages without its marks, and the places of the pieces in it, in order."""
@@ -144,9 +145,8 @@ class Marked:
                 starts[number] = position
             elif number in starts and number not in seen:
                 places.append(Place(starts[number], position, number, self.pieces[number]))
-                if self.pieces[
-                    number
-                ].is_answer:  # A repeat, such as a call's name above its result, is the template's.
+                # A repeat, such as a call's name above its result, is the template's.
+                if self.pieces[number].is_answer:
                     seen.add(number)
         return "".join(texts), places
 

@@ -13,14 +13,12 @@ from jinja2 import nodes
 from jinja2.visitor import NodeTransformer
 
 from streamds.errors import StreamdsError
+from streamds.text.marks import BAR, END_OF_CHOICES
 from streamds.text.templates.jinja import LIST_CHANGES, Template
 
 _FIELDS = ("input", "target", "answer_choices")
 _HEADER = re.compile(rf"{{# PromptSource ({'|'.join(_FIELDS)}) #}}")
 _CHOICES = "{# answer_choices #}"
-
-# These take the place of ``|||``, so that a row may hold that text. No real text holds a lone surrogate.
-_BAR, _END_OF_CHOICES = "\udbfc", "\udbfd"
 
 
 def is_collection(content: object) -> bool:
@@ -60,18 +58,18 @@ class PromptSourceTemplate(Template):
 
     def _parse(self, source: str) -> nodes.Template:
         _, self._field, rest = _HEADER.split(source, maxsplit=1)
-        body, _, choices = rest.replace("|||", _BAR).partition(_CHOICES)
+        body, _, choices = rest.replace("|||", BAR).partition(_CHOICES)
         before = "{% set answer_choices = none %}"
         if choices:
             before = (
                 f"{{% set answer_choices %}}{choices}{{% endset %}}"
-                f"{{% set answer_choices = answer_choices.split('{_BAR}') | map('trim') | list %}}"
-                f"{{{{ answer_choices | join('{_BAR}') }}}}"
+                f"{{% set answer_choices = answer_choices.split('{BAR}') | map('trim') | list %}}"
+                f"{{{{ answer_choices | join('{BAR}') }}}}"
             )
-        tree = super()._parse(before + _END_OF_CHOICES + body)
+        tree = super()._parse(before + END_OF_CHOICES + body)
         texts = (part for node in tree.body if isinstance(node, nodes.Output) for part in node.nodes)
-        self.fits_every_row = any(isinstance(part, nodes.TemplateData) and _BAR in part.data for part in texts)
-        _Rewriter().generic_visit(tree)
+        self.fits_every_row = any(isinstance(part, nodes.TemplateData) and BAR in part.data for part in texts)
+        _PromptSourceRewriter().generic_visit(tree)
         return tree
 
     def _column_of(self, name: str) -> str:
@@ -81,16 +79,16 @@ class PromptSourceTemplate(Template):
 
     def fits(self, row: Mapping[str, object], key: int) -> bool:
         """A template passes over a row by writing no ``|||`` for it."""
-        return _BAR in self.text(row, key).partition(_END_OF_CHOICES)[2]
+        return BAR in self.text(row, key).partition(END_OF_CHOICES)[2]
 
     def render(self, row: Mapping[str, object], key: int = 0) -> str | list[str] | None:
-        choices, _, text = self.text(row, key).partition(_END_OF_CHOICES)
+        choices, _, text = self.text(row, key).partition(END_OF_CHOICES)
         if self._field == "answer_choices":
-            return choices.split(_BAR) if choices else None
-        return text.split(_BAR)[_FIELDS.index(self._field)].strip() if _BAR in text else ""
+            return choices.split(BAR) if choices else None
+        return text.split(BAR)[_FIELDS.index(self._field)].strip() if BAR in text else ""
 
 
-class _Rewriter(NodeTransformer):
+class _PromptSourceRewriter(NodeTransformer):
     """Checks ``answer_choices[label]`` as a written-out list is checked, and lets a template change its lists."""
 
     def visit_Getitem(self, node: nodes.Getitem) -> nodes.Node:
