@@ -25,7 +25,7 @@ from streamds.order.quotas import ENDLESS
 from streamds.plan.flows.read import READ, Read
 from streamds.plan.lane import Lane
 from streamds.plan.planner import Plan
-from streamds.reading.prefetch import SourceReader
+from streamds.reading.counted import SourceReader
 from streamds.recipe.nodes import Node, Recipe, Source, Step, followed_by, sources_of, stages_of, with_inputs
 from streamds.recipe.stage import BatchStage, CutStage, GroupStage, RangeStage, RepeatStage
 from streamds.recipe.style import INPUT_IDS, LABELS, TOKEN_TYPE_IDS
@@ -139,7 +139,7 @@ def _run(plan: Plan, epoch: int, limit: float, made: Profile) -> None:
 
 def _cost_of_a_row(source: SourceReader) -> float:
     """Seconds to fetch and decode one, judged by some blocks."""
-    reader = source.source.reader
+    reader = source.stored.reader
     if not reader.num_rows:
         return 0.0
     (table,) = reader.block_tables([0])

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal
 
 from streamds.columns.expressions import Condition
 from streamds.errors import StreamdsError
-from streamds.format import IDENTITY, PartReader
+from streamds.format import IDENTITY
 from streamds.hashing import derive
 from streamds.order.layouts import Mixed, Rows
 from streamds.order.quotas import ENDLESS
@@ -28,10 +28,12 @@ from streamds.plan.passes import planned
 from streamds.plan.pipeline import Action, Pipeline
 from streamds.plan.planned import Cap, FormBatches, Scan, ShuffleGroups, ShuffleRequest
 from streamds.reading.block_cache import CACHE_BYTES, BlockCache
+from streamds.reading.counted import SourceReader
 from streamds.reading.parts import PartSource
-from streamds.reading.prefetch import SourceReader, portion
+from streamds.reading.prefetch import portion
 from streamds.recipe.nodes import Mix, Node, Source, Step, batching_of, sources_of, stages_of, task_path, walk
 from streamds.recipe.stage import BatchStage, CutStage, GroupStage, RangeStage, RepeatStage, RowStage, Stage, Wanted
+from streamds.sources import SequentialReader
 from streamds.stages.holdout import holdout_after_pack
 from streamds.stages.provenance import token_counts
 
@@ -99,7 +101,7 @@ class Plan:
             if not (isinstance(node, Step) and isinstance(node.stage, Scan) and node.stage.shuffles):
                 continue
             source, requests = self.sources[name], node.stage.shuffles
-            if isinstance(source.reader, PartReader):  # Its rows have no known size until some are read.
+            if isinstance(source.reader, SequentialReader):  # Its rows have no known size until some are read.
                 total += min(max(each.in_bytes(1) for each in requests), source.reader.stored_size / self.lanes)
             elif source.windowed_rows is not None:
                 row_size = source.row_size
@@ -151,7 +153,7 @@ class Plan:
                 return rows  # Padding waits until a batch is known to be wanted: see ``Run.items``.
         raise NotImplementedError(stage)
 
-    def _read_parts(self, source: Source, reader: PartReader, scan: Scan, demand: _Demand) -> ReadParts:
+    def _read_parts(self, source: Source, reader: SequentialReader, scan: Scan, demand: _Demand) -> ReadParts:
         name, traits = demand.path, source.traits
         only = tuple(each for each in traits.columns if demand.wanted is None or each in demand.wanted)
         if traits.complete:
@@ -164,7 +166,7 @@ class Plan:
         return ReadParts(parts, shuffle, self.numbers[name], self.infos, Pipeline(name))
 
     def _read(self, source: Source, scan: Scan, demand: _Demand) -> Flow:
-        if isinstance(source.reader, PartReader):
+        if isinstance(source.reader, SequentialReader):
             return self._read_parts(source, source.reader, scan, demand)
         name, shuffle = demand.path, _shuffle_of(source, demand.path, scan.shuffles)
         small = int(_SMALL_SOURCE_BYTES * portion(len(self.sources)))

@@ -9,14 +9,12 @@ from cachetools import LRUCache
 
 from streamds.columns.ragged import offsets_of
 from streamds.concurrency.forking import brief_lock
-from streamds.sources import CountedReader, Run
+from streamds.sources.interface import Arrays, CountedReader, Run
 
 CACHE_BYTES = 128 << 20  # Of decoded blocks, for access by row number.
 _BLOCK_OVERHEAD_BYTES = 1024  # So that the number of small blocks is bounded too.
 _BLOCKS_AT_ONCE = 128
 _FEW_ROWS = 8  # Up to this many, slices are quicker than a call of ``take``.
-
-Arrays = dict[str, pa.Array]
 
 
 def gather(parts: Sequence[pa.Array], owners: np.ndarray, offsets: np.ndarray, one_by_one: bool = False) -> pa.Array:

@@ -1,4 +1,4 @@
-"""One lane's windows over parts of unknown length: the one at hand, and the next on its way.
+"""One lane's windows over a sequential source, each of which begins where the one before it left its parts.
 
 ``order/parts.py`` says which parts a lane reads, and how its windows are filled from them.
 """
@@ -7,24 +7,20 @@ import threading
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 
 from streamds.columns.extensions import ALL_ABSENT
 from streamds.columns.ragged import offsets_of
-from streamds.columns.values import absent_array
-from streamds.concurrency.background import BackgroundTask
 from streamds.concurrency.forking import cached_property
-from streamds.format.schema import conform, unify_schemas
+from streamds.concurrency.ordered import in_threads
+from streamds.format.schema import unify_schemas
 from streamds.hashing import derive, permutation
 from streamds.order.parts import WHOLE, Share, deal, pass_key
 from streamds.order.windows import SourceShuffle
-from streamds.reading.block_cache import Arrays
-from streamds.reading.shuffle_buffer import WindowColumn
-from streamds.sources.interface import RECORD_BITS, Parsed, Segment, SequentialReader
+from streamds.reading.shuffle_buffer import ShuffleBuffer
+from streamds.sources.interface import RECORD_BITS, Parsed, Segment, SequentialReader, conform_columns
 
 _IN_ORDER_BYTES = 2 << 20  # A window, if there is no shuffle. Cursors count from its start, so it is part of the order.
 _THREADS = 4
@@ -123,50 +119,37 @@ class _Chain:
                 taken.bad[number + shift] = reason
 
 
-class PartWindow:
-    """The rows of one window in memory. A bad record has a position too, so that skipping it moves no other row."""
+class PartWindow(ShuffleBuffer):
+    """A window that begins after ``before`` rows of the lane, with its chains at ``places``."""
 
-    def __init__(self, source: PartSource, places: list[ChainPlace], taken: list[Parsed], key: int | None) -> None:
-        self.places = places  # Where the chains stood before it.
-        self._bad = {row: reason for each in taken for row, reason in each.bad.items()}
+    def __init__(
+        self, source: PartSource, before: int, places: list[ChainPlace], taken: list[Parsed], key: int | None
+    ) -> None:
+        self.before, self.places = before, places
+        bad = {row: reason for each in taken for row, reason in each.bad.items()}
         batches = deque(batch for each in taken for batch, _ in each.batches)
-        numbers = [numbers for each in taken for _, numbers in each.batches]
+        rows = np.concatenate(
+            [*(numbers for each in taken for _, numbers in each.batches), np.array(list(bad), np.int64)]
+        )
         taken.clear()  # Each batch is freed as soon as it is copied.
-        self._good = sum(map(len, numbers))
-        self._rows = np.concatenate([*numbers, np.array(list(self._bad), np.int64)])
-        self._order = np.argsort(self._rows, kind="stable")
+        order = np.argsort(rows, kind="stable")
         if key is not None:
-            self._order = self._order[permutation(key, len(self._rows))]
-        self.row_size = max(sum(batch.nbytes for batch in batches) / max(self._good, 1), 1.0)
-        schema = unify_schemas(batch.schema for batch in batches)
+            order = order[permutation(key, len(rows))]
+        firsts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)
+        schema, size = unify_schemas(batch.schema for batch in batches), sum(batch.nbytes for batch in batches)
         types = dict(zip(schema.names, schema.types, strict=True))
-        self._columns = {name: WindowColumn() for name in (types if source.only is None else source.only)}
-        while batches:
-            batch = batches.popleft()
-            own = dict(zip(batch.schema.names, batch.columns, strict=True))
-            for name, column in self._columns.items():
-                kind = types.get(name, ALL_ABSENT)
-                array = conform(own[name], kind) if name in own else absent_array(len(batch), kind)
-                column.add(array, 0, len(batch))
-        for column in self._columns.values():
-            column.finish()
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def pick(self, positions: np.ndarray) -> tuple[Arrays, np.ndarray, dict[int, str]]:
-        """The columns at these positions, the rows' numbers, and by index what is wrong with those that are bad."""
-        chosen = self._order[positions]
-        rows = self._rows[chosen]
-        bad = {index: self._bad[int(rows[index])] for index in np.flatnonzero(chosen >= self._good).tolist()}
-        if not self._good:
-            return {}, rows, bad
-        chosen[chosen >= self._good] = 0  # A bad record borrows the values of a row. Nothing looks at them.
-        return {name: column.take(chosen) for name, column in self._columns.items()}, rows, bad
+        if source.only is not None:
+            types = {name: types.get(name, ALL_ABSENT) for name in source.only}
+        popped = (batches.popleft() for _ in range(len(batches)))
+        blocks = (
+            conform_columns(dict(zip(each.schema.names, each.columns, strict=True)), len(each), types)
+            for each in popped
+        )
+        super().__init__(blocks, (rows[firsts], np.diff(firsts, append=len(rows))), order, before, size, bad)
 
 
 class LaneWindows:
-    """The windows of one lane in one pass, from the one before which its chains stand at ``places``."""
+    """The ``Supply`` of one lane in one pass, for its positions ``rows``. Its chains begin at ``places``."""
 
     def __init__(
         self,
@@ -174,6 +157,7 @@ class LaneWindows:
         shuffle: SourceShuffle | None,
         moment: object,
         lane: tuple[int, int],  # Its number, and the count of lanes.
+        rows: range,
         places: Sequence[ChainPlace],  # Empty at the start of the pass.
     ) -> None:
         self._source, self._key, self._lane = source, pass_key(shuffle, moment), lane
@@ -185,42 +169,23 @@ class LaneWindows:
         by_rows = shuffle is not None and shuffle.unit == "rows"
         starts = places or [(0, 0)] * len(dealt)
         self._chains = [_Chain(source, shares, place, by_rows) for shares, place in zip(dealt, starts, strict=True)]
-        self._next: BackgroundTask[PartWindow] | None = None
+        self._reached, self._wanted = rows.start, rows.stop
 
-    def next(self) -> PartWindow | None:
-        """None after the last. A window may be empty."""
-        ahead, self._next = self._next, None
-        if ahead is not None:
-            return ahead.result()
-        return None if self._has_ended else self._read(threading.Event())
+    def goes_on(self, position: int) -> bool:
+        return position < self._wanted and not all(chain.has_ended for chain in self._chains)
 
-    def read_ahead(self) -> None:
-        if self._next is None and not self._has_ended:
-            self._next = BackgroundTask(self._read)
-
-    def close(self) -> None:
-        if self._next is not None:
-            self._next.stop.set()
-
-    @property
-    def _has_ended(self) -> bool:
-        return all(chain.has_ended for chain in self._chains)
-
-    def _read(self, stop: threading.Event) -> PartWindow:
-        places = [(chain.index, chain.taken) for chain in self._chains]
-
-        def take(first: int, end: int, stop: threading.Event) -> list[Parsed]:
-            return [self._chains[chain].take(self._quotas[chain], stop) for chain in range(first, end)]
-
-        threads = min(_THREADS, len(places))
-        own, *shares = pairwise(len(places) * thread // threads for thread in range(threads + 1))
-        others = [BackgroundTask(partial(take, *share), stop) for share in shares]
-        try:
-            taken = take(*own, stop)
-            while others:
-                taken += others.pop(0).result()
-        except (Exception, KeyboardInterrupt):
-            stop.set()
-            raise
-        key = None if self._key is None else derive(self._key, "rows", self._lane, places)
-        return PartWindow(self._source, places, taken, key)
+    def read(self, position: int, stop: threading.Event, threads: int) -> PartWindow | None:
+        """Parsing is slow, so it takes its own count of threads."""
+        while self.goes_on(position) and not stop.is_set():
+            places = [(chain.index, chain.taken) for chain in self._chains]
+            chains = zip(self._chains, self._quotas, strict=True)
+            taken = list(
+                in_threads(lambda each: each[0].take(each[1], stop), chains, min(_THREADS, len(places)), len(places))
+            )
+            key = None if self._key is None else derive(self._key, "rows", self._lane, places)
+            window = PartWindow(self._source, self._reached, places, taken, key)
+            self._reached = window.stop
+            if position < window.stop:
+                return window
+            del window
+        return None

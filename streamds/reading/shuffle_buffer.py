@@ -1,23 +1,17 @@
 """A window's rows in memory."""
 
-import threading
-from collections import deque
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
 
 from streamds.columns.ragged import offsets_of
-from streamds.concurrency.background import BackgroundTask
-from streamds.order.windows import Window
-from streamds.reading.block_cache import Arrays, BlockCache, gather
-from streamds.reading.subset import Subset
+from streamds.reading.block_cache import gather
+from streamds.sources.interface import Arrays
 
 _PART_BYTES = 4 << 20  # Columns are joined in parts, so that joining never doubles a window or overflows an offset.
 _LONG_VALUE_BYTES = 1024  # Picking values this long out of their blocks one by one costs less than joining the blocks.
-_BYTES_PER_THREAD = 2 << 20
 _COPIED_AT_ONCE = 1 << 20
 _VIEW = np.dtype([("length", "i4"), ("prefix", "i4"), ("buffer", "i4"), ("offset", "i4")])
 _INLINE_BYTES = 12  # A value no longer than this lies in its view, in place of the last three fields.
@@ -61,12 +55,11 @@ class WindowColumn:
         self._is_long: bool | None = None
         self._views: _Views | None = None
 
-    def add(self, block: pa.Array, skipped: int, rows: int) -> None:
-        size = block.get_total_buffer_size()
+    def add(self, block: pa.Array) -> None:
         if self._is_long is None:
-            self._is_long = size >= _LONG_VALUE_BYTES * len(block)
-        (self._parts if self._is_long else self._pending).append(block.slice(skipped, rows))
-        self._pending_bytes += size
+            self._is_long = block.nbytes >= _LONG_VALUE_BYTES * len(block)
+        (self._parts if self._is_long else self._pending).append(block)
+        self._pending_bytes += block.get_total_buffer_size()
         if self._pending_bytes >= _PART_BYTES:
             self._join()
 
@@ -91,80 +84,71 @@ class WindowColumn:
 
 
 class ShuffleBuffer:
-    """The decoded blocks of one window, which give their rows in the window's order."""
+    """The decoded rows of one window, from either kind of source, which it gives in the window's order.
 
-    def __init__(self, stored: BlockCache | Subset, window: Window, stop: threading.Event, threads: int = 1) -> None:
-        """Reads the window, unless it is told to ``stop``, after which it is of no use."""
-        self.stop, self.start, blocks = window.stop, window.start, window.blocks
-        self.size = int(blocks.size.sum())  # In stored bytes, whichever columns are read.
-        self._order = window.order().astype(np.min_scalar_type(window.stop - window.start))
+    Args:
+        blocks: The columns of the rows as they were read.
+        runs: The first row number and the count of each stretch of consecutive rows, as they were read.
+        order: For each position from ``start`` on, which of the rows comes there.
+        size: In bytes.
+        bad: By row number, why a record is no row. These come last in ``runs`` and have no values, but they have
+            positions, so that skipping one moves no other row.
+    """
+
+    def __init__(
+        self,
+        blocks: Iterable[Arrays],
+        runs: tuple[np.ndarray, np.ndarray],
+        order: np.ndarray,
+        start: int,
+        size: int,
+        bad: Mapping[int, str] | None = None,
+    ) -> None:
+        self.start, self.stop, self.size, self.bad = start, start + len(order), size, bad or {}
+        self._order = order.astype(np.min_scalar_type(len(order)))
+        self.rows = len(order)  # Also those that have been dropped.
+        del order
         self._columns: dict[str, WindowColumn] = {}
-        keys = list(zip(blocks.shard.tolist(), blocks.number.tolist(), strict=True))
-        threads = max(1, min(threads, len(keys), self.size // _BYTES_PER_THREAD))
-        bounds = np.arange(threads + 1) * len(keys) // threads
-        if stored.large_groups is not None:  # A thread that began inside one would decode all before that again.
-            groups = np.searchsorted(offsets_of(stored.large_groups.rows), blocks.first_row, "right")
-            bounds = np.unique([0, *np.searchsorted(groups, groups[bounds[1:] - 1], "right")])
-        read = _in_threads(stored, keys, stop, bounds.tolist())
-        for block, skipped, rows in zip(read, blocks.skipped.tolist(), blocks.rows.tolist(), strict=False):
+        for block in blocks:
             for name, array in block.items():
-                self._columns.setdefault(name, WindowColumn()).add(array, skipped, rows)
+                self._columns.setdefault(name, WindowColumn()).add(array)
         for column in self._columns.values():
             column.finish()
-        self._blocks = np.arange(len(keys), dtype=np.min_scalar_type(len(keys))).repeat(blocks.rows)
-        self._shifts = blocks.first_row - offsets_of(blocks.rows)[:-1]  # From a place in the window to a row's number.
-        release_freed_memory(self)
+        firsts, counts = runs
+        self._with_values = len(self._order) - len(self.bad)
+        self._runs = np.arange(len(counts), dtype=np.min_scalar_type(len(counts))).repeat(counts)
+        self._shifts = firsts - offsets_of(counts)[:-1]  # From a place in the window to a row's number.
+        self.release_freed_memory()
 
     def pick(self, positions: np.ndarray) -> tuple[Arrays, np.ndarray]:
-        """The columns at these positions of the piece, and the rows' numbers in their split."""
-        chosen = self._order[positions - self.start].astype(np.int64)
-        rows = chosen + self._shifts[self._blocks[chosen]]
+        """The columns at these positions, and the rows' numbers in their split."""
+        chosen, rows = self._find(positions)
         return {name: column.take(chosen) for name, column in self._columns.items()}, rows
 
     def drop_before(self, position: int) -> None:
         """Frees the rows before a position. They lie among the others, so those are copied out."""
-        rest = self._order[position - self.start :].astype(np.int64)
+        rest, rows = self._find(np.arange(position, self.stop))
         self.size = self.size * len(rest) // len(self._order)
         pieces = np.array_split(rest, min(self.size // _COPIED_AT_ONCE + 1, len(rest)))
         for name in self._columns:
             kept = WindowColumn()
             for piece in pieces:
-                kept.add(self._columns[name].take(piece), 0, len(piece))
+                kept.add(self._columns[name].take(piece))
             self._columns[name] = kept
             kept.finish()
-        self.start, self._order = position, np.arange(len(rest), dtype=self._order.dtype)
-        # From here on each row counts as a block of its own.
-        self._blocks, self._shifts = self._order, rest + self._shifts[self._blocks[rest]] - self._order
-        release_freed_memory(self)
+        self.start, self._order, self._with_values = position, np.arange(len(rest), dtype=self._order.dtype), len(rest)
+        self._runs, self._shifts = self._order, rows - self._order  # From here on each row is a run of its own.
+        self.release_freed_memory()
 
+    def release_freed_memory(self) -> None:
+        """Arrow keeps what a thread has freed for that thread, but each window is read by a new one."""
+        if self.size > _PART_BYTES:
+            pa.default_memory_pool().release_unused()
 
-def release_freed_memory(window: ShuffleBuffer) -> None:
-    """Arrow keeps what a thread has freed for that thread, but each window is read by a new one."""
-    if window.size > _PART_BYTES:
-        pa.default_memory_pool().release_unused()
-
-
-def _in_threads(
-    stored: BlockCache | Subset, keys: Sequence[tuple[int, int]], stop: threading.Event, bounds: list[int]
-) -> Iterator[Arrays]:
-    """The blocks in order. This thread reads the first share of them, and one more thread each of the others."""
-
-    def share(number: int) -> Iterator[Arrays]:
-        for block in stored.blocks(keys[bounds[number] : bounds[number + 1]]):
-            if stop.is_set():
-                return
-            yield block
-
-    def whole_share(number: int, stop: threading.Event) -> deque[Arrays]:
-        return deque(share(number))
-
-    others = [BackgroundTask(partial(whole_share, number), stop) for number in range(1, len(bounds) - 1)]
-    try:
-        yield from share(0)
-        for other in others:
-            blocks = other.result()
-            while blocks:
-                yield blocks.popleft()
-    except (Exception, KeyboardInterrupt):
-        stop.set()
-        raise
+    def _find(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where the values of these positions lie, and the numbers of their rows."""
+        chosen = self._order[positions - self.start].astype(np.int64)
+        rows = chosen + self._shifts[self._runs[chosen]]
+        if self.bad:
+            chosen[chosen >= self._with_values] = 0  # A bad record borrows the values of a row. Nothing looks at them.
+        return chosen, rows

@@ -6,7 +6,8 @@ import numpy as np
 
 from streamds.columns.ragged import offsets_of
 from streamds.format import BlockTable
-from streamds.reading.block_cache import Arrays, BlockCache
+from streamds.reading.block_cache import BlockCache
+from streamds.sources.interface import Arrays
 
 
 class Subset:

@@ -185,5 +185,5 @@ def test_one_lane_that_waits_for_the_network_reads_ahead_sooner(remote, monkeypa
     batches, holders = [], set()
     for batch in two_lanes(opened(remote)):
         batches.append(batch)
-        holders.add(len(prefetch.Fetcher._holding_two_windows))
+        holders.add(len(prefetch.ReadAhead._holding_two_windows))
     assert epoch(batches) == reference and holders == {0, 1}

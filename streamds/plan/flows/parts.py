@@ -18,11 +18,11 @@ from streamds.order.windows import SourceShuffle
 from streamds.plan.chunk import Chunk, place_among
 from streamds.plan.cursors import Cursor, PartsCursor
 from streamds.plan.flows.base import Flow
-from streamds.plan.flows.read import READ, YIELDED, Pace
+from streamds.plan.flows.read import Pace, count_yield
 from streamds.plan.lane import Lane
 from streamds.plan.pipeline import Inputs, Pipeline
 from streamds.reading.parts import LaneWindows, PartSource, PartWindow
-from streamds.reading.prefetch import portion
+from streamds.reading.prefetch import ReadAhead, portion
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,15 +85,16 @@ class ReadParts(Flow):
         moment = (lane.epoch, without_first_passes(tuple(cursor["turn"])))
         dealt = (0, 1) if cursor["turns_of"] else (cursor["share"], lane.lanes)
         places = [(index, taken) for index, taken in cursor["chains"]]
-        windows = LaneWindows(self.source, shuffle, moment, dealt, places)
-        paces: list[Pace] = []  # One, made when the first window shows how large rows are.
-        jobs = self._jobs(lane, windows, cursor, derive("row", name, *moment), paces)
+        windows = ReadAhead[PartWindow](self.source.reader.is_local, len(self.infos))
+        supply = LaneWindows(self.source, shuffle, moment, dealt, range(cursor["before"], self.stop), places)
+        windows.follow(supply, shuffle is not None)
+        pace = Pace(1, ENDLESS, portion(len(self.infos)), self.pipeline.runs_user_code)
+        jobs = self._jobs(lane, windows, cursor, derive("row", name, *moment), pace)
         try:
             for span, (window, read), seconds in lane.executor.results(self.pipeline, jobs, lane.counters):
-                paces[0].learn(read, seconds, span)
+                pace.learn(read, seconds, span)
                 if not self.pipeline.one_to_one:
-                    lane.counters.count(READ + name, read)
-                    lane.counters.count(YIELDED + name, 0 if span is None else len(span))
+                    count_yield(lane, name, read, 0 if span is None else len(span))
                 if span is not None:
                     slots = span.marks[:, SLOT].copy()
                     used = done if (window["before"], slots[0]) == (cursor["before"], at) else 0
@@ -103,38 +104,34 @@ class ReadParts(Flow):
             windows.close()
 
     def _jobs(
-        self, lane: Lane, windows: LaneWindows, cursor: PartsCursor, key: int, paces: list[Pace]
+        self, lane: Lane, windows: ReadAhead[PartWindow], cursor: PartsCursor, key: int, pace: Pace
     ) -> Iterator[tuple[Inputs, tuple[PartsCursor, int]]]:
         """Each span with the cursor at the start of its window, and its count of rows."""
-        before, at, may_read_ahead = cursor["before"], cursor["at"], False
-        while before + at < self.stop and (window := self._next(lane, windows)) is not None:
-            start: PartsCursor = {**cursor, "chains": list(map(list, window.places)), "before": before}
-            positions = np.arange(max(at, self.start - before), min(len(window), self.stop - before))
-            if unit := cursor["turns_of"]:
-                positions = positions[(before + positions - self.start) // unit % lane.lanes == cursor["share"]]
-            if len(positions) and not paces:
-                paces.append(Pace(window.row_size, ENDLESS, portion(len(self.infos)), self.pipeline.runs_user_code))
-            while len(positions):
-                # Only from the second span on, so that a mere peek reads one window.
-                if may_read_ahead and before + len(window) < self.stop:
-                    windows.read_ahead()
-                some, positions, may_read_ahead = positions[: paces[0].rows], positions[paces[0].rows :], True
-                yield {self.sources[0]: self._span(window, some, key)}, (start, len(some))
-            before, at = before + len(window), 0
+        first = position = max(cursor["before"] + cursor["at"], self.start)
+        unit = cursor["turns_of"]
+        while position < self.stop:
+            began = time.perf_counter()
+            window = windows.at(position)
+            lane.counters.spend("read", time.perf_counter() - began)
+            if window is None:
+                return
+            if position == first:
+                pace.begin(max(window.size / window.rows, 1.0))
+            stop = min(position + pace.rows * (lane.lanes if unit else 1), window.stop, self.stop)
+            positions, position = np.arange(position, stop), stop
+            if unit:
+                positions = positions[(positions - self.start) // unit % lane.lanes == cursor["share"]]
+            if len(positions):
+                start: PartsCursor = {**cursor, "chains": list(map(list, window.places)), "before": window.before}
+                yield {self.sources[0]: self._span(window, positions, key)}, (start, len(positions))
             del window  # The next one must not arrive while this one is still held here.
 
-    def _next(self, lane: Lane, windows: LaneWindows) -> PartWindow | None:
-        began = time.perf_counter()
-        window = windows.next()
-        lane.counters.spend("read", time.perf_counter() - began)
-        return window
-
     def _span(self, window: PartWindow, positions: np.ndarray, key: int) -> Span:
-        arrays, rows, bad = window.pick(positions)
+        arrays, rows = window.pick(positions)
         span = Span.of(arrays, rows, key, self.infos, self.number)
-        span.marks[:, SLOT] = positions
-        locate = self.source.reader.locate
-        errors = {index: StreamdsError(f"{locate(int(rows[index]))}: {reason}") for index, reason in bad.items()}
+        span.marks[:, SLOT] = positions - window.before
+        bad = [(index, row) for index, row in enumerate(rows.tolist()) if row in window.bad] if window.bad else []
+        errors = {index: StreamdsError(f"{self.source.reader.locate(row)}: {window.bad[row]}") for index, row in bad}
         return mark_bad(span, errors) if errors else span
 
 

@@ -19,7 +19,8 @@ from streamds.plan.cursors import Cursor, NoCursor, ReadCursor
 from streamds.plan.flows.base import Flow, most_barren_turns, nothing_to_repeat
 from streamds.plan.lane import Lane
 from streamds.plan.pipeline import Inputs, Pipeline
-from streamds.reading.prefetch import Fetcher, SourceReader, portion
+from streamds.reading.counted import Fetcher, SourceReader
+from streamds.reading.prefetch import portion
 
 # Spans start small and grow until they meet one of these. No result depends on their size.
 FIRST_SPAN_ROWS = 64  # If a user's function, which may be slow, sees them.
@@ -37,6 +38,12 @@ class Pace:
     """How many rows go into the next span."""
 
     def __init__(self, row_size: float, pass_rows: int, room: float, runs_user_code: bool) -> None:
+        self._limits = pass_rows, room, runs_user_code
+        self.begin(row_size)
+
+    def begin(self, row_size: float) -> None:
+        """Start again. A sequential source shows how large its rows are only with its first window."""
+        pass_rows, room, runs_user_code = self._limits
         self._most = int(max(1, min(SPAN_ROWS, SPAN_BYTES * room // row_size, SPAN_PASSES * pass_rows)))
         first = FIRST_SPAN_ROWS if runs_user_code else int(FIRST_SPAN_BYTES * room // row_size) + 1
         # Each pass has a cost of its own, and a mixture that begins again and again may never use a second.
@@ -209,8 +216,10 @@ class Read(Flow):
     def _count(self, lane: Lane, read: dict[str, int], made: Span | None) -> None:
         if not self.pipeline.one_to_one:
             for name, rows in read.items():
-                lane.counters.count(READ + name, rows)
-                if made is not None:
-                    lane.counters.count(
-                        YIELDED + name, np.count_nonzero(made.marks[:, SOURCE] == self.readers[name].number)
-                    )
+                yielded = 0 if made is None else np.count_nonzero(made.marks[:, SOURCE] == self.readers[name].number)
+                count_yield(lane, name, rows, int(yielded))
+
+
+def count_yield(lane: Lane, source: str, read: int, yielded: int) -> None:
+    lane.counters.count(READ + source, read)
+    lane.counters.count(YIELDED + source, yielded)

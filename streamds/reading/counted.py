@@ -1,0 +1,157 @@
+"""One lane's rows from a counted source, whose windows ``order/`` finds by arithmetic."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise, takewhile
+
+import numpy as np
+
+from streamds.columns.ragged import offsets_of
+from streamds.columns.span import SourceInfo, Span
+from streamds.concurrency.ordered import in_threads
+from streamds.hashing import derive, permute
+from streamds.order.parts import PartWindows
+from streamds.order.quotas import ENDLESS
+from streamds.order.routes import Piece, Turn
+from streamds.order.windows import Windows
+from streamds.reading.block_cache import BlockCache
+from streamds.reading.prefetch import ReadAhead, portion
+from streamds.reading.shuffle_buffer import ShuffleBuffer
+from streamds.reading.subset import Subset
+from streamds.recipe.nodes import Source
+from streamds.sources.interface import Arrays
+
+_IN_ORDER_BYTES = 8 << 20  # A window, if there is no shuffle.
+_BYTES_PER_THREAD = 2 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class SourceReader:
+    """A source as a plan reads it. It holds no position, so all lanes share it."""
+
+    source: Source
+    stored: BlockCache
+    number: int  # Its index in ``infos``, which lists all sources of the plan.
+    infos: tuple[SourceInfo, ...]
+
+    def key(self, epoch: int, turn: Turn) -> int:
+        """The hash from which the random choices of one pass follow."""
+        return derive("row", self.infos[self.number].name, epoch, turn)
+
+    def take(self, epoch: int, passes: Sequence[tuple[Turn, np.ndarray]]) -> Span:
+        """The rows at any positions of the source, in any of its passes."""
+        selection, total = self.source.selection, self.source.reader.num_rows
+        rows = np.concatenate([selection.rows(total, positions, epoch, turn) for turn, positions in passes])
+        keys = np.array([self.key(epoch, turn) for turn, _ in passes], np.uint64)
+        keys = keys.repeat([len(positions) for _, positions in passes])
+        return Span.of(self.stored.take(rows), rows, keys, self.infos, self.number)
+
+
+@dataclass(frozen=True)
+class _PieceWindows:
+    """The ``Supply`` of one piece, which has ``rows``."""
+
+    stored: BlockCache | Subset
+    windows: Windows | PartWindows
+    rows: int
+
+    def goes_on(self, position: int) -> bool:
+        return position < self.rows
+
+    def read(self, position: int, stop: threading.Event, threads: int) -> ShuffleBuffer:
+        window = self.windows.at(position)
+        blocks, size = window.blocks, int(window.blocks.size.sum())  # In stored bytes, whichever columns are read.
+        keys = list(zip(blocks.shard.tolist(), blocks.number.tolist(), strict=True))
+        threads = max(1, min(threads, len(keys), size // _BYTES_PER_THREAD))
+        bounds = np.arange(threads + 1) * len(keys) // threads
+        if (
+            large := self.stored.large_groups
+        ) is not None:  # A thread that began inside one would decode its start too.
+            groups = np.searchsorted(offsets_of(large.rows), blocks.first_row, "right")
+            bounds = np.unique([0, *np.searchsorted(groups, groups[bounds[1:] - 1], "right")])
+        read = self._blocks([keys[low:high] for low, high in pairwise(bounds.tolist())], stop)
+        parts = (
+            {name: array.slice(skipped, rows) for name, array in block.items()}
+            for block, skipped, rows in zip(read, blocks.skipped.tolist(), blocks.rows.tolist(), strict=False)
+        )
+        return ShuffleBuffer(parts, (blocks.first_row, blocks.rows), window.order(), window.start, size)
+
+    def _blocks(self, shares: Sequence[Sequence[tuple[int, int]]], stop: threading.Event) -> Iterator[Arrays]:
+        """The blocks in order, with a thread for each share. None is held once it has been given."""
+
+        def read(keys: Sequence[tuple[int, int]]) -> Iterator[Arrays]:
+            return takewhile(lambda _: not stop.is_set(), self.stored.blocks(keys))
+
+        if len(shares) == 1:
+            yield from read(shares[0])
+            return
+        for blocks in in_threads(lambda keys: deque(read(keys)), shares, len(shares)):
+            while blocks:
+                yield blocks.popleft()
+
+
+class Fetcher:
+    """Serves one lane's rising positions in one source."""
+
+    def __init__(self, reader: SourceReader, epoch: int, lanes: int) -> None:
+        self._reader, self._epoch, self._lanes = reader, epoch, lanes
+        self._range = reader.source.windowed_rows
+        self._subset = reader.source.selection.subset
+        stored = reader.stored.for_one_lane()
+        self._stored = stored if self._subset is None else Subset(stored, self._subset)
+        self._piece: Piece | None = None
+        self._ahead = ReadAhead[ShuffleBuffer](reader.source.reader.is_local, len(reader.infos))
+        self.window_rows = reader.source.count if self._range else ENDLESS  # Of the latest window, once there is one.
+
+    def expect(self, piece: Piece, position: int) -> None:
+        """Begin the first read, so that the sources of a mixture do not wait for one another."""
+        if self._piece is None and self._range is not None:
+            self._enter(piece, self._range)
+            self._ahead.begin(position)
+
+    def span(self, asked: Sequence[tuple[Piece, np.ndarray]]) -> Span:
+        """The rows at rising positions of some pieces."""
+        if self._range is None:
+            return self._reader.take(
+                self._epoch, [(piece.plain_turn, self._scattered(piece, at)) for piece, at in asked]
+            )
+        return Span.join([span for piece, at in asked for span in self._from_windows(piece, at, self._range)])
+
+    def _from_windows(self, piece: Piece, positions: np.ndarray, source_rows: range) -> Iterator[Span]:
+        if piece != self._piece:
+            self._enter(piece, source_rows)
+        reader = self._reader
+        while len(positions):
+            window = self._ahead.at(int(positions[0]))
+            assert window is not None
+            self.window_rows = window.rows
+            inside = int(np.searchsorted(positions, window.stop))
+            arrays, rows = window.pick(positions[:inside])
+            if self._subset is not None:
+                rows = self._subset[rows].astype(np.int64)
+            del window  # The next one must not arrive while this one is still held here.
+            yield Span.of(arrays, rows, reader.key(self._epoch, piece.plain_turn), reader.infos, reader.number)
+            positions = positions[inside:]
+
+    def _scattered(self, piece: Piece, positions: np.ndarray) -> np.ndarray:
+        # With no windows to keep to, the shuffle is a true one.
+        if piece.shuffle is None:
+            return piece.low + positions
+        key = derive("shuffle", piece.shuffle.key, (self._epoch, piece.plain_turn))
+        return permute(key, self._reader.source.count, piece.low + positions)
+
+    def _enter(self, piece: Piece, rows: range) -> None:
+        self._piece, moment = piece, (self._epoch, piece.plain_turn)
+        positions, in_order = range(piece.low, piece.high), int(_IN_ORDER_BYTES * portion(len(self._reader.infos))) + 1
+        shards = self._stored if isinstance(self._stored, Subset) else self._stored.reader
+        windows: Windows | PartWindows
+        if shards.large_groups is not None and piece.shuffle is not None:
+            windows = PartWindows(shards, shards.large_groups, rows, piece.shuffle, moment, positions)
+        else:
+            windows = Windows(shards, rows, piece.shuffle, moment, self._lanes, positions, in_order)
+        self._ahead.follow(_PieceWindows(self._stored, windows, len(positions)), piece.shuffle is not None)
+
+    def close(self) -> None:
+        self._ahead.close()
