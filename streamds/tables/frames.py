@@ -1,4 +1,4 @@
-"""Whole streams as Arrow, pandas and Polars tables, and tables as splits in memory."""
+"""All rows of a recipe, to be saved, held in memory or given to Arrow, pandas and Polars; and tables as datasets."""
 
 import os
 import sys
@@ -15,29 +15,21 @@ import pyarrow.compute as pc
 
 from streamds.columns.arrays import is_number, is_text
 from streamds.columns.extensions import NumpyType, ObjectType, present_type, storage_of
-from streamds.columns.span import HIDDEN
-from streamds.columns.values import MSGPACK, decode_values, encode_rows, record_batch
+from streamds.columns.span import HIDDEN, Span
+from streamds.columns.values import MSGPACK, UnstorableValue, decode_values, encode_rows, encode_values, record_batch
 from streamds.display.terminal import type_name
 from streamds.errors import StreamdsError, notice
 from streamds.execution import run
 from streamds.format import IDENTITY
 from streamds.format.features import feature_metadata
-from streamds.format.schema import (
-    conform,
-    conform_batch,
-    plain_batches,
-    plain_schema,
-    unify,
-    unify_schemas,
-)
+from streamds.format.schema import conform, conform_batch, plain_batches, plain_schema, unify, unify_schemas
 from streamds.ingest import objects
 from streamds.ingest.exporting import json_encoder
-from streamds.plan.planner import Plan
 from streamds.recipe.indexing import indexed_source
-from streamds.recipe.nodes import Node, Recipe, Source, batching_of
+from streamds.recipe.nodes import Node, Recipe, Source
 from streamds.sources import CountedReader, Run, SplitReader, memory_split
 from streamds.tables import cells
-from streamds.tables.rows import require_rows, stored_batches
+from streamds.tables.rows import require_rows
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -64,13 +56,10 @@ def stored_rows(reader: CountedReader, columns: list[str] | None = None) -> obje
 def saved_rows(recipe: Recipe) -> objects.Source:
     """The rows as ``convert`` and ``export`` take them."""
     node = recipe.node
-    if batching_of(node) is not None:
-        raise StreamdsError("Rows are saved, not batches. Save the stream as it is before batch.")
-    if Plan(node, 1).endless:
-        raise StreamdsError("This stream never ends, so it cannot be saved. Use take(n), or repeat(times).")
+    require_rows(node, "Saving")
     source = indexed_source(node)
     size = None if source is None else source.count
-    batches, traits = stored_batches(run.spans(recipe)), node.traits
+    batches, traits = _stored_batches(run.spans(recipe)), node.traits
     return objects.Source(batches, True, size, _untyped_schema(node), traits.label_names, features=traits.features)
 
 
@@ -79,10 +68,24 @@ def in_memory(recipe: Recipe) -> Source:
     require_rows(recipe.node, "in_memory")
     traits = recipe.node.traits
     # Rows keep their identities, so that a later holdout agrees with one of the stored data.
-    batches = list(stored_batches(run.spans(recipe, identities=True), hidden=(IDENTITY,)))
+    batches = list(_stored_batches(run.spans(recipe, identities=True), hidden=(IDENTITY,)))
     source = Source.of(_split_of(batches, _schema_without_rows(recipe.node), traits.label_names))
     kept = replace(traits, columns=source.traits.columns, complete=True, label_names=source.traits.label_names)
     return replace(source, traits=kept)
+
+
+def _stored_batches(spans: Iterator[Span], hidden: tuple[str, ...] = ()) -> Iterator[pa.RecordBatch]:
+    """The visible columns of each span and those of ``hidden`` that it has, in the types that a shard stores."""
+    for span in spans:
+        columns: dict[str, pa.Array] = {}
+        for name in (*span.visible, *(name for name in hidden if name in span.columns)):
+            column = span.columns[name]
+            try:
+                columns[name] = column if isinstance(column, pa.Array) else encode_values(column.tolist())
+            except UnstorableValue as error:
+                where = span.locate(error.index)
+                raise StreamdsError(f"{name!r} of {where} cannot be saved: {error.reason}.") from None
+        yield record_batch(columns, len(span))
 
 
 def _batches(recipe: Recipe, user: str) -> Iterable[pa.RecordBatch]:
@@ -90,7 +93,7 @@ def _batches(recipe: Recipe, user: str) -> Iterable[pa.RecordBatch]:
     require_rows(node, user)
     if node is indexed_source(node) and isinstance(node, Source) and not node.selection.steps and node.traits.columns:
         return stored_rows(node.reader, list(node.traits.columns)).items
-    return (plain for batch in stored_batches(run.spans(recipe)) for plain in plain_batches(batch))
+    return (plain for batch in _stored_batches(run.spans(recipe)) for plain in plain_batches(batch))
 
 
 def _untyped_schema(node: Node) -> pa.Schema:

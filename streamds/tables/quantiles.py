@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 MOST_BUCKETS = 1 << 18
-_SIGN = np.uint64(1 << 63)
+SIGN_BIT = np.uint64(1 << 63)
 
 Window = tuple[int, int]  # The lowest and the highest key.
 Counts = tuple[np.ndarray, np.ndarray]
@@ -19,13 +19,18 @@ Counts = tuple[np.ndarray, np.ndarray]
 def count_keys(numbers: np.ndarray) -> Counts:
     """The distinct numbers as unsigned keys that sort as they do, and how often each comes."""
     values, counts = np.unique(numbers, return_counts=True)
-    bits = values.astype(np.float64).view(np.uint64)
-    return np.where(bits & _SIGN, ~bits, bits | _SIGN), counts
+    return rising_keys(values), counts
+
+
+def rising_keys(numbers: np.ndarray) -> np.ndarray:
+    """The bits of each number as a float64, changed so that they sort as the numbers do."""
+    bits = (numbers.astype(np.float64) + 0.0).view(np.uint64)  # Adding 0.0 makes -0.0 equal to it.
+    return np.where(bits & SIGN_BIT, ~bits, bits | SIGN_BIT)
 
 
 def _number(key: int) -> float:
     bits = np.uint64(key)
-    return float((bits ^ _SIGN if bits & _SIGN else ~bits).view(np.float64))
+    return float((bits ^ SIGN_BIT if bits & SIGN_BIT else ~bits).view(np.float64))
 
 
 class _Buckets:

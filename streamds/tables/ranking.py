@@ -1,6 +1,6 @@
-"""Row numbers computed from columns, for ``sort``, ``deduplicate`` and ``train_test_split``.
+"""Which rows to take, and in what order, for ``sort``, ``deduplicate`` and ``train_test_split``.
 
-None of these holds a column in memory. Each row gets a record of a fixed size: a key, and then the row's number. Both
+The first two hold no column in memory. Each row gets a record of a fixed size: a key, and then the row's number. Both
 are big-endian, so sorting the records in place, as bytes, orders the rows by key and leaves equal keys in row order.
 """
 
@@ -23,13 +23,13 @@ from streamds.display.terminal import type_name
 from streamds.errors import StreamdsError
 from streamds.hashing import derive, permute
 from streamds.order.selection import chunks, row_number_type
+from streamds.tables.quantiles import SIGN_BIT, rising_keys
 from streamds.tables.scan import Scan
 
 _KEY_BYTES = 8  # For each row of the dataset. Rows that are still tied share the room of those that are not.
 _FEWEST_KEY_BYTES = 16 << 20
 _WIDEST_KEY = 60_000  # A key's length must fit in its two bytes of ``tail``.
 _HASH = np.dtype("V12")  # Among a billion rows, the chance that two different ones share it is below 1e-11.
-_SIGN_BIT = np.uint64(1 << 63)
 _NUMBER, _TIME, _TEXT, _NULL = range(4)  # The kinds of value, in their order.
 _NANOSECONDS = {"day": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
@@ -125,9 +125,7 @@ def _number_keys(values: pa.Array, is_null: np.ndarray) -> tuple[np.ndarray, np.
     if numbers.dtype in (np.int64, np.uint64):
         tails = np.where(np.abs(numbers.astype(np.float64)) >= 2**53, numbers & 2047, tails)
         numbers = numbers - tails
-    bits = (numbers.astype(np.float64) + 0.0).view(np.uint64)  # Adding 0.0 makes -0.0 equal to it.
-    rising = np.where(bits & _SIGN_BIT, ~bits, bits | _SIGN_BIT)
-    return rising.astype(">u8").view(np.uint8).reshape(-1, 8), tails
+    return rising_keys(numbers).astype(">u8").view(np.uint8).reshape(-1, 8), tails
 
 
 def _time_keys(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
@@ -138,7 +136,7 @@ def _time_keys(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     ticks, tails = np.divmod(ticks, 1000 if unit == 1 else 1)
     scale = max(unit // 1000, 1)
     most = np.iinfo(np.int64).max // scale  # That is 292,000 years, beyond which times stand for "never".
-    rising = (ticks.clip(-most, most) * scale).view(np.uint64) ^ _SIGN_BIT
+    rising = (ticks.clip(-most, most) * scale).view(np.uint64) ^ SIGN_BIT
     return rising.astype(">u8").view(np.uint8).reshape(-1, 8), tails
 
 

@@ -1,13 +1,8 @@
-"""All rows of a recipe as Arrow batches, for whatever saves them or hands them to another library."""
+"""What is asked of a recipe before all its rows are read: that they end, and which columns they have."""
 
-from collections.abc import Iterator
 from contextlib import closing
 
-import pyarrow as pa
-
-from streamds.columns import values
 from streamds.columns.paths import columns_of
-from streamds.columns.span import Span
 from streamds.errors import StreamdsError, suggest
 from streamds.execution import run
 from streamds.habits import UnknownColumn
@@ -51,17 +46,3 @@ def require_column(recipe: Recipe, path: str) -> None:
     if set(columns_of(path)).isdisjoint(columns):
         hint = f"A dataset is one split. Write: sds.open(url, split={path!r})" if is_split else suggest(path, columns)
         raise UnknownColumn(f"There is no column {path!r}. {hint}")
-
-
-def stored_batches(spans: Iterator[Span], hidden: tuple[str, ...] = ()) -> Iterator[pa.RecordBatch]:
-    """The visible columns of each span and those of ``hidden`` that it has, in the types that a shard stores."""
-    for span in spans:
-        columns: dict[str, pa.Array] = {}
-        for name in (*span.visible, *(name for name in hidden if name in span.columns)):
-            column = span.columns[name]
-            try:
-                columns[name] = column if isinstance(column, pa.Array) else values.encode_values(column.tolist())
-            except values.UnstorableValue as error:
-                where = span.locate(error.index)
-                raise StreamdsError(f"{name!r} of {where} cannot be saved: {error.reason}.") from None
-        yield values.record_batch(columns, len(span))

@@ -1,6 +1,5 @@
 """Reading one column alone, a bounded part at a time, on all cores."""
 
-import multiprocessing
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -17,6 +16,7 @@ from streamds.columns.span import Span
 from streamds.columns.values import MSGPACK
 from streamds.concurrency.forking import cached_property
 from streamds.concurrency.ordered import in_threads
+from streamds.concurrency.processes import may_have_children
 from streamds.cores import usable_cores
 from streamds.errors import StreamdsError, suggest
 from streamds.execution import run
@@ -42,7 +42,7 @@ def _processes_for(node: Node) -> int:
     has_functions = any(isinstance(stage, RowStage) and stage.runs_user_code for stage in stages_of(node))
     size = sum(source.count * source.row_size for source in sources_of(node).values())
     is_large = size > (_WORTH_PROCESSES_FOR_FUNCTIONS if has_functions else _WORTH_PROCESSES)
-    return usable_cores() if is_large and usable_cores() > 1 and not multiprocessing.current_process().daemon else 0
+    return usable_cores() if is_large and usable_cores() > 1 and may_have_children() else 0
 
 
 def stored_column(node: Node, name: str) -> tuple[Source, str] | None:
