@@ -28,7 +28,7 @@ from streamds.stages.functions import FlatMap, filter_stage, map_stage
 from streamds.stages.holdout import Holdout
 from streamds.stages.ordering import Repeat, Shuffle, Skip, Take, points_out_seeds, reordering_verb
 from streamds.stages.pack.options import pack_stage
-from streamds.stages.reshape import Drop, Rename, Select
+from streamds.stages.reshape import DropColumns, Rename, Select
 from streamds.stages.with_format import WithFormat
 from streamds.tables.column import NOT_INDEXED, Column, column, column_in_brackets
 from streamds.tables.rows import first_columns
@@ -79,7 +79,7 @@ class Stream(metaclass=StreamType):
 
     def drop(self, *columns: str | Iterable[str]) -> Self:
         """Leave out these columns: ``ds.drop("url")``."""
-        return self._then(Drop.of(self._traits, columns))
+        return self._then(DropColumns.of(self._traits, columns))
 
     def rename(self, names: Mapping[str, str] | str | None = None, new: str | None = None, /, **more: str) -> Self:
         """Give columns new names: ``rename(old="new")``, ``rename({"old": "new"})`` or ``rename("old", "new")``."""

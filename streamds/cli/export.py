@@ -39,7 +39,7 @@ def export(
     overwrite: bool,
     progress: bool | None,
     as_json: bool,
-    **opening: Unpack[shared.Opening],
+    **opening: Unpack[shared.AccessOptions],
 ) -> None:
     """Write one split as Parquet, JSON Lines, CSV or TSV.
 

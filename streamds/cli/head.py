@@ -37,7 +37,7 @@ def head(
     columns: list[str] | None,
     full: bool,
     as_json: bool,
-    **opening: Unpack[shared.Opening],
+    **opening: Unpack[shared.AccessOptions],
 ) -> None:
     """Show the first rows of a dataset.
 

@@ -27,7 +27,7 @@ def info(
     subset: str | None,
     versions: bool,
     as_json: bool,
-    **opening: Unpack[shared.Opening],
+    **opening: Unpack[shared.AccessOptions],
 ) -> None:
     """Show a dataset's splits, columns and sizes.
 

@@ -50,7 +50,7 @@ split = click.option("--split", metavar="NAME", help="The split. [default: the o
 subset = click.option("--subset", metavar="NAME", help="A config of the dataset card. [default: the card's default]")
 
 
-class Opening(TypedDict):
+class AccessOptions(TypedDict):
     """The options of ``dataset`` that say how files are reached."""
 
     storage_options: dict[str, object] | None

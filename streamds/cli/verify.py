@@ -18,7 +18,7 @@ from streamds.storage import Store
 @shared.progress
 @shared.as_json
 def verify(
-    url: str, version: int | None, progress: bool | None, as_json: bool, **opening: Unpack[shared.Opening]
+    url: str, version: int | None, progress: bool | None, as_json: bool, **opening: Unpack[shared.AccessOptions]
 ) -> None:
     """Check every byte of a dataset against its hashes.
 

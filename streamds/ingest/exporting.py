@@ -20,7 +20,7 @@ from streamds.errors import StreamdsError, notice
 from streamds.format.features import feature_metadata
 from streamds.format.schema import conform, plain_batches, unify
 from streamds.ingest.files import reading, replacing, size_if_present, suffix_of, without_compression
-from streamds.ingest.objects import Source
+from streamds.ingest.objects import RowSource
 from streamds.ingest.progress import ProgressBar
 from streamds.ingest.readers.base import gather
 from streamds.ingest.settings import location
@@ -38,7 +38,7 @@ _FORMULA = re.compile(r"[\t\r]|\s*(?![+-]\d+(\.\d+)?\Z)[=+\-@＝＋－＠]")
 
 
 def export(
-    source: Source,
+    source: RowSource,
     dest: Any,
     format: str | None,
     raw: bool,
@@ -157,7 +157,7 @@ def _one_schema(
 
 
 def _write_parquet(
-    file: IO[bytes], schema: pa.Schema, batches: Iterable[pa.RecordBatch], source: Source, changes: Counter[str]
+    file: IO[bytes], schema: pa.Schema, batches: Iterable[pa.RecordBatch], source: RowSource, changes: Counter[str]
 ) -> None:
     import pyarrow.parquet as pq
 

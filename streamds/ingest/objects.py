@@ -29,7 +29,7 @@ Columns = Iterator[tuple[str, Callable[[], pa.Array | pa.ChunkedArray]]]
 
 
 @dataclass(frozen=True)
-class Source:
+class RowSource:
     """Rows to convert or export, with what is known of them beforehand."""
 
     items: Iterable[Any]  # Batches if ``tabular``, else rows.
@@ -41,8 +41,8 @@ class Source:
     features: Mapping[str, str] = field(default_factory=dict)  # As in format/features.py.
 
 
-def as_source(source: Any) -> Source:
-    if isinstance(source, Source):
+def as_source(source: Any) -> RowSource:
+    if isinstance(source, RowSource):
         return source
     if _is(source, "pandas", "DataFrame"):
         return _frames([source], _pandas_columns, source.iloc[:0], len(source))
@@ -68,7 +68,7 @@ def as_source(source: Any) -> Source:
             f"A {type(source).__name__} cannot be converted. Give a path, a table, or an iterable of dicts"
             + (", such as the result of calling this function." if callable(source) else ".")
         )
-    return Source(source, tabular=False, size=len(source) if isinstance(source, list | tuple) else None)
+    return RowSource(source, tabular=False, size=len(source) if isinstance(source, list | tuple) else None)
 
 
 def _is(source: object, module: str, kind: str) -> bool:
@@ -76,17 +76,17 @@ def _is(source: object, module: str, kind: str) -> bool:
     return isinstance(source, getattr(sys.modules.get(module), kind, ()))
 
 
-def _arrow(tables: Iterable[pa.Table | pa.RecordBatch], schema: pa.Schema, size: int | None) -> Source:
+def _arrow(tables: Iterable[pa.Table | pa.RecordBatch], schema: pa.Schema, size: int | None) -> RowSource:
     batches = (batch for table in tables for batch in plain_batches(table))
-    return Source(batches, True, size, schema, label_names(schema), features=other_features(features_of(schema)))
+    return RowSource(batches, True, size, schema, label_names(schema), features=other_features(features_of(schema)))
 
 
-def _hugging_face(dataset: "datasets.Dataset | datasets.IterableDataset") -> Source:
+def _hugging_face(dataset: "datasets.Dataset | datasets.IterableDataset") -> RowSource:
     """Read as Arrow, which leaves images and audio as their files' bytes, unless the rows come from Python code."""
     size = len(dataset) if isinstance(dataset, Sized) else None
     formatting = getattr(dataset, "format", {})
     if dataset.features is None or formatting.get("type") == "custom":
-        return Source(dataset, tabular=False, size=size)
+        return RowSource(dataset, tabular=False, size=size)
     tables = dataset.with_format("arrow").iter(batch_size=1000)
     if any(name in repr(dataset.features) for name in ("Image(", "Audio(", "Video(", "Pdf(")):
         from datasets.table import embed_table_storage
@@ -95,7 +95,7 @@ def _hugging_face(dataset: "datasets.Dataset | datasets.IterableDataset") -> Sou
     return _arrow(tables, dataset.features.arrow_schema, size)
 
 
-def _frames(frames: Iterable[Frame], columns: Callable[[Frame], Columns], empty: Frame, size: int | None) -> Source:
+def _frames(frames: Iterable[Frame], columns: Callable[[Frame], Columns], empty: Frame, size: int | None) -> RowSource:
     """Data frames, a slice at a time, so that no whole copy is made."""
 
     def table(part: Frame, first: int) -> pa.Table:

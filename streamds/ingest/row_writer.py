@@ -18,7 +18,7 @@ from streamds.format.identity import identities
 from streamds.ingest.column_changes import Labels, extend_labels
 from streamds.ingest.conversion import Conversion
 from streamds.ingest.finding import natural_order
-from streamds.ingest.objects import Source, as_source
+from streamds.ingest.objects import RowSource, as_source
 from streamds.ingest.progress import ProgressBar
 from streamds.ingest.readers.base import BadRowFound, Report, Rows, from_dicts
 from streamds.ingest.shuffling import MEMORY, Shuffler
@@ -44,7 +44,7 @@ class RowWriter:
         self._given = self._kept = 0  # Rows so far, with and without the bad ones.
         self._failure: BaseException | None = None
 
-    def write_source(self, source: Source) -> None:
+    def write_source(self, source: RowSource) -> None:
         conversion = self._conversion
         column_changes = conversion.settings.column_changes
         for name, names in column_changes.renamed(source.label_names).items():

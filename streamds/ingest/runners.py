@@ -60,7 +60,7 @@ class _ProcessRunner(TaskRunner):
 
     def submit(self, task: Callable[[], T]) -> Job:
         while len(self._workers) < self.size:
-            self._workers.append(_Worker(_call, multiprocessing.get_context("fork") if _may_fork() else None))
+            self._workers.append(_TaskWorker(_call, multiprocessing.get_context("fork") if _may_fork() else None))
         busy = [worker for worker in self._workers if worker.jobs]
         ready: list[Any] = wait(busy, None if len(busy) == self.size else 0)
         for worker in ready:
@@ -72,7 +72,7 @@ class _ProcessRunner(TaskRunner):
         self._workers = []
 
 
-class _Worker(Child):
+class _TaskWorker(Child):
     def _died(self, how: str) -> None:
         raise Interrupted(
             f"A worker process died ({how}), perhaps for lack of memory. Run the conversion again, with fewer workers "

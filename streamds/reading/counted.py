@@ -19,7 +19,7 @@ from streamds.order.windows import Windows
 from streamds.reading.block_cache import BlockCache
 from streamds.reading.prefetch import ReadAhead, portion
 from streamds.reading.shuffle_buffer import ShuffleBuffer
-from streamds.reading.subset import Subset
+from streamds.reading.subset import SubsetReader
 from streamds.recipe.nodes import Source
 from streamds.sources.interface import Arrays
 
@@ -53,7 +53,7 @@ class SourceReader:
 class _PieceWindows:
     """The ``Supply`` of one piece, which has ``rows``."""
 
-    stored: BlockCache | Subset
+    stored: BlockCache | SubsetReader
     windows: Windows | PartWindows
     rows: int
 
@@ -100,7 +100,7 @@ class Fetcher:
         self._range = reader.source.windowed_rows
         self._subset = reader.source.selection.subset
         stored = reader.stored.for_one_lane()
-        self._stored = stored if self._subset is None else Subset(stored, self._subset)
+        self._stored = stored if self._subset is None else SubsetReader(stored, self._subset)
         self._piece: Piece | None = None
         self._ahead = ReadAhead[ShuffleBuffer](reader.source.reader.is_local, len(reader.infos))
         self.window_rows = reader.source.count if self._range else ENDLESS  # Of the latest window, once there is one.
@@ -145,7 +145,7 @@ class Fetcher:
     def _enter(self, piece: Piece, rows: range) -> None:
         self._piece, moment = piece, (self._epoch, piece.plain_turn)
         positions, in_order = range(piece.low, piece.high), int(_IN_ORDER_BYTES * portion(len(self._reader.infos))) + 1
-        shards = self._stored if isinstance(self._stored, Subset) else self._stored.reader
+        shards = self._stored if isinstance(self._stored, SubsetReader) else self._stored.reader
         windows: Windows | PartWindows
         if shards.large_groups is not None and piece.shuffle is not None:
             windows = PartWindows(shards, shards.large_groups, rows, piece.shuffle, moment, positions)

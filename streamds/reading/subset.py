@@ -10,7 +10,7 @@ from streamds.reading.block_cache import BlockCache
 from streamds.sources.interface import Arrays
 
 
-class Subset:
+class SubsetReader:
     """It has the split's shards and blocks, each with only the chosen ``rows``. Some may have none."""
 
     def __init__(self, stored: BlockCache, rows: np.ndarray) -> None:

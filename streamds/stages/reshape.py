@@ -65,7 +65,7 @@ class Select(RowStage):
 
 
 @dataclass(frozen=True)
-class Drop(RowStage):
+class DropColumns(RowStage):
     """Leaves out the columns named."""
 
     names: tuple[str, ...]

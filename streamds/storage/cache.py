@@ -76,7 +76,7 @@ class Cache:
             raise StreamdsError(f"Cannot clear the cache in {self.folder}: {error}.") from None
 
 
-class _File(NamedTuple):
+class _CachedFile(NamedTuple):
     used: float
     size: int
     path: str
@@ -94,14 +94,14 @@ class _CacheFiles:
         self.root = os.path.join(cache.folder, "streamds-blocks-1")
         self.partial = f"{self.root}/partial"  # One name will do under the lock, and the next writer clears it.
 
-    def entries(self, subfolder: int) -> list[_File]:
+    def entries(self, subfolder: int) -> list[_CachedFile]:
         files = []
         with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self._subfolder(subfolder)) as entries:
             for entry in entries:
                 with suppress(FileNotFoundError):
                     about = entry.stat(follow_symlinks=False)
                     if len(entry.name) == 38 and entry.name.endswith(".block"):
-                        files.append(_File(about.st_mtime, _on_disk(about.st_size), entry.path))
+                        files.append(_CachedFile(about.st_mtime, _on_disk(about.st_size), entry.path))
         return files
 
     def path(self, digest: bytes) -> str:
@@ -249,7 +249,7 @@ class StoreCache:
             return False
         subfolders = [subfolder for subfolder in range(_SUBFOLDERS) if ledger.sizes[subfolder]]
         random.Random().shuffle(subfolders)
-        files: list[tuple[_File, int]] = []
+        files: list[tuple[_CachedFile, int]] = []
         while subfolders and len(files) < _FILES_PER_SWEEP:
             subfolder = subfolders.pop()
             found = self._files.entries(subfolder)

@@ -41,26 +41,26 @@ _JUDGED_ROWS = 10_000  # A stream of Arrow batches states its types first, so co
 _JUDGED_BYTES = 32 << 20  # or so many bytes.
 
 
-def stored_rows(reader: CountedReader, columns: list[str] | None = None) -> objects.Source:
+def stored_rows(reader: CountedReader, columns: list[str] | None = None) -> objects.RowSource:
     """A split in file order."""
     names = columns or reader.schema.names
     schema = pa.schema(reader.column_types(names))
     runs = [Run(shard, 0, blocks) for shard, blocks in enumerate(reader.shard_blocks.tolist())]
     asked = names or [IDENTITY]  # Without a column, a block's length would be unknown.
     blocks = (record_batch(block, 0).select(names) for block in reader.read(runs, asked))
-    return objects.Source(
+    return objects.RowSource(
         blocks, True, reader.num_rows, schema, reader.label_names, exact=True, features=reader.features
     )
 
 
-def saved_rows(recipe: Recipe) -> objects.Source:
+def saved_rows(recipe: Recipe) -> objects.RowSource:
     """The rows as ``convert`` and ``export`` take them."""
     node = recipe.node
     require_rows(node, "Saving")
     source = indexed_source(node)
     size = None if source is None else source.count
     batches, traits = _stored_batches(run.spans(recipe)), node.traits
-    return objects.Source(batches, True, size, _untyped_schema(node), traits.label_names, features=traits.features)
+    return objects.RowSource(batches, True, size, _untyped_schema(node), traits.label_names, features=traits.features)
 
 
 def in_memory(recipe: Recipe) -> Source:

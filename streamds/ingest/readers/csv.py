@@ -23,7 +23,7 @@ _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum", re.IGNORECASE)
 
 
 @dataclass
-class _Survey:
+class _FileSurvey:
     """What one pass over the file found."""
 
     types: list[ColumnType]
@@ -132,7 +132,7 @@ class CsvRows(TextReader):
             if renamed := [name for name, cell in zip(names, cells, strict=True) if cell.strip() not in ("", name)]:
                 self.note(f"repeats names in its header, which became {', '.join(renamed[:5])}")
 
-    def _survey_quoting(self, quotes_all: bool) -> _Survey:
+    def _survey_quoting(self, quotes_all: bool) -> _FileSurvey:
         """Surveys the file with quoting, and again without where its quotes do not look like a CSV writer's."""
         settled = self.options.quoting is not None or quotes_all
         try:
@@ -150,7 +150,7 @@ class CsvRows(TextReader):
         self.note("quotes were read as plain text (--quoting)")
         return plain
 
-    def _better_without_quoting(self, quoted: _Survey) -> _Survey | None:
+    def _better_without_quoting(self, quoted: _FileSurvey) -> _FileSurvey | None:
         """Between commas, quotes are quoting until shown otherwise. Between tabs they are mostly plain text."""
         quotes, tabs = quoted.quotes, self.findings["delimiter"] == "\t"
         against = quotes["stray"] + quotes["inner"]  # A writer that quotes leaves neither.
@@ -168,10 +168,12 @@ class CsvRows(TextReader):
             )
         return plain
 
-    def _survey(self, quoting: bool) -> _Survey:
+    def _survey(self, quoting: bool) -> _FileSurvey:
         findings = self.findings
         self._syntax = Syntax(findings["delimiter"], quoting, findings["padded"])
-        survey = _Survey([ColumnType(self.options.decimal, findings["delimiter"] == ";") for _ in findings["names"]])
+        survey = _FileSurvey(
+            [ColumnType(self.options.decimal, findings["delimiter"] == ";") for _ in findings["names"]]
+        )
         report, offset, last = Report(strict=False, lines=findings["skip"]), 0, []
         for chunk in self.whole_rows(self.blocks()):
             if offset - survey.cuts[-1] >= self.section_size:

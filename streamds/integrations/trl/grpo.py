@@ -23,7 +23,7 @@ from streamds.stream import Stream, with_stage
 _STEPS_TAKEN = "generation_batch_steps"
 
 
-class Groups(NamedTuple):
+class PromptGroups(NamedTuple):
     """The shape of a generation batch, and one rank's share of it."""
 
     prompts: int
@@ -47,7 +47,7 @@ class GenerationBatches(Loader):
     That position is the first prompt of the generation batch that is being trained on, and the steps taken on it.
     """
 
-    groups: Groups
+    groups: PromptGroups
     steps_taken = 0
     _start: State | None = None  # Set while a loop has read beyond the position.
 
@@ -93,7 +93,7 @@ class GenerationBatches(Loader):
 class EvaluationBatches:
     """Each prompt's group once. Only if the last batch cannot be divided among the ranks do some come again."""
 
-    def __init__(self, rows: Loader, groups: Groups) -> None:
+    def __init__(self, rows: Loader, groups: PromptGroups) -> None:
         self.dataset, self._groups = rows, groups  # Trainer counts the samples of an evaluation by ``dataset``.
 
     def __len__(self) -> int:
@@ -150,11 +150,11 @@ class GRPOTrainer(StreamTrainer, trl.GRPOTrainer):
             return data
         return with_stage(data, Require("prompt", _is_prompt, "a text or a list of messages with a 'role' as a prompt"))
 
-    def _groups(self, rows: int, copies: int, steps: int) -> Groups:
+    def _groups(self, rows: int, copies: int, steps: int) -> PromptGroups:
         if rows % copies:
             raise StreamdsError(f"All ranks' batches have {rows} rows, which num_generations={copies} must divide.")
         collate = self._get_collator_with_removed_columns(self.data_collator)
-        return Groups(
+        return PromptGroups(
             rows // copies, copies, steps, self.accelerator.process_index, self.accelerator.num_processes, collate
         )
 

@@ -11,7 +11,7 @@ One turn, as a template in the ChatML style renders it::
                                               separator
 
 The model is given the header, and generates the answer and the stop token, so those two are trained on. The *tail* is
-the stop token and the separator together. A ``Place`` is where a text of the data lies, here "It is 42.".
+the stop token and the separator together. A ``PlacedPiece`` is where a text of the data lies, here "It is 42.".
 """
 
 import re
@@ -23,7 +23,7 @@ from typing import NamedTuple
 from streamds.concurrency.forking import cached_property
 from streamds.text.chat.forms import CallForm, Forms
 from streamds.text.chat.jinja import ChatJinja, Message, Range, Rendering, Tools
-from streamds.text.chat.pieces import TAG, UNIT, Marked, Place, tags_of
+from streamds.text.chat.pieces import TAG, UNIT, Marked, PlacedPiece, tags_of
 
 _ADD_TAGS = "Pass a chat_template= that has {% generation %} and {% endgeneration %} around them"
 
@@ -35,7 +35,7 @@ class Located(NamedTuple):
     tools: Tools
     rendering: Rendering
     marked: Marked
-    places: list[Place]
+    places: list[PlacedPiece]
 
 
 Turns = dict[int, list[Range]]  # By the number of an answer. A range may hold a header before it and a separator after.
@@ -113,7 +113,7 @@ class Answers:
                 opened = last = None
         return parts if opened is None else [*parts, (opened, stop)]
 
-    def _start(self, chat: Located, first: Place, headers: list[str]) -> int:
+    def _start(self, chat: Located, first: PlacedPiece, headers: list[str]) -> int:
         """Where an answer starts, judged from its first piece alone."""
         earlier = max((place.stop for place in chat.places if place.stop <= first.start), default=0)
         for header in filter(None, [*headers, self._format.prompt]):
@@ -121,7 +121,7 @@ class Answers:
                 return found + len(header)
         return first.start
 
-    def _stop(self, chat: Located, last: Place) -> int:
+    def _stop(self, chat: Located, last: PlacedPiece) -> int:
         r"""Where the text ends that belongs with this piece: it is written even if no later message exists.
 
         It is 42.<|im_end|>\n<|im_start|>user\nWhy?

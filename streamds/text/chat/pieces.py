@@ -45,7 +45,7 @@ class Piece(NamedTuple):
     item: int = 0  # The number of its call.
 
 
-class Place(NamedTuple):
+class PlacedPiece(NamedTuple):
     """Where a piece was written, in characters."""
 
     start: int
@@ -135,7 +135,7 @@ class Marked:
         opening, closing = (f"{PIECE_EDGE}{number}{PIECE_EDGE}" for number in (first, first + 1))
         return text[:start] + opening + core + closing + text[start + len(core) :]
 
-    def read(self, rendered: str) -> tuple[str, list[Place]]:
+    def read(self, rendered: str) -> tuple[str, list[PlacedPiece]]:
         """A rendering of the marked messages without its marks, and the places of the pieces in it, in order."""
         parts = _MARK.split(rendered)
         texts, starts, places, seen = parts[::3], {}, [], set()
@@ -144,13 +144,13 @@ class Marked:
             if not is_end:
                 starts[number] = position
             elif number in starts and number not in seen:
-                places.append(Place(starts[number], position, number, self.pieces[number]))
+                places.append(PlacedPiece(starts[number], position, number, self.pieces[number]))
                 # A repeat, such as a call's name above its result, is the template's.
                 if self.pieces[number].is_answer:
                     seen.add(number)
         return "".join(texts), places
 
-    def places_in(self, text: str, rendered: str) -> list[Place]:
+    def places_in(self, text: str, rendered: str) -> list[PlacedPiece]:
         """The places of the pieces in ``text``, the real rendering, given that of the marked messages."""
         unmarked, places = self.read(rendered)
         if unmarked == text:
@@ -169,6 +169,6 @@ class Marked:
             for place in places
         ]
 
-    def unshown(self, places: list[Place]) -> set[Piece]:
+    def unshown(self, places: list[PlacedPiece]) -> set[Piece]:
         shown = {place.number for place in places}
         return {piece for number, piece in enumerate(self.pieces) if number not in shown}

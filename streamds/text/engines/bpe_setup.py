@@ -9,7 +9,7 @@ from typing import Literal
 
 from streamds.text.engines.engine import Refused
 from streamds.text.engines.reference import Reference
-from streamds.text.engines.settings import AddedToken, Settings, Step
+from streamds.text.engines.settings import AddedToken, TokenizerSettings, TokenizerStep
 from streamds.text.engines.texts import BYTE_CHARACTERS, any_of
 
 BYTE_TOKEN = r"<0x\w\w>"
@@ -34,7 +34,7 @@ class Setup:
     """How gigatoken is run for one tokenizer. A guard is a pattern for texts that it may get wrong."""
 
     byte_level: bool
-    settings: Settings  # What gigatoken reads in place of the tokenizer's own.
+    settings: TokenizerSettings  # What gigatoken reads in place of the tokenizer's own.
     # Where the tokenizer adds a space: before each part between added tokens, or before a text that has none.
     prefix: Literal["parts", "texts"] | None
     cuts_digits: bool = False
@@ -74,7 +74,7 @@ def _either(*patterns: str) -> str:
     return "|".join(filter(None, patterns))
 
 
-def _is_plain_split(step: Step) -> bool:
+def _is_plain_split(step: TokenizerStep) -> bool:
     """gigatoken refuses patterns that it does not know. But it reads "{1,3}+" as possessive, not as a repeat."""
     isolates = step["type"] == "Split" and step["behavior"] == "Isolated" and not step["invert"]
     return isolates and "Regex" in step["pattern"] and "{1,3}+" not in step["pattern"]["Regex"]
@@ -82,7 +82,7 @@ def _is_plain_split(step: Step) -> bool:
 
 def _byte_level(reference: Reference) -> Setup:
     model, normalizers = reference.backend.model, reference.steps("normalizer")
-    *before, last = reference.steps("pre_tokenizer") or [Step(type="")]
+    *before, last = reference.steps("pre_tokenizer") or [TokenizerStep(type="")]
     if last["type"] != "ByteLevel" or any(step["type"] != "NFC" for step in normalizers):
         raise Refused("it is not byte-level, or its normalizer is not NFC")
     spaced_tokens = any(token["content"].startswith(" ") for token in reference.settings["added_tokens"])
@@ -91,7 +91,7 @@ def _byte_level(reference: Reference) -> Setup:
 
     never_merges = reference.source.endswith('"merges":[]}}') and not model.ignore_merges
     cuts_digits = before == [_DIGITS] and last["use_regex"]
-    pre_tokenizer: Step | None
+    pre_tokenizer: TokenizerStep | None
     if cuts_digits or (not before and (last["use_regex"] or never_merges)):
         pre_tokenizer = last | {"use_regex": True}
     elif before and not last["use_regex"] and all(map(_is_plain_split, before)):

@@ -19,7 +19,7 @@ from streamds.errors import StreamdsError
 from streamds.text.engines.engine import Engine
 from streamds.text.engines.reference import Reference
 from streamds.text.engines.texts import any_of, as_texts, bytes_of, matches, texts_of
-from streamds.text.engines.words import WordEncoder
+from streamds.text.engines.words import SingleWords
 
 # A table starts again when it is full. Common words are back within a few thousand texts.
 MEMO_BYTES = 64 << 20
@@ -70,7 +70,7 @@ class Memo(Engine):
 
     def __init__(self, reference: Reference) -> None:
         self._reference = reference
-        self._encoder = WordEncoder(reference)
+        self._encoder = SingleWords(reference)
         self.releases_gil = self._encoder.spelling.speller is not None
         tokens = reference.settings["added_tokens"]
         reaching = any_of(token["content"] for token in tokens if token["lstrip"] or token["single_word"])

@@ -12,7 +12,7 @@ import tokenizers
 from streamds.columns.ragged import Ragged, offsets_of
 from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError
-from streamds.text.engines.settings import Settings, Step
+from streamds.text.engines.settings import TokenizerSettings, TokenizerStep
 from streamds.text.engines.texts import as_list, bytes_of, starts_character
 
 
@@ -21,14 +21,14 @@ def ragged_of(rows: list[list[int]]) -> Ragged:
     return Ragged(np.fromiter(chain.from_iterable(rows), np.int32, offsets[-1]), offsets)
 
 
-def _flattened(step: Step | None) -> list[Step]:
+def _flattened(step: TokenizerStep | None) -> list[TokenizerStep]:
     if step is None or step["type"] != "Sequence":
         return [step] if step else []
     members = step["normalizers"] if "normalizers" in step else step["pretokenizers"]
     return [inner for member in members for inner in _flattened(member)]
 
 
-def _assembled(settings: Settings, model: tokenizers.models.Model) -> tokenizers.Tokenizer:
+def _assembled(settings: TokenizerSettings, model: tokenizers.models.Model) -> tokenizers.Tokenizer:
     """A model and the rest of its tokenizer. Read together with it, added tokens could be given other ids."""
     added = {token["content"]: token["id"] for token in settings["added_tokens"]}
     stand_in = {"type": "WordLevel", "vocab": added, "unk_token": ""}
@@ -37,13 +37,13 @@ def _assembled(settings: Settings, model: tokenizers.models.Model) -> tokenizers
     return backend
 
 
-class _Piece(msgspec.Struct, array_like=True, gc=False):
+class _ScoredToken(msgspec.Struct, array_like=True, gc=False):
     token: str
     score: float
 
 
 class UnigramModel(msgspec.Struct):
-    vocab: list[_Piece]
+    vocab: list[_ScoredToken]
     unk_id: int | None
     byte_fallback: bool
 
@@ -63,7 +63,7 @@ class Reference:
         self.source = source
         self.split_special_tokens = split_special_tokens
         self._head_size = source.index(',"model":')
-        self.settings: Settings = json.loads(source[: self._head_size] + "}")
+        self.settings: TokenizerSettings = json.loads(source[: self._head_size] + "}")
         if model is None and self.unigram:
             # tokenizers misreads the last bit of many scores in JSON, and that bit settles ties such as "-" + "--".
             pieces = [(piece.token, piece.score) for piece in self.unigram.vocab]
@@ -80,7 +80,7 @@ class Reference:
             return None
         return msgspec.json.decode(self.source, type=_UnigramFile).model
 
-    def steps(self, part: Literal["normalizer", "pre_tokenizer"]) -> list[Step]:
+    def steps(self, part: Literal["normalizer", "pre_tokenizer"]) -> list[TokenizerStep]:
         """The steps of that part in order, with sequences unpacked."""
         return _flattened(self.settings[part])
 

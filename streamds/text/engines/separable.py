@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from streamds.text.engines.engine import Refused
 from streamds.text.engines.reference import Reference
-from streamds.text.engines.settings import Step
+from streamds.text.engines.settings import TokenizerStep
 
 # Each of these maps a character, or one with its marks, without a look at the rest.
 _BY_CHARACTER = ("BertNormalizer", "Precompiled", "NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents", "Nmt")
@@ -26,7 +26,7 @@ class Spacing(NamedTuple):
     character: str  # What spells a space for the model.
 
 
-def _cuts_before_spaces(steps: list[Step]) -> bool:
+def _cuts_before_spaces(steps: list[TokenizerStep]) -> bool:
     """Whether a pre-tokenizer starts a piece at each space that follows a word."""
     for step in steps:
         if step["type"] in ("Metaspace", "ByteLevel"):
@@ -37,7 +37,7 @@ def _cuts_before_spaces(steps: list[Step]) -> bool:
     return False
 
 
-def _stays_within_words(step: Step, spacing: Spacing) -> bool:
+def _stays_within_words(step: TokenizerStep, spacing: Spacing) -> bool:
     if step["type"] == "Strip":
         return spacing.ignored or not step["strip_left"]
     if step["type"] != "Replace":
@@ -51,7 +51,7 @@ def _stays_within_words(step: Step, spacing: Spacing) -> bool:
 def spacing_of(reference: Reference) -> Spacing:
     """How a tokenizer treats whitespace. Refuses one whose words may affect each other."""
     normalizers, steps = reference.steps("normalizer"), reference.steps("pre_tokenizer")
-    first = steps[0] if steps else Step(type="")
+    first = steps[0] if steps else TokenizerStep(type="")
     character = next((step["replacement"] for step in steps if step["type"] == "Metaspace"), " ")
     drops = first["type"] in ("BertPreTokenizer", "WhitespaceSplit", "Whitespace") or first in _CLIP_SPLITS
     # mBART spells a run of spaces before it drops the single ones.

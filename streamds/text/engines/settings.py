@@ -13,12 +13,12 @@ class AddedToken(TypedDict):
     special: bool
 
 
-class Step(TypedDict, total=False):
+class TokenizerStep(TypedDict, total=False):
     """A normalizer or a pre-tokenizer. Its type decides which other keys it has."""
 
     type: Required[str]
-    normalizers: list["Step"]  # Sequence
-    pretokenizers: list["Step"]
+    normalizers: list["TokenizerStep"]  # Sequence
+    pretokenizers: list["TokenizerStep"]
     pattern: dict[str, str]  # Replace and Split
     content: str
     behavior: str
@@ -33,11 +33,11 @@ class Step(TypedDict, total=False):
     strip_left: bool  # Strip
 
 
-class Settings(TypedDict):
+class TokenizerSettings(TypedDict):
     """The file without its model, which runs to megabytes."""
 
     added_tokens: list[AddedToken]
-    normalizer: Step | None
-    pre_tokenizer: Step | None
+    normalizer: TokenizerStep | None
+    pre_tokenizer: TokenizerStep | None
     post_processor: object
     decoder: object

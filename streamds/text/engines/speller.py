@@ -14,7 +14,7 @@ from tokenizers import pre_tokenizers
 
 from streamds.compiled import core
 from streamds.text.engines.reference import Reference, ragged_of
-from streamds.text.engines.settings import Step
+from streamds.text.engines.settings import TokenizerStep
 from streamds.text.engines.texts import as_list, bytes_of
 
 _CHARACTER_BYTES = 8 << 20  # Room for 65,000 characters and clusters.
@@ -48,7 +48,7 @@ def _model(reference: Reference) -> core.Model | None:
     return None
 
 
-def _replaced_string(step: Step) -> str:
+def _replaced_string(step: TokenizerStep) -> str:
     return step.get("pattern", {}).get("String", "")
 
 

@@ -13,7 +13,7 @@ from streamds.text.engines.texts import any_of, as_list, matches
 _WHITESPACE = r"[\s\pZ\x85\v]"
 
 
-class WordEncoder:
+class SingleWords:
     def __init__(self, reference: Reference) -> None:
         self._reference = reference
         self._ignores_whitespace, strips, self._space = spacing_of(reference)

@@ -74,12 +74,12 @@ def parse_file(text: str, suffix: str, where: str) -> object:
     """The contents of a TOML, JSON or YAML file. ``where`` names it in errors."""
     import yaml
 
-    class Loader(yaml.SafeLoader):
+    class YamlLoader(yaml.SafeLoader):
         """It reads PromptSource's records, which have tags of their own, as dicts."""
 
     for tag in ("!Template", "!TemplateMetadata"):
-        Loader.add_constructor(tag, Loader.construct_yaml_map)
-    parse = {".toml": tomllib.loads, ".json": json.loads}.get(suffix, partial(yaml.load, Loader=Loader))
+        YamlLoader.add_constructor(tag, YamlLoader.construct_yaml_map)
+    parse = {".toml": tomllib.loads, ".json": json.loads}.get(suffix, partial(yaml.load, Loader=YamlLoader))
     try:
         return parse(text)
     except (ValueError, yaml.YAMLError) as error:

@@ -16,7 +16,7 @@ from streamds.text import load_tokenizer
 from streamds.text.engines import checked
 from streamds.text.engines.bpe import Gigatoken
 from streamds.text.engines.reference import Reference
-from streamds.text.engines.words import WordEncoder
+from streamds.text.engines.words import SingleWords
 from tests.text.samples import awkward_texts, differences, range_differences, sample
 
 _serial = itertools.count()
@@ -133,7 +133,7 @@ def test_an_interrupt_leaves_the_memo_right(monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(WordEncoder, "encode", interrupt)
+        patch.setattr(SingleWords, "encode", interrupt)
         tokenizer.encode(pa.array(texts))
     assert differences(tokenizer, original, texts) == []
 
