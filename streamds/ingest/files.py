@@ -1,23 +1,17 @@
 """A user's source file: where it is, whether it has changed, and its bytes with any compression undone."""
 
-import bz2
-import gzip
 import io
-import lzma
 import os
 import posixpath
 import re
-import sys
 import tarfile
 import tempfile
 import time
 import uuid
 import zipfile
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import IO, Any, TypeVar
 
 import pyarrow as pa
@@ -26,15 +20,11 @@ from fsspec.implementations.local import LocalFileSystem
 
 from streamds.arguments import describe_size
 from streamds.errors import StreamdsError
+from streamds.ingest import compression
 from streamds.storage import filesystem, redact
 from streamds.storage.faults import Kind, diagnose
 from streamds.storage.hub_files import HubFiles
 from streamds.storage.redaction import scrub
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 T = TypeVar("T")
 
@@ -43,25 +33,8 @@ MAX_EXPANSION = 500
 FREE_EXPANSION = 256 << 20
 
 _COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz|lz4)$", re.IGNORECASE)
-_LONG_WINDOWS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
-_DECOMPRESSORS: list[tuple[re.Pattern[bytes], Callable[..., Any]]] = [
-    (re.compile(rb"\x1f\x8b\x08"), gzip.open),
-    (re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P)"), bz2.open),
-    (re.compile(rb"\xfd7zXZ\x00"), lzma.open),
-    # zstandard's streams end in silence where a frame is cut short, and Arrow's refuse those of zstd --long=31.
-    (re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"), partial(zstd.open, options=_LONG_WINDOWS)),
-    (re.compile(rb"\x04\x22\x4d\x18"), lambda raw: pa.CompressedInputStream(raw, "lz4")),
-]
-_READ_ERRORS = (
-    OSError,
-    EOFError,
-    zlib.error,
-    lzma.LZMAError,
-    zipfile.BadZipFile,
-    tarfile.TarError,
-    zstd.ZstdError,
-    pa.ArrowException,
-)
+_NO_TEXT = re.compile(rb"(?!\xff\xfe|\xfe\xff|PAR1).*[\x00-\x08]", re.DOTALL)
+_READ_ERRORS = (OSError, zipfile.BadZipFile, tarfile.TarError, pa.ArrowException, *compression.ERRORS)
 _PAUSES = (0.2, 1, 4)  # Seconds before each further try at a remote file.
 _CLIENTS = ("aiohttp", "botocore", "gcsfs", "azure", "httpx", "huggingface_hub", "fsspec")
 
@@ -169,12 +142,17 @@ class SourceFile:
         return f"{path}/{self.member}" if self.member else path
 
     @property
+    def is_compressed(self) -> bool:
+        """By its name."""
+        return self.name != without_compression(self.name)
+
+    @property
     def is_packed(self) -> bool:
         """Whether its name suggests that it holds several times its size."""
-        return self.member is not None or self.name != without_compression(self.name) or self.name.endswith(".parquet")
+        return self.member is not None or self.is_compressed or self.name.endswith(".parquet")
 
     @contextmanager
-    def open(self, archive: zipfile.ZipFile | None = None) -> Iterator[IO[bytes]]:
+    def open(self, archive: zipfile.ZipFile | None = None, as_text: bool = False) -> Iterator[IO[bytes]]:
         """The contents, decompressed. The stream is seekable only where seeking is cheap."""
         with reading(self.location, self.fs), ExitStack() as stack:
             if self.member is None:
@@ -182,13 +160,14 @@ class SourceFile:
             else:
                 archive = archive or stack.enter_context(zipfile.ZipFile(stack.enter_context(self._open_stored())))
                 stream = self._limited(stack.enter_context(self._open_member(archive, self.member)))
-            magic = stream.peek(64)[:64]
+            magic = stream.peek(512)[:512]
             if magic.startswith(b"version https://git-lfs.github.com/spec/v1\noid "):
                 raise StreamdsError(f"{self.url} is only a pointer to a file in Git LFS. Run `git lfs pull` first.")
-            for pattern, decompress in _DECOMPRESSORS:
-                if pattern.match(magic):
-                    stream = self._limited(stack.enter_context(decompress(stream)))
-                    break
+            if contents := compression.decompressing(stream, self.name):
+                stream = self._limited(stack.enter_context(contents))
+            elif self.is_compressed and (not magic.strip(b"\0") or (as_text and _NO_TEXT.match(magic))):
+                # Other files pass, since browsers decompress as they download, and keep the name.
+                raise EOFError("it does not begin as a compressed file does, so it is damaged. Copy it again.")
             yield stream
 
     def read(self, limit: int, archive: zipfile.ZipFile | None = None) -> bytes:

@@ -9,12 +9,13 @@ import struct
 import tarfile
 from collections.abc import Callable, Iterator
 from itertools import chain, groupby, islice
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import msgpack
 import numpy as np
 
 from streamds.errors import StreamdsError
+from streamds.ingest.compression import TAR_BLOCK, TAR_RECORD, zeros_at
 from streamds.ingest.files import suffix_of, too_large
 from streamds.ingest.readers.base import MIB, Reader, Report, Rows, from_sized, gather
 
@@ -51,19 +52,45 @@ class _Member(NamedTuple):
     data: bytes
 
 
+class _Archives(tarfile.TarFile):
+    """Tars end to end. Each ends with two blocks of zeros, and as many more as fill its last record.
+
+    Any other run of zeros is a hole, or the part of a download that never came.
+    """
+
+    start = 0  # Of the current tar.
+    zeros = range(0)  # The offsets of those since the last header.
+
+    def check_zeros(self, is_last: bool) -> None:
+        count, length = len(self.zeros), self.zeros.stop - self.start
+        if is_last and not self.start:  # A tar that stands alone may have larger records, as after tar -b 128.
+            is_end = count < 2 * TAR_BLOCK + max(TAR_RECORD, min(length & -length, self.zeros.start, MIB))
+        else:
+            is_end = count == 2 * TAR_BLOCK or (length % TAR_RECORD == 0 and 0 < count - 2 * TAR_BLOCK < TAR_RECORD)
+        if not (count and is_end):
+            raise tarfile.ReadError(zeros_at(self.zeros.start, count) if count else "it is cut short")
+        self.start, self.zeros = self.zeros.stop, range(0)
+
+
 class _CheckedHeader(tarfile.TarInfo):
     """tarfile takes a damaged or missing header for the end of the archive, which would lose rows in silence."""
 
     @classmethod
-    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+    def fromtarfile(cls, archive: Any) -> Self:
         try:
             return super().fromtarfile(archive)
         except tarfile.HeaderError as error:
             if type(error).__name__ == "EOFHeaderError":
-                raise
-            raise tarfile.ReadError(f"it is cut short, damaged or not a tar file ({error})") from None
+                archive.zeros = range(archive.offset - len(archive.zeros), archive.offset + TAR_BLOCK)
+            elif type(error).__name__ == "EmptyHeaderError":
+                archive.check_zeros(is_last=True)
+            else:
+                raise tarfile.ReadError(f"it is cut short, damaged or not a tar file ({error})") from None
+            raise
 
-    def _proc_member(self, archive: tarfile.TarFile) -> object:
+    def _proc_member(self, archive: _Archives) -> object:
+        if archive.zeros:
+            archive.check_zeros(is_last=False)
         if self.size < 0 or (self.type in _LONG_HEADERS and self.size > MIB):
             raise tarfile.ReadError("a header is of an impossible size")
         return super()._proc_member(archive)  # type: ignore[misc]
@@ -107,7 +134,8 @@ class TarSamples(Reader):
                 yield member
 
     def _members(self, remarks: list[str]) -> Iterator[_Member]:
-        with self.file.open() as stream, tarfile.open(fileobj=stream, mode="r|", tarinfo=_CheckedHeader) as archive:
+        with self.file.open() as stream:
+            archive = _Archives.open(fileobj=stream, mode="r|", tarinfo=_CheckedHeader, ignore_zeros=True)
             while member := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]  # It would remember every header.
                 folder, name = posixpath.split(member.name.removeprefix("./"))
@@ -123,8 +151,6 @@ class TarSamples(Reader):
                 contents = archive.extractfile(member)
                 assert contents is not None  # It was checked to be a file.
                 yield _Member(key, suffix.lower(), contents.read())
-            while stream.read(MIB):  # A compressed stream's checksum comes last.
-                pass
 
     def _check_size(self, key: str, size: int) -> None:
         if size > self.options.row_limit:
