@@ -19,6 +19,7 @@ _COMPARISONS = {"equal", "less", "less_equal", "greater", "greater_equal"}
 _JOINS = {"and", "and_kleene", "or", "or_kleene"}
 # These can be true of NaN itself.
 _TRUE_OF_NAN = {"not_equal", "is_nan", "is_null", "is_in"}
+_LARGE_SET = 1000  # Arrow builds the hash table of an ``isin`` again for every call, so larger ones are kept here.
 _STAND_INS = (pa.string(), pa.float64(), pa.bool_(), pa.list_(pa.string()))
 
 
@@ -43,7 +44,10 @@ class Condition:
         self.fields: list[list[str]] = []  # Each is a column's name, and the keys that lead on from it.
         self.may_pass_nan = False
         # Unlike Arrow's own text, this leaves nothing out. It goes into states, so it never changes.
-        (self.spelled,) = self._spell(iter(_TOKEN.findall(listed)))
+        tokens = _TOKEN.findall(listed)
+        (self.spelled,) = self._spell(iter(tokens))
+        self._sets: dict[str, _LargeSet] = {}
+        self.without_sets = self._without_large_sets(tokens)
         self.columns = tuple(dict.fromkeys(path[0] for path in self.fields))
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -64,15 +68,36 @@ class Condition:
             raise
 
     def _evaluate(self, columns: Mapping[str, pa.Array], rows: int) -> pa.Array:
-        from pyarrow import acero
-
-        table = pa.Table.from_batches([record_batch(columns, rows)])
-        source = acero.Declaration("table_source", acero.TableSourceNodeOptions(table))
-        tested = acero.Declaration("project", acero.ProjectNodeOptions([self.expression]), [source])
-        passed = tested.to_table(use_threads=False).column(0).combine_chunks()
+        for name, members in self._sets.items():
+            columns = {**columns, name: members.hold(_values_of(members.argument, columns, rows))}
+        passed = _values_of(self.without_sets, columns, rows)
         if passed.type not in (pa.bool_(), pa.null()):
             raise pa.ArrowTypeError(f"it gives {passed.type}, not true or false")
         return passed.cast(pa.bool_())
+
+    def _without_large_sets(self, tokens: list[tuple[str, str]]) -> pc.Expression:
+        """The expression with a column in place of each large ``isin``. ``_sets`` makes these columns, in order."""
+
+        def built(tokens: list[tuple[str, str]]) -> pc.Expression:
+            batch = pa.record_batch(self._constants, [""] * len(self._constants))
+            schema, sink = batch.schema.with_metadata(pa.KeyValueMetadata(tokens)), pa.BufferOutputStream()  # type: ignore[arg-type]
+            with pa.ipc.new_file(sink, schema) as writer:
+                writer.write(batch)
+            return pc.Expression._deserialize(sink.getvalue())  # type: ignore[attr-defined]
+
+        kept: list[tuple[str, str]] = []
+        starts = []  # In ``kept``, of the calls that have not ended.
+        for token in tokens:
+            starts += [len(kept)] * (token[0] == "call")
+            start = starts.pop() if token[0] == "end" else 0
+            options = self._constants[int(kept[-1][1])][0] if token == ("end", "is_in") else None
+            if options is not None and len(members := options["value_set"].values) > _LARGE_SET:
+                name, skips_nulls = f"__streamds_set_{len(self._sets)}", bool(options["null_matching_behavior"].as_py())
+                self._sets[name] = _LargeSet(built(kept[start + 1 : -1]), members, skips_nulls)
+                kept[start:] = [("field_ref", name)]
+            else:
+                kept.append(token)
+        return built(kept) if self._sets else self.expression
 
     def _spell(self, tokens: Iterator[tuple[str, str]], is_joined: bool = True) -> Iterator[str]:
         """The terms up to the end of the enclosing call. ``is_joined`` says that only "and" and "or" enclose them."""
@@ -94,6 +119,36 @@ class Condition:
                 path = [value] if key == "field_ref" else [next(tokens)[1] for _ in range(int(value))]
                 self.fields.append(path)
                 yield f"field({', '.join(map(repr, path))})"
+
+
+class _LargeSet:
+    """Python finds the few members that may equal some values, and Arrow decides by its own rules."""
+
+    def __init__(self, argument: pc.Expression, members: pa.Array, skips_nulls: bool) -> None:
+        self.argument, self._members, self._skips_nulls = argument, members, skips_nulls
+        self._places: dict[pa.DataType, tuple[dict[object, int], list[int]]] = {}
+
+    def hold(self, values: pa.Array) -> pa.Array:
+        if values.type not in self._places:
+            members = self._members
+            with suppress(pa.ArrowException):  # Arrow too compares in the values' type, if the members fit it.
+                members = members.cast(values.type)
+            listed = members.to_pylist()
+            # Python does not tell 0.0 from -0.0, and never finds NaN, so these are always handed on.
+            unsure = [place for place, member in enumerate(listed) if member == 0 or member != member]
+            self._places[values.type] = {member: place for place, member in enumerate(listed)}, unsure
+        places, unsure = self._places[values.type]
+        found = [places[value] for value in values.unique().to_pylist() if value in places]
+        return pc.is_in(values, self._members.take(pa.array(found + unsure, pa.int64())), skip_nulls=self._skips_nulls)
+
+
+def _values_of(expression: pc.Expression, columns: Mapping[str, pa.Array], rows: int) -> pa.Array:
+    from pyarrow import acero
+
+    table = pa.Table.from_batches([record_batch(columns, rows)])
+    source = acero.Declaration("table_source", acero.TableSourceNodeOptions(table))
+    projected = acero.Declaration("project", acero.ProjectNodeOptions([expression]), [source])
+    return projected.to_table(use_threads=False).column(0).combine_chunks()
 
 
 def _with_typed_nulls(array: pa.Array, keys: Sequence[str], kind: pa.DataType) -> pa.Array:

@@ -20,6 +20,7 @@ _NOT_TEXT = {
     b"\xd0\xcf\x11\xe0": "an Office file. Export it as CSV",
 }
 _SAMPLE = 256 << 10
+_HOLE = bytes(256)
 
 
 def detect_encoding(file: SourceFile, thorough: bool) -> str:
@@ -67,8 +68,13 @@ class TextReader(Reader):
         """Whether each line is a row, so that any line end is a safe place to cut at or to go on from."""
         return False
 
+    @property
+    def can_seek(self) -> bool:
+        """Whether lines can be found from any byte on."""
+        return self.findings["seekable"] and self.findings["encoding"] == "utf-8" and not self.findings["mac"]
+
     def inspect_text(self, file: SourceFile, thorough: bool = True) -> TextFindings:
-        with file.open() as stream:
+        with file.open(as_text=True) as stream:
             seekable, start = stream.seekable(), stream.read(_SAMPLE)
         for magic, kind in _NOT_TEXT.items():
             if start.startswith(magic):
@@ -125,6 +131,10 @@ class TextReader(Reader):
         size = tried = 0
         skipping = False
         for block in blocks:
+            if b"\0" in block and _HOLE in block:  # It may have swallowed any number of rows, so it is no bad row.
+                raise StreamdsError(
+                    f"{(file or self.file).url} has a run of zeros, so it is damaged, not fully downloaded, or no text."
+                )
             if skipping:
                 _, ended, block = block.partition(b"\n")
                 skipping = not ended
@@ -160,8 +170,7 @@ class TextReader(Reader):
         return [start + size * number // count for number in range(count)] if self.by_line else None
 
     def sections(self) -> Iterator[Section]:
-        findings, size = self.findings, self.file.size
-        if findings["seekable"] and findings["encoding"] == "utf-8" and not findings["mac"] and size:
+        if self.can_seek and (size := self.file.size):
             cuts = self.cuts(self._first_row())
             if cuts is not None:
                 for start, stop in zip(cuts, [*cuts[1:], size], strict=True):
@@ -185,11 +194,14 @@ class TextReader(Reader):
     def read(self, section: Section, report: Report) -> Iterator[Rows]:
         if section.start == 0:
             report.advance(self.findings["skip"])
-        for chunk in self.whole_rows(self._lines_from(section)) if section.chunks is None else section.chunks:
+        for chunk in self.chunks_in(section):
             if isinstance(chunk, _LongLine):
                 report.reject(report.advance(1)[0], f"the row {too_large(self.options.row_limit)}", chunk)
             else:
                 yield from self.parse(chunk, report)
+
+    def chunks_in(self, section: Section) -> Iterable[bytes]:
+        return self.whole_rows(self._lines_from(section)) if section.chunks is None else section.chunks
 
     def _lines_from(self, section: Section) -> Iterator[bytes]:
         """The lines that start within the section's range."""
