@@ -14,11 +14,9 @@ from streamds.errors import StreamdsError
 _KEYS = "call|end|literal|options|field_ref|nested_field_ref"
 _TOKEN = re.compile(rf"\n({_KEYS}): '(.*?)'(?=\n(?:{_KEYS}): '|\Z)", re.DOTALL)
 _LONGEST_SPELLED = 200  # A longer value, such as a list of ids, is spelled as its hash.
-# Parquet's statistics leave NaN out. It fails a comparison, and "and" and "or" cannot turn that into a pass.
+# NaN and null fail a comparison, and "and" and "or" cannot turn that into a pass.
 _COMPARISONS = {"equal", "less", "less_equal", "greater", "greater_equal"}
 _JOINS = {"and", "and_kleene", "or", "or_kleene"}
-# These can be true of NaN itself.
-_TRUE_OF_NAN = {"not_equal", "is_nan", "is_null", "is_in"}
 _LARGE_SET = 1000  # Arrow builds the hash table of an ``isin`` again for every call, so larger ones are kept here.
 _STAND_INS = (pa.string(), pa.float64(), pa.bool_(), pa.list_(pa.string()))
 
@@ -42,11 +40,11 @@ class Condition:
         listed = pickled.schema.to_string(truncate_metadata=False, element_size_limit=1 << 30)  # type: ignore[call-arg]
         self._constants = pickled.get_batch(0).columns
         self.fields: list[list[str]] = []  # Each is a column's name, and the keys that lead on from it.
-        self.may_pass_nan = False
+        self.may_pass_missing: set[str] = set()  # The columns in which NaN or null may be what makes a row pass.
         # Unlike Arrow's own text, this leaves nothing out. It goes into states, so it never changes.
         tokens = _TOKEN.findall(listed)
         (self.spelled,) = self._spell(iter(tokens))
-        self._sets: dict[str, _LargeSet] = {}
+        self.sets: dict[str, _LargeSet] = {}
         self.without_sets = self._without_large_sets(tokens)
         self.columns = tuple(dict.fromkeys(path[0] for path in self.fields))
 
@@ -68,7 +66,7 @@ class Condition:
             raise
 
     def _evaluate(self, columns: Mapping[str, pa.Array], rows: int) -> pa.Array:
-        for name, members in self._sets.items():
+        for name, members in self.sets.items():
             columns = {**columns, name: members.hold(_values_of(members.argument, columns, rows))}
         passed = _values_of(self.without_sets, columns, rows)
         if passed.type not in (pa.bool_(), pa.null()):
@@ -76,7 +74,7 @@ class Condition:
         return passed.cast(pa.bool_())
 
     def _without_large_sets(self, tokens: list[tuple[str, str]]) -> pc.Expression:
-        """The expression with a column in place of each large ``isin``. ``_sets`` makes these columns, in order."""
+        """The expression with a column in place of each large ``isin``. ``sets`` makes these columns, in order."""
 
         def built(tokens: list[tuple[str, str]]) -> pc.Expression:
             batch = pa.record_batch(self._constants, [""] * len(self._constants))
@@ -92,32 +90,38 @@ class Condition:
             start = starts.pop() if token[0] == "end" else 0
             options = self._constants[int(kept[-1][1])][0] if token == ("end", "is_in") else None
             if options is not None and len(members := options["value_set"].values) > _LARGE_SET:
-                name, skips_nulls = f"__streamds_set_{len(self._sets)}", bool(options["null_matching_behavior"].as_py())
-                self._sets[name] = _LargeSet(built(kept[start + 1 : -1]), members, skips_nulls)
+                name, skips_nulls = f"__streamds_set_{len(self.sets)}", bool(options["null_matching_behavior"].as_py())
+                self.sets[name] = _LargeSet(built(kept[start + 1 : -1]), members, skips_nulls)
                 kept[start:] = [("field_ref", name)]
             else:
                 kept.append(token)
-        return built(kept) if self._sets else self.expression
+        return built(kept) if self.sets else self.expression
 
-    def _spell(self, tokens: Iterator[tuple[str, str]], is_joined: bool = True) -> Iterator[str]:
-        """The terms up to the end of the enclosing call. ``is_joined`` says that only "and" and "or" enclose them."""
+    def _spell(
+        self, tokens: Iterator[tuple[str, str]], is_joined: bool = True, is_compared: bool = True
+    ) -> Iterator[str]:
+        """The terms up to the end of the enclosing call.
+
+        ``is_joined`` says that only "and" and "or" enclose them. ``is_compared`` also allows one comparison.
+        """
         for key, value in tokens:
             if key == "end":
                 return
             if key == "call":
                 # Any other function may turn a failed test into a pass, as ``(x > 3) == False`` does.
-                is_turned = not is_joined and (value in _COMPARISONS or value in ("is_finite", "is_inf"))
-                self.may_pass_nan |= is_turned or value in _TRUE_OF_NAN
-                yield f"{value}({', '.join(self._spell(tokens, is_joined and value in _JOINS))})"
+                terms = self._spell(tokens, is_joined and value in _JOINS, is_joined and value in _JOINS | _COMPARISONS)
+                yield f"{value}({', '.join(terms)})"
             elif key in ("literal", "options"):
                 constant = self._constants[int(value)][0].as_py()
                 if key == "options":
-                    constant = {name: each for name, each in sorted(constant.items()) if name != "_type_name"}
-                text = repr(constant)
+                    values = (each for name, each in constant.items() if each and name != "_type_name")
+                # The names of options are private to pyarrow, and a later version may add more.
+                text = ", ".join(sorted(map(repr, values))) if key == "options" else repr(constant)
                 yield text if len(text) <= _LONGEST_SPELLED else f"#{xxh3_64_hexdigest(text.encode())}"
             else:
                 path = [value] if key == "field_ref" else [next(tokens)[1] for _ in range(int(value))]
                 self.fields.append(path)
+                self.may_pass_missing.update(() if is_compared else path[:1])
                 yield f"field({', '.join(map(repr, path))})"
 
 

@@ -2,6 +2,7 @@
 
 import io
 import operator
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import reduce
@@ -26,19 +27,20 @@ def passing_groups(
     import pyarrow.dataset
 
     constants = {name: value for name, value in constants.items() if name not in schema.names}
-    kinds = [plain_type(field.type) for field in schema if field.name in condition.columns]
-    has_floats = any("float" in str(kind) or "double" in str(kind) for kind in kinds)
-    # Statistics leave NaN out, and those of a column of JSON are of its text.
-    if (has_floats and condition.may_pass_nan) or MSGPACK in kinds:
-        return None
+    for field in schema:
+        # Statistics leave NaN out, and pyarrow 21 to 25 counted no nulls in dictionaries. Those of JSON are of its text.
+        hides = field.name in condition.may_pass_missing and re.search("float|double|dictionary", str(field.type))
+        if hides or (field.name in condition.columns and plain_type(field.type) == MSGPACK):
+            return None
     known = [
         pc.field(name).is_null() if value is None else pc.field(name) == value for name, value in constants.items()
     ]
     for name, value in constants.items():
         schema = schema.append(pa.field(name, pa.repeat(value, 1).type))
+    schema = pa.schema([*schema, *(pa.field(name, pa.bool_()) for name in condition.sets)])
     with suppress(pa.ArrowException, OSError):  # Such as where this file lacks a column.
         parquet = pyarrow.dataset.ParquetFileFormat(coerce_int96_timestamp_unit=int96)
         partition = reduce(operator.and_, known, pc.scalar(True))
         whole = parquet.make_fragment(io.BytesIO(b"PAR1" + footer), partition_expression=partition)
-        return {group.id for group in whole.subset(condition.expression, schema).row_groups}  # type: ignore[attr-defined]
+        return {group.id for group in whole.subset(condition.without_sets, schema).row_groups}  # type: ignore[attr-defined]
     return None

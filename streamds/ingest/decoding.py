@@ -171,18 +171,15 @@ class TextReader(Reader):
 
     def sections(self) -> Iterator[Section]:
         if self.can_seek and (size := self.file.size):
-            cuts = self.cuts(self._first_row())
+            with self.file.open_plain() as stream:
+                self._seek_first_row(stream)
+                cuts = self.cuts(stream.tell())
             if cuts is not None:
                 for start, stop in zip(cuts, [*cuts[1:], size], strict=True):
                     yield Section(start if start > cuts[0] else 0, stop, share=(stop - start) / size)
                 return
         for number, section in enumerate(super().sections()):
             yield section._replace(start=number)
-
-    def _first_row(self) -> int:
-        with self.file.open() as stream:
-            self._seek_first_row(stream)
-            return stream.tell()
 
     def _seek_first_row(self, stream: IO[bytes]) -> None:
         if stream.read(3) != codecs.BOM_UTF8:
@@ -205,7 +202,7 @@ class TextReader(Reader):
 
     def _lines_from(self, section: Section) -> Iterator[bytes]:
         """The lines that start within the section's range."""
-        with self.file.open() as stream:
+        with self.file.open_plain() as stream:
             if section.start:
                 stream.seek(section.start - 1)
                 while stream.tell() < section.stop and (skipped := stream.readline(MIB)) and skipped[-1:] != b"\n":

@@ -170,6 +170,12 @@ class SourceFile:
                 raise EOFError("it does not begin as a compressed file does, so it is damaged. Copy it again.")
             yield stream
 
+    @contextmanager
+    def open_plain(self) -> Iterator[IO[bytes]]:
+        """Like ``open``, for a file that is known not to be compressed. Its start need not be fetched to find out."""
+        with reading(self.location, self.fs), self._open_stored() as stream:
+            yield stream
+
     def read(self, limit: int, archive: zipfile.ZipFile | None = None) -> bytes:
         """All of the contents, which are to become one row of at most ``limit`` bytes."""
         data = bytearray()

@@ -5,12 +5,11 @@ lines that begin in one section.
 """
 
 import io
-import zipfile
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,14 +19,14 @@ from streamds.columns.file_map import FileMap, FileRows
 from streamds.columns.ragged import offsets_of
 from streamds.columns.values import record_batch
 from streamds.concurrency.forking import cached_property
+from streamds.concurrency.ordered import in_threads
 from streamds.errors import StreamdsError, notice, suggest
 from streamds.format.identity import IDENTITY, identities_at, origin_key
 from streamds.ingest.column_changes import ColumnChanges
-from streamds.ingest.files import SourceFile, without_compression
-from streamds.ingest.readers.base import Findings, Reader, Report, Section
+from streamds.ingest.files import SourceFile
+from streamds.ingest.readers.base import Findings, Reader, Report, Section, reader_for
 from streamds.ingest.readers.json import JsonRows
 from streamds.ingest.readers.options import ReadOptions
-from streamds.ingest.readers.webdataset import TarSamples
 from streamds.sources.fetching import Extent, ExtentFile
 from streamds.sources.interface import RECORD_BITS, Parsed, Segment, SequentialReader
 from streamds.sources.listed import ListedSplit, Listing
@@ -35,13 +34,13 @@ from streamds.sources.listed import ListedSplit, Listing
 # These are part of the order. A split is cut into about so many sections, as far as their sizes allow.
 _SECTIONS = 256
 _SMALLEST_SECTION, _LARGEST_SECTION = 256 << 10, 32 << 20
+_PROBED = 8  # So many of the largest files are looked into before they are cut. The name must do for the others.
 _SAMPLE_BYTES = 2 << 20  # Of each of a few parts, as stored. Estimates of size follow from them.
 _SEGMENT_BYTES = 256 << 10
 
 _LAST_LINE_BYTES = 16 << 10  # Fetched beyond a section, for the line that crosses its end.
 _MOST_COUNTED = 256 << 20  # An error does not wait for more of a file to be read, only to number its line.
 _MOST_SEARCHED = 64 << 20  # For a row that has a column which the user named.
-_SPACES = np.isin(np.arange(256), list(b" \t\r\n\v\f"))
 
 
 class _SampleEnds(Exception):
@@ -60,13 +59,7 @@ class _Fetched(SourceFile):
     """A file whose bytes come from an extent. All its streams share that, so looking at its start again is free."""
 
     extent: Extent | None = None
-    is_plain: bool = False  # It is known not to be compressed, so its start need not be fetched to find out.
     is_sample: bool = False
-
-    @contextmanager
-    def open(self, archive: zipfile.ZipFile | None = None) -> Iterator[IO[bytes]]:
-        with self._open_stored() if self.is_plain else super().open() as stream:
-            yield stream
 
     def _open_stored(self) -> io.BufferedReader:
         assert self.extent is not None
@@ -82,46 +75,8 @@ class _Chunk(NamedTuple):
     is_blank: np.ndarray
 
 
-class _Lines(JsonRows):
-    chunk_size = _SEGMENT_BYTES
-
-    def inspect(self) -> None:
-        super().inspect()
-        # One object on one line is a whole document too, and is then taken to be laid out in any way.
-        if self.findings["layout"] == "values" and self._ends(head := self.head(lines=2).strip()) == [len(head)]:
-            self.findings["layout"] = "values" if b"\n" in head else "lines"
-        if not self.by_line:
-            raise StreamdsError(
-                f"{self.file.url} is JSON, but not one row on each line, so it cannot be read where it lies. "
-                f"Convert it first: streamds convert {self.file.url} DEST"
-            )
-
-    @property
-    def can_seek(self) -> bool:
-        return self.findings["seekable"] and self.findings["encoding"] == "utf-8" and not self.findings["mac"]
-
-    def records(self, section: Section | None) -> Iterator[_Chunk]:
-        for chunk in self.whole_rows(self.blocks() if section is None else self._lines_from(section)):
-            data = np.frombuffer(chunk, np.uint8)
-            ends = np.append(np.flatnonzero(data[:-1] == ord("\n")) + 1, len(data))
-            starts = np.append(0, ends[:-1])
-            is_blank = _SPACES[data[starts]]
-            for line in np.flatnonzero(is_blank).tolist():
-                is_blank[line] = chunk[starts[line] : ends[line]].isspace()
-            yield _Chunk(self, chunk, ends - starts, is_blank)
-
-
-class _Samples(TarSamples):
-    chunk_size = _SEGMENT_BYTES
-
-    def records(self) -> Iterator[_Chunk]:
-        for samples, _ in self.chunks():
-            sizes = np.array([512 + sum(len(data) for _, data in sample[1]) for sample in samples])
-            yield _Chunk(self, samples, sizes, np.zeros(len(samples), bool))
-
-
 class RecordSplit(ListedSplit, SequentialReader):
-    """Nothing is read as it is opened, unless there are ``columns`` to look for, or its files are named .json."""
+    """As it is opened, only the starts of a few files are read, and as many rows as it takes to find ``columns``."""
 
     def __init__(self, listing: Listing, columns: Collection[str] | None) -> None:
         super().__init__(listing)
@@ -129,11 +84,20 @@ class RecordSplit(ListedSplit, SequentialReader):
         labels = self._units[0].details.get("labels", {})
         self.label_names = {name: tuple(names) for name, names in labels.items()}
         self.features = self._units[0].details.get("features", {})
-        self._name_contents(listing.commit)
+        self._findings: dict[int, Findings] = {}  # Of the files that have several sections.
+        self._counts: dict[int, tuple[int, int]] = {}  # The records of a section, and how many of them are not blank.
+        self._said: set[str] = set()
         self._section = min(max(self.stored_size // _SECTIONS, _SMALLEST_SECTION), _LARGEST_SECTION)
         sizes = np.array([unit.size for unit in self._units], np.int64)
-        is_cut = [unit.format != "webdataset" and unit.name == without_compression(unit.name) for unit in self._units]
+        is_cut = [unit.format != "webdataset" and not unit.files[0].is_compressed for unit in self._units]
         counts = np.where(is_cut, np.maximum(sizes // self._section, 1), 1)
+        largest = np.argsort(-counts, kind="stable")[: min(_PROBED, np.count_nonzero(counts > 1))].tolist()
+        whole = [
+            file for file, can in zip(largest, in_threads(self._can_seek, largest, _PROBED), strict=True) if not can
+        ]
+        counts[whole] = 1
+        self.revision = 2 if whole else 1  # Earlier states count parts as if these files were cut.
+        self._name_contents(listing.commit)
         self._first_parts = offsets_of(counts)
         self.part_sizes = np.full(self._first_parts[-1], self._section, np.int64)
         self.part_sizes[self._first_parts[1:] - 1] = sizes - (counts - 1) * self._section
@@ -145,9 +109,6 @@ class RecordSplit(ListedSplit, SequentialReader):
                 for part, file, noun in files
             ]
         )
-        self._findings: dict[int, Findings] = {}  # Of the files that have several sections.
-        self._counts: dict[int, tuple[int, int]] = {}  # The records of a section, and how many of them are not blank.
-        self._said: set[str] = set()
         if self._units[0].format == "json":  # Most files of that name are one array, which is best refused at once.
             next(self._chunks(0), None)
         if columns is not None:
@@ -190,29 +151,40 @@ class RecordSplit(ListedSplit, SequentialReader):
         return self._read(file, Section(start, stop), extent, is_sample)
 
     def _read(self, file: int, section: Section, extent: Extent, is_sample: bool) -> Iterator[_Chunk]:
+        size = self._units[file].size
+        is_cut = section.stop - section.start < size
+        can_seek = is_cut and self._can_seek(file)
+        reader = self._reader(file, extent, is_sample)
+        # Where a file's name hid that it must be read from its start, its first part is all of it.
+        if can_seek or not section.start:
+            chunks = reader.chunks_in(section) if can_seek else (each for each, _ in reader.chunks())
+            for chunk in chunks:
+                yield _Chunk(reader, chunk, *reader.records(chunk))
+        self._files.check(file, surely=section.stop == size)
+
+    def _reader(self, file: int, extent: Extent, is_sample: bool = False) -> Reader:
+        """The one that a conversion would use, on the bytes of an extent."""
         unit = self._units[file]
         fetched = _Fetched(**vars(unit.files[0]), extent=extent, is_sample=is_sample)
-        if unit.format == "webdataset":
-            yield from _Samples(replace(unit, files=(fetched,)), ReadOptions(), {}).records()
-        else:
-            lines = _Lines(replace(unit, files=(fetched,)), ReadOptions(), self._findings.get(file, {}))
-            if not lines.findings:
-                if section.start:
-                    lines.file = replace(
-                        fetched, extent=Extent(self._files, file, 0, min(2 * _SEGMENT_BYTES, unit.size))
-                    )
-                lines.inspect()
-                for note in lines.findings.get("notes", ()):
-                    self._say(note, f"{fetched.url}: {note}")
-            is_cut = section.stop - section.start < unit.size
-            if is_cut:
-                self._findings[file] = lines.findings
-            if is_cut and lines.can_seek:
-                lines.file = replace(fetched, is_plain=True)
-                yield from lines.records(section)
-            elif not section.start:  # Its name hid that it must be read from its start, so its first part is all of it.
-                yield from lines.records(None)
-        self._files.check(file, surely=section.stop == unit.size)
+        reader = reader_for(replace(unit, files=(fetched,)), ReadOptions(), self._findings.get(file, {}))
+        reader.largest_chunk = _SEGMENT_BYTES
+        if not reader.findings:
+            reader.inspect()
+            if isinstance(reader, JsonRows) and not reader.by_line:
+                raise StreamdsError(
+                    f"{fetched.url} is JSON, but not one row on each line, so it cannot be read where it lies. "
+                    f"Convert it first: streamds convert {fetched.url} DEST"
+                )
+            for note in reader.findings.get("notes", ()):
+                self._say(note, f"{fetched.url}: {note}")
+        return reader
+
+    def _can_seek(self, file: int) -> bool:
+        """Whether a file that is named as plain JSON Lines can be read from any line. Its findings are kept."""
+        stop = 0 if file in self._findings else min(2 * _SEGMENT_BYTES, self._units[file].size)
+        reader = self._reader(file, Extent(self._files, file, 0, stop))
+        self._findings[file] = reader.findings
+        return isinstance(reader, JsonRows) and reader.can_seek
 
     def _segments(
         self, part: int, chunks: Iterator[_Chunk], columns: Collection[str] | None, identities: bool
@@ -225,6 +197,7 @@ class RecordSplit(ListedSplit, SequentialReader):
 
     def _parse(self, chunk: _Chunk, first: int, wanted: Collection[str] | None, positions: np.ndarray | None) -> Parsed:
         unit, report, batches = chunk.reader.unit, Report(strict=False), []
+        chunk.reader.wanted = None if wanted is None else {*wanted, *self.label_names}
         for parsed in chunk.reader.rows_in(Section(start=1, chunks=[chunk.data]), report):
             for rows in ColumnChanges().apply(parsed, self.label_names, self.label_names, report):
                 is_whole = rows.size == len(chunk.sizes)
@@ -267,7 +240,7 @@ class RecordSplit(ListedSplit, SequentialReader):
                 for chunk in self._chunks(part, is_sample=True):
                     chunks.append(chunk._replace(data=None))
             size = sum(int(chunk.sizes.sum()) for chunk in chunks)
-            is_plain_text = bool(chunks) and isinstance(chunks[0].reader, _Lines) and chunks[0].reader.can_seek
+            is_plain_text = bool(chunks) and isinstance(chunks[0].reader, JsonRows) and chunks[0].reader.can_seek
             stored += size if is_plain_text else min(self._units[file].size, _SAMPLE_BYTES)
             rows, unpacked = rows + sum(int(np.count_nonzero(~chunk.is_blank)) for chunk in chunks), unpacked + size
         if not rows and stored >= _SAMPLE_BYTES:  # One row is larger than a sample.
@@ -277,7 +250,7 @@ class RecordSplit(ListedSplit, SequentialReader):
     def _require(self, columns: Collection[str]) -> None:
         seen: dict[str, None] = {}
         left = _MOST_SEARCHED
-        for segment in self.all_segments(()):
+        for segment in self.all_segments(None):
             seen |= dict.fromkeys(name for batch, _ in segment.parse().batches for name in batch.schema.names)
             if (left := left - segment.sizes.sum()) <= 0 or seen.keys() >= set(columns):
                 break

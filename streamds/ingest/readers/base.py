@@ -6,12 +6,13 @@ data and the options, so any number of workers write the same bytes.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from itertools import chain
 from typing import Any, NamedTuple, TypedDict, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from streamds.columns.values import UnstorableValue, encode_rows
@@ -123,6 +124,8 @@ class Reader:
     """
 
     place_name = "row"  # What the format counts, for messages.
+    largest_chunk = MIB
+    wanted: Collection[str] | None = None  # If set, other columns may be left out.
 
     def __init__(self, unit: Unit, options: ReadOptions, findings: Findings) -> None:
         self.unit, self.options, self.findings = unit, options, findings
@@ -142,6 +145,10 @@ class Reader:
     def parse(self, chunk: Any, report: Report) -> Iterator[Rows]:
         raise NotImplementedError
 
+    def records(self, chunk: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The bytes of each line or sample of a chunk, and which are blank. Reading in place needs this."""
+        raise NotImplementedError
+
     def sections(self) -> Iterator[Section]:
         limit = min(self.section_size, MAX_CARRIED)
         expected = max(1, self.unit.size * (1 if self.findings.get("seekable", True) else 3))
@@ -149,8 +156,11 @@ class Reader:
             yield Section(chunks=chunks, carried=size, share=size / expected)
 
     def read(self, section: Section, report: Report) -> Iterator[Rows]:
-        for chunk in section.chunks or ():
+        for chunk in self.chunks_in(section):
             yield from self.parse(chunk, report)
+
+    def chunks_in(self, section: Section) -> Iterable[Any]:
+        return section.chunks or ()
 
     def rows_in(self, section: Section, report: Report) -> Iterator[Rows]:
         """What ``read`` gives, with the unit's constants."""
@@ -165,7 +175,7 @@ class Reader:
 
     @property
     def chunk_size(self) -> int:
-        return min(MIB, self.section_size, self.options.row_limit // 4 + 1)
+        return min(self.largest_chunk, self.section_size, self.options.row_limit // 4 + 1)
 
     def note(self, text: str) -> None:
         self.findings.setdefault("notes", []).append(text)

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any, Literal
 
 import msgspec
@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from streamds.arguments import is_name
 from streamds.errors import StreamdsError, suggest
-from streamds.ingest.decoding import NOT_UTF8, TextFindings, TextReader, count_lines
+from streamds.ingest.decoding import NOT_UTF8, TextFindings, TextReader
 from streamds.ingest.readers.base import Report, Rows, from_dicts
 from streamds.ingest.readers.json_columns import parse_flat, parse_records
 
@@ -23,6 +23,8 @@ _USUAL_FIELDS = ("data", "rows", "records", "items", "examples", "instances", "s
 _AS_ROW = "--format jsonl makes it one row"
 _OUTLINE_STEP = 1 << 20  # An outline can take many times the memory of its text.
 _SHORT_ROW = 128  # Bytes. Arrow spends more on each row than msgspec does, and less on each byte.
+_WIDE = 256  # Keys. With more, a chunk costs more for its columns than for its bytes.
+_SPACES = np.isin(np.arange(256), list(b" \t\r\n\v\f"))
 _KEY_BEFORE = re.compile(rb'("(?:[^"\\]|\\.)*")\s*:\s*$')
 _decode = msgspec.json.Decoder().decode
 _FAILURES = (ValueError, RecursionError, msgspec.MsgspecError)
@@ -41,6 +43,7 @@ class JsonFindings(TextFindings, total=False):
     start: int
     stop: int | None
     field: str  # The key under which the array lies.
+    width: int  # The keys of the first row, if it is wide.
     wrap: str  # The column for values that are not objects.
 
 
@@ -64,6 +67,10 @@ class JsonRows(TextReader):
                 self._inspect_object()
             elif first.startswith(b"{") and not whole_line and (opens_document or b"}{" in first):
                 self.findings["layout"] = "values"
+        if first.startswith(b"{") and _is_json(first) and (width := len(_decode_leniently(first))) > _WIDE:
+            self.findings["width"] = width
+        if self.findings["layout"] == "values" and whole_line and not rest.strip():
+            self.findings["layout"] = "lines"  # One object on one line is a whole document too.
         first = head[self.findings.get("start", 0) :].lstrip()[:1]
         if first and first in b'"[-0123456789' and not (self.findings["layout"] == "lines" and following[0]):
             self.findings["wrap"] = "text" if first == b'"' else "value"
@@ -126,6 +133,19 @@ class JsonRows(TextReader):
     def by_line(self) -> bool:
         return self.findings["layout"] == "lines"
 
+    @property
+    def chunk_size(self) -> int:
+        """A chunk has a cost for each column, so wide rows must not come only a few at a time."""
+        return max(super().chunk_size, min(self.findings.get("width", 0) << 12, 8 << 20, self.options.row_limit // 4))
+
+    def records(self, chunk: bytes) -> tuple[np.ndarray, np.ndarray]:
+        data = np.frombuffer(chunk, np.uint8)
+        starts = np.append(0, np.flatnonzero(data[:-1] == ord("\n")) + 1)
+        is_blank = _SPACES[data[starts]]
+        if is_blank.any():
+            is_blank = np.logical_and.reduceat(_SPACES[data], starts)
+        return np.diff(starts, append=len(data)), is_blank
+
     def last_row_end(self, data: bytes) -> int:
         if self.by_line:
             return super().last_row_end(data)
@@ -175,11 +195,13 @@ class JsonRows(TextReader):
             return from_dicts(table[1], [1] * len(table[1]), report) if table else iter(())
         if layout != "lines":
             return self._parse_values(chunk, report)
-        count = count_lines(chunk)
-        places = report.advance(count)
-        if columns := self._parse_alike(chunk, chunk.find(b"\n") + 1, count):
-            return iter([Rows(columns, count, places.__getitem__)])
-        return self._parse_each(chunk.removesuffix(b"\n").split(b"\n"), places, report)
+        sizes, is_blank = self.records(chunk)
+        filled = np.flatnonzero(~is_blank)
+        places, ends = filled + report.advance(len(sizes)).start, sizes.cumsum()[filled]
+        if len(filled) and (columns := self._parse_alike(chunk, ends[0], len(filled))):
+            return iter([Rows(columns, len(filled), lambda index: int(places[index]))])
+        texts = [chunk[start:end] for start, end in zip((ends - sizes[filled]).tolist(), ends.tolist(), strict=True)]
+        return self._parse_each(texts, places.tolist(), report)
 
     def _parse_values(self, chunk: bytes, report: Report) -> Iterator[Rows]:
         comma, ends, first_line = self.findings["layout"] == "array", self._ends(chunk), report.lines + 1
@@ -206,10 +228,10 @@ class JsonRows(TextReader):
     def _parse_alike(self, text: bytes, first_end: int, count: int) -> dict[str, pa.Array] | None:
         """The columns of ``count`` objects that all have the first one's keys, or None. Making dicts is slower."""
         try:
-            first = _decode(text[: first_end or None])
+            first = _decode(text[:first_end])
         except _FAILURES:
             return None
-        if "wrap" in self.findings or not (type(first) is dict and len(first) <= 256 and all(map(is_name, first))):
+        if "wrap" in self.findings or not (type(first) is dict and len(first) <= _WIDE and all(map(is_name, first))):
             return None
         if self._seems_flat and len(text) > _SHORT_ROW * count:
             if columns := parse_flat(text, first, count):
@@ -224,12 +246,15 @@ class JsonRows(TextReader):
             found = []
             for text, place in zip(texts, places, strict=True):
                 try:
-                    if text.strip():
-                        found.append((_decode_leniently(text), place))
+                    found.append((_decode_leniently(text), place))
                 except _FAILURES as error:
                     line = place + error.lineno - 1 if isinstance(error, json.JSONDecodeError) else place
                     report.reject(line, _explain(error, text), text.rstrip())
             values, places = [value for value, _ in found], [place for _, place in found]
+        else:
+            if self.wanted is not None and "width" in self.findings and set(map(type, values)) == {dict}:
+                names = dict.fromkeys([*islice(values[0], 16), *self.wanted])  # A few more, for an error to list.
+                values = [{name: row[name] for name in row if name in names} for row in values]
         if "wrap" in self.findings:
             values = [{self.findings["wrap"]: value} for value in values]
         return from_dicts(values, places, report)

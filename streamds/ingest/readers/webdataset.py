@@ -82,9 +82,7 @@ class _CheckedHeader(tarfile.TarInfo):
         except tarfile.HeaderError as error:
             if type(error).__name__ == "EOFHeaderError":
                 archive.zeros = range(archive.offset - len(archive.zeros), archive.offset + TAR_BLOCK)
-            elif type(error).__name__ == "EmptyHeaderError":
-                archive.check_zeros(is_last=True)
-            else:
+            elif type(error).__name__ != "EmptyHeaderError":
                 raise tarfile.ReadError(f"it is cut short, damaged or not a tar file ({error})") from None
             raise
 
@@ -101,6 +99,10 @@ class TarSamples(Reader):
 
     def chunks(self) -> Iterator[tuple[list[Sample], int]]:
         return gather(self._samples(), self.chunk_size)
+
+    def records(self, chunk: list[Sample]) -> tuple[np.ndarray, np.ndarray]:
+        sizes = [TAR_BLOCK + sum(len(data) for _, data in sample.parts) for sample in chunk]
+        return np.array(sizes), np.zeros(len(chunk), bool)
 
     def _samples(self) -> Iterator[tuple[Sample, int]]:
         """Each sample with its size. A sample ends where the next begins, so no remark comes after the last."""
@@ -151,6 +153,7 @@ class TarSamples(Reader):
                 contents = archive.extractfile(member)
                 assert contents is not None  # It was checked to be a file.
                 yield _Member(key, suffix.lower(), contents.read())
+            archive.check_zeros(is_last=True)
 
     def _check_size(self, key: str, size: int) -> None:
         if size > self.options.row_limit:

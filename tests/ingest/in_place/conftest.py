@@ -9,6 +9,5 @@ def small_parts(monkeypatch, tmp_path):
     monkeypatch.setattr(parquet, "_LARGEST_BLOCK", 2000)
     monkeypatch.setattr(parquet, "_BLOCK_BYTES", 700)
     monkeypatch.setattr(records, "_SMALLEST_SECTION", 2000)
-    monkeypatch.setattr(records._Lines, "chunk_size", 500)
-    monkeypatch.setattr(records._Samples, "chunk_size", 2000)
+    monkeypatch.setattr(records, "_SEGMENT_BYTES", 500)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
