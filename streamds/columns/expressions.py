@@ -40,7 +40,7 @@ class Condition:
         listed = pickled.schema.to_string(truncate_metadata=False, element_size_limit=1 << 30)  # type: ignore[call-arg]
         self._constants = pickled.get_batch(0).columns
         self.fields: list[list[str]] = []  # Each is a column's name, and the keys that lead on from it.
-        self.may_pass_missing: set[str] = set()  # The columns in which NaN or null may be what makes a row pass.
+        self.computed_with: set[str] = set()  # The columns that are not merely compared, so NaN or null may pass.
         # Unlike Arrow's own text, this leaves nothing out. It goes into states, so it never changes.
         tokens = _TOKEN.findall(listed)
         (self.spelled,) = self._spell(iter(tokens))
@@ -121,7 +121,7 @@ class Condition:
             else:
                 path = [value] if key == "field_ref" else [next(tokens)[1] for _ in range(int(value))]
                 self.fields.append(path)
-                self.may_pass_missing.update(() if is_compared else path[:1])
+                self.computed_with.update(() if is_compared else path[:1])
                 yield f"field({', '.join(map(repr, path))})"
 
 

@@ -27,9 +27,9 @@ from streamds.ingest.files import SourceFile
 from streamds.ingest.readers.base import Findings, Reader, Report, Section, reader_for
 from streamds.ingest.readers.json import JsonRows
 from streamds.ingest.readers.options import ReadOptions
-from streamds.sources.fetching import Extent, ExtentFile
 from streamds.sources.interface import RECORD_BITS, Parsed, Segment, SequentialReader
 from streamds.sources.listed import ListedSplit, Listing
+from streamds.storage.extents import Extent, ExtentFile
 
 # These are part of the order. A split is cut into about so many sections, as far as their sizes allow.
 _SECTIONS = 256

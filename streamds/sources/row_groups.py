@@ -37,6 +37,9 @@ class GroupReader(CountedReader):
 
     def skipping(self, condition: Condition) -> Self:
         types = self.column_types([name for name in condition.columns if name in self.schema.names])
+        # A file may hold the names of classes, or integers that become floats. Its statistics would give other results.
+        if any(name in self.label_names or "double" in str(types.get(name)) for name in condition.computed_with):
+            return self
         with suppress(pa.ArrowException, KeyError):  # The filter itself will word the error.
             nulls = {name: pa.nulls(1, types[name]) for name in condition.columns}  # type: ignore[call-overload]
             # The nulls that stand for skipped rows must not pass, and statistics say nothing of packed values.
