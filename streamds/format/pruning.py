@@ -28,7 +28,7 @@ def passing_groups(
 
     constants = {name: value for name, value in constants.items() if name not in schema.names}
     for field in schema:
-        # Statistics leave NaN out, and pyarrow 21 to 25 counted no nulls in dictionaries. Those of JSON are of its text.
+        # Statistics leave NaN out, and pyarrow 21 to 25 the nulls of dictionaries. JSON has those of its text.
         hides = field.name in condition.computed_with and re.search("float|double|dictionary", str(field.type))
         if hides or (field.name in condition.columns and plain_type(field.type) == MSGPACK):
             return None

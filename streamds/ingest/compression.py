@@ -68,7 +68,7 @@ class _Streams(io.RawIOBase):
         return data
 
     def _after_padding(self, data: bytes) -> bytes:
-        """The start of the next stream, if any. xz may pad each stream with zeros, and tar the last one, to a record."""
+        """The start of the next stream, if any. xz may pad each stream with zeros, and tar pads the last one."""
         start = self._offset - len(data)
         while not (rest := data.lstrip(b"\0")) and (data := self._more()):
             pass
