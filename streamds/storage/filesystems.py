@@ -42,6 +42,20 @@ def scheme_of(url: str) -> str:
     return scheme.lower() if found and "/" not in scheme else ""
 
 
+def as_stored(url: str, storage_options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The options with which a file that was uploaded with ``Content-Encoding: gzip`` is read as it is stored.
+
+    Its size and its ranges are those of the stored bytes, and readers know gzip by its first bytes. aiohttp would
+    decompress each range by itself.
+    """
+    options = as_options(storage_options)
+    if scheme_of(url) in ("gs", "gcs"):
+        options["session_kwargs"] = {"auto_decompress": False, **(options.get("session_kwargs") or {})}
+    elif scheme_of(url) in ("http", "https") and options.keys() - {"headers"}:
+        options["client_kwargs"] = {"auto_decompress": False, **(options.get("client_kwargs") or {})}
+    return options
+
+
 def filesystem(
     url: str | os.PathLike[str], storage_options: Mapping[str, object] | None = None
 ) -> tuple["AbstractFileSystem", str]:

@@ -1,4 +1,4 @@
-"""Repositories of the Hugging Face Hub, read by plain GET.
+"""Repositories and buckets of the Hugging Face Hub, read by plain GET.
 
 The Hub counts requests to ``/resolve/``, which answers with a signed URL on another host, and refuses them past a few
 thousand in five minutes. Requests to the signed URL are not counted. So a process resolves each file once, and again
@@ -25,10 +25,11 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _URL = re.compile(
-    r"hf://(?!buckets/)(?:(datasets|spaces|models)/)?+([^/@]+/[^/@]+)"
+    r"hf://(?:(datasets|spaces|models|buckets)/)?+([^/@]+/[^/@]+)"
     r"(?:@(refs/(?:convert/[\w.-]+|pr/\d+)|[^/]+))?(?:/(.*))?",
     re.DOTALL,
 )
+_WEB_URL = re.compile(r"(https?://[^/]+)/(?:(datasets|spaces|buckets)/)?+([^/?]+/[^/?]+)/resolve/([^?]+).*")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
@@ -43,18 +44,19 @@ _closed_until: PerProcess[dict[tuple[str, object], float]] = PerProcess(dict)
 class HubPath(NamedTuple):
     """The parts of ``hf://datasets/owner/name@revision/path``."""
 
-    kind: str  # "datasets", "spaces" or "models".
+    kind: str  # "datasets", "spaces", "models" or "buckets".
     name: str
-    revision: str
+    revision: str  # Empty for a bucket.
     path: str
 
     @classmethod
     def parse(cls, url: str) -> "HubPath | None":
-        """None for any other URL, such as that of one of the Hub's buckets."""
+        """None for any other URL."""
         match = _URL.fullmatch(url)
         if match is None:
             return None
-        return cls(match[1] or "models", match[2], unquote(match[3] or "main"), (match[4] or "").strip("/"))
+        revision = "" if match[1] == "buckets" else unquote(match[3] or "main")
+        return cls(match[1] or "models", match[2], revision, (match[4] or "").strip("/"))
 
     @property
     def page(self) -> str:
@@ -63,7 +65,8 @@ class HubPath(NamedTuple):
 
     @property
     def url(self) -> str:
-        return f"hf://{self.page}@{quote(self.revision, safe='')}/{self.path}".rstrip("/")
+        revision = self.revision and f"@{quote(self.revision, safe='')}"
+        return f"hf://{self.page}{revision}/{self.path}".rstrip("/")
 
 
 class HubBackend(WebBackend):
@@ -74,8 +77,8 @@ class HubBackend(WebBackend):
 
         self._where, self._options, self._token = where, options, options.get("token")
         self._endpoint = (options.get("endpoint") or os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
-        self._files = f"{self._endpoint}/{where.page}/resolve/{quote(where.revision, safe='')}"
-        super().__init__(self._resolve, count, book=_books()[self._files, self._token])
+        self._files = f"{self._endpoint}/{where.page}/resolve/{quote(where.revision, safe='')}".rstrip("/")
+        super().__init__(self.resolve, count, book=_books()[self._files, self._token])
 
     def ask(self, request: Callable[["HfApi"], T]) -> T:
         """One attempt at the Hub's API."""
@@ -86,6 +89,10 @@ class HubBackend(WebBackend):
             return request(HfApi(self._endpoint, self._token))
         except HfHubHTTPError as error:
             raise self._explained(error.response.status_code, error.response.headers) from None
+
+    def last_seen(self, name: str) -> tuple[int, str] | None:
+        seen = super().last_seen(name)
+        return seen and (seen[0], "")  # The ETag of a signed URL is not what a listing gives.
 
     def put(self, name: str, data: bytes | memoryview, claim: str | None) -> None:
         self._library.put(name, data, claim)
@@ -110,7 +117,7 @@ class HubBackend(WebBackend):
         if not _COMMIT.fullmatch(self._where.revision):  # The files of a commit never change.
             super()._refresh(name)
 
-    def _resolve(self, path: str) -> Address:
+    def resolve(self, path: str) -> Address:
         """Where a file's bytes are. A request with a Range would give a URL that is signed for that range alone."""
         from huggingface_hub import constants
 
@@ -155,3 +162,15 @@ class HubBackend(WebBackend):
             start = "" if self._where.kind != "models" else " The URL of a dataset begins with hf://datasets/."
             return Fault(Kind.PERMANENT, f"there is no repository {name}.{start} If it is private, {advice}")
         return fault_of(status, headers, b"")
+
+
+def resolved(address: Address, count: Count) -> Address:
+    """The signed URL of a file that is named by its link on the Hub's website. Any other address stays as it is."""
+    match = _WEB_URL.fullmatch(address.url)
+    if not match or match[1] not in ("https://huggingface.co", os.environ.get("HF_ENDPOINT", "").rstrip("/")):
+        return address
+    revision, _, path = ("", "", match[4]) if match[2] == "buckets" else match[4].partition("/")
+    login = next((value for name, value in address.headers.items() if name.lower() == "authorization"), "")
+    options = {"endpoint": match[1], "token": login.removeprefix("Bearer ") or None}
+    where = HubPath(match[2] or "models", match[3], unquote(revision), "")
+    return HubBackend(where, options, count).resolve(unquote(path))

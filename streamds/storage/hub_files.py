@@ -1,4 +1,4 @@
-"""One commit of a repository of the Hub, as a read-only fsspec filesystem for finding and converting its files.
+"""A bucket of the Hub or one commit of a repository, as a read-only fsspec filesystem for finding and converting files.
 
 The Hub's own filesystem resolves a file anew for each read, and takes a refused request for a file that is not there.
 """
@@ -39,7 +39,7 @@ class HubFiles(AbstractFileSystem):
     def __init__(self, url: str, where: HubPath, options: Mapping[str, object], retry: Retry | None) -> None:
         super().__init__()
         self._url, self._pinned, self._options, self._retry = url, where._replace(path=""), options, retry
-        self.commit = where.revision
+        self.commit = where.revision or None  # A bucket has none.
         self._top = url.removeprefix("hf://").rstrip("/").removesuffix(where.path).rstrip("/")
         self._store = Store(self._pinned.url, storage_options=options, retry=retry)
         self._listings: dict[tuple[str, bool], dict[str, _Info]] = {}
@@ -50,7 +50,8 @@ class HubFiles(AbstractFileSystem):
         where = HubPath.parse(url)
         assert where is not None
         moving = cls(url, where, options or {}, retry)
-        return cls(url, where._replace(revision=moving._ask(moving._latest_commit, retry)), options or {}, retry)
+        commit = where.revision and moving._ask(moving._latest_commit, retry)
+        return cls(url, where._replace(revision=commit), options or {}, retry)
 
     def unstrip_protocol(self, name: str) -> str:
         return self._pinned._replace(path=self._inside(name)).url
@@ -77,7 +78,7 @@ class HubFiles(AbstractFileSystem):
         return bytes(next(self._store.read_ranges([Range(self._inside(path), start, end)])))
 
     def _open(self, path: str, mode: str = "rb", *, block_size: int, size: int, **_: object) -> AbstractBufferedFile:
-        return _File(self, path, mode, block_size, size=size)
+        return RangedFile(self, path, mode, block_size, size=size)
 
     def _inside(self, path: str) -> str:
         return path.removeprefix(self._top).strip("/")
@@ -95,13 +96,21 @@ class HubFiles(AbstractFileSystem):
         from huggingface_hub.errors import EntryNotFoundError
 
         listing: dict[str, _Info] = {}
-        name, kind = self._pinned.name, self._pinned.kind.removesuffix("s")
+        kind, name, commit, _ = self._pinned
         try:
-            for entry in api.list_repo_tree(name, folder, recursive=recursive, revision=self.commit, repo_type=kind):
+            for entry in (
+                api.list_repo_tree(name, folder, recursive=recursive, revision=commit, repo_type=kind.removesuffix("s"))
+                if commit
+                else api.list_bucket_tree(name, folder, recursive=recursive)
+            ):
                 arriving()
-                path, blob = f"{self._top}/{entry.path}", getattr(entry, "blob_id", None)
-                about = {"type": "file" if blob else "directory", "size": getattr(entry, "size", 0), "blob_id": blob}
-                listing[path] = {"name": path, **about}
+                if folder and not entry.path.startswith(f"{folder}/"):  # A bucket lists all names that begin alike.
+                    continue
+                path = f"{self._top}/{entry.path}"
+                facts = {fact: getattr(entry, fact) for fact in ("size", "blob_id", "mtime") if hasattr(entry, fact)}
+                listing[path] = {"name": path, "type": "file" if "size" in facts else "directory", "size": 0, **facts}
+                while self._inside(path := posixpath.dirname(path)) != folder:  # A bucket may leave folders out.
+                    listing.setdefault(path, {"name": path, "type": "directory", "size": 0})
         except EntryNotFoundError:
             if listing:  # Only the first page can tell of absence.
                 raise
@@ -117,6 +126,8 @@ class HubFiles(AbstractFileSystem):
         return Call(context, "list", self._url, partial(hub.ask, request), TRUSTING).result()
 
 
-class _File(AbstractBufferedFile):
+class RangedFile(AbstractBufferedFile):
+    """A file of a filesystem whose ``cat_file`` takes no range past the end."""
+
     def _fetch_range(self, start: int, end: int) -> bytes:
         return self.fs.cat_file(self.path, start, min(end, self.size))

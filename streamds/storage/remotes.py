@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from streamds.storage.backend import Backend, Count, Entry, FsspecBackend, entry_of
 from streamds.storage.faults import Kind, diagnose
 from streamds.storage.filesystems import filesystem, scheme_of
-from streamds.storage.hub import HubBackend, HubPath
+from streamds.storage.hub import HubBackend, HubPath, resolved
 from streamds.storage.web import Address, WebBackend, WrongRegion, website
 
 if TYPE_CHECKING:
@@ -21,7 +21,8 @@ def connect(url: str, options: dict[str, Any], count: Count) -> Backend:
     scheme = scheme_of(url)
     if scheme in ("http", "https"):
         if options.keys() <= {"headers"}:
-            return WebBackend(website(url, options.get("headers") or {}), count)
+            address = website(url, options.get("headers") or {})
+            return WebBackend(lambda name: resolved(address(name), count), count)
         return _AiohttpBackend(url, options, count)
     if repository := HubPath.parse(url):
         return HubBackend(repository, options, count)
@@ -76,7 +77,7 @@ class _S3Backend(FsspecBackend):
         return self._web.last_seen(name)
 
     def is_claimed(self, name: str, data: memoryview, claim: str) -> bool:
-        about = self._call("call_s3", "head_object", Bucket=self._bucket, Key=self._prefix + name)
+        about = self._call_s3("head_object", Bucket=self._bucket, Key=self._prefix + name)
         return claim in about["Metadata"].values()
 
     # s3fs's own methods for these ask several times over, and take some failures for an empty folder.
@@ -84,7 +85,7 @@ class _S3Backend(FsspecBackend):
         query = {"Bucket": self._bucket, "Prefix": self._prefix + (f"{folder}/" if folder else "")}
         entries = []
         while True:
-            page = self._call("call_s3", "list_objects_v2", **query)
+            page = self._call_s3("list_objects_v2", **query)
             files = (about for about in page.get("Contents", ()) if not about["Key"].endswith("/"))
             entries += [entry_of(about["Key"].removeprefix(self._prefix), about) for about in files]
             if not page.get("IsTruncated"):
@@ -92,7 +93,10 @@ class _S3Backend(FsspecBackend):
             query["ContinuationToken"] = page["NextContinuationToken"]
 
     def delete(self, name: str) -> None:
-        self._call("call_s3", "delete_object", Bucket=self._bucket, Key=self._prefix + name)
+        self._call_s3("delete_object", Bucket=self._bucket, Key=self._prefix + name)
+
+    def _call_s3(self, method: str, **query: str) -> Any:
+        return self._call("call_s3", method, **self._fs.req_kw, **query)  # Before 2026.9, s3fs leaves out who pays.
 
     def _exclusive_options(self, claim: str) -> dict[str, object]:
         return {"mode": "create", "Metadata": {**self._fs.s3_additional_kwargs.get("Metadata", {}), "write": claim}}

@@ -94,7 +94,9 @@ def failure(fault: Fault, verb: Verb, place: str, cause: str) -> StreamdsError:
 @contextmanager
 def interruptible(interrupt: Callable[[], object]) -> Iterator[None]:
     """Within an attempt: has ``interrupt`` called, from another thread, once the attempt is no longer wanted."""
-    call = _running.call
+    if (call := getattr(_running, "call", None)) is None:
+        yield
+        return
     call._interrupts.append(interrupt)
     try:
         if call._ended:

@@ -8,7 +8,7 @@ import ssl
 import threading
 import urllib.request
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -23,7 +23,7 @@ from streamds.storage.retry import interruptible
 
 _SILENCE_SECONDS = 20.0  # After which a connection counts as broken.
 
-_current = threading.local()  # During an exchange, `sockets` is a list, to which its connection adds its socket.
+_current = threading.local()  # While a request is made, `sockets` is a list, to which its connection adds its socket.
 _making = new_lock()  # Reading the certificates takes tens of milliseconds, so only one thread should.
 _managers = PerProcess(lambda: functools.lru_cache(maxsize=8)(_manager))
 
@@ -42,23 +42,23 @@ def exchange(url: str, headers: Mapping[str, str], certificates: str | None) -> 
         manager = _managers()(parts.scheme, host, certificates or ssl.get_default_verify_paths().cafile)
     headers = urllib3.make_headers(user_agent="streamds", basic_auth=_login(url)) | dict(headers)
     url, response = parts._replace(netloc=host).geturl(), None
-    sockets = _current.sockets = []
+    sockets: list[socket.socket] = []
 
     def interrupt() -> None:
         if sockets and (response is None or response.connection):  # Or the connection is back in its pool.
             with suppress(OSError):
                 socket.socket.shutdown(sockets[0], socket.SHUT_RDWR)
 
-    try:
-        with interruptible(interrupt):
+    with interruptible(interrupt):
+        _current.sockets = sockets
+        try:
             response = manager.urlopen(
                 "GET", url, headers=headers, redirect=False, preload_content=False, decode_content=False
             )
+        finally:
+            del _current.sockets
+        with closing(response):
             yield response
-    finally:
-        if response is not None:
-            response.close()
-        del _current.sockets
 
 
 def _manager(scheme: str, host: str, certificates: str | None) -> urllib3.PoolManager:

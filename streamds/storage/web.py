@@ -91,7 +91,7 @@ class WebBackend(Backend):
         self._seen: cachetools.LRUCache[str, tuple[int, str]] = cachetools.LRUCache(4096)
 
     def get(self, name: str, start: int, stop: int) -> bytes:
-        with self._open(name, {"Range": f"bytes={start}-{stop - 1}"}) as response:
+        with self.open(name, {"Range": f"bytes={start}-{stop - 1}"}) as response:
             size = response.headers.get("Content-Range", f"/{response.length_remaining}").rpartition("/")[2]
             stamp = response.headers.get("ETag") or response.headers.get("Last-Modified", "")
             if size.isdecimal():
@@ -112,20 +112,25 @@ class WebBackend(Backend):
 
     def get_all(self, name: str, limit: int) -> bytes:
         self._refresh(name)
-        with self._open(name, {"Cache-Control": "no-cache"}) as response:
+        with self.open(name, {"Cache-Control": "no-cache"}) as response:
             return self._body(response, limit + 1)
 
     def info(self, name: str) -> Entry:
+        size, _, headers = self.describe(name)
+        modified = email.utils.parsedate_tz(headers.get("Last-Modified", ""))
+        return Entry(name, size, email.utils.mktime_tz(modified) if modified else 0.0)
+
+    def describe(self, name: str) -> tuple[int, bool, Mapping[str, str]]:
+        """A file's size, whether its server sends ranges of it, and its headers."""
         self._refresh(name)
         # Not HEAD, which a URL signed for GET does not allow.
-        with self._open(name, {"Range": "bytes=0-0", "Cache-Control": "no-cache"}, empty_too=True) as response:
-            size = response.headers.get("Content-Range", "").rpartition("/")[2] or response.length_remaining
-            size = size if response.status != 416 else 0
-            if size in (None, "*"):
-                raise Fault(Kind.REJECTED, "the server does not tell its size")
+        with self.open(name, {"Range": "bytes=0-0", "Cache-Control": "no-cache"}, empty_too=True) as response:
+            size = response.headers.get("Content-Range", f"/{response.length_remaining}").rpartition("/")[2]
             self._body(response, 4096)
-            modified = email.utils.parsedate_tz(response.headers.get("Last-Modified", ""))
-            return Entry(name, int(size or 0), email.utils.mktime_tz(modified) if modified else 0.0)
+        if response.status == 416 or size.isdecimal():
+            return 0 if response.status == 416 else int(size), response.status == 206, response.headers
+        with self.open(name, {}) as whole:  # A server that encodes a file as it sends it cannot tell its size.
+            return sum(map(len, iter(lambda: self._body(whole, _PIECE_BYTES), b""))), False, whole.headers
 
     def last_seen(self, name: str) -> tuple[int, str] | None:
         with brief_lock:
@@ -142,7 +147,7 @@ class WebBackend(Backend):
         return b"".join(pieces)
 
     @contextmanager
-    def _open(self, name: str, extra: dict[str, str], empty_too: bool = False) -> Iterator["Response"]:
+    def open(self, name: str, extra: dict[str, str], empty_too: bool = False) -> Iterator["Response"]:
         """A successful response, after any redirects. An empty file has no byte 0, which ``empty_too`` allows."""
         from streamds.storage.transport import exchange  # Importing urllib3 takes tens of milliseconds.
 
@@ -175,9 +180,14 @@ class WebBackend(Backend):
         self._book.forget(self._key(name))
 
 
+def quoted(url: str) -> str:
+    """A URL as a person types it, as it is sent."""
+    return quote(url.partition("#")[0], safe=_URL_CHARACTERS)
+
+
 def website(url: str, headers: Mapping[str, str]) -> Callable[[str], Address]:
     """Addresses in a folder on a web server. The folder's query, a signature perhaps, goes with every file."""
-    folder, mark, query = quote(url.partition("#")[0], safe=_URL_CHARACTERS).partition("?")
+    folder, mark, query = quoted(url).partition("?")
     return lambda name: Address(f"{folder.rstrip('/')}/{quote(name)}{mark}{query}", headers)
 
 
