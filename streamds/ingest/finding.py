@@ -18,9 +18,11 @@ from streamds.errors import StreamdsError
 from streamds.ingest.cards import CARD_FILES, Subset, fixed_folder, read_card
 from streamds.ingest.files import SourceFile, is_local, reading, with_retries
 from streamds.ingest.table_logs import refuse_tables
-from streamds.storage import Retry, filesystem, redact
+from streamds.storage import Retry, redact
+from streamds.storage.filesystems import size_of
 from streamds.storage.hub import HubPath
 from streamds.storage.hub_files import HubFiles
+from streamds.storage.web_files import WebFiles, source_filesystem
 
 # What filesystems call the facts that change along with a file's contents.
 _HASHES = ("ETag", "etag", "generation", "blob_id", "Content-MD5", "Digest")
@@ -115,7 +117,7 @@ def location_of(sources: Sequence[str], options_for: Callable[[str], dict[str, o
     if len(sources) > 1 or not sources[0]:
         return None
     source = sources[0]
-    path = source.partition("://")[2] if HubPath.parse(source) else filesystem(source, options_for(source))[1]
+    path = source.partition("://")[2] if HubPath.parse(source) else source_filesystem(source, options_for(source))[1]
     return redact(path).rstrip("/")
 
 
@@ -147,11 +149,7 @@ def _list(
     """One listing for a source, or one for each path that its braces stand for."""
     if not source:
         raise StreamdsError('The source is an empty path. Name a file or a folder, such as ".".')
-    fs: AbstractFileSystem
-    if HubPath.parse(source):
-        fs, path = HubFiles.at_latest_commit(source, storage_options, retry), source.partition("://")[2]
-    else:
-        fs, path = filesystem(source, storage_options)
+    fs, path = source_filesystem(source, storage_options, retry)
     with reading(source, fs):
         fs.invalidate_cache()
         paths = expand_braces(path)
@@ -163,7 +161,7 @@ def _list(
         with reading(url, fs):
             return _list_path(fs, path, url, subset)
 
-    threads = 32 if fs.async_impl else 1  # Other filesystems are not safe to share.
+    threads = 32 if fs.async_impl or _is_web(fs) else 1  # Other filesystems are not safe to share.
     return list(in_threads(list_one, paths, threads, ahead=len(paths)))
 
 
@@ -221,7 +219,7 @@ def _look_up(fs: AbstractFileSystem, path: str) -> _Info | None:
 
 def _list_folder(fs: AbstractFileSystem, folder: str, url: str, subset: str | None) -> _Listing:
     """The files of a folder or, if it has a card, those of one subset."""
-    base, on_hub = folder.rstrip("/"), isinstance(fs, HubFiles)
+    base, on_hub = folder.rstrip("/"), isinstance(fs, HubFiles) and fs.commit
     # A repository can have a million files, so its card is read first, to learn which folders to list.
     infos = {info["name"]: info for info in fs.ls(folder)} if on_hub else _walk(fs, folder)
 
@@ -273,7 +271,8 @@ def _walk(fs: AbstractFileSystem, folder: str, above: tuple[str, ...] = ()) -> d
 
 
 def _file_info(fs: AbstractFileSystem, path: str, info: _Info) -> _Info:
-    if _is_web(fs):
+    if _is_web(fs) and not isinstance(fs, WebFiles):
+        info = info | {"size": size_of(fs, path, info)}
         return info | {"ranged": _serves_ranges(fs, path, info)}
     if not is_local(fs):
         return info

@@ -1,17 +1,18 @@
 """What Parquet files' footers say, in brief. One process fetches them, and the others of a job hear from it."""
 
-import fcntl
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, suppress
 from functools import lru_cache
+from pathlib import Path
 from typing import NamedTuple
 
 import msgpack
 import pyarrow as pa
 import xxhash
+from filelock import FileLock, Timeout
 
 from streamds.errors import StreamdsError, notice
 from streamds.format.features import features_of
@@ -20,6 +21,7 @@ from streamds.format.schema import plain_schema
 from streamds.format.shards import pack_schema
 from streamds.ingest.file_tasks import fingerprint
 from streamds.sources.fetching import FileSet
+from streamds.storage.backend import partial_name
 from streamds.storage.extents import Extent, ExtentFile
 
 _SUMMARY_VERSION = 1  # Remembered summaries of another version are not used.
@@ -148,40 +150,26 @@ def _once_for_the_job(key: str, make: Callable[[], bytes]) -> bytes:
 
 def _remembered(folder: str, key: str, make: Callable[[], bytes]) -> bytes:
     """From a file that all processes of a machine share. One that is unfinished or damaged fails its hash."""
-    with _locked(os.path.join(folder, key)) as file:
-        if file is None:
-            return make()
-        stored = os.pread(file, os.fstat(file).st_size, 0)
-        if stored[:16] == xxhash.xxh3_128_digest(stored[16:]):
-            return stored[16:]
+    path = Path(folder, key)
+    with ExitStack() as stack:
+        with suppress(OSError):  # Nothing is remembered yet, or nothing can be, as on a read-only disk.
+            lock = FileLock(f"{path}.lock", timeout=0, mode=0o666)
+            _wait(lambda: _take(lock, stack))
+            stored = path.read_bytes()
+            if stored[:16] == xxhash.xxh3_128_digest(stored[16:]):
+                return stored[16:]
         made = make()
         with suppress(OSError):
-            os.ftruncate(file, 0)
-            os.pwrite(file, xxhash.xxh3_128_digest(made) + made, 0)
+            partial = Path(partial_name(str(path)))
+            partial.write_bytes(xxhash.xxh3_128_digest(made) + made)
+            partial.replace(path)
         return made
 
 
-@contextmanager
-def _locked(path: str) -> Iterator[int | None]:
-    """An open file that no other process has locked. None where that cannot be had, as on a read-only disk."""
-    file = None
-
-    def try_lock(file: int) -> bool:
-        with suppress(BlockingIOError, PermissionError):
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        return False
-
-    try:
-        is_locked = False
-        with suppress(OSError):
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            file = opened = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-            is_locked = _wait(lambda: try_lock(opened))
-        yield file if is_locked else None
-    finally:
-        if file is not None:
-            os.close(file)
+def _take(lock: FileLock, stack: ExitStack) -> bool:
+    with suppress(Timeout):
+        return bool(stack.enter_context(lock))
+    return False
 
 
 def _wait(is_ready: Callable[[], bool]) -> bool:

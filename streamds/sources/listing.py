@@ -16,6 +16,7 @@ from streamds.sources.listed import Listing
 from streamds.sources.stored import choose_split
 from streamds.storage import Cache, Retry, Store, redact
 from streamds.storage.cache import as_cache, footers_folder
+from streamds.storage.filesystems import as_stored
 
 _FAMILIES = {"parquet": "Parquet", "jsonl": "JSON Lines", "json": "JSON Lines", "webdataset": "WebDataset tars"}
 
@@ -48,7 +49,7 @@ class ListedData:
         files, root, names = [unit.files[0] for unit in units], data.root, [unit.name for unit in units]
         if root.startswith(("http://", "https://")):  # The store quotes names itself, and adds the query to each.
             root, names = root + "".join(files[0].path.partition("?")[1:]), list(map(unquote, names))
-        store = Store(root, storage_options=self.storage_options, cache=self.cache, retry=self.retry)
+        store = Store(root, storage_options=as_stored(root, self.storage_options), cache=self.cache, retry=self.retry)
         fetched = FileSet(store, files, names, is_pinned=data.commit is not None)
         listing = Listing(url, split, tuple(data.splits), units, fetched, convert, data.commit, self._reopen)
         if units[0].format != "parquet":

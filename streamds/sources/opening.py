@@ -11,7 +11,7 @@ from streamds.errors import StreamdsError
 from streamds.format.versions import NoDataset, require_index
 from streamds.sources.interface import SplitReader
 from streamds.sources.stored import read_split
-from streamds.storage import Cache, Missing, Retry, Store, redact
+from streamds.storage import Cache, Denied, Missing, Retry, Store, redact
 
 _PATTERN = re.compile(r"\*|\{.*(,|\.\.).*\}")
 _FILE_ON_THE_WEB = re.compile(r"https?://[^?]*/[^?/]*\.(parquet|(nd)?jsonl?|tar|tgz)(\.\w+)?(\?.*)?", re.IGNORECASE)
@@ -53,6 +53,10 @@ class Opening:
         try:
             return self._converted(every)
         except NoDataset as error:
+            absent: StreamdsError = error
+        except Denied as error:  # To someone who may not list a bucket, S3 says this of an index that is not there.
+            if "." not in urlsplit(self.url).path.rpartition("/")[2]:
+                raise
             absent = error
         return self._in_place(every, absent)
 
@@ -69,7 +73,7 @@ class Opening:
         index = require_index(store, self.version)
         return [read_split(store, name, index.version) for name in index.entries]
 
-    def _in_place(self, every: bool, absent: NoDataset | None) -> list[SplitReader]:
+    def _in_place(self, every: bool, absent: StreamdsError | None) -> list[SplitReader]:
         """``absent`` says why there is no converted dataset, if one was looked for."""
         # Imported only now, since conversion's modules take long to load.
         from streamds.ingest.finding import NoFiles

@@ -1,16 +1,16 @@
 """A split in a store: block tables on demand, then ranges, hashes and Arrow."""
 
-import contextlib
 import os
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import pyarrow as pa
+from cachetools import LRUCache
 
 from streamds.arguments import whole_number
 from streamds.columns.extensions import ALL_ABSENT
-from streamds.concurrency.forking import cached_property
+from streamds.concurrency.forking import brief_lock, cached_property
 from streamds.errors import StreamdsError, suggest
 from streamds.format import BlockTable
 from streamds.format.arrow_shards import ArrowTable
@@ -84,7 +84,9 @@ class StoredSplit(CountedReader):
         self.shard_rows, self.shard_sizes, self.shard_blocks = own.rows, own.sizes, own.blocks
         self.column_sizes, self.stored_size, self.statistics = own.column_sizes, own.stored_size, own.statistics
         self.num_rows, self.features = own.num_rows, own.features
-        self._tables = _TableCache()
+        self._tables: LRUCache[int, ShardTable] = LRUCache(
+            TABLE_CACHE_SIZE, lambda table: min(table.nbytes, TABLE_CACHE_SIZE)
+        )
         self._fitting: set[bytes] = set()  # Shards' schemas that were found to fit the split's.
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -186,14 +188,19 @@ class StoredSplit(CountedReader):
         """The tables of these shards, in any order. Those that are not at hand are fetched together."""
         lacking = []
         for shard in dict.fromkeys(shards):
-            if (table := self._tables.get(shard)) is None:
+            with brief_lock:
+                table = self._tables.get(shard)
+            if table is None:
                 lacking.append(shard)
             else:
                 yield shard, table
         if lacking:
             pieces = self._store.read_ranges(map(self.index.table_range, lacking))
             for shard in lacking:
-                yield shard, self._tables.keep(shard, self._parse(shard, next_piece(pieces, ShardTable.advice)))
+                table = self._parse(shard, next_piece(pieces, ShardTable.advice))
+                with brief_lock:
+                    self._tables[shard] = table
+                yield shard, table
 
     def _table(self, shard: int, document: dict[str, Any]) -> ShardTable:
         return ArrowTable(self.index.name(shard), document)
@@ -210,31 +217,6 @@ class StoredSplit(CountedReader):
                 fits = all(unify(own.get(field.name, ALL_ABSENT), field.type) == field.type for field in self.schema)
                 require(fits and own[STORED_IDENTITY] == pa.uint64(), "its types do not fit those in the index")
                 self._fitting.add(table.packed_schema)
-        return table
-
-
-class _TableCache:
-    """The tables used last, up to TABLE_CACHE_SIZE.
-
-    It takes no lock, which a fork could leave held. Each step is atomic, and a race costs no more than a request.
-    """
-
-    def __init__(self) -> None:
-        self._kept: OrderedDict[int, ShardTable] = OrderedDict()
-        self._size = 0
-
-    def get(self, shard: int) -> ShardTable | None:
-        with contextlib.suppress(KeyError):
-            self._kept.move_to_end(shard)
-        return self._kept.get(shard)
-
-    def keep(self, shard: int, table: ShardTable) -> ShardTable:
-        if self._kept.setdefault(shard, table) is table:
-            self._size += table.nbytes
-        with contextlib.suppress(KeyError):
-            while self._size > TABLE_CACHE_SIZE:
-                _, oldest = self._kept.popitem(last=False)
-                self._size -= oldest.nbytes
         return table
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from streamds.concurrency.forking import Lock, new_lock
 from streamds.concurrency.threads import PerProcess
 from streamds.storage.faults import Fault, Kind, diagnose
-from streamds.storage.filesystems import filesystem
+from streamds.storage.filesystems import filesystem, size_of
 from streamds.storage.retry import interruptible
 
 Count = Callable[..., None]  # Adds to a store's stats, as in count(requests=1).
@@ -94,7 +94,7 @@ class FsspecBackend(Backend):
         found = self._call("info", self._path(name))
         if found["type"] == "directory":
             raise IsADirectoryError("it is a folder")
-        return entry_of(name, found)
+        return entry_of(name, {**found, "size": size_of(self._fs, self._path(name), found)})
 
     def put(self, name: str, data: bytes | memoryview, claim: str | None) -> None:
         path = self._path(name)

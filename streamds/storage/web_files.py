@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 
 def source_filesystem(
-    url: str, storage_options: Mapping[str, object] | None, retry: Retry | None
+    url: str, storage_options: Mapping[str, object] | None, retry: Retry | None = None
 ) -> tuple[AbstractFileSystem, str]:
     """Like ``filesystem``, for raw files. It gives their bytes as they are stored."""
     options = as_stored(url, storage_options)
@@ -45,6 +45,7 @@ class WebFiles(AbstractFileSystem):
     def __init__(self, retry: Retry | None, headers: Mapping[str, str] | None = None) -> None:
         super().__init__()
         self._retry = retry
+        self._sizes: dict[str, int] = {}
         self._web = WebBackend(lambda url: resolved(Address(quoted(url), headers or {}), _uncounted), _uncounted)
 
     @classmethod
@@ -56,6 +57,7 @@ class WebFiles(AbstractFileSystem):
             size, ranged, headers = self._ask(path, partial(self._web.describe, path))
         except Missing:
             raise FileNotFoundError(path) from None
+        self._sizes[path] = size
         stamps = {name: headers.get(name) for name in ("ETag", "Last-Modified")}
         return {"name": path, "type": "file", "size": size, "ranged": ranged, **stamps}
 
@@ -70,8 +72,10 @@ class WebFiles(AbstractFileSystem):
         request = Request(path, start, end, [Range(path, start, end)])
         return bytes(self._ask(path, lambda: request.cut(self._web.get(path, start, end)), request.size)[0])
 
-    def _open(self, path: str, mode: str = "rb", *, block_size: int, size: int, **_: object) -> io.IOBase:
-        return RangedFile(self, path, mode, block_size, size=size) if block_size else _Stream(self._web, path)
+    def _open(self, path: str, mode: str = "rb", *, block_size: int, **_: object) -> io.IOBase:
+        if not block_size:
+            return _Stream(self._web, path)
+        return RangedFile(self, path, mode, block_size, size=self._sizes.get(path))
 
     def _ask(self, url: str, attempt: Callable[[], T], size: int = 0) -> T:
         context = RetryContext(self._retry, Counter(), partial(scrub, url=url, storage_options=self.storage_options))

@@ -32,9 +32,9 @@ def test_runs_come_in_the_order_asked(tmp_path):
 
 
 def test_reading_is_the_same_in_small_parts_with_a_small_cache(tmp_path, monkeypatch):
-    reader = write(tmp_path, numbered(0, 200), block_rows=3, shard_size=300)
     for name, value in {"TABLE_CACHE_SIZE": 6000, "_PLANNED_SHARDS": 3, "_DECODED_SIZE": 150}.items():
         monkeypatch.setattr(reader_module, name, value)
+    reader = write(tmp_path, numbered(0, 200), block_rows=3, shard_size=300)
     with ThreadPoolExecutor(3) as threads:
         assert list(threads.map(read_rows, [reader] * 3)) == [numbered(0, 200)] * 3
     before = reader.io_stats["requests"]

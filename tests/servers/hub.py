@@ -23,6 +23,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 TOKEN = "hf_madeUpToken"
 _API = re.compile(r"/api/datasets/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)(?:/(.*))?)?")
 _RESOLVE = re.compile(r"/datasets/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
+_BUCKET = re.compile(r"(/api)?/buckets/([^/]+/[^/]+)/(?:tree|resolve)/?(.*)")
 _CACHED = re.compile(r"/api/resolve-cache/datasets/([^/]+/[^/]+)/([^/]+)/(.+)")
 
 
@@ -66,6 +67,10 @@ class Hub:
 
     def answer(self, method, target, headers, body):
         path, query = urlsplit(target).path, dict(parse_qsl(urlsplit(target).query))
+        if bucket := _BUCKET.fullmatch(path):  # Here a bucket is the repository of that name.
+            if bucket[1]:
+                return self._admit("api", path, headers) or self._bucket_tree(bucket[2], unquote(bucket[3]), query)
+            path = f"/datasets/{bucket[2]}/resolve/main/{bucket[3]}"
         match = _RESOLVE.fullmatch(path) or _CACHED.fullmatch(path) or _API.fullmatch(path)
         kind = "resolve" if match and match.re is _RESOLVE else "download" if match and match.re is _CACHED else "api"
         if refusal := self._admit(kind, path, headers):
@@ -139,6 +144,13 @@ class Hub:
         stop = first + self.page_size
         link = {"Link": f'<{self.url}{path}?{urlencode(query | {"cursor": stop})}>; rel="next"'}
         return _json(entries[first:stop], link if stop < len(entries) else {})
+
+    def _bucket_tree(self, name, prefix, query):
+        """A prefix matches any name that begins with it, and a deep listing has no folders."""
+        repo, deep = self.repos[name], query.get("recursive", "").lower() == "true"
+        entries = [e for e in _entries(repo.commits[repo.branches["main"]]) if e["path"].startswith(prefix)]
+        entries = [e for e in entries if (e["type"] == "file" if deep else "/" not in e["path"][len(prefix) + 1 :])]
+        return _json([e | {"xetHash": e["oid"], "mtime": "2026-01-01T00:00:00.000Z"} for e in entries])
 
     def _send(self, method, data, headers, about):
         status, size = 200, len(data)

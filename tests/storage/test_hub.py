@@ -1,5 +1,6 @@
 """Reading from a mock of the Hub: resolves, limits, errors and tokens."""
 
+import json
 import os
 import pickle
 import subprocess
@@ -38,7 +39,8 @@ FILES |= {"large/a b/ü.parquet": parquet_bytes(numbered(30, 33))}
         ("hf://datasets/a/b", ("datasets", "a/b", "main", "")),
         ("hf://datasets/a/b@refs/convert/parquet/en/", ("datasets", "a/b", "refs/convert/parquet", "en")),
         ("hf://a/b@my%2Fbranch/x@y", ("models", "a/b", "my/branch", "x@y")),
-        ("hf://buckets/a/b", None),
+        ("hf://buckets/a/b/c", ("buckets", "a/b", "", "c")),
+        ("hf://datasets/a", None),
     ],
 )
 def test_urls(url, parts):
@@ -159,3 +161,39 @@ def test_the_token_goes_to_the_hub_and_to_no_other_host(hub, tmp_path, monkeypat
     sent = {(f"http://{headers['Host']}", headers["Authorization"]) for _, _, headers in hub.seen}
     assert sent == {(hub.url, f"Bearer {TOKEN}"), (hub.storage_url, None)}
     assert not any(TOKEN.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
+def test_a_token_that_is_renewed_in_mid_run_is_used(hub, tmp_path, monkeypatch):
+    from huggingface_hub import constants
+
+    hub.push("lab/rows", {"shard": CONTENTS}, access="private")
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(login := tmp_path / "token"))
+    store = Store(URL, retry=UNRACED)
+    for token in (TOKEN, "hf_renewed"):
+        monkeypatch.setattr("tests.servers.hub.TOKEN", token)
+        login.write_text(token)
+        hub.expire()
+        assert read(store, [1]) == expected([1])
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "{hub}/datasets/lab/rows/resolve/main/a b/rows.jsonl?download=true",
+        "{hub}/buckets/lab/rows/resolve/a%20b/rows.jsonl",
+        "hf://buckets/lab/rows/a b",
+    ],
+)
+def test_links_and_buckets_are_not_resolved_for_each_range(hub, tmp_path, monkeypatch, url):
+    rows = [{"id": n, "text": "x" * 10_000} for n in range(1400)]
+    hub.push("lab/rows", {"a b/rows.jsonl": "\n".join(map(json.dumps, rows)), "a bc.jsonl": "{}"}, access="private")
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    for attempt in (sds.open, lambda url: sds.convert(url, tmp_path, workers=1)):
+        hub.counts.clear()
+        assert list(attempt(url.format(hub=hub.url))) == rows
+        assert hub.counts["resolve"] <= 3 < hub.counts["download"]
+
+
+def test_a_glob_takes_in_the_folders_of_a_bucket(hub):
+    hub.push("lab/rows", FILES)
+    assert found("hf://buckets/lab/rows/l*/*")[0] == {"train": ["large/a b/ü.parquet"]}

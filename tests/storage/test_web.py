@@ -1,18 +1,23 @@
 """Redirects, TLS, proxies and credentials, against a server in this process that records what it is sent."""
 
 import base64
+import gzip
+import json
 import logging
 import re
+import select
 import shutil
+import socket
 import ssl
 import subprocess
 import threading
 import traceback
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+import streamds as sds
 from streamds.errors import StreamdsError
 from streamds.storage import Denied, Retry, Store, redact
 from streamds.storage.redaction import scrub
@@ -39,8 +44,31 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
         self.close_connection = self.server.hangs_up
 
+    def do_CONNECT(self):
+        self.server.seen.append((self.path, self.headers["Proxy-Authorization"]))
+        self.send_response(200)
+        self.end_headers()
+        self.relay(int(self.path.rpartition(":")[2]))
+
+    def relay(self, port):
+        self.close_connection = True
+        with socket.create_connection(("127.0.0.1", port)) as upstream, suppress(OSError):
+            other = {self.connection: upstream, upstream: self.connection}
+            while data := (ready := select.select(list(other), [], [])[0][0]).recv(1 << 16):
+                other[ready].sendall(data)
+
     def log_message(self, *_):
         pass
+
+
+class SocksHandler(Handler):
+    def handle(self):
+        self.rfile.read(self.rfile.read(2)[1])  # The ways to log in.
+        self.wfile.write(b"\5\0")
+        port = int.from_bytes(self.rfile.read(10)[8:])
+        self.server.seen.append((f"127.0.0.1:{port}", None))
+        self.wfile.write(b"\5\0\0\1" + bytes(6))
+        self.relay(port)
 
 
 class Server(ThreadingHTTPServer):
@@ -51,8 +79,8 @@ class Server(ThreadingHTTPServer):
 
 @pytest.fixture
 def serve():
-    def start(answer=lambda path: None, tls=None, hangs_up=False):
-        server = stack.enter_context(Server(("127.0.0.1", 0), Handler))
+    def start(answer=lambda path: None, tls=None, hangs_up=False, handler=Handler):
+        server = stack.enter_context(Server(("127.0.0.1", 0), handler))
         server.closed = threading.Semaphore(0)
         server.answer, server.hangs_up, server.seen, server.clients = answer, hangs_up, [], set()
         server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
@@ -125,28 +153,118 @@ def test_a_server_that_asks_for_a_pause_gets_it(serve):
     assert len(server.seen) <= 1
 
 
-def test_the_environments_proxy_is_used(serve, monkeypatch):
-    server, proxy = serve(), serve()
-    monkeypatch.setenv("http_proxy", proxy.url)
-    monkeypatch.setenv("no_proxy", "")
-    assert read(Store(server.url, retry=UNRACED), [0]) == expected([0])
-    assert (proxy.seen, server.seen) == ([(f"{server.url}/shard", None)], [])
-
-
-@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
-def test_certificates_are_verified(serve, tmp_path, monkeypatch):
+@pytest.fixture
+def tls(tmp_path):
+    if not shutil.which("openssl"):
+        pytest.skip("openssl is not installed")
     key, certificate = tmp_path / "key", tmp_path / "certificate"
     make = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=tests -addext"
     files = ["-keyout", key, "-out", certificate]
     subprocess.run([*make.split(), "subjectAltName=IP:127.0.0.1", *files], check=True, capture_output=True)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(certificate, key)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    return context
+
+
+def test_certificates_are_verified(serve, tls, tmp_path, monkeypatch):
     server = serve(tls=tls)
     with pytest.raises(StreamdsError, match="certificate verify failed"):
         read(Store(server.url, retry=UNRACED), [0])
-    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "certificate"))
     read_one_by_one(Store(server.url, retry=UNRACED))
     assert len(server.clients) == 1
+
+
+@pytest.fixture
+def set_proxy(monkeypatch):
+    for name in ("http_proxy", "https_proxy", "all_proxy", "no_proxy"):
+        monkeypatch.delenv(name, raising=False)
+        monkeypatch.delenv(name.upper(), raising=False)
+    return monkeypatch.setenv
+
+
+@pytest.mark.parametrize("variable", ["http_proxy", "ALL_PROXY"])
+def test_the_environments_proxy_is_used(serve, set_proxy, variable):
+    server, exempt, proxy = serve(), serve(), serve(lambda path: (200, {}, b'{"id": 1}') if "jsonl" in path else None)
+    set_proxy(variable, proxy.url)
+    set_proxy("no_proxy", exempt.url.removeprefix("http://"))
+    assert read(Store(server.url, retry=UNRACED), [0]) == read(Store(exempt.url, retry=UNRACED), [0]) == expected([0])
+    assert proxy.seen == [(f"{server.url}/shard", None)]
+    assert list(sds.open(f"{server.url}/rows.jsonl")) == [{"id": 1}]
+    assert not server.seen
+
+
+@pytest.mark.parametrize("scheme", ["http", "https", "socks5"])
+def test_tls_passes_through_any_kind_of_proxy(serve, set_proxy, tls, tmp_path, monkeypatch, scheme):
+    server = serve(tls=tls)
+    proxy = serve(tls=tls if scheme == "https" else None, handler=SocksHandler if scheme == "socks5" else Handler)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "certificate"))
+    set_proxy("ALL_PROXY", f"{scheme}://me:p%40ss@127.0.0.1:{proxy.server_port}")
+    read_one_by_one(Store(server.url, retry=UNRACED))
+    login = None if scheme == "socks5" else f"Basic {base64.b64encode(b'me:p@ss').decode()}"
+    assert proxy.seen == [(server.url.removeprefix("https://"), login)]
+
+
+ROWS = [{"id": number} for number in range(20_000)]
+LINES = "".join(json.dumps(row) + "\n" for row in ROWS).encode()
+
+
+class EncodingHandler(Handler):
+    """Serves a file that was stored with Content-Encoding: gzip, also as Google's JSON interface does."""
+
+    stored = gzip.compress(LINES)
+
+    def do_GET(self):
+        name = re.search(r"rows\.jsonl(\.gz)?(\?|$)", self.path)
+        status, headers, body = 200, {"Content-Encoding": "gzip", "Content-Length": len(self.stored)}, self.stored
+        if self.path.startswith("/storage/v1") and "alt=media" not in self.path:
+            about = {"name": name and name[0].rstrip("?"), "size": len(body), "contentEncoding": "gzip"}
+            is_listing = "/o?" in self.path
+            status, body = 200 if name or is_listing else 404, json.dumps({} if is_listing else about).encode()
+            headers = {"Content-Type": "application/json", "Content-Length": len(body)}
+        elif not name:
+            status, headers, body = 404, {"Content-Length": 0}, b""
+        elif "decoded" in self.path:  # With no size, and no regard for a range.
+            headers, body, self.close_connection = {"Connection": "close"}, LINES, True
+        elif asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
+            status, body = 206, body[int(asked[1]) : int(asked[2]) + 1]
+            span = f"bytes {asked[1]}-{int(asked[1]) + len(body) - 1}/{len(self.stored)}"
+            headers |= {"Content-Range": span, "Content-Length": len(body)}
+        self.send_response(status)
+        for header in headers.items():
+            self.send_header(*header)
+        self.end_headers()
+        with suppress(ConnectionError):
+            self.wfile.write(body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+
+@pytest.mark.parametrize(
+    ("url", "options"),
+    [
+        ("{}/rows.jsonl", {}),
+        ("{}/rows.jsonl.gz", {}),
+        ("{}/decoded/rows.jsonl", {}),
+        ("{}/rows.jsonl", {"client_kwargs": {}}),
+        ("gs://lab/rows.jsonl", {"token": "anon"}),
+    ],
+)
+def test_a_file_with_a_content_encoding_is_read_whole(serve, tmp_path, url, options):
+    server = serve(handler=EncodingHandler)
+    if url.startswith("gs"):
+        pytest.importorskip("gcsfs")
+        options = options | {"endpoint_url": server.url}
+    assert list(sds.open(url.format(server.url), storage_options=options)) == ROWS
+    assert list(sds.convert(url.format(server.url), tmp_path, storage_options=options)) == ROWS
+
+
+def test_a_named_file_opens_for_someone_who_may_not_list_its_bucket(s3):
+    Store(s3.home, storage_options=s3.home_options).write("rows.jsonl", LINES)
+    s3.proxy.set(rules=[Rule("403", r"^(?!(GET|HEAD) \S*/rows\.jsonl[? ])", times=None)])
+    assert list(sds.open(f"{s3.url}/rows.jsonl", storage_options=s3.options, retry=UNRACED)) == ROWS
+    with pytest.raises(Denied, match=r"streamds\.json"):
+        sds.open(f"{s3.url}/converted", storage_options=s3.options, retry=UNRACED)
 
 
 def test_a_bucket_in_another_region(serve, running_s3):
