@@ -1,4 +1,5 @@
 import gzip
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -123,3 +124,11 @@ def test_memory_files_and_threads_level_off(raw, dest):
     early, late = samples
     assert late[0] - early[0] < 10 << 20  # Of 36 MB that passed, beside a buffer that is 4 MiB at most.
     assert late[1] <= early[1] + 2 and late[2] <= early[2]
+
+
+def test_a_worker_of_a_data_loader_can_convert_on_workers_of_its_own(raw, dest):
+    source = jsonl(raw / "a.jsonl", numbered(0, 100))
+    daemon = multiprocessing.get_context("fork").Process(target=partial(run, source, dest, workers=2), daemon=True)
+    daemon.start()
+    daemon.join(120)
+    assert daemon.exitcode == 0 and ids_of(dest) == list(range(100))
