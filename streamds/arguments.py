@@ -20,6 +20,12 @@ def whole_number(name: str, value: object, minimum: int | None = 0) -> int:
     return int(value)
 
 
+def share(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise StreamdsError(f"{name} must be a number from 0 to 1, not {value!r}.")
+    return float(value)
+
+
 def one_of(name: str, value: object, choices: Sequence[Choice]) -> Choice:
     if value not in choices:
         raise StreamdsError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
@@ -51,9 +57,24 @@ def is_name(name: object) -> bool:
     return isinstance(name, str) and "\0" not in name and name.encode(errors="replace").decode() == name
 
 
+def _listed(value: object) -> list[object]:
+    """A set is sorted, since its own order differs from one process to the next."""
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def listed_names(argument: str, value: object) -> tuple[str, ...]:
+    """One name or several, with repeats left out."""
+    names = _listed(value)
+    if not all(map(is_name, names)):
+        raise StreamdsError(f"{argument} must be a column's name or a list of them, not {value!r}.")
+    return tuple(dict.fromkeys(map(str, names)))
+
+
 def distinct_names(argument: str, value: object) -> list[str]:
     """One name or several, where a repeat is a mistake."""
-    names = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    names = _listed(value)
     if not all(map(is_name, names)) or len(set(names)) < len(names):
         raise StreamdsError(f"{argument} must hold names, each of them once, not {value!r}.")
     return list(map(str, names))

@@ -14,11 +14,10 @@ from streamds.arguments import one_of
 from streamds.columns.expression_text import parse_expression
 from streamds.errors import StreamdsError, suggest
 from streamds.mixing import mix
-from streamds.storage import filesystem, redact
+from streamds.storage import redact
 from streamds.stream import Stream
-from streamds.text.templates.files import parse_file, read_template, read_templates
+from streamds.text.templates.files import SUFFIXES, parse_file, read_template, read_templates, read_text, suffix_of
 
-SUFFIXES = (".toml", ".yaml", ".yml", ".json")
 _SOURCE_KEYS = ("dataset", "split", "subset", "columns", "version")
 _OPENING = ("storage_options", "cache", "retry", "allow_outside")
 _VERBS = (
@@ -65,10 +64,6 @@ def read_recipe(path: str | os.PathLike[str], *, split: str | None = None, **ope
     return RecipeFile(os.fspath(path), split, opening).stream()
 
 
-def suffix_of(path: str) -> str:
-    return os.path.splitext(path.partition("?")[0] if "://" in path else path)[1].lower()
-
-
 class _RecipeError(StreamdsError):
     """It names the file and the key already."""
 
@@ -88,12 +83,7 @@ class RecipeFile:
         where, suffix = redact(self._path), suffix_of(self._path)
         if suffix not in SUFFIXES:
             raise StreamdsError(f"A recipe file is a .toml, .yaml or .json file, which {where} is not.")
-        files, name = filesystem(self._path, self._opening.get("storage_options"))
-        try:
-            text = files.cat_file(name).decode("utf-8-sig")
-        except Exception as error:  # Each filesystem has errors of its own, and their texts may quote credentials.
-            reason = "there is no such file" if isinstance(error, FileNotFoundError) else type(error).__name__
-            raise StreamdsError(f"Cannot read the recipe file {where}: {reason}.") from None
+        text = read_text(self._path, self._opening.get("storage_options"), "recipe")
         try:
             content = parse_file(text, suffix, where)
             if suffix != ".toml":

@@ -31,24 +31,20 @@ def _reading_options(command: shared.Command) -> shared.Command:
             flag = flag if field.default is False else f"{flag}/--no-{flag}"
             settings["is_flag"] = True
         elif "choices" in field.metadata:
-            settings["type"] = click.Choice(field.metadata["choices"])
-            if len(field.metadata["choices"]) > 3:
-                settings |= {
-                    "metavar": "NAME",
-                    "help": f"{settings['help'][:-1]}: {', '.join(field.metadata['choices'])}.",
-                }
+            settings["type"] = click.Choice(choices := field.metadata["choices"])
+            if len(choices) > 3:
+                settings |= {"metavar": "NAME", "help": f"{settings['help'][:-1]}: {', '.join(choices)}."}
         elif "str" not in kind:
             settings |= {"type": int, "metavar": "N"}
-        command = click.option(f"--{flag}", default=field.default, show_default=bool(field.default), **settings)(
-            command
-        )
+        option = click.option(f"--{flag}", default=field.default, show_default=bool(field.default), **settings)
+        command = option(command)
     return command
 
 
 @click.command()
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 @click.argument("dest")
-@click.option("--split", metavar="NAME", help="The split for all rows. [default: by the files' names, or train]")
+@shared.new_split
 @shared.subset
 @click.option(
     "--mode", type=click.Choice(MODES), default="create", metavar="MODE", help=f"{', '.join(MODES)}. [default: create]"

@@ -25,7 +25,7 @@ _UNSAFE_IN_JSON = re.compile(r"[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 @click.option("-n", "--rows", type=click.IntRange(0), default=5, metavar="N", help="How many rows. [default: 5]")
 @click.option("--skip", type=click.IntRange(0), default=0, metavar="N", help="Start at this row.")
 @shared.columns
-@click.option("--full", is_flag=True, help="Do not shorten long values.")
+@shared.full
 @shared.as_json
 def head(
     url: str,

@@ -11,7 +11,7 @@ from streamds.storage import Store
 @click.command()
 @click.argument("source")
 @click.argument("dest", required=False)
-@click.option("--split", metavar="NAME", help="The split for all rows. [default: by the files' names, or train]")
+@shared.new_split
 @shared.subset
 @shared.storage_options
 @shared.progress

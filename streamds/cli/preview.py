@@ -4,14 +4,14 @@ from typing import Any
 
 import click
 
-from streamds.cli import subject
+from streamds.cli import shared, subject
 
 
 @click.command()
 @subject.options
 @click.option("-n", "--rows", type=click.IntRange(0), default=3, metavar="N", help="How many rows. [default: 3]")
 @click.option("--epoch", type=click.IntRange(0), default=0, metavar="N", help="Use this epoch's shuffle and prompts.")
-@click.option("--full", is_flag=True, help="Do not shorten long values.")
+@shared.full
 def preview(html: str | None, rows: int, epoch: int, full: bool, **given: Any) -> None:
     """Show rows as a model gets them: prompts and tokens.
 

@@ -15,10 +15,11 @@ from streamds.display.terminal import safe
 from streamds.errors import StreamdsError
 from streamds.ingest.files import replacing
 from streamds.inspection.page import Page
-from streamds.recipe_files import SUFFIXES, RecipeFile, suffix_of
+from streamds.recipe_files import RecipeFile
 from streamds.stages.styles import STYLES
 from streamds.storage import redact
 from streamds.stream import Stream
+from streamds.text.templates.files import SUFFIXES, suffix_of
 
 _TEXT = (pa.string(), pa.large_string())
 _JUDGED_ROWS = 1000  # Of JSON Lines or tars, whose columns only the rows show.

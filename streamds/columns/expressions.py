@@ -109,7 +109,9 @@ class Condition:
                 return
             if key == "call":
                 # Any other function may turn a failed test into a pass, as ``(x > 3) == False`` does.
-                terms = self._spell(tokens, is_joined and value in _JOINS, is_joined and value in _JOINS | _COMPARISONS)
+                terms = self._spell(
+                    tokens, is_joined and value in _JOINS, is_joined and value in (_JOINS | _COMPARISONS)
+                )
                 yield f"{value}({', '.join(terms)})"
             elif key in ("literal", "options"):
                 constant = self._constants[int(value)][0].as_py()

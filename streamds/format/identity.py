@@ -31,19 +31,19 @@ def identities_at(keys: np.ndarray | np.uint64, positions: np.ndarray) -> np.nda
     """MurmurHash3's finalizer of key plus position. It is a bijection, so no two rows of an origin collide."""
     mixed = positions.astype(np.uint64) + keys
     for factor in _FACTORS:
-        mixed = (mixed ^ mixed >> np.uint64(33)) * np.uint64(factor)
-    return mixed ^ mixed >> np.uint64(33)
+        mixed = (mixed ^ (mixed >> np.uint64(33))) * np.uint64(factor)
+    return mixed ^ (mixed >> np.uint64(33))
 
 
 def find_origin(identity: int, files: Iterable[str]) -> tuple[str, int] | None:
     """The file and the position in it that give an identity, if it is of one of these files."""
     for factor in reversed(_FACTORS):
-        identity = (identity ^ identity >> 33) * pow(factor, -1, 1 << 64) % (1 << 64)
-    key_and_position = identity ^ identity >> 33
+        identity = (identity ^ (identity >> 33)) * pow(factor, -1, 1 << 64) % (1 << 64)
+    key_and_position = identity ^ (identity >> 33)
     position, file = min(
         (((key_and_position - origin_key(file)) % (1 << 64), file) for file in files), default=(-1, "")
     )
-    return (file, position) if 0 <= position < 1 << 36 else None  # Another file's key is never that near.
+    return (file, position) if 0 <= position < (1 << 36) else None  # Another file's key is never that near.
 
 
 def join_segments(segments: Iterable[Segment]) -> list[Segment]:

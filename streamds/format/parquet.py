@@ -96,7 +96,7 @@ class ParquetFile:
         """The rows of each row group, and its uncompressed bytes."""
         groups = list(map(self.metadata.row_group, range(self.metadata.num_row_groups)))
         rows, sizes = [group.num_rows for group in groups], [group.total_byte_size for group in groups]
-        if min(rows + sizes, default=0) < 0 or max(rows + sizes, default=0) > 1 << 40:
+        if min(rows + sizes, default=0) < 0 or max(rows + sizes, default=0) > (1 << 40):
             raise ValueError("a row group is of an impossible size")
         return rows, sizes
 

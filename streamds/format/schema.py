@@ -326,7 +326,7 @@ def _parse(description: list[Any], depth: int) -> pa.DataType:
             return pa.list_(_parse(item, depth + 1))
         case ["fixed_list", item, int(size)] if size >= 0:
             return pa.list_(_parse(item, depth + 1), size)
-        case ["fixed_binary", int(size)] if 0 <= size < 1 << 28:
+        case ["fixed_binary", int(size)] if 0 <= size < (1 << 28):
             return pa.binary(size)
         case ["decimal128" | "decimal256", _, int(scale)] if abs(scale) > 76:
             pass

@@ -117,7 +117,7 @@ class ColumnChanges:
     def classes_in(self, rows: Rows, own: Labels) -> dict[str, set[str]]:
         """The values of each label column whose names are to be found."""
         columns, found = self.renamed(rows.columns), {}
-        for name in self.labels.keys() & columns.keys() - self.renamed(own).keys():
+        for name in self.labels.keys() & (columns.keys() - self.renamed(own).keys()):
             if not self.labels[name]:
                 column = _label_column(columns[name])
                 while type(column) is pa.ListArray:

@@ -101,7 +101,7 @@ class TrainerMixin(_Host):
             return values
         # On another number of ranks an epoch has another number of steps, so count on from the checkpoint's.
         epochs, per_epoch, *unchanged, max_steps = values
-        step = json.loads(Path(self._checkpoint, "trainer_state.json").read_text())["global_step"]
+        step = trainer_state(self._checkpoint)["global_step"]
         as_if = loader.epoch * per_epoch + self._updates_taken(loader)
         if args.max_steps > 0:
             epochs = math.ceil((max_steps - step + as_if) / per_epoch)
@@ -278,6 +278,10 @@ class Trainer(TrainerMixin, transformers.Trainer):
 
 class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
     """The same for ``transformers.Seq2SeqTrainer``: ``Seq2SeqTrainer(model, args, train_dataset=stream)``."""
+
+
+def trainer_state(checkpoint: str) -> Mapping[str, Any]:
+    return json.loads(Path(checkpoint, "trainer_state.json").read_text())
 
 
 def _saved_state(checkpoint: str) -> Mapping[str, Any]:

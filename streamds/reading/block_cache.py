@@ -91,7 +91,7 @@ class BlockCache:
             mine, starts = shards == shard, offsets_of(table.rows)
             numbers[mine] = np.searchsorted(starts, offsets[mine], "right") - 1
             offsets[mine] -= starts[numbers[mine]]
-        codes, owners = np.unique(shards << 32 | numbers, return_inverse=True)
+        codes, owners = np.unique((shards << 32) | numbers, return_inverse=True)
         keys = [divmod(code, 1 << 32) for code in codes.tolist()]
         if len(keys) <= _BLOCKS_AT_ONCE:
             return self._picked(keys, owners, offsets)

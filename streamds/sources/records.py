@@ -133,7 +133,7 @@ class RecordSplit(ListedSplit, SequentialReader):
         part, record = divmod(row, 1 << RECORD_BITS)
         _, section = self._place(part)
         if section * self._section <= _MOST_COUNTED:
-            row = (part - section << RECORD_BITS) + self._before(part)[0] + record
+            row = ((part - section) << RECORD_BITS) + self._before(part)[0] + record
         assert self.file_map is not None
         return self.file_map.locate(row)
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from numbers import Real
 
 import numpy as np
 
-from streamds.arguments import whole_number
+from streamds.arguments import share, whole_number
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.format import IDENTITY
@@ -34,9 +33,7 @@ class Holdout(RowStage):
     @classmethod
     def sides(cls, before: Traits, fraction: float, seed: int) -> tuple["Holdout", "Holdout"]:
         """The stage for the rest, and that for the rows held out."""
-        if isinstance(fraction, bool) or not isinstance(fraction, Real) or not 0 <= float(fraction) <= 1:
-            raise StreamdsError(f"holdout takes the fraction to hold out, from 0 to 1, not {fraction!r}.")
-        rest = cls(float(fraction), whole_number("seed", seed, None), False, before.holdouts)
+        rest = cls(share("fraction", fraction), whole_number("seed", seed, None), False, before.holdouts)
         return rest, replace(rest, held=True)
 
     def arguments(self) -> Mapping[str, object]:

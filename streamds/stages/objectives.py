@@ -1,13 +1,12 @@
 """Objectives that hide tokens at random, anew in each epoch: masked language modelling and span corruption."""
 
-import numbers
 from dataclasses import replace
 from itertools import count, takewhile
 
 import numpy as np
 import pyarrow as pa
 
-from streamds.arguments import whole_number
+from streamds.arguments import share, whole_number
 from streamds.columns.ragged import Ragged, offsets_of, ranges
 from streamds.columns.span import Span
 from streamds.concurrency.forking import cached_property
@@ -15,10 +14,7 @@ from streamds.errors import StreamdsError
 from streamds.hashing import below, scramble, uniform
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import RowStage, Wanted
-from streamds.recipe.style import (
-    INPUT_IDS,
-    LABELS,
-)
+from streamds.recipe.style import INPUT_IDS, LABELS
 from streamds.recipe.traits import IGNORED_LABEL, Tokens, Traits
 from streamds.stages.ids import read_ids
 from streamds.stages.provenance import token_counts
@@ -26,12 +22,6 @@ from streamds.stages.styles.plain import PLAIN
 from streamds.stages.styles.seq2seq import SEQ2SEQ
 from streamds.stages.tokenize.sequences import Part, Sequences, ids_around
 from streamds.stages.tokenize.stage import decoder_start
-
-
-def _share(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
-        raise StreamdsError(f"{name} must be a number from 0 to 1, not {value!r}.")
-    return float(value)
 
 
 class _Objective(RowStage):
@@ -47,11 +37,11 @@ class _Objective(RowStage):
             )
         self.tokens: Tokens = before.tokens
         self.tokenizer = before.tokens.tokenizer
-        self.rate, self.seed = _share("rate", rate), whole_number("seed", seed, None)
+        self.rate, self.seed = share("rate", rate), whole_number("seed", seed, None)
         self.draw, self.packed = before.draws, before.packed
 
     def needs(self, wanted: Wanted) -> Wanted:
-        return None if wanted is None else wanted - {LABELS} | {INPUT_IDS}
+        return None if wanted is None else (wanted - {LABELS}) | {INPUT_IDS}
 
     def _read(self, span: Span) -> tuple[Ragged, np.ndarray, np.ndarray]:
         """The ids, how many in each row are not padding, and each row's random key."""
@@ -68,7 +58,7 @@ class MaskTokens(_Objective):
 
     def __init__(self, before: Traits, rate: float, mask: float, random: float, seed: int) -> None:
         super().__init__(before, rate, seed)
-        self.mask, self.random = _share("mask", mask), _share("random", random)
+        self.mask, self.random = share("mask", mask), share("random", random)
         if self.mask + self.random > 1 + 1e-9:
             raise StreamdsError(f"mask and random are shares of the chosen tokens, but {mask} + {random} is over 1.")
         if self.mask and self.tokenizer.mask_id is None:
@@ -93,7 +83,7 @@ class MaskTokens(_Objective):
         ids, lengths, keys = self._read(span)
         hashes = _hash_positions(keys, ids.lengths)
         # This is ``uniform(hashes) < rate``, without making a float for each token.
-        chosen = np.flatnonzero(hashes >> np.uint64(11) < np.uint64(self.rate * 2**53))
+        chosen = np.flatnonzero((hashes >> np.uint64(11)) < np.uint64(self.rate * 2**53))
         rows = np.searchsorted(ids.offsets, chosen, side="right") - 1
         is_real = chosen - ids.offsets[rows] < lengths[rows]
         is_ordinary = is_real & ~np.isin(ids.values[chosen], list(self.tokenizer.special_ids))
@@ -205,7 +195,7 @@ def _choose(keys: np.ndarray, sizes: np.ndarray, counts: np.ndarray) -> np.ndarr
     # One sort shuffles every row: each number rides in the low bits of its hash, below the row's own number.
     low = np.uint64(2) ** np.frexp(sizes)[1].astype(np.uint64) - np.uint64(1)
     rows = np.arange(len(sizes), dtype=np.uint64) << np.uint64(40)
-    tickets = _hash_positions(keys, sizes) >> np.uint64(24) & ~np.repeat(low, sizes)
+    tickets = (_hash_positions(keys, sizes) >> np.uint64(24)) & ~np.repeat(low, sizes)
     tickets |= ranges(rows.astype(np.int64), sizes).astype(np.uint64)
     drawn = np.sort(tickets)[ranges(offsets_of(sizes)[:-1], counts)]
     return (np.sort(drawn & np.repeat(rows | low, counts)) & np.repeat(low, counts)).astype(np.int64)

@@ -167,7 +167,7 @@ class _Ledger:
     def __init__(self, file: int, files: _CacheFiles) -> None:
         self._file = file
         stored = os.pread(file, 8 * _SUBFOLDERS, 0)
-        if len(stored) == 8 * _SUBFOLDERS and max(array("Q", stored)) < 1 << 56:
+        if len(stored) == 8 * _SUBFOLDERS and max(array("Q", stored)) < (1 << 56):
             self.sizes = array("Q", stored)
         else:
             self.sizes = array(

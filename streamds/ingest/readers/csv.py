@@ -76,7 +76,7 @@ class CsvRows(TextReader):
         stated = re.match(rb'"?sep=([^"\r\n])"?[,;\t]*\r?\n', head)  # Excel's way to say it.
         if stated:
             head, findings["skip"] = head[stated.end() :], findings["skip"] + 1
-        if len(head) > 1 << 17:  # Its last line may be cut short.
+        if len(head) > (1 << 17):  # Its last line may be cut short.
             head = head[: head.rfind(b"\n") + 1 or None]
         delimiter = options.delimiter or (stated[1].decode("latin-1") if stated else None)
         delimiter = delimiter or csv_head.find_delimiter(head, expected, quoting)

@@ -94,7 +94,7 @@ class Examples(Reader):
 def _checksum(data: bytes) -> bytes:
     """CRC-32C, rotated and offset as the format prescribes."""
     crc = google_crc32c.value(data)
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+    return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 @cache

@@ -1,11 +1,9 @@
 """What TRL's five trainers need alike to take a stream: being built around one, and counting its steps."""
 
 import copy
-import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
-from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, cast
 
 import torch
@@ -14,7 +12,7 @@ from transformers import ProcessorMixin, TrainingArguments
 
 from streamds.arguments import one_of, whole_number
 from streamds.errors import StreamdsError, notice
-from streamds.integrations.transformers import TrainerMixin
+from streamds.integrations.transformers import TrainerMixin, trainer_state
 from streamds.integrations.trl.hooks import StandIn, moved, point_out_untested_release, require_hooks
 from streamds.integrations.trl.stages import TRAINER, KeepColumns, require_absent
 from streamds.loader import Loader, is_batched, progress_of
@@ -25,7 +23,7 @@ from streamds.stages.tokenize.chat import ChatEncoder
 from streamds.stages.tokenize.completion_encoder import CompletionEncoder
 from streamds.stages.tokenize.options import chat_encoder
 from streamds.stages.tokenize.sequences import ids_around
-from streamds.stream import Stream, recipe_of, unshuffled, with_stage
+from streamds.stream import Stream, is_shuffled, recipe_of, unshuffled, with_stage
 from streamds.text import load_tokenizer
 from streamds.text.chat.template import TrainOn
 
@@ -105,7 +103,7 @@ class StreamTrainer(TrainerMixin):
         rows = stream if getattr(self, "_is_vision_dataset", False) else self._prepared(stream, training)
         if training:
             self._train_rows = rows
-            if args.train_sampling_strategy == "random" and not _shuffles_in(stream):
+            if args.train_sampling_strategy == "random" and not is_shuffled(stream):
                 notice("train_dataset is read in its own order, unlike a dataset of TRL's. To mix it, call shuffle().")
         if args.remove_unused_columns:
             self._set_signature_columns_if_needed()
@@ -142,7 +140,7 @@ class StreamTrainer(TrainerMixin):
 
     def _regrouped(self, stream: Stream, stage: GroupStage) -> Stream:
         """TRL's groups come out sorted, so a stream that was shuffled is shuffled again after one."""
-        shuffles = _shuffles_in(stream)
+        shuffles = [each for each in stages_of(recipe_of(stream).node) if isinstance(each, ShuffleStage)]
         stream = with_stage(stream, stage)
         return stream.shuffle(2 * stage.group_rows, shuffles[-1].seed) if shuffles else stream
 
@@ -205,7 +203,7 @@ class StreamTrainer(TrainerMixin):
             raise StreamdsError("train_dataset has too few rows for one step, once those that do not fit are left out.")
         began = 0
         if self._checkpoint:  # With updates of another size, the steps so far stand for another share of the data.
-            saved = json.loads(Path(self._checkpoint, "trainer_state.json").read_text())
+            saved = trainer_state(self._checkpoint)
             began = saved["global_step"] - math.floor(round(saved["epoch"] * updates, 3))
         self._counted, args = (updates, began), copy.copy(args)
         args.max_steps = began + math.ceil(args.num_train_epochs * updates)
@@ -251,10 +249,6 @@ class StreamTrainer(TrainerMixin):
                 self.control.should_training_stop = True
                 self.control.should_save |= self.args.save_strategy == "steps"
         super()._maybe_log_save_evaluate(*arguments, **options)
-
-
-def _shuffles_in(stream: Stream) -> list[ShuffleStage]:
-    return [stage for stage in stages_of(recipe_of(stream).node) if isinstance(stage, ShuffleStage)]
 
 
 def _draw_as_a_dataloader_does() -> None:

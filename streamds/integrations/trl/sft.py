@@ -42,7 +42,7 @@ class SFTTrainer(StreamTrainer, trl.SFTTrainer):
         names = ("prompt",) if "prompt" in row and "completion" in row else _CHATS
         if not any(isinstance(row.get(name), list) for name in names):
             return row
-        judged = row.keys() & {"prompt", "completion", "chosen", "rejected"} | {"messages"}
+        judged = (row.keys() & {"prompt", "completion", "chosen", "rejected"}) | {"messages"}
         return {**row, **{name: [{"role": "user", "content": ""}] for name in judged}}
 
     def _batched(self, stream: Stream, batch_size: int, training: bool) -> Stream:

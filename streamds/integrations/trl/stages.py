@@ -126,7 +126,7 @@ class _Prepare(RowStage):
         return replace(before.adding(self.outputs), tokens=None)
 
     def needs(self, wanted: Wanted) -> Wanted:
-        return None if wanted is None else wanted - set(self.outputs) | self.source.columns
+        return None if wanted is None else (wanted - set(self.outputs)) | self.source.columns
 
     def _output(self, span: Span, parts: list[Part], is_dropped: np.ndarray, wanted: Wanted) -> Span:
         """``parts`` has a run of ids for each row, for each of the outputs."""

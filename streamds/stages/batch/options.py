@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from streamds.arguments import one_of, whole_number
+from streamds.arguments import listed_names, one_of, whole_number
 from streamds.errors import StreamdsError
 from streamds.recipe.style import INPUT_IDS
 from streamds.recipe.traits import Traits
@@ -57,7 +57,7 @@ def batch_stage(
         one_of("too_long", too_long, ("error", "truncate")),
         traits.pad_values,
     )
-    kept, table = None if keep is None else _names("keep", keep), _names("table", table)
+    kept, table = None if keep is None else listed_names("keep", keep), listed_names("table", table)
     if collate is not None:
         require_function("collate", collate)
         if padding != Padding() or table:
@@ -65,7 +65,7 @@ def batch_stage(
                 "With collate, padding is up to your function. Leave out pad_values, length, multiple_of, side, "
                 "too_long, dtypes, table and lines."
             )
-    dropped, distinct = _names("drop", drop or ()), _names("distinct", distinct or ())
+    dropped, distinct = listed_names("drop", drop or ()), listed_names("distinct", distinct or ())
     for name in dropped:
         if name in (*(kept or ()), *table):
             raise StreamdsError(f"batch was told both to hold {name!r} and to drop it. Leave out one of the two.")
@@ -125,13 +125,6 @@ def _positive(name: str, value: object) -> int:
 
 def _optional(name: str, value: object) -> int | None:
     return None if value is None else _positive(name, value)
-
-
-def _names(name: str, value: str | Iterable[str]) -> tuple[str, ...]:
-    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
-    if not all(isinstance(each, str) for each in names):
-        raise StreamdsError(f"{name} must be a column's name or a list of them, not {value!r}.")
-    return tuple(sorted(names) if isinstance(value, set | frozenset) else dict.fromkeys(names))
 
 
 def _by_name(

@@ -14,10 +14,7 @@ from streamds.columns.span import Span
 from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
-from streamds.recipe.style import (
-    LABELS,
-    Side,
-)
+from streamds.recipe.style import LABELS, Side
 from streamds.recipe.traits import IGNORED_LABEL
 from streamds.stages.ids import list_lengths
 

@@ -15,10 +15,7 @@ from streamds.columns import arrays as cols
 from streamds.columns.arrays import Column
 from streamds.columns.span import Span
 from streamds.recipe.counters import Counters
-from streamds.recipe.style import (
-    INPUT_IDS,
-    LABELS,
-)
+from streamds.recipe.style import INPUT_IDS, LABELS
 from streamds.stages.batch.model_inputs import TokenShape, no_pad_id
 from streamds.stages.batch.padding import Grid, Nested, Padding
 

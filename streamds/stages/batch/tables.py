@@ -14,10 +14,7 @@ from streamds.columns.paths import Found, follow, shown, split
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
-from streamds.recipe.style import (
-    INPUT_IDS,
-    LABELS,
-)
+from streamds.recipe.style import INPUT_IDS, LABELS
 from streamds.recipe.traits import IGNORED_LABEL, Cells, Tokens
 from streamds.stages.batch.model_inputs import Made, no_pad_id
 from streamds.stages.batch.padding import Grid, Nested, Padding

@@ -4,14 +4,10 @@ from collections.abc import Iterable, Mapping
 from math import ceil
 from typing import get_args
 
-from streamds.arguments import column_names, one_of, whole_number
+from streamds.arguments import listed_names, one_of, whole_number
 from streamds.errors import StreamdsError, notice
 from streamds.recipe.stage import Stage
-from streamds.recipe.style import (
-    INPUT_IDS,
-    LABELS,
-    START_POSITIONS,
-)
+from streamds.recipe.style import INPUT_IDS, LABELS, START_POSITIONS
 from streamds.recipe.traits import IGNORED_LABEL, Tokens, Traits
 from streamds.stages.ids import may_gain
 from streamds.stages.pack.stage import PACKED, BestFit, JoinAndCut, TooLong, would_discard
@@ -103,7 +99,7 @@ def _require_packable(traits: Traits) -> None:
 
 def _kept(traits: Traits, keep: str | Iterable[str]) -> dict[str, int]:
     """The columns to pack along, each with what pads it."""
-    names = column_names("keep", sorted(keep) if isinstance(keep, set | frozenset) else keep or ())
+    names = listed_names("keep", keep or ())
     traits.require(names, "keep")
     for name in names:
         if name in PACKED:

@@ -14,9 +14,7 @@ from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import RowStage, Wanted
-from streamds.recipe.style import (
-    INPUT_IDS,
-)
+from streamds.recipe.style import INPUT_IDS
 from streamds.recipe.trace import Description, Encoded, Trace
 from streamds.recipe.traits import Cells, Tokens, Traits
 from streamds.stages.ids import list_lengths
@@ -70,7 +68,7 @@ class TokenizeCells(RowStage):
         if wanted is None:
             return None
         read = {name for each in self.cells for name in columns_of(each.path)}
-        return wanted - {each.column for each in self.cells} | read
+        return (wanted - {each.column for each in self.cells}) | read
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         made: dict[str, Column] = {}

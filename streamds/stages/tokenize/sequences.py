@@ -8,12 +8,7 @@ import numpy as np
 
 from streamds.columns.ragged import Ragged, offsets_of, ranges
 from streamds.concurrency.forking import cached_property
-from streamds.recipe.style import (
-    INPUT_IDS,
-    LABELS,
-    TOKEN_TYPE_IDS,
-    Side,
-)
+from streamds.recipe.style import INPUT_IDS, LABELS, TOKEN_TYPE_IDS, Side
 from streamds.recipe.traits import IGNORED_LABEL
 from streamds.text import Slot
 

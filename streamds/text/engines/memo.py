@@ -80,7 +80,7 @@ class Memo(Engine):
 
     def encode(self, texts: pa.LargeStringArray) -> tuple[Ragged, np.ndarray]:
         ids, entangled_parts = self._encode(texts, _LESSONS)
-        return ids, entangled_parts & core.INNER != 0  # Nothing follows the last word of a text.
+        return ids, (entangled_parts & core.INNER) != 0  # Nothing follows the last word of a text.
 
     def _encode(self, texts: pa.LargeStringArray, lessons: int) -> tuple[Ragged, np.ndarray]:
         """The ids, and the parts of each text that have an entangled word."""

@@ -9,19 +9,25 @@ from functools import partial
 from streamds.errors import StreamdsError
 from streamds.storage import filesystem, redact
 
+SUFFIXES = (".toml", ".yaml", ".yml", ".json")  # Of the files that ``parse_file`` reads.
 
-def _read_text(path: str | os.PathLike, storage_options: Mapping[str, object] | None = None) -> str:
-    url = os.fspath(path)
-    files, name = filesystem(url, storage_options)
+
+def suffix_of(path: str) -> str:
+    return os.path.splitext(path.partition("?")[0] if "://" in path else path)[1].lower()
+
+
+def read_text(path: str | os.PathLike, storage_options: Mapping[str, object] | None, kind: str = "template") -> str:
+    files, name = filesystem(os.fspath(path), storage_options)
     try:
         return files.cat_file(name).decode("utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise StreamdsError(redact(f"Cannot read the template file {url}: {error}")) from error
+    except Exception as error:  # Each filesystem has errors of its own, and their texts may quote credentials.
+        reason = "there is no such file" if isinstance(error, FileNotFoundError) else type(error).__name__
+        raise StreamdsError(f"Cannot read the {kind} file {redact(os.fspath(path))}: {reason}.") from None
 
 
 def read_template(path: str | os.PathLike, storage_options: Mapping[str, object] | None = None) -> str:
     """A file that is one template. The line ending that editors put last is not part of it."""
-    return _read_text(path, storage_options).removesuffix("\n").removesuffix("\r")
+    return read_text(path, storage_options).removesuffix("\n").removesuffix("\r")
 
 
 def read_templates(
@@ -41,14 +47,13 @@ def read_templates(
     """
     from streamds.text.templates import promptsource  # It loads Jinja, which ``import streamds`` must not.
 
-    where = redact(os.fspath(path))
-    suffix = os.path.splitext(os.fspath(path).partition("?")[0])[1].lower()
-    if suffix not in (".toml", ".json", ".yaml", ".yml"):
+    where, suffix = redact(os.fspath(path)), suffix_of(os.fspath(path))
+    if suffix not in SUFFIXES:
         raise StreamdsError(
             f"read_templates reads .toml, .yaml and .json files, not {where}. "
             "For a file that is one template, pass its pathlib.Path as a field of prompt."
         )
-    content = parse_file(_read_text(path, storage_options), suffix, where)
+    content = parse_file(read_text(path, storage_options), suffix, where)
     if isinstance(content, dict) and promptsource.is_collection(content):
         return promptsource.fields_of(content["templates"], where)
     if isinstance(content, dict) and list(content) == ["templates"]:
