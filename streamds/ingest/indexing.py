@@ -19,6 +19,8 @@ from streamds.ingest.settings import Settings
 from streamds.ingest.splits import check_split_name
 from streamds.storage import Store, filesystem, redact
 
+_TABLES = 2  # It rises when tables come to hold more, so that a file is indexed again although it has not changed.
+
 
 def index_files(
     source: str,
@@ -55,8 +57,7 @@ def index_files(
 
     def index(unit: Unit) -> tuple[Shard | None, bool]:
         file = unit.files[0]
-        details = [unit.details] if unit.details else []  # Without any, the stamp is that of the first release.
-        stamp = file.stamp and fingerprint(paths[unit.name], unit.name, file.size, file.stamp, *details)
+        stamp = file.stamp and fingerprint(_TABLES, paths[unit.name], unit.name, file.size, file.stamp, unit.details)
         if stamp and stamp in known:
             return known[stamp], False
         shard = index_parquet(store, paths[unit.name], unit.name, unit.details.get("constants"))

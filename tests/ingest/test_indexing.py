@@ -2,16 +2,25 @@
 
 import datetime as dt
 import json
+import pickle
+from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 
 import streamds as sds
 from streamds.errors import StreamdsError
+from streamds.format import row_groups
+from streamds.sources import verify
+from streamds.storage import Store
 from tests.ingest.converting import parquet_bytes
 from tests.ingest.readers.reading import write
+from tests.numbered import loader, resumed
 
 both_ways = pytest.mark.parametrize("make", [sds.convert, sds.index])
 
@@ -68,3 +77,60 @@ def test_json_columns_are_objects_at_any_depth(raw, dest, make):
     table = pa.table({"top": texts, "calls": pa.ListArray.from_arrays(list(range(6)), calls)})
     expected = [{"top": value, "calls": [{"arguments": value, "name": "[]"}]} for value in values]
     assert list(make(write(raw, {"a.parquet": parquet_bytes(table)}), dest)) == list(sds.from_rows(table)) == expected
+
+
+@pytest.fixture
+def classes(raw, monkeypatch):
+    """Twelve files that are sorted by class, each one large row group whose text spans several hashed pieces."""
+    monkeypatch.setattr(row_groups, "_LARGEST_BLOCK", 100_000)
+    monkeypatch.setattr(row_groups, "_BLOCK_BYTES", 10_000)
+    raw.mkdir(exist_ok=True)
+    random = np.random.default_rng(0)
+    for label in range(12):
+        ids = range(600 * label, 600 * label + 600)
+        nested = [{"text": random.bytes(150).hex(), "ids": [number]} for number in ids]
+        table = pa.table({"id": ids, "label": [label] * 600, "nested": nested})
+        options = {"compression": "none", "use_dictionary": False, "data_page_size": 4096, "write_batch_size": 16}
+        pq.write_table(table, raw / f"part-{label:02}.parquet", **options)
+    return raw
+
+
+def test_an_index_mixes_large_row_groups_as_well_as_no_index(classes, dest):
+    def seen(data):
+        batches = islice(loader(data.shuffle(buffer="256KiB").select("label").batch(64)), 20)
+        return np.mean([len(set(batch["label"])) for batch in batches])
+
+    assert seen(sds.index(classes, dest)) > 11.5 < seen(sds.open(classes))
+
+
+@pytest.mark.parametrize("largest_block", [100_000, 1_000_000])
+def test_a_filter_fetches_no_more_with_an_index(classes, dest, monkeypatch, largest_block):
+    def fetched(data):
+        assert [row["id"] for row in data.filter(pc.field("label") == 3)] == list(range(1800, 2400))
+        return data._reader.io_stats["bytes_fetched"]
+
+    monkeypatch.setattr(row_groups, "_LARGEST_BLOCK", largest_block)
+    one_file = (classes / "part-03.parquet").stat().st_size
+    assert 0.9 * one_file < fetched(sds.index(classes, dest)) < min(fetched(sds.open(classes)) + 8000, 1.3 * one_file)
+
+
+def test_indexed_parts_beside_other_shards_come_once_and_resume(classes):
+    pq.write_table(pa.table({"id": range(7200, 7210)}), classes / "part-12.parquet", row_group_size=4)
+    rows = [*sds.open(classes), {"id": 7210}]
+    sds.index(classes)
+    data = pickle.loads(pickle.dumps(sds.convert(rows[-1:], classes, mode="append")))
+    assert list(data) == rows and data[4321] == rows[4321] and not verify(Store(classes)).problems
+    stream = data.shuffle(buffer=900).select("id").batch(50)
+    first = loader(stream, lanes=3)
+    batches = [*islice(first, 31), *resumed(stream, first.state_dict())]
+    assert sorted(number for batch in batches for number in batch["id"]) == list(range(7211))
+
+
+def test_no_row_of_a_damaged_piece_of_a_large_row_group_is_given(classes):
+    rows, data = list(sds.open(classes)), sds.index(classes)
+    stored = bytearray((path := classes / "part-00.parquet").read_bytes())
+    stored[stored.index(rows[500]["nested"]["text"].encode())] ^= 1
+    path.write_bytes(stored)
+    with pytest.raises(StreamdsError, match=r"part-00.parquet.*changed or moved since it was indexed"):
+        data[500]
+    assert data[700] == rows[700]
