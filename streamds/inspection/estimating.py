@@ -121,7 +121,7 @@ class Estimator:
             case CutStage() | GroupStage():
                 return _packed(before, stage)
             case BatchStage():
-                return _batched(before, stage)
+                return _batched(before, stage, step.traits.tokens)
             case Cap(rows):  # It counts stored rows only where it was folded into the flow that reads them.
                 return before.resized(
                     ITEMS if self.plan.flow_at[step].inputs else STORED, lambda size: size.at_most(rows)
@@ -221,7 +221,7 @@ def _packed(before: Pass, stage: CutStage | GroupStage) -> Pass:
     return _joined(before, tokens / filled, tokens, Sample(packs, np.ones((1 + VARIATIONS, len(packs)))))
 
 
-def _batched(before: Pass, stage: BatchStage) -> Pass:
+def _batched(before: Pass, stage: BatchStage, tokenized: Tokens | None) -> Pass:
     if stage.size and stage.drop_last and not before.is_endless:
         whole = stage.size * np.floor(before.total(ITEMS) / stage.size + 1e-6)
         before = before.times(ratio(whole, before.total(ITEMS)))
@@ -234,7 +234,7 @@ def _batched(before: Pass, stage: BatchStage) -> Pass:
     rows, count = max(sum(map(len, groups)), 1), sum(len(bounds) - 1 for _, bounds in arranged)
     kept = sum(len(span) for span, _ in arranged) / rows
     # Batches that are filled up to a number of tokens follow the tokens, which are better known than these groups.
-    sampled = sum(int(token_counts(group).sum()) for group in groups)
+    sampled = sum(int(token_counts(group, tokenized).sum()) for group in groups)
     return _joined(before, tokens * count / sampled if sampled else items * count / rows, tokens * kept)
 
 
