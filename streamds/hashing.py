@@ -45,7 +45,7 @@ def permutation(key: int, size: int) -> np.ndarray:
     # and sorting values is several times as fast as argsort.
     low = np.uint64((1 << size.bit_length()) - 1)
     numbers = np.arange(size, dtype=np.uint64)
-    return (np.sort(scramble(key, numbers) & ~low | numbers) & low).astype(np.int64)
+    return (np.sort((scramble(key, numbers) & ~low) | numbers) & low).astype(np.int64)
 
 
 def permute(key: int, size: int, positions: np.ndarray) -> np.ndarray:
@@ -64,6 +64,6 @@ def permute(key: int, size: int, positions: np.ndarray) -> np.ndarray:
         left, right = values[outside] >> half, values[outside] & mask
         for round_key in round_keys:
             left, right = right, left ^ (scramble(round_key, right) & mask)
-        values[outside] = left << half | right
+        values[outside] = (left << half) | right
         outside = outside[values[outside] >= size]
     return values.astype(np.int64)

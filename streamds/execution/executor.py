@@ -13,7 +13,7 @@ from streamds.concurrency.ordered import Pending, ThreadPool, ordered_map
 from streamds.concurrency.waiting import Wait, where_thread_stands
 from streamds.cores import cores_per_rank
 from streamds.execution.workers import DEFAULT_LIMITS, Limits, Outcome, WorkerPool, rows_of, run_job
-from streamds.plan.lane import Note
+from streamds.plan.lane import Note, PipelineRunner
 from streamds.plan.pipeline import Inputs, Pipeline
 from streamds.recipe.counters import Counters
 
@@ -47,7 +47,7 @@ class _InlineJob(NamedTuple):
         pass
 
 
-class Executor:
+class Executor(PipelineRunner):
     """Runs a plan's pipelines on spans, each in the cheapest place.
 
     Light pipelines run in the caller's thread. With worker processes, all others go to them. Without, built-in stages

@@ -79,66 +79,62 @@ class Sampler:
             return None
         columns = [name for name in source.traits.columns if wanted is None or name in wanted]
         stored = BlockCache(reader, [*columns, IDENTITY] if identities else columns, 0)
-        steps = source.selection.steps
-        while steps and isinstance(steps[-1], Permutation):
-            steps = steps[:-1]
-        selection = Selection(steps)
+        selected = self._selected()
         if source.count <= self._rows:
-            rows = selection.rows(reader.num_rows, np.arange(source.count), 0)
+            rows = np.asarray(selected)
             return Sample(self._span(stored.take(rows), rows), np.ones((1 + VARIATIONS, len(rows))), True)
         cost = _LARGE_GROUP_BYTES if reader.large_groups else reader.shard_sizes.sum() / reader.shard_blocks.sum()
         spots = self._spots(cost, int(reader.shard_sizes.sum()))
-        if (adjacent := selection.contiguous(reader.num_rows)) is not None:
-            found = self._in_blocks(stored, adjacent, spots)
-        else:
-            found = self._scattered(stored, selection, spots)
-        sample = self._thinned(found, spots)
+        sample = self._thinned(self._in_blocks(stored, selected, spots), spots)
         assert sample is not None
         return sample._replace(weights=sample.weights * source.count / sample.weights.sum(axis=1, keepdims=True))
+
+    def _selected(self) -> range | np.ndarray:
+        """The source's row numbers in its split, rising. Of very many scattered ones, a sample."""
+        steps, count, total = self._source.selection.steps, self._source.count, self._source.reader.num_rows
+        while steps and isinstance(steps[-1], Permutation):
+            steps = steps[:-1]
+        if (adjacent := Selection(steps).contiguous(total)) is not None:
+            return adjacent
+        places = np.linspace(0, count, min(count, _MOST_CANDIDATES), endpoint=False).astype(np.int64)
+        return np.sort(Selection(steps).rows(total, places, 0))
 
     def _spots(self, cost: float, total: int) -> int:
         """An even number of them, if reading at one takes ``cost`` bytes, and at all of them ``total`` at most."""
         affordable = _MOST_SPOTS if total <= self._read_bytes else self._read_bytes / cost
         return 2 * int(max(min(self._rows / _ROWS_A_SPOT, affordable, _MOST_SPOTS) // 2, 1))
 
-    def _in_blocks(self, stored: BlockCache, wanted: range, spots: int) -> Iterator[_Found]:
-        """A block at each spot. Shards are drawn first, so that only their tables are needed."""
+    def _in_blocks(self, stored: BlockCache, selected: range | np.ndarray, spots: int) -> Iterator[_Found]:
+        """The selected rows of one block at each spot. Shards are drawn first, so that only their tables are needed."""
 
-        def clipped(starts: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            edges = np.clip(starts, wanted.start, wanted.stop)
-            return edges, _shares(np.diff(edges), sizes * (np.diff(edges) / np.diff(starts)))
+        def before(rows: np.ndarray) -> np.ndarray:
+            """How many selected rows lie before each of these."""
+            if isinstance(selected, range):
+                return np.clip(rows - selected.start, 0, len(selected))
+            return selected.searchsorted(rows)
+
+        def shares(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+            rows = np.diff(before(starts))
+            return _shares(rows, sizes * (rows / np.diff(starts)))
 
         reader = stored.reader
         starts = offsets_of(reader.shard_rows)
-        _, of_shards = clipped(starts, reader.shard_sizes)
+        of_shards = shares(starts, reader.shard_sizes)
         shards, counts = np.unique(spread(of_shards, spots, self._key), return_counts=True)
-        chosen: dict[tuple[int, int], list[tuple[int, int, int, float]]] = {}
+        chosen: dict[tuple[int, int], list[tuple[np.ndarray, float]]] = {}
         for shard, count, table in zip(shards.tolist(), counts, reader.block_tables(shards.tolist()), strict=True):
             firsts = starts[shard] + offsets_of(table.rows)
-            edges, of_blocks = clipped(firsts, table.sizes)
+            of_blocks = shares(firsts, table.sizes)
             for block in spread(of_blocks, count, derive(self._key, shard)).tolist():
                 weight = 1 / (spots * of_shards[shard] * of_blocks[block])
-                chosen.setdefault((shard, block), []).append((firsts[block], edges[block], edges[block + 1], weight))
+                chosen.setdefault((shard, block), []).append((firsts[block : block + 2], weight))
         numbers = iter(range(spots))
         for places, block in zip(chosen.values(), stored.blocks(list(chosen)), strict=True):
-            for first, low, high, weight in places:
-                columns = {name: column[low - first : high - first] for name, column in block.items()}
-                yield _Found(next(numbers), columns, np.arange(low, high), weight)
-
-    def _scattered(self, stored: BlockCache, selection: Selection, spots: int) -> Iterator[_Found]:
-        """At each spot, as many of the selected rows as lie in about one block."""
-        count, reader = self._source.count, stored.reader
-        places = np.arange(count) if count <= _MOST_CANDIDATES else spread(np.ones(count, bool), _MOST_CANDIDATES, 0)
-        rows = np.sort(selection.rows(reader.num_rows, places, 0))
-        blocks = (rows[-1] - rows[0] + 1) * reader.shard_blocks.sum() / reader.num_rows
-        width = int(max(min(len(rows) / blocks, len(rows) / spots), 1))
-        runs = spread(np.ones(-(-len(rows) // width)), spots, self._key).tolist()
-        chosen = [rows[run * width : (run + 1) * width] for run in runs]
-        columns, bounds = stored.take(np.concatenate(chosen)), offsets_of(np.array(list(map(len, chosen)))).tolist()
-        for spot, own in enumerate(chosen):
-            yield _Found(
-                spot, {name: each[bounds[spot] : bounds[spot + 1]] for name, each in columns.items()}, own, 1.0
-            )
+            for edges, weight in places:
+                own = selected[slice(*before(edges))]
+                rows = np.arange(own.start, own.stop) if isinstance(own, range) else own
+                columns = {name: column.take(rows - edges[0]) for name, column in block.items()}
+                yield _Found(next(numbers), columns, rows, weight)
 
     def _from_parts(self, reader: SequentialReader, wanted: Collection[str] | None, identities: bool) -> Sample | None:
         """Of a part that is too large to read to its end, the start stands for the rest."""

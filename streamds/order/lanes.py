@@ -19,7 +19,10 @@ class Cut(NamedTuple):
     whole_units: bool = False  # The partial batch will be dropped, so it does not count as one of a lane's.
 
     def share(self, count: int, lane: int) -> tuple[int, int]:
-        """The positions that a lane reads. Early lanes take the spare units, which leaves no gap among the g."""
+        """The positions that a lane reads. Early lanes take the spare units, which leaves no gap among the g.
+
+        10 rows on 2 lanes in units of 4 are three units: lane 0 reads [0, 8), and lane 1 the partial one, [8, 10).
+        """
         each, spare = divmod(count // self.unit if self.whole_units else -(-count // self.unit), self.lanes)
         start, stop = (min((each * edge + min(edge, spare)) * self.unit, count) for edge in (lane, lane + 1))
         return start, count if lane == self.lanes - 1 else stop
@@ -46,7 +49,10 @@ def slot_of(rank: int, world_size: int, step_start: int) -> int:
 
 
 def deal(items: int, counts: Sequence[int]) -> list[int]:
-    """How many of the first ``items`` each lane gives, when those that have any left give one in turn."""
+    """How many of the first ``items`` each lane gives, when those that have any left give one in turn.
+
+    7 items from lanes that have 1, 5 and 5 are 1, 3 and 3.
+    """
     if items == ENDLESS:
         return list(counts)
     rounds = bisect_right(range(items + 1), items, key=lambda level: sum(min(size, level) for size in counts)) - 1

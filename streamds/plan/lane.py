@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from streamds.columns.span import Span
 from streamds.order.layouts import Places
@@ -13,34 +13,19 @@ from streamds.recipe.counters import Counters
 Note = TypeVar("Note")
 
 
-class PipelineRunner(Protocol):
-    """All that flows know of ``execution.executor.Executor``."""
+class PipelineRunner:
+    """All that flows know of ``Executor``, its subclass. By itself it serves a lane that is never read."""
 
     @property
     def workers(self) -> int:
         """The number of worker processes."""
+        return 0
 
     def results(
         self, pipeline: Pipeline, jobs: Iterable[tuple[Inputs, Note]], counters: Counters, eager: bool = True
     ) -> Iterator[tuple[Span | None, Note, float]]:
         """For each job in order: the pipeline's output, the job's note, and the seconds that it took."""
-
-    def close(self) -> None:
-        """Stop the workers."""
-
-
-class _NoRunner:
-    """For a lane that is only counted or sought in."""
-
-    workers = 0
-
-    def results(
-        self, pipeline: Pipeline, jobs: Iterable[tuple[Inputs, Note]], counters: Counters, eager: bool = True
-    ) -> Iterator[tuple[Span | None, Note, float]]:
         raise AssertionError("A lane that is read must come from Run.lane.")
-
-    def close(self) -> None:
-        pass
 
 
 @dataclass(frozen=True)
@@ -50,7 +35,7 @@ class Lane:
     lanes: int
     share: int = 0  # The lane's number, until a repetition rotates it.
     epoch: int = 0
-    executor: PipelineRunner = field(default_factory=_NoRunner)
+    executor: PipelineRunner = field(default_factory=PipelineRunner)
     counters: Counters = field(default_factory=Counters)
     turn: Turn = ()  # The number of the pass in each repetition around the flow, outermost first.
     places: Places = field(default_factory=dict)  # Where sources stood when the recipe was changed.

@@ -135,6 +135,19 @@ def test_what_the_index_tells_is_exact(data):
         assert (plan.steps, plan.epochs, plan.tokens) == (len(sds.Loader(stream)), 1, 0) and plan.error < 1e-9
 
 
+def test_a_cap_counts_what_it_counts_in_a_run():
+    rows = sds.from_rows([{"n": n} for n in range(100)]).flat_map(lambda row: [row] * 3)
+    for task in (rows, rows.shuffle()):  # The cap counts stored rows in the first, and the shuffle's in the second.
+        stream = sds.mix({"a": task}, cap=30)
+        assert stream.plan().steps == len(list(stream))
+
+
+def test_a_task_with_no_weight_is_listed_but_not_read():
+    rows = sds.from_rows([{"n": 0}] * 10)
+    plan = sds.mix({"a": rows, "b": rows.map(lambda row: 1 / row["n"])}, weights=[1, 0]).plan()
+    assert (plan.steps, plan.tasks["a"].passes, plan.tasks["b"].passes) == (10, 1, 0)
+
+
 def test_a_small_stream_is_read_whole_and_shown_as_a_table():
     tasks = {name: sds.from_rows([{"text": "abc"}] * n).tokenize("bytes") for name, n in (("a", 100), ("<b>", 10))}
     plan = sds.mix(tasks, weights=[3, 1]).repeat().batch(4).plan(steps=50, world_size=2)
