@@ -25,6 +25,7 @@ import tokenizers
 import zstandard
 
 import streamds as sds
+from tests.servers.hub import hub_server
 
 ROWS = [
     {"id": n, "text": f"Le café de la rue {n} est très agréable, même en été. " * (1 + n % 5), "label": n % 2}
@@ -99,6 +100,14 @@ def a_web_server_is_read() -> None:
         server.shutdown()
 
 
+def the_hub_is_listed_and_read() -> None:
+    with hub_server() as hub:
+        hub.push("lab/rows", {"data/train.parquet": Path("a.parquet").read_bytes(), "README.md": "# Rows"})
+        hub.page_size = 1
+        options = {"endpoint": hub.url, "token": False}
+        assert list(sds.open("hf://datasets/lab/rows", storage_options=options, cache="cache")) == ROWS
+
+
 def the_commands_run() -> None:
     Path("recipe.yaml").write_text("dataset: cli\ntokenize: {tokenizer: bytes, text: text}\nbatch: {size: 8}\n")
     commands = ("convert a.json cli --progress", "info cli", "stats recipe.yaml", "export cli b.parquet", "gc cli")
@@ -117,6 +126,7 @@ if __name__ == "__main__":
             token_ids_are_right,
             a_run_resumes_with_workers,
             a_web_server_is_read,
+            the_hub_is_listed_and_read,
             the_commands_run,
         ):
             check()

@@ -80,6 +80,7 @@ _CLASSES = {
     "ProfileNotFound": Kind.PERMANENT,
     "ParamValidationError": Kind.PERMANENT,
     "OfflineModeIsEnabled": Kind.PERMANENT,
+    "ConnectError": Kind.UNREACHABLE,  # httpx hides its cause.
 }
 
 

@@ -7,13 +7,14 @@ only when the signature has run out.
 
 import os
 import re
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
-from streamds.concurrency.forking import cached_property
+from streamds.concurrency.forking import Lock, cached_property, new_lock
 from streamds.concurrency.threads import PerProcess
 from streamds.storage.backend import Count, Entry, FsspecBackend
 from streamds.storage.faults import Fault, Kind
@@ -39,6 +40,15 @@ _books: PerProcess[defaultdict[tuple[str, object], AddressBook]] = PerProcess(
 )
 # By endpoint and token: when the Hub resolves files again.
 _closed_until: PerProcess[dict[tuple[str, object], float]] = PerProcess(dict)
+
+
+def _free_token_locks() -> None:
+    """The Hub's library looks up the token under locks, which a reading thread may have held at a fork."""
+    names = getattr(sys.modules.get("huggingface_hub.utils._auth"), "__dict__", {})
+    names.update({name: new_lock() for name, value in names.items() if isinstance(value, Lock)})
+
+
+os.register_at_fork(after_in_child=_free_token_locks)
 
 
 class HubPath(NamedTuple):
@@ -85,6 +95,7 @@ class HubBackend(WebBackend):
         from huggingface_hub import HfApi
         from huggingface_hub.errors import HfHubHTTPError
 
+        _require_online()
         try:
             return request(HfApi(self._endpoint, self._token))
         except HfHubHTTPError as error:
@@ -119,12 +130,9 @@ class HubBackend(WebBackend):
 
     def resolve(self, path: str) -> Address:
         """Where a file's bytes are. A request with a Range would give a URL that is signed for that range alone."""
-        from huggingface_hub import constants
-
         from streamds.storage.transport import exchange
 
-        if constants.HF_HUB_OFFLINE:
-            raise Fault(Kind.PERMANENT, "HF_HUB_OFFLINE is set")
+        _require_online()
         address = Address(f"{self._files}/{quote(path)}", self._login())
         for _ in range(10):  # A repository that was renamed redirects to its new name.
             if (wait := _closed_until().get((self._endpoint, self._token), 0.0) - time.monotonic()) > 0:
@@ -162,6 +170,13 @@ class HubBackend(WebBackend):
             start = "" if self._where.kind != "models" else " The URL of a dataset begins with hf://datasets/."
             return Fault(Kind.PERMANENT, f"there is no repository {name}.{start} If it is private, {advice}")
         return fault_of(status, headers, b"")
+
+
+def _require_online() -> None:
+    from huggingface_hub import constants
+
+    if constants.HF_HUB_OFFLINE:
+        raise Fault(Kind.PERMANENT, "HF_HUB_OFFLINE is set")
 
 
 def resolved(address: Address, count: Count) -> Address:

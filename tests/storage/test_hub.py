@@ -1,6 +1,7 @@
 """Reading from a mock of the Hub: resolves, limits, errors and tokens."""
 
 import json
+import multiprocessing
 import os
 import pickle
 import subprocess
@@ -15,6 +16,7 @@ from streamds.storage import Missing, Retry, Store
 from streamds.storage.hub import HubPath
 from tests.ingest.converting import found, numbered, parquet_bytes, run
 from tests.servers.hub import TOKEN
+from tests.servers.processes import free_port
 from tests.storage.blocks import CONTENTS, UNRACED, expected, read
 
 URL = "hf://datasets/lab/rows"
@@ -197,3 +199,27 @@ def test_links_and_buckets_are_not_resolved_for_each_range(hub, tmp_path, monkey
 def test_a_glob_takes_in_the_folders_of_a_bucket(hub):
     hub.push("lab/rows", FILES)
     assert found("hf://buckets/lab/rows/l*/*")[0] == {"train": ["large/a b/ü.parquet"]}
+
+
+def test_a_child_is_not_held_up_by_its_parents_look_at_the_token(hub, tmp_path, monkeypatch):
+    from huggingface_hub import constants
+    from huggingface_hub.utils import _auth
+
+    hub.push("lab/rows", {"shard": CONTENTS}, access="private")
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+    (tmp_path / "token").write_text(TOKEN)
+    child = multiprocessing.get_context("fork").Process(target=read, args=[Store(URL, retry=Retry(deadline=20)), [1]])
+    with _auth._OAUTH_REFRESH_LOCK:
+        child.start()
+    child.join()
+    assert child.exitcode == 0
+
+
+def test_a_hub_that_is_out_of_reach_is_an_error_at_once(hub, monkeypatch):
+    monkeypatch.setattr("streamds.storage.retry._LONGEST_PAUSE", 0.001)
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{free_port()}")
+    with pytest.raises(StreamdsError, match=r"refused\.$"):
+        found(URL)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(StreamdsError, match="HF_HUB_OFFLINE is set"):
+        found(URL)

@@ -277,6 +277,13 @@ def test_a_bucket_in_another_region(serve, running_s3):
     assert ["X-Amz-Signature" in path for path, _ in server.seen] == [True] * 4
 
 
+def test_a_listing_and_a_deletion_say_who_pays(s3):
+    store = stocked(s3._replace(options=s3.options | {"requester_pays": True}))
+    s3.proxy.set(rules=[Rule("403", r"(?is)^(?!.*x-amz-request-payer: requester)", times=None)])
+    store.delete([entry.name for entry in store.list()])
+    assert [each.fault for each in s3.proxy.log()] == [None, None]
+
+
 @pytest.mark.parametrize("options", [{}, {"client_kwargs": {}}], ids=["plain", "through-fsspec"])
 def test_errors_and_logs_hold_no_signature(web, options, caplog):
     url = web.url.replace("//", "//me:hunter22@") + "?signature=opensesame"
