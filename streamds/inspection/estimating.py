@@ -45,10 +45,6 @@ class _Share(NamedTuple):
     amounts: np.ndarray
     sample: Sample | None  # None if no row is left of it.
 
-    def total(self, measure: Callable[[Span], np.ndarray]) -> np.ndarray:
-        """A measure of each item, summed over each source's items."""
-        return self.amounts[ITEMS] * ratio(_sum(self.sample, measure), _sum(self.sample))[:, None]
-
 
 class Pass(NamedTuple):
     """One pass over a node. If it is endless, its amounts are those of any stretch of it."""
@@ -62,6 +58,10 @@ class Pass(NamedTuple):
 
     def total(self, kind: int) -> np.ndarray:
         return self.amounts[kind].sum(axis=1)
+
+    def summed(self, measure: Callable[[Span], np.ndarray]) -> np.ndarray:
+        """A measure of each item, summed by source."""
+        return np.hstack([own[ITEMS] * ratio(_sum(each, measure), _sum(each))[:, None] for own, each in self.shares])
 
     def times(self, factor: np.ndarray) -> "Pass":
         return self._replace(shares=[_Share(amounts * factor[:, None], sample) for amounts, sample in self.shares])
@@ -123,9 +123,8 @@ class Estimator:
             case BatchStage():
                 return _batched(before, stage, step.traits.tokens)
             case Cap(rows):  # It counts stored rows only where it was folded into the flow that reads them.
-                return before.resized(
-                    ITEMS if self.plan.flow_at[step].inputs else STORED, lambda size: size.at_most(rows)
-                )
+                kind = ITEMS if self.plan.flow_at[step].inputs else STORED
+                return before.resized(kind, lambda size: size.at_most(rows))
         return before.resized(ITEMS, stage.output_size)
 
     def _rows_through(self, share: _Share, stage: RowStage, wanted: Wanted, tokens: Tokens | None) -> _Share:
@@ -166,13 +165,8 @@ def _mixed(mixture: Mixture, tasks: list[Pass], batch: int) -> Pass:
     """The tasks in the shares that are asked at a global batch. A schedule's end is left to the forecast."""
     if not mixture.is_weighted:
         return Pass([share for task in tasks for share in task.shares])
-    sizes = [
-        sum(share.total(counted_tokens).sum(axis=1) for share in task.shares)
-        if mixture.by_tokens
-        else task.total(ITEMS)
-        for task in tasks
-    ]
-    weighed = list(zip(tasks, np.array(sizes), mixture.shares(batch), strict=True))
+    sizes = [task.summed(counted_tokens).sum(axis=1) if mixture.by_tokens else task.total(ITEMS) for task in tasks]
+    weighed = list(zip(tasks, sizes, mixture.shares(batch), strict=True))
     end = np.full(1 + VARIATIONS, np.inf)
     if not mixture.schedule:
         ends = np.array([end if task.is_endless else size / asked for task, size, asked in weighed])
@@ -182,12 +176,14 @@ def _mixed(mixture: Mixture, tasks: list[Pass], batch: int) -> Pass:
     return Pass([share for task in scaled for share in task.shares], is_endless)
 
 
-def _groups(before: Pass, group_rows: float) -> list[Span]:
-    """Whole groups of rows in random order, as the pass would give them. A pass that is short gives what it has."""
+def _groups(before: Pass, group_rows: float | None) -> list[Span]:
+    """Whole groups of rows, or else one, in random order. A pass that is short gives what it has."""
     shares = [(rows, sample) for amounts, sample in before.shares if sample and (rows := amounts[ITEMS, 0].sum())]
     if not shares:
         return []
-    count = max(min(_ARRANGED_ROWS, _ARRANGED_TOKENS / _row_length(before)) // group_rows, 1) * group_rows
+    most = max(min(_ARRANGED_ROWS, _ARRANGED_TOKENS // _row_length(before)), 1)
+    group_rows = group_rows or most
+    count = max(most // group_rows, 1) * group_rows
     count = max(round(count if before.is_endless else min(count, before.total(ITEMS)[0])), 1)
     weights = [sample.weights[0] * rows / sample.weights[0].sum() for rows, sample in shares]
     # Evenly spaced, so that a pass that is drawn whole has each of its rows once.
@@ -205,8 +201,7 @@ def _packed(before: Pass, stage: CutStage | GroupStage) -> Pass:
     """``kept`` gives each row's tokens in packs: with its end token, and less what does not fit."""
     kept: Callable[[Span], np.ndarray]
     if isinstance(stage, CutStage):
-        groups, kept = _groups(before, 1), stage.sizes
-        made = [stage.cut(Span.join(groups), 0, True, Silent()).span] if groups else []
+        made, kept = [stage.cut(rows, 0, True, Silent()).span for rows in _groups(before, None)], stage.sizes
     else:
         group_rows = -(-stage.group_tokens // _row_length(before)) if stage.group_tokens else stage.group_rows
         made = [stage.regroup(group, Silent()) for group in _groups(before, group_rows)]
@@ -216,7 +211,7 @@ def _packed(before: Pass, stage: CutStage | GroupStage) -> Pass:
 
     if not sum(map(len, made)):
         return _joined(before, 0 * before.amounts[ITEMS], 0 * before.amounts[TOKENS])
-    packs, tokens = Span.join(made), np.hstack([share.total(kept) for share in before.shares])
+    packs, tokens = Span.join(made), before.summed(kept)
     filled = stage.length if isinstance(stage, CutStage) else token_counts(packs).mean()
     return _joined(before, tokens / filled, tokens, Sample(packs, np.ones((1 + VARIATIONS, len(packs)))))
 
@@ -228,7 +223,6 @@ def _batched(before: Pass, stage: BatchStage, tokenized: Tokens | None) -> Pass:
     _, items, tokens = before.amounts
     if stage.size:
         return _joined(before, items / stage.size, tokens)
-    assert stage.group_rows is not None
     groups = _groups(before, stage.group_rows)
     arranged = [stage.arrange(group, Silent()) for group in groups]
     rows, count = max(sum(map(len, groups)), 1), sum(len(bounds) - 1 for _, bounds in arranged)

@@ -151,17 +151,14 @@ class _Run:
     def __init__(self, estimate: Estimator, variation: int, ranks: int) -> None:
         self._ranks, last = ranks, estimate.phases[-1]
         # The amounts of one batch, by phase, kind and source.
-        self.rates = np.array(
-            [each.times(ratio(1, each.total(ITEMS))).amounts[:, variation] for each in estimate.phases]
-        )
+        amounts = np.array([each.amounts[:, variation] for each in estimate.phases])
+        self.rates = ratio(amounts, amounts[:, ITEMS].sum(axis=1)[:, None, None])
         self._edges = [0.0, math.inf]
         self._batches = math.inf if last.is_endless else last.total(ITEMS)[variation]  # Of an epoch.
         if estimate.scheduled is not None:
             mixture, tasks = estimate.scheduled
             self._edges = [*(begins for begins, _ in mixture.phases), math.inf]
-            first_pass = np.hstack(
-                [task.amounts[STORED, variation] + (math.inf if task.is_endless else 0) for task in tasks]
-            )
+            first_pass = np.hstack([np.where(t.is_endless, np.inf, t.amounts[STORED, variation]) for t in tasks])
             ends = []
             for stored, rates in zip(first_pass, self.rates[:, STORED].T, strict=True):
                 if rates.any():

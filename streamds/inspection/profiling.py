@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +27,7 @@ from streamds.plan.flows.read import READ, Read
 from streamds.plan.lane import Lane
 from streamds.plan.planner import Plan
 from streamds.reading.counted import SourceReader
-from streamds.recipe.nodes import Node, Recipe, Source, Step, followed_by, sources_of, stages_of, with_inputs
+from streamds.recipe.nodes import Mix, Node, Recipe, Source, Step, followed_by, sources_of, stages_of
 from streamds.recipe.stage import BatchStage, CutStage, GroupStage, RangeStage, RepeatStage
 from streamds.recipe.style import INPUT_IDS, LABELS, TOKEN_TYPE_IDS
 from streamds.recipe.trace import Trace
@@ -88,7 +89,10 @@ def _shuffled_at_sources(node: Node, buffer: int) -> Node:
         return followed_by(node, [Shuffle(buffer, "bytes", 0)])
     if isinstance(node, Step) and isinstance(node.stage, RangeStage):
         return node  # A shuffle before take or skip would change which rows are kept.
-    return with_inputs(node, lambda before: _shuffled_at_sources(before, buffer))
+    if isinstance(node, Mix):  # So would one before a cap.
+        tasks = zip(node.parts, node.mixture.caps, strict=True)
+        return replace(node, parts=tuple(part if cap else _shuffled_at_sources(part, buffer) for part, cap in tasks))
+    return replace(node, before=_shuffled_at_sources(node.before, buffer))
 
 
 def _limits(node: Node) -> int:

@@ -71,6 +71,7 @@ def test_a_sample_says_so_and_is_not_the_first_rows():
     assert ds.filter(lambda row: True).profile(1000).sampled and ds.repeat().batch(7).profile("8KiB").sampled
     assert ds.profile(None).labels == {"": {"label": {"0": 10_000, "1": 10_000}}}
     assert ds.repeat().batch(10).take(3).profile(None).labels == {"": {"label": {"0": 30}}}
+    assert sds.mix({"a": ds}, cap=5000).profile(1000).labels == {"a": {"label": {"0": 1000}}}
     with pytest.raises(sds.StreamdsError, match="never ends"):
         ds.repeat().profile(None)
 

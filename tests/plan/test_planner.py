@@ -3,6 +3,8 @@ from collections import Counter
 import pytest
 
 import streamds as sds
+from streamds.plan.passes import planned
+from streamds.recipe.nodes import Mix, Source
 
 
 def by_tokens(tokenize=lambda task: task.tokenize("bytes"), **options):
@@ -61,3 +63,30 @@ def test_packs_have_no_identity_even_once_they_are_corrupted():
     assert list(stream.in_memory()) == list(stream)
     with pytest.raises(sds.StreamdsError, match="holdout cannot follow pack"):
         list(stream.holdout(0.5)[0])
+
+
+def outline(node):
+    """A planned recipe as text, with a star for each shuffle in a scan."""
+    if isinstance(node, Source):
+        return "rows"
+    if isinstance(node, Mix):
+        return f"mix({', '.join(map(outline, node.parts))}{', endless' * node.mixture.endless})"
+    name = type(node.stage).__name__ + "*" * len(getattr(node.stage, "shuffles", ()))
+    return f"{outline(node.before)}.{name if getattr(node.stage, 'verb', 'mix') == 'mix' else node.stage.verb}"
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (lambda a: a.shuffle().map(dict).shuffle(seed=1), "rows.Scan**.map"),
+        (lambda a: a.take(5).shuffle().batch(2), "rows.Scan.take.ShuffleGroups.FormBatches.batch"),
+        (lambda a: sds.mix({"a": a, "b": a}, weights=[1, 0], cap=3).shuffle(), "mix(rows.Scan*.Cap.NameTask)"),
+        (lambda a: sds.mix({"a": a}).filter(bool).repeat(), "mix(rows.Scan.NameTask).filter.repeat"),
+        (
+            lambda a: sds.mix({"a": a}, schedule={0: [1], 5: [2]}).filter(bool).batch(2).repeat(),
+            "mix(rows.Scan.NameTask.filter, endless).FormBatches.batch",
+        ),
+    ],
+)
+def test_what_the_passes_make(make, expected):
+    assert outline(planned(make(sds.from_rows([{"n": 1}] * 9))._node)) == expected
