@@ -79,7 +79,7 @@ def outline(node):
     ("make", "expected"),
     [
         (lambda a: a.shuffle().map(dict).shuffle(seed=1), "rows.Scan**.map"),
-        (lambda a: a.take(5).shuffle().batch(2), "rows.Scan.take.ShuffleGroups.FormBatches.batch"),
+        (lambda a: a.shuffle().take(5).shuffle().batch(2), "rows.Scan*.take.ShuffleGroups.FormBatches.batch"),
         (lambda a: sds.mix({"a": a, "b": a}, weights=[1, 0], cap=3).shuffle(), "mix(rows.Scan*.Cap.NameTask)"),
         (lambda a: sds.mix({"a": a}).filter(bool).repeat(), "mix(rows.Scan.NameTask).filter.repeat"),
         (
