@@ -46,7 +46,8 @@ def ordered_map(
         process = os.getpid()
         try:
             if eager:
-                yield fill()
+                fill()
+                yield None
             while True:
                 if process != os.getpid():  # The threads that were at work on these did not come along in the fork.
                     process = os.getpid()

@@ -75,9 +75,9 @@ class Job:
     def result(self) -> Any:
         while self.reply is None:
             self.child.collect()
-        error, value = decode(self.reply)
+        error, value = decode(self.reply)  # Beside an error stands its cause, which pickling would drop.
         if error is not None:
-            raise error
+            raise error from value
         return value
 
     def cancel(self) -> None:
@@ -277,7 +277,7 @@ def _serve(channel: socket.socket, status_channel: socket.socket, parcel: _Parce
         threading.Thread(target=loop, daemon=True).start()
     while True:
         try:
-            reply = encode((None, answer(decode(requests.get()), status.report)))
+            reply = _encoded_value(answer(decode(requests.get()), status.report))
         except Exception as error:
             reply = _encoded_error(error)
         for stream in (sys.stdout, sys.stderr):  # Children end by being killed, which flushes nothing.
@@ -288,16 +288,23 @@ def _serve(channel: socket.socket, status_channel: socket.socket, parcel: _Parce
         del reply
 
 
-def _encoded_error(error: Exception) -> Message:
-    """The error itself if it survives pickling, and otherwise its words."""
-    text = "".join(traceback.format_exception(error))
-    if not isinstance(error, StreamdsError):
-        error.add_note(f"In a worker process:\n{text}")
+def _encoded_value(value: object) -> Message:
     try:
-        decode(reply := encode((error, None)))
-    except Exception:
-        return encode((StreamdsError(f"A worker process failed:\n{text}"), None))
-    return reply
+        return encode((None, value))
+    except Exception as error:
+        raise StreamdsError(f"A worker cannot send back its result: {type(error).__name__}: {error}") from error
+
+
+def _encoded_error(error: Exception) -> Message:
+    """As much of the error as survives pickling: it and its cause, it alone, or its words."""
+    text = "".join(traceback.format_exception(error))
+    if error.__cause__ is not None or not isinstance(error, StreamdsError):
+        error.add_note(f"In a worker process:\n{text}")
+    for cause in (error.__cause__, None):
+        with contextlib.suppress(Exception):
+            decode(reply := encode((error, cause)))
+            return reply
+    return encode((StreamdsError(f"A worker process failed:\n{text}"), None))
 
 
 def _reset_inherited_settings() -> None:

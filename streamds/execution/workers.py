@@ -10,7 +10,6 @@ from functools import partial
 from multiprocessing.context import BaseContext
 from typing import NamedTuple
 
-from streamds.columns.bad_rows import Failure
 from streamds.columns.span import Span
 from streamds.concurrency.processes import Answer, Child, Job, may_have_children, stop
 from streamds.concurrency.waiting import Wait
@@ -50,30 +49,13 @@ def rows_of(inputs: Inputs) -> str:
 
 def _answer(
     pipelines: Sequence[Pipeline], skip_errors: int, request: tuple[int, Inputs], report: Callable[[str], None]
-) -> Outcome | Failure:
-    """In a worker. A ``Failure`` brings the error's cause along, which plain pickling would drop."""
+) -> Outcome:
     try:
         return run_job(pipelines[request[0]], request[1], skip_errors, report)
-    except StreamdsError as error:
-        return Failure(error)
-
-
-class _SentSpan(NamedTuple):
-    job: Job
-
-    def result(self) -> Outcome:
-        try:
-            outcome: Outcome | Failure = self.job.result()
-        except StreamdsError:
-            raise
-        except Exception as error:
-            raise StreamdsError(f"A worker failed: {type(error).__name__}: {error}") from error
-        if isinstance(outcome, Failure):
-            raise outcome.error()
-        return outcome
-
-    def cancel(self) -> None:
-        self.job.cancel()
+    except StreamdsError:
+        raise
+    except Exception as error:
+        raise StreamdsError(f"A worker failed: {type(error).__name__}: {error}") from error
 
 
 class _Worker(Child):
@@ -151,7 +133,7 @@ class WorkerPool:
             self.close()  # The error's traceback would keep those that did start, and their open files.
             raise
 
-    def submit(self, pipeline: Pipeline, inputs: Inputs) -> _SentSpan:
+    def submit(self, pipeline: Pipeline, inputs: Inputs) -> Job:
         self._workers.rotate()
         worker = min(self._workers, key=lambda worker: len(worker.jobs))
-        return _SentSpan(worker.submit((self._numbers[pipeline], inputs), about=(pipeline.verbs, rows_of(inputs))))
+        return worker.submit((self._numbers[pipeline], inputs), about=(pipeline.verbs, rows_of(inputs)))

@@ -1,8 +1,7 @@
 """A conversion's tasks on a Ray cluster."""
 
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from streamds.errors import StreamdsError, needs_extra
 from streamds.ingest.files import Interrupted
@@ -14,6 +13,26 @@ except ImportError:
     raise StreamdsError(needs_extra("The ray engine", "ray")) from None
 
 T = TypeVar("T")
+
+
+class _RayJob(NamedTuple):
+    reference: "ray.ObjectRef"
+
+    def done(self) -> bool:
+        return bool(ray.wait([self.reference], timeout=0)[0])
+
+    def result(self) -> Any:
+        try:
+            error, value = ray.get(self.reference)
+        except Exception as failure:
+            advice = "Does every node have this version of streamds?"
+            raise Interrupted(f"A task failed on Ray. {advice}\n{failure}") from None
+        if error is not None:
+            raise error
+        return value
+
+    def cancel(self) -> None:
+        """The runner does that as it closes, while it is still joined to the cluster."""
 
 
 class RayRunner(TaskRunner):
@@ -31,27 +50,22 @@ class RayRunner(TaskRunner):
                 ) from None
         self._workers = workers
         self._remote = ray.remote(_call)
-        self._running: dict[Future, ray.ObjectRef] = {}
+        self._running: list[ray.ObjectRef] = []
 
     @property
     def size(self) -> int:  # type: ignore[override]
         return self._workers or max(int(ray.cluster_resources().get("CPU", 0)), 1)
 
-    def submit(self, task: Callable[[], T]) -> Future[T]:
+    def submit(self, task: Callable[[], T]) -> _RayJob:
         # Tasks that wait are what makes an autoscaler add machines.
         if len(self._running) >= (self._workers or 2 * self.size):
-            for done in wait(self._running, return_when=FIRST_COMPLETED).done:
-                del self._running[done]
-        reference = self._remote.remote(task)
-        result: Future[T] = Future()
-        self._running[result] = reference
-        reference.future().add_done_callback(lambda done: _pass_on(done, result))
-        return result
+            self._running = ray.wait(self._running)[1]
+        self._running.append(self._remote.remote(task))
+        return _RayJob(self._running[-1])
 
     def close(self) -> None:
-        for future, reference in self._running.items():
-            if not future.done():
-                ray.cancel(reference, force=True)
+        for reference in self._running:
+            ray.cancel(reference, force=True)  # A task that has ended is left alone.
         if self._joined_here:
             ray.shutdown()
 
@@ -61,16 +75,3 @@ def _call(task: Callable[[], T]) -> tuple[StreamdsError | None, T | None]:
         return None, task()
     except StreamdsError as error:  # Ray would wrap it in a traceback.
         return error, None
-
-
-def _pass_on(done: Future[tuple[StreamdsError | None, T]], result: Future[T]) -> None:
-    try:
-        error, value = done.result()
-    except BaseException as failure:
-        advice = "Does every node have this version of streamds?"
-        result.set_exception(Interrupted(f"A task failed on Ray. {advice}\n{failure}"))
-    else:
-        if error is None:
-            result.set_result(value)
-        else:
-            result.set_exception(error)
