@@ -42,7 +42,7 @@ def test_any_number_of_workers_writes_the_same_bytes(raw, tmp_path, either_start
 
 
 def test_a_small_input_starts_no_process(raw, dest, monkeypatch):
-    monkeypatch.setattr(runners, "_Worker", None)
+    monkeypatch.setattr(runners, "_TaskWorker", None)
     run(jsonl(raw / "a.jsonl", numbered(0, 5000)), dest, shard_size=1000)
     assert len(ids_of(dest)) == 5000
 
