@@ -6,21 +6,30 @@ To test a new verb, add a line to ``VERBS``. A line says when the verb may be us
     ordered    the model knows the rows' order      packed     rows are packs
     shuffled   the order differs between epochs     mixed      rows have a ``task``
     uncounted  only reading tells the count         scheduled  a mixture's weights change as batches go by
-    lines      a row has several sequences
+    lines      a row has several sequences         sequential a source can only be read from its start
+    repeated   the stream has several passes
     inexact    the model knows only which rows may come, and not how often
 
 The generator makes only recipes that are valid, so a refusal is a failure too.
 """
 
 import random
+import re
 from collections.abc import Callable
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import pyarrow.compute as pc
 
 import streamds as sds
+from streamds.sources.interface import RECORD_BITS
+from tests.ingest.in_place.writing import SUFFIXES, encoded, parquet, put
+from tests.numbered import numbered
 
-SOURCES = {"one_shard": [23], "uneven": [1, 30, 9], "many_shards": [7] * 9}  # The rows in each shard.
+# The rows in each shard or file. ``open_sources`` makes them.
+SOURCES = {"one_shard": [23], "uneven": [1, 30, 9], "many_shards": [7] * 9, "memory": [29], "joined": [9, 5, 12]}
+SOURCES |= {"parquet": [2, 25, 11], "indexed": [13, 1, 20], "jsonl": [31, 6], "gzip": [5, 17, 9, 1], "tar": [12, 21]}
+_SEQUENTIAL = ("jsonl", "gzip", "tar")
 _FEWEST_ROWS, _MOST_ROWS = 8, 300
 
 # These are what the code of a recipe may name, besides the sources.
@@ -67,7 +76,7 @@ VERBS = [
     Verb(".take(19)", lambda rows: rows[:19], needs="ordered", unless="uncounted"),
     Verb(".take(17)", unless="ordered uncounted", adds="inexact"),
     Verb(".skip(2)", lambda rows: rows[2:], needs="ordered", unless="uncounted shuffled"),
-    Verb(".repeat(2)", lambda rows: rows * 2, unless="scheduled", ends="dataset"),
+    Verb(".repeat(2)", lambda rows: rows * 2, unless="scheduled", adds="repeated", ends="dataset"),
     Verb(".holdout(0.1)[0]", unless="packed", adds="uncounted inexact", ends="dataset ordered"),
     Verb(".map(shout)", unless="packed"),
     Verb(".map(lengthen, with_rng=True)", unless="packed"),
@@ -137,10 +146,18 @@ class Sample(NamedTuple):
 
     def then(self, verb):
         facts = self.facts.union(verb.adds.split()).difference(verb.ends.split())
+        if "sequential" in facts and facts & {"repeated", "mixed"}:  # Its lanes cannot tell each other's counts.
+            facts |= {"uncounted"}
         return Sample(self.code + verb.code, verb.model(self.rows), facts)
 
     def choose(self, chance, verbs):
         return chance.choice([verb for verb in verbs if self.allows(verb)])
+
+    def row_at(self, origin):
+        """The (task, id) of a batch's origin. A sequential source numbers each file's rows anew."""
+        name = dict(re.findall(r"(?:^|'([ab])': )(\w+)", self.code))[origin.task]
+        file, row = divmod(origin.row, 1 << RECORD_BITS)
+        return origin.task, sum(SOURCES[name][:file]) + row
 
     def build(self, sources):
         return eval(self.code, FUNCTIONS | sources)
@@ -153,6 +170,25 @@ class Case(NamedTuple):
 
 
 LINES = VERBS + MIXTURES + BATCHES
+
+
+def open_sources(folder):
+    """By name, a source of each kind. All have the rows of ``numbered``."""
+    sources = {name: numbered(folder / name, SOURCES[name], 4) for name in ("one_shard", "uneven", "many_shards")}
+    rows = list(sources["many_shards"])
+    for name in ("parquet", "indexed", *_SEQUENTIAL):
+        for file, (start, stop) in enumerate(pairwise(accumulate(SOURCES[name], initial=0))):
+            some = rows[start:stop]
+            if name == "tar":  # A member is read as a number only under some suffixes.
+                some = [{"index": row["id"], "text": row["text"]} for row in some]
+            data = encoded(name, some) if name in _SEQUENTIAL else parquet(some, 4)
+            put(folder / name / f"part-{file}.{SUFFIXES.get(name, 'parquet')}", data)
+        sources[name] = (sds.index if name == "indexed" else sds.open)(folder / name)
+    sources["tar"] = sources["tar"].rename(index="id").select("id", "text")
+    sources["memory"] = sds.from_rows(rows[:29])
+    last = sds.open(put(folder / "last.parquet", parquet(rows[14:26], 4)))
+    sources["joined"] = sds.concat([numbered(folder / "first", 9, 4), sds.from_rows(rows[9:14]), last])
+    return sources
 
 
 def random_case(seed):
@@ -173,7 +209,8 @@ def _any_case(chance):
 
 def _source(chance):
     name = chance.choice(list(SOURCES))
-    return Sample(name, [("", id) for id in range(sum(SOURCES[name]))], frozenset(["dataset", "ordered"]))
+    facts = frozenset(["sequential" if name in _SEQUENTIAL else "dataset", "ordered"])
+    return Sample(name, [("", id) for id in range(sum(SOURCES[name]))], facts)
 
 
 def _extended(chance, sample, verbs, count):

@@ -6,15 +6,15 @@ from itertools import chain, islice
 import pytest
 
 import streamds as sds
-from tests.numbered import loader, numbered, plain, resumed
-from tests.random_recipes import LINES, SOURCES, random_case
+from tests.numbered import loader, plain, resumed
+from tests.random_recipes import LINES, open_sources, random_case
 
 SEEDS = range(len(LINES))  # Widen this for a longer search.
 
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
-    return {name: numbered(tmp_path_factory.mktemp(name), shards, block_rows=4) for name, shards in SOURCES.items()}
+    return open_sources(tmp_path_factory.mktemp("sources"))
 
 
 @pytest.fixture(params=SEEDS)
@@ -33,6 +33,7 @@ def test_rows_come_as_often_as_a_plain_model_says(case, sources):
     origins = [origin for batch in loader(case.batches.build(sources), lanes=case.lanes) for origin in batch.rows]
     if "packed" in facts:
         origins = list(chain.from_iterable(origins))
+    origins = list(map(case.batches.row_at, origins))
     if "inexact" in facts:
         assert origins and set(origins) <= set(expected)
     elif "packed" in facts:  # A row that is cut in two is named in both packs.
