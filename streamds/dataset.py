@@ -18,7 +18,7 @@ from streamds.execution.run import RowsByNumber
 from streamds.habits import Splits, explain_arguments, explain_methods
 from streamds.order.selection import Selection
 from streamds.recipe.indexing import positions, selected
-from streamds.recipe.nodes import Source, describe, sources_of, stages_of, with_sources
+from streamds.recipe.nodes import Source, describe, revisions_of, sources_of, stages_of, with_sources
 from streamds.recipe.stage import RowStage
 from streamds.sources import SplitReader, memory_split
 from streamds.sources.opening import Opening
@@ -250,7 +250,9 @@ def example_source(stream: Stream, examples: Dataset | None, shots: int | None) 
     if not dataset:
         raise StreamdsError("The dataset to draw examples from has no rows.")
     described = [describe(dataset._node), [dataset._reader.fingerprint]]
-    return ExampleSource(dataset._take, len(dataset), dataset._traits.columns, described)
+    return ExampleSource(
+        dataset._take, len(dataset), dataset._traits.columns, described, sum(revisions_of(dataset._node))
+    )
 
 
 @explain_arguments

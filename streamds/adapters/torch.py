@@ -6,6 +6,7 @@ equal numbers of steps come from arithmetic on the lanes' lengths alone.
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex, TypedDict
 
 import cloudpickle
@@ -121,7 +122,7 @@ class TorchStream(IterableDataset):
         loader = self._lane_loader(reading, 0, int(self._shared[_EPOCH]))
         if loader.progress.steps_left() is None:
             raise UnknownLength("This stream has no length: it is endless, or only reading tells. Count steps instead.")
-        real, filler = self._shares(reading, loader)
+        real, filler = self._shares(reading, loader.progress.current.counts or [])
         return (sum(real) + sum(filler)) * (reading.rows or 1)  # A ``DataLoader`` divides by its batch size.
 
     def __iter__(self) -> Iterator[object]:
@@ -195,9 +196,9 @@ class TorchStream(IterableDataset):
         lanes = reading.rank_info.world_size * reading.workers
         return RankLoader(Recipe(node, epoch), Options(lane, lanes, uneven="keep", format=self._format))
 
-    def _shares(self, reading: _Reading, loader: RankLoader) -> tuple[list[int], list[int]]:
-        """For each worker of this rank, how many real items and how many fillers it gives."""
-        counts, (rank, ranks) = loader.progress.current.counts or [], reading.rank_info
+    def _shares(self, reading: _Reading, counts: list[int]) -> tuple[list[int], list[int]]:
+        """For each worker of this rank, how many real items and how many fillers it gives. ``counts`` are by lane."""
+        rank, ranks = reading.rank_info
         totals = [sum(counts[other::ranks]) for other in range(ranks)]
         steps = {"drop": min(totals), "keep": totals[rank]}.get(self._uneven or "pad", max(totals))
         real = deal(min(steps, totals[rank]), counts[rank::ranks])
@@ -276,12 +277,17 @@ class _Pass:
                     dataset._allow_unequal_steps(worker)
                 yield from ((item, False) for item in items)
                 return
-            real, filler = (share[worker] for share in dataset._shares(reading, self._donor(reading)))
+            counts, own = self._donor(reading).progress.current.counts or [], worker
+            if loader.progress.current.start.carried:
+                # Only the workers of one number went on from the same step, so these keep step among themselves.
+                counts, own = (loader.progress.current.counts or [])[worker * ranks : (worker + 1) * ranks], 0
+            real, filler = (share[own] for share in dataset._shares(reading, counts))
             # Rows after a short batch would join it, so among rows the filler comes before the last batch.
             first = real if reading.rows is None else max(real - 1, 0)
             for step in range(self._given, real + filler):
                 is_filler = first <= step < first + filler
-                yield next(iter(self._donor(reading)) if is_filler else items), is_filler
+                for item in islice(self._donor(reading) if is_filler else items, 1):
+                    yield item, is_filler
 
     def _donor(self, reading: _Reading) -> RankLoader:
         """A new loader of the first lane that has an item. That item serves as filler."""
@@ -300,7 +306,8 @@ class _Pass:
                     f"The state is of {was}, but this is {now}. A state of to_torch resumes only where it was saved; "
                     "one of sds.Loader resumes anywhere."
                 )
-            loader.load(self._loaded["loader"])
+            if loader.load(self._loaded["loader"]) and loader.progress.current.start.carried:
+                self._given = 0  # The rest of the epoch counts from the change.
         self._loader = loader
         return loader
 

@@ -4,28 +4,30 @@ Cursors mean something only to the recipe that made them. So each is turned into
 has come in each source's rows, and the new recipe begins from those.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from streamds.errors import StreamdsError
 from streamds.loading.state import Carried, Identity, IdentityFields, Start, State, start_of
-from streamds.loading.takes import extends_take, with_takes
+from streamds.loading.takes import extends_take, sources_under_other_takes, with_takes
 from streamds.order.lanes import Cut
-from streamds.order.layouts import Layout, Rows, split_take
+from streamds.order.layouts import Layout, Mixed, Repeated, Rows, Sliced, cannot_go_on, split_take
 from streamds.order.routes import Place
-from streamds.plan.cursors import ReadCursor, nested_cursors
+from streamds.plan.cursors import Cursor, ReadCursor, inner_cursors
 from streamds.plan.flows.parts import place_of
 from streamds.plan.planner import Plan
 
 
 @dataclass(frozen=True)
 class Changes:
-    """What ``load_state_dict(state, allow_changes=True)`` found and did. Tasks are listed by name."""
+    """What ``load_state_dict`` found and did, if the recipe was changed or corrected. Tasks are listed by name."""
 
     differences: list[str]
     kept: list[str]  # They go on from their places.
     restarted: list[str]  # New, or with other rows than before: they begin at their first row.
     removed: list[str]
-    repeated_rows: int  # At most so many rows, part-used in packs or groups, come again.
+    repeated_rows: int  # At most so many rows come again, such as those that were part-used in packs or groups.
 
     def __str__(self) -> str:
         lists = {"Going on from their places": self.kept, "From the beginning": self.restarted, "Gone": self.removed}
@@ -33,50 +35,135 @@ class Changes:
         lines += [
             f"{title}: {', '.join(name or 'the dataset' for name in names)}." for title, names in lists.items() if names
         ]
-        repeats = f"At most {self.repeated_rows} part-used rows are" if self.repeated_rows else "No row is"
+        repeats = f"At most {self.repeated_rows} rows are" if self.repeated_rows else "No row is"
         return " ".join([*lines, f"{repeats} repeated."])
 
 
-def carry_over(state: State, plan: Plan, differences: list[str]) -> tuple[Start, Changes, dict[str, str]]:
-    """Where a plan goes on from a state of another recipe, the report, and the old names of the tasks that go on."""
+def carry_over(
+    state: State, plan: Plan, differences: list[str], corrected: list[str], own_lanes: range
+) -> tuple[Start, Changes, dict[str, str]]:
+    """Where a plan goes on from a state of another recipe, the report, and the old names of the tasks that go on.
+
+    The user made the ``differences``, and is refused where a place cannot be kept. What this release has ``corrected``
+    is never refused: a source or a lane whose place is unknown begins its epoch again.
+    """
     identity = Identity(plan).fields
+    if "ended" in state and extends_take(state, identity):
+        state = state.copy()
+        state.update(state.pop("ended"))
+    saved, old_names = start_of(state), _old_names(state, identity)
+    if differences:
+        _require_places(state, identity, old_names)
+    places, repeated_rows, anew = _places_by_lane(state, saved)
+    before, now = _revisions_by_task(state), _revisions_by_task(identity)
+    anew |= {old for new, old in old_names.items() if before[old] != now[new]}
+    anew |= set() if differences else sources_under_other_takes(plan)
+
+    batches = saved.position + (saved.carried.batches if saved.carried else 0)
+    is_unsure = bool(saved.ahead) or any(lane not in saved.cursors for lane in own_lanes)
+    if batches or saved.ahead:
+        unsure = [new for new, old in old_names.items() if is_unsure or old in anew]
+        repeated_rows += sum(plan.sources[name].count for name in unsure)
+    kept = {new: old for new, old in old_names.items() if old not in anew}
+    changes = Changes(
+        differences + corrected,
+        kept=list(kept),
+        restarted=[name for name in identity["data"] if name not in kept],
+        removed=[name for name in state["data"] if name not in old_names.values() and name not in identity["data"]],
+        repeated_rows=repeated_rows,
+    )
+    places = [{new: _renamed(found[old], new) for new, old in kept.items() if old in found} for found in places]
+    carried = with_takes(Carried(places, batches), state, plan, kept) if batches else None
+    return Start(saved.epoch, carried=carried), changes, old_names
+
+
+def _require_places(state: State, new: IdentityFields, old_names: dict[str, str]) -> None:
     if state.get("ahead"):
         raise StreamdsError(
             'allow_changes cannot go on from ranks that stood at different places under uneven="keep". '
             "Finish the epoch with the old recipe, or use a checkpoint from before the first lane ended."
         )
-    if "ended" in state and extends_take(state, identity):
-        state = state.copy()
-        state.update(state.pop("ended"))
-    saved = start_of(state)
-    if len(saved.cursors) < state["lanes"]:
+    if len(state["cursors"]) < state["lanes"]:
         raise StreamdsError(
-            f"allow_changes needs the places of all {state['lanes']} lanes, and this state has {len(saved.cursors)}. "
-            "Load the list of all ranks' states, or save with state_dict(gather=True)."
+            f"allow_changes needs the places of all {state['lanes']} lanes, and this state has "
+            f"{len(state['cursors'])}. Load the list of all ranks' states, or save with state_dict(gather=True)."
         )
-    old_names = _old_names(state, identity)
-    places, repeated_rows = [], 0
-    for lane in range(state["lanes"]):
-        # After an earlier change, a source that has not been read since is still where that change left it.
-        found = dict(saved.carried.places[lane]) if saved.carried else {}
-        for cursor in nested_cursors(saved.cursors[lane][1]):
+    if state["position"] and any(_skips(new, name) not in ([], _skips(state, old)) for name, old in old_names.items()):
+        raise cannot_go_on("a new skip")
+
+
+def _skips(identity: IdentityFields, source: str) -> list[object]:
+    """The counts of the skips that a source's rows go through."""
+    skips = ((task, arguments) for task, verb, arguments in identity["recipe"] if verb == "skip")
+    return [arguments["count"] for task, arguments in skips if not task or f"{source}/".startswith(f"{task}/")]
+
+
+def _places_by_lane(state: State, saved: Start) -> tuple[list[dict[str, Place]], int, set[str]]:
+    """Each lane's places, the most rows that come again from there, and the sources whose places are of no use."""
+    # After an earlier change, a source that has not been read since is still where that change left it.
+    places = [dict(saved.carried.places[lane]) if saved.carried else {} for lane in range(state["lanes"])]
+    lengths: list[Any] = [arguments["length"] for _, verb, arguments in state["recipe"] if verb == "pack"]
+    repeated_rows, outer_turns = 0, {}
+    for lane, (_, outermost) in saved.cursors.items():
+        for cursor in _begun(outermost):
             if cursor.get("done"):  # A row or a group is part-used, and will be read again whole.
-                repeated_rows += cursor["of"] if "of" in cursor else 1  # noqa: SIM401  # mypy narrows only by ``in``.
+                # A group may be one of packs, each of at most as many rows as it has tokens.
+                of_packs = "of" in cursor and sum("done" in each and "input" in each for each in _begun(cursor)) > 1
+                items = cursor["of"] if "of" in cursor else 1  # noqa: SIM401  # mypy narrows only by ``in``.
+                repeated_rows += items * (max(lengths, default=1) if of_packs else 1)
             if "read" in cursor:
-                found |= _places(state, saved.carried, lane, cursor)
+                places[lane] |= _places(state, saved.carried, lane, cursor)
+                for rows in _under_counted_repeats(Layout.from_json(state["layouts"][cursor["read"]][0])):
+                    outer_turns.setdefault(rows, []).append(cursor.get("turn"))
             elif "chains" in cursor:
-                found[cursor["source"]] = place_of(cursor)
-        places.append({new: _renamed(found[old], new) for new, old in old_names.items() if old in found})
-    changes = Changes(
-        differences,
-        kept=list(old_names),
-        restarted=[name for name in identity["data"] if name not in old_names],
-        removed=[name for name in state["data"] if name not in old_names.values() and name not in identity["data"]],
-        repeated_rows=repeated_rows,
-    )
-    batches = saved.position + (saved.carried.batches if saved.carried else 0)
-    carried = with_takes(Carried(places, batches), state, plan, old_names) if batches else None
-    return Start(saved.epoch, carried=carried), changes, old_names
+                places[lane][cursor["source"]] = place_of(cursor)
+    useless = set()
+    for rows, turns in outer_turns.items():
+        if turns == turns[:1] * state["lanes"]:
+            repeated_rows += _back_to_one_pass(places, rows)
+        else:
+            useless.add(rows.name)
+    return places, repeated_rows, useless
+
+
+def _begun(cursor: Cursor) -> Iterator[Cursor]:
+    """A cursor and those inside it, but none under a skip that has not yet skipped."""
+    yield cursor
+    if not ("input" in cursor and cursor.get("at") == 0):
+        for inner in inner_cursors(cursor):
+            yield from _begun(inner)
+
+
+def _under_counted_repeats(layout: Layout, is_under: bool = False) -> Iterator[Rows]:
+    match layout:
+        case Rows() if is_under:
+            yield layout
+        case Mixed(parts):
+            for part in parts:
+                yield from _under_counted_repeats(part, is_under)
+        case Repeated(inner, times):
+            yield from _under_counted_repeats(inner, is_under or times is not None)
+        case Sliced(inner):
+            yield from _under_counted_repeats(inner, is_under)
+
+
+def _back_to_one_pass(places: list[dict[str, Place]], rows: Rows) -> int:
+    """Put lanes that are in a later pass than others at the end of that one, since later passes are dealt anew.
+
+    Returns the most rows that come again for it.
+    """
+    first, repeated_rows = min(lane[rows.name].piece.turn for lane in places), 0
+    for lane in places:
+        piece, done, *_ = lane[rows.name]
+        if piece.turn != first:
+            repeated_rows += done if piece.turn == (*first[:-1], first[-1] + 1) else rows.count
+            lane[rows.name] = Place(piece._replace(turn=first, high=piece.low), 0, 0)
+    return min(repeated_rows, rows.count)
+
+
+def _revisions_by_task(identity: IdentityFields) -> dict[str, int]:
+    lines = zip(identity["recipe"], identity["revisions"], strict=True)
+    return {task: revision for (task, verb, _), revision in lines if verb == "open"}
 
 
 def _old_names(old: IdentityFields, new: IdentityFields) -> dict[str, str]:

@@ -17,14 +17,18 @@ def combine(states: Sequence[State]) -> State:
                 f"{states[0]['epoch']}, and state {number} at item {state['position']} of epoch {state['epoch']}. "
                 "Save on all ranks after the same step."
             )
-        for key in ("recipe", "data", "lanes", "carried"):
-            if state[key] != states[0][key] and (key != "carried" or state["epoch"] == states[0]["epoch"]):
-                raise StreamdsError(f"States 0 and {number} are of different loaders: their {key!r} differs.")
+        same = {key: state[key] == states[0][key] for key in ("recipe", "revisions", "data", "lanes")}
+        same["carried"] = state["epoch"] != states[0]["epoch"] or _changed_at(state) == _changed_at(states[0])
+        if key := next((key for key in same if not same[key]), None):
+            raise StreamdsError(f"States 0 and {number} are of different loaders: their {key!r} differs.")
     combined = first.copy()
     combined["cursors"], combined["totals"], ahead = {}, _totals_of_job(states), []
     for state in sorted(states, key=_place, reverse=True):  # Of the ranks that share a lane, the hindmost counts.
         if state["epoch"] == first["epoch"]:
             combined["cursors"] |= state["cursors"]
+            if combined["carried"] and state["carried"]:  # A rank may know where the change found its own lanes alone.
+                for lane in map(int, state["cursors"]):
+                    combined["carried"]["places"][lane] = state["carried"]["places"][lane]
         if "ended" in state and "ended" in combined:
             combined["ended"]["cursors"] |= state["ended"]["cursors"]
         ahead += [places for places in state.get("ahead", ()) if places not in ahead]
@@ -37,7 +41,7 @@ def combine(states: Sequence[State]) -> State:
 def totals_of_rank(states: Sequence[State], rank_info: RankInfo) -> Totals:
     """What a rank goes on counting from: its own totals if they are there, and else its part of the job's."""
     if (own := _by_rank(states).get(rank_info)) is not None:
-        return own.get("totals", {})  # The first release saved none.
+        return own["totals"]
     return part_of(_totals_of_job(states), rank_info)
 
 
@@ -48,6 +52,10 @@ def part_of(totals: Totals, rank_info: RankInfo) -> Totals:
 
 def _place(state: State) -> list[int]:
     return [state["epoch"], state["position"]]
+
+
+def _changed_at(state: State) -> int | None:
+    return state["carried"]["batches"] if state["carried"] else None
 
 
 def _by_rank(states: Sequence[State]) -> dict[RankInfo, State]:
@@ -68,7 +76,7 @@ def _totals_of_job(states: Sequence[State]) -> Totals:
     """The sum over all ranks. Those whose states are missing are taken to have had as much as the others."""
     by_rank = _by_rank(states)
     world_size = min(rank_info.world_size for rank_info in by_rank)
-    known = [state.get("totals", {}) for rank_info, state in by_rank.items() if rank_info.world_size == world_size]
+    known = [state["totals"] for rank_info, state in by_rank.items() if rank_info.world_size == world_size]
     return {
         task: [sum(totals.get(task, (0, 0))[kind] for totals in known) * world_size // len(known) for kind in range(2)]
         for task in dict.fromkeys(task for totals in known for task in totals)

@@ -57,7 +57,7 @@ class Progress:
         self._channel: Channel | None = None
         self._patience = _PATIENCE_SECONDS
         self._agreements: dict[str, Agreement] = {}
-        rank_info = self._look_up_rank()
+        rank_info = self.look_up_rank()
         self._adopt(rank_info, Plan(recipe.node, options.lanes or rank_info.world_size), Start(recipe.epoch))
 
     @property
@@ -78,6 +78,9 @@ class Progress:
         steps, left = self.steps_per_epoch(), self.steps_left()
         return None if steps is None or left is None else max(steps - left, 0)
 
+    def look_up_rank(self) -> RankInfo:
+        return RankInfo.find(self.options.rank, self.options.world_size, self.options.group)
+
     def find_rank(self, group: "ProcessGroup | None" = None) -> RankInfo:
         """A loader built before its process joined a job, as under Lightning, finds its rank when it is first used.
 
@@ -88,7 +91,7 @@ class Progress:
         if is_told:
             self.options = self.options._replace(group=group)
         if (is_told or self.rank_info.world_size == 1) and not self.meter.steps:
-            found = self._look_up_rank()
+            found = self.look_up_rank()
             if found != self.rank_info:
                 was_alone = self.rank_info.world_size == 1
                 has_lanes = self.options.lanes is not None or self.is_resuming
@@ -171,7 +174,7 @@ class Progress:
         Args:
             renamed: If the recipe has changed, the tasks' new names by their old ones.
         """
-        self._adopt(self._look_up_rank(), plan, start)
+        self._adopt(self.look_up_rank(), plan, start)
         self.is_resuming = True
         saved = totals_of_rank(states, self.rank_info)
         # A loader that is rolled back goes on counting what it has delivered, as it does when a loop begins again.
@@ -253,9 +256,6 @@ class Progress:
     def _here(self) -> Start:
         return replace(self.current.start, position=self.position, cursors=self.current.cursors(self.position))
 
-    def _look_up_rank(self) -> RankInfo:
-        return RankInfo.find(self.options.rank, self.options.world_size, self.options.group)
-
     def _skip_within_epoch(self, steps: int) -> tuple[int, bool]:
         """Returns how many steps were skipped, and whether the epoch is over."""
         epoch, world_size = self.current, self.rank_info.world_size
@@ -316,7 +316,8 @@ class Progress:
 
     def _agreement(self, start: Start) -> Agreement:
         """The latest is kept, since what the ranks have learnt of an epoch still holds when it begins again."""
-        topic = self.identity.state(Start(start.epoch, carried=start.carried))["check"]
+        # Ranks that each went on from a state of their own agree on when the recipe changed, but not on all places.
+        topic = self.identity.state(Start(start.epoch, start.carried.batches if start.carried else 0))["check"]
         if topic not in self._agreements:
             way_out = 'since only reading tells where this stream ends, use uneven="keep" or an endless repeat()'
             self._agreements = {topic: Agreement(self._open_channel(way_out), topic)}

@@ -8,7 +8,17 @@ from streamds.loading.changes import Changes, carry_over
 from streamds.loading.combining import combine
 from streamds.loading.options import Options
 from streamds.loading.progress import Progress
-from streamds.loading.state import as_once_recorded, at_saved_versions, checked, recipe_differences, start_of
+from streamds.loading.state import (
+    at_saved_versions,
+    checked,
+    corrections,
+    recipe_differences,
+    recipe_of,
+    start_of,
+    with_resumed_stages,
+)
+from streamds.loading.upgrade import upgrade
+from streamds.order.lanes import lanes_of
 from streamds.plan.planner import Plan
 from streamds.recipe.nodes import Recipe
 from streamds.stages.batch.batch import Batch, as_torch
@@ -69,29 +79,31 @@ class RankLoader:
 
     def load(self, states: object, allow_changes: bool = False) -> Changes | None:
         """Go on from a state, or from a list of several ranks' states. One that is refused changes nothing."""
-        progress, listed = self.progress, checked(states)
+        progress = self.progress
+        listed = [upgrade(state, progress.recipe.node) for state in checked(states)]
         saved = combine(listed)
         if progress.options.lanes not in (None, saved["lanes"]):
             raise StreamdsError(
                 f"The state has {saved['lanes']} lanes, but this loader has lanes={progress.options.lanes}. "
                 "Lanes fix the order, so they cannot change: leave lanes= out."
             )
-        differences = recipe_differences(
-            saved["recipe"], as_once_recorded(progress.identity.fields["recipe"], listed[0])
-        )
+        node = with_resumed_stages(progress.recipe.node, saved["recipe"])
+        differences = recipe_differences(saved["recipe"], recipe_of(node))
         if differences and not allow_changes:
             raise StreamdsError(
                 f"The state is of another recipe: {'; '.join(differences)}. Build the same stream, or pass "
                 "allow_changes=True to keep each source's place under the new one."
             )
-        plan = Plan(at_saved_versions(progress.recipe.node, saved["data"], strict=not allow_changes), saved["lanes"])
+        plan = Plan(at_saved_versions(node, saved["data"], strict=not allow_changes), saved["lanes"])
         for name, source in plan.sources.items():
             if name in saved["data"] and saved["data"][name][2] != source.reader.fingerprint:
                 differences.append(f"{source.reader.url} holds other data")
-        if not differences:
+        corrected = corrections(saved, plan.node)
+        if not differences and not corrected:
             progress.resume(plan, start_of(saved), listed, None)
             return None
-        start, changes, old_names = carry_over(saved, plan, differences)
+        own_lanes = lanes_of(*progress.look_up_rank(), plan.lanes)
+        start, changes, old_names = carry_over(saved, plan, differences, corrected, own_lanes)
         progress.resume(plan, start, listed, {old: new for new, old in old_names.items()})
         notice(str(changes))
         return changes

@@ -2,10 +2,11 @@
 
 import json
 import marshal
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
-from typing import Any, NotRequired, TypeAlias, TypedDict
+from typing import Any, TypeAlias, TypedDict
 
 import xxhash
 
@@ -17,9 +18,9 @@ from streamds.order.selection import chosen_digest
 from streamds.plan.cursors import Cursor
 from streamds.plan.flows.read import Read
 from streamds.plan.planner import Plan
-from streamds.recipe.nodes import Node, Source, describe, with_sources
+from streamds.recipe.nodes import Node, Source, Step, describe, revisions_of, with_inputs, with_sources
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 
 Bookmark: TypeAlias = tuple[int, Cursor]  # How many of a lane's items are used, and the cursor after them.
 RecipeLine: TypeAlias = tuple[str, str, dict[str, object]]  # A stage's task, verb and arguments.
@@ -60,6 +61,7 @@ class IdentityFields(TypedDict):
     streamds_state: int
     order: int
     recipe: list[RecipeLine]
+    revisions: list[int]  # One for each line of the recipe.
     data: dict[str, DataVersion]  # By task.
     layouts: dict[str, tuple[list[Any], int, bool]]  # By a read's first task: its layout, and how lanes cut it.
     lanes: int
@@ -68,7 +70,7 @@ class IdentityFields(TypedDict):
 class CarriedFields(TypedDict):
     batches: int
     places: list[dict[str, list[object]]]
-    takes: NotRequired[dict[str, tuple[int, list[int]]]]
+    takes: dict[str, tuple[int, list[int]]]
 
 
 class PositionFields(TypedDict):
@@ -79,7 +81,7 @@ class PositionFields(TypedDict):
 
 
 class RunFields(TypedDict, total=False):
-    """What the first release did not save."""
+    """All but ``totals`` are there only where they apply."""
 
     totals: Totals  # Of one rank if ``rank`` is there, and else of the whole job.
     rank: tuple[int, int, bool]  # With the world size, and whether it may have passed over steps that others took.
@@ -112,6 +114,7 @@ class Identity:
             "streamds_state": STATE_VERSION,
             "order": ORDER_VERSION,
             "recipe": describe(plan.node),
+            "revisions": revisions_of(plan.node),
             "data": {name: [reader.split, reader.version, reader.fingerprint] for name, reader in readers.items()},
             "layouts": {read.sources[0]: [read.layout.to_json(), read.unit, read.whole_units] for read in reads},
             "lanes": plan.lanes,
@@ -136,9 +139,7 @@ def _position_fields(start: Start) -> PositionFields:
     carried: CarriedFields | None = None
     if start.carried:
         places = [{name: place.to_json() for name, place in lane.items()} for lane in start.carried.places]
-        carried = {"batches": start.carried.batches, "places": places}
-        if start.carried.takes:
-            carried["takes"] = dict(start.carried.takes)
+        carried = {"batches": start.carried.batches, "places": places, "takes": dict(start.carried.takes)}
     cursors = {str(lane): bookmark for lane, bookmark in start.cursors.items()}
     return PositionFields(epoch=start.epoch, position=start.position, cursors=cursors, carried=carried)
 
@@ -153,7 +154,7 @@ def _start_at(fields: PositionFields) -> Start:
     carried = None
     if saved := fields["carried"]:
         places = [{name: Place.from_json(name, at) for name, at in lane.items()} for lane in saved["places"]]
-        carried = Carried(places, saved["batches"], saved.get("takes", {}))
+        carried = Carried(places, saved["batches"], saved["takes"])
     return Start(fields["epoch"], fields["position"], cursors, carried)
 
 
@@ -191,17 +192,43 @@ def _checked(state: object) -> State:
     return copy
 
 
-def as_once_recorded(recipe: list[RecipeLine], saved: State) -> list[RecipeLine]:
-    """A recipe as the release that saved a state recorded it.
+def recipe_of(node: Node) -> list[RecipeLine]:
+    """A recipe as it comes back from a state's JSON."""
+    return json.loads(json.dumps(describe(node)))
 
-    The first release forgot a tokenizer's ``padding_side`` after ``corrupt_spans`` and ``tokenize(columns=)``, so for
-    such recipes it has batch's side as "right".
-    """
-    forgot = any(verb == "corrupt_spans" or (verb == "tokenize" and "columns" in given) for _, verb, given in recipe)
-    was_right = any(verb == "batch" and given.get("side") == "right" for _, verb, given in saved["recipe"])
-    if "totals" in saved or not (forgot and was_right):
-        return recipe
-    return [(task, verb, given | {"side": "right"} if verb == "batch" else given) for task, verb, given in recipe]
+
+def counterparts(lines: Sequence[RecipeLine], others: Sequence[RecipeLine]) -> list[int | None]:
+    """For each line, the index of the same use of its verb by its task in another recipe, if there is one."""
+
+    def numbered(recipe: Sequence[RecipeLine]) -> Iterator[tuple[str, str, int]]:
+        uses: Counter[tuple[str, str]] = Counter()
+        for task, verb, _ in recipe:
+            uses[task, verb] += 1
+            yield task, verb, uses[task, verb]
+
+    indexes = {use: index for index, use in enumerate(numbered(others))}
+    return [indexes.get(use) for use in numbered(lines)]
+
+
+def with_resumed_stages(node: Node, saved: Sequence[RecipeLine]) -> Node:
+    """The recipe in which each stage has taken over what a resumed run must keep."""
+    indexes = iter(counterparts(recipe_of(node), saved))
+
+    def resumed(node: Node) -> Node:
+        node, index = with_inputs(node, resumed), next(indexes)  # Inputs come first, as the lines do.
+        if isinstance(node, Step) and index is not None:
+            return replace(node, stage=node.stage.resumed(saved[index][2]))
+        return node
+
+    return resumed(node)
+
+
+def corrections(saved: IdentityFields, node: Node) -> list[str]:
+    """In words, the stages whose output has changed since a state was saved, if there are any."""
+    lines = recipe_of(node)
+    matched = zip(lines, revisions_of(node), counterparts(lines, saved["recipe"]), strict=True)
+    changed = [line for line, revision, index in matched if index is not None and saved["revisions"][index] != revision]
+    return [f"this release of streamds has corrected {_stages(changed)}"] if changed else []
 
 
 def recipe_differences(old: list[RecipeLine], new: list[RecipeLine]) -> list[str]:

@@ -10,9 +10,9 @@ from dataclasses import replace
 
 from streamds.loading.state import Carried, IdentityFields, State
 from streamds.order.lanes import Cut, deal
-from streamds.order.layouts import Layout, Rows, cannot_go_on, split_take
+from streamds.order.layouts import Layout, Rows, split_take
 from streamds.order.quotas import ENDLESS
-from streamds.plan.cursors import Cursor, nested_cursors
+from streamds.plan.cursors import Cursor, inner_cursors, nested_cursors
 from streamds.plan.flows.base import Flow
 from streamds.plan.flows.batches import Batches
 from streamds.plan.flows.limit import Limit
@@ -44,7 +44,16 @@ def takes_of(plan: Plan) -> dict[Limit | Read, str]:
         elif not is_repeated or plan.lanes == 1:  # Several lanes may be in different passes.
             yield flow, _ROWS if len(flow.sources) == len(plan.sources) else _TASK + flow.sources[0]
 
-    return dict(below(plan.flow, False))
+    named = dict(below(plan.flow, False))
+    outermost = {name: flow for flow, name in named.items()}  # Of two takes of the same rows, the outer one counts.
+    return {flow: name for flow, name in named.items() if outermost[name] is flow}
+
+
+def sources_under_other_takes(plan: Plan) -> set[str]:
+    """The sources under a take that cannot go on after a change, since no state tells how much is left of it."""
+    takes = takes_of(plan)
+    others = (flow for flow in plan.flows() if isinstance(flow, Limit) and flow.stop < ENDLESS and flow not in takes)
+    return {name for flow in others for name in flow.sources}
 
 
 def is_endless_but_for_take(plan: Plan) -> bool:
@@ -73,8 +82,6 @@ def with_takes(carried: Carried, saved: State, plan: Plan, old_names: Mapping[st
     left: dict[str, tuple[int, list[int]]] = {}
     takes = {flow: name for flow, name in takes.items() if not _keeps_its_shares(flow, name, saved, old_names)}
     for flow, name in takes.items():
-        if name in left:
-            raise cannot_go_on("two takes of the same rows")
         unit = flow.unit if isinstance(flow, Read) else 1
         if name == _BATCHES:
             before = carried.batches * unit
@@ -101,7 +108,7 @@ def _keeps_its_shares(flow: Limit | Read, name: str, saved: State, old_names: Ma
     if not isinstance(flow, Read) or not isinstance(split_take(flow.layout)[0], Rows):
         return False
     old_name = old_names.get(flow.sources[0])
-    if old_name not in saved["layouts"] or (saved["carried"] and name in saved["carried"].get("takes", {})):
+    if old_name not in saved["layouts"] or (saved["carried"] and name in saved["carried"]["takes"]):
         return False
     fields, unit, _ = saved["layouts"][old_name]
     inner, stop = split_take(Layout.from_json(fields))
@@ -120,10 +127,9 @@ def _makes_batches(flow: Flow) -> bool:
 
 def _taken(saved: State) -> Counter[str]:
     """How many rows had passed each take of the saved recipe, in all lanes together."""
-    earlier = saved["carried"].get("takes", {}) if saved["carried"] else {}
+    earlier = saved["carried"]["takes"] if saved["carried"] else {}
     taken: Counter[str] = Counter()
     for lane, (_, cursor) in saved["cursors"].items():
-        # Of two takes of the same rows, the outer one counts.
         for name, (count, is_carried) in dict(reversed(list(_counts(saved, cursor, True)))).items():
             # After an earlier change, cursors count from there.
             taken[name] += count + (earlier[name][0] if lane == "0" and is_carried and name in earlier else 0)
@@ -139,8 +145,5 @@ def _counts(saved: State, cursor: Cursor, is_whole: bool) -> Iterator[tuple[str,
         first = next(each for each in nested_cursors(cursor) if "read" in each or "source" in each)
         source = first["read"] if "read" in first else str(first.get("source"))
         yield _ROWS if is_whole else _TASK + source, (cursor["at"], bool(first.get("carried", True)))
-    if "parts" in cursor:
-        for part in cursor["parts"]:
-            yield from _counts(saved, part, False)
-    elif "input" in cursor:
-        yield from _counts(saved, cursor["input"], is_whole)
+    for inner in inner_cursors(cursor):
+        yield from _counts(saved, inner, is_whole and "parts" not in cursor)

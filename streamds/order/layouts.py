@@ -1,6 +1,7 @@
 """The stored rows that an epoch reads, as a tree of sources, slices, repetitions and mixtures of known counts.
 
-A layout is plain data. States keep it, so that a later run can find each source's place under another recipe.
+A layout is plain data. States keep it, so that a later run can find each source's place under another recipe. So what
+a kind of layout reads never changes: other arithmetic is a new kind.
 """
 
 from collections.abc import Mapping
@@ -104,8 +105,8 @@ class Rows(Layout):
     def go_on(self, places: Places, lane: int, lanes: int, turn: Turn) -> Route:
         if self.name not in places:
             return self.lane(lane, Cut(lanes), turn)
-        piece, done, *_ = places[self.name]
-        return Stretch(piece, done, piece.high - piece.low - done)
+        piece, done, left, _, is_sliced = places[self.name]
+        return Stretch(piece, done, left if is_sliced else piece.high - piece.low - done)
 
     def to_json(self) -> list[object]:
         return ["rows", self.name, self.rows, self.shuffle and self.shuffle.to_json()]
@@ -142,10 +143,12 @@ class Sliced(Layout):
     def go_on(self, places: Places, lane: int, lanes: int, turn: Turn) -> Route:
         if not any(name in places for name in self.sources):
             return self.lane(lane, Cut(lanes), turn)
-        if not isinstance(self.inner, Rows):
-            raise cannot_go_on("skip" if self.start else "a take that is repeated or mixed")
-        piece, done, left, _ = places[self.inner.name]
-        return Stretch(piece, done, min(left, self.count))
+        # The places lie past the slice's start, and say how much of each source's present pass it still holds.
+        inside = {name: places[name]._replace(is_sliced=True) for name in self.sources if name in places}
+        route = self.inner.go_on(inside, lane, lanes, turn)
+        low, high = Cut(lanes).share(self.count, lane)
+        route.length = min(route.length, high - low if self.count < self.inner.count == ENDLESS else self.count)
+        return route
 
     def to_json(self) -> list[object]:
         return ["sliced", self.inner.to_json(), self.start, self.stop]
@@ -216,21 +219,24 @@ class Repeated(Layout):
         return self._rotate(self.inner.lane(lane, Cut(cut.lanes), (*turn, 0)), 0, lane, cut.lanes, turn)
 
     def go_on(self, places: Places, lane: int, lanes: int, turn: Turn) -> Route:
-        if self.times is not None and lanes > 1:
-            raise cannot_go_on("repeat(times) on several lanes")
         reached = pass_reached(places, self.sources, len(turn))
         return self._rotate(self.inner.go_on(places, lane, lanes, (*turn, reached)), reached, lane, lanes, turn)
 
     def _rotate(self, head: Route, first: int, lane: int, lanes: int, turn: Turn) -> Route:
-        """After ``head``, which is pass ``first``, pass p reads share (lane + p) mod lanes: none is favoured."""
+        """After ``head``, which is pass ``first``, pass p reads share (lane + p) mod lanes: none is favoured.
+
+        Of a counted number of passes each lane keeps its own share, as in ``spread``.
+        """
         cut = Cut(lanes)
-        shares = [cut.share(self.inner.count, (lane + first + 1 + later) % lanes) for later in range(lanes)]
+        numbers = [(lane + first + 1 + later) % lanes for later in range(lanes)] if self.times is None else [lane]
+        shares = [cut.share(self.inner.count, number) for number in numbers]
 
         def part(later: int) -> Route:
-            return self.inner.cut(*shares[later % lanes], self.inner.count, (*turn, first + 1 + later))
+            return self.inner.cut(*shares[later % len(shares)], self.inner.count, (*turn, first + 1 + later))
 
-        length = self.count if self.times is None else head.length + max(0, self.times - first - 1) * self.inner.count
-        return Passes(head, [high - low for low, high in shares], part, length)
+        sizes = [high - low for low, high in shares]
+        length = self.count if self.times is None else head.length + max(0, self.times - first - 1) * sizes[0]
+        return Passes(head, sizes, part, length)
 
     def to_json(self) -> list[object]:
         return ["repeated", self.inner.to_json(), self.times]

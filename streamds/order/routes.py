@@ -42,6 +42,7 @@ class Place(NamedTuple):
     done: int
     left: int
     cursor: Mapping[str, object] | None = None  # In a source of unknown length. Then only ``piece.turn`` counts too.
+    is_sliced: bool = False  # A slice passes its places on so. Then just ``left`` rows are read, not the whole piece.
 
     def to_json(self) -> list[object]:
         piece = self.piece

@@ -81,11 +81,15 @@ class NoCursor(TypedDict):
     """What ``Flow.read_every`` gives in place of a cursor. Its items are found by number."""
 
 
+def inner_cursors(cursor: Cursor) -> list[Cursor]:
+    """Those of the flow's inputs."""
+    if "parts" in cursor:
+        return cursor["parts"]
+    return [cursor["input"]] if "input" in cursor else []
+
+
 def nested_cursors(cursor: Cursor) -> Iterator[Cursor]:
     """A cursor and all those inside it."""
     yield cursor
-    if "parts" in cursor:
-        for part in cursor["parts"]:
-            yield from nested_cursors(part)
-    elif "input" in cursor:
-        yield from nested_cursors(cursor["input"])
+    for inner in inner_cursors(cursor):
+        yield from nested_cursors(inner)

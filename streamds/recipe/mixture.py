@@ -64,11 +64,16 @@ class Mixture:
             by_size=kept(self.by_size),
         )
 
+    @property
+    def revision(self) -> int:
+        """As a stage's."""
+        return 0
+
     def arguments(self) -> dict[str, object]:
         def named(values: tuple[object, ...]) -> dict[str, object]:
             return {name: value for name, value in zip(self.names, values, strict=True) if value is not None}
 
-        given: dict[str, object] = {
+        return {
             "tasks": list(self.names),
             "weights": self.weights and named(self.weights),
             "temperature": self.temperature,
@@ -77,7 +82,6 @@ class Mixture:
             "by": self.by,
             "until": self.until,
         }
-        return {name: value for name, value in given.items() if value}
 
 
 def mixed_traits(parts: Mapping[str, Traits]) -> Traits:

@@ -153,16 +153,24 @@ def without_shuffles(node: Node) -> Node:
     return node if is_range else with_inputs(node, without_shuffles)
 
 
+def revisions_of(node: Node) -> list[int]:
+    """The revision of each line that ``describe`` gives."""
+    return [
+        (
+            found.reader if isinstance(found, Source) else found.stage if isinstance(found, Step) else found.mixture
+        ).revision
+        for _, found in walk(node)
+    ]
+
+
 def describe(node: Node) -> list[list[object]]:
     """The recipe as JSON: task, verb and arguments of each stage. It leaves out which data the sources hold."""
     described: list[list[object]] = []
     for path, found in walk(node):
         if isinstance(found, Source):
-            rows = found.selection.describe()
-            described.append([path, "open", {"rows": rows} if rows else {}])
+            described.append([path, "open", {"rows": found.selection.describe()}])
         elif isinstance(found, Step):
-            given = {name: value for name, value in found.stage.arguments().items() if value is not None}
-            described.append([path, found.stage.verb, given])
+            described.append([path, found.stage.verb, dict(found.stage.arguments())])
         else:
             described.append([path, "mix", found.mixture.arguments()])
     return described

@@ -45,8 +45,17 @@ class Stage:
     needs_identities: bool = False  # It reads the hidden column ``IDENTITY``.
 
     def arguments(self) -> Mapping[str, object]:
-        """The arguments that decide the output, as JSON. A state is refused if they differ."""
+        """All the arguments that decide the output, defaults included, as JSON. A state is refused if they differ."""
         return {}
+
+    @property
+    def revision(self) -> int:
+        """Rises whenever these arguments come to give other output. A state then goes on from its sources' places."""
+        return 0
+
+    def resumed(self, saved: Mapping[str, object]) -> "Stage":
+        """The stage with which a run goes on whose state has these arguments, if it must keep some of them."""
+        return self
 
     def describe(self) -> Description:
         """What a printed recipe shows after the verb."""

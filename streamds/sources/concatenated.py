@@ -45,6 +45,7 @@ class ConcatenatedSplit(CountedReader):
         # A state records this, so that its refusal can name the versions to open.
         versions = list(dict.fromkeys(part.version for part in parts))
         self.version = versions[0] if len(versions) == 1 else " or ".join(map(str, versions))
+        self.revision = sum(part.revision for part in parts)
         self.fingerprint = xxhash.xxh3_128_hexdigest(" ".join(part.fingerprint for part in parts).encode())
         self.schema, self.column_sizes = pa.schema(types), dict(sizes)
         self.label_names, self.statistics = {}, {}

@@ -74,6 +74,10 @@ class ByDataset(RowStage):
     def arguments(self) -> dict[str, object]:
         return {"stages": self._described}
 
+    @property
+    def revision(self) -> int:
+        return sum(stage.revision for stages in self._stages for stage in stages)
+
     def describe(self) -> Description:
         return Description([" + ".join(stage.verb for stage in stages) or "as stored" for stages in self._stages], {})
 

@@ -1,6 +1,7 @@
 """The stages that run a user's function: map, filter, flat_map and map_batches."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set, Sized
 from dataclasses import dataclass, field, replace
 from functools import partial, update_wrapper
 from itertools import chain
@@ -15,6 +16,7 @@ from streamds.columns import arrays as cols
 from streamds.columns.arrays import ABSENT, Column
 from streamds.columns.span import HIDDEN, Span
 from streamds.errors import StreamdsError
+from streamds.hashing import derive
 from streamds.recipe.counters import Counters
 from streamds.recipe.indexing import RowIndex
 from streamds.recipe.nodes import Node
@@ -35,10 +37,14 @@ class Merging:
     removed: tuple[str, ...] = ()  # Left out before the merge, so the function may make them anew.
     index: RowIndex | None = None  # Set if the function also gets each row's index.
     follows_tokenize: bool = False
+    keywords: Mapping[str, object] | None = None  # What a state has of ``fn_kwargs``.
 
     def arguments(self) -> dict[str, object]:
-        given = {"remove_columns": list(self.removed), "with_indices": self.index is not None}
-        return {name: value for name, value in given.items() if value}
+        return {
+            "remove_columns": list(self.removed),
+            "with_indices": self.index is not None,
+            "fn_kwargs": self.keywords,
+        }
 
     def traits(self, before: Traits) -> Traits:
         before.require(self.removed, "remove_columns")
@@ -76,12 +82,24 @@ def map_stage(
             raise StreamdsError(f"fn_kwargs must be a dict of the function's keywords, not {fn_kwargs!r:.80}.")
         function = update_wrapper(partial(function, **fn_kwargs), function, updated=())
     removed = () if remove_columns is None else tuple(distinct_names("remove_columns", remove_columns))
-    merging = Merging(removed, RowIndex(before) if with_indices else None, before.traits.tokens is not None)
+    keywords = {name: _recorded(value) for name, value in fn_kwargs.items()} if fn_kwargs else None
+    merging = Merging(removed, RowIndex(before) if with_indices else None, before.traits.tokens is not None, keywords)
     if not batched:
         return replace(Map.of(before.traits, function, with_rng, seed), merging=merging)
     if with_rng:
         raise StreamdsError("with_rng gives each row a generator of its own, so it cannot go with batched=True.")
     return MapBatches(function, merging, whole_number("batch_size", batch_size, 1))
+
+
+def _recorded(value: object) -> str | None:
+    """A number as it is typed, and other plain data as its hash, since it may be large or secret. Else None."""
+    if isinstance(value, int | float | None):
+        return json.dumps(value)
+    try:
+        text = json.dumps(sorted(value) if isinstance(value, Set) else value, sort_keys=True)
+    except (TypeError, ValueError):
+        return None
+    return f"#{derive(text):016x}"
 
 
 def filter_stage(before: Traits, test: Callable[..., object] | pc.Expression, with_rng: bool, seed: int) -> RowStage:
@@ -105,7 +123,7 @@ class _OnRows(RowStage):
         return cls(function, (whole_number("seed", seed, None), before.draws) if with_rng else None)
 
     def arguments(self) -> dict[str, object]:
-        return {} if self.draw is None else {"with_rng": True, "seed": self.draw[0]}
+        return {"with_rng": self.draw is not None, "seed": self.draw and self.draw[0]}
 
     def describe(self) -> Description:
         return Description([_name_of(self.function)], self.arguments())

@@ -109,7 +109,7 @@ class Repeat(RepeatStage):
     verb = "repeat"
 
     def arguments(self) -> Mapping[str, object]:
-        return {} if self.times is None else {"times": self.times}
+        return {"times": self.times}
 
     def describe(self) -> Description:
         return Description(["without end"], {}) if self.times is None else super().describe()

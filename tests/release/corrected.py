@@ -13,7 +13,6 @@ e6998ee: chats with a *system*
 
 # What these owe depends on the rule that ends them, so once corrected they need only go on.
 OWE_NO_SET = """
-e6998ee: chats with a computed system
 """
 
 

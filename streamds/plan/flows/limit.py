@@ -52,13 +52,15 @@ class Limit(UnaryFlow):
 
     def _range(self, lane: Lane) -> tuple[int, int]:
         """The lane's own items that lie in the range."""
-        if lane.places and self in lane.takes:
+        if self in lane.takes or any(name in lane.places for name in self.sources):
+            # The recipe was changed, and a source has a place only if its lane had come to the range by then.
+            if self not in lane.takes and self.stop < ENDLESS:
+                raise cannot_go_on("a take that is repeated, or that another take follows")
             available = self.input.count(lane)
-            return 0, min(lane.takes[self], ENDLESS if available is None else available)
-        if any(name in lane.places for name in self.sources):
-            raise cannot_go_on("skip" if self.start else "a take that is repeated or mixed")
+            return 0, min(lane.takes.get(self, ENDLESS), ENDLESS if available is None else available)
         if not self._edges:
-            counts = [self.input.count(replace(lane, share=share, places={})) for share in range(lane.lanes)]
+            fresh = replace(lane, places={}, takes={})
+            counts = [self.input.count(replace(fresh, share=share)) for share in range(lane.lanes)]
             known = [ENDLESS if size is None else size for size in counts]
             self._edges.extend(deal(edge, known) for edge in (self.start, self.stop))
         return self._edges[0][lane.share], self._edges[1][lane.share]

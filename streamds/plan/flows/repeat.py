@@ -74,8 +74,9 @@ class Repetition(UnaryFlow):
         return pass_reached(lane.places, self.sources, len(lane.turn))
 
     def _in_pass(self, lane: Lane, number: int) -> Lane:
-        places = lane.places if number == self._first(lane) else {}
-        return replace(lane, share=(lane.share + number) % lane.lanes, turn=(*lane.turn, number), places=places)
+        if number != self._first(lane):
+            lane = replace(lane, places={}, takes={})
+        return replace(lane, share=(lane.share + number) % lane.lanes, turn=(*lane.turn, number))
 
     def _size(self, lane: Lane, number: int) -> int:
         return self.input.count(self._in_pass(lane, number)) or 0

@@ -58,7 +58,7 @@ class Grouping:
             "group_by": self.group_by,
             "drop_last": self.drop_last,
             "window": self.window,
-            **({"distinct": list(self.distinct)} if self.distinct else {}),
+            "distinct": list(self.distinct),
         }
 
     @property

@@ -125,7 +125,7 @@ class Batcher(BatchStage):
             "keep": None if self.keep is None else list(self.keep),
             "table": list(self.table),
             "collate": self.collate is not None,
-            **({"drop": list(self.drop)} if self.drop else {}),
+            "drop": list(self.drop),
         }
 
     @property

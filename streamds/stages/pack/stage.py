@@ -62,8 +62,8 @@ class _Pack(Stage):
             "pad_id": self.pad_id,
             "isolate": self.isolate,
             "cu_seqlens": self.cu_seqlens,
-            **({"seq_idx": True} if self.seq_idx else {}),
-            **({"keep": list(self.kept)} if self.kept else {}),
+            "seq_idx": self.seq_idx,
+            "keep": list(self.kept),
         }
 
     @property
@@ -212,7 +212,7 @@ class BestFit(_Pack, GroupStage):
     too_long: TooLong
 
     def arguments(self) -> dict[str, object]:
-        group = {"group_tokens": self.group_tokens} if self.group_tokens else {"group_rows": self.group_rows}
+        group = {"group_tokens": self.group_tokens, "group_rows": None if self.group_tokens else self.group_rows}
         return {**super().arguments(), **group, "too_long": self.too_long}
 
     def regroup(self, span: Span, counters: Counters) -> Span:

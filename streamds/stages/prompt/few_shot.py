@@ -30,6 +30,7 @@ class ExampleSource(NamedTuple):
     size: int
     columns: tuple[str, ...]
     recipe: object  # JSON that changes if the rows do.
+    revision: int  # The sum of those in that recipe.
 
     def draw(self, span: Span, rows: Sequence[Row], keys: np.ndarray, shots: int) -> list[list[Row]]:
         """Distinct examples for each row. Fewer than ``shots`` only if the source has no more."""

@@ -94,6 +94,10 @@ class Prompt(RowStage):
         examples = None if self.examples is None else self.examples.recipe
         return {"fields": fields, "seed": self.seed, "examples": examples, "shots": self.shots}
 
+    @property
+    def revision(self) -> int:
+        return 0 if self.examples is None else self.examples.revision
+
     def describe(self) -> Description:
         words = []
         for name, (first, *others) in self.fields.items():

@@ -60,16 +60,15 @@ class ChatEncoder(Encoder):
         return (_OLD_TOOLS, self.tools) if self.tools == "tools" else (self.tools,)
 
     def arguments(self) -> dict[str, object]:
-        settings, own = self.templates["default"].settings, self.tokenizer.chat_template
-        # Like the tokenizer's fingerprint, this leaves out a template that only a listing of the hub has found.
-        names = [name for name in self.templates if name == "default" or (isinstance(own, dict) and name in own)]
+        settings = self.templates["default"].settings
         return {
             **super().arguments(),
-            "templates": {name: self.templates[name].source for name in names},
+            "templates": {name: template.source for name, template in self.templates.items()},
             "variables": settings.variables,
             "train_on": settings.train_on,
             "tools": self.tools,
-            **({} if self.system == SYSTEM else {"system": self.system}),
+            "system": self.system,
+            "split_special_tokens": self.literal_tokenizer is not None,
         }
 
     def encode(self, span: Span, counters: Counters) -> Sequences:

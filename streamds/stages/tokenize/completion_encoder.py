@@ -148,6 +148,10 @@ class CompletionEncoder:
             paths.append(self.options_column)
         return frozenset(name for path in paths for name in columns_of(path))
 
+    @property
+    def revision(self) -> int:
+        return self._chats(False).revision if self.has_template else 0
+
     def arguments(self) -> dict[str, object]:
         return {
             "tokenizer": self.tokenizer.fingerprint,

@@ -112,6 +112,10 @@ class TokenizeCompletions(RowStage):
     def arguments(self) -> dict[str, object]:
         return {**self.encoder.arguments(), "max_length": self.max_length, "truncation": self.truncation}
 
+    @property
+    def revision(self) -> int:
+        return self.encoder.revision
+
     def describe(self) -> Description:
         arguments = self.arguments()
         shown = {name: arguments[name] for name in ("prompt", "completions", "max_length")}

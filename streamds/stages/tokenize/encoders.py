@@ -50,6 +50,11 @@ class Encoder:
     def optional_fields(self) -> tuple[str, ...]:
         return ()
 
+    @property
+    def revision(self) -> int:
+        """Its part of the stage's revision."""
+        return 0
+
     def arguments(self) -> dict[str, object]:
         return {"fields": list(self.fields), "layout": [list(slot) for slot in self.layout]}
 

@@ -95,8 +95,12 @@ class Tokenize(RowStage):
             "overlap": self.limits.overlap,
             "token_type_ids": self.type_ids,
             "answers": self.locator and self.locator.answers,
-            "offsets": True if self.locator and self.locator.with_offsets else None,
+            "offsets": bool(self.locator and self.locator.with_offsets),
         }
+
+    @property
+    def revision(self) -> int:
+        return sum(encoder.revision for encoder in self._encoders)
 
     def describe(self) -> Description:
         fields = [repr(name) for encoder in self._encoders for name in encoder.fields]
