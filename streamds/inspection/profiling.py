@@ -28,7 +28,7 @@ from streamds.plan.lane import Lane
 from streamds.plan.planner import Plan
 from streamds.reading.counted import SourceReader
 from streamds.recipe.nodes import Mix, Node, Recipe, Source, Step, followed_by, sources_of, stages_of
-from streamds.recipe.stage import BatchStage, CutStage, GroupStage, RangeStage, RepeatStage
+from streamds.recipe.stage import BatchStage, PackStage, RangeStage, RepeatStage
 from streamds.recipe.style import INPUT_IDS, LABELS, TOKEN_TYPE_IDS
 from streamds.recipe.trace import Trace
 from streamds.stages.ids import is_present
@@ -57,7 +57,7 @@ def profile(recipe: Recipe, sample: int | str | None) -> Profile:
         plan, made.sampled = Plan(followed_by(recipe.node, [Take(math.ceil(limit / size))]), 1), True
     _run(plan, recipe.epoch, limit, made)
 
-    node = up_to(recipe.node, (BatchStage, CutStage, GroupStage))
+    node = up_to(recipe.node, (BatchStage, PackStage))
     rows = traced(node)
     if made.sampled:  # The first rows of a sorted file say little of the rest.
         rows = _shuffled_at_sources(rows, _SHUFFLED_BYTES // len(plan.sources))

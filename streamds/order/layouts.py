@@ -4,9 +4,9 @@ A layout is plain data. States keep it, so that a later run can find each source
 a kind of layout reads never changes: other arithmetic is a new kind.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError
@@ -16,6 +16,25 @@ from streamds.order.routes import Interleaving, Passes, Piece, Place, Portions, 
 from streamds.order.windows import SourceShuffle
 
 Places = Mapping[str, Place]
+
+
+class LaneRange(NamedTuple):
+    """One lane's positions [start, stop) in a layout of which all lanes together read [0, end).
+
+    Under ``take(10)`` on 2 lanes, lane 1 has ``LaneRange(start=5, stop=10, end=10)``, however long the layout is.
+    """
+
+    start: int
+    stop: int
+    end: int
+
+    @property
+    def length(self) -> int:
+        return ENDLESS if self.stop == ENDLESS else self.stop - self.start
+
+    def moved(self, move: Callable[[int], int]) -> "LaneRange":
+        """The same range among an inner layout's positions, to which ``move`` leads."""
+        return LaneRange(*map(move, self))
 
 
 class Layout:
@@ -34,16 +53,19 @@ class Layout:
         """How many positions it takes to pass over every source once."""
         return self.count
 
-    def cut(self, low: int, high: int, of: int, turn: Turn) -> Route:
-        """The route over positions [low, high), given that all lanes together read only the first ``of``."""
+    def cut(self, own: LaneRange, turn: Turn) -> Route:
+        """The route over exactly these positions."""
         raise NotImplementedError
 
-    def spread(self, low: int, high: int, of: int, turn: Turn) -> Route:
-        """As ``cut``, where it matters only that the lanes read the first ``of`` positions between them."""
-        return self.cut(low, high, of, turn)
+    def spread(self, own: LaneRange, turn: Turn) -> Route:
+        """A route of that length, where it matters only that the lanes read [0, end) between them.
+
+        With 10 rows, 2 passes and 2 lanes, ``cut`` gives lane 0 the whole first pass. This gives it 0 to 4 of both.
+        """
+        return self.cut(own, turn)
 
     def lane(self, lane: int, cut: Cut, turn: Turn) -> Route:
-        return self.spread(*cut.share(self.count, lane), self.count, turn)
+        return self.spread(LaneRange(*cut.share(self.count, lane), self.count), turn)
 
     def go_on(self, places: Places, lane: int, lanes: int, turn: Turn) -> Route:
         """A lane's route for the rest of an epoch in which another layout had brought its sources to ``places``."""
@@ -95,12 +117,13 @@ class Rows(Layout):
     def sources(self) -> tuple[str, ...]:
         return (self.name,)
 
-    def cut(self, low: int, high: int, of: int, turn: Turn) -> Route:
-        length = high - low
-        if self.shuffle is not None and 0 < of < self.rows:
-            # Part of a shuffled pass: each lane begins a full-sized piece, so that it samples whole windows.
-            low, high = low * self.rows // of, high * self.rows // of
-        return Stretch(Piece(self.name, self.shuffle, turn, low, high), 0, length)
+    def cut(self, own: LaneRange, turn: Turn) -> Route:
+        piece = own
+        if self.shuffle is not None and 0 < own.end < self.rows:
+            # In part of a shuffled pass each lane begins a full-sized piece, so that it samples whole windows.
+            # Of 100 rows, take(10) on 2 lanes reads positions 0 to 4 and 50 to 54.
+            piece = own.moved(lambda edge: edge * self.rows // own.end)
+        return Stretch(Piece(self.name, self.shuffle, turn, piece.start, piece.stop), 0, own.length)
 
     def go_on(self, places: Places, lane: int, lanes: int, turn: Turn) -> Route:
         if self.name not in places:
@@ -133,12 +156,12 @@ class Sliced(Layout):
     def period(self) -> int:
         return self.inner.period
 
-    def cut(self, low: int, high: int, of: int, turn: Turn) -> Route:
+    def cut(self, own: LaneRange, turn: Turn) -> Route:
         start = min(self.start, self.inner.count)
-        return self.inner.cut(start + low, min(start + high, ENDLESS), min(start + of, ENDLESS), turn)
+        return self.inner.cut(own.moved(lambda edge: min(start + edge, ENDLESS)), turn)
 
-    def spread(self, low: int, high: int, of: int, turn: Turn) -> Route:
-        return (self.cut if self.start else self.inner.spread)(low, high, of, turn)
+    def spread(self, own: LaneRange, turn: Turn) -> Route:
+        return (self.cut if self.start else self.inner.spread)(own, turn)
 
     def go_on(self, places: Places, lane: int, lanes: int, turn: Turn) -> Route:
         if not any(name in places for name in self.sources):
@@ -182,36 +205,41 @@ class Repeated(Layout):
     def period(self) -> int:
         return self.inner.count
 
-    def cut(self, low: int, high: int, of: int, turn: Turn) -> Route:
+    def cut(self, own: LaneRange, turn: Turn) -> Route:
         size = self.inner.count
         if size == 0:
-            return self.inner.cut(0, 0, 0, (*turn, 0))
+            return self.inner.cut(LaneRange(0, 0, 0), (*turn, 0))
 
         def part(number: int) -> Route:
-            start, stop, end = (min(max(edge - number * size, 0), size) for edge in (low, high, of))
-            return self.inner.cut(start, stop, end, (*turn, number))
+            return self.inner.cut(own.moved(lambda edge: min(max(edge - number * size, 0), size)), (*turn, number))
 
-        first = low // size
-        length = ENDLESS if high == ENDLESS else high - low
-        return Passes(part(first), [size], lambda later: part(first + 1 + later), length)
+        first = own.start // size
+        return Passes(part(first), [size], lambda later: part(first + 1 + later), own.length)
 
-    def spread(self, low: int, high: int, of: int, turn: Turn) -> Route:
-        """Lanes share each pass. With whole passes of their own, ranks would train on the same rows side by side."""
+    def spread(self, own: LaneRange, turn: Turn) -> Route:
+        """Lanes share each pass. With whole passes of their own, ranks would train on the same rows side by side.
+
+        Of 25 positions over 10 rows on 2 lanes, lane 0 reads 5, 6 and 2 in the three passes, and lane 1 5, 4 and 3.
+        """
         size = self.inner.count
-        if of <= size or high - low == of:
-            return self.cut(low, high, of, turn)
-        whole, rest = divmod(of, size)
+        if own.end <= size or own.stop - own.start == own.end:
+            return self.cut(own, turn)
+        whole_passes, rest = divmod(own.end, size)
 
-        def before(edge: int, passes: int) -> int:
+        def read_before(edge: int, passes: int) -> int:
             """Of the rows that the lanes before ``edge`` read, how many are in the first so many passes."""
-            each, spare = divmod(edge - edge * rest // of, whole)
-            return edge if passes > whole else each * passes + max(0, passes + spare - whole)
+            in_rest = edge * rest // own.end
+            each, spare = divmod(edge - in_rest, whole_passes)  # The last whole passes take one spare row each.
+            return edge if passes > whole_passes else each * passes + max(0, passes + spare - whole_passes)
 
         def part(number: int) -> Route:
-            start, stop = (before(edge, number + 1) - before(edge, number) for edge in (low, high))
-            return self.inner.spread(start, stop, size if number < whole else rest, (*turn, number))
+            start, stop = (read_before(edge, number + 1) - read_before(edge, number) for edge in (own.start, own.stop))
+            return self.inner.spread(LaneRange(start, stop, size if number < whole_passes else rest), (*turn, number))
 
-        return Portions(whole + (rest > 0), lambda number: before(high, number) - before(low, number), part)
+        def begins(number: int) -> int:
+            return read_before(own.stop, number) - read_before(own.start, number)
+
+        return Portions(whole_passes + (rest > 0), begins, part)
 
     def lane(self, lane: int, cut: Cut, turn: Turn) -> Route:
         if self.times is not None:
@@ -232,7 +260,7 @@ class Repeated(Layout):
         shares = [cut.share(self.inner.count, number) for number in numbers]
 
         def part(later: int) -> Route:
-            return self.inner.cut(*shares[later % len(shares)], self.inner.count, (*turn, first + 1 + later))
+            return self.inner.cut(LaneRange(*shares[later % len(shares)], self.inner.count), (*turn, first + 1 + later))
 
         sizes = [high - low for low, high in shares]
         length = self.count if self.times is None else head.length + max(0, self.times - first - 1) * sizes[0]
@@ -274,15 +302,15 @@ class Mixed(Layout):
         longest = max(part.period / weight for part, weight in zip(self.parts, self.weights, strict=True))
         return int(longest * sum(self.weights)) + 1
 
-    def cut(self, low: int, high: int, of: int, turn: Turn) -> Route:
-        lows, highs, ends = (
+    def cut(self, own: LaneRange, turn: Turn) -> Route:
+        draws = (
             [ENDLESS] * len(self.parts) if edge == ENDLESS else self._schedule.counts_before(edge).tolist()
-            for edge in (low, high, of)
+            for edge in own
         )
-        edges = zip(self._supplies, lows, highs, ends, strict=True)
-        routes = [supply.cut(start, stop, end, turn) for supply, start, stop, end in edges]
-        route = Interleaving(routes, self._schedule, low, high - low)
-        route.length = ENDLESS if high == ENDLESS else route.length
+        by_part = zip(*draws, strict=True)
+        routes = [supply.cut(LaneRange(*edges), turn) for supply, edges in zip(self._supplies, by_part, strict=True)]
+        route = Interleaving(routes, self._schedule, own.start, own.length)
+        route.length = ENDLESS if own.stop == ENDLESS else route.length
         return route
 
     def lane(self, lane: int, cut: Cut, turn: Turn) -> Route:

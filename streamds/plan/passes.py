@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import reduce
 from itertools import compress
 
-from streamds.plan.planned import Cap, FormBatches, Scan, ShuffleGroups, ShuffleRequest
+from streamds.plan.planned import Cap, FormBatches, Scan, ShuffleGroups
 from streamds.plan.sizes import shuffled_rows, weights_by_size
 from streamds.recipe.nodes import Mix, Node, Source, Step, is_mixed, with_inputs
 from streamds.recipe.stage import BatchStage, RangeStage, RepeatStage, RowStage, ShuffleStage, Stage
@@ -73,7 +73,7 @@ def move_skips_into_scans(node: Node) -> Node:
     return with_inputs(node, move_skips_into_scans)
 
 
-def move_shuffles_into_scans(node: Node, shuffles: tuple[ShuffleRequest, ...] = ()) -> Node:
+def move_shuffles_into_scans(node: Node, shuffles: tuple[ShuffleStage, ...] = ()) -> Node:
     """A shuffle goes as near to the sources as it can. Where a stage stops it, it shuffles that stage's output."""
     if isinstance(node, Source):
         return _then(node, Scan(shuffles=shuffles))
@@ -83,13 +83,13 @@ def move_shuffles_into_scans(node: Node, shuffles: tuple[ShuffleRequest, ...] = 
         parts = []
         for part, shares in zip(node.parts, zip(*by_phase, strict=True), strict=True):
             share = sum(shares) / len(shares)
-            own = tuple(each._replace(buffer=max(1, round(each.buffer * share))) for each in shuffles)
+            own = tuple(replace(each, buffer=max(1, round(each.buffer * share))) for each in shuffles)
             parts.append(move_shuffles_into_scans(part, own))
         return replace(node, parts=tuple(parts))
     if isinstance(stage := node.stage, Scan):
         return replace(node, stage=replace(stage, shuffles=shuffles))
     if isinstance(stage, ShuffleStage):
-        return move_shuffles_into_scans(node.before, (ShuffleRequest(stage.buffer, stage.unit, stage.seed), *shuffles))
+        return move_shuffles_into_scans(node.before, (stage, *shuffles))
     if shuffles and stage.stops_shuffle:
         groups = ShuffleGroups(shuffled_rows(node, shuffles), tuple(each.seed for each in shuffles))
         return _then(move_shuffles_into_scans(node), groups)

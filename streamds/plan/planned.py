@@ -1,20 +1,8 @@
 """The stages that only the planner's passes put into a recipe, and that become flows. No state records them."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
 
-from streamds.recipe.stage import BatchStage, Size, Stage, Wanted
-
-
-class ShuffleRequest(NamedTuple):
-    """A shuffle on its way to the sources. Each task of a mixture gets a share of its buffer."""
-
-    buffer: int
-    unit: Literal["rows", "bytes"]
-    seed: int
-
-    def in_bytes(self, row_size: float) -> float:
-        return self.buffer * row_size if self.unit == "rows" else self.buffer
+from streamds.recipe.stage import BatchStage, ShuffleStage, Size, Stage, Wanted
 
 
 @dataclass(frozen=True)
@@ -22,7 +10,7 @@ class Scan(Stage):
     """What the reader of the source just before it does by itself: it skips the first rows, and shuffles the rest."""
 
     skipped: int = 0
-    shuffles: tuple[ShuffleRequest, ...] = ()
+    shuffles: tuple[ShuffleStage, ...] = ()
 
     def output_size(self, before: Size) -> Size:
         return before.of_rows(max(before.rows - self.skipped, 0))

@@ -26,13 +26,24 @@ from streamds.plan.flows.parts import ReadParts
 from streamds.plan.flows.read import Read
 from streamds.plan.passes import planned
 from streamds.plan.pipeline import Action, Pipeline
-from streamds.plan.planned import Cap, FormBatches, Scan, ShuffleGroups, ShuffleRequest
+from streamds.plan.planned import Cap, FormBatches, Scan, ShuffleGroups
 from streamds.reading.block_cache import CACHE_BYTES, BlockCache
 from streamds.reading.counted import SourceReader
 from streamds.reading.parts import PartSource
 from streamds.reading.prefetch import portion
 from streamds.recipe.nodes import Mix, Node, Source, Step, batching_of, sources_of, stages_of, task_path, walk
-from streamds.recipe.stage import BatchStage, CutStage, GroupStage, RangeStage, RepeatStage, RowStage, Stage, Wanted
+from streamds.recipe.stage import (
+    BatchStage,
+    CutStage,
+    GroupStage,
+    PackStage,
+    RangeStage,
+    RepeatStage,
+    RowStage,
+    ShuffleStage,
+    Stage,
+    Wanted,
+)
 from streamds.sources import SequentialReader
 from streamds.stages.holdout import holdout_after_pack
 from streamds.stages.provenance import token_counts
@@ -53,7 +64,7 @@ class _Demand:
     conditions: tuple[Condition, ...] = ()  # Rows that fail one are dropped before any stage looks at their values.
 
     def before(self, stage: Stage) -> "_Demand":
-        if self.identities and isinstance(stage, CutStage | GroupStage):
+        if self.identities and isinstance(stage, PackStage):
             raise holdout_after_pack()
         identities = self.identities or stage.needs_identities
         return _Demand(stage.needs(self.wanted), identities, self.path, stage.conditions(self.conditions))
@@ -73,7 +84,7 @@ class Plan:
         self.infos = tuple(source.info(name) for name, source in self.sources.items())
         self.numbers = {name: number for number, name in enumerate(self.sources)}
         self.flow_at: dict[Node, Flow] = {}  # For the nodes of ``planned``.
-        is_packed = node.traits.packed or any(isinstance(stage, CutStage | GroupStage) for stage in stages_of(node))
+        is_packed = node.traits.packed or any(isinstance(stage, PackStage) for stage in stages_of(node))
         self.flow = self._flow(self.planned, _Demand(wanted, identities and not is_packed))
         self.endless = is_endless(self.flow, lanes)
 
@@ -241,7 +252,7 @@ def _clock_at(mix: Mix, node: Node) -> Clock:
     return clock
 
 
-def _shuffle_of(source: Source, path: str, shuffles: tuple[ShuffleRequest, ...]) -> SourceShuffle | None:
+def _shuffle_of(source: Source, path: str, shuffles: tuple[ShuffleStage, ...]) -> SourceShuffle | None:
     """All shuffles that have reached a source, as one with the largest of their buffers."""
     if not shuffles:
         return None

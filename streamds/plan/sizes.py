@@ -3,10 +3,9 @@
 All of this is part of the order.
 """
 
-from streamds.plan.planned import ShuffleRequest
 from streamds.recipe.mixture import Weights
 from streamds.recipe.nodes import Mix, Node, Source, Step
-from streamds.recipe.stage import CutStage, GroupStage, Size
+from streamds.recipe.stage import PackStage, ShuffleStage, Size
 
 _BYTES_PER_PACKED_TOKEN = 12
 _MOST_SHUFFLED_ROWS = 1 << 16
@@ -28,9 +27,9 @@ def _capped_sizes(node: Mix) -> list[Size]:
     return [size if cap is None else size.at_most(cap) for size, cap in sizes]
 
 
-def shuffled_rows(node: Step, shuffles: tuple[ShuffleRequest, ...]) -> int:
+def shuffled_rows(node: Step, shuffles: tuple[ShuffleStage, ...]) -> int:
     """How many output rows of ``node`` fill the largest of these buffers."""
-    if isinstance(node.stage, CutStage | GroupStage):
+    if isinstance(node.stage, PackStage):
         row_size = _BYTES_PER_PACKED_TOKEN * node.stage.length
     else:
         size = size_of(node)

@@ -4,6 +4,7 @@ A stage answers for itself. The planner and inspection may ask which of these ki
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -86,6 +87,7 @@ class Stage:
         return False
 
 
+@dataclass(frozen=True)
 class ShuffleStage(Stage):
     """A stage that asks for a random order. The planner moves it as near to the sources as it can go."""
 
@@ -93,8 +95,8 @@ class ShuffleStage(Stage):
     unit: Literal["rows", "bytes"]
     seed: int
 
-    def conditions(self, later: tuple[Condition, ...]) -> tuple[Condition, ...]:
-        return later
+    def in_bytes(self, row_size: float) -> float:
+        return self.buffer * row_size if self.unit == "rows" else self.buffer
 
 
 class RangeStage(Stage):
@@ -162,11 +164,9 @@ def wanted_along(stages: Sequence[RowStage], wanted: Wanted) -> list[Wanted]:
     return along
 
 
-class GroupStage(Stage):
-    """A stage that rearranges one group of rows at a time. After a seek, it is handed the group again."""
+class PackStage(Stage):
+    """A stage that makes its rows out of several input rows. It is of one of the next two kinds."""
 
-    group_rows: int
-    group_tokens: int | None  # If set, a group is as many rows as have this many tokens, in place of ``group_rows``.
     length: int  # Tokens in an output row.
 
     def output_size(self, before: Size) -> Size:
@@ -179,6 +179,13 @@ class GroupStage(Stage):
     def sizes(self, span: Span) -> np.ndarray:
         """How many tokens each input row adds."""
         raise NotImplementedError
+
+
+class GroupStage(PackStage):
+    """A stage that rearranges one group of rows at a time. After a seek, it is handed the group again."""
+
+    group_rows: int
+    group_tokens: int | None  # If set, a group is as many rows as have this many tokens, in place of ``group_rows``.
 
     def regroup(self, span: Span, counters: Counters) -> Span:
         """The output for one group, which may be short at the end of a lane."""
@@ -193,21 +200,8 @@ class Cuts(NamedTuple):
     offsets: np.ndarray
 
 
-class CutStage(Stage):
+class CutStage(PackStage):
     """A stage that joins rows end to end and cuts them anew."""
-
-    length: int  # Tokens in an output row.
-
-    def output_size(self, before: Size) -> Size:
-        return before.packed(self.length)
-
-    @property
-    def stops_shuffle(self) -> bool:
-        return True
-
-    def sizes(self, span: Span) -> np.ndarray:
-        """How many tokens each input row adds."""
-        raise NotImplementedError
 
     def cut(self, span: Span, offset: int, final: bool, counters: Counters) -> Cuts:
         """All the full rows that ``span`` makes from ``offset`` in its first row; if ``final``, the tail too.

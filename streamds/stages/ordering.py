@@ -39,11 +39,7 @@ def reordering_verb(node: Node) -> Literal["permute", "shuffle"] | None:
     return "shuffle" if any(isinstance(stage, ShuffleStage) for stage in stages_of(node)) else None
 
 
-@dataclass(frozen=True)
 class Shuffle(ShuffleStage):
-    buffer: int
-    unit: Literal["rows", "bytes"]
-    seed: int
     verb = "shuffle"
 
     @classmethod
