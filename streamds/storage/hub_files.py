@@ -118,7 +118,8 @@ class HubFiles(AbstractFileSystem):
 
     def _latest_commit(self, api: "HfApi") -> str:
         kind, name, revision, _ = self._pinned
-        return str(api.repo_info(name, revision=revision, repo_type=kind.removesuffix("s"), expand=["sha"]).sha)
+        only_the_commit: Any = ["sha"]  # The library's annotation asks for one name, and its code for a list.
+        return str(api.repo_info(name, revision=revision, repo_type=kind.removesuffix("s"), expand=only_the_commit).sha)
 
     def _ask(self, request: Callable[["HfApi"], T], retry: Retry | None) -> T:
         context = RetryContext(retry, Counter(), partial(scrub, url=self._url, storage_options=self._options))

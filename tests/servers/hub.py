@@ -150,7 +150,8 @@ class Hub:
         repo, deep = self.repos[name], query.get("recursive", "").lower() == "true"
         entries = [e for e in _entries(repo.commits[repo.branches["main"]]) if e["path"].startswith(prefix)]
         entries = [e for e in entries if (e["type"] == "file" if deep else "/" not in e["path"][len(prefix) + 1 :])]
-        return _json([e | {"xetHash": e["oid"], "mtime": "2026-01-01T00:00:00.000Z"} for e in entries])
+        times = dict.fromkeys(("mtime", "uploadedAt"), "2026-01-01T00:00:00.000Z")
+        return _json([e | times | {"xetHash": e["oid"]} for e in entries])
 
     def _send(self, method, data, headers, about):
         status, size = 200, len(data)
