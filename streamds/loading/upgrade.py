@@ -58,7 +58,8 @@ def upgrade(state: State, node: Node) -> State:
     )
     nodes, lines = [found for _, found in walk(node)], recipe_of(node)
     by_verb = {verb: arguments for _, verb, arguments in lines}
-    recipe, revisions = [], []
+    recipe: list[Any] = []
+    revisions = []
     for (task, verb, saved), index in zip(state["recipe"], counterparts(state["recipe"], lines), strict=True):
         now = by_verb.get(verb, {}) if index is None else lines[index][2]
         # An expression's options were spelled as pyarrow pickles them, or as a hash of that.
@@ -66,7 +67,7 @@ def upgrade(state: State, node: Node) -> State:
         saved = _filled(verb, saved, now, _UNRECORDED | {("filter", "expression")} if has_pickle else _UNRECORDED)
         corrected = _filled(verb, saved, now, _CORRECTED | {("batch", "side")} if forgot_side else _CORRECTED)
         is_outdated = corrected != saved or (is_of_e6998ee and index is not None and _reads_new_columns(nodes[index]))
-        recipe.append((task, verb, corrected))
+        recipe.append([task, verb, corrected])
         revisions.append(_OUTDATED if is_outdated else 0)
 
     data = dict(state["data"])

@@ -190,7 +190,7 @@ def test_states_that_do_not_fit_are_refused(tmp_path):
         (data.shuffle(9).batch(3), state, "size=2, now 3"),
         (data.batch(2), state, "has shuffle where this stream has nothing"),
         (data[:40].shuffle(9).batch(2), state, "rows="),
-        (stream, state | {"streamds_state": 2}, "newer release"),
+        (stream, state | {"streamds_state": 3}, "newer release"),
         (stream, state | {"order": 2}, "newer release"),
         (stream, state | {"position": 4}, "edited"),
         (stream, [state, after(stream, 4)[1]], "different steps"),

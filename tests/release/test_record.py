@@ -37,12 +37,15 @@ def recorded(names, prefix=""):
 
 def assert_owed_rows_come(release, name, items):
     owed = RECORDS[release][name]["owed"]
-    come = running.rows_of(islice(items, 400))
-    assert come
-    if not is_listed(OWE_NO_SET, release, name):
-        assert {task: sorted(set(rows) - set(come.get(task, ()))) for task, rows in owed.items()} == {
-            task: [] for task in owed
-        }
+    missing, steps = {(task, row) for task, rows in owed.items() for row in rows}, 0
+    if is_listed(OWE_NO_SET, release, name):
+        missing = set()
+    for item in islice(items, 400):
+        missing -= {(task, row) for task, rows in running.rows_of([item]).items() for row in rows}
+        steps += 1
+        if not missing and steps >= running.FOLLOWING:
+            break
+    assert steps and not missing
 
 
 def test_every_record_has_its_run():
