@@ -97,3 +97,10 @@ def test_bad_rows_are_left_out_alike_with_workers_and_after_a_resume(case, sourc
     if first.epoch == 0:
         delivered += real(resumed(stream, first.state_dict(), skip_errors=1000))
     assert delivered == expected
+
+
+def test_a_forecast_agrees_with_an_epoch(case, sources):
+    stream = case.batches.build(sources)
+    steps, planned = sum(1 for _ in loader(stream, lanes=1)), stream.plan().steps
+    # Where only reading tells the count, it also depends on which rows meet in a window, and these are tiny.
+    assert planned == (pytest.approx(steps, rel=0.3, abs=2) if "uncounted" in case.batches.facts else steps)

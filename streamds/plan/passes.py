@@ -67,7 +67,8 @@ def move_skips_into_scans(node: Node) -> Node:
     if isinstance(node, Step) and isinstance(node.stage, RangeStage) and node.stage.edges[1] is None:
         source, passed = node.before, list[Step]()
         while isinstance(source, Step) and isinstance(source.stage, RowStage) and source.stage.one_to_one:
-            source, passed = source.before, [source, *passed]
+            passed.insert(0, source)
+            source = source.before
         if isinstance(source, Source) and isinstance(source.reader, SequentialReader):
             return _chained(_then(source, Scan(skipped=node.stage.edges[0])), passed)
     return with_inputs(node, move_skips_into_scans)
