@@ -22,9 +22,9 @@ from streamds.loading.rank_loader import RankLoader
 from streamds.loading.ranks import RankInfo, in_job
 from streamds.loading.state import State
 from streamds.order.lanes import deal
-from streamds.recipe.nodes import Node, Recipe, batching_of, followed_by
+from streamds.recipe.nodes import Recipe, batching_of, followed_by
 from streamds.stages.batch.batch import Batch, as_torch
-from streamds.stages.batch.options import batch_stage
+from streamds.stages.batch.options import lists_of_rows
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -192,7 +192,9 @@ class TorchStream(IterableDataset):
         return _Reading(self._rank_info(split), workers, batch_size * split.batches_at_once, drop_last)
 
     def _lane_loader(self, reading: _Reading, lane: int, epoch: int) -> RankLoader:
-        node = self._node if reading.rows is None else _in_lists(self._node, reading.rows, reading.drop_last)
+        node = self._node
+        if reading.rows is not None:  # Grouped as the ``DataLoader`` will batch them, lanes are cut at whole batches.
+            node = followed_by(node, [lists_of_rows(node.traits, reading.rows, reading.drop_last)])
         lanes = reading.rank_info.world_size * reading.workers
         return RankLoader(Recipe(node, epoch), Options(lane, lanes, uneven="keep", format=self._format))
 
@@ -310,30 +312,6 @@ class _Pass:
                 self._given = 0  # The rest of the epoch counts from the change.
         self._loader = loader
         return loader
-
-
-def _in_lists(node: Node, size: int, drop_last: bool) -> Node:
-    """Rows grouped as a ``DataLoader`` will batch them, so that lanes are cut at whole batches."""
-    stage = batch_stage(
-        node.traits,
-        size,
-        drop_last=drop_last,
-        collate=list,
-        keep=None,
-        pad_values=None,
-        max_tokens=None,
-        bucket=False,
-        group_by=None,
-        window=None,
-        length=None,
-        multiple_of=1,
-        side=None,
-        too_long="error",
-        dtypes=None,
-        table=(),
-        lines=None,
-    )
-    return followed_by(node, [stage])
 
 
 class _PipedBatch(Batch):

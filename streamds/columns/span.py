@@ -117,6 +117,10 @@ class Span:
         kept = {name: column for name, column in self.columns.items() if name in names or name.startswith(HIDDEN)}
         return Span(kept, self.marks, self.sources)
 
+    def without(self, names: Collection[str]) -> "Span":
+        """Without these columns, which may be hidden ones."""
+        return replace(self, columns={name: column for name, column in self.columns.items() if name not in names})
+
     def random(self, *purpose: object) -> np.ndarray:
         """One uint64 a row, fixed by ``purpose`` (JSON values, a seed among them) and the row's key."""
         return scramble(derive(*purpose), self.marks[:, KEY].view(np.uint64))

@@ -19,6 +19,7 @@ from streamds.recipe.nodes import Recipe, Source, sources_of, walk
 from streamds.recipe.style import INPUT_IDS, LABELS, TOKEN_TYPE_IDS
 from streamds.recipe.trace import Trace
 from streamds.recipe.traits import IGNORED_LABEL, Tokens
+from streamds.stages.ids import as_python
 from streamds.stages.provenance import PIECES, pieces_of
 from streamds.text import Tokenizer
 
@@ -221,7 +222,7 @@ def _add_tokens(row: PreviewRow, tokens: Tokens, is_masked: bool) -> None:
 
 def _flat(value: Any) -> list[int]:
     """The ids in a list, an array or a tensor of any depth."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+    value = as_python(value)
     if not isinstance(value, list | tuple):
         return [] if value is None else [value]
     return list(value) if all(type(item) is int for item in value) else [id for item in value for id in _flat(item)]

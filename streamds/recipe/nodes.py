@@ -48,7 +48,7 @@ class Source:
         They are numbered as in the split, or as in the selection's ``subset`` if it has one.
         """
         reader = self.reader
-        if reader.shard_blocks.sum() == 1 and reader.shard_sizes[0] <= 1 << 20:  # Part of the order.
+        if reader.shard_blocks.sum() == 1 and reader.shard_sizes[0] <= (1 << 20):  # Part of the order.
             return None
         subset = self.selection.subset
         return self.selection.contiguous(reader.num_rows) if subset is None else range(len(subset))

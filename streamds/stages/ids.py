@@ -1,14 +1,13 @@
 """Reading columns of token ids, whether ``tokenize`` made them or they were stored."""
 
 from contextlib import suppress
-from typing import TypeGuard
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamds.columns import arrays as cols
-from streamds.columns.arrays import Column, ListArray
+from streamds.columns.arrays import Column, ListArray, is_list
 from streamds.columns.paths import read_lists
 from streamds.columns.ragged import Ragged, list_offsets, offsets_of
 from streamds.columns.span import Span
@@ -19,10 +18,6 @@ from streamds.recipe.traits import Traits
 def may_gain(traits: Traits, name: str) -> bool:
     """Whether rows may turn out to have a column, such as ``labels``, that only a user's function can have made."""
     return not traits.complete and name not in traits.columns
-
-
-def is_list(kind: pa.DataType) -> TypeGuard["pa.ListType | pa.LargeListType | pa.FixedSizeListType"]:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
 def as_python(value: object) -> object:

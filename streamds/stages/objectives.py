@@ -183,7 +183,7 @@ class CorruptSpans(_Objective):
             INPUT_IDS: with_sentinels(ids.values[~is_hidden], kept, kept_before),
             LABELS: with_sentinels(ids.values[is_hidden], hidden, hidden_before),
         }
-        return span.only(span.columns.keys() - set(self.stale)).with_columns(made)
+        return span.without(self.stale).with_columns(made)
 
 
 def _hash_positions(keys: np.ndarray, lengths: np.ndarray) -> np.ndarray:

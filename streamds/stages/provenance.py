@@ -1,12 +1,15 @@
 """Which source rows, and how many of their tokens, the rows of a span stand for."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from streamds.columns.arrays import Column
 from streamds.columns.ragged import Ragged, offsets_of
-from streamds.columns.span import HIDDEN, ROW, SOURCE, SourceInfo, Span
+from streamds.columns.span import HIDDEN, KEY, ROW, SOURCE, SourceInfo, Span
+from streamds.hashing import scramble
 from streamds.recipe.traits import Tokens
 from streamds.stages.ids import id_counts
 from streamds.stages.styles import style_of
@@ -24,10 +27,17 @@ class Origin(NamedTuple):
     row: int
 
 
-def pieces_column(marks: np.ndarray, starts: np.ndarray, lengths: np.ndarray, offsets: np.ndarray) -> pa.Array:
-    """``PIECES`` for packs that hold pieces ``offsets[i]:offsets[i + 1]``, each a range of the tokens of one row."""
-    pieces = np.column_stack([marks[:, SOURCE], marks[:, ROW], starts, lengths])
-    return Ragged(pieces.ravel(), offsets * _FIELDS).to_arrow()
+def as_packs(span: Span, columns: Mapping[str, Column], pieces: tuple[np.ndarray, ...], firsts: np.ndarray) -> Span:
+    """The span of packs that were made of the rows of ``span``, and have these columns.
+
+    ``pieces`` is each piece's row in ``span``, its start in that row and its length. Pack ``i`` holds the pieces
+    ``firsts[i]:firsts[i + 1]``. It has the marks of the first, with random choices of its own.
+    """
+    rows, starts, lengths = pieces
+    fields = np.column_stack([span.marks[rows, SOURCE], span.marks[rows, ROW], starts, lengths])
+    marks = span.marks[rows[firsts[:-1]]]
+    marks[:, KEY] = scramble(marks[:, KEY].view(np.uint64), starts[firsts[:-1]]).view(np.int64)
+    return Span({**columns, PIECES: Ragged(fields.ravel(), firsts * _FIELDS).to_arrow()}, marks, span.sources)
 
 
 def pieces_of(span: Span, tokens: Tokens | None) -> tuple[np.ndarray, np.ndarray]:

@@ -22,10 +22,9 @@ def _require(span: Span, name: str, before: Traits, verb: str) -> None:
         span.column(name, verb)
 
 
-def _without_notes(span: Span, names: Iterable[str] | None = None) -> Span:
+def _without_notes(span: Span, names: Iterable[str]) -> Span:
     """A user who chooses, drops or renames a column that a function added needs no notice about it from ``batch``."""
-    notes = {name for name in span.columns if name.startswith(ADDED)} if names is None else {ADDED + n for n in names}
-    return replace(span, columns={name: column for name, column in span.columns.items() if name not in notes})
+    return span.without([ADDED + name for name in names])
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,10 @@ class Select(RowStage):
         for name in self.names:
             if wanted is None or name in wanted:
                 _require(span, name, self.before, self.verb)
-        order = [*self.names, *(name for name in _without_notes(span).columns if name.startswith(HIDDEN))]
+        order = [
+            *self.names,
+            *(name for name in span.columns if name.startswith(HIDDEN) and not name.startswith(ADDED)),
+        ]
         return replace(span, columns={name: span.columns[name] for name in order if name in span.columns})
 
 
@@ -92,7 +94,7 @@ class DropColumns(RowStage):
         return self.others if wanted is None else wanted - frozenset(self.names)
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
-        return _without_notes(span, self.names).only(span.columns.keys() - set(self.names))
+        return _without_notes(span, self.names).without(self.names)
 
 
 @dataclass(frozen=True)

@@ -13,16 +13,15 @@ from streamds.columns import arrays as cols
 from streamds.columns.arrays import Column
 from streamds.columns.paths import shown
 from streamds.columns.ragged import Ragged, offsets_of, ranges
-from streamds.columns.span import KEY, Span
+from streamds.columns.span import Span
 from streamds.errors import StreamdsError
-from streamds.hashing import scramble
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import GroupStage, RowStage, Size, Wanted
 from streamds.recipe.style import INPUT_IDS, LABELS, Side
 from streamds.recipe.traits import IGNORED_LABEL, Traits
 from streamds.stages.ids import flattened, read_aligned, read_ids, read_per_token
 from streamds.stages.pack.stage import SEQ_LENGTHS
-from streamds.stages.provenance import PIECES, pieces_column
+from streamds.stages.provenance import as_packs
 from streamds.stages.tokenize.completion_encoder import (
     Lines,
     count_identical,
@@ -297,10 +296,7 @@ class PackAsTRL(GroupStage):
         breaks = np.union1d(offsets, np.flatnonzero(np.diff(owners)) + 1)
         rows, firsts = owners[breaks[:-1]], np.searchsorted(breaks, offsets)
         starts = places[breaks[:-1]] - ids.offsets[rows]
-        columns[PIECES] = pieces_column(span.marks[rows], starts, np.diff(breaks), firsts)
-        marks = span.marks[rows[firsts[:-1]]]
-        marks[:, KEY] = scramble(marks[:, KEY].view(np.uint64), starts[firsts[:-1]]).view(np.int64)
-        return Span(columns, marks, span.sources)
+        return as_packs(span, columns, (rows, starts, np.diff(breaks)), firsts)
 
 
 @dataclass(frozen=True)

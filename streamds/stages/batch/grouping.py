@@ -17,9 +17,7 @@ from streamds.columns.paths import read_field
 from streamds.columns.ragged import offsets_of, ranges
 from streamds.columns.span import Span
 from streamds.recipe.counters import Counters
-from streamds.recipe.style import (
-    Style,
-)
+from streamds.recipe.style import Style
 from streamds.stages.batch.padding import Padding
 from streamds.stages.ids import as_python, list_lengths
 
@@ -180,9 +178,7 @@ def _lengths(column: Column) -> np.ndarray:
 
 def _codes(column: Column) -> np.ndarray:
     """Numbers from 0 that are equal where the values are. Null is a value like any other."""
-    if isinstance(column, pa.Array) and (
-        pa.types.is_integer(column.type) or column.type in (pa.string(), pa.large_string())
-    ):
+    if isinstance(column, pa.Array) and (pa.types.is_integer(column.type) or cols.is_text(column.type)):
         encoded = pc.dictionary_encode(column, null_encoding="encode")
         assert isinstance(encoded, pa.DictionaryArray)
         return encoded.indices.to_numpy().astype(np.int64)

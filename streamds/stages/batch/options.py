@@ -73,6 +73,12 @@ def batch_stage(
     return Batcher(traits, grouping, padding, kept, dropped, table, collate)
 
 
+def lists_of_rows(traits: Traits, size: int, drop_last: bool) -> Batcher:
+    """The stage of ``batch(size, collate=list)``."""
+    grouping = _grouping(traits, size, None, False, None, (), bool(drop_last), None)
+    return Batcher(traits, grouping, Padding(), keep=None, drop=(), table=(), collate=list)
+
+
 def _grouping(
     traits: Traits,
     size: int | None,

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike, DTypeLike
 
-from streamds.columns.arrays import ListArray
+from streamds.columns.arrays import ListArray, is_number
 from streamds.columns.ragged import offsets_of, ranges
 from streamds.columns.span import Span
 from streamds.concurrency.forking import cached_property
@@ -37,7 +37,7 @@ class Nested(NamedTuple):
             array = array.flatten()
         if pa.types.is_null(array.type):
             array = array.cast(pa.int64())
-        if not any(test(array.type) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)):
+        if not is_number(array.type):
             return None
         if not array.null_count:
             return cls(array.to_numpy(zero_copy_only=False), tuple(lengths), None, has_null_lists)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from streamds.columns import paths
-from streamds.columns.arrays import ABSENT, Column, object_column, to_values
+from streamds.columns.arrays import ABSENT, Column, is_list, object_column, to_values
 from streamds.columns.paths import columns_of
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError, notice, suggest
@@ -32,7 +32,7 @@ from streamds.stages.batch.padding import Padding
 from streamds.stages.batch.stacking import Stacker
 from streamds.stages.batch.tables import Tables
 from streamds.stages.functions import ADDED
-from streamds.stages.ids import is_list, is_present, may_gain
+from streamds.stages.ids import is_present, may_gain
 from streamds.stages.pack.stage import PACKED
 from streamds.stages.provenance import Origins
 
@@ -203,7 +203,7 @@ class Batcher(BatchStage):
                     f"A function added {name!r} after tokenize, but batch keeps only the model's inputs. To have it, "
                     f"pass keep=[{name!r}]; if it is not needed, drop it."
                 )
-        return replace(span, columns={name: column for name, column in span.columns.items() if name not in notes})
+        return span.without(notes)
 
     def _is_uniform(self, span: Span, bounds: np.ndarray) -> bool:
         """Whether all batches have the same columns, as those of a mixture may not."""
@@ -217,7 +217,7 @@ class Batcher(BatchStage):
         shown = self._shown
         if shown is None and self.keep is not None and INPUT_IDS in span.columns:  # The ids are not from ``tokenize``.
             shown = frozenset([*_MODEL_INPUTS, TOKEN_TYPE_IDS, "label", *PACKED, *self.keep])
-        rows = span.only(shown).only(span.columns.keys() - self.drop).rows()
+        rows = span.only(shown).without(self.drop).rows()
         for start, stop in pairwise(bounds.tolist()):
             try:
                 yield collate(rows[start:stop])
@@ -256,7 +256,9 @@ class Batcher(BatchStage):
         else:
             names = [name for name in self._overrides - {LABELS} if name in span.columns]
         # The rows' own mask replaces the one made from their lengths.
-        names = [name for name in (*names, *keep) if name not in made or name in span.columns.keys() & {ATTENTION_MASK}]
+        names = [
+            name for name in (*names, *keep) if name not in made or name in (span.columns.keys() & {ATTENTION_MASK})
+        ]
         known = {*span.columns, *self._columns, *self.padding.pad_values}
         for name in (*(name for name in keep if name not in made), *self.table):
             if known.isdisjoint(columns_of(name) if name in self.table else [name]):

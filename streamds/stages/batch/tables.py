@@ -186,8 +186,7 @@ def _follow(span: Span, path: str) -> Found:
 
 def _require_field(span: Span, path: str) -> None:
     """For a batch with no number at ``path``. A field that some records lack is null, but this may be a typo."""
-    gaps = [
-        gap for gap in _follow(span, path).gaps if not isinstance(gap.holder, list | tuple)
-    ]  # A short line is no typo.
+    # A short line is no typo.
+    gaps = [gap for gap in _follow(span, path).gaps if not isinstance(gap.holder, list | tuple)]
     if gaps:
         raise StreamdsError(f"{gaps[0].message(span, path, 'table')} If records may lack it, name it in pad_values.")

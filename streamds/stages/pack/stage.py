@@ -9,21 +9,14 @@ import numpy as np
 
 from streamds.columns.arrays import Column
 from streamds.columns.ragged import Ragged, offsets_of, ranges
-from streamds.columns.span import KEY, Span
+from streamds.columns.span import Span
 from streamds.errors import StreamdsError
-from streamds.hashing import scramble
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import Cuts, CutStage, GroupStage, Stage, Wanted
-from streamds.recipe.style import (
-    ATTENTION_MASK,
-    INPUT_IDS,
-    LABELS,
-    POSITION_IDS,
-    SEQ_IDX,
-)
+from streamds.recipe.style import ATTENTION_MASK, INPUT_IDS, LABELS, POSITION_IDS, SEQ_IDX
 from streamds.recipe.traits import IGNORED_LABEL, Traits
 from streamds.stages.ids import is_present, list_lengths, read_aligned, read_ids, read_per_token
-from streamds.stages.provenance import PIECES, pieces_column
+from streamds.stages.provenance import as_packs
 
 SEQ_LENGTHS = "seq_lengths"  # A packed row that has this column asks ``batch`` for ``cu_seq_lens_q`` and its kin.
 PACKED = (INPUT_IDS, ATTENTION_MASK, POSITION_IDS, LABELS, SEQ_LENGTHS, SEQ_IDX)  # All that ``pack`` itself may make.
@@ -123,12 +116,8 @@ class _Pack(Stage):
         return columns, offsets_of(ids.lengths + lacks)
 
     def _rows(self, span: Span, flat: _Flat, pieces: tuple[np.ndarray, ...], firsts: np.ndarray) -> Span:
-        """Packs from the pieces' tokens laid end to end.
-
-        ``pieces`` is each piece's row in ``span``, its start in that row and its length. Pack ``i`` holds pieces
-        ``firsts[i]:firsts[i + 1]``.
-        """
-        rows, starts, lengths = pieces
+        """Packs from the pieces' tokens laid end to end. ``as_packs`` describes ``pieces`` and ``firsts``."""
+        _, _, lengths = pieces
         used = np.diff(offsets_of(lengths)[firsts])
         tails = self.length - used
         runs = np.column_stack([used, tails]).ravel()
@@ -163,10 +152,7 @@ class _Pack(Stage):
         }
         if self.cu_seqlens:
             columns[SEQ_LENGTHS] = Ragged(sequences, sequence_offsets).to_arrow()
-        columns[PIECES] = pieces_column(span.marks[rows], starts, lengths, firsts)
-        marks = span.marks[rows[firsts[:-1]]]
-        marks[:, KEY] = scramble(marks[:, KEY].view(np.uint64), starts[firsts[:-1]]).view(np.int64)
-        return Span(columns, marks, span.sources)
+        return as_packs(span, columns, pieces, firsts)
 
 
 def _signed(values: np.ndarray) -> np.ndarray:

@@ -145,7 +145,7 @@ class Prompt(RowStage):
         read = self._reads(self._makers(self._to_make(wanted)))
         if wanted is None or read is None:
             return None
-        return wanted - self.fields.keys() | read
+        return (wanted - self.fields.keys()) | read
 
     def _reads(self, makers: Sequence[Template | Function]) -> Wanted:
         """The columns that these makers look at. A function may look at any."""

@@ -134,7 +134,7 @@ class TokenizeCompletions(RowStage):
         return replace(before.adding(_INPUTS), tokens=tokens)
 
     def needs(self, wanted: Wanted) -> Wanted:
-        return None if wanted is None else wanted - set(_INPUTS) | self.encoder.columns
+        return None if wanted is None else (wanted - set(_INPUTS)) | self.encoder.columns
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         lines = self.encoder.encode(span, counters)

@@ -15,6 +15,7 @@ from streamds.recipe.counters import Counters
 from streamds.recipe.traits import IGNORED_LABEL
 from streamds.stages.tokenize.sequences import Part, Sequences, count_by_row, ids_around
 from streamds.text import Slot, Tokenizer
+from streamds.text.engines.texts import joined
 
 _USER = "tokenize"
 
@@ -97,7 +98,7 @@ class AnswerEncoder(Encoder):
     def encode(self, span: Span, counters: Counters) -> Sequences:
         prompts, answers = (read_texts(span, field, _USER) for field in self.fields)
         # Encoded apart, the two would not give the tokens of the whole: "Answer: " + "yes" ends in " yes".
-        ids, _, ends = self.tokenizer.encode_with_ends(_joined(prompts, answers))
+        ids, _, ends = self.tokenizer.encode_with_ends(joined(prompts, answers))
         assert isinstance(prompts, pa.LargeStringArray)
         boundaries = np.repeat(pc.binary_length(prompts).to_numpy(), ids.lengths)
         answer_lengths = count_by_row(ends > boundaries, ids.offsets)
@@ -149,7 +150,7 @@ class WordEncoder(Encoder):
         if self._spells_spaces:
             follows = np.ones(len(texts), np.int8)
             follows[labels.offsets[:-1][word_counts > 0]] = 0
-            texts = _joined(pa.array(["", " "], TEXT).take(follows), texts)
+            texts = joined(pa.array(["", " "], TEXT).take(follows), texts)
         ids = self.tokenizer.encode(texts)
         spelled = ids.lengths > 0
         counters.count(
@@ -163,8 +164,3 @@ class WordEncoder(Encoder):
             aligned = np.full(len(ids.values), IGNORED_LABEL, np.int32)
             aligned[ids.offsets[:-1][spelled]] = labels.values[spelled]
         return Sequences((Part.of(Ragged(ids.values, ids.offsets[labels.offsets]), aligned),), self.layout)
-
-
-def _joined(firsts: pa.Array, seconds: pa.Array) -> pa.LargeStringArray:
-    # The stubs do not know that arrays and a scalar may be passed together.
-    return pc.binary_join_element_wise(firsts, seconds, pa.scalar("", TEXT))  # type: ignore[call-overload]

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import Column, ListArray
@@ -19,6 +18,7 @@ from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.stages.ids import flattened, list_lengths
 from streamds.text.chat.messages import without_nulls
+from streamds.text.engines.texts import joined
 
 
 class Examples(NamedTuple):
@@ -67,8 +67,7 @@ class Examples(NamedTuple):
         if self.prompts is None:
             return completions
         prompts = as_texts(self.prompts, span, np.arange(len(span))).take(self.rows)
-        # The stubs do not know that arrays and a scalar may be passed together.
-        return pc.binary_join_element_wise(prompts, completions, pa.scalar("", TEXT))  # type: ignore[call-overload]
+        return joined(prompts, completions)
 
     def whole_chats(self) -> Column:
         """Each line's prompt and completion as one conversation. All rows must hold conversations."""
@@ -112,8 +111,8 @@ def read_examples(span: Span, prompt: str | None, completions: str | tuple[str, 
     if isinstance(completions, str):
         lines, offsets = _read_list(span, completions, user)
     else:
-        joined = cols.concatenate([read_field(span, name, user) for name in completions])
-        lines = joined.take(np.arange(len(joined)).reshape(len(completions), -1).T.ravel())
+        stacked = cols.concatenate([read_field(span, name, user) for name in completions])
+        lines = stacked.take(np.arange(len(stacked)).reshape(len(completions), -1).T.ravel())
         offsets = np.arange(len(span) + 1) * len(completions)
     columns = [lines] if prompts is None else [prompts, lines]
     if all(map(_holds_texts, columns)) or all(map(_holds_chats, columns)):

@@ -13,12 +13,7 @@ from streamds.columns.span import Span
 from streamds.errors import StreamdsError, notice
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import RowStage, Wanted
-from streamds.recipe.style import (
-    INPUT_IDS,
-    LABELS,
-    TOKEN_TYPE_IDS,
-    Side,
-)
+from streamds.recipe.style import INPUT_IDS, LABELS, TOKEN_TYPE_IDS, Side
 from streamds.recipe.trace import Description, Encoded, Trace
 from streamds.recipe.traits import IGNORED_LABEL, Tokens, Traits
 from streamds.stages.prompt.few_shot import SHOTS, with_fewer_shots
@@ -132,7 +127,7 @@ class Tokenize(RowStage):
         read = {name for encoder in self._encoders for name in encoder.columns}
         if self.locator and self.locator.answers:
             read.update(columns_of(self.locator.answers))
-        return wanted - set(self._made) | read
+        return (wanted - set(self._made)) | read
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         max_length, overlap = self.limits.max_length, self.limits.overlap
@@ -194,7 +189,7 @@ class Tokenize(RowStage):
         if limit is not None:
             span, changed = with_fewer_shots(span, sequences.lengths > limit, self.encoder.columns, too_long)
             counters.count("rows_with_fewer_shots", changed)
-        span = replace(span, columns={name: column for name, column in span.columns.items() if name != SHOTS})
+        span = span.without([SHOTS])
         return span, self.encoder.encode(span, Counters()) if changed else sequences
 
     def _truncate(self, span: Span, sequences: Sequences, encoder: Encoder, name: str, limit: int | None) -> Sequences:

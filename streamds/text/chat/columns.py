@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamds.columns.arrays import from_values, is_number, is_text, with_nulls
+from streamds.columns.paths import TEXT
 from streamds.columns.ragged import offsets_of, ranges
 from streamds.text.chat.blanks import Blank, Inspected, recording_exceptions
 from streamds.text.chat.jinja import Message
@@ -25,7 +26,6 @@ from streamds.text.engines.texts import as_texts, bytes_of, texts_of
 from streamds.text.marks import PLACEHOLDER_EDGE
 from streamds.text.templates import arrow as templates_arrow
 
-_TEXT = pa.large_string()
 _LAYOUT_KEYS = frozenset(chain.from_iterable(LAYOUTS))
 _SYSTEM_COLUMN = "\0system"  # In a shape, the role of a system prompt that comes from a column.
 
@@ -130,7 +130,7 @@ def _from_objects(template: ChatTemplate, chats: np.ndarray) -> _Messages | None
         codes.append(code)
         texts.append(text if type(text) is str else "")
     try:
-        array = pa.array(texts, _TEXT)
+        array = pa.array(texts, TEXT)
     except UnicodeError:
         return None
     offsets = offsets_of(np.fromiter(map(len, lists), np.int64, len(lists)))
@@ -242,7 +242,7 @@ def _filled(
         firsts = np.where(is_message, len(literals) + form.trimmed * len(trimmed), base + form.pieces)
         tables.append(np.column_stack([firsts, is_message, form.pieces * is_message]))
     pieces, counts = for_rows(tables)
-    stock: list[pa.Array] = [pa.array(literals, _TEXT), messages.texts]
+    stock: list[pa.Array] = [pa.array(literals, TEXT), messages.texts]
     if any(form.trimmed.any() for form in forms):
         stock.append(trimmed)
     entries = messages.entries[np.repeat(messages.offsets[rows], counts) + pieces[:, 2]]

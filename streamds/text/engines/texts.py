@@ -52,6 +52,11 @@ def texts_of(data: np.ndarray, offsets: np.ndarray) -> pa.LargeStringArray:
     return texts
 
 
+def joined(*parts: pa.Array | pa.Scalar) -> pa.LargeStringArray:
+    """Row by row, the parts as one text. They are large strings, and a scalar stands for the same in every row."""
+    return pc.call_function("binary_join_element_wise", [*parts, pa.scalar("", pa.large_string())])
+
+
 def starts_character(data: np.ndarray) -> np.ndarray:
     return (data & 0xC0) != 0x80
 

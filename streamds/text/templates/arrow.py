@@ -10,11 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from jinja2 import nodes
 
+from streamds.columns.paths import TEXT
+from streamds.text.engines.texts import joined
 from streamds.text.templates.jinja import Template
 
 _Texts = TypeVar("_Texts", bound=pa.StringArray | pa.LargeStringArray)
 
-_TEXT = pa.large_string()
 WHITESPACE = "".join(filter(str.isspace, map(chr, range(0x3001))))  # U+3000 is the last.
 
 
@@ -40,15 +41,15 @@ def render_columns(template: Template, columns: Mapping[str, object], count: int
 
 
 def _joined(parts: Sequence[nodes.Node], variables: Mapping[str, object]) -> pa.Array | pa.LargeStringScalar:
-    texts = [_text(part, variables) for part in parts] or [pa.scalar("", _TEXT)]
-    return texts[0] if len(texts) == 1 else pc.call_function("binary_join_element_wise", [*texts, pa.scalar("", _TEXT)])
+    texts = [_text(part, variables) for part in parts] or [pa.scalar("", TEXT)]
+    return texts[0] if len(texts) == 1 else joined(*texts)
 
 
 def _text(node: nodes.Node, variables: Mapping[str, object]) -> pa.Array | pa.LargeStringScalar:
     """An array, or a scalar if the text is the same in every row."""
     match node:
         case nodes.TemplateData(data=str(text)) | nodes.Const(value=str(text)):
-            return pa.scalar(text, _TEXT)
+            return pa.scalar(text, TEXT)
         case nodes.Output() | nodes.Concat():
             return _joined(node.nodes, variables)
         case nodes.CondExpr(expr2=nodes.Expr() as otherwise):
@@ -61,7 +62,7 @@ def _text(node: nodes.Node, variables: Mapping[str, object]) -> pa.Array | pa.La
     array = _value(node, variables)
     if not (_is_text(array) or pa.types.is_integer(array.type)):
         raise _NotSimple
-    return array.cast(_TEXT)
+    return array.cast(TEXT)
 
 
 def _truth(node: nodes.Node, variables: Mapping[str, object]) -> pa.Array:
@@ -73,7 +74,7 @@ def _truth(node: nodes.Node, variables: Mapping[str, object]) -> pa.Array:
             case [nodes.Operand(op="eq" | "ne" as operator, expr=nodes.Const(value=other))] if (
                 _is_text(array) if type(other) is str else type(other) is int and pa.types.is_integer(array.type)
             ):
-                equal = pc.equal(array.cast(_TEXT), pa.scalar(str(other), _TEXT))  # As text, no number overflows.
+                equal = pc.equal(array.cast(TEXT), pa.scalar(str(other), TEXT))  # As text, no number overflows.
                 return equal if operator == "eq" else pc.invert(equal)
         raise _NotSimple
     array = _value(node, variables)
@@ -129,4 +130,4 @@ def _choice(positions: pa.Array, choices: nodes.Expr) -> pa.Array:
     extremes = pc.min_max(positions)
     if extremes["min"].as_py() < 0 or extremes["max"].as_py() >= len(texts):
         raise _NotSimple
-    return pa.array(texts, _TEXT).take(positions)
+    return pa.array(texts, TEXT).take(positions)

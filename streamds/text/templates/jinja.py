@@ -1,5 +1,6 @@
 """Prompt templates: sandboxed Jinja in which nothing missing ever turns into text."""
 
+import copy
 import json
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -131,7 +132,8 @@ def _change(context: Context, items: object, method: str, *arguments: object, **
     """Call one of ``LIST_CHANGES``, which the sandbox refuses. A template has copies of the row's lists."""
     if type(items) is not list or method not in LIST_CHANGES:
         raise TypeError(f"{method} changes only a list")
-    return getattr(items, method)(*arguments, **options)
+    # What goes in is copied, since a list that held itself could never be measured.
+    return getattr(items, method)(*copy.deepcopy(arguments), **options)
 
 
 def _default(value: object, default_value: object = "", boolean: bool = False) -> object:
