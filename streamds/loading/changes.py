@@ -103,7 +103,8 @@ def _places_by_lane(state: State, saved: Start) -> tuple[list[dict[str, Place]],
     # After an earlier change, a source that has not been read since is still where that change left it.
     places = [dict(saved.carried.places[lane]) if saved.carried else {} for lane in range(state["lanes"])]
     lengths: list[Any] = [arguments["length"] for _, verb, arguments in state["recipe"] if verb == "pack"]
-    repeated_rows, outer_turns = 0, {}
+    outer_turns: dict[Rows, list[object]] = {}  # Of each lane, for the sources under a counted repeat.
+    repeated_rows = 0
     for lane, (_, outermost) in saved.cursors.items():
         for cursor in _begun(outermost):
             if cursor.get("done"):  # A row or a group is part-used, and will be read again whole.
