@@ -86,7 +86,7 @@ class TorchStream(IterableDataset):
         self._given_rank = rank_info if (rank, world_size, group) != (None, None, None) else None
         self._parent = _Parent()
         self._shared = torch.tensor([recipe.epoch, 0]).share_memory_()
-        self._pass: _Pass | None = None
+        self._pass: _WorkerPass | None = None
         self._loaded: WorkerState | None = None
 
     def set_epoch(self, epoch: int) -> None:
@@ -104,7 +104,7 @@ class TorchStream(IterableDataset):
             )
         if self._loaded is not None:
             return {**self._loaded}
-        return (self._pass or _Pass(self, int(self._shared[_EPOCH]), None)).state()
+        return (self._pass or _WorkerPass(self, int(self._shared[_EPOCH]), None)).state()
 
     def load_state_dict(self, state: WorkerState) -> None:
         """Have the next pass go on from a state, in the state's epoch."""
@@ -129,7 +129,7 @@ class TorchStream(IterableDataset):
         # Nothing here may fail: an error in a persistent worker's ``iter`` kills it, and its message is lost.
         self._shared[_USED_WORKERS] = get_worker_info() is not None
         loaded, self._loaded = self._loaded, None
-        self._pass = _Pass(self, loaded["epoch"] if loaded else int(self._shared[_EPOCH]), loaded)
+        self._pass = _WorkerPass(self, loaded["epoch"] if loaded else int(self._shared[_EPOCH]), loaded)
         return self._pass.items()
 
     def __getstate__(self) -> dict[str, object]:
@@ -218,7 +218,7 @@ class TorchStream(IterableDataset):
             notice(problem)
 
 
-class _Pass:
+class _WorkerPass:
     """One worker's way through one epoch."""
 
     def __init__(self, dataset: TorchStream, epoch: int, loaded: WorkerState | None) -> None:

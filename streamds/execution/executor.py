@@ -12,7 +12,7 @@ from streamds.concurrency.forking import cached_property
 from streamds.concurrency.ordered import Pending, ThreadPool, ordered_map
 from streamds.concurrency.waiting import Wait, where_thread_stands
 from streamds.cores import cores_per_rank
-from streamds.execution.workers import DEFAULT_LIMITS, Limits, Outcome, WorkerPool, rows_of, run_job
+from streamds.execution.workers import DEFAULT_LIMITS, FailureLimits, Outcome, WorkerPool, rows_of, run_job
 from streamds.plan.lane import Note, PipelineRunner
 from streamds.plan.pipeline import Inputs, Pipeline
 from streamds.recipe.counters import Counters
@@ -61,7 +61,7 @@ class Executor(PipelineRunner):
         tokenizers: Sequence["Tokenizer"],
         workers: int = 0,
         context: BaseContext | str | None = None,
-        limits: Limits = DEFAULT_LIMITS,
+        limits: FailureLimits = DEFAULT_LIMITS,
     ) -> None:
         self._pipelines = [pipeline for pipeline in pipelines if not pipeline.is_light]
         self._asked_workers = workers if self._pipelines else 0

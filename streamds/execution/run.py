@@ -11,7 +11,7 @@ from streamds.columns.bad_rows import BadRow, faults_of, sound_rows
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.execution.executor import Executor
-from streamds.execution.workers import DEFAULT_LIMITS, Limits
+from streamds.execution.workers import DEFAULT_LIMITS, FailureLimits
 from streamds.order.layouts import Places
 from streamds.plan.chunk import Chunk
 from streamds.plan.cursors import NoCursor
@@ -35,7 +35,7 @@ class Run:
         workers: int = 0,
         context: BaseContext | str | None = None,
         counters: Counters | None = None,
-        limits: Limits = DEFAULT_LIMITS,
+        limits: FailureLimits = DEFAULT_LIMITS,
     ) -> None:
         self.plan, self.limits = plan, limits
         self.counters = counters or Counters()

@@ -23,14 +23,14 @@ _START_SECONDS = 300.0  # A spawned worker has this long to import the user's sc
 Outcome = tuple[Span | None, Counters, float]  # A job's output, what its stages counted, and the seconds it took.
 
 
-class Limits(NamedTuple):
+class FailureLimits(NamedTuple):
     """What a run bears with. ``Loader`` documents both."""
 
     skip_errors: int = 0
     worker_timeout: float | None = None
 
 
-DEFAULT_LIMITS = Limits()
+DEFAULT_LIMITS = FailureLimits()
 
 
 def run_job(pipeline: Pipeline, inputs: Inputs, skip_errors: int, on_stage: Callable[[str], None]) -> Outcome:
@@ -114,7 +114,7 @@ class WorkerPool:
         size: int,
         context: BaseContext | str | None,
         counters: Counters,
-        limits: Limits,
+        limits: FailureLimits,
     ) -> None:
         if not may_have_children():
             raise StreamdsError("A worker process cannot have workers of its own. Use num_workers=0 here.")

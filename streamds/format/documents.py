@@ -15,16 +15,16 @@ from streamds.errors import StreamdsError
 from streamds.storage import Damaged
 
 
-class Limits(NamedTuple):
+class DocumentLimits(NamedTuple):
     """Uncompressed bytes. Outside binary values a byte can unpack to 70 bytes of objects, hence the second figure."""
 
     size: int
     structure: int
 
 
-INDEX = Limits(128 << 20, 4 << 20)
-TABLE = Limits(64 << 20, 1 << 20)
-LEDGER = Limits(1 << 30, 1 << 30)  # Only someone who writes to a dataset unpacks its ledger.
+INDEX = DocumentLimits(128 << 20, 4 << 20)
+TABLE = DocumentLimits(64 << 20, 1 << 20)
+LEDGER = DocumentLimits(1 << 30, 1 << 30)  # Only someone who writes to a dataset unpacks its ledger.
 _MAP_MARKS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
 _BINARY_MARKS = frozenset([0xC4, 0xC5, 0xC6])
 
@@ -56,7 +56,7 @@ def require(condition: object, problem: str) -> None:
         raise ValueError(problem)
 
 
-def seal(document: Mapping[str, object], limits: Limits, what: str) -> bytes:
+def seal(document: Mapping[str, object], limits: DocumentLimits, what: str) -> bytes:
     try:
         packed = packer()(document)
         require(len(packed) <= limits.size, f"it is larger than {describe_size(limits.size)}")
@@ -66,7 +66,7 @@ def seal(document: Mapping[str, object], limits: Limits, what: str) -> bytes:
     return zstandard.compress(packed, 3)
 
 
-def unseal(frame: bytes | memoryview, limits: Limits) -> dict[str, Any]:
+def unseal(frame: bytes | memoryview, limits: DocumentLimits) -> dict[str, Any]:
     """The inverse of ``seal``, to be called under ``untrusted``."""
     size = zstandard.frame_content_size(frame)
     require(0 < size <= limits.size, f"its size is unstated or over the limit of {describe_size(limits.size)}")

@@ -15,7 +15,7 @@ from streamds.errors import StreamdsError
 from streamds.format.features import class_names, other_features
 from streamds.ingest.cards import Subset, matching
 from streamds.ingest.files import SourceFile, without_compression
-from streamds.ingest.finding import Found, find_files
+from streamds.ingest.finding import FoundFiles, find_files
 from streamds.ingest.readers.base import Details, Unit
 from streamds.ingest.readers.formats import format_by_name, is_under
 from streamds.ingest.readers.layouts import brief_list, find_units, some
@@ -97,7 +97,7 @@ def find_data(
 
 
 def _listed_in_card(
-    files: list[SourceFile], card: Subset, found: Found, reading: ReadOptions
+    files: list[SourceFile], card: Subset, found: FoundFiles, reading: ReadOptions
 ) -> tuple[list[Unit], list[str]]:
     """The units of each split that the card lists. A copy of a repository may lack whole splits."""
     stored = defaultdict(list)  # A pattern names a zip archive, not its members.

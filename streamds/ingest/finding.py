@@ -50,7 +50,7 @@ class _Info(TypedDict, total=False):
     ranged: bool  # Added here: whether a web server sends parts of the file.
 
 
-class Found(NamedTuple):
+class FoundFiles(NamedTuple):
     files: list[SourceFile]  # In natural order. Where there is a subset, only its own.
     named: bool  # The user chose these very files, so none is to be passed over.
     is_folder: bool  # The user named one folder, and chose no files in it.
@@ -66,7 +66,7 @@ def find_files(
     output: str | None = None,
     subset: str | None = None,
     retry: Retry | None = None,
-) -> Found:
+) -> FoundFiles:
     """The files of ``sources``, named from the folder that holds them all. The path ``output`` is left out."""
     if subset is not None and not isinstance(subset, str):
         raise StreamdsError(f"subset must be the name of a dataset card's config, not {subset!r}.")
@@ -101,7 +101,7 @@ def find_files(
         raise StreamdsError(f"{redact(sources[0])} lacks the files of the subset {card.name!r}: {listed[:200]}.")
     if not files:
         raise NoFiles(f"There are no files to read in {', '.join(map(redact, sources))}.")
-    return Found(
+    return FoundFiles(
         sorted(files.values(), key=lambda file: natural_order(file.name)),
         named,
         len(listings) == 1 and first.kind == "folder",
@@ -135,7 +135,7 @@ def natural_order(name: str) -> tuple[str, str]:
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(30), name), name
 
 
-class _Listing(NamedTuple):
+class _FolderListing(NamedTuple):
     fs: AbstractFileSystem
     base: str
     infos: dict[str, _Info]
@@ -145,7 +145,7 @@ class _Listing(NamedTuple):
 
 def _list(
     source: str, storage_options: dict[str, object] | None, subset: str | None, retry: Retry | None
-) -> list[_Listing]:
+) -> list[_FolderListing]:
     """One listing for a source, or one for each path that its braces stand for."""
     if not source:
         raise StreamdsError('The source is an empty path. Name a file or a folder, such as ".".')
@@ -156,7 +156,7 @@ def _list(
         if len(paths) == 1 or (not _is_web(fs) and _look_up(fs, path)):
             return [_list_path(fs, path, source, subset)]
 
-    def list_one(path: str) -> _Listing:
+    def list_one(path: str) -> _FolderListing:
         url = path if is_local(fs) else fs.unstrip_protocol(path)
         with reading(url, fs):
             return _list_path(fs, path, url, subset)
@@ -187,22 +187,22 @@ def expand_braces(pattern: str) -> list[str]:
     return [path for choice in choices for path in expand_braces(before + choice + after)]
 
 
-def _list_path(fs: AbstractFileSystem, path: str, url: str, subset: str | None) -> _Listing:
+def _list_path(fs: AbstractFileSystem, path: str, url: str, subset: str | None) -> _FolderListing:
     if _is_web(fs) and not glob.has_magic(path.partition("?")[0]):  # A web page is no folder of its links.
         infos = {path: _file_info(fs, path, with_retries(lambda: fs.info(path)))}
-        return _Listing(fs, posixpath.dirname(_without_query(fs, path)), infos, "file")
+        return _FolderListing(fs, posixpath.dirname(_without_query(fs, path)), infos, "file")
     path = path.rstrip("/") or "/"
     own = _look_up(fs, path)
     if own and own["type"] == "directory":
         listing = _list_folder(fs, path, url, subset)
     elif own:
-        return _Listing(fs, posixpath.dirname(path), {path: _file_info(fs, path, own)}, "file")
+        return _FolderListing(fs, posixpath.dirname(path), {path: _file_info(fs, path, own)}, "file")
     elif glob.has_magic(path):
         infos = {}
         for match, info in fs.glob(path, detail=True).items():
             is_folder = info["type"] == "directory" or (info.get("islink") and fs.isdir(match))
             infos |= _walk(fs, match) if is_folder else {match: _file_info(fs, match, info)}
-        listing = _Listing(fs, fixed_folder(path), infos, "glob")
+        listing = _FolderListing(fs, fixed_folder(path), infos, "glob")
     else:
         raise NoFiles(f"There is no file or folder at {redact(url)}.")
     refuse_tables([*(path[len(listing.base) :] for path in listing.infos), *_around(listing)], redact(url))
@@ -217,7 +217,7 @@ def _look_up(fs: AbstractFileSystem, path: str) -> _Info | None:
     return None
 
 
-def _list_folder(fs: AbstractFileSystem, folder: str, url: str, subset: str | None) -> _Listing:
+def _list_folder(fs: AbstractFileSystem, folder: str, url: str, subset: str | None) -> _FolderListing:
     """The files of a folder or, if it has a card, those of one subset."""
     base, on_hub = folder.rstrip("/"), isinstance(fs, HubFiles) and fs.commit
     # A repository can have a million files, so its card is read first, to learn which folders to list.
@@ -234,10 +234,10 @@ def _list_folder(fs: AbstractFileSystem, folder: str, url: str, subset: str | No
         infos = {path: info for top in tops for path, info in _walk(fs, top).items()}
     if card:
         infos = {f"{base}/{name}": infos[f"{base}/{name}"] for name in card.select({p[len(base) + 1 :] for p in infos})}
-    return _Listing(fs, base, infos, "folder", card)
+    return _FolderListing(fs, base, infos, "folder", card)
 
 
-def _around(listing: _Listing) -> list[str]:
+def _around(listing: _FolderListing) -> list[str]:
     """Paths that could be a table's log, where a glob or a partition's folder took in only the table's data."""
     fs, base = listing.fs, listing.base
     if _is_web(fs) or listing.subset or not any(path.endswith(".parquet") for path in listing.infos):

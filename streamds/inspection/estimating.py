@@ -39,7 +39,7 @@ _ARRANGED_TOKENS = 2 << 20  # About how much is packed or batched, in whole grou
 _ARRANGED_ROWS = 16_384  # if that is fewer rows than this.
 
 
-class _Share(NamedTuple):
+class _SampleShare(NamedTuple):
     """The part of a pass that one sample stands for: one source's rows or, after ``pack``, packs of several."""
 
     amounts: np.ndarray
@@ -49,7 +49,7 @@ class _Share(NamedTuple):
 class Pass(NamedTuple):
     """One pass over a node. If it is endless, its amounts are those of any stretch of it."""
 
-    shares: list[_Share]
+    shares: list[_SampleShare]
     is_endless: bool = False
 
     @property
@@ -64,7 +64,9 @@ class Pass(NamedTuple):
         return np.hstack([own[ITEMS] * ratio(_sum(each, measure), _sum(each))[:, None] for own, each in self.shares])
 
     def times(self, factor: np.ndarray) -> "Pass":
-        return self._replace(shares=[_Share(amounts * factor[:, None], sample) for amounts, sample in self.shares])
+        return self._replace(
+            shares=[_SampleShare(amounts * factor[:, None], sample) for amounts, sample in self.shares]
+        )
 
     def resized(self, kind: int, resize: Callable[[Size], Size]) -> "Pass":
         """Scaled so that it has as many rows of this kind as ``resize`` leaves."""
@@ -111,7 +113,7 @@ class Estimator:
             self.sampled_rows += len(sample.span)
             self.is_whole &= sample.is_whole
         rows = self.counts[path] = _sum(sample)
-        return Pass([_Share(np.array([rows, rows, _sum(sample, token_counts)])[:, :, None], sample)])
+        return Pass([_SampleShare(np.array([rows, rows, _sum(sample, token_counts)])[:, :, None], sample)])
 
     def _step(self, before: Pass, step: Step, wanted: Wanted) -> Pass:
         match stage := step.stage:
@@ -127,7 +129,9 @@ class Estimator:
                 return before.resized(kind, lambda size: size.at_most(rows))
         return before.resized(ITEMS, stage.output_size)
 
-    def _rows_through(self, share: _Share, stage: RowStage, wanted: Wanted, tokens: Tokens | None) -> _Share:
+    def _rows_through(
+        self, share: _SampleShare, stage: RowStage, wanted: Wanted, tokens: Tokens | None
+    ) -> _SampleShare:
         (stored, items, shared), sample = share
         made = sample and self._apply(stage, wanted, sample)
         if sample and not made and not sample.is_whole:
@@ -136,7 +140,7 @@ class Estimator:
         total = items.sum(axis=1) * ratio(_sum(made, lambda span: token_counts(span, tokens)), _sum(made))
         # The tokens of packs stay divided among their sources as they were.
         shared = shared if items.shape[1] > 1 else np.ones_like(items)
-        return _Share(np.array([stored, items, shared * ratio(total, shared.sum(axis=1))[:, None]]), made)
+        return _SampleShare(np.array([stored, items, shared * ratio(total, shared.sum(axis=1))[:, None]]), made)
 
     def _apply(self, stage: RowStage, wanted: Wanted, sample: Sample) -> Sample | None:
         span = _numbered(sample.span, SLOT)
@@ -237,4 +241,4 @@ def _joined(before: Pass, items: np.ndarray, tokens: np.ndarray, sample: Sample 
     if not before.is_endless:
         total = items.sum(axis=1, keepdims=True)
         items = items * ratio(np.ceil(total - 1e-6), total)
-    return Pass([_Share(np.array([before.amounts[STORED], items, tokens]), sample)], before.is_endless)
+    return Pass([_SampleShare(np.array([before.amounts[STORED], items, tokens]), sample)], before.is_endless)

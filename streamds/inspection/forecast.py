@@ -12,7 +12,7 @@ from streamds.display.terminal import count
 from streamds.errors import StreamdsError, UnknownLength
 from streamds.inspection.estimating import ITEMS, STORED, TOKENS, Estimator, ratio
 from streamds.inspection.lengths import percent
-from streamds.inspection.page import Block, Note, Page, Table
+from streamds.inspection.page import Note, Page, PageBlock, Table
 from streamds.inspection.sampling import VARIATION, VARIATIONS
 from streamds.order.quotas import mixture_end
 from streamds.plan.planner import Plan
@@ -60,10 +60,10 @@ class Forecast(Page):
         title = f"Plan for {count(self.steps, 'step')} on {count(self.world_size, 'rank')}"
         return title + (f": {count(self.tokens, 'token')}" if self.tokens else "")
 
-    def _content(self) -> tuple[str, Iterator[Block]]:
+    def _content(self) -> tuple[str, Iterator[PageBlock]]:
         return self.title, self.blocks()
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[PageBlock]:
         shown = self.tasks
         if len(shown) > _MOST_TASKS_SHOWN:
             shown = dict(sorted(shown.items(), key=lambda item: -item[1].passes)[:_MOST_TASKS_SHOWN])
@@ -107,7 +107,7 @@ def _budget(name: str, value: float | None) -> int | None:
 
 
 def _forecast(estimate: Estimator, tokens: int | None, steps: int | None, ranks: int) -> Forecast:
-    runs = [_Run(estimate, variation, ranks) for variation in range(1 + VARIATIONS)]
+    runs = [_ProjectedRun(estimate, variation, ranks) for variation in range(1 + VARIATIONS)]
     if not runs[0].rates[-1, ITEMS].sum():
         rows = "row" if estimate.is_whole else f"row of a sample of {estimate.sampled_rows:,}"
         raise StreamdsError(
@@ -145,7 +145,7 @@ def _error(values: np.ndarray) -> np.ndarray:
     return ratio(2 / VARIATION * np.sqrt(((values[1:] - values[0]) ** 2).mean(axis=0)), values[0])
 
 
-class _Run:
+class _ProjectedRun:
     """A run by one variation of an estimate: epochs, each of phases in which every batch is alike."""
 
     def __init__(self, estimate: Estimator, variation: int, ranks: int) -> None:

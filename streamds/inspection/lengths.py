@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from streamds.display.terminal import screen_width, table
-from streamds.inspection.page import Block, Note, Table, bar, escaped
+from streamds.inspection.page import Note, PageBlock, Table, bar, escaped
 
 Unit = Literal["tokens", "characters", "items"]
 
@@ -91,10 +91,10 @@ class Lengths:
             facts["padding_by_batch_size"] = {str(size): self.padding(size) for size in BATCH_SIZES}
         return facts
 
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[PageBlock]:
         figures = [f"{value:,}" for value in (*map(self.percentile, PERCENTILES), self.max, self.counts.total())]
         header = ["min", "mean", "median", "90%", "95%", "99%", "max", "count"]
-        blocks: list[Block] = [Table(header, [[f"{self.min:,}", f"{self.mean:,.1f}", *figures]], range(8))]
+        blocks: list[PageBlock] = [Table(header, [[f"{self.min:,}", f"{self.mean:,.1f}", *figures]], range(8))]
         blocks += [Histogram(self)] if self.min < self.max else []
         if self.is_sequence and (self.min < self.max or self.max > (self.max_length or self.max)):
             rows = [

@@ -48,7 +48,7 @@ def escaped(text: object) -> str:
     return html.escape(safe(text))
 
 
-class Block(Protocol):
+class PageBlock(Protocol):
     """A part of a page, which can draw itself for a terminal and as HTML."""
 
     def text(self, indent: str) -> str: ...
@@ -149,7 +149,7 @@ class Pictures:
 @dataclass(frozen=True)
 class Section:
     title: str
-    blocks: Sequence[Block]
+    blocks: Sequence[PageBlock]
 
     def text(self, indent: str) -> str:
         drawn = (block.text(indent + INDENT) for block in self.blocks)
@@ -165,7 +165,7 @@ class Page:
 
     _side_by_side = False  # Whether sections may share a line in HTML.
 
-    def _content(self) -> tuple[str, Iterable[Block]]:
+    def _content(self) -> tuple[str, Iterable[PageBlock]]:
         raise NotImplementedError
 
     def __repr__(self) -> str:
@@ -198,8 +198,8 @@ class Page:
 class FixedPage(Page):
     """A page whose blocks are given."""
 
-    def __init__(self, title: str, blocks: Iterable[Block]) -> None:
+    def __init__(self, title: str, blocks: Iterable[PageBlock]) -> None:
         self._title, self._blocks = title, list(blocks)
 
-    def _content(self) -> tuple[str, Iterable[Block]]:
+    def _content(self) -> tuple[str, Iterable[PageBlock]]:
         return self._title, self._blocks

@@ -13,7 +13,7 @@ from streamds.columns.values import decode_values
 from streamds.display.terminal import count, spelled
 from streamds.display.thumbnails import thumbnails
 from streamds.execution import run
-from streamds.inspection.page import Block, Field, Fields, Note, Page, Pictures, Section
+from streamds.inspection.page import Field, Fields, Note, Page, PageBlock, Pictures, Section
 from streamds.inspection.tracing import Lost, Silent, before_batching, trace_columns, traced, traits_along
 from streamds.recipe.nodes import Recipe, Source, sources_of, walk
 from streamds.recipe.style import INPUT_IDS, LABELS, TOKEN_TYPE_IDS
@@ -64,7 +64,7 @@ class Preview(Page):
         self.rows, self._sources, self._full = rows, sources, full
         self._labels = {task: source.traits.label_names for task, source in sources.items()}
 
-    def _content(self) -> tuple[str, list[Block]]:
+    def _content(self) -> tuple[str, list[PageBlock]]:
         title = f"Preview of {count(len(self.rows), 'row')}" if self.rows else "There are no rows to show."
         return title, [
             Section(f"Packed row {number}", list(self._packed(row)))
@@ -73,7 +73,7 @@ class Preview(Page):
             for number, row in enumerate(self.rows)
         ]
 
-    def _single(self, row: PreviewRow) -> Iterator[Block]:
+    def _single(self, row: PreviewRow) -> Iterator[PageBlock]:
         labels = self._labels[row.task]
         shown_elsewhere = {*row.tokens, *row.prompt}
         if row.task:
@@ -101,7 +101,7 @@ class Preview(Page):
             yield Fields([("cut", self._shortened(tokens))], True, f"{count(len(tokens), 'token')} cut from {name}")
         yield from map(Note, row.notes)
 
-    def _packed(self, row: PreviewRow) -> Iterator[Block]:
+    def _packed(self, row: PreviewRow) -> Iterator[PageBlock]:
         used, length = sum(piece.length for piece in row.pieces), len(row.values.get(INPUT_IDS, ()))
         facts = [f"{count(used, 'token')} joined from {count(len(row.pieces), 'row')}"]
         facts += [f"{sum(row.trained[INPUT_IDS]):,} trained on"] if INPUT_IDS in row.trained else []

@@ -7,7 +7,7 @@ from typing import Any
 from streamds.display.terminal import count
 from streamds.inspection.forecast import Forecast
 from streamds.inspection.lengths import Lengths, percent
-from streamds.inspection.page import Block, Field, Fields, Note, Page, Section, Table
+from streamds.inspection.page import Field, Fields, Note, Page, PageBlock, Section, Table
 
 _MOST_LABELS = 20
 _ADVICE = {"read": "Reading fewer columns may help.", "pack": "", "batch": "", "shuffle": ""}
@@ -42,7 +42,7 @@ class Profile(Page):
         figures = {name: getattr(self, name) for name in names} | {"lengths": [each.to_dict() for each in self.lengths]}
         return figures if self.plan is None else figures | {"plan": self.plan.to_dict()}
 
-    def _content(self) -> tuple[str, Iterator[Block]]:
+    def _content(self) -> tuple[str, Iterator[PageBlock]]:
         rows = count(self.rows, "row")
         if self.sampled:
             title = f"Profile of a sample of {rows}"
@@ -50,7 +50,7 @@ class Profile(Page):
             title = f"Profile of all {rows}" if self.rows > 1 else f"Profile of {rows}"
         return title + (f", {count(self.tokens, 'token')}" if self.tokens else ""), self._blocks()
 
-    def _blocks(self) -> Iterator[Block]:
+    def _blocks(self) -> Iterator[PageBlock]:
         if self.sampled:
             yield Note(
                 "These figures are estimates. Lengths and labels are from shuffled rows, the rest from the first rows. "
@@ -78,7 +78,7 @@ class Profile(Page):
         rows = [[task, *(percent(shares[kind]) for kind in kinds)] for task, shares in self.tasks.items()]
         return Table(["task", *kinds], rows, range(1, 4), [shares[kinds[-1]] for shares in self.tasks.values()])
 
-    def _times(self, total: float) -> Iterator[Block]:
+    def _times(self, total: float) -> Iterator[PageBlock]:
         rows = [[verb, f"{1e6 * each / self.rows:,.1f}", percent(each / total)] for verb, each in self.seconds.items()]
         yield Table(["stage", "µs a row", "share"], rows, [1, 2], [each / total for each in self.seconds.values()])
         advice = _ADVICE.get(str(self.bottleneck), "Loader(num_workers=) runs it on more cores.")
@@ -91,7 +91,7 @@ def _of(task: str, name: str) -> str:
     return f"{task} / {name}" if task else name
 
 
-def _balance(counts: dict[str, int]) -> Iterator[Block]:
+def _balance(counts: dict[str, int]) -> Iterator[PageBlock]:
     total, shown = sum(counts.values()), list(counts.items())[:_MOST_LABELS]
     rows = [[name, f"{number:,}", percent(number / total)] for name, number in shown]
     yield Table(["value", "count", "share"], rows, [1, 2], [number / total for _, number in shown])

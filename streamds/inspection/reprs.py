@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from streamds.arguments import describe_size
 from streamds.display.terminal import count, type_name
-from streamds.inspection.page import Block, Field, Fields, FixedPage, Note, Page, Table
+from streamds.inspection.page import Field, Fields, FixedPage, Note, Page, PageBlock, Table
 from streamds.order.selection import Permutation
 from streamds.recipe.indexing import indexed_source
 from streamds.recipe.nodes import Mix, Node, Recipe, Source, Step, batching_of, walk
@@ -44,7 +44,7 @@ def describe_stream(recipe: Recipe) -> Page:
             facts.append(("splits", ", ".join(list(source.reader.splits)[:_MOST_LISTED])))
     else:
         title = "Stream of batches" if batching_of(node) else "Stream of rows"
-    blocks: list[Block] = [Fields(facts)]
+    blocks: list[PageBlock] = [Fields(facts)]
     if batching_of(node) is None:
         blocks += _columns(node)
     return FixedPage(f"{title}, at epoch {epoch}" if epoch else title, blocks)
@@ -62,7 +62,7 @@ def describe_loader(
     return FixedPage(title, [Fields([*facts, *steps(node)])])
 
 
-def _columns(node: Node) -> Iterator[Block]:
+def _columns(node: Node) -> Iterator[PageBlock]:
     traits, rows = node.traits, []
     for name in traits.columns[:_MOST_LISTED]:
         labels = traits.label_names.get(name, ())

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from streamds.errors import StreamdsError, notice
 from streamds.execution.run import Run
-from streamds.execution.workers import Limits
+from streamds.execution.workers import FailureLimits
 from streamds.loading.agreement import Agreement
 from streamds.loading.channel import Channel
 from streamds.loading.combining import combine, part_of, totals_of_rank
@@ -280,7 +280,7 @@ class Progress:
     def _adopt(self, rank_info: RankInfo, plan: Plan, start: Start) -> None:
         """Run this plan as this rank from now on."""
         meter = Meter(plan, self.counters)
-        limits = Limits(self.options.skip_errors, self.options.worker_timeout)
+        limits = FailureLimits(self.options.skip_errors, self.options.worker_timeout)
         run = Run(plan, self.options.workers, self.options.context, self.counters, limits)
         leave_out = partial(self._skipped_rows.leave_out, plan)
         setting = Setting(run, rank_info, self.options.uneven, meter.count, leave_out, self._agreement)

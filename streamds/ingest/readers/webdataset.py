@@ -38,7 +38,7 @@ _UNLIKE = (
 )
 
 
-class Sample(NamedTuple):
+class TarSample(NamedTuple):
     """The members of one row, not yet decoded."""
 
     key: str
@@ -97,14 +97,14 @@ class _CheckedHeader(tarfile.TarInfo):
 class TarSamples(Reader):
     place_name = "sample"
 
-    def chunks(self) -> Iterator[tuple[list[Sample], int]]:
+    def chunks(self) -> Iterator[tuple[list[TarSample], int]]:
         return gather(self._samples(), self.chunk_size)
 
-    def records(self, chunk: list[Sample]) -> tuple[np.ndarray, np.ndarray]:
+    def records(self, chunk: list[TarSample]) -> tuple[np.ndarray, np.ndarray]:
         sizes = [TAR_BLOCK + sum(len(data) for _, data in sample.parts) for sample in chunk]
         return np.array(sizes), np.zeros(len(chunk), bool)
 
-    def _samples(self) -> Iterator[tuple[Sample, int]]:
+    def _samples(self) -> Iterator[tuple[TarSample, int]]:
         """Each sample with its size. A sample ends where the next begins, so no remark comes after the last."""
         remarks: list[str] = []
         first: set[str] | None = None
@@ -118,7 +118,7 @@ class TarSamples(Reader):
             first = first or suffixes
             remarks += [_DOTTED] if any("." in suffix for suffix in suffixes) else []
             remarks += [_UNLIKE] if suffixes != first else []
-            yield Sample(key, parts, remarks.copy()), size
+            yield TarSample(key, parts, remarks.copy()), size
             remarks.clear()
 
     def _data_members(self, remarks: list[str]) -> Iterator[_Member]:
@@ -171,10 +171,10 @@ class TarSamples(Reader):
                 "give --format webdataset to make each member a value."
             )
 
-    def parse(self, chunk: list[Sample], report: Report) -> Iterator[Rows]:
+    def parse(self, chunk: list[TarSample], report: Report) -> Iterator[Rows]:
         return from_sized(self._rows(chunk, report), self.chunk_size, report)
 
-    def _rows(self, chunk: list[Sample], report: Report) -> Iterator[tuple[int, dict[str, object], int]]:
+    def _rows(self, chunk: list[TarSample], report: Report) -> Iterator[tuple[int, dict[str, object], int]]:
         for place, (key, parts, remarks) in zip(report.advance(len(chunk)), chunk, strict=True):
             report.counts.update(remarks)
             row: dict[str, object] = {"__key__": key}

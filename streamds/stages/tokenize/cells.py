@@ -19,7 +19,7 @@ from streamds.recipe.trace import Description, Encoded, Trace
 from streamds.recipe.traits import Cells, Tokens, Traits
 from streamds.stages.ids import list_lengths
 from streamds.stages.tokenize.sequences import Part, Sequences
-from streamds.stages.tokenize.stage import Limits, check_room, count_losses, reporting_engine, too_long_error
+from streamds.stages.tokenize.stage import LengthLimits, check_room, count_losses, reporting_engine, too_long_error
 from streamds.text import Slot
 
 
@@ -30,7 +30,7 @@ class TokenizeCells(RowStage):
     traces = True
     releases_gil = True
 
-    def __init__(self, tokens: Tokens, cells: Sequence[Cells], layout: tuple[Slot, ...], limits: Limits) -> None:
+    def __init__(self, tokens: Tokens, cells: Sequence[Cells], layout: tuple[Slot, ...], limits: LengthLimits) -> None:
         """``tokens`` has the tokenizer, and stands for the rows unless they are tokenized already."""
         self.tokens, self.tokenizer = tokens, tokens.tokenizer
         self.cells, self.layout, self.limits = tuple(cells), layout, limits

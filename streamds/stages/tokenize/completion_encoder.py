@@ -19,7 +19,7 @@ from streamds.recipe.counters import Counters
 from streamds.recipe.style import INPUT_IDS, LABELS
 from streamds.stages.ids import flattened
 from streamds.stages.tokenize.chat import ChatEncoder
-from streamds.stages.tokenize.examples import Examples, as_texts, read_examples
+from streamds.stages.tokenize.examples import CompletionExamples, as_texts, read_examples
 from streamds.stages.tokenize.sequences import Part, Sequences, count_by_row
 from streamds.stages.tokenize.stage import reporting_engine
 from streamds.text import Slot, Tokenizer
@@ -193,7 +193,7 @@ class CompletionEncoder:
                 ) from None
         return options
 
-    def _encode_group(self, span: Span, examples: Examples, options: str, counters: Counters) -> Lines:
+    def _encode_group(self, span: Span, examples: CompletionExamples, options: str, counters: Counters) -> Lines:
         rows = examples.rows
         if options:
             made = self._encode_chats(span.take(rows), examples.whole_chats(), False, options, counters)
@@ -247,12 +247,12 @@ class CompletionEncoder:
             encoder = self._chat_encoders[is_prompt, options] = self.chat_encoder(name, is_prompt, json.loads(options))
         return encoder
 
-    def _count_empty(self, span: Span, examples: Examples, is_empty: np.ndarray, counters: Counters) -> None:
+    def _count_empty(self, span: Span, examples: CompletionExamples, is_empty: np.ndarray, counters: Counters) -> None:
         problem = f"has an empty answer in {' or '.join(map(repr, self.completion_fields))}. Such rows are kept"
         has_empty = np.logical_or.reduceat(is_empty, examples.offsets[:-1])
         count_rows("rows_with_empty_completions", has_empty, problem, span, counters)
 
-    def _count_system_prompts(self, span: Span, examples: Examples, counters: Counters) -> None:
+    def _count_system_prompts(self, span: Span, examples: CompletionExamples, counters: Counters) -> None:
         """Texts go through no template, so a system prompt reaches the model only if the prompt spells it out."""
         path = self._chats(False).system if self.has_template else None
         if path is None or examples.prompts is None or span.columns.keys().isdisjoint(columns_of(path)):

@@ -21,7 +21,7 @@ from streamds.text.chat.messages import without_nulls
 from streamds.text.engines.texts import joined
 
 
-class Examples(NamedTuple):
+class CompletionExamples(NamedTuple):
     """The prompts and completions of some rows. Each is a text or a list of messages, alike within a row."""
 
     prompts: "Column | None"  # One for each row. None if the completions have their prompt in them.
@@ -40,12 +40,14 @@ class Examples(NamedTuple):
             return np.full(len(self.offsets) - 1, not cols.is_text(self.completions.type))
         return np.array([not isinstance(first, str) for first in self.completions[self.offsets[:-1]]])
 
-    def take(self, rows: np.ndarray) -> "Examples":
+    def take(self, rows: np.ndarray) -> "CompletionExamples":
         counts = np.diff(self.offsets)[rows]
         prompts = None if self.prompts is None else self.prompts.take(rows)
-        return Examples(prompts, self.completions.take(ranges(self.offsets[rows], counts)), offsets_of(counts))
+        return CompletionExamples(
+            prompts, self.completions.take(ranges(self.offsets[rows], counts)), offsets_of(counts)
+        )
 
-    def with_shared_prompts(self, span: Span) -> "Examples":
+    def with_shared_prompts(self, span: Span) -> "CompletionExamples":
         """With what a row's completions begin with as its prompt, unless the rows have prompts."""
         if self.prompts is not None:
             return self
@@ -59,7 +61,7 @@ class Examples(NamedTuple):
                 )
             prompts.append(wholes[start][:shared])
             completions += [whole[shared:] for whole in wholes[start:stop]]
-        return Examples(cols.from_values(prompts), cols.from_values(completions), self.offsets)
+        return CompletionExamples(cols.from_values(prompts), cols.from_values(completions), self.offsets)
 
     def whole_texts(self, span: Span) -> pa.Array:
         """Each line's prompt and completion as one text. All rows must hold texts."""
@@ -105,7 +107,7 @@ def _shared_length(wholes: Sequence[Sequence[object]]) -> int:
     return max(min(map(len, wholes)) - 1, 0)
 
 
-def read_examples(span: Span, prompt: str | None, completions: str | tuple[str, ...], user: str) -> Examples:
+def read_examples(span: Span, prompt: str | None, completions: str | tuple[str, ...], user: str) -> CompletionExamples:
     """``completions`` is one column that holds a list of them, or several columns that hold one each."""
     prompts = None if prompt is None else read_field(span, prompt, user)
     if isinstance(completions, str):
@@ -116,7 +118,7 @@ def read_examples(span: Span, prompt: str | None, completions: str | tuple[str, 
         offsets = np.arange(len(span) + 1) * len(completions)
     columns = [lines] if prompts is None else [prompts, lines]
     if all(map(_holds_texts, columns)) or all(map(_holds_chats, columns)):
-        return Examples(prompts, lines, offsets)
+        return CompletionExamples(prompts, lines, offsets)
 
     values, asked = cols.to_values(lines), None if prompts is None else cols.to_values(prompts)
     for row, (start, stop) in enumerate(pairwise(offsets.tolist())):
@@ -128,7 +130,7 @@ def read_examples(span: Span, prompt: str | None, completions: str | tuple[str, 
             raise StreamdsError(f"{user} cannot use {span.locate(row)}: {fault}.")
         if asked is not None and not isinstance(asked[row], str):
             values[start:stop] = map(_as_turns, values[start:stop])
-    return Examples(prompts, cols.object_column(values), offsets)
+    return CompletionExamples(prompts, cols.object_column(values), offsets)
 
 
 def _read_list(span: Span, name: str, user: str) -> tuple[Column, np.ndarray]:

@@ -19,7 +19,7 @@ from streamds.stages.tokenize.cells import TokenizeCells
 from streamds.stages.tokenize.chat import SYSTEM, ChatEncoder, Tools
 from streamds.stages.tokenize.encoders import AnswerEncoder, Encoder, WordEncoder
 from streamds.stages.tokenize.sequences import Strategy
-from streamds.stages.tokenize.stage import Limits, Tokenize, decoder_start
+from streamds.stages.tokenize.stage import LengthLimits, Tokenize, decoder_start
 from streamds.stages.tokenize.turns import SplitTurns
 from streamds.text import Slot, Tokenizer, load_tokenizer
 from streamds.text.chat.messages import read_tools
@@ -171,7 +171,7 @@ class TokenizeOptions:
             for path, limit in limits.items()
         ]
 
-    def _limits(self, fields: list[str], cells: list[Cells]) -> Limits:
+    def _limits(self, fields: list[str], cells: list[Cells]) -> LengthLimits:
         # These are the fields that share ``max_length``. A user may name one of them as the one to cut.
         if self.word_labels:
             sharing = fields[:1]
@@ -194,7 +194,7 @@ class TokenizeOptions:
             if name not in names:
                 raise StreamdsError(f"truncation_side names {name!r}, which is not tokenized. {suggest(name, names)}")
         target_limit = self.max_target_length or (self.max_length if self._style.has_target_sequence else None)
-        return Limits(self.max_length, target_limit, truncation, sides, self.overlap)
+        return LengthLimits(self.max_length, target_limit, truncation, sides, self.overlap)
 
     def _encoders(self, tokenizer: Tokenizer, before: Traits) -> tuple[Encoder, Encoder | None]:
         text = self.text or "text"

@@ -24,7 +24,7 @@ from streamds.text import Slot, Tokenizer
 
 
 @dataclass(frozen=True)
-class Limits:
+class LengthLimits:
     """What the user asked of the length of sequences."""
 
     max_length: int | None
@@ -48,7 +48,7 @@ class Tokenize(RowStage):
         tokens: Tokens,
         encoder: Encoder,
         target_encoder: Encoder | None,
-        limits: Limits,
+        limits: LengthLimits,
         locator: Locator | None = None,
         type_ids: bool | None = None,
     ) -> None:
@@ -229,7 +229,7 @@ class Tokenize(RowStage):
         _count_rows("rows_without_target", "has no token to train on", span, untrained, counters)
 
 
-def _strategy(encoder: Encoder, limits: Limits) -> Strategy:
+def _strategy(encoder: Encoder, limits: LengthLimits) -> Strategy:
     is_answer = isinstance(encoder, AnswerEncoder)
     strategy: Strategy = limits.truncation or ("joined" if is_answer else "longest_first")
     has_two_parts = is_answer or encoder.is_pair
