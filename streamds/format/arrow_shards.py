@@ -15,7 +15,6 @@ from streamds.format import ipc
 from streamds.format.blocks import MAX_BLOCK_SIZE, take_block
 from streamds.format.documents import TABLE, pack_numbers, require, seal, unpack_numbers
 from streamds.format.shards import (
-    Fetched,
     Selection,
     Shard,
     ShardTable,
@@ -84,6 +83,14 @@ def encode_shard(table: pa.Table, bounds: Sequence[tuple[int, int]], level: int)
     return data, shard_record("arrow", data, slice(place, place + len(sealed)), schema, rows, sizes, statistics)
 
 
+class Fetched(NamedTuple):
+    """A block's bytes, one piece for each of its ranges."""
+
+    table: "ArrowTable"
+    block: int
+    pieces: list[memoryview]
+
+
 class ArrowTable(ShardTable):
     """The block table of an Arrow shard. It also repeats each block's header, so that none has to be fetched."""
 
@@ -101,10 +108,10 @@ class ArrowTable(ShardTable):
             groups = (extents[group] for group in selection.groups)
             yield [hashed_range(self.name, group) for group in groups if group[0][0] < group[-1][1]]
 
-    @classmethod
-    def decode(cls, blocks: Sequence[Fetched], selection: Selection) -> list[list[pa.Array]]:
-        tables = [(table, block) for table, block, _ in blocks if isinstance(table, cls)]
-        assert len(tables) == len(blocks)
+    @staticmethod
+    def decode(blocks: Sequence[Fetched], selection: Selection) -> list[list[pa.Array]]:
+        """The selected columns of blocks with one schema, validated. To be called under ``untrusted``."""
+        tables = [(table, block) for table, block, _ in blocks]
         layout, columns = _layout(tables[0][0].packed_schema), selection.columns
         nodes, buffers = (ranges(ends[columns], np.diff(ends)[columns]) for ends in (layout.nodes, layout.buffers))
         schema, bodies = selection.schema, [block.pieces for block in blocks]

@@ -4,7 +4,7 @@ import builtins
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import groupby
-from typing import NamedTuple, NotRequired, TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -119,14 +119,6 @@ class Selection:
         self.outline = outline and len(self.schema) == 1 and has_outline(self.schema.field(0).type)
         adjacent = groupby(range(len(self.columns)), lambda place: self.columns[place] - place)
         self.groups = [slice(places[0], places[-1] + 1) for places in (list(group) for _, group in adjacent)]
-
-
-class Fetched(NamedTuple):
-    """A block's bytes, one piece for each of its ranges."""
-
-    table: "ShardTable"
-    block: int
-    pieces: list[memoryview]
 
 
 class ShardTable:

@@ -6,7 +6,7 @@ from itertools import zip_longest
 from streamds.errors import StreamdsError
 from streamds.ingest.files import SourceFile
 from streamds.storage import Damaged, Missing, Range, Store
-from streamds.storage.extents import Extent, ExtentFile, Files  # noqa: F401
+from streamds.storage.extents import Files
 
 
 class FileSet(Files):

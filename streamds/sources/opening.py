@@ -77,7 +77,7 @@ class Opening:
         """``absent`` says why there is no converted dataset, if one was looked for."""
         # Imported only now, since conversion's modules take long to load.
         from streamds.ingest.finding import NoFiles
-        from streamds.sources.listing import ListedData
+        from streamds.sources.listing import read_in_place
 
         if self.version is not None:
             raise absent or StreamdsError(f"version= is for converted datasets, which {redact(self.url)} is not.")
@@ -85,8 +85,7 @@ class Opening:
         is_on_the_web = self.url.startswith(("http://", "https://"))
         if absent and is_on_the_web and "." not in urlsplit(self.url).path.rpartition("/")[2]:
             raise absent
-        data = ListedData(self.url, self.subset, self.columns, self.storage_options, self.cache, self.retry)
         try:
-            return data.readers(self.split, every)
+            return read_in_place(self, every)
         except NoFiles as error:
             raise absent or Missing(str(error)) from None

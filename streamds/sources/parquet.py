@@ -20,24 +20,28 @@ from streamds.format.row_groups import Block, Groups
 from streamds.format.schema import unify, unify_schemas
 from streamds.format.shards import unpack_schema
 from streamds.ingest.column_changes import ColumnChanges
+from streamds.ingest.data_files import DataFiles
 from streamds.ingest.readers.base import Report, Rows
 from streamds.sources.footers import read_footers
 from streamds.sources.interface import Arrays, Run, conform_columns
-from streamds.sources.listed import ListedSplit, Listing
+from streamds.sources.listing import ListedSplit
+from streamds.sources.opening import Opening
 from streamds.sources.row_groups import GroupReader
+from streamds.storage.cache import Cache, as_cache, footers_folder
 
 _FOOTER_CACHE_BYTES = 16 << 20  # As stored. Arrow makes about eight times as much of them.
 _FILES_AT_ONCE = 64
 
 
 class ParquetSplit(ListedSplit, GroupReader):
-    """Only the footers are read as it is opened. ``folder`` is where they are remembered."""
+    """Only the footers are read as it is opened."""
 
-    def __init__(self, listing: Listing, columns: Collection[str] | None, folder: str | None) -> None:
-        super().__init__(listing)
+    def __init__(self, opening: Opening, data: DataFiles, split: str) -> None:
+        super().__init__(opening, data, split)
+        folder = None if opening.cache is False else footers_folder(as_cache(opening.cache) or Cache())
         self._footers = footers = read_footers(self._files, folder, self._keep_footer)
         self._name_contents([footer.digest for footer in footers])
-        self._describe_columns(columns)
+        self._describe_columns(opening.columns)
 
         self._shards = [number for number, footer in enumerate(footers) if any(footer.rows)]
         groups = [self._groups(file) for file in self._shards]
@@ -116,19 +120,23 @@ class ParquetSplit(ListedSplit, GroupReader):
                 own = unpack_schema(footer.schema)
                 added = [(name, pa.repeat(value, 1).type) for name, value in constants.items() if name not in own.names]
                 schemas[key] = pa.schema([*own, *added]), unit.files[0].url
-        _require_joinable(list(schemas.values()), wanted, self._listing.convert)
+        _require_joinable(list(schemas.values()), wanted, self._convert)
         schema = unify_schemas(schema for schema, _ in schemas.values())
 
         def is_wanted(name: str) -> bool:
             return name in schema.names and (wanted is None or name in wanted)
 
         card = self._units[0].details
-        own_labels = (
-            {name: names for name, names in class_names(each.features).items() if is_wanted(name)}
-            for each in self._footers
-        )
+        stated: dict[str, tuple[list[str], str]] = {}  # Each column's class names, and the first file that has them.
+        for footer, file in zip(self._footers, self._files.files, strict=True):
+            for name, names in class_names(footer.features).items():
+                if is_wanted(name) and stated.setdefault(name, (names, file.url))[0] != names:
+                    raise StreamdsError(
+                        f"{stated[name][1]} and {file.url} give the column {name!r} different class names. "
+                        f"Leave it out with columns=, or join the files with: {self._convert}"
+                    )
         labels = {name: names for name, names in card.get("labels", {}).items() if is_wanted(name)}
-        labels |= self._agreed(own_labels, "class names")
+        labels |= {name: names for name, (names, _) in stated.items()}
         self.label_names = {name: tuple(names) for name, names in labels.items()}
         features = card.get("features", {}) | other_features(self._footers[0].features)
         self.features = {name: feature for name, feature in features.items() if name in schema.names}

@@ -23,12 +23,14 @@ from streamds.concurrency.ordered import in_threads
 from streamds.errors import StreamdsError, notice, suggest
 from streamds.format.identity import IDENTITY, identities_at, origin_key
 from streamds.ingest.column_changes import ColumnChanges
+from streamds.ingest.data_files import DataFiles
 from streamds.ingest.files import SourceFile
 from streamds.ingest.readers.base import Findings, Reader, Report, Section, reader_for
 from streamds.ingest.readers.json import JsonRows
 from streamds.ingest.readers.options import ReadOptions
 from streamds.sources.interface import RECORD_BITS, Parsed, Segment, SequentialReader
-from streamds.sources.listed import ListedSplit, Listing
+from streamds.sources.listing import ListedSplit
+from streamds.sources.opening import Opening
 from streamds.storage.extents import Extent, ExtentFile
 
 # These are part of the order. A split is cut into about so many sections, as far as their sizes allow.
@@ -78,8 +80,8 @@ class _Chunk(NamedTuple):
 class RecordSplit(ListedSplit, SequentialReader):
     """As it is opened, only the starts of a few files are read, and as many rows as it takes to find ``columns``."""
 
-    def __init__(self, listing: Listing, columns: Collection[str] | None) -> None:
-        super().__init__(listing)
+    def __init__(self, opening: Opening, data: DataFiles, split: str) -> None:
+        super().__init__(opening, data, split)
         self.schema = pa.schema([])
         labels = self._units[0].details.get("labels", {})
         self.label_names = {name: tuple(names) for name, names in labels.items()}
@@ -97,7 +99,7 @@ class RecordSplit(ListedSplit, SequentialReader):
         ]
         counts[whole] = 1
         self.revision = 2 if whole else 1  # Earlier states count parts as if these files were cut.
-        self._name_contents(listing.commit)
+        self._name_contents(data.commit)
         self._first_parts = offsets_of(counts)
         self.part_sizes = np.full(self._first_parts[-1], self._section, np.int64)
         self.part_sizes[self._first_parts[1:] - 1] = sizes - (counts - 1) * self._section
@@ -111,8 +113,8 @@ class RecordSplit(ListedSplit, SequentialReader):
         )
         if self._units[0].format == "json":  # Most files of that name are one array, which is best refused at once.
             next(self._chunks(0), None)
-        if columns is not None:
-            self._require(columns)
+        if opening.columns is not None:
+            self._require(opening.columns)
 
     @property
     def file_count(self) -> int:

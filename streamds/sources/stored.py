@@ -13,13 +13,13 @@ from streamds.columns.extensions import ALL_ABSENT
 from streamds.concurrency.forking import brief_lock, cached_property
 from streamds.errors import StreamdsError, suggest
 from streamds.format import BlockTable
-from streamds.format.arrow_shards import ArrowTable
+from streamds.format.arrow_shards import ArrowTable, Fetched
 from streamds.format.commit import read_contents
 from streamds.format.documents import TABLE, require, unseal, untrusted
 from streamds.format.identity import IDENTITY, STORED_IDENTITY, find_origin
 from streamds.format.index import SplitIndex
 from streamds.format.schema import unify
-from streamds.format.shards import Fetched, Selection, ShardTable
+from streamds.format.shards import Selection, ShardTable
 from streamds.format.versions import Index, require_index
 from streamds.sources.interface import Arrays, CountedReader, Run, conform_columns
 from streamds.storage import Cache, Damaged, Missing, Range, Retry, Store
