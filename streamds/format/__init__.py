@@ -1,7 +1,5 @@
 """The storage format: shards of hashed blocks under a versioned index. docs/format.md specifies it."""
 
-from typing import Any
-
 from streamds.format.blocks import BlockTable, RowGroups
 from streamds.format.commit import Destination
 from streamds.format.identity import IDENTITY, identities
@@ -24,10 +22,3 @@ __all__ = [
     "identities",
     "list_versions",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    """The names that have moved to ``streamds.sources``, until their last importers follow."""
-    if name not in ("PartReader", "SplitReader", "Run", "open_split", "read_split", "memory_split"):
-        raise AttributeError(name)
-    return getattr(__import__("streamds.sources").sources, name.replace("Part", "Sequential"))

@@ -75,6 +75,7 @@ class Sampler:
         source, reader = self._source, self._source.reader
         if isinstance(reader, SequentialReader):
             return self._from_parts(reader, wanted, identities)
+        reader = source.counted
         if not source.count:
             return None
         columns = [name for name in source.traits.columns if wanted is None or name in wanted]

@@ -188,7 +188,7 @@ class Plan:
             cache = int(CACHE_BYTES * portion(len(self.sources)))
         else:
             cache = 2 * small if source.count * source.row_size <= small else 0
-        split = reduce(lambda split, condition: split.skipping(condition), demand.conditions, source.reader)
+        split = reduce(lambda split, condition: split.skipping(condition), demand.conditions, source.counted)
         stored = BlockCache(split, [*columns, IDENTITY] if demand.identities else columns, cache)
         reader = SourceReader(source, stored, self.numbers[name], self.infos)
         return Read(Rows(name, source.count, shuffle), Pipeline(name), {name: reader})

@@ -6,11 +6,11 @@ from typing import NamedTuple, TypeAlias
 
 from streamds.columns.span import SourceInfo
 from streamds.errors import StreamdsError
-from streamds.format import PartReader, SplitReader
 from streamds.order.selection import Selection
 from streamds.recipe.mixture import Mixture
 from streamds.recipe.stage import BatchStage, RangeStage, RepeatStage, ShuffleStage, Stage
 from streamds.recipe.traits import Traits
+from streamds.sources import CountedReader, SplitReader
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +23,7 @@ class Source:
 
     @classmethod
     def of(cls, reader: SplitReader, columns: tuple[str, ...] | None = None) -> "Source":
-        stored = Traits(tuple(reader.schema.names), complete=not isinstance(reader, PartReader))
+        stored = Traits(tuple(reader.schema.names), complete=reader.is_exact)
         stored.require(columns or (), "open")
         names = stored.columns if columns is None else columns
         complete = stored.complete or columns is not None
@@ -34,8 +34,14 @@ class Source:
     def info(self, task: str) -> SourceInfo:
         """What spans know of this source."""
         reader = self.reader
-        rows = None if isinstance(reader, PartReader) else reader.num_rows  # Those would have to be read for it.
+        rows = reader.num_rows if reader.is_exact else None  # An estimate would take a sample.
         return SourceInfo(task, reader.url, reader.fingerprint, reader.file_map, rows)
+
+    @property
+    def counted(self) -> CountedReader:
+        """The reader, for a caller that reaches rows by number."""
+        assert isinstance(self.reader, CountedReader)
+        return self.reader
 
     @property
     def count(self) -> int:
@@ -47,7 +53,7 @@ class Source:
 
         They are numbered as in the split, or as in the selection's ``subset`` if it has one.
         """
-        reader = self.reader
+        reader = self.counted
         if reader.shard_blocks.sum() == 1 and reader.shard_sizes[0] <= (1 << 20):  # Part of the order.
             return None
         subset = self.selection.subset

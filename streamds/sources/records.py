@@ -98,7 +98,7 @@ class RecordSplit(ListedSplit, SequentialReader):
             file for file, can in zip(largest, in_threads(self._can_seek, largest, _PROBED), strict=True) if not can
         ]
         counts[whole] = 1
-        self.revision = 2 if whole else 1  # Earlier states count parts as if these files were cut.
+        self.revision = int(bool(whole))  # Earlier states count parts as if these files were cut.
         self._name_contents(data.commit)
         self._first_parts = offsets_of(counts)
         self.part_sizes = np.full(self._first_parts[-1], self._section, np.int64)

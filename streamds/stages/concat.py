@@ -24,7 +24,7 @@ def concatenated(recipes: Sequence[Recipe]) -> Node:
     sources = [sources_of(node)[""] for node in nodes]
     _require_same_classes([node.traits for node in nodes])
     traits = joined_traits({f"dataset {number}": node.traits for number, node in enumerate(nodes)})
-    reader = ConcatenatedSplit([source.reader for source in sources], [source.traits.columns for source in sources])
+    reader = ConcatenatedSplit([source.counted for source in sources], [source.traits.columns for source in sources])
     selection = _selection(reader, sources, recipes[0].epoch)
     if all(isinstance(node, Source) for node in nodes) and all(tuple(own) == traits.columns for own in reader.names):
         return Source(reader, traits, selection)

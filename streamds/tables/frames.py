@@ -92,7 +92,7 @@ def _batches(recipe: Recipe, user: str) -> Iterable[pa.RecordBatch]:
     node = recipe.node
     require_rows(node, user)
     if node is indexed_source(node) and isinstance(node, Source) and not node.selection.steps and node.traits.columns:
-        return stored_rows(node.reader, list(node.traits.columns)).items
+        return stored_rows(node.counted, list(node.traits.columns)).items
     return (plain for batch in _stored_batches(run.spans(recipe)) for plain in plain_batches(batch))
 
 

@@ -154,7 +154,7 @@ class Scan:
         recipe, path = self.recipe, self.path
         if self._stored is not None:
             source, name, keys = self._stored
-            reader, steps = source.reader, source.selection.steps
+            reader, steps = source.counted, source.selection.steps
             while not ordered and steps and isinstance(steps[-1], Permutation):
                 steps = steps[:-1]
             if (rows := Selection(steps).contiguous(reader.num_rows)) is not None:
