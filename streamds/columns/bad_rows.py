@@ -52,7 +52,7 @@ class Failure:
             self._error.__cause__ = None  # The traceback is in the text.
 
 
-class BadRow(NamedTuple):
+class FailedRow(NamedTuple):
     """A stored row, and what failed on it."""
 
     source: int
@@ -64,7 +64,7 @@ class BadRow(NamedTuple):
 class Faults(NamedTuple):
     """A value of the column ``BAD``. Rows that have nothing to report hold ``ABSENT``."""
 
-    bad_rows: tuple[BadRow, ...]
+    bad_rows: tuple[FailedRow, ...]
     is_hole: bool  # If not, the row is sound, and reports for others: a pack does so for the rows that it lacks.
 
 
@@ -73,7 +73,7 @@ def mark_bad(span: Span, errors: Mapping[int, StreamdsError]) -> Span:
     faults = faults_of(span)
     for index, error in errors.items():
         source, row = span.marks[index, [SOURCE, ROW]].tolist()
-        faults[index] = Faults((BadRow(source, row, Failure(error)),), True)
+        faults[index] = Faults((FailedRow(source, row, Failure(error)),), True)
     return with_faults(span, faults)
 
 

@@ -36,7 +36,7 @@ class Gap(NamedTuple):
         return f"{user} needs {path!r}, but {span.locate(self.row)} has no {self.key!r} there. {hint}"
 
 
-class Found(NamedTuple):
+class Followed(NamedTuple):
     """What a path leads to. Whether a gap is an error is for the verb to say."""
 
     values: Column  # ABSENT for a row in which the path leads nowhere, and None for such an item of a list.
@@ -60,7 +60,7 @@ def split(path: str, columns: Container[str]) -> tuple[str, list[str]]:
     return name, path[len(name) :].split(".")[1:]
 
 
-def follow(column: Column, keys: Sequence[str], *, table: bool = False) -> Found:
+def follow(column: Column, keys: Sequence[str], *, table: bool = False) -> Followed:
     """The values that ``keys`` lead to in each row.
 
     With ``table``, the first list on the way holds a table's lines. Where these are lists themselves, a number picks
@@ -68,16 +68,16 @@ def follow(column: Column, keys: Sequence[str], *, table: bool = False) -> Found
     """
     column, ruled_out = cols.unpacked(column), None
     if not keys:
-        return Found(column)
+        return Followed(column)
     if isinstance(column, pa.Array):
         try:
             if (array := _follow_arrow(column, keys, table)) is not None:
-                return Found(array)
+                return Followed(array)
         except _RuledOut as reason:
             ruled_out = str(reason)
     gaps: list[Gap] = []
     values = [_follow_value(value, keys, table, row, gaps) for row, value in enumerate(cols.to_values(column))]
-    return Found(cols.object_column(values), gaps, ruled_out)
+    return Followed(cols.object_column(values), gaps, ruled_out)
 
 
 def _follow_arrow(array: pa.Array, keys: Sequence[str], table: bool) -> pa.Array | None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamds.columns.bad_rows import BadRow, faults_of, sound_rows, with_faults
+from streamds.columns.bad_rows import FailedRow, faults_of, sound_rows, with_faults
 from streamds.columns.span import Span
 from streamds.plan.isolation import Work
 from streamds.recipe.counters import Counters
@@ -14,7 +14,7 @@ from streamds.recipe.counters import Counters
 class Faulty(NamedTuple):
     """Stands in for an item that has bad rows."""
 
-    bad_rows: list[BadRow]
+    bad_rows: list[FailedRow]
     rest: Sequence[object]  # The item without them, or nothing if no row is left.
 
 

@@ -7,7 +7,7 @@ from multiprocessing.context import BaseContext
 
 import numpy as np
 
-from streamds.columns.bad_rows import BadRow, faults_of, sound_rows
+from streamds.columns.bad_rows import FailedRow, faults_of, sound_rows
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.execution.executor import Executor
@@ -23,7 +23,7 @@ from streamds.recipe.counters import Counters
 from streamds.recipe.nodes import Recipe
 
 
-class Run:
+class Execution:
     """A plan at work, with the executor that runs its stages and the counters that they report to.
 
     Workers start when they are first needed, and stop at ``close``.
@@ -78,7 +78,7 @@ class Run:
         self.executor.close()
 
 
-def error_of(plan: Plan, bad: BadRow, advice: str = "") -> StreamdsError:
+def error_of(plan: Plan, bad: FailedRow, advice: str = "") -> StreamdsError:
     """The error of a bad row, with the file that the row was converted from if that is known."""
     origin = list(plan.sources.values())[bad.source].reader.origin_of(bad.row)
     notes = [f"Row {bad.row} came from {origin}." if origin else "", advice]
@@ -103,7 +103,7 @@ def spans(
         is_sample: Leave out bad rows, since any others will do.
     """
     plan = Plan(recipe.node, 1, None if columns is None else frozenset(columns), identities)
-    chunks = Run(plan, workers, counters=counters).chunks(recipe.epoch, is_sample)
+    chunks = Execution(plan, workers, counters=counters).chunks(recipe.epoch, is_sample)
     try:
         for chunk in chunks:
             yield chunk.span

@@ -147,7 +147,7 @@ class Pictures:
 
 
 @dataclass(frozen=True)
-class Section:
+class PageSection:
     title: str
     blocks: Sequence[PageBlock]
 
@@ -170,14 +170,14 @@ class Page:
 
     def __repr__(self) -> str:
         title, blocks = self._content()
-        drawn = (block.text("" if isinstance(block, Section) else INDENT) for block in blocks)
+        drawn = (block.text("" if isinstance(block, PageSection) else INDENT) for block in blocks)
         return "\n".join([Note(title).text(""), *drawn])
 
     def _repr_html_(self) -> str:
         title, content = self._content()
         blocks = list(content)
-        head = "".join(block.html() for block in blocks if not isinstance(block, Section))
-        sections = "".join(block.html() for block in blocks if isinstance(block, Section))
+        head = "".join(block.html() for block in blocks if not isinstance(block, PageSection))
+        sections = "".join(block.html() for block in blocks if isinstance(block, PageSection))
         body = f"<main{'' if self._side_by_side else ' class=wide'}>{sections}</main>" if sections else ""
         # These two classes keep a notebook from reading dollar signs in the data as mathematics.
         classes = "sds tex2jax_ignore mathjax_ignore"

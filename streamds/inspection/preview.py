@@ -13,7 +13,7 @@ from streamds.columns.values import decode_values
 from streamds.display.terminal import count, spelled
 from streamds.display.thumbnails import thumbnails
 from streamds.execution import run
-from streamds.inspection.page import Field, Fields, Note, Page, PageBlock, Pictures, Section
+from streamds.inspection.page import Field, Fields, Note, Page, PageBlock, PageSection, Pictures
 from streamds.inspection.tracing import Lost, Silent, before_batching, trace_columns, traced, traits_along
 from streamds.recipe.nodes import Recipe, Source, sources_of, walk
 from streamds.recipe.style import INPUT_IDS, LABELS, TOKEN_TYPE_IDS
@@ -67,9 +67,9 @@ class Preview(Page):
     def _content(self) -> tuple[str, list[PageBlock]]:
         title = f"Preview of {count(len(self.rows), 'row')}" if self.rows else "There are no rows to show."
         return title, [
-            Section(f"Packed row {number}", list(self._packed(row)))
+            PageSection(f"Packed row {number}", list(self._packed(row)))
             if row.pieces
-            else Section(self._origin(row.task, row.row), list(self._single(row)))
+            else PageSection(self._origin(row.task, row.row), list(self._single(row)))
             for number, row in enumerate(self.rows)
         ]
 

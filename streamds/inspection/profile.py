@@ -7,7 +7,7 @@ from typing import Any
 from streamds.display.terminal import count
 from streamds.inspection.forecast import Forecast
 from streamds.inspection.lengths import Lengths, percent
-from streamds.inspection.page import Field, Fields, Note, Page, PageBlock, Section, Table
+from streamds.inspection.page import Field, Fields, Note, Page, PageBlock, PageSection, Table
 
 _MOST_LABELS = 20
 _ADVICE = {"read": "Reading fewer columns may help.", "pack": "", "batch": "", "shuffle": ""}
@@ -57,21 +57,21 @@ class Profile(Page):
                 "For the whole epoch, set sample to None (on the command line, to all)."
             )
         for each in self.lengths:
-            yield Section(f"{_of(each.task, each.name)}: {each.unit}", each.blocks())
+            yield PageSection(f"{_of(each.task, each.name)}: {each.unit}", each.blocks())
         for task, columns in self.labels.items():
             for name, counts in columns.items():
-                yield Section(f"{_of(task, name)}: balance", list(_balance(counts)))
+                yield PageSection(f"{_of(task, name)}: balance", list(_balance(counts)))
         if self.tasks:
-            yield Section("Task shares", [self._task_table()])
+            yield PageSection("Task shares", [self._task_table()])
         if self.plan is not None:
-            yield Section(self.plan.title, list(self.plan.blocks()))
+            yield PageSection(self.plan.title, list(self.plan.blocks()))
         if self.padding is not None or self.counts:
             rows = [] if self.padding is None else [["padding", percent(self.padding)]]
             rows += [[name.replace("_", " "), f"{number:,}"] for name, number in self.counts.items()]
-            yield Section("Padding and losses", [Table(["in this recipe", ""], rows, [1])])
+            yield PageSection("Padding and losses", [Table(["in this recipe", ""], rows, [1])])
         if self.rows and (total := sum(self.seconds.values())):
-            yield Section("Time, in one process", list(self._times(total)))
-        yield Section("Recipe", [Fields(self.recipe)])
+            yield PageSection("Time, in one process", list(self._times(total)))
+        yield PageSection("Recipe", [Fields(self.recipe)])
 
     def _task_table(self) -> Table:
         kinds = ["asked", "rows", "tokens"] if self.tokens else ["asked", "rows"]

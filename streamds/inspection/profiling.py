@@ -106,7 +106,7 @@ def _run(plan: Plan, epoch: int, limit: float, made: Profile) -> None:
     for tokenizer in plan.tokenizers():
         tokenizer.prepare()
     counters, first_read = Silent(), None
-    running = run.Run(plan, counters=counters)
+    running = run.Execution(plan, counters=counters)
     rows, tokens = np.zeros((2, len(plan.sources)), np.int64)
     with closing(running.chunks(epoch)) as chunks:
         for chunk in chunks:

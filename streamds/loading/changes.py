@@ -12,7 +12,7 @@ from streamds.errors import StreamdsError
 from streamds.loading.state import Carried, Identity, IdentityFields, Start, State, start_of
 from streamds.loading.takes import extends_take, sources_under_other_takes, with_takes
 from streamds.order.lanes import Cut
-from streamds.order.layouts import Layout, Mixed, Repeated, Rows, Sliced, cannot_go_on, split_take
+from streamds.order.layouts import Layout, Mixed, Repeated, Sliced, SourcePass, cannot_go_on, split_take
 from streamds.order.routes import Place
 from streamds.plan.cursors import Cursor, ReadCursor, inner_cursors
 from streamds.plan.flows.parts import place_of
@@ -103,7 +103,7 @@ def _places_by_lane(state: State, saved: Start) -> tuple[list[dict[str, Place]],
     # After an earlier change, a source that has not been read since is still where that change left it.
     places = [dict(saved.carried.places[lane]) if saved.carried else {} for lane in range(state["lanes"])]
     lengths: list[Any] = [arguments["length"] for _, verb, arguments in state["recipe"] if verb == "pack"]
-    outer_turns: dict[Rows, list[object]] = {}  # Of each lane, for the sources under a counted repeat.
+    outer_turns: dict[SourcePass, list[object]] = {}  # Of each lane, for the sources under a counted repeat.
     repeated_rows = 0
     for lane, (_, outermost) in saved.cursors.items():
         for cursor in _begun(outermost):
@@ -135,9 +135,9 @@ def _begun(cursor: Cursor) -> Iterator[Cursor]:
             yield from _begun(inner)
 
 
-def _under_counted_repeats(layout: Layout, is_under: bool = False) -> Iterator[Rows]:
+def _under_counted_repeats(layout: Layout, is_under: bool = False) -> Iterator[SourcePass]:
     match layout:
-        case Rows() if is_under:
+        case SourcePass() if is_under:
             yield layout
         case Mixed(parts):
             for part in parts:
@@ -148,7 +148,7 @@ def _under_counted_repeats(layout: Layout, is_under: bool = False) -> Iterator[R
             yield from _under_counted_repeats(inner, is_under)
 
 
-def _back_to_one_pass(places: list[dict[str, Place]], rows: Rows) -> int:
+def _back_to_one_pass(places: list[dict[str, Place]], rows: SourcePass) -> int:
     """Put lanes that are in a later pass than others at the end of that one, since later passes are dealt anew.
 
     Returns the most rows that come again for it.
@@ -206,7 +206,7 @@ def _places(state: State, carried: Carried | None, lane: int, cursor: ReadCursor
         return route.places(cursor["at"])
     places = layout.lane(share, Cut(state["lanes"], unit, whole_units), turn).places(cursor["at"])
     inner = split_take(layout)[0]
-    if inner is not layout and isinstance(inner, Rows) and inner.shuffle is None and share == state["lanes"] - 1:
+    if inner is not layout and isinstance(inner, SourcePass) and inner.shuffle is None and share == state["lanes"] - 1:
         # Without a shuffle, the rows beyond a take are in no lane's piece. The last lane gets them, for a larger take.
         place = places[inner.name]
         places[inner.name] = place._replace(piece=place.piece._replace(high=inner.rows))

@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from streamds.columns.bad_rows import BadRow
+from streamds.columns.bad_rows import FailedRow
 from streamds.columns.span import Span
 from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError, notice
 from streamds.execution.items import Faulty
-from streamds.execution.run import Run
+from streamds.execution.run import Execution
 from streamds.loading.agreement import Agreement
 from streamds.loading.lane_reader import LaneReader
 from streamds.loading.memory import note_memory
@@ -35,11 +35,11 @@ MOST_EMPTY_ITEMS = 1000  # So many items in a row with nothing but bad rows mean
 class Setting(NamedTuple):
     """What stays the same from one epoch to the next."""
 
-    run: Run
+    run: Execution
     rank_info: RankInfo
     uneven: Uneven
     on_delivered: Callable[[Span], None]
-    on_bad_rows: Callable[[Sequence[BadRow]], None]  # Raises unless they may be left out.
+    on_bad_rows: Callable[[Sequence[FailedRow]], None]  # Raises unless they may be left out.
     agreement: Callable[[Start], Agreement]
 
 

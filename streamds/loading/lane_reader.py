@@ -19,7 +19,7 @@ from streamds.concurrency.background import BackgroundTask
 from streamds.concurrency.waiting import Wait, where_thread_stands
 from streamds.errors import StreamdsError
 from streamds.execution.items import first_items
-from streamds.execution.run import Run
+from streamds.execution.run import Execution
 from streamds.loading.state import Bookmark
 from streamds.plan.chunk import Chunk
 from streamds.plan.lane import Lane
@@ -56,7 +56,7 @@ class LaneReader:
     """Reads a lane from ``start``. Every ``stride``-th item is this rank's, and all numbers count the lane's items."""
 
     def __init__(
-        self, run: Run, lane: Lane, stride: int, start: Bookmark | None, on_delivered: Callable[[Span], None]
+        self, run: Execution, lane: Lane, stride: int, start: Bookmark | None, on_delivered: Callable[[Span], None]
     ) -> None:
         self._run, self._flow, self._lane, self._on_delivered = run, run.plan.flow, lane, on_delivered
         self._stride = stride

@@ -7,7 +7,7 @@ from math import lcm
 from typing import TYPE_CHECKING
 
 from streamds.errors import StreamdsError, notice
-from streamds.execution.run import Run
+from streamds.execution.run import Execution
 from streamds.execution.workers import FailureLimits
 from streamds.loading.agreement import Agreement
 from streamds.loading.channel import Channel
@@ -281,7 +281,7 @@ class Progress:
         """Run this plan as this rank from now on."""
         meter = Meter(plan, self.counters)
         limits = FailureLimits(self.options.skip_errors, self.options.worker_timeout)
-        run = Run(plan, self.options.workers, self.options.context, self.counters, limits)
+        run = Execution(plan, self.options.workers, self.options.context, self.counters, limits)
         leave_out = partial(self._skipped_rows.leave_out, plan)
         setting = Setting(run, rank_info, self.options.uneven, meter.count, leave_out, self._agreement)
         epoch = Epoch(setting, start)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from streamds.columns.bad_rows import BadRow
+from streamds.columns.bad_rows import FailedRow
 from streamds.errors import notice
 from streamds.execution.run import error_of
 from streamds.plan.planner import Plan
@@ -16,10 +16,10 @@ class SkippedRows:
         self._limit, self._counters = limit, counters
         self._known: set[tuple[str, int]] = set()  # By task and row.
 
-    def leave_out(self, plan: Plan, bad_rows: Sequence[BadRow]) -> None:
+    def leave_out(self, plan: Plan, bad_rows: Sequence[FailedRow]) -> None:
         """Log and count the bad rows of one item. If they are too many, raise the error of the first that is."""
         tasks = list(plan.sources)
-        new: dict[tuple[str, int], BadRow] = {}
+        new: dict[tuple[str, int], FailedRow] = {}
         for bad in bad_rows:
             if (tasks[bad.source], bad.row) not in self._known:
                 new.setdefault((tasks[bad.source], bad.row), bad)

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from streamds.loading.state import Carried, IdentityFields, State
 from streamds.order.lanes import Cut, deal
-from streamds.order.layouts import Layout, Rows, split_take
+from streamds.order.layouts import Layout, SourcePass, split_take
 from streamds.order.quotas import ENDLESS
 from streamds.plan.cursors import Cursor, inner_cursors, nested_cursors
 from streamds.plan.flows.base import Flow
@@ -105,14 +105,14 @@ def with_takes(carried: Carried, saved: State, plan: Plan, old_names: Mapping[st
 
 def _keeps_its_shares(flow: Limit | Read, name: str, saved: State, old_names: Mapping[str, str]) -> bool:
     """Whether this is an unchanged take of one pass over one source. Then each lane finishes the share that it had."""
-    if not isinstance(flow, Read) or not isinstance(split_take(flow.layout)[0], Rows):
+    if not isinstance(flow, Read) or not isinstance(split_take(flow.layout)[0], SourcePass):
         return False
     old_name = old_names.get(flow.sources[0])
     if old_name not in saved["layouts"] or (saved["carried"] and name in saved["carried"]["takes"]):
         return False
     fields, unit, _ = saved["layouts"][old_name]
     inner, stop = split_take(Layout.from_json(fields))
-    return isinstance(inner, Rows) and stop == _stop(flow) and (name != _BATCHES or unit == flow.unit)
+    return isinstance(inner, SourcePass) and stop == _stop(flow) and (name != _BATCHES or unit == flow.unit)
 
 
 def _stop(flow: Limit | Read) -> int:

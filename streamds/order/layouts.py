@@ -78,7 +78,7 @@ class Layout:
     def from_json(fields: list[Any]) -> "Layout":
         match fields:
             case ["rows", name, count, shuffle]:
-                return Rows(name, count, shuffle and SourceShuffle(*shuffle))
+                return SourcePass(name, count, shuffle and SourceShuffle(*shuffle))
             case ["sliced", inner, start, stop]:
                 return Sliced(Layout.from_json(inner), start, stop)
             case ["repeated", inner, times]:
@@ -102,7 +102,7 @@ def cannot_go_on(verb: str) -> StreamdsError:
 
 
 @dataclass(frozen=True)
-class Rows(Layout):
+class SourcePass(Layout):
     """One pass over one source."""
 
     name: str

@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from streamds.columns.bad_rows import BadRow, Failure, Faults, faults_of, sound_rows, with_faults
+from streamds.columns.bad_rows import FailedRow, Failure, Faults, faults_of, sound_rows, with_faults
 from streamds.columns.span import KEY, ROW, SLOT, SOURCE, Span
 from streamds.errors import NoRowAtFault, RowError, StreamdsError
 from streamds.recipe.counters import Counters
@@ -79,24 +79,24 @@ class Work(NamedTuple, Generic[T]):
             return error
         return None
 
-    def _blame(self, span: Span, error: StreamdsError) -> list[tuple[int, BadRow]]:
+    def _blame(self, span: Span, error: StreamdsError) -> list[tuple[int, FailedRow]]:
         """The rows to leave out of a span that raised ``error``: at least one."""
         origins: list[tuple[int, int]] = list(map(tuple, span.marks[:, [SOURCE, ROW]].tolist()))
         found, distinct = [], set()
         for index, own_error in self._search(span, 0, len(span), error):
             failure = Failure(own_error)
-            found.append((index, BadRow(*origins[index], failure)))
+            found.append((index, FailedRow(*origins[index], failure)))
             distinct.add(origins[index])
             if len(distinct) > self.skip_errors + _SPARE_ROWS:
                 # The run cannot get past these. The rest is not tried, so it must never be left out in silence.
-                untried = BadRow(*origins[index], failure, may_skip=False)
+                untried = FailedRow(*origins[index], failure, may_skip=False)
                 return found + [(later, untried) for later in range(index + 1, len(span))]
         if found:
             return found
         if not self.is_group:
             raise error
         failure = Failure(error)
-        return [(index, BadRow(*origins[index], failure)) for index in self._odd_one_out(span) or range(len(span))]
+        return [(index, FailedRow(*origins[index], failure)) for index in self._odd_one_out(span) or range(len(span))]
 
     def _search(self, span: Span, start: int, stop: int, error: StreamdsError) -> Iterator[tuple[int, StreamdsError]]:
         """Of the rows from ``start`` to ``stop``, which raised ``error``, those that fail by themselves."""
@@ -149,7 +149,7 @@ def as_one_group(work: Work[Span], span: Span, counters: Counters) -> Span:
     return with_faults(made, {0: Faults(bad_rows, False)}) if bad_rows else made
 
 
-def holes_at(span: Span, bad_rows: dict[int, tuple[BadRow, ...]]) -> Span:
+def holes_at(span: Span, bad_rows: dict[int, tuple[FailedRow, ...]]) -> Span:
     """Holes that stand for these rows of a span."""
     bare = Span({}, span.marks[list(bad_rows)], span.sources)
     return with_faults(bare, {index: Faults(each, True) for index, each in enumerate(bad_rows.values())})

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import reduce
 from itertools import compress
 
-from streamds.plan.planned import Cap, FormBatches, Scan, ShuffleGroups
+from streamds.plan.planned import Cap, FormBatches, ShuffleGroups, SourceScan
 from streamds.plan.sizes import shuffled_rows, weights_by_size
 from streamds.recipe.nodes import Mix, Node, Source, Step, is_mixed, with_inputs
 from streamds.recipe.stage import BatchStage, RangeStage, RepeatStage, RowStage, ShuffleStage, Stage
@@ -70,14 +70,14 @@ def move_skips_into_scans(node: Node) -> Node:
             passed.insert(0, source)
             source = source.before
         if isinstance(source, Source) and isinstance(source.reader, SequentialReader):
-            return _chained(_then(source, Scan(skipped=node.stage.edges[0])), passed)
+            return _chained(_then(source, SourceScan(skipped=node.stage.edges[0])), passed)
     return with_inputs(node, move_skips_into_scans)
 
 
 def move_shuffles_into_scans(node: Node, shuffles: tuple[ShuffleStage, ...] = ()) -> Node:
     """A shuffle goes as near to the sources as it can. Where a stage stops it, it shuffles that stage's output."""
     if isinstance(node, Source):
-        return _then(node, Scan(shuffles=shuffles))
+        return _then(node, SourceScan(shuffles=shuffles))
     if isinstance(node, Mix):
         # Each task gets the part of every buffer that is its mean share over the phases.
         by_phase = [node.mixture.shares(begins) for begins, _ in node.mixture.phases]
@@ -87,7 +87,7 @@ def move_shuffles_into_scans(node: Node, shuffles: tuple[ShuffleStage, ...] = ()
             own = tuple(replace(each, buffer=max(1, round(each.buffer * share))) for each in shuffles)
             parts.append(move_shuffles_into_scans(part, own))
         return replace(node, parts=tuple(parts))
-    if isinstance(stage := node.stage, Scan):
+    if isinstance(stage := node.stage, SourceScan):
         return replace(node, stage=replace(stage, shuffles=shuffles))
     if isinstance(stage, ShuffleStage):
         return move_shuffles_into_scans(node.before, (stage, *shuffles))

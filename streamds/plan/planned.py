@@ -6,7 +6,7 @@ from streamds.recipe.stage import BatchStage, ShuffleStage, Size, Stage, Wanted
 
 
 @dataclass(frozen=True)
-class Scan(Stage):
+class SourceScan(Stage):
     """What the reader of the source just before it does by itself: it skips the first rows, and shuffles the rest."""
 
     skipped: int = 0

@@ -12,7 +12,7 @@ from streamds.columns.expressions import Condition
 from streamds.errors import StreamdsError
 from streamds.format import IDENTITY
 from streamds.hashing import derive
-from streamds.order.layouts import Mixed, Rows
+from streamds.order.layouts import Mixed, SourcePass
 from streamds.order.quotas import ENDLESS
 from streamds.order.windows import SourceShuffle
 from streamds.plan.backlog import Backlog
@@ -26,7 +26,7 @@ from streamds.plan.flows.parts import ReadParts
 from streamds.plan.flows.read import Read
 from streamds.plan.passes import planned
 from streamds.plan.pipeline import Action, Pipeline
-from streamds.plan.planned import Cap, FormBatches, Scan, ShuffleGroups
+from streamds.plan.planned import Cap, FormBatches, ShuffleGroups, SourceScan
 from streamds.reading.block_cache import CACHE_BYTES, BlockCache
 from streamds.reading.counted import SourceReader
 from streamds.reading.parts import PartSource
@@ -109,7 +109,7 @@ class Plan:
         """The shuffle buffers of one lane, each as far as the lane's share of its source can fill it."""
         total = 0.0
         for name, node in walk(self.planned):
-            if not (isinstance(node, Step) and isinstance(node.stage, Scan) and node.stage.shuffles):
+            if not (isinstance(node, Step) and isinstance(node.stage, SourceScan) and node.stage.shuffles):
                 continue
             source, requests = self.sources[name], node.stage.shuffles
             if isinstance(source.reader, SequentialReader):  # Its rows have no known size until some are read.
@@ -131,7 +131,7 @@ class Plan:
         assert not isinstance(node, Source), "The passes put a Scan after each source."
         if isinstance(node, Mix):
             flow = self._mix(node, demand)
-        elif isinstance(node.stage, Scan):
+        elif isinstance(node.stage, SourceScan):
             flow = self._read(self.sources[demand.path], node.stage, demand)
         else:
             flow = self._step(self._flow(node.before, demand.before(node.stage)), node.stage, demand.wanted)
@@ -164,7 +164,7 @@ class Plan:
                 return rows  # Padding waits until a batch is known to be wanted: see ``Run.items``.
         raise NotImplementedError(stage)
 
-    def _read_parts(self, source: Source, reader: SequentialReader, scan: Scan, demand: _Demand) -> ReadParts:
+    def _read_parts(self, source: Source, reader: SequentialReader, scan: SourceScan, demand: _Demand) -> ReadParts:
         name, traits = demand.path, source.traits
         only = tuple(each for each in traits.columns if demand.wanted is None or each in demand.wanted)
         if traits.complete:
@@ -176,7 +176,7 @@ class Plan:
         shuffle = _shuffle_of(source, name, scan.shuffles)
         return ReadParts(parts, shuffle, self.numbers[name], self.infos, Pipeline(name))
 
-    def _read(self, source: Source, scan: Scan, demand: _Demand) -> Flow:
+    def _read(self, source: Source, scan: SourceScan, demand: _Demand) -> Flow:
         if isinstance(source.reader, SequentialReader):
             return self._read_parts(source, source.reader, scan, demand)
         name, shuffle = demand.path, _shuffle_of(source, demand.path, scan.shuffles)
@@ -191,7 +191,7 @@ class Plan:
         split = reduce(lambda split, condition: split.skipping(condition), demand.conditions, source.counted)
         stored = BlockCache(split, [*columns, IDENTITY] if demand.identities else columns, cache)
         reader = SourceReader(source, stored, self.numbers[name], self.infos)
-        return Read(Rows(name, source.count, shuffle), Pipeline(name), {name: reader})
+        return Read(SourcePass(name, source.count, shuffle), Pipeline(name), {name: reader})
 
     def _mix(self, node: Mix, demand: _Demand) -> Flow:
         mixture = node.mixture

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import streamds as sds
 from streamds.order.lanes import Cut
-from streamds.order.layouts import Repeated, Rows, Sliced
+from streamds.order.layouts import Repeated, Sliced, SourcePass
 from tests.numbered import ids, loader, plain, resumed
 
 
@@ -38,7 +38,7 @@ def test_ranks_share_each_pass_of_a_finite_repetition(build):
 
 @given(st.integers(1, 12), st.integers(1, 60), st.integers(1, 7), st.integers(1, 5), st.booleans())
 def test_shared_passes_hold_the_first_rows_once_each(size, count, lanes, unit, whole_units):
-    layout, cut = Sliced(Repeated(Rows("", size, None)), 0, count), Cut(lanes, unit, whole_units)
+    layout, cut = Sliced(Repeated(SourcePass("", size, None)), 0, count), Cut(lanes, unit, whole_units)
     found = []
     for lane in range(lanes):
         route, (low, high) = layout.lane(lane, cut, ()), cut.share(count, lane)

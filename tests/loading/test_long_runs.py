@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import streamds as sds
-from streamds.execution.run import Run
+from streamds.execution.run import Execution
 from streamds.loading.epoch import Epoch
 from streamds.plan.flows import read
 from streamds.recipe.counters import Counters
@@ -20,7 +20,7 @@ def rows(count, first=0):
 
 
 @pytest.mark.parametrize("filters", [False, True])
-@pytest.mark.parametrize("moment", [(Epoch, "finish"), (Epoch, "close"), (Run, "close"), (Counters, "announce")])
+@pytest.mark.parametrize("moment", [(Epoch, "finish"), (Epoch, "close"), (Execution, "close"), (Counters, "announce")])
 def test_an_interrupt_as_the_epoch_ends_loses_no_batch(moment, filters, monkeypatch):
     stream = (rows(40).filter(bool) if filters else rows(40)).batch(4)
     running, seen, original = loader(stream), [], getattr(*moment)

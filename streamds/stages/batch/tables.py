@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import Column
-from streamds.columns.paths import Found, follow, shown, split
+from streamds.columns.paths import Followed, follow, shown, split
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
@@ -178,7 +178,7 @@ def _numbers_of(values: Sequence[object], path: str, span: Span) -> Nested:
     raise StreamdsError(f"The numbers in {path!r} fit no one type, at or after {span.locate(0)}. Make them floats.")
 
 
-def _follow(span: Span, path: str) -> Found:
+def _follow(span: Span, path: str) -> Followed:
     """Each row's list of the values at ``path``, which leads through a list of records or a record of lists."""
     name, keys = split(path, span.columns)
     return follow(span.columns.get(name, pa.nulls(len(span))), keys, table=True)

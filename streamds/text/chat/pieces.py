@@ -36,7 +36,7 @@ _ESCAPED_EDGE = re.escape(ascii(PIECE_EDGE)[1:-1])  # As JSON and ``repr`` may s
 _MARK = re.compile(rf"{PIECE_EDGE}(\d+){PIECE_EDGE}|{_ESCAPED_EDGE}(\d+){_ESCAPED_EDGE}")
 
 
-class Piece(NamedTuple):
+class ChatPiece(NamedTuple):
     """What is known of a piece before it is rendered. Equal pieces are parts of one thing, and are counted once."""
 
     message: int  # The number of its message, or -1 for a tool's description.
@@ -51,7 +51,7 @@ class PlacedPiece(NamedTuple):
     start: int
     stop: int
     number: int  # Among the ``pieces`` of its ``Marked``.
-    piece: Piece
+    piece: ChatPiece
 
 
 def tags_of(source: str) -> re.Pattern[str]:
@@ -66,26 +66,26 @@ class Marked:
 
     def __init__(self, messages: list[Message], tools: Tools, tags: re.Pattern[str], shows_arguments: bool) -> None:
         self._tags, self._shows_arguments = tags, shows_arguments
-        self.pieces: list[Piece] = []
+        self.pieces: list[ChatPiece] = []
         self.messages = [self._message(message, number) for number, message in enumerate(messages)]
         self.tools = tools and [self._tool(tool) for tool in tools]
 
     def _message(self, message: Message, number: int) -> Message:
         is_answer = message["role"] == "assistant"
-        text = Piece(number, _BY_ROLE.get(message["role"], "unshown_texts"), is_answer)
+        text = ChatPiece(number, _BY_ROLE.get(message["role"], "unshown_texts"), is_answer)
         marked = {**message, "content": self._content(message["content"], text)}
         for key in message.keys() & TEXT_KEYS.keys():
             # Data may hold one text under two names, of which a template writes one.
             same = (other for other in TEXT_KEYS if marked.get(other) is not message.get(other))
             twin = next((other for other in same if message[other] == message[key]), None)
-            piece = Piece(number, TEXT_KEYS[key], is_answer and key != "tool_responses")
+            piece = ChatPiece(number, TEXT_KEYS[key], is_answer and key != "tool_responses")
             marked[key] = marked[twin] if twin else self._values(message[key], piece)
         if isinstance(calls := message.get("tool_calls"), list):
-            pieces = (Piece(number, "unshown_tool_calls", is_answer, item) for item in range(len(calls)))
+            pieces = (ChatPiece(number, "unshown_tool_calls", is_answer, item) for item in range(len(calls)))
             marked["tool_calls"] = list(map(self._call, calls, pieces))
         return marked
 
-    def _content(self, content: object, piece: Piece) -> object:
+    def _content(self, content: object, piece: ChatPiece) -> object:
         if isinstance(content, list):
             return [self._content(part, piece) for part in content]
         if isinstance(content, dict):
@@ -105,7 +105,7 @@ class Marked:
             parts[place] = self._values(parts[place], own)
         return "".join(parts)
 
-    def _call(self, call: dict[str, object], piece: Piece) -> dict[str, object]:
+    def _call(self, call: dict[str, object], piece: ChatPiece) -> dict[str, object]:
         if isinstance(function := call.get("function"), dict):
             return {**call, "function": self._call(function, piece)}
         if call.get("arguments") and not self._shows_arguments:
@@ -116,10 +116,10 @@ class Marked:
         if isinstance(function := tool.get("function"), dict):
             return {**tool, "function": self._tool(function)}
         key = "description" if tool.get("description") else "name"
-        piece = Piece(-1, "rows_with_unshown_tools", False)
+        piece = ChatPiece(-1, "rows_with_unshown_tools", False)
         return {**tool, key: self._values(tool[key], piece)} if key in tool else tool
 
-    def _values(self, value: object, piece: Piece) -> object:
+    def _values(self, value: object, piece: ChatPiece) -> object:
         """A JSON value with each of its texts marked."""
         if isinstance(value, dict):
             return {key: self._values(item, piece) for key, item in value.items()}
@@ -127,7 +127,7 @@ class Marked:
             return [self._values(item, piece) for item in value]
         return self._with_marks(value, piece) if isinstance(value, str) and value.strip() else value
 
-    def _with_marks(self, text: str, piece: Piece) -> str:
+    def _with_marks(self, text: str, piece: ChatPiece) -> str:
         """The marks go inside any whitespace at the ends, so that a template trims what it would have trimmed."""
         core, first = text.strip(), 2 * len(self.pieces)
         start = len(text) - len(text.lstrip())
@@ -169,6 +169,6 @@ class Marked:
             for place in places
         ]
 
-    def unshown(self, places: list[PlacedPiece]) -> set[Piece]:
+    def unshown(self, places: list[PlacedPiece]) -> set[ChatPiece]:
         shown = {place.number for place in places}
         return {piece for number, piece in enumerate(self.pieces) if number not in shown}
