@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import logging
+import os
 import socket
 import ssl
 import threading
@@ -39,7 +40,7 @@ def exchange(url: str, headers: Mapping[str, str], certificates: str | None) -> 
         raise Fault(Kind.PERMANENT, f"{url} is no web address")
     host = parts.netloc.rpartition("@")[2]
     with _making:
-        manager = _managers()(parts.scheme, host, certificates or ssl.get_default_verify_paths().cafile)
+        manager = _managers()(parts.scheme, host, certificates or os.environ.get("SSL_CERT_FILE"))
     headers = urllib3.make_headers(user_agent="streamds", basic_auth=_login(url)) | dict(headers)
     url, response = parts._replace(netloc=host).geturl(), None
     sockets: list[socket.socket] = []
@@ -98,8 +99,9 @@ def _watched(pool: Any) -> Any:
 
 @functools.cache
 def _tls(certificates: str | None) -> ssl.SSLContext:
-    folder = ssl.get_default_verify_paths().capath
-    return ssl.create_default_context(cafile=certificates or certifi.where(), capath=folder)
+    system = ssl.get_default_verify_paths()
+    file = next(file for file in (certificates, system.cafile, certifi.where()) if file and os.path.isfile(file))
+    return ssl.create_default_context(cafile=file, capath=system.capath)
 
 
 def _login(url: str) -> str | None:
