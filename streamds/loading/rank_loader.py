@@ -15,6 +15,7 @@ from streamds.loading.state import (
     recipe_differences,
     recipe_of,
     start_of,
+    with_edits_marked,
     with_resumed_stages,
 )
 from streamds.loading.upgrade import upgrade
@@ -81,7 +82,7 @@ class RankLoader:
         """Go on from a state, or from a list of several ranks' states. One that is refused changes nothing."""
         progress = self.progress
         listed = [upgrade(state, progress.recipe.node) for state in checked(states)]
-        saved = combine(listed)
+        saved = with_edits_marked(combine(listed), progress.recipe.node)
         if progress.options.lanes not in (None, saved["lanes"]):
             raise StreamdsError(
                 f"The state has {saved['lanes']} lanes, but this loader has lanes={progress.options.lanes}. "

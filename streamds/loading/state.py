@@ -2,6 +2,7 @@
 
 import json
 import marshal
+import operator
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,7 +19,7 @@ from streamds.order.selection import chosen_digest
 from streamds.plan.cursors import Cursor
 from streamds.plan.flows.read import Read
 from streamds.plan.planner import Plan
-from streamds.recipe.nodes import Node, Source, Step, describe, revisions_of, with_inputs, with_sources
+from streamds.recipe.nodes import Node, Source, Step, describe, revisions_of, sources_of, with_inputs, with_sources
 
 STATE_VERSION = 2
 
@@ -87,6 +88,7 @@ class RunFields(TypedDict, total=False):
     rank: tuple[int, int, bool]  # With the world size, and whether it may have passed over steps that others took.
     ahead: list[RankPlaces]
     ended: PositionFields
+    samples: dict[str, Sequence[str]]  # By task, as ``SplitReader.samples``.
 
 
 class State(IdentityFields, PositionFields, RunFields):
@@ -109,7 +111,7 @@ class Identity:
 
     def __init__(self, plan: Plan) -> None:
         reads = [flow for flow in plan.flows() if isinstance(flow, Read)]
-        readers = {name: source.reader for name, source in plan.sources.items()}
+        self._readers = readers = {name: source.reader for name, source in plan.sources.items()}
         fields = {
             "streamds_state": STATE_VERSION,
             "order": ORDER_VERSION,
@@ -125,6 +127,10 @@ class Identity:
 
     def state(self, start: Start, totals: Totals | None = None, rank: tuple[int, int, bool] | None = None) -> State:
         run = RunFields(totals=totals or {})
+        if totals is not None and (
+            samples := {name: each.samples for name, each in self._readers.items() if each.samples}
+        ):
+            run["samples"] = samples
         if rank is not None:
             run["rank"] = rank
         if ahead := start.ahead_of(start.position):
@@ -262,6 +268,15 @@ def _change(stage: str, name: str, old: object, new: object) -> str:
 
 def _stages(lines: list[RecipeLine]) -> str:
     return ", ".join(f"{verb} (of task {task!r})" if task else verb for task, verb, _ in lines) or "nothing"
+
+
+def with_edits_marked(state: State, node: Node) -> State:
+    """The state, in which data that has been edited since has a fingerprint that nothing matches."""
+    data, samples = dict(state["data"]), state.get("samples", {})
+    for name, source in sources_of(node).items():
+        if name in samples and any(map(operator.ne, samples[name], source.reader.samples)):
+            data[name] = (*data[name][:2], "edited")
+    return state | {"data": data}
 
 
 def at_saved_versions(node: Node, data: Mapping[str, DataVersion], strict: bool) -> Node:

@@ -61,6 +61,11 @@ class ConcatenatedSplit(CountedReader):
             )
             self.large_groups = RowGroups(np.concatenate(rows), np.concatenate(sizes), max(open_sizes))
 
+    @property
+    def samples(self) -> Sequence[str]:
+        unknown = [part.samples for part in self.parts if part.file_map is not None]
+        return [xxhash.xxh3_64_hexdigest("".join(each).encode()) for each in zip(*unknown, strict=False)]
+
     def origin_of(self, row: int) -> str | None:
         number = int(self.first_rows.searchsorted(row, "right")) - 1
         part, row = self.parts[number], row - int(self.first_rows[number])

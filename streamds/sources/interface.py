@@ -64,6 +64,14 @@ class SplitReader(ABC):
         """The same split as it was, or is, in another version."""
 
     @property
+    def samples(self) -> Sequence[str]:
+        """Hashes of ever larger samples of files that could be edited unseen by the fingerprint. They are read once.
+
+        A copy elsewhere has the same ones, but may have more or fewer.
+        """
+        return ()
+
+    @property
     def file_count(self) -> int:
         return len(self.shard_sizes)
 
