@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from urllib.parse import unquote
 
+from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError, notice
 from streamds.ingest.data_files import DataFiles, find_data
 from streamds.ingest.file_tasks import fingerprint
@@ -13,6 +14,7 @@ from streamds.ingest.readers.base import Unit
 from streamds.sources.fetching import FileSet
 from streamds.sources.interface import SplitReader
 from streamds.sources.opening import Opening
+from streamds.sources.samples import hash_samples
 from streamds.sources.stored import choose_split
 from streamds.storage import Store, redact
 from streamds.storage.filesystems import as_stored
@@ -66,6 +68,10 @@ class ListedSplit(SplitReader):
     @property
     def io_stats(self) -> Counter[str]:  # type: ignore[override]
         return self._files.store.stats
+
+    @cached_property
+    def samples(self) -> list[str]:  # type: ignore[override]
+        return [] if self.version else hash_samples(self._files)  # The files of a commit cannot be edited.
 
     def at_version(self, version: int | str) -> SplitReader:
         path = HubPath.parse(self.url)
