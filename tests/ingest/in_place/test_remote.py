@@ -81,7 +81,10 @@ def test_a_resume_reads_only_the_parts_that_were_open(s3, kind, monkeypatch):
     finished = {number for number in range(48) if sum(each // 100 == number for each in seen) == 100}
     stream = opened(s3).shuffle(buffer=160).map(dict)
     s3.proxy.set()
-    next(iter(resumed(stream, state)))
+    second = resumed(stream, state)
+    assert len(s3.proxy.log(r"/part-")) == 16  # The sample that would show an edit.
+    s3.proxy.set()
+    next(iter(second))
     read = {number for number in range(48) if s3.proxy.log(rf"/part-{number}\.")}
     assert len(finished) >= 14 and len(read) <= 18 and not read & finished
 
