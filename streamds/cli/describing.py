@@ -11,7 +11,6 @@ from streamds.arguments import describe_size
 from streamds.cli import flags
 from streamds.display.terminal import count, paragraphs, table, type_name
 from streamds.format import ColumnStatistics
-from streamds.format.versions import require_index
 from streamds.sources import SplitReader, read_split
 from streamds.storage import Store
 
@@ -20,13 +19,6 @@ if TYPE_CHECKING:
 
 _MOST_LABELS = 40
 _MOST_COLUMNS = 40  # In the summary of a conversion.
-
-
-def read_splits(store: Store, version: int | None, splits: list[str] | None) -> tuple[int, list[SplitReader]]:
-    """The number of the version, and the named splits or all, with ``train`` first."""
-    index = require_index(store, version)
-    readers = [read_split(store, name, index.version) for name in splits or index.entries]
-    return index.version, sorted(readers, key=lambda reader: reader.split != "train")
 
 
 def describe(url: str, version: int | str, readers: list[SplitReader]) -> dict[str, object]:
@@ -56,9 +48,10 @@ def show_tables(readers: list[SplitReader], most_columns: int | None = None) -> 
 
 
 def report(store: Store, summary: "Summary", verb: str, as_json: bool) -> None:
-    version, readers = read_splits(store, summary.version, summary.splits)
+    splits = sorted(summary.splits, key=lambda split: split != "train")
+    readers = [read_split(store, split, summary.version) for split in splits]
     if as_json:
-        click.echo(json.dumps(dataclasses.asdict(summary) | describe(store.url, version, readers), indent=2))
+        click.echo(json.dumps(dataclasses.asdict(summary) | describe(store.url, summary.version, readers), indent=2))
         return
     done = [f"{verb} {count(summary.files_converted, 'file')}"]
     done += [f"kept {summary.files_unchanged:,}"] if summary.files_unchanged else []

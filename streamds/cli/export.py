@@ -2,7 +2,7 @@
 
 import json
 import sys
-from typing import Unpack
+from typing import Any
 
 import click
 
@@ -28,24 +28,13 @@ from streamds.tables.frames import saved_rows, stored_rows
 @shared.progress
 @shared.as_json
 def export(
-    url: str,
-    version: int | None,
-    split: str | None,
-    subset: str | None,
-    file: str,
-    columns: list[str] | None,
-    format: str | None,
-    raw: bool,
-    overwrite: bool,
-    progress: bool | None,
-    as_json: bool,
-    **opening: Unpack[shared.AccessOptions],
+    file: str, format: str | None, raw: bool, overwrite: bool, progress: bool | None, as_json: bool, **opening: Any
 ) -> None:
     """Write one split as Parquet, JSON Lines, CSV or TSV.
 
     FILE is a path or URL, or - for a pipe. A text format is compressed if the name ends in .gz, .zst, .bz2 or .lz4.
     """
-    reader = Opening(url, split, subset, columns, version, **opening).reader()
+    reader, columns = Opening(**opening).reader(), opening["columns"]
     if isinstance(reader, CountedReader):
         source = stored_rows(reader, columns)
     else:

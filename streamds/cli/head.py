@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from typing import Unpack
+from typing import Any
 
 import click
 
@@ -27,23 +27,12 @@ _UNSAFE_IN_JSON = re.compile(r"[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 @shared.columns
 @shared.full
 @shared.as_json
-def head(
-    url: str,
-    version: int | None,
-    split: str | None,
-    subset: str | None,
-    rows: int,
-    skip: int,
-    columns: list[str] | None,
-    full: bool,
-    as_json: bool,
-    **opening: Unpack[shared.AccessOptions],
-) -> None:
+def head(rows: int, skip: int, full: bool, as_json: bool, **opening: Any) -> None:
     """Show the first rows of a dataset.
 
     With --json, each is printed in full as a line of JSON.
     """
-    dataset = open_dataset(url, split=split, subset=subset, version=version, columns=columns, **opening)
+    dataset = open_dataset(**opening)
     encode, labels = json_encoder(Counter()), dataset.label_names if isinstance(dataset, Dataset) else {}
     number = None
     for number, row in enumerate(dataset.skip(skip).take(rows), skip):

@@ -1,5 +1,7 @@
 """``streamds index``"""
 
+from typing import Any
+
 import click
 
 from streamds.cli import shared
@@ -16,19 +18,11 @@ from streamds.storage import Store
 @shared.storage_options
 @shared.progress
 @shared.as_json
-def index(
-    source: str,
-    dest: str | None,
-    split: str | None,
-    subset: str | None,
-    storage_options: dict[str, object] | None,
-    progress: bool | None,
-    as_json: bool,
-) -> None:
+def index(as_json: bool, **given: Any) -> None:
     """Make Parquet files streamable where they lie, with no copy.
 
     SOURCE is a folder, glob, file or repository. The index goes into its folder, or into DEST. Reading a file that
     has changed since is an error; run this again to take in changes.
     """
-    dest, summary = index_files(source, dest, split, subset, storage_options, progress)
-    report(Store(dest, storage_options=storage_options), summary, "Indexed", as_json)
+    dest, summary = index_files(**given)
+    report(Store(dest, storage_options=given["storage_options"]), summary, "Indexed", as_json)

@@ -2,7 +2,7 @@
 
 import json
 from datetime import datetime
-from typing import Unpack
+from typing import Any
 
 import click
 
@@ -20,24 +20,16 @@ from streamds.storage import Store
 @shared.subset
 @click.option("--versions", is_flag=True, help="List the versions too.")
 @shared.as_json
-def info(
-    url: str,
-    version: int | None,
-    split: str | None,
-    subset: str | None,
-    versions: bool,
-    as_json: bool,
-    **opening: Unpack[shared.AccessOptions],
-) -> None:
+def info(versions: bool, as_json: bool, **given: Any) -> None:
     """Show a dataset's splits, columns and sizes.
 
     Only the index is read. Of files that are not converted, it reads Parquet's footers or the first rows.
     """
-    readers = Opening(url, split, subset, version=version, **opening).readers()
+    readers = Opening(**given).readers()
     shown, found, is_in_place = readers[0].url, readers[0].version, readers[0].file_map is not None
     if versions and is_in_place:
         raise click.UsageError("--versions is for a converted dataset.")
-    listed = list_versions(Store(url, **opening)) if versions else []
+    listed = list_versions(Store(given["url"], storage_options=given["storage_options"])) if versions else []
     if as_json:
         facts = describe(shown, found, readers)
         if versions:
@@ -50,12 +42,8 @@ def info(
         click.echo(paragraphs(f"{shown}, version {found}"))
     show_tables(readers)
     if versions:
-        rows = [
-            [
-                number,
-                f"{datetime.fromtimestamp(modified):%Y-%m-%d %H:%M}",
-                ", ".join(f"{s} {n:,}" for s, n in sizes.items()),
-            ]
-            for number, modified, sizes in listed
-        ]
+        rows = []
+        for number, modified, sizes in listed:
+            held = ", ".join(f"{split} {count:,}" for split, count in sizes.items())
+            rows.append([number, f"{datetime.fromtimestamp(modified):%Y-%m-%d %H:%M}", held])
         click.echo("\n" + table(["version", "written", "rows"], rows, numeric=[0]))

@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Callable
-from typing import TypedDict, TypeVar
+from typing import TypeVar
 
 import click
 
@@ -54,15 +54,8 @@ full = click.option("--full", is_flag=True, help="Do not shorten long values.")
 subset = click.option("--subset", metavar="NAME", help="A config of the dataset card. [default: the card's default]")
 
 
-class AccessOptions(TypedDict):
-    """The options of ``dataset`` that say how files are reached."""
-
-    storage_options: dict[str, object] | None
-    allow_outside: bool
-
-
 def dataset(command: Command) -> Command:
-    """The argument DATASET and the options for opening it. They are keywords of ``open_split``."""
+    """The argument DATASET and the options for opening it. They are keywords of ``open``."""
     for decorate in (
         storage_options,
         click.option("--allow-outside", is_flag=True, help="Let the index name files outside its folder."),

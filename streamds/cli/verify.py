@@ -1,7 +1,7 @@
 """``streamds verify``"""
 
 import json
-from typing import Unpack
+from typing import Any
 
 import click
 
@@ -17,9 +17,7 @@ from streamds.storage import Store
 @shared.dataset
 @shared.progress
 @shared.as_json
-def verify(
-    url: str, version: int | None, progress: bool | None, as_json: bool, **opening: Unpack[shared.AccessOptions]
-) -> None:
+def verify(url: str, version: int | None, progress: bool | None, as_json: bool, **opening: Any) -> None:
     """Check every byte of a dataset against its hashes.
 
     All damaged and missing files are listed, and the exit code is 1 if there are any.
