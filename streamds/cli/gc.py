@@ -8,7 +8,7 @@ import click
 from streamds.arguments import describe_size
 from streamds.cli import shared
 from streamds.display.terminal import count, paragraphs
-from streamds.ingest.journal import collect
+from streamds.format import collect_garbage
 from streamds.storage import Store
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -40,7 +40,7 @@ def gc(
 
     A job that still reads a removed version will fail, so keep the versions that are in use.
     """
-    garbage = collect(Store(url, storage_options=storage_options), keep, grace, dry_run)
+    garbage = collect_garbage(Store(url, storage_options=storage_options), keep, grace, dry_run)
     if as_json:
         facts = {"removed": garbage.names, "size": garbage.size, "kept": garbage.kept, "dry_run": dry_run}
         click.echo(json.dumps(facts, indent=2))

@@ -4,12 +4,12 @@ import contextlib
 import os
 import random
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from xxhash import xxh3_128_hexdigest
 
-from streamds.arguments import is_name, one_of
+from streamds.arguments import one_of
 from streamds.columns.packing import packer
 from streamds.errors import StreamdsError, notice
 from streamds.format.documents import LEDGER, require, seal, unseal, untrusted
@@ -40,7 +40,7 @@ def read_contents(store: Store, index: Index, split: str) -> Contents:
         ledger = unseal(data, LEDGER)
         shards = [shard | {"schema": ledger["schemas"][shard["schema"]]} for shard in ledger["shards"]]
         require([shard["name"] for shard in shards] == checked.names(), "it lists other shards than the index does")
-        return Contents(shards, checked.label_names, dict(ledger["metadata"]), checked.schema, checked.features)
+        return Contents(shards, dict(checked.label_names), dict(ledger["metadata"]), checked.schema, checked.features)
 
 
 class Destination:
@@ -70,8 +70,6 @@ class Destination:
     def check(self, splits: Iterable[str]) -> None:
         """Refuse now what ``commit`` would refuse after all the work."""
         for split in splits:
-            if not split or not is_name(split):
-                raise StreamdsError(f"A split's name must be text that is not empty, not {split!r}.")
             if self._mode == "create" and split in self._base.entries:
                 raise AlreadyExists(
                     f"{self._store.url} already has a split {split!r}. Choose a mode: append adds rows, overwrite "
@@ -224,7 +222,6 @@ class Destination:
         """Writes the split's ledger, and returns its entry."""
         number = self._writes(newest, split)
         contents = replace(contents, shards=[_numbered(shard, number) for shard in contents.shards])
-        _check_labels(contents.label_names)
         if self._mode == "append" and split in newest.entries:
             contents = self._appended(read_contents(self._store, newest, split), contents)
         origins = [origin for shard in contents.shards for origin, _, _ in shard["segments"]]
@@ -267,9 +264,3 @@ def _differ(first: object, second: object) -> bool:
 def _numbered(shard: Shard, number: int) -> Shard:
     segments = [[number if origin is None else origin, first, count] for origin, first, count in shard["segments"]]
     return shard | {"segments": segments}
-
-
-def _check_labels(label_names: Mapping[str, Sequence[str]]) -> None:
-    for column, names in label_names.items():
-        if isinstance(names, str) or not all(isinstance(name, str) for name in names):
-            raise StreamdsError(f"The label names of {column!r} must be a list of texts, not {str(names)[:80]}.")

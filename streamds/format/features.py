@@ -46,11 +46,6 @@ def class_names(features: Mapping[str, str]) -> dict[str, list[str]]:
     return found
 
 
-def label_names(schema: pa.Schema) -> dict[str, list[str]]:
-    """The class names in a schema's metadata."""
-    return class_names(features_of(schema))
-
-
 def other_features(features: Mapping[str, str]) -> dict[str, str]:
     """The features that ``class_names`` does not cover, such as those of images and audio."""
     labels = class_names(features)

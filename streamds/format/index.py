@@ -1,7 +1,7 @@
 """A split's entry in the index: all that a reader needs before its first block table, in columns of numbers."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
@@ -23,15 +23,15 @@ MAX_ROWS = 1 << 48
 _MAX_BLOCKS = TABLE.size // 8
 
 
-@dataclass(frozen=True)
+@dataclass
 class Contents:
     """A split as writers see it. ``schema`` counts only when there are no shards to tell it."""
 
-    shards: Sequence[Shard]
-    label_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    metadata: Mapping[str, Any] = field(default_factory=dict)
+    shards: list[Shard]
+    label_names: dict[str, Sequence[str]] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
     schema: pa.Schema | None = None
-    features: Mapping[str, str] = field(default_factory=dict)  # As in features.py.
+    features: dict[str, str] = field(default_factory=dict)  # As in features.py.
 
 
 class SplitEntry(TypedDict, total=False):

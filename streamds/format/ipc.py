@@ -6,7 +6,6 @@ the columns that it wants, and Arrow decodes and validates many blocks in one ca
 
 import struct
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,14 +14,6 @@ from streamds.format.documents import require
 from streamds.format.schema import children
 
 _READING = pa.ipc.IpcReadOptions(use_threads=False)
-
-
-class Message(NamedTuple):
-    """A record batch in a file."""
-
-    body: int
-    nodes: np.ndarray  # Length and count of nulls.
-    buffers: np.ndarray  # Offset in the body and length.
 
 
 def nodes_of(kind: pa.DataType) -> list[pa.DataType]:
@@ -61,8 +52,11 @@ def write_file(schema: pa.Schema, blocks: Iterator[pa.RecordBatch], level: int) 
     return memoryview(sink.getvalue()).cast("B")
 
 
-def messages(file: memoryview) -> Iterator[Message]:
-    """The record batches of a file from ``write_file``."""
+def messages(file: memoryview) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """For each record batch of a file from ``write_file``: where its body starts, its nodes and its buffers.
+
+    A node is a length and a count of nulls. A buffer is an offset in the body and a length.
+    """
 
     def number(at: int, code: str = "<i") -> int:
         return struct.unpack_from(code, file, at)[0]
@@ -83,7 +77,7 @@ def messages(file: memoryview) -> Iterator[Message]:
     while header_size := number(position + 4):
         message, body = follow(position + 8), position + 8 + header_size
         batch, body_size = follow(field(message, 2)), field(message, 3)
-        yield Message(body, pairs(follow(field(batch, 1))), pairs(follow(field(batch, 2))))
+        yield body, pairs(follow(field(batch, 1))), pairs(follow(field(batch, 2)))
         position = body + (body_size and number(body_size, "<q"))
 
 

@@ -23,8 +23,12 @@ from streamds.format.versions import (
 from streamds.storage import Damaged, Full, Missing, Store
 
 GRACE = 24 * 60 * 60.0
+# The folder of the journal: a note for each finished section, by which an interrupted conversion goes on. A note is
+# called KEY-NUMBER, and a conversion removes its own when it commits.
+JOURNAL = "unfinished"
 _OURS = re.compile(
     r"(shards|ledgers)/[0-9a-f]{32}\.(arrow|table|ledger)|(shards|ledgers|versions|intents)/[^/]*\.partial"
+    rf"|{JOURNAL}/[0-9a-f]{{32}}-.*"
 )
 
 
@@ -60,7 +64,7 @@ def collect_garbage(store: Store, keep: int = 1, grace: float = GRACE, dry_run: 
     if not grace >= 0:
         raise StreamdsError(f"grace must be 0 seconds or more, not {grace!r}.")
     # Files are listed before versions, so that whatever is committed in between is seen to be needed.
-    files = [entry for folder in ("shards", "ledgers", "versions", INTENTS) for entry in store.list(folder)]
+    files = [entry for folder in ("shards", "ledgers", "versions", INTENTS, JOURNAL) for entry in store.list(folder)]
     files = [entry for entry in files if _OURS.fullmatch(entry.name)]
     versions = stored_versions(store)
     if not versions and not files:

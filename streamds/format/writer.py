@@ -1,9 +1,9 @@
 """Rows in, shards out. Each task of a conversion has a writer of its own, and they share nothing."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +20,8 @@ from streamds.storage.retry import Call
 
 SHARD_SIZE = 64 << 20
 COMPRESSION_LEVEL = 1
+# The sizes that a writer can be given, and the most that each may be.
+SIZES = {"block_size": 1 << 30, "shard_size": 1 << 40, "block_rows": MAX_BLOCK_ROWS, "compression_level": 22}
 _UPLOADS_AHEAD = 1
 
 
@@ -34,20 +36,12 @@ class ShardWriter:
     [[['letters.txt', 0, 2]]]
     """
 
-    def __init__(
-        self,
-        store: Store,
-        *,
-        block_size: int | str | None = None,
-        block_rows: int | None = None,
-        shard_size: int | str | None = None,
-        compression_level: int | None = None,
-    ) -> None:
-        self._store = store
-        self._block_size = _option("block_size", block_size, 0, 1 << 30, byte_size)  # 0: as suits the schema.
-        self._block_rows = _option("block_rows", block_rows, BLOCK_ROWS, MAX_BLOCK_ROWS, whole_number)
-        self._shard_size = _option("shard_size", shard_size, SHARD_SIZE, 1 << 40, byte_size)
-        self._level = _option("compression_level", compression_level, COMPRESSION_LEVEL, 22, whole_number)
+    def __init__(self, store: Store, **sizes: int | str | None) -> None:
+        self._store, given = store, checked_sizes(sizes)
+        self._block_size = given.get("block_size")  # None: as suits the schema.
+        self._block_rows = given.get("block_rows", BLOCK_ROWS)
+        self._shard_size = given.get("shard_size", SHARD_SIZE)
+        self._level = given.get("compression_level", COMPRESSION_LEVEL)
         self._batches: list[pa.RecordBatch] = []
         self._segments: list[Segment] = []
         self._size = 0
@@ -128,8 +122,12 @@ class ShardWriter:
             self.shards.append(shard | {"segments": cut_segments(join_segments(segments), part[0][0], part[-1][1])})
 
 
-def _option(name: str, value: int | str | None, default: int, most: int, parse: Callable[..., int]) -> int:
-    number = default if value is None else parse(name, value, 1)
-    if number > most:
-        raise StreamdsError(f"{name} must be at most {most:,}, not {value!r}.")
-    return number
+def checked_sizes(given: Mapping[str, Any]) -> dict[str, int]:
+    """Those of SIZES that are not None, as numbers."""
+    sizes = {}
+    for name, most in SIZES.items():
+        if (value := given.get(name)) is not None:
+            sizes[name] = (byte_size if name.endswith("_size") else whole_number)(name, value, 1)
+            if sizes[name] > most:
+                raise StreamdsError(f"{name} must be at most {most:,}, not {value!r}.")
+    return sizes

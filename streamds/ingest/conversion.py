@@ -7,8 +7,8 @@ import re
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import IO
 
 import pyarrow as pa
@@ -19,9 +19,8 @@ from streamds.errors import StreamdsError, notice
 from streamds.format import Contents, Destination, Shard
 from streamds.format.intents import INTENTS
 from streamds.format.schema import plain_schema
-from streamds.format.upkeep import remove_unneeded
+from streamds.format.upkeep import JOURNAL, remove_unneeded
 from streamds.ingest.files import Interrupted, is_local, reading, replacing, size_if_present
-from streamds.ingest.journal import JOURNAL, note_key
 from streamds.ingest.readers.base import BadRow
 from streamds.ingest.settings import MODES, Mode, Settings, location
 from streamds.ingest.splits import DEFAULT_SPLIT, check_split_name
@@ -47,17 +46,6 @@ class Summary:
     files_removed: int = 0
     pieces_resumed: int = 0
     notes: list[str] = field(default_factory=list)
-
-
-@dataclass
-class SplitChange:
-    """What a split is to hold or, in an append, to gain."""
-
-    shards: list[Shard] = field(default_factory=list)
-    label_names: dict[str, Sequence[str]] = field(default_factory=dict)
-    metadata: dict[str, object] = field(default_factory=dict)
-    schema: pa.Schema | None = None  # For a split with no rows.
-    features: dict[str, str] = field(default_factory=dict)
 
 
 class Conversion:
@@ -97,7 +85,7 @@ class Conversion:
         self.destination = Destination(self.store, "overwrite" if mode == "sync" else mode)
         self._check_rejects()
         self.summary = Summary()
-        self.changes: dict[str, SplitChange] = {}
+        self.changes: dict[str, Contents] = {}  # What each split is to hold or, in an append, to gain.
         self.removed: set[str] = set()  # Splits that go, unless they have a change.
         self.counts: Counter[str] = Counter()  # Sentences with "{}" for the number.
         self.columns: dict[str, None] = {}  # Those seen in the source.
@@ -135,7 +123,7 @@ class Conversion:
         self.destination.check(names)
         if self.mode == "overwrite" and not chosen:
             self.removed |= set(self.destination.splits)
-        self.changes |= {name: SplitChange() for name in names}
+        self.changes |= {name: Contents([]) for name in names}
         self.summary.splits += names
 
     def add(self, split: str, shards: list[Shard], unit: str | None = None) -> None:
@@ -172,7 +160,7 @@ class Conversion:
         summary.notes += [f"The split {split!r} was removed, as the source has nothing for it." for split in changes]
         for split, change in self.changes.items():
             labels = change.label_names | {name: names for name, names in self.label_names.items() if names}
-            changes[split] = Contents(change.shards, labels, change.metadata, change.schema, change.features)
+            changes[split] = replace(change, label_names=labels)
         before, self._input_is_good = self.destination.version, True
         summary.version = self.destination.commit(changes, self._finish)
         summary.changed = summary.version != before
@@ -236,9 +224,8 @@ class Conversion:
         """Remove this run's notes, and those of its shards that no version needs: equal shards share a name."""
         with contextlib.suppress(StreamdsError):  # Whatever is left harms nobody, and gc removes it.
             if self.journal_keys:
-                self.store.delete(
-                    note.name for note in self.store.list(JOURNAL) if note_key(note.name) in self.journal_keys
-                )
+                notes = (note.name for note in self.store.list(JOURNAL))
+                self.store.delete(name for name in notes if name.partition("-")[0] in self.journal_keys)
             remove_unneeded(self.store, self.written)
         for folder in self._new_folders:
             with contextlib.suppress(OSError):

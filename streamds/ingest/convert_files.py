@@ -8,13 +8,13 @@ from itertools import accumulate, cycle, groupby
 from typing import Literal
 
 from streamds.errors import StreamdsError
+from streamds.format.upkeep import JOURNAL
 from streamds.ingest import file_tasks, manifest
 from streamds.ingest.column_changes import extend_labels
 from streamds.ingest.conversion import Conversion
 from streamds.ingest.file_tasks import Action, Outcome, UnitJob, fingerprint
 from streamds.ingest.files import Interrupted
 from streamds.ingest.finding import has_changed, natural_order
-from streamds.ingest.journal import JOURNAL, note_key
 from streamds.ingest.manifest import SourceEntry
 from streamds.ingest.progress import ProgressBar
 from streamds.ingest.readers.base import Report, choose_readings, reader_for
@@ -157,12 +157,14 @@ def _add_journal(conversion: Conversion, groups: list[JobGroup]) -> None:
     """Gives the last job of each group its key in the journal, and the sections that an earlier run finished."""
     noted = defaultdict(set)
     for note in conversion.store.list(JOURNAL):
-        if (number := note.name.rpartition("-")[2]).isdecimal():
-            noted[note_key(note.name)].add(int(number))
+        key, _, number = note.name.partition("-")
+        if number.isdecimal():
+            noted[key].add(int(number))
     shared = fingerprint(conversion.settings, conversion.label_names)
     for group in groups:
         if all(entry.record["stamp"] for entry, _ in group):
-            key = fingerprint(shared, [(e.split, e.unit.name, e.record["stamp"], job.findings) for e, job in group])
+            units = [(entry.split, entry.unit.name, entry.record["stamp"], job.findings) for entry, job in group]
+            key = f"{JOURNAL}/{fingerprint(shared, units)}"
             conversion.journal_keys.add(key)
             group[-1] = group[-1][0], replace(group[-1][1], key=key, noted=frozenset(noted[key]))
 

@@ -13,7 +13,6 @@ from streamds.errors import StreamdsError
 from streamds.format import Shard, ShardWriter
 from streamds.ingest.column_changes import MAX_LABELS, Labels
 from streamds.ingest.files import Interrupted
-from streamds.ingest.journal import JOURNAL
 from streamds.ingest.readers.base import BadRow, BadRowFound, Findings, Reader, Report, Rows, Section, Unit, reader_for
 from streamds.ingest.settings import Settings
 from streamds.storage import Store
@@ -29,7 +28,7 @@ class UnitJob:
     strict: bool  # Whether the first bad row ends the work.
     store: Store
     label_names: Labels = field(default_factory=dict)
-    key: str | None = None  # Names the unit's sections in the journal. None: they are not noted.
+    key: str | None = None  # How the names of the unit's notes in the journal begin. None: it has no notes.
     noted: frozenset[int] = frozenset()  # The sections that the journal already has.
 
     def reader(self) -> Reader:
@@ -122,7 +121,7 @@ def write_bundle(jobs: Sequence[UnitJob]) -> list[Outcome]:
 
 def _write(jobs: Sequence[UnitJob], number: int, sources: Iterable[Iterator[Rows]], outcomes: list[Outcome]) -> None:
     last = jobs[-1]
-    note = f"{JOURNAL}/{last.key}-{number}"
+    note = f"{last.key}-{number}"
     if number in last.noted and _recall(last.store, note, outcomes):
         return
     writer = ShardWriter(last.store, **last.settings.sizes)

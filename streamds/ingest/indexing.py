@@ -1,6 +1,7 @@
 """Making Parquet files a dataset where they lie."""
 
 import posixpath
+from collections.abc import Sequence
 
 from fsspec import AbstractFileSystem
 
@@ -46,7 +47,7 @@ def index_files(
     destination = Destination(store, "overwrite")
     earlier = {name: contents for name in destination.splits if (contents := destination.contents(name))}
     known = {shard.get("indexed"): shard for contents in earlier.values() for shard in contents.shards}
-    splits = [unit.split for unit in units]
+    splits = [check_split_name(unit.split) for unit in units]
     converted = {name for name, old in earlier.items() if not all("indexed" in shard for shard in old.shards)}
     if clashes := sorted(converted.intersection(splits)):
         raise StreamdsError(f"The split {clashes[0]!r} of {store.url} holds converted rows, which this would replace.")
@@ -89,18 +90,15 @@ def index_files(
 def _path(file: SourceFile, fs: AbstractFileSystem, root: str) -> str:
     """Relative where it can be, so that the folder can be moved as a whole."""
     inside = file.fs.protocol == fs.protocol and file.path.startswith(f"{root.rstrip('/')}/")
-    path = posixpath.relpath(file.path, root) if inside else file.fs.unstrip_protocol(file.path)
-    if redact(path) != path:
-        raise StreamdsError(f"{file.url} holds credentials, which the index would store. Use storage options.")
-    return path
+    return posixpath.relpath(file.path, root) if inside else file.fs.unstrip_protocol(file.path)
 
 
 def _features(shards: list[Shard]) -> dict[str, str]:
     return {column: text for shard in shards for column, text in shard.get("features", {}).items()}
 
 
-def _labels(shards: list[Shard]) -> dict[str, list[str]]:
-    labels: dict[str, list[str]] = {}
+def _labels(shards: list[Shard]) -> dict[str, Sequence[str]]:
+    labels: dict[str, Sequence[str]] = {}
     for shard in shards:
         for column, names in shard["labels"].items():
             if labels.setdefault(column, names) != names:

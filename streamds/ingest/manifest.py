@@ -9,8 +9,8 @@ from typing import TypedDict
 import numpy as np
 import pyarrow as pa
 
-from streamds.format import IDENTITY, Shard, identities
-from streamds.ingest.conversion import REPEATED_FILES, Conversion, SplitChange
+from streamds.format import IDENTITY, Contents, Shard, identities
+from streamds.ingest.conversion import REPEATED_FILES, Conversion
 from streamds.ingest.data_files import find_data
 from streamds.ingest.file_tasks import fingerprint
 from streamds.ingest.finding import location_of
@@ -203,6 +203,6 @@ def _keep_shards_without_file(conversion: Conversion, split: str) -> None:
     """A sync leaves alone the rows that were written from Python."""
     old = conversion.old(split) if conversion.mode == "sync" else None
     if old and (shards := [shard for shard in old.shards if "unit" not in shard]):
-        change = conversion.changes.setdefault(split, SplitChange())
+        change = conversion.changes.setdefault(split, Contents([]))
         change.shards += shards
         change.label_names.update(old.label_names)

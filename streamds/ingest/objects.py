@@ -3,17 +3,16 @@
 import io
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
-from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
 from streamds.columns.values import UnstorableValue, encode_values
 from streamds.errors import StreamdsError
-from streamds.format.features import features_of, label_names, other_features
+from streamds.format.features import class_names, features_of, other_features
 from streamds.format.schema import check_names, plain_batches
 
 if TYPE_CHECKING:
@@ -22,10 +21,6 @@ if TYPE_CHECKING:
     import polars as pl
 
 _FRAME_ROWS = 1 << 16
-
-Frame = TypeVar("Frame", bound="pd.DataFrame | pl.DataFrame")
-# Each column's name, with a function that makes its array.
-Columns = Iterator[tuple[str, Callable[[], pa.Array | pa.ChunkedArray]]]
 
 
 @dataclass(frozen=True)
@@ -45,12 +40,12 @@ def as_source(source: Any) -> RowSource:
     if isinstance(source, RowSource):
         return source
     if _is(source, "pandas", "DataFrame"):
-        return _frames([source], _pandas_columns, source.iloc[:0], len(source))
+        return _frames([source], source.iloc[:0], len(source))
     if _is(source, "polars", "DataFrame"):
-        return _frames([source], _polars_columns, source[:0], len(source))
+        return _frames([source], source[:0], len(source))
     if _is(source, "polars", "LazyFrame"):
         frames = source.collect_batches() if hasattr(source, "collect_batches") else [source.collect()]
-        return _frames(frames, _polars_columns, source.clear().collect(), None)
+        return _frames(frames, source.clear().collect(), None)
     if _is(source, "datasets", "Dataset") or _is(source, "datasets", "IterableDataset"):
         return _hugging_face(source)
     if isinstance(source, pa.Table | pa.RecordBatch):
@@ -78,7 +73,8 @@ def _is(source: object, module: str, kind: str) -> bool:
 
 def _arrow(tables: Iterable[pa.Table | pa.RecordBatch], schema: pa.Schema, size: int | None) -> RowSource:
     batches = (batch for table in tables for batch in plain_batches(table))
-    return RowSource(batches, True, size, schema, label_names(schema), features=other_features(features_of(schema)))
+    features = features_of(schema)
+    return RowSource(batches, True, size, schema, class_names(features), features=other_features(features))
 
 
 def _hugging_face(dataset: "datasets.Dataset | datasets.IterableDataset") -> RowSource:
@@ -95,24 +91,25 @@ def _hugging_face(dataset: "datasets.Dataset | datasets.IterableDataset") -> Row
     return _arrow(tables, dataset.features.arrow_schema, size)
 
 
-def _frames(frames: Iterable[Frame], columns: Callable[[Frame], Columns], empty: Frame, size: int | None) -> RowSource:
+def _frames(frames: Iterable[Any], empty: Any, size: int | None) -> RowSource:
     """Data frames, a slice at a time, so that no whole copy is made."""
+    is_pandas = _is(empty, "pandas", "DataFrame")
 
-    def table(part: Frame, first: int) -> pa.Table:
+    def table(part: Any, first: int) -> pa.Table:
         names, arrays = [], []
-        for name, convert in columns(part):
+        for series in _pandas_columns(part) if is_pandas else part.get_columns():
+            names.append(str(series.name))
             try:
-                arrays.append(convert())
+                arrays.append(_pandas_column(series) if is_pandas else _polars_column(series))
             except UnstorableValue as error:
-                raise StreamdsError(f"Row {first + error.index}, column {name!r}: {error.reason}.") from None
-            names.append(name)
+                raise StreamdsError(f"Row {first + error.index}, column {names[-1]!r}: {error.reason}.") from None
         check_names(names)
         return pa.table(arrays, names=names)
 
     def tables() -> Iterator[pa.Table]:
         before = 0
         for frame in frames:
-            rows = frame.iloc if _is(frame, "pandas", "DataFrame") else frame
+            rows = frame.iloc if is_pandas else frame
             for start in range(0, len(frame), _FRAME_ROWS):
                 yield table(rows[start : start + _FRAME_ROWS], before + start)
             before += len(frame)
@@ -120,19 +117,15 @@ def _frames(frames: Iterable[Frame], columns: Callable[[Frame], Columns], empty:
     return _arrow(tables(), table(empty, 0).schema, size)
 
 
-def _polars_columns(frame: "pl.DataFrame") -> Columns:
-    return ((series.name, partial(_polars_column, series)) for series in frame.get_columns())
-
-
 def _polars_column(series: "pl.Series") -> pa.Array:
     # As Arrow, Python objects would be their addresses, and 128-bit integers have no type.
     return encode_values(series.to_list()) if re.search("Object|Int128", str(series.dtype)) else series.to_arrow()
 
 
-def _pandas_columns(frame: "pd.DataFrame") -> Columns:
+def _pandas_columns(frame: "pd.DataFrame") -> Iterator["pd.Series"]:
     if any(name is not None and name not in frame.columns for name in frame.index.names):  # Such an index is data.
         frame = frame.reset_index([name for name in frame.index.names if name not in (None, *frame.columns)])
-    return ((str(name), partial(_pandas_column, series)) for name, series in frame.items())
+    return (series for _, series in frame.items())
 
 
 def _pandas_column(series: "pd.Series") -> pa.Array | pa.ChunkedArray:

@@ -7,18 +7,14 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from multiprocessing.connection import wait
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
-from streamds.concurrency.ordered import Pending, ordered_map
+from streamds.concurrency.ordered import ordered_map
 from streamds.concurrency.processes import Child, Job, may_have_children, stop
 from streamds.cores import usable_cores
 from streamds.ingest.files import Interrupted
 
-T = TypeVar("T", covariant=True)
-
-
-class _Submitted(Pending[T], Protocol):
-    def done(self) -> bool: ...
+T = TypeVar("T")
 
 
 class TaskRunner:
@@ -26,8 +22,8 @@ class TaskRunner:
 
     size = 1
 
-    def submit(self, task: Callable[[], T]) -> _Submitted[T]:
-        """Waits until there is room, so that tasks, which may carry data, do not pile up."""
+    def submit(self, task: Callable[[], T]) -> Any:
+        """Something like a Future. Waits until there is room, so that tasks, which may carry data, do not pile up."""
         future: Future[T] = Future()
         future.set_result(task())
         return future

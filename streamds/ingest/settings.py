@@ -7,8 +7,9 @@ from typing import Any, Literal, get_args
 
 import xxhash
 
-from streamds.arguments import byte_size, one_of, whole_number
+from streamds.arguments import one_of, whole_number
 from streamds.errors import StreamdsError, suggest
+from streamds.format.writer import SIZES, checked_sizes
 from streamds.ingest.column_changes import ColumnChanges
 from streamds.ingest.readers.options import ReadOptions
 
@@ -36,28 +37,19 @@ class Settings:
         labels: object = None,
         shuffle: bool = False,
         seed: int = 0,
-        block_size: int | str | None = None,
-        block_rows: int | None = None,
-        shard_size: int | str | None = None,
-        compression_level: int | None = None,
-        **reading: Any,
+        **options: Any,
     ) -> "Settings":
+        reading = {name: value for name, value in options.items() if name not in SIZES}
         if unknown := sorted(reading.keys() - READING_OPTIONS.keys()):
-            known = [*cls.of.__kwdefaults__, "split", "mode", "workers", "rejects", *READING_OPTIONS]  # type: ignore[misc]
+            known = [*cls.of.__kwdefaults__, *SIZES, "split", "mode", "workers", "rejects", *READING_OPTIONS]  # type: ignore[misc]
             raise StreamdsError(f"There is no option {unknown[0]!r}. {suggest(unknown[0], known)}")
-        sizes = {}
-        for name, size in {"block_size": block_size, "shard_size": shard_size}.items():
-            if size is not None:
-                sizes[name] = byte_size(name, size)
-        for name, number in {"block_rows": block_rows, "compression_level": compression_level}.items():
-            if number is not None:
-                sizes[name] = whole_number(name, number, 1)
+        sizes = checked_sizes(options)
         column_changes = ColumnChanges.of(columns, rename, types, labels)
         found_labels = [name for name, names in column_changes.labels.items() if not names]
         as_text = tuple(map(column_changes.source_name, [*column_changes.types, *found_labels]))
-        options = ReadOptions(**reading, as_text=as_text, shard_size=sizes.get("shard_size"))
+        read = ReadOptions(**reading, as_text=as_text, shard_size=sizes.get("shard_size"))
         seed = whole_number("seed", seed, None)
-        return cls(options, column_changes, sizes, seed if one_of("shuffle", shuffle, (False, True)) else None)
+        return cls(read, column_changes, sizes, seed if one_of("shuffle", shuffle, (False, True)) else None)
 
     def recipe(self) -> str:
         """A hash of the settings that decide the rows. Sizes are left out, since they change no row.

@@ -9,9 +9,9 @@ from contextlib import closing, suppress
 import numpy as np
 import pyarrow as pa
 
-from streamds.columns.values import absent_array, record_batch
+from streamds.columns.values import record_batch
 from streamds.format import IDENTITY
-from streamds.format.schema import conform, join, unify_schemas
+from streamds.format.schema import conform_batch, join, unify_schemas
 from streamds.hashing import derive, scramble
 from streamds.ingest.files import Interrupted
 
@@ -100,11 +100,7 @@ class Shuffler:
         batches, self._held, self._size = self._held, [], 0
         keys = scramble(derive("write", self._seed), np.concatenate([batch[IDENTITY].to_numpy() for batch in batches]))
         order = keys.argsort(kind="stable")
-        columns, names = {}, [set(batch.schema.names) for batch in batches]
-        for field in unify_schemas(batch.schema for batch in batches):
-            parts = [
-                b[field.name] if field.name in own else absent_array(len(b))
-                for b, own in zip(batches, names, strict=True)
-            ]
-            columns[field.name] = join([conform(part, field.type) for part in parts]).take(order)
+        schema = unify_schemas(batch.schema for batch in batches)
+        batches = [conform_batch(batch, schema) for batch in batches]
+        columns = {name: join([batch[name] for batch in batches]).take(order) for name in schema.names}
         return record_batch(columns, len(order)), keys[order]

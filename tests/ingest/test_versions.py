@@ -7,9 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from streamds.errors import StreamdsError
-from streamds.format import IDENTITY
+from streamds.format import IDENTITY, collect_garbage
 from streamds.ingest import file_tasks, manifest, shuffling
-from streamds.ingest.journal import collect
 from streamds.ingest.settings import Settings
 from streamds.sources import open_split
 from streamds.storage import Store
@@ -73,7 +72,7 @@ def test_sync_reads_only_what_changed(raw, dest, tmp_path, monkeypatch):
     assert open_split(dest).fingerprint == open_split(tmp_path / "fresh").fingerprint
     assert all(before[id] == identity for id, identity in identities(dest).items() if id < 60)
     assert ids_of(dest, version=1) == list(range(60))
-    collect(Store(dest), 1, 0, False)
+    collect_garbage(Store(dest), 1, 0, False)
     assert files_of(dest / "shards") == files_of(tmp_path / "fresh/shards")
 
 
@@ -117,7 +116,7 @@ def test_a_shuffle_depends_on_the_seed_alone(raw, dest, tmp_path, monkeypatch):
     ids = ids_of(dest)
     assert sorted(ids) == list(range(2000)) and identities(dest) == identities(tmp_path / "plain")
     assert all(len({id // 500 for id in ids[start : start + 50]}) == 4 for start in range(0, 2000, 50))
-    assert collect(Store(dest), 1, 0, True).names == []
+    assert collect_garbage(Store(dest), 1, 0, True).names == []
     run(raw, tmp_path / "other", shuffle=True, seed=1)
     assert ids_of(tmp_path / "other") != ids
     assert not run(raw, dest, shuffle=True, mode="sync").changed
@@ -223,7 +222,7 @@ def test_a_resumed_conversion_trusts_nothing_stale(raw, dest, monkeypatch):
     jsonl(paths[3], numbered(30, 35))
     assert 1 <= run(raw, dest).pieces_resumed <= 2
     assert ids_of(dest) == list(range(35))
-    collect(Store(dest), 1, 0, False)
+    collect_garbage(Store(dest), 1, 0, False)
     assert not any("unfinished" in name for name in files_of(dest))
 
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamds.errors import StreamdsError
-from streamds.format.features import features_of, label_names, other_features
+from streamds.format.features import class_names, features_of, other_features
 from streamds.format.schema import plain_batches
 from streamds.ingest.files import too_large
 from streamds.ingest.readers.base import MIB, Findings, Reader, Report, Rows, Section, gather
@@ -46,7 +46,7 @@ class _Columnar(Reader):
 
     def _describe(self, schema: pa.Schema, sizes: Iterable[int] | None) -> None:
         """``sizes`` are those of the parts that can be read alone, in bytes."""
-        if labels := label_names(schema):
+        if labels := class_names(features_of(schema)):
             self.findings["labels"] = labels
         if features := other_features(features_of(schema)):
             self.findings["features"] = features

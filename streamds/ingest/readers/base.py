@@ -163,8 +163,11 @@ class Reader:
         return section.chunks or ()
 
     def rows_in(self, section: Section, report: Report) -> Iterator[Rows]:
-        """What ``read`` gives, with the unit's constants."""
-        return (with_constants(rows, self.unit) for rows in self.read(section, report))
+        """What ``read`` gives, with the columns that only the unit's folders hold, as in year=2024/."""
+        constants = self.unit.details.get("constants", {})
+        for rows in self.read(section, report):
+            added = {name: pa.repeat(value, rows.size) for name, value in constants.items() if name not in rows.columns}
+            yield rows._replace(columns=rows.columns | added)
 
     @property
     def section_size(self) -> int:
@@ -211,13 +214,6 @@ class WholeFiles(RowByRow):
 def reader_for(unit: Unit, options: ReadOptions, findings: Findings) -> Reader:
     module, name = FORMATS[unit.format].reader.split(".")
     return getattr(import_module(f"streamds.ingest.readers.{module}"), name)(unit, options, findings)
-
-
-def with_constants(rows: Rows, unit: Unit) -> Rows:
-    """With the columns that only the unit's folders hold, as in year=2024/."""
-    constants = unit.details.get("constants", {})
-    added = {name: pa.repeat(value, rows.size) for name, value in constants.items() if name not in rows.columns}
-    return rows._replace(columns=rows.columns | added)
 
 
 def file_groups(files: Iterable[SourceFile]) -> Iterator[tuple[SourceFile, ...]]:

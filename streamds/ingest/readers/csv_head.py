@@ -61,7 +61,7 @@ def find_delimiter(head: bytes, expected: str, quoting: bool) -> str:
         elif delimiter == expected or fits[0]:
             plausible = delimiter == expected or sum(fits) * 2 >= len(fits)
         else:
-            plausible = _table_start(rows, width) > 0
+            plausible = table_start(rows, width) > 0
         if plausible:
             decimal_commas = delimiter == "," and not re.search(rb"(?<!\d),|,(?!\d)", head) and b";" in rows[0].text
             # Quotes that enclose whole cells under one delimiter stand in the middle of cells under another.
@@ -82,12 +82,9 @@ def is_padded(rows: Sequence[Row], delimiter: str) -> bool:
     return delimiter in ",;|" and bool(spaced) and all(spaced)
 
 
-def table_start(rows: Sequence[Row]) -> int:
+def table_start(rows: Sequence[Row], width: int | None = None) -> int:
     """The index of the table's first row: 0 unless the rows above another are clearly titles or comments."""
-    return _table_start(rows, usual_width(rows))
-
-
-def _table_start(rows: Sequence[Row], width: int) -> int:
+    width = width or usual_width(rows)
     for index, row in enumerate(rows[:_MAX_TITLE_ROWS]):
         above = rows[:index]
         if len(row.cells) != width or not above:
