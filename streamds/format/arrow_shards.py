@@ -28,7 +28,7 @@ from streamds.format.statistics import measure
 from streamds.storage import Range
 
 
-class _Layout(NamedTuple):
+class _ColumnStarts(NamedTuple):
     """Where each column's nodes and buffers begin among a block's, and where the last one's end."""
 
     nodes: np.ndarray
@@ -41,11 +41,11 @@ class _Layout(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def _layout(packed_schema: bytes) -> _Layout:
+def _layout(packed_schema: bytes) -> _ColumnStarts:
     kinds = unpack_schema(packed_schema).types
     nodes = [ipc.nodes_of(kind) for kind in kinds]
     maps = [index for index, node in enumerate(node for column in nodes for node in column) if pa.types.is_map(node)]
-    return _Layout(
+    return _ColumnStarts(
         offsets_of(np.array(list(map(len, nodes)), np.int64)),
         offsets_of(np.array(list(map(ipc.count_buffers, kinds)), np.int64)),
         [index + step for index in maps for step in (1, 2)],

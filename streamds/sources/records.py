@@ -57,7 +57,7 @@ class _Sampled(ExtentFile):
 
 
 @dataclass(frozen=True)
-class _Fetched(SourceFile):
+class _ExtentFile(SourceFile):
     """A file whose bytes come from an extent. All its streams share that, so looking at its start again is free."""
 
     extent: Extent | None = None
@@ -68,7 +68,7 @@ class _Fetched(SourceFile):
         return io.BufferedReader((_Sampled if self.is_sample else ExtentFile)([self.extent], self.size), 64 << 10)
 
 
-class _Chunk(NamedTuple):
+class _Unparsed(NamedTuple):
     """Some records, not yet parsed."""
 
     reader: Reader
@@ -144,7 +144,7 @@ class RecordSplit(ListedSplit, SequentialReader):
         file = int(np.searchsorted(self._first_parts, part, "right")) - 1
         return file, part - int(self._first_parts[file])
 
-    def _chunks(self, part: int, is_sample: bool = False) -> Iterator[_Chunk]:
+    def _chunks(self, part: int, is_sample: bool = False) -> Iterator[_Unparsed]:
         """A part's records. Fetching begins now."""
         file, section = self._place(part)
         size, start = self._units[file].size, section * self._section
@@ -152,7 +152,7 @@ class RecordSplit(ListedSplit, SequentialReader):
         extent = Extent(self._files, file, max(start - 1, 0), min(stop + _LAST_LINE_BYTES, size))
         return self._read(file, Section(start, stop), extent, is_sample)
 
-    def _read(self, file: int, section: Section, extent: Extent, is_sample: bool) -> Iterator[_Chunk]:
+    def _read(self, file: int, section: Section, extent: Extent, is_sample: bool) -> Iterator[_Unparsed]:
         size = self._units[file].size
         is_cut = section.stop - section.start < size
         can_seek = is_cut and self._can_seek(file)
@@ -161,13 +161,13 @@ class RecordSplit(ListedSplit, SequentialReader):
         if can_seek or not section.start:
             chunks = reader.chunks_in(section) if can_seek else (each for each, _ in reader.chunks())
             for chunk in chunks:
-                yield _Chunk(reader, chunk, *reader.records(chunk))
+                yield _Unparsed(reader, chunk, *reader.records(chunk))
         self._files.check(file, surely=section.stop == size)
 
     def _reader(self, file: int, extent: Extent, is_sample: bool = False) -> Reader:
         """The one that a conversion would use, on the bytes of an extent."""
         unit = self._units[file]
-        fetched = _Fetched(**vars(unit.files[0]), extent=extent, is_sample=is_sample)
+        fetched = _ExtentFile(**vars(unit.files[0]), extent=extent, is_sample=is_sample)
         reader = reader_for(replace(unit, files=(fetched,)), ReadOptions(), self._findings.get(file, {}))
         reader.largest_chunk = _SEGMENT_BYTES
         if not reader.findings:
@@ -189,7 +189,7 @@ class RecordSplit(ListedSplit, SequentialReader):
         return isinstance(reader, JsonRows) and reader.can_seek
 
     def _segments(
-        self, part: int, chunks: Iterator[_Chunk], columns: Collection[str] | None, identities: bool
+        self, part: int, chunks: Iterator[_Unparsed], columns: Collection[str] | None, identities: bool
     ) -> Iterator[Segment]:
         records, rows = 0, self._before(part)[1] if identities else 0
         for chunk in chunks:
@@ -197,7 +197,9 @@ class RecordSplit(ListedSplit, SequentialReader):
             yield Segment(chunk.sizes, partial(self._parse, chunk, records, columns, positions if identities else None))
             records, rows = records + len(chunk.sizes), int(positions[-1])
 
-    def _parse(self, chunk: _Chunk, first: int, wanted: Collection[str] | None, positions: np.ndarray | None) -> Parsed:
+    def _parse(
+        self, chunk: _Unparsed, first: int, wanted: Collection[str] | None, positions: np.ndarray | None
+    ) -> Parsed:
         unit, report, batches = chunk.reader.unit, Report(strict=False), []
         chunk.reader.wanted = None if wanted is None else {*wanted, *self.label_names}
         for parsed in chunk.reader.rows_in(Section(start=1, chunks=[chunk.data]), report):

@@ -74,7 +74,7 @@ class WebFiles(AbstractFileSystem):
 
     def _open(self, path: str, mode: str = "rb", *, block_size: int, **_: object) -> io.IOBase:
         if not block_size:
-            return _Stream(self._web, path)
+            return _WebStream(self._web, path)
         return RangedFile(self, path, mode, block_size, size=self._sizes.get(path))
 
     def _ask(self, url: str, attempt: Callable[[], T], size: int = 0) -> T:
@@ -82,7 +82,7 @@ class WebFiles(AbstractFileSystem):
         return Call(context, "read", redact(url), attempt, BRIEF, size).result()
 
 
-class _Stream(io.RawIOBase):
+class _WebStream(io.RawIOBase):
     """A file whose server can only send it from the start."""
 
     def __init__(self, web: WebBackend, url: str) -> None:

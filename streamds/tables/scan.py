@@ -67,7 +67,7 @@ class _Stored(NamedTuple):
     keys: list[str]
 
 
-class _Part(NamedTuple):
+class _BlockRange(NamedTuple):
     """A run of blocks, of which ``rows`` are wanted after the first ``skipped``."""
 
     blocks: Run
@@ -161,7 +161,7 @@ class Scan:
                 # The lengths of lists can be read without their items.
                 is_outline = self.measured and not keys and has_outline(reader.schema.field(name).type)
 
-                def read(part: _Part) -> Result:
+                def read(part: _BlockRange) -> Result:
                     if is_outline:
                         blocks = list(reader.read_outlines([part.blocks], name))
                     else:
@@ -217,7 +217,7 @@ def _is_blank(value: object) -> bool:
     return value is ABSENT or (isinstance(value, list) and all(item is None for item in value))
 
 
-def _parts_of(reader: CountedReader, name: str, rows: range) -> Iterator[_Part]:
+def _parts_of(reader: CountedReader, name: str, rows: range) -> Iterator[_BlockRange]:
     """Parts that cover ``rows``, each with about ``PART_BYTES`` of the column or ``PART_ROWS`` rows."""
     firsts = offsets_of(reader.shard_rows)
     shards = np.flatnonzero((firsts[:-1] < rows.stop) & (firsts[1:] > rows.start)).tolist() if rows else []
@@ -233,4 +233,4 @@ def _parts_of(reader: CountedReader, name: str, rows: range) -> Iterator[_Part]:
             for part in np.split(blocks, np.flatnonzero(np.diff(np.cumsum(load).astype(int))) + 1):
                 first, stop = int(part[0]), int(part[-1]) + 1
                 low, high = max(int(edges[first]), rows.start), min(int(edges[stop]), rows.stop)
-                yield _Part(Run(shard, first, stop), low - int(edges[first]), high - low)
+                yield _BlockRange(Run(shard, first, stop), low - int(edges[first]), high - low)
