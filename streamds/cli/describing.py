@@ -49,7 +49,7 @@ def show_tables(readers: list[SplitReader], most_columns: int | None = None) -> 
 
 def report(store: Store, summary: "Summary", verb: str, as_json: bool) -> None:
     splits = sorted(summary.splits, key=lambda split: split != "train")
-    readers = [read_split(store, split, summary.version) for split in splits]
+    readers: list[SplitReader] = [read_split(store, split, summary.version) for split in splits]
     if as_json:
         click.echo(json.dumps(dataclasses.asdict(summary) | describe(store.url, summary.version, readers), indent=2))
         return

@@ -222,6 +222,9 @@ class Destination:
         """Writes the split's ledger, and returns its entry."""
         number = self._writes(newest, split)
         contents = replace(contents, shards=[_numbered(shard, number) for shard in contents.shards])
+        for column, names in contents.label_names.items():
+            if not all(isinstance(name, str) for name in names):
+                raise StreamdsError(f"The label names of {column!r} must be a list of texts, not {str(names)[:80]}.")
         if self._mode == "append" and split in newest.entries:
             contents = self._appended(read_contents(self._store, newest, split), contents)
         origins = [origin for shard in contents.shards for origin, _, _ in shard["segments"]]
