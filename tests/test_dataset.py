@@ -32,7 +32,7 @@ def test_rows_by_number(data):
 def test_large_windows_and_scattered_reads_go_in_parts(data, monkeypatch):
     expected = ids(data.shuffle(200)), ids(data.permute())
     monkeypatch.setattr(window, "_PART_BYTES", 1000)
-    monkeypatch.setattr(window, "_BYTES_PER_THREAD", 100)
+    monkeypatch.setattr("streamds.reading.counted._BYTES_PER_THREAD", 100)
     monkeypatch.setattr(stored, "_BLOCKS_AT_ONCE", 3)
     assert (ids(data.shuffle(200)), ids(data.permute())) == expected
 
