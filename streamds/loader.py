@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from streamds.adapters.callers import filler_warning, follow_lightning
 from streamds.adapters.checkpoints import for_distributed_checkpoint, unpacked
 from streamds.arguments import one_of, whole_number
+from streamds.display.terminal import count
 from streamds.errors import StreamdsError, UnknownLength
 from streamds.habits import explain_methods, missing_attribute
-from streamds.inspection.page import Page
-from streamds.inspection.reprs import describe_loader, never_failing
+from streamds.inspection.page import Fields, Page
+from streamds.inspection.reprs import never_failing, steps
 from streamds.loading.changes import Changes
 from streamds.loading.options import Format, Options, Uneven
 from streamds.loading.progress import Progress
@@ -206,16 +207,14 @@ class Loader:
 
     def _page(self) -> Page:
         progress, (rank, world_size) = self._progress, self._progress.rank_info
-        return describe_loader(
-            progress.plan.node,
-            format=progress.options.format,
-            epoch=progress.epoch,
-            step=progress.position // world_size,
-            rank=rank,
-            world_size=world_size,
-            lanes=progress.plan.lanes,
-            workers=progress.options.workers,
-        )
+        node, options = progress.plan.node, progress.options
+        facts = [
+            ("position", f"epoch {progress.epoch}, step {progress.position // world_size:,}"),
+            ("runs on", f"rank {rank} of {world_size}, {count(progress.plan.lanes, 'lane')}"),
+            ("workers", str(options.workers)),
+        ]
+        title = f"Loader of {options.format} batches" if progress.plan.batching else "Loader of rows"
+        return Page(title, [Fields([*facts, *steps(node)])])
 
 
 def progress_of(loader: Loader) -> Progress:

@@ -93,12 +93,9 @@ def _extend(depth: int, value: object) -> object:
         return str.__str__(value)  # Not str(), which gives an enum's name.
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, list):
-        return list(value)
-    if isinstance(value, float):
-        return float(value)
-    if isinstance(value, bytes):
-        return bytes(value)
+    for built_in in (list, float, bytes):
+        if isinstance(value, built_in):
+            return built_in(value)  # type: ignore[call-overload]
     hint = "call .numpy() on it" if hasattr(value, "numpy") else "turn it into bytes, text, numbers, lists or dicts"
     raise TypeError(f"a value of type {type(value).__name__} cannot be stored; {hint}")
 

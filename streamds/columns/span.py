@@ -72,7 +72,8 @@ class Span:
         if any(span._is_bare for span in spans):
             # Bad rows that have no values borrow some, so that they do not change the types of the columns.
             lender = next((span for span in spans if not span._is_bare), spans[0])
-            spans = [span._borrowing(lender) if span._is_bare else span for span in spans]
+            lent = [lender.take(np.zeros(len(span), np.int64)).columns if span._is_bare else {} for span in spans]
+            spans = [replace(span, columns={**more, **span.columns}) for span, more in zip(spans, lent, strict=True)]
         names = dict.fromkeys(name for span in spans for name in span.columns)
         columns = {
             name: cols.concatenate(
@@ -85,9 +86,6 @@ class Span:
     @property
     def _is_bare(self) -> bool:
         return len(self.columns) == 1 and BAD in self.columns and all(each is not ABSENT for each in self.columns[BAD])
-
-    def _borrowing(self, lender: "Span") -> "Span":
-        return replace(self, columns={**lender.take(np.zeros(len(self), np.int64)).columns, **self.columns})
 
     def take(self, rows: np.ndarray) -> "Span":
         columns = {name: column.take(rows) for name, column in self.columns.items()}

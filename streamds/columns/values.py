@@ -31,16 +31,6 @@ from streamds.columns.ragged import offsets_of
 from streamds.columns.rows import iterate_records
 from streamds.errors import StreamdsError
 
-__all__ = [
-    "ABSENT",
-    "MSGPACK",
-    "UnstorableValue",
-    "decode_values",
-    "encode_rows",
-    "encode_values",
-    "native_array",
-]
-
 _MAX_NATIVE_DEPTH = 16
 _MAX_NATIVE_KEYS = 256  # An object with more keys than this is a look-up table, not a record.
 _PLAIN_TYPES = {
@@ -181,11 +171,6 @@ def decode_values(array: pa.Array | pa.ChunkedArray) -> list[Any]:
         ) from error
 
 
-def records(names: Sequence[str], columns: Sequence[Sequence[object]]) -> list[dict[str, object]]:
-    """One dict for each row of one or more columns."""
-    return list(iterate_records(names, columns))
-
-
 def _decode(array: pa.Array) -> list[object]:
     kind = array.type
     if not len(array):
@@ -211,7 +196,7 @@ def _decode(array: pa.Array) -> list[object]:
         bounds = (ends - ends[0]).tolist()
         values: list[object] = list(map(items.__getitem__, map(slice, bounds, bounds[1:])))
     elif isinstance(array, pa.StructArray) and kind.num_fields:
-        values = list(records(kind.names, list(map(_decode, array.flatten()))))
+        values = list(iterate_records(kind.names, list(map(_decode, array.flatten()))))
     elif isinstance(kind, NumpyType):
         values = decode_ndarrays(array)
     elif isinstance(kind, OptionalType):

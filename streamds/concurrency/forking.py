@@ -16,7 +16,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Generic, Self, TypeVar, overload
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
 Lock = _thread.LockType
@@ -47,13 +47,9 @@ class cached_property(Generic[T]):
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    @overload
-    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
-    @overload
-    def __get__(self, instance: object, owner: type | None = None) -> T: ...
-    def __get__(self, instance: object, owner: type | None = None) -> T | Self:
+    def __get__(self, instance: object, owner: type | None = None) -> T:
         if instance is None:
-            return self
+            return self  # type: ignore[return-value]  # Only tools that inspect a class ask this way.
         return vars(instance).setdefault(self._name, self._compute(instance))
 
 
@@ -100,5 +96,4 @@ def _in_child() -> None:
     _after_fork()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

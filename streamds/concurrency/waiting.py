@@ -91,8 +91,7 @@ def _forget() -> None:
     _is_watched = False
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget)
+os.register_at_fork(after_in_child=_forget)
 
 
 def where_thread_stands(thread: int, frames: int = 4) -> str:

@@ -14,8 +14,8 @@ import pyarrow as pa
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import Column
 from streamds.columns.ragged import Ragged
+from streamds.columns.rows import iterate_records
 from streamds.columns.span import Span
-from streamds.columns.values import records
 from streamds.errors import StreamdsError
 from streamds.reading.block_cache import CACHE_BYTES
 
@@ -67,7 +67,7 @@ class RowCache:
     def take(self, positions: np.ndarray, make: MakeRows) -> list[dict[str, object]]:
         """The rows at ``positions``. ``make`` runs the stages for any that are not held."""
         if self._columns:
-            return records(list(self._columns), [pick(positions) for pick in self._columns.values()])
+            return list(iterate_records(list(self._columns), [pick(positions) for pick in self._columns.values()]))
         span = self._on_request.measure(make, positions)
         if self._is_filling and self._on_request.calls > _WARM_UP_CALLS and not self._fill(make, self._spans):
             self._is_filling, self._spans = False, {}

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
 from dataclasses import replace
 from multiprocessing.context import BaseContext
 
@@ -103,12 +104,9 @@ def spans(
         is_sample: Leave out bad rows, since any others will do.
     """
     plan = Plan(recipe.node, 1, None if columns is None else frozenset(columns), identities)
-    chunks = Execution(plan, workers, counters=counters).chunks(recipe.epoch, is_sample)
-    try:
+    with closing(Execution(plan, workers, counters=counters).chunks(recipe.epoch, is_sample)) as chunks:
         for chunk in chunks:
             yield chunk.span
-    finally:
-        chunks.close()
 
 
 class RowsByNumber:

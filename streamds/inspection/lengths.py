@@ -31,9 +31,8 @@ class Lengths:
         values, counts = np.unique(lengths, return_counts=True)
         self.counts.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
 
-    def _arrays(self) -> tuple[np.ndarray, np.ndarray]:
-        values, counts = np.array(sorted(self.counts.items()), np.int64).T
-        return values, counts
+    def _arrays(self) -> np.ndarray:
+        return np.array(sorted(self.counts.items()), np.int64).T
 
     @property
     def min(self) -> int:

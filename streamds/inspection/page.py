@@ -161,12 +161,15 @@ class PageSection:
 
 
 class Page:
-    """Prints as text, and shows as HTML in a notebook."""
+    """Prints as text, and shows as HTML in a notebook. A subclass may make its content only when it is shown."""
 
     _side_by_side = False  # Whether sections may share a line in HTML.
 
+    def __init__(self, title: str, blocks: Sequence[PageBlock]) -> None:
+        self._given = title, blocks
+
     def _content(self) -> tuple[str, Iterable[PageBlock]]:
-        raise NotImplementedError
+        return self._given
 
     def __repr__(self) -> str:
         title, blocks = self._content()
@@ -193,13 +196,3 @@ class Page:
             f'<body style="max-width:1040px;margin:24px auto;padding:0 16px">{self._repr_html_()}</body></html>\n'
         )
         return page.encode("ascii", "xmlcharrefreplace").decode()  # Whatever encoding it is then written in.
-
-
-class FixedPage(Page):
-    """A page whose blocks are given."""
-
-    def __init__(self, title: str, blocks: Iterable[PageBlock]) -> None:
-        self._title, self._blocks = title, list(blocks)
-
-    def _content(self) -> tuple[str, Iterable[PageBlock]]:
-        return self._title, self._blocks

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import accumulate, groupby, pairwise, takewhile
+from itertools import accumulate, groupby, islice, pairwise, takewhile
 from typing import Any, NamedTuple
 
 from streamds.arguments import whole_number
@@ -62,7 +62,6 @@ class Preview(Page):
 
     def __init__(self, rows: list[PreviewRow], sources: dict[str, Source], full: bool) -> None:
         self.rows, self._sources, self._full = rows, sources, full
-        self._labels = {task: source.traits.label_names for task, source in sources.items()}
 
     def _content(self) -> tuple[str, list[PageBlock]]:
         title = f"Preview of {count(len(self.rows), 'row')}" if self.rows else "There are no rows to show."
@@ -74,7 +73,7 @@ class Preview(Page):
         ]
 
     def _single(self, row: PreviewRow) -> Iterator[PageBlock]:
-        labels = self._labels[row.task]
+        labels = self._sources[row.task].traits.label_names
         shown_elsewhere = {*row.tokens, *row.prompt}
         if row.task:
             shown_elsewhere.add("task")
@@ -157,12 +156,11 @@ def preview(recipe: Recipe, n: int, full: bool) -> Preview:
     is_masked = any(found.traits.tokens and found.traits.tokens.masked for _, found in walk(node))
     spans = run.spans(Recipe(traced(node, lost), recipe.epoch), counters=Silent())
     with closing(spans):
-        while len(rows) < n and (span := next(spans, None)) is not None:
-            for index in range(min(len(span), n - len(rows))):
-                row = _row(span.slice(index, index + 1), sources, lost)
-                for own in tokens[row.task]:
-                    _add_tokens(row, own, is_masked)
-                rows.append(row)
+        for single in islice((span.slice(at, at + 1) for span in spans for at in range(len(span))), n):
+            row = _row(single, sources, lost)
+            for own in tokens[row.task]:
+                _add_tokens(row, own, is_masked)
+            rows.append(row)
     return Preview(rows, sources, full)
 
 

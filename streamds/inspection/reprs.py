@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from streamds.arguments import describe_size
 from streamds.display.terminal import count, type_name
-from streamds.inspection.page import Field, Fields, FixedPage, Note, Page, PageBlock, Table
+from streamds.inspection.page import Field, Fields, Note, Page, PageBlock, Table
 from streamds.order.selection import Permutation
 from streamds.recipe.indexing import indexed_source
 from streamds.recipe.nodes import Mix, Node, Recipe, Source, Step, batching_of, walk
@@ -47,19 +47,7 @@ def describe_stream(recipe: Recipe) -> Page:
     blocks: list[PageBlock] = [Fields(facts)]
     if batching_of(node) is None:
         blocks += _columns(node)
-    return FixedPage(f"{title}, at epoch {epoch}" if epoch else title, blocks)
-
-
-def describe_loader(
-    node: Node, *, format: str, epoch: int, step: int, rank: int, world_size: int, lanes: int, workers: int
-) -> Page:
-    facts = [
-        ("position", f"epoch {epoch}, step {step:,}"),
-        ("runs on", f"rank {rank} of {world_size}, {count(lanes, 'lane')}"),
-        ("workers", str(workers)),
-    ]
-    title = f"Loader of {format} batches" if batching_of(node) else "Loader of rows"
-    return FixedPage(title, [Fields([*facts, *steps(node)])])
+    return Page(f"{title}, at epoch {epoch}" if epoch else title, blocks)
 
 
 def _columns(node: Node) -> Iterator[PageBlock]:

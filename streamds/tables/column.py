@@ -1,7 +1,7 @@
 """``Column``: one column of a stream, and what can be asked of it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from numbers import Real
@@ -65,7 +65,6 @@ class Column:
         self._scan = scan
         self._kind = scan.kind()
         self._source = indexed_source(scan.recipe.node)  # None for the column of a Stream.
-        self._count = 0 if self._source is None else self._source.count
 
     @property
     def name(self) -> str:
@@ -128,7 +127,10 @@ class Column:
 
         With ``dropna=False``, nulls and NaN are counted under None. ``label_names=True`` gives classes by name.
         """
-        names: dict[object, str] = dict(enumerate(self._label_names())) if label_names else {}
+        known = self._scan.recipe.node.traits.label_names
+        if label_names and (self.name not in known or self._scan.measured):
+            raise StreamdsError(f"{self!r} has no label names. They are given to convert, as labels=.")
+        names: dict[object, str] = dict(enumerate(known[self.name])) if label_names else {}
         counts: Counter[object] = Counter()
         for value, count in self._counts("value_counts").items():
             if value is not None or not dropna:
@@ -179,7 +181,7 @@ class Column:
         return self._indexed().count
 
     def __bool__(self) -> bool:
-        return self._source is None or self._count > 0
+        return self._source is None or self._source.count > 0
 
     def __getitem__(self, index: Any) -> Any:
         """A value for a number; a ``Column`` for a slice or a list of numbers."""
@@ -188,26 +190,20 @@ class Column:
         source = self._indexed()
         if isinstance(index, slice) or np.ndim(index):
             return Column(replace(self._scan, recipe=selected(self._scan.recipe, index)))
-        return self._scan.at(positions([index], self._count, source.reader.url))[0]
+        return self._scan.at(positions([index], source.count, source.reader.url))[0]
 
     def __repr__(self) -> str:
         facts = [f"lengths of {self.name!r}" if self._scan.measured else repr(self.name)]
         if not pa.types.is_null(self._kind):
             facts.append(type_name(self._kind))
         if self._source is not None:
-            facts.append(f"{self._count:,} rows")
+            facts.append(f"{self._source.count:,} rows")
         return safe(f"Column({', '.join(facts)})")
 
     def _indexed(self) -> Source:
         if self._source is None:
             raise UnknownLength("A Stream's column has no length or index. Loop over it, or use to_numpy().")
         return self._source
-
-    def _label_names(self) -> Sequence[str]:
-        names = self._scan.recipe.node.traits.label_names
-        if self.name not in names or self._scan.measured:
-            raise StreamdsError(f"{self!r} has no label names. They are given to convert, as labels=.")
-        return names[self.name]
 
     def _extreme(self, which: Literal["min", "max"]) -> object:
         if known := self._scan.statistics():
@@ -248,22 +244,19 @@ class Column:
             total, count = total + part_total, count + part_count
         return total, count
 
-    def _counts(self, user: str) -> Counter[object]:
-        def of_part(part: pa.Array) -> dict[object, int]:
+    def _counts(self, user: str) -> dict[object, int]:
+        def of_part(part: pa.Array) -> Iterable[tuple[object, int]]:
             try:
                 if isinstance(part.type, pa.BaseExtensionType):
-                    return Counter(None if _is_missing(value) else value for value in decode_values(part))
+                    return Counter(None if _is_missing(value) else value for value in decode_values(part)).items()
                 values, counts = pc.value_counts(cells.nan_as_null(part)).flatten()
             except (pa.ArrowNotImplementedError, TypeError):
                 raise cells.unfit(part.type, self.name, user) from None
-            counted: dict[object, int] = {}
-            for value, count in zip(decode_values(values), decode_values(counts), strict=True):
-                counted[value] = counted.get(value, 0) + count  # Arrow tells 0.0 from -0.0.
-            return counted
+            return zip(decode_values(values), decode_values(counts), strict=True)
 
-        counts: Counter[object] = Counter()
-        for counted in self._scan.map(of_part):
-            counts.update(counted)
+        counts: dict[object, int] = {}
+        for value, count in chain.from_iterable(self._scan.map(of_part)):
+            counts[value] = counts.get(value, 0) + count  # Even within one part: Arrow tells 0.0 from -0.0.
         return counts
 
 

@@ -109,23 +109,19 @@ def _schema_without_rows(node: Node) -> pa.Schema:
     return plain_schema(pa.schema({name: kinds.get(name, pa.null()) for name in node.traits.columns}))
 
 
-def _table(batches: Sequence[pa.RecordBatch]) -> dict[str, pa.ChunkedArray]:
-    columns = [dict(zip(batch.schema.names, batch.columns, strict=True)) for batch in batches]
-    return {
-        name: cells.one_type(
-            [
-                cells.typed(own[name]) if name in own else pa.nulls(len(batch))
-                for own, batch in zip(columns, batches, strict=True)
-            ],
-            pa.null(),
-        )
-        for name in dict.fromkeys(chain.from_iterable(columns))
-    }
+def _table(batches: Sequence[pa.RecordBatch]) -> pa.Table:
+    names = dict.fromkeys(chain.from_iterable(batch.schema.names for batch in batches))
+    return pa.table({name: cells.one_type([_cells(batch, name) for batch in batches], pa.null()) for name in names})
+
+
+def _cells(batch: pa.RecordBatch, name: str) -> pa.Array:
+    """A column in a plain type, with null where rows lack it."""
+    return cells.typed(batch[name]) if batch.schema.get_field_index(name) >= 0 else pa.nulls(len(batch))
 
 
 def to_arrow(recipe: Recipe, user: str = "to_arrow") -> pa.Table:
     batches = list(_batches(recipe, user))
-    table = pa.table(_table(batches)) if batches else pa.Table.from_batches([], _schema_without_rows(recipe.node))
+    table = _table(batches) if batches else pa.Table.from_batches([], _schema_without_rows(recipe.node))
     traits = recipe.node.traits
     metadata = feature_metadata(table.schema, traits.label_names, traits.features)
     return table.replace_schema_metadata(metadata)  # type: ignore[arg-type]
@@ -138,14 +134,15 @@ def arrow_stream(recipe: Recipe) -> pa.RecordBatchReader:
         while rows < _JUDGED_ROWS and size < _JUDGED_BYTES and (batch := next(batches, None)) is not None:
             first.append(batch)
             rows, size = rows + len(batch), size + batch.nbytes
-    judged = pa.table(_table(first)).schema if first else _schema_without_rows(recipe.node)
-    fields = [(field.name, _type_for_other_tools(field.type)) for field in judged]
+    judged = _table(first).schema if first else _schema_without_rows(recipe.node)
+    kinds = (kind.storage_type if isinstance(kind, NumpyType) else kind for kind in judged.types)
+    fields = [(name, pa.json_() if kind == MSGPACK else kind) for name, kind in zip(judged.names, kinds, strict=True)]
     traits = recipe.node.traits
     schema = pa.schema(fields).with_metadata(feature_metadata(judged, traits.label_names, traits.features) or {})
     encode = json_encoder(Counter())
 
     def fitted(batch: pa.RecordBatch, name: str) -> pa.Array:
-        array = cells.typed(batch[name]) if batch.schema.get_field_index(name) >= 0 else pa.nulls(len(batch))
+        array = _cells(batch, name)
         kind = judged.field(name).type if judged.get_field_index(name) >= 0 else None
         if kind == MSGPACK:
             return pa.array([None if value is None else encode(value) for value in decode_values(array)], pa.json_())
@@ -162,10 +159,6 @@ def arrow_stream(recipe: Recipe) -> pa.RecordBatchReader:
             yield record_batch({name: fitted(batch, name) for name in names}, len(batch))
 
     return pa.RecordBatchReader.from_batches(schema, made())
-
-
-def _type_for_other_tools(kind: pa.DataType) -> pa.DataType:
-    return pa.json_() if kind == MSGPACK else kind.storage_type if isinstance(kind, NumpyType) else kind
 
 
 def _library(name: str) -> ModuleType:
