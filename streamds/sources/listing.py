@@ -66,7 +66,7 @@ class ListedSplit(SplitReader):
         self._files = FileSet(store, files, names, is_pinned=data.commit is not None)
 
     @property
-    def io_stats(self) -> Counter[str]:  # type: ignore[override]
+    def io_stats(self) -> Counter[str]:
         return self._files.store.stats
 
     @cached_property
