@@ -66,11 +66,11 @@ class ListedSplit(SplitReader):
         self._files = FileSet(store, files, names, is_pinned=data.commit is not None)
 
     @property
-    def io_stats(self) -> Counter[str]:
+    def io_stats(self) -> Counter[str]:  # type: ignore[override]
         return self._files.store.stats
 
     @cached_property
-    def samples(self) -> list[str]:  # type: ignore[override]
+    def samples(self) -> list[str]:
         return [] if self.version else hash_samples(self._files)  # The files of a commit cannot be edited.
 
     def at_version(self, version: int | str) -> SplitReader:
