@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from typing import Self
 
@@ -96,9 +97,6 @@ os.register_at_fork(after_in_child=_forget)
 
 def where_thread_stands(thread: int, frames: int = 4) -> str:
     """The innermost calls of a thread of this process, one a line."""
-    lines: list[str] = []
     frame = sys._current_frames().get(thread)
-    while frame is not None and len(lines) < frames:
-        lines.append(f'  File "{frame.f_code.co_filename}", line {frame.f_lineno} in {frame.f_code.co_name}')
-        frame = frame.f_back
-    return "\n".join(lines)
+    calls = traceback.StackSummary.extract(traceback.walk_stack(frame), limit=frames) if frame else []
+    return "\n".join(f'  File "{call.filename}", line {call.lineno} in {call.name}' for call in calls)

@@ -121,17 +121,16 @@ class Store:
         except Missing:
             return []
 
-    def exists(self, name: str, *, confirm: bool = True) -> bool:
+    def exists(self, name: str) -> bool:
         """A store that fails to answer is an error, not a no."""
         try:
-            self.info(name, confirm=confirm)
+            self.info(name)
         except Missing:
             return False
         return True
 
-    def info(self, name: str, *, confirm: bool = True) -> Entry:
-        found = self._run("read", name, lambda backend, path: backend.info(path), BRIEF if confirm else TRUSTING)
-        return found._replace(name=name)
+    def info(self, name: str) -> Entry:
+        return self._run("read", name, lambda backend, path: backend.info(path), BRIEF)._replace(name=name)
 
     def last_seen(self, name: str) -> tuple[int, str] | None:
         """The size of a file that has just been read, and its ETag or time. None if it would take a request."""

@@ -190,7 +190,7 @@ class Column:
         source = self._indexed()
         if isinstance(index, slice) or np.ndim(index):
             return Column(replace(self._scan, recipe=selected(self._scan.recipe, index)))
-        return self._scan.at(positions([index], source.count, source.reader.url))[0]
+        return self._scan.at(positions([index], source.count, source.reader.url))
 
     def __repr__(self) -> str:
         facts = [f"lengths of {self.name!r}" if self._scan.measured else repr(self.name)]

@@ -129,25 +129,21 @@ class Scan:
         return chain.from_iterable(self._map(cells.as_values, ordered=True))
 
     def _map(self, function: Callable[[Column], Result], ordered: bool) -> Iterator[Result]:
-        def finish(values: "Column | None", rows: int) -> tuple[bool, Result]:
-            if values is None:
-                return False, function(pa.nulls(rows, pa.int64() if self.measured else pa.null()))
-            return True, function(values)
+        found: set[bool] = set()  # Of each part, whether any of its rows has the path.
 
-        has_rows = is_found = False
-        for found, result in self._parts(finish, ordered):
-            has_rows, is_found = True, is_found or found
-            yield result
-        if has_rows and not is_found:
+        def finish(values: "Column | None", rows: int) -> Result:
+            found.add(values is not None)
+            return function(pa.nulls(rows, pa.int64() if self.measured else pa.null()) if values is None else values)
+
+        yield from self._parts(finish, ordered)
+        if found == {False}:
             self._require_column()
 
-    def at(self, positions: np.ndarray) -> list[object]:
-        """Some values of a dataset, by way of a cache of blocks."""
-        values = self._pick(self._by_number.take(positions))
-        if values is None:
+    def at(self, position: np.ndarray) -> object:
+        """A dataset's value at one position, by way of a cache of blocks."""
+        if (values := self._pick(self._by_number.take(position))) is None:
             self._require_column()
-            return [None] * len(positions)
-        return with_nulls(values)
+        return None if values is None else with_nulls(values)[0]
 
     def _parts(self, finish: Callable[["Column | None", int], Result], ordered: bool) -> Iterator[Result]:
         """``finish`` of each part's values and its count of rows."""

@@ -68,7 +68,8 @@ def test_a_lasting_fault_names_the_file_and_the_cause(remote, fault, error, caus
 
 def test_an_absent_file_is_believed_soon(remote):
     store = stocked(remote)
-    assert not store.exists("gone", confirm=False)
+    with pytest.raises(Missing):
+        store.read("gone", limit=1, confirm=False)
     assert len(remote.proxy.log()) == 1
     with pytest.raises(Missing):
         store.read("gone", limit=1)
