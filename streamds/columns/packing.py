@@ -95,7 +95,7 @@ def _extend(depth: int, value: object) -> object:
         return dict(value)
     for built_in in (list, float, bytes):
         if isinstance(value, built_in):
-            return built_in(value)  # type: ignore[call-overload]
+            return built_in(value)  # type: ignore[arg-type]
     hint = "call .numpy() on it" if hasattr(value, "numpy") else "turn it into bytes, text, numbers, lists or dicts"
     raise TypeError(f"a value of type {type(value).__name__} cannot be stored; {hint}")
 

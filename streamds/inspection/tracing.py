@@ -32,7 +32,7 @@ class Traced(RowStage):
     def __init__(self, stage: RowStage, number: int, lost: Lost | None) -> None:
         self.stage, self._column, self._lost = stage, f"{_TRACE}{number}", lost
         self.one_to_one, self.multiplies, self.group_rows = stage.one_to_one, stage.multiplies, stage.group_rows
-        self.runs_user_code, self.verb = stage.runs_user_code, stage.verb  # type: ignore[misc]
+        self.runs_user_code, self.verb = stage.runs_user_code, stage.verb
 
     def needs(self, wanted: Wanted) -> Wanted:
         return None
