@@ -1,12 +1,13 @@
 """``Stream``: an immutable recipe for rows or batches.
 
 This file holds the signature and the documentation of every verb. The work is done elsewhere: a verb that returns a
-stream builds a stage from ``stages/``, and one that runs the stream hands its ``Recipe`` to a lower package.
+stream builds a stage from ``stages/``, and one that runs the stream hands its ``Recipe`` to a lower package. A
+verb with many arguments hands over its ``locals()``, so that they are listed only here.
 """
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from inspect import signature
+from types import SimpleNamespace
 from typing import IO, TYPE_CHECKING, Any, Literal, Self, cast
 
 import cloudpickle
@@ -21,10 +22,12 @@ from streamds.loader import Loader
 from streamds.recipe.indexing import indexed_source
 from streamds.recipe.nodes import Node, Recipe, followed_by, without_shuffles
 from streamds.recipe.stage import Stage
+from streamds.recipe.style import Side
 from streamds.recipe.traits import Traits
 from streamds.stages.batch.options import batch_stage
 from streamds.stages.decode import Decode
-from streamds.stages.functions import FlatMap, filter_stage, map_stage
+from streamds.stages.expression_filter import ExpressionFilter
+from streamds.stages.functions import Filter, FlatMap, map_stage
 from streamds.stages.holdout import Holdout
 from streamds.stages.ordering import Repeat, Shuffle, Skip, Take, points_out_seeds, reordering_verb
 from streamds.stages.pack.options import pack_stage
@@ -46,8 +49,6 @@ if TYPE_CHECKING:
     from streamds.inspection.preview import Preview
     from streamds.inspection.profile import Profile
     from streamds.stages.prompt.stage import Field
-
-Side = Literal["left", "right"]
 
 
 @explain_methods
@@ -75,15 +76,15 @@ class Stream(metaclass=StreamType):
 
     def select(self, *columns: str | Iterable[str]) -> Self:
         """Keep only these columns, in this order: ``ds.select("text", "label")``."""
-        return self._then(Select.of(self._traits, columns))
+        return self._then(Select(self._traits, columns))
 
     def drop(self, *columns: str | Iterable[str]) -> Self:
         """Leave out these columns: ``ds.drop("url")``."""
-        return self._then(DropColumns.of(self._traits, columns))
+        return self._then(DropColumns(self._traits, columns))
 
     def rename(self, names: Mapping[str, str] | str | None = None, new: str | None = None, /, **more: str) -> Self:
         """Give columns new names: ``rename(old="new")``, ``rename({"old": "new"})`` or ``rename("old", "new")``."""
-        return self._then(Rename.of(self._traits, names, new, more))
+        return self._then(Rename(self._traits, names, new, more))
 
     def remove_columns(self, column_names: str | Iterable[str]) -> Self:
         """Hugging Face's name for ``drop``: ``ds.remove_columns(["url", "date"])``."""
@@ -115,7 +116,7 @@ class Stream(metaclass=StreamType):
             fn_kwargs: Keywords for the function.
             with_rng: Also pass a NumPy generator, seeded by ``seed``, the row and the epoch.
         """
-        return self._then(map_stage(self._node, **_arguments(Stream.map, locals())))
+        return self._then(map_stage(self._node, SimpleNamespace(**locals())))
 
     def filter(
         self, function: Callable[..., object] | pc.Expression, *, with_rng: bool = False, seed: int = 0
@@ -129,7 +130,9 @@ class Stream(metaclass=StreamType):
         >>> list(sds.from_rows([{"score": 2}, {"score": 4}]).filter(pc.field("score") >= 3))
         [{'score': 4}]
         """
-        return self._then(filter_stage(self._traits, function, with_rng, seed))
+        if isinstance(function, pc.Expression):
+            return self._then(ExpressionFilter(self._traits, function, with_rng))
+        return self._then(Filter(self._traits, function, with_rng, seed))
 
     def flat_map(
         self, function: Callable[..., Iterable[Mapping[str, object]]], *, with_rng: bool = False, seed: int = 0
@@ -140,7 +143,7 @@ class Stream(metaclass=StreamType):
         >>> list(sds.from_rows([{"text": "a b"}]).flat_map(lambda row: [{"word": w} for w in row["text"].split()]))
         [{'word': 'a'}, {'word': 'b'}]
         """
-        return self._then(FlatMap.of(self._traits, function, with_rng, seed))
+        return self._then(FlatMap(self._traits, function, with_rng, seed))
 
     def map_batches(self, function: Callable[[dict[str, list[Any]]], Mapping[str, object]], size: int = 1000) -> Self:
         """Give ``function`` a dict of lists, at most ``size`` rows, and merge in the lists or arrays it returns.
@@ -168,7 +171,7 @@ class Stream(metaclass=StreamType):
             sampling_rate: Resample sounds to this rate. Without it, a column ``<name>_sampling_rate`` has their own.
             mono: Average a sound's channels. Otherwise one with several has the shape (samples, channels).
         """
-        return self._then(Decode.of(column, mode, sampling_rate, mono))
+        return self._then(Decode(column, mode, sampling_rate, mono))
 
     def with_format(self, format: Literal["numpy", "np", "torch", "pytorch", "pt"]) -> Self:
         """Give each row's numbers, and lists of them, as ``"numpy"`` or ``"torch"`` values. Text stays text.
@@ -177,7 +180,7 @@ class Stream(metaclass=StreamType):
         >>> sds.from_rows([{"ids": [1, 2], "text": "Hi"}]).with_format("numpy")[0]
         {'ids': array([1, 2]), 'text': 'Hi'}
         """
-        return self._then(WithFormat.of(self._node, format))
+        return self._then(WithFormat(self._node, format))
 
     # Which rows come, and in what order.
 
@@ -320,7 +323,7 @@ class Stream(metaclass=StreamType):
         """
         from streamds.stages.tokenize.options import TokenizeOptions
 
-        return self._then(*TokenizeOptions(**_arguments(Stream.tokenize, locals())).stages(self._traits))
+        return self._then(*TokenizeOptions(**locals()).stages(self._traits))
 
     def tokenize_completions(
         self,
@@ -359,9 +362,9 @@ class Stream(metaclass=StreamType):
                 both are cut. ``"error"`` refuses rows that are too long.
             end_token: End each answer as a model should learn to. Pass False to score choices.
         """
-        from streamds.stages.tokenize.completions import completions_stage
+        from streamds.stages.tokenize.completions import TokenizeCompletions
 
-        return self._then(completions_stage(self._traits, **_arguments(Stream.tokenize_completions, locals())))
+        return self._then(TokenizeCompletions(self._traits, SimpleNamespace(**locals())))
 
     def mask_tokens(self, rate: float = 0.15, *, mask: float = 0.8, random: float = 0.1, seed: int = 0) -> Self:
         """Masked language modelling, after ``tokenize`` or ``pack``, drawn anew for each row and epoch.
@@ -434,7 +437,7 @@ class Stream(metaclass=StreamType):
             end_id: The id that ends each document, if not the tokenizer's. It is never doubled, nor added to a row
                 that has labels of its own.
         """
-        return self._then(pack_stage(self._traits, **_arguments(Stream.pack, locals())))
+        return self._then(pack_stage(self._traits, SimpleNamespace(**locals())))
 
     # Batches and frameworks.
 
@@ -495,7 +498,7 @@ class Stream(metaclass=StreamType):
             table: The number columns of a ragged table: parallel lists, or fields such as ``"lines.price"``.
             lines: Pad tables to this many lines and not to the batch's longest.
         """
-        return self._then(batch_stage(self._traits, **_arguments(Stream.batch, locals())))
+        return self._then(batch_stage(self._traits, SimpleNamespace(**locals())))
 
     def to_torch(
         self,
@@ -760,16 +763,6 @@ def unshuffled(stream: Stream) -> Stream:
 def is_shuffled(stream: Stream) -> bool:
     """Whether it has a ``shuffle``, or a ``permute`` that is drawn anew in each epoch."""
     return reordering_verb(stream._node) is not None
-
-
-def has_model_inputs(stream: Stream) -> bool:
-    """Whether ``tokenize`` or ``pack`` has told ``batch`` which columns a model takes, and how to pad them."""
-    return stream._traits.tokens is not None or stream._traits.packed
-
-
-def _arguments(verb: Callable[..., object], variables: Mapping[str, object]) -> dict[str, Any]:
-    """The arguments among a verb's ``locals()``, which spares it from listing them a second time."""
-    return {name: variables[name] for name in signature(verb).parameters if name != "self"}
 
 
 def _unpickle(kind: type[Stream], node: bytes, epoch: int) -> Stream:

@@ -1,6 +1,6 @@
 """Lists of numbers as one flat NumPy array and offsets: the shape in which token ids travel."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -65,3 +65,28 @@ class Ragged(NamedTuple):
 
     def take(self, rows: np.ndarray) -> "Ragged":
         return self.cut(self.offsets[rows], self.lengths[rows])
+
+
+class Part(NamedTuple):
+    """One run of tokens a row, as a view: cutting it moves no token."""
+
+    ids: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+    labels: np.ndarray | None = None  # Beside ``ids``.
+
+    @classmethod
+    def of(cls, ids: Ragged, labels: np.ndarray | None = None) -> "Part":
+        return cls(ids.values, ids.offsets[:-1], ids.lengths, labels)
+
+    def cut(self, lengths: np.ndarray, side: Literal["left", "right"]) -> "Part":
+        starts = self.starts + (self.lengths - lengths) if side == "left" else self.starts
+        return self._replace(starts=starts, lengths=lengths)
+
+    def take(self, rows: np.ndarray | slice) -> "Part":
+        return self._replace(starts=self.starts[rows], lengths=self.lengths[rows])
+
+    def positions(self) -> np.ndarray | slice:
+        """Where the tokens of all rows are in ``ids``."""
+        is_whole = self.lengths.sum() == len(self.ids) and np.array_equal(self.starts, offsets_of(self.lengths)[:-1])
+        return slice(None) if is_whole else ranges(self.starts, self.lengths)

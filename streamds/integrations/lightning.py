@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from streamds.errors import StreamdsError, needs_extra, notice
 from streamds.loader import Loader, is_batched, progress_of
@@ -32,12 +32,6 @@ if TYPE_CHECKING:
 __all__ = ["DataModule"]
 
 _Data: TypeAlias = Stream | Loader
-
-
-class DataModuleState(TypedDict, total=False):
-    """The data module's part of a checkpoint, which is empty before training. The key never changes."""
-
-    loader: State
 
 
 class DataModule(pl.LightningDataModule):
@@ -84,11 +78,12 @@ class DataModule(pl.LightningDataModule):
     def predict_dataloader(self) -> "list[_Evaluation]":
         return self._evaluating("predict", self.predict, uneven="keep")  # Predicting takes no steps together.
 
-    def state_dict(self) -> DataModuleState:
+    def state_dict(self) -> dict[str, State]:
+        """The data module's part of a checkpoint, which is empty before training. The key never changes."""
         state = self._saved if self._training is None else self._training.progress.gather(self._training.place())
         return {} if state is None else {"loader": state}
 
-    def load_state_dict(self, state_dict: DataModuleState) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, State]) -> None:
         if self.trainer is None or self.trainer.state.fn == "fit":
             self._saved, self._training = state_dict.get("loader"), None
 

@@ -12,7 +12,7 @@ from streamds.dataset import Dataset
 from streamds.errors import StreamdsError, needs_extra, notice
 from streamds.integrations.accelerate import PreparedLoader, gather_for_metrics, require_own_share
 from streamds.loader import Loader, is_batched, progress_of
-from streamds.stream import Stream, has_model_inputs, is_shuffled
+from streamds.stream import Stream, is_shuffled, recipe_of
 
 try:
     import transformers
@@ -215,9 +215,10 @@ class TrainerMixin(_Host):
             return stream
         if training and self.is_world_process_zero():
             self._point_out_order(stream)
-        is_stock = self.data_collator is self._default_collator
+        is_stock, traits = self.data_collator is self._default_collator, recipe_of(stream).node.traits
+        has_model_inputs = traits.tokens is not None or traits.packed  # Then ``batch`` knows what to hold and pad.
         # The rows are left as they are if a checkpoint was saved on them so, or its state would be refused.
-        is_raw = is_stock and not has_model_inputs(stream) and not (training and self._was_saved_on(stream))
+        is_raw = is_stock and not has_model_inputs and not (training and self._was_saved_on(stream))
         collate = None
         if not is_stock or (is_raw and self.data_collator is not transformers.default_data_collator):
             collate = self._get_collator_with_removed_columns(self.data_collator)

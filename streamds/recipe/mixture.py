@@ -28,6 +28,7 @@ class Mixture:
     # The planner sets these two.
     by_size: Weights = ()  # What stands in for ``weights`` if none were given.
     endless: bool = False  # It goes on for ever, whatever ``until`` says.
+    revision = 0  # As a stage's.
 
     @property
     def is_weighted(self) -> bool:
@@ -63,11 +64,6 @@ class Mixture:
             schedule=tuple((begins, kept(weights)) for begins, weights in self.schedule),
             by_size=kept(self.by_size),
         )
-
-    @property
-    def revision(self) -> int:
-        """As a stage's."""
-        return 0
 
     def arguments(self) -> dict[str, object]:
         def named(values: tuple[object, ...]) -> dict[str, object]:

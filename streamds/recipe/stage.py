@@ -3,7 +3,7 @@
 A stage answers for itself. The planner and inspection may ask which of these kinds it is, but never which verb.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -39,15 +39,22 @@ class Size(NamedTuple):
         return self._replace(rows=self.bytes / (_BYTES_PER_TOKEN * length))
 
 
+def recorded(holder: object, *names: str) -> dict[str, object]:
+    """These attributes as a state holds them. JSON has lists in place of tuples."""
+    values = {name: getattr(holder, name) for name in names}
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+
 class Stage:
     """One step of a recipe. Immutable once built, and picklable with cloudpickle."""
 
     verb: str
     needs_identities: bool = False  # It reads the hidden column ``IDENTITY``.
+    records: tuple[str, ...] = ()  # The attributes that are its ``arguments``, unless it overrides that method.
 
     def arguments(self) -> Mapping[str, object]:
         """All the arguments that decide the output, defaults included, as JSON. A state is refused if they differ."""
-        return {}
+        return recorded(self, *self.records)
 
     @property
     def revision(self) -> int:
@@ -99,17 +106,18 @@ class ShuffleStage(Stage):
         return self.buffer * row_size if self.unit == "rows" else self.buffer
 
 
+@dataclass(frozen=True)
 class RangeStage(Stage):
     """A stage that keeps a range of the whole stream's rows or batches."""
+
+    count: int
+    records = ("count",)
+    stops_shuffle = True
 
     @property
     def edges(self) -> tuple[int, int | None]:
         """The start and the stop of the range. A stop of None is the stream's end."""
         raise NotImplementedError
-
-    @property
-    def stops_shuffle(self) -> bool:
-        return True
 
 
 class RepeatStage(Stage):
@@ -129,6 +137,11 @@ class RowStage(Stage):
     group_rows: int | None = None  # Set if it sees several rows at once: spans then follow a fixed grid.
     inflates: bool = False  # Its rows are far larger than its input's, so it should run as late as it can.
     traces: bool = False  # It has ``trace``.
+    reads: Collection[str] | None = ()  # The columns that it looks at even if none is wanted. None stands for any.
+    makes: Collection[str] | None = None  # The columns that it adds or replaces, if it is sure to change no other.
+
+    def needs(self, wanted: Wanted) -> Wanted:
+        return None if wanted is None or self.reads is None else wanted.difference(self.makes or ()).union(self.reads)
 
     @property
     def stops_shuffle(self) -> bool:
@@ -149,7 +162,7 @@ class RowStage(Stage):
 
     def origin_of(self, name: str) -> str | None:
         """The input column of which the output column ``name`` is an unchanged copy, if that is sure."""
-        return None
+        return None if self.makes is None or name in self.makes else name
 
     def type_of(self, name: str) -> str | None:
         """Words for the type of a column that the stage makes, if that is known without reading."""
@@ -168,13 +181,10 @@ class PackStage(Stage):
     """A stage that makes its rows out of several input rows. It is of one of the next two kinds."""
 
     length: int  # Tokens in an output row.
+    stops_shuffle = True
 
     def output_size(self, before: Size) -> Size:
         return before.packed(self.length)
-
-    @property
-    def stops_shuffle(self) -> bool:
-        return True
 
     def sizes(self, span: Span) -> np.ndarray:
         """How many tokens each input row adds."""

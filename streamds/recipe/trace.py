@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from streamds.columns.ragged import offsets_of
+from streamds.columns.ragged import Part, offsets_of
 from streamds.columns.span import Span
 from streamds.storage import redact
 
@@ -29,17 +29,6 @@ def shortened(value: object) -> str:
     return text if len(text) <= _LONGEST_ARGUMENT else text[: _LONGEST_ARGUMENT - 3] + "..."
 
 
-class TokenRanges(Protocol):
-    """One range of ``ids`` for each text."""
-
-    @property
-    def ids(self) -> np.ndarray: ...
-    @property
-    def starts(self) -> np.ndarray: ...
-    @property
-    def lengths(self) -> np.ndarray: ...
-
-
 class Encoded(NamedTuple):
     """One column of ids for the rows of a span, before and after truncation."""
 
@@ -47,8 +36,8 @@ class Encoded(NamedTuple):
     fields: tuple[str, ...]  # The fields of text that were encoded. ``whole`` and ``kept`` have an item for each.
     limit: int | None
     lengths: np.ndarray  # Before truncation, with special tokens.
-    whole: tuple[TokenRanges, ...]
-    kept: tuple[TokenRanges, ...]
+    whole: tuple[Part, ...]
+    kept: tuple[Part, ...]
     lines: np.ndarray | None = None  # If the texts are the cells of a ragged table, where each row's cells begin.
 
     def places(self, row: int) -> range:

@@ -3,10 +3,10 @@
 import importlib
 import io
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -26,40 +26,32 @@ if TYPE_CHECKING:
 _RATE = "_sampling_rate"  # After a column's name.
 
 
-@dataclass(frozen=True)
 class Decode(RowStage):
     """Tells images from sounds by their contents, so a column's name and source make no difference."""
 
-    names: tuple[str, ...]
-    mode: str | None
-    sampling_rate: int | None
-    mono: bool
     verb = "decode"
     inflates = True
+    records = ("columns", "mode", "sampling_rate", "mono")
 
-    @classmethod
-    def of(cls, columns: object, mode: str | None, sampling_rate: int | None, mono: bool) -> Self:
+    def __init__(self, columns: object, mode: str | None, sampling_rate: int | None, mono: bool) -> None:
         if mode is not None and mode not in _library("PIL.Image").MODES:
             raise StreamdsError(f'mode must be one of Pillow\'s, such as "RGB" or "L", not {mode!r}.')
-        rate = None if sampling_rate is None else whole_number("sampling_rate", sampling_rate, 1)
-        return cls(column_names(cls.verb, columns), mode, rate, bool(mono))
-
-    def arguments(self) -> dict[str, object]:
-        return {"columns": list(self.names), "mode": self.mode, "sampling_rate": self.sampling_rate, "mono": self.mono}
+        self.sampling_rate = None if sampling_rate is None else whole_number("sampling_rate", sampling_rate, 1)
+        self.columns, self.mode, self.mono = column_names(self.verb, columns), mode, bool(mono)
 
     def traits(self, before: Traits) -> Traits:
-        before.require(self.names, self.verb)
-        return replace(before.adding(self.names), complete=before.complete and self.sampling_rate is not None)
+        before.require(self.columns, self.verb)
+        return replace(before.adding(self.columns), complete=before.complete and self.sampling_rate is not None)
 
     def origin_of(self, name: str) -> str | None:
-        return None if name.removesuffix(_RATE) in self.names else name
+        return None if name.removesuffix(_RATE) in self.columns else name
 
     def needs(self, wanted: Wanted) -> Wanted:
-        return None if wanted is None else wanted.union(name for name in self.names if name + _RATE in wanted)
+        return None if wanted is None else wanted.union(name for name in self.columns if name + _RATE in wanted)
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         made: dict[str, Column] = {}
-        for name in self.names:
+        for name in self.columns:
             if wanted is not None and wanted.isdisjoint([name, name + _RATE]):
                 continue
             values, rates = [], []

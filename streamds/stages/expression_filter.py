@@ -1,7 +1,6 @@
 """``filter`` with an Arrow expression, which runs no Python."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -18,21 +17,22 @@ from streamds.recipe.trace import Description
 from streamds.recipe.traits import Traits
 
 
-@dataclass(frozen=True)
 class ExpressionFilter(RowStage):
     """Keeps the rows for which an expression is true. A column that a row lacks is null there."""
 
-    condition: Condition
-    has_fixed_types: bool  # The columns have the same types in all spans, so a field that one lacks is a mistake.
     verb = "filter"
     one_to_one = False
     is_light = True
+    makes = ()
 
-    @classmethod
-    def of(cls, before: Traits, expression: pc.Expression, with_rng: bool) -> "ExpressionFilter":
+    def __init__(self, before: Traits, expression: pc.Expression, with_rng: bool) -> None:
         if with_rng:
             raise StreamdsError("with_rng=True gives a generator to a function. An expression cannot use one.")
-        return cls(Condition(expression), before.complete)
+        self.condition = Condition(expression)
+        self.reads = self.condition.columns
+        # The columns have the same types in all spans, so a field that one lacks is a mistake.
+        self.has_fixed_types = before.complete
+        before.require(self.reads, "filter")
 
     def arguments(self) -> Mapping[str, object]:
         return {"expression": self.condition.spelled}
@@ -40,18 +40,8 @@ class ExpressionFilter(RowStage):
     def describe(self) -> Description:
         return Description([" ".join(str(self.condition.expression).split())], {})
 
-    def traits(self, before: Traits) -> Traits:
-        before.require(self.condition.columns, "filter")
-        return before
-
-    def needs(self, wanted: Wanted) -> Wanted:
-        return None if wanted is None else wanted.union(self.condition.columns)
-
     def conditions(self, later: tuple[Condition, ...]) -> tuple[Condition, ...]:
         return (self.condition, *later)
-
-    def origin_of(self, name: str) -> str:
-        return name
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         for name, *keys in self.condition.fields:

@@ -1,15 +1,15 @@
 """The stages that run a user's function: map, filter, flat_map and map_batches."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set, Sized
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping, Set, Sized
+from dataclasses import replace
 from functools import partial, update_wrapper
 from itertools import chain
-from typing import Any, Self
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from streamds.arguments import describe_size, distinct_names, whole_number
 from streamds.columns import arrays as cols
@@ -23,72 +23,15 @@ from streamds.recipe.nodes import Node
 from streamds.recipe.stage import LARGE_GROUP_BYTES, RowStage, Wanted
 from streamds.recipe.trace import Description
 from streamds.recipe.traits import Traits
-from streamds.stages.calls import Result, call_on_rows, require_function
-from streamds.stages.expression_filter import ExpressionFilter
+from streamds.stages.calls import require_function, user_error
 
 # A note for ``batch`` that a function added a column after ``tokenize``. That column's name follows.
 ADDED = HIDDEN + "added "
 
 
-@dataclass(frozen=True)
-class Merging:
-    """How ``map`` calls its function, and merges what it returns into the rows."""
-
-    removed: tuple[str, ...] = ()  # Left out before the merge, so the function may make them anew.
-    index: RowIndex | None = None  # Set if the function also gets each row's index.
-    follows_tokenize: bool = False
-    keywords: Mapping[str, object] | None = None  # What a state has of ``fn_kwargs``.
-
-    def arguments(self) -> dict[str, object]:
-        return {
-            "remove_columns": list(self.removed),
-            "with_indices": self.index is not None,
-            "fn_kwargs": self.keywords,
-        }
-
-    def traits(self, before: Traits) -> Traits:
-        before.require(self.removed, "remove_columns")
-        if self.removed:
-            before = before.renamed({name: name for name in before.columns if name not in self.removed})
-        return replace(before, complete=False)
-
-    def call(self, function: Callable[..., object], given: dict[str, Any], *more: object) -> object:
-        """A function that changes the dict that it got and returns it does not thereby bring back removed columns."""
-        result = function(given, *more)
-        return {name: given[name] for name in given if name not in self.removed} if result is given else result
-
-    def merge(self, span: Span, names: Iterable[str], added: Mapping[str, Column]) -> Span:
-        """``names`` are all the columns that the function returned, and ``added`` those that are wanted."""
-        new = [name for name in names if name not in span.columns] if self.follows_tokenize else []
-        notes = {ADDED + name: pa.nulls(len(span)) for name in new}
-        return span.only(span.columns.keys() - self.removed).with_columns({**added, **notes})
-
-
-def map_stage(
-    before: Node,
-    function: Callable[..., object],
-    batched: bool,
-    batch_size: int,
-    remove_columns: str | Iterable[str] | None,
-    with_indices: bool,
-    fn_kwargs: Mapping[str, object] | None,
-    with_rng: bool,
-    seed: int,
-) -> RowStage:
-    """The stage of ``map``. It calls the function on single rows, or on batches."""
-    require_function("map_batches" if batched else "map", function)
-    if fn_kwargs is not None:
-        if not isinstance(fn_kwargs, Mapping):
-            raise StreamdsError(f"fn_kwargs must be a dict of the function's keywords, not {fn_kwargs!r:.80}.")
-        function = update_wrapper(partial(function, **fn_kwargs), function, updated=())
-    removed = () if remove_columns is None else tuple(distinct_names("remove_columns", remove_columns))
-    keywords = {name: _recorded(value) for name, value in fn_kwargs.items()} if fn_kwargs else None
-    merging = Merging(removed, RowIndex(before) if with_indices else None, before.traits.tokens is not None, keywords)
-    if not batched:
-        return replace(Map.of(before.traits, function, with_rng, seed), merging=merging)
-    if with_rng:
-        raise StreamdsError("with_rng gives each row a generator of its own, so it cannot go with batched=True.")
-    return MapBatches(function, merging, whole_number("batch_size", batch_size, 1))
+def map_stage(before: Node, given: SimpleNamespace) -> RowStage:
+    """The stage of ``Stream.map``, which describes the arguments."""
+    return (MapBatches if given.batched else Map)(before, given)
 
 
 def _recorded(value: object) -> str | None:
@@ -102,25 +45,17 @@ def _recorded(value: object) -> str | None:
     return f"#{derive(text):016x}"
 
 
-def filter_stage(before: Traits, test: Callable[..., object] | pc.Expression, with_rng: bool, seed: int) -> RowStage:
-    """The stage of ``filter``, for a function or an Arrow expression."""
-    if isinstance(test, pc.Expression):
-        return ExpressionFilter.of(before, test, with_rng)
-    return Filter.of(before, test, with_rng, seed)
-
-
-@dataclass(frozen=True)
 class _OnRows(RowStage):
     """A stage that calls a user's function once for each row."""
 
-    function: Callable[..., object]
-    draw: tuple[int, int] | None  # The seed and the stage's number among those that draw, if it gets a generator.
     runs_user_code = True
+    reads = None
 
-    @classmethod
-    def of(cls, before: Traits, function: Callable[..., object], with_rng: bool, seed: int) -> Self:
-        require_function(cls.verb, function)
-        return cls(function, (whole_number("seed", seed, None), before.draws) if with_rng else None)
+    def __init__(self, before: Traits, function: Callable[..., object], with_rng: bool, seed: int) -> None:
+        require_function(self.verb, function)
+        self.function = function
+        # The seed and the stage's number among those that draw, if the function gets a generator.
+        self.draw = (whole_number("seed", seed, None), before.draws) if with_rng else None
 
     def arguments(self) -> dict[str, object]:
         return {"with_rng": self.draw is not None, "seed": self.draw and self.draw[0]}
@@ -131,12 +66,18 @@ class _OnRows(RowStage):
     def traits(self, before: Traits) -> Traits:
         return replace(before, complete=False, draws=before.draws + (self.draw is not None))
 
-    def needs(self, wanted: Wanted) -> Wanted:
-        return None
-
-    def _call(self, span: Span, function: Callable[..., Result]) -> list[Result]:
-        seeds = None if self.draw is None else span.random(self.verb, *self.draw)
-        return call_on_rows(self.verb, function, span, seeds)
+    def _call(self, span: Span, function: Callable[..., object], *more: Iterable[object]) -> list[Any]:
+        """The result for each row. After the row, the function gets an item of each of ``more``, and any generator."""
+        if self.draw is not None:
+            seeds = span.random(self.verb, *self.draw).tolist()
+            more += ((np.random.Generator(np.random.PCG64(seed)) for seed in seeds),)
+        rows, results = span.rows(), list[object]()
+        try:
+            for arguments in zip(rows, *more, strict=True):
+                results.append(function(*arguments))
+        except Exception as error:
+            raise user_error(span, len(results), self.verb, error) from error
+        return results
 
     def _names(self, results: list[Any], span: Span, wanted: Wanted) -> list[str]:
         """The wanted keys of ``results``, which must hold one dict for each row of ``span``."""
@@ -163,39 +104,65 @@ def _require_names(verb: str, names: Iterable[object]) -> None:
             raise StreamdsError(f"The function given to {verb} gave a column named {name!r}. Names must be text.")
 
 
-@dataclass(frozen=True)
 class Map(_OnRows):
     """Merges the dict that the function returns into the row."""
 
-    merging: Merging = field(default_factory=Merging)
     verb = "map"
 
+    def __init__(self, before: Node, given: SimpleNamespace) -> None:
+        super().__init__(before.traits, given.function, given.with_rng, given.seed)
+        keywords, removed = given.fn_kwargs, given.remove_columns
+        if keywords is not None:
+            if not isinstance(keywords, Mapping):
+                raise StreamdsError(f"fn_kwargs must be a dict of the function's keywords, not {keywords!r:.80}.")
+            self.function = update_wrapper(partial(self.function, **keywords), self.function, updated=())
+        # These are left out before the merge, so the function may make them anew.
+        self.removed = [] if removed is None else distinct_names("remove_columns", removed)
+        self.index = RowIndex(before) if given.with_indices else None
+        self.follows_tokenize = before.traits.tokens is not None
+        self._merging = {
+            "remove_columns": list(self.removed),
+            "with_indices": self.index is not None,
+            "fn_kwargs": {name: _recorded(value) for name, value in keywords.items()} if keywords else None,
+        }
+
     def arguments(self) -> dict[str, object]:
-        return super().arguments() | self.merging.arguments()
+        return super().arguments() | self._merging
 
     def traits(self, before: Traits) -> Traits:
-        return super().traits(self.merging.traits(before))
+        before.require(self.removed, "remove_columns")
+        if self.removed:
+            before = before.renamed({name: name for name in before.columns if name not in self.removed})
+        return super().traits(before)
+
+    def _removing(self, given: dict[str, Any], *more: object) -> object:
+        """A function that changes the dict that it got and returns it does not thereby bring back removed columns."""
+        result = self.function(given, *more)
+        return {name: given[name] for name in given if name not in self.removed} if result is given else result
+
+    def _indices(self, span: Span) -> list[list[int]]:
+        """What the function gets after the rows: their indices, or nothing."""
+        return [] if self.index is None else [self.index.of(span)]
+
+    def _merge(self, span: Span, names: Iterable[str], added: Mapping[str, Column]) -> Span:
+        """``names`` are all the columns that the function returned, and ``added`` those that are wanted."""
+        new = [name for name in names if name not in span.columns] if self.follows_tokenize else []
+        notes = {ADDED + name: pa.nulls(len(span)) for name in new}
+        return span.without(self.removed).with_columns({**added, **notes})
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
-        function = partial(self.merging.call, self.function) if self.merging.removed else self.function
-        if self.merging.index is not None:
-            function = partial(_with_index, function, iter(self.merging.index.of(span)))
-        results: list[Any] = self._call(span, function)
+        results = self._call(span, self._removing if self.removed else self.function, *self._indices(span))
         names, added = self._names(results, span, None), {}
         for name in names:
             if wanted is not None and name not in wanted:
                 continue
-            if name in span.columns and name not in self.merging.removed and not all(name in each for each in results):
+            if name in span.columns and name not in self.removed and not all(name in each for each in results):
                 old = cols.to_values(span.columns[name])
                 values = [result.get(name, value) for result, value in zip(results, old, strict=True)]
             else:
                 values = [result.get(name, ABSENT) for result in results]
             added[name] = cols.from_values(values)
-        return self.merging.merge(span, names, added)
-
-
-def _with_index(function: Callable[..., object], indices: Iterator[int], row: object, *rng: object) -> object:
-    return function(row, next(indices), *rng)
+        return self._merge(span, names, added)
 
 
 class Filter(_OnRows):
@@ -235,29 +202,21 @@ class FlatMap(_OnRows):
         return [dict(row) if isinstance(row, Mapping) else row for row in made]
 
 
-@dataclass(frozen=True)
-class MapBatches(RowStage):
+class MapBatches(Map):
     """Calls a function with the columns of ``group_rows`` rows at a time, and merges in those that it returns."""
 
-    function: Callable[..., object]
-    merging: Merging
-    group_rows: int = 1000
-    # It has an item once the function has returned a value for each of several rows.
-    _proofs: list[bool] = field(default_factory=list, compare=False)
     verb = "map_batches"
-    runs_user_code = True
+    group_rows: int
+
+    def __init__(self, before: Node, given: SimpleNamespace) -> None:
+        super().__init__(before, given)
+        if given.with_rng:
+            raise StreamdsError("with_rng gives each row a generator of its own, so it cannot go with batched=True.")
+        self.group_rows = whole_number("batch_size", given.batch_size, 1)
+        self._is_proven = False  # The function has returned a value for each of several rows.
 
     def arguments(self) -> dict[str, object]:
-        return {"size": self.group_rows} | self.merging.arguments()
-
-    def describe(self) -> Description:
-        return Description([_name_of(self.function)], self.arguments())
-
-    def traits(self, before: Traits) -> Traits:
-        return self.merging.traits(before)
-
-    def needs(self, wanted: Wanted) -> Wanted:
-        return None
+        return {"size": self.group_rows, **self._merging}
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         starts = range(0, len(span), self.group_rows)
@@ -270,21 +229,21 @@ class MapBatches(RowStage):
         return Span.join(groups)
 
     def _one(self, span: Span, wanted: Wanted) -> Span:
-        result = self._call(span)
-        if not self._proofs and self.group_rows > 1:
+        result = self._call_once(span)
+        if not self._is_proven and self.group_rows > 1:
             # A function that makes one value of all its rows looks right on a single row, so it is tried on two.
             if len(span) == 1:
-                self._call(span.take(np.zeros(2, np.int64)))
-            self._proofs.append(True)
+                self._call_once(span.take(np.zeros(2, np.int64)))
+            self._is_proven = True
         added = {name: _as_column(values) for name, values in result.items() if wanted is None or name in wanted}
-        return self.merging.merge(span, result, added).only(wanted)
+        return self._merge(span, result, added).only(wanted)
 
-    def _call(self, span: Span) -> Mapping[str, object]:
+    def _call_once(self, span: Span) -> Mapping[str, object]:
         where = f"the {len(span)} rows that begin with {span.locate(0)}"
         batch = {name: cols.with_nulls(span.columns[name]) for name in span.visible}
-        indices = [] if self.merging.index is None else [self.merging.index.of(span)]
+        indices = self._indices(span)
         try:
-            result = self.merging.call(self.function, batch, *indices)
+            result = self._removing(batch, *indices)
         except Exception as error:
             raise StreamdsError(
                 f"The function given to map_batches failed on {where}: {type(error).__name__}: {error}"

@@ -29,6 +29,7 @@ class Holdout(RowStage):
     one_to_one = False
     is_light = True
     needs_identities = True
+    makes = ()
 
     @classmethod
     def sides(cls, before: Traits, fraction: float, seed: int) -> tuple["Holdout", "Holdout"]:
@@ -46,9 +47,6 @@ class Holdout(RowStage):
         if before.packed:
             raise holdout_after_pack()
         return replace(before, holdouts=before.holdouts + 1)
-
-    def origin_of(self, name: str) -> str:
-        return name
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         identities = np.asarray(span.columns[IDENTITY])

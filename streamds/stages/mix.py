@@ -29,9 +29,7 @@ class NameTask(RowStage):
     nested: bool  # The rows come from a mixture, whose names go after this one.
     verb = "mix"
     is_light = True
-
-    def needs(self, wanted: Wanted) -> Wanted:
-        return None if wanted is None else wanted | {TASK}
+    reads = (TASK,)
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         inner = span.columns.get(TASK)

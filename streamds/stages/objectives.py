@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamds.arguments import share, whole_number
-from streamds.columns.ragged import Ragged, offsets_of, ranges
+from streamds.columns.ragged import Part, Ragged, offsets_of, ranges
 from streamds.columns.span import Span
 from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError
@@ -20,7 +20,7 @@ from streamds.stages.ids import read_ids
 from streamds.stages.provenance import token_counts
 from streamds.stages.styles.plain import PLAIN
 from streamds.stages.styles.seq2seq import SEQ2SEQ
-from streamds.stages.tokenize.sequences import Part, Sequences, ids_around
+from streamds.stages.tokenize.sequences import Sequences, ids_around
 from streamds.stages.tokenize.stage import decoder_start
 
 
@@ -55,6 +55,7 @@ class MaskTokens(_Objective):
     """BERT's objective. ``Stream.mask_tokens`` describes the arguments."""
 
     verb = "mask_tokens"
+    records = ("rate", "mask", "random", "seed")
 
     def __init__(self, before: Traits, rate: float, mask: float, random: float, seed: int) -> None:
         super().__init__(before, rate, seed)
@@ -66,9 +67,6 @@ class MaskTokens(_Objective):
                 f"The tokenizer {self.tokenizer.name!r} has no mask token. Pass a transformers tokenizer to which you "
                 "have added one, or for T5 use corrupt_spans."
             )
-
-    def arguments(self) -> dict[str, object]:
-        return {"rate": self.rate, "mask": self.mask, "random": self.random, "seed": self.seed}
 
     def traits(self, before: Traits) -> Traits:
         inputs = tuple(dict.fromkeys((*self.tokens.inputs, LABELS)))
@@ -105,6 +103,7 @@ class CorruptSpans(_Objective):
     """T5's objective. ``Stream.corrupt_spans`` describes the arguments."""
 
     verb = "corrupt_spans"
+    records = ("rate", "mean_span", "seed", "start")
 
     def __init__(self, before: Traits, rate: float, mean_span: float, seed: int, decoder_start_id: int | None) -> None:
         super().__init__(before, rate, seed)
@@ -118,12 +117,9 @@ class CorruptSpans(_Objective):
                 f"corrupt_spans needs the tokens <extra_id_0>, <extra_id_1> and so on, which the tokenizer "
                 f"{self.tokenizer.name!r} lacks. Add them to a transformers tokenizer, or use mask_tokens."
             )
-        self.decoder_start_id = decoder_start(self.tokenizer, decoder_start_id)
+        self.start = decoder_start(self.tokenizer, decoder_start_id)
         # Other inputs, such as a pack's mask, would no longer line up with the ids.
         self.stale = tuple(name for name in self.tokens.inputs if name not in SEQ2SEQ.sequences)
-
-    def arguments(self) -> dict[str, object]:
-        return {"rate": self.rate, "mean_span": self.mean_span, "seed": self.seed, "start": self.decoder_start_id}
 
     def traits(self, before: Traits) -> Traits:
         after = before.adding([LABELS])
@@ -132,7 +128,7 @@ class CorruptSpans(_Objective):
             style=SEQ2SEQ,
             inputs=SEQ2SEQ.sequences,
             has_targets=True,
-            decoder_start_id=self.decoder_start_id,
+            decoder_start_id=self.start,
             masked=False,
             cells=(),
             partial=frozenset(),

@@ -57,25 +57,18 @@ class Shuffle(ShuffleStage):
         return Description((), {"buffer": buffer, "seed": self.seed})
 
 
-@dataclass(frozen=True)
 class Take(RangeStage):
-    count: int
     verb = "take"
 
     @property
     def edges(self) -> tuple[int, int | None]:
         return 0, self.count
 
-    def arguments(self) -> Mapping[str, object]:
-        return {"count": self.count}
-
     def output_size(self, before: Size) -> Size:
         return before.at_most(self.count)
 
 
-@dataclass(frozen=True)
 class Skip(RangeStage):
-    count: int
     verb = "skip"
 
     @classmethod
@@ -92,9 +85,6 @@ class Skip(RangeStage):
     def edges(self) -> tuple[int, int | None]:
         return self.count, None
 
-    def arguments(self) -> Mapping[str, object]:
-        return {"count": self.count}
-
     def output_size(self, before: Size) -> Size:
         return before if before.is_endless else before.of_rows(max(before.rows - self.count, 0))
 
@@ -103,9 +93,7 @@ class Skip(RangeStage):
 class Repeat(RepeatStage):
     times: int | None
     verb = "repeat"
-
-    def arguments(self) -> Mapping[str, object]:
-        return {"times": self.times}
+    records = ("times",)
 
     def describe(self) -> Description:
         return Description(["without end"], {}) if self.times is None else super().describe()

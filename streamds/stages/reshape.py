@@ -1,9 +1,8 @@
 """The stages that choose and name columns: select, drop and rename."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from numbers import Integral
-from typing import Self
 
 from streamds.arguments import column_names
 from streamds.columns.span import HIDDEN, Span
@@ -27,124 +26,103 @@ def _without_notes(span: Span, names: Iterable[str]) -> Span:
     return span.without([ADDED + name for name in names])
 
 
-@dataclass(frozen=True)
 class Select(RowStage):
     """Keeps only the columns named, in that order."""
 
-    names: tuple[str, ...]
-    before: Traits
     verb = "select"
+    records = ("columns",)
     is_light = True
+    makes = ()
 
-    @classmethod
-    def of(cls, before: Traits, columns: Sequence[object]) -> Self:
+    def __init__(self, before: Traits, columns: Sequence[object]) -> None:
         if columns and isinstance(columns[0], Iterable) and isinstance(next(iter(columns[0]), None), Integral):
             raise UnknownArgument(f"select takes names of columns, not row numbers. {advice('select()', 'indices')}")
-        return cls(column_names(cls.verb, *columns), before)
-
-    def origin_of(self, name: str) -> str:
-        return name
-
-    def arguments(self) -> dict[str, object]:
-        return {"columns": list(self.names)}
+        self.columns, self.before = column_names(self.verb, *columns), before
 
     def traits(self, before: Traits) -> Traits:
-        before.require(self.names, "select")
-        return replace(before.renamed({name: name for name in self.names}), complete=True)
+        before.require(self.columns, "select")
+        return replace(before.renamed({name: name for name in self.columns}), complete=True)
 
     def needs(self, wanted: Wanted) -> Wanted:
-        return frozenset(self.names) if wanted is None else wanted & frozenset(self.names)
+        return frozenset(self.columns) if wanted is None else wanted & frozenset(self.columns)
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
-        for name in self.names:
+        for name in self.columns:
             if wanted is None or name in wanted:
                 _require(span, name, self.before, self.verb)
         order = [
-            *self.names,
+            *self.columns,
             *(name for name in span.columns if name.startswith(HIDDEN) and not name.startswith(ADDED)),
         ]
         return replace(span, columns={name: span.columns[name] for name in order if name in span.columns})
 
 
-@dataclass(frozen=True)
 class DropColumns(RowStage):
     """Leaves out the columns named."""
 
-    names: tuple[str, ...]
-    others: frozenset[str] | None  # The columns that stay, if all are known.
     verb = "drop"
+    records = ("columns",)
     is_light = True
+    makes = ()
 
-    @classmethod
-    def of(cls, before: Traits, columns: Iterable[str | Iterable[str]]) -> Self:
-        names = column_names(cls.verb, *columns)
-        return cls(names, frozenset(before.columns) - frozenset(names) if before.complete else None)
-
-    def origin_of(self, name: str) -> str:
-        return name
-
-    def arguments(self) -> dict[str, object]:
-        return {"columns": list(self.names)}
+    def __init__(self, before: Traits, columns: Iterable[str | Iterable[str]]) -> None:
+        self.columns = column_names(self.verb, *columns)
+        self.others = before.column_set.difference(self.columns) if before.complete else None  # Those that stay.
 
     def traits(self, before: Traits) -> Traits:
-        before.require(self.names, "drop")
-        return before.renamed({name: name for name in before.columns if name not in self.names})
+        before.require(self.columns, "drop")
+        return before.renamed({name: name for name in before.columns if name not in self.columns})
 
     def needs(self, wanted: Wanted) -> Wanted:
-        return self.others if wanted is None else wanted - frozenset(self.names)
+        return self.others if wanted is None else wanted - frozenset(self.columns)
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
-        return _without_notes(span, self.names).without(self.names)
+        return _without_notes(span, self.columns).without(self.columns)
 
 
-@dataclass(frozen=True)
 class Rename(RowStage):
     """Gives columns new names, all at once, so that two may swap."""
 
-    names: Mapping[str, str]  # Old to new.
-    before: Traits
     verb = "rename"
+    records = ("columns",)
     is_light = True
 
-    @classmethod
-    def of(cls, before: Traits, names: Mapping[str, str] | str | None, new: str | None, more: dict[str, str]) -> Self:
+    def __init__(
+        self, before: Traits, names: Mapping[str, str] | str | None, new: str | None, more: dict[str, str]
+    ) -> None:
         given = {names: new} if isinstance(names, str) and new is not None else names or {}
         if not isinstance(given, Mapping) or not all(
             isinstance(name, str) for name in (*given.values(), *more.values())
         ):
             raise StreamdsError('rename takes old names and new ones, as in rename(sentence="text").')
-        renames = {**given, **more}
-        column_names(cls.verb, *renames, *renames.values())
-        return cls(renames, before)
+        self.columns, self.before = {**given, **more}, before  # Old names to new ones.
+        column_names(self.verb, *self.columns, *self.columns.values())
 
     def origin_of(self, name: str) -> str:
-        return next((old for old, new in self.names.items() if new == name), name)
-
-    def arguments(self) -> dict[str, object]:
-        return {"columns": dict(self.names)}
+        return next((old for old, new in self.columns.items() if new == name), name)
 
     def traits(self, before: Traits) -> Traits:
-        before.require(self.names, "rename")
+        before.require(self.columns, "rename")
         # After a function, only the rows show whether a new name is still taken: flat_map may have left it out.
-        known = (name for name in before.columns if before.complete or name not in self.names.values())
-        return before.renamed(self._new_names((*known, *self.names)))
+        known = (name for name in before.columns if before.complete or name not in self.columns.values())
+        return before.renamed(self._new_names((*known, *self.columns)))
 
     def needs(self, wanted: Wanted) -> Wanted:
-        return None if wanted is None else wanted | {old for old, new in self.names.items() if new in wanted}
+        return None if wanted is None else wanted | {old for old, new in self.columns.items() if new in wanted}
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
-        for old, new in self.names.items():
+        for old, new in self.columns.items():
             if wanted is None or new in wanted:
                 _require(span, old, self.before, self.verb)
-        span = _without_notes(span, self.names)
+        span = _without_notes(span, self.columns)
         names = self._new_names(tuple(span.columns))
         return replace(span, columns={new: span.columns[old] for old, new in names.items()})
 
     def _new_names(self, columns: tuple[str, ...]) -> dict[str, str]:
         """What each of ``columns`` is called afterwards."""
-        names = {name: self.names.get(name, name) for name in columns}
+        names = {name: self.columns.get(name, name) for name in columns}
         new = list(names.values())
-        for name in self.names.values():
+        for name in self.columns.values():
             if new.count(name) > 1:
                 raise StreamdsError(f"rename would give two columns the name {name!r}. Drop one of them first.")
         return names

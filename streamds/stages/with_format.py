@@ -1,9 +1,8 @@
 """``with_format``: the numbers of each row as NumPy arrays or torch tensors."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal, Self
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -22,25 +21,19 @@ Format = Literal["numpy", "torch"]
 _FORMATS: dict[str, Format] = {"numpy": "numpy", "np": "numpy", "torch": "torch", "pytorch": "torch", "pt": "torch"}
 
 
-@dataclass(frozen=True)
 class WithFormat(RowStage):
     """Turns each row's numbers, and lists of them, into arrays."""
 
-    format: Format
-    ids: tuple[str, ...]  # Columns that become int64, as a model's loss needs them.
     verb = "with_format"
     is_light = True
+    records = ("format",)
 
-    @classmethod
-    def of(cls, before: Node, format: str) -> Self:
+    def __init__(self, before: Node, format: str) -> None:
         if batching_of(before) is not None:
             raise StreamdsError('with_format is for rows. For batches, use Loader(stream, format="numpy").')
-        known = _FORMATS[one_of("format", format, tuple(_FORMATS))]
+        self.format = _FORMATS[one_of("format", format, tuple(_FORMATS))]
         tokens = before.traits.tokens
-        return cls(known, tokens.inputs if tokens else ())
-
-    def arguments(self) -> dict[str, object]:
-        return {"format": self.format}
+        self.ids = tokens.inputs if tokens else ()  # These become int64, as a model's loss needs them.
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         finish: Callable[[np.ndarray], object] = _numpy

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
-from typing import TYPE_CHECKING, ClassVar, cast
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from tqdm.auto import tqdm
@@ -14,12 +14,11 @@ from streamds.arguments import one_of, whole_number
 from streamds.errors import StreamdsError, notice
 from streamds.integrations.transformers import TrainerMixin, trainer_state
 from streamds.integrations.trl.hooks import StandIn, moved, point_out_untested_release, require_hooks
-from streamds.integrations.trl.stages import TRAINER, KeepColumns, require_absent
+from streamds.integrations.trl.stages import TRAINER, KeepColumns, Require
 from streamds.loader import Loader, is_batched, progress_of
 from streamds.recipe.nodes import stages_of
 from streamds.recipe.stage import GroupStage, ShuffleStage
 from streamds.recipe.style import Side
-from streamds.stages.tokenize.chat import ChatEncoder
 from streamds.stages.tokenize.completion_encoder import CompletionEncoder
 from streamds.stages.tokenize.options import chat_encoder
 from streamds.stages.tokenize.sequences import ids_around
@@ -135,7 +134,8 @@ class StreamTrainer(TrainerMixin):
         row = self._columns_of(stream)
         for name in names:
             if name not in row:
-                stream = with_stage(stream, require_absent(name))
+                needed = f"all rows to be like the first, which has no {name!r}"
+                stream = with_stage(stream, Require(name, lambda value: value is None, needed))
         return stream
 
     def _regrouped(self, stream: Stream, stage: GroupStage) -> Stream:
@@ -157,24 +157,14 @@ class StreamTrainer(TrainerMixin):
         ending = source(source.eos_token or "")["input_ids"][len(opening) :]
         if source.eos_token_id in ending:
             ending = ending[ending.index(source.eos_token_id) :]
-
-        def chats(field: str, is_prompt: bool, options: Mapping[str, object]) -> ChatEncoder:
-            return chat_encoder(
-                tokenizer,
-                field,
-                train_on=None if is_prompt else train_on,
-                tools=cast("Sequence[Mapping[str, object]] | None", options.get("tools")),
-                chat_template=template if isinstance(template, str) else None,
-                chat_options={name: value for name, value in options.items() if name != "tools"},
-            )
-
+        own_template = template if isinstance(template, str) else None
         return CompletionEncoder(
             tokenizer,
             prompt,
             completions,
             tuple(opening),
             tuple(ending),
-            chats,
+            partial(chat_encoder, tokenizer, train_on=train_on, chat_template=own_template),
             has_template=bool(template),
             options_column="chat_template_kwargs",
             finds_prompt=finds_prompt,

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ from trl import data_utils
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import Column
 from streamds.columns.paths import shown
-from streamds.columns.ragged import Ragged, offsets_of, ranges
+from streamds.columns.ragged import Part, Ragged, offsets_of, ranges
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
@@ -23,6 +23,7 @@ from streamds.stages.ids import flattened, read_aligned, read_ids, read_per_toke
 from streamds.stages.pack.stage import SEQ_LENGTHS
 from streamds.stages.provenance import as_packs
 from streamds.stages.tokenize.completion_encoder import (
+    CompletionEncoder,
     Lines,
     count_identical,
     count_rows,
@@ -30,23 +31,12 @@ from streamds.stages.tokenize.completion_encoder import (
     shared_lengths,
 )
 from streamds.stages.tokenize.examples import read_examples
-from streamds.stages.tokenize.sequences import Part, count_by_row
+from streamds.stages.tokenize.sequences import count_by_row
 
 PAIR = ("chosen", "rejected")
 GROUP_ROWS = 1000  # TRL packs and unpairs this many rows at a time. It is part of the order.
 
 TRAINER = "The trainer"  # What errors call it.
-
-
-class LineSource(Protocol):
-    """Where a stage gets its ids: from a ``CompletionEncoder``, or from rows that have them already."""
-
-    @property
-    def columns(self) -> frozenset[str]: ...
-
-    def arguments(self) -> dict[str, object]: ...
-
-    def encode(self, span: Span, counters: Counters) -> Lines: ...
 
 
 @dataclass(frozen=True)
@@ -109,6 +99,9 @@ class StoredCompletions:
         return Lines(line_ids, line_labels, offsets, prompt_lengths, np.zeros_like(prompt_lengths))
 
 
+LineSource: TypeAlias = CompletionEncoder | StoredIds | StoredCompletions  # Where a stage gets its ids.
+
+
 @dataclass(frozen=True)
 class _Prepare(RowStage):
     """Makes the columns of ids that a collator takes, and leaves out the rows that TRL would."""
@@ -140,7 +133,7 @@ class _Prepare(RowStage):
 
 def _line_by_line(part: Part, count: int) -> list[Part]:
     """The first line of every row, the second, and so on, where all rows have ``count``."""
-    return [Part(part.ids, part.starts[line::count], part.lengths[line::count]) for line in range(count)]
+    return [part.take(slice(line, None, count)) for line in range(count)]
 
 
 @dataclass(frozen=True)
@@ -199,8 +192,7 @@ class PrepareCompletions(_Prepare):
             count_truncation(span, lines.by_row(np.add, lost) * ~is_dropped, counters)
         if (kept := np.flatnonzero(~is_dropped)).size:
             own = ranges(lines.offsets[kept], np.full(len(kept), count))
-            seen = Part(answers.ids, answers.starts[own], answers.lengths[own])
-            count_identical(span.only(()).take(kept), seen, np.arange(len(kept) + 1) * count, counters)
+            count_identical(span.only(()).take(kept), answers.take(own), np.arange(len(kept) + 1) * count, counters)
         parts = [_line_by_line(lines.prompts, count)[0], *_line_by_line(lines.answers, count)]
         return self._output(span, parts, is_dropped, wanted)
 
@@ -263,9 +255,7 @@ class PackAsTRL(GroupStage):
 
     verb = "pack"
     group_rows, group_tokens = GROUP_ROWS, None
-
-    def arguments(self) -> dict[str, object]:
-        return {"length": self.length, "strategy": self.strategy}
+    records = ("length", "strategy")
 
     def traits(self, before: Traits) -> Traits:
         columns = (INPUT_IDS, LABELS) if self.strategy == "wrapped" else (INPUT_IDS, LABELS, SEQ_LENGTHS)
@@ -324,15 +314,6 @@ class Require(RowStage):
                     "Filter such rows out, or change them with map."
                 )
         return span
-
-
-def require_absent(name: str) -> Require:
-    """For a column that would have changed the layout if the first row had it."""
-    return Require(name, _is_null, f"all rows to be like the first, which has no {name!r}")
-
-
-def _is_null(value: object) -> bool:
-    return value is None
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from streamds.columns.paths import read_field
 from streamds.columns.ragged import offsets_of, ranges
 from streamds.columns.span import Span
 from streamds.recipe.counters import Counters
+from streamds.recipe.stage import recorded
 from streamds.recipe.style import Style
 from streamds.stages.batch.padding import Padding
 from streamds.stages.ids import as_python, list_lengths
@@ -38,26 +39,17 @@ class Grouping:
     """What the user asked of the rows that share a batch."""
 
     size: int | None  # The most rows in a batch.
-    max_tokens: int | None
-    measured: tuple[str, ...]  # The columns whose padded lengths count towards ``max_tokens``.
-    bucket: tuple[str, ...]  # The columns whose lengths rows are sorted by.
-    group_by: str | None
-    distinct: tuple[str, ...]  # The columns in which no two rows of a batch may agree.
     drop_last: bool
-    window: int | None  # None if batches are consecutive rows.
     style: Style  # It measures its own sequences.
+    max_tokens: int | None = None
+    measured: tuple[str, ...] = ()  # The columns whose padded lengths count towards ``max_tokens``.
+    bucket: tuple[str, ...] = ()  # The columns whose lengths rows are sorted by.
+    group_by: str | None = None
+    distinct: tuple[str, ...] = ()  # The columns in which no two rows of a batch may agree.
+    window: int | None = None  # None if batches are consecutive rows.
 
     def arguments(self) -> dict[str, object]:
-        return {
-            "size": self.size,
-            "max_tokens": self.max_tokens,
-            "measured": list(self.measured),
-            "bucket": list(self.bucket),
-            "group_by": self.group_by,
-            "drop_last": self.drop_last,
-            "window": self.window,
-            "distinct": list(self.distinct),
-        }
+        return recorded(self, "size", "max_tokens", "measured", "bucket", "group_by", "drop_last", "window", "distinct")
 
     @property
     def has_one_size(self) -> bool:

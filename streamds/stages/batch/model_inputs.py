@@ -1,7 +1,6 @@
 """A model's inputs: padded ids, and the masks, labels and boundaries that follow from them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -18,13 +17,12 @@ from streamds.recipe.style import (
     POSITION_IDS,
     SEQ_IDX,
     TOKEN_TYPE_IDS,
-    Style,
 )
 from streamds.recipe.traits import IGNORED_LABEL, Tokens
 from streamds.stages.batch.padding import Grid, Nested, Padding
 from streamds.stages.ids import read_aligned, read_ids, require_aligned
 from streamds.stages.pack.stage import SEQ_LENGTHS
-from streamds.stages.styles.plain import PLAIN
+from streamds.stages.styles import style_of
 
 _USER = "batch"
 
@@ -46,20 +44,11 @@ def no_pad_id(name: str, reason: str, suggested: int | None) -> StreamdsError:
     )
 
 
-@dataclass(frozen=True)
 class ModelInputs:
     """What is known of a model's inputs before any row is read. The style decides which of them a batch gets."""
 
-    padding: Padding
-    columns: tuple[str, ...]  # ``input_ids``, and the other lists of ids that the rows have.
-    pad_id: float | None
-    style: Style
-    decoder_start_id: int | None
-    makes_mask: bool
-    partial: frozenset[str]  # The columns that only some tasks of a mixture have.
-
-    @classmethod
-    def of(cls, tokens: Tokens | None, columns: tuple[str, ...], packed: bool, padding: Padding) -> "ModelInputs":
+    def __init__(self, tokens: Tokens | None, columns: tuple[str, ...], packed: bool, padding: Padding) -> None:
+        """``columns`` are ``input_ids``, and the other lists of ids that the rows have."""
         pad_id = padding.pad_values.get(INPUT_IDS, None if tokens is None else tokens.tokenizer.pad_id)
         if pad_id is None and tokens is not None:
             pad_id = tokens.tokenizer.eos_id  # Which is what the tails of packs hold.
@@ -71,10 +60,10 @@ class ModelInputs:
                 "Give every pack isolate=True, or mix first and pack once."
             )
         # Beside restarting positions, even a mask of all ones lets packed examples attend to each other.
-        makes_mask = ATTENTION_MASK not in columns and not (packed and POSITION_IDS in columns)
-        if tokens is None:
-            return cls(padding, columns, pad_id, PLAIN, None, makes_mask, frozenset())
-        return cls(padding, columns, pad_id, tokens.style, tokens.decoder_start_id, makes_mask, tokens.partial)
+        self.makes_mask = ATTENTION_MASK not in columns and not (packed and POSITION_IDS in columns)
+        self.padding, self.columns, self.pad_id, self.style = padding, columns, pad_id, style_of(tokens)
+        self.decoder_start_id = tokens.decoder_start_id if tokens else None
+        self.partial = tokens.partial if tokens else frozenset()
 
     @property
     def outputs(self) -> set[str]:

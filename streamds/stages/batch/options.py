@@ -1,7 +1,8 @@
 """From the arguments of ``batch`` to its stage, refusing those that contradict each other."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import TypeVar
 
 import numpy as np
 
@@ -22,42 +23,22 @@ _WINDOW_ROWS = 4096
 _Checked = TypeVar("_Checked")
 
 
-def batch_stage(
-    traits: Traits,
-    size: int | None,
-    *,
-    keep: str | Iterable[str] | None,
-    drop: str | Iterable[str] = (),
-    drop_last: bool,
-    pad_values: Mapping[str, float] | None,
-    collate: Callable[[list[dict[str, Any]]], object] | None,
-    max_tokens: int | None,
-    bucket: bool | str,
-    group_by: str | None,
-    distinct: str | Iterable[str] = (),
-    window: int | None,
-    length: int | Mapping[str, int] | None,
-    multiple_of: int,
-    side: str | None,
-    too_long: str,
-    dtypes: Mapping[str, object] | None,
-    table: str | Iterable[str],
-    lines: int | None,
-) -> Batcher:
+def batch_stage(traits: Traits, given: SimpleNamespace) -> Batcher:
     """The stage of ``Stream.batch``, which describes the arguments."""
+    side, length, collate = given.side, given.length, given.collate
     if side is None:
         side = traits.tokens.padding_side if traits.tokens and collate is None else "right"
     padding = Padding(
-        _by_name("pad_values", pad_values, _pad_value),
-        _by_name("dtypes", dtypes, _dtype),
+        _by_name("pad_values", given.pad_values, _pad_value),
+        _by_name("dtypes", given.dtypes, _dtype),
         _by_name("length", length, _positive) if isinstance(length, Mapping) else _optional("length", length),
-        _optional("lines", lines),
-        _positive("multiple_of", multiple_of),
+        _optional("lines", given.lines),
+        _positive("multiple_of", given.multiple_of),
         one_of("side", side, ("right", "left")),
-        one_of("too_long", too_long, ("error", "truncate")),
+        one_of("too_long", given.too_long, ("error", "truncate")),
         traits.pad_values,
     )
-    kept, table = None if keep is None else listed_names("keep", keep), listed_names("table", table)
+    kept, table = None if given.keep is None else listed_names("keep", given.keep), listed_names("table", given.table)
     if collate is not None:
         require_function("collate", collate)
         if padding != Padding() or table:
@@ -65,31 +46,23 @@ def batch_stage(
                 "With collate, padding is up to your function. Leave out pad_values, length, multiple_of, side, "
                 "too_long, dtypes, table and lines."
             )
-    dropped, distinct = listed_names("drop", drop or ()), listed_names("distinct", distinct or ())
+    dropped = listed_names("drop", given.drop or ())
     for name in dropped:
         if name in (*(kept or ()), *table):
             raise StreamdsError(f"batch was told both to hold {name!r} and to drop it. Leave out one of the two.")
-    grouping = _grouping(traits, size, max_tokens, bucket, group_by, distinct, bool(drop_last), window)
-    return Batcher(traits, grouping, padding, kept, dropped, table, collate)
+    return Batcher(traits, _grouping(traits, given), padding, kept, dropped, table, collate)
 
 
 def lists_of_rows(traits: Traits, size: int, drop_last: bool) -> Batcher:
     """The stage of ``batch(size, collate=list)``."""
-    grouping = _grouping(traits, size, None, False, None, (), bool(drop_last), None)
+    grouping = Grouping(size, bool(drop_last), style_of(traits.tokens))
     return Batcher(traits, grouping, Padding(), keep=None, drop=(), table=(), collate=list)
 
 
-def _grouping(
-    traits: Traits,
-    size: int | None,
-    max_tokens: int | None,
-    bucket: bool | str,
-    group_by: str | None,
-    distinct: tuple[str, ...],
-    drop_last: bool,
-    window: int | None,
-) -> Grouping:
-    size, max_tokens, window = _optional("size", size), _optional("max_tokens", max_tokens), _optional("window", window)
+def _grouping(traits: Traits, given: SimpleNamespace) -> Grouping:
+    size, max_tokens, window = (_optional(name, getattr(given, name)) for name in ("size", "max_tokens", "window"))
+    bucket, group_by, drop_last = given.bucket, given.group_by, bool(given.drop_last)
+    distinct = listed_names("distinct", given.distinct or ())
     if size is None and max_tokens is None:
         raise StreamdsError("batch needs a size, as in batch(32), or a budget, as in batch(max_tokens=4096).")
     if max_tokens is not None and drop_last:
@@ -122,7 +95,7 @@ def _grouping(
     else:
         # A window holds whole batches, so it is rounded up.
         window = -(-(window or _WINDOW_BATCHES * size) // size) * size
-    return Grouping(size, max_tokens, measured, sorted_by, group_by, distinct, drop_last, window, style)
+    return Grouping(size, drop_last, style, max_tokens, measured, sorted_by, group_by, distinct, window)
 
 
 def _positive(name: str, value: object) -> int:

@@ -14,6 +14,7 @@ from streamds.columns.span import Span
 from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
+from streamds.recipe.stage import recorded
 from streamds.recipe.style import LABELS, Side
 from streamds.recipe.traits import IGNORED_LABEL
 from streamds.stages.ids import list_lengths
@@ -156,15 +157,9 @@ class Padding:
     defaults: Mapping[str, int] = field(default_factory=dict, compare=False)  # ``Traits.pad_values``.
 
     def arguments(self) -> dict[str, object]:
-        return {
-            "pad_values": {name: repr(value) for name, value in self.pad_values.items()},  # JSON has no NaN.
-            "dtypes": dict(self.dtypes),
-            "length": dict(self.length) if isinstance(self.length, Mapping) else self.length,
-            "lines": self.lines,
-            "multiple_of": self.multiple_of,
-            "side": self.side,
-            "too_long": self.too_long,
-        }
+        pad_values = {name: repr(value) for name, value in self.pad_values.items()}  # JSON has no NaN.
+        others = recorded(self, "dtypes", "length", "lines", "multiple_of", "side", "too_long")
+        return {"pad_values": pad_values, **others}
 
     def pad_value(self, name: str) -> float:
         """What fills the padding of a column that holds no token ids."""

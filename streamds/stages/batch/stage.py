@@ -82,7 +82,7 @@ class Batcher(BatchStage):
         if keep is not None and before.tokens is None and (collate is None or not may_have_ids):
             notice("keep= has no effect without tokenize: batch keeps every column. To leave some out, use select.")
         if collate is None:
-            self._tables = Tables.of(before.tokens, table, padding)
+            self._tables = Tables(before.tokens, table, padding)
             self._model = self._model_inputs(before)
             if before.complete:
                 self._check_names(before)
@@ -101,11 +101,11 @@ class Batcher(BatchStage):
         if tokens is None:
             # Ids that were stored or come from a function. Whether rows have them shows only when they are read.
             columns = tuple(name for name in before.columns if name in PACKED) if before.packed else (INPUT_IDS,)
-            return ModelInputs.of(None, columns, before.packed, self.padding)
+            return ModelInputs(None, columns, before.packed, self.padding)
         columns = tuple(name for name in tokens.inputs if name not in {each.column for each in tokens.cells})
         if tokens.style.predicts_next_token and LABELS in self._overrides:
             columns += (LABELS,)
-        return ModelInputs.of(tokens, columns, before.packed, self.padding) if INPUT_IDS in columns else None
+        return ModelInputs(tokens, columns, before.packed, self.padding) if INPUT_IDS in columns else None
 
     def _check_names(self, before: Traits) -> None:
         known = list(dict.fromkeys([*before.columns, *_MODEL_INPUTS, *self._tables.outputs]))

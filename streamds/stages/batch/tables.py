@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
@@ -27,20 +26,15 @@ def _line_mask(path: str) -> str:
     return "".join(path.rpartition(".")[:2]) + "line_mask"
 
 
-@dataclass(frozen=True)
 class Tables:
     """Pads the ids of ``tokenize(columns=...)`` and the numbers of ``batch(table=...)``."""
 
-    padding: Padding
-    cells: tuple[Cells, ...]
-    pad_ids: tuple[float, ...]  # One for each of the cells.
-    numbers: tuple[str, ...]  # Paths.
-
-    @classmethod
-    def of(cls, tokens: Tokens | None, numbers: tuple[str, ...], padding: Padding) -> "Tables":
+    def __init__(self, tokens: Tokens | None, numbers: tuple[str, ...], padding: Padding) -> None:
+        self.padding, self.numbers, self.cells = padding, numbers, tokens.cells if tokens else ()
+        self.pad_ids: list[float] = []  # One for each of the cells.
         if tokens is None:
-            return cls(padding, (), (), numbers)
-        tokenizer, pad_ids = tokens.tokenizer, []
+            return
+        tokenizer = tokens.tokenizer
         columns: dict[str, str] = {}
         for each in tokens.cells:
             if columns.setdefault(each.path, each.column) != each.column:
@@ -52,8 +46,7 @@ class Tables:
             pad_id = padding.pad_values.get(each.column, default)
             if pad_id is None:
                 raise no_pad_id(each.column, f"the tokenizer {tokenizer.name!r} has no pad token", tokenizer.eos_id)
-            pad_ids.append(pad_id)
-        return cls(padding, tokens.cells, tuple(pad_ids), numbers)
+            self.pad_ids.append(pad_id)
 
     @property
     def outputs(self) -> list[str]:

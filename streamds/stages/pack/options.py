@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 from math import ceil
-from typing import get_args
+from types import SimpleNamespace
+from typing import Any, get_args
 
 from streamds.arguments import listed_names, one_of, whole_number
 from streamds.errors import StreamdsError, notice
@@ -22,69 +23,49 @@ _PACK_WINDOW_ROWS = (1024, 8192)
 _WINDOW_FILL = 0.99
 
 
-def pack_stage(
-    traits: Traits,
-    length: int,
-    *,
-    whole: bool | None,
-    isolate: bool,
-    cu_seqlens: bool,
-    seq_idx: bool,
-    keep: str | Iterable[str],
-    too_long: str,
-    window: int | None,
-    window_packs: int | None,
-    end_id: int | None,
-) -> Stage:
+def pack_stage(traits: Traits, given: SimpleNamespace) -> Stage:
     """The stage of ``Stream.pack``, which describes the arguments."""
-    tokens = traits.tokens
-    length = whole_number("length", length, 1)
-    one_of("whole", whole, (None, True, False))
-    when_too_long: TooLong = one_of("too_long", too_long, get_args(TooLong))
+    tokens, window, window_packs = traits.tokens, given.window, given.window_packs
+    length = whole_number("length", given.length, 1)
+    whole = one_of("whole", given.whole, (None, True, False))
+    when_too_long: TooLong = one_of("too_long", given.too_long, get_args(TooLong))
     _require_packable(traits)
     has_labels = tokens.has_targets if tokens else LABELS in traits.columns
     may_gain_labels = may_gain(traits, LABELS)
     keeps_whole = (has_labels or when_too_long == "split" or window_packs is not None) if whole is None else whole
     if window_packs is not None and (window is not None or not keeps_whole):
         raise StreamdsError("window_packs goes with neither window nor whole=False. Leave one of them out.")
-    kept = _kept(traits, keep)
+    kept = _kept(traits, given.keep)
     _require_targets_kept(traits, kept, trains_on_all=whole is False)
     masks = tuple(name for name in _LOSS_MASKS if whole is not False and may_gain(traits, name) and name not in kept)
 
-    end_id = _end_id(tokens) if end_id is None else whole_number("end_id", end_id)
+    end_id = _end_id(tokens) if given.end_id is None else whole_number("end_id", given.end_id)
     pad_id = None if tokens is None else tokens.tokenizer.pad_id
     if pad_id is None:
         pad_id = end_id or 0
+    shared: dict[str, Any] = {
+        "length": length,
+        "end_id": end_id,
+        "pad_id": pad_id,
+        "isolate": bool(keeps_whole or given.isolate or given.cu_seqlens or given.seq_idx),
+        "cu_seqlens": bool(given.cu_seqlens),
+        "seq_idx": bool(given.seq_idx),
+        "kept": kept,
+        "refused": masks,
+    }
     if keeps_whole:
         least, most = _PACK_WINDOW_ROWS
         packs = None if window_packs is None else whole_number("window_packs", window_packs, 1)
         return BestFit(
-            length,
-            end_id,
-            pad_id,
-            isolate=True,
-            cu_seqlens=bool(cu_seqlens),
-            seq_idx=bool(seq_idx),
-            kept=kept,
+            **shared,
             reads_labels=has_labels or may_gain_labels,
-            refused=masks,
             group_rows=min(max(length, least), most) if window is None else whole_number("window", window, 1),
             group_tokens=packs and ceil(packs * length * _WINDOW_FILL),
             too_long=when_too_long,
         )
     if end_id is None:
         raise StreamdsError("pack joins documents with an end token, and knows of none for these ids. Pass end_id=.")
-    return JoinAndCut(
-        length,
-        end_id,
-        pad_id,
-        isolate=bool(isolate or cu_seqlens or seq_idx),
-        cu_seqlens=bool(cu_seqlens),
-        seq_idx=bool(seq_idx),
-        kept=kept,
-        reads_labels=whole is None and may_gain_labels,
-        refused=masks,
-    )
+    return JoinAndCut(**shared, reads_labels=whole is None and may_gain_labels)
 
 
 def _require_packable(traits: Traits) -> None:

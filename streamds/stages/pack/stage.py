@@ -37,6 +37,7 @@ class _Pack(Stage):
     """What both ways of packing share: ending each document, and laying pieces of documents out as rows."""
 
     verb = "pack"
+    records = ("length", "end_id", "pad_id", "isolate", "cu_seqlens", "seq_idx")
 
     length: int
     end_id: int | None  # Ends each row that has no labels of its own, unless it ends so already.
@@ -49,15 +50,7 @@ class _Pack(Stage):
     refused: tuple[str, ...]  # Loss masks that only the rows can show, as after a function or in JSON Lines.
 
     def arguments(self) -> dict[str, object]:
-        return {
-            "length": self.length,
-            "end_id": self.end_id,
-            "pad_id": self.pad_id,
-            "isolate": self.isolate,
-            "cu_seqlens": self.cu_seqlens,
-            "seq_idx": self.seq_idx,
-            "keep": list(self.kept),
-        }
+        return {**super().arguments(), "keep": list(self.kept)}
 
     @property
     def _inputs(self) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import Column, ListArray
 from streamds.columns.paths import TEXT, as_text_array, columns_of, follow, shown, split
-from streamds.columns.ragged import Ragged, offsets_of
+from streamds.columns.ragged import Part, Ragged, offsets_of
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
@@ -18,7 +18,7 @@ from streamds.recipe.style import INPUT_IDS
 from streamds.recipe.trace import Description, Encoded, Trace
 from streamds.recipe.traits import Cells, Tokens, Traits
 from streamds.stages.ids import list_lengths
-from streamds.stages.tokenize.sequences import Part, Sequences
+from streamds.stages.tokenize.sequences import Sequences
 from streamds.stages.tokenize.stage import LengthLimits, check_room, count_losses, reporting_engine, too_long_error
 from streamds.text import Slot
 
@@ -34,6 +34,8 @@ class TokenizeCells(RowStage):
         """``tokens`` has the tokenizer, and stands for the rows unless they are tokenized already."""
         self.tokens, self.tokenizer = tokens, tokens.tokenizer
         self.cells, self.layout, self.limits = tuple(cells), layout, limits
+        self.makes: tuple[str, ...] = tuple(each.column for each in cells)
+        self.reads = {name for each in cells for name in columns_of(each.path)}
         for each in cells:
             check_room(f"columns[{each.path!r}]", each.max_length, layout)
 
@@ -47,14 +49,10 @@ class TokenizeCells(RowStage):
     def describe(self) -> Description:
         return Description([self.tokenizer.name], {"columns": [each.path for each in self.cells]})
 
-    def origin_of(self, name: str) -> str | None:
-        return None if any(name == each.column for each in self.cells) else name
-
     def traits(self, before: Traits) -> Traits:
         for each in self.cells:
             before.require_path(each.path, self.verb)
-        added = tuple(each.column for each in self.cells)
-        tokens = before.tokens or self.tokens
+        tokens, added = before.tokens or self.tokens, self.makes
         if tokens.tokenizer.pad_id != self.tokenizer.pad_id:
             raise StreamdsError(
                 f"This stream has ids from {tokens.tokenizer.name!r}, whose pad id differs from that of "
@@ -63,12 +61,6 @@ class TokenizeCells(RowStage):
         cells = (*(each for each in tokens.cells if each.column not in added), *self.cells)
         tokens = replace(tokens, inputs=tuple(dict.fromkeys(tokens.inputs + added)), cells=cells)
         return replace(before.adding(added), tokens=tokens)
-
-    def needs(self, wanted: Wanted) -> Wanted:
-        if wanted is None:
-            return None
-        read = {name for each in self.cells for name in columns_of(each.path)}
-        return (wanted - {each.column for each in self.cells}) | read
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         made: dict[str, Column] = {}

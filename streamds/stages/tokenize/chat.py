@@ -12,13 +12,13 @@ import pyarrow.compute as pc
 
 from streamds.columns import arrays as cols
 from streamds.columns.paths import as_text_array, read_field
-from streamds.columns.ragged import Ragged, offsets_of
+from streamds.columns.ragged import Part, Ragged, offsets_of
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
 from streamds.recipe.traits import IGNORED_LABEL
 from streamds.stages.tokenize.encoders import Encoder
-from streamds.stages.tokenize.sequences import Part, Sequences
+from streamds.stages.tokenize.sequences import Sequences
 from streamds.text import Tokenizer
 from streamds.text.chat.columns import Rendered, render_columns
 from streamds.text.chat.messages import read_conversation, read_tools
@@ -40,10 +40,7 @@ class ChatEncoder(Encoder):
     tools: str | Tools | None  # A column, or the tools of every row.
     literal_tokenizer: Tokenizer | None  # Set if special-token text in messages is to stay text.
     system: str | None = SYSTEM  # The column of system prompts, which rows need not have.
-
-    @property
-    def releases_gil(self) -> bool:
-        return False
+    releases_gil = False
 
     @property
     def has_labels(self) -> bool:

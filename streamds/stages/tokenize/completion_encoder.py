@@ -1,7 +1,7 @@
 """From prompts and completions to ids: one whole sequence for each completion, and where its prompt ends."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import Column
 from streamds.columns.paths import columns_of, read_field, shown
-from streamds.columns.ragged import Ragged, offsets_of, ranges
+from streamds.columns.ragged import Part, Ragged, offsets_of, ranges
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
@@ -20,7 +20,7 @@ from streamds.recipe.style import INPUT_IDS, LABELS
 from streamds.stages.ids import flattened
 from streamds.stages.tokenize.chat import ChatEncoder
 from streamds.stages.tokenize.examples import CompletionExamples, as_texts, read_examples
-from streamds.stages.tokenize.sequences import Part, Sequences, count_by_row
+from streamds.stages.tokenize.sequences import Sequences, count_by_row
 from streamds.stages.tokenize.stage import reporting_engine
 from streamds.text import Slot, Tokenizer
 from streamds.text.chat.messages import is_unanswered
@@ -124,8 +124,7 @@ class CompletionEncoder:
     completions: str | tuple[str, ...]
     opening: tuple[int, ...]  # The special ids before a text.
     ending: tuple[int, ...]  # Those after it. If there are none, a chat's last turn is left open too.
-    # Gives the encoder of a column of prompts (if the flag is set) or of whole chats, with more template variables.
-    chat_encoder: Callable[[str, bool, Mapping[str, object]], ChatEncoder]
+    chat_encoder: Callable[..., ChatEncoder]  # ``options.chat_encoder``, with all arguments bound but the column.
     has_template: bool
     options_column: str | None = None  # Holds a row's own template variables, if it has any.
     finds_prompt: bool = True  # If not, every prompt has the length 0.
@@ -213,7 +212,7 @@ class CompletionEncoder:
                 prompts = self._encode_chats(span, examples.prompts, True, options, Counters())
             else:
                 prompts = Part.of(self._encode_texts(as_texts(examples.prompts, span, np.arange(len(span))))[INPUT_IDS])
-            shared = shared_lengths(Part.of(ids), Part(prompts.ids, prompts.starts[rows], prompts.lengths[rows]))
+            shared = shared_lengths(Part.of(ids), prompts.take(rows))
             prompt_lengths = np.minimum.reduceat(shared, examples.offsets[:-1])
         opening_lengths = np.minimum(prompt_lengths, 0 if options else len(self.opening))
         return Lines(ids, laid_out.get(LABELS, ids).values, examples.offsets, prompt_lengths, opening_lengths)
@@ -244,7 +243,11 @@ class CompletionEncoder:
                 self._chat_encoders.clear()
             # Errors speak of a column by this name, which the joined conversations are given.
             name = self.prompt if is_prompt and self.prompt else " or ".join(self.completion_fields)
-            encoder = self._chat_encoders[is_prompt, options] = self.chat_encoder(name, is_prompt, json.loads(options))
+            own = json.loads(options)
+            changed = {"tools": own.pop("tools", None), "chat_options": own} if own else {}
+            if is_prompt:
+                changed["train_on"] = None
+            encoder = self._chat_encoders[is_prompt, options] = self.chat_encoder(name, **changed)
         return encoder
 
     def _count_empty(self, span: Span, examples: CompletionExamples, is_empty: np.ndarray, counters: Counters) -> None:

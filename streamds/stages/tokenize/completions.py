@@ -1,23 +1,22 @@
 """``tokenize_completions``: one prompt and several answers, as a sequence for each answer."""
 
-import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias, get_args
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 
 from streamds.arguments import one_of, whole_number
-from streamds.columns.ragged import as_lists
+from streamds.columns.ragged import Part, as_lists
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import RowStage, Wanted
-from streamds.recipe.style import INPUT_IDS, LABELS
+from streamds.recipe.style import INPUT_IDS, LABELS, Side
 from streamds.recipe.trace import Description, Encoded, Trace
 from streamds.recipe.traits import IGNORED_LABEL, Tokens, Traits
 from streamds.stages.styles.completions import Completions
-from streamds.stages.tokenize.chat import ChatEncoder
 from streamds.stages.tokenize.completion_encoder import (
     USER,
     CompletionEncoder,
@@ -27,87 +26,59 @@ from streamds.stages.tokenize.completion_encoder import (
     count_truncation,
 )
 from streamds.stages.tokenize.options import chat_encoder
-from streamds.stages.tokenize.sequences import Part, Sequences, count_by_row, ids_around
+from streamds.stages.tokenize.sequences import Sequences, count_by_row, ids_around
 from streamds.stages.tokenize.stage import too_long_error
 from streamds.text import Slot, load_tokenizer
-
-Truncation: TypeAlias = Literal["prompt", "completions", "error"]
 
 _INPUTS = (INPUT_IDS, LABELS)
 
 
-def completions_stage(
-    before: Traits,
-    *,
-    tokenizer: object,
-    prompt: str | None,
-    completions: str | Sequence[str],
-    max_length: int | None,
-    truncation: str,
-    end_token: bool,
-    add_special_tokens: bool,
-    tools: str | Sequence[Mapping[str, object]] | None,
-    system: str | bool | None,
-    chat_template: str | os.PathLike | None,
-    chat_options: Mapping[str, object] | None,
-    engine: str,
-) -> "TokenizeCompletions":
-    """The stage of ``Stream.tokenize_completions``, which describes the arguments."""
+def _encoder(before: Traits, given: SimpleNamespace) -> CompletionEncoder:
+    prompt, completions = given.prompt, given.completions
     if not isinstance(prompt, str | None):
         raise StreamdsError(f"prompt must be the name of a column, or None, not {prompt!r:.80}.")
     if not (isinstance(completions, Sequence) and completions and all(isinstance(name, str) for name in completions)):
         raise StreamdsError(f"completions must list columns, or name one that holds a list, not {completions!r:.80}.")
-    for column in (tools, system):
+    for column in (given.tools, given.system):
         if isinstance(column, str):
             before.require_path(column, USER)
-    loaded = load_tokenizer(tokenizer, engine=engine)
-    opening, ending = ids_around(loaded.layout()) if add_special_tokens else ([], [])
+    loaded = load_tokenizer(given.tokenizer, engine=given.engine)
+    opening, ending = ids_around(loaded.layout()) if given.add_special_tokens else ([], [])
     if loaded.eos_id is not None and loaded.eos_id not in ending:
         ending.append(loaded.eos_id)
-    if end_token and not ending:
+    if given.end_token and not ending:
         raise StreamdsError(
             f"The tokenizer {loaded.name!r} has no end token, so a model could not learn to stop. Pass a transformers "
             "tokenizer with eos_token set, or end_token=False."
         )
-    if max_length is not None:
-        max_length = whole_number("max_length", max_length, len(opening) + 2)
-
-    def chats(field: str, is_prompt: bool, options: Mapping[str, object]) -> ChatEncoder:
-        return chat_encoder(
-            loaded,
-            field,
-            train_on=None if is_prompt else "all",
-            tools=tools,
-            system=system,
-            chat_template=chat_template,
-            chat_options=chat_options,
-        )
-
-    encoder = CompletionEncoder(
+    chat = {name: getattr(given, name) for name in ("tools", "system", "chat_template", "chat_options")}
+    return CompletionEncoder(
         loaded,
         prompt,
         completions if isinstance(completions, str) else tuple(completions),
         tuple(opening),
-        tuple(ending) if end_token else (),
-        chats,
-        has_template=bool(loaded.chat_template or chat_template),
+        tuple(ending) if given.end_token else (),
+        partial(chat_encoder, loaded, train_on="all", **chat),
+        has_template=bool(loaded.chat_template or given.chat_template),
     )
-    style = Completions.of(None if isinstance(completions, str) else len(completions))
-    tokens = Tokens(loaded, getattr(tokenizer, "padding_side", "right"), style, _INPUTS, has_targets=True)
-    return TokenizeCompletions(tokens, encoder, max_length, one_of("truncation", truncation, get_args(Truncation)))
 
 
-@dataclass(frozen=True)
 class TokenizeCompletions(RowStage):
     """Gives each row ``input_ids`` and ``labels`` that hold a list for each of its completions."""
 
-    tokens: Tokens
-    encoder: CompletionEncoder
-    max_length: int | None
-    truncation: Truncation
-
     verb = USER
     traces = True
+    makes = _INPUTS
+
+    def __init__(self, before: Traits, given: SimpleNamespace) -> None:
+        """``Stream.tokenize_completions`` describes the arguments."""
+        self.encoder = encoder = _encoder(before, given)
+        least = len(encoder.opening) + 2
+        self.max_length = None if given.max_length is None else whole_number("max_length", given.max_length, least)
+        self.truncation = one_of("truncation", given.truncation, ("prompt", "completions", "error"))
+        style = Completions.of(None if isinstance(given.completions, str) else len(given.completions))
+        side: Side = getattr(given.tokenizer, "padding_side", "right")
+        self.tokens = Tokens(encoder.tokenizer, side, style, _INPUTS, has_targets=True)
 
     def arguments(self) -> dict[str, object]:
         return {**self.encoder.arguments(), "max_length": self.max_length, "truncation": self.truncation}
@@ -120,9 +91,6 @@ class TokenizeCompletions(RowStage):
         arguments = self.arguments()
         shown = {name: arguments[name] for name in ("prompt", "completions", "max_length")}
         return Description([self.tokens.tokenizer.name], shown)
-
-    def origin_of(self, name: str) -> str | None:
-        return None if name in _INPUTS else name
 
     def traits(self, before: Traits) -> Traits:
         for path in self.encoder.completion_fields:

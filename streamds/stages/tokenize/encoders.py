@@ -7,13 +7,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamds.columns.paths import TEXT, columns_of, read_lists, read_texts
-from streamds.columns.ragged import Ragged, offsets_of
+from streamds.columns.ragged import Part, Ragged, offsets_of
 from streamds.columns.span import Span
 from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
 from streamds.recipe.traits import IGNORED_LABEL
-from streamds.stages.tokenize.sequences import Part, Sequences, count_by_row, ids_around
+from streamds.stages.tokenize.sequences import Sequences, count_by_row, ids_around
 from streamds.text import Slot, Tokenizer
 from streamds.text.engines.texts import joined
 
@@ -27,15 +27,12 @@ class Encoder:
     tokenizer: Tokenizer
     fields: tuple[str, ...]
     layout: tuple[Slot, ...]
+    revision = 0  # Its part of the stage's revision.
+    releases_gil = True  # It leaves nearly all of its work to the tokenizer and NumPy, and runs no Python for each row.
 
     @property
     def has_labels(self) -> bool:
         return False
-
-    @property
-    def releases_gil(self) -> bool:
-        """Whether it leaves nearly all of its work to the tokenizer and to NumPy, and runs no Python for each row."""
-        return True
 
     @property
     def is_pair(self) -> bool:
@@ -51,11 +48,6 @@ class Encoder:
     def optional_fields(self) -> tuple[str, ...]:
         return ()
 
-    @property
-    def revision(self) -> int:
-        """Its part of the stage's revision."""
-        return 0
-
     def arguments(self) -> dict[str, object]:
         return {"fields": list(self.fields), "layout": [list(slot) for slot in self.layout]}
 
@@ -69,14 +61,8 @@ class AnswerEncoder(Encoder):
     """A prompt and its answer as one text, trained on the answer and on ``ending``."""
 
     ending: tuple[int, ...]
-
-    @property
-    def is_pair(self) -> bool:
-        return False
-
-    @property
-    def has_labels(self) -> bool:
-        return True
+    is_pair = False
+    has_labels = True
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, text: str, target: str, add_special_tokens: bool) -> "AnswerEncoder":
@@ -122,10 +108,7 @@ class WordEncoder(Encoder):
     """A list of words and a label for each, which goes to the word's first token or to all of them."""
 
     label_all_tokens: bool
-
-    @property
-    def has_labels(self) -> bool:
-        return True
+    has_labels = True
 
     def arguments(self) -> dict[str, object]:
         return {**super().arguments(), "label_all_tokens": self.label_all_tokens}

@@ -3,7 +3,8 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import get_args
 
 from streamds.arguments import one_of, whole_number
@@ -53,39 +54,10 @@ _EXCLUDES = {
 }
 
 
-@dataclass
-class TokenizeOptions:
-    """The arguments of ``Stream.tokenize``, which describes them, as the user gave them."""
+class TokenizeOptions(SimpleNamespace):
+    """The arguments of ``Stream.tokenize``, which lists and describes them, as the user gave them."""
 
-    tokenizer: object
-    text: str | None
-    pair: str | None
-    target: str | None
-    messages: str | None
-    word_labels: str | None
-    answers: str | None
-    offsets: bool
-    token_type_ids: bool | None
-    columns: Mapping[str, int | None] | Sequence[str] | None
-    style: str | None
-    max_length: int | None
-    max_target_length: int | None
     truncation: str | bool | None
-    truncation_side: str | Mapping[str, str] | None
-    overlap: int | None
-    add_special_tokens: bool
-    split_special_tokens: bool
-    label_all_tokens: bool
-    decoder_start_id: int | None
-    source_language: str | None
-    target_language: str | None
-    tools: str | Sequence[Mapping[str, object]] | None
-    train_on: str | None
-    add_generation_prompt: bool
-    chat_template: str | os.PathLike | None
-    chat_options: Mapping[str, object] | None
-    engine: str
-    system: str | bool | None = None
 
     def stages(self, before: Traits) -> list[RowStage]:
         self._check()

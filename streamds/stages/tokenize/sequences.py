@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
-from streamds.columns.ragged import Ragged, offsets_of, ranges
+from streamds.columns.ragged import Part, Ragged, offsets_of, ranges
 from streamds.concurrency.forking import cached_property
 from streamds.recipe.style import INPUT_IDS, LABELS, TOKEN_TYPE_IDS, Side
 from streamds.recipe.traits import IGNORED_LABEL
@@ -14,28 +14,6 @@ from streamds.text import Slot
 
 # Which of two parts gives up tokens. "joined" cuts them as if they were one, and "error" refuses to cut.
 Strategy: TypeAlias = Literal["longest_first", "only_first", "only_second", "joined", "error"]
-
-
-class Part(NamedTuple):
-    """One run of tokens a row, as a view: cutting it moves no token."""
-
-    ids: np.ndarray
-    starts: np.ndarray
-    lengths: np.ndarray
-    labels: np.ndarray | None = None  # Beside ``ids``.
-
-    @classmethod
-    def of(cls, ids: Ragged, labels: np.ndarray | None = None) -> "Part":
-        return cls(ids.values, ids.offsets[:-1], ids.lengths, labels)
-
-    def cut(self, lengths: np.ndarray, side: Side) -> "Part":
-        starts = self.starts + (self.lengths - lengths) if side == "left" else self.starts
-        return self._replace(starts=starts, lengths=lengths)
-
-    def positions(self) -> np.ndarray | slice:
-        """Where the tokens of all rows are in ``ids``."""
-        is_whole = self.lengths.sum() == len(self.ids) and np.array_equal(self.starts, offsets_of(self.lengths)[:-1])
-        return slice(None) if is_whole else ranges(self.starts, self.lengths)
 
 
 def special_count(layout: tuple[Slot, ...]) -> int:
@@ -98,7 +76,7 @@ class Sequences:
         counts = 1 - np.minimum(room - lengths, 0) // step
         rows = np.repeat(np.arange(len(counts)), counts)
         skipped = ranges(np.zeros_like(counts), counts) * step[rows]
-        parts = [each._replace(starts=each.starts[rows], lengths=each.lengths[rows]) for each in self.parts]
+        parts = [each.take(rows) for each in self.parts]
         rest = parts[part].cut(lengths[rows] - skipped, "left" if side == "right" else "right")
         parts[part] = rest.cut(np.minimum(rest.lengths, room[rows]), side)
         return replace(self, parts=tuple(parts)), counts

@@ -69,7 +69,9 @@ class Tokenize(RowStage):
         if encoder.has_labels or target_encoder is not None:
             inputs.append(LABELS)
         self.tokens = replace(tokens, inputs=tuple(inputs), has_targets=LABELS in inputs)
-        self._made = (*inputs, *(locator.columns if locator else ()))
+        self.makes: tuple[str, ...] = (*inputs, *(locator.columns if locator else ()))
+        answers = columns_of(locator.answers) if locator and locator.answers else ()
+        self.reads = {name for each in self._encoders for name in each.columns}.union(answers)
         if locator is not None:
             self.tokens = replace(self.tokens, kept=locator.positions)
 
@@ -103,9 +105,6 @@ class Tokenize(RowStage):
         arguments = self.arguments()
         return Description([self.tokens.tokenizer.name, *fields], {name: arguments[name] for name in shown})
 
-    def origin_of(self, name: str) -> str | None:
-        return None if name in self._made else name
-
     def traits(self, before: Traits) -> Traits:
         for encoder in self._encoders:
             for field in encoder.fields:
@@ -119,15 +118,7 @@ class Tokenize(RowStage):
             )
         cells = before.tokens.cells if before.tokens else ()
         tokens = replace(self.tokens, inputs=(*self.tokens.inputs, *(each.column for each in cells)), cells=cells)
-        return replace(before.adding(self._made), tokens=tokens)
-
-    def needs(self, wanted: Wanted) -> Wanted:
-        if wanted is None:
-            return None
-        read = {name for encoder in self._encoders for name in encoder.columns}
-        if self.locator and self.locator.answers:
-            read.update(columns_of(self.locator.answers))
-        return (wanted - set(self._made)) | read
+        return replace(before.adding(self.makes), tokens=tokens)
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         max_length, overlap = self.limits.max_length, self.limits.overlap

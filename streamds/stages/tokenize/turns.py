@@ -1,7 +1,5 @@
 """``tokenize(train_on="each")``: a row for each answer of a conversation, which ends with that answer."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from streamds.columns import arrays as cols
@@ -13,27 +11,22 @@ from streamds.recipe.traits import Traits
 from streamds.text.chat.messages import is_trained
 
 
-@dataclass(frozen=True)
 class SplitTurns(RowStage):
     """Each answer then is a last turn, which templates write as the model generates it, with its reasoning."""
 
-    path: str
     verb = "split_turns"
     one_to_one = False
     multiplies = True
 
+    def __init__(self, path: str) -> None:
+        self.path, self.makes, self.reads = path, (path,), columns_of(path)
+
     def arguments(self) -> dict[str, object]:
         return {"messages": self.path}
-
-    def origin_of(self, name: str) -> str | None:
-        return None if name == self.path else name
 
     def traits(self, before: Traits) -> Traits:
         before.require_path(self.path, "tokenize")
         return before.adding([self.path])
-
-    def needs(self, wanted: Wanted) -> Wanted:
-        return None if wanted is None else wanted.union(columns_of(self.path))
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         made: list[list[object]] = []

@@ -59,15 +59,10 @@ class Definition:
     @cached_property
     def fingerprint(self) -> str:
         """Names the tokenizer in a loader's state. Any change to what is hashed makes saved states unusable."""
-        inputs = _as_lists(self.layouts)
-        targets = None if isinstance(self.target_layouts, str) else _as_lists(self.target_layouts)
+        targets = None if isinstance(self.target_layouts, str) else self.target_layouts
         contents = [self.summary, self.split_special_tokens] if self.summary else self.encoding_key
-        facts = [contents, self.special_tokens, self.chat_template, self.uses_type_ids, inputs, targets]
+        facts = [contents, self.special_tokens, self.chat_template, self.uses_type_ids, self.layouts, targets]
         return xxhash.xxh3_128_hexdigest(json.dumps(facts, sort_keys=True).encode())
-
-
-def _as_lists(layouts: Layouts) -> list[list[list[int | None]]]:
-    return [[[slot.sequence, slot.id, slot.type_id] for slot in slots] for slots in (layouts.single, layouts.pair)]
 
 
 def layouts_of(post_processor: tokenizers.processors.PostProcessor | None) -> Layouts:
