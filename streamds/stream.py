@@ -407,17 +407,19 @@ class Stream(metaclass=StreamType):
         cu_seqlens: bool = False,
         seq_idx: bool = False,
         keep: str | Iterable[str] = (),
-        too_long: Literal["drop", "truncate", "split", "error"] = "drop",
+        too_long: Literal["drop", "truncate", "split", "error"] | None = None,
         window: int | None = None,
         window_packs: int | None = None,
         end_id: int | None = None,
+        start_id: int | None = None,
+        shift: bool = False,
     ) -> "Stream":
         """Rows of exactly ``length`` tokens, for a causal language model. Columns not in ``keep`` are left behind.
 
         Plain text is joined with the end token and cut, giving ``input_ids``, ``attention_mask`` and ``labels``.
         Examples with targets stay whole and are fitted together, giving ``input_ids``, ``labels`` and
-        ``position_ids`` that restart at each example. A transformers model keeps them from attending to each other
-        only with ``use_cache=False``, which ``Trainer`` sets and a loop of your own must.
+        ``position_ids`` that restart at each example. Their batches hold ``use_cache``, which is false, so that
+        ``model(**batch)`` keeps them from attending to each other. A stored ``attention_mask`` or loss mask is obeyed.
 
         >>> import streamds as sds
         >>> [row["input_ids"] for row in sds.from_rows([{"text": "ab"}, {"text": "cde"}]).tokenize("bytes").pack(4)]
@@ -429,13 +431,16 @@ class Stream(metaclass=StreamType):
             cu_seqlens: Isolate, and have ``batch`` add flash attention's ``cu_seq_lens_q/k`` and ``max_length_q/k``.
             seq_idx: Isolate, and add ``seq_idx``, which numbers the sequences for convolution and recurrent layers.
             keep: Columns with a number for each token, such as weights, to pack along. ``batch`` holds them too.
-            too_long: For a whole example longer than a pack: ``"drop"`` or ``"truncate"``, both counted in
-                ``Loader.stats`` with a notice, or ``"error"``. ``"split"`` cuts it into full packs and a tail, which
-                is fitted like any other example.
-            window: How many whole examples are fitted at a time. By default ``length``, within 1,024 to 8,192.
-            window_packs: In place of ``window``, fit enough examples at a time to fill so many packs. For long packs.
+            too_long: For an example with targets that is longer than a pack: ``"error"``, the default, or ``"drop"`` or
+                ``"truncate"``, both counted in ``Loader.stats``. ``"split"`` cuts it into full packs and a tail. Plain
+                text is split, unless there is nothing else and both this and ``whole=True`` are given.
+            window: How many whole examples are fitted at a time. By default, those of 16 to 256 packs.
+            window_packs: In place of ``window``, fit enough examples at a time to fill so many packs.
             end_id: The id that ends each document, if not the tokenizer's. It is never doubled, nor added to a row
                 that has labels of its own.
+            start_id: The id that begins each document. It is never doubled.
+            shift: Make each label the next token, for a loss that does not shift labels itself. The last label of a
+                pack is the first token of the next. Not for a transformers model, which shifts them.
         """
         return self._then(pack_stage(self._traits, SimpleNamespace(**locals())))
 

@@ -36,14 +36,14 @@ def main():
             sds.convert(args.chats, folder)
             .shuffle()
             .tokenize(tokenizer, messages=args.column, max_length=args.length)
-            .pack(args.length)
+            .pack(args.length, too_long="drop")
             .repeat()
             .batch(args.batch_size)
         )
         loader = sds.Loader(stream, num_workers=1)
         for step, batch in enumerate(islice(loader, args.steps), 1):
             # With its cache on, the model would let the chats of a pack attend to each other.
-            loss = model(**batch.to(device), use_cache=False).loss
+            loss = model(**batch.to(device)).loss
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()

@@ -26,6 +26,8 @@ _FORMER: dict[tuple[str, str], object] = {
     ("open", "rows"): [],
     ("pack", "keep"): [],
     ("pack", "seq_idx"): False,
+    ("pack", "shift"): False,
+    ("pack", "splits_text"): False,
     ("tokenize", "offsets"): False,
     ("tokenize", "system"): "system",
     ("tokenize_completions", "system"): "system",
@@ -42,7 +44,13 @@ _UNRECORDED: set[tuple[str, str]] = {
 }
 
 # Their defaults have been corrected. Where one differs, the run goes on under the new value, as after a new revision.
-_CORRECTED: set[tuple[str, str]] = set()
+_CORRECTED: set[tuple[str, str]] = {
+    ("pack", "group_rows"),
+    ("pack", "group_tokens"),
+    ("pack", "isolate"),
+    ("pack", "splits_text"),
+    ("pack", "too_long"),
+}
 
 _OUTDATED = -1  # A revision that no stage has.
 

@@ -91,6 +91,9 @@ def joined_traits(parts: Mapping[str, Traits]) -> Traits:
     if len({traits.packed for traits in every}) > 1:
         packed = next(name for name, traits in parts.items() if traits.packed)
         raise StreamdsError(f"Task {packed!r} is packed and another is not. Pack them all, or put pack after mix.")
+    if len({traits.shifted for traits in every}) > 1:
+        shifted = next(name for name, traits in parts.items() if traits.shifted)
+        raise StreamdsError(f"Task {shifted!r} has shifted labels and another has not. Give all packs the same shift.")
     columns = tuple(dict.fromkeys(name for traits in every for name in traits.columns))
 
     def agreed(described: Callable[[Traits], Mapping[str, T]]) -> dict[str, T]:
@@ -110,6 +113,7 @@ def joined_traits(parts: Mapping[str, Traits]) -> Traits:
         tokens=mixed_tokens({name: traits.tokens for name, traits in parts.items()}),
         pad_values={name: value for traits in every for name, value in traits.pad_values.items()},
         packed=any(traits.packed for traits in every),
+        shifted=any(traits.shifted for traits in every),
         draws=max(traits.draws for traits in every),
         holdouts=max(traits.holdouts for traits in every),
     )

@@ -33,6 +33,9 @@ LABELS = "labels"
 START_POSITIONS = "start_positions"
 END_POSITIONS = "end_positions"
 DECODER_INPUT_IDS = "decoder_input_ids"
+USE_CACHE = "use_cache"
+# The columns with which trainers mark the tokens to train on.
+LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 
 Side: TypeAlias = Literal["left", "right"]
 

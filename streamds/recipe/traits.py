@@ -112,6 +112,7 @@ class Traits:
     tokens: Tokens | None = None
     pad_values: Mapping[str, int] = field(default_factory=dict)  # For ids and labels that have been renamed.
     packed: bool = False  # Rows come from ``pack``.
+    shifted: bool = False  # Their ``labels`` are the next tokens, by ``pack(shift=True)``.
     draws: int = 0  # How many stages so far draw at random. Each hashes its own number, so none repeats another.
     holdouts: int = 0  # Likewise for ``holdout``, or a second one would find nothing among the rest.
 

@@ -8,7 +8,9 @@ from fnmatch import fnmatchcase
 # One name a line, which may have the wildcard *. "RELEASE: NAME" is the record of one release alone, and
 # "order_1: NAME" is a recipe of tests/test_compatibility.py.
 CORRECTED = """
-e6998ee: chats with a *system*
+SmolLM
+pack answers
+chats with a *system*
 """
 
 # What these owe depends on the rule that ends them, so once corrected they need only go on.

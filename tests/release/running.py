@@ -22,7 +22,9 @@ def digest(item):
         array = np.asarray(array)
         return [array.dtype.name, array.shape, array.tolist()]
 
-    text = json.dumps([dict(item), getattr(item, "filler", False)], sort_keys=True, default=spell)
+    # No release had use_cache, which says nothing of the data.
+    values = {name: value for name, value in item.items() if name != "use_cache"}
+    text = json.dumps([values, getattr(item, "filler", False)], sort_keys=True, default=spell)
     return hashlib.sha256(text.encode()).hexdigest()[:10]
 
 

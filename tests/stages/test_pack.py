@@ -1,5 +1,4 @@
 import json
-import logging
 
 import numpy as np
 import pytest
@@ -55,25 +54,23 @@ def test_cutting_keeps_every_token(length):
 
 @pytest.mark.parametrize("length", [16, 17])
 @pytest.mark.parametrize(("rule", "stat"), [("drop", "dropped_long"), ("truncate", "truncated")])
-def test_examples_are_never_split_and_losses_are_counted(length, rule, stat, caplog):
+def test_examples_are_never_split_and_losses_are_counted(length, rule, stat):
     lengths = [1, length - 1, length, length + 1, 3 * length]
-    with caplog.at_level(logging.WARNING, "streamds"):
-        batches, loader = run(examples(lengths).pack(length, too_long=rule).batch(1))
+    batches, loader = run(examples(lengths).pack(length, too_long=rule).batch(1))
     packs = [batch["input_ids"][0].tolist() for batch in batches]
     cut_short = [[4] * length, [5] * length] if rule == "truncate" else []
     assert packs == [[1] + [2] * (length - 1), [3] * length, *cut_short]
     assert loader.stats[f"{stat}_rows"] == 2
     assert len(packs) * length + loader.stats[f"{stat}_tokens"] == sum(lengths)
-    assert caplog.text.count(f"more than a pack of {length}") == 1
 
 
-def test_an_example_too_long_can_be_an_error():
+def test_an_example_too_long_is_an_error():
     with pytest.raises(sds.StreamdsError, match=r"row 1 .* 9 tokens, more than a pack of 8"):
-        list(examples([2, 9]).pack(8, too_long="error"))
+        list(examples([2, 9]).pack(8))
 
 
 def test_a_window_of_nothing_but_long_examples_gives_no_pack():
-    assert [row["input_ids"] for row in examples([9, 9, 2]).pack(2, window=2)] == [[3, 3]]
+    assert [row["input_ids"] for row in examples([9, 9, 2]).pack(2, window=2, too_long="drop")] == [[3, 3]]
 
 
 def test_whole_examples_restart_positions_and_have_no_mask():
@@ -86,6 +83,7 @@ def test_whole_examples_restart_positions_and_have_no_mask():
         "cu_seq_lens_k": [0, 3, 6, 10, 12],
         "max_length_q": 4,
         "max_length_k": 4,
+        "use_cache": False,
     }
     assert batch["cu_seq_lens_q"].dtype == np.int32 and type(batch["max_length_q"]) is int
     assert batch.rows == [[("", 0)], [("", 1), ("", 2)]]
@@ -148,6 +146,7 @@ def test_labels_made_by_a_function_are_not_replaced_in_silence():
         (lambda ds: ds.tokenize("bytes").mask_tokens().pack(8), "encoder"),
         (lambda ds: ds.tokenize("bytes").pack(8).pack(16), "packed already"),
         (lambda ds: sds.mix({"a": texts("a").pack(8), "b": texts("b").pack(8, whole=True)}).batch(2), "isolate=True"),
+        (lambda ds: sds.mix({"a": texts("a").pack(8), "b": texts("b").pack(8, shift=True)}), "same shift"),
         (lambda ds: ds.tokenize("bytes").pack(0), "at least 1"),
         (lambda ds: ds.rename({"text": "input_ids"}).pack(8), "end_id"),
     ],
@@ -172,7 +171,7 @@ def test_packed_batches_resume_exactly_on_other_workers(whole):
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 @pytest.mark.parametrize("cu_seqlens", [False, True])
-def test_packed_loss_equals_the_loss_of_separate_examples(attention, cu_seqlens):
+def test_packed_loss_equals_the_loss_of_separate_examples(attention, cu_seqlens, tmp_path):
     import torch
 
     transformers = pytest.importorskip("transformers")
@@ -186,12 +185,18 @@ def test_packed_loss_equals_the_loss_of_separate_examples(attention, cu_seqlens)
 
     def summed_loss(stream):
         with torch.no_grad():
-            losses = [model(**batch, use_cache=False, num_items_in_batch=1).loss for batch in sds.Loader(stream)]
+            batches = [
+                {k: v if type(v) is int else v.to("cpu") for k, v in each.items()} for each in sds.Loader(stream)
+            ]
+            losses = [model(**batch, num_items_in_batch=1).loss for batch in batches]
         return float(sum(losses))
 
     packed = tokenized.pack(28, cu_seqlens=cu_seqlens).batch(2)
     assert [len(batch.rows) for batch in packed] == [2]
     assert summed_loss(packed) == pytest.approx(summed_loss(tokenized.batch(1)), rel=1e-5)
+    saved = tokenized.pack(28, cu_seqlens=cu_seqlens).save(tmp_path / "packs").batch(2)
+    assert summed_loss(saved) == pytest.approx(summed_loss(packed), rel=1e-5)
+    assert next(iter(saved)).keys() == next(iter(packed)).keys()
 
 
 def test_alpaca_wastes_under_two_percent(public_data):
@@ -238,17 +243,77 @@ def test_a_kept_column_needs_a_number_for_each_token(value, message):
     assert "row 1" in str(caught.value)
 
 
-def test_targets_are_never_discarded_in_silence(caplog):
+def test_targets_are_never_discarded_in_silence():
     answers = sds.from_rows([{"q": "a", "a": "y"}] * 2).tokenize("bytes", "q", target="a", style="causal")
     with pytest.raises(sds.StreamdsError, match="would discard 'wanted'"):
         answers.rename(labels="wanted").pack(7)
     (row,) = answers.rename(labels="wanted").pack(7, whole=True, keep=["wanted"])
     assert row["wanted"] == [-100, 121, END] * 2 + [-100]
-    with pytest.raises(sds.StreamdsError, match="would discard 'completion_mask'"):
-        sds.from_rows([{"input_ids": [1, 2], "completion_mask": [0, 1]}]).pack(4, end_id=0)
-    with caplog.at_level(logging.INFO, "streamds"):
-        sds.from_rows([{"text": "a", "label": 7}]).tokenize("bytes").pack(4, whole=True)
-    assert "pack discards 'label'" in caplog.text
+
+
+@pytest.mark.parametrize("keep", [(), ["loss_mask"]])
+def test_stored_masks_are_obeyed(keep):
+    rows = [
+        {"input_ids": [0, 1, 2, 3], "attention_mask": [0, 1, 1, 1], "loss_mask": [0, 1, 0, 1]},
+        {"input_ids": [4, 5, 9, 9], "attention_mask": [1, 1, 1, 0], "loss_mask": [0, 1, 1, 1]},
+    ]
+    (row,) = sds.from_rows(rows).pack(8, end_id=9, keep=keep)
+    assert row["input_ids"] == [1, 2, 3, 9, 4, 5, 9, 9]
+    assert row["labels"] == [-100, -100, 3, 9, -100, 5, 9, -100]
+
+
+def test_a_mask_of_one_task_leaves_the_others_alone():
+    masked = sds.from_rows([{"input_ids": [1, 2, 3], "completion_mask": [False, False, True]}])
+    packs = sds.mix({"masked": masked, "text": sds.from_rows([{"input_ids": [5] * 7}])}).pack(4, end_id=9)
+    assert sorted(row["labels"] for row in packs) == [[-100, -100, 3, 9], [-100, 5, 5, 5], [-100, 5, 5, 9]]
+
+
+def test_a_batch_obeys_a_kept_loss_mask():
+    rows = sds.from_rows([{"text": "ab"}]).tokenize("bytes", style="causal").map(lambda row: {"loss_mask": [1, 0, 1]})
+    (batch,), _ = run(rows.batch(1, keep="loss_mask"))
+    assert batch["labels"].tolist() == [[97, -100, END]]
+
+
+def test_stored_rows_with_plain_positions_keep_their_mask():
+    rows = [{"input_ids": [1] * n, "position_ids": list(range(n)), "labels": [1] * n} for n in (1, 3)]
+    (batch,), _ = run(sds.from_rows(rows).batch(2, pad_values={"input_ids": 0}))
+    assert batch["attention_mask"].tolist() == [[1, 0, 0], [1, 1, 1]] and "use_cache" not in batch
+
+
+@pytest.mark.parametrize("too_long", [None, "drop", "truncate"])
+def test_plain_text_beside_examples_loses_no_token(too_long):
+    answers = sds.from_rows([{"q": "q", "a": "a"}]).tokenize("bytes", "q", target="a", style="causal")
+    packs = sds.mix({"web": texts("w" * 70, "w" * 5), "answers": answers}).pack(16, too_long=too_long)
+    assert sum(row["input_ids"].count(ord("w")) for row in packs) == 75
+
+
+@pytest.mark.parametrize("length", [1, 4, 5, 11, 12, 13])
+def test_shifted_packs_have_every_token_but_the_first_as_a_target(length):
+    stream = texts("abc", "", "\x01de", "f").pack(length, shift=True, start_id=1).batch(1)
+    ids = [1, *b"abc", END, 1, END, 1, *b"de", END, 1, *b"f", END]
+    batches, _ = run(stream)
+    inputs, labels = (np.concatenate([batch[name][0] for batch in batches]) for name in ("input_ids", "labels"))
+    assert inputs[:13].tolist() == ids[:-1]
+    assert labels.tolist() == ids[1:] + [-100] * (-13 % length)
+    first, second = sds.Loader(stream, format="numpy"), sds.Loader(stream, format="numpy")
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    if len(batches) > 1:
+        assert [batch["labels"].tolist() for batch in second] == [batch["labels"].tolist() for batch in batches[1:]]
+
+
+def test_shifted_labels_cross_cuts_but_not_documents_that_are_kept_apart():
+    packs = texts("a", "bcd").pack(4, isolate=True, shift=True)
+    assert [row["labels"] for row in packs] == [[END, -100, 99, 100], [END, -100, -100, -100]]
+    rows = sds.from_rows([{"input_ids": [5, 6, 7], "labels": [-100, 6, 7], "loss_mask": [0, 0, 1]}])
+    (row,) = rows.pack(5, shift=True, start_id=1, keep="loss_mask")
+    assert row["input_ids"][:4] == [1, 5, 6, 7]
+    assert (row["labels"], row["loss_mask"]) == ([-100, -100, 7, -100, -100], [0, 0, 1, 0, 0])
+
+
+def test_the_default_window_fills_long_packs_with_short_examples():
+    batches, loader = run(sds.from_rows([{"input_ids": [7] * 4, "labels": [7] * 4}] * 30_000).pack(60_000).batch(1))
+    assert (len(batches), loader.stats["padding_tokens"]) == (2, 0)
 
 
 def test_seq_idx_numbers_the_sequences_of_a_whole_batch():

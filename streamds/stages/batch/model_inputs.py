@@ -1,7 +1,7 @@
 """A model's inputs: padded ids, and the masks, labels and boundaries that follow from them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,9 +14,11 @@ from streamds.recipe.style import (
     DECODER_INPUT_IDS,
     INPUT_IDS,
     LABELS,
+    LOSS_MASKS,
     POSITION_IDS,
     SEQ_IDX,
     TOKEN_TYPE_IDS,
+    USE_CACHE,
 )
 from streamds.recipe.traits import IGNORED_LABEL, Tokens
 from streamds.stages.batch.padding import Grid, Nested, Padding
@@ -26,7 +28,7 @@ from streamds.stages.styles import style_of
 
 _USER = "batch"
 
-Made = dict[str, Sequence[object]]  # By name, a value for each batch.
+Made = dict[str, Sequence[Any]]  # By name, a value for each batch.
 
 
 class TokenShape(NamedTuple):
@@ -77,11 +79,33 @@ class ModelInputs:
         """The inputs of the batches ``bounds[i]:bounds[i + 1]``, and their shape if each row is one line."""
         padder = _SpanPadder(self, *self.style.as_lines(span, bounds), counters)
         self.style.pad(padder)
-        if SEQ_LENGTHS in self.columns and POSITION_IDS in padder.made:
-            padder.made |= _boundaries(padder.made[POSITION_IDS])
-        if SEQ_IDX in self.columns and POSITION_IDS in padder.made:
-            padder.made[SEQ_IDX] = [self.padding.cast(SEQ_IDX, _numbered(each)) for each in padder.made[POSITION_IDS]]
         return padder.made, padder.shape if padder.span is span else None
+
+    def mask_labels(self, made: Made, span: Span) -> None:
+        """Set the labels to -100 where a loss mask in the batch is 0, or in a causal batch the rows' own mask."""
+        if LABELS not in made or self.style.has_target_sequence:
+            return
+        names = (*LOSS_MASKS, ATTENTION_MASK) if self.style.predicts_next_token else LOSS_MASKS
+        for name in (name for name in names if name in made and name in span.columns and name not in self.columns):
+            made[LABELS] = [
+                np.where(mask, labels, IGNORED_LABEL) if _is_per_token(labels, mask) else labels
+                for labels, mask in zip(made[LABELS], made[name], strict=True)
+            ]
+
+    def keep_apart(self, batch: dict[str, Any], span: Span) -> None:
+        """If a batch with ``position_ids`` is one of packs, give it what keeps their examples apart in a model."""
+        positions = batch[POSITION_IDS]
+        if POSITION_IDS not in self.columns or self.makes_mask:  # No ``pack`` of this recipe has made them.
+            if ATTENTION_MASK in span.columns or not _holds_packs(batch):
+                return
+            del batch[ATTENTION_MASK]
+        if SEQ_LENGTHS in span.columns:
+            batch.pop(SEQ_LENGTHS, None)
+            batch |= _boundaries(positions)
+        if SEQ_IDX in span.columns:
+            batch[SEQ_IDX] = self.padding.cast(SEQ_IDX, _numbered(positions))
+        # With a cache, a transformers model ignores the boundaries. An array, unlike False, can be moved to a device.
+        batch[USE_CACHE] = np.array(False)
 
 
 class _SpanPadder:
@@ -145,15 +169,27 @@ class _SpanPadder:
         return grid, nested.values
 
 
-def _numbered(position_ids: object) -> np.ndarray:
+def _holds_packs(batch: dict[str, Any]) -> bool:
+    """Whether stored rows are packs: their positions restart, or each is one labelled example that fills its line."""
+    real, positions, labels = batch[ATTENTION_MASK] != 0, batch[POSITION_IDS], batch.get(LABELS)
+    if not _is_per_token(positions, real):
+        return False
+    restarts = (positions[:, 1:] == 0) & real[:, 1:] & real[:, :-1]
+    return bool(restarts.any() or (real.all() and _is_per_token(labels, real) and (positions[:, :1] == 0).all()))
+
+
+def _is_per_token(values: object, ids: object) -> bool:
+    return isinstance(values, np.ndarray) and isinstance(ids, np.ndarray) and values.shape == ids.shape
+
+
+def _numbered(position_ids: np.ndarray) -> np.ndarray:
     """For each position, the number of its sequence among all those of the batch."""
-    is_first = np.asarray(position_ids) == 0
+    is_first = position_ids == 0
     return is_first.cumsum(dtype=np.int32).reshape(is_first.shape) - 1
 
 
-def _boundaries(batches: Sequence[object]) -> Made:
-    """Flash attention's arguments: where sequences begin in each flattened batch, and the longest of them."""
-    position_ids = [np.asarray(batch) for batch in batches]
-    ends = [np.append(np.flatnonzero(batch.ravel() == 0), batch.size).astype(np.int32) for batch in position_ids]
-    longest = [int(batch.max()) + 1 for batch in position_ids]
+def _boundaries(position_ids: np.ndarray) -> dict[str, object]:
+    """Flash attention's arguments: where sequences begin in the flattened batch, and the longest of them."""
+    ends = np.append(np.flatnonzero(position_ids.ravel() == 0), position_ids.size).astype(np.int32)
+    longest = int(position_ids.max()) + 1
     return {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends, "max_length_q": longest, "max_length_k": longest}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
-from itertools import pairwise, repeat
+from itertools import pairwise, product, repeat
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,8 +21,10 @@ from streamds.recipe.style import (
     END_POSITIONS,
     INPUT_IDS,
     LABELS,
+    POSITION_IDS,
     START_POSITIONS,
     TOKEN_TYPE_IDS,
+    USE_CACHE,
 )
 from streamds.recipe.traits import Traits
 from streamds.stages.batch.batch import Batch, set_origins
@@ -108,7 +110,7 @@ class Batcher(BatchStage):
         return ModelInputs(tokens, columns, before.packed, self.padding) if INPUT_IDS in columns else None
 
     def _check_names(self, before: Traits) -> None:
-        known = list(dict.fromkeys([*before.columns, *_MODEL_INPUTS, *self._tables.outputs]))
+        known = list(dict.fromkeys([*before.columns, *_MODEL_INPUTS, USE_CACHE, *self._tables.outputs]))
         padding = self.padding
         options = {"pad_values": padding.pad_values, "dtypes": padding.dtypes, "length": padding.length}
         for option, names in {**options, "drop": self.drop}.items():
@@ -188,6 +190,11 @@ class Batcher(BatchStage):
         made = self._make(span, bounds, counters)
         values = zip(*made.values(), strict=True) if made else [()] * (len(bounds) - 1)
         batches = list(map(Batch, map(zip, repeat(list(made)), values)))
+        if self._model is not None and POSITION_IDS in made and (ATTENTION_MASK in made or not self._model.makes_mask):
+            for batch in batches:
+                self._model.keep_apart(batch, span)
+        for batch, name in product(batches, self.drop):
+            batch.pop(name, None)
         set_origins(batches, Origins.of(span), bounds)
         return batches
 
@@ -241,9 +248,11 @@ class Batcher(BatchStage):
             shifts = np.split(np.maximum(shape.widths.repeat(np.diff(bounds)) - shape.lengths, 0), bounds[1:-1])
             for name in {START_POSITIONS, END_POSITIONS}.intersection(self.tokens.kept, made):
                 made[name] = [np.asarray(each) + shift for each, shift in zip(made[name], shifts, strict=True)]
+        if self._model is not None:
+            self._model.mask_labels(made, span)
         if self._labels and any(map(_holds_text, made.get(LABELS, ()))):
             counters.notices.setdefault("text labels", _TEXT_LABELS)
-        return {name: values for name, values in made.items() if name not in self.drop}
+        return made
 
     def _others(self, span: Span, made: Made) -> dict[str, Column]:
         """The columns that are stacked as they are, by the names they get."""

@@ -6,21 +6,19 @@ from types import SimpleNamespace
 from typing import Any, get_args
 
 from streamds.arguments import listed_names, one_of, whole_number
-from streamds.errors import StreamdsError, notice
+from streamds.errors import StreamdsError
 from streamds.recipe.stage import Stage
-from streamds.recipe.style import INPUT_IDS, LABELS, START_POSITIONS
+from streamds.recipe.style import ATTENTION_MASK, INPUT_IDS, LABELS, LOSS_MASKS, POSITION_IDS, START_POSITIONS
 from streamds.recipe.traits import IGNORED_LABEL, Tokens, Traits
 from streamds.stages.ids import may_gain
-from streamds.stages.pack.stage import PACKED, BestFit, JoinAndCut, TooLong, would_discard
+from streamds.stages.pack.documents import DocumentReader
+from streamds.stages.pack.stage import PACKED, BestFit, JoinAndCut, TooLong
 
-# The columns with which trainers mark the tokens to train on, in data that has no ``labels``.
-_LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
-
-# The default window decides the order of packs, so changing its bounds would change what saved states mean.
-_PACK_WINDOW_ROWS = (1024, 8192)
-# A window of ``window_packs`` is filled only this far, so that gaps in the fit seldom open one more pack. This, too, is
-# part of the order.
-_WINDOW_FILL = 0.99
+# These three decide the order of packs, so changing one would change what saved states mean. Each window may leave one
+# pack partly empty. So it holds many packs, or as many as fit in the most tokens, which bound its memory.
+_WINDOW_PACKS = (16, 256)
+_WINDOW_TOKENS = 1 << 21
+_WINDOW_FILL = 0.99  # A window is filled only this far, so that gaps in the fit seldom open one more pack.
 
 
 def pack_stage(traits: Traits, given: SimpleNamespace) -> Stage:
@@ -28,50 +26,68 @@ def pack_stage(traits: Traits, given: SimpleNamespace) -> Stage:
     tokens, window, window_packs = traits.tokens, given.window, given.window_packs
     length = whole_number("length", given.length, 1)
     whole = one_of("whole", given.whole, (None, True, False))
-    when_too_long: TooLong = one_of("too_long", given.too_long, get_args(TooLong))
+    too_long: TooLong | None = one_of("too_long", given.too_long, (None, *get_args(TooLong)))
     _require_packable(traits)
+    kept = _kept(traits, given.keep)
+    _require_targets_kept(traits, kept)
+
+    # What the recipe shows of the rows' targets, and what only the rows can show, as after a function.
     has_labels = tokens.has_targets if tokens else LABELS in traits.columns
-    may_gain_labels = may_gain(traits, LABELS)
-    keeps_whole = (has_labels or when_too_long == "split" or window_packs is not None) if whole is None else whole
+    masks = tuple(name for name in LOSS_MASKS if name in kept or (name in traits.columns and whole is not False))
+    unseen = tuple(name for name in (LABELS, *LOSS_MASKS) if may_gain(traits, name) and name not in masks)
+    has_targets = has_labels or bool(masks)
+    keeps_whole = (has_targets or too_long == "split" or window_packs is not None) if whole is None else whole
     if window_packs is not None and (window is not None or not keeps_whole):
         raise StreamdsError("window_packs goes with neither window nor whole=False. Leave one of them out.")
-    kept = _kept(traits, given.keep)
-    _require_targets_kept(traits, kept, trains_on_all=whole is False)
-    masks = tuple(name for name in _LOSS_MASKS if whole is not False and may_gain(traits, name) and name not in kept)
 
     end_id = _end_id(tokens) if given.end_id is None else whole_number("end_id", given.end_id)
     pad_id = None if tokens is None else tokens.tokenizer.pad_id
-    if pad_id is None:
-        pad_id = end_id or 0
+    # A mask that was there before ``tokenize`` belongs to other ids.
+    reads_padding = may_gain(traits, ATTENTION_MASK) or (tokens is None and ATTENTION_MASK in traits.columns)
+    reader = DocumentReader(
+        start_id=None if given.start_id is None else whole_number("start_id", given.start_id),
+        end_id=end_id,
+        kept=kept,
+        reads_labels=keeps_whole and (has_labels or LABELS in unseen),
+        reads_padding=reads_padding,
+        masks=masks + tuple(name for name in unseen if keeps_whole and name != LABELS),
+    )
     shared: dict[str, Any] = {
         "length": length,
-        "end_id": end_id,
-        "pad_id": pad_id,
+        "reader": reader,
+        "pad_id": (end_id or 0) if pad_id is None else pad_id,
         "isolate": bool(keeps_whole or given.isolate or given.cu_seqlens or given.seq_idx),
         "cu_seqlens": bool(given.cu_seqlens),
         "seq_idx": bool(given.seq_idx),
-        "kept": kept,
-        "refused": masks,
+        "shift": bool(one_of("shift", given.shift, (True, False))),
+        "obeys_masks": bool(masks) or (tokens is None and reads_padding),
     }
     if keeps_whole:
-        least, most = _PACK_WINDOW_ROWS
-        packs = None if window_packs is None else whole_number("window_packs", window_packs, 1)
+        least, most = _WINDOW_PACKS
+        packs = min(max(_WINDOW_TOKENS // length, least), most) if window_packs is None else window_packs
+        by_tokens = ceil(whole_number("window_packs", packs, 1) * length * _WINDOW_FILL)
+        has_no_text = tokens is not None and has_labels and LABELS not in tokens.partial
         return BestFit(
             **shared,
-            reads_labels=has_labels or may_gain_labels,
-            group_rows=min(max(length, least), most) if window is None else whole_number("window", window, 1),
-            group_tokens=packs and ceil(packs * length * _WINDOW_FILL),
-            too_long=when_too_long,
+            group_rows=length if window is None else whole_number("window", window, 1),
+            group_tokens=by_tokens if window is None else None,
+            too_long=too_long or "error",
+            # Beside examples, ``too_long`` is a choice about those. Only where all is plain text is it about text.
+            splits_text=too_long != "split" and not has_no_text and (has_targets or too_long is None),
         )
     if end_id is None:
         raise StreamdsError("pack joins documents with an end token, and knows of none for these ids. Pass end_id=.")
-    return JoinAndCut(**shared, reads_labels=whole is None and may_gain_labels)
+    return JoinAndCut(**shared, refused=unseen if whole is None else ())
 
 
 def _require_packable(traits: Traits) -> None:
     tokens = traits.tokens
     if traits.packed:
         raise StreamdsError("This stream is packed already. Pack it once, to the length that you train on.")
+    if tokens is None and POSITION_IDS in traits.columns:
+        raise StreamdsError(
+            'These rows have position_ids, as saved packs do. Batch them as they are, or drop("position_ids") first.'
+        )
     if INPUT_IDS not in traits.columns and (traits.complete or tokens is not None):
         raise StreamdsError("pack needs input_ids. Call tokenize first.")
     if tokens is not None:
@@ -88,24 +104,16 @@ def _kept(traits: Traits, keep: str | Iterable[str]) -> dict[str, int]:
     return {name: traits.pad_values.get(name, 0) for name in names}
 
 
-def _require_targets_kept(traits: Traits, kept: Mapping[str, int], trains_on_all: bool) -> None:
+def _require_targets_kept(traits: Traits, kept: Mapping[str, int]) -> None:
     """Refuse to leave behind a column that says what to train on."""
     if START_POSITIONS in traits.columns:
         raise StreamdsError("pack would move the answers away from their positions. Use batch(..., bucket=True).")
-    renamed_labels = [name for name, pad in traits.pad_values.items() if pad == IGNORED_LABEL]
-    masks = [] if trains_on_all else [name for name in _LOSS_MASKS if name in traits.columns]
-    for name in (*renamed_labels, *masks):
-        if name not in kept:
-            raise would_discard(name)
-    # Corpora with classes are also used as plain text, so a class is only pointed out.
-    tokens = traits.tokens
-    if tokens is not None and not tokens.style.predicts_next_token and not trains_on_all:
-        for name in ("label", LABELS):
-            if name in traits.columns and name not in kept:
-                notice(
-                    f"pack discards {name!r}, and makes each token a label in its place. To train a classifier, use "
-                    f"batch(..., bucket=True) instead. To train on the text and not be told, drop({name!r}) first."
-                )
+    for name, pad in traits.pad_values.items():
+        if pad == IGNORED_LABEL and name not in kept:
+            raise StreamdsError(
+                f"pack would discard {name!r}, which says what to train on. Pack it along with keep=[{name!r}] "
+                "and use it in your loss, or drop it first."
+            )
 
 
 def _end_id(tokens: Tokens | None) -> int | None:

@@ -12,45 +12,45 @@ from streamds.columns.ragged import Ragged, offsets_of, ranges
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
-from streamds.recipe.stage import Cuts, CutStage, GroupStage, Stage, Wanted
-from streamds.recipe.style import ATTENTION_MASK, INPUT_IDS, LABELS, POSITION_IDS, SEQ_IDX
+from streamds.recipe.stage import Cuts, CutStage, GroupStage, Stage, Wanted, recorded
+from streamds.recipe.style import ATTENTION_MASK, INPUT_IDS, LABELS, LOSS_MASKS, POSITION_IDS, SEQ_IDX
 from streamds.recipe.traits import IGNORED_LABEL, Traits
-from streamds.stages.ids import is_present, list_lengths, read_aligned, read_ids, read_per_token
+from streamds.stages.ids import list_lengths
+from streamds.stages.pack.documents import DocumentReader, Documents, Flat, signed
 from streamds.stages.provenance import as_packs
 
 SEQ_LENGTHS = "seq_lengths"  # A packed row that has this column asks ``batch`` for ``cu_seq_lens_q`` and its kin.
 PACKED = (INPUT_IDS, ATTENTION_MASK, POSITION_IDS, LABELS, SEQ_LENGTHS, SEQ_IDX)  # All that ``pack`` itself may make.
 
 TooLong: TypeAlias = Literal["drop", "truncate", "split", "error"]
-_Flat: TypeAlias = dict[str, np.ndarray]  # By column, the values of all rows' tokens, end to end.
-
-
-def would_discard(name: str) -> StreamdsError:
-    return StreamdsError(
-        f"pack would discard {name!r}, which says what to train on. Pack it along with keep=[{name!r}] "
-        "and use it in your loss, since it does not change the labels; or drop it first."
-    )
 
 
 @dataclass(frozen=True)
 class _Pack(Stage):
-    """What both ways of packing share: ending each document, and laying pieces of documents out as rows."""
+    """What both ways of packing share: shifting labels, and laying pieces of documents out as rows."""
 
     verb = "pack"
-    records = ("length", "end_id", "pad_id", "isolate", "cu_seqlens", "seq_idx")
+    records = ("length", "pad_id", "isolate", "cu_seqlens", "seq_idx", "shift")
 
     length: int
-    end_id: int | None  # Ends each row that has no labels of its own, unless it ends so already.
+    reader: DocumentReader
     pad_id: int
     isolate: bool  # Rows get restarting ``position_ids`` in place of a mask.
     cu_seqlens: bool
     seq_idx: bool
-    kept: Mapping[str, int]  # The columns that are packed along, each with what pads it.
-    reads_labels: bool
-    refused: tuple[str, ...]  # Loss masks that only the rows can show, as after a function or in JSON Lines.
+    shift: bool  # A position's label is the next token's.
+    obeys_masks: bool  # The recipe shows a loss mask, or stored ids that may have padding.
 
     def arguments(self) -> dict[str, object]:
-        return {**super().arguments(), "keep": list(self.kept)}
+        return {**super().arguments(), **recorded(self.reader, "start_id", "end_id"), "keep": list(self.kept)}
+
+    @property
+    def revision(self) -> int:
+        return int(self.obeys_masks)
+
+    @property
+    def kept(self) -> Mapping[str, int]:
+        return self.reader.kept
 
     @property
     def _inputs(self) -> tuple[str, ...]:
@@ -70,45 +70,29 @@ class _Pack(Stage):
             tokens=before.tokens and replace(before.tokens, inputs=self._inputs, cells=(), kept=tuple(self.kept)),
             pad_values={name: pad for name, pad in self.kept.items() if pad},
             packed=True,
+            shifted=self.shift,
         )
 
     def needs(self, wanted: Wanted) -> Wanted:
-        return frozenset([INPUT_IDS, LABELS] if self.reads_labels else [INPUT_IDS]).union(self.kept, self.refused)
+        return self.reader.columns
 
     def sizes(self, span: Span) -> np.ndarray:
-        ids = read_ids(span, INPUT_IDS, self.verb)
-        return ids.lengths + self._lacks_end(ids)
+        return self.reader.sizes(span)
 
-    def _lacks_end(self, ids: Ragged) -> np.ndarray:
-        if self.end_id is None:
-            return np.zeros(len(ids.offsets) - 1, bool)
-        lacks = ids.lengths == 0
-        lacks[~lacks] = ids.values[ids.offsets[1:][~lacks] - 1] != self.end_id
-        return lacks
+    def _documents(self, span: Span) -> Documents:
+        """With ``shift``, labels and loss masks move one place forward, before any document is cut."""
+        documents = self.reader.read(span)
+        if self.shift:
+            flat, offsets, _ = documents
+            # Nothing follows the last token, nor a document that is kept apart from the next.
+            ends = offsets[1:] if self.isolate else offsets[-1:]
+            for name, pad in {LABELS: IGNORED_LABEL, **self.kept}.items():
+                if pad == IGNORED_LABEL or name in LOSS_MASKS:
+                    flat[name] = np.roll(signed(flat[name]) if pad else flat[name], -1)
+                    flat[name][ends[ends > 0] - 1] = pad
+        return documents
 
-    def _ended(self, span: Span, ids: Ragged, labels: Ragged, lacks: np.ndarray) -> tuple[_Flat, np.ndarray]:
-        """The columns to pack and their rows' offsets, with an end token added to each row that ``lacks`` one."""
-        for name in self.refused:
-            if name in span.columns and list_lengths(span.columns[name]).any():
-                raise would_discard(name)
-        columns = {INPUT_IDS: ids.values, LABELS: labels.values}
-        columns |= {name: read_per_token(span, name, ids, self.verb).values for name in self.kept}
-        if not lacks.any():
-            return columns, ids.offsets
-        places = ids.offsets[1:][lacks]
-        for name, values in columns.items():
-            if name in self.kept:  # An added token gets the value of the token before it, as a weight should.
-                added = np.full(len(places), self.kept[name], values.dtype)
-                has_tokens = ids.lengths[lacks] > 0
-                added[has_tokens] = values[places[has_tokens] - 1]
-                columns[name] = np.insert(values, places, added)
-            elif name == LABELS and labels is ids:
-                columns[name] = columns[INPUT_IDS]
-            else:
-                columns[name] = np.insert(_signed(values), places, self.end_id or 0)
-        return columns, offsets_of(ids.lengths + lacks)
-
-    def _rows(self, span: Span, flat: _Flat, pieces: tuple[np.ndarray, ...], firsts: np.ndarray) -> Span:
+    def _rows(self, span: Span, flat: Flat, pieces: tuple[np.ndarray, ...], firsts: np.ndarray) -> Span:
         """Packs from the pieces' tokens laid end to end. ``as_packs`` describes ``pieces`` and ``firsts``."""
         _, _, lengths = pieces
         used = np.diff(offsets_of(lengths)[firsts])
@@ -119,7 +103,7 @@ class _Pack(Stage):
         def padded(values: np.ndarray, pad: int) -> np.ndarray:
             if len(values) == len(real):
                 return values
-            result = np.full(len(real), pad, _signed(values).dtype if pad else values.dtype)
+            result = np.full(len(real), pad, signed(values).dtype if pad else values.dtype)
             result[real] = values
             return result
 
@@ -134,8 +118,8 @@ class _Pack(Stage):
             if self.seq_idx:
                 numbers = ranges(np.zeros_like(used), np.diff(sequence_offsets))
                 made[SEQ_IDX] = numbers.astype(np.int32).repeat(sequences)
-            for name in (name for name, pad in pads.items() if pad == IGNORED_LABEL):
-                made[name] = _signed(made[name]).copy()
+            for name in (name for name, pad in pads.items() if pad == IGNORED_LABEL and not self.shift):
+                made[name] = signed(made[name]).copy()
                 made[name][beginnings] = IGNORED_LABEL  # Else the end of one example is trained to predict the next.
         else:
             made[ATTENTION_MASK] = real.view(np.int8)
@@ -148,28 +132,28 @@ class _Pack(Stage):
         return as_packs(span, columns, pieces, firsts)
 
 
-def _signed(values: np.ndarray) -> np.ndarray:
-    """Stored ids may be of a type, such as uint16, that has no room for -100 or for an added end token."""
-    return values if values.dtype in (np.int32, np.int64) else values.astype(np.int64)
-
-
 @dataclass(frozen=True)
 class JoinAndCut(_Pack, CutStage):
-    """Joins documents and cuts them anywhere. It reads labels only to refuse those that a function added."""
+    """Joins documents and cuts them anywhere."""
+
+    refused: tuple[str, ...]  # Labels and loss masks that only the rows can show, as after a function.
+
+    def needs(self, wanted: Wanted) -> Wanted:
+        return self.reader.columns.union(self.refused)
 
     def cut(self, span: Span, offset: int, final: bool, counters: Counters) -> Cuts:
-        if self.reads_labels and LABELS in span.columns:
-            labelled = np.flatnonzero(list_lengths(span.columns[LABELS]))
-            if len(labelled):
+        for name in self.refused:
+            if name in span.columns and len(rows := np.flatnonzero(list_lengths(span.columns[name]))):
                 raise StreamdsError(
-                    f"{span.locate(labelled[0])} has labels of its own, which pack would replace. Pass whole=True to "
-                    "keep each example whole with its labels, or whole=False to train on every token."
+                    f"{span.locate(rows[0])} has {name!r} of its own, which says what to train on. Pass whole=True to "
+                    "keep each example whole with its targets, or whole=False to train on every token."
                 )
-        ids = read_ids(span, INPUT_IDS, self.verb)
-        flat, offsets = self._ended(span, ids, ids, self._lacks_end(ids))
+        flat, offsets, _ = self._documents(span)
         total = offsets[-1]
-        edges = np.arange(offset, total + 1, self.length)
-        if final and edges[-1] < total:
+        # With ``shift``, a pack waits for the token after it, and a last token alone has nothing to predict.
+        last = max(total - self.shift, offset)
+        edges = np.arange(offset, last + 1, self.length)
+        if final and edges[-1] < last:
             counters.count("padding_tokens", edges[-1] + self.length - total)
             edges = np.append(edges, total)
         # Every row has at least its end token, so no two rows start at the same place.
@@ -189,19 +173,15 @@ class BestFit(_Pack, GroupStage):
     group_rows: int
     group_tokens: int | None
     too_long: TooLong
+    splits_text: bool  # Long rows that have no targets are split, whatever ``too_long`` is.
 
     def arguments(self) -> dict[str, object]:
         group = {"group_tokens": self.group_tokens, "group_rows": None if self.group_tokens else self.group_rows}
-        return {**super().arguments(), **group, "too_long": self.too_long}
+        return {**super().arguments(), **group, **recorded(self, "too_long", "splits_text")}
 
     def regroup(self, span: Span, counters: Counters) -> Span:
-        ids = read_ids(span, INPUT_IDS, self.verb)
-        labels, lacks = ids, self._lacks_end(ids)
-        if self.reads_labels and LABELS in span.columns:
-            labels = read_aligned(span, LABELS, ids, self.verb)
-            lacks &= ~is_present(span.columns[LABELS])  # Whatever made a row's labels has decided how it ends.
-        flat, offsets = self._ended(span, ids, labels, lacks)
-        lengths = self._kept_lengths(span, np.diff(offsets), counters)
+        flat, offsets, has_targets = self._documents(span)
+        lengths = self._kept_lengths(span, np.diff(offsets), has_targets, counters)
 
         # A row is one piece, unless it is left out or split.
         counts = -(-lengths // self.length)
@@ -216,25 +196,26 @@ class BestFit(_Pack, GroupStage):
         taken = ranges(offsets[rows] + starts, lengths)
         return self._rows(span, {name: values[taken] for name, values in flat.items()}, (rows, starts, lengths), firsts)
 
-    def _kept_lengths(self, span: Span, lengths: np.ndarray, counters: Counters) -> np.ndarray:
-        """How many of each example's tokens are packed."""
-        counters.count("dropped_empty_rows", np.count_nonzero(lengths == 0), "pack left out rows that have no tokens.")
-        over = lengths > self.length
-        if not over.any():
+    def _kept_lengths(self, span: Span, lengths: np.ndarray, has_targets: np.ndarray, counters: Counters) -> np.ndarray:
+        """How many of each document's tokens are packed."""
+        counters.count("dropped_empty_rows", np.count_nonzero(lengths == 0))
+        is_long = lengths > self.length
+        if not is_long.any():
             return lengths
-        row = int(np.argmax(over))
-        found = f"{span.locate(row)} has {lengths[row]} tokens, more than a pack of {self.length} holds"
-        advice = "Raise the length, or give tokenize a max_length"
-        if self.too_long == "error":
-            raise StreamdsError(f'{found}. {advice}, or pass too_long="drop", "truncate" or "split".')
-        if self.too_long == "split":
-            counters.count("split_rows", np.count_nonzero(over))
-            return lengths
+        is_split = is_long & ((self.too_long == "split") | (self.splits_text & ~has_targets))
+        counters.count("split_rows", np.count_nonzero(is_split))
+        over = is_long & ~is_split
+        if self.too_long == "error" and over.any():
+            row = int(np.argmax(over))
+            raise StreamdsError(
+                f"{span.locate(row)} has {lengths[row]} tokens, more than a pack of {self.length} holds. Raise the "
+                f'length, give tokenize max_length={self.length}, or pass too_long="drop", "truncate" or "split".'
+            )
         kept = np.where(over, self.length if self.too_long == "truncate" else 0, lengths)
-        name, fate = ("truncated", "cut short") if self.too_long == "truncate" else ("dropped_long", "left out")
-        notice = f"{found}. Such examples are {fate}, and Loader.stats counts them as {name}_rows. {advice}."
-        counters.count(f"{name}_rows", np.count_nonzero(over), notice)
-        counters.count(f"{name}_tokens", (lengths - kept).sum())
+        if over.any():
+            name = "truncated" if self.too_long == "truncate" else "dropped_long"
+            counters.count(f"{name}_rows", np.count_nonzero(over))
+            counters.count(f"{name}_tokens", (lengths - kept).sum())
         return kept
 
 
