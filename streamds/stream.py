@@ -29,7 +29,7 @@ from streamds.stages.decode import Decode
 from streamds.stages.expression_filter import ExpressionFilter
 from streamds.stages.functions import Filter, FlatMap, map_stage
 from streamds.stages.holdout import Holdout
-from streamds.stages.ordering import Repeat, Shuffle, Skip, Take, points_out_seeds, reordering_verb
+from streamds.stages.ordering import Repeat, Shuffle, Skip, Take, reordering_verb
 from streamds.stages.pack.options import pack_stage
 from streamds.stages.reshape import DropColumns, Rename, Select
 from streamds.stages.with_format import WithFormat
@@ -184,8 +184,7 @@ class Stream(metaclass=StreamType):
 
     # Which rows come, and in what order.
 
-    @points_out_seeds
-    def shuffle(self, buffer: int | str = "64MiB", seed: int = 0) -> "Stream":
+    def shuffle(self, *, buffer: int | str = "64MiB", seed: int = 0) -> "Stream":
         """Shuffle anew in each epoch: ``ds.shuffle(buffer=50_000, seed=0)``.
 
         ``buffer`` is rows (a number) or bytes (``"64MiB"``) for each lane, shared among the sources.

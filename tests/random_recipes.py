@@ -72,7 +72,7 @@ VERBS = [
     Verb(".deduplicate('id')", lambda rows: list(dict.fromkeys(rows)), needs="dataset"),
     Verb(".train_test_split(3)['train']", needs="dataset", adds="inexact", ends="ordered"),
     Verb(".shuffle(buffer=12)", adds="shuffled", ends="dataset ordered"),
-    Verb(".shuffle('2KiB', seed=2)", adds="shuffled", ends="dataset ordered"),
+    Verb(".shuffle(buffer='2KiB', seed=2)", adds="shuffled", ends="dataset ordered"),
     Verb(".take(19)", lambda rows: rows[:19], needs="ordered", unless="uncounted"),
     Verb(".take(17)", unless="ordered uncounted", adds="inexact"),
     Verb(".skip(2)", lambda rows: rows[2:], needs="ordered", unless="uncounted shuffled"),

@@ -30,16 +30,16 @@ def test_rows_by_number(data):
 
 
 def test_large_windows_and_scattered_reads_go_in_parts(data, monkeypatch):
-    expected = ids(data.shuffle(200)), ids(data.permute())
+    expected = ids(data.shuffle(buffer=200)), ids(data.permute())
     monkeypatch.setattr(window, "_PART_BYTES", 1000)
     monkeypatch.setattr("streamds.reading.counted._BYTES_PER_THREAD", 100)
     monkeypatch.setattr(stored, "_BLOCKS_AT_ONCE", 3)
-    assert (ids(data.shuffle(200)), ids(data.permute())) == expected
+    assert (ids(data.shuffle(buffer=200)), ids(data.permute())) == expected
 
 
 def test_long_values_are_picked_from_their_blocks(tmp_path):
     data = numbered(tmp_path, [30, 30], text=lambda id: f"{id:2000}")
-    for stream in (data[3:], data[3:].shuffle(40)):
+    for stream in (data[3:], data[3:].shuffle(buffer=40)):
         assert sorted((row["id"], int(row["text"])) for row in stream) == [(id, id) for id in range(3, 60)]
 
 
@@ -48,7 +48,7 @@ def test_short_and_null_values_among_long_ones_are_picked_too(tmp_path, odd):
     long = b"\xff" * 2000 if odd == b"" else "é" * 2000
     rows = [{"id": id, "value": odd if 8 <= id < 20 else long[id:]} for id in range(30)]
     data = sds.convert(rows, tmp_path, block_rows=4)
-    assert sorted(data[1:].shuffle(30), key=lambda row: row["id"]) == rows[1:]
+    assert sorted(data[1:].shuffle(buffer=30), key=lambda row: row["id"]) == rows[1:]
 
 
 def test_rows_by_number_are_those_that_iterating_gives(data):
@@ -133,7 +133,7 @@ def test_map_batches_takes_arrays_and_keeps_its_size(data):
         (lambda data: data.flat_map(lambda row: row), "any number of dicts"),
         (lambda data: data.filter("id > 3"), "takes a function"),
         (lambda data: data.holdout(10), "from 0 to 1"),
-        (lambda data: data.shuffle("much"), "256KiB"),
+        (lambda data: data.shuffle(buffer="much"), "256KiB"),
     ],
 )
 def test_bad_functions_and_arguments(data, build, words):
@@ -150,6 +150,8 @@ def test_held_out_rows_never_change_side(tmp_path):
     assert 70 < len(held) < 130 and held != set(ids(data.holdout(0.1, seed=1)[1]))
     for data in [sds.open(tmp_path), write(1000, "append")]:
         for seed, epoch in np.ndindex(2, 3):
-            rest, now = (set(ids(side.at_epoch(epoch))) for side in data.shuffle(100, seed).map(dict).holdout(0.1))
+            rest, now = (
+                set(ids(side.at_epoch(epoch))) for side in data.shuffle(buffer=100, seed=seed).map(dict).holdout(0.1)
+            )
             assert {id for id in now if id < 1000} == held
             assert not rest & now and len(rest | now) == len(data)

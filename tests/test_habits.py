@@ -182,9 +182,6 @@ def weigh(row):
 @pytest.mark.parametrize(
     ("build", "said"),
     [
-        (lambda ds: ds.shuffle(42), "shuffle(seed=42)"),
-        (lambda ds: ds.shuffle(buffer=42), None),
-        (lambda ds: ds.shuffle(5000), None),
         (lambda ds: ds.batch(2, keep=["text"]), "keep= has no effect"),
         (lambda ds: ds.tokenize("bytes").batch(2, keep=["text"]), None),
         (lambda ds: ds.tokenize("bytes").map(weigh).batch(2), "keep=['weight']"),

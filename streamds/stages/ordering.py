@@ -1,35 +1,14 @@
 """The stages that decide which rows come, and when. They only hold arguments: the planner turns them into order."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import wraps
-from typing import Literal, ParamSpec, TypeVar
+from typing import Literal
 
 from streamds.arguments import byte_size, describe_size, whole_number
-from streamds.errors import StreamdsError, notice
+from streamds.errors import StreamdsError
 from streamds.recipe.nodes import Node, sources_of, stages_of
 from streamds.recipe.stage import RangeStage, RepeatStage, ShuffleStage, Size
 from streamds.recipe.trace import Description
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-_SMALL_BUFFER = 10_000  # Below this, a number that is not in whole thousands looks like a seed.
-
-
-def points_out_seeds(shuffle: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Wraps ``Stream.shuffle``. Hugging Face's takes the seed first, so ``shuffle(42)`` is probably a slip."""
-
-    @wraps(shuffle)
-    def checked(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        buffer = arguments[1] if len(arguments) == 2 and not keywords else None
-        if isinstance(buffer, int) and buffer < _SMALL_BUFFER and (buffer == 0 or buffer % 1000):
-            notice(
-                f"shuffle({buffer}) asks for a buffer of {buffer} rows, which mixes little. For a seed, write "
-                f"shuffle(seed={buffer}); if the buffer is meant, write shuffle(buffer={buffer})."
-            )
-        return shuffle(*arguments, **keywords)
-
-    return checked
 
 
 def reordering_verb(node: Node) -> Literal["permute", "shuffle"] | None:

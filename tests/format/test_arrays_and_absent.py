@@ -115,7 +115,16 @@ def test_committing_the_same_shards_again_keeps_an_earlier_split_as_it_is(tmp_pa
 def test_rows_in_memory_keep_the_fingerprint_and_order_of_the_first_release():
     dataset = sds.from_rows(sample(0, 2000))
     assert dataset._reader.fingerprint == "5e9d35a3c74914ddcc09b5c7966caccb"
-    assert [row["n"] for row in dataset.shuffle("400KB", seed=1)][::250] == [616, 1163, 1116, 1826, 42, 1989, 886, 1572]
+    assert [row["n"] for row in dataset.shuffle(buffer="400KB", seed=1)][::250] == [
+        616,
+        1163,
+        1116,
+        1826,
+        42,
+        1989,
+        886,
+        1572,
+    ]
 
 
 @pytest.mark.parametrize("stored", [True, False])

@@ -81,8 +81,8 @@ def tokens(spoil=None):
 
 
 COMPOSED = {
-    "shuffle": lambda: rows().shuffle(50).map(divide).batch(8),
-    "shuffled copies": lambda: rows().map(divide).flat_map(lambda row: [row]).shuffle(50).batch(8),
+    "shuffle": lambda: rows().shuffle(buffer=50).map(divide).batch(8),
+    "shuffled copies": lambda: rows().map(divide).flat_map(lambda row: [row]).shuffle(buffer=50).batch(8),
     "buckets": lambda: tokens().batch(8, bucket=True, window=64, keep="id"),
     "budget": lambda: tokens().batch(max_tokens=100, window=64, keep="id"),
     "pack": lambda: tokens().pack(32).batch(4),

@@ -73,7 +73,9 @@ def test_an_endless_stream_that_a_late_stage_empties_is_an_error(build, lanes):
 
 
 def test_a_late_stage_that_keeps_one_row_a_pass_is_no_error():
-    children = rows(3).flat_map(lambda row: [{"id": row["id"] * 500 + child} for child in range(500)]).shuffle(20)
+    children = (
+        rows(3).flat_map(lambda row: [{"id": row["id"] * 500 + child} for child in range(500)]).shuffle(buffer=20)
+    )
     assert ids(islice(loader(children.repeat().filter(lambda row: row["id"] == 700), lanes=2), 6)) == [700] * 6
 
 

@@ -45,7 +45,7 @@ def test_a_first_batch_reads_few_of_many_tasks():
 
 def test_freeing_the_used_part_of_a_window_changes_no_row(tmp_path, monkeypatch):
     table = pa.table({"id": range(30_000), "text": [str(n) * (n % 9) for n in range(30_000)]})
-    stream = sds.convert(table, tmp_path, block_size="8KiB").shuffle(8000).batch(500)
+    stream = sds.convert(table, tmp_path, block_size="8KiB").shuffle(buffer=8000).batch(500)
     monkeypatch.setattr("streamds.plan.flows.read.SPAN_ROWS", 500)
     whole = [(batch.rows, batch["id"].tolist(), batch["text"]) for batch in sds.Loader(stream, format="numpy")]
     dropped, drop = [], prefetch.ShuffleBuffer.drop_before
@@ -57,7 +57,7 @@ def test_freeing_the_used_part_of_a_window_changes_no_row(tmp_path, monkeypatch)
 
 
 def test_a_rank_that_holds_much_memory_says_how_much(tmp_path, monkeypatch, caplog):
-    stream = sds.convert([{"text": "x" * 1000}] * 2000, tmp_path, block_size="8KiB").shuffle("100KiB").batch(4)
+    stream = sds.convert([{"text": "x" * 1000}] * 2000, tmp_path, block_size="8KiB").shuffle(buffer="100KiB").batch(4)
     monkeypatch.setattr(memory, "_NOTICED_BYTES", 1 << 20)
     next(iter(sds.Loader(stream, format="numpy", lanes=8, rank=0, world_size=2)))
     assert not caplog.text

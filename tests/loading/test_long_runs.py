@@ -113,15 +113,15 @@ def test_a_strict_filter_is_not_taken_for_an_empty_one_whatever_the_spans(name, 
 
 
 def mixture(weights=(1, 1)):
-    return sds.mix({"a": rows(900), "b": rows(900, 1000)}, weights=list(weights)).shuffle(100)
+    return sds.mix({"a": rows(900), "b": rows(900, 1000)}, weights=list(weights)).shuffle(buffer=100)
 
 
 TAKES = {
     "rows": lambda weights, size: mixture(weights).repeat().take(400).batch(size),
     "rows of a finite mixture": lambda weights, size: mixture(weights).take(400).batch(size),
     "rows after a filter": lambda weights, size: mixture(weights).filter(bool).take(400).batch(size),
-    "rows of one source": lambda weights, size: rows(900).shuffle(100).take(400).batch(size),
-    "batches of one source": lambda weights, size: rows(900).shuffle(100).batch(size).take(30),
+    "rows of one source": lambda weights, size: rows(900).shuffle(buffer=100).take(400).batch(size),
+    "batches of one source": lambda weights, size: rows(900).shuffle(buffer=100).batch(size).take(30),
     "batches": lambda weights, size: mixture(weights).repeat().batch(size).take(30),
     "batches after a filter": lambda weights, size: mixture(weights).repeat().filter(bool).batch(size).take(30),
 }
@@ -146,7 +146,7 @@ def test_a_take_counts_on_across_changes(name, lanes):
 @pytest.mark.parametrize("lanes", [1, 3])
 @pytest.mark.parametrize(("before", "after", "total"), [(40, 50, 50), (40, 20, 20), (None, 30, 12 + 30)])
 def test_a_changed_take_of_one_shuffled_source_counts_on(before, after, total, lanes):
-    shuffled = rows(90).shuffle(100)
+    shuffled = rows(90).shuffle(buffer=100)
     running = loader((shuffled if before is None else shuffled.take(before)).batch(4), lanes=lanes)
     seen = ids(islice(running, 3))
     seen += ids(resumed(shuffled.take(after).batch(5), running.state_dict(), allow_changes=True))

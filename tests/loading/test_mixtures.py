@@ -24,7 +24,7 @@ def tasks(items):
 @pytest.mark.parametrize(("until", "counts"), [("first", [3, 9, 3]), ("all", [1000, 3000, 1000])])
 def test_counts_follow_the_weights(sources, until, counts, shuffled, lanes):
     stream = sds.mix(sources, weights=[0.2, 0.6, 0.2], until=until)
-    rows = list(loader(stream.shuffle(200) if shuffled else stream, lanes=lanes))
+    rows = list(loader(stream.shuffle(buffer=200) if shuffled else stream, lanes=lanes))
     assert tasks(rows) == dict(zip(sources, counts, strict=True))
     for name in sources:
         times = Counter(row["id"] for row in rows if row["task"] == name).values()
@@ -35,8 +35,10 @@ def test_counts_follow_the_weights(sources, until, counts, shuffled, lanes):
 @pytest.mark.parametrize("filtered", [False, True])
 def test_each_pass_is_whole_and_shuffled_anew(sources, inside, filtered):
     parts = {name: sources[name].filter(bool) if filtered else sources[name] for name in ("small", "large")}
-    stream = sds.mix({name: part.shuffle(100) if inside else part for name, part in parts.items()}, weights=[1, 1])
-    small = [row["id"] for row in (stream if inside else stream.shuffle(100)) if row["task"] == "small"]
+    stream = sds.mix(
+        {name: part.shuffle(buffer=100) if inside else part for name, part in parts.items()}, weights=[1, 1]
+    )
+    small = [row["id"] for row in (stream if inside else stream.shuffle(buffer=100)) if row["task"] == "small"]
     passes = [tuple(small[at : at + 40]) for at in range(0, 1000, 40)]
     assert len(small) == 1000 and len(set(passes)) == 25
     assert all(sorted(rows) == list(range(100, 140)) for rows in passes)
@@ -77,14 +79,14 @@ def test_temperature_and_cap(sources):
     del sources["tiny"]
     assert tasks(sds.mix(sources, temperature=2)) == {"small": 200, "large": 1000}
     assert tasks(sds.mix(sources, temperature=1, cap=80)) == {"small": 40, "large": 80}
-    capped = sds.mix(sources, cap={"large": 10}).shuffle(100)
+    capped = sds.mix(sources, cap={"large": 10}).shuffle(buffer=100)
     assert tasks(capped) == {"small": 40, "large": 10}
     assert set(ids(capped)) != set(ids(capped.at_epoch(1)))
 
 
 @pytest.mark.parametrize("packed", [False, True])
 def test_all_lanes_change_weights_at_the_same_batch(sources, packed):
-    stream = sds.mix(sources, weights=[0, 1, 0], schedule={21: [0, 0, 1], 50: [1, 0, 0]}).shuffle(50).repeat()
+    stream = sds.mix(sources, weights=[0, 1, 0], schedule={21: [0, 0, 1], 50: [1, 0, 0]}).shuffle(buffer=50).repeat()
     running = loader((stream.tokenize("bytes").pack(64) if packed else stream).batch(4), lanes=8)
     for number, batch in enumerate(islice(running, 80)):
         origins = [origin for row in batch.rows for origin in (row if packed else [row])]

@@ -19,7 +19,7 @@ def on_ranks(stream, world_size, **options):
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 @pytest.mark.parametrize("workers", [0, 1, 2, 5])
 def test_each_row_comes_once(tmp_path, world_size, workers):
-    stream = numbered(tmp_path, [1, 7, 93]).map(dict).shuffle(20).batch(4)
+    stream = numbered(tmp_path, [1, 7, 93]).map(dict).shuffle(buffer=20).batch(4)
     ranks = on_ranks(stream, world_size, num_workers=workers)
     assert sorted(id for batches in ranks for id in ids(batches)) == list(range(101))
     assert len(set(map(len, ranks))) == 1
@@ -43,7 +43,7 @@ def test_one_shard_feeds_every_worker_and_is_read_once(tmp_path):
     numbered(tmp_path, 65_536, block_rows=256)
     fetched = 0
     for rank in range(2):
-        stream = sds.open(tmp_path).map(lambda row: {"pid": os.getpid()}).shuffle(4096).batch(8)
+        stream = sds.open(tmp_path).map(lambda row: {"pid": os.getpid()}).shuffle(buffer=4096).batch(8)
         running = loader(stream, rank=rank, world_size=2, num_workers=4)
         assert len({pid for batch in running for pid in batch["pid"].tolist()}) == 4
         fetched += running.stats["bytes_fetched"]
@@ -69,7 +69,7 @@ def test_filler_rows_and_collated_filler_are_flagged(tmp_path):
 @pytest.mark.parametrize("lanes", [1, 2, 3, 4, 8])
 @pytest.mark.parametrize("uneven", ["pad", "drop", "keep"])
 def test_length_is_what_comes(tmp_path, uneven, lanes):
-    stream, real, dropped = numbered(tmp_path, [3, 50, 50]).shuffle(30).batch(4), 0, 0
+    stream, real, dropped = numbered(tmp_path, [3, 50, 50]).shuffle(buffer=30).batch(4), 0, 0
     for rank in range(4):
         running = loader(stream, rank=rank, world_size=4, lanes=lanes, uneven=uneven)
         batches = list(running)
@@ -138,7 +138,7 @@ def test_take_and_skip_count_over_all_ranks(tmp_path):
 
 
 def test_filler_is_the_same_after_a_resume(tmp_path):
-    stream, rank_info = numbered(tmp_path, 9).shuffle(4).batch(1), {"rank": 3, "world_size": 4}
+    stream, rank_info = numbered(tmp_path, 9).shuffle(buffer=4).batch(1), {"rank": 3, "world_size": 4}
     running = loader(stream, **rank_info)
     next(iter(running))
     assert (

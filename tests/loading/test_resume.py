@@ -24,11 +24,11 @@ def assert_resumes_everywhere(stream, **options):
 
 
 def test_a_shuffle_resumes_at_every_position(tmp_path):
-    assert_resumes_everywhere(numbered(tmp_path, 200).shuffle(50))
+    assert_resumes_everywhere(numbered(tmp_path, 200).shuffle(buffer=50))
 
 
 def test_packing_resumes_inside_documents(tmp_path):
-    stream = numbered(tmp_path, 60).shuffle(20).tokenize("bytes").pack(32, isolate=True).batch(1)
+    stream = numbered(tmp_path, 60).shuffle(buffer=20).tokenize("bytes").pack(32, isolate=True).batch(1)
     assert_resumes_everywhere(stream, num_workers=2)
 
 
@@ -42,7 +42,7 @@ def test_a_state_counts_what_the_loop_received(tmp_path):
 def test_resuming_costs_one_window(tmp_path, steps):
     numbered(tmp_path, [25_000] * 4, block_rows=250)
     calls = []
-    stream = sds.open(tmp_path).filter(lambda row: calls.append(0) or True).shuffle(2000)
+    stream = sds.open(tmp_path).filter(lambda row: calls.append(0) or True).shuffle(buffer=2000)
     whole = loader(stream)
     expected = list(whole)[steps]
     _, state = after(stream, steps)
@@ -55,7 +55,7 @@ def test_resuming_costs_one_window(tmp_path, steps):
 
 @pytest.mark.parametrize("steps", [0, 7, 25, 60])
 def test_later_epochs_are_whole(tmp_path, steps):
-    stream = numbered(tmp_path, 100).shuffle(30).batch(4)
+    stream = numbered(tmp_path, 100).shuffle(buffer=30).batch(4)
 
     def to_the_end(running):
         while running.epoch < 4:
@@ -68,7 +68,10 @@ def test_later_epochs_are_whole(tmp_path, steps):
 
 
 def test_epochs_differ_and_repeat(tmp_path):
-    running, orders = loader(numbered(tmp_path, 100).shuffle(30).map(dict), num_workers=2, persistent_workers=True), []
+    running, orders = (
+        loader(numbered(tmp_path, 100).shuffle(buffer=30).map(dict), num_workers=2, persistent_workers=True),
+        [],
+    )
     for epoch in (0, 1, 2, 1):
         running.set_epoch(epoch)
         next(iter(running))  # A peek loses nothing.
@@ -167,29 +170,31 @@ def test_missing_lanes_are_replayed_with_a_notice(tmp_path, caplog):
 
 
 def test_a_copy_elsewhere_resumes(tmp_path):
-    reference, state = after(numbered(tmp_path / "here", 50).shuffle(9), 20)
+    reference, state = after(numbered(tmp_path / "here", 50).shuffle(buffer=9), 20)
     shutil.move(tmp_path / "here", tmp_path / "there")
-    assert sorted(ids(reference) + ids(resumed(sds.open(tmp_path / "there").shuffle(9), state))) == list(range(50))
+    assert sorted(ids(reference) + ids(resumed(sds.open(tmp_path / "there").shuffle(buffer=9), state))) == list(
+        range(50)
+    )
 
 
 @pytest.mark.parametrize("mode", ["append", "overwrite"])
 def test_changed_data_is_reopened_at_the_saved_version(tmp_path, mode, caplog):
-    reference, state = after(numbered(tmp_path, 50).shuffle(9), 20)
+    reference, state = after(numbered(tmp_path, 50).shuffle(buffer=9), 20)
     changed = numbered(tmp_path, 50, first=50, mode=mode)
-    assert sorted(ids(reference) + ids(resumed(changed.shuffle(9), state))) == list(range(50))
+    assert sorted(ids(reference) + ids(resumed(changed.shuffle(buffer=9), state))) == list(range(50))
     assert "version 1" in caplog.text
 
 
 def test_states_that_do_not_fit_are_refused(tmp_path):
     data = numbered(tmp_path / "a", 50)
-    stream = data.shuffle(9).batch(2)
+    stream = data.shuffle(buffer=9).batch(2)
     state = after(stream, 3)[1]
     for other, wrong, words in [
-        (numbered(tmp_path / "b", 51).shuffle(9).batch(2), state, "other data"),
-        (data.shuffle(9, seed=1).batch(2), state, "seed=0, now 1"),
-        (data.shuffle(9).batch(3), state, "size=2, now 3"),
+        (numbered(tmp_path / "b", 51).shuffle(buffer=9).batch(2), state, "other data"),
+        (data.shuffle(buffer=9, seed=1).batch(2), state, "seed=0, now 1"),
+        (data.shuffle(buffer=9).batch(3), state, "size=2, now 3"),
         (data.batch(2), state, "has shuffle where this stream has nothing"),
-        (data[:40].shuffle(9).batch(2), state, "rows="),
+        (data[:40].shuffle(buffer=9).batch(2), state, "rows="),
         (stream, state | {"streamds_state": 3}, "newer release"),
         (stream, state | {"order": 2}, "newer release"),
         (stream, state | {"position": 4}, "edited"),
@@ -210,7 +215,7 @@ def test_states_that_do_not_fit_are_refused(tmp_path):
 def test_changes_keep_each_sources_place(tmp_path, lanes, filtered, endless):
     def mixture(weights, size, filtered):
         tasks = {name: data[name].filter(bool) if filtered else data[name] for name in weights}
-        stream = sds.mix(tasks, weights=weights).shuffle(40)
+        stream = sds.mix(tasks, weights=weights).shuffle(buffer=40)
         return (stream.repeat() if endless else stream).batch(size)
 
     data = {name: numbered(tmp_path / name, [120, 120], first=1000 * n) for n, name in enumerate("abc")}

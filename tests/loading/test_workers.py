@@ -25,7 +25,7 @@ def test_batches_do_not_depend_on_workers(tmp_path, workers, context):
     stream = (
         numbered(tmp_path, [1, 70, 930], 50)
         .map(lambda row, rng: {"text": row["text"] + suffix * int(rng.integers(4))}, with_rng=True)
-        .shuffle(200)
+        .shuffle(buffer=200)
         .prompt(text=["{{ text }}?", "So: {{ text }}"])
         .tokenize("bytes")
         .batch(8)
@@ -46,7 +46,7 @@ def test_a_users_error_names_its_row_and_keeps_its_traceback(tmp_path, workers):
         return {"x": 1 / (row["id"] - 77)}
 
     with pytest.raises(sds.StreamdsError, match=f"row 77 of {tmp_path}") as caught:
-        list(loader(numbered(tmp_path, 100).shuffle(50).map(divide_by_distance), num_workers=workers))
+        list(loader(numbered(tmp_path, 100).shuffle(buffer=50).map(divide_by_distance), num_workers=workers))
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
     assert "in divide_by_distance" in str(caught.getrepr(style="native"))
     assert not multiprocessing.active_children()
@@ -80,7 +80,7 @@ def test_what_cannot_be_pickled_is_an_error_and_no_stall(tmp_path):
 
 
 def test_abandoned_iterators_leave_nothing_behind(tmp_path):
-    stream = numbered(tmp_path, [10] * 500, 10).map(dict).shuffle(50).batch(8)
+    stream = numbered(tmp_path, [10] * 500, 10).map(dict).shuffle(buffer=50).batch(8)
 
     def resources(rounds):
         for round in range(rounds):
@@ -178,7 +178,7 @@ def test_working_ahead_of_a_slow_loop_changes_nothing(tmp_path, monkeypatch, wor
         running.close()
         return seen, running.stats["rows"]
 
-    data, prepared, prepare = numbered(tmp_path, 900, 50).shuffle(100).tokenize("bytes"), [], LaneReader._prepare
+    data, prepared, prepare = numbered(tmp_path, 900, 50).shuffle(buffer=100).tokenize("bytes"), [], LaneReader._prepare
     monkeypatch.setattr(read, "SPAN_ROWS", 40)
     monkeypatch.setattr(LaneReader, "_prepare", lambda *arguments: prepared.append(0) or prepare(*arguments))
     for stream in (data.batch(4), data.pack(32).batch(2)):  # noqa: B007

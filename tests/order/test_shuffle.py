@@ -41,19 +41,22 @@ def test_dealing_passes_over_lanes_that_have_run_out():
 def test_sorted_classes_are_mixed_to_the_end(tmp_path):
     data = numbered(tmp_path, [1000] * 20, block_rows=50).select("id")
     classes = np.array(
-        [[len(set(batch["id"] // 1000)) for batch in loader(data.shuffle(2000, seed).batch(64))] for seed in range(20)]
+        [
+            [len(set(batch["id"] // 1000)) for batch in loader(data.shuffle(buffer=2000, seed=seed).batch(64))]
+            for seed in range(20)
+        ]
     )
     assert all(classes[:, at : at + 31].mean() >= 14 for at in (0, 141, 282))
 
 
 def test_the_order_does_not_depend_on_the_columns_read(tmp_path):
     data = numbered(tmp_path, [300, 300])
-    assert ids(data.shuffle("2kB")) == ids(data.select("id").shuffle("2kB")) != list(range(600))
+    assert ids(data.shuffle(buffer="2kB")) == ids(data.select("id").shuffle(buffer="2kB")) != list(range(600))
 
 
 def test_a_shuffle_stays_above_take(tmp_path):
     for stream in [numbered(tmp_path, 300), sds.open(tmp_path).filter(bool)]:
-        assert sorted(rows := ids(stream.take(50).shuffle(20))) == list(range(50)) != rows
+        assert sorted(rows := ids(stream.take(50).shuffle(buffer=20))) == list(range(50)) != rows
     with pytest.raises(sds.StreamdsError, match="holdout"):
         stream.shuffle().map(dict).skip(5)
 
@@ -63,7 +66,7 @@ def test_ten_billion_rows_need_no_memory_per_row(rank_info):
     url = huge_url()
     tracemalloc.start()
     try:
-        running = loader(sds.open(url).shuffle(50_000).batch(32), **rank_info)
+        running = loader(sds.open(url).shuffle(buffer=50_000).batch(32), **rank_info)
         first = next(iter(running))
         running.skip(len(running) * 9 // 10)
         (late,) = islice(running, 1)

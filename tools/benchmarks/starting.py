@@ -20,7 +20,7 @@ def our_first_batch(data: str, tokenizer: str) -> float:
     began = time.perf_counter()
     import streamds as sds
 
-    batches = iter(sds.Loader(sds.open(data).shuffle(10_000).tokenize(tokenizer, "sentence").batch(32)))
+    batches = iter(sds.Loader(sds.open(data).shuffle(buffer=10_000).tokenize(tokenizer, "sentence").batch(32)))
     assert next(batches)["input_ids"].dim() == 2
     return time.perf_counter() - began
 

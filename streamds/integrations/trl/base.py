@@ -142,7 +142,7 @@ class StreamTrainer(TrainerMixin):
         """TRL's groups come out sorted, so a stream that was shuffled is shuffled again after one."""
         shuffles = [each for each in stages_of(recipe_of(stream).node) if isinstance(each, ShuffleStage)]
         stream = with_stage(stream, stage)
-        return stream.shuffle(2 * stage.group_rows, shuffles[-1].seed) if shuffles else stream
+        return stream.shuffle(buffer=2 * stage.group_rows, seed=shuffles[-1].seed) if shuffles else stream
 
     def _encoder(
         self, prompt: str | None, completions: tuple[str, ...], finds_prompt: bool, train_on: TrainOn = "all"

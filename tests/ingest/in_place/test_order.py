@@ -45,7 +45,7 @@ def test_rows_and_holdout_are_those_of_a_conversion(data, kind, raw, dest):
 @pytest.mark.parametrize("counts", [COUNTS, [200], [2], [6] * 40], ids=["several", "one", "tiny", "many"])
 def test_each_row_comes_once_on_any_number_of_ranks(raw, kind, counts):
     data = sds.open(write(raw, kind, counts))
-    for stream, size in ((data, 3), (data.shuffle(buffer=30), 7), (data.shuffle("3kB"), 2)):
+    for stream, size in ((data, 3), (data.shuffle(buffer=30), 7), (data.shuffle(buffer="3kB"), 2)):
         ranks = [numbers(loader(stream.batch(4), rank=rank, world_size=size, uneven="keep")) for rank in range(size)]
         assert sorted(number for rank in ranks for number in rank) == list(range(sum(counts)))
         if len(counts) == 1:  # Ranks that share a file get equal shares of it.
@@ -53,26 +53,26 @@ def test_each_row_comes_once_on_any_number_of_ranks(raw, kind, counts):
 
 
 def test_a_shuffle_mixes_the_files_and_is_new_in_each_epoch(raw, kind):
-    stream = sds.open(write(raw, kind, [120] * 8)).shuffle(400 if kind == "blocks" else 128)
+    stream = sds.open(write(raw, kind, [120] * 8)).shuffle(buffer=400 if kind == "blocks" else 128)
     first, second = numbers(stream), numbers(stream.at_epoch(1))
     assert first == numbers(stream) != second
     assert min(len({number // 120 for number in first[at : at + 64]}) for at in range(0, 896, 64)) >= 6
 
 
 def test_workers_and_columns_change_neither_batches_nor_states(data):
-    stream, runs = data.shuffle("4kB").map(lambda row: {"size": len(row["text"])}).drop("json").batch(16), []
+    stream, runs = data.shuffle(buffer="4kB").map(lambda row: {"size": len(row["text"])}).drop("json").batch(16), []
     for workers in (0, 2):
         batches = loader(stream, lanes=2, num_workers=workers)
         runs.append([(plain(batch), batches.state_dict()) for batch in batches])
         batches.close()
     assert runs[0] == runs[1]
-    assert numbers(data.select("index").shuffle("4kB")) == numbers(data.shuffle("4kB"))
+    assert numbers(data.select("index").shuffle(buffer="4kB")) == numbers(data.shuffle(buffer="4kB"))
 
 
 @pytest.mark.parametrize("recipe", ["packed", "multiplied", "mixed"])
 def test_a_state_goes_on_exactly_on_any_number_of_ranks(data, recipe):
     stream = {
-        "packed": data.shuffle("2kB").tokenize("bytes", text="text").pack(100).repeat().batch(3),
+        "packed": data.shuffle(buffer="2kB").tokenize("bytes", text="text").pack(100).repeat().batch(3),
         "multiplied": data.flat_map(twice).select("index", "text").repeat().batch(25),
         "mixed": sds.mix({"a": data, "b": data.take(9)}, weights=[3, 1])
         .shuffle(buffer=30)
@@ -159,7 +159,7 @@ def test_large_row_groups_can_be_reached_by_number(raw):
         [-1, *ALL, *ALL[:9]]
     )
     sides = data.train_test_split(0.2)
-    assert sorted(numbers(sides["train"].shuffle(buffer=30)) + numbers(sides["test"].shuffle("1kB"))) == ALL
+    assert sorted(numbers(sides["train"].shuffle(buffer=30)) + numbers(sides["test"].shuffle(buffer="1kB"))) == ALL
     assert numbers(data.deduplicate("json").sort("index")) == [0, 1]
 
 

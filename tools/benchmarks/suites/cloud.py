@@ -95,7 +95,7 @@ def cloud(bench: Bench) -> Report:
 
         def read_rank(rank: int) -> float:
             began = time.process_time()
-            stream = remote().shuffle(BUFFER_ROWS).batch(64)
+            stream = remote().shuffle(buffer=BUFFER_ROWS).batch(64)
             sum(1 for _ in sds.Loader(stream, rank=rank, world_size=RANKS))
             return time.process_time() - began
 

@@ -19,7 +19,7 @@ def padding(bench: Bench) -> Report:
         return 100 * (1 - tokens / sum(batch["input_ids"].numel() for batch in batches))
 
     def measure() -> list[float]:
-        mixed_chats, mixed_sentences = chats.shuffle(BUFFER_ROWS), sentences.shuffle(BUFFER_ROWS)
+        mixed_chats, mixed_sentences = chats.shuffle(buffer=BUFFER_ROWS), sentences.shuffle(buffer=BUFFER_ROWS)
         return [
             waste(chats, mixed_chats.batch(32)),
             waste(chats, mixed_chats.pack(2048, too_long="error").batch(4)),

@@ -56,7 +56,7 @@ def tables(bench: Bench) -> Report:
         lengths = {f"lines.{name}": length for name, length in TEXTS.items()}
 
         def ours(workers):
-            stream = sds.open(folder).shuffle(BUFFER_ROWS).tokenize(tokenizer, columns=lengths)
+            stream = sds.open(folder).shuffle(buffer=BUFFER_ROWS).tokenize(tokenizer, columns=lengths)
             stream = stream.batch(SIZE, table=[f"lines.{name}" for name in NUMBERS], length=lengths)
             return sds.Loader(stream, num_workers=workers)
 
