@@ -1,6 +1,7 @@
 """Text files of any encoding and line end, as chunks of whole lines of UTF-8."""
 
 import codecs
+import json
 import re
 from collections.abc import Iterable, Iterator
 from typing import IO
@@ -11,7 +12,8 @@ from streamds.errors import StreamdsError
 from streamds.ingest.files import SourceFile, too_large
 from streamds.ingest.readers.base import MAX_CARRIED, MIB, Findings, Reader, Report, Rows, Section
 
-NOT_UTF8 = "it is not valid UTF-8. If the whole file is in another encoding, name that with --encoding."
+_NAME_IT = "Name the file's encoding with --encoding (encoding= in Python), such as cp1252 for a file from Excel."
+NOT_UTF8 = f"it is not valid UTF-8. {_NAME_IT}"
 
 _NOT_TEXT = {
     b"PAR1\x15": "Parquet. Give --format parquet",
@@ -23,28 +25,19 @@ _SAMPLE = 256 << 10
 _HOLE = bytes(256)
 
 
-def detect_encoding(file: SourceFile, thorough: bool) -> str:
-    """Judged from the file's start; if ``thorough`` and that is ASCII, from the first line that is not."""
-    with file.open() as stream:
-        sample = stream.read(_SAMPLE)
-        while thorough and sample.isascii() and b"\0" not in sample[:4] and (more := stream.read(_SAMPLE)):
-            start = re.search(rb"[\x80-\xff]", more)
-            sample = more if start is None else more[more.rfind(b"\n", 0, start.start()) + 1 :] + stream.read(_SAMPLE)
-    return guess_encoding(sample)
+def encoding_of(start: bytes, named: str | None, url: str) -> str:
+    """What the byte order mark says, or else the user, or else UTF-8. Nothing is guessed."""
+    found = json.detect_encoding(start)
+    if found in ("utf-8-sig", "utf-16", "utf-32"):
+        return found.removesuffix("-sig")
+    if found != "utf-8" and not named:  # Its zero bytes would pass as UTF-8.
+        raise StreamdsError(f"{url}, line 1: it is not UTF-8, and has no byte order mark. Try --encoding {found}.")
+    return named or found
 
 
-def guess_encoding(sample: bytes) -> str:
-    """UTF-8 for a sample that is mostly that, since a few broken bytes in it are bad rows. Else what chardet says."""
-    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample, len(sample) < _SAMPLE)
-    broken = len(text) - len(text.encode(errors="ignore").decode())
-    if "\0" not in text and 2 * broken <= len(text) - len(text.encode("ascii", "ignore")):
-        return "utf-8"
-    import chardet
-
-    era = chardet.EncodingEra.MODERN_WEB
-    found = chardet.detect(sample, encoding_era=era, prefer_superset=True, max_bytes=2 * _SAMPLE)
-    name = found["encoding"] if found["confidence"] >= 0.1 else "cp1252"
-    return codecs.lookup(name or "utf-8").name.removesuffix("-sig")
+def whole_text(data: bytes, named: str | None, url: str) -> str:
+    """The contents of a file, without a byte order mark."""
+    return b"".join(_transcode([data], encoding_of(data, named, url), url)).decode().removeprefix("\ufeff")
 
 
 class TextFindings(Findings, total=False):
@@ -73,15 +66,13 @@ class TextReader(Reader):
         """Whether lines can be found from any byte on."""
         return self.findings["seekable"] and self.findings["encoding"] == "utf-8" and not self.findings["mac"]
 
-    def inspect_text(self, file: SourceFile, thorough: bool = True) -> TextFindings:
+    def inspect_text(self, file: SourceFile) -> TextFindings:
         with file.open(as_text=True) as stream:
             seekable, start = stream.seekable(), stream.read(_SAMPLE)
         for magic, kind in _NOT_TEXT.items():
             if start.startswith(magic):
                 raise StreamdsError(f"{file.url} is not text, but {kind}.")
-        encoding = self.options.encoding or detect_encoding(file, thorough)
-        if encoding != "utf-8" and not self.options.encoding:
-            self.note(f"read as {encoding} (a guess: --encoding)")
+        encoding = encoding_of(start, self.options.encoding, file.url)
         head = start.decode(encoding, "ignore")
         # A carriage return alone is text, except in a file whose lines end that way.
         mac = re.match(r"[^\r\n]*\r(?!\r*\n)", head) is not None
@@ -94,7 +85,7 @@ class TextReader(Reader):
         """The file from its first row on, as UTF-8 without a byte order mark, cut anywhere."""
         file, findings = file or self.file, findings or self.findings
         with file.open() as stream:
-            blocks = _read_blocks(stream, self.chunk_size)
+            blocks: Iterator[bytes] = iter(lambda: stream.read(max(self.chunk_size, 16)), b"")
             if findings["encoding"] != "utf-8":
                 blocks = _transcode(blocks, findings["encoding"], file.url)
             held, skip = b"", findings["skip"]
@@ -240,12 +231,7 @@ def split_lines(chunk: bytes) -> list[bytes]:
     return without_line_ends(chunk).split(b"\n")
 
 
-def _read_blocks(stream: IO[bytes], size: int) -> Iterator[bytes]:
-    while block := stream.read(max(size, 16)):
-        yield block
-
-
-def _transcode(blocks: Iterator[bytes], encoding: str, url: str) -> Iterator[bytes]:
+def _transcode(blocks: Iterable[bytes], encoding: str, url: str) -> Iterator[bytes]:
     decoder = codecs.getincrementaldecoder(encoding)()
     lines = 1
     try:
@@ -257,4 +243,4 @@ def _transcode(blocks: Iterator[bytes], encoding: str, url: str) -> Iterator[byt
     except UnicodeError as error:
         if isinstance(error, UnicodeDecodeError):
             lines += error.object[: error.start].decode(encoding, "replace").count("\n")
-        raise StreamdsError(f"{url}, line {lines}: it is not valid {encoding}. Name the file's --encoding.") from None
+        raise StreamdsError(f"{url}, line {lines}: it is not valid {encoding}. {_NAME_IT}") from None

@@ -37,7 +37,7 @@ def test_mixed_answers_stay_as_they_are(public_data, dest):
 
 @pytest.mark.parametrize(("folder", "encoding"), [("gutenberg-en", "utf-8-sig"), ("gutenberg-latin1", "latin-1")])
 def test_novels(public_data, dest, folder, encoding):
-    run(public_data / folder, dest, text_by="file")
+    run(public_data / folder, dest, text_by="file", encoding=encoding)
     novels = {path.name: path.read_bytes().decode(encoding) for path in (public_data / folder).glob("*.txt")}
     assert {row["file"]: row["text"] for row in rows_of(dest)} == novels
 

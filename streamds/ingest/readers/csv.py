@@ -97,6 +97,8 @@ class CsvRows(TextReader):
         first, body = rows[0], rows[1:]
         if first.text.startswith(b"```"):
             raise StreamdsError(f"{self.locate(findings['skip'] + first.line + 1)}: {_FENCE}")
+        if first.text.decode(errors="ignore").encode() != first.text and not options.names:  # Names are no bad row.
+            raise StreamdsError(f"{self.locate(findings['skip'] + first.line + 1)}: {NOT_UTF8}")
         if len(first.cells) > MAX_COLUMNS:
             raise StreamdsError(f"{self.file.url} has over {MAX_COLUMNS:,} columns. Is {delimiter!r} its --delimiter?")
         self._name_columns(first, body)

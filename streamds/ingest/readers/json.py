@@ -52,7 +52,7 @@ class JsonRows(TextReader):
     _seems_flat = True
 
     def inspect(self) -> None:
-        self.findings.update(self.inspect_text(self.file, thorough=False))
+        self.findings.update(self.inspect_text(self.file))
         self.findings["layout"] = "lines"
         head = self.head(lines=2)
         first, _, rest = head.lstrip().partition(b"\n")
@@ -249,6 +249,7 @@ class JsonRows(TextReader):
                     found.append((_decode_leniently(text), place))
                 except _FAILURES as error:
                     line = place + error.lineno - 1 if isinstance(error, json.JSONDecodeError) else place
+                    line += text.count(b"\n", 0, error.start) if isinstance(error, UnicodeDecodeError) else 0
                     report.reject(line, _explain(error, text), text.rstrip())
             values, places = [value for value, _ in found], [place for _, place in found]
         else:

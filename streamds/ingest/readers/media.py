@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from streamds.columns.values import ABSENT, decode_values
 from streamds.errors import StreamdsError
-from streamds.ingest.decoding import guess_encoding
+from streamds.ingest.decoding import whole_text
 from streamds.ingest.files import SourceFile, with_archives, without_compression
 from streamds.ingest.readers.base import (
     Details,
@@ -102,11 +102,7 @@ class MediaFiles(WholeFiles):
         captions = {}
         for file, archive in with_archives(file for file in self.unit.files if format_by_name(file) == "text"):
             data = file.read(self.options.row_limit, archive)
-            try:
-                text = data.decode(self.options.encoding or guess_encoding(data))
-            except UnicodeError as error:
-                raise StreamdsError(f"{file.url} cannot be decoded: {error}. Name its --encoding.") from None
-            captions[file.name] = text.removeprefix("\ufeff").rstrip("\r\n")
+            captions[file.name] = whole_text(data, self.options.encoding, file.url).rstrip("\r\n")
         for file, archive in with_archives(file for file in self.unit.files if format_by_name(file) in MEDIA):
             (place,) = report.advance(1)
             data = file.read(self.options.row_limit, archive)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamds.errors import StreamdsError
-from streamds.ingest.decoding import NOT_UTF8, TextFindings, TextReader, guess_encoding, split_lines, without_line_ends
+from streamds.ingest.decoding import NOT_UTF8, TextFindings, TextReader, split_lines, whole_text, without_line_ends
 from streamds.ingest.files import with_archives
 from streamds.ingest.readers.base import Report, Rows, WholeFiles, gather
 
@@ -22,7 +22,10 @@ class TextLines(TextReader):
         if self.by_line and not self.options.format:
             lines = [line.strip() for line in self.head(lines=0)[: 1 << 16].split(b"\n", 50)[:-1] if line.strip()]
             if format := _likely_format(lines):
-                self.note(f"read as lines of text, though it may have columns (--format {format})")
+                raise StreamdsError(
+                    f"{self.file.url} is named as text, but its lines seem to have columns. Say which it is with "
+                    f"--format {format} or --format text."
+                )
 
     @property
     def by_line(self) -> bool:
@@ -102,13 +105,12 @@ class TextFiles(WholeFiles):
         for file, archive in with_archives(self.unit.files):
             data = file.read(self.options.row_limit, archive)
             (place,) = report.advance(1)
-            encoding = self.options.encoding or guess_encoding(data)
-            if encoding != "utf-8" and not self.options.encoding:
-                report.counts[f"Files read as {encoding}: {{}} (--encoding names another)"] += 1
             try:
-                yield place, {"text": data.decode(encoding).removeprefix("\ufeff"), "file": file.name}, len(data)
-            except UnicodeError:
-                report.reject(place, f"it is not valid {encoding}. Name its --encoding.")
+                text = whole_text(data, self.options.encoding, "its text")
+            except StreamdsError as error:
+                report.reject(place, str(error))
+            else:
+                yield place, {"text": text, "file": file.name}, len(data)
 
 
 def _likely_format(lines: list[bytes]) -> str | None:
@@ -117,8 +119,9 @@ def _likely_format(lines: list[bytes]) -> str | None:
         return None
     if all(line.startswith(b'{"') and line.endswith(b"}") for line in lines):
         return "jsonl"
+    bare = [re.sub(rb", |(?<=\d),(?=\d{3}\b)", b"", line) for line in lines]  # Without the commas of prose.
     for format, delimiter in (("tsv", b"\t"), ("csv", b",")):
-        if delimiter in lines[0] and len({line.count(delimiter) for line in lines}) == 1:
+        if delimiter in bare[0] and len({line.count(delimiter) for line in bare}) == 1:
             return format
     return None
 

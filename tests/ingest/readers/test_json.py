@@ -30,7 +30,6 @@ ANY_NAME = {
     "cr": lines(ROWS).replace("\n", "\r"),
     "bom on each line": "".join("\ufeff" + lines([row]) for row in ROWS),
     "utf-16": lines(ROWS).encode("utf-16"),
-    "windows": lines(ROWS).encode("cp1252"),
     "gzip": gzip.compress(lines(ROWS).encode()),
     "array": json.dumps(ROWS),
     "indented array": "\ufeff" + json.dumps(ROWS, indent=2) + "\n\n",

@@ -29,8 +29,9 @@ def test_values(public_data):
     tatqa = json.loads((public_data / "tatqa/tatqa_dataset_dev.json").read_bytes())
     assert exactly(read(public_data / "tatqa").rows) == exactly(tatqa)
     assert len({row["id"] for row in read(public_data / "mosaic-mds").rows}) == 9999
+    rows = read(public_data / "gutenberg-latin1", encoding="latin-1").rows
     novel = (public_data / "gutenberg-latin1/14155-8.txt").read_text("latin-1").split("\n")
-    assert [row["text"] for row in read(public_data / "gutenberg-latin1").rows] == list(filter(str.strip, novel))
+    assert [row["text"] for row in rows] == list(filter(str.strip, novel))
     with open(public_data / "messy-mrpc/dev.tsv", encoding="utf-8-sig") as file:
         pairs = [row["#2 String"] for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE)]
     assert [row["#2 String"] for row in read(public_data / "messy-mrpc/dev.tsv").rows] == pairs

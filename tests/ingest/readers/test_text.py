@@ -14,7 +14,7 @@ def texts(path, **options):
 
 @pytest.mark.parametrize("shard_size", [None, 1])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_lines_and_paragraphs(tmp_path, encoding, end, shard_size):
     write(tmp_path, {"a.txt": "Été “un”\n deux \n \n\ntrois\n".replace("\n", end).encode(encoding)})
     assert texts(tmp_path, shard_size=shard_size) == ["Été “un”", " deux ", "trois"]
@@ -22,22 +22,29 @@ def test_lines_and_paragraphs(tmp_path, encoding, end, shard_size):
     assert texts(tmp_path, shard_size=shard_size, text_by="paragraph") == ["Été “un”\n deux ", "trois"]
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "gb18030", "utf-16-le", "utf-32-be"])
 @pytest.mark.parametrize(
-    "encoding, text",
+    ("name", "text", "options"),
     [
-        ("cp1252", "naïve"),
-        ("cp1252", "Größe: 5 m², 20 €, ¿qué? L’œuvre à « Noël », não, Ação"),
-        ("cp1250", "Właściwie każdy mógł wziąć udział w tych zajęciach, ale przyszło tylko pięć osób."),
-        ("cp1251", "Сегодня утром мы пошли в магазин, чтобы купить хлеба и молока для всей семьи."),
-        ("cp932", "今日は天気がとても良いので、みんなで公園へ散歩に行きました。"),
-        ("gb18030", "今天的天气很好，我们一起去公园散步，然后在湖边的饭店吃了午饭。"),
-        ("cp949", "오늘은 날씨가 아주 좋아서 우리는 함께 공원에 산책을 하러 갔습니다."),
+        ("a.txt", "plain\ndéjà vu\n", {}),
+        ("a.txt", "plain\ndéjà vu\n", {"text_by": "file"}),
+        ("a.csv", "text\ndéjà vu\n", {}),
+        ("a.csv", "\ndéjà vu,id\nplain,1\n", {}),
+        ("a.jsonl", '{"text": "plain"}\n{"text": "déjà vu"}\n', {}),
+        ("a.json", '[{\n"text": "déjà vu"}]', {}),
     ],
 )
-def test_an_encoding_is_found_even_after_much_plain_text(tmp_path, encoding, text):
-    result = read(write(tmp_path, {"a.txt": ("plain " * 50_000 + f"\n{text}\n").encode(encoding)}))
-    assert result.rows[1]["text"] == text
-    assert "--encoding" in result.notes
+def test_another_encoding_is_refused_until_it_is_named(tmp_path, encoding, name, text, options):
+    write(tmp_path, {name: text.encode(encoding)})
+    words = f"line 1: .*--encoding {encoding}" if "utf" in encoding else "line 2: .*--encoding.*cp1252"
+    with pytest.raises(StreamdsError, match=f"{name}.*{words}"):
+        read(tmp_path, **options)
+    assert "déjà vu" in repr(read(tmp_path, encoding=encoding, **options).rows)
+
+
+def test_a_byte_order_mark_overrules_the_named_encoding(tmp_path):
+    write(tmp_path, {f"{name}.txt": "été".encode(name) for name in ("cp1252", "utf-8-sig", "utf-16")})
+    assert texts(tmp_path, encoding="cp1252") == ["été"] * 3
 
 
 def test_a_broken_byte_in_utf8_is_a_bad_row_and_not_another_encoding(tmp_path):
@@ -51,7 +58,7 @@ def test_a_broken_byte_in_utf8_is_a_bad_row_and_not_another_encoding(tmp_path):
 
 
 def test_by_file(tmp_path):
-    write(tmp_path, {"a.txt": "\ufeffone\r\n\r\ntwo", "b.txt": "été".encode("cp1252")})
+    write(tmp_path, {"a.txt": "\ufeffone\r\n\r\ntwo", "b.txt": "été".encode("utf-16")})
     rows = [{"text": "one\r\n\r\ntwo", "file": "a.txt"}, {"text": "été", "file": "b.txt"}]
     assert read(tmp_path, text_by="file").rows == rows
 
@@ -93,29 +100,11 @@ def test_round_trip(tmp_path_factory, lines, shard_size):
 @pytest.mark.parametrize(
     ("text", "format"), [("a\t1\nb\t2\n", "tsv"), ("5.1,x\n4.9,y\n", "csv"), ('{"a": 1}\n{"a": 2}\n', "jsonl")]
 )
-def test_a_table_named_as_text_is_pointed_out(tmp_path, text, format):
-    result = read(write(tmp_path, {"a.txt": text}))
-    assert len(result.rows) == 2 and f"--format {format}" in result.notes
-    assert not read(tmp_path, format="text").notes and not read(write(tmp_path, {"a.txt": text + "Prose.\n"})).notes
-
-
-@pytest.mark.parametrize(
-    "encoding, line",
-    [
-        ("cp1250", "Na nádraží čekal starý průvodčí, který věděl, že vlak do Plzně už dávno odjel."),
-        ("cp1254", "Öğretmen sınıfa girdiğinde çocuklar kışın ilk karını pencereden seyrediyordu."),
-        ("cp1253", "Το πρωί πήγαμε στην αγορά και αγοράσαμε ψωμί, τυρί και φρούτα για το ταξίδι."),
-        ("utf-32-le", "plain words"),
-        ("utf-8", "a stray \0 and \x1b[31m colours, <meta charset='koi8-r'>"),
-    ],
-)
-def test_more_encodings(tmp_path, encoding, line):
-    assert texts(write(tmp_path, {"a.txt": (f"{line}\n" * 8).encode(encoding)})) == [line] * 8
-
-
-def test_json_that_begins_in_ascii_goes_on_in_utf8(tmp_path):
-    write(tmp_path, {"a.jsonl": '{"text": "plain"}\n' * 20_000 + '{"text": "été"}\n'})
-    assert texts(tmp_path)[-1] == "été"
+def test_a_table_named_as_text_needs_its_format(tmp_path, text, format):
+    with pytest.raises(StreamdsError, match=f"--format {format} or --format text"):
+        read(write(tmp_path, {"a.txt": text}))
+    assert texts(tmp_path, format="text") == text.splitlines()
+    assert len(texts(write(tmp_path, {"a.txt": text + "Prose.\n", "b.txt": "Yes, sir.\nNo, 1,000.\n"}))) == 5
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.json"])
