@@ -56,7 +56,7 @@ def files_convert_and_open_in_place() -> None:
     Path("a.jsonl.gz").write_bytes(gzip.compress(lines))
     Path("a.json").write_text(json.dumps(ROWS))
     Path("a.csv").write_text(
-        "id;text;label\n" + "".join("{id};{text};{label}\n".format(**row) for row in ROWS), "cp1252"
+        "id;text;label\n" + "".join("{id};{text};{label}\n".format(**row) for row in ROWS), "utf-8-sig"
     )
     pq.write_table(pa.Table.from_pylist(ROWS), "a.parquet", row_group_size=100)
     for name in ("a.jsonl.zst", "a.jsonl.gz", "a.json", "a.csv", "a.parquet"):

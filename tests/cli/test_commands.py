@@ -36,10 +36,10 @@ def test_help_fits_the_screen(command):
 
 
 def test_convert_says_what_it_made_and_assumed():
-    Path("a.csv").write_bytes("text;label\ndéjà vu;yes\ncafé crème;no\n".encode("cp1252"))
+    Path("a.csv").write_bytes("text;label\ndéjà vu;yes\ncafé crème;no\n".encode("utf-8-sig"))
     output = cli("convert a.csv out --label label --rename text=sentence --progress")
     assert "Converted 1 file: 2 rows" in output.stdout and "2 labels: no, yes" in output.stdout
-    assert "cp1252" in output.stdout and "100%" in output.stderr
+    assert "separated by" in output.stdout and "100%" in output.stderr
     assert rows_of("out")[0] == {"sentence": "déjà vu", "label": 1}
     assert "Nothing changed" in cli("convert a.csv out --label label --rename text=sentence --mode sync").stdout
 
