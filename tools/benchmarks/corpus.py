@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import random
+import sysconfig
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from .harness import Bench
 
 Row = dict
 DOCUMENT_CHARACTERS = 3000
+_SOURCE_SUFFIXES = {".py", ".pyi", ".pyx", ".pxd", ".pxi", ".c", ".cc", ".cpp", ".h", ".hpp", ".cuh", ".js", ".cmake"}
 
 
 class Corpus(NamedTuple):
@@ -34,6 +36,12 @@ class Corpus(NamedTuple):
 
     def size(self, bench: Bench) -> int:
         return bench.remembered(f"{self.name}/size", lambda: len(self.read(bench)))
+
+    def megabytes(self, bench: Bench) -> float:
+        def measure() -> float:
+            return sum(len(row["text"].encode()) for row in self.read(bench)) / 1e6
+
+        return bench.remembered(f"{self.name}/megabytes", measure)
 
 
 def parts(rows: Sequence, count: int) -> list[Sequence]:
@@ -63,6 +71,15 @@ def _novels(bench: Bench) -> list[Row]:
             rows.append({"text": text[start:stop]})
             start = stop
     return rows
+
+
+def _code(_: Bench) -> list[Row]:
+    """The source files of the benchmark's own environment, each text once, up to 400 MB."""
+    roots = {sysconfig.get_path(name) for name in ("purelib", "stdlib", "include")}
+    paths = sorted(path for root in roots for path in Path(root).rglob("*") if path.suffix in _SOURCE_SUFFIXES)
+    texts = list(dict.fromkeys(path.read_text("utf-8", "replace") for path in paths if path.is_file()))
+    sizes = np.cumsum([len(text) for text in texts])
+    return [{"text": text} for text in texts[: np.searchsorted(sizes, 400e6)] if text]
 
 
 def _multi30k(bench: Bench) -> list[Row]:
@@ -119,6 +136,7 @@ def _tables(bench: Bench) -> list[Row]:
 
 SST2 = Corpus("sst2", _sst2)
 NOVELS = Corpus("novels", _novels)
+CODE = Corpus("code", _code)
 MULTI30K = Corpus("multi30k", _multi30k)
 NTREX = Corpus("ntrex", _ntrex)
 ALPACA = Corpus("alpaca", _alpaca)

@@ -23,7 +23,7 @@ def convert(source: str, dest: str) -> dict:
 
 
 def read_epoch(folder: str, buffer: str, tokenizer: str | None) -> dict:
-    stream = sds.open(folder).shuffle(buffer)
+    stream = sds.open(folder).shuffle(buffer=buffer)
     if tokenizer:
         stream = stream.tokenize(tokenizer).pack(1024).batch(8)
     return {"items": sum(1 for _ in sds.Loader(stream, format="numpy"))}
@@ -57,7 +57,7 @@ SELECTIONS = {
 def select(folder: str, name: str) -> dict:
     dataset = sds.open(folder)
     SELECTIONS[name](dataset[:10])  # For the imports.
-    before, began = _status("VmRSS"), time.perf_counter()
+    before, began = resident_megabytes(), time.perf_counter()
     sds.Loader(SELECTIONS[name](dataset)).state_dict()
     return {"seconds": time.perf_counter() - began, "growth": _status("VmHWM") - before}
 
@@ -68,13 +68,17 @@ def plan_huge() -> dict:
     list(sds.Loader(sds.from_rows([{"text": "for the imports"}]).shuffle().batch(1), format="numpy"))
     url = huge_url()
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak that making the index caused.
-    before, began = _status("VmRSS"), time.perf_counter()
+    before, began = resident_megabytes(), time.perf_counter()
     loader = sds.Loader(sds.open(url).shuffle().batch(32), rank=1023, world_size=1024, format="numpy")
     steps = len(loader)
     planned, growth = time.perf_counter() - began, _status("VmHWM") - before
     batches = iter(loader)
     next(batches)
     return {"steps": steps, "seconds": planned, "growth": growth, "first_batch": time.perf_counter() - began}
+
+
+def resident_megabytes() -> float:
+    return _status("VmRSS")
 
 
 def _status(name: str) -> float:

@@ -16,8 +16,8 @@ _CAPTION = "Each side's speed on the headline workloads"
 _RIVALS = {
     "Streaming libraries": (
         list(STREAMING),
-        "the fastest of Hugging Face `datasets`, LitData, Mosaic Streaming, WebDataset and Zephon, each reading the "
-        "raw rows and, where the workload tokenizes, calling transformers' tokenizer",
+        "the fastest of Hugging Face `datasets`, LitData, Mosaic Streaming, WebDataset, Zephon and Grain, each "
+        "reading the raw rows and, where the workload tokenizes, calling transformers' tokenizer",
     ),
     "LitData + fast engine": (
         [TOKIE, GIGATOKEN],

@@ -8,7 +8,7 @@ import streamds as sds
 
 from .corpus import Corpus, parts
 from .harness import Bench, format_version
-from .peers import huggingface, litdata, mapped, mosaic, pretokenized, webdataset, zephon
+from .peers import grain, huggingface, litdata, mapped, mosaic, pretokenized, webdataset, zephon
 from .tokenizing import gigatoken_encode, streamds_tokenizer, tokie_encode, transformers_encode
 from .workloads import Chat, Classification, Pretraining, Workload
 
@@ -16,7 +16,14 @@ Side = Callable[[int], Iterable]
 HUGGING_FACE, LITDATA = "Hugging Face streaming", "LitData"
 PRETOKENIZED, MAPPED = "Hugging Face, pre-tokenized", "Memory-mapped tokens"
 TOKIE, GIGATOKEN = "LitData + tokie", "LitData + gigatoken"
-STREAMING = {HUGGING_FACE: huggingface, LITDATA: litdata, "Mosaic": mosaic, "WebDataset": webdataset, "Zephon": zephon}
+STREAMING = {
+    HUGGING_FACE: huggingface,
+    LITDATA: litdata,
+    "Mosaic": mosaic,
+    "WebDataset": webdataset,
+    "Zephon": zephon,
+    "Grain": grain,
+}
 
 
 def our_folder(bench: Bench, corpus: Corpus) -> Path:

@@ -3,15 +3,21 @@
 from collections.abc import Callable
 from functools import cache
 from itertools import chain
+from pathlib import Path
 
 import awkward
 import gigatoken
 import numpy as np
+import tokenizers
 import tokie
 from huggingface_hub import hf_hub_download
+from tokenizers import pre_tokenizers
 from transformers import AutoTokenizer
 
 from streamds.text.tokenizers.loading import load_tokenizer
+
+from .corpus import CODE, NOVELS, NTREX
+from .harness import Bench
 
 BERT = "google-bert/bert-base-uncased"
 GPT2 = "openai-community/gpt2"
@@ -19,7 +25,31 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 T5 = "google-t5/t5-small"
 XLMR = "FacebookAI/xlm-roberta-base"
 
+# Qwen2's way of cutting text into words.
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
 Encode = Callable[[list[str]], tuple[np.ndarray, np.ndarray]]
+
+
+def large_vocabulary(bench: Bench) -> Path:
+    """The file of a byte-level BPE of 150,000 tokens, built like Qwen2's and trained on the benchmark's own text."""
+
+    def train(folder: Path) -> None:
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+        tokenizer.normalizer = tokenizers.normalizers.NFC()
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        words = pre_tokenizers.Split(tokenizers.Regex(_WORDS), "isolated")
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
+        trainer = tokenizers.trainers.BpeTrainer(
+            vocab_size=150_000, special_tokens=["<|endoftext|>"], initial_alphabet=to_bytes.alphabet()
+        )
+        rows = CODE.sample(2000).read(bench) + NOVELS.read(bench) + NTREX.read(bench)
+        tokenizer.train_from_iterator((row.get("text") or row["sentence"] for row in rows), trainer)
+        tokenizer.save(str(folder / "tokenizer.json"))
+
+    return bench.prepared("large-vocabulary", train) / "tokenizer.json"
 
 
 @cache

@@ -1,6 +1,7 @@
 """Each suite is a function from the ``Bench`` to a ``Report``. Here they are by name, in the order of a whole run."""
 
 SUITES = {
+    "steady": "steady",
     "sst2": "epochs",
     "novels": "epochs",
     "rows": "epochs",

@@ -12,7 +12,7 @@ from ..tokenizing import BERT, GPT2, SMOLLM, T5, XLMR
 from ..workloads import Chat, Classification, Images, Pretraining, Rows, TwoTasks, Workload
 
 BEST = "the best streaming peer"
-MUCH_SLOWER = 0.8
+NO_SLOWER = 0.9  # Two medians of the same side differ by about so much.
 SENTENCES = Classification((SST2,), BERT)
 PROSE = Pretraining((NOVELS,), GPT2)
 SHORT_ROWS = Rows((SST2.times(5),))  # Only data that is not tokenized is repeated, since repeats favour a memo.
@@ -20,12 +20,12 @@ MIXTURE = TwoTasks((SST2, MULTI30K), T5)
 
 
 def sst2(bench: Bench) -> Report:
-    targets = {BEST: 20, PRETOKENIZED: 6, TOKIE: 10}
+    targets = {BEST: 30, PRETOKENIZED: 7, TOKIE: 14}
     return compare(bench, "SST-2, BERT, batches of 32", SENTENCES, targets)
 
 
 def novels(bench: Bench) -> Report:
-    targets = {BEST: 30, PRETOKENIZED: 1.3, TOKIE: 1.7}
+    targets = {BEST: 45, PRETOKENIZED: 2, TOKIE: 2.4}
     return compare(bench, "Novels, GPT-2, packed 8 × 1,024", PROSE, targets, sample=64)
 
 
@@ -42,7 +42,7 @@ def chat(bench: Bench) -> Report:
 
 
 def multilingual(bench: Bench) -> Report:
-    targets = {BEST: 1, PRETOKENIZED: 0.7, TOKIE: 2}
+    targets = {BEST: 1, PRETOKENIZED: 1.5, TOKIE: 5}
     return compare(bench, "13 languages, XLM-R, batches of 32", Classification((NTREX,), XLMR), targets)
 
 
@@ -71,7 +71,7 @@ def compare(bench: Bench, title: str, workload: Workload, targets: dict[str, flo
     for name, bound in targets.items():
         report.at_least(f"Over {name}", ours.rate / rates[name], bound, is_listed=False)
     gain = ours.by_workers[2] / ours.by_workers[0]
-    report.at_least("Two workers over none", gain, MUCH_SLOWER, is_listed=False)
+    report.at_least("Two workers over none", gain, NO_SLOWER, is_listed=False)
     report.blocks[-1] += f" With two workers streamds runs at {figure(gain)} times its speed with none."
     return report
 
