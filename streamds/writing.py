@@ -48,8 +48,8 @@ def convert(
         dest: A folder or URL. It changes only if the whole conversion succeeds.
         split: The split that gets all rows. By default the card or the files' names say, and otherwise it is "train".
         subset: For a repository or a folder with a dataset card, the config to convert. By default the card's default.
-        mode: "create" refuses a split that exists, "append" adds to it, and "overwrite" replaces it. "sync" converts
-            only the files that were added or edited since last time, and drops the rows of removed ones.
+        mode: "create" refuses a split that holds other data, "append" adds rows or new files to it, and "overwrite"
+            replaces it. "sync" converts the files that were added or edited, and drops the rows of removed ones.
         columns: The columns to keep, in order.
         rename: New names, as ``{"sentence": "text"}``.
         types: Types to cast to, as ``{"id": "string", "score": "float32"}``.
@@ -74,6 +74,7 @@ def convert(
     from streamds.ingest.conversion import Conversion
     from streamds.ingest.convert_source import convert_source
     from streamds.ingest.settings import Settings
+    from streamds.loading.ranks import in_job
 
     settings = Settings.of(
         columns=columns,
@@ -91,6 +92,8 @@ def convert(
     conversion = Conversion(
         dest, mode, settings, subset=subset, rejects=rejects, storage_options=storage_options, progress=progress
     )
+    # Rows from Python must be read to be compared with those that another rank has stored.
+    conversion.destination.may_repeat = in_job()
     summary = convert_source(conversion, _without_streams(source), split, workers, engine)
     _announce(summary)
     return _opened(conversion.dest, summary, conversion.options_for(conversion.dest))

@@ -28,7 +28,7 @@ def _duration(ctx: click.Context, option: click.Parameter, given: str) -> float:
     default="24h",
     metavar="TIME",
     callback=_duration,
-    help="Spare uncommitted files younger than this: a conversion may need them. [default: 24h]",
+    help="Spare the versions that were the newest this recently, and uncommitted files this young. [default: 24h]",
 )
 @click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
 @shared.storage_options
@@ -38,7 +38,7 @@ def gc(
 ) -> None:
     """Remove old versions, and the files that no kept one needs.
 
-    A job that still reads a removed version will fail, so keep the versions that are in use.
+    A job that still reads a removed version will fail, so the grace should outlast your longest job.
     """
     garbage = collect_garbage(Store(url, storage_options=storage_options), keep, grace, dry_run)
     if as_json:

@@ -47,6 +47,7 @@ class Destination:
     """A dataset about to change, or to come into being.
 
     ``create`` refuses splits that exist, ``append`` adds to them and ``overwrite`` replaces them. Other splits stay.
+    Where a rival has made the very same change, as another rank of a job does, there is nothing to refuse.
 
     >>> Destination(Store("memory://commit-example"), "overwrite").commit({"train": Contents([])})
     1
@@ -56,6 +57,7 @@ class Destination:
         self._store, self._mode = store, one_of("mode", mode, ("create", "append", "overwrite"))
         self._base = self._newest()
         self.was_rerun = False  # Whether the last commit found its rows appended already, by a run that was stopped.
+        self.may_repeat = False  # If set, ``create`` refuses a split only once it is known to hold other rows.
         if store.url.startswith(("s3://", "s3a://")):
             self._require_exclusive_writes()
 
@@ -67,14 +69,15 @@ class Destination:
     def splits(self) -> tuple[str, ...]:
         return tuple(self._base.entries)
 
+    def refresh(self) -> None:
+        """Build on the version that is the newest now."""
+        self._base = self._newest()
+
     def check(self, splits: Iterable[str]) -> None:
         """Refuse now what ``commit`` would refuse after all the work."""
         for split in splits:
-            if self._mode == "create" and split in self._base.entries:
-                raise AlreadyExists(
-                    f"{self._store.url} already has a split {split!r}. Choose a mode: append adds rows, overwrite "
-                    "replaces them, and sync converts the source files that changed."
-                )
+            if self._mode == "create" and split in self._base.entries and not self.may_repeat:
+                raise self._taken(split)
 
     def contents(self, split: str) -> Contents | None:
         while split in self._base.entries:
@@ -90,22 +93,32 @@ class Destination:
         """The origin that rows with no source file get. An overwrite counts from 0 again."""
         return self._writes(self._base, split)
 
-    def commit(self, changes: Mapping[str, Contents | None], finish: Callable[[], object] = lambda: None) -> int:
+    def commit(
+        self,
+        changes: Mapping[str, Contents | None],
+        finish: Callable[[], object] = lambda: None,
+        rows_hash: str | None = None,
+    ) -> int:
         """The version that holds these changes. None removes a split. For ``append``, pass only what is new.
 
         ``finish`` is the caller's last work on the store. An append counts as stopped until that is done, and a rerun
-        of a stopped append adds nothing.
+        of a stopped append adds nothing. A rerun is known by its shards or, if it has one, by its ``rows_hash``.
         """
         self.check(changes)
         added = {split: [shard["name"] for shard in each.shards] for split, each in changes.items() if each}
         earlier = list(read_intents(self._store, "commit"))
-        same = [each for each in earlier if {split: names for split, (_, names) in each.appended.items()} == added]
+        same = [
+            each
+            for each in earlier
+            if {split: names for split, (_, names) in each.appended.items()} == added
+            or (rows_hash and each.rows_hash == rows_hash)
+        ]
         self.was_rerun = self._mode == "append" and any(map(self._was_stopped_after_landing, same))
         own = None
         if self.was_rerun:
-            self._base = self._newest()
+            self.refresh()
         else:
-            own = self._create_version(changes, added)
+            own = self._create_version(changes, added, rows_hash)
         try:
             write_pointer(self._store, self.version)
         except StreamdsError as error:  # To fail now would invite a second append of the same rows.
@@ -126,7 +139,9 @@ class Destination:
             time.sleep(0.05)
         return False
 
-    def _create_version(self, changes: Mapping[str, Contents | None], added: dict[str, list[str]]) -> str | None:
+    def _create_version(
+        self, changes: Mapping[str, Contents | None], added: dict[str, list[str]], rows_hash: str | None
+    ) -> str | None:
         """Makes the base a version that has the changes. Returns the name of the intent, if one was written."""
         # A remote store tells its own repeated write from a rival's by the bytes, so equal appends must differ.
         mark = {"nonce": os.urandom(8)} if self._mode == "append" and not self._store.is_local else {}
@@ -145,10 +160,10 @@ class Destination:
                 self._base = newest
                 return None
             version, appended = newest.version + 1, {}
-            if self._mode == "append":
+            if self._mode == "append" and not all(map(_is_from_files, filter(None, changes.values()))):
                 appended = {s: (len(newest.split(s).rows) if s in newest.entries else 0, added[s]) for s in added}
             files.update(ledger_name(entries[split]) for split in added)
-            intent = write_intent(self._store, "commit", files, version, appended)
+            intent = write_intent(self._store, "commit", files, version, appended, rows_hash)
             may_have_landed = False
             try:
                 self._check_present(files)
@@ -168,16 +183,27 @@ class Destination:
     def _entries(self, newest: Index, changes: Mapping[str, Contents | None]) -> dict[str, SplitEntry]:
         entries = dict(newest.entries)
         for split, contents in changes.items():
-            if self._mode != "append" and _differ(entries.get(split), self._base.entries.get(split)):
-                raise AlreadyExists(
-                    f"Another writer changed the split {split!r} of {self._store.url} meanwhile, so this write "
-                    "was left out. Run it again if it is still wanted."
-                )
             if contents is None:
                 entries.pop(split, None)
             else:
                 entries[split] = self._entry(newest, split, contents)
+            present = newest.entries.get(split)
+            if self._mode == "append" or not _differ(present, entries.get(split)):
+                continue
+            if _differ(present, self._base.entries.get(split)):
+                raise AlreadyExists(
+                    f"Another writer changed the split {split!r} of {self._store.url} meanwhile, so this write "
+                    "was left out. Run it again if it is still wanted."
+                )
+            if self._mode == "create" and present:
+                raise self._taken(split)
         return entries
+
+    def _taken(self, split: str) -> AlreadyExists:
+        return AlreadyExists(
+            f"{self._store.url} already has a split {split!r}. Choose a mode: append adds rows, overwrite replaces "
+            "them, and sync converts the source files that changed."
+        )
 
     def _withdraw(self, *intents: str | None) -> None:
         with contextlib.suppress(StreamdsError):  # The commit's outcome is settled, and must be the one reported.
@@ -243,6 +269,9 @@ class Destination:
         return entry
 
     def _appended(self, old: Contents, new: Contents) -> Contents:
+        stored = {(shard.get("unit"), shard["name"]) for shard in old.shards}
+        if new.shards and _is_from_files(new) and stored >= {(each["unit"], each["name"]) for each in new.shards}:
+            return old  # Another node has appended these very files.
         labels = dict(old.label_names)
         for column, names in new.label_names.items():
             kept = labels.get(column, ())
@@ -258,6 +287,11 @@ class Destination:
             metadata[key] = metadata[key] | value if both_maps else value
         features = {**old.features, **new.features}
         return Contents([*old.shards, *new.shards], labels, metadata, old.schema or new.schema, features)
+
+
+def _is_from_files(contents: Contents) -> bool:
+    """A dataset knows the files that it has, so appending them again adds nothing, with no help from an intent."""
+    return all("unit" in shard for shard in contents.shards)
 
 
 def _differ(first: object, second: object) -> bool:

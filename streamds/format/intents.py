@@ -23,6 +23,7 @@ class Intent(NamedTuple):
     files: list[str]
     version: int = 0  # That a commit tries to create. Once it is taken, the intent protects nothing.
     appended: Mapping[str, tuple[int, list[str]]] = {}  # By split: the position of an append's shards, and their names.
+    rows_hash: str | None = None  # Of an append that is shuffled, whose rerun makes other shards of the same rows.
 
     def has_landed(self, index: Index) -> bool:
         """Whether this is an append whose shards are where it meant to put them."""
@@ -42,11 +43,13 @@ def write_intent(
     files: Collection[str],
     version: int = 0,
     appended: Mapping[str, tuple[int, list[str]]] | None = None,
+    rows_hash: str | None = None,
 ) -> str:
     """Returns its name. Whoever wrote it deletes it when the work is done."""
     name = f"{INTENTS}/{uuid.uuid4().hex}.{kind}"
     places = {split: list(place) for split, place in (appended or {}).items()}
-    store.write(name, seal({"files": sorted(files), "version": version, "appended": places}, LEDGER, "An intent"))
+    document = {"files": sorted(files), "version": version, "appended": places, "rows_hash": rows_hash}
+    store.write(name, seal(document, LEDGER, "An intent"))
     return name
 
 
@@ -55,4 +58,6 @@ def read_intents(store: Store, kind: Kind) -> Iterator[Intent]:
         if re.fullmatch(rf"{INTENTS}/[0-9a-f]{{32}}\.{kind}", entry.name):
             with contextlib.suppress(Missing), untrusted(store.locate(entry.name)):  # Missing: its work is done.
                 stored = unseal(store.read(entry.name, limit=INDEX.size), LEDGER)
-                yield Intent(entry.name, stored["files"], stored["version"], stored["appended"])
+                yield Intent(
+                    entry.name, stored["files"], stored["version"], stored["appended"], stored.get("rows_hash")
+                )

@@ -4,6 +4,7 @@ import contextlib
 import re
 import time
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from streamds.arguments import whole_number
@@ -57,8 +58,9 @@ def list_versions(store: Store) -> list[Version]:
 def collect_garbage(store: Store, keep: int = 1, grace: float = GRACE, dry_run: bool = False) -> Garbage:
     """Remove all but the newest ``keep`` versions, and the files that no kept version needs.
 
-    A file that no version accounts for may belong to a conversion in progress, so it stays until it is ``grace``
-    seconds old. Files that streamds did not write, indexed Parquet among them, are never removed.
+    A version that was the newest in the last ``grace`` seconds stays too, since a running job may have opened it. So
+    does a file of that age which no version accounts for, as it may belong to a conversion in progress. Files that
+    streamds did not write, indexed Parquet among them, are never removed.
     """
     keep = whole_number("keep", keep, 1)
     if not grace >= 0:
@@ -69,13 +71,15 @@ def collect_garbage(store: Store, keep: int = 1, grace: float = GRACE, dry_run: 
     versions = stored_versions(store)
     if not versions and not files:
         require_index(store)
-    kept, dropped = list(versions)[-keep:], list(versions)[:-keep]
+    stale = time.time() - grace if grace else float("inf")
+    replaced = [number for number, following in pairwise(versions) if versions[following].modified <= stale]
+    dropped = sorted(set(replaced) - set(list(versions)[-keep:]))
+    kept = sorted(versions.keys() - set(dropped))
     needed = {name for number in kept for name in _files_of(read_index(store, number))}
     last_needed: dict[str, float] = {}
     for number in dropped:
         with contextlib.suppress(Damaged, Missing):
             last_needed |= dict.fromkeys(_files_of(read_index(store, number)), versions[number].modified)
-    stale = time.time() - grace if grace else float("inf")
     unneeded = [
         entry
         for entry in files

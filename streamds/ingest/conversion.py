@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import IO
 
 import pyarrow as pa
+import xxhash
 from fsspec import available_protocols
 
 from streamds.arguments import one_of
@@ -26,8 +27,6 @@ from streamds.ingest.settings import MODES, Mode, Settings, location
 from streamds.ingest.splits import DEFAULT_SPLIT, check_split_name
 from streamds.storage import Store, filesystem, redact
 from streamds.storage.filesystems import as_options, scheme_of
-
-REPEATED_FILES = "Files that the dataset had already, so that their rows are now in it twice: {}"
 
 
 @dataclass
@@ -91,6 +90,7 @@ class Conversion:
         self.columns: dict[str, None] = {}  # Those seen in the source.
         self.written: set[str] = set()  # Shards, whether or not they end up in the dataset.
         self.journal_keys: set[str] = set()
+        self.shuffled_rows = xxhash.xxh3_128()  # Of those from Python, as they came. The rerun of an append has it too.
         self.resumable = False  # Whether a next run could use the shards, should this one be interrupted.
         self._input_is_good = False
         self._old: dict[str, Contents | None] = {}
@@ -104,6 +104,12 @@ class Conversion:
         if "::" not in scheme and options and options.keys() <= set(available_protocols()):
             return as_options(options.get(scheme))
         return options if scheme.endswith(dest_scheme) else {}
+
+    def refresh(self) -> None:
+        """Take in what other writers have committed since this conversion was set up."""
+        self.destination.refresh()
+        self._old.clear()
+        self.label_names = self._known_labels()
 
     def old(self, split: str) -> Contents | None:
         """What the split holds now, if that is to be built upon."""
@@ -162,10 +168,11 @@ class Conversion:
             labels = change.label_names | {name: names for name, names in self.label_names.items() if names}
             changes[split] = replace(change, label_names=labels)
         before, self._input_is_good = self.destination.version, True
-        summary.version = self.destination.commit(changes, self._finish)
+        is_hashed = self.settings.shuffle is not None and not summary.files_converted
+        rows_hash = self.shuffled_rows.hexdigest() if is_hashed else None
+        summary.version = self.destination.commit(changes, self._finish, rows_hash)
         summary.changed = summary.version != before
         if self.destination.was_rerun:
-            self.counts.pop(REPEATED_FILES, None)
             summary.rows_written = 0
             notice("An earlier run of this append was stopped after it had committed, so no rows are added again.")
         summary.notes += [text.replace("{}", f"{count:,}", 1) for text, count in self.counts.items() if count]
@@ -217,7 +224,8 @@ class Conversion:
                     file.writelines(self._rejected)
 
     def _finish(self) -> None:
-        self.written -= {shard["name"] for change in self.changes.values() for shard in change.shards}
+        if not self.destination.was_rerun:
+            self.written -= {shard["name"] for change in self.changes.values() for shard in change.shards}
         self._tidy()
 
     def _tidy(self) -> None:

@@ -1,7 +1,7 @@
 """Converting files: find them, inspect them, name the classes, and write shards, with the tasks on a runner."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, cycle, groupby
@@ -26,15 +26,16 @@ JobGroup = list[tuple[SourceEntry, UnitJob]]  # One unit, or those of a bundle.
 
 
 def convert_files(
-    conversion: Conversion, sources: Mapping[str | None, Sequence[str]], workers: int | None, engine: Engine
+    conversion: Conversion, entries: list[SourceEntry], chosen: bool, workers: int | None, engine: Engine
 ) -> None:
-    """``sources`` has the paths of each split. Under None are paths whose own names choose their splits."""
-    entries = [entry for split in sources for entry in manifest.find_entries(conversion, split, sources[split])]
-    conversion.claim(dict.fromkeys(entry.split for entry in entries), chosen=None not in sources)
+    """``chosen`` says whether the user has named the splits."""
+    conversion.claim(dict.fromkeys(entry.split for entry in entries), chosen)
     conversion.resumable = True
+    if conversion.mode == "append":
+        entries = manifest.not_yet_appended(conversion, entries)
     manifest.mark_bundles(entries)
     if conversion.mode == "sync":
-        manifest.find_unchanged(conversion, entries, chosen=None not in sources)
+        manifest.find_unchanged(conversion, entries, chosen)
     runner = _open_runner(conversion, [entry for entry in entries if entry.old is None], workers, engine)
     try:
         _inspect(conversion, entries, runner)
@@ -43,6 +44,8 @@ def convert_files(
         _write(conversion, stale, runner)
     finally:
         runner.close()
+    if conversion.mode == "append":
+        entries = manifest.not_yet_appended(conversion, entries)
     for split in dict.fromkeys(entry.split for entry in entries):
         manifest.assemble(conversion, split, [entry for entry in entries if entry.split == split])
     for entry in entries:

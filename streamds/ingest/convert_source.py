@@ -1,15 +1,20 @@
 """The way in: sorts what a user gives as a source into files and Python objects, converts both, and commits."""
 
 import os
+import tempfile
 from collections.abc import Mapping
+from contextlib import nullcontext
 from itertools import chain, islice
 from types import GeneratorType
 from typing import get_args
 
 from streamds.arguments import one_of, whole_number
+from streamds.concurrency.turns import taking_turns
 from streamds.errors import StreamdsError
 from streamds.ingest.conversion import Conversion, Summary
 from streamds.ingest.convert_files import Engine, convert_files
+from streamds.ingest.file_tasks import fingerprint
+from streamds.ingest.manifest import find_entries, is_converted
 from streamds.ingest.objects import as_source
 from streamds.ingest.row_writer import RowWriter
 from streamds.ingest.splits import check_split_name
@@ -31,11 +36,22 @@ def convert_source(
         raise StreamdsError(f"{wish} is for files, and this source is a Python object. Leave it out.")
     if conversion.subset is not None and not files:
         raise StreamdsError("subset= is for a folder or a repository with a dataset card, not for a Python object.")
-    with conversion:
+    # Of the ranks of a node that all make this call, one converts. Nodes do it side by side, and commit the same.
+    lock = os.path.join(tempfile.gettempdir(), f"streamds-{fingerprint(os.getuid(), conversion.store.url, files)}.lock")
+    turn = taking_turns(lock, f"converting to {conversion.store.url}") if files else nullcontext(False)
+    with turn as waited, conversion:
+        if files:
+            conversion.refresh()
+        entries = [entry for name, paths in files.items() for entry in find_entries(conversion, name, paths)]
+        may_be_done = conversion.mode == "create" or (waited and conversion.mode == "overwrite")
+        if may_be_done and not objects and is_converted(conversion, entries):
+            splits = list(dict.fromkeys(entry.split for entry in entries))
+            count = sum(entry.record["files"] for entry in entries)
+            return Summary(conversion.destination.version, splits=splits, files_unchanged=count)
         if objects:
             conversion.claim([name or conversion.default_split for name in objects], chosen=None not in objects)
         if files:
-            convert_files(conversion, files, workers, runs_on)
+            convert_files(conversion, entries, None not in files, workers, runs_on)
         for name, rows in objects.items():
             with RowWriter(conversion, name or conversion.default_split) as writer:
                 writer.write_source(rows)

@@ -1,5 +1,6 @@
 """The manifest: what a dataset remembers of its source files, and so which of them a sync can leave alone."""
 
+import posixpath
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,8 +10,9 @@ from typing import TypedDict
 import numpy as np
 import pyarrow as pa
 
+from streamds.errors import StreamdsError
 from streamds.format import IDENTITY, Contents, Shard, identities
-from streamds.ingest.conversion import REPEATED_FILES, Conversion
+from streamds.ingest.conversion import Conversion
 from streamds.ingest.data_files import find_data
 from streamds.ingest.file_tasks import fingerprint
 from streamds.ingest.finding import location_of
@@ -22,6 +24,7 @@ from streamds.storage import filesystem
 
 # A split's metadata has a record of each unit under this key. Each shard has its unit's name, or "" once shuffled.
 _UNITS = "units"
+_KNOWN_FILES = "Files passed over, since the dataset has their rows already: {}"
 _OTHER_OPTIONS = "Files converted again because the options are not the same as before: {}"
 # Where over _MANY adjacent files are under _SMALL bytes each, they share shards in bundles of about _BUNDLE bytes.
 _MANY, _SMALL, _BUNDLE = 128, MIB, 4 * MIB
@@ -48,6 +51,7 @@ class SourceEntry:
     unit: Unit
     split: str
     record: UnitRecord
+    is_named: bool = False  # The user named this very file, and not a folder or a glob that holds it.
     old: UnitRecord | None = None  # Its record from before, while its shards are good.
     shards: list[Shard] = field(default_factory=list)
 
@@ -70,12 +74,50 @@ def find_entries(conversion: Conversion, split: str | None, paths: Sequence[str]
         output=rejects,
     )
     conversion.summary.notes += data.notes
-    recipe = settings.recipe()
+    shared = UnitRecord(recipe=settings.recipe(), place=place, chosen=split is not None)
+    named = {posixpath.basename(path.partition("?")[0]) for path in paths}
     for unit in data.units:
-        files = [(file.name, file.size, file.stamp) for file in unit.files]
-        stamp = fingerprint(unit.format, unit.details, files) if all(file.stamp for file in unit.files) else None
-        record = UnitRecord(stamp=stamp, recipe=recipe, place=place, chosen=split is not None, files=len(files))
-        yield SourceEntry(unit, unit.split, record)
+        record = UnitRecord(stamp=stamp_of(unit)) | shared | UnitRecord(files=len(unit.files))
+        yield SourceEntry(unit, unit.split, record, posixpath.basename(unit.name) in named)
+
+
+def stamp_of(unit: Unit) -> str | None:
+    files = [(file.name, file.size, file.stamp) for file in unit.files]
+    return fingerprint(unit.format, unit.details, files) if all(file.stamp for file in unit.files) else None
+
+
+def is_converted(conversion: Conversion, entries: list[SourceEntry]) -> bool:
+    """Whether their splits hold these very files, converted with these options, and nothing else."""
+    stored: set[tuple[str, str, str | None, str]] = set()
+    for split in {entry.split for entry in entries}:
+        contents = conversion.destination.contents(split)
+        if contents is None or not all("unit" in shard for shard in contents.shards):
+            return False
+        records = contents.metadata.get(_UNITS, {}).items()
+        stored.update((split, name, record["stamp"], record["recipe"]) for name, record in records)
+    return stored == {(e.split, e.unit.name, e.record["stamp"] or "", e.record["recipe"]) for e in entries}
+
+
+def not_yet_appended(conversion: Conversion, entries: list[SourceEntry]) -> list[SourceEntry]:
+    """Those that an append has to add. A unit is known by its stamp or, once it has been converted, by its shards."""
+    olds = {split: old for split in conversion.changes if (old := conversion.old(split))}
+    stored = {(split, shard.get("unit"), shard["name"]) for split, old in olds.items() for shard in old.shards}
+    new = []
+    for entry in entries:
+        before, record = records_of(conversion, entry.split).get(entry.unit.name), entry.record
+        shards = {(entry.split, entry.unit.name, shard["name"]) for shard in entry.shards}
+        if (before and record["stamp"] and before["stamp"] == record["stamp"]) or (shards and shards <= stored):
+            conversion.counts[_KNOWN_FILES] += record["files"]
+            conversion.summary.files_unchanged += record["files"]
+        elif before and "shards" in record and before["place"] == record["place"] and not entry.is_named:
+            raise StreamdsError(
+                f"{entry.unit.name} has changed since its rows were added to {conversion.store.url}, so an append "
+                'could add them twice. To replace them, use mode="sync". If all its rows are new, append that file '
+                "by its own name."
+            )
+        else:
+            new.append(entry)
+    return new
 
 
 def mark_bundles(entries: list[SourceEntry]) -> None:
@@ -161,9 +203,6 @@ def assemble(conversion: Conversion, split: str, entries: list[SourceEntry]) -> 
             summary.files_unchanged += len(entry.unit.files)
         else:
             summary.files_converted += len(entry.unit.files)
-        before = records_of(conversion, split).get(entry.unit.name)
-        if conversion.mode == "append" and before and before["stamp"] == entry.record["stamp"]:
-            conversion.counts[REPEATED_FILES] += 1
     shapes = {frozenset(entry.record["columns"]): entry.unit.name for entry in entries if entry.record["columns"]}
     if len(shapes) > 1 and not conversion.settings.column_changes.columns:
         names = brief_list(list(shapes.values()))

@@ -138,6 +138,9 @@ class RowWriter:
             extend_labels(conversion.label_names, name, sorted(found, key=natural_order))
         for kept in column_changes.apply(rows, own_labels, conversion.label_names, report):
             if self._shuffler:
+                if conversion.mode == "append":
+                    conversion.shuffled_rows.update(repr((self._split, list(kept.columns))).encode())
+                    conversion.shuffled_rows.update(memoryview(record_batch(kept.columns, kept.size).serialize()))
                 kept.columns[IDENTITY] = pa.array(identities(self._origin, self._kept, kept.size))
             self._kept += kept.size
             self.write_final(record_batch(kept.columns, kept.size))

@@ -133,7 +133,8 @@ def test_gc():
     for start in range(3):
         run(numbered(start, start + 1), "out", mode="overwrite")
     assert "Would remove" in cli("gc out --dry-run").stdout and ids_of("out", version=1) == [0]
-    assert as_json("gc out --keep 2 --grace 1h")["kept"] == [2, 3]
+    assert as_json("gc out --keep 2 --grace 1h")["kept"] == [1, 2, 3]
+    assert as_json("gc out --keep 2 --grace 0")["kept"] == [2, 3]
     assert len(os.listdir("out/shards")) == 2 and ids_of("out", version=2) == [1]
 
 

@@ -103,7 +103,7 @@ def test_equal_appends_that_race_on_s3_all_land(s3):  # noqa: F811
         changes = {"train": Contents(writer.close())}
     with ThreadPoolExecutor(3) as threads:
         assert sorted(threads.map(lambda _: Destination(store, "append").commit(changes), range(3))) == [1, 2, 3]
-    assert collect_garbage(store).kept == [3] and not verify(store).problems
+    assert collect_garbage(store, grace=0).kept == [3] and not verify(store).problems
     assert read_rows(read_split(store)) == numbered(0, 2) * 3
 
 

@@ -15,6 +15,8 @@ def store(tmp_path):
     write(tmp_path, numbered(0, 2))
     write(tmp_path, numbered(2, 5), mode="overwrite")
     write(tmp_path, numbered(5, 9), mode="append")
+    for number, name in enumerate(sorted(files_of(tmp_path))):  # All of it happened long ago.
+        os.utime(tmp_path / name, (number, number))
     return Store(tmp_path)
 
 
@@ -36,6 +38,13 @@ def test_gc_removes_what_no_kept_version_needs(tmp_path, store):
         open_split(tmp_path, version=1)
     with pytest.raises(StreamdsError, match="`streamds gc` ran since"):
         read_rows(running)
+
+
+def test_gc_spares_each_version_that_was_the_newest_within_the_grace(tmp_path, store):
+    running = open_split(tmp_path)
+    write(tmp_path, numbered(9, 10), mode="overwrite")
+    assert collect_garbage(store).kept == [3, 4] and read_rows(running) == numbered(2, 9)
+    assert collect_garbage(store, grace=0).kept == [4]
 
 
 def test_gc_spares_a_conversion_in_progress_and_files_of_others(tmp_path, store):

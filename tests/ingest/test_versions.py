@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import streamds as sds
 from streamds.errors import StreamdsError
-from streamds.format import IDENTITY, collect_garbage
+from streamds.format import IDENTITY, collect_garbage, commit
 from streamds.ingest import file_tasks, manifest, shuffling
 from streamds.ingest.settings import Settings
 from streamds.sources import open_split
@@ -41,10 +42,71 @@ def test_racing_appends_all_land(dest):
     assert sorted(ids_of(dest)) == list(range(36))
 
 
-def test_append_goes_to_the_only_split_and_says_when_a_file_is_repeated(raw, dest):
-    run(source := jsonl(raw / "a.jsonl", numbered(0, 2)), dest, split="all")
-    assert "twice" in run(source, dest, mode="append").notes[0]
-    assert sizes_of(dest) == {"all": 4}
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_append_goes_to_the_only_split_and_adds_only_new_files(raw, dest, shuffle):
+    parts(raw, 2)
+    run(raw, dest, split="all", shuffle=shuffle)
+    assert not run(raw, dest, mode="append", shuffle=shuffle).changed
+    jsonl(raw / "part-2.jsonl", numbered(20, 25))
+    summary = run(raw, dest, mode="append", shuffle=shuffle)
+    assert (summary.rows_written, summary.files_unchanged) == (5, 2) and "passed over" in summary.notes[0]
+    assert sizes_of(dest) == {"all": 25} and sorted(ids_of(dest)) == list(range(25))
+
+
+def test_append_knows_a_copy_and_refuses_a_file_that_has_grown(raw, dest, tmp_path):
+    first, _ = parts(raw, 2)
+    run(raw, dest)
+    first.touch()
+    for source in (raw, shutil.copytree(raw, tmp_path / "copy")):
+        assert not run(source, dest, mode="append").changed
+    jsonl(first, numbered(0, 11))
+    with pytest.raises(StreamdsError, match=r"part-0\.jsonl has changed.*sync"):
+        run(raw, dest, mode="append")
+    run(jsonl(first, numbered(20, 22)), dest, mode="append")
+    assert ids_of(dest) == list(range(22))
+
+
+@pytest.mark.parametrize("mode", ["create", "append", "sync"])
+def test_of_equal_conversions_at_once_all_succeed_and_one_does_the_work(raw, dest, mode):
+    parts(raw, 3)
+    with ThreadPoolExecutor(4) as threads:
+        summaries = list(threads.map(lambda _: run(raw, dest, mode=mode), range(4)))
+    assert sorted(each.rows_written for each in summaries) == [0, 0, 0, 30]
+    assert {each.version for each in summaries} == {1} and ids_of(dest) == list(range(30))
+    with pytest.raises(StreamdsError, match="already has a split"):
+        run(raw, dest, columns=["id"])
+
+
+@pytest.mark.parametrize("mode", ["create", "append", "overwrite"])
+def test_nodes_that_convert_the_same_files_side_by_side_commit_them_once(raw, dest, monkeypatch, mode):
+    def after_a_rival(*arguments):
+        monkeypatch.undo()
+        run(f"{raw}/", dest, mode=mode)  # Spelled otherwise, it takes another lock.
+        manifest.assemble(*arguments)
+
+    parts(raw, 3)
+    monkeypatch.setattr(manifest, "assemble", after_a_rival)
+    assert run(raw, dest, mode=mode).version == 1 and ids_of(dest) == list(range(30))
+
+
+def test_the_ranks_of_a_job_may_all_store_the_same_rows(dest, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        assert sds.convert(numbered(0, 5), dest).version == 1
+    with pytest.raises(StreamdsError, match="already has a split"):
+        sds.convert(numbered(0, 6), dest)
+
+
+def test_the_rerun_of_a_stopped_shuffled_append_adds_nothing_and_other_rows_are_added(dest, monkeypatch):
+    run(numbered(0, 10), dest)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(commit, "write_pointer", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        run(numbered(10, 20), dest, mode="append", shuffle=True)
+    monkeypatch.setattr(commit, "_FINISHING_SECONDS", 0.01)
+    for start in (20, 10):
+        run(numbered(start, start + 10), dest, mode="append", shuffle=True)
+    assert sorted(ids_of(dest)) == list(range(30)) and len(files_of(dest / "shards")) == 3
 
 
 def test_overwrite_replaces_a_chosen_split_or_else_everything(dest):
