@@ -10,6 +10,7 @@ import pyarrow as pa
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import ABSENT, Column
 from streamds.columns.file_map import FileMap
+from streamds.columns.media import is_wanted
 from streamds.columns.rows import LazyRecords
 from streamds.errors import StreamdsError, suggest
 from streamds.hashing import derive, scramble
@@ -109,10 +110,14 @@ class Span:
         return replace(self, columns={**self.columns, **added})
 
     def only(self, names: Collection[str] | None) -> "Span":
-        """Without the visible columns that are not among ``names``. None keeps all."""
+        """Without the visible columns that ``names`` does not ask for. None keeps all."""
         if names is None:
             return self
-        kept = {name: column for name, column in self.columns.items() if name in names or name.startswith(HIDDEN)}
+        kept = {
+            name: column
+            for name, column in self.columns.items()
+            if name.startswith(HIDDEN) or is_wanted(name, column if isinstance(column, np.ndarray) else (), names)
+        }
         return Span(kept, self.marks, self.sources)
 
     def without(self, names: Collection[str]) -> "Span":

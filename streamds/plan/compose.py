@@ -40,6 +40,12 @@ def with_stage(flow: Flow, stage: RowStage, wanted: Wanted) -> Flow:
     return Apply(flow, Pipeline("").then(stage, wanted))
 
 
+def finished(flow: Flow, stage: RowStage, wanted: Wanted) -> Flow:
+    if isinstance(flow, Batches):
+        return with_stage(flow, stage, wanted)
+    return Apply(flow, Pipeline("").then(stage, wanted), lambda backlog: backlog.groups(1))
+
+
 def limited(flow: Flow, lanes: int, start: int, stop: int, verb: str = "take") -> Flow:
     """Items [start, stop) of all lanes together. ``verb`` is what a refusal calls this."""
     # An endless layout cannot be cut into ranges, so lanes skip in their own rounds.

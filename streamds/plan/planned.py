@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from streamds.recipe.stage import BatchStage, ShuffleStage, Size, Stage, Wanted
+from streamds.recipe.stage import BatchStage, RowStage, ShuffleStage, Size, Stage, Wanted
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,16 @@ class Cap(Stage):
     """A mixture's limit on one pass over a task."""
 
     rows: int
+
+
+@dataclass(frozen=True)
+class Finish(Stage):
+    """Runs a stage whose output is very large on one batch at a time or, if there are none, on one row."""
+
+    stage: RowStage
+
+    def needs(self, wanted: Wanted) -> Wanted:
+        return self.stage.needs(wanted)
 
 
 @dataclass(frozen=True)

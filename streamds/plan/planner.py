@@ -16,7 +16,7 @@ from streamds.order.layouts import Mixed, SourcePass
 from streamds.order.quotas import ENDLESS
 from streamds.order.windows import SourceShuffle
 from streamds.plan.backlog import Backlog
-from streamds.plan.compose import capped, is_endless, limited, repeated, shuffled, with_stage
+from streamds.plan.compose import capped, finished, is_endless, limited, repeated, shuffled, with_stage
 from streamds.plan.flows.apply import Apply
 from streamds.plan.flows.base import Flow, nothing_to_repeat
 from streamds.plan.flows.batches import Batches, BatchesBeforeStages
@@ -26,7 +26,7 @@ from streamds.plan.flows.parts import ReadParts
 from streamds.plan.flows.read import Read
 from streamds.plan.passes import planned
 from streamds.plan.pipeline import Action, Pipeline
-from streamds.plan.planned import Cap, FormBatches, ShuffleGroups, SourceScan
+from streamds.plan.planned import Cap, Finish, FormBatches, ShuffleGroups, SourceScan
 from streamds.reading.block_cache import CACHE_BYTES, BlockCache
 from streamds.reading.counted import SourceReader
 from streamds.reading.parts import PartSource
@@ -142,6 +142,8 @@ class Plan:
         match stage:
             case RowStage():
                 return with_stage(rows, stage, wanted)
+            case Finish():
+                return finished(rows, stage.stage, wanted)
             case ShuffleGroups():
                 return shuffled(rows, stage)
             case RangeStage():
@@ -238,7 +240,7 @@ def _clock_at(mix: Mix, node: Node) -> Clock:
                 pass
             case RangeStage() if not stage.edges[0]:
                 pass
-            case ShuffleGroups() | BatchStage():
+            case ShuffleGroups() | BatchStage() | Finish():
                 pass
             case _:
                 break

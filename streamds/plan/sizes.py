@@ -8,6 +8,7 @@ from streamds.recipe.nodes import Mix, Node, Source, Step
 from streamds.recipe.stage import PackStage, ShuffleStage, Size
 
 _BYTES_PER_PACKED_TOKEN = 12
+_BYTES_PER_PACK_OF_MEDIA = 1 << 20
 _MOST_SHUFFLED_ROWS = 1 << 16
 
 
@@ -29,7 +30,9 @@ def _capped_sizes(node: Mix) -> list[Size]:
 
 def shuffled_rows(node: Step, shuffles: tuple[ShuffleStage, ...]) -> int:
     """How many output rows of ``node`` fill the largest of these buffers."""
-    if isinstance(node.stage, PackStage):
+    if isinstance(node.stage, PackStage) and node.traits.late:
+        row_size = _BYTES_PER_PACK_OF_MEDIA
+    elif isinstance(node.stage, PackStage):
         row_size = _BYTES_PER_PACKED_TOKEN * node.stage.length
     else:
         size = size_of(node)

@@ -94,6 +94,9 @@ def joined_traits(parts: Mapping[str, Traits]) -> Traits:
     if len({traits.shifted for traits in every}) > 1:
         shifted = next(name for name, traits in parts.items() if traits.shifted)
         raise StreamdsError(f"Task {shifted!r} has shifted labels and another has not. Give all packs the same shift.")
+    late = [traits.late for traits in every if traits.late]
+    if any(stage.arguments() != late[0].arguments() for stage in late):
+        raise StreamdsError("These tasks have different processors, but one must make each batch. Use one for all.")
     columns = tuple(dict.fromkeys(name for traits in every for name in traits.columns))
 
     def agreed(described: Callable[[Traits], Mapping[str, T]]) -> dict[str, T]:
@@ -112,6 +115,8 @@ def joined_traits(parts: Mapping[str, Traits]) -> Traits:
         features=agreed(lambda traits: traits.features),
         tokens=mixed_tokens({name: traits.tokens for name, traits in parts.items()}),
         pad_values={name: value for traits in every for name, value in traits.pad_values.items()},
+        folders={url: folder for traits in every for url, folder in traits.folders.items()},
+        late=late[0] if late else None,
         packed=any(traits.packed for traits in every),
         shifted=any(traits.shifted for traits in every),
         draws=max(traits.draws for traits in every),

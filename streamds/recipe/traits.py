@@ -10,6 +10,8 @@ from streamds.errors import StreamdsError, suggest
 from streamds.recipe.style import INPUT_IDS, LABELS, Side, Style
 
 if TYPE_CHECKING:
+    from streamds.recipe.stage import RowStage
+    from streamds.storage.folder import Folder
     from streamds.text import Tokenizer
 
 IGNORED_LABEL = -100  # The label that losses leave out.
@@ -111,6 +113,8 @@ class Traits:
     features: Mapping[str, str] = field(default_factory=dict)  # Such as images; see format/features.py.
     tokens: Tokens | None = None
     pad_values: Mapping[str, int] = field(default_factory=dict)  # For ids and labels that have been renamed.
+    folders: Mapping[str, "Folder"] = field(default_factory=dict)  # By source, where paths in its rows start from.
+    late: "RowStage | None" = None  # What is still to be done to the rows, once nothing holds many of them.
     packed: bool = False  # Rows come from ``pack``.
     shifted: bool = False  # Their ``labels`` are the next tokens, by ``pack(shift=True)``.
     draws: int = 0  # How many stages so far draw at random. Each hashes its own number, so none repeats another.

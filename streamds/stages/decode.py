@@ -23,7 +23,8 @@ from streamds.recipe.traits import Traits
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_RATE = "_sampling_rate"  # After a column's name.
+RATE = _RATE = "_sampling_rate"  # After a column's name.
+CHOSEN_RATE = "\0sampling rate"
 
 
 class Decode(RowStage):

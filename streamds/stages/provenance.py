@@ -1,12 +1,14 @@
 """Which source rows, and how many of their tokens, the rows of a span stand for."""
 
 from collections.abc import Mapping
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from streamds.columns.arrays import Column
+from streamds.columns.arrays import Column, object_column
+from streamds.columns.media import MEDIA, Media
 from streamds.columns.ragged import Ragged, offsets_of
 from streamds.columns.span import HIDDEN, KEY, ROW, SOURCE, SourceInfo, Span
 from streamds.hashing import scramble
@@ -37,7 +39,11 @@ def as_packs(span: Span, columns: Mapping[str, Column], pieces: tuple[np.ndarray
     fields = np.column_stack([span.marks[rows, SOURCE], span.marks[rows, ROW], starts, lengths])
     marks = span.marks[rows[firsts[:-1]]]
     marks[:, KEY] = scramble(marks[:, KEY].view(np.uint64), starts[firsts[:-1]]).view(np.int64)
-    return Span({**columns, PIECES: Ragged(fields.ravel(), firsts * _FIELDS).to_arrow()}, marks, span.sources)
+    hidden: dict[str, Column] = {PIECES: Ragged(fields.ravel(), firsts * _FIELDS).to_arrow()}
+    if MEDIA in span.columns:  # A row that has media is never split.
+        own = [each if isinstance(each, Media) else () for each in span.columns[MEDIA][rows]]
+        hidden[MEDIA] = object_column([Media(chain(*own[start:stop])) for start, stop in pairwise(firsts)])
+    return Span({**columns, **hidden}, marks, span.sources)
 
 
 def pieces_of(span: Span, tokens: Tokens | None) -> tuple[np.ndarray, np.ndarray]:

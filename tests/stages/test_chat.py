@@ -207,7 +207,7 @@ def test_templates_get_options_and_a_fixed_date():
         (None, None, "must be a list of messages"),
         ("Hello", None, "must be a list of messages"),
         ([{"from": "function_call", "value": "{"}], None, "not valid JSON"),
-        (chat([{"type": "image"}]), None, "takes only text"),
+        (chat([{"type": "file"}]), None, "takes only text"),
         (chat("Q", "A", "Q"), template(TURN, "{{ raise_exception('Odd') if messages | length == 3 }}"), "fails: Odd"),
         (
             [{"role": "system", "content": "S"}],

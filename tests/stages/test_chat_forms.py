@@ -182,7 +182,7 @@ def test_reasoning_has_three_names(taken, keys):
         (calling(tool_calls=nested() * 2), with_calls("{{ c.function | tojson if loop.first }}"), "unshown_tool_calls"),
         (calling(tool_calls=nested(arguments={"x": 1})), with_calls("{{ c.function.name }}"), "unshown_tool_calls"),
         (calling(tool_calls=nested()), with_calls("{{ c.function.name }}"), "unshown_tool_calls"),
-        (chat([{"type": "image"}, {"type": "text", "text": "Q"}], "A"), PARTS, "unshown_parts"),
+        (chat([{"type": "file"}, {"type": "text", "text": "Q"}], "A"), PARTS, "unshown_parts"),
         (
             chat("Q", "A"),
             "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}",

@@ -111,8 +111,14 @@ class BatchesBeforeStages(Batches):
     pipeline: Pipeline
 
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
+        return self._through_stages(lane, super().read(lane, cursor))
+
+    def read_every(self, lane: Lane, first: int, step: int, width: int = 1) -> Iterator[Chunk]:
+        return self._through_stages(lane, super().read_every(lane, first, step, width))
+
+    def _through_stages(self, lane: Lane, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         # One job for each batch, so that a batched function gets the same rows after a resume.
-        batches = (chunk.slice(at, at + 1) for chunk in super().read(lane, cursor) for at in range(len(chunk)))
+        batches = (chunk.slice(at, at + 1) for chunk in chunks for at in range(len(chunk)))
         for span, batch, _ in lane.executor.results(self.pipeline, map(_job, batches), lane.counters, eager=False):
             assert span is not None
             yield replace(batch, span=span)

@@ -19,6 +19,7 @@ from streamds.stages.styles import style_of
 # Default windows decide the order of batches, so changing one would change what saved states mean.
 _WINDOW_BATCHES = 100
 _WINDOW_ROWS = 4096
+_MEDIA_WINDOW_ROWS = 512
 
 _Checked = TypeVar("_Checked")
 
@@ -91,7 +92,7 @@ def _grouping(traits: Traits, given: SimpleNamespace) -> Grouping:
         if window is not None:
             raise StreamdsError("window has no effect without bucket, group_by, distinct or max_tokens.")
     elif max_tokens is not None or size is None:
-        window = window or _WINDOW_ROWS
+        window = window or (_WINDOW_ROWS if traits.late is None else _MEDIA_WINDOW_ROWS)
     else:
         # A window holds whole batches, so it is rounded up.
         window = -(-(window or _WINDOW_BATCHES * size) // size) * size

@@ -10,6 +10,7 @@ import numpy as np
 
 from streamds.columns import paths
 from streamds.columns.arrays import ABSENT, Column, is_list, object_column, to_values
+from streamds.columns.media import refuse_left_out, watched
 from streamds.columns.paths import columns_of
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError, notice, suggest
@@ -35,6 +36,7 @@ from streamds.stages.batch.stacking import Stacker
 from streamds.stages.batch.tables import Tables
 from streamds.stages.functions import ADDED
 from streamds.stages.ids import is_present, may_gain
+from streamds.stages.media.late import JoinArrays, MakeArrays
 from streamds.stages.pack.stage import PACKED
 from streamds.stages.provenance import Origins
 
@@ -69,6 +71,11 @@ class Batcher(BatchStage):
         self.group_rows = grouping.window
         self.tokens, self._columns = before.tokens, before.columns
         self._kept = (*(before.tokens.kept if before.tokens else ()), *(keep or ()))
+        self._watched, self.late = watched(before.features).difference(drop), before.late
+        self._late_outputs: set[str] = set()
+        if isinstance(before.late, MakeArrays):
+            self.late = late = JoinArrays(before.late.processor) if collate is None else before.late
+            self._late_outputs = late.outputs
 
         before.require(keep or (), "keep")
         for path in (*table, *grouping.paths):
@@ -111,6 +118,7 @@ class Batcher(BatchStage):
 
     def _check_names(self, before: Traits) -> None:
         known = list(dict.fromkeys([*before.columns, *_MODEL_INPUTS, USE_CACHE, *self._tables.outputs]))
+        known += sorted(before.late.outputs) if isinstance(before.late, MakeArrays) else []
         padding = self.padding
         options = {"pad_values": padding.pad_values, "dtypes": padding.dtypes, "length": padding.length}
         for option, names in {**options, "drop": self.drop}.items():
@@ -135,12 +143,16 @@ class Batcher(BatchStage):
         """The columns that go into a batch, or to ``collate``. None is all."""
         if self.tokens is None or (self.collate is not None and self.keep is None):
             return None
-        return frozenset([*self.tokens.inputs, *self._labels, *self._overrides, *self._kept])
+        return frozenset([*self.tokens.inputs, *self._labels, *self._overrides, *self._kept, *self._late_outputs])
 
     def needs(self, wanted: Wanted) -> Wanted:
         if self._shown is None:
             return None
-        return self._shown | self.keys | {name for path in self.table for name in columns_of(path)}
+        return self._used | self._watched
+
+    @property
+    def _used(self) -> frozenset[str]:
+        return self.keys.union(self._shown or (), *map(columns_of, self.table))
 
     @property
     def model_outputs(self) -> set[str]:
@@ -180,6 +192,9 @@ class Batcher(BatchStage):
         if len(bounds) < 2:
             return []
         span, bounds = span.slice(int(bounds[0]), int(bounds[-1])), bounds - bounds[0]
+        if self._shown is not None:
+            advice = "Give tokenize the model's processor, or pass keep=[{name!r}]."
+            refuse_left_out(span.without(self.drop), self._watched, self._used, self.verb, advice)
         span = self._point_out_left_columns(span, counters)
         if self.collate is not None:
             return list(self._collated(self.collate, span, bounds))
@@ -193,6 +208,10 @@ class Batcher(BatchStage):
         if self._model is not None and POSITION_IDS in made and (ATTENTION_MASK in made or not self._model.makes_mask):
             for batch in batches:
                 self._model.keep_apart(batch, span)
+        if isinstance(self.late, JoinArrays) and INPUT_IDS in made:
+            for batch, inputs in zip(batches, self.late.inputs(span, bounds, made[INPUT_IDS]), strict=True):
+                for name, value in inputs.items():
+                    batch[name] = self.padding.cast(name, value) if isinstance(value, np.ndarray) else value
         for batch, name in product(batches, self.drop):
             batch.pop(name, None)
         set_origins(batches, Origins.of(span), bounds)
@@ -203,7 +222,7 @@ class Batcher(BatchStage):
         notes = [name for name in span.columns if name.startswith(ADDED)]
         if not notes:
             return span
-        used = self.needs(None)
+        used = None if self._shown is None else self._used
         for name in (note.removeprefix(ADDED) for note in notes):
             if used is not None and name not in used and name not in self.drop:
                 counters.notices[f"left out {name}"] = (

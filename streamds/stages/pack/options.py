@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any, get_args
 
 from streamds.arguments import listed_names, one_of, whole_number
+from streamds.columns.media import watched
 from streamds.errors import StreamdsError
 from streamds.recipe.stage import Stage
 from streamds.recipe.style import ATTENTION_MASK, INPUT_IDS, LABELS, LOSS_MASKS, POSITION_IDS, START_POSITIONS
@@ -60,6 +61,7 @@ def pack_stage(traits: Traits, given: SimpleNamespace) -> Stage:
         "cu_seqlens": bool(given.cu_seqlens),
         "seq_idx": bool(given.seq_idx),
         "shift": bool(one_of("shift", given.shift, (True, False))),
+        "watched": watched(traits.features),
         "obeys_masks": bool(masks) or (tokens is None and reads_padding),
     }
     if keeps_whole:

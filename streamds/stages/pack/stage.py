@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from streamds.columns.arrays import Column
+from streamds.columns.media import refuse_left_out
 from streamds.columns.ragged import Ragged, offsets_of, ranges
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
@@ -40,6 +41,7 @@ class _Pack(Stage):
     seq_idx: bool
     shift: bool  # A position's label is the next token's.
     obeys_masks: bool  # The recipe shows a loss mask, or stored ids that may have padding.
+    watched: frozenset[str]  # The columns in which it looks for media, which it would leave behind.
 
     def arguments(self) -> dict[str, object]:
         return {**super().arguments(), **recorded(self.reader, "start_id", "end_id"), "keep": list(self.kept)}
@@ -74,13 +76,14 @@ class _Pack(Stage):
         )
 
     def needs(self, wanted: Wanted) -> Wanted:
-        return self.reader.columns
+        return self.reader.columns | self.watched
 
     def sizes(self, span: Span) -> np.ndarray:
         return self.reader.sizes(span)
 
     def _documents(self, span: Span) -> Documents:
         """With ``shift``, labels and loss masks move one place forward, before any document is cut."""
+        refuse_left_out(span, self.watched, self.reader.columns, self.verb, "Give tokenize the model's processor.")
         documents = self.reader.read(span)
         if self.shift:
             flat, offsets, _ = documents
@@ -139,7 +142,7 @@ class JoinAndCut(_Pack, CutStage):
     refused: tuple[str, ...]  # Labels and loss masks that only the rows can show, as after a function.
 
     def needs(self, wanted: Wanted) -> Wanted:
-        return self.reader.columns.union(self.refused)
+        return self.reader.columns.union(self.refused, self.watched)
 
     def cut(self, span: Span, offset: int, final: bool, counters: Counters) -> Cuts:
         for name in self.refused:

@@ -4,14 +4,17 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from typing import get_args
 
-from streamds.arguments import one_of, whole_number
+from streamds.arguments import column_names, one_of, whole_number
 from streamds.errors import StreamdsError, notice, suggest
 from streamds.recipe.stage import RowStage
 from streamds.recipe.style import Side, Style
 from streamds.recipe.traits import Cells, Tokens, Traits
+from streamds.stages.media.gathering import GatherMedia
+from streamds.stages.media.processor import Processor, is_processor
 from streamds.stages.styles import STYLES
 from streamds.stages.styles.causal import CAUSAL
 from streamds.stages.styles.plain import PLAIN
@@ -19,6 +22,7 @@ from streamds.stages.tokenize.answers import Locator
 from streamds.stages.tokenize.cells import TokenizeCells
 from streamds.stages.tokenize.chat import SYSTEM, ChatEncoder, Tools
 from streamds.stages.tokenize.encoders import AnswerEncoder, Encoder, WordEncoder
+from streamds.stages.tokenize.media import TokenizeMedia
 from streamds.stages.tokenize.sequences import Strategy
 from streamds.stages.tokenize.stage import LengthLimits, Tokenize, decoder_start
 from streamds.stages.tokenize.turns import SplitTurns
@@ -58,13 +62,15 @@ class TokenizeOptions(SimpleNamespace):
     """The arguments of ``Stream.tokenize``, which lists and describes them, as the user gave them."""
 
     truncation: str | bool | None
+    images = audio = None
 
     def stages(self, before: Traits) -> list[RowStage]:
+        gathering = self._gathering(before)
         self._check()
         tokenizer = load_tokenizer(self.tokenizer, engine=self.engine, split_special_tokens=self.split_special_tokens)
         tokens = Tokens(tokenizer, getattr(self.tokenizer, "padding_side", "right"), PLAIN)
         cells = self._cells()
-        stages: list[RowStage] = []
+        stages: list[RowStage] = [gathering] if gathering else []
         if cells and not any(map(self._given, _FIELDS)):
             limits = self._limits([], cells)
         else:
@@ -76,10 +82,29 @@ class TokenizeOptions(SimpleNamespace):
                 stages.append(SplitTurns(self.messages))
             locator = Locator(encoder, bool(self.offsets), self.answers) if self.answers or self.offsets else None
             type_ids = one_of("token_type_ids", self.token_type_ids, (None, True, False))
-            stages.append(Tokenize(styled, encoder, target_encoder, limits, locator, type_ids))
+            make = partial(TokenizeMedia, gathering) if gathering else Tokenize
+            stages.append(make(styled, encoder, target_encoder, limits, locator, type_ids))
         if cells:
             stages.append(TokenizeCells(tokens, cells, self._layout(tokenizer), limits))
         return stages
+
+    def _gathering(self, before: Traits) -> GatherMedia | None:
+        """The stage that gives a processor its media. The other stages get its tokenizer and its chat template."""
+        given = {"image": self.images, "audio": self.audio}
+        named = {kind: column_names("tokenize", names) for kind, names in given.items() if names is not None}
+        processor = self.tokenizer if is_processor(self.tokenizer) else None
+        self.own_templates = getattr(processor, "chat_template", None)
+        self.tokenizer = self.tokenizer if processor is None else processor.tokenizer
+        self.has_processor = processor is not None and bool(self.messages or self.target)
+        if named and not self.has_processor:
+            raise StreamdsError("images= and audio= need a transformers processor, and either messages= or target=.")
+        if not self.has_processor:
+            return None
+        for name in ("overlap", "split_special_tokens", "columns"):
+            if self._given(name):
+                raise StreamdsError(f"{name} does not go with a processor. For text alone, pass its .tokenizer.")
+        self.style = one_of("style", self.style or CAUSAL.name, (CAUSAL.name,)) if self.target else self.style
+        return GatherMedia(before, Processor(processor), self.messages, named)
 
     @property
     def _style(self) -> Style:
@@ -216,7 +241,13 @@ class TokenizeOptions(SimpleNamespace):
             system=self.system,
             chat_template=self.chat_template,
             chat_options=self.chat_options,
+            own_templates=self.own_templates,
         )
+        if self.has_processor:  # Unlike a tokenizer, it adds special ids to a chat that begins with no start token.
+            template = encoder.templates["default"]
+            text = template.jinja.render(template.forms.exchanges(1), template.forms.tools).text
+            if not text.startswith(tokenizer.special_tokens.get("bos_token", "\0")):
+                return replace(encoder, layout=self._layout(tokenizer))
         if self.split_special_tokens:  # The template's own special tokens must still be read as such.
             plain = load_tokenizer(self.tokenizer, engine=self.engine)
             return replace(encoder, tokenizer=plain, literal_tokenizer=tokenizer)
@@ -232,10 +263,15 @@ def chat_encoder(
     system: str | bool | None = None,
     chat_template: str | os.PathLike | None = None,
     chat_options: Mapping[str, object] | None = None,
+    own_templates: str | dict[str, str] | None = None,
 ) -> ChatEncoder:
-    """The encoder of a column of chats. The arguments are those of ``tokenize``; no ``train_on`` makes prompts."""
+    """The encoder of a column of chats. The arguments are those of ``tokenize``; no ``train_on`` makes prompts.
+
+    ``own_templates`` are those of a processor, which take the place of its tokenizer's.
+    """
     given = read_template(chat_template) if isinstance(chat_template, os.PathLike) else chat_template
-    sources = {} if given and "{" in given else tokenizer.chat_templates()
+    own = {"default": own_templates} if isinstance(own_templates, str) else own_templates
+    sources = {} if given and "{" in given else own or tokenizer.chat_templates()
     if not isinstance(system, str | None) and system is not False:
         raise StreamdsError(f"system must be the name of a column, or False to use none, not {system!r:.80}.")
     if given is not None:

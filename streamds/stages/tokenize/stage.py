@@ -167,21 +167,24 @@ class Tokenize(RowStage):
         shown = tuple(field for each in encoded for field in each.fields)
         return Trace(span, shown, self.tokens.tokenizer, tuple(encoded), self.multiplies)
 
+    def _encode(self, span: Span, counters: Counters) -> Sequences:
+        return self.encoder.encode(span, counters)
+
     def _encode_with_fitting_shots(self, span: Span, counters: Counters) -> tuple[Span, Sequences]:
         """The rows and their sequences, once prompts that were too long have lost some of their examples."""
-        limit, sequences = self.limits.max_length, self.encoder.encode(span, counters)
+        limit, sequences = self.limits.max_length, self._encode(span, counters)
         if SHOTS not in span.columns:
             return span, sequences
 
         def too_long(rows: Span) -> np.ndarray:
-            return self.encoder.encode(rows, Counters()).lengths > limit
+            return self._encode(rows, Counters()).lengths > limit
 
         changed = 0
         if limit is not None:
             span, changed = with_fewer_shots(span, sequences.lengths > limit, self.encoder.columns, too_long)
             counters.count("rows_with_fewer_shots", changed)
         span = span.without([SHOTS])
-        return span, self.encoder.encode(span, Counters()) if changed else sequences
+        return span, self._encode(span, Counters()) if changed else sequences
 
     def _truncate(self, span: Span, sequences: Sequences, encoder: Encoder, name: str, limit: int | None) -> Sequences:
         """``name`` is the argument that set the limit."""

@@ -108,7 +108,7 @@ def render_columns(
 
 def _matters(template: ChatTemplate, key: str) -> bool:
     """Whether a message with this key, beside those of its role, text and weight, must be left to Jinja."""
-    return key in READ_KEYS or key in _LAYOUT_KEYS or key in template.source
+    return key in READ_KEYS or key == "images" or key in _LAYOUT_KEYS or key in template.source
 
 
 def _from_objects(template: ChatTemplate, chats: np.ndarray) -> _Messages | None:

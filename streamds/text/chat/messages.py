@@ -8,6 +8,7 @@ import re
 from numbers import Real
 from typing import NamedTuple
 
+from streamds.columns.media import MediaPart, kind_of_part
 from streamds.errors import suggest
 from streamds.text.chat.forms import CallForm, Forms, as_parts, nested
 from streamds.text.chat.jinja import Message, Tools
@@ -116,6 +117,8 @@ def _message(stored: object, forms: Forms, notes: list[Note]) -> Message:
     name, content = stored[keys[0]], stored.get(keys[1])
     role = _role(name, forms)
     rest = {key: value for key, value in without_nulls(stored).items() if key not in keys}
+    if rest.get("images"):
+        raise _needs_processor("image")
     calls = _listed(rest.pop("tool_calls", None), "tool_calls")
     if forms.calls is not None or "function_call" not in forms.source:
         calls = calls or _listed(rest.pop("function_call", None), "a function_call")
@@ -169,6 +172,8 @@ def _parts(stored: list[object], role: str, rest: Message, calls: list[object], 
     """The parts that stay content. Those that hold calls go to ``calls``, and reasoning to the ``rest``."""
     parts: list[object] = []
     for each in stored:
+        if (medium := kind_of_part(each)) and not isinstance(each, MediaPart):
+            raise _needs_processor(medium)
         part = without_nulls(each) if isinstance(each, dict) else {"type": "text", "text": each}
         kind = str(part.get("type", "text"))
         text = next((part[key] for key in ("text", "value", kind) if key in part), None)
@@ -181,6 +186,11 @@ def _parts(stored: list[object], role: str, rest: Message, calls: list[object], 
         else:
             parts.append(part)
     return parts
+
+
+def _needs_processor(kind: str) -> ValueError:
+    advice = "Video is not supported" if kind == "video" else "Give tokenize the model's processor"
+    return ValueError(f"a message holds {kind!r} media, which a tokenizer cannot pass to the model. {advice}")
 
 
 def _takes_part(forms: Forms, role: str, part: dict[str, object]) -> bool:

@@ -23,7 +23,11 @@ def define_from_object(spec: object, split_special_tokens: bool) -> Definition:
     if isinstance(spec, tokenizers.Tokenizer):
         return define(spec, split_special_tokens or spec.encode_special_tokens, {}, {}, None)
     if not hasattr(spec, "special_tokens_map"):  # transformers is optional and slow to import, so no isinstance.
-        hint = " Pass its .tokenizer." if hasattr(spec, "tokenizer") else ""
+        hint = (
+            " Only tokenize takes a processor. For text alone, pass its .tokenizer."
+            if hasattr(spec, "tokenizer")
+            else ""
+        )
         raise StreamdsError(
             'tokenizer must be a hub name, a path, "bytes", or a tokenizers or transformers tokenizer, '
             f"not {type(spec).__name__}.{hint}"
