@@ -3,10 +3,11 @@
 import multiprocessing
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import islice
 from multiprocessing.context import BaseContext
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from streamds.adapters.callers import filler_warning, follow_lightning
+from streamds.adapters.callers import follow_lightning, refuse_unprepared
 from streamds.adapters.checkpoints import for_distributed_checkpoint, unpacked
 from streamds.arguments import one_of, whole_number
 from streamds.display.terminal import count
@@ -16,9 +17,11 @@ from streamds.inspection.page import Fields, Page
 from streamds.inspection.reprs import never_failing, steps
 from streamds.loading.changes import Changes
 from streamds.loading.options import Format, Options, Uneven
+from streamds.loading.peers import building_site
 from streamds.loading.progress import Progress
 from streamds.loading.rank_loader import RankLoader
-from streamds.loading.ranks import process_group
+from streamds.loading.ranks import in_job, process_group
+from streamds.loading.skipping import require_full_batches
 from streamds.recipe.nodes import batching_of
 
 if TYPE_CHECKING:
@@ -39,8 +42,8 @@ class Loader:
         rank, world_size: By default those of ``group``, of torch.distributed, or of torchrun's variables.
         group: The data-parallel process group, or its ``DeviceMesh``, where that is not the whole world.
         lanes: The ranges that an epoch is cut into. By default the world size, or what a loaded state has.
-        uneven: At the end of an epoch, ``"pad"`` gives ranks that have run out batches flagged as filler, ``"drop"``
-            stops when the first runs out, and ``"keep"`` lets ranks take unequal numbers of steps.
+        uneven: At the end of an epoch, ``"pad"`` gives ranks that have run out a part of the others' rows, or else
+            batches flagged as filler. ``"drop"`` stops when the first runs out, and ``"keep"`` allows unequal steps.
         format: ``"torch"`` or ``"numpy"``, for the arrays of batches.
         pin_memory: Put tensors in page-locked memory, if there is a GPU.
         persistent_workers: Keep the workers between epochs, until ``close``.
@@ -48,8 +51,8 @@ class Loader:
         timeout: Seconds to wait for another rank. By default the process group's, up to 600.
         skip_errors: How many rows on which a stage raises this rank may leave out. Each is logged, and its batch is
             one row short. It is no part of the recipe, so it can be switched on at a resume.
-        worker_timeout: Seconds that a worker may take over one span of rows. Then it is killed and replaced, and the
-            third time is an error. By default a slow worker only draws a notice.
+        worker_timeout: Seconds that a worker process may take over one span of rows, or None for no limit. Then it is
+            killed and replaced, and the third time is an error.
 
     >>> import streamds as sds
     >>> stream = sds.from_rows([{"id": n} for n in range(6)]).batch(2)
@@ -80,7 +83,7 @@ class Loader:
         multiprocessing_context: str | BaseContext | None = None,
         timeout: float | None = None,
         skip_errors: int = 0,
-        worker_timeout: float | None = None,
+        worker_timeout: float | None = 600,
     ) -> None:
         from streamds.stream import Stream  # That module imports this one.
 
@@ -107,7 +110,10 @@ class Loader:
             timeout=timeout,
             skip_errors=whole_number("skip_errors", skip_errors),
             worker_timeout=worker_timeout,
+            site=None if world_size == 1 else building_site(),
         )
+        if skip_errors:
+            require_full_batches(stream._recipe.node)
         self._stream, self._rank_loader = stream, RankLoader(stream._recipe, options)
         self._progress = self._rank_loader.progress
 
@@ -129,7 +135,7 @@ class Loader:
         return self._rank_loader.stats()
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the beginning of another epoch. For the current one it does nothing."""
+        """Go to the beginning of another epoch. A loop that is running or resuming in that epoch keeps its place."""
         self._progress.set_epoch(whole_number("epoch", epoch))
 
     def skip(self, steps: int) -> None:
@@ -192,7 +198,7 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        return self._rank_loader.items(partial(follow_lightning, self, self._stream, self._progress), filler_warning)
+        return self._rank_loader.items(partial(follow_lightning, self, self._stream, self._progress), self._after_peek)
 
     @never_failing
     def __repr__(self) -> str:
@@ -204,6 +210,9 @@ class Loader:
 
     def __getstate__(self) -> None:
         raise StreamdsError("A Loader cannot be pickled or copied. Pickle its stream, and save its state_dict().")
+
+    def _after_peek(self) -> None:
+        refuse_unprepared(self._progress)
 
     def _page(self) -> Page:
         progress, (rank, world_size) = self._progress, self._progress.rank_info
@@ -220,6 +229,24 @@ class Loader:
 def progress_of(loader: Loader) -> Progress:
     """All that an integration sees of a loader beyond its public methods."""
     return loader._progress
+
+
+def whole_loop(stream: "Stream") -> Iterator[Any]:
+    """``iter(stream)``. In a job it gives only a peek at batches, since every rank would train on the same."""
+    items = iter(Loader(stream, world_size=1))
+    if not is_batched(stream):
+        return items
+
+    def batches() -> Iterator[Any]:
+        yield from islice(items, 1)
+        if in_job():
+            raise StreamdsError(
+                "A loop over a batched stream gives every rank of this job the same batches. Loop over "
+                "sds.Loader(stream), or over sds.Loader(stream, world_size=1) if this rank is to read them all."
+            )
+        yield from items
+
+    return batches()
 
 
 def is_batched(stream: "Stream") -> bool:

@@ -28,12 +28,15 @@ def callers(*modules: str) -> list[dict[str, Any]]:
     return [frame.f_locals for frame in frames_of(*modules) if "self" in frame.f_locals]
 
 
-def follow_lightning(loader: object, stream: object, progress: Progress) -> None:
+def follow_lightning(loader: object, stream: object, progress: Progress) -> bool:
+    """Returns whether Lightning is asking."""
+    if found := callers("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop"):
+        _follow_fit(found[0]["self"], loader, stream, progress)
+    return any(frames_of("lightning.pytorch.loops.fetchers", "pytorch_lightning.loops.fetchers"))
+
+
+def _follow_fit(loop: Any, loader: object, stream: object, progress: Progress) -> None:
     """If Lightning is training on this very loader, take its epoch, and refuse what would skip or repeat data."""
-    found = callers("lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop")
-    if not found:
-        return
-    loop = found[0]["self"]
     sources = loop._combined_loader.flattened if loop._combined_loader is not None else ()
     way_out = "Give it streamds.integrations.lightning.DataModule(train=...) instead."
     if any(source is stream for source in sources):
@@ -54,14 +57,14 @@ def follow_lightning(loader: object, stream: object, progress: Progress) -> None
         )
 
 
-def filler_warning() -> str | None:
-    """What to tell someone who loops over a plain loader in a job of Accelerate, whose gathering knows no filler."""
+def refuse_unprepared(progress: Progress) -> None:
+    """Refuse a plain loader in a job of Accelerate, which would neither save its place nor gather its last rows."""
     state = sys.modules.get("accelerate.state")
-    if state is None or not state.PartialState._shared_state:
-        return None
-    if callers("streamds.integrations.accelerate", "transformers.trainer"):
-        return None
-    return (
-        "This batch is filler, which gather_for_metrics would count twice. Leave out batches whose .filler is set, "
-        "or use streamds.integrations.accelerate.prepare(accelerator, loader)."
-    )
+    if state is None or not state.AcceleratorState._shared_state or progress.rank_info.world_size == 1:
+        return
+    modules = (str(frame.f_globals.get("__name__")) for frame in frames_of(""))
+    if not any(module.startswith(("streamds.integrations.", "transformers.trainer")) for module in modules):
+        raise StreamdsError(
+            "Accelerate does not know this Loader, so gather_for_metrics would miscount its last batches and "
+            "save_state would leave it out. Use streamds.integrations.accelerate.prepare(accelerator, loader)."
+        )

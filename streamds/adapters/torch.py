@@ -5,7 +5,7 @@ equal numbers of steps come from arithmetic on the lanes' lengths alone.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex, TypedDict
 
@@ -16,21 +16,27 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate, get_w
 
 from streamds.adapters.callers import callers
 from streamds.arguments import one_of, whole_number
-from streamds.errors import StreamdsError, UnknownLength, notice
+from streamds.errors import StreamdsError, UnknownLength
+from streamds.loading.channel import LostTouch
 from streamds.loading.options import Format, Options, Uneven
+from streamds.loading.peers import Peers, building_site
 from streamds.loading.rank_loader import RankLoader
-from streamds.loading.ranks import RankInfo, in_job
-from streamds.loading.state import State
+from streamds.loading.ranks import RankInfo, in_job, process_group
+from streamds.loading.state import Identity, State
 from streamds.order.lanes import deal
+from streamds.plan.planner import Plan
 from streamds.recipe.nodes import Recipe, batching_of, followed_by
 from streamds.stages.batch.batch import Batch, as_torch
 from streamds.stages.batch.options import lists_of_rows
+from streamds.stages.batch.rebuilding import FillerBatch
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 _MOST_BYTES_BY_PIPE = 256 << 10
-_EPOCH, _USED_WORKERS = range(2)  # The cells that a dataset shares with its workers.
+# The cells that a dataset shares with its workers. From ``_ENDED`` on, each worker has one for the epoch that it ended.
+_EPOCH, _CHOICES, _USED_WORKERS, _ENDED = range(4)
+_MOST_WORKERS = 1024
 
 
 class WorkerState(TypedDict):
@@ -54,7 +60,7 @@ class _Parent(NamedTuple):
     """What the process that pickled a dataset knew. A spawned worker has neither its process group nor its stack."""
 
     rank_info: RankInfo = RankInfo(0, 1)
-    in_job: bool = False
+    prefetch: int = 2
     split: _AccelerateSplit = _AccelerateSplit()
 
 
@@ -85,15 +91,21 @@ class TorchStream(IterableDataset):
         self._uneven = one_of("uneven", uneven, (None, "pad", "drop", "keep"))
         self._given_rank = rank_info if (rank, world_size, group) != (None, None, None) else None
         self._parent = _Parent()
-        self._shared = torch.tensor([recipe.epoch, 0]).share_memory_()
+        self._shared = torch.tensor([recipe.epoch, 0, 0, *[-1] * _MOST_WORKERS]).share_memory_()
         self._pass: _WorkerPass | None = None
         self._loaded: WorkerState | None = None
+        options = Options(group=process_group(group), site=building_site())
+        if rank_info.world_size > 1 and (peers := Peers(options, rank_info, Identity(Plan(self._node, 1)))).in_touch:
+            with suppress(LostTouch):
+                peers.require_same_stream()
+            peers.end_loop()
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next passes, in persistent workers too."""
+        """Choose the epoch of the next pass, in persistent workers too."""
         # Accelerate calls this on every rank, so it is where all of them can hear of a refusal.
         self._rank_info(self._accelerate_split())
-        self._shared[_EPOCH] = whole_number("epoch", epoch)
+        self._shared[_CHOICES] += 1  # Workers that still read ahead in an earlier pass must not undo this.
+        self._shared[_EPOCH], self._shared[_ENDED:] = whole_number("epoch", epoch), -1
 
     def state_dict(self) -> WorkerState:
         """The place of this process in its pass. With workers, a ``StatefulDataLoader`` asks each of them."""
@@ -104,7 +116,7 @@ class TorchStream(IterableDataset):
             )
         if self._loaded is not None:
             return {**self._loaded}
-        return (self._pass or _WorkerPass(self, int(self._shared[_EPOCH]), None)).state()
+        return (self._pass or _WorkerPass(self, None)).state()
 
     def load_state_dict(self, state: WorkerState) -> None:
         """Have the next pass go on from a state, in the state's epoch."""
@@ -129,11 +141,13 @@ class TorchStream(IterableDataset):
         # Nothing here may fail: an error in a persistent worker's ``iter`` kills it, and its message is lost.
         self._shared[_USED_WORKERS] = get_worker_info() is not None
         loaded, self._loaded = self._loaded, None
-        self._pass = _WorkerPass(self, loaded["epoch"] if loaded else int(self._shared[_EPOCH]), loaded)
+        self._pass, info = _WorkerPass(self, loaded), get_worker_info()
+        if loaded and (info is None or info.id == 0):  # The resumed pass may have nothing left, and not be asked.
+            self._shared[_EPOCH] = loaded["epoch"] + bool(loaded["reading"])
         return self._pass.items()
 
     def __getstate__(self) -> dict[str, object]:
-        parent = _Parent(self._own_rank(), in_job() or self._parent.in_job, self._accelerate_split())
+        parent = _Parent(self._own_rank(), self._prefetch(), self._accelerate_split())
         # The recipe goes by cloudpickle, so that lambdas and a notebook's functions survive plain pickle too.
         return vars(self) | {"_node": cloudpickle.dumps(self._node), "_pass": None, "_parent": parent}
 
@@ -159,6 +173,12 @@ class TorchStream(IterableDataset):
                 ranks = wrapper.num_processes
                 return _AccelerateSplit(ranks, batches_at_once=1 if wrapper.split_batches else ranks)
         return self._parent.split
+
+    def _prefetch(self) -> int:
+        """How many batches a ``DataLoader`` asks of each worker before the loop has taken any."""
+        found = callers("torch.utils.data.dataloader", "stateful_dataloader.stateful_dataloader")
+        factors = (getattr(caller["self"], "prefetch_factor", None) for caller in found)
+        return next(filter(None, factors), self._parent.prefetch)
 
     def _own_rank(self) -> RankInfo:
         if self._given_rank is not None:
@@ -207,22 +227,14 @@ class TorchStream(IterableDataset):
         next_in_turn = real.index(min(real))
         return real, [steps - sum(real) if worker == next_in_turn else 0 for worker in range(len(real))]
 
-    def _allow_unequal_steps(self, worker: int) -> None:
-        problem = (
-            "After filter, flat_map or pack, to_torch cannot give ranks equal numbers of steps, and a rank that ends "
-            'early leaves the others waiting. Use sds.Loader or an endless repeat(), or accept it with uneven="keep".'
-        )
-        if self._uneven is not None or in_job() or self._parent.in_job:
-            raise StreamdsError(problem)
-        if worker == 0:
-            notice(problem)
-
 
 class _WorkerPass:
     """One worker's way through one epoch."""
 
-    def __init__(self, dataset: TorchStream, epoch: int, loaded: WorkerState | None) -> None:
-        self._dataset, self._epoch, self._loaded = dataset, epoch, loaded if loaded and loaded["reading"] else None
+    def __init__(self, dataset: TorchStream, loaded: WorkerState | None) -> None:
+        self._dataset, self._loaded = dataset, loaded if loaded and loaded["reading"] else None
+        self._epoch = loaded["epoch"] if loaded else int(dataset._shared[_EPOCH])
+        self._is_resumed = loaded is not None
         self._reading: list[int] | None = None
         self._loader: RankLoader | None = None
         self._given = loaded["items"] if loaded else 0
@@ -234,18 +246,32 @@ class _WorkerPass:
         return {"epoch": self._epoch, "reading": self._reading, "items": self._given, "loader": loader}
 
     def items(self) -> Iterator[object]:
-        info = get_worker_info()
+        """A pass that goes past a peek, or to its end, is followed by the next epoch."""
+        info, shared = get_worker_info(), self._dataset._shared
+        if not self._is_resumed:  # A persistent worker may have been at work on the last pass when this one was made.
+            self._epoch = int(shared[_EPOCH])
+        choices, peeked = int(shared[_CHOICES]), 1 + (self._dataset._prefetch() if info else 0)
+
+        def move_on() -> None:
+            if shared[_CHOICES] == choices:
+                shared[_EPOCH] = self._epoch + 1
+
         worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
         reading = self._dataset._reading(workers, *self._batching_outside())
         if worker >= reading.workers:
             return
-        for item, is_filler in self._steps(reading, worker):
+        for count, (item, is_filler) in enumerate(self._steps(reading, worker), 1):
             self._given += 1
             for part in [item] if reading.rows is None else item:
                 if is_filler and isinstance(part, dict):
-                    part = part if isinstance(part, Batch) else Batch(part)
-                    part.filler = True
-                yield _PipedBatch.of(part) if info and isinstance(part, Batch) and self._is_for_torch else part
+                    part = FillerBatch.of(part)
+                yield _PipedBatch.of(part) if info and type(part) is Batch and self._is_for_torch else part
+            # Worker 0 is asked for this one only once the loop has had a batch of each, so all have read the epoch.
+            if worker == 0 and count == peeked:
+                move_on()
+        shared[_ENDED + worker] = self._epoch
+        if (shared[_ENDED : _ENDED + reading.workers] == self._epoch).all():
+            move_on()
 
     @property
     def _is_for_torch(self) -> bool:
@@ -276,7 +302,11 @@ class _WorkerPass:
             items = iter(rest)
             if loader.progress.steps_left() is None:
                 if ranks > 1 and dataset._uneven != "keep" and not loader.progress.plan.endless:
-                    dataset._allow_unequal_steps(worker)
+                    raise StreamdsError(
+                        "After filter, flat_map or pack, to_torch cannot give ranks equal numbers of steps, and a rank "
+                        "that ends early leaves the others waiting. Use sds.Loader or an endless repeat(), or "
+                        'accept it with uneven="keep".'
+                    )
                 yield from ((item, False) for item in items)
                 return
             counts, own = self._donor(reading).progress.current.counts or [], worker
@@ -284,12 +314,43 @@ class _WorkerPass:
                 # Only the workers of one number went on from the same step, so these keep step among themselves.
                 counts, own = (loader.progress.current.counts or [])[worker * ranks : (worker + 1) * ranks], 0
             real, filler = (share[own] for share in dataset._shares(reading, counts))
+            if (last := self._divided_step(reading)) is not None:
+                # The last step's batch, if this rank has one, is that of the lane whose turn it is.
+                is_in_turn = (sum(counts) - 1) // ranks % reading.workers == worker
+                whole = real - (is_in_turn and not filler)
+                taken = loader.progress.steps_taken() if loader.progress.epoch == self._epoch else real
+                yield from ((item, False) for item in islice(items, max(whole - (taken or 0), 0)))
+                if is_in_turn and self._given <= whole:
+                    yield from ((item, last.filler) for item in last)
+                return
             # Rows after a short batch would join it, so among rows the filler comes before the last batch.
             first = real if reading.rows is None else max(real - 1, 0)
             for step in range(self._given, real + filler):
                 is_filler = first <= step < first + filler
                 for item in islice(self._donor(reading) if is_filler else items, 1):
                     yield item, is_filler
+
+    def _divided_step(self, reading: _Reading) -> RankLoader | None:
+        """A loader at the epoch's last step, if that lacks a batch for some rank and its rows are divided among all."""
+        (rank, ranks), dataset = reading.rank_info, self._dataset
+        assert self._loader is not None
+        if ranks == 1 or dataset._uneven not in (None, "pad") or self._loader.progress.current.start.carried:
+            return None
+        lane = self._loader.progress
+        options = Options(rank, ranks, lanes=lane.plan.lanes, format=dataset._format)
+        loader = RankLoader(Recipe(lane.recipe.node, self._epoch), options)
+        epoch = loader.progress.current
+        steps, counts = epoch.full_steps_from(0), epoch.counts or []
+        if not (
+            epoch.shares_rows and 0 < sum(counts) - steps * ranks < ranks and counts == sorted(counts, reverse=True)
+        ):
+            return None
+        # A ``DataLoader`` would join a worker's part to a short batch that came before it.
+        before = range(steps * ranks - epoch.lanes, steps * ranks - epoch.lanes + ranks)
+        if reading.rows is not None and any(slot >= 0 and epoch.size_of(slot) < reading.rows for slot in before):
+            return None
+        loader.progress.skip(steps)
+        return loader
 
     def _donor(self, reading: _Reading) -> RankLoader:
         """A new loader of the first lane that has an item. That item serves as filler."""

@@ -52,7 +52,7 @@ class Executor(PipelineRunner):
 
     Light pipelines run in the caller's thread. With worker processes, all others go to them. Without, built-in stages
     run in threads, and users' functions in the caller's. Workers that were asked for are threads too, if all their
-    work is done without the GIL and neither a way to start processes nor a timeout was named.
+    work is done without the GIL and no way to start processes was named.
     """
 
     def __init__(
@@ -78,8 +78,7 @@ class Executor(PipelineRunner):
     @property
     def workers(self) -> int:
         """The number of worker processes."""
-        may_be_threads = self._context is None and self._limits.worker_timeout is None  # A thread cannot be killed.
-        if self._asked_workers and may_be_threads and self._releases_gil:
+        if self._asked_workers and self._context is None and self._releases_gil:
             return 0
         return self._asked_workers
 

@@ -91,8 +91,7 @@ class _Worker(Child):
 
     def _describe(self, waited: str) -> str:
         where = self._status.where(self._process.pid)
-        advice = "To have such a worker replaced, give the Loader worker_timeout=. " if self._timeout is None else ""
-        return f"Waited {waited} for worker {self._process.pid}, which is {self._task()}. {advice}{where}"
+        return f"Waited {waited} for worker {self._process.pid}, which is {self._task()}. {where}"
 
     def _give_up(self, waited: float) -> bool:
         process = self._process

@@ -1,8 +1,13 @@
 """How ranks agree on where an epoch ends, when only reading tells how long a lane is."""
 
+import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from streamds.loading.channel import Channel
+
+_PEEK_SECONDS = 5.0
+_PEEKED_ITEMS = 2  # A peek needs to know of its own step, and of whether another follows.
 
 
 class _Length(NamedTuple):
@@ -27,16 +32,24 @@ class Agreement:
             self._told[lane] = _Length(at_least, ended)
             self._post(finished=False)
 
-    def has(self, lane: int, number: int, rank: int) -> bool:
-        """Whether a lane has an item. If that is not yet known, it waits for ``rank``, which reads the lane."""
+    def has(self, lane: int, number: int, rank: int, read: Callable[[], bool]) -> bool:
+        """Whether a lane has an item. If that is not yet known, it waits for ``rank``, which reads the lane.
+
+        That rank takes no part in a peek. So if it is silent about one of the first items, ``read`` finds out here.
+        """
+        began = time.monotonic()
 
         def is_known() -> bool:
             length = self._heard.get(lane, _Length())
             return length.is_exact or number < length.at_least
 
+        def is_overdue() -> bool:
+            return number < _PEEKED_ITEMS and time.monotonic() - began > min(_PEEK_SECONDS, self._channel.timeout / 2)
+
         if not is_known():
-            self._channel.wait(lambda: self._listen(rank) and is_known(), f"rank {rank} to say if it has a next batch")
-        return number < self._heard[lane].at_least
+            what = f"rank {rank} to say if it has a next batch"
+            self._channel.wait(lambda: (self._listen(rank) and is_known()) or is_overdue(), what)
+        return number < self._heard[lane].at_least if is_known() else read()
 
     def finish(self) -> None:
         self._post(finished=True)

@@ -12,71 +12,82 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from streamds.concurrency.job import job_prefix, torch_distributed
 from streamds.concurrency.waiting import Wait
 from streamds.errors import StreamdsError
-from streamds.loading.ranks import RankInfo, can_reach, torch_distributed
+from streamds.loading.ranks import RankInfo
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 _LONGEST_WAIT = 600.0
 _LONGEST_LINGER = 30.0
+_SLOW_RANK = "Every rank must build the same loader and use it in step with the others."
 
 _channels_opened: Counter[str] = Counter()
+
+
+class LostTouch(StreamdsError):
+    """The store does not answer, as when the process that served it has ended."""
 
 
 class Channel:
     """Notes in JSON. Each rank has one note on a topic, and a new one replaces it.
 
-    Ranks must open their channels of one ``name`` in the same order. ``way_out`` is what the user can do instead if
-    the other ranks cannot be reached.
+    Ranks must open their channels of one ``name`` in the same order, and only if ``can_reach`` says so.
     """
 
-    def __init__(
-        self, rank_info: RankInfo, group: "ProcessGroup | None", name: str, way_out: str, timeout: float | None
-    ) -> None:
+    def __init__(self, rank_info: RankInfo, group: "ProcessGroup | None", name: str, timeout: float | None) -> None:
         distributed = torch_distributed()
-        if distributed is None or not can_reach(rank_info, group):
-            reason = (
-                "torch.distributed is not initialised. Call init_process_group first"
-                if distributed is None
-                else f"its process group is not one of {rank_info.world_size} ranks with this as rank "
-                f"{rank_info.rank}. Pass the data-parallel group as group="
-            )
-            raise StreamdsError(f"This loader needs to reach the other ranks, but {reason}; or {way_out}.")
+        assert distributed is not None
         group = group or distributed.group.WORLD
         self.rank_info = rank_info
         self._hosts_store = distributed.get_rank() == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         self._store = distributed.distributed_c10d._get_process_group_store(group)
-        self._timeout = timeout or min(self._store.timeout.total_seconds(), _LONGEST_WAIT)
-        # The store outlives a restart of the job and a loader, so neither may find the notes of an earlier one.
-        name = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{group.group_name}/{name}"
-        _channels_opened[name] += 1
-        self._prefix = f"streamds/{name}/{_channels_opened[name]}"
+        self.timeout = timeout or min(self._store.timeout.total_seconds(), _LONGEST_WAIT)
+        # The store outlives a loader, which must not find the notes of an earlier one.
+        self._group, self._name = group.group_name, f"{group.group_name}/{name}"
+        _channels_opened[self._name] += 1
+        self._number = _channels_opened[self._name]
+        self._prefix = ""
+        self._posted: dict[str, str] = {}
         self._exchanges = 0
+
+    def give_back(self) -> None:
+        """Let the next channel of this name take the place of this one, if none has been opened since."""
+        if _channels_opened[self._name] == self._number:
+            _channels_opened[self._name] -= 1
+
+    def first(self, key: str, text: str = "") -> str:
+        """The text that was given first for a key, by any rank and on any channel. It is empty if there is none."""
+        with self._in_touch():
+            key = f"{self._prefix}/{self._group}/{key}"
+            return self._store.compare_set(key, "", text).decode() if text or self._store.check([key]) else ""
 
     def post(self, topic: str, note: object) -> None:
         with self._in_touch():
-            self._store.set(self._key(topic, self.rank_info.rank), json.dumps(note))
+            self._posted[topic] = json.dumps(note)
+            self._store.set(self._key(topic, self.rank_info.rank), self._posted[topic])
 
     def notes(self, topic: str, needed: int) -> dict[int, Any]:
         """The latest note of every rank if all have one, else that of rank ``needed`` if it has."""
         for ranks in (range(self.rank_info.world_size), [needed]):
-            keys = [self._key(topic, rank) for rank in ranks]
             with self._in_touch():
+                keys = [self._key(topic, rank) for rank in ranks]
                 if self._store.check(keys):
                     return dict(zip(ranks, map(json.loads, self._store.multi_get(keys)), strict=True))
         return {}
 
-    def wait(self, is_done: Callable[[], bool], what: str, timeout: float | None = None) -> None:
-        rank, seconds = self.rank_info.rank, min(timeout or self._timeout, self._timeout)
+    def wait(
+        self, is_done: Callable[[], bool], what: str, timeout: float | None = None, advice: str = _SLOW_RANK
+    ) -> None:
+        rank, seconds = self.rank_info.rank, min(timeout or self.timeout, self.timeout)
         deadline, pause = time.monotonic() + seconds, 0.0005
         with Wait(lambda waited: f"Rank {rank} has waited {waited} for {what}, and gives up at {seconds:g} s."):
             while not is_done():
                 if time.monotonic() > deadline:
                     raise StreamdsError(
-                        f"Rank {rank} waited {seconds:g} s for {what}. Every rank must build the same "
-                        "loader and use it in step with the others. If a rank is only slow, raise timeout=."
+                        f"Rank {rank} waited {seconds:g} s for {what}. {advice} If a rank is only slow, raise timeout=."
                     )
                 time.sleep(pause)
                 pause = min(2 * pause, 0.02)
@@ -107,11 +118,15 @@ class Channel:
                 self.wait(lambda: count_done() == self.rank_info.world_size, "the others", _LONGEST_LINGER)
 
     def _key(self, topic: str, rank: int) -> str:
-        return f"{self._prefix}/{topic}/{rank}"
+        return f"{self._prefix}/{self._name}/{self._number}/{topic}/{rank}"
 
     @contextlib.contextmanager
     def _in_touch(self) -> Iterator[None]:
         try:
+            if (prefix := job_prefix(self._store, *self.rank_info)) != self._prefix:
+                self._prefix = prefix  # Any notes so far lie among those of the job's earlier start.
+                for topic, note in self._posted.items():
+                    self._store.set(self._key(topic, self.rank_info.rank), note)
             yield
         except RuntimeError as error:
-            raise StreamdsError(f"Rank {self.rank_info.rank} lost touch with the other ranks: {error}") from error
+            raise LostTouch(f"Rank {self.rank_info.rank} lost touch with the other ranks: {error}") from error

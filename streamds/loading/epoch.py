@@ -10,25 +10,30 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from streamds.columns.bad_rows import FailedRow
 from streamds.columns.span import Span
 from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError, notice
-from streamds.execution.items import Faulty
+from streamds.execution.items import Faulty, Items, first_items
 from streamds.execution.run import Execution
 from streamds.loading.agreement import Agreement
 from streamds.loading.lane_reader import LaneReader
 from streamds.loading.memory import note_memory
 from streamds.loading.options import Uneven
-from streamds.loading.ranks import RankInfo
+from streamds.loading.ranks import RankInfo, unreachable
 from streamds.loading.state import Bookmark, Start
 from streamds.loading.takes import takes_of
-from streamds.loading.uneven import policy_for
+from streamds.loading.uneven import policy_for, share_of_step
 from streamds.order.lanes import batches_before, lanes_of, ranks_per_lane, slot_of
+from streamds.plan.flows.batches import Batches
 from streamds.plan.lane import Lane
 from streamds.recipe.counters import Counters
+from streamds.sources import SequentialReader
 
 _FILLER_BYTES = 8 << 20  # Of each lane's first items, kept so that filler need not fetch their window again.
+_MOST_SHARED_BYTES = 4 * 10**9  # Of data that each rank reads whole, if it cannot ask the others where their lanes end.
 MOST_EMPTY_ITEMS = 1000  # So many items in a row with nothing but bad rows mean that there is nothing else.
 
 
@@ -40,7 +45,7 @@ class Setting(NamedTuple):
     uneven: Uneven
     on_delivered: Callable[[Span], None]
     on_bad_rows: Callable[[Sequence[FailedRow]], None]  # Raises unless they may be left out.
-    agreement: Callable[[Start], Agreement]
+    agreement: Callable[[Start], Agreement | None]  # None if the other ranks cannot be reached.
 
 
 class Upcoming(NamedTuple):
@@ -74,6 +79,8 @@ class Epoch:
         self._floor = start.position  # Slots before this will not be asked for again.
         self._filler_source: _FillerSource | None = None
         self._agreement: Agreement | None = None
+        self._lengths: dict[int, int] = {}  # Of other ranks' lanes that were read through here.
+        self._shared: tuple[int, Span] | None = None  # A divided step, and this rank's rows that are not yet reported.
         self._takes = takes_of(self._plan) if start.carried else {}
         self._ahead = start.ahead_of(start.position)
         # Lanes of which the ranks of an earlier run have delivered everything. The state has no cursor for them.
@@ -90,6 +97,13 @@ class Epoch:
         if self._flow.count(self._lane(0)) is None:
             return None
         return [self._flow.count(self._lane(lane)) or 0 for lane in range(self.lanes)]
+
+    @cached_property
+    def shares_rows(self) -> bool:
+        """Whether the rows of a step that lacks a batch for some rank are divided among all, in place of filler."""
+        batching = self._plan.batching
+        may_be_short = batching is not None and not batching.drop_last
+        return self._policy.repeats_lanes and may_be_short and self._flow.seekable and not self._ahead
 
     def steps_from(self, position: int) -> int | None:
         """How many steps this rank has left, if that is known and finite."""
@@ -116,8 +130,14 @@ class Epoch:
         is_filler = not self.wait_for_item(slot) or self._was_delivered(slot)
         if is_filler and not self._policy.keeps_step:
             return Upcoming([])
-        if is_filler:
-            items: Sequence[object] = [self._filler(step, lane, number)]
+        if (
+            self.shares_rows
+            and not self.full_steps_from(step)
+            and not all(map(self.wait_for_item, self.slots_of(step)))
+        ):
+            items, is_filler = self._share(step)
+        elif is_filler:
+            items = [self._filler(step, lane, number)]
         else:
             items = self._reader(lane).items(number)
             if isinstance(faulty := items[0], Faulty):
@@ -155,8 +175,12 @@ class Epoch:
         """Bring the statistics up to the position."""
         for lane, reader in self._readers.items():
             reader.report_delivered(batches_before(position, lane, self.lanes))
+        if self._shared is not None and self._shared[0] < position:
+            (_, rows), self._shared = self._shared, None
+            self._setting.on_delivered(rows)
 
     def forget_undelivered(self) -> None:
+        self._shared = None
         for reader in self._readers.values():
             reader.forget_undelivered()
 
@@ -200,7 +224,11 @@ class Epoch:
         if self.counts is not None:
             return number < self.counts[lane]
         if lane not in self.own_lanes:
-            return self._agree().has(lane, number, slot % self.world_size)
+            if (agreement := self._agree()) is not None:
+                return agreement.has(
+                    lane, number, slot % self.world_size, lambda: self._second_reader(lane).has(number)
+                )
+            return number < self._length_of(lane)
         others_ask = self._policy.keeps_step and len(self.own_lanes) < self.lanes
         agreement = self._agree() if others_ask else None
         reader = self._reader(lane)
@@ -239,6 +267,58 @@ class Epoch:
             return self._policy.keeps_step
         return self._plan.batching is not None and self.counts is not None and not self._plan.endless
 
+    def _share(self, step: int) -> tuple[Sequence[object], bool]:
+        """This rank's part of a step's rows as one batch, and whether that is filler since the rows have run out."""
+        self.report_delivered(step)
+        self.forget_undelivered()  # The lanes' readers would report their whole batches.
+        slots = filter(self.wait_for_item, range(step, step + self.world_size))
+        sizes = {slot: self.size_of(slot) for slot in slots}
+        if parts := list(share_of_step(sizes, self.own_slot(step) - step, self.world_size)):
+            made = self._batch_of(parts, self._run.counters)
+            items = made.items
+            if isinstance(faulty := items[0], Faulty):
+                self._setting.on_bad_rows(faulty.bad_rows)
+                items = faulty.rest
+            if items:
+                self._shared = step, made.span
+                return items, False
+        items = self._batch_of([(min(sizes), 0, 1)], Counters()).items  # One row is the least that can be repeated.
+        return [self._sound_item(0, 0)] if isinstance(items[0], Faulty) else items, True
+
+    def _batch_of(self, parts: Sequence[tuple[int, int, int]], counters: Counters) -> Items:
+        rows = Span.join([self._rows_in(slot).slice(start, stop) for slot, start, stop in parts])
+        return first_items(self._run.items, rows, np.array([0, len(rows)]), counters, self._run.limits.skip_errors)
+
+    def size_of(self, slot: int) -> int:
+        """A batch's rows. Arithmetic spares each rank from fetching every other's batch."""
+        if not isinstance(self._flow, Batches):
+            return len(self._rows_in(slot))
+        (number, lane), size = divmod(slot, self.lanes), self._flow.stage.size or 1
+        return min((self._flow.input.count(self._lane(lane)) or 0) - number * size, size)
+
+    def _rows_in(self, slot: int) -> Span:
+        number, lane = divmod(slot, self.lanes)
+        return (self._reader(lane) if slot % self.world_size == self._rank else self._second_reader(lane)).rows(number)
+
+    def _length_of(self, lane: int) -> int:
+        """The items of another rank's lane, found by reading it through."""
+        if lane not in self._lengths:
+            reader = self._second_reader(lane)
+            reader.drain()
+            self._lengths[lane] = reader.items_read
+        return self._lengths[lane]
+
+    def _second_reader(self, lane: int, from_start: bool = False) -> LaneReader:
+        """One whose work is not counted."""
+        if self._run.executor.workers:  # Only one thread at a time talks to them.
+            for reader in self._readers.values():
+                reader.close()
+        saved = None if from_start else self._saved_place(lane)
+        return LaneReader(self._run, replace(self._lane(lane), counters=Counters()), 1, saved, lambda span: None)
+
+    def _saved_place(self, lane: int) -> Bookmark | None:
+        return None if self._flow.seekable else self.start.cursors.get(lane) or self.start.earlier.get(lane)
+
     def _filler(self, step: int, lane: int, number: int) -> object:
         """A lane that has ended begins again. One that never had an item borrows the first item of this step."""
         if count := self._known_items(lane):
@@ -264,8 +344,7 @@ class Epoch:
         if source is not None and source.lane == lane and source.number <= number:
             reader = source.reader
         else:
-            uncounted = replace(self._lane(lane), counters=Counters())
-            reader = LaneReader(self._run, uncounted, 1, None, lambda span: None)
+            reader = self._second_reader(lane, from_start=True)
         self._filler_source = _FillerSource(lane, number, reader)
         reader.release(number)
         exists = number < self.counts[lane] if self.counts else reader.has(number)
@@ -275,10 +354,21 @@ class Epoch:
     def _first_empty_slot(self) -> int:
         return min(count * self.lanes + lane for lane, count in enumerate(self.counts or ()))
 
-    def _agree(self) -> Agreement:
-        if self._agreement is None:
-            self._agreement = self._setting.agreement(self.start)
+    def _agree(self) -> Agreement | None:
+        self._agreement = self._setting.agreement(self.start)
+        if self._agreement is None and self._stored_bytes > _MOST_SHARED_BYTES:
+            raise unreachable(
+                self._setting.rank_info,
+                'since only reading tells where it ends, use uneven="keep" or an endless repeat()',
+            )
         return self._agreement
+
+    @cached_property
+    def _stored_bytes(self) -> float:
+        return sum(
+            source.reader.stored_size if isinstance(source.reader, SequentialReader) else source.count * source.row_size
+            for source in self._plan.sources.values()
+        )
 
     def _lane(self, lane: int) -> Lane:
         if (carried := self.start.carried) is None:
@@ -291,11 +381,10 @@ class Epoch:
     def _reader(self, lane: int) -> LaneReader:
         if lane in self._readers:
             return self._readers[lane]
-        executor = self._run.executor
-        saved = None if self._flow.seekable else self.start.cursors.get(lane)
+        executor, saved = self._run.executor, self._saved_place(lane)
         reader = LaneReader(self._run, self._lane(lane), self._stride, saved, self._setting.on_delivered)
         reader.release(batches_before(self._floor, lane, self.lanes))
-        if self._policy.repeats_lanes and not self._plan.endless:
+        if self._policy.repeats_lanes and not self._plan.endless and not self.shares_rows:
             reader.early_bytes = _FILLER_BYTES
         # Users' functions stay in the loop's own thread, and only one thread at a time talks to the workers.
         reader.may_work_ahead = len(self.own_lanes) == 1 if executor.workers else not executor.runs_user_code
@@ -315,7 +404,7 @@ def _replay_bar(lane: int, total: int) -> Callable[[int, bool], None]:
 
     notice(
         f"The state has no place for lane {lane}, so its {total} steps are being made again to find it. "
-        "Save with state_dict(gather=True), or load the list of all ranks' states, to resume at once."
+        "To resume at once, give the loader its group=, or load the list of all ranks' states."
     )
     bar = tqdm(total=total, desc=f"Replaying lane {lane}", unit="batch", leave=False)
 

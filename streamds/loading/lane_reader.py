@@ -101,6 +101,12 @@ class LaneReader:
         self._assembled = self._assemble_from(number)
         return self._assembled.items
 
+    def rows(self, number: int) -> Span:
+        """The rows of an item, before they are assembled."""
+        first, chunk = self._chunk_with(number)
+        at = (number - first) // self._spacing
+        return chunk.pick(range(at, at + 1))[0]
+
     def early_item(self, number: int) -> Sequence[object]:
         """One of the lane's first items, assembled anew and not counted. The list is empty if it was not kept."""
         for first, chunk in self._early:
@@ -205,15 +211,18 @@ class LaneReader:
             return _Prepared(chunk)
         return _Prepared(chunk, self._assemble(chunk, first, first))
 
-    def _assemble_from(self, number: int) -> _Assembled:
+    def _chunk_with(self, number: int) -> tuple[int, Chunk]:
         if not self.has(number):
             raise StreamdsError(
                 f"The stream ended before item {number} of lane {self._lane.share}, which it counted on."
             )
+        return next((first, chunk) for first, chunk in reversed(self._held) if first <= number)
+
+    def _assemble_from(self, number: int) -> _Assembled:
+        first, chunk = self._chunk_with(number)
         ready, self._assembled_ahead = self._assembled_ahead, None
         if ready is not None and ready.first == number:
             return ready
-        first, chunk = next((first, chunk) for first, chunk in reversed(self._held) if first <= number)
         with self._waiting("the next batches to be put together"):
             return self._assemble(chunk, first, number)
 

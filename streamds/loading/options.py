@@ -26,3 +26,4 @@ class Options(NamedTuple):
     timeout: float | None = None
     skip_errors: int = 0
     worker_timeout: float | None = None
+    site: str | None = None  # Where the program built the loader, if all ranks must build the same one there.

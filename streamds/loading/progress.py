@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING
 from streamds.errors import StreamdsError, notice
 from streamds.execution.run import Execution
 from streamds.execution.workers import FailureLimits
-from streamds.loading.agreement import Agreement
-from streamds.loading.channel import Channel
 from streamds.loading.combining import combine, part_of, totals_of_rank
 from streamds.loading.epoch import MOST_EMPTY_ITEMS, Epoch, Setting, Upcoming, nothing_but_bad_rows
 from streamds.loading.options import Options
-from streamds.loading.ranks import RankInfo, can_reach
+from streamds.loading.peers import STEPS_A_MARK, Peers
+from streamds.loading.ranks import RankInfo, can_reach, unreachable
 from streamds.loading.skipping import SkippedRows
 from streamds.loading.state import Identity, Start, State, Totals, checked, start_of
 from streamds.loading.stats import Meter
@@ -44,6 +43,7 @@ class Progress:
     plan: Plan
     identity: Identity
     meter: Meter
+    peers: Peers
     _setting: Setting
 
     def __init__(self, recipe: Recipe, options: Options) -> None:
@@ -54,9 +54,10 @@ class Progress:
         self.skipped_loop: object | None = None  # The loop whose epoch ``skip`` ended. It stops without an error.
         self._skipped_rows = SkippedRows(options.skip_errors, self.counters)
         self._unreported: tuple[Epoch, int] | None = None  # An epoch whose last item the statistics lack, and its end.
-        self._channel: Channel | None = None
         self._patience = _PATIENCE_SECONDS
-        self._agreements: dict[str, Agreement] = {}
+        self._steps_before_loop = 0  # The meter's, when the latest loop began or its epoch was chosen.
+        self._loop_began: int | None = None  # The position to which a peek goes back. None restarts the epoch.
+        self._marked: tuple[Epoch, int] | None = None  # The latest mark that was posted.
         rank_info = self.look_up_rank()
         self._adopt(rank_info, Plan(recipe.node, options.lanes or rank_info.world_size), Start(recipe.epoch))
 
@@ -104,6 +105,8 @@ class Progress:
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.epoch:
             self._enter(epoch)
+        elif self._loop_steps > 1:  # The epoch was left early, and is asked for again.
+            self._steps_before_loop, self._loop_began = self.meter.steps, None
 
     def skip(self, steps: int) -> None:
         self.find_rank()
@@ -134,6 +137,9 @@ class Progress:
         self.report_delivered()
         if world_size == 1:
             return self.identity.state(here, self.meter.totals())
+        if not self.plan.flow.seekable:
+            posted = self.peers.places_before(here) if self.peers.in_touch else {}
+            here = replace(here, earlier=here.earlier | self.current.start.cursors | posted)
         has_passed_steps = self.options.uneven == "keep" and (
             self.epoch != self.recipe.epoch
             or self.counters.counts["bad_rows"] > 0
@@ -155,10 +161,11 @@ class Progress:
         is_enough = self.covers_all_lanes(state)
         if self.rank_info.world_size == 1 or (is_enough and not self.can_reach_ranks):
             return state
-        channel = self._open_channel("save state_dict() on every rank and load the list of them")
+        if not self.can_reach_ranks:
+            raise unreachable(self.rank_info, "save state_dict() on every rank and load the list of them")
         what = "every rank to call state_dict(gather=True)"
         try:
-            combined = combine(checked(channel.exchange(state, what, self._patience if is_enough else None)))
+            combined = combine(checked(self.peers.exchange(state, what, self._patience if is_enough else None)))
         except StreamdsError as error:
             if not is_enough:
                 raise
@@ -182,14 +189,23 @@ class Progress:
             totals = {(renamed or {}).get(task, task): counts for task, counts in saved.items()}
             self.meter.restore(totals, is_changed=renamed is not None)
 
-    def begin_loop(self) -> object:
-        """Make a new loop the active one, and return what identifies it. A finite epoch that was left begins again."""
-        if not (self.is_resuming or self.plan.endless or self._is_at_beginning):
-            self._enter(self.epoch)
+    def begin_loop(self) -> tuple[object, bool]:
+        """Make a new loop the active one. Returns what identifies it, and whether it has moved on to the next epoch.
+
+        It does so if a finite epoch was left early. But a *peek*, which is a loop of one step, is undone.
+        """
+        was_left = not (self.is_resuming or self.plan.endless or self._is_at_beginning)
+        moves_on = was_left and self._loop_steps > 1
+        if was_left and self._loop_began is not None and not moves_on:
+            self._go_to(replace(self.current.start, position=self._loop_began))
+        elif was_left:
+            self._enter(self.epoch + moves_on)
         self.report_delivered()
+        self._steps_before_loop, self._loop_began = self.meter.steps, self.position
+        self.peers.begin_loop(self.epoch)
         self.active_loop = object()
         self.revision += 1
-        return self.active_loop
+        return self.active_loop, moves_on
 
     def upcoming(self) -> Upcoming:
         """The active loop's next items. It adds ``world_size`` to the position as it hands out each of them."""
@@ -203,7 +219,7 @@ class Progress:
             upcoming = self.current.items_at(step)
             self.is_resuming = False
             if upcoming.items:
-                return upcoming
+                return upcoming if self.plan.flow.seekable else self._up_to_mark(upcoming)
             self.position += self.rank_info.world_size
             bad_steps += self.counters.counts["bad_rows"] > bad_rows
         raise nothing_but_bad_rows()
@@ -253,6 +269,20 @@ class Progress:
     def _is_at_beginning(self) -> bool:
         return self.position == 0 and self.current.start.carried is None
 
+    @property
+    def _loop_steps(self) -> int:
+        return self.meter.steps - self._steps_before_loop
+
+    def _up_to_mark(self, upcoming: Upcoming) -> Upcoming:
+        """Post this rank's places if it has come to a mark, and keep the items that come before the next."""
+        if not self.peers.in_touch:
+            return upcoming
+        mark, steps_past = divmod(self.position // self.rank_info.world_size, STEPS_A_MARK)
+        if (self.current, mark) != self._marked:
+            self._marked = self.current, mark
+            self.peers.post_mark(self.current.start, self.position, self.current.cursors(self.position))
+        return upcoming._replace(items=upcoming.items[: STEPS_A_MARK - steps_past])
+
     def _here(self) -> Start:
         return replace(self.current.start, position=self.position, cursors=self.current.cursors(self.position))
 
@@ -270,10 +300,13 @@ class Progress:
         return skipped, step is None
 
     def _enter(self, epoch: int) -> None:
+        self._go_to(Start(epoch, ahead=self.current.start.ahead if epoch > self.epoch else ()))
+
+    def _go_to(self, start: Start) -> None:
         self.report_delivered()
         self.current.close()
-        ahead = self.current.start.ahead if epoch > self.epoch else ()
-        self.current, self.position = Epoch(self._setting, Start(epoch, ahead=ahead)), 0
+        self.current, self.position = Epoch(self._setting, start), start.position
+        self._steps_before_loop, self._loop_began = self.meter.steps, start.position
         self.revision += 1
         self.is_resuming = False
 
@@ -283,16 +316,23 @@ class Progress:
         limits = FailureLimits(self.options.skip_errors, self.options.worker_timeout)
         run = Execution(plan, self.options.workers, self.options.context, self.counters, limits)
         leave_out = partial(self._skipped_rows.leave_out, plan)
-        setting = Setting(run, rank_info, self.options.uneven, meter.count, leave_out, self._agreement)
+        setting = Setting(
+            run, rank_info, self.options.uneven, meter.count, leave_out, lambda at: self.peers.agreement(at)
+        )
         epoch = Epoch(setting, start)
         if start.carried:
             epoch.steps_from(0)  # Refuses a recipe that cannot go on from these places, before anything is changed.
+        identity = Identity(plan)
         if hasattr(self, "meter"):
             self.report_delivered()
             self.close()
             meter.take_over(self.meter)
-        self.rank_info, self.plan, self.identity, self._setting = rank_info, plan, Identity(plan), setting
+            self.peers.adopt(self.options, rank_info, identity)
+        else:
+            self.peers = Peers(self.options, rank_info, identity)
+        self.rank_info, self.plan, self.identity, self._setting = rank_info, plan, identity, setting
         self.meter, self.current, self.position = meter, epoch, start.position
+        self._loop_began = start.position
         self.revision += 1
         sharing = ranks_per_lane(rank_info.world_size, plan.lanes)
         if sharing > 1 and not plan.flow.strides:
@@ -307,21 +347,6 @@ class Progress:
             self.current.close()
             if not self.options.persistent_workers:
                 self._setting.run.close()
-
-    def _open_channel(self, way_out: str) -> Channel:
-        if self._channel is None:
-            name = self.identity.state(Start(0))["check"]
-            self._channel = Channel(self.rank_info, self.options.group, name, way_out, self.options.timeout)
-        return self._channel
-
-    def _agreement(self, start: Start) -> Agreement:
-        """The latest is kept, since what the ranks have learnt of an epoch still holds when it begins again."""
-        # Ranks that each went on from a state of their own agree on when the recipe changed, but not on all places.
-        topic = self.identity.state(Start(start.epoch, start.carried.batches if start.carried else 0))["check"]
-        if topic not in self._agreements:
-            way_out = 'since only reading tells where this stream ends, use uneven="keep" or an endless repeat()'
-            self._agreements = {topic: Agreement(self._open_channel(way_out), topic)}
-        return self._agreements[topic]
 
 
 def _rows_in(totals: Totals) -> int:

@@ -23,6 +23,7 @@ from streamds.order.lanes import lanes_of
 from streamds.plan.planner import Plan
 from streamds.recipe.nodes import Recipe
 from streamds.stages.batch.batch import Batch, as_torch
+from streamds.stages.batch.rebuilding import FillerBatch, LastingBatch
 
 
 class RankLoader:
@@ -36,29 +37,42 @@ class RankLoader:
         return self.items()
 
     def items(
-        self, on_start: Callable[[], None] = lambda: None, filler_warning: Callable[[], str | None] = lambda: None
+        self, on_start: Callable[[], bool] = lambda: False, after_peek: Callable[[], None] = lambda: None
     ) -> Iterator[object]:
-        """The rest of the epoch. Nothing happens until an item is asked for, as frameworks call ``iter`` to check."""
-        progress = self.progress
+        """The rest of the epoch. Nothing happens until an item is asked for, as frameworks call ``iter`` to check.
+
+        Args:
+            on_start: Returns whether a framework will build the batches anew.
+            after_peek: May refuse the loop, once that has asked for a second item.
+        """
+        progress, peers = self.progress, self.progress.peers
         progress.find_rank()
-        on_start()
-        convert = self._converter()
-        loop = progress.begin_loop()
+        is_rebuilt, convert = on_start(), self._converter()
+        (loop, has_moved_on), is_first = progress.begin_loop(), True
         try:
             while progress.active_loop is loop:
                 began, epoch, world_size = time.perf_counter(), progress.current, progress.rank_info.world_size
                 items, self.filler, is_last = progress.upcoming()
+                if is_first:
+                    items = items[:1]
+                else:
+                    peers.call_roll(is_last, has_moved_on)
                 if convert is not None:
                     items = list(map(convert, items))
                 if self.filler:
-                    progress.counters.count("filler", 1, filler_warning())
+                    progress.counters.count("filler", 1)
                     items = [self._flagged_as_filler(items[0])]
+                elif is_rebuilt:
+                    items = [LastingBatch.of(item) if isinstance(item, Batch) else item for item in items]
                 progress.counters.announce()
                 meter, revision = progress.meter, progress.revision
                 meter.wait_seconds += time.perf_counter() - began
                 if is_last:
                     progress.finish_epoch(len(items))
                     yield from items
+                    if is_first:
+                        after_peek()
+                        peers.call_roll(is_due=True, any_epoch=True)
                     epoch.linger()
                     return
                 # This runs for every batch, so it calls nothing, and no interrupt comes between count and yield.
@@ -68,6 +82,10 @@ class RankLoader:
                     yield item
                     if progress.revision != revision:
                         break
+                if is_first:
+                    is_first = False
+                    peers.call_roll(is_due=False, has_moved_on=has_moved_on)
+                    after_peek()
             if progress.skipped_loop is not loop:
                 raise StreamdsError("A newer iterator of this loader has begun. Build a Loader for each loop.")
         except (Exception, KeyboardInterrupt):
@@ -77,6 +95,8 @@ class RankLoader:
         finally:
             if progress.active_loop is loop:
                 progress.end_loop()
+            if progress.active_loop is None:
+                peers.end_loop()
 
     def load(self, states: object, allow_changes: bool = False) -> Changes | None:
         """Go on from a state, or from a list of several ranks' states. One that is refused changes nothing."""
@@ -133,11 +153,5 @@ class RankLoader:
 
     def _flagged_as_filler(self, item: object) -> object:
         """A copy of a batch or a row with ``filler`` set. What a user's ``collate`` made is left as it is."""
-        if isinstance(item, Batch):
-            item = item.copy()
-        elif isinstance(item, dict) and self.progress.plan.batching is None:
-            item = Batch(item)
-        else:
-            return item
-        item.filler = True
-        return item
+        is_row = isinstance(item, dict) and self.progress.plan.batching is None
+        return FillerBatch.of(item) if isinstance(item, dict) and (is_row or isinstance(item, Batch)) else item

@@ -2,21 +2,15 @@
 
 import os
 import sys
-from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
 from streamds.arguments import whole_number
+from streamds.concurrency.job import torch_distributed
 from streamds.errors import StreamdsError
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
-
-
-def torch_distributed() -> ModuleType | None:
-    """torch.distributed if it is initialised, which it cannot be before torch is imported."""
-    module = sys.modules.get("torch.distributed")
-    return module if module is not None and module.is_available() and module.is_initialized() else None
 
 
 def process_group(group: "ProcessGroup | DeviceMesh | None") -> "ProcessGroup | None":
@@ -44,6 +38,17 @@ def in_job() -> bool:
 def can_reach(rank_info: "RankInfo", group: "ProcessGroup | None") -> bool:
     """Whether the process group is that of the ranks which share out the data."""
     return torch_distributed() is not None and default_rank(group) == rank_info
+
+
+def unreachable(rank_info: "RankInfo", way_out: str) -> StreamdsError:
+    """The error of a loader that cannot do without the other ranks. ``way_out`` is what the user can do instead."""
+    reason = (
+        "torch.distributed is not initialised. Call init_process_group first"
+        if torch_distributed() is None
+        else f"its process group is not one of {rank_info.world_size} ranks with this as rank {rank_info.rank}. "
+        "Pass the data-parallel group as group="
+    )
+    return StreamdsError(f"This loader needs to reach the other ranks, but {reason}; or {way_out}.")
 
 
 class RankInfo(NamedTuple):

@@ -3,10 +3,27 @@
 from collections.abc import Sequence
 
 from streamds.columns.bad_rows import FailedRow
-from streamds.errors import notice
+from streamds.errors import StreamdsError, notice
 from streamds.execution.run import error_of
 from streamds.plan.planner import Plan
 from streamds.recipe.counters import Counters
+from streamds.recipe.nodes import Node, Step, batching_of
+from streamds.recipe.stage import RowStage
+
+
+def require_full_batches(node: Node) -> None:
+    """Refuse ``drop_last`` where a row that is left out would make its batch short. Packs close up over the row."""
+    batching = batching_of(node)
+    if batching is None or not batching.drop_last:
+        return
+    may_fail = batching.collate is not None
+    while isinstance(node, Step) and node.before.traits.packed:
+        may_fail, node = may_fail or (isinstance(node.stage, RowStage) and node.stage.runs_user_code), node.before
+    if may_fail or not node.traits.packed:
+        raise StreamdsError(
+            "skip_errors leaves a batch short of each bad row, but drop_last=True asks for batches of one size. Leave "
+            "out drop_last, or keep it and remove the bad rows with filter in place of skip_errors."
+        )
 
 
 class SkippedRows:

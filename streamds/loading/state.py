@@ -52,6 +52,8 @@ class Start:
     # the hindmost, and passes over what the others had delivered. Each resume of that kind adds one list.
     ahead: Sequence[RankPlaces] = ()
     ended: "Start | None" = None  # Where a take ended the epoch before, so that a larger take can go on from there.
+    # For lanes that have no cursor: a place not long before the position, from which they are read again.
+    earlier: dict[int, Bookmark] = field(default_factory=dict)
 
     def ahead_of(self, position: int) -> list[RankPlaces]:
         return [places for places in self.ahead if max(places) > [self.epoch, position]]
@@ -88,6 +90,7 @@ class RunFields(TypedDict, total=False):
     rank: tuple[int, int, bool]  # With the world size, and whether it may have passed over steps that others took.
     ahead: list[RankPlaces]
     ended: PositionFields
+    earlier: dict[str, Bookmark]
     samples: dict[str, Sequence[str]]  # By task, as ``SplitReader.samples``.
 
 
@@ -137,6 +140,8 @@ class Identity:
             run["ahead"] = ahead
         if start.ended is not None and not start.position:
             run["ended"] = _position_fields(start.ended)
+        if earlier := {str(lane): place for lane, place in start.earlier.items() if lane not in start.cursors}:
+            run["earlier"] = earlier
         text = _canonical({**_position_fields(start), **run})
         return marshal.loads(self._marshalled) | json.loads(text) | {"check": _checksum(self._text, text)}
 
@@ -152,16 +157,21 @@ def _position_fields(start: Start) -> PositionFields:
 
 def start_of(state: State) -> Start:
     ended = _start_at(state["ended"]) if "ended" in state else None
-    return replace(_start_at(state), ahead=state.get("ahead", ()), ended=ended)
+    earlier = bookmarks(state.get("earlier", {}))
+    return replace(_start_at(state), ahead=state.get("ahead", ()), ended=ended, earlier=earlier)
+
+
+def bookmarks(saved: Mapping[str, Bookmark]) -> dict[int, Bookmark]:
+    """By lane, from their JSON."""
+    return {int(lane): (items, cursor) for lane, (items, cursor) in saved.items()}
 
 
 def _start_at(fields: PositionFields) -> Start:
-    cursors = {int(lane): (items, cursor) for lane, (items, cursor) in fields["cursors"].items()}
     carried = None
     if saved := fields["carried"]:
         places = [{name: Place.from_json(name, at) for name, at in lane.items()} for lane in saved["places"]]
         carried = Carried(places, saved["batches"], saved["takes"])
-    return Start(fields["epoch"], fields["position"], cursors, carried)
+    return Start(fields["epoch"], fields["position"], bookmarks(fields["cursors"]), carried)
 
 
 def checked(states: object) -> list[State]:

@@ -6,12 +6,15 @@ With two ranks, and lanes a and b of 3 items and 1 (``epoch.py`` defines slots a
     item    a0  b0 |  a1  -  |  a2  -
 
 ``Pad`` gives rank 1 filler for slots 3 and 5, ``Keep`` ends its epoch after slot 1, and ``Drop`` ends the epoch of both
-ranks there. A policy holds no state, and learns of slots only through the epoch that it is given.
+ranks there. Where the sizes of batches are known, ``Pad`` divides the rows of a1 and a2 between the ranks instead.
+A policy holds no state, and learns of slots only through the epoch that it is given.
 """
 
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from streamds.loading.options import Uneven
+from streamds.order.lanes import Cut
 
 if TYPE_CHECKING:
     from streamds.loading.epoch import Epoch
@@ -50,6 +53,9 @@ class Pad(Policy):
         steps = range(position, position + epoch.lanes, epoch.world_size)
         return next((step for step in steps if any(map(epoch.wait_for_item, epoch.slots_of(step)))), None)
 
+    def sure_steps(self, epoch: "Epoch", step: int, known_items: int) -> int:
+        return min(known_items, epoch.full_steps_from(step) + 1) if epoch.shares_rows else known_items
+
 
 class Drop(Policy):
     """The steps in which every rank has an item, up to the first in which one has none."""
@@ -77,6 +83,18 @@ class Keep(Policy):
 
     def steps_from(self, epoch: "Epoch", position: int) -> int:
         return sum(epoch.own_items(lane, position) for lane in epoch.own_lanes)
+
+
+def share_of_step(sizes: Mapping[int, int], place: int, world_size: int) -> Iterator[tuple[int, int, int]]:
+    """One rank's even part of a step's rows, as ranges of its batches. ``sizes`` are the batches' rows, by slot.
+
+    Of ``{6: 4, 7: 2}`` on 3 ranks, the one whose slot comes last gets ``(7, 0, 2)``, and the first ``(6, 0, 2)``.
+    """
+    start, stop = Cut(world_size).share(sum(sizes.values()), place)
+    for slot, size in sizes.items():
+        if max(start, 0) < min(stop, size):
+            yield slot, max(start, 0), min(stop, size)
+        start, stop = start - size, stop - size
 
 
 def policy_for(uneven: Uneven, world_size: int) -> Policy:

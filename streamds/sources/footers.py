@@ -1,11 +1,9 @@
 """What Parquet files' footers say, in brief. One process fetches them, and the others of a job hear from it."""
 
-import os
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +12,7 @@ import pyarrow as pa
 import xxhash
 from filelock import FileLock, Timeout
 
+from streamds.concurrency.job import job_prefix, torch_distributed
 from streamds.errors import StreamdsError, notice
 from streamds.format.features import features_of
 from streamds.format.parquet import DAMAGE, ParquetFile, TimeUnit, footer_size
@@ -127,22 +126,25 @@ def _described(serialized: bytes) -> tuple[bytes, dict[str, str]]:
 
 def _once_for_the_job(key: str, make: Callable[[], bytes]) -> bytes:
     """In a job of torch.distributed, the first rank to ask makes it. No rank waits for one that does not ask."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is None or not distributed.is_available() or not distributed.is_initialized():
+    if (distributed := torch_distributed()) is None:
         return make()
     store = distributed.distributed_c10d._get_default_store()
-    key = f"streamds/footers/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{key}"
+    prefix = partial(job_prefix, store, distributed.get_rank(), distributed.get_world_size())
+    start = prefix()
+    key = f"{start}/footers/{key}"
     piece = 4 << 20  # The store refuses large values.
     if store.add(f"{key}/asked", 1) > 1:
-        if _wait(lambda: store.check([key])) and (count := int(store.get(key))):
+        # The rank that asked first may be one from before a restart.
+        _wait(lambda: store.check([key]) or prefix() != start)
+        if store.check([key]) and (count := int(store.get(key))):
             return b"".join(store.get(f"{key}/{number}") for number in range(count))
         return make()
     starts = range(0)
     try:
         made = make()
         starts = range(0, len(made), piece)
-        for number, start in enumerate(starts):
-            store.set(f"{key}/{number}", made[start : start + piece])
+        for number, at in enumerate(starts):
+            store.set(f"{key}/{number}", made[at : at + piece])
         return made
     finally:
         store.set(key, str(len(starts)))  # After an error this is 0, and each rank meets the error itself.
@@ -160,9 +162,9 @@ def _remembered(folder: str, key: str, make: Callable[[], bytes]) -> bytes:
                 return stored[16:]
         made = make()
         with suppress(OSError):
-            partial = Path(partial_name(str(path)))
-            partial.write_bytes(xxhash.xxh3_128_digest(made) + made)
-            partial.replace(path)
+            unfinished = Path(partial_name(str(path)))
+            unfinished.write_bytes(xxhash.xxh3_128_digest(made) + made)
+            unfinished.replace(path)
         return made
 
 

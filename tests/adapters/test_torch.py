@@ -121,6 +121,26 @@ def test_set_epoch_reaches_the_workers(method, workers, persistent):
     assert second == ids(sds.Loader(stream.at_epoch(1).batch(4), lanes=max(workers, 1)))
 
 
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
+def test_the_epoch_advances_by_itself_but_not_at_a_peek(workers, persistent):
+    stream = tiny.rows(40).shuffle()
+    loader = stock(stream, False, 2, num_workers=workers, persistent_workers=persistent)
+    epochs = [ids(sds.Loader(stream.at_epoch(epoch).batch(2), lanes=max(workers, 1))) for epoch in range(3)]
+    assert ids(islice(loader, 1)) == epochs[0][:2]
+    assert ids(loader) == epochs[0]
+    assert ids(islice(loader, 8)) == epochs[1][:16]
+    assert ids(loader) == epochs[2]
+
+
+@both_ways
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_last_rows_are_divided_in_place_of_filler(batched, workers):
+    given = [listed(stock(tiny.rows(32), batched, rank_info=(rank, 3), num_workers=workers)) for rank in range(3)]
+    assert [[(len(rows), filler) for rows, filler in batches] for batches in given] == [
+        [(8, False), (last, False)] for last in (3, 3, 2)
+    ]
+
+
 def test_copies_have_epochs_of_their_own():
     dataset = tiny.rows(20).shuffle().at_epoch(2).to_torch()
     copies = [copy.deepcopy(dataset), pickle.loads(pickle.dumps(dataset))]
@@ -131,7 +151,7 @@ def test_copies_have_epochs_of_their_own():
 def test_batches_cross_from_workers_whole():
     stream = tiny.rows(6).map(lambda row: {"image": torch.full((300, 300), row["id"]).numpy()}).batch(2)
     here, there = (list(DataLoader(stream.to_torch(rank=1, world_size=2), None, num_workers=k)) for k in (0, 1))
-    assert [(type(batch), batch.filler) for batch in there] == [(sds.Batch, False), (sds.Batch, True)]
+    assert [(type(batch), batch.filler) for batch in there] == [(sds.Batch, False)] * 2
     for expected, batch in zip(here, there, strict=True):
         assert (batch.rows, batch["text"]) == (expected.rows, expected["text"])
         assert torch.equal(batch["id"], expected["id"]) and torch.equal(batch["image"], expected["image"])
@@ -181,12 +201,11 @@ def test_a_state_is_refused_in_another_place():
         dataset.state_dict()
 
 
-def test_unequal_steps_are_announced_or_refused(caplog):
+def test_unequal_steps_must_be_asked_for():
     stream = tiny.rows(20).filter(lambda row: row["id"] < 12)
-    assert [len(ids(stream.to_torch(rank=rank, world_size=2))) for rank in range(2)] == [10, 2]
-    assert "equal numbers of steps" in caplog.text
+    assert [len(ids(stream.to_torch(rank=rank, world_size=2, uneven="keep"))) for rank in range(2)] == [10, 2]
     with pytest.raises(sds.StreamdsError, match="equal numbers of steps"):
-        list(stream.to_torch(rank=0, world_size=2, uneven="pad"))
+        list(stream.to_torch(rank=0, world_size=2))
     assert len(list(islice(stream.repeat().to_torch(rank=1, world_size=2, uneven="pad"), 30))) == 30
 
 

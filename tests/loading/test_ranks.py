@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 from itertools import islice
@@ -50,12 +51,41 @@ def test_one_shard_feeds_every_worker_and_is_read_once(tmp_path):
     assert fetched < 1.1 * sum(path.stat().st_size for path in (tmp_path / "shards").iterdir())
 
 
-@pytest.mark.parametrize(("rows", "steps", "filler"), [(10, 2, 3), (1, 1, 3)])
+@pytest.mark.parametrize(("rows", "steps", "filler"), [(10, 2, 2), (1, 1, 3)])
 def test_filler_is_flagged(tmp_path, rows, steps, filler):
     ranks = on_ranks(numbered(tmp_path, rows).batch(2), 4)
     assert [len(batches) for batches in ranks] == [steps] * 4
     assert sorted(id for batches in ranks for id in ids(batches)) == list(range(rows))
     assert sum(batch.filler for batches in ranks for batch in batches) == filler
+
+
+@pytest.mark.parametrize(("rows", "ranks", "lanes"), [(218, 16, None), (65, 2, None), (103, 5, 1), (103, 3, 7)])
+@pytest.mark.parametrize("shape", ["plain", "buckets", "repeated batches"])
+def test_the_last_rows_are_divided_in_place_of_filler(tmp_path, rows, ranks, lanes, shape):
+    stream = numbered(tmp_path, rows).shuffle().tokenize("bytes").batch(16, keep="id", bucket=shape == "buckets")
+    stream, times = (stream.repeat(2), 2) if shape == "repeated batches" else (stream, 1)
+    loaders = [loader(stream, rank=rank, world_size=ranks, lanes=lanes) for rank in range(ranks)]
+    steps = list(zip(*loaders, strict=True))
+    assert len(steps) == len(loaders[0]) and not any(batch.filler for step in steps for batch in step)
+    assert ids(batch for step in steps for batch in step) == ids(loader(stream, lanes=lanes or ranks))
+    assert sum(each.stats["rows"] for each in loaders) == rows * times
+    assert max(len(batch["id"]) for batch in steps[-1]) - min(len(batch["id"]) for batch in steps[-1]) <= 1
+
+
+def test_drop_last_keeps_its_sizes(tmp_path):
+    stream = numbered(tmp_path, 21).batch(4, drop_last=True)
+    assert {len(batch["id"]) for batches in on_ranks(stream, 4) for batch in batches} == {4}
+    with pytest.raises(sds.StreamdsError, match="Leave out drop_last"):
+        loader(stream, skip_errors=1)
+    packs = numbered(tmp_path / "packs", 21).map(lambda row: {"x": 1 / row["id"]}).tokenize("bytes").pack(16)
+    assert {len(batch["input_ids"]) for batch in loader(packs.batch(4, drop_last=True), skip_errors=1)} == {4}
+
+
+def test_filler_is_one_row_and_survives_being_rebuilt(tmp_path):
+    (filler,) = on_ranks(numbered(tmp_path, 3).batch(8), 4)[3]
+    for batch in (filler, filler.copy(), pickle.loads(pickle.dumps(filler))):
+        rebuilt = type(batch)(list(batch.items()))
+        assert (rebuilt.filler, rebuilt.rows, rebuilt["id"].tolist()) == (True, [("", 0)], [0])
 
 
 def test_filler_rows_and_collated_filler_are_flagged(tmp_path):
@@ -76,7 +106,7 @@ def test_length_is_what_comes(tmp_path, uneven, lanes):
         assert len(batches) == len(running) == {"pad": 7, "drop": 6, "keep": 7 if rank < 2 else 6}[uneven]
         real += sum(not batch.filler for batch in batches)
         dropped += running.stats["dropped_batches"]
-    assert (real, dropped) == ((24, 2) if uneven == "drop" else (26, 0))
+    assert (real, dropped) == ((24, 2) if uneven == "drop" else (28 if uneven == "pad" else 26, 0))
 
 
 @pytest.mark.parametrize("workers", [0, 3, 16])
@@ -106,7 +136,20 @@ def test_repeated_work_is_announced(tmp_path, caplog):
     assert "3 times" in caplog.text and "lanes=6" in caplog.text
 
 
-def test_ranks_with_no_way_to_agree_fail_at_once(tmp_path):
+@pytest.mark.parametrize("uneven", ["pad", "drop"])
+def test_ranks_that_cannot_talk_find_the_end_of_a_packed_set_by_reading(tmp_path, uneven):
+    stream = (
+        numbered(tmp_path, 60).filter(lambda row: row["id"] % 20 < row["id"] // 3).tokenize("bytes").pack(32).batch(2)
+    )
+    own, given = on_ranks(stream, 3, uneven="keep"), on_ranks(stream, 3, uneven=uneven, num_workers=1)
+    steps = (max if uneven == "pad" else min)(map(len, own))
+    assert len(set(map(len, own))) == 3 and list(map(len, given)) == [steps] * 3
+    for expected, batches in zip(own, given, strict=True):
+        assert [plain(batch) for batch in batches if not batch.filler] == list(map(plain, expected[:steps]))
+
+
+def test_ranks_that_cannot_talk_do_not_each_read_a_large_set(tmp_path, monkeypatch):
+    monkeypatch.setattr("streamds.loading.epoch._MOST_SHARED_BYTES", 10)
     running = loader(numbered(tmp_path, 20).filter(bool), rank=0, world_size=2)
     with pytest.raises(sds.StreamdsError, match='uneven="keep"'):
         next(iter(running))

@@ -82,6 +82,18 @@ def test_epochs_differ_and_repeat(tmp_path):
     assert all(sorted(order) == list(range(100)) for order in orders)
 
 
+def test_a_loop_that_is_left_early_is_followed_by_the_next_epoch(tmp_path):
+    stream = numbered(tmp_path, 100).shuffle().batch(5)
+    running, epochs = loader(stream), [ids(loader(stream.at_epoch(epoch))) for epoch in range(3)]
+    assert [ids(islice(running, 2)) for _ in range(3)] == [epoch[:10] for epoch in epochs]
+    state = running.state_dict()
+    running.set_epoch(2)
+    assert ids(running) == epochs[2]
+    going_on = resumed(stream, state)
+    next(iter(going_on))
+    assert ids(going_on) == epochs[2][10:]
+
+
 def test_the_epoch_ends_with_its_last_batch(tmp_path):
     running = loader(numbered(tmp_path, 8).filter(bool).batch(4))
     assert len(list(islice(running, 2))) == 2
@@ -166,7 +178,7 @@ def test_missing_lanes_are_replayed_with_a_notice(tmp_path, caplog):
     stream = numbered(tmp_path, 40).filter(bool).batch(2)
     _, state = after(stream, 3, rank=0, world_size=2, uneven="keep")
     assert ids(resumed(stream, state))[:4] == [6, 7, 26, 27]
-    assert "gather=True" in caplog.text
+    assert "made again" in caplog.text
 
 
 def test_a_copy_elsewhere_resumes(tmp_path):
