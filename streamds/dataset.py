@@ -17,18 +17,20 @@ from streamds.execution.row_cache import RowCache
 from streamds.execution.run import RowsByNumber
 from streamds.habits import Splits, explain_arguments, explain_methods
 from streamds.order.selection import Selection
-from streamds.recipe.indexing import positions, selected
-from streamds.recipe.nodes import Source, describe, revisions_of, sources_of, stages_of, with_sources
+from streamds.recipe.indexing import indexed_source, positions, selected
+from streamds.recipe.nodes import Source, sources_of, stages_of, with_sources
 from streamds.recipe.stage import RowStage
 from streamds.sources import SplitReader, memory_split
 from streamds.sources.opening import Opening
 from streamds.stages.concat import concatenated
+from streamds.stages.holdout import checked_by
 from streamds.stages.prompt.few_shot import ExampleSource
 from streamds.storage import Cache, Retry
 from streamds.storage.filesystems import as_url
 from streamds.stream import Stream
-from streamds.tables import ranking
+from streamds.tables import ranking, splitting
 from streamds.tables.column import Column
+from streamds.tables.examples import guarded, guards_of, outside, pool_of
 from streamds.tables.rows import all_columns
 from streamds.tables.scan import Scan
 
@@ -124,18 +126,32 @@ class Dataset(Stream):
         return self._choosing(ranking.first_rows([self._scan(name, "deduplicate") for name in names], len(self)))
 
     def train_test_split(
-        self, test_size: float | None = None, seed: int = 0, *, train_size: float | None = None
+        self,
+        test_size: float | None = None,
+        seed: int = 0,
+        *,
+        train_size: float | None = None,
+        by: str | Sequence[str] | None = None,
+        stratify: str | None = None,
     ) -> dict[str, Self]:
-        """Random ``train`` and ``test`` sets of exact sizes, each in this dataset's order.
+        """Random ``train`` and ``test`` sets, each in this dataset's order. A size is a fraction or a number of rows.
 
-        A size is a fraction or a number of rows. Appending rows draws the sets anew; ``holdout`` does not.
+        As in ``holdout``, a row's set follows its values, which are read now. Sizes are exact where groups allow.
 
         >>> import streamds as sds
         >>> {name: len(ds) for name, ds in sds.from_rows([{"n": n} for n in range(10)]).train_test_split(0.2).items()}
         {'train': 8, 'test': 2}
+
+        Args:
+            by: Rows that are equal in these columns stay in one set. By default, those that are equal in all.
+            stratify: A column whose values are to have the same shares in both sets.
         """
-        train, test = ranking.split_rows(len(self), test_size, train_size, whole_number("seed", seed, None))
-        return Splits(train=self._choosing(train), test=self._choosing(test))
+        seed, paths = whole_number("seed", seed, None), checked_by("train_test_split", by, self._traits)
+        for path in () if stratify is None else column_names("stratify", [stratify]):
+            self._traits.require_path(path, "stratify")
+        sets = splitting.split(self._recipe, test_size, train_size, seed, paths, stratify)
+        whole = self._from(guarded(self._node, lambda prompt: outside(sets.test)), self._epoch)
+        return Splits(train=whole._selecting(Selection((sets.train,))), test=whole._selecting(Selection((sets.test,))))
 
     def take(self, count: int) -> Self:
         """The first rows: ``ds.take(100)`` is ``ds[:100]``."""
@@ -179,7 +195,7 @@ class Dataset(Stream):
         return self._from(with_sources(self._node, lambda _, source: replace(source, selection=selection)), self._epoch)
 
     def _choosing(self, rows: np.ndarray) -> Self:
-        return self._selecting(self._source.selection.choosing(self._reader.num_rows, rows, self._epoch))
+        return self._selecting(Selection((self._source.selection.chosen(self._reader.num_rows, rows, self._epoch),)))
 
     def _scan(self, path: str, user: str) -> Scan:
         self._traits.require_path(path, user)
@@ -235,24 +251,23 @@ def concat(datasets: Sequence[Dataset]) -> Dataset:
     return Dataset._from(concatenated(filled), filled[0].epoch)
 
 
-def example_source(stream: Stream, examples: Dataset | None, shots: int | None) -> ExampleSource | None:
+def example_source(stream: Stream, examples: Stream | None, shots: int | None) -> ExampleSource | None:
     """What ``stream.prompt(examples=, shots=)`` draws few-shot examples from, if it shows any."""
     if shots is None:
         if examples is not None:
             raise StreamdsError("prompt was given examples. Say how many to show in each prompt, as in shots=4.")
         return None
-    dataset = stream if examples is None else examples
-    if not isinstance(dataset, Dataset):
+    given = stream if examples is None else examples
+    pool = pool_of(given._node, examples is not None) if isinstance(given, Stream) else None
+    if pool is None or (source := indexed_source(pool)) is None:
         raise StreamdsError(
-            f"Examples are drawn by row number, which takes a Dataset, not a {type(dataset).__name__}. Pass "
-            "examples=sds.open(...) or examples=sds.from_rows([...]), with no shuffle or filter after it."
+            f"Examples are drawn by row number, which takes a Dataset, not a {type(given).__name__}. Pass "
+            "examples=sds.from_rows([...]), or call in_memory() on the stream to draw from."
         )
-    if not dataset:
+    if not source.count:
         raise StreamdsError("The dataset to draw examples from has no rows.")
-    described = [describe(dataset._node), [dataset._reader.fingerprint]]
-    return ExampleSource(
-        dataset._take, len(dataset), dataset._traits.columns, described, sum(revisions_of(dataset._node))
-    )
+    guards = guards_of(stream._node, source) + ([] if examples is None else guards_of(examples._node, source))
+    return ExampleSource(Dataset._from(pool, given._epoch)._take, pool, tuple(guards))
 
 
 @explain_arguments

@@ -34,6 +34,7 @@ from streamds.stages.pack.options import pack_stage
 from streamds.stages.reshape import DropColumns, Rename, Select
 from streamds.stages.with_format import WithFormat
 from streamds.tables.column import NOT_INDEXED, Column, column, column_in_brackets
+from streamds.tables.examples import guarded_by_holdout
 from streamds.tables.rows import first_columns
 
 if TYPE_CHECKING:
@@ -203,12 +204,17 @@ class Stream(metaclass=StreamType):
         """Pass over the stream so many times, or without end, with new shuffles and draws: ``stream.repeat()``."""
         return self._then(Repeat(None if times is None else whole_number("times", times)))
 
-    def holdout(self, fraction: float, seed: int = 0) -> tuple["Stream", "Stream"]:
-        """Split into (rest, held) by a hash of where each row came from: ``train, valid = ds.holdout(0.01)``.
+    def holdout(
+        self, fraction: float, seed: int = 0, *, by: str | Sequence[str] | None = None
+    ) -> tuple["Stream", "Stream"]:
+        """Split into (rest, held) by a hash of each row's stored values: ``train, valid = ds.holdout(0.01)``.
 
-        No shuffle, epoch, append or sync of other files ever moves a row to the other side.
+        Copies of a row share a side, and no shuffle, epoch, append or change of format moves one. With ``by``, only
+        those columns are hashed, so ``by="user"`` keeps each user's rows together.
         """
-        return cast(tuple[Stream, Stream], tuple(map(self._then, Holdout.sides(self._traits, fraction, seed))))
+        sides = Holdout.sides(self._node, fraction, seed, by)
+        before = self._from(guarded_by_holdout(self._node, sides[0]), self._epoch)
+        return before._then(sides[0]), before._then(sides[1])
 
     def at_epoch(self, epoch: int) -> Self:
         """The stream with this epoch's shuffle and random draws: ``for row in stream.at_epoch(3): ...``."""
@@ -220,7 +226,7 @@ class Stream(metaclass=StreamType):
         self,
         *,
         seed: int = 0,
-        examples: "Dataset | None" = None,
+        examples: "Stream | None" = None,
         shots: int | None = None,
         **fields: "Field | Sequence[Field]",
     ) -> Self:
@@ -230,8 +236,8 @@ class Stream(metaclass=StreamType):
         is drawn per row and epoch for all lists, so they pair up and must be equally long.
 
         With ``shots``, templates also see ``examples``: that many rows, drawn per row and epoch from the dataset
-        given as ``examples`` (by default this one), never the row itself. A later ``tokenize`` leaves some out where
-        the prompt would pass its ``max_length``.
+        given as ``examples`` (by default this one), never the row itself or a held-out one. A later ``tokenize``
+        leaves some out where the prompt would pass its ``max_length``.
 
         >>> import streamds as sds
         >>> reviews = sds.from_rows([{"sentence": "A joy.", "label": 1}])

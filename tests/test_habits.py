@@ -44,7 +44,7 @@ def test_each_habit_leads_to_its_line(ds, habit):
 def test_each_line_runs(line, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     row = {"text": "a b", "answer": "c", "label": 1, "words": ["a"], "tags": [0], "translation": {"en": "d"}}
-    ds = sds.from_rows([row] * 40)
+    ds = sds.from_rows([row | {"text": f"a {n}"} for n in range(40)])
     Path("data").mkdir()
     Path("data/README.md").write_text("---\nconfigs:\n- config_name: all\n  data_files: '*.parquet'\n---\n")
     ds.export("data/train.parquet")

@@ -110,7 +110,7 @@ def spans(
 
 
 class RowsByNumber:
-    """Random access to a recipe that has one source, and only stages that keep rows one for one."""
+    """Random access to a recipe that has one source, and only row stages."""
 
     def __init__(self, recipe: Recipe, columns: Iterable[str] | None = None) -> None:
         self._plan = Plan(recipe.node, 1, None if columns is None else frozenset(columns))
@@ -122,9 +122,9 @@ class RowsByNumber:
 
     def take(self, positions: np.ndarray) -> Span:
         """The rows at one or more positions, after all stages."""
-        span = self._pipeline({"": self._reader.take(self._epoch, [((), positions)])}, self._counters)
+        stored = self._reader.take(self._epoch, [((), positions)])
+        span = self._pipeline({"": stored}, self._counters) or stored.slice(0, 0)
         self._counters.announce()
-        assert span is not None
         if faults := faults_of(span):
             raise error_of(self._plan, faults[min(faults)].bad_rows[0])
         return span

@@ -7,6 +7,7 @@ had no revisions. Each table names an argument by its verb and its key, which ma
 from collections.abc import Collection
 from typing import Any
 
+from streamds.loading.splits import keep_splits
 from streamds.loading.state import STATE_VERSION, State, counterparts, recipe_of
 from streamds.recipe.nodes import Node, Step, sources_of, walk
 
@@ -16,6 +17,7 @@ _FORMER: dict[tuple[str, str], object] = {
     ("batch", "drop"): [],
     ("filter", "with_rng"): False,
     ("flat_map", "with_rng"): False,
+    ("holdout", "by"): ["@origin"],
     ("map", "remove_columns"): [],
     ("map", "with_indices"): False,
     ("map", "with_rng"): False,
@@ -85,6 +87,7 @@ def upgrade(state: State, node: Node) -> State:
     for carried in (state["carried"], state["ended"]["carried"] if "ended" in state else None):
         if carried:
             carried.setdefault("takes", {})
+    keep_splits(node, recipe)
     return state | {"recipe": recipe, "revisions": revisions, "data": data, "totals": state.get("totals", {})}
 
 

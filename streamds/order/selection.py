@@ -1,6 +1,6 @@
 """Which rows of a split a dataset shows, and in what order: slices, lists of rows and true shuffles."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -22,13 +22,14 @@ def chunks(count: int) -> Iterator[np.ndarray]:
         yield np.arange(start, min(start + _CHUNK_ROWS, count))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Chosen:
     """Row numbers of the split that a verb has computed. It is only ever a selection's first step."""
 
     rows: np.ndarray
     digest: str  # What a state says of the rows.
     is_rising: bool  # They are in file order, so they can be read in windows.
+    sets: "Sets | None" = None  # If it is one of these.
 
     @classmethod
     def of(cls, rows: np.ndarray) -> "Chosen":
@@ -39,6 +40,14 @@ class Chosen:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+
+class Sets(NamedTuple):
+    """The two sets of ``train_test_split``. Loading a state may change their rows: see ``loading/splits.py``."""
+
+    train: Chosen
+    test: Chosen
+    by_origin: Callable[[], list[Chosen]]  # The two as ``by="@origin"`` would make them.
 
 
 class Permutation(NamedTuple):
@@ -62,12 +71,17 @@ class Selection:
         )
         return Selection((*pinned, rows))
 
-    def choosing(self, total: int, positions: np.ndarray, epoch: int) -> "Selection":
+    def chosen(self, total: int, positions: np.ndarray, epoch: int) -> Chosen:
         """The rows at ``positions``, which may be very many."""
         rows = np.empty(len(positions), row_number_type(total))
         for places in chunks(len(rows)):
             rows[places] = self.rows(total, positions[places].astype(np.int64), epoch)
-        return Selection((Chosen.of(rows),))
+        return Chosen.of(rows)
+
+    @property
+    def sets(self) -> Sets | None:
+        """The sets of ``train_test_split``, if the rows are from one of them."""
+        return first.sets if self.steps and isinstance(first := self.steps[0], Chosen) else None
 
     @property
     def is_computed(self) -> bool:

@@ -14,11 +14,13 @@ from streamds.plan.sizes import shuffled_rows, weights_by_size
 from streamds.recipe.nodes import Mix, Node, Source, Step, is_mixed, with_inputs
 from streamds.recipe.stage import BatchStage, RangeStage, RepeatStage, RowStage, ShuffleStage, Stage
 from streamds.sources import SequentialReader
+from streamds.stages.holdout import HashRows, Holdout, has_stored_values
 from streamds.stages.mix import CountTokens, NameTask, RecountTokens
 
 
 def planned(node: Node) -> Node:
     """The recipe as it is run. Each of its nodes stands in one place only, even if the user's stood in several."""
+    node = hash_rows_early(node)  # a.map(f).holdout() -> a.hash_rows().map(f).holdout()
     node = form_batches_early(node)  # a.decode().batch() -> a.form_batches().decode().batch()
     # These three estimate sizes, so they come before any task or repeat is taken out.
     node = weigh_tasks_by_size(node)  # mix(a, b, temperature=2) -> mix(a, b, weights=[1, 0.3])
@@ -29,6 +31,14 @@ def planned(node: Node) -> Node:
     # A schedule counts batches, so its mixture must see its output as the batches will.
     node = move_repeat_into_mix(node)  # mix(a, b).pack().repeat() -> mix(a, b, endless).pack()
     return move_row_stages_into_mix(node)  # mix(a, b).filter(f) -> mix(a.filter(f), b.filter(f))
+
+
+def hash_rows_early(node: Node, is_needed: bool = False) -> Node:
+    """Rows are hashed for a holdout before any value is computed, since a computed one may differ in each epoch."""
+    if is_needed and has_stored_values(node):
+        return _then(hash_rows_early(node), HashRows(is_mixed=is_mixed(node)))
+    is_needed |= isinstance(node, Step) and isinstance(node.stage, Holdout) and node.stage.rule.by is None
+    return with_inputs(node, lambda before: hash_rows_early(before, is_needed))
 
 
 def form_batches_early(node: Node) -> Node:

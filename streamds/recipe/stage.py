@@ -51,6 +51,7 @@ class Stage:
     verb: str
     needs_identities: bool = False  # It reads the hidden column ``IDENTITY``.
     records: tuple[str, ...] = ()  # The attributes that are its ``arguments``, unless it overrides that method.
+    shows_data: tuple[str, ...] = ()  # The fingerprints of the data from which it draws few-shot examples.
 
     def arguments(self) -> Mapping[str, object]:
         """All the arguments that decide the output, defaults included, as JSON. A state is refused if they differ."""
@@ -87,6 +88,11 @@ class Stage:
     def output_size(self, before: Size) -> Size:
         """The size of the output, as far as it is known without reading. A filter is taken to keep every row."""
         return before
+
+    @property
+    def keeps_values(self) -> bool:
+        """Whether it only chooses, orders or renames rows and columns."""
+        return isinstance(self, ShuffleStage | RangeStage | RepeatStage)
 
     @property
     def stops_shuffle(self) -> bool:
@@ -142,6 +148,10 @@ class RowStage(Stage):
 
     def needs(self, wanted: Wanted) -> Wanted:
         return None if wanted is None or self.reads is None else wanted.difference(self.makes or ()).union(self.reads)
+
+    @property
+    def keeps_values(self) -> bool:
+        return self.makes == ()
 
     @property
     def stops_shuffle(self) -> bool:

@@ -69,6 +69,7 @@ class ByDataset(RowStage):
         every = [stage for stages in self._stages for stage in stages]
         self.runs_user_code = any(stage.runs_user_code for stage in every)
         self.is_light = all(stage.is_light for stage in every)
+        self.shows_data = tuple(data for stage in every for data in stage.shows_data)
         self.group_rows = max((stage.group_rows or 0 for stage in every), default=0) or None
 
     def arguments(self) -> dict[str, object]:
@@ -77,6 +78,10 @@ class ByDataset(RowStage):
     @property
     def revision(self) -> int:
         return sum(stage.revision for stages in self._stages for stage in stages)
+
+    @property
+    def keeps_values(self) -> bool:
+        return all(stage.keeps_values for stages in self._stages for stage in stages)
 
     def describe(self) -> Description:
         return Description([" + ".join(stage.verb for stage in stages) or "as stored" for stages in self._stages], {})

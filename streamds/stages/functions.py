@@ -169,6 +169,7 @@ class Filter(_OnRows):
     """Keeps the rows for which the function is true."""
 
     verb = "filter"
+    makes = ()
     one_to_one = False
 
     def traits(self, before: Traits) -> Traits:

@@ -84,6 +84,7 @@ class Rename(RowStage):
     """Gives columns new names, all at once, so that two may swap."""
 
     verb = "rename"
+    keeps_values = True
     records = ("columns",)
     is_light = True
 

@@ -67,7 +67,7 @@ def in_memory(recipe: Recipe) -> Source:
     """A source that holds the recipe's rows, and knows of them what the recipe did."""
     require_rows(recipe.node, "in_memory")
     traits = recipe.node.traits
-    # Rows keep their identities, so that a later holdout agrees with one of the stored data.
+    # Rows keep their identities, so that a later holdout by origin agrees with one of the stored data.
     batches = list(_stored_batches(run.spans(recipe, identities=True), hidden=(IDENTITY,)))
     source = Source.of(_split_of(batches, _schema_without_rows(recipe.node), traits.label_names))
     kept = replace(traits, columns=source.traits.columns, complete=True, label_names=source.traits.label_names)

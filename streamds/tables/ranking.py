@@ -1,13 +1,11 @@
-"""Which rows to take, and in what order, for ``sort``, ``deduplicate`` and ``train_test_split``.
+"""Which rows to take, and in what order, for ``sort`` and ``deduplicate``.
 
-The first two hold no column in memory. Each row gets a record of a fixed size: a key, and then the row's number. Both
+They hold no column in memory. Each row gets a record of a fixed size: a key, and then the row's number. Both
 are big-endian, so sorting the records in place, as bytes, orders the rows by key and leaves equal keys in row order.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from fractions import Fraction
-from numbers import Integral, Real
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -21,7 +19,6 @@ from streamds.columns.packing import packer
 from streamds.columns.values import MSGPACK, decode_values
 from streamds.display.terminal import type_name
 from streamds.errors import StreamdsError
-from streamds.hashing import derive, permute
 from streamds.order.selection import chunks, row_number_type
 from streamds.tables.quantiles import SIGN_BIT, rising_keys
 from streamds.tables.scan import Scan
@@ -211,35 +208,6 @@ def _comparable(value: object) -> object:
     if isinstance(value, float) and math.isnan(value):
         return math.nan  # NaNs differ in their bits, by how they were made.
     return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def split_rows(count: int, test_size: object, train_size: object, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The positions of a random train set and test set. With one size given, the other set has all other rows."""
-    if test_size is None and train_size is None:
-        raise StreamdsError("train_test_split needs a size, as in train_test_split(test_size=0.1).")
-    if train_size is not None:
-        train = _size("train_size", train_size, count, math.floor)
-    test = count - train if test_size is None else _size("test_size", test_size, count, math.ceil)
-    if train_size is None:
-        train = count - test
-    if min(train, test) < 1 or train + test > count:
-        raise StreamdsError(
-            f"train_test_split cannot make {train} train rows and {test} test rows out of {count}. Each set needs at "
-            "least one row, and no row may be in both."
-        )
-    in_train, in_test = np.zeros((2, count), bool)
-    for rows in chunks(count):
-        draws = permute(derive("train_test_split", seed), count, rows)
-        in_train[rows], in_test[rows] = (test <= draws) & (draws < test + train), draws < test
-    return _positions_of(in_train), _positions_of(in_test)
-
-
-def _size(name: str, size: object, count: int, rounded: Callable[[Fraction], int]) -> int:
-    if isinstance(size, Integral) and not isinstance(size, bool):
-        return int(size)
-    if isinstance(size, Real) and 0 < float(size) < 1:
-        return rounded(Fraction(str(size)) * count)  # As typed: in floats, 0.07 * 100 is more than 7.
-    raise StreamdsError(f"{name} must be a fraction between 0 and 1, or a number of rows, not {size!r}.")
 
 
 def _positions_of(chosen: np.ndarray) -> np.ndarray:

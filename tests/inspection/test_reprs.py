@@ -37,7 +37,7 @@ def test_a_dataset_says_what_it_holds_without_reading(reviews):
 
 
 def test_a_loader_lists_its_stages_in_order_and_its_position(reviews):
-    tasks = {"a": reviews.holdout(0.5)[0].select("text"), "b": reviews.rename(label="y").permute(3).skip(1)}
+    tasks = {"a": reviews.holdout(0.0)[0].select("text"), "b": reviews.rename(label="y").permute(3).skip(1)}
     stream = sds.mix(tasks, temperature=2).shuffle(buffer=10).tokenize("bytes", max_length=9).pack(8).batch(2).repeat()
     loader = sds.Loader(stream, format="numpy")
     next(iter(loader))

@@ -1,7 +1,6 @@
 """Stored states go on when revisions rise and arguments are added, whatever the shape of their recipe."""
 
 from collections import Counter
-from dataclasses import replace
 from itertools import islice
 
 import pytest
@@ -12,8 +11,7 @@ from streamds.recipe.mixture import Mixture
 from streamds.recipe.stage import Stage
 from streamds.sources import SplitReader
 from streamds.stages.batch.grouping import Grouping
-from streamds.stages.holdout import Holdout
-from tests.numbered import ids, loader, resumed
+from tests.numbered import loader, resumed
 from tests.release import running
 from tests.release.corrected import OWE_NO_SET, is_listed
 from tests.release.recipes import _ROWS, _TEXT, Run, chats, few, numbers, pair_of, sifted, tokens
@@ -133,14 +131,6 @@ def test_a_correction_does_not_excuse_a_change_of_recipe(monkeypatch):
     correct_everything(monkeypatch)
     with pytest.raises(sds.StreamdsError, match="had size=4, now 5"):
         resumed(tokens().batch(5, bucket=True), RECORD["buckets"]["states"])
-
-
-def test_a_stage_can_keep_what_a_state_has(monkeypatch):
-    first = loader(numbers().rename(n="id").holdout(0.5, seed=1)[0])
-    feed = iter(first)
-    next(feed)
-    monkeypatch.setattr(Holdout, "resumed", lambda self, saved: replace(self, seed=saved["seed"]))
-    assert ids(resumed(numbers().rename(n="id").holdout(0.5, seed=2)[0], first.state_dict())) == ids(feed)
 
 
 def test_chats_with_a_system_column_count_as_corrected():

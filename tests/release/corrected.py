@@ -8,6 +8,12 @@ from fnmatch import fnmatchcase
 # One name a line, which may have the wildcard *. "RELEASE: NAME" is the record of one release alone, and
 # "order_1: NAME" is a recipe of tests/test_compatibility.py.
 CORRECTED = """
+holdout
+* held out
+train side
+test side
+order_1: permuted
+order_1: held twice
 SmolLM
 pack answers
 chats with a *system*

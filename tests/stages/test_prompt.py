@@ -71,10 +71,19 @@ def test_label_names_are_those_stored_with_the_data(tmp_path):
     assert [(row["input"], row["target"]) for row in prompted] == [("bad/good", "good"), ("bad/good", "bad")]
 
 
-def test_single_braces_around_a_column_get_a_notice(caplog):
-    assert numbered(1).prompt(input="{id}", json='{"id": 1}')[0]["input"] == "{id}"
-    (notice,) = caplog.messages
-    assert "{{ id }}" in notice
+@pytest.mark.parametrize(
+    "template", ["{id}", "Row {idd}", "{id:03d}", "{{ id }} of {id}", "{% if id %}{a.b}{% endif %}"]
+)
+def test_single_braces_are_refused(template):
+    with pytest.raises(sds.StreamdsError, match="would be plain text"):
+        numbered(1).prompt(input=template)
+
+
+@pytest.mark.parametrize(
+    "template", ['{"id": 1}', r"\boxed{x}", r"{{ id }} \boxed{id} {x}", "{% raw %}{id}{% endraw %}"]
+)
+def test_other_braces_are_text(template):
+    assert "{" in numbered(1).prompt(input=template)[0]["input"]
 
 
 def test_a_template_may_be_a_file(tmp_path):

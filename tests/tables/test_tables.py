@@ -98,11 +98,11 @@ def test_an_arrow_stream_refuses_a_type_that_changes_late():
 
 def test_in_memory_needs_no_files_and_keeps_what_later_verbs_need(reviews, tmp_path):
     stream = reviews[5:].tokenize("bytes")
-    held, batch = list(stream.holdout(0.3)[1]), next(iter(sds.Loader(stream.batch(4), format="numpy")))
+    held, batch = list(stream.holdout(0.3, by="@origin")[1]), next(iter(sds.Loader(stream.batch(4), format="numpy")))
     kept = stream.in_memory()
     for file in (tmp_path / "shards").iterdir():
         file.unlink()
-    assert held and list(kept.holdout(0.3)[1]) == held
+    assert held and list(kept.holdout(0.3, by="@origin")[1]) == held
     assert kept.label_names == reviews.label_names
     np.testing.assert_equal(dict(next(iter(sds.Loader(kept.batch(4), format="numpy")))), dict(batch))
 

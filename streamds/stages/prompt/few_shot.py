@@ -10,11 +10,13 @@ from streamds.columns import arrays as cols
 from streamds.columns.span import HIDDEN, ROW, SOURCE, Span
 from streamds.errors import NoRowAtFault, StreamdsError
 from streamds.hashing import below, scramble
+from streamds.recipe.nodes import Node, Source, sources_of
 
 EXAMPLES = "examples"  # What templates and functions call the drawn rows.
 SHOTS = HIDDEN + "shots"  # A column of ``Shots``.
 
 Row = dict[str, object]
+Guard = Callable[[np.ndarray], np.ndarray]  # Given rows' numbers in their split, it says which may be examples.
 
 
 class Maker(Protocol):
@@ -27,29 +29,37 @@ class ExampleSource(NamedTuple):
     """The rows that examples are drawn from."""
 
     take: Callable[[np.ndarray], Span]  # Gives rows by number.
-    size: int
-    columns: tuple[str, ...]
-    recipe: object  # JSON that changes if the rows do.
-    revision: int  # The sum of those in that recipe.
+    node: Node  # Their recipe.
+    guards: tuple[Guard, ...]
+
+    @property
+    def source(self) -> Source:
+        return sources_of(self.node)[""]
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.node.traits.columns
 
     def draw(self, span: Span, rows: Sequence[Row], keys: np.ndarray, shots: int) -> list[list[Row]]:
         """Distinct examples for each row. Fewer than ``shots`` only if the source has no more."""
         drawn: list[list[Row]] = [[] for _ in rows]
-        origins = _origins(span)
-        # A candidate may be the row itself or a copy. Rows that are left short draw again, with twice as many.
-        short, count = list(range(len(rows))), min(shots + 1, self.size)
+        origins, size = _origins(span), self.source.count
+        # A candidate may be the row itself, a copy or held out. Rows that are left short draw twice as many.
+        short, count = list(range(len(rows))), min(shots + 1, size)
         while short:
-            indices, candidates = np.unique(distinct(keys[short], self.size, count), return_inverse=True)
+            indices, candidates = np.unique(distinct(keys[short], size, count), return_inverse=True)
             try:
-                read = self.take(indices)
+                read, allowed = self.take(indices), np.ones(len(indices), bool)
+                for guard in self.guards:
+                    allowed &= guard(read.marks[:, ROW])
             except StreamdsError as error:
                 raise NoRowAtFault(str(error)) from error.__cause__
             examples, example_origins = read.rows(), _origins(read)
             for row, choices in zip(short, candidates.reshape(len(short), count).tolist(), strict=True):
-                others = (examples[choice] for choice in choices if example_origins[choice] != origins[row])
+                others = (examples[at] for at in choices if allowed[at] and example_origins[at] != origins[row])
                 drawn[row] = [example for example in others if not self._is_copy(example, rows[row])][:shots]
-            short = [row for row in short if len(drawn[row]) < shots and count < self.size]
-            count = min(2 * count, self.size)
+            short = [row for row in short if len(drawn[row]) < shots and count < size]
+            count = min(2 * count, size)
         return drawn
 
     def _is_copy(self, example: Row, row: Row) -> bool:

@@ -1,6 +1,8 @@
 """``prompt``: new fields from templates or functions, one variant drawn per row and epoch."""
 
+import copy
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
@@ -12,14 +14,15 @@ from streamds.arguments import whole_number
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import Column
 from streamds.columns.span import Span
-from streamds.errors import StreamdsError, notice, suggest
+from streamds.errors import StreamdsError, suggest
 from streamds.hashing import below, scramble
 from streamds.recipe.counters import Counters
+from streamds.recipe.nodes import describe, revisions_of
 from streamds.recipe.stage import RowStage, Wanted
 from streamds.recipe.trace import Description, Trace, shortened
 from streamds.recipe.traits import Traits
 from streamds.stages.calls import user_error
-from streamds.stages.prompt.few_shot import EXAMPLES, SHOTS, ExampleSource, Row, Shots
+from streamds.stages.prompt.few_shot import EXAMPLES, SHOTS, ExampleSource, Guard, Row, Shots
 from streamds.text.templates.arrow import render_columns
 from streamds.text.templates.files import read_template
 from streamds.text.templates.jinja import Template
@@ -43,6 +46,9 @@ class Function:
 def _load_function(pickled: bytes) -> Function:
     return Function(cloudpickle.loads(pickled))
 
+
+# A field of ``str.format``, such as {text} or {score:.2f}, unless it is the argument of a command such as \boxed.
+_SINGLE_BRACES = re.compile(r"(?<![{\\])(\\\w+)?\{(([^\W\d]\w*)(?:\.\w+|\[\w+\])*)(?:[:!][^\s{}]+)?\}(?!\})")
 
 Field: TypeAlias = str | os.PathLike[str] | Callable[..., object]
 
@@ -71,6 +77,7 @@ class Prompt(RowStage):
         }
         self.seed, self.draw = whole_number("seed", seed, None), before.draws
         self.examples, self.shots = examples, 0 if shots is None else whole_number("shots", shots)
+        self.shows_data = () if examples is None else (examples.source.reader.fingerprint,)
         has_functions = any(isinstance(maker, Function) for maker in self._makers(self.fields))
         self.runs_user_code = has_functions or examples is not None  # The examples' own recipe may have some.
         self.few_shot_fields = [name for name, makers in self.fields.items() if any(map(self._sees_examples, makers))]
@@ -91,12 +98,19 @@ class Prompt(RowStage):
             name: [[maker.source, maker.label_names] if isinstance(maker, Template) else None for maker in makers]
             for name, makers in self.fields.items()
         }
-        examples = None if self.examples is None else self.examples.recipe
+        examples = self.examples and [describe(self.examples.node), list(self.shows_data)]
         return {"fields": fields, "seed": self.seed, "examples": examples, "shots": self.shots}
 
     @property
     def revision(self) -> int:
-        return 0 if self.examples is None else self.examples.revision
+        return 0 if self.examples is None else sum(revisions_of(self.examples.node)) + bool(self.examples.guards)
+
+    def with_guard(self, guard: Guard) -> "Prompt":
+        """This stage, with no examples that the guard turns down."""
+        assert self.examples is not None
+        guarded = copy.copy(self)
+        guarded.examples = self.examples._replace(guards=(*self.examples.guards, guard))
+        return guarded
 
     def describe(self) -> Description:
         words = []
@@ -238,13 +252,23 @@ class Prompt(RowStage):
         return cols.from_values(values)
 
 
+def _refuse_single_braces(name: str, template: str, before: Traits) -> None:
+    """Beside real Jinja, braces are taken for a slip only if they hold a column's name and follow no LaTeX command."""
+    text = re.sub(r"\{%-?\s*raw.*?endraw\s*-?%\}|\{\{.*?\}\}|\{%.*?%\}|\{#.*?#\}", " ", template, flags=re.DOTALL)
+    for command, path, column in _SINGLE_BRACES.findall(text):
+        is_column = column in before.column_set
+        if (is_column and not command) if "{{" in template else (is_column or not command):
+            raise StreamdsError(
+                f"{{{path}}} in the template of {name!r} would be plain text. For the column, write {{{{ {path} }}}}. "
+                f"For the text, write {{% raw %}}{{{path}}}{{% endraw %}}."
+            )
+
+
 def _maker(name: str, value: object, before: Traits) -> Template | Function:
     if isinstance(value, os.PathLike):
         value = read_template(value)
     if isinstance(value, str):
-        column = next((column for column in before.columns if f"{{{column}}}" in value), None)
-        if column is not None and "{{" not in value:
-            notice(f"{{{column}}} in the template of {name!r} is plain text. For the column, write {{{{ {column} }}}}.")
+        _refuse_single_braces(name, value, before)
         return make_template(value, before.columns, before.label_names)
     if callable(value):
         return Function(value)

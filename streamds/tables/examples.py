@@ -1,0 +1,135 @@
+"""Keeps validation rows out of few-shot examples, whichever of the split and ``prompt`` comes first.
+
+Examples are drawn from all rows of a dataset. A *guard* then turns down those that are held out, by their numbers.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from streamds.columns.paths import columns_of
+from streamds.columns.span import ROW
+from streamds.errors import StreamdsError
+from streamds.execution.run import RowsByNumber
+from streamds.order.selection import Chosen, Selection
+from streamds.recipe.nodes import Mix, Node, Recipe, Source, Step, sources_of, stages_of, walk, with_inputs
+from streamds.recipe.stage import RowStage, ShuffleStage
+from streamds.stages.holdout import Holdout
+from streamds.stages.prompt.few_shot import Guard
+
+
+def pool_of(node: Node, is_given: bool) -> Node:
+    """What the examples of a recipe are drawn from. Unless it ``is_given`` as such, a test set's are the train set."""
+    if isinstance(node, Step) and isinstance(node.stage, Holdout | ShuffleStage):
+        if is_given and isinstance(node.stage, Holdout) and node.stage.held:
+            raise StreamdsError(
+                "The examples are held-out rows, which training would then see. Pass the other side of holdout; or, "
+                "if no score is taken on these rows, examples=held.in_memory()."
+            )
+        return pool_of(node.before, is_given)
+    sets = node.selection.sets if isinstance(node, Source) and not is_given else None
+    if isinstance(node, Source) and sets and node.selection.steps[0] is sets.test:
+        return replace(node, selection=Selection((sets.train,)))
+    return with_inputs(node, partial(pool_of, is_given=is_given))
+
+
+def guards_of(node: Node, pool: Source) -> list[Guard]:
+    """The guards for the splits that a recipe has made of the data in ``pool``."""
+    data, first = pool.reader.fingerprint, pool.selection.steps[:1]
+    sets = [source.selection.sets for source in sources_of(node).values() if source.reader.fingerprint == data]
+    guards = [outside(each.test) for each in sets if each and not any(step is each.test for step in first)]
+    for _, step in walk(node):
+        if isinstance(step, Step) and isinstance(step.stage, Holdout) and _includes(step, data):
+            _require_numbered_alike(step, data)
+            guards.append(_Rest(step))
+    return guards
+
+
+def outside(test: Chosen) -> Guard:
+    """The guard for a test set."""
+    return lambda rows: ~np.isin(rows, test.rows)
+
+
+def guarded_by_holdout(node: Node, holdout: Holdout) -> Node:
+    """The recipe, whose prompts show no row that ``holdout`` is about to hold out."""
+
+    def guard(prompt: Step) -> Guard:
+        stages = stages_of(node)
+        later = [stage for stage in stages[stages.index(prompt.stage) :] if isinstance(stage, RowStage)]
+        for name in (name for path in holdout.columns for name in columns_of(path)):
+            if any(stage.origin_of(name) != name for stage in later):
+                raise _cannot_tell(f"by= names {name!r}, which may change after prompt")
+        return _Rest(Step(prompt.before, holdout, prompt.before.traits))
+
+    return guarded(node, guard)
+
+
+def guarded(node: Node, guard: Callable[[Step], Guard]) -> Node:
+    """The recipe in which each prompt that shows rows of the recipe's own data has one more guard."""
+
+    def rewritten(inner: Node) -> Node:
+        made = with_inputs(inner, rewritten)
+        if isinstance(inner, Step) and isinstance(made, Step):
+            for data in filter(partial(_includes, node), inner.stage.shows_data):
+                _require_numbered_alike(inner, data)
+                made = replace(made, stage=made.stage.with_guard(guard(inner)))  # type: ignore[attr-defined]
+        return made
+
+    return rewritten(node)
+
+
+def _includes(node: Node, data: str) -> bool:
+    """Whether a recipe reads the data with this fingerprint, perhaps as a part of ``concat``."""
+    readers = [source.reader for source in sources_of(node).values()]
+    return any(each.fingerprint == data for reader in readers for each in (reader, *getattr(reader, "parts", ())))
+
+
+def _require_numbered_alike(node: Node, data: str) -> None:
+    if [source.reader.fingerprint for source in sources_of(node).values()] != [data]:
+        raise _cannot_tell("they are split after mix or concat")
+
+
+def _cannot_tell(reason: str) -> StreamdsError:
+    return StreamdsError(
+        f"prompt cannot tell which few-shot examples are held out, since {reason}. Split each dataset first, and "
+        "draw from its training side: train, held = ds.holdout(0.1), and then prompt(examples=train, ...)."
+    )
+
+
+class _Rest:
+    """The guard for a recipe that ends in a holdout. It runs that recipe on the rows in question."""
+
+    def __init__(self, step: Step) -> None:
+        self._step, self._node = step, _by_number(step)
+        (source,) = sources_of(step).values()
+        self._range = source.selection.contiguous(source.reader.num_rows) or range(source.reader.num_rows)
+        self._readers: dict[tuple[bool, ...], RowsByNumber] = {}  # Loading a state may change a holdout's rule.
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        rules = tuple(stage.needs_identities for stage in stages_of(self._node))
+        if rules not in self._readers:
+            self._readers[rules] = RowsByNumber(Recipe(self._node), ())
+        is_split = (self._range.start <= rows) & (rows < self._range.stop)
+        left = self._readers[rules].take(rows[is_split]).marks[:, ROW] if is_split.any() else []
+        return ~is_split | np.isin(rows, left)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Rest, (self._step,)
+
+
+def _by_number(node: Node) -> Node:
+    """A recipe for any row of the split, with all that decides the row's sides. It gives the training sides."""
+    if isinstance(node, Source):
+        return replace(node, selection=Selection())
+    if isinstance(node, Mix):
+        raise _cannot_tell("they are split after mix or concat")
+    before, stage = _by_number(node.before), node.stage
+    if isinstance(stage, Holdout):
+        return Step(before, replace(stage, held=False), node.traits)
+    if isinstance(stage, RowStage) and stage.one_to_one:
+        return Step(before, stage, node.traits)
+    if not stage.keeps_values:
+        raise _cannot_tell(f"they are split after {stage.verb}")
+    return before

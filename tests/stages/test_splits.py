@@ -1,0 +1,144 @@
+"""Validation sets: which side a row is on, few-shot examples, and runs that are resumed."""
+
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import streamds as sds
+from streamds.columns.arrays import object_column
+from streamds.columns.value_hashes import row_hashes
+from tests.numbered import ids, loader
+from tests.release import running
+from tests.release.test_record import LATEST, RECORDS, RUNS
+
+ROWS = [{"id": n, "text": f"row {n}", "user": n % 40, "label": int(n % 10 == 3)} for n in range(400)]
+SHOWN = "{% for example in examples %}{{ example.id }} {% endfor %}"
+
+
+@pytest.fixture
+def ds():
+    return sds.from_rows(ROWS)
+
+
+def shown(stream):
+    return {int(word) for epoch in (0, 1) for row in stream.at_epoch(epoch) for word in row["input"].split()}
+
+
+def test_a_value_has_one_hash_however_it_is_stored():
+    alike = [
+        [pa.array([[1, 2]], pa.list_(pa.int8())), object_column([(1.0, 2)]), object_column([np.array([1, 2])])],
+        [pa.array([0.1], pa.float32()), pa.array([0.1]), object_column([0.1])],
+        [pa.array([-7]), pa.array([-7.0]), object_column([-7])],
+        [pa.array(["é"]).dictionary_encode(), pa.array(["é"], pa.large_string()), object_column(["é".encode()])],
+        [pa.array([{"a": 1, "b": None, "c": "x"}]), object_column([{"c": "x", "a": 1}])],
+        [pa.array([[[1], [2]]]), object_column([np.array([[1], [2]])])],
+        [pa.array([[2, 1]]), pa.array([[9], [2, 1]])[1:]],
+        [pa.array([None]), pa.array([""]), pa.array([np.nan])],
+    ]
+    hashes = [{int(row_hashes([column], 1)[0]) for column in columns} for columns in alike]
+    assert all(len(each) == 1 for each in hashes) and len(set.union(*hashes)) == len(alike)
+
+
+def test_the_sides_are_fixed_for_good(ds):
+    nested = sds.from_rows([{"id": n, "parts": [{"x": n / 3, "y": [str(n)]}]} for n in range(40)])
+    assert (ids(ds[:40].holdout(0.2)[1]), ids(nested.holdout(0.2)[1])) == (
+        [0, 7, 20, 21, 26, 29, 31, 33, 35],
+        [13, 14, 20, 21, 23, 27, 34, 36],
+    )
+    assert ids(ds[:40].train_test_split(4)["test"]) == [0, 1, 11, 15]
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.parquet", "rows.csv"])
+def test_a_side_follows_values_and_not_storage(ds, tmp_path, name):
+    held, test = set(ids(ds.holdout(0.2)[1])), set(ids(ds.train_test_split(0.2)["test"]))
+    ds[::-1].select("label", "user", "text", "id").export(tmp_path / name)
+    copy = sds.convert(tmp_path / name, tmp_path / "copy")
+    assert set(ids(copy.train_test_split(0.2)["test"])) == test
+    for other in [copy.rename(text="words"), *([] if "csv" in name else [sds.open(tmp_path / name)])]:
+        assert set(ids(other.holdout(0.2)[1].select("id"))) == held
+
+
+def test_computed_values_and_tasks_move_no_row(ds):
+    held = set(ids(ds.holdout(0.2)[1]))
+    noisy = ds.map(lambda row, rng: {"text": rng.random()}, with_rng=True)
+    for stream in (noisy, sds.mix({"a": ds, "b": noisy}), sds.mix({"a": ds, "b": ds}), sds.concat([ds[:9], noisy[9:]])):
+        assert set(ids(stream.holdout(0.2)[1].at_epoch(3))) == held
+
+
+@pytest.mark.parametrize("how", ["holdout", "train_test_split"])
+def test_copies_and_groups_stay_together(ds, how):
+    for stream, by in [(ds.select("user"), None), (ds, "user"), (ds.map(lambda row: {"m": {"u": row["user"]}}), "m.u")]:
+        sides = getattr(stream, how)(0.25, by=by)
+        train, test = (set(side["user"]) for side in (sides.values() if isinstance(sides, dict) else sides))
+        assert test and not train & test and len(train | test) == 40
+
+
+def test_sizes_are_exact_despite_copies_and_classes_keep_their_shares(ds):
+    assert {len(sds.concat([ds, ds[:200]]).train_test_split(61, seed)["test"]) for seed in range(6)} == {61}
+    for seed in range(4):
+        sets = ds.train_test_split(50, seed, train_size=100, stratify="label")
+        assert [Counter(side["label"]) for side in sets.values()] == [{0: 90, 1: 10}, {0: 45, 1: 5}]
+    with pytest.raises(sds.StreamdsError, match="groups are too large"):
+        ds[:3].train_test_split(1, by="label")
+    with pytest.raises(sds.StreamdsError, match="Did you mean 'user'"):
+        ds.holdout(0.1, by="usr")
+
+
+@pytest.mark.parametrize("by", [None, "user"])
+@pytest.mark.parametrize("how", ["holdout", "train_test_split"])
+def test_examples_come_from_the_training_side(ds, how, by):
+    def split(stream):
+        sides = getattr(stream, how)(0.3, by=by)
+        return list(sides.values() if isinstance(sides, dict) else sides)
+
+    ds = ds[:120]
+    train, held = split(ds)
+    streams = split(ds.prompt(input=SHOWN, shots=4)) + split(ds.prompt(input=SHOWN, shots=4, examples=ds.select("id")))
+    streams += [
+        side.prompt(input=SHOWN, shots=4, examples=pool) for side in (train, held) for pool in (None, ds, train)
+    ]
+    for stream in streams:
+        assert shown(stream) <= set(ids(train)) and all(len(row["input"].split()) == 4 for row in stream)
+
+
+def test_examples_that_are_not_split_all_stay(ds):
+    for pool in (ds[:8], sds.from_rows([{"id": n} for n in range(8)])):
+        assert shown(ds[8:40].prompt(input=SHOWN, shots=8, examples=pool).holdout(0.5)[0]) == set(range(8))
+
+
+def test_examples_whose_side_is_unknown_are_refused(ds):
+    prompted = ds.prompt(input=SHOWN, shots=2)
+    for build in (
+        lambda: sds.concat([prompted, ds]).holdout(0.1),
+        lambda: prompted.map(lambda row: {"group": row["id"] // 2}).holdout(0.1, by="group"),
+        lambda: sds.mix({"a": ds, "b": ds[:9]}).prompt(input=SHOWN, shots=2, examples=ds).holdout(0.1),
+    ):
+        with pytest.raises(sds.StreamdsError, match="Split each dataset first"):
+            build()
+    with pytest.raises(sds.StreamdsError, match="examples are held-out"):
+        ds.prompt(input=SHOWN, shots=2, examples=ds.holdout(0.1)[1])
+
+
+@pytest.mark.parametrize("name", ["holdout", "lines held out", "train side", "test side"])
+def test_a_released_state_goes_on_with_its_own_split(name):
+    run, record = RUNS[name], RECORDS[LATEST][name]
+    assert running.resume(run, record["states"], run.ranks) == record["after"]
+
+
+@pytest.mark.parametrize("how", ["holdout", "train_test_split"])
+def test_a_resumed_split_holds_for_the_other_side_and_for_examples(ds, how, caplog):
+    def sides(**by):
+        made = getattr(ds.prompt(input=SHOWN, shots=2), how)(0.3, **by)
+        return made.values() if isinstance(made, dict) else made
+
+    saved_train, saved_held = sides(by="@origin")
+    train, held = sides()
+    training, scoring = loader(train), loader(held)
+    assert ids(scoring) != ids(saved_held)
+    training.load_state_dict(loader(saved_train).state_dict())
+    assert 'by="@origin"' in caplog.text
+    assert ids(training) == ids(training) == ids(train) == ids(saved_train)
+    assert ids(scoring) == ids(held) == ids(saved_held)
+    assert not shown(train) & set(ids(held))
