@@ -24,7 +24,7 @@ JOBS_PER_WORKER = 3
 DEFAULT_THREADS = 4  # At most. Beyond this, the rest of a batch's way, which holds the GIL, cannot keep up.
 
 
-def _run_here(pipeline: Pipeline, skip_errors: int, inputs: Inputs) -> Outcome:
+def _run_here(pipeline: Pipeline, skip_errors: int, loop_thread: int | None, inputs: Inputs) -> Outcome:
     """Run a job in this thread, with a notice if it takes long."""
     thread, verbs = threading.get_ident(), ["reading"]
 
@@ -35,7 +35,7 @@ def _run_here(pipeline: Pipeline, skip_errors: int, inputs: Inputs) -> Outcome:
         )
 
     with Wait(describe):
-        return run_job(pipeline, inputs, skip_errors, verbs.append)
+        return run_job(pipeline, inputs, skip_errors, verbs.append, thread == loop_thread)
 
 
 class _InlineJob(NamedTuple):
@@ -62,12 +62,15 @@ class Executor(PipelineRunner):
         workers: int = 0,
         context: BaseContext | str | None = None,
         limits: FailureLimits = DEFAULT_LIMITS,
+        is_loader: bool = False,
     ) -> None:
         self._pipelines = [pipeline for pipeline in pipelines if not pipeline.is_light]
         self._asked_workers = workers if self._pipelines else 0
         self.runs_user_code = any(pipeline.runs_user_code for pipeline in pipelines)
         self._tokenizers, self._context, self._limits = tokenizers, context, limits
         self._pool: WorkerPool | None = None
+        # Global generators are seeded only in this thread. If another reads a loader, this one may draw meanwhile.
+        self._loop_thread = threading.get_ident() if is_loader else None
 
     @cached_property
     def _releases_gil(self) -> bool:
@@ -108,7 +111,7 @@ class Executor(PipelineRunner):
 
     def _place(self, pipeline: Pipeline, counters: Counters) -> tuple[Callable[[Inputs], Pending[Outcome]], int]:
         """How to submit a job, and how many jobs may be under way."""
-        run = partial(_run_here, pipeline, self._limits.skip_errors)
+        run = partial(_run_here, pipeline, self._limits.skip_errors, self._loop_thread)
         if not pipeline.is_light and self.workers:
             return partial(self._started(counters).submit, pipeline), JOBS_PER_WORKER * self.workers
         if pipeline.is_light or pipeline.runs_user_code or (threads := self._threads) is None:

@@ -16,6 +16,7 @@ from streamds.concurrency.waiting import Wait
 from streamds.errors import StreamdsError, notice
 from streamds.plan.pipeline import Inputs, Pipeline
 from streamds.recipe.counters import Counters
+from streamds.stages.global_draws import seeds_globals
 
 ATTEMPTS = 3
 _START_SECONDS = 300.0  # A spawned worker has this long to import the user's script, whatever the timeout.
@@ -33,12 +34,18 @@ class FailureLimits(NamedTuple):
 DEFAULT_LIMITS = FailureLimits()
 
 
-def run_job(pipeline: Pipeline, inputs: Inputs, skip_errors: int, on_stage: Callable[[str], None]) -> Outcome:
+def run_job(
+    pipeline: Pipeline, inputs: Inputs, skip_errors: int, on_stage: Callable[[str], None], seeds: bool
+) -> Outcome:
+    """With ``seeds``, the global generators are seeded for each row that a user's function sees."""
     # The seconds decide the size of later spans. A built-in stage waits only for the processor or for a lock, and
     # smaller spans would make that worse. A user's function may wait for anything.
     clock = time.perf_counter if pipeline.runs_user_code else time.thread_time
-    counters, began = Counters(), clock()
-    return pipeline(inputs, counters, skip_errors, on_stage), counters, clock() - began
+    counters, began, earlier = Counters(), clock(), seeds_globals.set(seeds)
+    try:
+        return pipeline(inputs, counters, skip_errors, on_stage), counters, clock() - began
+    finally:
+        seeds_globals.reset(earlier)
 
 
 def rows_of(inputs: Inputs) -> str:
@@ -51,7 +58,7 @@ def _answer(
     pipelines: Sequence[Pipeline], skip_errors: int, request: tuple[int, Inputs], report: Callable[[str], None]
 ) -> Outcome:
     try:
-        return run_job(pipelines[request[0]], request[1], skip_errors, report)
+        return run_job(pipelines[request[0]], request[1], skip_errors, report, seeds=True)
     except StreamdsError:
         raise
     except Exception as error:

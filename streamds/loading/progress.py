@@ -15,6 +15,7 @@ from streamds.loading.options import Options
 from streamds.loading.peers import STEPS_A_MARK, Peers
 from streamds.loading.ranks import RankInfo, can_reach, unreachable
 from streamds.loading.skipping import SkippedRows
+from streamds.loading.splits import has_other_splits
 from streamds.loading.state import Identity, Start, State, Totals, checked, start_of
 from streamds.loading.stats import Meter
 from streamds.loading.takes import is_endless_but_for_take
@@ -194,6 +195,8 @@ class Progress:
 
         It does so if a finite epoch was left early. But a *peek*, which is a loop of one step, is undone.
         """
+        if has_other_splits(self.plan.node, self.identity.fields["recipe"]):
+            self._adopt(self.rank_info, Plan(self.plan.node, self.plan.lanes), Start(self.epoch))
         was_left = not (self.is_resuming or self.plan.endless or self._is_at_beginning)
         moves_on = was_left and self._loop_steps > 1
         if was_left and self._loop_began is not None and not moves_on:
@@ -314,7 +317,7 @@ class Progress:
         """Run this plan as this rank from now on."""
         meter = Meter(plan, self.counters)
         limits = FailureLimits(self.options.skip_errors, self.options.worker_timeout)
-        run = Execution(plan, self.options.workers, self.options.context, self.counters, limits)
+        run = Execution(plan, self.options.workers, self.options.context, self.counters, limits, is_loader=True)
         leave_out = partial(self._skipped_rows.leave_out, plan)
         setting = Setting(
             run, rank_info, self.options.uneven, meter.count, leave_out, lambda at: self.peers.agreement(at)

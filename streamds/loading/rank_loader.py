@@ -8,6 +8,7 @@ from streamds.loading.changes import Changes, carry_over
 from streamds.loading.combining import combine
 from streamds.loading.options import Options
 from streamds.loading.progress import Progress
+from streamds.loading.splits import keep_splits
 from streamds.loading.state import (
     at_saved_versions,
     checked,
@@ -16,7 +17,6 @@ from streamds.loading.state import (
     recipe_of,
     start_of,
     with_edits_marked,
-    with_resumed_stages,
 )
 from streamds.loading.upgrade import upgrade
 from streamds.order.lanes import lanes_of
@@ -108,7 +108,8 @@ class RankLoader:
                 f"The state has {saved['lanes']} lanes, but this loader has lanes={progress.options.lanes}. "
                 "Lanes fix the order, so they cannot change: leave lanes= out."
             )
-        node = with_resumed_stages(progress.recipe.node, saved["recipe"])
+        node = progress.recipe.node
+        keep_splits(node, saved["recipe"])
         differences = recipe_differences(saved["recipe"], recipe_of(node))
         if differences and not allow_changes:
             raise StreamdsError(

@@ -19,7 +19,7 @@ from streamds.order.selection import chosen_digest
 from streamds.plan.cursors import Cursor
 from streamds.plan.flows.read import Read
 from streamds.plan.planner import Plan
-from streamds.recipe.nodes import Node, Source, Step, describe, revisions_of, sources_of, with_inputs, with_sources
+from streamds.recipe.nodes import Node, Source, describe, revisions_of, sources_of, with_sources
 
 STATE_VERSION = 2
 
@@ -224,19 +224,6 @@ def counterparts(lines: Sequence[RecipeLine], others: Sequence[RecipeLine]) -> l
 
     indexes = {use: index for index, use in enumerate(numbered(others))}
     return [indexes.get(use) for use in numbered(lines)]
-
-
-def with_resumed_stages(node: Node, saved: Sequence[RecipeLine]) -> Node:
-    """The recipe in which each stage has taken over what a resumed run must keep."""
-    indexes = iter(counterparts(recipe_of(node), saved))
-
-    def resumed(node: Node) -> Node:
-        node, index = with_inputs(node, resumed), next(indexes)  # Inputs come first, as the lines do.
-        if isinstance(node, Step) and index is not None:
-            return replace(node, stage=node.stage.resumed(saved[index][2]))
-        return node
-
-    return resumed(node)
 
 
 def corrections(saved: IdentityFields, node: Node) -> list[str]:

@@ -7,7 +7,6 @@ had no revisions. Each table names an argument by its verb and its key, which ma
 from collections.abc import Collection
 from typing import Any
 
-from streamds.loading.splits import keep_splits
 from streamds.loading.state import STATE_VERSION, State, counterparts, recipe_of
 from streamds.recipe.nodes import Node, Step, sources_of, walk
 
@@ -87,7 +86,6 @@ def upgrade(state: State, node: Node) -> State:
     for carried in (state["carried"], state["ended"]["carried"] if "ended" in state else None):
         if carried:
             carried.setdefault("takes", {})
-    keep_splits(node, recipe)
     return state | {"recipe": recipe, "revisions": revisions, "data": data, "totals": state.get("totals", {})}
 
 

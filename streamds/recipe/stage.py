@@ -62,10 +62,6 @@ class Stage:
         """Rises whenever these arguments come to give other output. A state then goes on from its sources' places."""
         return 0
 
-    def resumed(self, saved: Mapping[str, object]) -> "Stage":
-        """The stage with which a run goes on whose state has these arguments, if it must keep some of them."""
-        return self
-
     def describe(self) -> Description:
         """What a printed recipe shows after the verb."""
         return Description((), self.arguments())
