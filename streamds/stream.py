@@ -307,7 +307,8 @@ class Stream(metaclass=StreamType):
             max_length: The most ids in a row, special ones included. None never truncates.
             max_target_length: The same for ``"seq2seq"`` labels. The default is ``max_length``.
             truncation: Which of two texts to cut: one by its name, ``"longest_first"``, ``"only_first"`` or
-                ``"only_second"``. ``"error"`` refuses rows that are too long.
+                ``"only_second"``. ``"error"`` refuses rows that are too long. By default, the prompt of a chat or of a
+                causal target loses its beginning before the answer is cut.
             truncation_side: ``"right"`` drops the end and ``"left"`` the beginning. A mapping gives a side by column.
             overlap: Instead of cutting a long row, make it several that share this many tokens.
             add_special_tokens: Whether to put the tokenizer's special ids around the text.
@@ -339,6 +340,7 @@ class Stream(metaclass=StreamType):
         max_length: int | None = None,
         truncation: Literal["prompt", "completions", "error"] = "prompt",
         end_token: bool = True,
+        style: Literal["seq2seq", "causal"] | None = None,
         add_special_tokens: bool = True,
         tools: str | Sequence[Mapping[str, object]] | None = None,
         system: str | Literal[False] | None = None,
@@ -366,10 +368,12 @@ class Stream(metaclass=StreamType):
             truncation: Which is cut first, ``"prompt"`` or ``"completions"``. Where that would leave nothing of it,
                 both are cut. ``"error"`` refuses rows that are too long.
             end_token: End each answer as a model should learn to. Pass False to score choices.
+            style: With ``"seq2seq"`` the prompt alone is ``input_ids``, and each answer is ``labels``. That is the
+                default for the tokenizer of an encoder and decoder, such as T5's.
         """
-        from streamds.stages.tokenize.completions import TokenizeCompletions
+        from streamds.stages.tokenize.completions import completions_stage
 
-        return self._then(TokenizeCompletions(self._traits, SimpleNamespace(**locals())))
+        return self._then(completions_stage(self._traits, SimpleNamespace(**locals())))
 
     def mask_tokens(self, rate: float = 0.15, *, mask: float = 0.8, random: float = 0.1, seed: int = 0) -> Self:
         """Masked language modelling, after ``tokenize`` or ``pack``, drawn anew for each row and epoch.
@@ -501,8 +505,8 @@ class Stream(metaclass=StreamType):
                 default 100 batches, or 4,096 rows.
             length: Pad to this and not to the batch's longest: one number, or a dict by column.
             multiple_of: Round the padded length up to a multiple of this, where it is not fixed.
-            side: ``"left"`` pads before the tokens, for generation. The default is ``"right"``, or the
-                ``padding_side`` of a transformers object given to ``tokenize``.
+            side: ``"left"`` pads before the tokens, for generation. The default is the
+                tokenizer's ``padding_side``, or the left for chats with ``add_generation_prompt``.
             too_long: For a list longer than ``length`` or ``lines``: ``"error"``, or ``"truncate"`` and count it.
             dtypes: By name in the batch, a NumPy type, as in ``{"input_ids": "int32"}``.
             table: The number columns of a ragged table: parallel lists, or fields such as ``"lines.price"``.

@@ -15,6 +15,10 @@ from tests.release.corrected import CORRECTED, is_listed
 RECORD = json.loads((Path(__file__).parent / "order_1.json").read_text())
 
 
+def values(batch):
+    return {name: value for name, value in plain(batch).items() if name != "use_cache"}  # No release had it.
+
+
 def recipes():
     data = sds.open(FOLDER, split="train").select("n", "label")
     prompted = data.prompt(text=["Is {{ n }} odd?", "{{ n }}: odd?"], target="{{ label }}")
@@ -34,7 +38,7 @@ def recipes():
         .pack(8)
         .shuffle(buffer=4)
         .batch(1),
-        "whole": answers.shuffle(buffer=40).pack(32, window=10).batch(1),
+        "whole": answers.shuffle(buffer=40).pack(32, window=10, too_long="drop").batch(1),
         "masked": tokens.mask_tokens(0.3).batch(1),
         "corrupted": tokens.corrupt_spans(0.3).batch(1),
         "buckets": tokens.shuffle(buffer=40).batch(2, bucket=True, window=8),
@@ -49,9 +53,9 @@ def test_batches_and_states_of_the_first_release(name):
     stream, record = recipes()[name].at_epoch(1), RECORD[name]
     resumed = loader(stream)
     resumed.load_state_dict(record["state"])
-    following = list(map(plain, islice(resumed, 3)))
+    following = list(map(values, islice(resumed, 3)))
     if is_listed(CORRECTED, "order_1", name):
         assert len(following) == 3
     else:
         assert following == record["next"]
-        assert list(map(plain, islice(loader(stream, lanes=2), 6))) == record["first"] + record["next"]
+        assert list(map(values, islice(loader(stream, lanes=2), 6))) == record["first"] + record["next"]

@@ -31,6 +31,7 @@ _FORMER: dict[tuple[str, str], object] = {
     ("pack", "splits_text"): False,
     ("tokenize", "offsets"): False,
     ("tokenize", "system"): "system",
+    ("tokenize_completions", "seq2seq"): False,
     ("tokenize_completions", "system"): "system",
 }
 
@@ -46,11 +47,15 @@ _UNRECORDED: set[tuple[str, str]] = {
 
 # Their defaults have been corrected. Where one differs, the run goes on under the new value, as after a new revision.
 _CORRECTED: set[tuple[str, str]] = {
+    ("batch", "side"),
     ("pack", "group_rows"),
     ("pack", "group_tokens"),
     ("pack", "isolate"),
     ("pack", "splits_text"),
     ("pack", "too_long"),
+    ("tokenize", "sides"),
+    ("tokenize", "truncation"),
+    ("tokenize_completions", "seq2seq"),
 }
 
 _OUTDATED = -1  # A revision that no stage has.
@@ -61,10 +66,6 @@ def upgrade(state: State, node: Node) -> State:
     if state["streamds_state"] == STATE_VERSION:
         return state
     is_of_e6998ee = "totals" not in state
-    # That commit forgot a tokenizer's padding_side after corrupt_spans and tokenize(columns=).
-    forgot_side = is_of_e6998ee and any(
-        verb == "corrupt_spans" or (verb == "tokenize" and "columns" in saved) for _, verb, saved in state["recipe"]
-    )
     nodes, lines = [found for _, found in walk(node)], recipe_of(node)
     by_verb = {verb: arguments for _, verb, arguments in lines}
     recipe: list[Any] = []
@@ -74,7 +75,7 @@ def upgrade(state: State, node: Node) -> State:
         # An expression's options were spelled as pyarrow pickles them, or as a hash of that.
         has_pickle = any(mark in str(saved.get("expression")) for mark in ("{", "#"))
         saved = _filled(verb, saved, now, _UNRECORDED | {("filter", "expression")} if has_pickle else _UNRECORDED)
-        corrected = _filled(verb, saved, now, _CORRECTED | {("batch", "side")} if forgot_side else _CORRECTED)
+        corrected = _filled(verb, saved, now, _CORRECTED)
         is_outdated = corrected != saved or (is_of_e6998ee and index is not None and _reads_new_columns(nodes[index]))
         recipe.append([task, verb, corrected])
         revisions.append(_OUTDATED if is_outdated else 0)

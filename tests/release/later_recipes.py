@@ -95,7 +95,7 @@ _ARGUMENTS = {
     "no system": Run(lambda: chats(system=False).batch(2)),
     "completions": Run(lambda: rows().tokenize_completions("bytes", "text", ["answer", "text"]).batch(2)),
     "pack with more": Run(
-        lambda: answers().map(weighed).pack(50, seq_idx=True, keep="weights", window_packs=3).batch(2)
+        lambda: answers().map(weighed).pack(50, seq_idx=True, keep="weights", window_packs=3, too_long="drop").batch(2)
     ),
     "pack split": Run(lambda: tokens().pack(16, whole=True, too_long="split", window=9).batch(2)),
     "distinct": Run(lambda: numbers().batch(3, distinct="label", window=12, drop="label")),

@@ -225,7 +225,7 @@ _BATCHES = {
     "pack": Run(lambda: tokens().pack(17, end_id=10, isolate=True).batch(2)),
     "pack with boundaries": Run(lambda: answers().pack(17, whole=False, cu_seqlens=True).batch(2)),
     "pack whole": Run(lambda: tokens().pack(30, whole=True, too_long="truncate", window=15, cu_seqlens=True).batch(1)),
-    "pack answers": Run(lambda: answers().pack(50).batch(2)),
+    "pack answers": Run(lambda: answers().pack(50, too_long="drop").batch(2)),
     "padding": Run(
         lambda: tokens().batch(
             3,

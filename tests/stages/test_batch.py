@@ -104,7 +104,7 @@ class TestModelInputs:
         tokenized = sds.from_rows(REVIEWS).tokenize("bytes", style="causal")
         own = tokenized.map(lambda row: {name: [0, *row["input_ids"][1:]] for name in ("labels", "attention_mask")})
         batch = lists(only(own.batch(2)))
-        assert batch["labels"] == [[0, 98, END], [0, END, -100]]
+        assert batch["labels"] == [[-100, 98, END], [-100, END, -100]]
         assert batch["attention_mask"] == [[0, 98, END], [0, END, 0]]
         with pytest.raises(sds.StreamdsError, match="3 input_ids but 1 labels"):
             batches(tokenized.map(lambda row: {"labels": [1]}).batch(2))

@@ -5,7 +5,7 @@ every batch's own values show that type; otherwise each batch is made from its P
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -49,6 +49,7 @@ class Stacker:
     bounds: np.ndarray
     tokens: TokenShape | None
     counters: Counters
+    has_classes: bool  # ``labels`` is known not to have a value for each token.
 
     def stack(self, name: str, column: Column) -> Sequence[object]:
         """A value for each batch."""
@@ -68,7 +69,7 @@ class Stacker:
         start, stop = self.bounds[index : index + 2]
         tokens = self.tokens and TokenShape(self.tokens.lengths[start:stop], self.tokens.widths[index : index + 1])
         marks = Span({}, self.span.marks[start:stop], self.span.sources)
-        return Stacker(self.padding, marks, np.array([0, stop - start]), tokens, self.counters)
+        return replace(self, span=marks, bounds=np.array([0, stop - start]), tokens=tokens)
 
     def _records(self, name: str, fields: dict[str, Column]) -> list[dict[str, object]]:
         stacked = [self.stack(f"{name}.{key}", column) for key, column in fields.items()]
@@ -113,7 +114,7 @@ class Stacker:
         lengths = np.array([0 if array is None else len(np.atleast_1d(array)) for array in arrays])
         places = Nested(np.arange(len(items)), (lengths,))
         if present[0].ndim:
-            grid, places = self._lay_out(name, places, is_sequence=not item)
+            grid, places = self._lay_out(name, places, is_sequence=not item, scores=items.dtype.kind == "f")
         else:
             grid = Grid(self.bounds, places.lengths, [np.ones(1, np.int64)])
         if grid.padding or len(places.values) < len(items):
@@ -144,13 +145,15 @@ class Stacker:
             notice = f"batch put {pad} where {name!r} is null or missing; see filled_nulls in Loader.stats."
             filled = np.count_nonzero(~nested.valid)
             self.counters.count("filled_nulls", filled, None if name in self.padding.pad_values else notice)
-        grid, nested = self._lay_out(name, nested, is_sequence=len(nested.lengths) == 1)
+        grid, nested = self._lay_out(
+            name, nested, is_sequence=len(nested.lengths) == 1, scores=nested.values.dtype.kind == "f"
+        )
         if name == INPUT_IDS and grid.padding and name not in self.padding.pad_values:
             raise no_pad_id(name, "these ids do not come from tokenize", None)
         pad = self.padding.pad_value(name) if nested.lengths or nested.valid is not None or name != LABELS else 0
         return self.padding.numbers(name, grid, nested, pad)
 
-    def _lay_out(self, name: str, nested: Nested, is_sequence: bool) -> tuple[Grid, Nested]:
+    def _lay_out(self, name: str, nested: Nested, is_sequence: bool, scores: bool) -> tuple[Grid, Nested]:
         """Beside ``input_ids``, only lists as long as they are follow ``length``, ``multiple_of`` and ``side``."""
         padding, left = self.padding, self.padding.side == "left"
         if not nested.lengths:
@@ -159,6 +162,10 @@ class Stacker:
         fixed = padding.own_length(name)
         if fixed is None and self.tokens is not None:
             follows = np.logical_and.reduceat(nested.lengths[0] == self.tokens.lengths, self.bounds[:-1])
+            if name == LABELS and (self.has_classes or scores):
+                # A value for each of six classes must not be taken for one for each of six tokens.
+                is_ragged = np.minimum.reduceat(nested.lengths[0], self.bounds[:-1]) < nested.longest(0, self.bounds)
+                follows &= is_ragged
             outer = np.where(follows, self.tokens.widths, nested.longest(0, self.bounds))
             nested = nested.clipped(0, outer.repeat(np.diff(self.bounds))) if padding.too_long == "truncate" else nested
         elif fixed is None and not is_sequence:

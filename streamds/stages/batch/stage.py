@@ -22,6 +22,7 @@ from streamds.recipe.style import (
     END_POSITIONS,
     INPUT_IDS,
     LABELS,
+    LOSS_MASKS,
     POSITION_IDS,
     START_POSITIONS,
     TOKEN_TYPE_IDS,
@@ -83,6 +84,10 @@ class Batcher(BatchStage):
         self._labels = () if LABELS in drop else tuple(name for name in self._label_column(before) if name not in drop)
         # What a function may have added, to be used in place of what ``batch`` would make.
         self._overrides = {name for name in (LABELS, ATTENTION_MASK) if may_gain(before, name)}
+        is_causal = self.tokens is not None and self.tokens.style.predicts_next_token and collate is None
+        self._masks = {name for name in LOSS_MASKS if is_causal and may_gain(before, name) and name not in self._kept}
+        # Labels that were there before ``tokenize`` cannot be one for each of its tokens.
+        self._has_classes = bool(self._labels) and before.complete
         if self._labels:  # A user may call the column by either of its names.
             self.padding = padding = replace(
                 padding, pad_values=_for_labels(padding.pad_values), dtypes=_for_labels(padding.dtypes)
@@ -143,7 +148,8 @@ class Batcher(BatchStage):
         """The columns that go into a batch, or to ``collate``. None is all."""
         if self.tokens is None or (self.collate is not None and self.keep is None):
             return None
-        return frozenset([*self.tokens.inputs, *self._labels, *self._overrides, *self._kept, *self._late_outputs])
+        inputs = [*self.tokens.inputs, *self._labels, *self._overrides, *self._masks]
+        return frozenset([*inputs, *self._kept, *self._late_outputs])
 
     def needs(self, wanted: Wanted) -> Wanted:
         if self._shown is None:
@@ -212,7 +218,7 @@ class Batcher(BatchStage):
             for batch, inputs in zip(batches, self.late.inputs(span, bounds, made[INPUT_IDS]), strict=True):
                 for name, value in inputs.items():
                     batch[name] = self.padding.cast(name, value) if isinstance(value, np.ndarray) else value
-        for batch, name in product(batches, self.drop):
+        for batch, name in product(batches, (*self.drop, *self._masks)):
             batch.pop(name, None)
         set_origins(batches, Origins.of(span), bounds)
         return batches
@@ -259,7 +265,7 @@ class Batcher(BatchStage):
             made, shape = self._model.make(span, bounds, counters)
         if self.table or self._tables.cells:
             made |= self._tables.make(span, bounds, counters)
-        stacker = Stacker(self.padding, span, bounds, shape, counters)
+        stacker = Stacker(self.padding, span, bounds, shape, counters, self._has_classes)
         for name, column in self._others(span, made).items():
             made[name] = stacker.stack(name, column)
         if shape is not None and self.tokens is not None and self.padding.side == "left":
@@ -282,7 +288,7 @@ class Batcher(BatchStage):
             filled = [name for name in self.padding.pad_values if name in self._columns]
             names = [name for name in (*span.visible, *filled) if name not in used]
         else:
-            names = [name for name in self._overrides - {LABELS} if name in span.columns]
+            names = [name for name in (self._overrides - {LABELS}) | self._masks if name in span.columns]
         # The rows' own mask replaces the one made from their lengths.
         names = [
             name for name in (*names, *keep) if name not in made or name in (span.columns.keys() & {ATTENTION_MASK})

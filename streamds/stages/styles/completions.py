@@ -9,8 +9,8 @@ from streamds.columns.arrays import Column, to_values
 from streamds.columns.ragged import offsets_of, ranges
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
-from streamds.recipe.style import INPUT_IDS, LABELS, Padder, Sizes, Style
-from streamds.stages.ids import flattened, list_lengths
+from streamds.recipe.style import DECODER_INPUT_IDS, INPUT_IDS, LABELS, Padder, Sizes, Style
+from streamds.stages.ids import flattened, list_lengths, read_ids
 from streamds.stages.styles.plain import Plain
 
 EXAMPLE_INDEX = "example_index"
@@ -20,14 +20,18 @@ EXAMPLE_INDEX = "example_index"
 class Completions(Plain):
     """``input_ids`` and ``labels`` hold a list for each completion, and each of these is a line of the batch.
 
-    A batch has the first completions of all its rows, then the second ones, and so on.
+    A batch has the first completions of all its rows, then the second ones, and so on. For an encoder and a
+    decoder, ``input_ids`` are the prompt alone and ``labels`` the completion alone.
     """
 
     count: int | None = None  # The completions of every row. None if rows may differ in that.
 
     @classmethod
-    def of(cls, count: int | None) -> "Completions":
+    def of(cls, count: int | None, seq2seq: bool = False) -> "Completions":
         name = "completions" if count is None else f"{count} completions"
+        if seq2seq:
+            outputs = (LABELS, DECODER_INPUT_IDS)
+            return cls(f"seq2seq {name}", (INPUT_IDS, LABELS), has_one_line=False, outputs=outputs, count=count)
         return cls(name=name, has_one_line=False, predicts_next_token=True, outputs=(LABELS,), count=count)
 
     def measure(self, column: Column) -> Sizes:
@@ -54,7 +58,10 @@ class Completions(Plain):
         return span.only(()).take(rows).with_columns(columns).take(order), offsets[bounds]
 
     def pad(self, padder: Padder) -> None:
-        padder.add_inputs([name for name in padder.columns if name in padder.span.columns])
+        names = [name for name in padder.columns if name in padder.span.columns]
+        padder.add_inputs([name for name in names if name not in self.sequences])
+        if self.has_target_sequence and LABELS in names:
+            padder.add_decoder_targets(read_ids(padder.span, LABELS, "batch"))
         if self.count is None:
             indexes = np.array(to_values(padder.span.columns[EXAMPLE_INDEX]), np.int64)
             padder.add(EXAMPLE_INDEX, np.split(indexes, padder.bounds[1:-1]))
@@ -67,4 +74,6 @@ class Completions(Plain):
 
     def accepts(self, other: Style) -> bool:
         """Rows with unlike numbers of completions share a batch only where ``example_index`` tells them apart."""
-        return isinstance(other, Completions) and self.count in (None, other.count)
+        return (
+            isinstance(other, Completions) and other.sequences == self.sequences and self.count in (None, other.count)
+        )

@@ -55,7 +55,10 @@ class Locator:
         return made
 
     def _read_answers(self, span: Span, path: str, context: str, counters: Counters) -> np.ndarray:
-        """The start and the end of each row's first answer in characters, or -1 for a row that has none."""
+        """The start and the end of each row's first answer in characters, or -1 for a row that has none.
+
+        An answer that is not at its ``answer_start`` is taken from the nearest place that has its text.
+        """
         found = np.full((len(span), 2), -1)
         texts = read_texts(span, context, _USER).to_pylist()
         for row, value in enumerate(cols.to_values(read_field(span, path, _USER))):
@@ -63,13 +66,17 @@ class Locator:
                 case ():
                     pass
                 case (str(text), int(start)) if start >= 0:
+                    if not (whole := texts[row] or "").startswith(text, start):
+                        around = whole.rfind(text, 0, start + len(text)), whole.find(text, start)
+                        places = [at for at in around if at >= 0]
+                        if not places:
+                            raise StreamdsError(
+                                f"The answer {shown(text)} of {span.locate(row)} is nowhere in its {context!r}. "
+                                "Correct it, or filter such rows out."
+                            )
+                        start = places[np.abs(np.subtract(places, start)).argmin()]
+                        counters.count("misplaced_answers", 1)
                     found[row] = start, start + len(text)
-                    if not (texts[row] or "").startswith(text, start):
-                        notice = (
-                            f"The answer of {span.locate(row)} is not at its answer_start, which counts characters of "
-                            f"{context!r}. Loader.stats counts such rows as misplaced_answers."
-                        )
-                        counters.count("misplaced_answers", 1, notice)
                 case _:
                     raise StreamdsError(
                         f'tokenize needs answers as {{"text": [...], "answer_start": [...]}} or as a list of such '

@@ -13,7 +13,7 @@ from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import RowStage, Wanted
-from streamds.recipe.style import INPUT_IDS, LABELS, Side
+from streamds.recipe.style import INPUT_IDS, LABELS
 from streamds.recipe.trace import Description, Encoded, Trace
 from streamds.recipe.traits import IGNORED_LABEL, Tokens, Traits
 from streamds.stages.styles.completions import Completions
@@ -25,12 +25,29 @@ from streamds.stages.tokenize.completion_encoder import (
     count_rows,
     count_truncation,
 )
+from streamds.stages.tokenize.examples import as_texts, read_examples
 from streamds.stages.tokenize.options import chat_encoder
-from streamds.stages.tokenize.sequences import Sequences, count_by_row, ids_around
-from streamds.stages.tokenize.stage import too_long_error
-from streamds.text import Slot, load_tokenizer
+from streamds.stages.tokenize.sequences import Sequences, count_by_row, ids_around, prompt_share
+from streamds.stages.tokenize.stage import check_room, reporting_engine, too_long_error
+from streamds.text import Slot, Tokenizer, load_tokenizer
 
 _INPUTS = (INPUT_IDS, LABELS)
+_UNSCORED = "has a completion with no token to score. Such rows are kept"
+
+
+def completions_stage(before: Traits, given: SimpleNamespace) -> "TokenizeCompletions":
+    """The stage of ``Stream.tokenize_completions``, which describes the arguments."""
+    encoder = _encoder(before, given)
+    style = one_of("style", given.style, (None, "causal", "seq2seq"))
+    is_seq2seq = _has_encoder(encoder.tokenizer) if style is None else style == "seq2seq"
+    return (Seq2SeqCompletions if is_seq2seq else TokenizeCompletions)(encoder, given)
+
+
+def _has_encoder(tokenizer: Tokenizer) -> bool:
+    """Whether it is the tokenizer of an encoder and decoder. These close each text with their end token."""
+    if tokenizer.name == "bytes" or tokenizer.eos_id not in ids_around(tokenizer.layout())[1]:
+        return False
+    return tokenizer.token_id("<extra_id_0>") is not None or tokenizer.decoder_start_id is not None
 
 
 def _encoder(before: Traits, given: SimpleNamespace) -> CompletionEncoder:
@@ -69,19 +86,24 @@ class TokenizeCompletions(RowStage):
     verb = USER
     traces = True
     makes = _INPUTS
+    is_seq2seq = False
 
-    def __init__(self, before: Traits, given: SimpleNamespace) -> None:
-        """``Stream.tokenize_completions`` describes the arguments."""
-        self.encoder = encoder = _encoder(before, given)
+    def __init__(self, encoder: CompletionEncoder, given: SimpleNamespace) -> None:
+        self.encoder = encoder
         least = len(encoder.opening) + 2
         self.max_length = None if given.max_length is None else whole_number("max_length", given.max_length, least)
         self.truncation = one_of("truncation", given.truncation, ("prompt", "completions", "error"))
-        style = Completions.of(None if isinstance(given.completions, str) else len(given.completions))
-        side: Side = getattr(given.tokenizer, "padding_side", "right")
-        self.tokens = Tokens(encoder.tokenizer, side, style, _INPUTS, has_targets=True)
+        count = None if isinstance(given.completions, str) else len(given.completions)
+        style = Completions.of(count, self.is_seq2seq)
+        self.tokens = Tokens(encoder.tokenizer, encoder.tokenizer.padding_side, style, _INPUTS, has_targets=True)
 
     def arguments(self) -> dict[str, object]:
-        return {**self.encoder.arguments(), "max_length": self.max_length, "truncation": self.truncation}
+        return {
+            **self.encoder.arguments(),
+            "max_length": self.max_length,
+            "truncation": self.truncation,
+            "seq2seq": self.is_seq2seq,
+        }
 
     @property
     def revision(self) -> int:
@@ -115,8 +137,7 @@ class TokenizeCompletions(RowStage):
         targets = count_by_row(made[LABELS].values != IGNORED_LABEL, made[LABELS].offsets)
         # Nothing predicts a sequence's first token, so an answer that is only that has no target either.
         is_untrained = lines.by_row(np.logical_or, (targets == 0) | (sequences.lengths < 2))
-        problem = "has a completion with no token to score. Such rows are kept"
-        count_rows("rows_without_target", is_untrained, problem, span, counters)
+        count_rows("rows_without_target", is_untrained, _UNSCORED, span, counters)
         return span.with_columns({name: as_lists(lines.offsets, ids.to_arrow()) for name, ids in made.items()})
 
     def trace(self, before: Span, after: Span) -> Trace:
@@ -141,14 +162,76 @@ class TokenizeCompletions(RowStage):
             row = int(np.argmax(lengths > self.max_length))
             raise too_long_error(span, row, lengths[row], "max_length", self.max_length)
         room = self.max_length - openings.lengths
-        beside_answers = room - lines.by_line(lengths - lines.prompt_lengths)
+        longest = lines.by_line(lengths - lines.prompt_lengths)
         # The part that is named gives way, unless it would be left with nothing. Then each may keep half of the room.
         if self.truncation == "prompt":
-            share = np.where(beside_answers > 0, beside_answers, room // 2)
+            share = prompt_share(prompts.lengths, longest, room)
         else:
-            share = np.where(prompts.lengths < room, room, np.maximum(beside_answers, room // 2))
+            share = np.where(prompts.lengths < room, room, np.maximum(room - longest, room // 2))
         prompts = prompts.cut(np.minimum(prompts.lengths, share), "left")
         return openings, prompts, answers.cut(np.minimum(answers.lengths, room - prompts.lengths), "right")
+
+
+class Seq2SeqCompletions(TokenizeCompletions):
+    """Each line has the prompt as its ``input_ids`` and one completion as its ``labels``, encoded and cut apart."""
+
+    is_seq2seq = True
+
+    def __init__(self, encoder: CompletionEncoder, given: SimpleNamespace) -> None:
+        super().__init__(encoder, given)
+        if encoder.prompt is None:
+            raise StreamdsError(f"For an encoder and decoder, {USER} needs the column of prompts. Pass prompt=.")
+        self.tokens = replace(self.tokens, decoder_start_id=encoder.tokenizer.decoder_start_id)
+        text = (Slot(0, None, 0),)
+        source, target = (
+            encoder.tokenizer.layout(target=each) if given.add_special_tokens else text for each in (False, True)
+        )
+        opening = (Slot(None, id, 0) for id in ids_around(target)[0])
+        ending = (Slot(None, id, 0) for id in (ids_around(target)[1] or encoder.ending) if given.end_token)
+        self.layouts = source, (*opening, *text, *ending)
+        for layout in self.layouts:
+            check_room("max_length", self.max_length, layout)
+
+    def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
+        with reporting_engine(self.encoder.tokenizer, counters):
+            whole, kept, offsets = self._sequences(span)
+        if self.max_length is not None:
+            prompts, answers = (before.lengths - after.lengths for before, after in zip(whole, kept, strict=True))
+            count_truncation(span, prompts[offsets[:-1]] + np.add.reduceat(answers, offsets[:-1]), counters)
+        count_identical(span, kept[1].parts[0], offsets, counters)
+        is_untrained = np.logical_or.reduceat(kept[1].lengths == 0, offsets[:-1])
+        count_rows("rows_without_target", is_untrained, _UNSCORED, span, counters)
+        made = (as_lists(offsets, each.laid_out()[INPUT_IDS].to_arrow()) for each in kept)
+        return span.with_columns(dict(zip(_INPUTS, made, strict=True)))
+
+    def trace(self, before: Span, after: Span) -> Trace:
+        whole, kept, offsets = self._sequences(before)
+        fields = (self.encoder.fields[0], " or ".join(self.encoder.completion_fields))
+        encoded = tuple(
+            Encoded(name, (field,), self.max_length, uncut.lengths, uncut.parts, cut.parts, offsets)
+            for name, field, uncut, cut in zip(_INPUTS, fields, whole, kept, strict=True)
+        )
+        return Trace(before, self.encoder.fields, self.tokens.tokenizer, encoded)
+
+    def _sequences(self, span: Span) -> tuple[list[Sequences], list[Sequences], np.ndarray]:
+        """The lines' prompts and completions, the same after truncation, and where each row's lines begin."""
+        tokenizer, limit = self.encoder.tokenizer, self.max_length
+        examples = read_examples(span, self.encoder.prompt, self.encoder.completions, USER)
+        if examples.prompts is None or examples.is_chat.any():
+            where = span.locate(int(examples.is_chat.argmax()))
+            raise StreamdsError(f"An encoder and decoder take texts, but {where} has a chat. Make it text with prompt.")
+        rows = examples.rows
+        prompts = Part.of(tokenizer.encode(as_texts(examples.prompts, span, np.arange(len(span))))).take(rows)
+        answers = Part.of(tokenizer.for_targets().encode(as_texts(examples.completions, span, rows)))
+        whole = [Sequences((prompts,), self.layouts[0]), Sequences((answers,), self.layouts[1])]
+        lengths = np.maximum(whole[0].lengths, whole[1].lengths)
+        if limit is None or lengths.max() <= limit:
+            return whole, whole, examples.offsets
+        if self.truncation == "error":
+            line = int(np.argmax(lengths > limit))
+            raise too_long_error(span, rows[line], lengths[line], "max_length", limit)
+        kept = [whole[0].truncated(limit, "only_first", ["left"]), whole[1].truncated(limit, "only_first", ["right"])]
+        return whole, kept, examples.offsets
 
 
 def _parts(lines: Lines) -> tuple[Part, Part, Part]:

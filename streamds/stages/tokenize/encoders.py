@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamds.columns.paths import TEXT, columns_of, read_lists, read_texts
-from streamds.columns.ragged import Part, Ragged, offsets_of
+from streamds.columns.ragged import Part, Ragged, offsets_of, ranges
 from streamds.columns.span import Span
 from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError
@@ -18,6 +18,8 @@ from streamds.text import Slot, Tokenizer
 from streamds.text.engines.texts import joined
 
 _USER = "tokenize"
+# In the tagging schemes BIO, BIOES and BILOU: by a word's mark, those of its first, middle and last tokens.
+_MARKS = {"B": "BII", "E": "IIE", "L": "IIL", "S": "BIE", "U": "BIL"}
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,23 @@ class WordEncoder(Encoder):
     """A list of words and a label for each, which goes to the word's first token or to all of them."""
 
     label_all_tokens: bool
+    classes: tuple[str, ...]  # The labels' names, if they are known and go to all tokens.
     has_labels = True
+
+    @property
+    def revision(self) -> int:  # type: ignore[override]
+        return int((self._tags != np.arange(len(self.classes))).any())
+
+    @cached_property
+    def _tags(self) -> np.ndarray:
+        """By a word's label, that of its first token, of those in its middle and of its last, if it has several."""
+        numbers = {name: number for number, name in enumerate(self.classes)}
+        tags = np.tile(np.arange(len(self.classes)), (3, 1))
+        for number, name in enumerate(self.classes):
+            mark, kind = name[:1], name[1:]
+            if mark in _MARKS and kind[:1] in "-_" and {f"B{kind}", f"I{kind}"} <= numbers.keys():
+                tags[:, number] = [numbers.get(each + kind, numbers[f"I{kind}"]) for each in _MARKS[mark]]
+        return tags
 
     def arguments(self) -> dict[str, object]:
         return {**super().arguments(), "label_all_tokens": self.label_all_tokens}
@@ -143,6 +161,10 @@ class WordEncoder(Encoder):
         )
         if self.label_all_tokens:
             aligned = np.repeat(labels.values.astype(np.int32), ids.lengths)
+            places, sizes = ranges(np.zeros_like(ids.lengths), ids.lengths), ids.lengths.repeat(ids.lengths)
+            changed = (sizes > 1) & (aligned >= 0) & (aligned < len(self.classes))
+            parts = (places > 0).astype(int) + (places == sizes - 1)
+            aligned[changed] = self._tags[parts[changed], aligned[changed]]
         else:
             aligned = np.full(len(ids.values), IGNORED_LABEL, np.int32)
             aligned[ids.offsets[:-1][spelled]] = labels.values[spelled]

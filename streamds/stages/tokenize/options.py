@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import get_args
 
 from streamds.arguments import column_names, one_of, whole_number
-from streamds.errors import StreamdsError, notice, suggest
+from streamds.errors import StreamdsError, suggest
 from streamds.recipe.stage import RowStage
 from streamds.recipe.style import Side, Style
 from streamds.recipe.traits import Cells, Tokens, Traits
@@ -68,14 +68,16 @@ class TokenizeOptions(SimpleNamespace):
         gathering = self._gathering(before)
         self._check()
         tokenizer = load_tokenizer(self.tokenizer, engine=self.engine, split_special_tokens=self.split_special_tokens)
-        tokens = Tokens(tokenizer, getattr(self.tokenizer, "padding_side", "right"), PLAIN)
+        # A model goes on from the end of each line, so a prompt must not end in padding.
+        tokens = Tokens(tokenizer, "left" if self.add_generation_prompt else tokenizer.padding_side, PLAIN)
         cells = self._cells()
         stages: list[RowStage] = [gathering] if gathering else []
         if cells and not any(map(self._given, _FIELDS)):
-            limits = self._limits([], cells)
+            limits = self._limits(tokenizer, [], cells)
         else:
             encoder, target_encoder = self._encoders(tokenizer, before)
-            limits = self._limits([*encoder.fields, *(target_encoder.fields if target_encoder else ())], cells)
+            fields = [*encoder.fields, *(target_encoder.fields if target_encoder else ())]
+            limits = self._limits(tokenizer, fields, cells)
             start = decoder_start(tokenizer, self.decoder_start_id) if target_encoder else None
             styled = replace(tokens, style=self._style, decoder_start_id=start)
             if self.messages and self.train_on == "each":
@@ -168,7 +170,7 @@ class TokenizeOptions(SimpleNamespace):
             for path, limit in limits.items()
         ]
 
-    def _limits(self, fields: list[str], cells: list[Cells]) -> LengthLimits:
+    def _limits(self, tokenizer: Tokenizer, fields: list[str], cells: list[Cells]) -> LengthLimits:
         # These are the fields that share ``max_length``. A user may name one of them as the one to cut.
         if self.word_labels:
             sharing = fields[:1]
@@ -184,7 +186,11 @@ class TokenizeOptions(SimpleNamespace):
         if truncation is None and self.answers and self.pair:
             truncation = "only_second"  # The answers are in the text that is cut.
         names = [*fields, *(each.path for each in cells)]
-        side = self.truncation_side or getattr(self.tokenizer, "truncation_side", "right")
+        side = self.truncation_side or tokenizer.truncation_side
+        has_prompt = self.messages or (self.target and self._style.predicts_next_token)
+        is_default = truncation is None and self.overlap is None and not self.truncation_side and side == "right"
+        if has_prompt and self.max_length is not None and is_default:
+            truncation = "prompt_first"
         given = side if isinstance(side, Mapping) else dict.fromkeys(names, side)
         sides: dict[str, Side] = {name: one_of("truncation_side", given[name], get_args(Side)) for name in given}
         for name in sides:
@@ -199,7 +205,8 @@ class TokenizeOptions(SimpleNamespace):
             return self._chat_encoder(self.messages, tokenizer, before), None
         if self.word_labels:
             layout = self._layout(tokenizer)
-            return WordEncoder(tokenizer, (text, self.word_labels), layout, self.label_all_tokens), None
+            classes = before.label_names.get(self.word_labels, ()) if self.label_all_tokens else ()
+            return WordEncoder(tokenizer, (text, self.word_labels), layout, self.label_all_tokens, classes), None
         if self.target and self._style.predicts_next_token:
             return AnswerEncoder.of(tokenizer, text, self.target, self.add_special_tokens), None
         fields = (text, self.pair) if self.pair else (text,)
@@ -207,11 +214,11 @@ class TokenizeOptions(SimpleNamespace):
         if not self.target:
             return encoder, None
         layout = self._layout(tokenizer, target=True)
-        languages = [slot.id or 0 for slot in layout if _is_language(tokenizer, slot) and slot in encoder.layout]
-        if languages and not self.target_language:
-            notice(
-                f"targets are marked with {tokenizer.tokens(languages)[0]!r}, as inputs are. For a translation, pass "
-                "source_language= and target_language= to tokenize."
+        languages = [slot.id or 0 for slot in layout if _is_language(tokenizer, slot)]
+        if languages and not self.target_language and not getattr(self.tokenizer, "tgt_lang", None):
+            raise StreamdsError(
+                f"The tokenizer {tokenizer.name!r} marks each text with its language, and would mark the targets with "
+                f"{tokenizer.tokens(languages)[0]!r}. Say which it is, with source_language= and target_language=."
             )
         return encoder, Encoder(tokenizer.for_targets(), (self.target,), layout)
 

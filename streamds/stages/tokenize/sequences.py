@@ -13,7 +13,8 @@ from streamds.recipe.traits import IGNORED_LABEL
 from streamds.text import Slot
 
 # Which of two parts gives up tokens. "joined" cuts them as if they were one, and "error" refuses to cut.
-Strategy: TypeAlias = Literal["longest_first", "only_first", "only_second", "joined", "error"]
+# "prompt_first" is ``Sequences.with_prompts_cut``.
+Strategy: TypeAlias = Literal["longest_first", "only_first", "only_second", "joined", "prompt_first", "error"]
 
 
 def special_count(layout: tuple[Slot, ...]) -> int:
@@ -69,6 +70,27 @@ class Sequences:
         second = np.minimum(second, room - first)
         return replace(self, parts=(self.parts[0].cut(first, sides[0]), self.parts[1].cut(second, sides[1])))
 
+    def with_prompts_cut(self, max_length: int, start_id: int | None) -> "Sequences":
+        """Cut a prompt's beginning until its answer fits, and then the end of what is still too long.
+
+        The parts are a prompt and its answer, or one chat, whose prompt is all that comes before its first target.
+        A chat that begins with ``start_id`` still does.
+        """
+        room = max_length - special_count(self.layout)
+        if len(self.parts) == 2:
+            prompts, answers = self.parts
+            prompts = prompts.cut(prompt_share(prompts.lengths, answers.lengths, room), "left")
+            answers = answers.cut(np.minimum(answers.lengths, room - prompts.lengths), "right")
+            return replace(self, parts=(prompts, answers))
+        (chats,) = self.parts
+        asked, answered = _first_turns(chats)
+        lost = np.where(chats.lengths > room, asked - prompt_share(asked, answered, room), 0)
+        cut = chats.cut(chats.lengths - lost, "left")
+        rows = np.flatnonzero((lost > 0) & (lost < asked))
+        ids = chats.ids.copy()
+        ids[cut.starts[rows[ids[chats.starts[rows]] == start_id]]] = start_id or 0
+        return replace(self, parts=(cut._replace(ids=ids, lengths=np.minimum(cut.lengths, room)),))
+
     def windows(self, part: int, max_length: int, overlap: int, side: Side) -> tuple["Sequences", np.ndarray]:
         """Each row as overlapping windows over one part, the other repeated; and how many each row became."""
         room, lengths = self.room_for(part, max_length), self.parts[part].lengths
@@ -115,6 +137,25 @@ class Sequences:
                 if part.labels is not None:
                     made[LABELS][here] = part.labels[positions]
         return {name: Ragged(values, offsets) for name, values in made.items()}
+
+
+def prompt_share(prompts: np.ndarray, answers: np.ndarray, room: np.ndarray | int) -> np.ndarray:
+    """How many tokens a prompt keeps: what its answer leaves of the room or, if that is nothing, up to half."""
+    return np.minimum(prompts, np.where(answers < room, room - answers, room // 2))
+
+
+def _first_turns(chats: Part) -> tuple[np.ndarray, np.ndarray]:
+    """For each chat, how many tokens come before its first run of targets, and how many that run has."""
+    if chats.labels is None:
+        return chats.lengths, np.zeros_like(chats.lengths)
+    stops = chats.starts + chats.lengths
+
+    def following(flags: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        places = np.append(np.flatnonzero(flags), len(flags))
+        return np.minimum(places[np.searchsorted(places, starts)], stops)
+
+    begins = following(chats.labels != IGNORED_LABEL, chats.starts)
+    return begins - chats.starts, following(chats.labels == IGNORED_LABEL, begins) - begins
 
 
 def count_by_row(flags: np.ndarray, offsets: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from streamds.arguments import whole_number
 from streamds.columns.paths import columns_of
 from streamds.columns.ragged import Ragged
 from streamds.columns.span import Span
-from streamds.errors import StreamdsError, notice
+from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import RowStage, Wanted
 from streamds.recipe.style import INPUT_IDS, LABELS, TOKEN_TYPE_IDS, Side
@@ -97,7 +97,8 @@ class Tokenize(RowStage):
 
     @property
     def revision(self) -> int:
-        return sum(encoder.revision for encoder in self._encoders)
+        has_answers = self.locator is not None and self.locator.answers is not None
+        return sum(encoder.revision for encoder in self._encoders) + has_answers
 
     def describe(self) -> Description:
         fields = [repr(name) for encoder in self._encoders for name in encoder.fields]
@@ -194,6 +195,9 @@ class Tokenize(RowStage):
         if self.strategy == "error":
             row = int(np.argmax(lengths > limit))
             raise too_long_error(span, row, lengths[row], name, limit)
+        if self.strategy == "prompt_first":
+            start = encoder.tokenizer.special_tokens.get("bos_token")
+            return sequences.with_prompts_cut(limit, encoder.tokenizer.token_id(start) if start else None)
         if self.strategy in ("only_first", "only_second") and len(sequences.parts) == 2:
             self._require_room(span, sequences, limit, 0)
         sides = [self.limits.side_of(field) for field in encoder.fields]
@@ -261,8 +265,7 @@ def _count_rows(name: str, problem: str, span: Span, flags: np.ndarray, counters
         counters.notices.setdefault(
             "tokenize",
             f"{span.locate(int(flags.argmax()))} {problem}. Loader.stats counts rows that were cut as truncated_rows, "
-            "and those left with no target as rows_without_target; a batch of only these has a loss of NaN. To lose "
-            'less, raise max_length or pass truncation_side="left".',
+            "and those left with no target as rows_without_target; a batch of only these has a loss of NaN.",
         )
 
 
@@ -280,12 +283,4 @@ def decoder_start(tokenizer: Tokenizer, given: int | None) -> int | None:
     """The first of ``decoder_input_ids``. A user's False, like a config without one, leaves them to the model."""
     if given is False:
         return None
-    if given is not None:
-        return whole_number("decoder_start_id", given)
-    if tokenizer.decoder_start_id is None:
-        notice(
-            f"no config of {tokenizer.name!r} gives the id that its decoder starts with, so batches have no "
-            "decoder_input_ids. A transformers model makes them from the labels. To get them, pass "
-            "decoder_start_id=model.config.decoder_start_token_id; to go without and not be told, False."
-        )
-    return tokenizer.decoder_start_id
+    return tokenizer.decoder_start_id if given is None else whole_number("decoder_start_id", given)

@@ -43,6 +43,9 @@ class Definition:
     summary: str | None = dataclasses.field(default=None, repr=False)
     for_targets: bool = False  # Only a tokenizer written in Python can have a second model for targets.
     repository: str | None = None  # The hub's, which may hold more chat templates. It is no part of the fingerprint.
+    # Where its config pads and cuts. The stages record these, so they are no part of the fingerprint either.
+    padding_side: str = "right"
+    truncation_side: str = "right"
     # The model in ``source``, if loading has built one that no user holds. It saves building another.
     model: tokenizers.models.Model | None = dataclasses.field(default=None, repr=False)
 

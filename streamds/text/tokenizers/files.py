@@ -174,7 +174,14 @@ def define_from_files(files: ModelFiles, split_special_tokens: bool) -> Definiti
     split_special_tokens = split_special_tokens or bool(settings.get("split_special_tokens"))
     chat_template = files.chat_template(settings.get("chat_template"))
     definition = define(backend, split_special_tokens, settings, files.config("config.json"), chat_template)
-    return dataclasses.replace(definition, model=backend.model, repository=None if files.folder else files.name)
+    return dataclasses.replace(
+        definition,
+        model=backend.model,
+        repository=None if files.folder else files.name,
+        # As in transformers, the config comes before the settings that tokenizer.json was saved with.
+        padding_side=settings.get("padding_side") or (backend.padding or {}).get("direction", "right"),
+        truncation_side=settings.get("truncation_side") or (backend.truncation or {}).get("direction", "right"),
+    )
 
 
 def define(

@@ -48,6 +48,8 @@ def _define_from_transformers(spec: "PreTrainedTokenizerBase", split_special_tok
         layouts=layouts,
         target_layouts=target_layouts,
         summary=None if in_rust else _summary(spec),
+        padding_side=getattr(spec, "padding_side", "right"),
+        truncation_side=getattr(spec, "truncation_side", "right"),
     )
 
 

@@ -3,10 +3,12 @@
 import dataclasses
 import threading
 from collections.abc import Iterable
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
+from streamds.arguments import one_of
 from streamds.columns.ragged import Ragged
 from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError
@@ -18,6 +20,8 @@ from streamds.text.tokenizers import loaded
 from streamds.text.tokenizers.definition import Definition, Slot
 from streamds.text.tokenizers.files import ModelFiles, hub_templates
 from streamds.text.tokenizers.loaded import EngineChoice
+
+_SIDES: tuple[Literal["right", "left"], ...] = ("right", "left")
 
 
 class _Count(threading.local):
@@ -35,6 +39,8 @@ class Tokenizer:
         self.special_tokens = dict(definition.special_tokens)
         self.chat_template = definition.chat_template
         self.uses_type_ids = definition.uses_type_ids
+        self.padding_side = one_of("The tokenizer's padding_side", definition.padding_side, _SIDES)
+        self.truncation_side = one_of("The tokenizer's truncation_side", definition.truncation_side, _SIDES)
         self.is_python = not isinstance(definition.source, str)
         self._guarded = _Count()
         self._definition = definition

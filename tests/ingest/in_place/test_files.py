@@ -100,7 +100,7 @@ def test_other_formats_get_the_command_that_converts_them(raw, files):
 
 def test_pack_does_not_lose_a_loss_mask_that_only_the_rows_show(raw):
     data = sds.open(put(raw / "a.jsonl", '{"input_ids": [1, 2, 3], "loss_mask": [0, 1, 1]}'))
-    with pytest.raises(sds.StreamdsError, match="pack would discard 'loss_mask'"):
+    with pytest.raises(sds.StreamdsError, match="has 'loss_mask' of its own"):
         list(data.pack(3, end_id=3))
     assert [row["loss_mask"] for row in data.pack(3, end_id=3, keep="loss_mask")] == [[0, 1, 1]]
     assert len(list(data.drop("loss_mask").pack(3, end_id=3))) == 1
