@@ -1,7 +1,7 @@
 #!/usr/bin/env python
 """Search at length for a text on which a fast engine and the tokenizers library disagree.
 
-Run it after any change to streamds/text/engines, and before widening the range of gigatoken or tokenizers:
+Run it after any change to streamds/text/engines, and before widening the range of tokenizers:
 
     python tools/check_engines.py                       # every sample structure, with every kind of added token
     python tools/check_engines.py --unicode             # and every character, in several contexts

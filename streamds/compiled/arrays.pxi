@@ -51,8 +51,8 @@ cdef class Strings:
     def __cinit__(self):
         self.offsets.push_back(0)
 
-    cdef int append(self, Bytes string) except -1 nogil:
-        self.data.insert(self.data.end(), string.data, string.data + string.size)
+    cdef int append(self, Bytes item) except -1 nogil:
+        self.data.insert(self.data.end(), item.data, item.data + item.size)
         self.offsets.push_back(self.data.size())
         return 0
 

@@ -1,3 +1,6 @@
+from collections.abc import Callable
+from typing import AnyStr
+
 import numpy as np
 
 DROPPED: int
@@ -7,6 +10,18 @@ MARK: int
 IN_CONTEXT: int
 INNER: int
 LAST: int
+CHARACTERS: int
+PAGE: int
+CLASS: int
+GUARDED: int
+COMPOSES: int
+LSTRIP: int
+RSTRIP: int
+SKIPPED: int
+NO_PREFIX: int
+EVERY: int
+BARE: int
+FIRST_BARE: int
 
 class Table:
     def __init__(self, size: int) -> None: ...
@@ -54,3 +69,28 @@ def look_up(
 ) -> tuple[
     np.ndarray, np.ndarray, np.ndarray, np.ndarray, tuple[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]
 ]: ...
+
+class Merges:
+    def __init__(self, ids: dict[AnyStr, int], merges: list[tuple[AnyStr, AnyStr]] | None) -> None: ...
+
+class Encoder:
+    def __init__(
+        self,
+        tokens: np.ndarray,
+        offsets: np.ndarray,
+        ids: np.ndarray,
+        merges: Merges,
+        byte_ids: list[int],
+        by_character: bool = False,
+        takes_whole: bool = False,
+        prefix: int = ...,
+    ) -> None: ...
+    def add_token(self, content: bytes, id: int, flags: int, normalized: bool) -> None: ...
+    def encode(
+        self,
+        data: np.ndarray,
+        offsets: np.ndarray,
+        pieces: Table,
+        learn: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]],
+        locates: bool,
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]: ...

@@ -1,23 +1,22 @@
 # distutils: language = c++
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
-"""The loops of the memo engine. They run without the GIL, and any number of threads may share their objects.
+"""The loops of the fast engines. They run without the GIL, and any number of threads may share their objects.
 
 Offsets and lengths that come from Python are checked before they are used, and text need not be valid UTF-8.
 Nothing here knows Unicode. What a tokenizer does to a character is looked up in a table that Python fills.
 
 C++ throws when memory runs out, which aborts the process unless the call is declared ``except +``. Cython declares the
-methods of ``vector`` so, and ``unordered_map.insert``. It does not guard ``priority_queue.push``, a map's ``[]`` and
-``reserve``, or the copy of a vector, which its conversion from a list makes too. So none of those is used here.
+methods of ``vector`` so. It does not guard the copy of a vector, which its conversion from a list makes too, so that
+is not used here.
 """
 
 cimport cython
-from cython.operator cimport dereference
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint32_t, uint64_t
-from libc.string cimport memcmp, memcpy
-from libcpp.algorithm cimport pop_heap, push_heap, reverse
-from libcpp.atomic cimport atomic, memory_order
-from libcpp.unordered_map cimport unordered_map
-from libcpp.utility cimport pair
+from cython cimport view
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdlib cimport free
+from libc.string cimport memcpy
+from libcpp.algorithm cimport reverse
+from libcpp.string cimport string
 from libcpp.vector cimport vector
 
 import numpy as np
@@ -34,8 +33,10 @@ cdef extern from *:
 
 include "arrays.pxi"
 include "table.pxi"
+include "merges.pxi"
 include "trie.pxi"
 include "models.pxi"
 include "bpe.pxi"
 include "speller.pxi"
 include "look_up.pxi"
+include "encoding.pxi"

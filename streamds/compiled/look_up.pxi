@@ -7,12 +7,13 @@ cpdef enum:
 
 
 cdef enum:
-    WORDS_AT_ONCE = 64  # Their slots and entries are fetched from memory side by side, which is most of the work.
+    WORDS_AT_ONCE = 64  # Their slots are fetched from memory side by side, which is most of the work.
     BYTES_AT_ONCE = 256
 
 
 cdef struct Word:
     Key key
+    Bytes bytes
     size_t text
     size_t start  # In its text.
     int part
@@ -43,25 +44,24 @@ cdef class Search:
     cdef int find(self, const Word* words, size_t count) except -1 nogil:
         cdef size_t number, index, before
         cdef const Word* word
-        cdef const Entry* entry
-        for number in range(count):
-            self.words.prefetch_entry(words[number].key.hash)
+        cdef Entry entry
         for number in range(count):
             word, before = words + number, self.values.size()
-            entry = self.words.find(&word.key)
-            if entry != NULL:
+            entry = self.words.table.find(word.key, word.bytes.data, word.bytes.size)
+            if entry.values != NULL:
                 for index in range(entry.count):
-                    self.values.push_back(values_of(entry)[index] + (word.start if self.shift else 0))
+                    self.values.push_back(entry.values[index] + (word.start if self.shift else 0))
                 if entry.flag:
                     self.flags[word.text] |= word.part
             elif self.speller is not None and self.speller.spell(
-                word.key.bytes, self.end - word.key.bytes.data, self.characters, self.unlearned, self.scratch, self.values
+                word.bytes, self.end - word.bytes.data, self.characters, self.unlearned, self.scratch, self.values
             ):
-                self.words.insert(&word.key, self.values.data() + before, self.values.size() - before, False)
+                entry.values, entry.count = self.values.data() + before, self.values.size() - before
+                self.words.table.insert(word.key, word.bytes.data, word.bytes.size, entry)
             else:
                 self.values.resize(before)
                 self.gaps.push_back(Gap(word.text, before, word.start, word.part))
-                self.missing.append(word.key.bytes)
+                self.missing.append(word.bytes)
             self.lengths[word.text] += self.values.size() - before
         return 0
 
@@ -113,9 +113,10 @@ def look_up(
                 ends[found] = stop
                 for number in range(found + (stop == bounds.stop)):
                     word = waiting + count
-                    make_key(&word.key, &data[start], ends[number] - start, data.shape[0] - start)
+                    word.bytes = Bytes(&data[start], ends[number] - start)
+                    word.key = key_of(word.bytes.data, word.bytes.size, data.shape[0] - start)
                     word.text, word.start, word.part = text, start - bounds.start, INNER if number < found else LAST
-                    prefetch(words.slot_for(word.key.hash, 0))
+                    words.table.fetch(word.key)
                     start, count = ends[number], count + 1
                     if count == WORDS_AT_ONCE:
                         search.find(waiting, count)

@@ -11,25 +11,12 @@ cdef struct Prefix:  # Characters of a piece that some token begins with.
     int32_t node
 
 
-cdef struct Merge:
-    int32_t rank
-    int32_t id  # Of the token that it makes.
-
-
-cdef struct Symbol:  # A token of a piece under BPE. It stands at the place of its first character.
-    int32_t id
-    Merge merge  # With the token after it.
-    size_t before
-    size_t after
-
-
 cdef struct Scratch:  # One call's working memory, so that a word needs no allocation and threads share none.
     vector[uint32_t] codes, form, piece, token
     vector[uint8_t] cuts
     vector[Path] paths
     vector[Prefix] prefixes
-    vector[Symbol] symbols
-    vector[uint64_t] queue  # A heap, with the largest first.
+    Merger merger
 
 
 cdef class Model:

@@ -96,9 +96,8 @@ cdef bint normalize(Bytes word, size_t readable, Table characters, Strings unlea
     cdef size_t at = 0, base = 0, size, index
     cdef uint32_t code
     cdef bint is_known = True
-    cdef Key key
-    cdef const Entry* character
-    cdef const Entry* cluster
+    cdef Bytes key
+    cdef Entry character, cluster
     scratch.codes.clear()
     scratch.form.clear()
     scratch.cuts.clear()
@@ -107,23 +106,23 @@ cdef bint normalize(Bytes word, size_t readable, Table characters, Strings unlea
         if size == 0:
             return False
         scratch.codes.push_back(code)
-        make_key(&key, word.data + at, size, readable - at)
-        cluster = character = characters.find(&key)
-        if character != NULL and character.flag == MARK:
+        key = Bytes(word.data + at, size)
+        cluster = character = characters.find(key, readable - at)
+        if character.flag == MARK:
             if at + size - base > LONGEST_CLUSTER:
                 return False
-            make_key(&key, word.data + base, at + size - base, readable - base)
-            cluster = characters.find(&key)
+            key = Bytes(word.data + base, at + size - base)
+            cluster = characters.find(key, readable - base)
         else:
             base = at
         at += size
-        if cluster == NULL:  # The rest is read too, so that Python learns all that the word lacks at once.
-            unlearned.append(key.bytes)
+        if cluster.values == NULL:  # The rest is read too, so that Python learns all that the word lacks at once.
+            unlearned.append(key)
             is_known = False
         elif cluster.flag != ALONE:
             return False
         else:
             for index in range(character.count):
-                scratch.form.push_back(values_of(character)[index] & CODE_MASK)
-                scratch.cuts.push_back(values_of(character)[index] >> 24)
+                scratch.form.push_back(character.values[index] & CODE_MASK)
+                scratch.cuts.push_back(character.values[index] >> 24)
     return is_known

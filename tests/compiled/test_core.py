@@ -67,7 +67,7 @@ def test_threads_that_fill_one_table_all_get_the_right_ids():
         with ThreadPoolExecutor(4) as pool:
             results = [pool.submit(look_up, table, texts, *speller, separators=b" ") for _ in range(8)]
         assert [result.result() for result in results] == [expected] * 8
-        assert len(table) == 60 * 50 + 1
+        assert 60 * 50 < len(table) < 4 * 60 * 51  # Threads that race may each add a word.
 
 
 def test_the_models_spell_words():

@@ -56,6 +56,6 @@ def test_an_install_gives_the_same_ids_with_or_without_a_compiler(sdist, tmp_pat
     done = run("-c", PROGRAM, PROSE, *originals, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
     package, engines, ids = json.loads(done.stdout)
     assert Path(package).is_relative_to(tmp_path)
-    assert engines == (["memo", "memo", "gigatoken"] if has_compiler else ["reference", "reference", "gigatoken"])
+    assert engines == (["memo", "memo", "bpe"] if has_compiler else ["reference"] * 3)
     assert ids == [original.encode(PROSE).ids for original in originals.values()]
     assert done.stderr.count("install a C++ compiler") == (0 if has_compiler else 1)

@@ -37,7 +37,9 @@ SPLITS = {
         r"|\s+(?!\S)|\s+"
     ],
     "gpt4": [rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_MARKS}|\s*[\r\n]|\s+(?!\S)|\s+"],
-    "unheard-of": [r"\w+ \w+|\S|\s"],
+    "possessive": [rf"'(?i:[sdmt]|ll|ve|re)|{_LEAD}+\p{{L}}++|\p{{N}}{{1,3}}| ?[^\s\w]++[\r\n]*+|\s++$|.\z|{_ENDING}"],
+    "unheard-of": [r"\w+ \w+|(?:a|ab)(c|\d{2})?|[\p{P}&&[^.]]"],
+    "looks-behind": [r"(?<=a)\w+|\S|\s"],
 }
 
 PROSE = "It was late,\r\nand “nobody” didn't care: 1,024 cafés had shut.\r\n\r\n    Chapter 2 — the end. "
@@ -146,8 +148,8 @@ def _byte_level(**options):
     return p.ByteLevel(**{"add_prefix_space": False, **options})
 
 
-def _split(name: str, normalizer=None, **options):
-    splits = [p.Split(Regex(pattern), "isolated") for pattern in SPLITS[name]]
+def _split(name: str, normalizer=None, behavior="isolated", **options):
+    splits = [p.Split(Regex(pattern), behavior, invert=behavior == "removed") for pattern in SPLITS[name]]
     return _trained("bytes", normalizer, p.Sequence([*splits, _byte_level(use_regex=False)]), **options)
 
 
@@ -163,22 +165,26 @@ _CLIP_WORDS = Regex(r"'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+"
 _CLIP = p.Sequence([p.Split(_CLIP_WORDS, "removed", invert=True), _byte_level()])
 # For each structure: the engine that should take it, and how to make one.
 FAMILIES = {
-    "gpt2": ("gigatoken", lambda: _trained("bytes", None, _byte_level())),
-    "prefix-space": ("gigatoken", lambda: _trained("bytes", None, _byte_level(add_prefix_space=True))),
-    "missing-bytes": ("gigatoken", lambda: _trained("bpe", None, _byte_level())),
-    "digits": ("gigatoken", lambda: _trained("bytes", None, p.Sequence([p.Digits(True), _byte_level()]))),
-    "neox": ("gigatoken", lambda: _trained("bytes", n.NFC(), _byte_level())),
-    "llama3": ("gigatoken", lambda: _with_every_merge(_split("llama3", ignore_merges=True))),
-    "qwen2": ("gigatoken", lambda: _split("qwen2", n.NFC())),
-    "qwen3.5": ("gigatoken", lambda: _split("qwen3.5", n.NFC())),
-    "o200k": ("gigatoken", lambda: _with_every_merge(_split("o200k", ignore_merges=True))),
-    "nemotron": ("gigatoken", lambda: _split("nemotron")),
-    "deepseek": ("gigatoken", lambda: _split("deepseek", n.Sequence([]))),
-    "gpt4": ("gigatoken", lambda: _split("gpt4")),
-    "llama2": ("gigatoken", lambda: _sentencepiece(n.Sequence([n.Prepend("▁"), n.Replace(" ", "▁")]), None)),
-    "mistral": ("gigatoken", lambda: _sentencepiece(None, p.Metaspace(prepend_scheme="first", split=False))),
-    "metaspace-bpe": ("gigatoken", lambda: _sentencepiece(None, p.Metaspace())),
-    "gemma": ("gigatoken", lambda: _sentencepiece(n.Replace(" ", "▁"), p.Split(" ", "merged_with_previous"))),
+    "gpt2": ("bpe", lambda: _trained("bytes", None, _byte_level())),
+    "prefix-space": ("bpe", lambda: _trained("bytes", None, _byte_level(add_prefix_space=True))),
+    "missing-bytes": ("bpe", lambda: _trained("bpe", None, _byte_level())),
+    "digits": ("bpe", lambda: _trained("bytes", None, p.Sequence([p.Digits(True), _byte_level()]))),
+    "neox": ("bpe", lambda: _trained("bytes", n.NFC(), _byte_level())),
+    "llama3": ("bpe", lambda: _with_every_merge(_split("llama3", ignore_merges=True))),
+    "qwen2": ("bpe", lambda: _split("qwen2", n.NFC())),
+    "qwen3.5": ("bpe", lambda: _split("qwen3.5", n.NFC())),
+    "o200k": ("bpe", lambda: _with_every_merge(_split("o200k", ignore_merges=True))),
+    "nemotron": ("bpe", lambda: _split("nemotron")),
+    "deepseek": ("bpe", lambda: _split("deepseek", n.Sequence([]))),
+    "gpt4": ("bpe", lambda: _split("gpt4")),
+    "removed": ("bpe", lambda: _split("o200k", behavior="removed")),
+    "possessive": ("bpe", lambda: _split("possessive")),
+    "unheard-of": ("bpe", lambda: _split("unheard-of")),
+    "no-split": ("bpe", lambda: _trained("bytes", None, _byte_level(use_regex=False))),
+    "llama2": ("bpe", lambda: _sentencepiece(n.Sequence([n.Prepend("▁"), n.Replace(" ", "▁")]), None)),
+    "mistral": ("bpe", lambda: _sentencepiece(None, p.Metaspace(prepend_scheme="first", split=False))),
+    "metaspace-bpe": ("bpe", lambda: _sentencepiece(None, p.Metaspace())),
+    "gemma": ("bpe", lambda: _sentencepiece(n.Replace(" ", "▁"), p.Split(" ", "merged_with_previous"))),
     "bert": ("memo", lambda: _trained("wordpiece", n.BertNormalizer(), p.BertPreTokenizer())),
     "short-words": (
         "memo",
@@ -208,9 +214,9 @@ FAMILIES = {
             p.Metaspace(),
         ),
     ),
-    "unknown-split": ("reference", lambda: _split("unheard-of")),
+    "unknown-split": ("reference", lambda: _split("looks-behind")),
+    "drops-text": ("reference", lambda: _split("unheard-of", behavior="removed")),
     "cl100k": ("reference", lambda: _split("cl100k")),
-    "no-split": ("reference", lambda: _trained("bytes", None, _byte_level(use_regex=False))),
     "joins-words": ("reference", lambda: _trained("wordpiece", n.Replace("q z", "x"), p.Whitespace())),
 }
 

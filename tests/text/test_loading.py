@@ -22,7 +22,7 @@ def ids(tokenizer, text):
 def test_bytes_are_their_own_ids():
     tokenizer = load_tokenizer("bytes")
     assert ids(tokenizer, "é\0 \n\n's</s>") == [*"é\0 \n\n's".encode(), tokenizer.eos_id]
-    assert tokenizer.engine == "gigatoken"
+    assert tokenizer.engine == "bpe"
     assert tokenizer.layout() == (Slot(0, None, 0), Slot(None, 257, 0))
     assert (tokenizer.pad_id, tokenizer.mask_id, tokenizer.decoder_start_id) == (256, 258, 259)
     assert ids(load_tokenizer("bytes", split_special_tokens=True), "</s>") == list(b"</s>")

@@ -9,11 +9,11 @@ from tests.text.samples import awkward_texts, range_differences
 ENGINES = {
     "google-bert/bert-base-uncased": "memo",
     "google-bert/bert-base-multilingual-cased": "memo",
-    "openai-community/gpt2": "gigatoken",
-    "FacebookAI/roberta-base": "gigatoken",
+    "openai-community/gpt2": "bpe",
+    "FacebookAI/roberta-base": "bpe",
     "google-t5/t5-small": "memo",
     "FacebookAI/xlm-roberta-base": "memo",
-    "HuggingFaceTB/SmolLM2-135M-Instruct": "gigatoken",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "bpe",
 }
 
 

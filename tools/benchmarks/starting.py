@@ -8,7 +8,7 @@ import time
 
 _TEXT = "The first text may finish what loading put off."
 # Imports count towards the first batch, and not towards loading.
-_ENGINE_MODULES = ("tokenizers", "gigatoken.gigatoken_rs", "streamds.text.engines.checked")
+_ENGINE_MODULES = ("tokenizers", "streamds.text.engines.bpe_setup", "streamds.text.engines.checked")
 
 
 def in_new_interpreter(function, *arguments) -> float:

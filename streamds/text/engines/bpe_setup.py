@@ -1,150 +1,124 @@
-"""What gigatoken is given for a tokenizer, and which texts it must not be trusted with.
+"""Setting up the compiled BPE for a tokenizer, if its structure is one of those listed here."""
 
-It ignores settings that it does not know, so it is given only the structures that are listed here.
-"""
-
-import dataclasses
 import re
-from typing import Literal
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamds.columns.ragged import offsets_of
+from streamds.compiled import core
+from streamds.text.engines.bpe import Bpe, Nfc
+from streamds.text.engines.characters import DIGIT, Characters
 from streamds.text.engines.engine import Refused
 from streamds.text.engines.reference import Reference
-from streamds.text.engines.settings import AddedToken, TokenizerSettings, TokenizerStep
-from streamds.text.engines.texts import BYTE_CHARACTERS, any_of
+from streamds.text.engines.settings import TokenizerStep
+from streamds.text.engines.texts import BYTE_CHARACTERS, any_of, bytes_of
 
-BYTE_TOKEN = r"<0x\w\w>"
-_DIGITS = {"type": "Digits", "individual_digits": True}
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"  # Built into ByteLevel.
 _PREFIX = {"type": "Prepend", "prepend": "▁"}
 _SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
-
-# gigatoken knows Unicode 17 and the reference 16, so they cut differently around these characters.
-_NEW_RANGES = (
-    "88f c5c cdc 1acf-1aeb 20c1 2b96 a7ce-a7cf a7d2 a7d4 a7f1 fbc3-fbd2 fd90-fd91 fdc8-fdce 10940-10959 10ec5-10efb "
-    "11b60-11b67 11db0-11de9 16ea0-16ed3 16ff2-16ff6 187f8-187ff 18d09-18df2 1ccfa-1cef0 1e6c0-1e6ff 1f6d8 1f777-1f77a "
-    "1f8d0-1f8d8 1fa54-1fa57 1fa8a 1fa8e 1fac8 1facd 1faea 1faef 1fbfa 2b73a-2b73f 2cea2-2cead 323b0-33479"
-)
-_NEW_CHARACTERS = "[" + re.sub(r"(\w+) ?", r"\\x{\1}", _NEW_RANGES) + "]"
-# With the planes where new scripts go, since RE2's tables are older still.
-_OTHER_DIGIT = r"[^\PN0-9]|[\x{10000}-\x{1efff}]"
-_MARK = r"[\pM\x{10000}-\x{1efff}]"
+_MARK = r"[\pM\x{10000}-\x{1efff}]"  # With the planes where new scripts go, since RE2's tables are old.
+_NEVER = 0xFF  # No text holds this byte, so it spells what makes a token unreachable.
 
 
-@dataclasses.dataclass(frozen=True)
-class Setup:
-    """How gigatoken is run for one tokenizer. A guard is a pattern for texts that it may get wrong."""
-
-    byte_level: bool
-    settings: TokenizerSettings  # What gigatoken reads in place of the tokenizer's own.
-    # Where the tokenizer adds a space: before each part between added tokens, or before a text that has none.
-    prefix: Literal["parts", "texts"] | None
-    cuts_digits: bool = False
-    needs_nfc: bool = False
-    missing_bytes: tuple[str, ...] = ()
-    guard: str = ""
-    guard_beyond_ascii: str = ""  # Of single characters.
-    guard_if_not_nfc: str = ""
-    guard_for_sizes: str = ""
-
-
-def setup_for(reference: Reference) -> Setup:
+def bpe_for(reference: Reference) -> Bpe:
     model = reference.backend.model
     if type(model).__name__ != "BPE":
         raise Refused("the model is not BPE")
     if model.dropout or model.continuing_subword_prefix or model.end_of_word_suffix:
         raise Refused("the model has dropout, or marks the parts of words")
-    setup = _sentencepiece(reference) if model.byte_fallback else _byte_level(reference)
-
-    tokens, split = reference.settings["added_tokens"], reference.split_special_tokens
-    matched = [token for token in tokens if not (split and token["special"])]
-    # NFC can make an added token (from a Kelvin sign, say), or join a mark to one, after it should have been matched.
-    contents = {token["content"] for token in tokens}
-    lasting = {content for content in contents if content.isascii() and not set(content) & set("K;`")}
-    # Sizes are checked by their sum, and a prefix can make that too large, so nothing may make it too small.
-    uneven = [t["content"] for t in tokens if t["lstrip"] or t["rstrip"] or (t["normalized"] and not setup.byte_level)]
-    return dataclasses.replace(
-        setup,
-        settings=setup.settings | {"added_tokens": matched, "post_processor": None, "decoder": None},
-        guard=_either(setup.guard, any_of(_doubtful_tokens(tokens, split, setup.cuts_digits))),
-        guard_if_not_nfc=_either(any_of(contents - lasting), f"({any_of(lasting)}){_MARK}" if lasting else ""),
-        guard_for_sizes=_either(setup.guard_for_sizes, any_of(uneven)),
-    )
+    is_byte_level = any(step["type"] == "ByteLevel" for step in reference.steps("pre_tokenizer"))
+    return _byte_level(reference) if is_byte_level else _sentencepiece(reference)
 
 
-def _either(*patterns: str) -> str:
-    return "|".join(filter(None, patterns))
-
-
-def _is_plain_split(step: TokenizerStep) -> bool:
-    """gigatoken refuses patterns that it does not know. But it reads "{1,3}+" as possessive, not as a repeat."""
-    isolates = step["type"] == "Split" and step["behavior"] == "Isolated" and not step["invert"]
-    return isolates and "Regex" in step["pattern"] and "{1,3}+" not in step["pattern"]["Regex"]
-
-
-def _byte_level(reference: Reference) -> Setup:
-    model, normalizers = reference.backend.model, reference.steps("normalizer")
-    *before, last = reference.steps("pre_tokenizer") or [TokenizerStep(type="")]
-    if last["type"] != "ByteLevel" or any(step["type"] != "NFC" for step in normalizers):
-        raise Refused("it is not byte-level, or its normalizer is not NFC")
-    spaced_tokens = any(token["content"].startswith(" ") for token in reference.settings["added_tokens"])
-    if last["add_prefix_space"] and (before or spaced_tokens):
-        raise Refused("its prefix space goes on every piece, or could begin an added token")
-
-    never_merges = reference.source.endswith('"merges":[]}}') and not model.ignore_merges
-    cuts_digits = before == [_DIGITS] and last["use_regex"]
-    pre_tokenizer: TokenizerStep | None
-    if cuts_digits or (not before and (last["use_regex"] or never_merges)):
-        pre_tokenizer = last | {"use_regex": True}
-    elif before and not last["use_regex"] and all(map(_is_plain_split, before)):
-        pre_tokenizer = reference.settings["pre_tokenizer"]
-    else:
+def _pattern(step: TokenizerStep) -> tuple[str, bool]:
+    """What a step cuts by, and whether it drops the rest."""
+    if step["type"] == "Digits":
+        return DIGIT + ("" if step["individual_digits"] else "+"), False
+    drops_rest = step.get("behavior") == "Removed" and step.get("invert", False)
+    if step["type"] != "Split" or "Regex" not in step["pattern"] or not (step["behavior"] == "Isolated" or drops_rest):
         raise Refused("its pre-tokenizer is of an unknown kind")
-    return Setup(
-        byte_level=True,
-        # Nearly all text is in NFC already. The reference normalizes the rest, since their Unicode tables differ.
-        settings=reference.settings | {"normalizer": None, "pre_tokenizer": pre_tokenizer},
-        prefix="texts" if last["add_prefix_space"] else None,
-        cuts_digits=cuts_digits,
-        needs_nfc=bool(normalizers),
-        missing_bytes=tuple(character for character in BYTE_CHARACTERS if model.token_to_id(character) is None),
-        guard_beyond_ascii=_either(_NEW_CHARACTERS, _OTHER_DIGIT if cuts_digits else ""),
+    return step["pattern"]["Regex"], drops_rest
+
+
+def _byte_level(reference: Reference) -> Bpe:
+    takes_whole, normalizers = reference.backend.model.ignore_merges, reference.steps("normalizer")
+    *before, last = reference.steps("pre_tokenizer")
+    if last["type"] != "ByteLevel" or any(step["type"] != "NFC" for step in normalizers):
+        raise Refused("it has steps after ByteLevel, or its normalizer is not NFC")
+    patterns = [*map(_pattern, before), *[(_GPT2, False)] * last["use_regex"]]
+    if (last["add_prefix_space"] and before) or (takes_whole and not patterns):
+        raise Refused("its prefix space goes on every piece, or a whole text may be one token")
+    characters, model = Characters(patterns, checks_nfc=bool(normalizers)), reference.bpe()
+
+    codes, byte_of = np.frombuffer("".join(model.vocab).encode("utf-32-le"), "<u4"), np.full(512, _NEVER, np.uint8)
+    byte_of[[*map(ord, BYTE_CHARACTERS)]] = np.arange(256)
+    encoder = core.Encoder(
+        byte_of.take(codes, mode="clip"),
+        offsets_of(np.fromiter(map(len, model.vocab), np.int64)),
+        np.fromiter(model.vocab.values(), np.int32),
+        core.Merges(model.vocab, model.merges),
+        [model.vocab.get(character, -1) for character in BYTE_CHARACTERS],
+        takes_whole=takes_whole,
+        prefix=core.BARE if last["add_prefix_space"] else core.NO_PREFIX,
     )
+    _add_tokens(encoder, reference, bool(normalizers), space=" ")
+    return Bpe(encoder, characters, _nfc(reference) if normalizers else None)
 
 
-def _sentencepiece(reference: Reference) -> Setup:
-    model, normalizers, steps = reference.backend.model, reference.steps("normalizer"), reference.steps("pre_tokenizer")
-    kinds = [step["type"] for step in steps if not step.get("invert")] if len(steps) < 2 else None
-    prefix: Literal["parts", "texts"] | None
-    if normalizers in ([_SPACES], [_PREFIX, _SPACES]) and (not steps or kinds == ["Split"]):
-        prefix = "parts" if _PREFIX in normalizers else None
-    elif not normalizers and kinds == ["Metaspace"]:
-        prefix = None if steps[0]["prepend_scheme"] == "never" else "texts"
+def _nfc(reference: Reference) -> Nfc:
+    # NFC can make an added token (from a Kelvin sign, say), or join a mark to one, after it should have been matched.
+    contents = {token["content"] for token in reference.settings["added_tokens"]}
+    lasting = {content for content in contents if content.isascii() and not set(content) & set("K;`")}
+    guards = any_of(contents - lasting), f"({any_of(lasting)}){_MARK}" if lasting else ""
+    return Nfc(reference.backend.normalizer.normalize_str, "|".join(filter(None, guards)))
+
+
+def _sentencepiece(reference: Reference) -> Bpe:
+    """The text keeps its spaces, and the tokens get theirs back. So a text that has a "▁" of its own is guarded."""
+    normalizers, steps = reference.steps("normalizer"), reference.steps("pre_tokenizer")
+    if not reference.backend.model.byte_fallback or reference.backend.model.ignore_merges:
+        raise Refused("it is not byte-level, and has no byte fallback or ignores merges")
+    never_split = all(step.get("pattern") == _SPACES["pattern"] and not step["invert"] for step in steps)
+    if normalizers in ([_SPACES], [_PREFIX, _SPACES]) and never_split:
+        prefix, splits = core.EVERY if _PREFIX in normalizers else core.NO_PREFIX, False
+    elif not normalizers and [step.get("replacement") for step in steps] == ["▁"]:
+        prefixes = {"always": core.BARE, "first": core.FIRST_BARE, "never": core.NO_PREFIX}
+        prefix, splits = prefixes[steps[0]["prepend_scheme"]], steps[0]["split"]
     else:
         raise Refused("it has byte fallback, but not the steps of SentencePiece")
-    if model.ignore_merges or re.search(f'"{BYTE_TOKEN}"', reference.source.rpartition('"merges":[')[2]):
-        raise Refused("it has byte fallback, and ignores merges or merges bytes")
-    missing = [chr(byte) for byte in range(0xF5) if model.token_to_id(f"<0x{byte:02X}>") is None]
-    if not "".join(missing).isascii():
-        raise Refused("it lacks tokens to fall back on")
-    unknown = [character for character in missing if model.token_to_id(character) is None]
-    return Setup(False, reference.settings, prefix, guard=any_of(unknown), guard_for_sizes="▁")
+    model = reference.bpe()
+    if "▁" not in model.vocab or re.search(r'"<0x\w\w>"', reference.source.rpartition('"merges":[')[2]):
+        raise Refused("it has no token for a space, or merges bytes")
+
+    # The core cuts wherever no token has the two bytes side by side. If spaces only begin tokens, that is before each.
+    tokens = pc.replace_substring(pa.array(list(model.vocab), pa.large_binary()), " ", bytes([_NEVER]))
+    tokens = pc.replace_substring_regex(tokens, "^▁" if splits else "▁", " ")
+    encoder = core.Encoder(
+        *bytes_of(tokens),
+        np.fromiter(model.vocab.values(), np.int32),
+        core.Merges(model.vocab, model.merges),
+        [model.vocab.get(f"<0x{byte:02X}>", -1) for byte in range(256)],
+        by_character=True,
+        prefix=prefix,
+    )
+    _add_tokens(encoder, reference, False, space="▁" if normalizers else " ")
+    return Bpe(encoder, Characters([], guarded="▁"))
 
 
-def _doubtful_tokens(tokens: list[AddedToken], split_special_tokens: bool, cuts_digits: bool) -> list[str]:
-    """The added tokens that gigatoken might match otherwise than the reference does."""
-    raw = [token["content"] for token in tokens if not token["normalized"]]
-    raw_starts = {content[:end] for content in raw for end in range(1, len(content))}
-    any_spaced = any(token["content"] != token["content"].strip() for token in tokens)
-    any_ordinary = not all(token["special"] for token in tokens)
-
-    def overlaps_raw(content: str) -> bool:
-        return any(content[at:] in raw_starts for at in range(len(content))) or any(other in content for other in raw)
-
-    return [
-        token["content"]
-        for token in tokens
-        if token["single_word"]
-        or (token["normalized"] and overlaps_raw(token["content"]))  # The reference matches all raw tokens first.
-        or ((token["lstrip"] or token["rstrip"]) and any_spaced)
-        or (split_special_tokens and token["special"] and any_ordinary)  # Unmatched, it still hides what it overlaps.
-        or (cuts_digits and re.search("[0-9]", token["content"]))
-    ]
+def _add_tokens(encoder: core.Encoder, reference: Reference, composes: bool, space: str) -> None:
+    """``space`` is what the normalizer makes of one."""
+    for token in reference.settings["added_tokens"]:
+        content, normalized = token["content"], token["normalized"]
+        if normalized and reference.steps("normalizer"):
+            content = reference.backend.normalizer.normalize_str(content).replace(space, " ")
+        strips = core.LSTRIP * token["lstrip"] | core.RSTRIP * token["rstrip"]
+        flags = (
+            strips
+            | core.SKIPPED * (reference.split_special_tokens and token["special"])
+            # The core knows no word characters, and would strip spaces that the reference sees as "▁".
+            | core.GUARDED * bool(token["single_word"] or (strips and normalized and space != " "))
+            | core.COMPOSES * (composes and normalized and not content.isascii())
+        )
+        encoder.add_token(content.encode(), token["id"], flags, normalized)

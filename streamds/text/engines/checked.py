@@ -9,12 +9,10 @@ import pyarrow as pa
 
 from streamds.columns.ragged import Ragged
 from streamds.errors import StreamdsError, notice
-from streamds.text.engines.bpe import Gigatoken
 from streamds.text.engines.engine import Engine, Refused
 from streamds.text.engines.probes import probes
 from streamds.text.engines.python import PythonReference
 from streamds.text.engines.reference import Reference
-from streamds.text.engines.separable import spacing_of
 from streamds.text.engines.texts import as_texts, bytes_of, with_rows
 
 FEWEST_BYTES = 256  # Any call of a fast engine takes about as long as the reference does for this much text.
@@ -40,7 +38,13 @@ class CheckedEngine:
 
     @classmethod
     def admit(cls, reference: Reference) -> "CheckedEngine":
-        for name, make in (("gigatoken", Gigatoken), ("memo", _memo)):  # In order of preference.
+        try:
+            from streamds.text.engines.bpe_setup import bpe_for
+            from streamds.text.engines.memo import Memo
+        except ImportError as error:
+            _tell_of_missing_core(str(error))
+            return cls(reference, None)
+        for name, make in (("bpe", bpe_for), ("memo", Memo)):  # In order of preference.
             try:
                 engine = make(reference)
                 _probe(engine, reference, with_ends=False)
@@ -120,20 +124,10 @@ class CheckedEngine:
         self._until_audit = row - len(texts)
 
 
-def _memo(reference: Reference) -> Engine:
-    spacing_of(reference)  # A tokenizer that the memo would refuse loses nothing with it, and needs no notice.
-    try:
-        from streamds.text.engines.memo import Memo
-    except ImportError as error:
-        _tell_of_missing_core(str(error))
-        raise
-    return Memo(reference)
-
-
 @cache
 def _tell_of_missing_core(cause: str) -> None:
     notice(
-        f"the compiled core is missing ({cause}), so this tokenizer runs on the tokenizers library, with the same ids "
+        f"the compiled core is missing ({cause}), so tokenizers run on the tokenizers library, with the same ids "
         "but many times slower. To get the speed, install a C++ compiler and Python's headers, and then install "
         "streamds again with pip's --force-reinstall --no-deps --no-cache-dir."
     )

@@ -7,7 +7,6 @@ The compiled core looks words up, and its speller works out most new ones. Each 
 ids, which the reference fills. Threads share the tables, which need no lock.
 """
 
-import os
 from typing import NamedTuple
 
 import numpy as np
@@ -16,13 +15,12 @@ import pyarrow as pa
 from streamds.columns.ragged import Ragged, offsets_of
 from streamds.compiled import core
 from streamds.errors import StreamdsError
+from streamds.text.engines.cache import Cache
 from streamds.text.engines.engine import Engine
 from streamds.text.engines.reference import Reference
 from streamds.text.engines.texts import any_of, as_texts, bytes_of, matches, texts_of
 from streamds.text.engines.words import SingleWords
 
-# A table starts again when it is full. Common words are back within a few thousand texts.
-MEMO_BYTES = 64 << 20
 # When SentencePiece's normalizer drops one of these, the reference shifts the places of tokens in later words.
 _CONTROL = r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"
 _LESSONS = 2  # The speller asks for characters first, and then for the clusters of those that prove to be marks.
@@ -49,22 +47,6 @@ def _distinct(strings: pa.LargeStringArray) -> tuple[pa.LargeStringArray, np.nda
     return as_texts(encoded.dictionary), encoded.indices.to_numpy()
 
 
-class _Words:
-    """A table of words that starts again when it is full.
-
-    So it does in a forked child, where writing to the inherited one would copy it a page at a time.
-    """
-
-    def __init__(self) -> None:
-        self._table: core.Table | None = None
-        self._process = 0
-
-    def table(self) -> core.Table:
-        if self._table is None or self._table.is_full or self._process != os.getpid():
-            self._table, self._process = core.Table(MEMO_BYTES), os.getpid()
-        return self._table
-
-
 class Memo(Engine):
     name = "memo"
 
@@ -75,8 +57,8 @@ class Memo(Engine):
         tokens = reference.settings["added_tokens"]
         reaching = any_of(token["content"] for token in tokens if token["lstrip"] or token["single_word"])
         self._moves_places = _CONTROL + (reaching and f"|(?i:{reaching})")
-        self._ids = _Words()  # A word's flag says that it is entangled.
-        self._places = _Words()  # Each token's start and end in its word, in turn.
+        self._ids = Cache()  # A word's flag says that it is entangled.
+        self._places = Cache()  # Each token's start and end in its word, in turn.
 
     def encode(self, texts: pa.LargeStringArray) -> tuple[Ragged, np.ndarray]:
         ids, entangled_parts = self._encode(texts, _LESSONS)

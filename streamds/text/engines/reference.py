@@ -52,6 +52,15 @@ class _UnigramFile(msgspec.Struct):
     model: UnigramModel
 
 
+class BpeModel(msgspec.Struct):
+    vocab: dict[str, int]
+    merges: list[tuple[str, str]]
+
+
+class _BpeFile(msgspec.Struct):
+    model: BpeModel
+
+
 class Reference:
     """Encodes a text at a time, because the batch calls use a thread pool that can hang in a forked child.
 
@@ -79,6 +88,9 @@ class Reference:
         if not self.source.startswith(',"model":{"type":"Unigram"', self._head_size):
             return None
         return msgspec.json.decode(self.source, type=_UnigramFile).model
+
+    def bpe(self) -> BpeModel:
+        return msgspec.json.decode(self.source, type=_BpeFile).model
 
     def steps(self, part: Literal["normalizer", "pre_tokenizer"]) -> list[TokenizerStep]:
         """The steps of that part in order, with sequences unpacked."""

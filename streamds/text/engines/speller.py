@@ -7,7 +7,6 @@ import unicodedata
 from collections.abc import Callable
 from itertools import dropwhile
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 from tokenizers import pre_tokenizers
@@ -17,17 +16,8 @@ from streamds.text.engines.reference import Reference, ragged_of
 from streamds.text.engines.settings import TokenizerStep
 from streamds.text.engines.texts import as_list, bytes_of
 
-_CHARACTER_BYTES = 8 << 20  # Room for 65,000 characters and clusters.
+_CHARACTER_BYTES = 8 << 20  # Room for 98,000 characters and clusters.
 _MARKS = ("Mn", "Mc", "Me")
-
-
-class _Bpe(msgspec.Struct):
-    vocab: dict[str, int]
-    merges: list[tuple[str, str]]
-
-
-class _BpeFile(msgspec.Struct):
-    model: _Bpe
 
 
 def _model(reference: Reference) -> core.Model | None:
@@ -41,7 +31,7 @@ def _model(reference: Reference) -> core.Model | None:
         trie, unknown = core.Trie(list(ids), list(ids.values())), ids.get(model.unk_token, -1)
         return core.WordPiece(trie, model.continuing_subword_prefix, unknown, model.max_input_chars_per_word)
     if type(model).__name__ == "BPE":
-        stored = msgspec.json.decode(reference.source, type=_BpeFile).model
+        stored = reference.bpe()
         prefix, suffix = model.continuing_subword_prefix or "", model.end_of_word_suffix or ""
         if all(right.startswith(prefix) for _, right in stored.merges):  # The reference cuts it off without a look.
             return core.BPE(stored.vocab, stored.merges, prefix, suffix, model.ignore_merges)

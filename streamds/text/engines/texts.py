@@ -61,16 +61,6 @@ def starts_character(data: np.ndarray) -> np.ndarray:
     return (data & 0xC0) != 0x80
 
 
-def cut(data: np.ndarray, offsets: np.ndarray, begins: np.ndarray) -> tuple[pa.LargeStringArray, np.ndarray]:
-    """Cut texts, without a copy, before each byte that ``begins`` marks. It has one entry more than ``data``.
-
-    Returns the parts, none of them empty, and where each text's parts start among them.
-    """
-    begins[offsets] = True
-    cuts = np.flatnonzero(begins)
-    return texts_of(data, cuts), np.searchsorted(cuts, offsets)
-
-
 def matches(texts: pa.LargeStringArray, pattern: str) -> np.ndarray:
     """Which texts hold a match of an RE2 pattern. The empty pattern stands for one that never matches."""
     if not pattern:
@@ -83,13 +73,6 @@ def any_of(literals: Iterable[str]) -> str:
     return "|".join(
         "".join(f"\\x{{{ord(character):x}}}" for character in literal) for literal in sorted(set(literals)) if literal
     )
-
-
-def rows_holding(marked: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """Which of the rows that ``offsets`` delimit have a marked element."""
-    rows = np.zeros(len(offsets) - 1, bool)
-    rows[np.searchsorted(offsets, np.flatnonzero(marked), "right") - 1] = True
-    return rows
 
 
 def with_rows(lists: Ragged, rows: np.ndarray, replacements: Ragged) -> Ragged:

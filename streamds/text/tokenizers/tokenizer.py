@@ -84,7 +84,7 @@ class Tokenizer:
 
     @property
     def engine(self) -> str:
-        """What computes the ids: "gigatoken", "memo" or "reference"."""
+        """What computes the ids: "bpe", "memo" or "reference"."""
         return self._engine.name
 
     @property

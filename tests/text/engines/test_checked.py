@@ -14,7 +14,7 @@ import tokenizers
 from streamds.errors import StreamdsError
 from streamds.text import load_tokenizer
 from streamds.text.engines import checked
-from streamds.text.engines.bpe import Gigatoken
+from streamds.text.engines.bpe import Bpe
 from streamds.text.engines.reference import Reference
 from streamds.text.engines.words import SingleWords
 from tests.text.samples import awkward_texts, differences, range_differences, sample
@@ -30,22 +30,18 @@ def unseen(family):
 
 
 def spoil(monkeypatch):
-    encode = Gigatoken.encode
+    encode = Bpe.encode
 
     def wrong(self, texts):
         ids, guarded = encode(self, texts)
         return ids._replace(values=ids.values + 1), guarded
 
-    monkeypatch.setattr(Gigatoken, "encode", wrong)
+    monkeypatch.setattr(Bpe, "encode", wrong)
 
 
 @pytest.mark.parametrize(("family", "engine"), [("gpt2", "memo"), ("llama3", "reference")])
-@pytest.mark.parametrize("fault", ["missing", "wrong"])
-def test_an_engine_that_is_missing_or_fails_the_probes_is_not_used(monkeypatch, family, engine, fault):
-    if fault == "missing":
-        monkeypatch.setitem(sys.modules, "gigatoken.gigatoken_rs", None)
-    else:
-        spoil(monkeypatch)
+def test_an_engine_that_fails_the_probes_is_not_used(monkeypatch, family, engine):
+    spoil(monkeypatch)
     original = unseen(family)
     tokenizer = load_tokenizer(original)
     assert tokenizer.engine == engine
@@ -59,7 +55,7 @@ def test_the_audit_stops_an_engine_that_goes_wrong(monkeypatch, length):
     texts = pa.array(["the cat " * length] * (100 if length == 2 else 1))
     tokenizer.prepare()
     spoil(monkeypatch)
-    with pytest.raises(StreamdsError, match=r'gigatoken engine .*the cat .*engine="reference"'):
+    with pytest.raises(StreamdsError, match=r'bpe engine .*the cat .*engine="reference"'):
         tokenizer.encode(texts)
     assert differences(load_tokenizer(original, engine="reference"), original, texts.to_pylist()) == []
 
@@ -76,13 +72,13 @@ def test_the_audit_takes_one_text_in_a_thousand_and_fewer_long_ones(monkeypatch,
 
 
 def spoil_offsets(monkeypatch):
-    encode = Gigatoken.encode_with_ends
+    encode = Bpe.encode_with_ends
 
     def wrong(self, texts):
         ids, guarded, starts, ends = encode(self, texts)
         return ids, guarded, starts, ends + 1
 
-    monkeypatch.setattr(Gigatoken, "encode_with_ends", wrong)
+    monkeypatch.setattr(Bpe, "encode_with_ends", wrong)
 
 
 def test_an_engine_whose_offsets_fail_the_probes_leaves_them_to_the_reference(monkeypatch):
@@ -90,7 +86,7 @@ def test_an_engine_whose_offsets_fail_the_probes_leaves_them_to_the_reference(mo
     original, texts = unseen("gpt2"), awkward_texts(300, 0)
     tokenizer = load_tokenizer(original)
     assert range_differences(tokenizer, original, texts) == []
-    assert (tokenizer.engine, tokenizer.guarded_texts) == ("gigatoken", len(texts))
+    assert (tokenizer.engine, tokenizer.guarded_texts) == ("bpe", len(texts))
 
 
 @pytest.mark.parametrize("length", [2, 5000])
@@ -188,8 +184,8 @@ assert [worker.exitcode for worker in workers] == [0, 0]
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks, and counts threads in /proc")
 def test_forked_workers_neither_hang_nor_warn_nor_start_threads(tmp_path):
-    paths = [str(tmp_path / f"{family}.json") for family in ("gpt2", "bert", "no-split")]
-    for path, family in zip(paths, ("gpt2", "bert", "no-split"), strict=True):
+    paths = [str(tmp_path / f"{family}.json") for family in ("gpt2", "bert", "unknown-split")]
+    for path, family in zip(paths, ("gpt2", "bert", "unknown-split"), strict=True):
         sample(family).save(path)
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", FORKING, *paths]
     done = subprocess.run(command, env=os.environ | {"TOKENIZERS_PARALLELISM": "true"}, capture_output=True, text=True)

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from streamds.text import load_tokenizer
-from streamds.text.engines import bpe, checked, memo
+from streamds.text.engines import cache, checked
 from streamds.text.engines.reference import Reference
 from tests.text import samples
 from tests.text.samples import ADDED, FAMILIES, PROSE, awkward_texts, differences, range_differences, sample
@@ -57,7 +57,7 @@ def test_token_ranges_of_chats_are_fast_and_exact(family):
 
 
 def test_token_ranges_stay_right_when_the_memo_is_shared_with_plain_encoding_or_starts_again(monkeypatch):
-    monkeypatch.setattr(memo, "MEMO_BYTES", 100_000)
+    monkeypatch.setattr(cache, "CACHE_BYTES", 100_000)
     original = sample("t5")
     original.add_tokens(["<with a small memo>"])
     tokenizer = load_tokenizer(original)
@@ -145,7 +145,7 @@ def test_words_with_marks_need_no_call_of_the_reference(monkeypatch):
 
 
 def test_the_memo_forgets_when_it_is_full(monkeypatch):
-    monkeypatch.setattr(memo, "MEMO_BYTES", 50_000)
+    monkeypatch.setattr(cache, "CACHE_BYTES", 50_000)
     original = sample("bert")
     original.add_tokens(["<with a small memo>"])
     tokenizer = load_tokenizer(original)
@@ -156,12 +156,34 @@ def test_the_memo_forgets_when_it_is_full(monkeypatch):
     assert len(tables) > 10 and max(map(len, tables)) < 600
 
 
-def test_gigatoken_is_loaded_afresh_to_bound_its_cache(monkeypatch):
-    monkeypatch.setattr(bpe, "RELOAD_BYTES", 1000)
-    original = sample("missing-bytes")
-    original.add_tokens(["<loaded afresh>"])
+def test_bpe_forgets_when_its_table_is_full(monkeypatch):
+    monkeypatch.setattr(cache, "CACHE_BYTES", 10_000)
+    original = sample("gpt2")
+    original.add_tokens(["<with a small table>"])
     tokenizer = load_tokenizer(original)
-    first = tokenizer._engine.engine._backend
-    for _ in range(3):
-        assert differences(tokenizer, original, [PROSE * 12]) == []
-    assert tokenizer._engine.engine._backend is not first
+    tables = set()
+    for start in range(0, 2000, 250):
+        assert differences(tokenizer, original, [f"w{n} {n:020}" for n in range(start, start + 250)]) == []
+        tables.add(tokenizer._engine.engine._pieces.table())
+    assert len(tables) == 8 and max(map(len, tables)) < 200
+
+
+@pytest.mark.parametrize("family", ["gpt2", "digits", "llama3", "o200k", "deepseek", "possessive", "llama2"])
+def test_long_texts_are_cut_as_short_ones_are(family):
+    """The core cuts several stretches of a text at once, and runs of one kind reach across them."""
+    original = samples.showing_cuts(sample(family))
+    runs = [piece * 1500 + end for piece in ("1", " ", " \n", "B", "中") for end in ("", "a", "\n")]
+    texts = [*runs, "".join(runs), "".join(awkward_texts(3000, 4)).replace("▁", "")]
+    tokenizer = load_tokenizer(original)
+    assert differences(tokenizer, original, texts) == []
+    assert (tokenizer.engine, tokenizer.guarded_texts) == ("bpe", 0)
+
+
+def test_a_split_that_drops_only_rare_characters_leaves_their_texts_to_the_reference():
+    original, steps = sample("gpt2"), tokenizers.pre_tokenizers
+    keeps = steps.Split(tokenizers.Regex(r" ?[^ \x{a66e}]+| "), "removed", invert=True)
+    original.pre_tokenizer = steps.Sequence([keeps, steps.ByteLevel(add_prefix_space=False, use_regex=False)])
+    tokenizer = load_tokenizer(original)
+    assert tokenizer.engine == "bpe"
+    assert differences(tokenizer, original, [PROSE]) == differences(tokenizer, original, ["a\ua66eb", PROSE]) == []
+    assert tokenizer.guarded_texts == 1
