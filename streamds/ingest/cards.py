@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import takewhile
+from typing import Any
 
 from fsspec.utils import glob_translate
 
@@ -18,7 +19,13 @@ DEFAULT_SUBSET = "default"
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*[\r\n]+(.*?)[\r\n]+---[ \t]*(?:[\r\n]|$)", re.DOTALL)
 _DESCRIBES_DATA = re.compile(r"""^["']?(configs|dataset_info)["']?\s*:""", re.MULTILINE)
-_UNDERSTOOD = {"config_name", "data_files", "data_dir", "default", "features", "description", "version"}
+# What a config may tell the readers of ``datasets``: options that have a counterpart here, and those that have none.
+_OPTIONS = {"sep": "delimiter", "column_names": "names", "skiprows": "skip_lines"}
+_OPTIONS |= {name: name for name in ("delimiter", "names", "field", "encoding")}
+_UNKNOWN_OPTIONS = {"filters", "columns", "usecols", "nrows", "comment", "quotechar", "escapechar", "sample_by"}
+# No wildcard matches these files, or a folder whose name begins with two underscores.
+_NO_DATA = re.compile(r"(^|/)(README\.md|config\.json|dataset_(infos?|dict)\.json|dummy_data\.zip)$")
+_SPECIAL_FOLDER = re.compile(r"(?<![^/])__[^/]*/")
 
 
 @dataclass(frozen=True)
@@ -30,19 +37,21 @@ class Subset:
     folder: str = ""  # Where its files lie, with a slash at the end.
     patterns: dict[str, list[str]] = field(default_factory=dict)  # By split. Empty if the files' names are to tell.
     features: dict[str, str] = field(default_factory=dict)
-    ignored: tuple[str, ...] = ()  # Options that the card gives to the readers of ``datasets``.
+    options: dict[str, Any] = field(default_factory=dict)  # Fields of ``ReadOptions``.
 
     def folders(self) -> list[str]:
         """Folders that hold all of its files between them, so that a large repository need not be listed whole."""
-        patterns = [pattern for listed in self.patterns.values() for pattern in listed] or [f"{self.folder}*"]
-        tops = sorted({f"{fixed_folder(pattern)}/".lstrip("/") for pattern in patterns})
+        tops = sorted({f"{fixed_folder(pattern)}/".lstrip("/") for pattern in self._globs()})
         return [top.rstrip("/") for top in tops if not any(top != other and top.startswith(other) for other in tops)]
 
     def select(self, names: Collection[str]) -> list[str]:
         """Those of ``names`` that belong to the subset."""
-        if not self.patterns:
-            return [name for name in names if name.startswith(self.folder)]
-        return matching((pattern for listed in self.patterns.values() for pattern in listed), names)
+        # A folder that ``save_to_disk`` wrote is known by files that no wildcard matches.
+        own = [name for name in names if name.startswith(self.folder) and _NO_DATA.search(name) and not self.patterns]
+        return matching(self._globs(), names) + [name for name in own if not name.endswith(".zip")]
+
+    def _globs(self) -> list[str]:
+        return [pattern for listed in self.patterns.values() for pattern in listed] or [f"{self.folder}**"]
 
 
 def fixed_folder(pattern: str) -> str:
@@ -55,7 +64,12 @@ def matching(patterns: Iterable[str], names: Collection[str]) -> list[str]:
     found: list[str] = []
     for pattern in patterns:
         if glob.has_magic(pattern):
-            found += filter(re.compile(glob_translate(pattern)).match, names)
+            found += [
+                name
+                for name in filter(re.compile(glob_translate(pattern)).match, names)
+                if len(_SPECIAL_FOLDER.findall(name)) <= len(_SPECIAL_FOLDER.findall(pattern))
+                and (_NO_DATA.search(pattern) or not _NO_DATA.search(name))
+            ]
         elif pattern in names:
             found.append(pattern)
     return list(dict.fromkeys(found))
@@ -105,6 +119,9 @@ def _choose(listed: list[dict[str, object]], infos: list[dict[str, object]], nam
     if name not in configs:
         raise StreamdsError(f"{place} has no subset {name!r}. {suggest(name, configs)}")
     config = configs[name]
+    if unknown := sorted(_UNKNOWN_OPTIONS & config.keys()):
+        raise ValueError(f"it sets {unknown[0]}, which changes the rows and which only Hugging Face datasets applies")
+    options = {ours: config[theirs] for theirs, ours in _OPTIONS.items() if theirs in config}
     folder = f"{posixpath.normpath(str(config.get('data_dir') or '.'))}/".removeprefix("./")
     return Subset(
         name,
@@ -112,7 +129,7 @@ def _choose(listed: list[dict[str, object]], infos: list[dict[str, object]], nam
         folder,
         _patterns(config.get("data_files"), folder),
         features_in_card(config.get("features") or features.get(name)),
-        tuple(str(key) for key in config if key not in _UNDERSTOOD),
+        options | ({"header": config["header"] is not None} if "header" in config else {}),
     )
 
 

@@ -53,7 +53,7 @@ class _Info(TypedDict, total=False):
 class FoundFiles(NamedTuple):
     files: list[SourceFile]  # In natural order. Where there is a subset, only its own.
     named: bool  # The user chose these very files, so none is to be passed over.
-    is_folder: bool  # The user named one folder, and chose no files in it.
+    is_folder: bool  # The user named one folder or archive, and chose no files in it.
     root: str  # The path of the folder from which they are named.
     url: str  # The same folder with its scheme and, on the Hub, its commit.
     subset: Subset | None  # None if the source is neither a repository of the Hub nor has a card.
@@ -104,7 +104,7 @@ def find_files(
     return FoundFiles(
         sorted(files.values(), key=lambda file: natural_order(file.name)),
         named,
-        len(listings) == 1 and first.kind == "folder",
+        len(listings) == 1 and (first.kind == "folder" or (first.kind == "file" and not named)),
         root,
         (root or "/") if is_local(first.fs) else first.fs.unstrip_protocol(root),
         card,

@@ -1,4 +1,4 @@
-"""Folders in which a log says which files count: Delta, Iceberg and Hudi tables, and the output of Spark."""
+"""Folders in which a log says which files count: Delta, Iceberg, Hudi and Lance tables, and the output of Spark."""
 
 import json
 import posixpath
@@ -13,6 +13,7 @@ _TABLES = {
     "a Delta": (r"_delta_log(/|$)", "deltalake.DeltaTable(url).to_pyarrow_dataset()"),
     "an Iceberg": (r"metadata/[^/]*\.metadata\.json(\.gz)?$", "pyiceberg's table.scan().to_arrow_batch_reader()"),
     "a Hudi": (r"\.hoodie(/|$|_partition_metadata)", "the batches of hudi's read_snapshot() as a pyarrow.Table"),
+    "a Lance": (r"_versions/[^/]*\.manifest$|[^/]*\.lance$", "lance.dataset(url).scanner().to_reader()"),
 }
 _LOGS = {kind: re.compile(f"(^|/){pattern}", re.MULTILINE) for kind, (pattern, _) in _TABLES.items()}
 _MARKER = re.compile(r"(.*)_(started|committed)_(\d+)")

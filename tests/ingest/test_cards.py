@@ -24,6 +24,7 @@ CONFIGS = [
     {"config_name": "sharded", "data_dir": "c"},
 ]
 FILES = "a/train.jsonl a/test.jsonl a/extra.jsonl b/1.jsonl b/_2.jsonl b/deep/3.jsonl b/.hidden.jsonl b/README.md"
+FILES += " b/__old__/1.jsonl b/config.json b/deep/dataset_info.json"
 FILES += " c/data/train_sft-00000-of-00001.jsonl c/data/odd-00000-of-00001-ab12.jsonl c/test.jsonl"
 
 
@@ -55,15 +56,15 @@ def test_a_cards_subsets_are_those_of_datasets(raw, subset):
 @pytest.mark.parametrize(
     "names",
     [
-        "a.jsonl b/c.jsonl config.json",
+        "a.jsonl b/c.jsonl config.json __old__/a.jsonl",
         "train.jsonl dev.jsonl my_test_file.jsonl holdout.jsonl",
         "data/train/1.jsonl data/val-2/1.jsonl data/test/train.jsonl unsupervised/1.jsonl",
         "data/train-00000-of-00001.jsonl data/unsupervised-00000-of-00001.jsonl data/test.jsonl extra.jsonl",
         "en/train_1.jsonl fr/train_2.jsonl en/eval.jsonl contest.jsonl",
     ],
 )
-def test_splits_without_a_card_are_those_of_datasets(raw, names):
-    assert as_we_find(repository(raw, names)) == as_datasets_finds(raw)
+def test_splits_that_a_card_does_not_list_are_those_of_datasets(raw, names):
+    assert as_we_find(repository(raw, names, configs=[{"config_name": "default"}])) == as_datasets_finds(raw)
 
 
 def test_random_names_under_a_card_are_split_as_by_datasets(tmp_path):
@@ -77,11 +78,6 @@ def test_random_names_under_a_card_are_split_as_by_datasets(tmp_path):
         names = {"/".join(part() for _ in range(draw.choice([1, 1, 1, 2]))) + ".jsonl" for _ in range(4)}
         folder = repository(tmp_path / str(seed), " ".join(names), configs=[{"config_name": "default"}])
         assert as_we_find(folder) == as_datasets_finds(folder), names
-
-
-def test_the_commonest_format_is_a_repositorys_data(raw):
-    write(repository(raw, "a.jsonl b.jsonl", dataset_info={}), {"sources.csv": "name\nweb\n"})
-    assert as_we_find(raw) == {"train": ["a.jsonl", "b.jsonl"]} and "sources.csv" in found(raw)[1]
 
 
 def test_a_subset_must_be_known_or_the_default(raw):
@@ -104,6 +100,7 @@ def test_a_subset_must_be_known_or_the_default(raw):
         ("configs:\n- data_files: a", "'config_name' is missing"),
         ("configs:\n- config_name: a\n  data_files: ../secret.jsonl", "outside its folder"),
         ("configs:\n- config_name: a\n  data_files: [a.jsonl, b.jsonl]", "lists b.jsonl, which is missing"),
+        ("configs:\n- config_name: a\n  filters: [[id, '>', 1]]", "sets filters"),
         ("configs:\n- config_name: 2024\n  data_files: x/*", "lacks the files of the subset '2024'"),
     ],
 )
@@ -122,11 +119,17 @@ def test_a_card_saved_on_windows_and_a_readme_that_is_no_card(raw):
     assert as_we_find(write(raw, {"README.md": "---\ntitle: [\n---\n"})) == {"train": ["a.jsonl", "b.jsonl"]}
 
 
-def test_what_a_card_asks_in_vain_is_said(raw):
+def test_a_split_that_was_not_copied_is_left_out(raw):
     splits = [{"split": name, "path": f"{name}/*"} for name in ("train", "dev", "test")]
-    repository(raw, "train/a.jsonl dev/a.jsonl", configs=[{"config_name": "a", "data_files": splits, "field": "x"}])
-    assert "split test is left out" in found(raw)[1] and "sets field" in found(raw)[1]
-    assert "splits train, dev all went to one" in found(raw, split="one")[1]
+    repository(raw, "train/a.jsonl dev/a.jsonl", configs=[{"config_name": "a", "data_files": splits}])
+    assert "split test is left out" in found(raw)[1]
+    assert found(raw, split="dev")[0] == {"dev": ["dev/a.jsonl"]}
+
+
+def test_a_cards_reading_options_are_followed(raw, dest):
+    config = {"config_name": "a", "sep": "§", "header": None, "column_names": ["x", "y"], "encoding": "cp1252"}
+    write(raw, {"README.md": card(configs=[config]), "a.csv": "é§b\n".encode("cp1252")})
+    assert list(sds.convert(raw, dest)) == [{"x": "é", "y": "b"}]
 
 
 def test_a_cards_class_names_apply_to_names_and_numbers(raw, dest):

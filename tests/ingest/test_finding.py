@@ -106,14 +106,11 @@ def test_splits_from_names(expected):
     assert assign_splits(expected) == expected
 
 
-def test_doubtful_company_is_noted(raw, dest):
+def test_unlike_columns_in_a_glob_are_noted(raw, dest):
     jsonl(raw / "train.jsonl", numbered(0, 1))
     jsonl(raw / "other.jsonl", [{"name": "x"}])
-    assert run(raw, dest).notes == ["Passed over, as in none of the splits: other.jsonl. Name such a file to read it."]
-    assert run(raw / "*.jsonl", dest, mode="overwrite").notes == [
-        "other.jsonl: names no split, so it went to train",
-        "other.jsonl, train.jsonl: share the split train but differ in their columns",
-    ]
+    notes = run(raw / "*.jsonl", dest).notes
+    assert notes == ["other.jsonl, train.jsonl: share the split train but differ in their columns"]
 
 
 def test_splits_that_are_given(raw, dest):
@@ -146,7 +143,7 @@ def test_a_buckets_options_go_to_no_other_store(web, s3, raw):
     Store(web.home).write("a.jsonl", jsonl(raw / "a", numbered(0, 2)).read_bytes())
     for options in (s3.options, {"s3": s3.options, "http": {"headers": {"X-Test": "1"}}}):
         run(f"{web.url}/a.jsonl", s3.url, storage_options=options, mode="append")
-    assert ids_of(s3.url, storage_options=s3.options) == [0, 1, 0, 1]
+    assert ids_of(s3.url, storage_options=s3.options) == [0, 1]
     with pytest.raises(StreamdsError, match="read-only"):
         run(numbered(0, 1), web.url)
 

@@ -1,6 +1,8 @@
 """Folders and tars as other tools write them."""
 
 import json
+import os
+import re
 import zipfile
 
 import pytest
@@ -8,6 +10,7 @@ import zstandard
 
 import streamds as sds
 from streamds.errors import StreamdsError
+from streamds.ingest.data_files import find_data
 from streamds.ingest.finding import expand_braces
 from tests.ingest.converting import found, parquet_bytes, rows_of, run
 from tests.ingest.readers.reading import read, write
@@ -30,25 +33,99 @@ def folder(path, names):
         ("a.tfrecord-0-of-2 a.tfrecord-1-of-2", {"train": "a.tfrecord-0-of-2 a.tfrecord-1-of-2"}, ""),
         ("metadata.json", {"train": "metadata.json"}, ""),
         ("0.tar 0.parquet 0_stats.json 1.tar 1.parquet metadata.csv", {"train": "0.tar 1.tar"}, "0.parquet"),
-        ("train.jsonl holdout.jsonl all.jsonl", {"train": "train.jsonl"}, "none of the splits: all.jsonl, holdout"),
-        ("train/a.csv unsup/a.csv unsup/b.csv", {"train": "train/a.csv"}, "none of the splits: unsup/a.csv"),
-        ("a/x.csv b/x.csv c/train.csv", {"train": "a/x.csv b/x.csv c/train.csv"}, "names no split"),
-        ("corpus.jsonl dev.jsonl", {"train": "corpus.jsonl", "validation": "dev.jsonl"}, "names no split"),
-        ("by=bus/p.parquet by=train/p.parquet", {"train": "by=bus/p.parquet by=train/p.parquet"}, "names no split"),
+        ("by=bus/p.parquet by=train/p.parquet", {"train": "by=bus/p.parquet by=train/p.parquet"}, ""),
+        ("2019.csv 2021.csv 2022.csv", {"train": "2019.csv 2021.csv 2022.csv"}, ""),
+        ("1/train.csv 2/train.csv", {"train": "1/train.csv 2/train.csv"}, ""),
+        ("dump.aa.txt dump.ab.txt", {"train": "dump.aa.txt dump.ab.txt"}, ""),
         (
             "x/train-00000-of-00001.parquet x/unsupervised-00000-of-00001.parquet",
             {"train": "x/train-00000-of-00001.parquet", "unsupervised": "x/unsupervised-00000-of-00001.parquet"},
             "",
         ),
-        ("en/train.csv fr/train.csv", {"train": "en/train.csv fr/train.csv"}, "joins the folders en, fr"),
-        ("a.jsonl a.jsonl.gz", {"train": "a.jsonl a.jsonl.gz"}, "same rows twice"),
-        ("p-00001-of-00003.parquet", {"train": "p-00001-of-00003.parquet"}, "only 1 of the 3 files"),
     ],
 )
 def test_which_files_become_rows_and_what_is_said(raw, names, data, said):
     splits, notes = found(folder(raw, names))
     assert {split: " ".join(files) for split, files in splits.items()} == data
     assert said in notes and bool(said) == bool(notes)
+
+
+def choices(source):
+    """The files that each line of the refusal opens."""
+    with pytest.raises(StreamdsError) as caught:
+        found(source)
+    lines = re.findall(r'sds\.open\("([^"]+)"(?:, split="(all)")?\)', str(caught.value))
+    datas = (find_data([url], lambda _: None, split=split or None) for url, split in lines)
+    return [" ".join(os.path.relpath(f.path, source) for unit in data.units for f in unit.files) for data in datas]
+
+
+@pytest.mark.parametrize(
+    ("names", "groups"),
+    [
+        ("a.jsonl a.jsonl.gz b.jsonl b.jsonl.gz", "a.jsonl b.jsonl|a.jsonl.gz b.jsonl.gz"),
+        ("a.csv a.jsonl", "a.csv|a.jsonl"),
+        ("train.jsonl train/1.jsonl train/2.jsonl test.csv", "train.jsonl|train/1.jsonl train/2.jsonl"),
+        ("p-0-of-1.jsonl p.jsonl", "p-0-of-1.jsonl|p.jsonl"),
+        ("p-0-of-3.jsonl p-2-of-3.jsonl", "p-0-of-3.jsonl p-2-of-3.jsonl"),
+        ("00.tar 01.tar 03.tar", "00.tar 01.tar 03.tar"),
+        ("art.jsonl law.jsonl self_testing.jsonl", "art.jsonl law.jsonl|self_testing.jsonl|*"),
+        ("extra/1.csv extra/2.csv train.csv", "extra/1.csv extra/2.csv|train.csv|*"),
+        ("en/test.csv en/train.csv fr/train.csv", "en/test.csv en/train.csv|fr/train.csv|*"),
+        ("dev/test.jsonl dev/train.jsonl", "dev/test.jsonl dev/train.jsonl|*"),
+        ("a.txt b.txt labels.csv", "a.txt b.txt|labels.csv|*"),
+        ("p/1.png p/2.png p/3.png p/4.png train.jsonl", "p/1.png p/2.png p/3.png p/4.png|train.jsonl|*"),
+    ],
+)
+def test_a_folder_with_two_readings_lists_lines_that_open_each(raw, names, groups):
+    assert choices(folder(raw, names)) == groups.replace("*", names).split("|")
+
+
+def test_copies_by_a_browser_and_in_an_archive(raw):
+    write(raw, {"one/a.csv": "id\n1", "one/a (1).csv": "id\n1", "two/a.csv": "id\n1"})
+    with zipfile.ZipFile(raw / "two/a.csv.zip", "w") as archive:
+        archive.writestr("a.csv", "id\n1")
+    for name in ("one", "two"):
+        with pytest.raises(StreamdsError, match="seem to be copies"):
+            found(raw / name)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        {"jsonl": json.dumps},
+        {"csv": lambda row: f"{','.join(row)}\n{','.join(map(str, row.values()))}\n"},
+        {"parquet": lambda row: parquet_bytes([row])},
+    ],
+)
+def test_files_with_unlike_columns_are_not_one_table(raw, saved):
+    ((suffix, save),) = saved.items()
+    texts = {f"texts/{name}.{suffix}": save({"id": 1, "text": "moss"}) for name in ("en", "fr")}
+    write(raw, texts | {f"scores/en.{suffix}": save({"id": 1, "score": 3})})
+    assert choices(raw)[:2] == [f"scores/en.{suffix}", " ".join(texts)]
+    assert len(found(raw / "**")[0]["train"]) == 3
+
+
+def test_a_key_that_only_some_rows_have_sets_no_file_apart(raw):
+    write(raw, {"a.jsonl": '{"id": 1}\n{"id": 2, "note": "x"}\n', "b.jsonl": '{"id": 3}\n', "empty.jsonl": ""})
+    assert len(found(raw)[0]["train"]) == 3
+
+
+def test_a_split_is_chosen_and_only_a_lone_one_is_renamed(raw):
+    folder(raw, "both/train.jsonl both/test.jsonl held/test.jsonl")
+    assert (
+        found(raw / "both", split="train")[0] == found(raw / "both/*", split="train")[0] == {"train": ["train.jsonl"]}
+    )
+    assert found(raw / "held", split="validation")[0] == {"validation": ["test.jsonl"]}
+    assert found(raw / "held/test.jsonl", split="train")[0] == {"train": ["test.jsonl"]}
+    for name, split in (("both", "validation"), ("held", "train")):
+        with pytest.raises(StreamdsError, match=f"no split '{split}'"):
+            found(raw / name, split=split)
+
+
+def test_a_shard_of_a_single_line_is_a_row(raw, dest):
+    rows = [{"words": ["a", "b"], "tags": [n, n]} for n in range(3)]
+    write(raw, {"0.json": json.dumps(rows[0]), "1.json": "\n".join(map(json.dumps, rows[1:]))})
+    assert list(sds.convert(raw, dest)) == rows
 
 
 def test_a_job_that_never_finished_has_no_data(raw):
@@ -75,6 +152,11 @@ def test_a_table_with_a_log_is_refused(raw, source, log, kind):
     assert found(raw / "t/data/day=1/p.parquet")[0] == {"train": ["p.parquet"]}
 
 
+def test_a_lance_table_is_refused(raw):
+    with pytest.raises(StreamdsError, match="Lance table"):
+        found(folder(raw, "_versions/1.manifest _versions/latest_version_hint.json data/0a.lance"))
+
+
 def test_a_zipped_table_is_refused(raw):
     with zipfile.ZipFile(raw / "t.zip", "w") as archive:
         archive.writestr("_delta_log/0.json", "{}")
@@ -84,7 +166,7 @@ def test_a_zipped_table_is_refused(raw):
 
 
 def test_partitions_of_text_formats_are_columns(raw, dest):
-    write(raw, {"day=1/to=a%2Fb/p.json": '{"id": 1}\n', "day=2/to=__HIVE_DEFAULT_PARTITION__/p.csv": "id\n2\n"})
+    write(raw, {"day=1/to=a%2Fb/p.csv": "id\n1\n", "day=2/to=__HIVE_DEFAULT_PARTITION__/p.csv": "id\n2\n"})
     assert list(sds.convert(raw, dest)) == [{"id": 1, "day": 1, "to": "a/b"}, {"id": 2, "day": 2, "to": None}]
 
 

@@ -5,6 +5,7 @@ import json
 import pyarrow.parquet as pq
 import pytest
 
+from streamds.errors import StreamdsError
 from tests.ingest.converting import rows_of, run, sizes_of
 from tests.ingest.readers.reading import exactly, read
 
@@ -12,9 +13,8 @@ SIZES = {
     "sst2": {"train": 67_349, "validation": 872, "test": 1821},
     "multi30k": {"train": 29_000, "validation": 1014, "test": 1000},
     "gsm8k": {"train": 7473, "test": 1319},
-    "instruct-chat": {"train": 999 + 300 + 300 + 300},
     "tatqa": {"validation": 278},
-    "hf-fixtures": {"train": 14 + 10 + 10 + 10 + 11 + 10, "validation": 16, "test": 20},
+    "hf-fixtures/wmt_en_ro": {"train": 11, "validation": 16, "test": 20},
     "ntrex-multilingual": {"train": 1997},
     "messy-mrpc": {"train": 3668, "validation": 408, "test": 1725},
     "messy-cola": {"train": 8551, "in_domain_dev": 527, "out_of_domain_dev": 516},
@@ -28,6 +28,14 @@ SIZES = {
 def test_splits_and_counts(public_data, dest, folder):
     run(public_data / folder, dest)
     assert sizes_of(dest) == SIZES[folder]
+
+
+@pytest.mark.parametrize(("folder", "rows"), [("instruct-chat", 1899), ("hf-fixtures", 101)])
+def test_a_collection_of_datasets_is_one_only_on_request(public_data, dest, folder, rows):
+    with pytest.raises(StreamdsError, match="several ways"):
+        run(public_data / folder, dest)
+    run(public_data / folder, dest, split="all")
+    assert sizes_of(dest) == {"all": rows}
 
 
 def test_mixed_answers_stay_as_they_are(public_data, dest):

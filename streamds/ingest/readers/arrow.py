@@ -53,6 +53,9 @@ class _Columnar(Reader):
         groups = gather(enumerate(sizes or ()), self.section_size)
         self.findings["stops"] = [0] if sizes is None else [group[-1] + 1 for group, _ in groups]
 
+    def first_columns(self) -> dict[str, bool]:
+        return dict.fromkeys((self.schema() or pa.schema([])).names, True)
+
     def sections(self) -> Iterator[Section]:
         stops = self.findings["stops"]
         return (Section(start, stop, share=1 / len(stops)) for start, stop in zip([0, *stops], stops, strict=False))
@@ -128,8 +131,6 @@ class ArrowRows(_Columnar):
     """Both the file format (Feather 2) and the stream format, which Hugging Face datasets writes."""
 
     def inspect(self) -> None:
-        with self.file.open() as stream:
-            self.findings["stream"] = stream.read(6) != b"ARROW1"
         with self._open() as file:
             count = 0
             if isinstance(file, pa.RecordBatchFileReader) and self.findings.get("seekable", True):
@@ -138,6 +139,9 @@ class ArrowRows(_Columnar):
 
     @contextmanager
     def _open(self) -> Iterator[pa.RecordBatchFileReader | pa.RecordBatchStreamReader]:
+        if "stream" not in self.findings:
+            with self.file.open() as stream:
+                self.findings["stream"] = stream.read(6) != b"ARROW1"
         options = pa.ipc.IpcReadOptions(use_threads=False)
         with self.file.open() if self.findings["stream"] else self._seekable() as stream:
             try:

@@ -7,7 +7,7 @@ data and the options, so any number of workers write the same bytes.
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from itertools import chain
 from typing import Any, NamedTuple, TypedDict, TypeVar
@@ -26,6 +26,7 @@ MAX_CARRIED = 32 * MIB  # The most data that a section carries to its worker.
 MAX_SPARSE_COLUMNS = 2000
 
 T = TypeVar("T")
+K = TypeVar("K")
 
 
 class Findings(TypedDict, total=False):
@@ -45,6 +46,8 @@ class Details(TypedDict, total=False):
     constants: dict[str, str | int | None]  # Columns that are only in folder names, as in year=2024/.
     labels: dict[str, list[str]]  # The class names of columns, by the dataset card.
     features: dict[str, str]  # The card's other features, as in format/features.py.
+    options: dict[str, Any]  # The card's fields of ``ReadOptions``, which count where the user gave none.
+    described: list[str]  # All media that a metadata file could list. One of the units that share the file has them.
     columns: list[str]  # A name for each aligned file.
     samples: int  # The rows of an MDS shard, by its index.
     label: int  # The class of a folder of media, among ``classes``.
@@ -138,6 +141,10 @@ class Reader:
         """The columns, where the unit states them apart from its rows."""
         return None
 
+    def first_columns(self) -> dict[str, bool]:
+        """The columns at the unit's start, and whether every row there has each. Empty if the format has no say."""
+        return {}
+
     def chunks(self) -> Iterator[tuple[object, int]]:
         """The unit from its start, as (some whole rows not yet parsed, their size in bytes)."""
         raise NotImplementedError
@@ -213,6 +220,8 @@ class WholeFiles(RowByRow):
 
 def reader_for(unit: Unit, options: ReadOptions, findings: Findings) -> Reader:
     module, name = FORMATS[unit.format].reader.split(".")
+    if card := unit.details.get("options"):
+        options = replace(options, **{key: value for key, value in card.items() if getattr(options, key) is None})
     return getattr(import_module(f"streamds.ingest.readers.{module}"), name)(unit, options, findings)
 
 
@@ -231,6 +240,13 @@ def choose_readings(all_findings: Sequence[Findings]) -> None:
     for findings in all_findings:
         if "readings" in findings:  # Files of different formats may have no reading in common.
             findings["chosen"] = {name: (common[name] or own)[0] for name, own in findings["readings"].items()}
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def gather(items: Iterable[tuple[T, int]], limit: int) -> Iterator[tuple[list[T], int]]:

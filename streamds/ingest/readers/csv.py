@@ -66,6 +66,11 @@ class CsvRows(TextReader):
         if blank := ", ".join([name for name in unnamed if name in self.findings["readings"]][:5]):
             self.note(f"blank names in its header became {blank} (--names; --skip-lines if it is a title)")
 
+    def first_columns(self) -> dict[str, bool]:
+        self.findings.update(self.inspect_text(self.file))
+        self._inspect_head()
+        return {name: index not in self.findings["nameless"] for index, name in enumerate(self.findings["names"])}
+
     def _inspect_head(self) -> bool:
         """Finds the delimiter and the names. Returns whether the first row shows a writer that quotes all text."""
         options, findings = self.options, self.findings

@@ -45,5 +45,10 @@ def format_by_name(file: SourceFile) -> str | None:
     return SUFFIXES.get(re.sub(r"-\d+-of-\d+$", "", suffix_of(file.name)))
 
 
+def family_of(format: str) -> str:
+    """Formats that one table's files may be in side by side have the same family."""
+    return {"jsonl": "json", "tsv": "csv", "text files": "text"}.get(format, format)
+
+
 def is_under(folder: str, top: str) -> bool:
     return not top or f"{folder}/".startswith(f"{top}/")

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamds.arguments import is_name
+from streamds.columns.values import count_absent
 from streamds.errors import StreamdsError, suggest
 from streamds.ingest.decoding import NOT_UTF8, TextFindings, TextReader
 from streamds.ingest.readers.base import Report, Rows, from_dicts
@@ -76,12 +77,18 @@ class JsonRows(TextReader):
             self.findings["wrap"] = "text" if first == b'"' else "value"
             self.note(f"holds bare values, which became the column {self.findings['wrap']!r}")
 
+    def first_columns(self) -> dict[str, bool]:
+        self.largest_chunk = 1 << 16
+        self.inspect()
+        parsed = (rows for chunk, _ in islice(self.chunks(), 1) for rows in self.parse(chunk, Report(strict=False)))
+        return {name: not count_absent(column) for rows in parsed for name, column in rows.columns.items()}
+
     def _inspect_object(self) -> None:
         """The file starts with an object: is it a row, or a wrapper around the rows?"""
         self.findings["layout"] = "values"
         arrays: dict[str, tuple[int, int]] = {}
         wanted = (self.options.field, "data")
-        outline, before, offset, opened, ended = Outline(), b"", 0, None, False
+        outline, before, offset, opened, ended, keys = Outline(), b"", 0, None, False, 1
         for block in self.blocks():
             text = before + block
             places, marks, depths = outline.feed(block)
@@ -91,7 +98,7 @@ class JsonRows(TextReader):
                     raise StreamdsError(f"{self.file.url} holds many objects, each a row, so --field does not apply.")
                 if ended:
                     return
-                ended = depth == 0
+                ended, keys = depth == 0, keys + (mark == ",")
                 if mark == "[" and depth == 2:
                     key = _KEY_BEFORE.search(text[max(0, len(before) + place - 300) : len(before) + place])
                     holds_objects = block[place + 1 : place + 500].lstrip()[:1] in (b"{", b"")
@@ -111,10 +118,10 @@ class JsonRows(TextReader):
         if field is not None and field not in arrays:
             raise StreamdsError(f"{self.file.url} has no list under {field!r}. {suggest(field, arrays)}")
         choices = [field] if field else [name for name in arrays if name in _USUAL_FIELDS] or list(arrays)
-        if len(choices) > 1:
+        if len(choices) > 1 or (choices and not field and choices[0] not in _USUAL_FIELDS and keys > 1):
             raise StreamdsError(
-                f"{self.file.url} has lists of objects under {', '.join(map(repr, choices))}. Say which holds the "
-                "rows with --field."
+                f"{self.file.url} is one object, with lists of objects under {', '.join(map(repr, choices))}. Say "
+                f"which holds the rows with --field, or that the object is itself a row with --format jsonl."
             )
         if choices:
             start, stop = arrays[choices[0]]

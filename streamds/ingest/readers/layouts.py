@@ -11,11 +11,11 @@ from urllib.parse import unquote
 
 from streamds.errors import StreamdsError
 from streamds.ingest.files import SourceFile, suffix_of, without_compression
-from streamds.ingest.readers.base import MIB, Details, Unit, file_groups
-from streamds.ingest.readers.formats import FORMATS, MEDIA, SUFFIXES, format_by_name, is_under
+from streamds.ingest.readers.base import MIB, Details, Unit, file_groups, grouped
+from streamds.ingest.readers.formats import FORMATS, MEDIA, SUFFIXES, family_of, format_by_name, is_under
 from streamds.ingest.readers.media import media_units
 from streamds.ingest.readers.options import ReadOptions
-from streamds.ingest.splits import split_of
+from streamds.ingest.splits import split_of, without_split_word
 from streamds.ingest.table_logs import uncommitted
 
 _PAPERWORK = re.compile(
@@ -27,8 +27,10 @@ _DESCRIPTION = re.compile(
     r"(config|croissant|dataset[-_]metadata|datapackage|features|index|info|manifest|meta|metadata|schema|sizes"
     r"|(.*[-_.])?(stats|statistics)|summary)\.json"
 )
-_TABLES = ("parquet", "arrow", "jsonl", "csv", "tsv")
-_KIN = {"json": "jsonl", "jsonl": "json", "csv": "tsv", "tsv": "csv"}
+_TABLES = ("parquet", "arrow", "json", "jsonl", "csv", "tsv")
+# Text that, beside other data, is about that data.
+_NOTE = re.compile(r"[A-Z][A-Za-z0-9]*|.*\.(md|rst)|(?i:notes?|info|about|classes|labels|requirements)\.txt")
+_FEW = 3  # So many notes or figures may accompany other data. More could be the data themselves.
 # "train.en", "news-ref.zho-CN.txt", "val.source". One file of a group must be in a language too common to be a chance.
 _LANGUAGE = re.compile(r"(.+?)(?:-(?:src|ref))?\.([a-z]{2,3}(?:[-_][A-Za-z]{2,4})?|source|target)(?:\.txt)?")
 _COMMON_LANGUAGE = re.compile(
@@ -54,21 +56,27 @@ def find_units(
         left = _without_paperwork(left, listed)
     if options.format in (None, "aligned") and options.text_by == "line":
         units += _aligned(left, options)
-    if options.format == "media" or not (options.format or units or named):
-        units += media_units(left, sure=options.format == "media")
+    if options.format in (None, "media"):
+        units += media_units(left)
+    if options.format and not named:  # Where some files bear the format's suffix, those with another's are left out.
+        own = {name: family_of(format_by_name(file) or "") for name, file in left.items()}
+        if units or family_of(options.format) in own.values():
+            left = {name: file for name, file in left.items() if own[name] in (family_of(options.format), "")}
 
     by_format = defaultdict(list)
-    for file in left.values():
+    for file in left.values() if options.format != "media" else ():
         if format := _format_of(file, options, sure=named or len(files) == 1):
             by_format[format].append(file)
-    if not named:
-        _keep_the_data(by_format, bool(units), options)
+    if not options.format:
+        for format, shards in _json_series(by_format.pop("json", [])):
+            by_format[format] += shards
     if options.text_by == "file":
         units += _text_files(by_format.pop("text", []))
-    units += media_units({file.name: file for kind in MEDIA for file in by_format.pop(kind, [])}, sure=True)
     for format, group in by_format.items():
-        partitions = _partitions(group) if format in (*_TABLES, "json") else {}
+        partitions = _partitions(group) if format in _TABLES else {}
         units += [Unit(file.name, format, (file,), details=partitions.get(file.name, {})) for file in group]
+    if not named:
+        units = _without_company(units)
 
     used = {file.name for unit in units for file in unit.files}
     passed = [name for name in unclaimed if name not in used]
@@ -129,27 +137,31 @@ def some(names: Iterable[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
 
 
-def _keep_the_data(by_format: dict[str, list[SourceFile]], found: bool, options: ReadOptions) -> None:
-    """Drops what only accompanies a folder's tables: notes, a figure. ``found`` is whether there are other units."""
-    if options.format:
-        # Where some files bear the format's suffix, those that bear another format's are left out.
-        for group in by_format.values():
-            own = {options.format, _KIN.get(options.format)}
-            if any(format_by_name(file) in own for file in group):
-                group[:] = [file for file in group if format_by_name(file) in {*own, None}]
-    elif found or set(by_format) - set(MEDIA):
-        for kind in MEDIA:
-            by_format.pop(kind, None)
-        if found or set(by_format) - {"text"}:
-            # Text that is named as a split, as in test.txt beside train.csv, is data all the same.
-            by_format["text"] = [file for file in by_format["text"] if split_of(posixpath.basename(file.name))]
-        if set(by_format) & {"tfrecord", "webdataset"}:
-            by_format.pop("json", None)  # Their writers leave counts and features in JSON.
-        if tars := by_format.get("webdataset"):
-            # img2dataset and others put a table of metadata beside each tar, or one beside them all.
-            stems = {"metadata", *map(_stem, tars)}
-            for format in by_format.keys() & set(_TABLES):
-                by_format[format] = [file for file in by_format[format] if _stem(file) not in stems]
+def _without_company(units: list[Unit]) -> list[Unit]:
+    """Leaves out a few notes or figures beside other data, and the tables that img2dataset puts beside its tars."""
+    for family in ("text", "media"):
+        others = [unit for unit in units if family_of(unit.format) != family]
+        own = [file for unit in units if family_of(unit.format) == family for file in unit.files]
+        if others and len(own) <= _FEW and all(map(_is_note_or_figure, own)):
+            units = others
+    stems = {stem for unit in units if unit.format == "webdataset" for stem in (_stem(unit.files[0]), "metadata")}
+    return [unit for unit in units if unit.format not in _TABLES or _stem(unit.files[0]) not in stems]
+
+
+def _is_note_or_figure(file: SourceFile) -> bool:
+    return format_by_name(file) in MEDIA or bool(_NOTE.fullmatch(posixpath.basename(file.name)))
+
+
+def _json_series(files: list[SourceFile]) -> Iterator[tuple[str, list[SourceFile]]]:
+    """Files named alike, with their format. Among shards of JSON Lines, one of a single line is a row, not a table."""
+
+    def has_lines(file: SourceFile) -> bool:
+        with file.open() as stream:
+            return stream.read(1) == b"{" and stream.readline(MIB).rstrip().endswith(b"}") and stream.read(1) == b"{"
+
+    for series in grouped(files, lambda file: without_split_word(file.name)).values():
+        largest = sorted(series, key=lambda file: -file.size)[:2]
+        yield "jsonl" if len(series) > 1 and any(map(has_lines, largest)) else "json", series
 
 
 def _stem(file: SourceFile) -> str:
@@ -239,9 +251,7 @@ def _aligned(files: Files, options: ReadOptions) -> Iterator[Unit]:
 
 def _text_files(files: list[SourceFile]) -> Iterator[Unit]:
     """Units of many files, which cross neither folders nor splits. Each is named after its first file."""
-    groups = defaultdict(list)
-    for file in files:
-        groups[posixpath.dirname(file.name), split_of(file.name)].append(file)
+    groups = grouped(files, lambda file: (posixpath.dirname(file.name), split_of(file.name)))
     return (Unit(part[0].name, "text files", part) for group in groups.values() for part in file_groups(group))
 
 

@@ -17,34 +17,23 @@ from streamds.ingest.readers.base import (
     WholeFiles,
     choose_readings,
     file_groups,
+    grouped,
     reader_for,
 )
 from streamds.ingest.readers.formats import MEDIA, format_by_name, is_under
 from streamds.ingest.splits import DEFAULT_SPLIT, split_of, without_split_word
 
 
-def media_units(files: dict[str, SourceFile], sure: bool) -> list[Unit]:
-    """The units of the media in ``files``, which is then emptied. Unless ``sure``, mere illustrations give none."""
+def media_units(files: dict[str, SourceFile]) -> list[Unit]:
+    """Takes media out of ``files``, with their captions and the metadata files that list them."""
     media = [file for file in files.values() if format_by_name(file) in MEDIA]
     captions = {name: files[name] for name in map(_caption_name, media) if name in files}
-    listings = {
-        posixpath.dirname(name): file
-        for name, file in files.items()
-        if posixpath.basename(without_compression(name)) in ("metadata.csv", "metadata.jsonl")
-    }
-    own = {file.name for file in (*media, *captions.values(), *listings.values())}
-    others = [format_by_name(file) for name, file in files.items() if name not in own]
-    # A few figures beside a table are not the data, and nor is one table beside thousands of pictures.
-    if not sure and len(media) <= sum(1 if format == "text" else 10 for format in others if format):
-        return []
-    files.clear()
-
-    folders = defaultdict(list)
-    for file in media:
-        folders[posixpath.dirname(file.name)].append(file)
+    listings = {posixpath.dirname(name): file for name, file in files.items() if _is_listing(file)}
+    folders = grouped(media, lambda file: posixpath.dirname(file.name))
     splits, classes = _splits_and_classes(folders)
     names = sorted(set(filter(None, classes.values())))
-    units = []
+    units: list[Unit] = []
+    described: dict[str, list[str]] = defaultdict(list)
     for folder, group in folders.items():
         above = sorted((top for top in listings if is_under(folder, top)), key=len)[-1:]
         labelled = classes[folder] and len(names) > 1 and not above
@@ -52,8 +41,18 @@ def media_units(files: dict[str, SourceFile], sure: bool) -> list[Unit]:
         for number, part in enumerate(file_groups(group)):
             extras = {name: captions[name] for name in map(_caption_name, part) if name in captions}
             members = (*part, *extras.values(), *map(listings.__getitem__, above))
-            units.append(Unit(posixpath.join(folder, f"files-{number}"), "media", members, splits[folder], details))
+            own: Details = {"described": described[above[0]]} if above and above[0] not in described else {}
+            name = posixpath.join(folder, f"files-{number}")
+            units.append(Unit(name, "media", members, splits[folder], details | own))
+        for top in above:
+            described[top] += [file.name for file in group]
+    for name in {file.name for unit in units for file in unit.files}:
+        del files[name]
     return units
+
+
+def _is_listing(file: SourceFile) -> bool:
+    return posixpath.basename(without_compression(file.name)) in ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 
 def _caption_name(file: SourceFile) -> str:
@@ -75,15 +74,14 @@ def _holds_splits(level: dict[str, str | None], has_classes_below: bool) -> bool
 def _splits_and_classes(folders: Iterable[str]) -> tuple[dict[str, str], dict[str, str]]:
     """The split and the class of each folder."""
     paths = {folder: folder.split("/") if folder else [] for folder in folders}
-    splits = {folder: DEFAULT_SPLIT if split_of(f"{folder}/") else "" for folder in paths}
+    splits = dict.fromkeys(paths, DEFAULT_SPLIT if any(split_of(f"{folder}/") for folder in paths) else "")
     for depth in range(max(map(len, paths.values()), default=0)):
         level = {path[depth]: split_of(f"{path[depth]}/") for path in paths.values() if len(path) > depth}
         has_classes_below = any(len(path) > depth + 1 for path in paths.values())
         if _holds_splits(level, has_classes_below):
             for folder, path in paths.items():
-                if len(path) > depth:
-                    name = path.pop(depth)
-                    splits[folder] = level[name] or name
+                name = path.pop(depth) if len(path) > depth else ""
+                splits[folder] = level.get(name) or name
             break
     shared = len(posixpath.commonprefix([path for path in paths.values() if path]))
     return splits, {folder: "/".join(path[shared:]) for folder, path in paths.items()}
@@ -98,7 +96,10 @@ class MediaFiles(WholeFiles):
 
     def rows(self, report: Report) -> Iterator[tuple[int, dict[str, object], int]]:
         details, last = self.unit.details, self.unit.files[-1]
-        listed = self._listed(last) if format_by_name(last) in ("csv", "jsonl") else None
+        listed = self._listed(last) if _is_listing(last) else None
+        if listed and "described" in details and (lacking := sorted(listed.keys() - set(details["described"]))):
+            for name in lacking:
+                report.reject(len(self.unit.files), f"it has a row for {name}, which is not there.")
         captions = {}
         for file, archive in with_archives(file for file in self.unit.files if format_by_name(file) == "text"):
             data = file.read(self.options.row_limit, archive)
@@ -122,7 +123,7 @@ class MediaFiles(WholeFiles):
                     yield place, row | {f"{key}_2" if key in row else key: fields[key] for key in fields}, len(data)
 
     def _listed(self, listing: SourceFile) -> dict[str, list[dict[str, object]]]:
-        """The rows of a metadata file that describe this unit's files."""
+        """The rows of a metadata file that describe this unit's files. Other files that it names have none."""
         findings: Findings = {}
         unit = Unit(listing.name, str(format_by_name(listing)), (listing,))
         reader = reader_for(unit, replace(self.options, as_text=(*self.options.as_text, "file_name")), findings)
@@ -136,9 +137,10 @@ class MediaFiles(WholeFiles):
                 raise StreamdsError(f"{listing.url} needs a column 'file_name' to say which file each row describes.")
             for index, relative in enumerate(columns.pop("file_name")):
                 name = posixpath.normpath(posixpath.join(posixpath.dirname(listing.name), str(relative)))
+                found.setdefault(name, [])
                 if name in wanted:
                     fields = {key: cells[index] for key, cells in columns.items() if cells[index] is not ABSENT}
-                    found.setdefault(name, []).append(fields)
+                    found[name].append(fields)
         if report.bad_rows:
             raise StreamdsError(f"{reader.locate(report.bad_rows[0].place)}: {report.bad_rows[0].reason}")
         return found

@@ -8,6 +8,7 @@ from streamds.ingest.files import SourceFile
 from streamds.ingest.readers.formats import FORMATS, MEDIA, SUFFIXES
 from streamds.ingest.readers.layouts import find_units
 from streamds.ingest.readers.options import ReadOptions
+from tests.ingest.converting import parquet_bytes
 from tests.ingest.readers.reading import read, write
 
 
@@ -79,6 +80,15 @@ def test_a_metadata_file_describes_its_folder(tmp_path):
     with pytest.raises(StreamdsError, match=r"1\.wav: metadata.csv has no row"):
         read(tmp_path)
     assert read(tmp_path, strict=False).rows == [{"audio": b"2", "file": "clips/2.wav", "words": "two"}]
+
+
+def test_a_metadata_file_in_parquet_and_a_row_whose_file_is_missing(tmp_path):
+    rows = [{"file_name": f"{name}/1.png", "text": name} for name in "abc"]
+    write(tmp_path, {"a/1.png": b"1", "b/1.png": b"2", "metadata.parquet": parquet_bytes(rows)})
+    with pytest.raises(StreamdsError, match=r"metadata\.parquet: it has a row for c/1\.png"):
+        read(tmp_path)
+    result = read(tmp_path, strict=False)
+    assert [(row["image"], row["text"]) for row in result.rows] == [(b"1", "a"), (b"2", "b")] and len(result.bad) == 1
 
 
 def test_text_beside_a_picture_is_its_caption(tmp_path):
