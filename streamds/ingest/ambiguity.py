@@ -72,7 +72,7 @@ class Checks:
                     groups = {name: sets[_ending(own[0])] for name, own in groups.items()}
                 self.refuse(f"{some(groups)} seem to be copies, of which one should go", groups, can_join=False)
 
-    def no_gaps(self, units: Sequence[Unit]) -> None:
+    def no_gaps(self, units: Sequence[Unit], counted_only: bool) -> None:
         """A series is whole if it has as many files as its names count or, if it starts at 0 or 001, no hole."""
         series = defaultdict(list)
         for unit in units:
@@ -82,7 +82,7 @@ class Checks:
             numbers, first = set(map(int, digits)), min(digits, key=int)
             count = stated or max(numbers) - int(first) + 1
             # Years, dates and catalogue numbers have holes too, but they start elsewhere or are mostly holes.
-            is_series = stated or (re.fullmatch(r"0+|00+1", first) and count <= 2 * len(numbers))
+            is_series = stated or (not counted_only and re.fullmatch(r"0+|00+1", first) and count <= 2 * len(numbers))
             if is_series and len(numbers) < count:
                 raise StreamdsError(
                     f"{self._root} has only {len(numbers):,} of the {count:,} files of the series {start}*. Copy the "

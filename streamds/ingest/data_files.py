@@ -50,6 +50,7 @@ def find_data(
     default_split: str = DEFAULT_SPLIT,
     only: str | None = None,
     output: str | None = None,
+    syncing: bool = False,
 ) -> DataFiles:
     """The data in files, globs, brace patterns, folders or repositories. A file whose suffix tells is not opened.
 
@@ -61,6 +62,7 @@ def find_data(
         default_split: For files of which nothing says a split.
         only: A format. In a folder or a glob, files with another suffix than its own are passed over.
         output: A path that is being written, and is no data.
+        syncing: Whether files may have been removed on purpose.
     """
     found = find_files(sources, options_for, output, subset, retry)
     files, reading = found.files, reading or ReadOptions()
@@ -88,7 +90,7 @@ def find_data(
         if split != ALL:
             checks.one_format(members)
         if found.is_folder:  # With a glob, the user has said which files belong together.
-            checks.no_gaps(members)
+            checks.no_gaps(members, counted_only=syncing)
             if split != ALL and not (card and card.patterns):
                 checks.one_table(members)
             if split != ALL and not card:

@@ -72,6 +72,7 @@ def find_entries(conversion: Conversion, split: str | None, paths: Sequence[str]
         split=split,
         default_split=conversion.default_split,
         output=rejects,
+        syncing=conversion.mode == "sync",
     )
     conversion.summary.notes += data.notes
     shared = UnitRecord(recipe=settings.recipe(), place=place, chosen=split is not None)

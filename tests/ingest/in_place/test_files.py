@@ -79,7 +79,7 @@ def test_schemas_that_cannot_be_joined_are_refused(raw):
     assert list(sds.open(raw, columns="text").column("text")) == ["x", "y"]
     put(raw / "b.parquet", parquet([{"other": 1}]))
     with pytest.raises(sds.StreamdsError, match="no column in common"):
-        sds.open(raw)
+        sds.open(raw / "*")
 
 
 @pytest.mark.parametrize(
@@ -87,9 +87,8 @@ def test_schemas_that_cannot_be_joined_are_refused(raw):
     [
         {"a.csv": "a,b\n1,2\n"},
         {"a.json": '[{"a": 1},\n{"a": 2}]'},
-        {"a.jsonl": "{}\n", "b.parquet": parquet([{"a": 1}])},
     ],
-    ids=["csv", "array", "two formats"],
+    ids=["csv", "array"],
 )
 def test_other_formats_get_the_command_that_converts_them(raw, files):
     for name, data in files.items():

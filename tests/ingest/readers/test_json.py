@@ -210,5 +210,6 @@ def test_a_line_that_is_too_long_can_be_set_aside(document, pack, end):
 
 def test_a_file_that_is_one_row_can_be_kept_whole(document):
     row = {"id": 1, "messages": [{"role": "user"}]}
-    assert "--format jsonl" in document(json.dumps(row, indent=1)).notes
+    with pytest.raises(StreamdsError, match=r"'messages'.*--field.*--format jsonl"):
+        document(json.dumps(row, indent=1))
     assert document(json.dumps(row, indent=1), format="jsonl").rows == [row]
