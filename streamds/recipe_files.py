@@ -14,11 +14,12 @@ from streamds.arguments import one_of
 from streamds.columns.expression_text import parse_expression
 from streamds.errors import StreamdsError, suggest
 from streamds.mixing import mix
+from streamds.sources.opening import reading_names
 from streamds.storage import redact
 from streamds.stream import Stream
 from streamds.text.templates.files import SUFFIXES, parse_file, read_template, read_templates, read_text, suffix_of
 
-_SOURCE_KEYS = ("dataset", "split", "subset", "columns", "version")
+_SOURCE_KEYS = ("dataset", "split", "subset", "columns", "version", "reading")
 _OPENING = ("storage_options", "cache", "retry", "allow_outside")
 _VERBS = (
     "select",
@@ -163,6 +164,7 @@ class RecipeFile:
         if not isinstance(table.get("dataset"), str):
             raise self._error(_join(key, "dataset"), "the path or URL of a dataset is needed here, or else tasks.")
         given = {name: table[name] for name in _SOURCE_KEYS[1:] if name in table}
+        given |= self._table(given.pop("reading", {}), _join(key, "reading"), reading_names())
         if split is not None:
             given["split"] = split
         try:

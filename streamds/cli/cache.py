@@ -10,11 +10,11 @@ from streamds.storage import Cache
 
 @click.command()
 @click.argument("folder", required=False, type=click.Path(exists=True, file_okay=False))
-@click.option("--clear", is_flag=True, help="Remove the cached blocks. Running jobs fetch them again.")
+@click.option("--clear", is_flag=True, help="Remove the cached blocks, and the converted copies that no job uses.")
 def cache(folder: str | None, clear: bool) -> None:
     """Show or clear a disk cache.
 
-    FOLDER is what was passed to sds.open as cache=. Without it, this is the folder that cache=True uses.
+    FOLDER is what was passed to sds.open as cache=. Without it, this is the default folder.
     """
     found = Cache(folder)
     entries, size = found.usage()

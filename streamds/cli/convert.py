@@ -15,30 +15,12 @@ from streamds.cli import shared
 from streamds.cli.describing import report
 from streamds.ingest.conversion import Conversion
 from streamds.ingest.convert_source import ENGINES, convert_source
-from streamds.ingest.settings import MODES, READING_OPTIONS, Settings
+from streamds.ingest.settings import MODES, Settings
 
 
 def _labels(ctx: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, list[str] | None]:
     parts = (label.partition("=") for label in given)
     return {column: shared.names(ctx, option, names or None) for column, _, names in parts}
-
-
-def _reading_options(command: shared.Command) -> shared.Command:
-    """A flag for each thing that a reader can be told."""
-    for name, field in reversed(READING_OPTIONS.items()):
-        flag, kind, settings = name.replace("_", "-"), str(field.type), {"help": field.metadata["help"]}
-        if "bool" in kind:
-            flag = flag if field.default is False else f"{flag}/--no-{flag}"
-            settings["is_flag"] = True
-        elif "choices" in field.metadata:
-            settings["type"] = click.Choice(choices := field.metadata["choices"])
-            if len(choices) > 3:
-                settings |= {"metavar": "NAME", "help": f"{settings['help'][:-1]}: {', '.join(choices)}."}
-        elif "str" not in kind:
-            settings |= {"type": int, "metavar": "N"}
-        option = click.option(f"--{flag}", default=field.default, show_default=bool(field.default), **settings)
-        command = option(command)
-    return command
 
 
 @click.command()
@@ -70,7 +52,7 @@ def _reading_options(command: shared.Command) -> shared.Command:
 @click.option("--shuffle", is_flag=True, help="Store the rows in a random order.")
 @click.option("--seed", type=int, default=0, metavar="N", help="The shuffle's seed. [default: 0]")
 @click.option("--rejects", metavar="FILE", help="Set bad rows aside in this file and go on.")
-@_reading_options
+@shared.reading_options
 @click.option("--block-size", metavar="SIZE", help="Bytes in a block. [default: 256KiB]")
 @click.option("--block-rows", type=int, metavar="N", help="The most rows in a block. [default: 1024]")
 @click.option("--shard-size", metavar="SIZE", help="The most bytes in a shard. [default: 64MiB]")
@@ -104,7 +86,7 @@ def convert(
       streamds convert train=a.jsonl test=b.jsonl s3://lab/qa
       streamds convert "crawl/*.jsonl.gz" data/crawl --mode sync
     """
-    settings = Settings.of(**options)
+    settings = Settings.of(**options, **shared.reading())
     conversion = Conversion(
         dest, mode, settings, subset=subset, rejects=rejects, storage_options=storage_options, progress=progress
     )

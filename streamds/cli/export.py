@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 from typing import Any
 
 import click
@@ -22,6 +23,7 @@ from streamds.tables.frames import saved_rows, stored_rows
 @shared.split
 @shared.subset
 @shared.columns
+@partial(shared.unlisted_reading_options, without="format")
 @click.option("--format", type=click.Choice(exporting.FORMATS), help="[default: by FILE's name]")
 @click.option("--raw", is_flag=True, help="In CSV, leave cells that look like formulas as they are.")
 @click.option("--overwrite", is_flag=True, help="Replace FILE if it exists.")
@@ -34,7 +36,7 @@ def export(
 
     FILE is a path or URL, or - for a pipe. A text format is compressed if the name ends in .gz, .zst, .bz2 or .lz4.
     """
-    reader, columns = Opening(**opening).reader(), opening["columns"]
+    reader, columns = Opening(**opening, reading=shared.reading()).reader(), opening["columns"]
     if isinstance(reader, CountedReader):
         source = stored_rows(reader, columns)
     else:

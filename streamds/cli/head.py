@@ -25,6 +25,7 @@ _UNSAFE_IN_JSON = re.compile(r"[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 @click.option("-n", "--rows", type=click.IntRange(0), default=5, metavar="N", help="How many rows. [default: 5]")
 @click.option("--skip", type=click.IntRange(0), default=0, metavar="N", help="Start at this row.")
 @shared.columns
+@shared.unlisted_reading_options
 @shared.full
 @shared.as_json
 def head(rows: int, skip: int, full: bool, as_json: bool, **opening: Any) -> None:
@@ -32,7 +33,7 @@ def head(rows: int, skip: int, full: bool, as_json: bool, **opening: Any) -> Non
 
     With --json, each is printed in full as a line of JSON.
     """
-    dataset = open_dataset(**opening)
+    dataset = open_dataset(**opening, **shared.reading())
     encode, labels = json_encoder(Counter()), dataset.label_names if isinstance(dataset, Dataset) else {}
     number = None
     for number, row in enumerate(dataset.skip(skip).take(rows), skip):

@@ -18,14 +18,15 @@ from streamds.storage import Store
 @shared.dataset
 @click.option("--split", metavar="NAME", help="Only this split.")
 @shared.subset
+@shared.unlisted_reading_options
 @click.option("--versions", is_flag=True, help="List the versions too.")
 @shared.as_json
 def info(versions: bool, as_json: bool, **given: Any) -> None:
     """Show a dataset's splits, columns and sizes.
 
-    Only the index is read. Of files that are not converted, it reads Parquet's footers or the first rows.
+    Only the index is read. Other files are opened as by sds.open, which converts some formats into the cache.
     """
-    readers = Opening(**given).readers()
+    readers = Opening(**given, reading=shared.reading()).readers()
     shown, found, is_in_place = readers[0].url, readers[0].version, readers[0].file_map is not None
     if versions and is_in_place:
         raise click.UsageError("--versions is for a converted dataset.")
@@ -37,7 +38,8 @@ def info(versions: bool, as_json: bool, **given: Any) -> None:
         click.echo(json.dumps(facts, indent=2))
         return
     if is_in_place:
-        click.echo(paragraphs(f"{shown}, read in place" + (f", commit {found}" if found else "")))
+        how = f"converted into {readers[0].copy_folder}" if readers[0].copy_folder else "read in place"
+        click.echo(paragraphs(f"{shown}, {how}" + (f", commit {found}" if found else "")))
     else:
         click.echo(paragraphs(f"{shown}, version {found}"))
     show_tables(readers)

@@ -3,9 +3,12 @@
 import contextlib
 import json
 from collections.abc import Callable
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import click
+
+from streamds.ingest.settings import READING_OPTIONS
 
 Command = TypeVar("Command", bound=Callable[..., object])
 
@@ -52,6 +55,39 @@ new_split = click.option(
 )
 full = click.option("--full", is_flag=True, help="Do not shorten long values.")
 subset = click.option("--subset", metavar="NAME", help="A config of the dataset card. [default: the card's default]")
+
+
+def reading() -> dict[str, Any]:
+    """The reading options that the running command was given."""
+    return click.get_current_context().meta.setdefault("reading", {})
+
+
+def _remember_reading(ctx: click.Context, option: click.Parameter, given: object) -> None:
+    if given != READING_OPTIONS[str(option.name)].default:
+        reading()[str(option.name)] = given
+
+
+def reading_options(command: Command, hidden: bool = False, without: str = "") -> Command:
+    """A flag for each thing that a reader can be told. Their values are in ``reading()``."""
+    for name, field in reversed(READING_OPTIONS.items()):
+        flag, kind, settings = name.replace("_", "-"), str(field.type), {"help": field.metadata["help"]}
+        if "bool" in kind:
+            flag = flag if field.default is False else f"{flag}/--no-{flag}"
+            settings["is_flag"] = True
+        elif "choices" in field.metadata:
+            settings["type"] = click.Choice(choices := field.metadata["choices"])
+            if len(choices) > 3:
+                settings |= {"metavar": "NAME", "help": f"{settings['help'][:-1]}: {', '.join(choices)}."}
+        elif "str" not in kind:
+            settings |= {"type": int, "metavar": "N"}
+        settings |= {"hidden": hidden, "expose_value": False, "callback": _remember_reading}
+        option = click.option(f"--{flag}", default=field.default, show_default=bool(field.default), **settings)
+        command = command if name == without else option(command)
+    return command
+
+
+# The help of a command that only looks at data leaves them out, to stay short.
+unlisted_reading_options = partial(reading_options, hidden=True)
 
 
 def dataset(command: Command) -> Command:

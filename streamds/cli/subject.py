@@ -1,6 +1,7 @@
 """What ``preview`` and ``stats`` look at: a recipe file, or a dataset and how to tokenize it."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -45,6 +46,7 @@ def options(command: shared.Command) -> shared.Command:
         click.option("--pair", metavar="COLUMN", help="A second text."),
         click.option("--text", metavar="COLUMN", help="The text. [default: each column of text, apart]"),
         click.option("--tokenizer", metavar="NAME", help='A hub name, a path or "bytes".'),
+        shared.unlisted_reading_options,
         shared.columns,
         shared.subset,
         shared.split,
@@ -59,11 +61,11 @@ def stream_of(url: str, tokenizer: str | None, columns: list[str] | None, **give
     if tokenizing and tokenizer is None:
         raise click.UsageError(f"--{next(iter(tokenizing)).replace('_', '-')} needs --tokenizer.")
     stream: Stream
-    is_recipe = suffix_of(url) in SUFFIXES and not os.path.isdir(url) and "*" not in url
+    is_recipe = _is_recipe(url)
     if is_recipe:
-        if given.pop("version") is not None or given.pop("subset") is not None or columns is not None:
+        if given.pop("version") is not None or given.pop("subset") is not None or columns or shared.reading():
             raise click.UsageError(
-                "--version, --subset and --columns are for a dataset. A recipe file has keys of these names."
+                "--version, --subset, --columns and reading options are for a dataset. A recipe file has such keys."
             )
         # A recipe file has keys of these names, which is what its messages mean.
         flags.withdraw(["version", "subset", "columns", *(_TOKENIZING if tokenizer is None else ())])
@@ -72,7 +74,7 @@ def stream_of(url: str, tokenizer: str | None, columns: list[str] | None, **give
         if tokenizer is not None and file.verbs & {"tokenize", "batch"}:
             raise click.UsageError("This recipe file tokenizes or batches its rows itself, so leave --tokenizer out.")
     else:
-        stream = open_dataset(url, columns=columns, **given)
+        stream = open_dataset(url, columns=columns, **given, **shared.reading())
     if tokenizer is None:
         return stream
     if not tokenizing.keys() & {"text", "pair", "target", "messages"}:
@@ -89,6 +91,13 @@ def stream_of(url: str, tokenizer: str | None, columns: list[str] | None, **give
         else:
             tokenizing["columns"] = paths
     return stream.tokenize(tokenizer, **tokenizing)
+
+
+def _is_recipe(url: str) -> bool:
+    if suffix_of(url) == ".json" and os.path.isfile(url):  # Most files of that name are data.
+        with open(url, "rb") as file:
+            return bool(re.match(rb'(?s)[^\[{]*\{.*"(dataset|tasks)"\s*:', file.read(64 << 10)))
+    return suffix_of(url) in SUFFIXES and not os.path.isdir(url) and "*" not in url
 
 
 def _texts(path: str, kind: pa.DataType, in_list: bool) -> Iterator[str]:

@@ -80,7 +80,8 @@ class RowIndex:
         if self._source is None:
             return rows.tolist()
         if not self._source.reader.is_exact:
-            return np.searchsorted(self._counted, rows).tolist()
+            is_copy = span.sources[span.marks[0, SOURCE]].num_rows is not None  # As made for a shuffle.
+            return (rows if is_copy else np.searchsorted(self._counted, rows)).tolist()
         # What a selection such as ``[-100:]`` holds depends on the version that is read.
         total = span.sources[span.marks[0, SOURCE]].num_rows or self._source.reader.num_rows
         selection = self._source.selection

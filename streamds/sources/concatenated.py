@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from copy import copy
 from itertools import groupby
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 import pyarrow as pa
@@ -73,6 +73,14 @@ class ConcatenatedSplit(CountedReader):
             return part.file_map.locate(row)
         origin = part.origin_of(row)
         return f"row {row} of {part.url}" + (f", and before that from {origin}" if origin else "")
+
+    def for_shuffling(self, required: bool) -> "ConcatenatedSplit":
+        parts = [
+            cast("CountedReader", part.for_shuffling(required)) if part.large_groups else part for part in self.parts
+        ]
+        return (
+            self if parts == list(self.parts) else ConcatenatedSplit(parts, [list(own.values()) for own in self.names])
+        )
 
     def for_one_lane(self) -> Self:
         own = copy(self)

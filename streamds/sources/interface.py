@@ -50,6 +50,8 @@ class SplitReader(ABC):
     is_exact: bool  # If not, ``num_rows`` and ``shard_sizes`` are estimates, and rows may have more than ``schema``.
     is_local = False  # It is read with no request to a server.
     file_map: FileMap | None = None
+    copy_folder: str | None = None  # Where its files were converted to, if they are read from the disk cache.
+    was_sequential = False  # It is such a copy, and stands in for a sequential source.
 
     @abstractmethod
     def row(self, number: int, columns: Collection[str] | None) -> Arrays:
@@ -62,6 +64,10 @@ class SplitReader(ABC):
     @abstractmethod
     def at_version(self, version: int | str) -> "SplitReader":
         """The same split as it was, or is, in another version."""
+
+    def for_shuffling(self, required: bool) -> "SplitReader":
+        """The same rows in blocks that can be read in any order. Unless ``required``, itself if that cannot be had."""
+        return self
 
     @property
     def samples(self) -> Sequence[str]:

@@ -9,8 +9,8 @@ from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError, notice
 from streamds.ingest.data_files import DataFiles, find_data
 from streamds.ingest.file_tasks import fingerprint
-from streamds.ingest.files import without_compression
 from streamds.ingest.readers.base import Unit
+from streamds.ingest.settings import READING_OPTIONS, Settings
 from streamds.sources.fetching import FileSet
 from streamds.sources.interface import SplitReader
 from streamds.sources.opening import Opening
@@ -23,31 +23,65 @@ from streamds.storage.hub import HubPath
 _FAMILIES = {"parquet": "Parquet", "jsonl": "JSON Lines", "json": "JSON Lines", "webdataset": "WebDataset tars"}
 
 
-def read_in_place(opening: Opening, every: bool) -> list[SplitReader]:
+class NotInPlace(StreamdsError):
+    """Files cannot be read where they lie."""
+
+    def __init__(self, problem: str, convert: str = "") -> None:
+        super().__init__(f"{problem}. Convert it first: {convert}" if convert else problem)
+        self.problem = problem
+
+
+def read_files(opening: Opening, every: bool) -> list[SplitReader]:
     """Readers of the split that is named; else of ``every`` split, or of the only one or ``train``."""
-    url = redact(opening.url)
-    data = find_data([opening.url], lambda _: opening.storage_options, subset=opening.subset, retry=opening.retry)
+    url, reading = redact(opening.url), Settings.of(**opening.reading).reading
+    data = find_data(
+        [opening.url], lambda _: opening.storage_options, subset=opening.subset, retry=opening.retry, reading=reading
+    )
     splits = tuple(data.splits)
-    readers: list[SplitReader] = []
-    for split in splits if every and opening.split is None else [choose_split(url, splits, opening.split)]:
-        if data.splits[split][0].format == "parquet":  # Each is imported only when it is needed, to start sooner.
-            from streamds.sources.parquet import ParquetSplit
-
-            readers.append(ParquetSplit(opening, data, split))
-        else:
-            from streamds.sources.records import RecordSplit
-
-            readers.append(RecordSplit(opening, data, split))
+    chosen = splits if every and opening.split is None else [choose_split(url, splits, opening.split)]
+    readers = [_reader(opening, data, split) for split in chosen]
     for note in data.notes:
         notice(f"{url}: {note}")
     return readers
 
 
+def _reader(opening: Opening, data: DataFiles, split: str) -> SplitReader:
+    """Each kind is imported only when it is needed, to start sooner."""
+    try:
+        _require_readable(opening, data.splits[split])
+        if data.splits[split][0].format == "parquet":
+            from streamds.sources.parquet import ParquetSplit
+
+            return ParquetSplit(opening, data, split)
+        from streamds.sources.records import RecordSplit
+
+        return RecordSplit(opening, data, split)
+    except NotInPlace as error:
+        problem = error.problem
+    from streamds.sources.converted import ConvertedSplit, obstacle
+
+    if reason := obstacle(opening, data):
+        raise NotInPlace(f"{problem}, so it cannot be read where it lies, and {reason}", convert_line(opening))
+    return ConvertedSplit(opening, data, split)
+
+
+def convert_line(opening: Opening) -> str:
+    """The command that converts what was to be opened."""
+    words = ["streamds", "convert", redact(opening.url), "DEST"]
+    for name, value in {"subset": opening.subset, **opening.reading}.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+        elif value is not None and name in ("subset", *READING_OPTIONS):
+            words += [f"--{flag}", ",".join(value) if isinstance(value, list | tuple) else str(value)]
+    return shlex.join(words)
+
+
 class ListedSplit(SplitReader):
-    """A split of files that are read where they lie. ``_units`` and ``_files`` are in the same order."""
+    """A split of files with no index. Where they are read in place, each of ``_units`` is one of ``_files``."""
 
     def __init__(self, opening: Opening, data: DataFiles, split: str) -> None:
-        self._opening, self._units = opening, data.splits[split]
+        self._opening, self._data, self._units = opening, data, data.splits[split]
         self.url, self.split, self.splits, self.version = (
             redact(opening.url),
             split,
@@ -55,10 +89,9 @@ class ListedSplit(SplitReader):
             data.commit or 0,
         )
         self.stored_size, self.statistics = sum(unit.size for unit in self._units), {}
-        subset = ["--subset", opening.subset] if opening.subset else []
-        self._convert = shlex.join(["streamds", "convert", self.url, "DEST", *subset])
-        _require_readable(self._units, self.url, self._convert)
-        files, root, names = [unit.files[0] for unit in self._units], data.root, [unit.name for unit in self._units]
+        self._convert = convert_line(opening)
+        files = [file for unit in self._units for file in unit.files]
+        root, names = data.root, [file.name for file in files]
         if root.startswith(("http://", "https://")):  # The store quotes names itself, and adds the query to each.
             root, names = root + "".join(files[0].path.partition("?")[1:]), list(map(unquote, names))
         options = as_stored(root, opening.storage_options)
@@ -77,29 +110,37 @@ class ListedSplit(SplitReader):
         path = HubPath.parse(self.url)
         if path is None or isinstance(version, int) or version == self.version:
             return self
-        return read_in_place(replace(self._opening, url=path._replace(revision=version).url, split=self.split), False)[
-            0
-        ]
+        opening = replace(self._opening, url=path._replace(revision=version).url, split=self.split)
+        return read_files(opening, False)[0]
+
+    def for_shuffling(self, required: bool) -> SplitReader:
+        from streamds.sources.converted import ConvertedSplit, obstacle
+
+        data = replace(self._data, units=self._units)
+        if (reason := obstacle(self._opening, data)) is None:
+            return ConvertedSplit(self._opening, data, self.split, self)
+        if required:
+            raise StreamdsError(
+                f"{self.url} is in too few pieces for shuffle to mix it, and {reason}. If its rows are in a random "
+                f'order already, name a buffer, as in shuffle(buffer="64MiB"). Or convert it first: {self._convert}'
+            )
+        return self
 
     def _name_contents(self, evidence: object) -> None:
         """Set the fingerprint, from the files' relative names and sizes and other ``evidence`` of what they hold."""
         self.fingerprint = fingerprint([(unit.name, unit.size) for unit in self._units], evidence)
 
 
-def _require_readable(units: list[Unit], url: str, convert: str) -> None:
+def _require_readable(opening: Opening, units: list[Unit]) -> None:
+    if options := sorted(opening.reading.keys() - {"format"}):
+        raise NotInPlace(f"{redact(opening.url)} is to be read with {options[0]}=")
     for unit in units:
         file = unit.files[0]
         if unit.format not in _FAMILIES:
-            problem = f"{file.url} is in the format {unit.format!r}"
-        elif file.member is not None:
-            problem = f"{file.url} is inside a zip archive"
-        elif unit.format == "parquet" and file.name != without_compression(file.name):
-            problem = f"{file.url} is compressed as a whole"
-        elif _FAMILIES[unit.format] != _FAMILIES[units[0].format]:
-            problem = f"{url} holds both {_FAMILIES[units[0].format]} and {_FAMILIES[unit.format]}"
-        else:
-            continue
-        raise StreamdsError(
-            f"{problem}. Only files of Parquet, of JSON Lines or of WebDataset tars can be read where they lie, so "
-            f"convert it first: {convert}"
-        )
+            raise NotInPlace(f"{file.url} is in the format {unit.format!r}")
+        if file.member is not None:
+            raise NotInPlace(f"{file.url} is inside a zip archive")
+        if unit.format == "parquet" and file.is_compressed:
+            raise NotInPlace(f"{file.url} is compressed as a whole")
+        if (family := _FAMILIES[unit.format]) != _FAMILIES[units[0].format]:
+            raise NotInPlace(f"{redact(opening.url)} holds both {_FAMILIES[units[0].format]} and {family}")

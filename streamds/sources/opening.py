@@ -1,10 +1,11 @@
-"""What lies at a URL: a converted dataset, or files to be read where they lie."""
+"""What lies at a URL: a converted dataset, or other files."""
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 from urllib.parse import urlsplit
 
 from streamds.errors import StreamdsError
@@ -14,7 +15,16 @@ from streamds.sources.stored import read_split
 from streamds.storage import Cache, Denied, Missing, Retry, Store, redact
 
 _PATTERN = re.compile(r"\*|\{.*(,|\.\.).*\}")
-_FILE_ON_THE_WEB = re.compile(r"https?://[^?]*/[^?/]*\.(parquet|(nd)?jsonl?|tar|tgz)(\.\w+)?(\?.*)?", re.IGNORECASE)
+_FILE_ON_THE_WEB = re.compile(
+    r"(?i)https?://[^?]*/[^?/]*\.(parquet|(nd)?jsonl?|[ct]sv|txt|arrow|tar|tgz|zip)(\.\w+)?(\?.*)?"
+)
+
+
+def reading_names() -> tuple[str, ...]:
+    """The options of ``convert`` that ``open`` takes too."""
+    from streamds.ingest.settings import READING_OPTIONS
+
+    return (*READING_OPTIONS, "rename", "types", "labels")
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,7 @@ class Opening:
     cache: Cache | str | os.PathLike[str] | bool | None = None
     retry: Retry | None = None
     allow_outside: bool = False
+    reading: Mapping[str, Any] = field(default_factory=dict)  # The options of ``convert`` that were given.
 
     def reader(self) -> SplitReader:
         """A reader of one split: by default the only one, or else ``train``."""
@@ -41,7 +52,7 @@ class Opening:
 
     def _readers(self, every: bool) -> list[SplitReader]:
         names_files = _PATTERN.search(self.url.partition("?")[0]) and not os.path.exists(self.url)
-        if self.subset is not None or names_files:
+        if self.subset is not None or self.reading or names_files:
             return self._in_place(every, None)
         if _FILE_ON_THE_WEB.fullmatch(self.url):  # A server may answer anything when asked for a name under a file.
             try:
@@ -77,7 +88,7 @@ class Opening:
         """``absent`` says why there is no converted dataset, if one was looked for."""
         # Imported only now, since conversion's modules take long to load.
         from streamds.ingest.finding import NoFiles
-        from streamds.sources.listing import read_in_place
+        from streamds.sources.listing import read_files
 
         if self.version is not None:
             raise absent or StreamdsError(f"version= is for converted datasets, which {redact(self.url)} is not.")
@@ -86,6 +97,6 @@ class Opening:
         if absent and is_on_the_web and "." not in urlsplit(self.url).path.rpartition("/")[2]:
             raise absent
         try:
-            return read_in_place(self, every)
+            return read_files(self, every)
         except NoFiles as error:
             raise absent or Missing(str(error)) from None

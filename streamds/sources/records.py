@@ -29,7 +29,7 @@ from streamds.ingest.readers.base import Findings, Reader, Report, Section, read
 from streamds.ingest.readers.json import JsonRows
 from streamds.ingest.readers.options import ReadOptions
 from streamds.sources.interface import RECORD_BITS, Parsed, Segment, SequentialReader
-from streamds.sources.listing import ListedSplit
+from streamds.sources.listing import ListedSplit, NotInPlace
 from streamds.sources.opening import Opening
 from streamds.storage.extents import Extent, ExtentFile
 
@@ -111,8 +111,10 @@ class RecordSplit(ListedSplit, SequentialReader):
                 for part, file, noun in files
             ]
         )
-        if self._units[0].format == "json":  # Most files of that name are one array, which is best refused at once.
-            next(self._chunks(0), None)
+        # Most files named .json are one array, and so are a few named .jsonl, which are cheap to look into on a disk.
+        for file, unit in enumerate(self._units[:_PROBED]):
+            if unit.format == "json" or (unit.format == "jsonl" and not file and self._files.store.is_local):
+                self._can_seek(file)
         if opening.columns is not None:
             self._require(opening.columns)
 
@@ -173,10 +175,7 @@ class RecordSplit(ListedSplit, SequentialReader):
         if not reader.findings:
             reader.inspect()
             if isinstance(reader, JsonRows) and not reader.by_line:
-                raise StreamdsError(
-                    f"{fetched.url} is JSON, but not one row on each line, so it cannot be read where it lies. "
-                    f"Convert it first: streamds convert {fetched.url} DEST"
-                )
+                raise NotInPlace(f"{fetched.url} is JSON, but not one row on each line", self._convert)
             for note in reader.findings.get("notes", ()):
                 self._say(note, f"{fetched.url}: {note}")
         return reader

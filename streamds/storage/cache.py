@@ -22,6 +22,7 @@ from streamds.arguments import byte_size
 from streamds.concurrency.forking import new_lock
 from streamds.concurrency.threads import PerProcess
 from streamds.errors import StreamdsError, notice
+from streamds.storage.copies import Copies
 from streamds.storage.ranges import Range
 
 _SUBFOLDERS = 256
@@ -40,7 +41,7 @@ class Usage(NamedTuple):
 
 @dataclass(frozen=True, init=False)
 class Cache:
-    """A folder on local disk that keeps fetched blocks, for all processes and jobs that name it.
+    """A folder on local disk that keeps fetched blocks and converted copies, for all processes and jobs that name it.
 
     Args:
         folder: By default ``streamds`` in ``$XDG_CACHE_HOME`` or ``~/.cache``.
@@ -65,13 +66,16 @@ class Cache:
     def usage(self) -> Usage:
         """How many entries it holds, and their bytes on disk."""
         sizes = [file.size for subfolder in range(_SUBFOLDERS) for file in _CacheFiles(self).entries(subfolder)]
+        sizes += Copies(self.folder).sizes().values()
         return Usage(len(sizes), sum(sizes))
 
     def clear(self) -> None:
-        """Remove its entries and nothing else. Jobs that are running carry on."""
+        """Remove its entries and nothing else. Jobs that are running carry on, and keep their converted copies."""
         try:
             _CacheFiles(self).clear()
             shutil.rmtree(footers_folder(self), ignore_errors=True)
+            for name in (copies := Copies(self.folder)).sizes():
+                copies.remove(name)
         except OSError as error:
             raise StreamdsError(f"Cannot clear the cache in {self.folder}: {error}.") from None
 
