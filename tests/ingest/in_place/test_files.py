@@ -94,7 +94,7 @@ def test_other_formats_get_the_command_that_converts_them(raw, files):
     for name, data in files.items():
         put(raw / name, data)
     with pytest.raises(sds.StreamdsError, match=rf"streamds convert {raw}\S* DEST"):
-        sds.open(raw)
+        sds.open(raw, cache=False)
 
 
 def test_pack_does_not_lose_a_loss_mask_that_only_the_rows_show(raw):

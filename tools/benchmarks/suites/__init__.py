@@ -19,6 +19,7 @@ SUITES = {
     "post_training": "post_training",
     "cloud": "cloud",
     "in_place": "in_place",
+    "opening": "opening",
     "convert": "convert",
     "columns": "columns",
     "selections": "selections",
