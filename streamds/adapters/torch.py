@@ -9,7 +9,6 @@ from contextlib import closing, suppress
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex, TypedDict
 
-import cloudpickle
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
@@ -29,6 +28,7 @@ from streamds.recipe.nodes import Recipe, batching_of, followed_by
 from streamds.stages.batch.batch import Batch, as_torch
 from streamds.stages.batch.options import lists_of_rows
 from streamds.stages.batch.rebuilding import FillerBatch
+from streamds.storage import pickling
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -148,11 +148,10 @@ class TorchStream(IterableDataset):
 
     def __getstate__(self) -> dict[str, object]:
         parent = _Parent(self._own_rank(), self._prefetch(), self._accelerate_split())
-        # The recipe goes by cloudpickle, so that lambdas and a notebook's functions survive plain pickle too.
-        return vars(self) | {"_node": cloudpickle.dumps(self._node), "_pass": None, "_parent": parent}
+        return vars(self) | {"_node": pickling.dumps(self._node), "_pass": None, "_parent": parent}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__ = state | {"_node": cloudpickle.loads(state["_node"])}
+        self.__dict__ = state | {"_node": pickling.loads(state["_node"])}
         self._shared.share_memory_()
 
     def _is_in(self, wrapper: object) -> bool:

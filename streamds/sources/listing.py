@@ -35,7 +35,12 @@ def read_files(opening: Opening, every: bool) -> list[SplitReader]:
     """Readers of the split that is named; else of ``every`` split, or of the only one or ``train``."""
     url, reading = redact(opening.url), Settings.of(**opening.reading).reading
     data = find_data(
-        [opening.url], lambda _: opening.storage_options, subset=opening.subset, retry=opening.retry, reading=reading
+        [opening.url],
+        lambda _: opening.storage_options,
+        subset=opening.subset,
+        retry=opening.retry,
+        reading=reading,
+        split="all" if opening.split == "all" else None,  # That name stands for every file, as one split.
     )
     splits = tuple(data.splits)
     chosen = splits if every and opening.split is None else [choose_split(url, splits, opening.split)]

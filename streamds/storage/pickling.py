@@ -70,9 +70,9 @@ class _Finder(cloudpickle.Pickler):
 
 def _secret_options(options: object) -> Iterator[tuple[str, int]]:
     for name, value in options.items() if isinstance(options, Mapping) else ():
-        if SECRET_NAME.search(str(name)) and value not in _NO_SECRETS:
-            yield name, id(value)
-        elif isinstance(value, str) and redact(value) != value:  # Such as a proxy's URL with a login.
+        if (SECRET_NAME.search(str(name)) and value not in _NO_SECRETS) or (
+            isinstance(value, str) and redact(value) != value
+        ):
             yield name, id(value)
         yield from _secret_options(value)
 
