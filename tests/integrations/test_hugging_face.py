@@ -14,7 +14,7 @@ def test_accelerates_own_prepare_gives_all_rows_or_an_error(launch):
     first, second = launch("hugging_face.prepared_by_accelerate", 2)
     for (name, dispatch), mine in first.items():
         theirs = second[name, dispatch]
-        if name in ("split", "batches"):
+        if name in ("split", "batches", "loader"):
             assert "streamds.integrations.accelerate.prepare" in mine and mine == theirs
         elif name == "workers":  # Accelerate fills the last step with repeats.
             assert set(mine + theirs) == set(range(67)) and len(mine) == len(theirs) <= 36
@@ -105,8 +105,8 @@ def test_accelerate_accumulates_and_resumes_exactly(launch, tmp_path):
 
 
 def test_gather_for_metrics_leaves_out_filler(launch):
-    for rank, (ids, texts, notices, error) in enumerate(launch("hugging_face.metrics", 3)):
-        assert notices.count("would count twice") == (rank > 0)  # Only of the plain loader.
+    for ids, texts, unprepared, error in launch("hugging_face.metrics", 3):
+        assert "integrations.accelerate.prepare" in unprepared
         assert (ids, texts) == (2 * list(range(7)), [row["text"] for row in tiny.rows(7)])
         assert "sds.Loader(stream)" in error
 

@@ -89,6 +89,10 @@ def test_evaluation_counts_each_row_once(launch):
     assert "not batched" in error
 
 
+def test_a_batch_that_is_rebuilt_keeps_its_rows_and_its_flag(launch):
+    assert launch("lightning.rebuilt_batches", 2) == [[(False, [0]), (False, [1])], [(False, [2]), (True, [1])]]
+
+
 @pytest.mark.parametrize("given", ["stream", "loader"])
 def test_data_and_tensor_parallelism_together(launch, tmp_path, given):
     whole = launch("lightning.tensor_parallel", 4, folder=tmp_path / "whole", given=given)

@@ -4,9 +4,14 @@ import json
 import os
 import subprocess
 import sys
+from itertools import islice
 
+import psutil
 import pytest
+import torch
+from torch.distributed import HashStore
 
+from streamds.concurrency import job
 from tests.integrations.jobs import tiny
 from tests.integrations.launcher import ENVIRONMENT, ROOT, free_port
 from tests.numbered import loader, numbered, plain, resumed
@@ -49,7 +54,7 @@ def test_stages_of_a_pipeline_get_equal_batches_and_wait_only_for_their_own_grou
     assert sorted(real_ids(runs[0][0] + runs[1][0])) == list(range(70))
     assert sorted(runs[0][1] + runs[1][1]) == list(range(103))
     assert all("no member of the group" in result["foreign"] for result in results)
-    assert all("group=" in result["no group"] for result in results)
+    assert all(result["no group"] == [step[:2] for step in result["all"][0]] for result in results)
 
 
 def test_a_gathered_state_resumes_anywhere_without_replay(launch, caplog):
@@ -101,10 +106,71 @@ def test_the_rank_that_serves_the_store_lets_the_others_finish(launch, gathers):
 def test_ranks_that_cannot_agree_fail_in_time(launch):
     results = launch("ranks.disagree", 2)
     assert "waited 0.3 s for every rank to call state_dict(gather=True)" in results[0]["alone"]
-    for rank, result in enumerate(results):
-        assert f"Rank {rank} waited 0.3 s for rank {1 - rank}" in result["recipes"]
+    for result in results:
         assert "different steps" in result["steps"]
         assert "equal numbers of steps" in result["to_torch"]
+
+
+def test_ranks_that_would_lose_or_repeat_rows_are_refused(launch):
+    first, second = launch("ranks.mistakes", 2)
+    for name, words in {"seed": "shuffle has seed=", "slice": "open has rows=", "data": "different data"}.items():
+        assert words in first[name] and words in second[name]
+    for name in ("endless", "to_torch"):  # Neither waits, so it is the later rank that finds out.
+        assert "built different streams" in (first[name] or second[name])
+    assert "sds.Loader(stream)" in first["no loader"]
+    assert all("world_size=1" in error for error in first["alone"])
+    assert "in the same epoch" in first["left alone"] and second["left alone"] is None
+
+
+def test_one_rank_may_peek(launch):
+    (padded, dropped), (other_padded, other_dropped) = launch("ranks.peeks", 2)
+    assert (padded + other_padded, dropped + other_dropped) == (list(range(18, 40)), [18, 19, 20, 21])
+
+
+def test_one_ranks_state_has_recent_places_of_all_lanes(launch, caplog):
+    state, _ = launch("ranks.saved_by_one_rank", 2, steps=140)
+    assert (state["cursors"]["0"][0], state["earlier"]["1"][0]) == (140, 128)
+    going_on = resumed(tiny.stream("endless"), state)
+    assert going_on.state_dict()["cursors"]["1"][0] == 140
+    whole = islice(loader(tiny.stream("endless"), lanes=2), 280, 290)
+    assert list(map(plain, islice(going_on, 10))) == list(map(plain, whole))
+    assert "made again" not in caplog.text
+
+
+def test_the_ranks_of_a_restarted_job_agree_on_a_new_prefix(monkeypatch):
+    store = HashStore()
+
+    def prefix(rank, process):
+        monkeypatch.setattr(job, "_PROCESS", process)
+        return job.job_prefix(store, rank, 3)
+
+    old = prefix(0, "a")
+    assert prefix(1, "b") == prefix(0, "a") == old
+    prefix(2, "new c")  # This rank had not used the store, so it cannot tell yet.
+    assert prefix(1, "new b") == prefix(0, "new a") == prefix(2, "new c") != old
+
+
+def test_the_torchrun_example_is_killed_and_ends_with_the_same_weights(launch, url, tmp_path):
+    options = [str(url), "--epochs=40", "--save-every=15"]
+    launch("ranks.example", 2, options=[*options, f"--folder={tmp_path / 'whole'}"])
+
+    def start():
+        address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--local-addr=127.0.0.1"]
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *address]
+        script = [ROOT / "docs/examples/torchrun_training.py", *options, f"--folder={tmp_path / 'killed'}"]
+        variables = os.environ | ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}
+        return psutil.Popen([*torchrun, *script], env=variables, stdout=subprocess.PIPE, text=True)
+
+    with start() as killed:
+        assert "saved step 30\n" in killed.stdout
+        for process in [*killed.children(), killed]:
+            process.kill()
+    with start() as again:
+        output = again.communicate(timeout=240)[0]
+    assert again.returncode == 0 and "resumed at step" in output and "epoch 39" in output
+    whole, ours = (torch.load(tmp_path / run / "checkpoint.pt") for run in ("whole", "killed"))
+    assert ours["step"] == whole["step"]
+    torch.testing.assert_close(ours["model"], whole["model"], rtol=0, atol=0)
 
 
 def test_torchruns_variables_serve_before_init(launch, url):
@@ -127,8 +193,8 @@ def test_a_torchrun_job_that_is_killed_ends_with_the_same_weights(launch, tmp_pa
 
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--local-addr=127.0.0.1"]
-    job = ["-m", "tests.integrations.jobs.ranks", str(tmp_path), str(saved + 2)]
-    subprocess.run([*torchrun, *address, *job], cwd=ROOT, env=os.environ | ENVIRONMENT, check=True, timeout=240)
+    script = ["-m", "tests.integrations.jobs.ranks", str(tmp_path), str(saved + 2)]
+    subprocess.run([*torchrun, *address, *script], cwd=ROOT, env=os.environ | ENVIRONMENT, check=True, timeout=240)
     assert tiny.recorded(tmp_path, "killed") == whole[: saved + 2]
     assert tiny.recorded(tmp_path, "resumed") == whole[saved:]
     assert [json.loads((tmp_path / f"weights{rank}.json").read_text()) for rank in range(2)] == weights

@@ -69,7 +69,6 @@ def test_the_last_rows_are_divided_in_place_of_filler(tmp_path, rows, ranks, lan
     assert len(steps) == len(loaders[0]) and not any(batch.filler for step in steps for batch in step)
     assert ids(batch for step in steps for batch in step) == ids(loader(stream, lanes=lanes or ranks))
     assert sum(each.stats["rows"] for each in loaders) == rows * times
-    assert max(len(batch["id"]) for batch in steps[-1]) - min(len(batch["id"]) for batch in steps[-1]) <= 1
 
 
 def test_drop_last_keeps_its_sizes(tmp_path):

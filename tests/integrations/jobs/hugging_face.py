@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import logging
 import os
 import runpy
 import sys
@@ -212,7 +211,6 @@ def loop(folder, run, kill_at=None, checkpoint=None):
 
 
 def metrics():
-    logging.getLogger("streamds").addHandler(logging.StreamHandler(notices := io.StringIO()))
     accelerator, ids, texts = Accelerator(cpu=True), [], []
     for batch in prepare(accelerator, sds.Loader(tiny.rows(7).batch(2), lanes=1)):
         ids += accelerator.gather_for_metrics({"id": batch["id"]})["id"].tolist()
@@ -220,5 +218,9 @@ def metrics():
     for batch in accelerator.prepare(DataLoader(range(7), batch_size=2)):
         ids += accelerator.gather_for_metrics(batch).tolist()
     plain = sds.Loader(tiny.rows(1).batch(2))
-    list(accelerator.prepare(plain))
-    return ids, texts, notices.getvalue(), refusal(lambda: prepare(accelerator, tiny.rows(7)))
+    return (
+        ids,
+        texts,
+        refusal(lambda: list(accelerator.prepare(plain))),
+        refusal(lambda: prepare(accelerator, tiny.rows(7))),
+    )

@@ -76,6 +76,18 @@ def evaluate():
     return scores, running.predict(model, datamodule=data), refusal(lambda: running.test(model, DataModule(test=rows)))
 
 
+class Looking(Language):
+    def validation_step(self, batch):
+        self.note((batch.filler, [origin.row for origin in batch.rows]))
+
+
+def rebuilt_batches():
+    """This precision builds each batch anew, as DDP does on a GPU."""
+    seen = []
+    trainer(precision="bf16-true").validate(Looking(seen.append), DataModule(val=tiny.rows(3).batch(1)), verbose=False)
+    return seen
+
+
 class Sharded(Language):
     def configure_model(self):
         fully_shard(self.layers, mesh=self.device_mesh["data_parallel"])

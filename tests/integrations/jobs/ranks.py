@@ -3,6 +3,7 @@
 import json
 import logging.handlers
 import os
+import runpy
 import sys
 import time
 from itertools import islice
@@ -69,7 +70,8 @@ def pipeline(url):
 
     results = {"all": run(), "last stage": run() if stage else None}
     results["foreign"] = refusal(lambda: loader(stream, group=groups[1 - stage]))
-    results["no group"] = refusal(lambda: list(loader(stream, rank=dist.get_rank() % 2, world_size=2)))
+    ungrouped = loader(stream, rank=dist.get_rank() % 2, world_size=2)
+    results["no group"] = [(plain(batch), batch.filler) for batch in ungrouped]
     dist.barrier()
     return results
 
@@ -157,8 +159,7 @@ def last_words(gathers):
 def disagree():
     dist.init_process_group("gloo")
     rank, stream = dist.get_rank(), tiny.rows(40).filter(lambda row: row["id"] < 30)
-    results = {"recipes": refusal(lambda: list(loader(stream.batch(2 + rank), timeout=0.3)))}
-    dist.barrier()
+    results = {}
     if rank == 0:
         results["alone"] = refusal(lambda: loader(stream.batch(4), timeout=0.3).state_dict(gather=True))
     running = loader(stream.batch(5))
@@ -169,11 +170,52 @@ def disagree():
     return results
 
 
+def mistakes():
+    dist.init_process_group("gloo")
+    rank, ds, results = dist.get_rank(), tiny.rows(40), {}
+    streams = {"seed": ds.shuffle(seed=rank), "slice": ds[rank::2], "data": tiny.rows(40, rank)}
+    for name, stream in streams.items():
+        results[name] = refusal(lambda: list(loader(stream.batch(4))))  # noqa: B023
+    results["endless"] = refusal(lambda: list(islice(loader(streams["seed"].repeat()), 5)))
+    results["to_torch"] = refusal(streams["slice"].to_torch)
+    results["no loader"] = refusal(lambda: list(ds.batch(4)))
+    if rank == 0:
+        results["alone"] = [refusal(lambda: list(loader(ds.batch(size), timeout=0.2))) for size in (4, 40)]  # noqa: B023
+    left = loader(ds.batch(2), timeout=0.2 if rank == 0 else None)
+    list(islice(left, 1 if rank else 3))
+    dist.barrier()
+    results["left alone"] = refusal(lambda: list(islice(left, 2)))
+    dist.barrier()
+    return results
+
+
+def peeks():
+    """Rank 1 does nothing while rank 0 looks, and has the lane that holds most rows."""
+    dist.init_process_group("gloo")
+    stream, results = tiny.rows(40).filter(lambda row: row["id"] > 17).batch(2), []
+    for uneven in ("pad", "drop"):
+        running = loader(stream, uneven=uneven, timeout=None if dist.get_rank() else 1)
+        if dist.get_rank() == 0:
+            for source in (stream, running, loader(stream, uneven=uneven, timeout=0.2)):
+                assert next(iter(source))["id"].tolist() == [18, 19]
+            assert len(list(islice(loader(tiny.rows(9).repeat()), 30))) == 30
+        dist.barrier()
+        results.append(ids(in_step(running)))
+    return results
+
+
+def saved_by_one_rank(steps):
+    dist.init_process_group("gloo")
+    running = loader(tiny.stream("endless"))
+    list(islice(in_step(running), steps))
+    return running.state_dict()
+
+
 def before_init(url):
     ds = sds.open(url)
     results = {"counted": ids(loader(ds.batch(4)))}
     filtered = loader(ds.filter(lambda row: row["id"] < 70).batch(4))
-    results["too early"] = refusal(lambda: list(filtered))
+    results["too early"] = refusal(lambda: filtered.state_dict(gather=True))
     dist.init_process_group("gloo")
     return results | {"filtered": ids(in_step(filtered))}
 
@@ -187,6 +229,11 @@ def no_variables(url):
     method = "spawn" if rank else "fork"
     stock = DataLoader(dataset, batch_size=None, num_workers=1, multiprocessing_context=method)
     return ids(in_step(early)), ids(in_step(stock))
+
+
+def example(options):
+    sys.argv[1:] = options
+    runpy.run_path("docs/examples/torchrun_training.py", run_name="__main__")
 
 
 def train(folder, run, kill_at=None, checkpoint=None):
