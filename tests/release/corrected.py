@@ -17,6 +17,7 @@ order_1: held twice
 SmolLM
 pack answers
 chats with a *system*
+ranks before filler
 """
 
 # What these owe depends on the rule that ends them, so once corrected they need only go on.
