@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, ClassVar
 
@@ -10,6 +11,8 @@ import torch
 from tqdm.auto import tqdm
 from transformers import ProcessorMixin, TrainingArguments
 
+from streamds.columns.media import COLUMNS
+from streamds.integrations.trl.pictures import Collate, collated
 from streamds.arguments import one_of, whole_number
 from streamds.errors import StreamdsError, notice
 from streamds.integrations.transformers import TrainerMixin, trainer_state
@@ -17,7 +20,7 @@ from streamds.integrations.trl.hooks import StandIn, moved, point_out_untested_r
 from streamds.integrations.trl.stages import TRAINER, KeepColumns, Require
 from streamds.loader import Loader, is_batched, progress_of
 from streamds.recipe.nodes import stages_of
-from streamds.recipe.stage import GroupStage, ShuffleStage
+from streamds.recipe.stage import GroupStage, RowStage, ShuffleStage
 from streamds.recipe.style import Side
 from streamds.stages.tokenize.completion_encoder import CompletionEncoder
 from streamds.stages.tokenize.options import chat_encoder
@@ -63,8 +66,11 @@ class StreamTrainer(TrainerMixin):
         return StandIn(value, {} if isinstance(value, Loader) or is_batched(value) else self._sample(value))
 
     def _sample(self, stream: Stream) -> Row:
-        """The row by which TRL judges the layout."""
-        return self._first_row(stream)
+        """The row by which TRL judges the layout. Whether it has images must not depend on which row is the first."""
+        row, traits = self._first_row(stream), recipe_of(stream).node.traits
+        if traits.tokens is not None:  # TRL would tokenize such rows again, and make labels of its own.
+            return {name: value for name, value in row.items() if name not in COLUMNS["image"]}
+        return row if traits.column_set.isdisjoint(COLUMNS["image"]) else {"images": [], **row}
 
     def _check_class(self) -> None:
         require_hooks(self._stock, self._hooks)
@@ -87,30 +93,44 @@ class StreamTrainer(TrainerMixin):
     def _collator(self) -> Callable[..., object]:
         return self.data_collator
 
+    @property
+    def _has_stock_collator(self) -> bool:
+        return type(self.data_collator).__module__.startswith("trl.")
+
     def _batched(self, stream: Stream, batch_size: int, training: bool) -> Stream:
         args, drop_last = self.args, training and self.args.dataloader_drop_last
         if args.accelerator_config.split_batches:
             raise StreamdsError("accelerator_config's split_batches does not go with a stream. Divide the batch size.")
         if is_batched(stream) or recipe_of(stream).node.traits.packed:
             # TRL's own collator would overlook the position_ids that keep the examples of our packs apart.
-            collate = None if type(self.data_collator).__module__.startswith("trl.") else self.data_collator
+            collate = None if self._has_stock_collator else self.data_collator
             batches = stream if is_batched(stream) else stream.batch(batch_size, drop_last=drop_last, collate=collate)
             if training:
                 self._refuse(self._row_options, "a stream that is packed or batched already")
                 self._train_rows = batches
             return batches
-        rows = stream if getattr(self, "_is_vision_dataset", False) else self._prepared(stream, training)
+        is_vision = getattr(self, "_is_vision_dataset", False) and recipe_of(stream).node.traits.late is None
+        rows = stream if is_vision else self._prepared(stream, training)
         if training:
             self._train_rows = rows
             if args.train_sampling_strategy == "random" and not is_shuffled(stream):
                 notice("train_dataset is read in its own order, unlike a dataset of TRL's. To mix it, call shuffle().")
+        bucket = self._length_column() if training else False
+        if recipe_of(rows).node.traits.late is not None and self._has_stock_collator:
+            return self._with_media(rows, batch_size, drop_last, bucket)
         if args.remove_unused_columns:
             self._set_signature_columns_if_needed()
             if rows is not stream and not set(self._collated) <= set(self._signature_columns):
                 raise moved(f"its {self._stock.__name__} does not take {', '.join(self._collated)}")
             rows = with_stage(rows, KeepColumns(frozenset(self._signature_columns)))
-        bucket = self._length_column() if training else False
-        return rows.batch(batch_size, drop_last=drop_last, collate=self._collator(), bucket=bucket)
+        collate = self._collator()
+        if is_vision and self._has_stock_collator:
+            rows, collate = with_late(rows, Collate(collate, recipe_of(rows).node.traits.folders)), collated
+        return rows.batch(batch_size, drop_last=drop_last, collate=collate, bucket=bucket)
+
+    def _with_media(self, rows: Stream, batch_size: int, drop_last: bool, bucket: str | bool) -> Stream:
+        """The batches of prepared rows whose media ``tokenize`` has taken."""
+        raise StreamdsError(f"{self._stock.__name__} cannot take rows from tokenize(processor). Pass them as they are.")
 
     def _length_column(self) -> str | bool:
         """The column of ids by whose length rows are grouped, or False."""
@@ -202,7 +222,7 @@ class StreamTrainer(TrainerMixin):
 
     def _count_steps(self, rows: Stream, lanes: int) -> int:
         if not is_batched(rows):
-            rows = with_stage(rows, KeepColumns(frozenset()))
+            rows = with_late(with_stage(rows, KeepColumns(frozenset())), None)
             rows = rows.batch(self._train_batch_size, drop_last=self.args.dataloader_drop_last, collate=len)
         return self._count(Loader(rows, lanes=lanes, **self._loader_options()))
 
@@ -239,6 +259,12 @@ class StreamTrainer(TrainerMixin):
                 self.control.should_training_stop = True
                 self.control.should_save |= self.args.save_strategy == "steps"
         super()._maybe_log_save_evaluate(*arguments, **options)
+
+
+def with_late(stream: Stream, stage: RowStage | None) -> Stream:
+    """With this stage to be run on the rows of each batch, in the workers. No state records it."""
+    node, epoch = recipe_of(stream)
+    return Stream._from(replace(node, traits=replace(node.traits, late=stage)), epoch)
 
 
 def _draw_as_a_dataloader_does() -> None:

@@ -1,10 +1,16 @@
 """``SFTTrainer``: supervised fine-tuning on texts, conversations, or prompts with completions."""
 
 from collections.abc import Mapping
+from typing import Literal
 
 import trl
 from trl import data_utils
 
+from streamds.recipe.traits import IGNORED_LABEL
+from streamds.columns.media import COLUMNS, kind_of_part
+from streamds.integrations.trl.pictures import parts_of
+from streamds.recipe.nodes import is_mixed
+from streamds.stages.media.processor import is_processor
 from streamds.arguments import one_of
 from streamds.errors import StreamdsError, notice
 from streamds.integrations.trl.base import Row, StreamTrainer, cut_side
@@ -38,7 +44,7 @@ class SFTTrainer(StreamTrainer, trl.SFTTrainer):
 
     def _sample(self, stream: Stream) -> Row:
         """TRL knows chats in one layout only, and looks for it in whichever of several columns it meets first."""
-        row = self._first_row(stream)
+        row = super()._sample(stream)
         names = ("prompt",) if "prompt" in row and "completion" in row else _CHATS
         if not any(isinstance(row.get(name), list) for name in names):
             return row
@@ -46,6 +52,8 @@ class SFTTrainer(StreamTrainer, trl.SFTTrainer):
         return {**row, **{name: [{"role": "user", "content": ""}] for name in judged}}
 
     def _batched(self, stream: Stream, batch_size: int, training: bool) -> Stream:
+        if chats := self._chats_with_media(stream):
+            stream = self._tokenized(stream, chats)
         traits = recipe_of(stream).node.traits
         if traits.packed and (masks := [name for name in _MASKS if name in traits.columns]):
             raise StreamdsError(
@@ -54,13 +62,43 @@ class SFTTrainer(StreamTrainer, trl.SFTTrainer):
             )
         return super()._batched(stream, batch_size, training)
 
+    def _chats_with_media(self, stream: Stream) -> str | None:
+        """The column of chats, if a processor is to make the batches since any row may turn out to have media."""
+        node, args = recipe_of(stream).node, self.args
+        if is_batched(stream) or not (self._has_stock_collator and is_processor(self.processing_class)):
+            return None
+        row = self._columns_of(stream)
+        chats = next((name for name in _CHATS if isinstance(row.get(name), list)), None)
+        if INPUT_IDS in row or "completion" in row or self._formatting_func is not None:
+            return None
+        parts = parts_of(row)
+        if any(name in row for names in COLUMNS.values() for name in names) or any(map(kind_of_part, parts)):
+            return chats
+        # These options are for text. Media that come later in such a run are refused.
+        is_for_text = args.packing or self.padding_free or "chat_template_kwargs" in row
+        return chats if (parts or is_mixed(node) or not node.traits.complete) and not is_for_text else None
+
+    def _tokenized(self, stream: Stream, chats: str) -> Stream:
+        train_on: Literal["assistant", "all"] = "assistant" if self.args.assistant_only_loss else "all"
+        return stream.tokenize(self.processing_class, messages=chats, train_on=train_on, system=False)
+
+    def _with_media(self, rows: Stream, batch_size: int, drop_last: bool, bucket: str | bool) -> Stream:
+        self._refuse(["padding_free"], "rows with media")
+        if recipe_of(rows).node.traits.packed:
+            return rows.batch(batch_size, drop_last=drop_last)
+        rows = with_stage(rows, KeepColumns(frozenset(self._collated)))
+        pads = {INPUT_IDS: self._tokenizer.pad_token_id, LABELS: IGNORED_LABEL}
+        multiple = self.args.pad_to_multiple_of or 1
+        return rows.batch(batch_size, drop_last=drop_last, bucket=bucket, pad_values=pads, multiple_of=multiple)
+
     def _reject_skip_prepare_without_labels(self, datasets: Mapping[str, object], *arguments: object) -> None:
         checked = {name: self._stand_in(data) for name, data in datasets.items()} if self._skip_prepare_dataset else {}
         super()._reject_skip_prepare_without_labels(checked, *arguments)
 
     def _prepared(self, stream: Stream, training: bool) -> Stream:
         require_hooks(self, ("_skip_prepare_dataset", "_formatting_func", "completion_only_loss", "chat_template"))
-        if self._skip_prepare_dataset:
+        has_media = recipe_of(stream).node.traits.late is not None
+        if self._skip_prepare_dataset and not has_media:
             return stream
         args, row, format_row = self.args, self._columns_of(stream), self._formatting_func
         if format_row is not None and INPUT_IDS not in row:
@@ -72,6 +110,8 @@ class SFTTrainer(StreamTrainer, trl.SFTTrainer):
             notice("formatting_func has no effect, as in TRL, since the rows have a layout that the trainer knows.")
         packs = args.packing if training or args.eval_packing is None else args.eval_packing
         max_length = None if packs else args.max_length
+        if packs and has_media and args.max_length is not None:
+            return stream.pack(args.max_length, too_long="truncate")
         rows = with_stage(
             stream, PrepareExamples(source, (INPUT_IDS, LABELS), max_length, cut_side(args), masks_tokens)
         )

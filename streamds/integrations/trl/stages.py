@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from trl import data_utils
 
+from streamds.columns.media import refuse_left_out, watched
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import Column
 from streamds.columns.paths import shown
@@ -37,6 +38,7 @@ PAIR = ("chosen", "rejected")
 GROUP_ROWS = 1000  # TRL packs and unpairs this many rows at a time. It is part of the order.
 
 TRAINER = "The trainer"  # What errors call it.
+_MEDIA_ADVICE = "Give it the model's processor, and a first row that has 'images', if only an empty list."
 
 
 @dataclass(frozen=True)
@@ -262,9 +264,10 @@ class PackAsTRL(GroupStage):
         return replace(before, columns=columns, complete=True, label_names={}, packed=True)
 
     def needs(self, wanted: Wanted) -> Wanted:
-        return frozenset([INPUT_IDS, LABELS])
+        return watched({}) | {INPUT_IDS, LABELS}
 
     def regroup(self, span: Span, counters: Counters) -> Span:
+        refuse_left_out(span, watched({}), (INPUT_IDS, LABELS), TRAINER, "Pass rows from tokenize(processor).")
         ids, labels = read_ids(span, INPUT_IDS, self.verb), read_ids(span, LABELS, self.verb)
         # What is packed is each token's place among all of the group's, which also tells whose token it is.
         table = pa.table({"places": ids._replace(values=np.arange(len(ids.values))).to_arrow()})
@@ -332,7 +335,9 @@ class KeepColumns(RowStage):
         return before.renamed({name: name for name in before.columns if name in self.names})
 
     def needs(self, wanted: Wanted) -> Wanted:
-        return self.names if wanted is None else self.names & wanted
+        return (self.names if wanted is None else self.names & wanted) | (watched({}) if self.names else set())
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
+        if self.names:  # With none, rows are only being counted.
+            refuse_left_out(span, watched({}), self.names, TRAINER, _MEDIA_ADVICE)
         return span.only(self.names)

@@ -139,7 +139,7 @@ class GatherMedia(RowStage):
             text = part.get("text") if isinstance(part, dict) else part
             if kind := kind_of_part(part):
                 parts.append(MediaPart(type=kind))
-                places.append((kind, _value_of(part, kind)))
+                places.append((kind, value_of(part, kind)))
                 continue
             pieces = re.split(f"({'|'.join(map(re.escape, tags))})", text) if isinstance(text, str) else []
             places += [(tags[tag], None) for tag in pieces[1::2]]
@@ -169,12 +169,12 @@ def _opened_with(chat: Any, stored: Mapping[str, list[object]]) -> list[object] 
     return [*chat[:first], {**chat[first], key: parts}, *chat[first + 1 :]]
 
 
-def _value_of(part: Mapping[str, Any], kind: str) -> object:
+def value_of(part: Mapping[str, Any], kind: str) -> object:
     """What a part holds, in the layout of transformers, OpenAI or Anthropic. None if it only marks a place."""
     for key in (kind, f"{kind}_url", f"input_{kind}", "source", "url", "bytes", "path", "base64", "data"):
         if (value := part.get(key)) is None:
             continue
         if key in ("base64", "data") and isinstance(value, str) and not value.startswith("data:"):
             return base64.b64decode(value)
-        return _value_of(value, kind) if isinstance(value, Mapping) and value.get("array") is None else value
+        return value_of(value, kind) if isinstance(value, Mapping) and value.get("array") is None else value
     return None
