@@ -298,11 +298,11 @@ def open(
         storage_options: For fsspec: credentials, an endpoint and so on.
         cache: Keep fetched blocks on disk: a folder, ``Cache(folder, limit=)``, or True for the default folder.
         retry: How long and how often to try again after a network fault.
-        allow_outside: Let the index name files outside the dataset's folder, as one over Parquet elsewhere does.
+        allow_outside: Let the index or the rows name files outside the dataset's folder.
     """
     names = None if columns is None else column_names("columns", columns)
     reader = Opening(as_url(url), split, subset, names, version, storage_options, cache, retry, allow_outside).reader()
-    return (Dataset if reader.is_exact else Stream)._from(Source.of(reader, names))
+    return (Dataset if reader.is_exact else Stream)._from(Source.of(reader, names, allow_outside))
 
 
 @explain_arguments
@@ -313,7 +313,10 @@ def from_rows(rows: object) -> Dataset:
     else that offers an Arrow stream.
     """
     if isinstance(rows, list):
-        return Dataset._of(memory_split(encode_rows(rows)))
+        return Dataset._from(Source.of(memory_split(encode_rows(rows)), allow_outside=True))
     from streamds.tables.frames import read_into_memory, saved_rows
 
-    return Dataset._of(read_into_memory(saved_rows(rows._recipe) if isinstance(rows, Stream) else rows))
+    if isinstance(rows, Stream):  # The paths in a stream's rows are no more to be trusted than before.
+        source = Source.of(read_into_memory(saved_rows(rows._recipe)))
+        return Dataset._from(replace(source, traits=replace(source.traits, folders=rows._traits.folders)))
+    return Dataset._from(Source.of(read_into_memory(rows), allow_outside=True))

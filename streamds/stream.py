@@ -29,6 +29,7 @@ from streamds.stages.decode import Decode
 from streamds.stages.expression_filter import ExpressionFilter
 from streamds.stages.functions import Filter, FlatMap, map_stage
 from streamds.stages.holdout import Holdout
+from streamds.stages.media.late import packing_media
 from streamds.stages.ordering import Repeat, Shuffle, Skip, Take, reordering_verb
 from streamds.stages.pack.options import pack_stage
 from streamds.stages.reshape import DropColumns, Rename, Select
@@ -165,14 +166,16 @@ class Stream(metaclass=StreamType):
     ) -> Self:
         """Turn images into PIL images and sounds into float32 arrays: ``ds.decode("image", mode="RGB")``.
 
-        A value is a file's bytes, a record of ``bytes`` and ``path``, or a list of these. It needs the ``media`` extra.
+        A value is a file's bytes, its path in the dataset, a record of ``bytes`` and ``path``, or a list of these. It
+        needs the ``media`` extra.
 
         Args:
-            mode: Convert images to this mode of Pillow's.
-            sampling_rate: Resample sounds to this rate. Without it, a column ``<name>_sampling_rate`` has their own.
+            mode: Convert images to this mode of Pillow's. 16 bits are scaled, and transparent pixels turn white.
+            sampling_rate: Resample sounds to this rate. Without it they have the rate that the dataset declares, or
+                else their own, and a column ``<name>_sampling_rate`` holds it.
             mono: Average a sound's channels. Otherwise one with several has the shape (samples, channels).
         """
-        return self._then(Decode(column, mode, sampling_rate, mono))
+        return self._then(Decode(self._traits, column, mode, sampling_rate, mono))
 
     def with_format(self, format: Literal["numpy", "np", "torch", "pytorch", "pt"]) -> Self:
         """Give each row's numbers, and lists of them, as ``"numpy"`` or ``"torch"`` values. Text stays text.
@@ -257,6 +260,8 @@ class Stream(metaclass=StreamType):
         pair: str | None = None,
         target: str | None = None,
         messages: str | None = None,
+        images: str | Sequence[str] | None = None,
+        audio: str | Sequence[str] | None = None,
         word_labels: str | None = None,
         answers: str | None = None,
         offsets: bool = False,
@@ -289,11 +294,14 @@ class Stream(metaclass=StreamType):
         [-100, -100, -100, -100, 50, 257]
 
         Args:
-            tokenizer: A hub name, a path, a ``tokenizers`` or ``transformers`` object, or ``"bytes"``.
+            tokenizer: A hub name, a path, a ``tokenizers`` or ``transformers`` object, or ``"bytes"``. With a
+                ``transformers`` processor, the media of a chat or of a text with a target reach the model.
             text: The column to encode, ``"text"`` by default. ``"translation.en"`` reaches into a record.
             pair: A second text, laid out with the first as the tokenizer does for pairs.
             target: The text to train on. It needs a ``style``.
             messages: A column of conversations, for the tokenizer's chat template. Labels are the assistant's tokens.
+            images: For a processor, the column or columns of pictures: by default ``"images"`` or ``"image"``.
+            audio: The same for sounds, ``"audio"`` by default. Media may also lie in the messages.
             word_labels: A column of one label a word. ``text`` is then a column of lists of words.
             answers: A column of SQuAD-style answers, whose first becomes ``start_positions`` and ``end_positions``.
                 They lie in the text that ``truncation`` cuts, which by default is ``pair``.
@@ -451,7 +459,8 @@ class Stream(metaclass=StreamType):
             shift: Make each label the next token, for a loss that does not shift labels itself. The last label of a
                 pack is the first token of the next. Not for a transformers model, which shifts them.
         """
-        return self._then(pack_stage(self._traits, SimpleNamespace(**locals())))
+        checks, given = packing_media(self._traits, SimpleNamespace(**locals()))
+        return self._then(*checks, pack_stage(self._traits, given))
 
     # Batches and frameworks.
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from streamds.errors import StreamdsError
-from streamds.stages.decode import encoded_bytes, open_image
+from streamds.stages.media.files import encoded_bytes, open_image
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -114,12 +114,15 @@ class RowsByNumber:
     """Random access to a recipe that has one source, and only row stages."""
 
     def __init__(self, recipe: Recipe, columns: Iterable[str] | None = None) -> None:
-        self._plan = Plan(recipe.node, 1, None if columns is None else frozenset(columns))
-        read = self._plan.flow
+        wanted, late = None if columns is None else frozenset(columns), recipe.node.traits.late
+        self._plan = Plan(recipe.node, 1, wanted)
+        read = self._plan.flow if late is None else self._plan.flow.inputs[0]
         assert isinstance(read, Read)
         reader = read.readers[""]
         self._reader = replace(reader, stored=reader.stored.with_cache(CACHE_BYTES))
         self._pipeline, self._epoch, self._counters = read.pipeline, recipe.epoch, Counters()
+        if late is not None:
+            self._pipeline = self._pipeline.then(late, wanted)
 
     def take(self, positions: np.ndarray) -> Span:
         """The rows at one or more positions, after all stages."""

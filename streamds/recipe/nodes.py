@@ -1,5 +1,6 @@
 """A recipe: the tree of sources, stages and mixtures that a stream stands for."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
@@ -11,6 +12,7 @@ from streamds.recipe.mixture import Mixture
 from streamds.recipe.stage import BatchStage, RangeStage, RepeatStage, ShuffleStage, Stage
 from streamds.recipe.traits import Traits
 from streamds.sources import CountedReader, SplitReader
+from streamds.storage.folder import Folder
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,14 +24,20 @@ class Source:
     selection: Selection
 
     @classmethod
-    def of(cls, reader: SplitReader, columns: tuple[str, ...] | None = None) -> "Source":
+    def of(cls, reader: SplitReader, columns: tuple[str, ...] | None = None, allow_outside: bool = False) -> "Source":
+        """``allow_outside`` lets paths in the rows lead out of the reader's folder."""
         stored = Traits(tuple(reader.schema.names), complete=reader.is_exact)
         stored.require(columns or (), "open")
         names = stored.columns if columns is None else columns
         complete = stored.complete or columns is not None
         label_names = {name: labels for name, labels in reader.label_names.items() if name in names or not complete}
         features = {name: feature for name, feature in reader.features.items() if name in names or not complete}
-        return cls(reader, Traits(names, complete, label_names=label_names, features=features), Selection())
+        if reader.url == "memory":  # Such rows are the program's own, so their paths start from its folder.
+            folders = {reader.fingerprint: Folder(os.getcwd(), True)} if allow_outside else {}
+        else:
+            folder = Folder.around(reader.url, getattr(reader, "store", None), allow_outside)
+            folders = {reader.url: folder} if folder else {}
+        return cls(reader, Traits(names, complete, label_names, features, folders=folders), Selection())
 
     def info(self, task: str) -> SourceInfo:
         """What spans know of this source."""

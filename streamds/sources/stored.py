@@ -93,6 +93,10 @@ class StoredSplit(CountedReader):
         return stored_split, (self._store, self._source, self.split, self.splits)
 
     @property
+    def store(self) -> Store:
+        return self._store
+
+    @property
     def io_stats(self) -> Counter[str]:  # type: ignore[override]
         return self._store.stats
 

@@ -14,6 +14,7 @@ import pyarrow as pa
 from streamds.arguments import describe_size, distinct_names, whole_number
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import ABSENT, Column
+from streamds.columns.media import is_wanted
 from streamds.columns.span import HIDDEN, Span
 from streamds.errors import StreamdsError
 from streamds.hashing import derive
@@ -90,7 +91,7 @@ class _OnRows(RowStage):
                     )
         names = dict.fromkeys(chain.from_iterable(results))
         _require_names(self.verb, names)
-        return [name for name in names if wanted is None or name in wanted]
+        return [name for name in names if is_wanted(name, (result.get(name) for result in results), wanted)]
 
 
 def _name_of(function: object) -> str:
@@ -154,7 +155,7 @@ class Map(_OnRows):
         results = self._call(span, self._removing if self.removed else self.function, *self._indices(span))
         names, added = self._names(results, span, None), {}
         for name in names:
-            if wanted is not None and name not in wanted:
+            if not is_wanted(name, (result.get(name) for result in results), wanted):
                 continue
             if name in span.columns and name not in self.removed and not all(name in each for each in results):
                 old = cols.to_values(span.columns[name])
@@ -236,7 +237,7 @@ class MapBatches(Map):
             if len(span) == 1:
                 self._call_once(span.take(np.zeros(2, np.int64)))
             self._is_proven = True
-        added = {name: _as_column(values) for name, values in result.items() if wanted is None or name in wanted}
+        added = {name: _as_column(values) for name, values in result.items() if is_wanted(name, values, wanted)}
         return self._merge(span, result, added).only(wanted)
 
     def _call_once(self, span: Span) -> Mapping[str, object]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from numbers import Integral
 
 from streamds.arguments import column_names
+from streamds.columns.media import ANY_MEDIA
 from streamds.columns.span import HIDDEN, Span
 from streamds.errors import StreamdsError
 from streamds.habits import UnknownArgument, advice
@@ -44,7 +45,7 @@ class Select(RowStage):
         return replace(before.renamed({name: name for name in self.columns}), complete=True)
 
     def needs(self, wanted: Wanted) -> Wanted:
-        return frozenset(self.columns) if wanted is None else wanted & frozenset(self.columns)
+        return frozenset(self.columns) if wanted is None else wanted & {*self.columns, ANY_MEDIA}
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         for name in self.columns:

@@ -22,11 +22,11 @@ class Folder:
     allow_outside: bool
 
     @classmethod
-    def around(cls, url: str, store: Store | None, allow_outside: bool) -> "Folder":
+    def around(cls, url: str, store: Store | None, allow_outside: bool) -> "Folder | None":
         """The folder of what ``open`` was given: itself, or the one that holds the file or the pattern."""
         path = re.sub(r"^(file|local)://", "", url)
-        if _URL.match(path) and store is not None:
-            return cls(store, allow_outside)
+        if _URL.match(path):
+            return store and cls(store, allow_outside)
         path = os.path.abspath(os.path.expanduser(path))
         while not os.path.isdir(path):
             path = os.path.dirname(path)

@@ -71,7 +71,7 @@ def in_memory(recipe: Recipe) -> Source:
     batches = list(_stored_batches(run.spans(recipe, identities=True), hidden=(IDENTITY,)))
     source = Source.of(_split_of(batches, _schema_without_rows(recipe.node), traits.label_names))
     kept = replace(traits, columns=source.traits.columns, complete=True, label_names=source.traits.label_names)
-    return replace(source, traits=kept)
+    return replace(source, traits=replace(kept, late=None))
 
 
 def _stored_batches(spans: Iterator[Span], hidden: tuple[str, ...] = ()) -> Iterator[pa.RecordBatch]:

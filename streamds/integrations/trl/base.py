@@ -11,12 +11,12 @@ import torch
 from tqdm.auto import tqdm
 from transformers import ProcessorMixin, TrainingArguments
 
-from streamds.columns.media import COLUMNS
-from streamds.integrations.trl.pictures import Collate, collated
 from streamds.arguments import one_of, whole_number
+from streamds.columns.media import COLUMNS
 from streamds.errors import StreamdsError, notice
 from streamds.integrations.transformers import TrainerMixin, trainer_state
 from streamds.integrations.trl.hooks import StandIn, moved, point_out_untested_release, require_hooks
+from streamds.integrations.trl.pictures import Collate, collated
 from streamds.integrations.trl.stages import TRAINER, KeepColumns, Require
 from streamds.loader import Loader, is_batched, progress_of
 from streamds.recipe.nodes import stages_of

@@ -6,18 +6,18 @@ from typing import Literal
 import trl
 from trl import data_utils
 
-from streamds.recipe.traits import IGNORED_LABEL
-from streamds.columns.media import COLUMNS, kind_of_part
-from streamds.integrations.trl.pictures import parts_of
-from streamds.recipe.nodes import is_mixed
-from streamds.stages.media.processor import is_processor
 from streamds.arguments import one_of
+from streamds.columns.media import COLUMNS, kind_of_part
 from streamds.errors import StreamdsError, notice
 from streamds.integrations.trl.base import Row, StreamTrainer, cut_side
 from streamds.integrations.trl.hooks import require_hooks
-from streamds.integrations.trl.stages import LineSource, PackAsTRL, PrepareExamples, StoredIds
+from streamds.integrations.trl.pictures import parts_of
+from streamds.integrations.trl.stages import KeepColumns, LineSource, PackAsTRL, PrepareExamples, StoredIds
 from streamds.loader import is_batched
+from streamds.recipe.nodes import is_mixed
 from streamds.recipe.style import INPUT_IDS, LABELS, POSITION_IDS
+from streamds.recipe.traits import IGNORED_LABEL
+from streamds.stages.media.processor import is_processor
 from streamds.stream import Stream, recipe_of, with_stage
 from streamds.text.chat.template import TrainOn
 
@@ -80,7 +80,8 @@ class SFTTrainer(StreamTrainer, trl.SFTTrainer):
 
     def _tokenized(self, stream: Stream, chats: str) -> Stream:
         train_on: Literal["assistant", "all"] = "assistant" if self.args.assistant_only_loss else "all"
-        return stream.tokenize(self.processing_class, messages=chats, train_on=train_on, system=False)
+        processor, template = self.processing_class, self.chat_template
+        return stream.tokenize(processor, messages=chats, train_on=train_on, system=False, chat_template=template)
 
     def _with_media(self, rows: Stream, batch_size: int, drop_last: bool, bucket: str | bool) -> Stream:
         self._refuse(["padding_free"], "rows with media")

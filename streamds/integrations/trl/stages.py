@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 from trl import data_utils
 
-from streamds.columns.media import refuse_left_out, watched
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import Column
+from streamds.columns.media import refuse_left_out, watched
 from streamds.columns.paths import shown
 from streamds.columns.ragged import Part, Ragged, offsets_of, ranges
 from streamds.columns.span import Span

@@ -62,7 +62,6 @@ class TokenizeOptions(SimpleNamespace):
     """The arguments of ``Stream.tokenize``, which lists and describes them, as the user gave them."""
 
     truncation: str | bool | None
-    images = audio = None
 
     def stages(self, before: Traits) -> list[RowStage]:
         gathering = self._gathering(before)
