@@ -46,7 +46,7 @@ def main():
         def few_shot(problems):
             # A prompt that is too long loses examples first, and only then tokens, from its start.
             return problems.prompt(input=TEMPLATES, examples=train, shots=args.shots).tokenize(
-                tokenizer, "input", target="answer", style="causal", max_length=args.max_length, truncation_side="left"
+                tokenizer, "input", target="answer", style="causal", max_length=args.max_length
             )
 
         def test_loss():

@@ -31,7 +31,12 @@ def test_a_row_from_its_source_to_its_trained_tokens(ds):
     [
         ({}, {"input_ids": "abc</s>"}, {"q": "def"}),
         ({"truncation_side": "left"}, {"input_ids": "def</s>"}, {"q": "abc"}),
-        ({"target": "a", "style": "causal"}, {"input_ids": "abcd"}, {"q": "ef", "a": "xyz</s>"}),
+        ({"target": "a", "style": "causal"}, {"input_ids": "efxy"}, {"q": "abcd", "a": "z</s>"}),
+        (
+            {"target": "a", "style": "causal", "truncation_side": "right"},
+            {"input_ids": "abcd"},
+            {"q": "ef", "a": "xyz</s>"},
+        ),
         (
             {"target": "a", "style": "seq2seq", "max_target_length": 2},
             {"input_ids": "abc</s>", "labels": "x</s>"},
@@ -42,7 +47,7 @@ def test_a_row_from_its_source_to_its_trained_tokens(ds):
 def test_what_truncation_cut(ds, options, kept, cut):
     shown = ds.tokenize("bytes", "q", max_length=4, **options).preview(1)
     assert (joined(shown.rows[0].tokens), joined(shown.rows[0].cut)) == (kept, cut)
-    assert ("No token of this row is trained on" in repr(shown)) == (options.get("style") == "causal")
+    assert ("No token of this row is trained on" in repr(shown)) == (options.get("truncation_side") == "right")
 
 
 def test_the_rows_are_those_of_the_stream(ds):

@@ -76,12 +76,15 @@ def test_the_context_may_come_first():
     assert (made["start_positions"], made["end_positions"]) == (4, 6)
 
 
-def test_wrong_answers_are_pointed_out_or_refused(caplog):
+def test_wrong_answers_are_found_or_refused():
     def read(answers):
         return list(sds.from_rows([{"text": "é yes", "a": answers}]).tokenize("bytes", answers="a"))
 
-    read({"text": ["yes"], "answer_start": [3]})
-    assert "not at its answer_start" in caplog.text
+    for start in (0, 2, 3, 40):
+        (row,) = read({"text": ["yes"], "answer_start": [start]})
+        assert (row["start_positions"], row["end_positions"]) == (3, 5)
+    with pytest.raises(sds.StreamdsError, match="nowhere in its 'text'"):
+        read({"text": ["no"], "answer_start": [2]})
     with pytest.raises(sds.StreamdsError, match="'a' of row 0 of memory is 'yes'"):
         read("yes")
     with pytest.raises(sds.StreamdsError, match="move the answers"):

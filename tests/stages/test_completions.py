@@ -218,3 +218,30 @@ def test_a_recipe_file_has_the_verb(tmp_path):
     assert list(sds.read_recipe(tmp_path / "pairs.toml")) == list(
         sds.from_rows(rows).tokenize_completions("bytes", None)
     )
+
+
+def test_an_encoder_sees_the_prompt_alone():
+    from transformers import AutoTokenizer
+
+    name, rows = (
+        "google-t5/t5-small",
+        [{"q": "Is it so?", "options": ["yes", "not at all"]}, {"q": "Why?", "options": ["so"]}],
+    )
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    expected = tokenizer(["Is it so?", "Why?", "Is it so?"], text_target=["yes", "so", "not at all"], padding=True)
+    for given in (name, tokenizer):
+        stream = sds.from_rows(rows).tokenize_completions(given, "q", "options")
+        (batch,) = stream.batch(2)
+        assert batch["input_ids"].tolist() == expected["input_ids"]
+        assert batch["labels"].clamp(min=0).tolist() == expected["labels"]
+        assert batch["decoder_input_ids"].tolist() == [[0, *labels[:-1]] for labels in expected["labels"]]
+        assert batch["example_index"].tolist() == [0, 1, 0]
+
+
+def test_the_prompt_and_answers_for_an_encoder_and_decoder_are_cut_apart():
+    rows = sds.from_rows([{"prompt": "abcd", "chosen": "e", "rejected": "fghi"}])
+    stream = rows.tokenize_completions("bytes", style="seq2seq", max_length=3, end_token=False)
+    assert [list(map(spelled, stream[0][name])) for name in ("input_ids", "labels")] == [["cd$", "cd$"], ["e", "fgh"]]
+    assert stream.preview(1).rows[0].cut["chosen or rejected"] == ["i"] and "fgh" in repr(stream.preview(1))
+    with pytest.raises(sds.StreamdsError, match="prompt="):
+        rows.tokenize_completions("bytes", None, style="seq2seq")

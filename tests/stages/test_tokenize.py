@@ -70,7 +70,9 @@ def test_windows_are_the_overflow_of_tokenizers(texts, overlap, side, paired):
     ("options", "ids", "labels"),
     [
         ({}, "abcdXY$", "____XY$"),
-        ({"max_length": 5}, "abcdX", "____X"),
+        ({"max_length": 5}, "cdXY$", "__XY$"),
+        ({"max_length": 3}, "dXY", "_XY"),
+        ({"max_length": 5, "truncation_side": "right"}, "abcdX", "____X"),
         ({"max_length": 5, "truncation_side": "left"}, "cdXY$", "__XY$"),
         ({"max_length": 5, "truncation": "q"}, "abXY$", "__XY$"),
         ({"max_length": 5, "truncation": "q", "truncation_side": {"q": "left"}}, "cdXY$", "__XY$"),
@@ -99,11 +101,10 @@ def test_seq2seq_targets_have_their_own_length_and_side():
     assert spelled(one({"q": "abcd", "a": "WXYZ"}, "bytes", "q", **options, max_target_length=4)["labels"]) == "WXY$"
 
 
-def test_the_decoders_start_is_never_guessed(caplog):
+def test_the_decoders_start_is_never_guessed():
     rows = sds.from_rows([{"text": "a"}])
     (unknown,) = rows.tokenize(letters(), target="text", style="seq2seq").batch(1)
     assert list(unknown) == ["input_ids", "attention_mask", "labels"]
-    assert "decoder_start_id=" in caplog.text
     given, none = (
         next(iter(rows.tokenize(letters(), target="text", style="seq2seq", decoder_start_id=start).batch(1)))
         for start in (0, False)
@@ -154,8 +155,8 @@ def test_a_translations_target_gets_its_own_language_token(caplog):
     options = {"target": "fr", "style": "seq2seq", "decoder_start_id": 3}
     made = one(row, mbart, "en", **options, target_language="fr_XX")
     assert (made["input_ids"], made["labels"], caplog.text) == ([4, 6, 3], [5, 7, 3], "")
-    assert one(row, mbart, "en", **options)["labels"] == [4, 7, 3]
-    assert "target_language=" in caplog.text
+    with pytest.raises(StreamdsError, match="target_language="):
+        one(row, mbart, "en", **options)
     with pytest.raises(StreamdsError, match="no token 'de_DE'"):
         one(row, mbart, "en", **options, source_language="de_DE")
 
@@ -179,6 +180,69 @@ def test_word_labels_go_to_first_tokens_or_to_all():
     assert one(row, BERT, "words", word_labels="tags", max_length=4)["labels"] == [-100, 1, 2, -100]
 
 
+@pytest.mark.parametrize(
+    ("classes", "tags", "expected"),
+    [
+        ("O B-X I-X B-Y", "B-X I-X O B-Y", "B-X I-X I-X I-X I-X O B-Y B-Y"),
+        ("O B-X I-X E-X S-X", "S-X B-X E-X S-X", "B-X I-X E-X B-X I-X E-X B-X E-X"),
+        ("B S VERB", "B S VERB B", "B B B S S VERB B B"),
+    ],
+)
+def test_later_tokens_of_a_word_go_on_with_its_entity(classes, tags, expected, tmp_path):
+    rows = [{"words": ["unaffable", "secretions", "a", "secretions"], "tags": tags.split()}]
+    data = sds.convert(rows, tmp_path / "tagged", labels={"tags": classes.split()})
+    labels = data.tokenize(BERT, "words", word_labels="tags", label_all_tokens=True)[0]["labels"]
+    assert [classes.split()[label] for label in labels[1:-1]] == expected.split()
+
+
+def test_a_long_chat_keeps_its_start_token_and_its_first_answer():
+    template = (
+        "<s>{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}{{ 'a:' if add_generation_prompt }}"
+    )
+
+    def cut(*texts, **options):
+        chat = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, texts, strict=False)]
+        row = one({"chat": chat}, "bytes", messages="chat", chat_template=template, max_length=10, **options)
+        assert len(row["input_ids"]) == 10 and row["input_ids"][0] > END
+        return spelled(row["input_ids"][1:]), spelled(row.get("labels", [])).strip("_")
+
+    assert cut("0123456789", "yes") == ("89$a:yes$", "yes$")
+    assert cut("0123456789", "abcdefghijk") == ("9$a:abcde", "abcde")
+    assert cut("0", "y", "0123456789", "no") == ("u:0$a:y$u", "y$")
+    assert cut("0123456789", add_generation_prompt=True) == ("456789$a:", "")
+
+
+def test_prompts_to_go_on_from_are_padded_on_the_left():
+    chats = sds.from_rows([{"chat": [{"role": "user", "content": text}]} for text in ("a", "abc")])
+    (batch,) = chats.tokenize("bytes", messages="chat", add_generation_prompt=True).batch(2)
+    assert batch["attention_mask"][0].tolist()[:3] == [0, 0, 1] and batch["attention_mask"][:, -1].all()
+
+
+@pytest.mark.parametrize("is_in_config", [True, False])
+def test_a_folders_sides_are_followed(tmp_path, is_in_config):
+    tokenizer = letters("$A")
+    if is_in_config:
+        (tmp_path / "tokenizer_config.json").write_text('{"padding_side": "left", "truncation_side": "left"}')
+    else:
+        tokenizer.enable_padding(direction="left")
+        tokenizer.enable_truncation(99, direction="left")
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (batch,) = sds.from_rows([{"text": "a b c"}, {"text": "a"}]).tokenize(tmp_path, max_length=2).batch(2)
+    assert batch["input_ids"].tolist() == [[7, 8], [0, 6]]
+
+
+@pytest.mark.parametrize("labels", [[1, 0, 1], [1.0, 0.0, 1.0]])
+def test_labels_for_several_classes_are_not_padded_with_the_tokens(labels):
+    (batch,) = sds.from_rows([{"text": "ab", "labels": labels}]).tokenize("bytes").batch(1, length=8)
+    assert batch["labels"].tolist() == [labels]
+
+
+def test_a_loss_mask_from_a_function_is_obeyed():
+    rows = sds.from_rows([{"text": "ab"}]).tokenize("bytes", style="causal").map(lambda row: {"loss_mask": [1, 0, 1]})
+    (batch,) = rows.batch(1)
+    assert (list(batch), batch["labels"].tolist()) == (["input_ids", "attention_mask", "labels"], [[97, -100, END]])
+
+
 def test_words_are_spaced_for_a_tokenizer_that_spells_spaces():
     made = one({"words": ["Answer", "yes"], "tags": [0, 1]}, GPT2, "words", word_labels="tags")
     assert (made["input_ids"], made["labels"]) == ([33706, 3763], [0, 1])
@@ -191,7 +255,9 @@ def test_special_token_text_is_a_token_unless_it_is_split():
 
 def test_cut_rows_and_rows_without_a_target_are_counted_with_one_notice(caplog):
     rows = sds.from_rows([{"q": "a" * (n % 4 * 2), "a": "b"} for n in range(20_000)])
-    _, stats = run_counting(rows.tokenize("bytes", "q", target="a", style="causal", max_length=5))
+    _, stats = run_counting(
+        rows.tokenize("bytes", "q", target="a", style="causal", max_length=5, truncation_side="right")
+    )
     assert (stats["truncated_rows"], stats["truncated_tokens"], stats["rows_without_target"]) == (10_000, 20_000, 5000)
     (notice,) = caplog.messages
     assert "row 2 " in notice and "truncated_rows" in notice and "rows_without_target" in notice
