@@ -200,7 +200,9 @@ class TorchStream(IterableDataset):
 
     @property
     def _has_boundaries(self) -> bool:
-        return "seq_lengths" in self._node.traits.columns
+        """Whether batches hold values that have no line for each row, as those of packs that are kept apart do."""
+        traits = self._node.traits
+        return traits.has_packs and "position_ids" in traits.columns
 
     def _reading(self, workers: int, batch_size: int | None, drop_last: bool) -> _Reading:
         split = self._accelerate_split()

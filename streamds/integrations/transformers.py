@@ -12,6 +12,7 @@ from streamds.dataset import Dataset
 from streamds.errors import StreamdsError, needs_extra, notice
 from streamds.integrations.accelerate import PreparedLoader, gather_for_metrics, require_own_share
 from streamds.loader import Loader, is_batched, progress_of
+from streamds.recipe.style import USE_CACHE
 from streamds.stream import Stream, is_shuffled, recipe_of
 
 try:
@@ -182,9 +183,21 @@ class TrainerMixin(_Host):
 
     def _train_loader(self, data: Stream | Loader) -> Loader:
         self._refuse_groups()
+        self._refuse_shifted(data)
         loader = data if isinstance(data, Loader) else self._load(data, self._train_batch_size, training=True)
         require_own_share(self.accelerator, loader)
         return loader
+
+    def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        # DataParallel cannot divide a tensor that has no axes, and on a GPU the model would wait for its value.
+        if isinstance(inputs, Mapping) and isinstance(inputs.get(USE_CACHE), torch.Tensor):
+            inputs[USE_CACHE] = bool(inputs[USE_CACHE])
+        return super()._prepare_inputs(inputs)
+
+    def _refuse_shifted(self, data: Stream | Loader) -> None:
+        recipe = progress_of(data).recipe if isinstance(data, Loader) else recipe_of(data)
+        if recipe.node.traits.shifted and self.compute_loss_func is None:
+            raise StreamdsError("A transformers model shifts its labels itself. Leave shift=True out of pack.")
 
     def _refuse_groups(self) -> None:
         """Such a trainer would take rows that follow each other for generations from one prompt."""
@@ -198,6 +211,7 @@ class TrainerMixin(_Host):
         if not isinstance(data, Stream | Loader):
             return None
         self._refuse_groups()
+        self._refuse_shifted(data)
         if isinstance(data, Stream):
             if data not in self._evaluation_loaders:
                 self._evaluation_loaders[data] = self._load(data, self.args.eval_batch_size, training=False)
@@ -216,7 +230,7 @@ class TrainerMixin(_Host):
         if training and self.is_world_process_zero():
             self._point_out_order(stream)
         is_stock, traits = self.data_collator is self._default_collator, recipe_of(stream).node.traits
-        has_model_inputs = traits.tokens is not None or traits.packed  # Then ``batch`` knows what to hold and pad.
+        has_model_inputs = traits.tokens is not None or traits.has_packs  # ``batch`` knows what to hold and pad.
         # The rows are left as they are if a checkpoint was saved on them so, or its state would be refused.
         is_raw = is_stock and not has_model_inputs and not (training and self._was_saved_on(stream))
         collate = None

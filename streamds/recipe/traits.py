@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from streamds.columns.paths import columns_of
 from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError, suggest
-from streamds.recipe.style import INPUT_IDS, LABELS, Side, Style
+from streamds.recipe.style import ATTENTION_MASK, INPUT_IDS, LABELS, POSITION_IDS, Side, Style
 
 if TYPE_CHECKING:
     from streamds.recipe.stage import RowStage
@@ -124,6 +124,12 @@ class Traits:
     def column_set(self) -> frozenset[str]:
         """For look-ups, since there may be thousands of columns."""
         return frozenset(self.columns)
+
+    @property
+    def has_packs(self) -> bool:
+        """Whether rows come from ``pack``, or have the columns of saved packs whose examples are kept apart."""
+        names = self.column_set & {INPUT_IDS, POSITION_IDS, LABELS, ATTENTION_MASK}
+        return self.packed or (self.tokens is None and names == {INPUT_IDS, POSITION_IDS, LABELS})
 
     def require(self, names: Iterable[str], user: str) -> None:
         """Refuse a recipe in which ``user``, such as "select", names a column that the rows are known to lack."""

@@ -212,7 +212,8 @@ class Chat(Workload):
     )
 
     def recipe(self, rows):
-        return rows.tokenize(streamds_tokenizer(self.tokenizer), messages="messages").pack(self.length).batch(self.size)
+        chats = rows.tokenize(streamds_tokenizer(self.tokenizer), messages="messages")
+        return chats.pack(self.length, too_long="drop").batch(self.size)
 
     def collate(self, encode, rows):
         encoded = transformers_tokenizer(self.tokenizer).apply_chat_template(

@@ -101,7 +101,7 @@ class StreamTrainer(TrainerMixin):
         args, drop_last = self.args, training and self.args.dataloader_drop_last
         if args.accelerator_config.split_batches:
             raise StreamdsError("accelerator_config's split_batches does not go with a stream. Divide the batch size.")
-        if is_batched(stream) or recipe_of(stream).node.traits.packed:
+        if is_batched(stream) or recipe_of(stream).node.traits.has_packs:
             # TRL's own collator would overlook the position_ids that keep the examples of our packs apart.
             collate = None if self._has_stock_collator else self.data_collator
             batches = stream if is_batched(stream) else stream.batch(batch_size, drop_last=drop_last, collate=collate)

@@ -54,12 +54,6 @@ class SFTTrainer(StreamTrainer, trl.SFTTrainer):
     def _batched(self, stream: Stream, batch_size: int, training: bool) -> Stream:
         if chats := self._chats_with_media(stream):
             stream = self._tokenized(stream, chats)
-        traits = recipe_of(stream).node.traits
-        if traits.packed and (masks := [name for name in _MASKS if name in traits.columns]):
-            raise StreamdsError(
-                f"SFTTrainer trains on the labels of a packed stream, and would overlook its {masks[0]!r}. Pass the "
-                "rows without pack, and set packing=True."
-            )
         return super()._batched(stream, batch_size, training)
 
     def _chats_with_media(self, stream: Stream) -> str | None:

@@ -254,7 +254,7 @@ def refusals(folder):
         "one completion and a 'label'": run("KTO", sds.from_rows([pair]).tokenize_completions("bytes")),
         "null as its 'prompt'": run("GRPO", "questions"),
         "list of messages in 'messages'": run("SFT", sds.from_rows([{"messages": "[]"}])),
-        "overlook its 'completion_mask'": run("SFT", ids.pack(32, keep="completion_mask", end_id=1)),
+        "Leave shift=True out": run("SFT", ids.pack(32, shift=True, end_id=1)),
         "'rejected' is null": run("DPO", sds.from_rows([pair, pair | {"rejected": None}])),
         "needs rows with 'chosen' and 'rejected'": run("Reward", "texts"),
         "'completion' and 'label'": run("KTO", "completions"),

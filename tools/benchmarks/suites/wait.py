@@ -60,7 +60,7 @@ def _loader(folder: Path, arguments: dict, workers: int) -> sds.Loader:
     rows = sds.open(folder).shuffle().repeat()
     if workers:
         rows = rows.filter(lambda row: len(str(row)) % 10)
-    return sds.Loader(rows.tokenize(**arguments).pack(4096).batch(8), num_workers=workers)
+    return sds.Loader(rows.tokenize(**arguments).pack(4096, too_long="drop").batch(8), num_workers=workers)
 
 
 def _sleeping() -> Callable[[], None]:
