@@ -15,13 +15,13 @@ from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError
 from streamds.execution.row_cache import RowCache
 from streamds.execution.run import RowsByNumber
-from streamds.habits import Splits, explain_arguments, explain_methods
+from streamds.habits import Splits, explain_arguments, explain_methods, refuse_unknown
 from streamds.order.selection import Selection
 from streamds.recipe.indexing import indexed_source, positions, selected
 from streamds.recipe.nodes import Source, sources_of, stages_of, with_sources
 from streamds.recipe.stage import RowStage
 from streamds.sources import SplitReader, memory_split
-from streamds.sources.opening import Opening
+from streamds.sources.opening import Opening, reading_names
 from streamds.stages.concat import concatenated
 from streamds.stages.holdout import checked_by
 from streamds.stages.prompt.few_shot import ExampleSource
@@ -282,11 +282,13 @@ def open(
     cache: Cache | str | os.PathLike[str] | bool | None = None,
     retry: Retry | None = None,
     allow_outside: bool = False,
+    **reading: Any,
 ) -> Dataset | Stream:
-    """Open a converted dataset, or other files where they lie: ``sds.open("s3://lab/reviews", split="validation")``.
+    """Open a dataset, or any files that ``convert`` reads: ``sds.open("s3://lab/reviews", split="validation")``.
 
-    ``url`` may also be a file, a glob, a folder or a repository of the Hub with Parquet, JSON Lines or WebDataset tars:
-    ``sds.open("hf://datasets/owner/name", subset="en")``. Only an index, or the listing and Parquet's footers, is read.
+    ``url`` may also be a file, a glob, a folder or a repository of the Hub:
+    ``sds.open("hf://datasets/owner/name", subset="en")``. Parquet, JSON Lines and WebDataset tars are read where they
+    lie. Other formats are converted into the disk cache, up to 8 GB, and again only when the files change.
     JSON Lines and tars give a ``Stream``, since their rows cannot be counted without reading them. All else gives a
     ``Dataset``.
 
@@ -297,11 +299,17 @@ def open(
         version: Of a converted dataset. By default the newest.
         storage_options: For fsspec: credentials, an endpoint and so on.
         cache: Keep fetched blocks on disk: a folder, ``Cache(folder, limit=)``, or True for the default folder.
+            Converted copies go there too. With False, none is made.
         retry: How long and how often to try again after a network fault.
         allow_outside: Let the index or the rows name files outside the dataset's folder.
+        **reading: As for ``convert``: ``rename``, ``types``, ``labels``, ``format``, ``encoding`` and so on.
     """
+    if reading:
+        refuse_unknown(open, reading, reading_names())
     names = None if columns is None else column_names("columns", columns)
-    reader = Opening(as_url(url), split, subset, names, version, storage_options, cache, retry, allow_outside).reader()
+    given = {name: value for name, value in reading.items() if value is not None}
+    opening = Opening(as_url(url), split, subset, names, version, storage_options, cache, retry, allow_outside, given)
+    reader = opening.reader()
     return (Dataset if reader.is_exact else Stream)._from(Source.of(reader, names, allow_outside))
 
 

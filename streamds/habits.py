@@ -5,7 +5,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, NamedTuple, NoReturn, ParamSpec, TypeVar
 
 from streamds.errors import StreamdsError, suggest
@@ -67,7 +67,7 @@ HABITS = (
     Habit("open()", "keep_in_memory", "sds.open(url).in_memory()"),
     Habit("Stream streamds", "from_list from_dict from_pandas from_polars from_generator", "sds.from_rows(rows)",
           "rows is an iterable of dicts, an Arrow table or a data frame."),
-    Habit("Stream streamds", "from_json from_csv from_text from_parquet", "sds.convert(files, folder)"),
+    Habit("Stream streamds", "from_json from_csv from_text from_parquet", "sds.open(url)"),
     Habit("Stream", "load_from_disk", "sds.open(url)"),
     Habit("Stream", "keys items values", "sds.open(url).splits", "A dataset is one split. Open others with split=."),
     Habit("Splits", "map filter shuffle sort remove_columns rename_column rename_columns select_columns cast_column "
@@ -233,7 +233,7 @@ def explain_arguments(function: Callable[Arguments, Result], name: str = "") -> 
             try:
                 signature.bind(*arguments, **keywords)
             except TypeError as misfit:
-                raise _unknown_argument(name or function.__name__, signature, keywords, misfit) from None
+                raise _unknown_argument(name or function.__name__, signature.parameters, keywords, misfit) from None
             raise
 
     return explained
@@ -247,10 +247,17 @@ def explain_methods(cls: Class) -> Class:
     return cls
 
 
+def refuse_unknown(function: Callable[..., object], keywords: Collection[str], known: Collection[str]) -> None:
+    """For a function that gathers keywords by ``**``, of which it takes only those that are ``known``."""
+    if not set(keywords) <= set(known):
+        *named, _ = inspect.signature(function).parameters
+        raise _unknown_argument(function.__name__, [*named, *known], keywords, TypeError())
+
+
 def _unknown_argument(
-    name: str, signature: inspect.Signature, keywords: Iterable[str], misfit: TypeError
+    name: str, parameters: Iterable[str], keywords: Iterable[str], misfit: TypeError
 ) -> UnknownArgument:
-    known = [each for each in signature.parameters if each != "self"]
+    known = [each for each in parameters if each != "self"]
     unknown = [keyword for keyword in keywords if keyword not in known]
     lines = [
         f"{name} has no argument {each!r}. {advice(f'{name}()', each) or suggest(each, known)}" for each in unknown

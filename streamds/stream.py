@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import IO, TYPE_CHECKING, Any, Literal, Self, cast
 
-import cloudpickle
 import pyarrow.compute as pc
 from numpy.typing import DTypeLike
 
@@ -34,6 +33,7 @@ from streamds.stages.ordering import Repeat, Shuffle, Skip, Take, reordering_ver
 from streamds.stages.pack.options import pack_stage
 from streamds.stages.reshape import DropColumns, Rename, Select
 from streamds.stages.with_format import WithFormat
+from streamds.storage import pickling
 from streamds.tables.column import NOT_INDEXED, Column, column, column_in_brackets
 from streamds.tables.examples import guarded_by_holdout
 from streamds.tables.rows import first_columns
@@ -188,12 +188,14 @@ class Stream(metaclass=StreamType):
 
     # Which rows come, and in what order.
 
-    def shuffle(self, *, buffer: int | str = "64MiB", seed: int = 0) -> "Stream":
+    def shuffle(self, *, buffer: int | str | None = None, seed: int = 0) -> "Stream":
         """Shuffle anew in each epoch: ``ds.shuffle(buffer=50_000, seed=0)``.
 
-        ``buffer`` is rows (a number) or bytes (``"64MiB"``) for each lane, shared among the sources.
+        ``buffer`` is rows (a number) or bytes (by default ``"64MiB"``) for each lane, shared among the sources. Larger
+        data in too few pieces to mix, such as one ``.jsonl.gz``, is converted into the disk cache on first use. Where
+        that is not allowed, naming a ``buffer`` accepts the weak mixing.
         """
-        return self._then(Shuffle.of(buffer, seed))
+        return self._then(Shuffle.of(self._node, buffer, seed))
 
     def take(self, count: int) -> "Stream":
         """The first rows, or batches after ``batch``, of the whole stream, not of each rank: ``stream.take(100)``."""
@@ -722,8 +724,7 @@ class Stream(metaclass=StreamType):
         return True
 
     def __reduce__(self) -> tuple[object, ...]:
-        # By cloudpickle, so that lambdas and a notebook's functions survive plain pickle too.
-        return _unpickle, (type(self), cloudpickle.dumps(self._node), self._epoch)
+        return _unpickle, (type(self), pickling.dumps(self._node), self._epoch)
 
     @never_failing
     def __repr__(self) -> str:
@@ -789,4 +790,4 @@ def is_shuffled(stream: Stream) -> bool:
 
 
 def _unpickle(kind: type[Stream], node: bytes, epoch: int) -> Stream:
-    return kind._from(cloudpickle.loads(node), epoch)
+    return kind._from(pickling.loads(node), epoch)

@@ -4,7 +4,7 @@ A stage answers for itself. The planner and inspection may ask which of these ki
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -103,6 +103,10 @@ class ShuffleStage(Stage):
     buffer: int
     unit: Literal["rows", "bytes"]
     seed: int
+    # Whether a source in too few parts to mix is read from a converted copy: see ``plan/copying.py``.
+    copying: Literal["required", "wanted", "never"] = field(default="never", kw_only=True)
+    # It follows a stage that makes several rows of one, and is also done before that stage.
+    also_before: bool = field(default=False, kw_only=True)
 
     def in_bytes(self, row_size: float) -> float:
         return self.buffer * row_size if self.unit == "rows" else self.buffer

@@ -1,14 +1,16 @@
 """The stages that decide which rows come, and when. They only hold arguments: the planner turns them into order."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from streamds.arguments import byte_size, describe_size, whole_number
 from streamds.errors import StreamdsError
-from streamds.recipe.nodes import Node, sources_of, stages_of
-from streamds.recipe.stage import RangeStage, RepeatStage, ShuffleStage, Size
+from streamds.recipe.nodes import Mix, Node, Source, sources_of, stages_of
+from streamds.recipe.stage import RangeStage, RepeatStage, RowStage, ShuffleStage, Size
 from streamds.recipe.trace import Description
+
+_DEFAULT_BUFFER = 64 << 20
 
 
 def reordering_verb(node: Node) -> Literal["permute", "shuffle"] | None:
@@ -18,15 +20,37 @@ def reordering_verb(node: Node) -> Literal["permute", "shuffle"] | None:
     return "shuffle" if any(isinstance(stage, ShuffleStage) for stage in stages_of(node)) else None
 
 
+def _multiplies_stored_order(node: Node, is_multiplied: bool = False) -> bool:
+    """Whether a stage such as ``flat_map`` gets some source's rows as they are stored, and could get them shuffled.
+
+    Before ``pack`` or ``take`` it could not: they would join or keep other rows.
+    """
+    if isinstance(node, Source):
+        return is_multiplied and not node.selection.varies
+    if isinstance(node, Mix):
+        return any(_multiplies_stored_order(part, is_multiplied) for part in node.parts)
+    multiplies = isinstance(node.stage, RowStage) and node.stage.multiplies
+    if isinstance(node.stage, ShuffleStage) or (node.stage.stops_shuffle and not multiplies):
+        return False
+    return _multiplies_stored_order(node.before, is_multiplied or multiplies)
+
+
 class Shuffle(ShuffleStage):
     verb = "shuffle"
 
     @classmethod
-    def of(cls, buffer: int | str, seed: int) -> "Shuffle":
-        seed = whole_number("seed", seed, None)
+    def of(cls, before: Node, buffer: int | str | None, seed: int) -> "Shuffle":
+        seed, also_before = whole_number("seed", seed, None), _multiplies_stored_order(before)
+        default = cls(_DEFAULT_BUFFER, "bytes", seed, copying="required", also_before=also_before)
+        if buffer is None:
+            return default
         if isinstance(buffer, str):
-            return cls(byte_size("buffer", buffer), "bytes", seed)
-        return cls(whole_number("buffer", buffer, 1), "rows", seed)
+            return replace(default, buffer=byte_size("buffer", buffer), copying="wanted")
+        return replace(default, buffer=whole_number("buffer", buffer, 1), unit="rows", copying="wanted")
+
+    @property
+    def revision(self) -> int:
+        return 0
 
     def arguments(self) -> Mapping[str, object]:
         return {"buffer": self.buffer if self.unit == "rows" else f"{self.buffer}B", "seed": self.seed}

@@ -70,9 +70,8 @@ class _Finder(cloudpickle.Pickler):
 
 def _secret_options(options: object) -> Iterator[tuple[str, int]]:
     for name, value in options.items() if isinstance(options, Mapping) else ():
-        if (SECRET_NAME.search(str(name)) and value not in _NO_SECRETS) or (
-            isinstance(value, str) and redact(value) != value
-        ):
+        has_login = isinstance(value, str) and redact(value) != value  # As a proxy's URL may.
+        if has_login or (SECRET_NAME.search(str(name)) and value not in _NO_SECRETS):
             yield name, id(value)
         yield from _secret_options(value)
 
