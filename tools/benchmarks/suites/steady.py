@@ -87,7 +87,8 @@ def _bare(frames: Path, file: str) -> float:
         left, step = np.empty(0, np.int64), SIZE * LENGTH
         for frame in map(pa.py_buffer, map(zstandard.decompress, stored)):
             count = int(np.frombuffer(frame, np.int64, 1)[0])
-            texts = pa.LargeStringArray.from_buffers(count, frame[8:], frame[8 * count + 16 :])
+            start = 8 * count + 16
+            texts = pa.LargeStringArray.from_buffers(count, frame[8:start], frame[start:])
             ids = tokenizer.encode_batch(awkward.Array(texts), parallel=False).layout.content.data
             left = np.concatenate([left, ids], dtype=np.int64)
             whole = len(left) - len(left) % step
