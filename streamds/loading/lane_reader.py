@@ -1,21 +1,20 @@
 """One lane's items as one rank needs them: by number, a little ahead, and with the cursor at any of them.
 
 A flow yields *chunks*, whose batches are not yet padded. They are held until the training loop is past them, since a
-state may ask for the cursor inside one. This rank's items are *assembled* from a chunk many at a time.
+state may ask for the cursor inside one. This rank's items are *assembled* from a chunk many at a time. While the
+loop works, one thread reads the next chunks and another assembles the next items, so a slow chunk holds up nothing.
 """
 
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from math import inf
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
 
 from streamds.columns.span import Span
-from streamds.concurrency.background import BackgroundTask
+from streamds.concurrency.ahead import Ahead
 from streamds.concurrency.waiting import Wait, where_thread_stands
 from streamds.errors import StreamdsError
 from streamds.execution.items import first_items
@@ -28,9 +27,9 @@ from streamds.stages.batch.batch import Batch
 
 # Each assembly has a fixed cost, so as many batches are made at once as fill a processor's cache, within these bounds.
 _ASSEMBLED_BYTES = 4 << 20
-_FEWEST_BATCHES, _MOST_BATCHES = 16, 256
+_FEWEST_BATCHES, _MOST_BATCHES = 4, 256
 _ROWS_AT_ONCE = 8192
-_SLOW_LOOP_SECONDS = 0.015  # If the loop spends this long on a chunk, the next is prepared meanwhile.
+_CHUNKS_AHEAD = 2  # So that the next is there to be assembled while the one after it is read.
 _PATIENCE_SECONDS = 1.0
 _CHUNK_BYTES = 1 << 18  # Added to each kept chunk's size, so that many small ones are bounded too.
 
@@ -42,14 +41,8 @@ class _Assembled(NamedTuple):
     items: Sequence[object]
     span: Span
     bounds: np.ndarray  # Item i is made of the span's rows from ``bounds[i]`` to ``bounds[i + 1]``.
+    counters: Counters  # What assembling them has counted.
     reported: int = 0  # So many of the items are in the statistics.
-
-
-class _Prepared(NamedTuple):
-    """The next chunk, or None at the lane's end, and its first batches if they were assembled ahead."""
-
-    chunk: Chunk | None
-    assembled: _Assembled | None = None
 
 
 class LaneReader:
@@ -62,15 +55,13 @@ class LaneReader:
         self._stride = stride
         # A flow that strides leaves other ranks' items out of its chunks, so their numbers lie this far apart.
         self._spacing = stride if self._flow.strides else 1
-        self._chunks: Iterator[Chunk] | None = None
+        self._chunks: Ahead[tuple[int, Chunk]] | None = None
         self._held: deque[tuple[int, Chunk]] = deque()  # Each with the number of its first item.
         self._before_held = start or (0, self._flow.seek(lane, 0))
         self._floor = 0  # Items before this will not be asked for again.
         self._assembled: _Assembled | None = None
-        self._assembled_ahead: _Assembled | None = None
+        self._following: tuple[int, Ahead[_Assembled]] | None = None  # With the number of its next item.
         self._batches_at_once = _FEWEST_BATCHES
-        self._ahead: BackgroundTask[_Prepared] | None = None  # While it runs, it alone uses ``_chunks`` and workers.
-        self._last_read_at = inf
         self._early: list[tuple[int, Chunk]] = []  # The lane's first chunks, kept for filler.
         self.early_bytes = 0  # How much more of them to keep.
         self.may_work_ahead = False
@@ -157,40 +148,46 @@ class LaneReader:
 
     def close(self) -> None:
         """Stop reading ahead. What is held stays, so reading can go on later."""
-        ahead, self._ahead, self._chunks = self._ahead, None, None
-        if ahead is not None:
-            if ahead.thread is not threading.current_thread():  # The garbage collector may close from any thread.
-                ahead.thread.join(_PATIENCE_SECONDS)
-            if ahead.thread.is_alive():  # It is stalled, and must not share the workers with whatever comes next.
-                self._run.close()
+        chunks, self._chunks = self._chunks, None
+        self._stop_assembling()
+        if chunks is not None and not chunks.close(_PATIENCE_SECONDS):
+            self._run.close()  # The thread is stalled, and must not share the workers with whatever comes next.
+
+    def _stop_assembling(self) -> None:
+        following, self._following = self._following, None
+        if following is not None:
+            following[1].close(0)
 
     def _jump(self, number: int) -> None:
         self.close()
         self._held.clear()
         self.items_read, self.ended = number, False
         if self._spacing > 1:
-            self._chunks = self._flow.read_every(self._lane, number, self._spacing)
+            self._open(self._flow.read_every(self._lane, number, self._spacing))
         else:
-            self._chunks = self._flow.read(self._lane, self._flow.seek(self._lane, number))
+            self._open(self._flow.read(self._lane, self._flow.seek(self._lane, number)))
+
+    def _open(self, chunks: Iterator[Chunk]) -> Ahead[tuple[int, Chunk]]:
+        self._chunks = Ahead(_numbered(chunks, self.items_read, self._spacing), _CHUNKS_AHEAD * self.may_work_ahead)
+        return self._chunks
 
     def _read_chunk(self) -> None:
-        # The generator is taken out while it runs, since one that has raised would look as if it had ended.
-        chunks, self._chunks = self._chunks, None
-        if chunks is None:
-            self.close()  # An error or Ctrl-C may have cut short the wait for a chunk.
+        if (chunks := self._chunks) is None:
             last = self._held[-1][1] if self._held else None
-            chunks = self._flow.read(self._lane, self._before_held[1] if last is None else last.after(len(last)))
-        loop_is_slow = time.perf_counter() - self._last_read_at > _SLOW_LOOP_SECONDS
-        with self._waiting("the next rows to be read"):
-            chunk, self._assembled_ahead = self._ahead.result() if self._ahead else _Prepared(next(chunks, None))
-        self._ahead, self._last_read_at = None, time.perf_counter()
-        if chunk is None:
-            self.ended = True
-        else:
-            self._hold(chunk)
-            self._chunks = chunks
-            if self.may_work_ahead and loop_is_slow:
-                self._ahead = BackgroundTask(partial(self._prepare, chunks, self.items_read))
+            cursor = self._before_held[1] if last is None else last.after(len(last))
+            chunks = self._open(self._flow.read(self._lane, cursor))
+        try:
+            with nullcontext() if chunks.ready else self._waiting("the next rows to be read"):
+                read = chunks.take()
+            if read is None:
+                self.ended = True
+                self._chunks = None
+                chunks.close(0)
+            else:
+                self._hold(read[1])
+        except BaseException:
+            self.close()  # A generator that has raised would look as if it had ended.
+            raise
         if self.on_read is not None:
             self.on_read(self.items_read, self.ended)
 
@@ -204,13 +201,6 @@ class LaneReader:
         self.items_read += len(chunk) * self._spacing
         self.release(self._floor)
 
-    def _prepare(self, chunks: Iterator[Chunk], first: int, stop: threading.Event) -> _Prepared:
-        """Runs in the background. It assembles only where no user's code runs and the first item is this rank's."""
-        chunk, batching = next(chunks, None), self._run.plan.batching
-        if chunk is None or batching is None or batching.collate is not None or self._spacing != self._stride:
-            return _Prepared(chunk)
-        return _Prepared(chunk, self._assemble(chunk, first, first))
-
     def _chunk_with(self, number: int) -> tuple[int, Chunk]:
         if not self.has(number):
             raise StreamdsError(
@@ -219,22 +209,42 @@ class LaneReader:
         return next((first, chunk) for first, chunk in reversed(self._held) if first <= number)
 
     def _assemble_from(self, number: int) -> _Assembled:
-        first, chunk = self._chunk_with(number)
-        ready, self._assembled_ahead = self._assembled_ahead, None
-        if ready is not None and ready.first == number:
-            return ready
-        with self._waiting("the next batches to be put together"):
-            return self._assemble(chunk, first, number)
+        self._chunk_with(number)
+        if self._following is None or self._following[0] != number:
+            self._stop_assembling()
+            batching = self._run.plan.batching
+            has_room = self.may_work_ahead and (batching is None or batching.collate is None)
+            self._following = number, Ahead(self._assembled_in_turn(number), int(has_room))
+        # It is taken out while it runs, for the same reason as a generator of chunks is dropped after an error.
+        (_, ahead), self._following = self._following, None
+        with nullcontext() if ahead.ready else self._waiting("the next batches to be put together"):
+            made = ahead.take()
+        assert made is not None
+        self._following = number + len(made.items) * self._stride, ahead
+        self._lane.counters.add(made.counters)
+        return made
 
-    def _assemble(self, chunk: Chunk, first: int, number: int) -> _Assembled:
-        """This rank's items from ``number`` on, out of a chunk that begins with item ``first``."""
+    def _assembled_in_turn(self, number: int) -> Iterator[_Assembled | None]:
+        """This rank's items from ``number`` on, or None while their chunk is not read. It may run in any thread."""
+        while True:
+            made = self._assemble(number)
+            number += len(made.items) * self._stride if made else 0
+            yield made
+
+    def _assemble(self, number: int) -> _Assembled | None:
+        reading = self._chunks
+        for first, chunk in (*self._held, *(reading.ready if reading else ())):
+            if first <= number < first + len(chunk) * self._spacing:
+                break
+        else:
+            return None
         own = range((number - first) // self._spacing, len(chunk), self._stride // self._spacing)
         span, bounds = chunk.pick(own[: _ROWS_AT_ONCE if chunk.bounds is None else self._batches_at_once])
-        made = first_items(self._run.items, span, bounds, self._lane.counters, self._run.limits.skip_errors)
+        made = first_items(self._run.items, span, bounds, counters := Counters(), self._run.limits.skip_errors)
         if isinstance(batch := made.items[0], Batch):
             size = sum(value.nbytes for value in batch.values() if isinstance(value, np.ndarray))
             self._batches_at_once = min(max(_ASSEMBLED_BYTES // (size or 1), _FEWEST_BATCHES), _MOST_BATCHES)
-        return _Assembled(number, *made)
+        return _Assembled(number, *made, counters)
 
     def _waiting(self, what: str) -> Wait:
         thread, counts = threading.get_ident(), self._lane.counters.counts
@@ -249,3 +259,9 @@ class LaneReader:
             )
 
         return Wait(describe, is_vague=True)
+
+
+def _numbered(chunks: Iterator[Chunk], first: int, spacing: int) -> Iterator[tuple[int, Chunk]]:
+    for chunk in chunks:
+        yield first, chunk
+        first += len(chunk) * spacing

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import streamds as sds
-from streamds.loading import lane_reader
+from streamds.concurrency import ahead
 from streamds.loading.lane_reader import LaneReader
 from streamds.plan.flows import read
 from tests.numbered import ids, loader, numbered, plain
@@ -166,10 +166,11 @@ def test_a_spawned_worker_shares_an_event_of_multiprocessing():
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_working_ahead_of_a_slow_loop_changes_nothing(tmp_path, monkeypatch, workers):
-    def journey():
+    def journey(pause):
         running = loader(stream, num_workers=workers, persistent_workers=True)
         seen = [plain(batch) for batch in islice(running, 9)]
         for step, batch in enumerate(running):
+            time.sleep(pause)
             seen += [plain(batch), running.state_dict()]
             if step == 20:
                 running.skip(30)
@@ -178,19 +179,27 @@ def test_working_ahead_of_a_slow_loop_changes_nothing(tmp_path, monkeypatch, wor
         running.close()
         return seen, running.stats["rows"]
 
-    data, prepared, prepare = numbered(tmp_path, 900, 50).shuffle(buffer=100).tokenize("bytes"), [], LaneReader._prepare
+    data, threads, assemble = (
+        numbered(tmp_path, 900, 50).shuffle(buffer=100).tokenize("bytes"),
+        [],
+        LaneReader._assemble,
+    )
     monkeypatch.setattr(read, "SPAN_ROWS", 40)
-    monkeypatch.setattr(LaneReader, "_prepare", lambda *arguments: prepared.append(0) or prepare(*arguments))
+    monkeypatch.setattr(
+        LaneReader, "_assemble", lambda *given: threads.append(threading.get_ident()) or assemble(*given)
+    )
+    monkeypatch.setattr(ahead, "DELAY_SECONDS", 0)
     for stream in (data.batch(4), data.pack(32).batch(2)):  # noqa: B007
-        monkeypatch.setattr(lane_reader, "_SLOW_LOOP_SECONDS", 1e9)
-        expected = journey()
-        monkeypatch.setattr(lane_reader, "_SLOW_LOOP_SECONDS", 0)
-        assert journey() == expected
+        with monkeypatch.context() as patched:
+            patched.setattr(ahead.Ahead, "_work", lambda *given: None)
+            expected = journey(0)
+        assert journey(0.001) == expected
+    prepared = [thread for thread in threads if thread != threading.get_ident()]
     assert len(prepared) > 10 and not multiprocessing.active_children()
 
 
 def test_leaving_a_loop_does_not_wait_for_stalled_work_ahead(tmp_path, monkeypatch):
-    monkeypatch.setattr(lane_reader, "_SLOW_LOOP_SECONDS", 0)
+    monkeypatch.setattr(ahead, "DELAY_SECONDS", 0)
     monkeypatch.setattr(read, "SPAN_ROWS", 10)
     stream = numbered(tmp_path, 100).map(lambda row: time.sleep(600) if row["id"] >= 20 else {})
     assert ids(islice(loader(stream, num_workers=2), 15)) == list(range(15))

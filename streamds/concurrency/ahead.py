@@ -1,0 +1,80 @@
+"""Making a sequence's next items while its reader is busy with something else."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+from streamds.concurrency.background import BackgroundTask
+from streamds.concurrency.forking import new_lock
+
+T = TypeVar("T")
+
+# After an item is taken, the thread waits this long, so that it does not compete for the GIL with the item's delivery.
+DELAY_SECONDS = 0.002
+_IDLE_SECONDS = 2.0  # Then the thread ends, so that it keeps nothing alive. The next ``take`` starts another.
+
+
+class Ahead(Generic[T]):
+    """Keeps up to ``room`` items ready. Either the reader or a thread makes an item, never both at once.
+
+    A reader that finds nothing ready makes the item itself, so a quick one loses no time to handovers. ``items`` may
+    give None, which means that the next item cannot be made until another has been taken.
+    """
+
+    def __init__(self, items: Iterator[T | None], room: int) -> None:
+        self._items, self._room = items, room
+        self.ready: deque[T] = deque()
+        self._error: BaseException | None = None  # It is raised after the items that came before it.
+        self._turn, self._was_taken = new_lock(), threading.Event()
+        self._is_wanted = False  # The reader waits for its turn.
+        self._task: BackgroundTask[None] | None = None
+
+    def take(self) -> T | None:
+        if not self.ready:
+            self._is_wanted = True
+            with self._turn:
+                self._is_wanted = False
+                if not self.ready and self._error is not None:
+                    raise self._error
+                if not self.ready and not self._make():
+                    return None
+        item = self.ready.popleft()
+        if self._room:
+            self._was_taken.set()
+            if self._task is None or not self._task.thread.is_alive():
+                self._task = BackgroundTask(self._work)
+        return item
+
+    def close(self, patience: float) -> bool:
+        """Stop the thread, and say whether it has let go of ``items`` within so many seconds."""
+        if self._task is None:
+            return True
+        self._task.stop.set()
+        self._was_taken.set()
+        # The garbage collector may close from the thread itself.
+        if self._task.thread is threading.current_thread() or not self._turn.acquire(timeout=patience):
+            return False
+        self._items = iter(())
+        self._turn.release()
+        return True
+
+    def _make(self) -> bool:
+        if (item := next(self._items, None)) is not None:
+            self.ready.append(item)
+        return item is not None
+
+    def _work(self, stop: threading.Event) -> None:
+        while self._was_taken.wait(_IDLE_SECONDS) and not stop.is_set():
+            time.sleep(DELAY_SECONDS)
+            self._was_taken.clear()
+            while len(self.ready) < self._room and not self._is_wanted:
+                with self._turn:
+                    try:
+                        if stop.is_set() or self._error is not None or not self._make():
+                            break
+                    except BaseException as error:  # A panic in Rust is no Exception.
+                        self._error = error
+            if stop.is_set():
+                return
