@@ -7,6 +7,7 @@ verb with many arguments hands over its ``locals()``, so that they are listed on
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import IO, TYPE_CHECKING, Any, Literal, Self, cast
 
@@ -36,7 +37,7 @@ from streamds.stages.with_format import WithFormat
 from streamds.storage import pickling
 from streamds.tables.column import NOT_INDEXED, Column, column, column_in_brackets
 from streamds.tables.examples import guarded_by_holdout
-from streamds.tables.rows import first_columns
+from streamds.tables.rows import first_columns, search_columns
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -82,7 +83,7 @@ class Stream(metaclass=StreamType):
 
     def drop(self, *columns: str | Iterable[str]) -> Self:
         """Leave out these columns: ``ds.drop("url")``."""
-        return self._then(DropColumns(self._traits, columns))
+        return self._then(DropColumns(self._traits, columns, partial(search_columns, self._recipe)))
 
     def rename(self, names: Mapping[str, str] | str | None = None, new: str | None = None, /, **more: str) -> Self:
         """Give columns new names: ``rename(old="new")``, ``rename({"old": "new"})`` or ``rename("old", "new")``."""
@@ -106,6 +107,8 @@ class Stream(metaclass=StreamType):
     ) -> Self:
         """Merge the dict that ``function(row)`` returns into each row. The function runs whenever a row is read.
 
+        It sees its variables as they are now. A key that it deletes from ``row`` is removed.
+
         >>> import streamds as sds
         >>> sds.from_rows([{"text": "Hi"}]).map(lambda row: {"size": len(row["text"])})[0]
         {'text': 'Hi', 'size': 2}
@@ -118,7 +121,7 @@ class Stream(metaclass=StreamType):
             fn_kwargs: Keywords for the function.
             with_rng: Also pass a NumPy generator, seeded by ``seed``, the row and the epoch.
         """
-        return self._then(map_stage(self._node, SimpleNamespace(**locals())))
+        return self._then(map_stage(self._node, SimpleNamespace(**locals()), partial(search_columns, self._recipe)))
 
     def filter(
         self, function: Callable[..., object] | pc.Expression, *, with_rng: bool = False, seed: int = 0
@@ -134,7 +137,7 @@ class Stream(metaclass=StreamType):
         """
         if isinstance(function, pc.Expression):
             return self._then(ExpressionFilter(self._traits, function, with_rng))
-        return self._then(Filter(self._traits, function, with_rng, seed))
+        return self._then(Filter(self._node, function, with_rng, seed))
 
     def flat_map(
         self, function: Callable[..., Iterable[Mapping[str, object]]], *, with_rng: bool = False, seed: int = 0
@@ -145,7 +148,7 @@ class Stream(metaclass=StreamType):
         >>> list(sds.from_rows([{"text": "a b"}]).flat_map(lambda row: [{"word": w} for w in row["text"].split()]))
         [{'word': 'a'}, {'word': 'b'}]
         """
-        return self._then(FlatMap(self._traits, function, with_rng, seed))
+        return self._then(FlatMap(self._node, function, with_rng, seed))
 
     def map_batches(self, function: Callable[[dict[str, list[Any]]], Mapping[str, object]], size: int = 1000) -> Self:
         """Give ``function`` a dict of lists, at most ``size`` rows, and merge in the lists or arrays it returns.

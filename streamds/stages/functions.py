@@ -1,10 +1,11 @@
 """The stages that run a user's function: map, filter, flat_map and map_batches."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Set, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set, Sized
 from dataclasses import replace
-from functools import partial, update_wrapper
-from itertools import chain
+from functools import partial
+from itertools import chain, repeat
+from operator import contains
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,19 +21,21 @@ from streamds.errors import StreamdsError
 from streamds.hashing import derive
 from streamds.recipe.counters import Counters
 from streamds.recipe.indexing import RowIndex
-from streamds.recipe.nodes import Node
+from streamds.recipe.nodes import Node, stages_of
 from streamds.recipe.stage import LARGE_GROUP_BYTES, RowStage, Wanted
 from streamds.recipe.trace import Description
 from streamds.recipe.traits import Traits
-from streamds.stages.calls import require_function, user_error
+from streamds.stages.calls import ColumnSearch, Removal, require_function, user_error
+from streamds.stages.captured import Captured
+from streamds.stages.global_draws import GlobalDraws
 
 # A note for ``batch`` that a function added a column after ``tokenize``. That column's name follows.
 ADDED = HIDDEN + "added "
 
 
-def map_stage(before: Node, given: SimpleNamespace) -> RowStage:
+def map_stage(before: Node, given: SimpleNamespace, search: ColumnSearch) -> RowStage:
     """The stage of ``Stream.map``, which describes the arguments."""
-    return (MapBatches if given.batched else Map)(before, given)
+    return (MapBatches if given.batched else Map)(before, given, search)
 
 
 def _recorded(value: object) -> str | None:
@@ -52,33 +55,41 @@ class _OnRows(RowStage):
     runs_user_code = True
     reads = None
 
-    def __init__(self, before: Traits, function: Callable[..., object], with_rng: bool, seed: int) -> None:
+    def __init__(self, before: Node, function: Callable[..., object], with_rng: bool, seed: int) -> None:
         require_function(self.verb, function)
-        self.function = function
+        self.captured, self._name, self.seed = Captured(function), _name_of(function), whole_number("seed", seed, None)
         # The seed and the stage's number among those that draw, if the function gets a generator.
-        self.draw = (whole_number("seed", seed, None), before.draws) if with_rng else None
+        self.draw = (self.seed, before.traits.draws) if with_rng else None
+        self._number = sum(isinstance(stage, RowStage) and stage.runs_user_code for stage in stages_of(before))
+        self._global_draws = GlobalDraws()
 
     def arguments(self) -> dict[str, object]:
-        return {"with_rng": self.draw is not None, "seed": self.draw and self.draw[0]}
+        return {"with_rng": self.draw is not None, "seed": self.seed if self.draw or self.seed else None}
 
     def describe(self) -> Description:
-        return Description([_name_of(self.function)], self.arguments())
+        return Description([self._name], self.arguments())
 
     def traits(self, before: Traits) -> Traits:
         return replace(before, complete=False, draws=before.draws + (self.draw is not None))
 
-    def _call(self, span: Span, function: Callable[..., object], *more: Iterable[object]) -> list[Any]:
-        """The result for each row. After the row, the function gets an item of each of ``more``, and any generator."""
-        if self.draw is not None:
-            seeds = span.random(self.verb, *self.draw).tolist()
-            more += ((np.random.Generator(np.random.PCG64(seed)) for seed in seeds),)
-        rows, results = span.rows(), list[object]()
-        try:
-            for arguments in zip(rows, *more, strict=True):
-                results.append(function(*arguments))
-        except Exception as error:
-            raise user_error(span, len(results), self.verb, error) from error
-        return results
+    def _call(
+        self, span: Span, function: Callable[..., object], *more: Iterable[object]
+    ) -> tuple[list[Any], list[Any]]:
+        """The dicts that the function got, and its results. After the row it gets an item of each of ``more``."""
+
+        def work(seeding: Iterator[None]) -> tuple[list[Any], list[Any]]:
+            rows, results, others = span.rows(), list[object](), more
+            if self.draw is not None:
+                seeds = span.random(self.verb, *self.draw).tolist()
+                others += ((np.random.Generator(np.random.PCG64(seed)) for seed in seeds),)
+            try:
+                for _, arguments in zip(seeding, zip(rows, *others, strict=True), strict=True):
+                    results.append(function(*arguments))
+            except Exception as error:
+                raise user_error(span, len(results), self.verb, error) from error
+            return rows, results
+
+        return self._global_draws.run(span.random("globals", self.seed, self._number), work)
 
     def _names(self, results: list[Any], span: Span, wanted: Wanted) -> list[str]:
         """The wanted keys of ``results``, which must hold one dict for each row of ``span``."""
@@ -110,15 +121,16 @@ class Map(_OnRows):
 
     verb = "map"
 
-    def __init__(self, before: Node, given: SimpleNamespace) -> None:
-        super().__init__(before.traits, given.function, given.with_rng, given.seed)
+    def __init__(self, before: Node, given: SimpleNamespace, search: ColumnSearch) -> None:
+        super().__init__(before, given.function, given.with_rng, given.seed)
         keywords, removed = given.fn_kwargs, given.remove_columns
         if keywords is not None:
             if not isinstance(keywords, Mapping):
                 raise StreamdsError(f"fn_kwargs must be a dict of the function's keywords, not {keywords!r:.80}.")
-            self.function = update_wrapper(partial(self.function, **keywords), self.function, updated=())
+            self.captured = Captured(partial(given.function, **keywords))
         # These are left out before the merge, so the function may make them anew.
         self.removed = [] if removed is None else distinct_names("remove_columns", removed)
+        self._removal = Removal(self.removed, before.traits, search)
         self.index = RowIndex(before) if given.with_indices else None
         self.follows_tokenize = before.traits.tokens is not None
         self._merging = {
@@ -136,9 +148,9 @@ class Map(_OnRows):
             before = before.renamed({name: name for name in before.columns if name not in self.removed})
         return super().traits(before)
 
-    def _removing(self, given: dict[str, Any], *more: object) -> object:
+    def _removing(self, function: Callable[..., object], given: dict[str, Any], *more: object) -> object:
         """A function that changes the dict that it got and returns it does not thereby bring back removed columns."""
-        result = self.function(given, *more)
+        result = function(given, *more)
         return {name: given[name] for name in given if name not in self.removed} if result is given else result
 
     def _indices(self, span: Span) -> list[list[int]]:
@@ -152,7 +164,16 @@ class Map(_OnRows):
         return span.without(self.removed).with_columns({**added, **notes})
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
-        results = self._call(span, self._removing if self.removed else self.function, *self._indices(span))
+        self._removal.check(span)
+        function = partial(self._removing, self.captured.function) if self.removed else self.captured.function
+        rows, results = self._call(span, function, *self._indices(span))
+        for name in span.only(wanted).visible:
+            if not all(map(contains, rows, repeat(name))):  # The function may have deleted it from some rows.
+                old = zip(rows, cols.to_values(span.columns[name]), strict=True)
+                span = span.with_columns(
+                    {name: cols.from_values([value if name in row else ABSENT for row, value in old])}
+                )
+                span = span if any(map(contains, rows, repeat(name))) else span.without([name])
         names, added = self._names(results, span, None), {}
         for name in names:
             if not is_wanted(name, (result.get(name) for result in results), wanted):
@@ -177,7 +198,8 @@ class Filter(_OnRows):
         return replace(super().traits(before), complete=before.complete)
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
-        kept = np.flatnonzero(self._call(span, lambda *arguments: bool(self.function(*arguments))))
+        function = self.captured.function
+        kept = np.flatnonzero(self._call(span, lambda *arguments: bool(function(*arguments)))[1])
         counters.count("filtered_rows", len(span) - len(kept))
         return span.only(wanted).take(kept)
 
@@ -190,14 +212,14 @@ class FlatMap(_OnRows):
     multiplies = True
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
-        made = self._call(span, self._rows_of_one)
+        _, made = self._call(span, partial(self._rows_of_one, self.captured.function))
         copies = span.only(()).expand(np.array(list(map(len, made))))
         rows = list(chain.from_iterable(made))
         names = self._names(rows, copies, wanted)
         return copies.with_columns({name: cols.from_values([row.get(name, ABSENT) for row in rows]) for name in names})
 
-    def _rows_of_one(self, *arguments: object) -> list[Any]:
-        made = self.function(*arguments)
+    def _rows_of_one(self, function: Callable[..., object], *arguments: object) -> list[Any]:
+        made = function(*arguments)
         if isinstance(made, Mapping) or not isinstance(made, Iterable):
             raise TypeError(f"it must return or yield any number of dicts, not one {type(made).__name__}")
         # Copied as they come, since a generator may yield the same dict again with other values.
@@ -210,15 +232,15 @@ class MapBatches(Map):
     verb = "map_batches"
     group_rows: int
 
-    def __init__(self, before: Node, given: SimpleNamespace) -> None:
-        super().__init__(before, given)
+    def __init__(self, before: Node, given: SimpleNamespace, search: ColumnSearch) -> None:
+        super().__init__(before, given, search)
         if given.with_rng:
             raise StreamdsError("with_rng gives each row a generator of its own, so it cannot go with batched=True.")
         self.group_rows = whole_number("batch_size", given.batch_size, 1)
         self._is_proven = False  # The function has returned a value for each of several rows.
 
     def arguments(self) -> dict[str, object]:
-        return {"size": self.group_rows, **self._merging}
+        return {"size": self.group_rows, "seed": self.seed or None, **self._merging}
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         starts = range(0, len(span), self.group_rows)
@@ -231,25 +253,32 @@ class MapBatches(Map):
         return Span.join(groups)
 
     def _one(self, span: Span, wanted: Wanted) -> Span:
-        result = self._call_once(span)
+        self._removal.check(span)
+        result, deleted = self._call_once(span)
         if not self._is_proven and self.group_rows > 1:
             # A function that makes one value of all its rows looks right on a single row, so it is tried on two.
             if len(span) == 1:
                 self._call_once(span.take(np.zeros(2, np.int64)))
             self._is_proven = True
         added = {name: _as_column(values) for name, values in result.items() if is_wanted(name, values, wanted)}
-        return self._merge(span, result, added).only(wanted)
+        return self._merge(span.without(deleted), result, added).only(wanted)
 
-    def _call_once(self, span: Span) -> Mapping[str, object]:
+    def _call_once(self, span: Span) -> tuple[Mapping[str, object], list[str]]:
+        """What the function returns, and the columns that it deletes from the dict that it gets."""
         where = f"the {len(span)} rows that begin with {span.locate(0)}"
-        batch = {name: cols.with_nulls(span.columns[name]) for name in span.visible}
-        indices = self._indices(span)
-        try:
-            result = self._removing(batch, *indices)
-        except Exception as error:
-            raise StreamdsError(
-                f"The function given to map_batches failed on {where}: {type(error).__name__}: {error}"
-            ) from error
+
+        def work(seeding: Iterator[None]) -> tuple[dict[str, Any], object]:
+            batch = {name: cols.with_nulls(span.columns[name]) for name in span.visible}
+            indices = self._indices(span)
+            try:
+                (result,) = (self._removing(self.captured.function, batch, *indices) for _ in seeding)
+            except Exception as error:
+                raise StreamdsError(
+                    f"The function given to map_batches failed on {where}: {type(error).__name__}: {error}"
+                ) from error
+            return batch, result
+
+        batch, result = self._global_draws.run(span.random("globals", self.seed, self._number)[:1], work)
         if not isinstance(result, Mapping):
             raise StreamdsError(
                 f"The function given to map_batches gave {type(result).__name__} for {where}, "
@@ -266,7 +295,7 @@ class MapBatches(Map):
                     "change the number of rows, give filter or flat_map a function of one row. For windows over long "
                     "texts, use tokenize(..., max_length=384, overlap=128), with answers= for question answering."
                 )
-        return result
+        return result, [name for name in span.visible if name not in batch]
 
 
 def _count_values(values: object) -> int | None:

@@ -13,6 +13,7 @@ from streamds.recipe.counters import Counters
 from streamds.recipe.mixture import TASK
 from streamds.recipe.stage import RowStage, Wanted
 from streamds.recipe.traits import Traits
+from streamds.stages.calls import ColumnSearch, Removal
 from streamds.stages.functions import ADDED
 
 
@@ -66,8 +67,9 @@ class DropColumns(RowStage):
     is_light = True
     makes = ()
 
-    def __init__(self, before: Traits, columns: Iterable[str | Iterable[str]]) -> None:
+    def __init__(self, before: Traits, columns: Iterable[str | Iterable[str]], search: ColumnSearch) -> None:
         self.columns = column_names(self.verb, *columns)
+        self._removal = Removal(self.columns, before, search)
         self.others = before.column_set.difference(self.columns) if before.complete else None  # Those that stay.
 
     def traits(self, before: Traits) -> Traits:
@@ -75,9 +77,10 @@ class DropColumns(RowStage):
         return before.renamed({name: name for name in before.columns if name not in self.columns})
 
     def needs(self, wanted: Wanted) -> Wanted:
-        return self.others if wanted is None else wanted - frozenset(self.columns)
+        return self.others if wanted is None else (wanted - frozenset(self.columns)) | self._removal.unknown
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
+        self._removal.check(span)
         return _without_notes(span, self.columns).without(self.columns)
 
 

@@ -1,14 +1,18 @@
 """What is asked of a recipe before all its rows are read: that they end, and which columns they have."""
 
 from contextlib import closing
+from difflib import get_close_matches
 
 from streamds.columns.paths import columns_of
-from streamds.errors import StreamdsError, suggest
+from streamds.errors import NoRowAtFault, StreamdsError, suggest
 from streamds.execution import run
 from streamds.habits import UnknownColumn
 from streamds.plan.planner import Plan
 from streamds.recipe.indexing import indexed_source
 from streamds.recipe.nodes import Node, Recipe, batching_of, sources_of
+from streamds.stages.calls import present_columns
+
+_SEARCHED_ROWS = 100_000
 
 
 def require_rows(node: Node, user: str) -> None:
@@ -34,6 +38,20 @@ def all_columns(recipe: Recipe) -> list[str]:
     if recipe.node.traits.complete:
         return list(recipe.node.traits.columns)
     return list(dict.fromkeys(name for span in run.spans(recipe) for name in span.visible))
+
+
+def search_columns(recipe: Recipe, names: frozenset[str]) -> None:
+    """Refuses names to remove that no row has. In a long stream, only those that look like a slip for another."""
+    seen, rows = set[str](), 0
+    with closing(run.spans(recipe, is_sample=True)) as spans:
+        while not names <= seen and rows < _SEARCHED_ROWS and (span := next(spans, None)) is not None:
+            seen, rows = seen | present_columns(span), rows + len(span)
+    for name in sorted(names - seen):
+        if rows < _SEARCHED_ROWS or get_close_matches(name, seen - names):
+            raise NoRowAtFault(
+                f"The column {name!r} is to be removed, but none of the {rows:,} rows read has it. "
+                f"{suggest(name, sorted(seen))} If only some data has it, name the columns to keep with select."
+            )
 
 
 def require_column(recipe: Recipe, path: str) -> None:

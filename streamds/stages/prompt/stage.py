@@ -15,13 +15,15 @@ from streamds.columns import arrays as cols
 from streamds.columns.arrays import Column
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError, suggest
-from streamds.hashing import below, scramble
+from streamds.hashing import below, derive, scramble
 from streamds.recipe.counters import Counters
 from streamds.recipe.nodes import describe, revisions_of
 from streamds.recipe.stage import RowStage, Wanted
 from streamds.recipe.trace import Description, Trace, shortened
 from streamds.recipe.traits import Traits
 from streamds.stages.calls import user_error
+from streamds.stages.captured import Captured
+from streamds.stages.global_draws import GlobalDraws
 from streamds.stages.prompt.few_shot import EXAMPLES, SHOTS, ExampleSource, Guard, Row, Shots
 from streamds.text.templates.arrow import render_columns
 from streamds.text.templates.files import read_template
@@ -33,18 +35,18 @@ class Function:
     """A user's function in the place of a template."""
 
     def __init__(self, function: Callable[..., object]) -> None:
-        self.function = function
+        self.captured, self.global_draws = Captured(function), GlobalDraws()
 
     def render(self, row: Row, key: int) -> object:
-        return self.function(dict(row))
+        return self.captured.function(dict(row))
 
     def __reduce__(self) -> tuple[object, ...]:
         # Few-shot rows carry their makers between processes, where a plain pickle would refuse a lambda.
-        return _load_function, (cloudpickle.dumps(self.function),)
+        return _load_function, (cloudpickle.dumps(self.captured),)
 
 
 def _load_function(pickled: bytes) -> Function:
-    return Function(cloudpickle.loads(pickled))
+    return Function(cloudpickle.loads(pickled).given)
 
 
 # A field of ``str.format``, such as {text} or {score:.2f}, unless it is the argument of a command such as \boxed.
@@ -225,31 +227,37 @@ class Prompt(RowStage):
         """One field, each row made by its own variant."""
         makers = self.fields[name]
         if len(makers) == 1:
-            return self._render(makers[0], span, keys)
+            return self._render(name, makers[0], span, keys)
         groups = {variant: np.flatnonzero(variants == variant) for variant in np.unique(variants).tolist()}
         parts = [
-            self._render(makers[variant], span.only(self._reads([makers[variant]])).take(rows), keys[rows])
+            self._render(name, makers[variant], span.only(self._reads([makers[variant]])).take(rows), keys[rows])
             for variant, rows in groups.items()
         ]
         places = np.empty(len(span), np.int64)
         places[np.concatenate(list(groups.values()))] = np.arange(len(span))
         return cols.concatenate(parts).take(places)
 
-    def _render(self, maker: Template | Function, span: Span, keys: np.ndarray) -> Column:
+    def _render(self, name: str, maker: Template | Function, span: Span, keys: np.ndarray) -> Column:
         if isinstance(maker, Template):
             if (texts := render_columns(maker, span.columns, len(span))) is not None:
                 return texts
             span = span.only(list(maker.inputs.values()))
-        values: list[object] = []
-        rows = span.rows()
-        try:
-            for row, key in zip(rows, keys.tolist(), strict=True):
-                values.append(maker.render(row, key))
-        except Exception as error:
-            if isinstance(maker, Function):
-                raise user_error(span, len(values), self.verb, error) from error
-            raise StreamdsError(f"{maker} fails on {span.locate(len(values))}: {error}.") from error
-        return cols.from_values(values)
+
+        def work(seeding: Iterable[None]) -> Column:
+            values: list[object] = []
+            rows = span.rows()
+            try:
+                for _, row, key in zip(seeding, rows, keys.tolist(), strict=True):
+                    values.append(maker.render(row, key))
+            except Exception as error:
+                if isinstance(maker, Function):
+                    raise user_error(span, len(values), self.verb, error) from error
+                raise StreamdsError(f"{maker} fails on {span.locate(len(values))}: {error}.") from error
+            return cols.from_values(values)
+
+        if isinstance(maker, Function):
+            return maker.global_draws.run(scramble(derive("globals", name), keys), work)
+        return work([None] * len(span))
 
 
 def _refuse_single_braces(name: str, template: str, before: Traits) -> None:
