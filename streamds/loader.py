@@ -22,6 +22,7 @@ from streamds.loading.progress import Progress
 from streamds.loading.rank_loader import RankLoader
 from streamds.loading.ranks import in_job, process_group
 from streamds.loading.skipping import require_full_batches
+from streamds.loading.weights import set_weights
 from streamds.recipe.nodes import batching_of
 
 if TYPE_CHECKING:
@@ -141,6 +142,20 @@ class Loader:
     def skip(self, steps: int) -> None:
         """Pass over the next steps, into the next epoch if need be, which ends a running loop. All ranks must."""
         self._progress.skip(whole_number("steps", steps))
+
+    def set_weights(self, weights: Mapping[str, float] | Sequence[float]) -> None:
+        """Give the outermost mixture these weights from the next step on, in place of its own and of its schedule.
+
+        All ranks must call it at the same step, with the same weights. A state holds them.
+
+        >>> import streamds as sds
+        >>> tasks = {name: sds.from_rows([{"x": 1}]) for name in ("web", "code")}
+        >>> loader = sds.Loader(sds.mix(tasks, weights=[1, 1]).repeat())
+        >>> loader.set_weights({"web": 0, "code": 1})
+        >>> next(iter(loader))["task"]
+        'code'
+        """
+        set_weights(self._progress, weights)
 
     def state_dict(self, gather: bool = False) -> dict[str, Any]:
         """Where the training loop is, as plain JSON.

@@ -1,19 +1,15 @@
 """``mix``: several named streams as one."""
 
-import math
-from collections.abc import Mapping, Sequence
-from numbers import Real
-from typing import Literal, TypeVar
+from collections.abc import Mapping
+from typing import Literal
 
 from streamds.arguments import one_of, whole_number
-from streamds.errors import StreamdsError, suggest
+from streamds.errors import StreamdsError
 from streamds.habits import explain_arguments
-from streamds.recipe.mixture import TASK, Mixture, Weights, mixed_traits, task_taken
+from streamds.recipe.mixture import TASK, Mixture, Weights, may_have_tokens, mixed_traits, task_taken
 from streamds.recipe.nodes import Mix, batching_of, is_mixed
+from streamds.recipe.weights import GivenWeights, by_name, checked_weights, is_weight
 from streamds.stream import Stream
-
-GivenWeights = Mapping[str, float] | Sequence[float]
-Value = TypeVar("Value")
 
 
 @explain_arguments
@@ -25,17 +21,21 @@ def mix(
     by: Literal["rows", "tokens"] = "rows",
     until: Literal["all", "first"] = "all",
     cap: int | Mapping[str, int] | None = None,
-    schedule: Mapping[int, GivenWeights] | None = None,
+    schedule: Mapping[float, GivenWeights] | None = None,
+    schedule_by: Literal["batches", "tokens"] = "batches",
+    ramp: bool = False,
 ) -> Stream:
     """Interleave named streams. Each row's ``task`` names its stream: ``outer/inner`` if mixtures are nested.
 
     Args:
         weights: Each task's share, in any scale. With neither these nor a temperature, every row comes once.
         temperature: Shares in proportion to ``size ** (1 / temperature)``: 1 follows the sizes, more evens them out.
-        by: Whether shares count ``"rows"`` or ``"tokens"``. The latter needs tokenized streams.
+        by: Whether shares count ``"rows"`` or ``"tokens"``. The latter needs streams with ``input_ids``.
         until: ``"all"`` repeats small tasks until every task has had a full pass; ``"first"`` stops when one ends.
         cap: The most stored rows that a pass over a task reads, for all tasks or by name.
         schedule: Other weights from given global batches on, as in ``{10_000: {"web": 1, "math": 1}}``.
+        schedule_by: With ``"tokens"``, the schedule's keys count the tokens of all ranks together.
+        ramp: Move the shares in a straight line from ``weights`` to the first key, and from key to key.
 
     >>> import streamds as sds
     >>> a, b = sds.from_rows([{"x": 1}]), sds.from_rows([{"y": 2}, {"y": 3}])
@@ -45,13 +45,15 @@ def mix(
     _check_streams(streams)
     names = tuple(streams)
     phases = _phases(names, weights, schedule)
-    if temperature is not None and (0 in phases or not _is_weight(temperature) or not temperature):
+    if temperature is not None and (0 in phases or not is_weight(temperature) or not temperature):
         raise StreamdsError(
             f"temperature must be a positive number, and cannot go with weights; it is {temperature!r}."
         )
     if phases and 0 not in phases and temperature is None:
-        raise StreamdsError("A schedule needs weights to begin with: give weights=, or an entry for batch 0.")
-    caps = _by_name("cap", names, cap) if isinstance(cap, Mapping) else dict.fromkeys(names, cap)
+        raise StreamdsError("A schedule needs weights to begin with: give weights=, or an entry for 0.")
+    if not any(phases) and (ramp or schedule_by == "tokens"):
+        raise StreamdsError("ramp and schedule_by need later weights to go to. Give them, as in schedule={1000: ...}.")
+    caps = by_name("cap", names, cap) if isinstance(cap, Mapping) else dict.fromkeys(names, cap)
     mixture = Mixture(
         names,
         phases.pop(0, None),
@@ -60,9 +62,11 @@ def mix(
         one_of("by", by, ("rows", "tokens")),
         one_of("until", until, ("all", "first")),
         tuple(sorted(phases.items())),
+        one_of("schedule_by", schedule_by, ("batches", "tokens")),
+        bool(one_of("ramp", ramp, (True, False))),
     )
     for name, stream in streams.items():
-        if by == "tokens" and stream._traits.tokens is None:
+        if by == "tokens" and not may_have_tokens(stream._traits):
             raise StreamdsError(f'by="tokens" needs tokenized streams, but {name!r} is not. Put tokenize before mix.')
     traits = mixed_traits({name: stream._traits for name, stream in streams.items()})
     epochs = {stream._epoch for stream in streams.values()}
@@ -88,47 +92,17 @@ def _check_streams(streams: object) -> None:
 
 
 def _phases(
-    names: tuple[str, ...], weights: GivenWeights | None, schedule: Mapping[int, GivenWeights] | None
+    names: tuple[str, ...], weights: GivenWeights | None, schedule: Mapping[float, GivenWeights] | None
 ) -> dict[int, Weights]:
-    """The weights by the batch from which they hold."""
+    """The weights by the key from which they hold."""
     if schedule is not None and not isinstance(schedule, Mapping):
         raise StreamdsError('schedule must map batch numbers to weights, as in {1000: {"web": 1, "code": 2}}.')
-    phases = {
-        whole_number("A schedule's batch", batch): _weights(f"schedule[{batch}]", names, given)
-        for batch, given in (schedule or {}).items()
-    }
+    phases = {}
+    for key, given in (schedule or {}).items():
+        whole = int(key) if isinstance(key, float) and key.is_integer() else key  # Such as 80e9.
+        phases[whole_number("A schedule's key", whole)] = checked_weights(f"schedule[{key}]", names, given)
     if weights is not None:
         if 0 in phases:
             raise StreamdsError("Both weights and schedule[0] give the weights to begin with. Leave one out.")
-        phases[0] = _weights("weights", names, weights)
+        phases[0] = checked_weights("weights", names, weights)
     return phases
-
-
-def _weights(argument: str, names: tuple[str, ...], given: GivenWeights) -> Weights:
-    if not isinstance(given, Mapping):
-        if not isinstance(given, list | tuple) or len(given) != len(names):
-            raise StreamdsError(f"{argument} must be a dict by task, or a list of {len(names)}; not {given!r}.")
-        given = dict(zip(names, given, strict=True))
-    given = _by_name(argument, names, given)
-    for name in names:
-        if name not in given:
-            raise StreamdsError(f"{argument} has no weight for task {name!r}. Give it one; 0 leaves the task out.")
-        if not _is_weight(given[name]):
-            raise StreamdsError(
-                f"{argument} gives {name!r} {given[name]!r}. A weight is a finite number, not negative."
-            )
-    if not any(given.values()):
-        raise StreamdsError(f"{argument} are all 0. At least one task needs a positive weight.")
-    return tuple(float(given[name]) for name in names)
-
-
-def _by_name(argument: str, names: tuple[str, ...], given: Mapping[str, Value]) -> Mapping[str, Value]:
-    known = set(names)
-    for name in given:
-        if name not in known:
-            raise StreamdsError(f"{argument} names the unknown task {name!r}. {suggest(name, names)}")
-    return given
-
-
-def _is_weight(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value) and float(value) >= 0

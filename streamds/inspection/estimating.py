@@ -37,6 +37,7 @@ STORED, ITEMS, TOKENS = range(3)
 _MOST_BAD_ROWS = 100  # So many rows of one sample may fail. They are left out, as with ``skip_errors``.
 _ARRANGED_TOKENS = 2 << 20  # About how much is packed or batched, in whole groups,
 _ARRANGED_ROWS = 16_384  # if that is fewer rows than this.
+_RAMP_KNOTS = 12
 
 
 class _SampleShare(NamedTuple):
@@ -86,7 +87,9 @@ class Estimator:
     def __init__(self, plan: Plan, rows: int, size: int) -> None:
         self.plan, self._rows, self._size = plan, rows // len(plan.sources), size // len(plan.sources)
         self._identities = any(stage.needs_identities for stage in stages_of(plan.node))
-        self.counts: dict[str, np.ndarray] = {}  # The rows of each source that is read, in the order of amounts.
+        self.counts: dict[
+            str, np.ndarray
+        ] = {}  # The rows in a pass over each source that is read, in the order of amounts.
         self.sampled_rows = self.bad_rows = 0
         self.is_whole = True  # Every row was read.
         self.barren: list[str] = []  # The tasks of which no sampled row is left, though others may be.
@@ -94,7 +97,7 @@ class Estimator:
         self.phases = self._passes(plan.planned, frozenset(), "")
 
     def _passes(self, node: Node, wanted: Wanted, path: str) -> list[Pass]:
-        """One for each phase of a schedule, or else just one."""
+        """One for each of the ``knots`` of a schedule, or else just one."""
         tokens = node.traits.tokens
         wanted = None if wanted is None else wanted.union([INPUT_IDS, LABELS], tokens.inputs if tokens else ())
         if isinstance(node, Source):
@@ -104,7 +107,7 @@ class Estimator:
             tasks = [self._passes(part, wanted, task_path(path, name))[0] for name, part in named]
             if node.mixture.schedule:
                 self.scheduled = node.mixture, tasks
-            return [_mixed(node.mixture, tasks, begins) for begins, _ in node.mixture.phases]
+            return [_mixed(node.mixture, tasks, key) for key in knots(node.mixture)]
         return [self._step(each, node, wanted) for each in self._passes(node.before, node.stage.needs(wanted), path)]
 
     def _source(self, source: Source, wanted: Wanted, path: str) -> Pass:
@@ -112,7 +115,8 @@ class Estimator:
         if (sample := sampler.draw(wanted, self._identities)) is not None:
             self.sampled_rows += len(sample.span)
             self.is_whole &= sample.is_whole
-        rows = self.counts[path] = _sum(sample)
+        rows = _sum(sample)
+        self.counts[path] = np.array([self.plan.rows_in_pass(path, stored) for stored in rows])
         return Pass([_SampleShare(np.array([rows, rows, _sum(sample, token_counts)])[:, :, None], sample)])
 
     def _step(self, before: Pass, step: Step, wanted: Wanted) -> Pass:
@@ -165,14 +169,21 @@ def _sum(sample: Sample | None, measure: Callable[[Span], np.ndarray] | None = N
     return sample.weights.sum(axis=1) if measure is None else sample.weights @ measure(sample.span)
 
 
-def _mixed(mixture: Mixture, tasks: list[Pass], batch: int) -> Pass:
-    """The tasks in the shares that are asked at a global batch. A schedule's end is left to the forecast."""
+def knots(mixture: Mixture) -> list[float]:
+    """The keys at which a schedule is estimated. A ramp has some more, and is taken to be straight between them."""
+    keys = [key for key, _ in mixture.phases]
+    pieces = -(-_RAMP_KNOTS // len(keys)) if mixture.ramp else 1
+    return np.interp(np.arange((len(keys) - 1) * pieces + 1) / pieces, range(len(keys)), keys).tolist()
+
+
+def _mixed(mixture: Mixture, tasks: list[Pass], key: float) -> Pass:
+    """The tasks in the shares that are asked at a key of the schedule. A schedule's end is left to the forecast."""
     if not mixture.is_weighted:
         return Pass([share for task in tasks for share in task.shares])
     sizes = [task.summed(counted_tokens).sum(axis=1) if mixture.by_tokens else task.total(ITEMS) for task in tasks]
-    weighed = list(zip(tasks, sizes, mixture.shares(batch), strict=True))
+    weighed = list(zip(tasks, sizes, mixture.shares(key), strict=True))
     end = np.full(1 + VARIATIONS, np.inf)
-    if not mixture.schedule:
+    if not (mixture.schedule or mixture.endless):
         ends = np.array([end if task.is_endless else size / asked for task, size, asked in weighed])
         end = np.array([mixture_end(variation, mixture.until) for variation in ends.T])
     is_endless = bool(np.isinf(end[0]))

@@ -10,7 +10,7 @@ import numpy as np
 from streamds.arguments import whole_number
 from streamds.display.terminal import count
 from streamds.errors import StreamdsError, UnknownLength
-from streamds.inspection.estimating import ITEMS, STORED, TOKENS, Estimator, ratio
+from streamds.inspection.estimating import ITEMS, STORED, TOKENS, Estimator, knots, ratio
 from streamds.inspection.lengths import percent
 from streamds.inspection.page import Note, Page, PageBlock, Table
 from streamds.inspection.sampling import VARIATION, VARIATIONS
@@ -25,6 +25,7 @@ _GOOD_ERROR = 0.015
 _MOST_SECONDS = 12
 _FEWEST_ROUNDS = 3  # A smaller sample can seem precise only because it has missed what is rare.
 _MOST_TASKS_SHOWN = 50
+_RAMP_STAIRS = 256
 
 
 @dataclass(frozen=True)
@@ -145,6 +146,15 @@ def _error(values: np.ndarray) -> np.ndarray:
     return ratio(2 / VARIATION * np.sqrt(((values[1:] - values[0]) ** 2).mean(axis=0)), values[0])
 
 
+def _in_stairs(keys: np.ndarray, rates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Rates that move in a straight line from key to key, as many short phases."""
+    pieces = -(-_RAMP_STAIRS // len(keys))
+    knot, piece = np.divmod(np.arange((len(keys) - 1) * pieces), pieces)
+    starts = keys[knot] + np.diff(keys)[knot] * piece / pieces
+    middles = rates[knot] + np.diff(rates, axis=0)[knot] * ((piece + 0.5) / pieces)[:, None, None]
+    return np.append(starts, keys[-1]), np.concatenate([middles, rates[-1:]])
+
+
 class _ProjectedRun:
     """A run by one variation of an estimate: epochs, each of phases in which every batch is alike."""
 
@@ -157,7 +167,12 @@ class _ProjectedRun:
         self._batches = math.inf if last.is_endless else last.total(ITEMS)[variation]  # Of an epoch.
         if estimate.scheduled is not None:
             mixture, tasks = estimate.scheduled
-            self._edges = [*(begins for begins, _ in mixture.phases), math.inf]
+            keys = np.array(knots(mixture))
+            if mixture.ramp:
+                keys, self.rates = _in_stairs(keys, self.rates)
+            if mixture.counts_tokens:
+                keys = np.append(0, np.cumsum(ratio(np.diff(keys), self.rates[:-1, TOKENS].sum(axis=1))))
+            self._edges = [*keys.tolist(), math.inf]
             first_pass = np.hstack([np.where(t.is_endless, np.inf, t.amounts[STORED, variation]) for t in tasks])
             ends = []
             for stored, rates in zip(first_pass, self.rates[:, STORED].T, strict=True):

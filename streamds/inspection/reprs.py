@@ -17,6 +17,7 @@ from streamds.tables.scan import stored_column
 
 _MOST_LISTED = 30
 _DEFAULTS = {"side": "right", "multiple_of": 1, "too_long": "error", "by": "rows", "until": "all"}
+_DEFAULTS |= {"schedule_by": "batches"}
 _INTERNAL = ("tasks", "measured", "pad_id", "end_id", "start", "group_rows", "group_tokens", "splits_text", "fn_kwargs")
 
 Shown = TypeVar("Shown")

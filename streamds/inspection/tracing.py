@@ -92,7 +92,7 @@ def before_batching(node: Node) -> Node:
     size = batching.size if batching is not None and batching.size else 1
 
     def scaled(node: Node) -> Node:
-        if isinstance(node, Mix):  # Only the outermost mixture can have a schedule.
+        if isinstance(node, Mix) and not node.mixture.counts_tokens:
             schedule = tuple((batch * size, weights) for batch, weights in node.mixture.schedule)
             return replace(node, mixture=replace(node.mixture, schedule=schedule))
         return with_inputs(node, scaled)

@@ -15,8 +15,10 @@ from streamds.order.lanes import Cut
 from streamds.order.layouts import Layout, Mixed, Repeated, Sliced, SourcePass, cannot_go_on, split_take
 from streamds.order.routes import Place
 from streamds.plan.cursors import Cursor, ReadCursor, inner_cursors
+from streamds.plan.flows.mix import TOKENS, balances_of
 from streamds.plan.flows.parts import place_of
 from streamds.plan.planner import Plan
+from streamds.recipe.nodes import mixture_of
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,10 @@ def carry_over(
     if batches or saved.ahead:
         unsure = [new for new, old in old_names.items() if is_unsure or old in anew]
         repeated_rows += sum(plan.sources[name].count for name in unsure)
+    # Data that has changed may still hold the rows that were delivered of it.
+    changed = (name for name in identity["data"] if name in state["data"] and name not in old_names.values())
+    for name in changed if batches else ():
+        repeated_rows += state["totals"][name][0] if name in state["totals"] else plan.sources[name].count
     kept = {new: old for new, old in old_names.items() if old not in anew}
     changes = Changes(
         differences + corrected,
@@ -73,8 +79,19 @@ def carry_over(
         repeated_rows=repeated_rows,
     )
     places = [{new: _renamed(found[old], new) for new, old in kept.items() if old in found} for found in places]
-    carried = with_takes(Carried(places, batches), state, plan, kept) if batches else None
-    return Start(saved.epoch, carried=carried), changes, old_names
+    carried = Carried(places, batches, balances=_balances(state, plan))
+    return Start(saved.epoch, carried=with_takes(carried, state, plan, kept) if batches else None), changes, old_names
+
+
+def _balances(state: State, plan: Plan) -> dict[str, dict[str, float]]:
+    """By lane, what its mixtures had sent. A new schedule by tokens counts those that were delivered before it."""
+    mixture, tokens = mixture_of(plan.node), sum(tokens for _, tokens in state["totals"].values())
+    balances = {}
+    for lane, (_, outermost) in state["cursors"].items():
+        balances[lane] = {TOKENS: tokens / state["lanes"]} if mixture and mixture.counts_tokens else {}
+        for cursor in _begun(outermost):
+            balances[lane] |= balances_of(cursor) if "parts" in cursor else {}
+    return balances
 
 
 def _require_places(state: State, new: IdentityFields, old_names: dict[str, str]) -> None:
@@ -202,7 +219,7 @@ def _places(state: State, carried: Carried | None, lane: int, cursor: ReadCursor
     layout, share, turn = Layout.from_json(fields), cursor.get("share", lane), tuple(cursor.get("turn", ()))
     if carried and carried.places[lane] and cursor.get("carried", True):
         layout = split_take(layout)[0] if carried.takes else layout
-        route = layout.go_on(carried.places[lane], share, state["lanes"], turn)
+        route = layout.go_on(carried.places[lane], share, state["lanes"], turn, carried.batches // state["lanes"])
         return route.places(cursor["at"])
     places = layout.lane(share, Cut(state["lanes"], unit, whole_units), turn).places(cursor["at"])
     inner = split_take(layout)[0]

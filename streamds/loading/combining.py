@@ -17,6 +17,11 @@ def combine(states: Sequence[State]) -> State:
                 f"{states[0]['epoch']}, and state {number} at item {state['position']} of epoch {state['epoch']}. "
                 "Save on all ranks after the same step."
             )
+        if state.get("weights") != states[0].get("weights"):
+            raise StreamdsError(
+                f"The ranks of states 0 and {number} set different weights: {states[0].get('weights')} and "
+                f"{state.get('weights')}. Call set_weights with the same weights on every rank, at the same step."
+            )
         same = {key: state[key] == states[0][key] for key in ("recipe", "revisions", "data", "lanes")}
         same["carried"] = state["epoch"] != states[0]["epoch"] or _changed_at(state) == _changed_at(states[0])
         if key := next((key for key in same if not same[key]), None):
@@ -29,6 +34,7 @@ def combine(states: Sequence[State]) -> State:
             if combined["carried"] and state["carried"]:  # A rank may know where the change found its own lanes alone.
                 for lane in map(int, state["cursors"]):
                     combined["carried"]["places"][lane] = state["carried"]["places"][lane]
+                combined["carried"].setdefault("balances", {}).update(state["carried"].get("balances", {}))
         if "ended" in state and "ended" in combined:
             combined["ended"]["cursors"] |= state["ended"]["cursors"]
         ahead += [places for places in state.get("ahead", ()) if places not in ahead]

@@ -208,6 +208,9 @@ class Epoch:
         for reader in self._readers.values():
             reader.close()
 
+    def uncounted_lane(self, lane: int) -> Lane:
+        return replace(self._lane(lane), counters=Counters())
+
     def own_slot(self, step: int) -> int:
         return slot_of(self._rank, self.world_size, step)
 
@@ -314,7 +317,7 @@ class Epoch:
             for reader in self._readers.values():
                 reader.close()
         saved = None if from_start else self._saved_place(lane)
-        return LaneReader(self._run, replace(self._lane(lane), counters=Counters()), 1, saved, lambda span: None)
+        return LaneReader(self._run, self.uncounted_lane(lane), 1, saved, lambda span: None)
 
     def _saved_place(self, lane: int) -> Bookmark | None:
         return None if self._flow.seekable else self.start.cursors.get(lane) or self.start.earlier.get(lane)
@@ -376,7 +379,8 @@ class Epoch:
         takes: dict[object, int] = {
             flow: carried.takes[name][1][lane] for flow, name in self._takes.items() if name in carried.takes
         }
-        return replace(self._run.lane(lane, self.start.epoch, carried.places[lane], carried.batches), takes=takes)
+        changed = self._run.lane(lane, self.start.epoch, carried.places[lane], carried.batches)
+        return replace(changed, takes=takes, balances=carried.balances.get(str(lane), {}))
 
     def _reader(self, lane: int) -> LaneReader:
         if lane in self._readers:

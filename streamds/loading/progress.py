@@ -190,6 +190,11 @@ class Progress:
             totals = {(renamed or {}).get(task, task): counts for task, counts in saved.items()}
             self.meter.restore(totals, is_changed=renamed is not None)
 
+    def reweigh(self, plan: Plan, start: Start) -> None:
+        """Go on from here by a plan that has other weights. The tasks' shares count from here too."""
+        self._adopt(self.rank_info, plan, start)
+        self.meter.restore(self.meter.totals(), is_changed=True)
+
     def begin_loop(self) -> tuple[object, bool]:
         """Make a new loop the active one. Returns what identifies it, and whether it has moved on to the next epoch.
 

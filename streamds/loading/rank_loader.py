@@ -19,9 +19,11 @@ from streamds.loading.state import (
     with_edits_marked,
 )
 from streamds.loading.upgrade import upgrade
+from streamds.loading.weights import require_cursors, with_saved_weights
 from streamds.order.lanes import lanes_of
+from streamds.plan.cursors import mix_cursor
 from streamds.plan.planner import Plan
-from streamds.recipe.nodes import Recipe
+from streamds.recipe.nodes import Recipe, mixture_of
 from streamds.stages.batch.batch import Batch, as_torch
 from streamds.stages.batch.rebuilding import FillerBatch, LastingBatch
 
@@ -108,7 +110,7 @@ class RankLoader:
                 f"The state has {saved['lanes']} lanes, but this loader has lanes={progress.options.lanes}. "
                 "Lanes fix the order, so they cannot change: leave lanes= out."
             )
-        node = progress.recipe.node
+        node = with_saved_weights(progress.recipe.node, saved)
         keep_splits(node, saved["recipe"])
         differences = recipe_differences(saved["recipe"], recipe_of(node))
         if differences and not allow_changes:
@@ -121,10 +123,11 @@ class RankLoader:
             if name in saved["data"] and saved["data"][name][2] != source.reader.fingerprint:
                 differences.append(f"{source.reader.url} holds other data")
         corrected = corrections(saved, plan.node)
+        own_lanes = lanes_of(*progress.look_up_rank(), plan.lanes)
         if not differences and not corrected:
+            require_cursors(saved, plan, own_lanes)
             progress.resume(plan, start_of(saved), listed, None)
             return None
-        own_lanes = lanes_of(*progress.look_up_rank(), plan.lanes)
         start, changes, old_names = carry_over(saved, plan, differences, corrected, own_lanes)
         progress.resume(plan, start, listed, {old: new for new, old in old_names.items()})
         notice(str(changes))
@@ -134,8 +137,11 @@ class RankLoader:
         progress = self.progress
         progress.report_delivered()
         carried = progress.current.start.carried
-        batch = progress.position + (carried.batches if carried else 0)
-        return {"epoch": progress.epoch, **progress.meter.report(batch, progress.rank_info.world_size)}
+        key = progress.position + (carried.batches if carried else 0)
+        if (mixture := mixture_of(progress.plan.node)) and mixture.counts_tokens:
+            clocks = [mix_cursor(cursor)["clock"] for _, cursor in progress.state()["cursors"].values()]
+            key = sum(clocks) * progress.plan.lanes // max(len(clocks), 1)
+        return {"epoch": progress.epoch, **progress.meter.report(key, progress.rank_info.world_size)}
 
     def _converter(self) -> Callable[[object], object] | None:
         progress = self.progress

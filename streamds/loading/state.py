@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, NotRequired, TypeAlias, TypedDict
 
 import xxhash
 
@@ -19,7 +19,7 @@ from streamds.order.selection import chosen_digest
 from streamds.plan.cursors import Cursor
 from streamds.plan.flows.read import Read
 from streamds.plan.planner import Plan
-from streamds.recipe.nodes import Node, Source, describe, revisions_of, sources_of, with_sources
+from streamds.recipe.nodes import Node, Source, describe, mixture_of, revisions_of, sources_of, with_sources
 
 STATE_VERSION = 2
 
@@ -38,6 +38,7 @@ class Carried:
     batches: int  # Those of all ranks before the change.
     # By the name of each take: how many items it had passed before the change, and how many each lane has left.
     takes: Mapping[str, tuple[int, list[int]]] = field(default_factory=dict)
+    balances: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # By lane, as ``Lane.balances``.
 
 
 @dataclass(frozen=True)
@@ -68,12 +69,14 @@ class IdentityFields(TypedDict):
     data: dict[str, DataVersion]  # By task.
     layouts: dict[str, tuple[list[Any], int, bool]]  # By a read's first task: its layout, and how lanes cut it.
     lanes: int
+    weights: NotRequired[dict[str, float]]  # By task, after ``set_weights``.
 
 
 class CarriedFields(TypedDict):
     batches: int
     places: list[dict[str, list[object]]]
     takes: dict[str, tuple[int, list[int]]]
+    balances: NotRequired[dict[str, Mapping[str, float]]]
 
 
 class PositionFields(TypedDict):
@@ -124,6 +127,8 @@ class Identity:
             "layouts": {read.sources[0]: [read.layout.to_json(), read.unit, read.whole_units] for read in reads},
             "lanes": plan.lanes,
         }
+        if (mixture := mixture_of(plan.node)) and mixture.given:
+            fields["weights"] = dict(zip(mixture.names, mixture.given, strict=True))
         self.fields: IdentityFields = json.loads(json.dumps(fields))
         # A state may be asked for at every step, so this part is encoded once, and marshal makes its copies.
         self._text, self._marshalled = _canonical(self.fields), marshal.dumps(self.fields)
@@ -151,6 +156,7 @@ def _position_fields(start: Start) -> PositionFields:
     if start.carried:
         places = [{name: place.to_json() for name, place in lane.items()} for lane in start.carried.places]
         carried = {"batches": start.carried.batches, "places": places, "takes": dict(start.carried.takes)}
+        carried["balances"] = dict(start.carried.balances)
     cursors = {str(lane): bookmark for lane, bookmark in start.cursors.items()}
     return PositionFields(epoch=start.epoch, position=start.position, cursors=cursors, carried=carried)
 
@@ -170,7 +176,7 @@ def _start_at(fields: PositionFields) -> Start:
     carried = None
     if saved := fields["carried"]:
         places = [{name: Place.from_json(name, at) for name, at in lane.items()} for lane in saved["places"]]
-        carried = Carried(places, saved["batches"], saved["takes"])
+        carried = Carried(places, saved["batches"], saved["takes"], saved.get("balances", {}))
     return Start(fields["epoch"], fields["position"], bookmarks(fields["cursors"]), carried)
 
 

@@ -50,7 +50,7 @@ class Meter:
         self._rows += rows
         self._tokens += tokens
 
-    def report(self, batch: int, world_size: int) -> dict[str, object]:
+    def report(self, key: int, world_size: int) -> dict[str, object]:
         counts = {name: count for name, count in dict(self._counters.counts).items() if not name.startswith(HIDDEN)}
         report: dict[str, object] = {
             "steps": self.steps,
@@ -63,7 +63,7 @@ class Meter:
             shares = (recent / np.maximum(recent.sum(axis=1, keepdims=True), 1)).T.tolist()
             report["tasks"] = {
                 name: self._task(number, name, shares, asked, world_size)
-                for number, (name, asked) in enumerate(self._plan.shares(batch).items())
+                for number, (name, asked) in enumerate(self._plan.shares(key).items())
             }
         report |= dict.fromkeys(_IO, 0) | (self._io() - self._io_before)
         return report | {"wait_seconds": self.wait_seconds, "stage_seconds": dict(self._counters.seconds)}
@@ -80,7 +80,7 @@ class Meter:
             "token_share": shares[number][1],
             "rows": rows,
             "tokens": tokens,
-            "passes": stored_rows * world_size / max(self._plan.sources[name].count, 1),
+            "passes": stored_rows * world_size / max(self._plan.rows_in_pass(name, self._plan.sources[name].count), 1),
         }
 
     def _io(self) -> Counter[str]:

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError
 from streamds.order.lanes import Cut
+from streamds.order.lattice import ending_after, endless_lattice, exact_lattice, seat_of
 from streamds.order.quotas import ENDLESS, Schedule, quotas
 from streamds.order.routes import Interleaving, Passes, Piece, Place, Portions, Route, Stretch, Turn
 from streamds.order.windows import SourceShuffle
@@ -67,8 +68,11 @@ class Layout:
     def lane(self, lane: int, cut: Cut, turn: Turn) -> Route:
         return self.spread(LaneRange(*cut.share(self.count, lane), self.count), turn)
 
-    def go_on(self, places: Places, lane: int, lanes: int, turn: Turn) -> Route:
-        """A lane's route for the rest of an epoch in which another layout had brought its sources to ``places``."""
+    def go_on(self, places: Places, lane: int, lanes: int, turn: Turn, steps: int) -> Route:
+        """A lane's route for the rest of an epoch in which another layout had brought its sources to ``places``.
+
+        That took so many ``steps``, each of one batch from every lane.
+        """
         raise NotImplementedError
 
     def to_json(self) -> list[object]:
@@ -83,8 +87,9 @@ class Layout:
                 return Sliced(Layout.from_json(inner), start, stop)
             case ["repeated", inner, times]:
                 return Repeated(Layout.from_json(inner), times)
-            case ["mixed", parts, weights, until]:
-                return Mixed(tuple(map(Layout.from_json, parts)), weights and tuple(weights), until)
+            case ["mixed" | "staggered" as kind, parts, weights, *rest]:
+                mixed = Mixed if kind == "mixed" else Staggered
+                return mixed(tuple(map(Layout.from_json, parts)), weights and tuple(weights), *rest)
         raise ValueError(f"unknown layout {fields!r}")
 
 
@@ -125,7 +130,7 @@ class SourcePass(Layout):
             piece = own.moved(lambda edge: edge * self.rows // own.end)
         return Stretch(Piece(self.name, self.shuffle, turn, piece.start, piece.stop), 0, own.length)
 
-    def go_on(self, places: Places, lane: int, lanes: int, turn: Turn) -> Route:
+    def go_on(self, places: Places, lane: int, lanes: int, turn: Turn, steps: int) -> Route:
         if self.name not in places:
             return self.lane(lane, Cut(lanes), turn)
         piece, done, left, _, is_sliced = places[self.name]
@@ -163,12 +168,20 @@ class Sliced(Layout):
     def spread(self, own: LaneRange, turn: Turn) -> Route:
         return (self.cut if self.start else self.inner.spread)(own, turn)
 
-    def go_on(self, places: Places, lane: int, lanes: int, turn: Turn) -> Route:
+    def lane(self, lane: int, cut: Cut, turn: Turn) -> Route:
+        inner, start = self.inner, self.start
+        while isinstance(inner, Sliced):
+            inner, start = inner.inner, start + inner.start
+        if isinstance(inner, Staggered) and cut.lanes > 1 and 0 < self.count < ENDLESS:
+            return inner.dealt(start, start + self.count, lane, cut, turn)
+        return super().lane(lane, cut, turn)
+
+    def go_on(self, places: Places, lane: int, lanes: int, turn: Turn, steps: int) -> Route:
         if not any(name in places for name in self.sources):
             return self.lane(lane, Cut(lanes), turn)
         # The places lie past the slice's start, and say how much of each source's present pass it still holds.
         inside = {name: places[name]._replace(is_sliced=True) for name in self.sources if name in places}
-        route = self.inner.go_on(inside, lane, lanes, turn)
+        route = self.inner.go_on(inside, lane, lanes, turn, steps)
         low, high = Cut(lanes).share(self.count, lane)
         route.length = min(route.length, high - low if self.count < self.inner.count == ENDLESS else self.count)
         return route
@@ -246,9 +259,10 @@ class Repeated(Layout):
             return super().lane(lane, cut, turn)
         return self._rotate(self.inner.lane(lane, Cut(cut.lanes), (*turn, 0)), 0, lane, cut.lanes, turn)
 
-    def go_on(self, places: Places, lane: int, lanes: int, turn: Turn) -> Route:
+    def go_on(self, places: Places, lane: int, lanes: int, turn: Turn, steps: int) -> Route:
         reached = pass_reached(places, self.sources, len(turn))
-        return self._rotate(self.inner.go_on(places, lane, lanes, (*turn, reached)), reached, lane, lanes, turn)
+        head = self.inner.go_on(places, lane, lanes, (*turn, reached), steps)
+        return self._rotate(head, reached, lane, lanes, turn)
 
     def _rotate(self, head: Route, first: int, lane: int, lanes: int, turn: Turn) -> Route:
         """After ``head``, which is pass ``first``, pass p reads share (lane + p) mod lanes: none is favoured.
@@ -272,7 +286,10 @@ class Repeated(Layout):
 
 @dataclass(frozen=True)
 class Mixed(Layout):
-    """Several layouts interleaved by one schedule for all lanes."""
+    """Several layouts interleaved by one schedule, of which each lane reads a range.
+
+    Plans use ``Staggered``. This kind is in states, whose places are found by it.
+    """
 
     parts: tuple[Layout, ...]
     weights: tuple[float, ...] | None  # None: every row once.
@@ -318,10 +335,59 @@ class Mixed(Layout):
             return super().lane(lane, cut, turn)
         return Interleaving([supply.lane(lane, cut, turn) for supply in self._supplies], self._schedule)
 
-    def go_on(self, places: Places, lane: int, lanes: int, turn: Turn) -> Route:
-        left = [part.go_on(places, lane, lanes, turn).length for part in self.parts]
-        routes = [supply.go_on(places, lane, lanes, turn) for supply in self._supplies]
+    def go_on(self, places: Places, lane: int, lanes: int, turn: Turn, steps: int) -> Route:
+        left = [part.go_on(places, lane, lanes, turn, steps).length for part in self.parts]
+        routes = [supply.go_on(places, lane, lanes, turn, steps) for supply in self._supplies]
         return Interleaving(routes, Schedule(quotas(left, self.weights, self.until), self.weights))
 
     def to_json(self) -> list[object]:
         return ["mixed", [part.to_json() for part in self.parts], self.weights and list(self.weights), self.until]
+
+
+@dataclass(frozen=True)
+class Staggered(Mixed):
+    """The rows of ``Mixed``, dealt so that the lanes together have the shares at every step. See ``lattice.py``."""
+
+    # After a change, "all" waits only for tasks in their first pass. Else many changes would never let an epoch end.
+    may_change_often: bool = False
+
+    def lane(self, lane: int, cut: Cut, turn: Turn) -> Route:
+        if cut.lanes == 1 or not self.count:
+            return super().lane(lane, cut, turn)
+        if self.count < ENDLESS:
+            return self.dealt(0, self.count, lane, cut, turn)
+        routes = [supply.lane(lane, cut, turn) for supply in self._supplies]
+        return Interleaving(routes, endless_lattice(self.weights or (), lane, cut.lanes))
+
+    def dealt(self, start: int, stop: int, lane: int, cut: Cut, turn: Turn) -> Route:
+        """A lane's route, where all lanes together read the rows that one lane has at positions [start, stop)."""
+        firsts, ends = self._schedule.counts_before(start), self._schedule.counts_before(stop)
+        lattice, before = exact_lattice(tuple((ends - firsts).tolist()), lane, cut)
+        edges = firsts + before, firsts + before + lattice.counts_before(lattice.length), ends
+        ranges = map(LaneRange, *(each.tolist() for each in edges))
+        supplies = zip(self._supplies, ranges, strict=True)
+        return Interleaving([(each.cut if start else each.spread)(own, turn) for each, own in supplies], lattice)
+
+    def go_on(self, places: Places, lane: int, lanes: int, turn: Turn, steps: int) -> Route:
+        left = [part.go_on(places, lane, lanes, turn, steps).length for part in self.parts]
+        routes = [supply.go_on(places, lane, lanes, turn, steps) for supply in self._supplies]
+        if self.weights is None:
+            whole, _ = exact_lattice(tuple(left), 0, Cut(1))
+            return Interleaving(routes, whole._replace(first=seat_of(lane, lanes) * whole.points // lanes))
+        lattice = endless_lattice(self.weights, lane, lanes, steps)
+        if self.count == ENDLESS:
+            return Interleaving(routes, lattice)
+        is_past = [pass_reached(places, part.sources, len(turn)) > 0 for part in self.parts]
+        if self.may_change_often and self.until == "all" and not all(is_past):
+            left = [0 if past else rows for past, rows in zip(is_past, left, strict=True)]
+        return Interleaving(routes, ending_after(lattice, tuple(left), self.until))
+
+    def without_end(self) -> Layout:
+        """With each part repeated by itself, if all have an end, so that no end of a pass puts lanes out of step."""
+        counts = tuple(float(part.count) for part in self.parts)
+        if not all(0 < count < ENDLESS for count in counts):
+            return self
+        return Staggered(tuple(map(Repeated, self.parts)), self.weights or counts, "all")
+
+    def to_json(self) -> list[object]:
+        return ["staggered", *super().to_json()[1:], self.may_change_often]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from streamds.order.lattice import Lattice
 from streamds.order.quotas import ENDLESS, Schedule
 from streamds.order.windows import SourceShuffle
 
@@ -135,7 +136,9 @@ class Portions(Passes):
 class Interleaving(Route):
     """Positions [start, start + length) of a schedule, whose sources read ``routes`` from their beginnings."""
 
-    def __init__(self, routes: Sequence[Route], schedule: Schedule, start: int = 0, length: int = ENDLESS) -> None:
+    def __init__(
+        self, routes: Sequence[Route], schedule: Schedule | Lattice, start: int = 0, length: int = ENDLESS
+    ) -> None:
         self._routes, self._schedule, self._start = routes, schedule, start
         self.length = min(length, schedule.length - start)
         self._first = schedule.counts_before(start)

@@ -24,7 +24,8 @@ class SourceShuffle(NamedTuple):
 
     key: int
     buffer: int
-    unit: Literal["rows", "bytes"]
+    # With "spread" there are no windows: see ``spread_rows``. A ``buffer`` of 0 then keeps a lane's rows in order.
+    unit: Literal["rows", "bytes", "spread"]
 
     def to_json(self) -> list[object]:
         return [self.key, self.buffer, self.unit]

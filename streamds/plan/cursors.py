@@ -33,6 +33,7 @@ class PartsCursor(TypedDict):
     share: int
     skipped: int
     turns_of: int  # If not 0, all lanes read the same rows, and take so many of them in turn.
+    is_dealt: NotRequired[bool]  # Each round of those turns then begins at another lane.
     chains: list[list[int]]  # For each, its open part and the records taken from that. Empty at the start.
     before: int  # The rows of earlier windows.
     at: int  # This and the next are as in ``ReadCursor``, within the window.
@@ -66,14 +67,26 @@ class LimitCursor(TypedDict):
     input: Cursor
 
 
+class Balance(TypedDict):
+    """What each task of a mixture has sent, in rows or in tokens."""
+
+    names: list[str]  # By which another recipe finds each task's lead.
+    lead: list[float]  # How far each was ahead of what had been asked of it, when these ``shares`` began.
+    shares: list[float]
+    sent: list[int]  # Since then.
+
+
 @final
 class MixCursor(TypedDict):
     """Of ``Mixer``."""
 
     parts: list[Cursor]
-    sent: list[int]  # Each task's rows or tokens in this phase.
-    phase: int  # Which weights of the schedule hold.
-    clock: int  # Rows or tokens of all tasks together, from which the number of batches follows.
+    draws: int  # The turns so far.
+    clock: int  # Rows or tokens of all tasks together, from which the place in the schedule follows.
+    counts_tokens: NotRequired[bool]  # The schedule does, so the clock goes on under another recipe.
+    balance: NotRequired[Balance]  # Where the lane has the shares by itself.
+    # After ``set_weights``, earlier weights that hold up to some draw. None stands for the recipe's own.
+    held: NotRequired[list[tuple[int, list[float] | None]]]
 
 
 @final
@@ -93,3 +106,8 @@ def nested_cursors(cursor: Cursor) -> Iterator[Cursor]:
     yield cursor
     for inner in inner_cursors(cursor):
         yield from nested_cursors(inner)
+
+
+def mix_cursor(cursor: Cursor) -> MixCursor:
+    """That of the outermost ``Mixer``."""
+    return next(each for each in nested_cursors(cursor) if "parts" in each)

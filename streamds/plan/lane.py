@@ -40,4 +40,5 @@ class Lane:
     turn: Turn = ()  # The number of the pass in each repetition around the flow, outermost first.
     places: Places = field(default_factory=dict)  # Where sources stood when the recipe was changed.
     earlier_batches: int = 0  # Global batches of this epoch before that change.
+    balances: Mapping[str, float] = field(default_factory=dict)  # What its mixtures had sent: see ``balances_of``.
     takes: Mapping[object, int] = field(default_factory=dict)  # By flow, how many items its take has left since then.

@@ -9,13 +9,15 @@ from dataclasses import replace
 from functools import reduce
 from itertools import compress
 
-from streamds.plan.planned import Cap, FormBatches, ShuffleGroups, SourceScan
+from streamds.plan.planned import Cap, Finish, FormBatches, ShuffleGroups, SourceScan
 from streamds.plan.sizes import shuffled_rows, weights_by_size
 from streamds.recipe.nodes import Mix, Node, Source, Step, is_mixed, with_inputs
-from streamds.recipe.stage import BatchStage, RangeStage, RepeatStage, RowStage, ShuffleStage, Stage
+from streamds.recipe.stage import BatchStage, CutStage, RangeStage, RepeatStage, RowStage, ShuffleStage, Stage
+from streamds.recipe.style import INPUT_IDS
 from streamds.sources import SequentialReader
 from streamds.stages.holdout import HashRows, Holdout, has_stored_values
 from streamds.stages.mix import CountTokens, NameTask, RecountTokens
+from streamds.stages.ordering import Repeat
 
 
 def planned(node: Node) -> Node:
@@ -28,9 +30,13 @@ def planned(node: Node) -> Node:
     node = move_shuffles_into_scans(node)  # mix(a, b.map(f)).shuffle() -> mix(a.scan(shuffle), b.scan(shuffle).map(f))
     node = drop_unused_tasks(node)  # mix(a, b, weights=[1, 0]) -> mix(a)
     node = finish_tasks(node)  # mix(a, b, cap=9) -> mix(a.cap(9).name_task(), b.cap(9).name_task())
-    # A schedule counts batches, so its mixture must see its output as the batches will.
+    # Each step is to have the asked shares, so a mixture must see its output as the batches will.
     node = move_repeat_into_mix(node)  # mix(a, b).pack().repeat() -> mix(a, b, endless).pack()
-    return move_row_stages_into_mix(node)  # mix(a, b).filter(f) -> mix(a.filter(f), b.filter(f))
+    node = flatten_mixtures(node)  # mix(a, mix(b, c)) -> mix(a, b, c)
+    node = move_row_stages_into_mix(node)  # mix(a, b).filter(f) -> mix(a.filter(f), b.filter(f))
+    node = pack_each_task(node)  # mix(a, b, by="tokens").pack() -> mix(a.pack(), b.pack())
+    node = move_repeat_into_mix(node)  # A shuffle of packs no longer lies between the two.
+    return mark_drawn_sources(node)  # mix(a.filter(f), b, weights) -> mix(a.scan(drawn, filtered).filter(f), ...)
 
 
 def hash_rows_early(node: Node, is_needed: bool = False) -> Node:
@@ -89,11 +95,13 @@ def move_shuffles_into_scans(node: Node, shuffles: tuple[ShuffleStage, ...] = ()
     if isinstance(node, Source):
         return _then(node, SourceScan(shuffles=shuffles))
     if isinstance(node, Mix):
-        # Each task gets the part of every buffer that is its mean share over the phases.
-        by_phase = [node.mixture.shares(begins) for begins, _ in node.mixture.phases]
+        # Each task gets the part of every buffer that is its mean share over the recipe's phases. Weights that are
+        # set later must not change that, or cursors would point at other rows.
+        mixture = replace(node.mixture, given=None)
+        by_phase = [mixture.shares(begins) for begins, _ in mixture.phases]
         parts = []
         for part, shares in zip(node.parts, zip(*by_phase, strict=True), strict=True):
-            share = sum(shares) / len(shares)
+            share = sum(shares) / len(shares) or 1 / len(node.parts)
             own = tuple(replace(each, buffer=max(1, round(each.buffer * share))) for each in shuffles)
             parts.append(move_shuffles_into_scans(part, own))
         return replace(node, parts=tuple(parts))
@@ -108,8 +116,8 @@ def move_shuffles_into_scans(node: Node, shuffles: tuple[ShuffleStage, ...] = ()
 
 
 def drop_unused_tasks(node: Node) -> Node:
-    """A task whose weight is always 0 is never opened."""
-    if isinstance(node, Mix):
+    """A task whose weight is always 0 is never opened. Weights that were set may be set again, so they drop none."""
+    if isinstance(node, Mix) and node.mixture.given is None:
         used = list(map(any, zip(*(weights for _, weights in node.mixture.phases), strict=True)))
         node = replace(node, parts=tuple(compress(node.parts, used)), mixture=node.mixture.only(used))
     return with_inputs(node, drop_unused_tasks)
@@ -123,33 +131,56 @@ def finish_tasks(node: Node) -> Node:
     parts = []
     for name, part, cap in zip(node.mixture.names, node.parts, node.mixture.caps, strict=True):
         stages: list[Stage] = [] if cap is None else [Cap(cap)]
-        if node.mixture.by_tokens and (tokens := node.traits.tokens) and (own := part.traits.tokens):
-            stages.append(CountTokens(tokens, "input_ids" in own.inputs and "input_ids" not in own.partial))
+        if node.mixture.by_tokens:
+            own = part.traits.tokens
+            has_input_ids = own is None or (INPUT_IDS in own.inputs and INPUT_IDS not in own.partial)
+            stages.append(CountTokens(node.traits.tokens, has_input_ids))
         parts.append(reduce(_then, [*stages, NameTask(name, is_mixed(part))], part))
     return replace(node, parts=tuple(parts))
 
 
-def move_repeat_into_mix(node: Node, endless: bool = False) -> Node:
-    """A mixture with a schedule does an endless repeat itself, since a new pass would begin the schedule anew."""
+def move_repeat_into_mix(node: Node) -> Node:
+    """Tasks repeat by themselves. A new pass over all would begin a schedule anew, and put lanes out of step."""
     if not isinstance(node, Step):
-        return replace(node, mixture=replace(node.mixture, endless=True)) if endless and isinstance(node, Mix) else node
-    if _is_endless_repeat(node.stage) and _follows_schedule(
-        node, lambda stage: _is_endless_repeat(stage) or not isinstance(stage, RangeStage | RepeatStage)
-    ):
-        return move_repeat_into_mix(node.before, True)
-    return replace(node, before=move_repeat_into_mix(node.before, endless))
+        return node
+    node = replace(node, before=move_repeat_into_mix(node.before))
+    mix, steps = _mix_before(node.before, lambda stage: not isinstance(stage, RangeStage | RepeatStage))
+    if mix is None or not isinstance(repeat := node.stage, RepeatStage) or repeat.times == 0:
+        return node
+    mixture, stages = mix.mixture, [step.stage for step in steps]
+    if repeat.times is None:
+        # Other stages gather rows from far apart, and would put a small dataset's copies of a row side by side.
+        if mixture.schedule or mixture.given or (mixture.is_weighted and all(map(_keeps_order, stages))):
+            return _chained(replace(mix, mixture=replace(mixture, endless=True)), steps)
+    elif not (mixture.schedule or mixture.endless) and all(isinstance(stage, RowStage) for stage in stages):
+        return _chained(replace(mix, parts=tuple(_then(part, repeat) for part in mix.parts)), steps)
+    return node
 
 
-def _is_endless_repeat(stage: Stage) -> bool:
-    return isinstance(stage, RepeatStage) and stage.times is None
+def _keeps_order(stage: Stage) -> bool:
+    if isinstance(stage, FormBatches):
+        return stage.batching.group_rows is None
+    return isinstance(stage, RowStage | CutStage | BatchStage | Finish)
+
+
+def flatten_mixtures(node: Node) -> Node:
+    """Lanes come to a nested mixture at different steps, so only the outer one can give its tasks their shares."""
+    if isinstance(node, Mix) and (outer := node.mixture).is_weighted:
+        for task, part in enumerate(node.parts):
+            mix, steps = _mix_before(part, lambda stage: isinstance(stage, RowStage) and stage.one_to_one)
+            if mix is None or not (inner := mix.mixture).is_weighted or inner.schedule or inner.by != outer.by:
+                continue
+            if outer.endless or inner.until == outer.until:
+                parts = (*node.parts[:task], *(_chained(each, steps) for each in mix.parts), *node.parts[task + 1 :])
+                return flatten_mixtures(replace(node, parts=parts, mixture=outer.nesting(task, inner)))
+    return with_inputs(node, flatten_mixtures)
 
 
 def move_row_stages_into_mix(node: Node, moved: tuple[Step, ...] = ()) -> Node:
     """Row stages after a mixture with a schedule run on each task, so that it counts the rows that they give."""
     if isinstance(node, Step):
-        if isinstance(node.stage, RowStage) and _follows_schedule(
-            node, lambda stage: isinstance(stage, RowStage | ShuffleGroups)
-        ):
+        mix, _ = _mix_before(node, lambda stage: isinstance(stage, RowStage | ShuffleGroups))
+        if isinstance(node.stage, RowStage) and mix and mix.mixture.schedule:
             return move_row_stages_into_mix(node.before, (node, *moved))
         return replace(node, before=move_row_stages_into_mix(node.before, moved))
     if not (moved and isinstance(node, Mix)):
@@ -164,15 +195,48 @@ def _recounting(step: Step, mix: Mix) -> Step:
     assert isinstance(stage, RowStage)
     # Light stages only choose and rename columns, so their tokens are the same ones whatever the traits say.
     makes_tokens = not stage.is_light and step.traits.tokens != step.before.traits.tokens
-    if mix.mixture.by_tokens and tokens and (stage.multiplies or makes_tokens):
+    if mix.mixture.by_tokens and (stage.multiplies or makes_tokens):
         return replace(step, stage=RecountTokens(stage, tokens))
     return step
 
 
-def _follows_schedule(node: Node, may_lie_between: Callable[[Stage], bool]) -> bool:
+def pack_each_task(node: Node) -> Node:
+    """Where text is cut, each task makes its own packs. Those weigh alike, so every step has the shares of tokens."""
+    mix, steps = _mix_before(node, lambda stage: isinstance(stage, RowStage | ShuffleGroups | CutStage))
+    is_cut = any(isinstance(step.stage, CutStage) for step in steps)
+    if not (mix and mix.mixture.by_tokens and is_cut and isinstance(steps[-1].stage, CutStage | ShuffleGroups)):
+        return with_inputs(node, pack_each_task)
+    parts = []
+    for part in mix.parts:
+        part = _then(part, Repeat(None)) if mix.mixture.endless else part
+        for step in steps:
+            if isinstance(stage := step.stage, ShuffleGroups):
+                stage = replace(stage, rows=-(-stage.rows // len(mix.parts)))
+            part = Step(part, stage, step.traits)
+        parts.append(part)
+    return Mix(tuple(parts), replace(mix.mixture, by="rows"), node.traits)
+
+
+def mark_drawn_sources(node: Node, is_drawn: bool = False, is_filtered: bool = False) -> Node:
+    """All lanes draw equally often from a weighted task, so the rows of one that has few of them would come oftener."""
+    if isinstance(node, Mix):
+        return with_inputs(node, lambda part: mark_drawn_sources(part, is_drawn or node.mixture.is_weighted))
+    if isinstance(node, Source):
+        return node
+    if isinstance(stage := node.stage, SourceScan):
+        return replace(node, stage=replace(stage, is_drawn=is_drawn, is_filtered=is_filtered))
+    is_drawn &= not isinstance(stage, RangeStage | Cap)  # Another order would give these other rows.
+    is_filtered |= isinstance(stage, RowStage) and not stage.one_to_one
+    return replace(node, before=mark_drawn_sources(node.before, is_drawn, is_filtered))
+
+
+def _mix_before(node: Node, may_lie_between: Callable[[Stage], bool]) -> tuple[Mix | None, list[Step]]:
+    """The mixture that only such stages follow, if there is one, and their steps."""
+    steps: list[Step] = []
     while isinstance(node, Step) and may_lie_between(node.stage):
+        steps.insert(0, node)
         node = node.before
-    return isinstance(node, Mix) and bool(node.mixture.schedule)
+    return node if isinstance(node, Mix) else None, steps
 
 
 def _then(node: Node, stage: Stage) -> Node:

@@ -11,6 +11,8 @@ class SourceScan(Stage):
 
     skipped: int = 0
     shuffles: tuple[ShuffleStage, ...] = ()
+    is_drawn: bool = False  # All lanes of a mixture draw from it alike, so each needs a like part of it.
+    is_filtered: bool = False  # A later stage decides how many rows each stored one gives.
 
     def output_size(self, before: Size) -> Size:
         return before.of_rows(max(before.rows - self.skipped, 0))

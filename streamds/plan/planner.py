@@ -4,15 +4,16 @@
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import TYPE_CHECKING, Literal
+from itertools import compress
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from streamds.columns.expressions import Condition
 from streamds.errors import StreamdsError
 from streamds.format import IDENTITY
 from streamds.hashing import derive
-from streamds.order.layouts import Mixed, SourcePass
+from streamds.order.layouts import SourcePass, Staggered
 from streamds.order.quotas import ENDLESS
 from streamds.order.windows import SourceShuffle
 from streamds.plan.backlog import Backlog
@@ -24,6 +25,7 @@ from streamds.plan.flows.cut import Recut
 from streamds.plan.flows.mix import Clock, Mixer
 from streamds.plan.flows.parts import ReadParts
 from streamds.plan.flows.read import Read
+from streamds.plan.flows.turns import Until
 from streamds.plan.passes import planned
 from streamds.plan.pipeline import Action, Pipeline
 from streamds.plan.planned import Cap, Finish, FormBatches, ShuffleGroups, SourceScan
@@ -31,6 +33,7 @@ from streamds.reading.block_cache import CACHE_BYTES, BlockCache
 from streamds.reading.counted import SourceReader
 from streamds.reading.parts import PartSource
 from streamds.reading.prefetch import portion
+from streamds.recipe.mixture import may_have_tokens
 from streamds.recipe.nodes import Mix, Node, Source, Step, batching_of, sources_of, stages_of, task_path, walk
 from streamds.recipe.stage import (
     BatchStage,
@@ -41,17 +44,24 @@ from streamds.recipe.stage import (
     RepeatStage,
     RowStage,
     ShuffleStage,
+    Size,
     Stage,
     Wanted,
 )
 from streamds.sources import SequentialReader
 from streamds.stages.holdout import holdout_after_pack
+from streamds.stages.mix import with_tokens
 from streamds.stages.provenance import token_counts
 
 if TYPE_CHECKING:
     from streamds.text import Tokenizer
 
 _SMALL_SOURCE_BYTES = 8 << 20  # Kept decoded, since a mixture may pass over it many times.
+# These are part of the order. Each lane reads all of a source that is spread over the lanes.
+_MOST_SPREAD_BYTES = 128 << 20  # Of all sources together, and half of it for one.
+_MOST_DEALT_BYTES, _MOST_DEALT_LANES = 8 << 20, 64  # Of JSON Lines or tars, which each lane parses again in every pass.
+
+AnyFlow = TypeVar("AnyFlow", bound=Flow)
 
 
 @dataclass(frozen=True)
@@ -88,14 +98,23 @@ class Plan:
         self.flow = self._flow(self.planned, _Demand(wanted, identities and not is_packed))
         self.endless = is_endless(self.flow, lanes)
 
-    def shares(self, batch: int) -> dict[str, float]:
-        """The share of the whole stream that is asked of each source at a global batch."""
+    def shares(self, key: float) -> dict[str, float]:
+        """The share of the whole stream that is asked of each source at a key of the schedule."""
         of_part = {"": 1.0}
         for path, node in reversed(list(walk(self.planned))):
             if isinstance(node, Mix):
-                for name, share in zip(node.mixture.names, node.mixture.shares(batch), strict=True):
+                for name, share in zip(node.mixture.names, node.mixture.shares(key), strict=True):
                     of_part[task_path(path, name)] = of_part[path] * share
         return {name: of_part.get(name, 0.0) for name in self.sources}
+
+    def rows_in_pass(self, name: str, stored: float) -> float:
+        """Of so many rows of a source, those that its own ``take`` or ``skip`` leaves, if always the same ones."""
+        size = Size(stored, 0)
+        for stage in (node.stage for path, node in walk(self.node) if path == name and isinstance(node, Step)):
+            if not (isinstance(stage, RangeStage) or (isinstance(stage, RowStage) and stage.one_to_one)):
+                break
+            size = stage.output_size(size)
+        return size.rows
 
     def flows(self) -> Iterator[Flow]:
         """Every flow, each before its inputs."""
@@ -152,6 +171,8 @@ class Plan:
             case Cap():
                 return capped(rows, self.lanes, stage.rows)
             case RepeatStage():
+                if stage.times is None and isinstance(rows, Read) and isinstance(rows.layout, Staggered):
+                    rows = replace(rows, layout=rows.layout.without_end())
                 return repeated(rows, self.lanes, stage.times)
             case CutStage():
                 return Recut(rows, stage)
@@ -176,7 +197,8 @@ class Plan:
         else:
             parts = PartSource(reader, demand.wanted, demand.identities, None, scan.skipped)
         shuffle = _shuffle_of(source, name, scan.shuffles)
-        return ReadParts(parts, shuffle, self.numbers[name], self.infos, Pipeline(name))
+        is_dealt = scan.is_drawn and 1 < self.lanes <= _MOST_DEALT_LANES and reader.stored_size <= _MOST_DEALT_BYTES
+        return ReadParts(parts, shuffle, self.numbers[name], self.infos, Pipeline(name), is_dealt=is_dealt)
 
     def _read(self, source: Source, scan: SourceScan, demand: _Demand) -> Flow:
         if isinstance(source.reader, SequentialReader):
@@ -186,7 +208,13 @@ class Plan:
         if scan.shuffles and self.lanes == 1:
             small = max(small, *(int(request.in_bytes(source.row_size)) for request in scan.shuffles))
         columns = [column for column in source.traits.columns if demand.wanted is None or column in demand.wanted]
-        if source.windowed_rows is None:
+        spread_bytes = _MOST_SPREAD_BYTES // max(len(self.sources), 2)
+        is_small = source.reader.num_rows * source.row_size <= spread_bytes
+        if scan.is_drawn and scan.is_filtered and self.lanes > 1 and is_small:
+            # The rows that pass a filter often lie together, so a lane with blocks of its own might have none of them.
+            shuffle = shuffle._replace(unit="spread") if shuffle else SourceShuffle(0, 0, "spread")
+            cache = 2 * spread_bytes
+        elif source.windowed_rows is None:
             cache = int(CACHE_BYTES * portion(len(self.sources)))
         else:
             cache = 2 * small if source.count * source.row_size <= small else 0
@@ -196,10 +224,10 @@ class Plan:
         return Read(SourcePass(name, source.count, shuffle), Pipeline(name), {name: reader})
 
     def _mix(self, node: Mix, demand: _Demand) -> Flow:
-        mixture = node.mixture
-        weighted, by_tokens, phases = mixture.is_weighted, mixture.by_tokens, mixture.phases
+        mixture, weighted = node.mixture, node.mixture.is_weighted
+        wanted = with_tokens(demand.wanted, node.traits.tokens) if mixture.counts_tokens else demand.wanted
         parts = [
-            self._flow(part, _Demand(demand.wanted, demand.identities, task_path(demand.path, name)))
+            self._flow(part, _Demand(wanted, demand.identities, task_path(demand.path, name)))
             for name, part in zip(mixture.names, node.parts, strict=True)
         ]
         endless = [is_endless(part, self.lanes) for part in parts]
@@ -208,34 +236,60 @@ class Plan:
             raise StreamdsError(f"Task {name!r} is endless, so the mixture needs weights or a temperature.")
         repeats = weighted and (mixture.until == "all" or mixture.endless)
 
-        # Where all counts are known, the mixture is one global layout. Otherwise each lane mixes as it reads.
+        # Where all counts are known, the mixture is one global layout. Otherwise each lane mixes as it reads. So it
+        # does where weights were set and a later stage gathers rows, since only then can they be set without a repeat.
         reads = [part for part in parts if isinstance(part, Read) and (part.pipeline.one_to_one or not weighted)]
-        if len(reads) == len(parts) and not by_tokens and not mixture.schedule:
+        may_change = mixture.schedule or (mixture.given and _gathers_rows(self.planned))
+        if len(reads) == len(parts) and not mixture.by_tokens and not may_change:
+            weights = mixture.phases[0][1]
+            reads = list(compress(reads, weights))
             for read in reads:
                 if repeats and not read.layout.count:
                     raise nothing_to_repeat(read.sources)
-            layout = Mixed(tuple(read.layout for read in reads), phases[0][1] if weighted else None, mixture.until)
+            layouts = tuple(self._endless(read).layout if mixture.endless else read.layout for read in reads)
+            asked = tuple(filter(None, weights)) if weighted else None
+            layout = Staggered(layouts, asked, mixture.until, may_change_often=mixture.given is not None)
             readers = {name: reader for read in reads for name, reader in read.readers.items()}
             return Read(layout, Pipeline.merging(tuple(read.pipeline for read in reads)), readers)
 
         clock = _clock_at(node, self.planned) if mixture.schedule else Clock(1)
         if not repeats:
-            return Mixer(tuple(parts), phases, by_tokens, "first" if weighted else "last", clock)
-        until: Literal["last", "all"] = "last" if mixture.endless or any(endless) else "all"
-        return Mixer(tuple(repeated(part, self.lanes, None) for part in parts), phases, by_tokens, until, clock)
+            return Mixer(tuple(parts), mixture, demand.path, "first" if weighted else "last", clock)
+        until: Until = "last" if mixture.endless or any(endless) else "all"
+        return Mixer(tuple(map(self._endless, parts)), mixture, demand.path, until, clock)
+
+    def _endless(self, task: AnyFlow) -> AnyFlow:
+        """A task that is repeated before it is cut into packs, so that no pass ends in a padded one."""
+        if isinstance(task, Recut):
+            return replace(task, input=self._endless(task.input))
+        return cast(AnyFlow, repeated(task, self.lanes, None))
+
+
+def _gathers_rows(node: Node) -> bool:
+    """Whether a stage after the outermost mixture may have used only part of a row or of a group."""
+    if not isinstance(node, Step):
+        return False
+    stage = node.stage.batching if isinstance(node.stage, FormBatches) else node.stage
+    if isinstance(stage, RowStage | BatchStage) and stage.group_rows:
+        return True
+    return (
+        isinstance(stage, PackStage | ShuffleGroups)
+        or getattr(stage, "multiplies", False)
+        or _gathers_rows(node.before)
+    )
 
 
 def _clock_at(mix: Mix, node: Node) -> Clock:
-    """How the output of ``mix`` adds up to the batches of the recipe that ends in ``node``."""
-    clock = Clock(1)
+    """How the output of ``mix`` adds up to the batches or the tokens of the recipe that ends in ``node``."""
+    clock, counts_tokens = Clock(1), mix.mixture.counts_tokens
     while isinstance(node, Step):
         match stage := node.stage:
-            case FormBatches(batching) if batching.size:
-                clock = Clock(batching.size)
+            case FormBatches(batching) if batching.size or counts_tokens:
+                clock = Clock(batching.size or 1)
             case CutStage():
-                clock = Clock(clock.per_batch * stage.length, stage.sizes)
+                clock = Clock(clock.per_key * stage.length, stage.sizes)
             case GroupStage():
-                clock = Clock(clock.per_batch * stage.length, token_counts)
+                clock = Clock(clock.per_key * stage.length, token_counts)
             case RowStage() if stage.one_to_one and not clock.measure:
                 pass
             case RangeStage() if not stage.edges[0]:
@@ -247,11 +301,12 @@ def _clock_at(mix: Mix, node: Node) -> Clock:
         node = node.before
     if node is not mix:
         raise StreamdsError(
-            "A schedule counts batches, so what follows its mixture must make batches of a known number of rows "
-            "or tokens: row stages, shuffle, pack, take, batch(size) and an endless repeat. It cannot be nested "
-            "in another mixture, or be followed by skip, repeat(times), max_tokens or group_by."
+            "A schedule must know which rows reach which batch, so it cannot be nested in another mixture, or be "
+            'followed by skip or repeat(times). After it, max_tokens and group_by need schedule_by="tokens".'
         )
-    return clock
+    if counts_tokens and not may_have_tokens(mix.traits):
+        raise StreamdsError('schedule_by="tokens" needs tokens to count, and these rows have none. Tokenize them.')
+    return Clock(1, clock.measure or partial(token_counts, tokens=mix.traits.tokens)) if counts_tokens else clock
 
 
 def _shuffle_of(source: Source, path: str, shuffles: tuple[ShuffleStage, ...]) -> SourceShuffle | None:

@@ -12,6 +12,7 @@ from streamds.columns.ragged import offsets_of
 from streamds.columns.span import SourceInfo, Span
 from streamds.concurrency.ordered import in_threads
 from streamds.hashing import derive, permute
+from streamds.order.lattice import spread_rows
 from streamds.order.parts import PartWindows
 from streamds.order.quotas import ENDLESS
 from streamds.order.routes import Piece, Turn
@@ -92,6 +93,10 @@ class _PieceWindows:
                 yield blocks.popleft()
 
 
+def _is_spread(piece: Piece) -> bool:
+    return piece.shuffle is not None and piece.shuffle.unit == "spread"
+
+
 class Fetcher:
     """Serves one lane's rising positions in one source."""
 
@@ -107,19 +112,22 @@ class Fetcher:
 
     def expect(self, piece: Piece, position: int) -> None:
         """Begin the first read, so that the sources of a mixture do not wait for one another."""
-        if self._piece is None and self._range is not None:
+        if self._piece is None and self._range is not None and not _is_spread(piece):
             self._enter(piece, self._range)
             self._ahead.begin(position)
 
     def span(self, asked: Sequence[tuple[Piece, np.ndarray]]) -> Span:
         """The rows at rising positions of some pieces."""
-        if self._range is None:
+        if self._range is None or all(_is_spread(piece) for piece, _ in asked):
             return self._reader.take(
                 self._epoch, [(piece.plain_turn, self._scattered(piece, at)) for piece, at in asked]
             )
         return Span.join([span for piece, at in asked for span in self._from_windows(piece, at, self._range)])
 
     def _from_windows(self, piece: Piece, positions: np.ndarray, source_rows: range) -> Iterator[Span]:
+        if _is_spread(piece):  # After a change of recipe, it may come together with pieces that have windows.
+            yield self.span([(piece, positions)])
+            return
         if piece != self._piece:
             self._enter(piece, source_rows)
         reader = self._reader
@@ -140,7 +148,13 @@ class Fetcher:
         if piece.shuffle is None:
             return piece.low + positions
         key = derive("shuffle", piece.shuffle.key, (self._epoch, piece.plain_turn))
-        return permute(key, self._reader.source.count, piece.low + positions)
+        count = self._reader.source.count
+        if not _is_spread(piece):
+            return permute(key, count, piece.low + positions)
+        if not piece.shuffle.buffer:
+            return spread_rows(count, 0, piece.low, piece.high)[positions]
+        rows = spread_rows(count, key % count, piece.low, piece.high)
+        return rows[permute(derive(key, piece.low), len(rows), positions)]
 
     def _enter(self, piece: Piece, rows: range) -> None:
         self._piece, moment = piece, (self._epoch, piece.plain_turn)

@@ -1,11 +1,15 @@
 """A mixture's arguments, and what is known of its rows."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
+from math import fsum
+from operator import itemgetter
 from typing import Literal, TypeVar
 
 from streamds.errors import StreamdsError
+from streamds.recipe.style import INPUT_IDS
 from streamds.recipe.traits import Traits, mixed_tokens
 
 TASK = "task"
@@ -24,31 +28,61 @@ class Mixture:
     caps: tuple[int | None, ...]
     by: Literal["rows", "tokens"]
     until: Literal["all", "first"]
-    schedule: tuple[tuple[int, Weights], ...]  # Later weights, by the global batch at which they begin.
+    schedule: tuple[tuple[int, Weights], ...]  # Later weights, by their key: a count of global batches or of tokens.
+    schedule_by: Literal["batches", "tokens"]
+    ramp: bool
+    given: Weights | None = None  # By ``Loader.set_weights``. They hold in place of all others.
     # The planner sets these two.
     by_size: Weights = ()  # What stands in for ``weights`` if none were given.
     endless: bool = False  # It goes on for ever, whatever ``until`` says.
-    revision = 0  # As a stage's.
+    revision = 1  # As a stage's.
 
     @property
     def is_weighted(self) -> bool:
         """If not, every row comes once."""
-        return self.weights is not None or self.temperature is not None
+        return self.weights is not None or self.temperature is not None or self.given is not None
 
     @property
     def by_tokens(self) -> bool:
         return self.is_weighted and self.by == "tokens"
 
     @property
-    def phases(self) -> tuple[tuple[int, Weights], ...]:
-        """All weights, by the global batch at which they begin."""
-        return ((0, self.weights or self.by_size), *self.schedule)
+    def counts_tokens(self) -> bool:
+        return self.schedule_by == "tokens"
 
-    def shares(self, batch: float) -> Weights:
-        """Each task's fraction of the rows or tokens at a global batch."""
-        weights = next(weights for begins, weights in reversed(self.phases) if begins <= batch)
-        total = sum(weights) or 1
-        return tuple(weight / total for weight in weights)
+    @property
+    def phases(self) -> tuple[tuple[int, Weights], ...]:
+        """All weights, by the key at which they begin."""
+        return ((0, self.given),) if self.given else ((0, self.weights or self.by_size), *self.schedule)
+
+    def phases_from(self, key: float) -> tuple[tuple[int, Weights], ...]:
+        """The phase in which a key lies, and the later ones."""
+        return self.phases[max(bisect_right(self.phases, key, key=itemgetter(0)) - 1, 0) :]
+
+    def shares(self, key: float) -> Weights:
+        """Each task's fraction of the rows or tokens at a key."""
+        (begins, weights), *later = self.phases_from(key)
+        if not (self.ramp and later):
+            return _fractions(weights)
+        ends, goal = later[0]
+        gone = (key - begins) / (ends - begins)
+        return tuple(old + (new - old) * gone for old, new in zip(_fractions(weights), _fractions(goal), strict=True))
+
+    def nesting(self, task: int, inner: "Mixture") -> "Mixture":
+        """With the tasks of ``inner`` in place of the one that it is, under the names that they have in rows."""
+
+        def split(weights: Weights) -> Weights:
+            return (*weights[:task], *(weights[task] * share for share in inner.shares(0)), *weights[task + 1 :])
+
+        names = [f"{self.names[task]}/{name}" for name in inner.names]
+        return replace(
+            self,
+            names=(*self.names[:task], *names, *self.names[task + 1 :]),
+            weights=split(self.weights or self.by_size),
+            caps=(*self.caps[:task], *inner.caps, *self.caps[task + 1 :]),
+            schedule=tuple((key, split(weights)) for key, weights in self.schedule),
+            given=self.given and split(self.given),
+        )
 
     def only(self, used: Sequence[bool]) -> "Mixture":
         """Without the tasks that are not ``used``."""
@@ -62,6 +96,7 @@ class Mixture:
             weights=self.weights and kept(self.weights),
             caps=kept(self.caps),
             schedule=tuple((begins, kept(weights)) for begins, weights in self.schedule),
+            given=self.given and kept(self.given),
             by_size=kept(self.by_size),
         )
 
@@ -74,10 +109,22 @@ class Mixture:
             "weights": self.weights and named(self.weights),
             "temperature": self.temperature,
             "cap": named(self.caps),
-            "schedule": {str(batch): named(weights) for batch, weights in self.schedule},
+            "schedule": {str(key): named(weights) for key, weights in self.schedule},
+            "schedule_by": self.schedule_by,
+            "ramp": self.ramp,
             "by": self.by,
             "until": self.until,
         }
+
+
+def _fractions(weights: Weights) -> Weights:
+    total = fsum(weights) or 1
+    return tuple(weight / total for weight in weights)
+
+
+def may_have_tokens(traits: Traits) -> bool:
+    """Stored ids count as any others do."""
+    return traits.tokens is not None or INPUT_IDS in traits.columns or not traits.complete
 
 
 def mixed_traits(parts: Mapping[str, Traits]) -> Traits:

@@ -138,8 +138,15 @@ def followed_by(node: Node, stages: Iterable[Stage]) -> Node:
     return node
 
 
+def mixture_of(node: Node) -> Mixture | None:
+    """The outermost one."""
+    while isinstance(node, Step):
+        node = node.before
+    return node.mixture if isinstance(node, Mix) else None
+
+
 def is_mixed(node: Node) -> bool:
-    return isinstance(node, Mix) or (isinstance(node, Step) and is_mixed(node.before))
+    return mixture_of(node) is not None
 
 
 def with_inputs(node: Node, change: Callable[[Node], Node]) -> Node:

@@ -10,6 +10,7 @@ from streamds.columns.span import HIDDEN, Span
 from streamds.recipe.counters import Counters
 from streamds.recipe.mixture import TASK, task_taken
 from streamds.recipe.stage import RowStage, Wanted
+from streamds.recipe.style import INPUT_IDS
 from streamds.recipe.traits import Tokens
 from streamds.stages.provenance import token_counts
 
@@ -19,6 +20,11 @@ TOKEN_COUNT = HIDDEN + "token count"  # What each row weighs in a mixture by tok
 def counted_tokens(span: Span) -> np.ndarray:
     """What each row weighs in a mixture by tokens. An empty row weighs 1, or its task would never lose its turn."""
     return np.maximum(np.asarray(span.columns[TOKEN_COUNT]), 1)
+
+
+def with_tokens(wanted: Wanted, tokens: Tokens | None) -> Wanted:
+    """With the columns by which a row's tokens are counted."""
+    return None if wanted is None else wanted.union(tokens.inputs if tokens else [INPUT_IDS])
 
 
 @dataclass(frozen=True)
@@ -46,13 +52,13 @@ class NameTask(RowStage):
 class CountTokens(RowStage):
     """Notes each row's tokens, so that what later stages do to its columns cannot change its weight."""
 
-    tokens: Tokens  # The mixture's.
+    tokens: Tokens | None  # The mixture's. None if a task's ids are stored ones.
     has_input_ids: bool  # Every row of this task should have them.
     verb = "mix"
     is_light = True
 
     def needs(self, wanted: Wanted) -> Wanted:
-        return None if wanted is None else wanted.union(self.tokens.inputs)
+        return with_tokens(wanted, self.tokens)
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         if self.has_input_ids:
@@ -66,24 +72,21 @@ class RecountTokens(RowStage):
     Those without tokens of their own share the weight of the row that they were made from.
     """
 
-    def __init__(self, stage: RowStage, tokens: Tokens) -> None:
+    def __init__(self, stage: RowStage, tokens: Tokens | None) -> None:
         self._stage, self._tokens, self.verb = stage, tokens, stage.verb
         self.one_to_one, self.multiplies, self.group_rows = stage.one_to_one, stage.multiplies, stage.group_rows
         self.runs_user_code, self.needs_identities = stage.runs_user_code, stage.needs_identities
 
     def needs(self, wanted: Wanted) -> Wanted:
-        return self._stage.needs(self._with_tokens(wanted))
+        return self._stage.needs(with_tokens(wanted, self._tokens))
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         # Hidden columns pass through a stage, so while it runs this one holds the number of each row's parent.
         numbered = span.with_columns({TOKEN_COUNT: pa.array(np.arange(len(span)))})
-        made = self._stage.apply(numbered, self._with_tokens(wanted), counters)
+        made = self._stage.apply(numbered, with_tokens(wanted, self._tokens), counters)
         if not len(made):
             return made
         parents = np.asarray(made.columns[TOKEN_COUNT])
         inherited = np.asarray(span.columns[TOKEN_COUNT])[parents] // np.bincount(parents)[parents]
         own = token_counts(made, self._tokens)
         return made.with_columns({TOKEN_COUNT: pa.array(np.where(own > 0, own, inherited))})
-
-    def _with_tokens(self, wanted: Wanted) -> Wanted:
-        return None if wanted is None else wanted.union(self._tokens.inputs)

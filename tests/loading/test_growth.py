@@ -7,7 +7,7 @@ import pytest
 
 import streamds as sds
 from streamds.loading import memory
-from streamds.plan.flows import mix
+from streamds.plan.flows import mix, turns
 from streamds.reading import prefetch
 
 
@@ -31,7 +31,8 @@ def history(stream, steps, state=None):
 def test_reading_tasks_as_they_fall_due_changes_no_batch_and_no_state(monkeypatch, by, options):
     stream = sds.mix(tasks(9), weights=[1 + n % 2 for n in range(9)], by=by, **options).shuffle().batch(2)
     at_once = history(stream, 60)
-    monkeypatch.setattr(mix, "_FIRST_TASKS", 1)
+    for module in (mix, turns):
+        monkeypatch.setattr(module, "FIRST_TASKS", 1)
     assert history(stream, 60) == at_once
     for step in range(0, len(at_once) - 1, 4):
         assert history(stream, 59 - step, at_once[step][1]) == at_once[step + 1 :]

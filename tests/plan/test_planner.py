@@ -78,13 +78,13 @@ def outline(node):
 @pytest.mark.parametrize(
     ("make", "expected"),
     [
-        (lambda a: a.shuffle().map(dict).shuffle(seed=1), "rows.Scan**.map"),
-        (lambda a: a.shuffle().take(5).shuffle().batch(2), "rows.Scan*.take.ShuffleGroups.FormBatches.batch"),
-        (lambda a: sds.mix({"a": a, "b": a}, weights=[1, 0], cap=3).shuffle(), "mix(rows.Scan*.Cap.NameTask)"),
-        (lambda a: sds.mix({"a": a}).filter(bool).repeat(), "mix(rows.Scan.NameTask).filter.repeat"),
+        (lambda a: a.shuffle().map(dict).shuffle(seed=1), "rows.SourceScan**.map"),
+        (lambda a: a.shuffle().take(5).shuffle().batch(2), "rows.SourceScan*.take.ShuffleGroups.FormBatches.batch"),
+        (lambda a: sds.mix({"a": a, "b": a}, weights=[1, 0], cap=3).shuffle(), "mix(rows.SourceScan*.Cap.NameTask)"),
+        (lambda a: sds.mix({"a": a}).filter(bool).repeat(), "mix(rows.SourceScan.NameTask).filter.repeat"),
         (
             lambda a: sds.mix({"a": a}, schedule={0: [1], 5: [2]}).filter(bool).batch(2).repeat(),
-            "mix(rows.Scan.NameTask.filter, endless).FormBatches.batch",
+            "mix(rows.SourceScan.NameTask.filter, endless).FormBatches.batch",
         ),
     ],
 )

@@ -18,6 +18,20 @@ SmolLM
 pack answers
 chats with a *system*
 ranks before filler
+*mixture*
+*schedule*
+every row once
+weights and caps
+temperature
+nested
+by tokens
+new weights
+new task, twice changed
+files mixed
+group_by
+files weighed
+order_1: mixed
+order_1: packed
 """
 
 # What these owe depends on the rule that ends them, so once corrected they need only go on.

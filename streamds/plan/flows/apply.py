@@ -12,7 +12,7 @@ from streamds.order.quotas import ENDLESS
 from streamds.plan.backlog import Backlog
 from streamds.plan.chunk import Chunk, place_among, rest_of_group
 from streamds.plan.cursors import Cursor
-from streamds.plan.flows.base import Flow, UnaryFlow, most_barren_turns, nothing_to_repeat
+from streamds.plan.flows.base import Drought, Flow, UnaryFlow
 from streamds.plan.lane import Lane
 from streamds.plan.pipeline import Inputs, Pipeline
 
@@ -43,7 +43,7 @@ class Apply(UnaryFlow):
         done, is_endless = cursor["done"], self.count(lane) == ENDLESS
         # Finds the input's cursor after the last row that gave something. A mixture's cursors are costly to make.
         fruitful: Callable[[], Cursor] = partial(itemgetter("input"), cursor)
-        most_barren, was_barren = most_barren_turns(self, lane) if is_endless else 0, False
+        drought, was_barren = Drought(self, lane), False
         backlog = self.input.backlog(lane, cursor["input"])
         groups = self.grouper(backlog) if self.grouper else backlog.groups(self.pipeline.group_rows)
         jobs = (self._job(lane, group) for group in groups)
@@ -53,8 +53,7 @@ class Apply(UnaryFlow):
                 first, last = span.marks[[0, -1], SLOT].tolist()
             if is_endless and (was_barren or span is None):
                 reached = group.after(len(group) if span is None else first)
-                if self.input.turns(lane, reached) - self.input.turns(lane, fruitful()) > most_barren:
-                    raise nothing_to_repeat(self.sources)
+                drought.check(self.input.turns(lane, reached) - self.input.turns(lane, fruitful()))
             was_barren = span is None
             if span is not None:
                 fruitful = partial(group.after, last + 1)

@@ -4,6 +4,7 @@ A flow keeps no position. It reads from a cursor, and each chunk that it yields 
 items. So one flow serves all lanes and epochs, and can begin again anywhere.
 """
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -16,8 +17,10 @@ from streamds.plan.lane import Lane
 
 _SURE_TURNS = 24
 _SURE_ROWS = 10_000
-_MOST_TURNS = 20_000  # This and the next keep the error from taking long, as each turn has a cost of its own.
-_MOST_TURNS_OF_FEW_ROWS = 200
+# These three keep the error from taking long, as each turn has a cost of its own.
+_MOST_TURNS = 20_000
+_MANY_TURNS = 200
+_MOST_SECONDS = 3  # Of CPU time, once there have been many turns.
 
 
 class Flow:
@@ -106,18 +109,27 @@ class UnaryFlow(Flow):
         return {"input": self.input.seek(lane, groups * rows), "done": done, "of": rows}
 
 
-def most_barren_turns(flow: Flow, lane: Lane) -> int:
-    """How many turns in a row an endless flow may yield nothing, before it is taken to be empty.
+class Drought:
+    """Tells when an endless flow has yielded nothing for so many turns in a row that it is taken to be empty.
 
     One empty turn proves nothing where turns differ. The limit is so high that chance all but never reaches it.
     """
-    turns = 2 if lane.lanes == 1 else _SURE_TURNS  # A lane's share of a shuffled pass differs from pass to pass.
-    rows, stored = flow.rows_in_turn
-    if 0 < rows < stored:  # So does a slice of it, which has to be drawn often before every row has had its chance.
-        turns = max(turns, min(_SURE_TURNS * stored // rows, _MOST_TURNS))
-    if rows:  # A filter may draw at random, and so turn down all of a few rows many times over.
-        turns = max(turns, min(_SURE_ROWS // rows, _MOST_TURNS_OF_FEW_ROWS))
-    return turns
+
+    def __init__(self, flow: Flow, lane: Lane) -> None:
+        turns = 2 if lane.lanes == 1 else _SURE_TURNS  # A lane's share of a shuffled pass differs from pass to pass.
+        rows, stored = flow.rows_in_turn
+        if 0 < rows < stored:  # So does a slice of it, which is drawn often before every row has had its chance.
+            turns = max(turns, min(_SURE_TURNS * stored // rows, _MOST_TURNS))
+        if rows:  # A filter may draw at random, and so turn down all of a few rows many times over.
+            turns = max(turns, min(_SURE_ROWS // rows, _MANY_TURNS))
+        self._sources, self._most_turns, self._began = flow.sources, turns, 0.0
+
+    def check(self, turns: float) -> None:
+        """Raise if so many turns since the last item are too many."""
+        if turns < _MANY_TURNS or not self._began:
+            self._began = time.process_time()
+        if turns > self._most_turns or time.process_time() - self._began > _MOST_SECONDS:
+            raise nothing_to_repeat(self._sources)
 
 
 def nothing_to_repeat(sources: tuple[str, ...]) -> StreamdsError:

@@ -28,6 +28,11 @@ class Recut(UnaryFlow):
 
     stage: CutStage
 
+    def has_repeated(self, lane: Lane, cursor: Cursor) -> bool:
+        assert "done" in cursor and "input" in cursor
+        row = cursor["input"]
+        return self.input.has_repeated(lane, row | {"done": 1} if "read" in row and cursor["done"] else row)
+
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
         assert "done" in cursor and "input" in cursor
         backlog, offset = self.input.backlog(lane, cursor["input"]), cursor["done"]

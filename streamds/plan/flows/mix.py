@@ -1,15 +1,9 @@
-"""Mixing within a lane, for counts that depend on the data, weights by tokens, and weights that change.
+"""Mixing within a lane, for counts that depend on the data, weights by tokens, and weights that change."""
 
-Each row has a time: what its task has sent before it, over the task's weight. Rows come in order of time, and of task
-where times are equal, so the order does not depend on how they arrive.
-"""
-
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from math import inf
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,45 +13,39 @@ from streamds.order.lanes import batches_before
 from streamds.order.quotas import ENDLESS
 from streamds.plan.backlog import Backlog
 from streamds.plan.chunk import Chunk
-from streamds.plan.cursors import Cursor, MixCursor
+from streamds.plan.cursors import Balance, Cursor, MixCursor
 from streamds.plan.flows.base import Flow
+from streamds.plan.flows.cut import Recut
+from streamds.plan.flows.turns import FIRST_TASKS, ByBalance, ByLattice, Turns, Until, leads_of, weights_of
 from streamds.plan.isolation import sizes_past_holes
 from streamds.plan.lane import Lane
-from streamds.recipe.mixture import Weights
-from streamds.stages.mix import TOKEN_COUNT, counted_tokens
+from streamds.recipe.mixture import Mixture, Weights
+from streamds.recipe.nodes import task_path
+from streamds.stages.mix import TOKEN_COUNT
 
-_FIRST_TASKS = 16
+_RAMP_STAIRS = 1024  # From one key to the next. Part of the order.
+_MOST_TURNS = 1 << 15  # At a time.
+TOKENS = "tokens"  # In ``Lane.balances``, the lane's tokens so far.
 
 
 class Clock(NamedTuple):
-    """How a mixture's output adds up to batches."""
+    """How a mixture's output adds up to what its schedule counts."""
 
-    per_batch: int
+    per_key: int  # So many ticks are one batch, or one token.
     measure: Callable[[Span], np.ndarray] | None = None  # None counts rows.
 
     def ticks(self, span: Span) -> np.ndarray:
         return np.ones(len(span), np.int64) if self.measure is None else sizes_past_holes(self.measure, span)
 
 
-class _Offer(NamedTuple):
-    """The rows that a task has ready."""
-
-    task: int
-    chunk: Chunk
-    sent: np.ndarray  # The task's rows or tokens before each row, and after the last.
-    times: np.ndarray
-
-
 @dataclass(frozen=True, eq=False)
 class Mixer(Flow):
-    """Merges its parts' rows in rounds. Each round takes the rows that no unread row can come before."""
+    """Merges its parts' rows, in the turns that a rule of ``turns.py`` gives for the shares that hold."""
 
     parts: tuple[Flow, ...]
-    phases: tuple[tuple[int, Weights], ...]  # Weights, by the global batch at which they begin.
-    by_tokens: bool  # If so, weights count the column ``TOKEN_COUNT`` of the parts, and not their rows.
-    # "first": until a part ends. "all": until each has had a first pass; parts are then endless repetitions.
-    # "last": until no part has rows left.
-    until: Literal["first", "all", "last"]
+    mixture: Mixture
+    path: str  # The task that the mixture is, if it is nested.
+    until: Until
     clock: Clock
 
     @property
@@ -68,122 +56,108 @@ class Mixer(Flow):
         return ENDLESS if self.until != "all" and all(part.count(lane) == ENDLESS for part in self.parts) else None
 
     def seek(self, lane: Lane, items: int) -> Cursor:
-        parts = [part.seek(lane, 0) for part in self.parts]
-        return {"parts": parts, "sent": [0] * len(parts), "phase": 0, "clock": 0}
+        mixture, parts = self.mixture, [part.seek(lane, 0) for part in self.parts]
+        # Were the draws to begin anew with each change, a run of many changes would only ever see the first ones.
+        cursor: MixCursor = {"parts": parts, "draws": lane.earlier_batches // lane.lanes, "clock": 0}
+        if mixture.counts_tokens:
+            cursor |= {"clock": int(lane.balances.get(TOKENS, 0)), "counts_tokens": True}
+        # One lane has nobody to take turns with, so it keeps a balance, which is closer. But that cannot end in a pack.
+        ends_in_pack = self.until == "all" and any(isinstance(part, Recut) for part in self.parts)
+        if mixture.by_tokens or (lane.lanes == 1 and not ends_in_pack):
+            names = [f"{mixture.by} {task_path(self.path, name)}" for name in mixture.names]
+            lead, nothing = [lane.balances.get(name, 0.0) for name in names], [0] * len(names)
+            cursor["balance"] = Balance(names=names, lead=lead, sent=nothing, shares=list(nothing))
+        return cursor
 
     def turns(self, lane: Lane, cursor: Cursor) -> int:
         assert "parts" in cursor
         # By the last weights: a task that is yet to come has not been tried.
-        parts = zip(self.parts, cursor["parts"], self.phases[-1][1], strict=True)
+        parts = zip(self.parts, cursor["parts"], self.mixture.phases[-1][1], strict=True)
         return min(part.turns(lane, place) for part, place, weight in parts if weight)
 
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
         assert "parts" in cursor
         feeds = [part.backlog(lane, start) for part, start in zip(self.parts, cursor["parts"], strict=True)]
-        # The value of the clock at which each phase begins in this lane.
-        changes = [
-            batches_before(batch - lane.earlier_batches, lane.share, lane.lanes) * self.clock.per_batch
-            for batch, _ in self.phases
-        ]
-        unread = set(range(len(feeds)))
+        given = self.parts, feeds, lane, self.until
+        rule = ByBalance(*given, self.mixture.by_tokens) if "balance" in cursor else ByLattice(*given)
+        most = FIRST_TASKS
         while True:
-            if (phase := bisect_right(changes, cursor["clock"]) - 1) != cursor["phase"]:
-                cursor = MixCursor(parts=cursor["parts"], sent=[0] * len(feeds), phase=phase, clock=cursor["clock"])
-            weights, sent = self.phases[phase][1], cursor["sent"]
-            # Tasks are first read as they fall due, a few more in each round, so that a start waits for few of them.
-            due = sorted((sent[task] / weights[task], task) for task in unread if weights[task])
-            begun = max(_FIRST_TASKS, (len(feeds) - len(unread)) // 2)
-            unread.difference_update(task for _, task in due[:begun])
-            offers = [
-                self._offer(task, feeds[task], sent[task], weight)
-                for task, weight in enumerate(weights)
-                # A round ends when one task runs out, so many tasks with a few rows left would make many rounds.
-                if weight and task not in unread and feeds[task].fill(feeds[task].latest // 2 + 1)
-            ]
-            room = changes[phase + 1] - cursor["clock"] if phase + 1 < len(changes) else ENDLESS
-            merged = self._merge(offers, due[begun : begun + 1], self._end(lane, offers, unread, cursor), room, cursor)
-            if merged is None:
-                if due[begun:]:
-                    continue
+            mixture = self.mixture
+            if held := cursor.get("held"):
+                last_draw, weights = held[0]
+                mixture = replace(mixture, given=tuple(weights) if weights else None)
+                most = min(most, last_draw - cursor["draws"])
+            shares, awaited, room = self._phase(mixture, lane, cursor["clock"])
+            if (old := cursor.get("balance")) and old["shares"] != list(shares):
+                new = Balance(names=old["names"], lead=leads_of(old), sent=[0] * len(feeds), shares=list(shares))
+                cursor = cursor | {"balance": new}
+            if (turns := rule.turns(cursor, shares, awaited, most)) is None:
                 return
-            chunk, taken = merged
-            for offer, rows in zip(offers, taken, strict=True):
-                feeds[offer.task].drop(rows)
-            cursor = chunk.after(len(chunk))
-            assert "parts" in cursor
-            yield chunk
+            before = cursor["draws"]
+            if len(turns.tasks):
+                chunk = self._merged(feeds, turns, room, cursor)
+                cursor = chunk.after(len(chunk))
+                assert "parts" in cursor
+                yield chunk
+            else:
+                cursor = _drawn(cursor, turns.passed)
+            most = min(max(4 * (cursor["draws"] - before), FIRST_TASKS), _MOST_TURNS)
 
-    def _offer(self, task: int, feed: Backlog, before: int, weight: float) -> _Offer:
-        chunk = feed.peek(feed.rows)
-        if self.by_tokens:
-            columns = {name: column for name, column in chunk.span.columns.items() if name != TOKEN_COUNT}
-            sent = before + offsets_of(np.maximum(sizes_past_holes(counted_tokens, chunk.span), 1))
-            return _Offer(task, replace(chunk, span=replace(chunk.span, columns=columns)), sent, sent[:-1] / weight)
-        sent = before + np.arange(len(chunk) + 1)
-        return _Offer(task, chunk, sent, (sent[:-1] + 0.5) / weight)
+    def _phase(self, mixture: Mixture, lane: Lane, clock: int) -> tuple[Weights, list[int], int]:
+        """The shares that hold, the tasks that have a share now or later, and for how many ticks that stays so."""
+        first, own = 0 if mixture.counts_tokens else lane.earlier_batches, clock // self.clock.per_key
+        key = first + own * lane.lanes + lane.share  # The whole job's batches or tokens, judged by the lane's own.
+        (begins, _), *later = phases = mixture.phases_from(key)
+        awaited = [task for task in range(len(self.parts)) if any(weights[task] for _, weights in phases)]
+        if not later:
+            return mixture.shares(key), awaited, ENDLESS
+        ends = batches_before(later[0][0] - first, lane.share, lane.lanes)
+        if mixture.ramp:  # It is climbed in stairs, on each of which all lanes have the shares of its middle.
+            width = max((later[0][0] - begins) // (_RAMP_STAIRS * lane.lanes), 1)
+            stair = own - own % width
+            ends, middle = min(ends, stair + width), first + (stair + width / 2) * lane.lanes - 0.5
+            return mixture.shares(middle), awaited, ends * self.clock.per_key - clock
+        return mixture.shares(key), awaited, ends * self.clock.per_key - clock
 
-    def _end(self, lane: Lane, offers: list[_Offer], unread: set[int], cursor: MixCursor) -> float:
-        """The time at which the mixture ends, if the rows at hand show it. An unread task may end where it stands."""
-        weights = self.phases[cursor["phase"]][1]
-        ready = {offer.task: offer for offer in offers}
-        if self.until == "first":
-            ended = [task for task, weight in enumerate(weights) if weight and task not in ready]
-            return min((cursor["sent"][task] / weights[task] for task in ended), default=inf)
-        if self.until == "last":
-            return inf
-        end = 0.0
-        for task, part in enumerate(self.parts):
-            still_wanted = any(later[task] for _, later in self.phases[cursor["phase"] :])
-            if still_wanted and not part.has_repeated(lane, cursor["parts"][task]):
-                if task in unread and weights[task]:
-                    end = max(end, cursor["sent"][task] / weights[task])
-                    continue
-                offer = ready.get(task)
-                if offer is None or (fresh := _fresh_rows(part, lane, offer.chunk)) == len(offer.chunk):
-                    return inf
-                end = max(end, offer.sent[fresh] / weights[task])
-        return end
-
-    def _merge(
-        self, offers: list[_Offer], unread: list[tuple[float, int]], end: float, room: int, cursor: MixCursor
-    ) -> tuple[Chunk, list[int]] | None:
-        """As many rows as are sure to come next, and how many each offer gave.
-
-        ``unread`` has the time and the number of the first task to fall due that has not been read, if there is one.
-        """
-        if not offers:
-            return None
-        # Past the last row of an offer, a row of that task that is not yet read might come first.
-        horizon, last_task = min([*unread, *((offer.times[-1], offer.task) for offer in offers)])
-        sure = [
-            min(
-                int(np.searchsorted(offer.times, horizon, "right" if offer.task <= last_task else "left")),
-                int(np.searchsorted(offer.times, end)),
-            )
-            for offer in offers
-        ]
-        if not any(sure):
-            return None
-        taken = [(offer, rows) for offer, rows in zip(offers, sure, strict=True) if rows]
-        order = np.argsort(np.concatenate([offer.times[:rows] for offer, rows in taken]), kind="stable")
-        span = Span.join([offer.chunk.span.slice(0, rows) for offer, rows in taken]).take(order)
-        ticks = offsets_of(self.clock.ticks(span))
+    def _merged(self, feeds: list[Backlog], turns: Turns, room: int, cursor: MixCursor) -> Chunk:
+        """Takes the rows of these turns from the feeds, as far as they begin within ``room`` ticks."""
+        counts = np.bincount(turns.tasks).tolist()
+        taken = {task: feeds[task].peek(rows) for task, rows in enumerate(counts) if rows}
+        order = np.empty_like(turns.tasks)
+        order[np.argsort(turns.tasks, kind="stable")] = np.arange(len(order))
+        span = Span.join([chunk.span for chunk in taken.values()]).take(order)
+        ticks, sizes = offsets_of(self.clock.ticks(span)), weights_of(span, self.mixture.by_tokens)
         rows = min(len(span), int(np.searchsorted(ticks, room)))
-        owners = np.repeat(np.arange(len(offers)), sure)[order[:rows]]
-        chunk = Chunk(span.slice(0, rows), partial(_cursor_after, cursor, offers, owners, ticks))
-        return chunk, np.bincount(owners, minlength=len(offers)).tolist()
+        for task, used in enumerate(np.bincount(turns.tasks[:rows]).tolist()):
+            feeds[task].drop(used)
+        span = span.without([TOKEN_COUNT]) if self.mixture.by_tokens else span
+        return Chunk(span.slice(0, rows), partial(_cursor_after, cursor, taken, turns, sizes, ticks))
 
 
-def _fresh_rows(part: Flow, lane: Lane, chunk: Chunk) -> int:
-    """How many of a chunk's rows belong to the first pass."""
-    if not part.has_repeated(lane, chunk.after(len(chunk))):
-        return len(chunk)
-    return bisect_left(range(len(chunk)), True, key=lambda row: part.has_repeated(lane, chunk.after(row + 1)))
-
-
-def _cursor_after(before: MixCursor, offers: list[_Offer], owners: np.ndarray, ticks: np.ndarray, items: int) -> Cursor:
-    parts, sent = list(before["parts"]), list(before["sent"])
-    for offer, rows in zip(offers, np.bincount(owners[:items], minlength=len(offers)).tolist(), strict=True):
+def _cursor_after(
+    before: MixCursor, taken: Mapping[int, Chunk], turns: Turns, sizes: np.ndarray, ticks: np.ndarray, items: int
+) -> Cursor:
+    tasks, parts = turns.tasks[:items], list(before["parts"])
+    for task, rows in enumerate(np.bincount(tasks).tolist()):
         if rows:
-            parts[offer.task], sent[offer.task] = offer.chunk.after(rows), int(offer.sent[rows])
-    return {"parts": parts, "sent": sent, "phase": before["phase"], "clock": before["clock"] + int(ticks[items])}
+            parts[task] = taken[task].after(rows)
+    cursor = _drawn(before, int(turns.draws[items])) | {"parts": parts, "clock": before["clock"] + int(ticks[items])}
+    if balance := before.get("balance"):
+        sent = balance["sent"] + np.bincount(tasks, sizes[:items], len(parts)).astype(np.int64)
+        cursor["balance"] = balance | {"sent": sent.tolist()}
+    return cursor
+
+
+def _drawn(cursor: MixCursor, draws: int) -> MixCursor:
+    cursor = cursor | {"draws": cursor["draws"] + draws}
+    if held := [each for each in cursor.pop("held", []) if each[0] > cursor["draws"]]:
+        cursor["held"] = held
+    return cursor
+
+
+def balances_of(cursor: MixCursor) -> dict[str, float]:
+    """What a mixture of another recipe takes over from this cursor, as ``Lane.balances``."""
+    balances: dict[str, float] = {TOKENS: cursor["clock"]} if "counts_tokens" in cursor else {}
+    if balance := cursor.get("balance"):
+        balances |= zip(balance["names"], leads_of(balance), strict=True)
+    return balances

@@ -11,6 +11,7 @@ from streamds.columns.bad_rows import mark_bad
 from streamds.columns.span import SLOT, SourceInfo, Span
 from streamds.errors import StreamdsError
 from streamds.hashing import derive
+from streamds.order.lattice import GOLDEN
 from streamds.order.layouts import cannot_go_on
 from streamds.order.quotas import ENDLESS
 from streamds.order.routes import Piece, Place, without_first_passes
@@ -41,6 +42,7 @@ class ReadParts(Flow):
     start: int = 0
     stop: int = ENDLESS
     unit: int = 1
+    is_dealt: bool = False  # Lanes take rows in turn even of the whole stream, so that each has a part of every file.
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -65,7 +67,7 @@ class ReadParts(Flow):
             if (in_turns and not carried["turns_of"]) or carried["skipped"] != self.source.skipped:
                 raise cannot_go_on("take or skip")
             return carried
-        return {
+        cursor: PartsCursor = {
             "source": name,
             "shuffle": None if self.shuffle is None else self.shuffle.to_json(),
             "turn": list(lane.turn),
@@ -77,6 +79,7 @@ class ReadParts(Flow):
             "at": 0,
             "done": 0,
         }
+        return cursor | {"turns_of": 1, "is_dealt": True} if self.is_dealt and not in_turns else cursor
 
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
         assert "chains" in cursor
@@ -120,7 +123,10 @@ class ReadParts(Flow):
             stop = min(position + pace.rows * (lane.lanes if unit else 1), window.stop, self.stop)
             positions, position = np.arange(position, stop), stop
             if unit:
-                positions = positions[(positions - self.start) // unit % lane.lanes == cursor["share"]]
+                turns = (positions - self.start) // unit
+                if "is_dealt" in cursor:  # Else a filter of every other row would leave half of the lanes nothing.
+                    turns += (turns // lane.lanes * GOLDEN % 1 * lane.lanes).astype(np.int64)
+                positions = positions[turns % lane.lanes == cursor["share"]]
             if len(positions):
                 start: PartsCursor = {**cursor, "chains": list(map(list, window.places)), "before": window.before}
                 yield {self.sources[0]: self._span(window, positions, key)}, (start, len(positions))

@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from math import inf
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from streamds.order.quotas import ENDLESS
 from streamds.order.routes import Located, Passes, Route
 from streamds.plan.chunk import Chunk, place_among
 from streamds.plan.cursors import Cursor, NoCursor, ReadCursor
-from streamds.plan.flows.base import Flow, most_barren_turns, nothing_to_repeat
+from streamds.plan.flows.base import Drought, Flow
 from streamds.plan.lane import Lane
 from streamds.plan.pipeline import Inputs, Pipeline
 from streamds.reading.counted import Fetcher, SourceReader
@@ -136,10 +135,9 @@ class Read(Flow):
 
     def _route(self, lane: Lane) -> Route:
         if lane.places:
-            if self not in lane.takes:
-                return self.layout.go_on(lane.places, lane.share, lane.lanes, lane.turn)
-            route = split_take(self.layout)[0].go_on(lane.places, lane.share, lane.lanes, lane.turn)
-            route.length = min(route.length, lane.takes[self])
+            layout = split_take(self.layout)[0] if self in lane.takes else self.layout
+            route = layout.go_on(lane.places, lane.share, lane.lanes, lane.turn, lane.earlier_batches // lane.lanes)
+            route.length = min(route.length, lane.takes.get(self, ENDLESS))
             return route
         return self.layout.lane(lane.share, self._cut(lane), lane.turn)
 
@@ -160,16 +158,16 @@ class Read(Flow):
             self._fetch(lane, route, fetchers, at) for at in self._positions(lane, route, fetchers, start, width, step)
         )
         # Rows that gave nothing are counted from the last that gave something, so the size of spans does not matter.
-        can_be_barren = route.length == ENDLESS and not self.pipeline.one_to_one
-        most_barren = self.layout.period * most_barren_turns(self, lane) if can_be_barren else inf
+        drought = Drought(self, lane) if route.length == ENDLESS and not self.pipeline.one_to_one else None
         barren_from = end = start
         try:
             for span, read, seconds in lane.executor.results(self.pipeline, jobs, lane.counters):
                 self._pace(lane).learn(sum(read.values()), seconds, span)
                 self._count(lane, read, span)
                 end += sum(read.values())
-                if (end if span is None else int(span.marks[0, SLOT])) - barren_from >= most_barren:
-                    raise nothing_to_repeat(self.sources)
+                if drought is not None:
+                    barren = (end if span is None else int(span.marks[0, SLOT])) - barren_from
+                    drought.check(barren / self.layout.period)
                 if span is not None:
                     barren_from = int(span.marks[-1, SLOT]) + 1
                     yield span

@@ -8,7 +8,7 @@ from streamds.order.layouts import pass_reached
 from streamds.order.quotas import ENDLESS
 from streamds.plan.chunk import Chunk
 from streamds.plan.cursors import Cursor
-from streamds.plan.flows.base import UnaryFlow, most_barren_turns, nothing_to_repeat
+from streamds.plan.flows.base import Drought, UnaryFlow, nothing_to_repeat
 from streamds.plan.lane import Lane
 
 
@@ -58,7 +58,7 @@ class Repetition(UnaryFlow):
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
         assert "pass" in cursor
         barren = -1  # Whole passes since the last item. The first may have been begun before the cursor.
-        most_barren = most_barren_turns(self, lane) * lane.lanes if self.times is None else ENDLESS
+        drought = Drought(self, lane)
         for number in range(cursor["pass"], ENDLESS if self.times is None else self.times):
             inner = self._in_pass(lane, number)
             start = cursor["input"] if number == cursor["pass"] else self.input.seek(inner, 0)
@@ -66,8 +66,8 @@ class Repetition(UnaryFlow):
             for chunk in self.input.read(inner, start):
                 barren = 0
                 yield chunk.inside(partial(_cursor_in_pass, number))
-            if barren > most_barren:
-                raise nothing_to_repeat(self.sources)
+            if self.times is None:
+                drought.check(barren / lane.lanes)
 
     def _first(self, lane: Lane) -> int:
         """The pass to begin with, which is 0 unless places were carried over from another recipe."""
@@ -75,7 +75,7 @@ class Repetition(UnaryFlow):
 
     def _in_pass(self, lane: Lane, number: int) -> Lane:
         if number != self._first(lane):
-            lane = replace(lane, places={}, takes={})
+            lane = replace(lane, places={}, balances={}, takes={})
         return replace(lane, share=(lane.share + number) % lane.lanes, turn=(*lane.turn, number))
 
     def _size(self, lane: Lane, number: int) -> int:
