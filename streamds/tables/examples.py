@@ -29,10 +29,18 @@ def pool_of(node: Node, is_given: bool) -> Node:
                 "if no score is taken on these rows, examples=held.in_memory()."
             )
         return pool_of(node.before, is_given)
-    sets = node.selection.sets if isinstance(node, Source) and not is_given else None
-    if isinstance(node, Source) and sets and node.selection.steps[0] is sets.test:
+    if not isinstance(node, Source):
+        return with_inputs(node, partial(pool_of, is_given=is_given))
+    if not is_given and (sets := node.selection.sets) and node.selection.steps[0] is sets.test:
         return replace(node, selection=Selection((sets.train,)))
-    return with_inputs(node, partial(pool_of, is_given=is_given))
+    return _numbered(node)
+
+
+def _numbered(source: Source) -> Source:
+    """JSON Lines and tars have rows by number in a converted copy, if one may be made."""
+    if source.reader.is_exact:
+        return source
+    return Source.of(source.reader.for_shuffling(False), source.traits.columns if source.traits.complete else None)
 
 
 def guards_of(node: Node, pool: Source) -> list[Guard]:
@@ -103,8 +111,8 @@ class _Rest:
 
     def __init__(self, step: Step) -> None:
         self._step, self._node = step, _by_number(step)
-        (source,) = sources_of(step).values()
-        self._range = source.selection.contiguous(source.reader.num_rows) or range(source.reader.num_rows)
+        total = sources_of(self._node)[""].count
+        self._range = sources_of(step)[""].selection.contiguous(total) or range(total)
         self._readers: dict[tuple[bool, ...], RowsByNumber] = {}  # Loading a state may change a holdout's rule.
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
@@ -122,7 +130,7 @@ class _Rest:
 def _by_number(node: Node) -> Node:
     """A recipe for any row of the split, with all that decides the row's sides. It gives the training sides."""
     if isinstance(node, Source):
-        return replace(node, selection=Selection())
+        return replace(_numbered(node), selection=Selection())
     if isinstance(node, Mix):
         raise _cannot_tell("they are split after mix or concat")
     before, stage = _by_number(node.before), node.stage

@@ -103,6 +103,14 @@ def test_examples_come_from_the_training_side(ds, how, by):
         assert shown(stream) <= set(ids(train)) and all(len(row["input"].split()) == 4 for row in stream)
 
 
+def test_examples_of_json_lines_come_from_the_training_side(ds, tmp_path):
+    ds[:120].export(tmp_path / "rows.jsonl")
+    lines = sds.open(tmp_path / "rows.jsonl", cache=tmp_path / "cache")
+    train, held = lines.holdout(0.3)
+    for stream in (*lines.prompt(input=SHOWN, shots=4).holdout(0.3), held.shuffle().prompt(input=SHOWN, shots=4)):
+        assert len(shown(stream)) > 40 and shown(stream) <= set(ids(train))
+
+
 def test_examples_that_are_not_split_all_stay(ds):
     for pool in (ds[:8], sds.from_rows([{"id": n} for n in range(8)])):
         assert shown(ds[8:40].prompt(input=SHOWN, shots=8, examples=pool).holdout(0.5)[0]) == set(range(8))
