@@ -24,8 +24,8 @@ _MEASURED_AT_ONCE = 256 << 20
 class ExpansionLimit:
     """Checks the row groups of one file. Each has the share of ``FREE_BYTES`` that it has of the file's pages."""
 
-    def __init__(self, metadata: pq.FileMetaData) -> None:
-        self._metadata = metadata
+    def __init__(self, metadata: pq.FileMetaData, readable: Iterable[int]) -> None:
+        self._metadata, self._readable = metadata, list(readable)
         self._total = sum(max(metadata.row_group(group).total_byte_size, 0) for group in range(metadata.num_row_groups))
         self._stored: dict[int, int] = {}  # Bytes, by row group.
 
@@ -33,9 +33,9 @@ class ExpansionLimit:
         """Raises ValueError if these leaf columns decode to more than the group's limit, or than ``most`` bytes."""
         about = self._metadata.row_group(group)
         if group not in self._stored:
-            self._stored[group] = sum(about.column(leaf).total_compressed_size for leaf in range(about.num_columns))
+            self._stored[group] = sum(about.column(leaf).total_compressed_size for leaf in self._readable)
         limit = FREE_BYTES * max(about.total_byte_size, 0) // max(self._total, 1) + MOST_RATIO * self._stored[group]
-        if self._fits(file, group, range(about.num_columns) if leaves is None else leaves, min(limit, most or limit)):
+        if self._fits(file, group, self._readable if leaves is None else leaves, min(limit, most or limit)):
             return
         if most is not None and most < limit:
             raise ValueError(f"a row group holds over {describe_size(most)}")

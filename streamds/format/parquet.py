@@ -47,7 +47,7 @@ class ParquetFile:
         size = source.seek(0, io.SEEK_END)
         source.seek(max(size - 8, 0))
         if (length := footer_size(source.read(8) or b"", size)) is None:
-            raise ValueError("it does not end as a Parquet file does, so it may be cut short")
+            raise ValueError("it does not end as a Parquet file does, so it may be cut short or encrypted")
         source.seek(size - length)
         return cls(source.read(length) or b"", size, int96)
 
@@ -85,7 +85,19 @@ class ParquetFile:
 
     @cached_property
     def _limit(self) -> ExpansionLimit:
-        return ExpansionLimit(self.metadata)
+        return ExpansionLimit(self.metadata, [leaf for leaf in range(len(self._owners)) if leaf not in self._encrypted])
+
+    @cached_property
+    def _encrypted(self) -> set[int]:
+        """The leaves that only a key opens. Asking Arrow for the metadata of one aborts the process."""
+        found = set()
+        is_signed = len(self.footer) - 8 > self.metadata.serialized_size  # The footer of such a file has a signature.
+        for leaf in range(len(self._owners) if is_signed and self.metadata.num_row_groups else 0):
+            try:
+                self._parsed.read_row_group(0, [leaf], use_threads=False)  # It fails either way, as no page is there.
+            except DAMAGE as error:
+                found |= {leaf} if "decrypt" in str(error).lower() else set()
+        return found
 
     @cached_property
     def _owners(self) -> list[str]:
@@ -148,7 +160,11 @@ class ParquetFile:
 
     def _leaves(self, names: Collection[str] | None) -> list[int]:
         wanted = set(self._owners if names is None else names)
-        return [leaf for leaf, owner in enumerate(self._owners) if owner in wanted]
+        leaves = [leaf for leaf, owner in enumerate(self._owners) if owner in wanted]
+        if locked := self._encrypted.intersection(leaves):
+            name = self._owners[min(locked)]
+            raise ValueError(f"its column {name!r} is encrypted. Decrypt the file, or open it with other columns=")
+        return leaves
 
     def _reader(
         self, source: Bytes | pa.BufferReader, metadata: pq.FileMetaData | None, buffer: int

@@ -6,13 +6,13 @@ import posixpath
 import re
 import tarfile
 import tempfile
-import time
 import uuid
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from typing import IO, Any, TypeVar
+from functools import partial
+from typing import IO, Any
 
 import pyarrow as pa
 from fsspec import AbstractFileSystem
@@ -22,11 +22,10 @@ from streamds.arguments import describe_size
 from streamds.errors import StreamdsError
 from streamds.ingest import compression
 from streamds.storage import filesystem, redact
-from streamds.storage.faults import Kind, diagnose
-from streamds.storage.hub_files import HubFiles
+from streamds.storage.faults import Interrupted as Interrupted
+from streamds.storage.faults import Missing
 from streamds.storage.redaction import scrub
-
-T = TypeVar("T")
+from streamds.storage.retry import retried
 
 # Real text shrinks 3 to 50 times. A file is refused once it has grown past both of these.
 MAX_EXPANSION = 500
@@ -35,7 +34,6 @@ FREE_EXPANSION = 256 << 20
 _COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz|lz4)$", re.IGNORECASE)
 _NO_TEXT = re.compile(rb"(?!\xff\xfe|\xfe\xff|PAR1).*[\x00-\x08]", re.DOTALL)
 _READ_ERRORS = (OSError, zipfile.BadZipFile, tarfile.TarError, pa.ArrowException, *compression.ERRORS)
-_PAUSES = (0.2, 1, 4)  # Seconds before each further try at a remote file.
 _CLIENTS = ("aiohttp", "botocore", "gcsfs", "azure", "httpx", "huggingface_hub", "fsspec")
 
 
@@ -79,28 +77,10 @@ def replacing(url: str, storage_options: dict[str, object] | None) -> Iterator[I
 
 def size_if_present(fs: AbstractFileSystem, path: str) -> int | None:
     """None only if the store says that there is no such file. fsspec's ``exists`` also says no when it fails."""
-    try:
-        return with_retries(lambda: fs.info(path))["size"] or 0
-    except Exception as error:
-        if diagnose(error).kind is Kind.MISSING:
-            return None
-        raise
-
-
-def with_retries(request: Callable[[], T]) -> T:
-    """Asks again after a fault that may pass. fsspec's client of the web never does."""
-    for pause in _PAUSES:
-        try:
-            return request()
-        except Exception as error:
-            if diagnose(error).kind is not Kind.TRANSIENT:
-                raise
-        time.sleep(pause)
-    return request()
-
-
-class Interrupted(StreamdsError):
-    """A failure that is not the data's fault. The work done so far is kept for the next run."""
+    ask = partial(fs.info, path)
+    with suppress(Missing, FileNotFoundError, NotADirectoryError):
+        return (ask() if is_local(fs) else retried("read", path, fs.storage_options, ask))["size"] or 0
+    return None
 
 
 def without_compression(name: str) -> str:
@@ -189,7 +169,8 @@ class SourceFile:
     def _open_stored(self) -> io.BufferedReader:
         if is_local(self.fs):
             return open(self.path, "rb")
-        return io.BufferedReader(_Remote(self), 64 << 10)
+        remote = self.fs.open(self.path, "rb", block_size=4 << 20 if self.ranged else 0, size=self.stored_size)
+        return io.BufferedReader(remote, 64 << 10)
 
     def _open_member(self, archive: zipfile.ZipFile, member: str) -> IO[bytes]:
         try:
@@ -236,53 +217,3 @@ class _Expanded(io.RawIOBase):
                 "If you trust it, decompress it first."
             )
         return count
-
-
-class _Remote(io.RawIOBase):
-    """Any fsspec file as a raw stream with a position of its own. Some filesystems hand all readers one object."""
-
-    def __init__(self, source: SourceFile) -> None:
-        self._source, self._position = source, 0
-        self._file: IO[bytes] | None = None
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return self._source.ranged
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._source.stored_size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        if self._position and not self._source.ranged:
-            return self._read(buffer)  # There is no way back to this place.
-        try:
-            return with_retries(lambda: self._read(buffer))
-        except StreamdsError as error:  # The Hub's filesystem words its own failures, which are not the data's fault.
-            raise Interrupted(str(error)) from None
-
-    def _read(self, buffer: memoryview) -> int:
-        source = self._source
-        file, self._file = self._file, None  # One that fails is not used again.
-        if file is None:
-            known = {"size": source.stored_size} if isinstance(source.fs, HubFiles) else {}  # Or it would list again.
-            file = source.fs.open(source.path, "rb", block_size=4 << 20 if source.ranged else 0, **known)
-        data: bytes | memoryview
-        if isinstance(file, io.BytesIO):
-            data = file.getbuffer()[self._position : self._position + len(buffer)]
-        else:
-            if source.ranged and file.tell() != self._position:
-                file.seek(self._position)
-            data = file.read(len(buffer))
-        if len(buffer) and not len(data) and self._position < source.stored_size:
-            raise ConnectionError(f"it ends after {self._position:,} of its {source.stored_size:,} bytes")
-        buffer[: len(data)] = data
-        self._file, self._position = file, self._position + len(data)
-        return len(data)
-
-    def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-        super().close()

@@ -16,13 +16,12 @@ from fsspec import AbstractFileSystem
 from streamds.concurrency.ordered import in_threads
 from streamds.errors import StreamdsError
 from streamds.ingest.cards import CARD_FILES, Subset, fixed_folder, read_card
-from streamds.ingest.files import SourceFile, is_local, reading, with_retries
+from streamds.ingest.files import SourceFile, is_local, reading
 from streamds.ingest.table_logs import refuse_tables
-from streamds.storage import Retry, redact
-from streamds.storage.filesystems import size_of
+from streamds.storage import Denied, Retry, redact
 from streamds.storage.hub import HubPath
 from streamds.storage.hub_files import HubFiles
-from streamds.storage.web_files import WebFiles, source_filesystem
+from streamds.storage.source_files import StoreFiles, source_filesystem
 
 # What filesystems call the facts that change along with a file's contents.
 _HASHES = ("ETag", "etag", "generation", "blob_id", "Content-MD5", "Digest")
@@ -151,7 +150,6 @@ def _list(
         raise StreamdsError('The source is an empty path. Name a file or a folder, such as ".".')
     fs, path = source_filesystem(source, storage_options, retry)
     with reading(source, fs):
-        fs.invalidate_cache()
         paths = expand_braces(path)
         if len(paths) == 1 or (not _is_web(fs) and _look_up(fs, path)):
             return [_list_path(fs, path, source, subset)]
@@ -161,7 +159,7 @@ def _list(
         with reading(url, fs):
             return _list_path(fs, path, url, subset)
 
-    threads = 32 if fs.async_impl or _is_web(fs) else 1  # Other filesystems are not safe to share.
+    threads = 32 if _is_web(fs) or (isinstance(fs, StoreFiles) and fs.is_thread_safe) else 1
     return list(in_threads(list_one, paths, threads, ahead=len(paths)))
 
 
@@ -189,7 +187,7 @@ def expand_braces(pattern: str) -> list[str]:
 
 def _list_path(fs: AbstractFileSystem, path: str, url: str, subset: str | None) -> _FolderListing:
     if _is_web(fs) and not glob.has_magic(path.partition("?")[0]):  # A web page is no folder of its links.
-        infos = {path: _file_info(fs, path, with_retries(lambda: fs.info(path)))}
+        infos = {path: fs.info(path)}
         return _FolderListing(fs, posixpath.dirname(_without_query(fs, path)), infos, "file")
     path = path.rstrip("/") or "/"
     own = _look_up(fs, path)
@@ -212,8 +210,8 @@ def _list_path(fs: AbstractFileSystem, path: str, url: str, subset: str | None) 
 def _look_up(fs: AbstractFileSystem, path: str) -> _Info | None:
     """None if nothing is there. fsspec's ``exists`` and ``isdir`` say the same of a store that fails to answer."""
     # Credentials that may list a bucket need not allow a request for the pattern itself.
-    with suppress(FileNotFoundError, NotADirectoryError, *([PermissionError] if glob.has_magic(path) else [])):
-        return with_retries(lambda: fs.info(path)) if not is_local(fs) else fs.info(path)
+    with suppress(FileNotFoundError, NotADirectoryError, *([PermissionError, Denied] if glob.has_magic(path) else [])):
+        return fs.info(path)
     return None
 
 
@@ -271,9 +269,8 @@ def _walk(fs: AbstractFileSystem, folder: str, above: tuple[str, ...] = ()) -> d
 
 
 def _file_info(fs: AbstractFileSystem, path: str, info: _Info) -> _Info:
-    if _is_web(fs) and not isinstance(fs, WebFiles):
-        info = info | {"size": size_of(fs, path, info)}
-        return info | {"ranged": _serves_ranges(fs, path, info)}
+    if _is_web(fs) and "ranged" not in info:  # An index page tells no sizes.
+        return fs.info(path)
     if not is_local(fs):
         return info
     if info["islink"]:
@@ -285,20 +282,6 @@ def _file_info(fs: AbstractFileSystem, path: str, info: _Info) -> _Info:
 
 def _stamp(info: _Info) -> str | None:
     return " ".join(str(fact) for fact in map(info.get, _STAMPS) if fact) or None
-
-
-def _serves_ranges(fs: AbstractFileSystem, url: str, info: _Info) -> bool:
-    if (info.get("size") or 0) < 2:
-        return False
-    headers = {**fs.storage_options.get("headers", {}), "Range": "bytes=1-1"}
-    asking = type(fs)(**fs.storage_options | {"headers": headers})
-
-    def probe() -> bool:
-        with asking.open(url, block_size=0, size=info["size"]) as reply:
-            return len(reply.read(1) + reply.read(1)) == 1
-
-    with reading(url, fs):
-        return with_retries(probe)
 
 
 def _members(file: SourceFile) -> Iterator[SourceFile]:

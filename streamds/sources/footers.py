@@ -1,8 +1,8 @@
 """What Parquet files' footers say, in brief. One process fetches them, and the others of a job hear from it."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -10,9 +10,10 @@ from typing import NamedTuple
 import msgpack
 import pyarrow as pa
 import xxhash
-from filelock import FileLock, Timeout
 
 from streamds.concurrency.job import job_prefix, torch_distributed
+from streamds.concurrency.turns import taking_turns
+from streamds.concurrency.waiting import Wait
 from streamds.errors import StreamdsError, notice
 from streamds.format.features import features_of
 from streamds.format.parquet import DAMAGE, ParquetFile, TimeUnit, footer_size
@@ -25,10 +26,11 @@ from streamds.storage.extents import Extent, ExtentFile
 
 _SUMMARY_VERSION = 1  # Remembered summaries of another version are not used.
 _FIRST_GUESS = 16 << 10  # Of a footer's size. Later guesses follow the first file.
-_FILES_AT_ONCE = 1024
+_FILES_AT_ONCE = 512
 _GUESSED_BYTES_AT_ONCE = 64 << 20
 _NOTICE_SECONDS = 10.0
-_LONGEST_WAIT = 600.0  # For another process. After that, this one fetches the footers itself.
+_LONGEST_WAIT = 900.0  # For another rank's group of files. After that, this one fetches them itself.
+_WORK = "reading the footers of the same Parquet files"
 
 
 class Footer(NamedTuple):
@@ -47,33 +49,34 @@ class Footer(NamedTuple):
 def read_footers(files: FileSet, folder: str | None, keep: Callable[[int, bytes, TimeUnit], object]) -> list[Footer]:
     """The summaries of all files. Those of remote files are remembered in ``folder``, if there is one.
 
-    ``keep`` is given each whole footer that this process fetches.
+    ``keep`` is given each whole footer that this process fetches. Files go in groups, so that an interrupted run keeps
+    what it has, and so that no wait for another process spans more than one window of a rate limit.
     """
+    footers: list[Footer] = []
+    said_at, total = time.monotonic(), len(files.files)
+    while numbers := range(len(footers), min(len(footers) + _FILES_AT_ONCE, total)):
+        fetch = partial(_fetch, files, numbers, keep)
+        stamps = [(file.name, file.size, file.stamp) for file in files.files[numbers.start : numbers.stop]]
+        if not files.store.is_local and all(stamp for _, _, stamp in stamps):
+            key = fingerprint(_SUMMARY_VERSION, files.store.url, stamps)
+            fetch = partial(_once_for_the_job, key, partial(_remembered, Path(folder, key), fetch) if folder else fetch)
+        footers += [Footer(*fields) for fields in msgpack.unpackb(fetch())]
+        if time.monotonic() - said_at > _NOTICE_SECONDS and len(footers) < total:
+            notice(f"Reading the footers of {files.store.url}: {len(footers):,} of {total:,} files.")
+            said_at = time.monotonic()
+    return footers
 
-    def fetch() -> bytes:
-        return msgpack.packb(list(_fetch(files, keep)))
 
-    stamps = [(file.name, file.size, file.stamp) for file in files.files]
-    if files.store.is_local or not all(stamp for _, _, stamp in stamps):
-        return list(_fetch(files, keep))
-    key = fingerprint(_SUMMARY_VERSION, files.store.url, stamps)
-    packed = _once_for_the_job(key, lambda: _remembered(folder, key, fetch) if folder else fetch())
-    return [Footer(*fields) for fields in msgpack.unpackb(packed)]
-
-
-def _fetch(files: FileSet, keep: Callable[[int, bytes, TimeUnit], object]) -> Iterator[Footer]:
-    done, guess, count, said_at = 0, _FIRST_GUESS, 1, time.monotonic()
-    while numbers := range(done, min(done + count, len(files.files))):
+def _fetch(files: FileSet, left: range, keep: Callable[[int, bytes, TimeUnit], object]) -> bytes:
+    summaries, guess, count = [], _FIRST_GUESS, 1
+    while numbers := left[:count]:
         footers = _whole_footers(files, numbers, guess)
         for number, footer in zip(numbers, footers, strict=True):
-            summary = _summary(files, number, footer)
-            keep(number, footer, summary.int96)
-            yield summary
-        done, guess = numbers.stop, max(map(len, footers)) * 9 // 8 + 256
-        count = max(1, min(_FILES_AT_ONCE, _GUESSED_BYTES_AT_ONCE // guess))
-        if time.monotonic() - said_at > _NOTICE_SECONDS and done < len(files.files):
-            notice(f"Reading the footers of {files.store.url}: {done:,} of {len(files.files):,} files.")
-            said_at = time.monotonic()
+            summaries.append(_summary(files, number, footer))
+            keep(number, footer, summaries[-1].int96)
+        left, guess = left[count:], max(map(len, footers)) * 9 // 8 + 256
+        count = max(1, _GUESSED_BYTES_AT_ONCE // guess)
+    return msgpack.packb(summaries)
 
 
 def _whole_footers(files: FileSet, numbers: Sequence[int], guess: int) -> list[bytes]:
@@ -85,8 +88,8 @@ def _whole_footers(files: FileSet, numbers: Sequence[int], guess: int) -> list[b
         if not length:
             with files.files[number].open():  # This words the error for a pointer of Git LFS.
                 raise StreamdsError(
-                    f"{files.files[number].url} does not end as a Parquet file does. It may be cut short, or still "
-                    "being written. Copy it again."
+                    f"{files.files[number].url} does not end as a Parquet file does. It may be encrypted, cut short "
+                    "or still being written."
                 )
         if length > len(end):
             lacking.append((number, size - length, size - len(end)))
@@ -135,7 +138,10 @@ def _once_for_the_job(key: str, make: Callable[[], bytes]) -> bytes:
     piece = 4 << 20  # The store refuses large values.
     if store.add(f"{key}/asked", 1) > 1:
         # The rank that asked first may be one from before a restart.
-        _wait(lambda: store.check([key]) or prefix() != start)
+        deadline = time.monotonic() + _LONGEST_WAIT
+        with Wait(lambda long: f"Waiting for another rank, which has been {_WORK} for {long}."):
+            while not store.check([key]) and prefix() == start and time.monotonic() < deadline:
+                time.sleep(0.02)
         if store.check([key]) and (count := int(store.get(key))):
             return b"".join(store.get(f"{key}/{number}") for number in range(count))
         return make()
@@ -150,13 +156,10 @@ def _once_for_the_job(key: str, make: Callable[[], bytes]) -> bytes:
         store.set(key, str(len(starts)))  # After an error this is 0, and each rank meets the error itself.
 
 
-def _remembered(folder: str, key: str, make: Callable[[], bytes]) -> bytes:
+def _remembered(path: Path, make: Callable[[], bytes]) -> bytes:
     """From a file that all processes of a machine share. One that is unfinished or damaged fails its hash."""
-    path = Path(folder, key)
-    with ExitStack() as stack:
+    with taking_turns(f"{path}.lock", _WORK):
         with suppress(OSError):  # Nothing is remembered yet, or nothing can be, as on a read-only disk.
-            lock = FileLock(f"{path}.lock", timeout=0, mode=0o666)
-            _wait(lambda: _take(lock, stack))
             stored = path.read_bytes()
             if stored[:16] == xxhash.xxh3_128_digest(stored[16:]):
                 return stored[16:]
@@ -166,21 +169,3 @@ def _remembered(folder: str, key: str, make: Callable[[], bytes]) -> bytes:
             unfinished.write_bytes(xxhash.xxh3_128_digest(made) + made)
             unfinished.replace(path)
         return made
-
-
-def _take(lock: FileLock, stack: ExitStack) -> bool:
-    with suppress(Timeout):
-        return bool(stack.enter_context(lock))
-    return False
-
-
-def _wait(is_ready: Callable[[], bool]) -> bool:
-    began, has_said = time.monotonic(), False
-    while not is_ready():
-        if (waited := time.monotonic() - began) > _LONGEST_WAIT:
-            return False
-        if waited > _NOTICE_SECONDS and not has_said:
-            notice("Waiting for another process, which is reading the footers of the same Parquet files.")
-            has_said = True
-        time.sleep(0.02)
-    return True

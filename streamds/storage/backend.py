@@ -66,6 +66,15 @@ def partial_name(path: str) -> str:
 _locks: PerProcess[defaultdict[type, Lock]] = PerProcess(lambda: defaultdict(new_lock))
 
 
+def turn_at(files: Any) -> AbstractContextManager[object]:
+    """Filesystems such as FTP and zip have one channel or one file position for all their users."""
+    return nullcontext() if files.async_impl or "hf" in files.protocol else _locks()[type(files)]
+
+
+def uncounted(**_: int) -> None:
+    """The ``Count`` of requests that belong to no store."""
+
+
 class FsspecBackend(Backend):
     """Anything that fsspec can reach."""
 
@@ -73,8 +82,7 @@ class FsspecBackend(Backend):
         self._fs, root = filesystem(url, options)
         self._root, self._count = root.rstrip("/"), count
         self._is_bucket = self._fs.async_impl or "hf" in self._fs.protocol
-        # Filesystems such as FTP and zip have one channel or one file position for all their users.
-        self._lock: AbstractContextManager[object] = nullcontext() if self._is_bucket else _locks()[type(self._fs)]
+        self._lock = turn_at(self._fs)
 
     def get(self, name: str, start: int, stop: int) -> bytes:
         data = self._call("cat_file", self._path(name), start=start, end=stop)

@@ -29,6 +29,10 @@ class Full(StreamdsError):
     """A write found no room."""
 
 
+class Interrupted(StreamdsError):
+    """A failure that is not the data's fault. The work of a conversion is kept for its next run."""
+
+
 class Kind(enum.Enum):
     """What sort of fault it is, which decides how often the request is repeated and which error ends it."""
 

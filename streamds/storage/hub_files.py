@@ -4,7 +4,6 @@ The Hub's own filesystem resolves a file anew for each read, and takes a refused
 """
 
 import posixpath
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -13,10 +12,12 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from fsspec import AbstractFileSystem
 from fsspec.spec import AbstractBufferedFile
 
+from streamds.errors import StreamdsError
+from streamds.storage.backend import uncounted
+from streamds.storage.faults import Interrupted
 from streamds.storage.hub import HubBackend, HubPath
 from streamds.storage.ranges import Range
-from streamds.storage.redaction import scrub
-from streamds.storage.retry import TRUSTING, Call, Retry, RetryContext, arriving
+from streamds.storage.retry import Retry, arriving, retried
 from streamds.storage.store import Store
 
 if TYPE_CHECKING:
@@ -122,13 +123,15 @@ class HubFiles(AbstractFileSystem):
         return str(api.repo_info(name, revision=revision, repo_type=kind.removesuffix("s"), expand=only_the_commit).sha)
 
     def _ask(self, request: Callable[["HfApi"], T], retry: Retry | None) -> T:
-        context = RetryContext(retry, Counter(), partial(scrub, url=self._url, storage_options=self._options))
-        hub = HubBackend(self._pinned, self._options, context.count)
-        return Call(context, "list", self._url, partial(hub.ask, request), TRUSTING).result()
+        hub = HubBackend(self._pinned, self._options, uncounted)
+        return retried("list", self._url, self._options, partial(hub.ask, request), retry)
 
 
 class RangedFile(AbstractBufferedFile):
     """A file of a filesystem whose ``cat_file`` takes no range past the end."""
 
     def _fetch_range(self, start: int, end: int) -> bytes:
-        return self.fs.cat_file(self.path, start, min(end, self.size))
+        try:
+            return self.fs.cat_file(self.path, start, min(end, self.size)) if start < self.size else b""
+        except StreamdsError as error:
+            raise Interrupted(str(error)) from None

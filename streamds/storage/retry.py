@@ -17,6 +17,7 @@ from streamds.concurrency.forking import new_lock
 from streamds.concurrency.threads import Mailbox, PerProcess, io_threads
 from streamds.errors import MORE_FILES, StreamdsError, notice
 from streamds.storage.faults import AlreadyExists, Damaged, Denied, Fault, Full, Kind, Missing, diagnose
+from streamds.storage.redaction import redact, scrub
 
 T = TypeVar("T")
 Verb = Literal["read", "write", "list", "delete"]
@@ -292,3 +293,17 @@ class Call(Generic[T]):
     def _finish(self, outcome: tuple[T] | StreamdsError) -> None:
         self._outcomes.put(outcome)
         self.cancel()
+
+
+def retried(
+    verb: Verb,
+    url: str,
+    options: Mapping[str, object],
+    attempt: Callable[[], T],
+    retry: Retry | None = None,
+    patience: Patience = TRUSTING,
+    size: int = 0,
+) -> T:
+    """The result of a request that belongs to no ``Store``. ``url`` and ``options`` may hold credentials."""
+    context = RetryContext(retry, Counter(), lambda text: scrub(text, url, options))
+    return Call(context, verb, redact(url), attempt, patience, size).result()

@@ -14,13 +14,17 @@ import threading
 import traceback
 from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
+import fsspec
 import pytest
+from fsspec import AbstractFileSystem
 
 import streamds as sds
 from streamds.errors import StreamdsError
 from streamds.storage import Denied, Retry, Store, redact
 from streamds.storage.redaction import scrub
+from streamds.storage.source_files import source_filesystem
 from tests.servers.proxy import Rule
 from tests.servers.stores import S3_KEY, S3_SECRET
 from tests.storage.blocks import CONTENTS, UNRACED, block, expected, read, stocked
@@ -192,6 +196,56 @@ def test_the_environments_proxy_is_used(serve, set_proxy, variable):
     assert proxy.seen == [(f"{server.url}/shard", None)]
     assert list(sds.open(f"{server.url}/rows.jsonl")) == [{"id": 1}]
     assert not server.seen
+
+
+def test_a_glob_follows_index_pages_through_the_proxy(serve, set_proxy, tmp_path):
+    pages = {
+        "/d/": '<a href="../">up</a> <a href="?sort=1">x</a> <a href="a%20b/">x</a> <a href="/d/1.jsonl">x</a>',
+        "/d/a%20b/": "<a href='2.jsonl'>x</a> <a href='2.txt'>x</a> <a href='/elsewhere/3.jsonl'>x</a>",
+        "/d/1.jsonl": '{"id": 1}',
+        "/d/a%20b/2.jsonl": '{"id": 2}',
+    }
+
+    def answer(url):
+        page = pages.get(url.removeprefix(server.url))
+        return (200, {}, page.encode()) if page else (404, {}, b"")
+
+    server, proxy = serve(), serve(answer)
+    set_proxy("http_proxy", proxy.url)
+    assert list(sds.open(f"{server.url}/d/*.jsonl")) == [{"id": 1}]
+    assert list(sds.open(f"{server.url}/d/a b/*.jsonl")) == [{"id": 2}]
+    assert list(sds.convert(f"{server.url}/d/**/*.jsonl", tmp_path / "out")) == [{"id": 1}, {"id": 2}]
+    assert not server.seen
+
+
+def test_the_host_of_a_url_is_kept_where_its_filesystem_drops_it(serve, tmp_path):
+    """As those of Azure, SFTP and HDFS do. This one takes its server from the URL, and its paths have none."""
+
+    class Hosted(AbstractFileSystem):
+        protocol = "hosted"
+        _get_kwargs_from_urls = staticmethod(lambda url: {"host": urlsplit(url).netloc})
+        _strip_protocol = classmethod(lambda _, url: urlsplit(url).path)
+
+        def ls(self, path, detail=True, **_):
+            files = [{"name": "/data/rows.jsonl", "type": "file", "size": len(LINES)}]
+            return {"": [{"name": "/data", "type": "directory", "size": 0}], "/data": files}.get(path.rstrip("/"), [])
+
+        def cat_file(self, path, start=None, end=None, **_):
+            assert self.storage_options["host"] == host
+            return bytes(Store(server.url).read(path.lstrip("/"), limit=len(LINES))[start:end])
+
+    server = serve(lambda path: (200, {}, LINES) if path == "/data/rows.jsonl" else (404, {}, b""))
+    host = server.url.removeprefix("http://")
+    fsspec.register_implementation("hosted", Hosted, clobber=True)
+    assert list(sds.open(f"hosted://{host}/data/*.jsonl")) == ROWS
+    assert list(sds.convert(f"hosted://{host}/data", tmp_path / "out", workers=1)) == ROWS
+
+
+def test_an_azure_url_keeps_its_account():
+    pytest.importorskip("adlfs")
+    url = "abfss://box@account.dfs.core.windows.net/data"
+    files, path = source_filesystem(url, {"anon": True})  # This makes no request.
+    assert files.unstrip_protocol(f"{path}/a.parquet") == f"{url}/a.parquet"
 
 
 @pytest.mark.parametrize("scheme", ["http", "https", "socks5"])

@@ -12,6 +12,7 @@ import pytest
 import torch.distributed as dist
 
 import streamds as sds
+from streamds.sources import footers
 from streamds.storage import Range, Store
 from tests.ingest.in_place.writing import SUFFIXES, files, numbers, parquet, row
 from tests.numbered import loader, resumed
@@ -67,6 +68,51 @@ def test_in_a_job_only_the_first_to_ask_fetches_the_footers(s3):
     finally:
         dist.destroy_process_group()
     assert len(s3.proxy.log(r"/part-\d")) == 5
+
+
+def test_a_run_that_is_stopped_under_a_quota_keeps_the_footers_that_it_has(hub, monkeypatch):
+    def stopping(files, numbers, keep, fetch=footers._fetch):
+        if numbers.start == 8:
+            raise KeyboardInterrupt
+        return fetch(files, numbers, keep)
+
+    monkeypatch.setattr(footers, "_FILES_AT_ONCE", 4)
+    hub.push("lab/many", files("blocks", [20] * 10))
+    hub.limit(7, 0.5)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(footers, "_fetch", stopping)
+        sds.open("hf://datasets/lab/many")
+    hub.seen.clear()
+    hub.expire()
+    assert len(sds.open("hf://datasets/lab/many")) == 200
+    assert {path[-9] for kind, path, _ in hub.seen if kind == "resolve" and "part-" in path} == {"8", "9"}
+
+
+def test_a_cards_wildcards_pass_over_old_copies_and_configs(hub):
+    card = "---\nconfigs:\n- {config_name: a, data_files: '**/*.json*'}\n---\n"
+    stray = dict.fromkeys(["__old__/a.jsonl", "config.json", "x/dataset_info.json"], '{"id": 0}')
+    hub.push("lab/web", stray | {"README.md": card, "a.jsonl": '{"id": 1}'})
+    assert list(sds.open("hf://datasets/lab/web")) == [{"id": 1}]
+
+
+def test_an_encrypted_column_is_refused_and_the_others_are_read(web, tmp_path):
+    encryption = pytest.importorskip("pyarrow.parquet.encryption")
+
+    class Keys(encryption.KmsClient):
+        def wrap_key(self, key, name):
+            return key.hex()
+
+    factory = encryption.CryptoFactory(lambda _: Keys())
+    for name, plain in (("a.parquet", True), ("b.parquet", False)):
+        asked = encryption.EncryptionConfiguration("f", column_keys={"k": ["pay"]}, plaintext_footer=plain)
+        properties = factory.file_encryption_properties(encryption.KmsConnectionConfig(), asked)
+        upload(web, {name: parquet([{"id": 1, "pay": "x"}], encryption_properties=properties)})
+    assert list(opened(web, "/a.parquet", columns="id").filter(pc.field("id") == 1)) == [{"id": 1}]
+    for name in ("/a.parquet", "/b.parquet"):
+        with pytest.raises(sds.StreamdsError, match="encrypted"):
+            list(opened(web, name))
+        with pytest.raises(sds.StreamdsError, match="encrypted"):
+            sds.convert(web.url + name, tmp_path / "out")
 
 
 @pytest.mark.parametrize("kind", ["groups", "gzip"])

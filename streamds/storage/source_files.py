@@ -1,0 +1,184 @@
+"""The filesystems on which raw files are found and read: for the web, and for any store that fsspec can reach."""
+
+import html
+import io
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any, TypeVar
+from urllib.parse import unquote, urljoin, urlsplit
+
+from fsspec import AbstractFileSystem
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.utils import glob_translate
+
+from streamds.storage.backend import turn_at, uncounted
+from streamds.storage.faults import Fault, Kind, Missing, diagnose
+from streamds.storage.filesystems import as_stored, filesystem, scheme_of, size_of
+from streamds.storage.hub import HubPath, resolved
+from streamds.storage.hub_files import HubFiles, RangedFile
+from streamds.storage.retry import BRIEF, TRUSTING, Retry, retried
+from streamds.storage.web import Address, WebBackend, quoted
+
+T = TypeVar("T")
+_Info = dict[str, Any]
+_LARGEST_PAGE = 256 << 20
+
+
+def source_filesystem(
+    url: str, storage_options: Mapping[str, object] | None, retry: Retry | None = None
+) -> tuple[AbstractFileSystem, str]:
+    """Like ``filesystem``, for raw files. It gives their bytes as they are stored."""
+    options = as_stored(url, storage_options)
+    if HubPath.parse(url):
+        return HubFiles.at_latest_commit(url, options, retry), url.partition("://")[2]
+    if scheme_of(url) in WebFiles.protocol and options.keys() <= {"headers"}:
+        return WebFiles(url, retry, **options), url
+    files, path = filesystem(url, options)
+    return files if isinstance(files, LocalFileSystem) else StoreFiles(url, retry, **options), path
+
+
+class _RemoteFiles(AbstractFileSystem):
+    """Asks by the one retry policy. Absence is a ``FileNotFoundError``, and other lasting failures are worded."""
+
+    cachable = False
+    _patience = BRIEF
+    _describe: Callable[[str], _Info]
+    _get: Callable[[str, int, int], bytes]
+    _download: Callable[[str], AbstractContextManager[Any]]
+
+    def __init__(self, url: str, retry: Retry | None) -> None:
+        super().__init__()
+        self.url, self._retry = url, retry
+
+    @classmethod
+    def _strip_protocol(cls, path: str) -> str:
+        return path
+
+    def info(self, path: str, **_: object) -> _Info:
+        try:
+            return self._ask(path, partial(self._describe, path))
+        except Missing:
+            raise FileNotFoundError(path) from None
+
+    def cat_file(self, path: str, start: int = 0, end: int = 0, **_: object) -> bytes:
+        def attempt() -> bytes:
+            if len(data := self._get(path, start, end)) < end - start:
+                raise Fault(Kind.DAMAGED, f"it ends after {start + len(data):,} bytes, sooner than when it was listed")
+            return data[start:end] if len(data) > end - start else data  # The server ignored the range.
+
+        return self._ask(path, attempt, end - start)
+
+    def _open(self, path: str, mode: str = "rb", *, block_size: int, size: int, **_: object) -> io.IOBase:
+        if not block_size:
+            return _Download(partial(self._download, path), size)
+        return RangedFile(self, path, mode, block_size, size=size)
+
+    def _ask(self, path: str, attempt: Callable[[], T], size: int = 0) -> T:
+        url, patience = self.unstrip_protocol(path), BRIEF if size else self._patience
+        return retried("read", url, self.storage_options, attempt, self._retry, patience, size)
+
+
+class StoreFiles(_RemoteFiles):
+    """A filesystem of fsspec. Its listings can take any time, so they are left to its own retries."""
+
+    _patience = TRUSTING
+
+    def __init__(self, url: str, retry: Retry | None, /, **options: object) -> None:
+        super().__init__(url, retry)
+        self._files = files = filesystem(url, options)[0]
+        self.protocol, self._download = files.protocol, partial(files.open, block_size=0)
+        self.is_thread_safe = files.async_impl
+        self.ls, self.find, self.glob, self.isdir = files.ls, files.find, files.glob, files.isdir
+        files.invalidate_cache()  # Listings are kept for ever, and hide what others have written since.
+
+    def unstrip_protocol(self, name: str) -> str:
+        """fsspec's own drops the host, which for Azure, SFTP or HDFS says where the files are."""
+        host = f"{scheme_of(self.url)}://{urlsplit(self.url).netloc}"
+        top = self._files._strip_protocol(f"{host}/").rstrip("/")
+        is_inside = "::" not in self.url and f"{name}/".startswith(f"{top}/")
+        return host + name.removeprefix(top) if is_inside else self._files.unstrip_protocol(name)
+
+    def _describe(self, path: str) -> _Info:
+        with turn_at(self._files):
+            info = self._files.info(path)
+            if info["type"] == "directory":
+                return info
+            return info | {"size": size_of(self._files, path, info), "ranged": info.get("size") is not None}
+
+    def _get(self, path: str, start: int, stop: int) -> bytes:
+        with turn_at(self._files):
+            return self._files.cat_file(path, start=start, end=stop)
+
+
+class WebFiles(_RemoteFiles):
+    """Paths are whole URLs. fsspec's client would pass over proxies, and ask the Hub anew for each range."""
+
+    protocol = ("https", "http")
+
+    def __init__(self, url: str, retry: Retry | None, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(url, retry)
+        self._web = WebBackend(lambda url: resolved(Address(quoted(url), headers or {}), uncounted), uncounted)
+        self._get, self._download = self._web.get, partial(self._web.open, extra={})
+
+    def glob(self, path: str, **_: object) -> dict[str, _Info]:
+        """Follows the links of a server's index pages. A folder that matches gives all its files."""
+        top = re.split(r"[*\[]", path)[0].rpartition("/")[0] + "/"
+        pattern = unquote(path.removeprefix(top))
+        matches = re.compile(glob_translate(pattern)).match
+
+        def below(folder: str, is_wanted: bool) -> Iterator[str]:
+            for url in self._links(folder):
+                name = unquote(url.removeprefix(quoted(top))).rstrip("/")
+                wanted = is_wanted or bool(matches(name))
+                if not url.endswith("/"):
+                    yield from [url] * wanted
+                elif wanted or "**" in pattern or name.count("/") < pattern.count("/"):
+                    yield from below(url, wanted)
+
+        return {
+            url: self.info(url) for url in (top + url.removeprefix(quoted(top)) for url in below(quoted(top), False))
+        }
+
+    def _links(self, folder: str) -> list[str]:
+        page = self._ask(folder, partial(self._web.get_all, folder, _LARGEST_PAGE)).decode(errors="replace")
+        urls = (quoted(urljoin(folder, html.unescape(link))) for _, link in re.findall(r"""href=(["'])(.*?)\1""", page))
+        return sorted({url for url in urls if re.fullmatch(re.escape(folder) + r"[^/?]+/?", url)})
+
+    def _describe(self, path: str) -> _Info:
+        size, ranged, headers = self._web.describe(path)
+        stamps = {name: headers.get(name) for name in ("ETag", "Last-Modified")}
+        return {"name": path, "type": "file", "size": size, "ranged": ranged, **stamps}
+
+
+class _Download(io.RawIOBase):
+    """A file whose server can only send it from the start, so that no failure can be retried."""
+
+    def __init__(self, start: Callable[[], AbstractContextManager[Any]], size: int) -> None:
+        self._stack, self._left = ExitStack(), size
+        with _as_connection_error():
+            self._response = self._stack.enter_context(start())
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        with _as_connection_error():
+            data = self._response.read(len(buffer))
+        if len(buffer) and not data and self._left > 0:
+            raise ConnectionError(f"its last {self._left:,} bytes never came")
+        buffer[: len(data)], self._left = data, self._left - len(data)
+        return len(data)
+
+    def close(self) -> None:
+        self._stack.close()
+        super().close()
+
+
+@contextmanager
+def _as_connection_error() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise ConnectionError(diagnose(error).cause) from None
