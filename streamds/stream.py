@@ -18,7 +18,7 @@ from streamds.arguments import distinct_names, whole_number
 from streamds.errors import StreamdsError, UnknownLength
 from streamds.habits import StreamType, explain_methods, missing_attribute
 from streamds.inspection.reprs import describe_stream, never_failing
-from streamds.loader import Loader
+from streamds.loader import whole_loop
 from streamds.recipe.indexing import indexed_source
 from streamds.recipe.nodes import Node, Recipe, followed_by, without_shuffles
 from streamds.recipe.stage import Stage
@@ -539,7 +539,7 @@ class Stream(metaclass=StreamType):
     ) -> "TorchStream":
         """An ``IterableDataset`` that splits the stream among ranks, then among a ``DataLoader``'s workers.
 
-        Call its ``set_epoch`` before each epoch. It resumes exactly under torchdata's ``StatefulDataLoader``, on the
+        Each pass over it is the next epoch. It resumes exactly under torchdata's ``StatefulDataLoader``, on the
         same numbers of ranks and workers, on which its order also depends. ``Loader`` has neither limit.
 
         >>> import streamds as sds
@@ -709,7 +709,7 @@ class Stream(metaclass=StreamType):
     # Python's and Arrow's protocols.
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(Loader(self, rank=0, world_size=1))
+        return whole_loop(self)
 
     def __len__(self) -> int:
         raise UnknownLength(NOT_INDEXED)

@@ -98,7 +98,6 @@ class TorchStream(IterableDataset):
         if rank_info.world_size > 1 and (peers := Peers(options, rank_info, Identity(Plan(self._node, 1)))).in_touch:
             with suppress(LostTouch):
                 peers.require_same_stream()
-            peers.end_loop()
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass, in persistent workers too."""

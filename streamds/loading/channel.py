@@ -34,7 +34,8 @@ class LostTouch(StreamdsError):
 class Channel:
     """Notes in JSON. Each rank has one note on a topic, and a new one replaces it.
 
-    Ranks must open their channels of one ``name`` in the same order, and only if ``can_reach`` says so.
+    The store outlives a loader, so ranks must open their channels of one ``name`` in the same order, and each has notes
+    of its own. All channels with no name have the same notes. Open one only if ``can_reach`` says so.
     """
 
     def __init__(self, rank_info: RankInfo, group: "ProcessGroup | None", name: str, timeout: float | None) -> None:
@@ -45,9 +46,8 @@ class Channel:
         self._hosts_store = distributed.get_rank() == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         self._store = distributed.distributed_c10d._get_process_group_store(group)
         self.timeout = timeout or min(self._store.timeout.total_seconds(), _LONGEST_WAIT)
-        # The store outlives a loader, which must not find the notes of an earlier one.
-        self._group, self._name = group.group_name, f"{group.group_name}/{name}"
-        _channels_opened[self._name] += 1
+        self._name = f"{group.group_name}/{name}"
+        _channels_opened[self._name] += bool(name)
         self._number = _channels_opened[self._name]
         self._prefix = ""
         self._posted: dict[str, str] = {}
@@ -58,10 +58,10 @@ class Channel:
         if _channels_opened[self._name] == self._number:
             _channels_opened[self._name] -= 1
 
-    def first(self, key: str, text: str = "") -> str:
-        """The text that was given first for a key, by any rank and on any channel. It is empty if there is none."""
+    def first(self, topic: str, text: str = "") -> str:
+        """The text that any rank gave first on a topic. It is empty if there is none."""
         with self._in_touch():
-            key = f"{self._prefix}/{self._group}/{key}"
+            key = self._key(topic, 0)
             return self._store.compare_set(key, "", text).decode() if text or self._store.check([key]) else ""
 
     def post(self, topic: str, note: object) -> None:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from itertools import zip_longest
 from typing import Any, TypeAlias
 
+from streamds.concurrency.forking import cached_property
 from streamds.concurrency.processes import may_have_children
 from streamds.errors import StreamdsError
 from streamds.hashing import derive
@@ -28,6 +29,9 @@ _ALONE = "To read all rows on one rank, as in `if rank == 0: evaluate()`, use sd
 _Mark: TypeAlias = tuple[str, int, Mapping[Any, Bookmark]]  # An epoch's name, a position, and a rank's lanes there.
 
 _built: Counter[int] = Counter()
+_epochs_ended: Counter[str] = (
+    Counter()
+)  # By the topic of an epoch, how often any loader of this process ran it through.
 
 
 def building_site() -> str:
@@ -45,10 +49,11 @@ class Peers:
 
     def __init__(self, options: Options, rank_info: RankInfo, identity: Identity) -> None:
         self._options, self._rank_info, self._identity = options, rank_info, identity
-        self._channel: Channel | None = None
+        self._channel: Channel | None = None  # This loader's own.
         self._agreements: dict[str, Agreement] = {}
         self._is_peek = True  # Nothing has happened yet that all ranks must take part in.
-        self._roll: str | None = None  # The topic on which all ranks have yet to be heard in this loop.
+        self._roll = ""  # The topic of the loop's epoch, if the other ranks must read that too.
+        self._all_began = False
         self._marks: list[_Mark] = []
         self._heard: list[list[_Mark]] = []  # Each rank's.
 
@@ -64,16 +69,17 @@ class Peers:
     def begin_loop(self, epoch: int) -> None:
         """Refuse a stream that is not the other ranks', and let them know that this rank reads the epoch."""
         if self.in_touch:
-            # Under "keep", ranks that resume from states of their own may be in different epochs.
-            self._roll = "began" if self._options.uneven == "keep" else f"began {epoch}"
+            # Under "keep", ranks need not end an epoch together, so it is enough that they read the stream at all.
+            self._roll = self._topic(None if self._options.uneven == "keep" else epoch)
+            self._all_began = False
             with suppress(LostTouch):
                 self.require_same_stream()
-                for topic in {"began", self._roll}:
-                    self._open().post(topic, True)
+                for topic in {self._topic(None), self._roll}:
+                    self._board.post(topic, _epochs_ended[topic])
 
     def require_same_stream(self) -> None:
         """Of two ranks that differ, the later to come finds out at once, and the earlier when it next asks."""
-        fields, channel = self._identity.fields, self._open()
+        fields, channel = self._identity.fields, self._board
         own = json.dumps([self._rank_info.rank, {key: fields[key] for key in ("recipe", "data", "lanes")}])
         rank, other = json.loads(channel.first(f"built/{self._options.site}", own))
         if _difference(other, fields):
@@ -87,34 +93,33 @@ class Peers:
                 "slice by rank. To give each rank all of a stream of its own, pass world_size=1."
             )
 
-    def call_roll(self, is_due: bool, has_moved_on: bool = False, any_epoch: bool = False) -> None:
-        """Make sure that the other ranks read their shares of the epoch.
+    def call_roll(self, is_last: bool, has_moved_on: bool) -> None:
+        """Make sure that the other ranks read their shares of the epoch. At its last step, this waits for them.
 
-        Args:
-            is_due: The epoch ends, so wait for them.
-            has_moved_on: This rank has left an epoch early. If the others read this stream too, so must they have.
-            any_epoch: The epoch has one step, so that a peek on one rank ends it.
+        So it does if this rank ``has_moved_on`` from an epoch that it left early, and they read the stream too.
         """
         self._is_peek = False
-        if self._roll is None:
+        if not self._roll:
             return
-        channel, (rank, world_size) = self._open(), self._rank_info
-        topic = "began" if any_epoch else self._roll
+        board, (rank, world_size) = self._board, self._rank_info
 
         def all_began() -> bool:
-            return len(channel.notes(topic, rank)) == world_size
+            notes = board.notes(self._roll, rank)
+            if len(notes) == world_size and min(notes.values()) >= _epochs_ended[self._roll]:
+                return True
+            self.require_same_stream()
+            return False
 
         # The process that serves the store ends only after its own roll call, so there is nothing to ask once it has.
         with suppress(LostTouch):
-            if is_due or (has_moved_on and channel.notes("began", (rank + 1) % world_size)):
-                what = (
-                    "every rank to loop over this loader, in the same epoch, since each gets only a share of the rows"
-                )
-                seconds = self._options.timeout or (_ALONE_SECONDS if rank == 0 else None)
-                channel.wait(lambda: all_began() or bool(self.require_same_stream()), what, seconds, _ALONE)
-            elif not all_began():
-                return
-        self._roll = None
+            self._all_began = self._all_began or all_began()
+            if not self._all_began and (
+                is_last or (has_moved_on and board.notes(self._topic(None), (rank + 1) % world_size))
+            ):
+                what = "every rank to loop over this loader, in the same epoch, as each gets only a share of the rows"
+                board.wait(all_began, what, self._options.timeout or (_ALONE_SECONDS if rank == 0 else None), _ALONE)
+        if is_last and self._options.uneven != "keep":
+            _epochs_ended[self._roll] += 1
 
     def end_loop(self) -> None:
         """After a mere peek, leave no trace that would pair this rank's next loader with the wrong one of another's."""
@@ -142,7 +147,7 @@ class Peers:
     def post_mark(self, start: Start, position: int, cursors: Mapping[int, Bookmark]) -> None:
         self._marks = [*self._marks[1 - _MARKS_KEPT :], (self._name_of_epoch(start), position, cursors)]
         with suppress(LostTouch):
-            self._open().post("marks", self._marks)
+            self._board.post(f"marks/{self._options.site}", self._marks)
 
     def places_before(self, here: Start) -> dict[int, Bookmark]:
         """Where the lanes stood at the latest marks. One that lies at the position may not have been posted yet."""
@@ -153,10 +158,19 @@ class Peers:
             return next((mark for mark in marks[::-1] if mark[0] == name and mark[1] < here.position), ("", -1, {}))
 
         # A state may be asked for at every step, so the store is asked only until all have posted this mark.
-        if self._channel is not None and min((latest(marks)[1] for marks in self._heard), default=-1) < since:
+        if min((latest(marks)[1] for marks in self._heard), default=-1) < since:
             with suppress(LostTouch):
-                self._heard = list(self._channel.notes("marks", 0).values())
+                self._heard = list(self._board.notes(f"marks/{self._options.site}", 0).values())
         return {lane: place for marks in self._heard for lane, place in bookmarks(latest(marks)[2]).items()}
+
+    @cached_property
+    def _board(self) -> Channel:
+        """For notes that must not depend on which other loaders a rank has used."""
+        return Channel(self._rank_info, self._options.group, "", self._options.timeout)
+
+    def _topic(self, epoch: int | None) -> str:
+        group = self._options.group.group_name if self._options.group else ""
+        return f"began/{group}/{self._name_of(Start(0))}/{epoch}"
 
     def _name_of_epoch(self, start: Start) -> str:
         return self._name_of(Start(start.epoch, carried=start.carried))

@@ -53,6 +53,8 @@ class Progress:
         self.is_resuming = False  # A state or a skip chose the position, so the next loop does not restart the epoch.
         self.active_loop: object | None = None  # Lets an older loop tell that it was replaced.
         self.skipped_loop: object | None = None  # The loop whose epoch ``skip`` ended. It stops without an error.
+        # Where a peek began that ended its epoch. In a job it is undone too, or this rank would be an epoch ahead.
+        self.peeked_at: Start | None = None
         self._skipped_rows = SkippedRows(options.skip_errors, self.counters)
         self._unreported: tuple[Epoch, int] | None = None  # An epoch whose last item the statistics lack, and its end.
         self._patience = _PATIENCE_SECONDS
@@ -104,6 +106,7 @@ class Progress:
         return self.rank_info
 
     def set_epoch(self, epoch: int) -> None:
+        self.peeked_at = None
         if epoch != self.epoch:
             self._enter(epoch)
         elif self._loop_steps > 1:  # The epoch was left early, and is asked for again.
@@ -111,7 +114,7 @@ class Progress:
 
     def skip(self, steps: int) -> None:
         self.find_rank()
-        left = steps
+        left, self.peeked_at = steps, None
         try:
             while left:
                 was_at_beginning = self._is_at_beginning
@@ -208,6 +211,9 @@ class Progress:
             self._go_to(replace(self.current.start, position=self._loop_began))
         elif was_left:
             self._enter(self.epoch + moves_on)
+        elif self.peeked_at is not None:
+            self._go_to(self.peeked_at)
+        self.peeked_at = None
         self.report_delivered()
         self._steps_before_loop, self._loop_began = self.meter.steps, self.position
         self.peers.begin_loop(self.epoch)
@@ -340,7 +346,7 @@ class Progress:
             self.peers = Peers(self.options, rank_info, identity)
         self.rank_info, self.plan, self.identity, self._setting = rank_info, plan, identity, setting
         self.meter, self.current, self.position = meter, epoch, start.position
-        self._loop_began = start.position
+        self._loop_began, self.peeked_at = start.position, None
         self.revision += 1
         sharing = ranks_per_lane(rank_info.world_size, plan.lanes)
         if sharing > 1 and not plan.flow.strides:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from streamds.errors import StreamdsError, notice
 from streamds.loading.changes import Changes, carry_over
@@ -70,11 +71,14 @@ class RankLoader:
                 meter, revision = progress.meter, progress.revision
                 meter.wait_seconds += time.perf_counter() - began
                 if is_last:
+                    if is_first and peers.in_touch and not is_rebuilt:  # Lightning never asks for more than ``len``.
+                        progress.peeked_at = replace(epoch.start, position=progress.position)
                     progress.finish_epoch(len(items))
                     yield from items
                     if is_first:
+                        progress.peeked_at = None
                         after_peek()
-                        peers.call_roll(is_due=True, any_epoch=True)
+                        peers.call_roll(True, has_moved_on)
                     epoch.linger()
                     return
                 # This runs for every batch, so it calls nothing, and no interrupt comes between count and yield.
@@ -86,7 +90,7 @@ class RankLoader:
                         break
                 if is_first:
                     is_first = False
-                    peers.call_roll(is_due=False, has_moved_on=has_moved_on)
+                    peers.call_roll(False, has_moved_on)
                     after_peek()
             if progress.skipped_loop is not loop:
                 raise StreamdsError("A newer iterator of this loader has begun. Build a Loader for each loop.")

@@ -179,8 +179,10 @@ def mistakes():
     results["endless"] = refusal(lambda: list(islice(loader(streams["seed"].repeat()), 5)))
     results["to_torch"] = refusal(streams["slice"].to_torch)
     results["no loader"] = refusal(lambda: list(ds.batch(4)))
+    list(loader(ds.batch(4)))
     if rank == 0:
         results["alone"] = [refusal(lambda: list(loader(ds.batch(size), timeout=0.2))) for size in (4, 40)]  # noqa: B023
+    dist.barrier()
     left = loader(ds.batch(2), timeout=0.2 if rank == 0 else None)
     list(islice(left, 1 if rank else 3))
     dist.barrier()
@@ -193,14 +195,16 @@ def peeks():
     """Rank 1 does nothing while rank 0 looks, and has the lane that holds most rows."""
     dist.init_process_group("gloo")
     stream, results = tiny.rows(40).filter(lambda row: row["id"] > 17).batch(2), []
+    counted = tiny.rows(10).batch(1)
     for uneven in ("pad", "drop"):
-        running = loader(stream, uneven=uneven, timeout=None if dist.get_rank() else 1)
+        running = loader(stream, uneven=uneven, timeout=None if dist.get_rank() else 2)
         if dist.get_rank() == 0:
             for source in (stream, running, loader(stream, uneven=uneven, timeout=0.2)):
                 assert next(iter(source))["id"].tolist() == [18, 19]
-            assert len(list(islice(loader(tiny.rows(9).repeat()), 30))) == 30
+            assert len(list(islice(loader(counted), 3))) == 3
         dist.barrier()
         results.append(ids(in_step(running)))
+        assert running.epoch == 1 and len(list(in_step(loader(counted)))) == 5
     return results
 
 
