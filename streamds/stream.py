@@ -435,6 +435,7 @@ class Stream(metaclass=StreamType):
         end_id: int | None = None,
         start_id: int | None = None,
         shift: bool = False,
+        task_ids: bool = False,
     ) -> "Stream":
         """Rows of exactly ``length`` tokens, for a causal language model. Columns not in ``keep`` are left behind.
 
@@ -463,6 +464,7 @@ class Stream(metaclass=StreamType):
             start_id: The id that begins each document. It is never doubled.
             shift: Make each label the next token, for a loss that does not shift labels itself. The last label of a
                 pack is the first token of the next. Not for a transformers model, which shifts them.
+            task_ids: Add ``task_ids``: each token's task, as its place in ``Loader.stats["tasks"]``. Padding has -1.
         """
         checks, given = packing_media(self._traits, SimpleNamespace(**locals()))
         return self._then(*checks, pack_stage(self._traits, given))

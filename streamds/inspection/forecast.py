@@ -12,7 +12,7 @@ from streamds.display.terminal import count
 from streamds.errors import StreamdsError, UnknownLength
 from streamds.inspection.estimating import ITEMS, STORED, TOKENS, Estimator, knots, ratio
 from streamds.inspection.lengths import percent
-from streamds.inspection.page import Note, Page, PageBlock, Table
+from streamds.inspection.page import Note, Page, PageBlock, ShareChart, Table
 from streamds.inspection.sampling import VARIATION, VARIATIONS
 from streamds.order.quotas import mixture_end
 from streamds.plan.planner import Plan
@@ -26,6 +26,7 @@ _MOST_SECONDS = 12
 _FEWEST_ROUNDS = 3  # A smaller sample can seem precise only because it has missed what is rare.
 _MOST_TASKS_SHOWN = 50
 _RAMP_STAIRS = 256
+_CHART_STEPS = 201
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,10 @@ class Forecast(Page):
     world_size: int
     tasks: dict[str, TaskForecast]  # A stream that is no mixture has one, whose name is "".
     notes: tuple[str, ...]
+    at_steps: list[int]  # Some steps from all over the run.
+    shares: dict[
+        str, list[float]
+    ]  # By task, its share of the tokens at each of them or, if there are none, of the rows.
 
     def to_dict(self) -> dict[str, object]:
         """The figures, as plain JSON."""
@@ -76,6 +81,8 @@ class Forecast(Page):
             rows.append([name or "(all)", *tokens, passes, f"±{task.error:.1%}"])
         header = ["task", *(["tokens", "share"] if self.tokens else []), "passes", "error"]
         yield Table(header, rows, range(1, len(header)))
+        if len(self.shares) > 1:
+            yield ShareChart(f"Share of the {'tokens' if self.tokens else 'rows'}, by step", self.at_steps, self.shares)
         yield from map(Note, self.notes)
 
 
@@ -138,7 +145,11 @@ def _forecast(estimate: Estimator, tokens: int | None, steps: int | None, ranks:
         notes.append(f"A stage fails on {count(estimate.bad_rows, 'row')} of these. A run needs Loader(skip_errors=).")
     by_name = dict.fromkeys(estimate.plan.sources, TaskForecast(0, 0.0, 0.0))
     by_name |= {name: TaskForecast(round(own), passes, error) for name, own, passes, error in tasks}
-    return Forecast(whole_steps, round(by_task[0].sum()), error, epochs, ranks, by_name, tuple(notes))
+    at_steps = sorted({round(step) for step in np.linspace(0, max(whole_steps - 1, 0), _CHART_STEPS)})
+    kind = TOKENS if by_task[0].any() else ITEMS
+    amounts = np.array([(runs[0].after(step + 1) - runs[0].after(step))[kind] for step in at_steps])
+    shares = dict(zip(estimate.counts, ratio(amounts, amounts.sum(axis=1, keepdims=True)).T.tolist(), strict=True))
+    return Forecast(whole_steps, round(by_task[0].sum()), error, epochs, ranks, by_name, tuple(notes), at_steps, shares)
 
 
 def _error(values: np.ndarray) -> np.ndarray:

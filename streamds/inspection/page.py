@@ -5,7 +5,7 @@ Blocks hold plain text, and only their ``text`` and ``html`` methods escape it, 
 
 import html
 from base64 import b64encode
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -144,6 +144,34 @@ class Pictures:
             f'<img title="{escaped(name)}" alt="{escaped(name)}" src="data:image/png;base64,{b64encode(png).decode()}">'
             for name, png in self.pictures
         )
+
+
+@dataclass(frozen=True)
+class ShareChart:
+    """Each task's share over the steps of a run, as bands that lie on one another. A terminal shows none."""
+
+    title: str
+    steps: Sequence[int]
+    shares: Mapping[str, Sequence[float]]
+
+    def text(self, indent: str) -> str:
+        return ""
+
+    def html(self) -> str:
+        xs = [42 + 414 * step / max(self.steps[-1], 1) for step in self.steps]
+        shapes, legend, below = [], [], [0.0] * len(xs)
+        for number, (name, shares) in enumerate(self.shares.items()):
+            above = [low + share for low, share in zip(below, shares, strict=True)]
+            corners = zip([*xs, *xs[::-1]], [*above, *below[::-1]], strict=True)
+            points = " ".join(f"{x:.1f},{112 - 100 * height:.1f}" for x, height in corners)
+            colour, below = f"hsl({(215 + 137 * number) % 360} 55% 55%)", above
+            label = escaped(f"{name}: {shares[0]:.1%} to {shares[-1]:.1%}")
+            shapes.append(f'<polygon points="{points}" fill="{colour}"><title>{label}</title></polygon>')
+            legend.append(f'<span style="color:{colour}">■</span>&nbsp;{escaped(name)}')
+        ticks = [(38, 16, "100%"), (38, 112, "0%"), (72, 127, "step 0"), (456, 127, f"{self.steps[-1]:,}")]
+        shapes += [f'<text x="{x}" y="{y}" text-anchor="end">{words}</text>' for x, y, words in ticks]
+        chart = f'<svg viewBox="0 0 470 132" role="img" aria-label="{escaped(self.title)}">{"".join(shapes)}</svg>'
+        return f"<h4>{escaped(self.title)}</h4>{chart}<p>{' '.join(legend)}</p>"
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ _FORMER: dict[tuple[str, str], object] = {
     ("pack", "seq_idx"): False,
     ("pack", "shift"): False,
     ("pack", "splits_text"): False,
+    ("pack", "task_ids"): False,
     ("tokenize", "offsets"): False,
     ("tokenize", "system"): "system",
     ("tokenize_completions", "seq2seq"): False,

@@ -13,7 +13,7 @@ from streamds.recipe.style import ATTENTION_MASK, INPUT_IDS, LABELS, LOSS_MASKS,
 from streamds.recipe.traits import IGNORED_LABEL, Tokens, Traits
 from streamds.stages.ids import may_gain
 from streamds.stages.pack.documents import DocumentReader
-from streamds.stages.pack.stage import PACKED, BestFit, JoinAndCut, TooLong
+from streamds.stages.pack.stage import PACKED, TASK_IDS, BestFit, JoinAndCut, TooLong
 
 # These three decide the order of packs, so changing one would change what saved states mean. Each window may leave one
 # pack partly empty. So it holds many packs, or as many as fit in the most tokens, which bound its memory.
@@ -31,6 +31,10 @@ def pack_stage(traits: Traits, given: SimpleNamespace) -> Stage:
     _require_packable(traits)
     kept = _kept(traits, given.keep)
     _require_targets_kept(traits, kept)
+    if given.task_ids and TASK_IDS in kept:
+        raise StreamdsError(
+            f"task_ids=True makes {TASK_IDS!r} itself. Leave it out of keep, or rename the column first."
+        )
 
     # What the recipe shows of the rows' targets, and what only the rows can show, as after a function.
     has_labels = tokens.has_targets if tokens else LABELS in traits.columns
@@ -61,6 +65,7 @@ def pack_stage(traits: Traits, given: SimpleNamespace) -> Stage:
         "cu_seqlens": bool(given.cu_seqlens),
         "seq_idx": bool(given.seq_idx),
         "shift": bool(one_of("shift", given.shift, (True, False))),
+        "task_ids": bool(one_of("task_ids", given.task_ids, (True, False))),
         "watched": watched(traits.features),
         "obeys_masks": bool(masks) or (tokens is None and reads_padding),
     }

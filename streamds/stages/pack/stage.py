@@ -10,7 +10,7 @@ import numpy as np
 from streamds.columns.arrays import Column
 from streamds.columns.media import refuse_left_out
 from streamds.columns.ragged import Ragged, offsets_of, ranges
-from streamds.columns.span import Span
+from streamds.columns.span import SOURCE, Span
 from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import Cuts, CutStage, GroupStage, Stage, Wanted, recorded
@@ -22,6 +22,7 @@ from streamds.stages.provenance import as_packs
 
 SEQ_LENGTHS = "seq_lengths"  # A packed row that has this column asks ``batch`` for ``cu_seq_lens_q`` and its kin.
 PACKED = (INPUT_IDS, ATTENTION_MASK, POSITION_IDS, LABELS, SEQ_LENGTHS, SEQ_IDX)  # All that ``pack`` itself may make.
+TASK_IDS = "task_ids"
 
 TooLong: TypeAlias = Literal["drop", "truncate", "split", "error"]
 
@@ -31,7 +32,7 @@ class _Pack(Stage):
     """What both ways of packing share: shifting labels, and laying pieces of documents out as rows."""
 
     verb = "pack"
-    records = ("length", "pad_id", "isolate", "cu_seqlens", "seq_idx", "shift")
+    records = ("length", "pad_id", "isolate", "cu_seqlens", "seq_idx", "shift", "task_ids")
 
     length: int
     reader: DocumentReader
@@ -40,6 +41,7 @@ class _Pack(Stage):
     cu_seqlens: bool
     seq_idx: bool
     shift: bool  # A position's label is the next token's.
+    task_ids: bool
     obeys_masks: bool  # The recipe shows a loss mask, or stored ids that may have padding.
     watched: frozenset[str]  # The columns in which it looks for media, which it would leave behind.
 
@@ -63,14 +65,19 @@ class _Pack(Stage):
             inputs.append(SEQ_IDX)
         return tuple(inputs)
 
+    @property
+    def _extras(self) -> Mapping[str, int]:
+        """The columns that are no input of a model, each with what pads it."""
+        return {**self.kept, TASK_IDS: -1} if self.task_ids else self.kept
+
     def traits(self, before: Traits) -> Traits:
         return replace(
             before,
-            columns=(*self._inputs, *self.kept),
+            columns=(*self._inputs, *self._extras),
             complete=True,
             label_names={},
-            tokens=before.tokens and replace(before.tokens, inputs=self._inputs, cells=(), kept=tuple(self.kept)),
-            pad_values={name: pad for name, pad in self.kept.items() if pad},
+            tokens=before.tokens and replace(before.tokens, inputs=self._inputs, cells=(), kept=tuple(self._extras)),
+            pad_values={name: pad for name, pad in self._extras.items() if pad},
             packed=True,
             shifted=self.shift,
         )
@@ -97,7 +104,9 @@ class _Pack(Stage):
 
     def _rows(self, span: Span, flat: Flat, pieces: tuple[np.ndarray, ...], firsts: np.ndarray) -> Span:
         """Packs from the pieces' tokens laid end to end. ``as_packs`` describes ``pieces`` and ``firsts``."""
-        _, _, lengths = pieces
+        rows, _, lengths = pieces
+        if self.task_ids:
+            flat = {**flat, TASK_IDS: span.marks[rows, SOURCE].astype(np.int32).repeat(lengths)}
         used = np.diff(offsets_of(lengths)[firsts])
         tails = self.length - used
         runs = np.column_stack([used, tails]).ravel()
@@ -110,7 +119,7 @@ class _Pack(Stage):
             result[real] = values
             return result
 
-        pads = {INPUT_IDS: self.pad_id, LABELS: IGNORED_LABEL, **self.kept}
+        pads = {INPUT_IDS: self.pad_id, LABELS: IGNORED_LABEL, **self._extras}
         made = {name: padded(values, pads[name]) for name, values in flat.items()}
         if self.isolate:
             # The tail is one more sequence, so that the sequences of a batch cover all of its positions.
@@ -128,7 +137,7 @@ class _Pack(Stage):
             made[ATTENTION_MASK] = real.view(np.int8)
         offsets = np.arange(len(used) + 1) * self.length
         columns: dict[str, Column] = {
-            name: Ragged(made[name], offsets).to_arrow() for name in (*self._inputs, *self.kept) if name in made
+            name: Ragged(made[name], offsets).to_arrow() for name in (*self._inputs, *self._extras) if name in made
         }
         if self.cu_seqlens:
             columns[SEQ_LENGTHS] = Ragged(sequences, sequence_offsets).to_arrow()
