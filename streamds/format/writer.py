@@ -22,6 +22,8 @@ SHARD_SIZE = 64 << 20
 COMPRESSION_LEVEL = 1
 # The sizes that a writer can be given, and the most that each may be.
 SIZES = {"block_size": 1 << 30, "shard_size": 1 << 40, "block_rows": MAX_BLOCK_ROWS, "compression_level": 22}
+FASTEST_LEVEL = -100  # It saves little more than repeats, at eight times the speed of level 1.
+_LEAST = {"block_rows": 1, "compression_level": FASTEST_LEVEL}
 _UPLOADS_AHEAD = 1
 
 
@@ -127,7 +129,7 @@ def checked_sizes(given: Mapping[str, Any]) -> dict[str, int]:
     sizes = {}
     for name, most in SIZES.items():
         if (value := given.get(name)) is not None:
-            sizes[name] = (byte_size if name.endswith("_size") else whole_number)(name, value, 1)
+            sizes[name] = byte_size(name, value) if name.endswith("_size") else whole_number(name, value, _LEAST[name])
             if sizes[name] > most:
                 raise StreamdsError(f"{name} must be at most {most:,}, not {value!r}.")
     return sizes

@@ -4,6 +4,7 @@ import os
 import shutil
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from streamds.columns.file_map import FileMap, FileRows
 from streamds.concurrency.turns import taking_turns
 from streamds.errors import StreamdsError, notice
 from streamds.format.commit import read_contents
+from streamds.format.writer import FASTEST_LEVEL
 from streamds.ingest.conversion import Conversion
 from streamds.ingest.convert_files import convert_files
 from streamds.ingest.data_files import DataFiles
@@ -122,6 +124,9 @@ def _convert(
     """A conversion that was killed goes on where it stopped. Its commit makes the copy whole, all at once."""
     if (folder / "versions").exists():
         shutil.rmtree(folder, ignore_errors=True)
+    if not any(file.is_packed for unit in data.units for file in unit.files):
+        # The copy is then about as large as the files. Compressing it would take a third of the time.
+        settings = replace(settings, sizes={"compression_level": FASTEST_LEVEL})
     shared = UnitRecord(recipe=settings.recipe(), place=None, chosen=False)
     entries = [
         SourceEntry(unit, unit.split, shared | UnitRecord(stamp=stamp_of(unit), files=len(unit.files)))

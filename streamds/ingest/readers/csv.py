@@ -10,6 +10,8 @@ from functools import cache
 import pyarrow as pa
 
 from streamds.concurrency.forking import cached_property
+from streamds.concurrency.ordered import in_threads
+from streamds.cores import usable_cores
 from streamds.errors import StreamdsError
 from streamds.ingest.decoding import NOT_UTF8, RowTooLarge, TextFindings, TextReader, count_lines
 from streamds.ingest.readers import csv_head
@@ -17,6 +19,7 @@ from streamds.ingest.readers.base import Report, Rows
 from streamds.ingest.readers.csv_syntax import MAX_COLUMNS, RawRow, Syntax
 from streamds.ingest.readers.csv_types import ColumnType, read_as
 
+_MOST_THREADS = 4  # Of a survey. One thread finds the ends of rows for them, and could not feed more.
 _FENCE = "it is a code fence, not a row. Remove it."
 _GROUPED = re.compile(r"\s*-?[1-9]\d*([.,' \xa0\u202f]\d{3})*[.,' \xa0\u202f]\d+\s*", re.ASCII)
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum", re.IGNORECASE)
@@ -181,15 +184,19 @@ class CsvRows(TextReader):
         survey = _FileSurvey(
             [ColumnType(self.options.decimal, findings["delimiter"] == ";") for _ in findings["names"]]
         )
-        report, offset, last = Report(strict=False, lines=findings["skip"]), 0, []
-        for chunk in self.whole_rows(self.blocks()):
+        syntax, offset, lines, last = self._syntax, 0, findings["skip"], []
+
+        def look_at(chunk: bytes) -> tuple[int, Counter[str], Report, list[pa.Array], Callable[[int], int]]:
+            report = Report(strict=False)
+            return len(chunk), syntax.quotes(chunk), report, *self._cells(chunk, report)
+
+        threads = min(usable_cores(), _MOST_THREADS, self.file.size // self.section_size)
+        for size, quotes, report, columns, place in in_threads(look_at, self.whole_rows(self.blocks()), threads):
             if offset - survey.cuts[-1] >= self.section_size:
                 survey.cuts.append(offset)
-            offset += len(chunk)
-            survey.quotes += self._syntax.quotes(chunk)
-            columns, place = self._cells(chunk, report)
+            offset += size
+            survey.quotes += quotes
             survey.bad_rows += len(report.bad_rows)
-            report.bad_rows.clear()
             if columns:
                 survey.rows += len(columns[0])
                 last = [column[-1].as_py().strip() for column in columns[:100]]
@@ -199,8 +206,9 @@ class CsvRows(TextReader):
                         (index, cell), kind.obstacle = kind.obstacle, None
                         option = "--decimal" if _GROUPED.fullmatch(cell) else "--type"
                         survey.notes.append(
-                            f"column {name!r} stays text, as line {place(index)} has {cell[:40]!r} ({option})"
+                            f"column {name!r} stays text, as line {lines + place(index)} has {cell[:40]!r} ({option})"
                         )
+            lines += report.lines
         del self._syntax
         if len(last) > 1 and _TOTAL.fullmatch(next(filter(None, last), "")):
             survey.notes.append("its last row looks like totals, and was kept")

@@ -9,12 +9,15 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 MAX_COLUMNS = 100_000
 _EMPTY_LINES = re.compile(rb"(?:\r?\n)++")
 _INSIDE_QUOTES = rb'[^"]*+(?:""[^"]*+)*+'
+_QUOTE, _RETURN, _NEWLINE = b'"\r\n'
 
 
 class RawRow(NamedTuple):
@@ -48,7 +51,12 @@ class Syntax:
 
     def last_row_end(self, data: bytes) -> int:
         end = data.rfind(b"\n") + 1
-        if self.quoting and b'"' in data:
+        if not self.quoting or data.find(b'"', 0, end) < 0:
+            return end
+        if (quotes := self._standard_quotes(memoryview(data)[:end])) is not None:
+            while (before := int(quotes.searchsorted(end))) % 2:
+                end = data.rfind(b"\n", 0, quotes[before - 1]) + 1
+        else:
             for start, stop in reversed([match.span() for match in self._quoted_or_open.finditer(data, 0, end)]):
                 if stop < end:
                     break
@@ -89,17 +97,39 @@ class Syntax:
         unclosed = len(last) > 1 and last.startswith(b'"') and last.count(b'"') == 1
         return self.quoting and unclosed and record.text.endswith(last)
 
+    def _standard_quotes(self, data: bytes | memoryview) -> np.ndarray | None:
+        """Where the quotes are, if they take turns to open and close as in RFC 4180. The last cell may be left open.
+
+        Most files are like that, and NumPy sees it many times faster than the patterns do. A doubled quote counts as
+        one that closes and one that opens again.
+        """
+        if self.padded or len(self.delimiter) > 1:
+            return None
+        codes = np.frombuffer(data, np.uint8)
+        quotes = np.flatnonzero(codes == _QUOTE)
+        opening, closing = quotes[::2], quotes[1::2]
+        # At either end of the text, clipping gives the quote itself, which passes.
+        before, after = codes.take(opening - 1, mode="clip"), codes.take(closing + 1, mode="clip")
+        after = np.where((after == _RETURN) & (codes.take(closing + 2, mode="clip") == _NEWLINE), _NEWLINE, after)
+        beside = np.concatenate([before, after])
+        return quotes if ((beside == self.delimiter[0]) | (beside == _NEWLINE) | (beside == _QUOTE)).all() else None
+
     def _apart(self, data: bytes) -> tuple[bytes, list[bytes]]:
         """The text with a mark for each quoted cell, and those cells. A survey asks twice for each chunk."""
-        if data is not self._last[0]:
+        if data is not (last := self._last)[0]:  # Read once, since other threads survey other chunks.
             parts = self._quoted.split(data)
-            self._last = data, b"_".join(parts[::2]), parts[1::2]
-        return self._last[1:]
+            self._last = last = data, b"_".join(parts[::2]), parts[1::2]
+        return last[1:]
 
     def quotes(self, data: bytes) -> Counter[str]:
         """Counts quoted cells, those with a doubled quote, quotes that open no cell, and quotes inside plain cells."""
         if not self.quoting or b'"' not in data:
             return Counter()
+        if (quotes := self._standard_quotes(data)) is not None and not len(quotes) % 2:
+            opening, closing = quotes[::2], quotes[1::2]
+            firsts = np.flatnonzero(np.append(True, opening[1:] > closing[:-1] + 1))  # The first pair of each cell.
+            is_doubled = (np.diff(firsts, append=len(opening)) > 1) | (closing[firsts] == opening[firsts] + 1)
+            return Counter(quoted=len(firsts), doubled=int(is_doubled.sum()))
         outside, cells = self._apart(data)
         stray = len(self._opens.findall(outside))
         doubled = sum(not cell or b'"' in cell for cell in cells)
@@ -108,16 +138,19 @@ class Syntax:
     def regular_columns(self, data: bytes, width: int) -> list[pa.Array] | None:
         """The columns by Arrow's parser, or None for text that it might cut otherwise than ``records`` does."""
         quoted = self.quoting and b'"' in data
-        outside = self._apart(data)[0] if quoted else data
+
+        def outside() -> bytes:
+            return self._apart(data)[0] if quoted else data
+
+        if self.padded or len(self.delimiter) > 1 or data.startswith(b"\xef\xbb\xbf") or b"\0" in data:
+            return None
         if (
-            self.padded
-            or len(self.delimiter) > 1
-            or data.startswith(b"\xef\xbb\xbf")
-            or b"\0" in data
-            or (quoted and self._opens.search(outside))
-            or (b"\r" in outside and outside.count(b"\r") != outside.count(b"\r\n"))
-            or self._holds_blank.search(b"\n" + outside)
+            quoted
+            and ((quotes := self._standard_quotes(data)) is None or len(quotes) % 2)
+            and self._opens.search(outside())
         ):
+            return None
+        if _has_lone_return(data) and _has_lone_return(outside()):
             return None
         names = list(map(str, range(width)))
         try:
@@ -125,10 +158,23 @@ class Syntax:
                 pa.BufferReader(data),  # type: ignore[arg-type]
                 pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
                 pyarrow.csv.ParseOptions(
-                    delimiter=self.delimiter.decode(), quote_char='"' if quoted else False, newlines_in_values=quoted
+                    delimiter=self.delimiter.decode(),
+                    quote_char='"' if quoted else False,
+                    newlines_in_values=quoted,
+                    ignore_empty_lines=False,
                 ),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
             )
         except pa.ArrowInvalid:
             return None
-        return [column.combine_chunks() for column in table.columns]
+        # The first cell of a blank row is empty or begins with a space, and so sorts before any other.
+        if (pc.min(table.column(0)).as_py() or "") < "!" and self._holds_blank.search(b"\n" + outside()):
+            return None
+        return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
+
+
+def _has_lone_return(data: bytes) -> bool:
+    if b"\r" not in data:
+        return False
+    codes = np.frombuffer(data, np.uint8)
+    return bool((codes.take(np.flatnonzero(codes == _RETURN) + 1, mode="clip") != _NEWLINE).any())

@@ -1,6 +1,7 @@
 """The type of a CSV column: a number or a boolean only if every cell is one and would lose nothing by it."""
 
 import math
+from contextlib import suppress
 from decimal import Decimal
 
 import pyarrow as pa
@@ -39,7 +40,8 @@ class ColumnType:
             return
         if self.readings[0] == "empty" and pc.max(_lengths(cells)).as_py():
             del self.readings[0]
-        distinct = pc.unique(_tidy(cells, self._decimal))
+        are_alike = not self._doubtful and _are_short_integers(cells)  # Then any one stands for all.
+        distinct = cells[:1] if are_alike else pc.unique(_tidy(cells, self._decimal))
         misfits = {reading: _misfits(distinct, reading) for reading in self.readings[:1]}
         if "integer" in misfits and not len(misfits["integer"]):  # Short integers are also floats.
             rest = pa.concat_arrays([distinct[:2], distinct.filter(pc.greater(_lengths(distinct), pa.scalar(15)))])
@@ -69,6 +71,9 @@ def read_as(cells: pa.Array, reading: str, decimal: str | None) -> pa.Array:
     """Empty cells are null among numbers and booleans, and stay empty among text."""
     if reading in ("text", "empty"):
         return cells
+    if reading == "integer":
+        with suppress(pa.ArrowInvalid):  # Most need no tidying.
+            return cells.cast(pa.int64())
     cells = _tidy(cells, decimal)
     cells = pc.if_else(pc.equal(_lengths(cells), pa.scalar(0)), None, cells)
     if reading == "boolean":
@@ -92,6 +97,12 @@ def _tidy(cells: pa.Array, decimal: str | None) -> pa.Array:
     if decimal == ",":  # A point that is left is no decimal mark, and must not be read as one.
         cells = pc.replace_substring(pc.replace_substring(cells, ".", "_"), ",", ".")
     return cells
+
+
+def _are_short_integers(cells: pa.Array) -> bool:
+    if pc.ascii_is_decimal(cells).false_count or pc.max(lengths := _lengths(cells)).as_py() > 15:
+        return False
+    return not pc.and_(pc.starts_with(cells, "0"), pc.greater(lengths, pa.scalar(1, pa.int32()))).true_count
 
 
 def _lengths(cells: pa.Array) -> pa.Array:

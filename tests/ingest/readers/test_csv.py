@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from streamds.errors import StreamdsError
+from streamds.ingest.readers.csv_syntax import Syntax
 from tests.ingest.readers.reading import exactly, read
 
 ROWS = [
@@ -278,3 +279,11 @@ def test_a_failed_download_is_no_table(table):
     for name in ("a.csv", "a.jsonl", "a.parquet"):
         with pytest.raises(StreamdsError, match="git lfs pull"):
             table("version https://git-lfs.github.com/spec/v1\noid sha256:0a\nsize 123\n", name)
+
+
+@given(st.lists(st.sampled_from(["a", " ", ",", ",", '"', '""', '"a"', '"a,\nb"', "\n", "\r\n", "\r"]), min_size=1))
+def test_the_shortcut_for_standard_quotes_agrees_with_the_patterns(pieces):
+    data, quick, slow = "".join(pieces).encode(), Syntax(",", True), Syntax(",", True)
+    slow._standard_quotes = lambda _: None
+    assert quick.last_row_end(data) == slow.last_row_end(data) and +quick.quotes(data) == +slow.quotes(data)
+    assert quick.regular_columns(data, 2) == slow.regular_columns(data, 2)
