@@ -99,6 +99,13 @@ VERBS = [
     ),
     Verb(".pack(48)", needs="tokens", unless="packed lines", adds="packed uncounted", ends="dataset ordered"),
     Verb(
+        ".pack(24, shift=True, start_id=1)",
+        needs="tokens",
+        unless="packed lines",
+        adds="packed uncounted",
+        ends="dataset ordered",
+    ),
+    Verb(
         ".pack(48, whole=True, window=10, too_long='truncate')",
         needs="tokens",
         unless="packed lines",

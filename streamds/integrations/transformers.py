@@ -188,9 +188,9 @@ class TrainerMixin(_Host):
         require_own_share(self.accelerator, loader)
         return loader
 
-    def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+    def _prepare_inputs(self, inputs: Any) -> Any:
         # DataParallel cannot divide a tensor that has no axes, and on a GPU the model would wait for its value.
-        if isinstance(inputs, Mapping) and isinstance(inputs.get(USE_CACHE), torch.Tensor):
+        if isinstance(inputs, dict) and isinstance(inputs.get(USE_CACHE), torch.Tensor):
             inputs[USE_CACHE] = bool(inputs[USE_CACHE])
         return super()._prepare_inputs(inputs)
 
