@@ -12,6 +12,8 @@ import pyarrow as pa
 
 # A feature that is made only of these says no more than the column's values.
 _PLAIN = {"Value", "List", "LargeList", "Sequence", "Json"}
+# Of a column of floats whose file wrote whole numbers without a fraction. Prompts then write them so too.
+WHOLE_OR_FRACTION = '{"dtype": "float64", "id": "whole or fraction", "_type": "Value"}'
 
 
 def features_of(schema: pa.Schema) -> dict[str, str]:

@@ -15,13 +15,13 @@ from streamds.columns.values import UnstorableValue, encode_values, record_batch
 from streamds.errors import StreamdsError
 from streamds.format import IDENTITY, ShardWriter
 from streamds.format.identity import identities
-from streamds.ingest.column_changes import Labels, extend_labels
+from streamds.ingest.column_changes import ColumnChanges, Labels, extend_labels
 from streamds.ingest.conversion import Conversion
 from streamds.ingest.finding import natural_order
 from streamds.ingest.objects import RowSource, as_source
 from streamds.ingest.progress import ProgressBar
 from streamds.ingest.readers.base import BadRowFound, Report, Rows, from_dicts
-from streamds.ingest.shuffling import MEMORY, Shuffler
+from streamds.ingest.shuffling import MEMORY, Shuffler, Spool
 
 _BUFFER_ROWS = 4096
 _BUFFER_SIZE = 4 << 20
@@ -43,6 +43,9 @@ class RowWriter:
         self._size = 0  # About the bytes in ``_rows``.
         self._given = self._kept = 0  # Rows so far, with and without the bad ones.
         self._failure: BaseException | None = None
+        # New classes get their final numbers once all are known, so the rows wait on disk until then.
+        self._waiting = None if all(settings.column_changes.labels.values()) else Spool()
+        self._settled: dict[str, int] = {}  # For a column with new classes, how many it had before.
 
     def write_source(self, source: RowSource) -> None:
         conversion = self._conversion
@@ -100,6 +103,7 @@ class RowWriter:
                 return
             with self._writer:
                 self._flush()
+                self._sort_classes()
                 for batch in self._shuffler.batches() if self._shuffler else ():
                     self._writer.write(batch)
                 self._conversion.add(self._split, self._writer.close(), self._unit)
@@ -107,6 +111,8 @@ class RowWriter:
             self._conversion.written.update(shard["name"] for shard in self._writer.shards)
             if self._shuffler:
                 self._shuffler.close()
+            if self._waiting:
+                self._waiting.close()
 
     def _flush(self) -> None:
         if self._failure is not None:
@@ -135,7 +141,8 @@ class RowWriter:
         conversion, column_changes = self._conversion, self._conversion.settings.column_changes
         conversion.columns.update(dict.fromkeys(rows.columns))
         for name, found in column_changes.classes_in(rows, own_labels).items():
-            extend_labels(conversion.label_names, name, sorted(found, key=natural_order))
+            self._settled.setdefault(name, len(conversion.label_names.get(name, ())))
+            extend_labels(conversion.label_names, name, sorted(found))
         for kept in column_changes.apply(rows, own_labels, conversion.label_names, report):
             if self._shuffler:
                 if conversion.mode == "append":
@@ -143,7 +150,20 @@ class RowWriter:
                     conversion.shuffled_rows.update(memoryview(record_batch(kept.columns, kept.size).serialize()))
                 kept.columns[IDENTITY] = pa.array(identities(self._origin, self._kept, kept.size))
             self._kept += kept.size
-            self.write_final(record_batch(kept.columns, kept.size))
+            (self._waiting.add if self._settled and self._waiting else self.write_final)(
+                record_batch(kept.columns, kept.size)
+            )
+
+    def _sort_classes(self) -> None:
+        """Numbers the new classes in the order of their names, whichever rows came first, and writes the rows."""
+        names = self._conversion.label_names
+        met = {name: names[name] for name in self._settled}
+        for name, known in self._settled.items():
+            names[name] = met[name][:known] + sorted(met[name][known:], key=natural_order)
+        for batch in self._waiting.read() if self._waiting and self._settled else ():
+            rows = Rows(dict(zip(batch.schema.names, batch.columns, strict=True)), len(batch), int)
+            for kept in ColumnChanges().apply(rows, met, {name: names[name] for name in met}, Report()):
+                self.write_final(record_batch(kept.columns, kept.size))
 
     def _copy_row(self, row: object) -> object:
         """None if it plainly cannot be stored."""

@@ -4,6 +4,7 @@ import json
 import pyarrow as pa
 import pytest
 
+import streamds as sds
 from streamds.errors import StreamdsError
 from streamds.sources import open_split
 from tests.ingest.converting import jsonl, rows_of, run
@@ -85,6 +86,25 @@ def test_label_names_for_numbers_words_and_lists(dest):
 def test_labels_are_found_in_lists_that_some_rows_lack(dest):
     run([{"tags": ["b", "a"]}, {"tags": []}, {}], dest, labels=["tags"])
     assert rows_of(dest) == [{"tags": [1, 0]}, {"tags": []}, {"tags": None}]
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_classes_from_python_are_numbered_by_name_whatever_the_order_of_rows(dest, shuffle):
+    rows = [{"id": n, "kind": "oak", "tags": ["y"]} for n in range(4200)] + [{"id": 4200, "kind": "ash", "tags": ["x"]}]
+    run(iter(rows), dest, labels=["kind", "tags"], shuffle=shuffle)
+    run([{"id": 4201, "kind": "alder", "tags": None}], dest, labels=["kind"], mode="append")
+    assert open_split(dest).label_names == {"kind": ("ash", "oak", "alder"), "tags": ("x", "y")}
+    stored = [(row["kind"], row["tags"]) for row in sorted(rows_of(dest), key=lambda row: row["id"])]
+    assert stored == [(1, [1])] * 4200 + [(0, [0]), (2, None)]
+
+
+def test_whole_numbers_among_fractions_stay_whole_in_prompts_and_floats_in_batches(raw):
+    write(raw, {"1.csv": "id,sum,score\n0,7,5.0\n1,-2,4.0\n", "2.csv": "id,sum,score\n2,0.25,0.5\n3,1.5,1.5\n"})
+    rows = sds.open(raw).rename(sum="total")
+    assert list(rows.prompt(text="{{ total }} {{ score }}")["text"]) == ["7 5.0", "-2 4.0", "0.25 0.5", "1.5 1.5"]
+    shots = "{% for each in examples %}{{ each.total }} {% endfor %}"
+    assert set(rows.prompt(text=shots, examples=rows, shots=3)[3]["text"].split()) == {"7", "-2", "0.25"}
+    assert len({batch["total"].dtype for batch in rows.prompt(text="{{ total }}").batch(2)}) == 1
 
 
 def test_found_labels_are_shared_by_splits_and_keep_their_numbers(raw, dest):

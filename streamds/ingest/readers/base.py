@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from streamds.columns.values import UnstorableValue, encode_rows
 from streamds.errors import StreamdsError
+from streamds.format.features import WHOLE_OR_FRACTION
 from streamds.ingest.files import SourceFile
 from streamds.ingest.readers.formats import FORMATS
 from streamds.ingest.readers.options import ReadOptions
@@ -36,6 +37,7 @@ class Findings(TypedDict, total=False):
     labels: dict[str, list[str]]  # The class names of columns.
     features: dict[str, str]  # What else columns mean, such as images, as in format/features.py.
     readings: dict[str, list[str]]  # For a column whose type is open, the ways to read all its values, best first.
+    whole: list[str]  # Those of these columns in which some cell is written as a whole number.
     chosen: dict[str, str]  # The one of those that ``choose_readings`` took.
     seekable: bool
 
@@ -240,6 +242,9 @@ def choose_readings(all_findings: Sequence[Findings]) -> None:
     for findings in all_findings:
         if "readings" in findings:  # Files of different formats may have no reading in common.
             findings["chosen"] = {name: (common[name] or own)[0] for name, own in findings["readings"].items()}
+            for name in findings.get("whole", ()):
+                if findings["chosen"][name] in ("float", "decimal comma"):
+                    findings["features"] = findings.get("features", {}) | {name: WHOLE_OR_FRACTION}
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:

@@ -65,6 +65,8 @@ class CsvRows(TextReader):
                 self.note(f"column {name!r} stays text, as {doubtful} could be a fraction or thousands (--decimal)")
             if not (index in self.findings["nameless"] and readings[0] == "empty"):
                 self.findings["readings"][name] = readings
+                if kind.has_whole:
+                    self.findings.setdefault("whole", []).append(name)
         unnamed = [self.findings["names"][index] for index in self.findings["nameless"]]
         if blank := ", ".join([name for name in unnamed if name in self.findings["readings"]][:5]):
             self.note(f"blank names in its header became {blank} (--names; --skip-lines if it is a title)")

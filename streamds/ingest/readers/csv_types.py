@@ -30,7 +30,7 @@ class ColumnType:
         # Semicolons separate cells where commas are decimal marks. There 1.234 could be a thousand, or one.
         self._decimal, self._doubtful = decimal, semicolons and decimal is None
         self.readings = [reading for reading in _PATTERNS if reading != "decimal comma" or self._doubtful]
-        self._has_digits = False
+        self._has_digits = self.has_whole = False
         self._example = ""
         self.obstacle: tuple[int, str] | None = None
 
@@ -51,6 +51,7 @@ class ColumnType:
         self.readings = [reading for reading in self.readings if not len(misfits[reading])]
         if self.readings:
             self._has_digits = self._has_digits or pc.match_substring_regex(distinct, "[0-9]").true_count > 0
+            self.has_whole = self.has_whole or pc.ascii_is_decimal(pc.ascii_ltrim(distinct, "-")).true_count > 0
             self._doubtful = self._doubtful and pc.match_substring_regex(distinct, _THOUSANDS).false_count == 0
             if not self._doubtful:
                 self._example = ""

@@ -15,6 +15,7 @@ from streamds.columns import arrays as cols
 from streamds.columns.arrays import Column
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError, suggest
+from streamds.format.features import WHOLE_OR_FRACTION
 from streamds.hashing import below, derive, scramble
 from streamds.recipe.counters import Counters
 from streamds.recipe.nodes import describe, revisions_of
@@ -77,6 +78,7 @@ class Prompt(RowStage):
         self.fields = {
             name: [_maker(name, item, before) for item in lists.get(name, [value])] for name, value in fields.items()
         }
+        self.whole = {name for name, feature in before.features.items() if feature == WHOLE_OR_FRACTION}
         self.seed, self.draw = whole_number("seed", seed, None), before.draws
         self.examples, self.shots = examples, 0 if shots is None else whole_number("shots", shots)
         self.shows_data = () if examples is None else (examples.source.reader.fingerprint,)
@@ -177,6 +179,9 @@ class Prompt(RowStage):
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         names = self._to_make(wanted)
         source = span.only(self._reads(self._makers(names)))
+        for name in self.whole.intersection(source.columns):
+            values = list(map(_as_written, cols.to_values(source.columns[name])))
+            source = source.with_columns({name: cols.from_values(values)})
         keys = span.random("prompt", self.seed, self.draw)
         variants = self._fitting(below(keys, self.variants), names, source, keys, counters)
         if self.examples is None or not set(names) & set(self.few_shot_fields):
@@ -184,6 +189,11 @@ class Prompt(RowStage):
 
         rows = source.rows()
         examples = self.examples.draw(span, rows, span.random("examples", self.seed, self.draw), self.shots)
+        if self.whole:
+            examples = [
+                [row | {name: _as_written(row[name]) for name in self.whole & row.keys()} for row in drawn]
+                for drawn in examples
+            ]
         counters.count(
             "rows_with_fewer_shots",
             sum(len(drawn) < self.shots for drawn in examples),
@@ -270,6 +280,10 @@ def _refuse_single_braces(name: str, template: str, before: Traits) -> None:
                 f"{{{path}}} in the template of {name!r} would be plain text. For the column, write {{{{ {path} }}}}. "
                 f"For the text, write {{% raw %}}{{{path}}}{{% endraw %}}."
             )
+
+
+def _as_written(value: object) -> object:
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
 
 
 def _maker(name: str, value: object, before: Traits) -> Template | Function:
