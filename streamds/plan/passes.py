@@ -14,7 +14,6 @@ from streamds.plan.sizes import shuffled_rows, weights_by_size
 from streamds.recipe.nodes import Mix, Node, Source, Step, is_mixed, with_inputs
 from streamds.recipe.stage import BatchStage, CutStage, RangeStage, RepeatStage, RowStage, ShuffleStage, Stage
 from streamds.recipe.style import INPUT_IDS
-from streamds.sources import SequentialReader
 from streamds.stages.holdout import HashRows, Holdout, has_stored_values
 from streamds.stages.mix import CountTokens, NameTask, RecountTokens
 from streamds.stages.ordering import Repeat
@@ -85,7 +84,7 @@ def move_skips_into_scans(node: Node) -> Node:
         while isinstance(source, Step) and isinstance(source.stage, RowStage) and source.stage.one_to_one:
             passed.insert(0, source)
             source = source.before
-        if isinstance(source, Source) and isinstance(source.reader, SequentialReader):
+        if isinstance(source, Source) and (not source.reader.is_exact or source.reader.was_sequential):
             return _chained(_then(source, SourceScan(skipped=node.stage.edges[0])), passed)
     return with_inputs(node, move_skips_into_scans)
 
@@ -111,7 +110,9 @@ def move_shuffles_into_scans(node: Node, shuffles: tuple[ShuffleStage, ...] = ()
         return move_shuffles_into_scans(node.before, (stage, *shuffles))
     if shuffles and stage.stops_shuffle:
         groups = ShuffleGroups(shuffled_rows(node, shuffles), tuple(each.seed for each in shuffles))
-        return _then(move_shuffles_into_scans(node), groups)
+        # a.flat_map(f).shuffle() -> a.scan(shuffle).flat_map(f).shuffle_groups()
+        earlier = tuple(each for each in shuffles if each.also_before and isinstance(stage, RowStage))
+        return _then(replace(node, before=move_shuffles_into_scans(node.before, earlier)), groups)
     return replace(node, before=move_shuffles_into_scans(node.before, shuffles))
 
 

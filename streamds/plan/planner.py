@@ -18,6 +18,7 @@ from streamds.order.quotas import ENDLESS
 from streamds.order.windows import SourceShuffle
 from streamds.plan.backlog import Backlog
 from streamds.plan.compose import capped, finished, is_endless, limited, repeated, shuffled, with_stage
+from streamds.plan.copying import with_copies
 from streamds.plan.flows.apply import Apply
 from streamds.plan.flows.base import Flow, nothing_to_repeat
 from streamds.plan.flows.batches import Batches, BatchesBeforeStages
@@ -89,6 +90,7 @@ class Plan:
     """
 
     def __init__(self, node: Node, lanes: int, wanted: Wanted = None, identities: bool = False) -> None:
+        node = with_copies(node)
         self.node, self.planned, self.lanes = node, planned(node), lanes
         self.sources, self.batching = sources_of(node), batching_of(node)
         self.infos = tuple(source.info(name) for name, source in self.sources.items())
@@ -203,6 +205,8 @@ class Plan:
     def _read(self, source: Source, scan: SourceScan, demand: _Demand) -> Flow:
         if isinstance(source.reader, SequentialReader):
             return self._read_parts(source, source.reader, scan, demand)
+        if scan.skipped:  # Of a copy that stands in for a sequential source.
+            source = replace(source, selection=source.selection.picking(slice(scan.skipped, None), 0))
         name, shuffle = demand.path, _shuffle_of(source, demand.path, scan.shuffles)
         small = int(_SMALL_SOURCE_BYTES * portion(len(self.sources)))
         if scan.shuffles and self.lanes == 1:

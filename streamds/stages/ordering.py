@@ -50,7 +50,7 @@ class Shuffle(ShuffleStage):
 
     @property
     def revision(self) -> int:
-        return 0
+        return int(self.also_before)
 
     def arguments(self) -> Mapping[str, object]:
         return {"buffer": self.buffer if self.unit == "rows" else f"{self.buffer}B", "seed": self.seed}

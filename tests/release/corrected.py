@@ -30,6 +30,7 @@ new task, twice changed
 files mixed
 group_by
 files weighed
+* a shuffled group
 order_1: mixed
 order_1: packed
 """
