@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 import soundfile
+import tokenizers
 import torch
 import transformers as hf
 from PIL import Image
@@ -32,9 +33,13 @@ def file_of(value, format="PNG", **options):
 
 
 def tokenizer_with(*tokens, **options):
-    tokenizer = hf.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", **options)
-    tokenizer.add_tokens(list(tokens), special_tokens=True)
-    return tokenizer
+    """A small byte-level vocabulary, which has the words of the tests' chats."""
+    model = tokenizers.ByteLevelBPETokenizer()
+    words = ["user\nassistant\nsystem\nYou are a helpful assistant.\nAudio 1\nWhat is it, précisément?\nA pattern."]
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *tokens]
+    model.train_from_iterator(words, min_frequency=1, show_progress=False, special_tokens=special)
+    roles = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
+    return hf.PreTrainedTokenizerFast(tokenizer_object=model._tokenizer, **roles, **options)
 
 
 @cache

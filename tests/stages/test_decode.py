@@ -1,10 +1,12 @@
 """``decode``, and the buckets that are made before it."""
 
 import io
+import json
 import tarfile
 from itertools import islice
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import soundfile
 from PIL import Image
@@ -12,6 +14,7 @@ from PIL import Image
 import streamds as sds
 from streamds.plan.flows import batches
 from streamds.stages import functions
+from streamds.storage import Store
 
 
 def picture(size=(4, 2), **options):
@@ -112,3 +115,43 @@ def test_a_large_group_names_the_argument_to_lower(clips, caplog, monkeypatch):
         monkeypatch.setattr(module, "LARGE_GROUP_BYTES", 100)
     list(clips.decode("audio").map_batches(dict).batch(4, bucket="audio"))
     assert "lower window=" in caplog.text and "lower size=" in caplog.text
+
+
+def test_deep_and_transparent_pictures_keep_their_look():
+    def decoded(image, **options):
+        file = io.BytesIO()
+        image.save(file, "PNG", **options)
+        return np.asarray(sds.from_rows([{"a": file.getvalue()}]).decode("a", mode="L")[0]["a"]).tolist()
+
+    assert decoded(Image.fromarray(np.array([[257, 25_700, 65_535]], np.uint16))) == [[1, 100, 255]]
+    assert decoded(Image.fromarray(np.array([[[0, 0], [0, 255], [0, 51]]], np.uint8))) == [[255, 0, 204]]
+    assert decoded(Image.new("P", (1, 1)), transparency=0) == [[255]]
+
+
+def test_a_sound_gets_the_rate_that_its_dataset_declares():
+    features = {"info": {"features": {"audio": {"sampling_rate": 16_000, "_type": "Audio"}}}}
+    table = pa.table({"audio": [{"bytes": sound(np.zeros(80))}]}, metadata={"huggingface": json.dumps(features)})
+    row = sds.from_rows(table).decode("audio")[0]
+    assert (len(row["audio"]), row["audio_sampling_rate"]) == (160, 16_000)
+
+
+def test_a_path_leads_out_of_its_dataset_only_if_that_is_allowed(tmp_path):
+    paths = ["in.png", "../out.png", str(tmp_path / "out.png"), "link.png"]
+    sds.convert([{"image": path} for path in paths], tmp_path / "data")
+    for name in ("data/in.png", "out.png"):
+        (tmp_path / name).write_bytes(picture())
+    (tmp_path / "data/link.png").symlink_to(tmp_path / "out.png")
+    opened = sds.open(tmp_path / "data")
+    for rows in (opened, opened.in_memory(), sds.from_rows(opened)):
+        assert rows.decode("image")[0]["image"].size == (4, 2)
+        for number in (1, 2, 3):
+            with pytest.raises(sds.StreamdsError, match="allow_outside=True"):
+                rows.decode("image")[number]
+    assert len(list(sds.open(tmp_path / "data", allow_outside=True).decode("image"))) == 4
+
+
+def test_a_path_is_read_from_a_remote_dataset():
+    sds.convert([{"image": "a.png"}, {"image": "absent.png"}], "memory://with-paths")
+    Store("memory://with-paths").write("a.png", picture())
+    (row,) = sds.Loader(sds.open("memory://with-paths").decode("image"), skip_errors=1)
+    assert row["image"].size == (4, 2)

@@ -65,8 +65,8 @@ class GatherMedia(RowStage):
             folder, origin = files.folder_of(span, row, self._folders), span.locate(row)
             try:
                 stored = {kind: list(self._stored(kind, values, chosen_rates[row])) for kind in self.columns}
-                found = [(kind, value, 0) for kind in stored for value in stored[kind]]
-                if isinstance(chats[row], list | tuple) and not stored["video"]:
+                found = [(self._taken_kind(kind), value, 0) for kind in stored for value in stored[kind]]
+                if isinstance(chats[row], list | tuple):
                     chats[row], found = self._placed(chats[row], stored)
                 media.append(Media(self._medium(*each, folder, origin) for each in found))
             except files.FAULTS as error:
@@ -75,6 +75,11 @@ class GatherMedia(RowStage):
         if self.messages and any(media):
             made[self.messages] = cols.object_column(chats)
         return span.without(self._taken).with_columns(made)
+
+    def _taken_kind(self, kind: str) -> str:
+        if kind not in self.processor.placeholders:
+            raise ValueError("video is not supported" if kind == "video" else f"{self.processor.name} takes no {kind}")
+        return kind
 
     def _stored(self, kind: str, row: Mapping[str, Any], chosen_rate: int | None) -> Iterator[object]:
         """The media of one kind in a row's columns. A sound's samples come in a record with their rate."""
@@ -90,8 +95,6 @@ class GatherMedia(RowStage):
 
     def _medium(self, kind: str, value: Any, message: int, folder: Folder | None, origin: str) -> Medium:
         processor = self.processor
-        if kind not in processor.placeholders:
-            raise ValueError("video is not supported" if kind == "video" else f"{processor.name} takes no {kind}")
         if kind == "audio" and is_decoded(value):
             value = {"array": value}
         if isinstance(value, Mapping) and value.get("array") is not None:
@@ -124,9 +127,9 @@ class GatherMedia(RowStage):
             return self._placed(opened, stored)
         for kind, values in stored.items():
             empty = [at for at, place in enumerate(places) if place[0] == kind and place[1] is None]
-            if len(empty) != len(values) and kind != "video":
+            if len(empty) != len(values):
                 raise ValueError(mismatch(kind, len(empty), len(values)))
-            for at, value in zip(empty, values, strict=False):
+            for at, value in zip(empty, values, strict=True):
                 places[at] = kind, value, places[at][2]
         return messages, places
 
@@ -139,7 +142,7 @@ class GatherMedia(RowStage):
             text = part.get("text") if isinstance(part, dict) else part
             if kind := kind_of_part(part):
                 parts.append(MediaPart(type=kind))
-                places.append((kind, value_of(part, kind)))
+                places.append((self._taken_kind(kind), value_of(part, kind)))
                 continue
             pieces = re.split(f"({'|'.join(map(re.escape, tags))})", text) if isinstance(text, str) else []
             places += [(tags[tag], None) for tag in pieces[1::2]]
