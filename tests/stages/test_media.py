@@ -4,7 +4,7 @@ import base64
 import json
 import runpy
 import sys
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +12,11 @@ import pytest
 import torch
 import trl
 from PIL import Image
-from tests.stages.processors import file_of, llava, noise, qwen2_audio, qwen2_vl, smolvlm, tiny_model
 
 import streamds as sds
 from streamds.integrations.trl import DPOTrainer, SFTTrainer
 from streamds.stages.media.processor import Processor
+from tests.stages.processors import file_of, llava, noise, qwen2_audio, qwen2_vl, smolvlm, tiny_model
 
 PICTURES = [[noise(90, 40, 1), noise(60, 120, 2)], [], [noise(70, 70, 3)], [noise(120, 60, 4)]]
 SOUNDS = [[np.sin(np.arange(size) / 9, dtype="f") for size in row] for row in [[8000, 20_000], [], [12_345], [3000]]]
@@ -46,7 +46,7 @@ def test_batches_are_the_processors_own(family):
     processor = family()
     rows = rows_for(processor)
     (batch,) = sds.Loader(tokenized(rows, processor).batch(4), num_workers=1)
-    media = {"audio": sum(SOUNDS, []), "sampling_rate": 16_000} if family is qwen2_audio else {"images": PICTURES}
+    media = {"audio": [*chain(*SOUNDS)], "sampling_rate": 16_000} if family is qwen2_audio else {"images": PICTURES}
     texts = [processor.apply_chat_template(row["messages"]) for row in rows]
     labels = batch.pop("labels")
     assert same(batch, processor(text=texts, padding=True, return_tensors="pt", **media))
@@ -154,7 +154,7 @@ def test_bad_rows_are_named_and_cost_no_other_row(monkeypatch):
 def test_no_later_stage_cuts_a_picture_and_no_processor_a_sound():
     stream = tokenized(rows_for(llava()), llava())
     for cut in (stream.batch(4, length=6, too_long="truncate"), stream.pack(6, too_long="truncate").batch(1)):
-        with pytest.raises(sds.StreamdsError, match="of row 0 .* take 8 tokens"):
+        with pytest.raises(sds.StreamdsError, match=r"of row 0 .* take 8 tokens"):
             list(cut)
     with pytest.raises(sds.StreamdsError, match="would split row 0"):
         list(stream.pack(30, too_long="split"))
@@ -190,7 +190,9 @@ def test_a_stream_with_media_can_be_looked_at():
 class TestWithoutAProcessor:
     def test_a_message_with_media_is_refused(self):
         with pytest.raises(sds.StreamdsError, match=r"row 1 .* the model's processor"):
-            list(tokenized([{"messages": chat(0)}, {"messages": chat(1)}], "bytes", chat_template=llava().chat_template))
+            list(
+                tokenized([{"messages": chat(0)}, {"messages": chat(1)}], "bytes", chat_template=llava().chat_template)
+            )
 
     @pytest.mark.parametrize("name, make", [("image", lambda: b"file"), ("spectrum", lambda: np.ones((2, 3)))])
     def test_a_column_of_media_is_left_out_only_on_request(self, name, make):
