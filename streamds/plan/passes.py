@@ -11,7 +11,7 @@ from itertools import compress
 
 from streamds.plan.planned import Cap, Finish, FormBatches, ShuffleGroups, SourceScan
 from streamds.plan.sizes import shuffled_rows, weights_by_size
-from streamds.recipe.nodes import Mix, Node, Source, Step, is_mixed, with_inputs
+from streamds.recipe.nodes import Mix, Node, Source, Step, batching_of, is_mixed, with_inputs
 from streamds.recipe.stage import BatchStage, CutStage, RangeStage, RepeatStage, RowStage, ShuffleStage, Stage
 from streamds.recipe.style import INPUT_IDS
 from streamds.stages.holdout import HashRows, Holdout, has_stored_values
@@ -23,6 +23,7 @@ def planned(node: Node) -> Node:
     """The recipe as it is run. Each of its nodes stands in one place only, even if the user's stood in several."""
     node = hash_rows_early(node)  # a.map(f).holdout() -> a.hash_rows().map(f).holdout()
     node = form_batches_early(node)  # a.decode().batch() -> a.form_batches().decode().batch()
+    node = finish_last(node)  # a.tokenize(processor).batch() -> a.tokenize().form_batches().make_pixels().batch()
     # These three estimate sizes, so they come before any task or repeat is taken out.
     node = weigh_tasks_by_size(node)  # mix(a, b, temperature=2) -> mix(a, b, weights=[1, 0.3])
     node = move_skips_into_scans(node)  # jsonl.map(f).skip(5) -> jsonl.scan(skipped=5).map(f)
@@ -68,6 +69,16 @@ def _can_wait(step: Step, batching: BatchStage) -> bool:
     if isinstance(step.stage, RowStage):
         return step.stage.one_to_one and batching.can_precede(step.stage, step.before.traits)
     return isinstance(step.stage, ShuffleStage | RepeatStage)
+
+
+def finish_last(node: Node) -> Node:
+    """What the rows' traits leave for later is done to each batch, or else to the rows as they are handed out."""
+    if (batching := batching_of(node)) is None:
+        return _then(node, Finish(node.traits.late)) if node.traits.late else node
+    assert isinstance(node, Step)
+    if node.stage is not batching:
+        return with_inputs(node, finish_last)
+    return replace(node, before=_then(node.before, Finish(batching.late))) if batching.late else node
 
 
 def weigh_tasks_by_size(node: Node) -> Node:

@@ -236,6 +236,7 @@ class BatchStage(Stage):
 
     size: int | None  # None if the rows in a batch vary.
     collate: Callable[[list[dict[str, Any]]], object] | None  # The user's function, if that makes the batches.
+    late: RowStage | None  # Is to be run on each batch's rows before ``assemble``.
     drop_last: bool  # The flow drops the one short batch of a lane, and counts its rows.
     group_rows: int | None  # None: a batch is ``size`` consecutive rows. Else a multiple of ``size``, if there is one.
 
