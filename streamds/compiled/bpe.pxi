@@ -9,7 +9,7 @@ cdef class BPE(Model):
         takes_whole: Whether a piece that is a token is taken as it is, with no merge.
     """
 
-    cdef Merges merges
+    cdef NumberMap merges
     cdef vector[uint32_t] prefix, suffix
     cdef bint takes_whole
 
@@ -17,7 +17,8 @@ cdef class BPE(Model):
         self.trie, self.takes_whole = Trie(list(ids), list(ids.values())), takes_whole
         append_codes(self.prefix, prefix)
         append_codes(self.suffix, suffix)
-        self.merges = Merges(ids, merges, prefix)
+        for rank, (left, right) in enumerate(merges):  # Of equal pairs the last wins, as in the reference.
+            self.merges.set(pair_of(ids[left], ids[right]), pair_of(rank, ids[left + right.removeprefix(prefix)]))
 
     cdef bint encode(self, Scratch& scratch, vector[int32_t]& ids) except -1 nogil:
         cdef size_t at, size = scratch.piece.size()
@@ -39,6 +40,6 @@ cdef class BPE(Model):
             if id == NONE:  # What becomes of an unknown character depends on several settings.
                 return False
             scratch.merger.ids.push_back(id)
-        scratch.merger.merge(self.merges.pairs)
+        scratch.merger.merge(self.merges)
         ids.insert(ids.end(), scratch.merger.ids.begin(), scratch.merger.ids.end())
         return True

@@ -1,5 +1,4 @@
 from collections.abc import Callable
-from typing import AnyStr
 
 import numpy as np
 
@@ -70,20 +69,9 @@ def look_up(
     np.ndarray, np.ndarray, np.ndarray, np.ndarray, tuple[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]
 ]: ...
 
-class Merges:
-    def __init__(self, ids: dict[AnyStr, int], merges: list[tuple[AnyStr, AnyStr]] | None) -> None: ...
-
 class Encoder:
     def __init__(
-        self,
-        tokens: np.ndarray,
-        offsets: np.ndarray,
-        ids: np.ndarray,
-        merges: Merges,
-        byte_ids: list[int],
-        by_character: bool = False,
-        takes_whole: bool = False,
-        prefix: int = ...,
+        self, model: bytes | dict[bytes, int], by_character: bool = False, takes_whole: bool = False, prefix: int = ...
     ) -> None: ...
     def add_token(self, content: bytes, id: int, flags: int, normalized: bool) -> None: ...
     def encode(

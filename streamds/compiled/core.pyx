@@ -33,7 +33,6 @@ cdef extern from *:
 
 include "arrays.pxi"
 include "table.pxi"
-include "merges.pxi"
 include "trie.pxi"
 include "models.pxi"
 include "bpe.pxi"

@@ -1,4 +1,4 @@
-# The binding of encoding.h, and of the headers that it includes.
+# The binding of encoding.h, and of the headers behind it.
 
 cdef extern from "encoding.h" namespace "streamds" nogil:
     cpdef enum:
@@ -8,12 +8,12 @@ cdef extern from "encoding.h" namespace "streamds" nogil:
         void add(const string& content, int32_t id, uint8_t flags) except +
 
     cdef cppclass Vocabulary:
-        const NumberMap* merges
         bint by_character, takes_whole
         int prefix
         AddedTokens* added
-        void add(const uint8_t* token, size_t size, int32_t id) except +
-        void fall_back(uint8_t byte, int32_t id) except +
+        void add(const string& token, int64_t id) except +
+        void merge_by_id() except +
+        void find_bytes() except +
 
     cdef struct Cutter:
         const uint8_t* characters
@@ -34,36 +34,33 @@ cdef extern from "encoding.h" namespace "streamds" nogil:
         void add(const uint8_t* data, size_t size) except +
         void flush() except +
 
+cdef extern from "model_json.h" namespace "streamds" nogil:
+    void read_model(const uint8_t* at, const uint8_t* end, Vocabulary& vocabulary) except +
+
 
 @cython.final
 cdef class Encoder:
-    """A BPE tokenizer. Its tokens come as the bytes of text that they stand for. See vocabulary.h for the rest."""
+    """A BPE tokenizer. vocabulary.h explains the options.
+
+    Args:
+        model: Its JSON, or its ranks: the id of each token's bytes, which also orders the merges that make it.
+    """
 
     cdef Vocabulary vocabulary
-    cdef Merges merges
 
-    def __cinit__(
-        self,
-        const uint8_t[::1] tokens not None,
-        const int64_t[::1] offsets not None,
-        const int32_t[::1] ids not None,
-        Merges merges not None,
-        list byte_ids not None,
-        bint by_character=False,
-        bint takes_whole=False,
-        int prefix=NO_PREFIX,
-    ):
-        cdef size_t row
-        cdef Range bounds
-        if count_rows(offsets) != <size_t>ids.shape[0] or len(byte_ids) != 256:
-            raise ValueError("Each token needs an id, and each byte an id or -1.")
-        for row in range(count_rows(offsets)):
-            read_range(&offsets[0], row, tokens.shape[0], &bounds)
-            self.vocabulary.add(&tokens[bounds.start], bounds.stop - bounds.start, ids[row])
-        for row in range(256):
-            self.vocabulary.fall_back(row, byte_ids[row])
-        self.merges, self.vocabulary.merges, self.vocabulary.prefix = merges, &merges.pairs, prefix
+    def __cinit__(self, model, bint by_character=False, bint takes_whole=False, int prefix=NO_PREFIX):
         self.vocabulary.by_character, self.vocabulary.takes_whole = by_character, takes_whole
+        self.vocabulary.prefix = prefix
+        cdef const uint8_t* json
+        cdef size_t start
+        if isinstance(model, bytes):
+            json, start = model, model.index(b'"vocab":{') + len(b'"vocab":')
+            read_model(json + start, json + len(model), self.vocabulary)
+        else:
+            for token, id in model.items():
+                self.vocabulary.add(token, id)
+            self.vocabulary.merge_by_id()
+        self.vocabulary.find_bytes()
 
     def add_token(self, bytes content not None, int32_t id, uint8_t flags, bint normalized):
         """Add a token that is found before text is cut. That must be done before any text is encoded."""

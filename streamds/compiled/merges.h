@@ -1,6 +1,5 @@
 // The heart of BPE: joining neighbouring tokens by rank.
 #pragma once
-#include <functional>
 #include <vector>
 
 #include "table.h"
@@ -11,81 +10,98 @@ constexpr uint64_t ABSENT = ~0ull;
 
 inline uint64_t pair_of(uint32_t high, uint32_t low) { return uint64_t(high) << 32 | low; }
 
-// A hash table of numbers, which is filled before threads share it.
+// A hash table of numbers, which is filled before threads share it. A key is in one of two slots (cuckoo hashing), so
+// a look-up has no branch, and several can wait for memory side by side.
 class NumberMap {
   public:
-    uint64_t get(uint64_t key) const { return slots[place_of(key)].value; }
+    uint64_t get(uint64_t key) const {
+        const Slot &first = slot_if_likely(key, 0), &second = slot_if_likely(key, 1);
+        return (first.value | -uint64_t(first.key != key)) & (second.value | -uint64_t(second.key != key));
+    }
 
     void set(uint64_t key, uint64_t value) {
-        if (++count > slots.size() / 2) {
-            std::vector<Slot> old(2 * slots.size());
-            old.swap(slots), shift--;
-            for (Slot slot : old)
-                if (slot.value != ABSENT) slots[place_of(slot.key)] = slot;
+        Slot moving{key, value};
+        size_t place = place_of(key, slots[place_of(key, 1)].key == key);
+        for (int moves = 0; moves < 64; moves++) {  // Each key that is pushed out goes to its other slot.
+            tags[place] = tag_of(moving.key), std::swap(moving, slots[place]);
+            if (moving.value == ABSENT || (!moves && moving.key == key)) return;
+            place = place_of(moving.key, place == place_of(moving.key, 0));
         }
-        slots[place_of(key)] = {key, value};
+        reserve(slots.size() / 2), set(moving.key, moving.value);
+    }
+
+    void reserve(size_t count) {
+        if (slots.size() > count / 4 * 9) return;
+        NumberMap larger;
+        while (count / 4 * 9 >> (64 - larger.shift)) larger.shift--;
+        larger.slots.resize(size_t(1) << (64 - larger.shift)), larger.tags.resize(larger.slots.size());
+        for (Slot slot : slots)
+            if (slot.value != ABSENT) larger.set(slot.key, slot.value);
+        *this = std::move(larger);
     }
 
   private:
     struct Slot {
-        uint64_t key = 0, value = ABSENT;
+        uint64_t key = ABSENT, value = ABSENT;
     };
-    size_t place_of(uint64_t key) const {
-        size_t place = key * MIXER >> shift;
-        while (slots[place].key != key && slots[place].value != ABSENT) place = (place + 1) & (slots.size() - 1);
-        return place;
+    size_t place_of(uint64_t key, bool is_second) const {
+        uint64_t mixed = key * MIXER;
+        return (is_second ? (mixed ^ mixed >> 32) * MIXER : mixed) >> shift;
     }
-    std::vector<Slot> slots = std::vector<Slot>(2);
-    size_t count = 0, shift = 63;
+    static uint8_t tag_of(uint64_t key) { return uint8_t(key * MIXER >> 32); }
+    const Slot& slot_if_likely(uint64_t key, bool is_second) const {
+        size_t place = place_of(key, is_second);
+        return slots[place & -size_t(tags[place] == tag_of(key))];
+    }
+    std::vector<Slot> slots = std::vector<Slot>(16);
+    std::vector<uint8_t> tags = std::vector<uint8_t>(16);  // These fit in the cache, and spare most reads of a slot.
+    size_t shift = 60;
 };
 
 // One thread's memory for merging, so that a piece needs no allocation.
 class Merger {
   public:
-    std::vector<int32_t> ids;  // A piece's first tokens, of which there are fewer than 2**32, and then its last.
+    std::vector<int32_t> ids;  // A piece's first tokens, of which there are fewer than 2**31, and then its last.
 
     // Joins neighbours: the lowest rank first, and of those the leftmost. `merges` maps two ids to a rank and an id.
     void merge(const NumberMap& merges) {
         const uint32_t size = uint32_t(ids.size());
-        const bool queues = size > 48;  // Among few tokens, looking at every offer is quicker than keeping a heap.
-        if (links.size() < size) offers.resize(size), links.resize(size);
-        queue.clear();
+        size_t leaves = 2;
+        while (leaves <= size) leaves *= 2;
+        if (tokens.size() < leaves) offers.resize(2 * leaves), tokens.resize(leaves);
         auto offer = [&](uint32_t at) {
-            uint64_t merge = links[at].after < size ? merges.get(pair_of(ids[at], ids[links[at].after])) : ABSENT;
-            links[at].made = int32_t(merge), offers[at] = merge >> 32 << 32 | at;
-            if (queues && merge != ABSENT) {
-                queue.push_back(offers[at]);
-                std::push_heap(queue.begin(), queue.end(), std::greater<uint64_t>());
-            }
+            uint64_t merge = merges.get(pair_of(tokens[at].id, tokens[tokens[at].after].id));
+            tokens[at].made = int32_t(merge);
+            return pair_of(merge >> 32, at);
         };
-        for (uint32_t at = 0; at < size; at++) links[at] = {at - 1, at + 1, 0}, offer(at);
-        while (true) {
-            uint64_t best = ABSENT;
-            if (!queues)
-                for (uint32_t at = 0; at < size; at++) best = std::min(best, offers[at]);
-            for (; best == ABSENT && !queue.empty(); queue.pop_back()) {
-                if (offers[uint32_t(queue[0])] == queue[0]) best = queue[0];  // Or else one of the two has changed.
-                std::pop_heap(queue.begin(), queue.end(), std::greater<uint64_t>());
-            }
-            if (best >> 32 == ABSENT >> 32) break;
-            uint32_t at = uint32_t(best), gone = links[at].after;
-            ids[at] = links[at].made, links[at].after = links[gone].after, offers[gone] = ABSENT;
-            if (links[at].after < size) links[links[at].after].before = at;
-            offer(at);
-            if (at) offer(links[at].before);
+        auto update = [&](uint32_t at, uint64_t best) {
+            size_t node = leaves + at;
+            for (offers[node] = best; node > 1; offers[node /= 2] = best) best = std::min(best, offers[node ^ 1]);
+        };
+        // The tokens stand in a ring, which is closed by one that merges with nothing.
+        for (uint32_t at = 0; at < size; at++) tokens[at] = {ids[at], 0, at ? at - 1 : size, at + 1};
+        tokens[size] = {-1, 0, 0, 0};
+        for (uint32_t at = 0; at < size; at++) offers[leaves + at] = offer(at);
+        std::fill_n(&offers[leaves + size], leaves - size, ABSENT);
+        for (size_t node = leaves - 1; node; node--) offers[node] = std::min(offers[2 * node], offers[2 * node + 1]);
+        while (offers[1] >> 32 != ABSENT >> 32) {
+            const uint32_t at = uint32_t(offers[1]), before = tokens[at].before, gone = tokens[at].after;
+            tokens[at].id = tokens[at].made, tokens[at].after = tokens[gone].after, tokens[tokens[at].after].before = at;
+            const uint64_t left = offer(before), right = offer(at);
+            update(gone, ABSENT), update(before, left), update(at, right);
         }
-        size_t kept = 0;
-        for (uint32_t at = 0; at < size; at = links[at].after) ids[kept++] = ids[at];
-        ids.resize(kept);
+        ids.clear();
+        for (uint32_t at = 0; at < size; at = tokens[at].after) ids.push_back(tokens[at].id);
     }
 
   private:
-    struct Link {  // A token stays at the place of its first part.
+    struct Token {  // It stays at the place of its first part.
+        int32_t id, made;  // The second is what it makes with the token after it.
         uint32_t before, after;
-        int32_t made;  // By merging it with the token after it.
     };
-    std::vector<Link> links;
-    std::vector<uint64_t> offers, queue;  // The rank of each token's merge with the next, and its place.
+    std::vector<Token> tokens;
+    // A binary tree. A leaf has the rank of a token's merge with the next, and its place. A node has the least below.
+    std::vector<uint64_t> offers;
 };
 
 }  // namespace streamds

@@ -1,5 +1,16 @@
 # WordPiece and Unigram: the ids of one piece of text, which is a list of code points and is never empty.
 
+cdef extern from "merges.h" namespace "streamds" nogil:
+    uint64_t pair_of(uint32_t high, uint32_t low)
+
+    cdef cppclass NumberMap:
+        void set(uint64_t key, uint64_t value) except +
+
+    cdef cppclass Merger:
+        vector[int32_t] ids
+        void merge(const NumberMap& merges) except +
+
+
 cdef struct Path:  # The best way found so far to spell a piece up to some place.
     double score
     size_t start  # Of its last token.

@@ -32,7 +32,8 @@ inline Key key_of(const uint8_t* data, size_t size, size_t readable) {
         return {key.low, size | 0xFFull << 56};
     }
     if (readable >= KEY_BYTES) std::memcpy(&key, data, KEY_BYTES);
-    else std::copy_n(data, size, reinterpret_cast<uint8_t*>(&key));
+    else
+        for (size_t at = 0; at < size; at++) (at < 8 ? key.low : key.high) |= uint64_t(data[at]) << at % 8 * 8;
     std::memcpy(&mask, reinterpret_cast<const uint8_t*>(MASKS) + KEY_BYTES - size, KEY_BYTES);
     return {key.low & mask.low, (key.high & mask.high) | uint64_t(size) << 56};
 }

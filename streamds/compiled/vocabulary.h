@@ -1,5 +1,6 @@
 // What a BPE tokenizer knows: its tokens, and those that are found in the text before it is cut.
 #pragma once
+#include <cstdio>
 #include <stdexcept>
 #include <string>
 
@@ -61,7 +62,7 @@ class AddedTokens {
 };
 
 struct Vocabulary {
-    const NumberMap* merges;
+    NumberMap merges;
     bool by_character, takes_whole;  // Whether merging begins with characters, and is skipped for a token.
     int prefix;
     int32_t byte_ids[256];  // Negative for a byte that has no token.
@@ -71,28 +72,51 @@ struct Vocabulary {
     std::vector<uint8_t> joins = std::vector<uint8_t>(1 << 16);
     NumberMap ids;  // By a token's hash, or by the next number if another token has that.
 
-    void add(const uint8_t* token, size_t size, int32_t id) {
+    void add(const std::string& token, int64_t id) {
         if (id < 0 || id >> 24) throw std::invalid_argument("An id is negative or too large.");
         if (tokens.size() <= size_t(id)) tokens.resize(id + 1);
         if (!tokens[id].empty()) throw std::invalid_argument("Two tokens have one id.");
-        tokens[id].assign(token, token + size);
-        uint64_t hash = hash_of(key_of(token, size, size));
+        const uint8_t* bytes = reinterpret_cast<const uint8_t*>((tokens[id] = token).data());
+        uint64_t hash = hash_of(key_of(bytes, token.size(), token.size()));
         while (ids.get(hash) != ABSENT) hash++;
         ids.set(hash, id);
-        for (size_t at = 1; at < size; at++) joins[token[at - 1] << 8 | token[at]] = true;
+        for (size_t at = 1; at < token.size(); at++) joins[bytes[at - 1] << 8 | bytes[at]] = true;
     }
 
-    // Names the token for a byte that no other token covers. However that is spelled, it stands for the one byte.
-    void fall_back(uint8_t byte, int32_t id) {
-        if ((byte_ids[byte] = id) >= 0) tokens.at(id).assign(1, char(byte));
-    }
-
-    // A piece's id, or -1. Here and below, KEY_BYTES can be read from any place in a piece.
-    int32_t id_of(const uint8_t* piece, size_t size) const {
-        for (uint64_t hash = hash_of(key_of(piece, size, KEY_BYTES)), id; (id = ids.get(hash)) != ABSENT; hash++)
+    // A piece's id, or -1.
+    int32_t id_of(const void* piece, size_t size) const {
+        uint64_t hash = hash_of(key_of(static_cast<const uint8_t*>(piece), size, size));
+        for (uint64_t id; (id = ids.get(hash)) != ABSENT; hash++)
             if (tokens[id].size() == size && !std::memcmp(tokens[id].data(), piece, size)) return int32_t(id);
         return -1;
     }
+
+    // Lets the two parts of a token merge, if both are tokens. Of equal pairs the last wins, as in the reference.
+    void add_merge(const std::string& token, size_t cut, uint32_t rank) {
+        int32_t left = id_of(token.data(), cut), right = left < 0 ? -1 : id_of(&token[cut], token.size() - cut);
+        if (right < 0) return;
+        if (by_character && (is_byte(tokens[left]) || is_byte(tokens[right])))
+            throw std::invalid_argument("It merges the bytes that it falls back on.");
+        merges.set(pair_of(left, right), pair_of(rank, id_of(token.data(), token.size())));
+    }
+
+    // Any two tokens that spell a third merge, and its id is their rank.
+    void merge_by_id() {
+        for (uint32_t id = 0; id < tokens.size(); id++)
+            for (size_t cut = 1; cut < tokens[id].size(); cut++) add_merge(tokens[id], cut, id);
+    }
+
+    // The last step of loading. From here on, the token for a byte has the size of one, however it is spelled.
+    void find_bytes() {
+        for (int byte = 0; byte < 256; byte++) {
+            char name[KEY_BYTES] = {char(byte)};
+            byte_ids[byte] = id_of(name, by_character ? std::snprintf(name, sizeof name, "<0x%02X>", byte) : 1);
+            if (byte_ids[byte] >= 0) tokens[byte_ids[byte]].assign(1, char(byte));
+        }
+        if (by_character && id_of(" ", 1) < 0) throw std::invalid_argument("It has no token for a space.");
+    }
+
+    static bool is_byte(const std::string& token) { return token.size() == 6 && !token.compare(0, 3, "<0x"); }
 
     // Puts a piece's ids in `merger.ids`. False leaves the piece to the reference.
     bool encode(const uint8_t* piece, size_t size, Merger& merger) const {
@@ -108,7 +132,7 @@ struct Vocabulary {
                 merger.ids.push_back(byte_ids[*at]);
             }
         }
-        merger.merge(*merges);
+        merger.merge(merges);
         return true;
     }
 };

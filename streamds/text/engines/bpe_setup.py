@@ -1,25 +1,17 @@
 """Setting up the compiled BPE for a tokenizer, if its structure is one of those listed here."""
 
-import re
-
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-
-from streamds.columns.ragged import offsets_of
 from streamds.compiled import core
 from streamds.text.engines.bpe import Bpe, Nfc
 from streamds.text.engines.characters import DIGIT, Characters
 from streamds.text.engines.engine import Refused
 from streamds.text.engines.reference import Reference
 from streamds.text.engines.settings import TokenizerStep
-from streamds.text.engines.texts import BYTE_CHARACTERS, any_of, bytes_of
+from streamds.text.engines.texts import any_of
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"  # Built into ByteLevel.
 _PREFIX = {"type": "Prepend", "prepend": "▁"}
 _SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 _MARK = r"[\pM\x{10000}-\x{1efff}]"  # With the planes where new scripts go, since RE2's tables are old.
-_NEVER = 0xFF  # No text holds this byte, so it spells what makes a token unreachable.
 
 
 def bpe_for(reference: Reference) -> Bpe:
@@ -50,19 +42,9 @@ def _byte_level(reference: Reference) -> Bpe:
     patterns = [*map(_pattern, before), *[(_GPT2, False)] * last["use_regex"]]
     if (last["add_prefix_space"] and before) or (takes_whole and not patterns):
         raise Refused("its prefix space goes on every piece, or a whole text may be one token")
-    characters, model = Characters(patterns, checks_nfc=bool(normalizers)), reference.bpe()
-
-    codes, byte_of = np.frombuffer("".join(model.vocab).encode("utf-32-le"), "<u4"), np.full(512, _NEVER, np.uint8)
-    byte_of[[*map(ord, BYTE_CHARACTERS)]] = np.arange(256)
-    encoder = core.Encoder(
-        byte_of.take(codes, mode="clip"),
-        offsets_of(np.fromiter(map(len, model.vocab), np.int64)),
-        np.fromiter(model.vocab.values(), np.int32),
-        core.Merges(model.vocab, model.merges),
-        [model.vocab.get(character, -1) for character in BYTE_CHARACTERS],
-        takes_whole=takes_whole,
-        prefix=core.BARE if last["add_prefix_space"] else core.NO_PREFIX,
-    )
+    characters = Characters(patterns, checks_nfc=bool(normalizers))
+    prefix = core.BARE if last["add_prefix_space"] else core.NO_PREFIX
+    encoder = core.Encoder(reference.model_json(), takes_whole=takes_whole, prefix=prefix)
     _add_tokens(encoder, reference, bool(normalizers), space=" ")
     return Bpe(encoder, characters, _nfc(reference) if normalizers else None)
 
@@ -88,23 +70,9 @@ def _sentencepiece(reference: Reference) -> Bpe:
         prefix, splits = prefixes[steps[0]["prepend_scheme"]], steps[0]["split"]
     else:
         raise Refused("it has byte fallback, but not the steps of SentencePiece")
-    model = reference.bpe()
-    if "▁" not in model.vocab or re.search(r'"<0x\w\w>"', reference.source.rpartition('"merges":[')[2]):
-        raise Refused("it has no token for a space, or merges bytes")
-
-    # The core cuts wherever no token has the two bytes side by side. If spaces only begin tokens, that is before each.
-    tokens = pc.replace_substring(pa.array(list(model.vocab), pa.large_binary()), " ", bytes([_NEVER]))
-    tokens = pc.replace_substring_regex(tokens, "^▁" if splits else "▁", " ")
-    encoder = core.Encoder(
-        *bytes_of(tokens),
-        np.fromiter(model.vocab.values(), np.int32),
-        core.Merges(model.vocab, model.merges),
-        [model.vocab.get(f"<0x{byte:02X}>", -1) for byte in range(256)],
-        by_character=True,
-        prefix=prefix,
-    )
+    encoder = core.Encoder(reference.model_json(), by_character=True, prefix=prefix)
     _add_tokens(encoder, reference, False, space="▁" if normalizers else " ")
-    return Bpe(encoder, Characters([], guarded="▁"))
+    return Bpe(encoder, Characters([(" [^ ]*", False)] * splits, guarded="▁"))
 
 
 def _add_tokens(encoder: core.Encoder, reference: Reference, composes: bool, space: str) -> None:

@@ -19,5 +19,7 @@ class Cache:
 
     def table(self) -> core.Table:
         if self._table is None or self._table.is_full or self._process != os.getpid():
-            self._table, self._process = core.Table(CACHE_BYTES), os.getpid()
+            # Clearing memory takes time, so a short job makes do with a smaller table.
+            size = CACHE_BYTES if self._process == os.getpid() else CACHE_BYTES // 2
+            self._table, self._process = core.Table(size), os.getpid()
         return self._table

@@ -4,7 +4,7 @@ import unicodedata
 from typing import NamedTuple
 
 import numpy as np
-from tokenizers import Regex, pre_tokenizers
+from tokenizers import Regex, normalizers, pre_tokenizers
 
 from streamds.compiled import core
 from streamds.text.engines.engine import Refused
@@ -19,15 +19,19 @@ class _Known(NamedTuple):
     classes: dict[int, int]  # By their atoms.
 
 
+def _codes(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le"), "<u4")
+
+
 def _matched(atom: str, characters: str) -> np.ndarray:
+    """Which of some characters, all different and in order, an atom matches."""
     if atom == DIGIT:
-        runs = pre_tokenizers.Digits().pre_tokenize_str("a" + characters)[1::2]
+        others = "".join(run for run, _ in pre_tokenizers.Digits().pre_tokenize_str("a" + characters)[::2])[1:]
     else:
-        runs = pre_tokenizers.Split(Regex(f"{atom}+"), "removed", invert=True).pre_tokenize_str("a" + characters)
-    found = np.zeros(1 + len(characters), np.int64)
-    for _, (start, stop) in runs:
-        found[start:stop] = 1
-    return found[1:]
+        others = normalizers.Replace(Regex(f"{atom}+"), "").normalize_str(characters)
+    found = np.ones(len(characters), np.int64)
+    found[_codes(characters).searchsorted(_codes(others))] = 0
+    return found
 
 
 def _may_compose(character: str) -> bool:

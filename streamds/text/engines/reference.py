@@ -52,15 +52,6 @@ class _UnigramFile(msgspec.Struct):
     model: UnigramModel
 
 
-class BpeModel(msgspec.Struct):
-    vocab: dict[str, int]
-    merges: list[tuple[str, str]]
-
-
-class _BpeFile(msgspec.Struct):
-    model: BpeModel
-
-
 class Reference:
     """Encodes a text at a time, because the batch calls use a thread pool that can hang in a forked child.
 
@@ -89,8 +80,8 @@ class Reference:
             return None
         return msgspec.json.decode(self.source, type=_UnigramFile).model
 
-    def bpe(self) -> BpeModel:
-        return msgspec.json.decode(self.source, type=_BpeFile).model
+    def model_json(self) -> bytes:
+        return self.source[self._head_size + len(',"model":') : -1].encode()
 
     def steps(self, part: Literal["normalizer", "pre_tokenizer"]) -> list[TokenizerStep]:
         """The steps of that part in order, with sequences unpacked."""

@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Callable
 from itertools import dropwhile
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 from tokenizers import pre_tokenizers
@@ -20,6 +21,11 @@ _CHARACTER_BYTES = 8 << 20  # Room for 98,000 characters and clusters.
 _MARKS = ("Mn", "Mc", "Me")
 
 
+class _Bpe(msgspec.Struct):
+    vocab: dict[str, int]
+    merges: list[tuple[str, str]]
+
+
 def _model(reference: Reference) -> core.Model | None:
     model = reference.backend.model
     if unigram := reference.unigram:
@@ -31,7 +37,7 @@ def _model(reference: Reference) -> core.Model | None:
         trie, unknown = core.Trie(list(ids), list(ids.values())), ids.get(model.unk_token, -1)
         return core.WordPiece(trie, model.continuing_subword_prefix, unknown, model.max_input_chars_per_word)
     if type(model).__name__ == "BPE":
-        stored = reference.bpe()
+        stored = msgspec.json.decode(reference.model_json(), type=_Bpe)
         prefix, suffix = model.continuing_subword_prefix or "", model.end_of_word_suffix or ""
         if all(right.startswith(prefix) for _, right in stored.merges):  # The reference cuts it off without a look.
             return core.BPE(stored.vocab, stored.merges, prefix, suffix, model.ignore_merges)
