@@ -9,7 +9,7 @@ cdef class BPE(Model):
         takes_whole: Whether a piece that is a token is taken as it is, with no merge.
     """
 
-    cdef NumberMap merges
+    cdef NumberMap* merges
     cdef vector[uint32_t] prefix, suffix
     cdef bint takes_whole
 
@@ -17,8 +17,12 @@ cdef class BPE(Model):
         self.trie, self.takes_whole = Trie(list(ids), list(ids.values())), takes_whole
         append_codes(self.prefix, prefix)
         append_codes(self.suffix, suffix)
+        self.merges = new NumberMap()
         for rank, (left, right) in enumerate(merges):  # Of equal pairs the last wins, as in the reference.
             self.merges.set(pair_of(ids[left], ids[right]), pair_of(rank, ids[left + right.removeprefix(prefix)]))
+
+    def __dealloc__(self):
+        del self.merges
 
     cdef bint encode(self, Scratch& scratch, vector[int32_t]& ids) except -1 nogil:
         cdef size_t at, size = scratch.piece.size()
@@ -40,6 +44,6 @@ cdef class BPE(Model):
             if id == NONE:  # What becomes of an unknown character depends on several settings.
                 return False
             scratch.merger.ids.push_back(id)
-        scratch.merger.merge(self.merges)
+        scratch.merger.merge(self.merges[0])
         ids.insert(ids.end(), scratch.merger.ids.begin(), scratch.merger.ids.end())
         return True

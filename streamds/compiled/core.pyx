@@ -7,7 +7,7 @@ Nothing here knows Unicode. What a tokenizer does to a character is looked up in
 
 C++ throws when memory runs out, which aborts the process unless the call is declared ``except +``. Cython declares the
 methods of ``vector`` so. It does not guard the copy of a vector, which its conversion from a list makes too, so that
-is not used here.
+is not used here. Nor does it guard a member's constructor, so a member that allocates is made with ``new``.
 """
 
 cimport cython

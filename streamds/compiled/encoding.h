@@ -17,7 +17,7 @@ class Encoding {
     bool locates;
     int32_t* ids = nullptr;  // From malloc, so that an array can take them over.
     size_t count = 0;
-    std::vector<int64_t> offsets = {0}, starts, ends;
+    std::vector<int64_t> offsets, starts, ends;
     std::vector<uint8_t> flags;  // Of each text.
     std::vector<uint32_t> unlearned;
 
@@ -93,7 +93,7 @@ class Encoding {
             if (match.start < done) source_flags |= GUARDED;  // It begins in whitespace that the last one took.
             for (const uint8_t* at = match.start; match.flags & LSTRIP && at > done; match.start = at) {
                 while (--at > done && is_inside_character(*at)) continue;
-                if (!is_space(decode(next = at, end))) break;
+                if (!is_space(decode(next = at, end)) || next != match.start) break;
             }
             while (match.flags & RSTRIP && match.stop < end && is_space(decode(next = match.stop, end)))
                 match.stop = next;

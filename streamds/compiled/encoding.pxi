@@ -8,6 +8,7 @@ cdef extern from "encoding.h" namespace "streamds" nogil:
         void add(const string& content, int32_t id, uint8_t flags) except +
 
     cdef cppclass Vocabulary:
+        Vocabulary() except +
         bint by_character, takes_whole
         int prefix
         AddedTokens* added
@@ -46,21 +47,25 @@ cdef class Encoder:
         model: Its JSON, or its ranks: the id of each token's bytes, which also orders the merges that make it.
     """
 
-    cdef Vocabulary vocabulary
+    cdef Vocabulary* vocabulary
 
     def __cinit__(self, model, bint by_character=False, bint takes_whole=False, int prefix=NO_PREFIX):
+        self.vocabulary = new Vocabulary()
         self.vocabulary.by_character, self.vocabulary.takes_whole = by_character, takes_whole
         self.vocabulary.prefix = prefix
         cdef const uint8_t* json
         cdef size_t start
         if isinstance(model, bytes):
             json, start = model, model.index(b'"vocab":{') + len(b'"vocab":')
-            read_model(json + start, json + len(model), self.vocabulary)
+            read_model(json + start, json + len(model), self.vocabulary[0])
         else:
             for token, id in model.items():
                 self.vocabulary.add(token, id)
             self.vocabulary.merge_by_id()
         self.vocabulary.find_bytes()
+
+    def __dealloc__(self):
+        del self.vocabulary
 
     def add_token(self, bytes content not None, int32_t id, uint8_t flags, bint normalized):
         """Add a token that is found before text is cut. That must be done before any text is encoded."""
@@ -78,7 +83,8 @@ cdef class Encoder:
         cdef const uint16_t[::1] tables
         cdef Range bounds
         cdef Encoding work
-        work.vocabulary, work.table, work.locates = &self.vocabulary, &pieces.table, locates
+        work.vocabulary, work.table, work.locates = self.vocabulary, &pieces.table, locates
+        work.offsets.push_back(0)
         work.reserve(data.shape[0] // 3)
         while work.flags.size() < rows:
             characters, tables = learn(to_array(work.unlearned.data(), work.unlearned.size(), np.uint32))

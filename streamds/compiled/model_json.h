@@ -1,4 +1,4 @@
-// Reading a BPE model as the tokenizers library writes it. Through Python's objects that takes five times as long.
+// Reading a BPE model as the tokenizers library writes it. Through Python's objects that takes thrice as long.
 #pragma once
 #include <string_view>
 

@@ -4,6 +4,7 @@ cdef extern from "merges.h" namespace "streamds" nogil:
     uint64_t pair_of(uint32_t high, uint32_t low)
 
     cdef cppclass NumberMap:
+        NumberMap() except +
         void set(uint64_t key, uint64_t value) except +
 
     cdef cppclass Merger:

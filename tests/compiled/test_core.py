@@ -148,6 +148,7 @@ import resource
 from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from streamds.compiled import core
+from streamds.text.engines.characters import Characters
 
 characters, trie, nothing = core.Table(1024), core.Trie(["a", "aa"]), core.Trie([])
 one, word = np.array([0, 1]), np.full(300_000, 97, np.uint8)
@@ -160,6 +161,9 @@ scores, prefix = [0.0] * 300_000, "#" * 500_000
 def spelling(model):
     speller = core.Speller(model, nothing, nothing, "", False)
     return lambda: core.look_up(word, one * len(word), b"", core.Table(1024), speller, characters)
+
+ranks, cutting = {b"%d" % number: number + 2 for number in range(50_000)} | {b"a": 0, b"aa": 1}, Characters([])
+encoder = core.Encoder(ranks)
 
 def failures(job):
     for count in range(1000):
@@ -182,6 +186,8 @@ jobs = [
     spelling(core.BPE(ids, [("a", "a")], "", "", False)),
     spelling(core.Unigram(trie, [0.0, 0.0], 0)),
     spelling(core.WordPiece(trie, "", 0, 10**9)),
+    lambda: core.Encoder(ranks),
+    lambda: encoder.encode(word, one * len(word), core.Table(1024), cutting.learn, True),
 ]
 for job in jobs:
     with ThreadPoolExecutor(1) as pool:  # A thread's first C++ exception itself needs memory.
@@ -196,4 +202,4 @@ def test_running_out_of_memory_raises(monkeypatch):
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
     done = subprocess.run([sys.executable, "-c", SHORT_OF_MEMORY], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert [int(failures) > 0 for failures in done.stdout.split()] == [True] * 6, done.stdout
+    assert [int(failures) > 0 for failures in done.stdout.split()] == [True] * 8, done.stdout

@@ -40,13 +40,13 @@ def batched(stream):
     return stream.batch(500, pad_values={"input_ids": 0})
 
 
-@pytest.mark.parametrize("family", ["bert", "t5", "gpt2"])
-def test_workers_that_only_tokenize_are_threads_with_the_same_ids_and_counts(rows, family):
-    stream = batched(rows.tokenize(sample(family, "stripping")))
+@pytest.mark.parametrize(("family", "added"), [("bert", "stripping"), ("t5", "stripping"), ("gpt2", "single-word")])
+def test_workers_that_only_tokenize_are_threads_with_the_same_ids_and_counts(rows, family, added):
+    stream = batched(rows.tokenize(sample(family, added)))
     in_threads, threaded, no_children = run(stream, num_workers=4)
     in_processes, forked, children = run(stream, num_workers=2, multiprocessing_context="fork")
     assert (no_children, children) == (0, 2)
-    assert in_threads == in_processes == run(batched(rows.tokenize(sample(family, "stripping"), engine="reference")))[0]
+    assert in_threads == in_processes == run(batched(rows.tokenize(sample(family, added), engine="reference")))[0]
     assert threaded.stats["texts_sent_to_reference"] == forked.stats["texts_sent_to_reference"] > 0
 
 

@@ -84,6 +84,8 @@ class Pattern:
         if repeat[0] in "*+":
             return place_before([(len(self._places), 0), *early]) + (early if repeat[0] == "*" else [])
         least, most = (0, 1) if repeat[0] == "?" else (int(repeat[1]), int(repeat[-2]))
+        if least > most:
+            raise Refused(f"its pattern has the repeat {repeat}")
         for count in reversed(range(most)):
             after = place_before(after) + (early if count >= least else [])
         return after
