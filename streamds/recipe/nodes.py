@@ -35,7 +35,7 @@ class Source:
         if reader.url == "memory":  # Such rows are the program's own, so their paths start from its folder.
             folders = {reader.fingerprint: Folder(os.getcwd(), True)} if allow_outside else {}
         else:
-            folder = Folder.around(reader.url, getattr(reader, "store", None), allow_outside)
+            folder = Folder.around(reader.url, reader.store, allow_outside)
             folders = {reader.url: folder} if folder else {}
         return cls(reader, Traits(names, complete, label_names, features, folders=folders), Selection())
 

@@ -23,6 +23,7 @@ from streamds.columns.values import absent_array
 from streamds.errors import StreamdsError, suggest
 from streamds.format import IDENTITY, BlockTable, ColumnStatistics, RowGroups
 from streamds.format.schema import conform, unify_schemas
+from streamds.storage import Store
 
 RECORD_BITS = 32  # In a sequential source, a row's number is its part's, shifted by so many bits, plus its record's.
 
@@ -50,6 +51,7 @@ class SplitReader(ABC):
     is_exact: bool  # If not, ``num_rows`` and ``shard_sizes`` are estimates, and rows may have more than ``schema``.
     is_local = False  # It is read with no request to a server.
     file_map: FileMap | None = None
+    store: Store | None = None  # The folder of its files.
     copy_folder: str | None = None  # Where its files were converted to, if they are read from the disk cache.
     was_sequential = False  # It is such a copy, and stands in for a sequential source.
 

@@ -101,6 +101,7 @@ class ListedSplit(SplitReader):
             root, names = root + "".join(files[0].path.partition("?")[1:]), list(map(unquote, names))
         options = as_stored(root, opening.storage_options)
         store = Store(root, storage_options=options, cache=opening.cache, retry=opening.retry)
+        self.store = store
         self._files = FileSet(store, files, names, is_pinned=data.commit is not None)
 
     @property

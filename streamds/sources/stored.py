@@ -76,7 +76,8 @@ class StoredSplit(CountedReader):
     """Reads the blocks of a split from a store, and checks each against its hash."""
 
     def __init__(self, store: Store, index: Index, own: SplitIndex, split: str, splits: tuple[str, ...]) -> None:
-        self._store, self._source = store, index
+        self.store = self._store = store
+        self._source = index
         self.url, self.split, self.splits, self.version = store.url, split, splits, index.version
         self.is_local = store.is_local
         self.index, self.large_groups = own, own.large_groups
@@ -91,10 +92,6 @@ class StoredSplit(CountedReader):
 
     def __reduce__(self) -> tuple[object, ...]:
         return stored_split, (self._store, self._source, self.split, self.splits)
-
-    @property
-    def store(self) -> Store:
-        return self._store
 
     @property
     def io_stats(self) -> Counter[str]:  # type: ignore[override]

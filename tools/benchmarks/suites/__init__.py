@@ -17,6 +17,7 @@ SUITES = {
     "padding": "padding",
     "tables": "tables",
     "post_training": "post_training",
+    "photographs": "photographs",
     "cloud": "cloud",
     "in_place": "in_place",
     "opening": "opening",
