@@ -53,7 +53,7 @@ class Peers:
         self._agreements: dict[str, Agreement] = {}
         self._is_peek = True  # Nothing has happened yet that all ranks must take part in.
         self._roll = ""  # The topic of the loop's epoch, if the other ranks must read that too.
-        self._all_began = False
+        self._has_answered = self._all_began = False
         self._marks: list[_Mark] = []
         self._heard: list[list[_Mark]] = []  # Each rank's.
 
@@ -67,15 +67,13 @@ class Peers:
         return is_shared and can_reach(self._rank_info, self._options.group) and may_have_children()
 
     def begin_loop(self, epoch: int) -> None:
-        """Refuse a stream that is not the other ranks', and let them know that this rank reads the epoch."""
+        """Refuse a stream that is not the other ranks'."""
         if self.in_touch:
             # Under "keep", ranks need not end an epoch together, so it is enough that they read the stream at all.
             self._roll = self._topic(None if self._options.uneven == "keep" else epoch)
-            self._all_began = False
+            self._has_answered = self._all_began = False
             with suppress(LostTouch):
                 self.require_same_stream()
-                for topic in {self._topic(None), self._roll}:
-                    self._board.post(topic, _epochs_ended[topic])
 
     def require_same_stream(self) -> None:
         """Of two ranks that differ, the later to come finds out at once, and the earlier when it next asks."""
@@ -94,7 +92,7 @@ class Peers:
             )
 
     def call_roll(self, is_last: bool, has_moved_on: bool) -> None:
-        """Make sure that the other ranks read their shares of the epoch. At its last step, this waits for them.
+        """Say that this rank is past a peek, and ask the same of the others. At the last step, this waits for them.
 
         So it does if this rank ``has_moved_on`` from an epoch that it left early, and they read the stream too.
         """
@@ -112,6 +110,10 @@ class Peers:
 
         # The process that serves the store ends only after its own roll call, so there is nothing to ask once it has.
         with suppress(LostTouch):
+            if not self._has_answered:
+                self._has_answered = True
+                for topic in {self._topic(None), self._roll}:
+                    board.post(topic, _epochs_ended[topic])
             self._all_began = self._all_began or all_began()
             if not self._all_began and (
                 is_last or (has_moved_on and board.notes(self._topic(None), (rank + 1) % world_size))

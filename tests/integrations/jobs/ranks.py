@@ -185,8 +185,11 @@ def mistakes():
     dist.barrier()
     left = loader(ds.batch(2), timeout=0.2 if rank == 0 else None)
     list(islice(left, 1 if rank else 3))
+    if rank:
+        running = iter(left)
+        next(running), next(running)
     dist.barrier()
-    results["left alone"] = refusal(lambda: list(islice(left, 2)))
+    results["left alone"] = refusal(lambda: list(islice(running if rank else left, 2)))
     dist.barrier()
     return results
 
