@@ -8,19 +8,20 @@ from multiprocessing.context import BaseContext
 from typing import TYPE_CHECKING, NamedTuple
 
 from streamds.columns.span import Span
-from streamds.concurrency.forking import cached_property
+from streamds.concurrency.forking import cached_property, new_lock
 from streamds.concurrency.ordered import Pending, ThreadPool, ordered_map
 from streamds.concurrency.waiting import Wait, where_thread_stands
 from streamds.cores import cores_per_rank
 from streamds.execution.workers import DEFAULT_LIMITS, FailureLimits, Outcome, WorkerPool, rows_of, run_job
 from streamds.plan.lane import Note, PipelineRunner
 from streamds.plan.pipeline import Inputs, Pipeline
-from streamds.recipe.counters import Counters
+from streamds.recipe.counters import ROWS_IN_PYTHON, Counters
 
 if TYPE_CHECKING:
     from streamds.text import Tokenizer
 
 JOBS_PER_WORKER = 3
+_SHARE_IN_PYTHON = 0.05  # A row in Python costs about as much as twenty in columns.
 DEFAULT_THREADS = 4  # At most. Beyond this, the rest of a batch's way, which holds the GIL, cannot keep up.
 
 
@@ -51,8 +52,8 @@ class Executor(PipelineRunner):
     """Runs a plan's pipelines on spans, each in the cheapest place.
 
     Light pipelines run in the caller's thread. With worker processes, all others go to them. Without, built-in stages
-    run in threads, and users' functions in the caller's. Workers that were asked for are threads too, if all their
-    work is done without the GIL and no way to start processes was named.
+    run in threads, and users' functions in the caller's. Workers that were asked for are threads too, for as long as
+    their work is done without the GIL, unless a way to start processes was named. Threads cost no copies.
     """
 
     def __init__(
@@ -69,6 +70,8 @@ class Executor(PipelineRunner):
         self.runs_user_code = any(pipeline.runs_user_code for pipeline in pipelines)
         self._tokenizers, self._context, self._limits = tokenizers, context, limits
         self._pool: WorkerPool | None = None
+        self._starting = new_lock()
+        self._has_met_python = False  # Whether the rows have shown that their templates need Jinja.
         # Global generators are seeded only in this thread. If another reads a loader, this one may draw meanwhile.
         self._loop_thread = threading.get_ident() if is_loader else None
 
@@ -81,7 +84,7 @@ class Executor(PipelineRunner):
     @property
     def workers(self) -> int:
         """The number of worker processes."""
-        if self._asked_workers and self._context is None and self._releases_gil:
+        if self._asked_workers and self._context is None and self._releases_gil and not self._has_met_python:
             return 0
         return self._asked_workers
 
@@ -100,13 +103,17 @@ class Executor(PipelineRunner):
 
         Unless ``eager``, the queue fills gradually, so that the first result does not wait for later jobs' inputs.
         """
-        submit, most = self._place(pipeline, counters)
-        depth = min(self.workers + 1, most) if eager else 1
+        workers, (submit, most) = self.workers, self._place(pipeline, counters)
+        depth = min(workers + 1, most) if eager else 1
         outcomes = ordered_map(lambda job: submit(job[0]), jobs, lambda begun: len(begun) < depth)
         with closing(outcomes):
             for (_, note), (span, counted, seconds) in outcomes:
                 depth = min(depth + 1, most)
                 counters.add(counted)
+                if counted.counts[ROWS_IN_PYTHON] > _SHARE_IN_PYTHON * len(span or ()):
+                    self._has_met_python = True
+                if workers != self.workers:
+                    workers, (submit, most) = self.workers, self._place(pipeline, counters)
                 yield span, note, seconds
 
     def _place(self, pipeline: Pipeline, counters: Counters) -> tuple[Callable[[Inputs], Pending[Outcome]], int]:
@@ -119,11 +126,12 @@ class Executor(PipelineRunner):
         return lambda inputs: threads.submit(partial(run, inputs)), threads.size + JOBS_PER_WORKER - 1
 
     def _started(self, counters: Counters) -> WorkerPool:
-        if self._pool is None:  # Before any reading: a fork is safest while few threads run.
-            for tokenizer in self._tokenizers:
-                tokenizer.prepare()
-            self._pool = WorkerPool(self._pipelines, self.workers, self._context, counters, self._limits)
-        return self._pool
+        with self._starting:
+            if self._pool is None:  # As early as possible: a fork is safest while few threads run.
+                for tokenizer in self._tokenizers:
+                    tokenizer.prepare()
+                self._pool = WorkerPool(self._pipelines, self.workers, self._context, counters, self._limits)
+            return self._pool
 
     def close(self) -> None:
         """Stop the workers. They start again when they are next needed, but ``results`` under way cannot go on."""

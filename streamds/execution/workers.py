@@ -11,6 +11,7 @@ from multiprocessing.context import BaseContext
 from typing import NamedTuple
 
 from streamds.columns.span import Span
+from streamds.concurrency.forking import Lock, new_lock
 from streamds.concurrency.processes import Answer, Child, Job, may_have_children, stop
 from streamds.concurrency.waiting import Wait
 from streamds.errors import StreamdsError, notice
@@ -111,6 +112,20 @@ class _Worker(Child):
         return True
 
 
+class _SharedJob(NamedTuple):
+    """A job of workers that the threads of several lanes use. One at a time talks to them."""
+
+    job: Job
+    turn: Lock
+
+    def result(self) -> Outcome:
+        with self.turn:
+            return self.job.result()
+
+    def cancel(self) -> None:
+        self.job.cancel()
+
+
 class WorkerPool:
     """Worker processes that all know the same pipelines. They stop at ``close``, or when the pool is collected."""
 
@@ -130,6 +145,7 @@ class WorkerPool:
             context = multiprocessing.get_context(method or multiprocessing.get_all_start_methods()[0])
         self._numbers = {pipeline: number for number, pipeline in enumerate(pipelines)}
         self._workers: deque[_Worker] = deque()
+        self._turn = new_lock()
         self.close = weakref.finalize(self, stop, self._workers, os.getpid())
         answer = partial(_answer, pipelines, limits.skip_errors)
         try:
@@ -139,7 +155,9 @@ class WorkerPool:
             self.close()  # The error's traceback would keep those that did start, and their open files.
             raise
 
-    def submit(self, pipeline: Pipeline, inputs: Inputs) -> Job:
-        self._workers.rotate()
-        worker = min(self._workers, key=lambda worker: len(worker.jobs))
-        return worker.submit((self._numbers[pipeline], inputs), about=(pipeline.verbs, rows_of(inputs)))
+    def submit(self, pipeline: Pipeline, inputs: Inputs) -> _SharedJob:
+        with self._turn:
+            self._workers.rotate()
+            worker = min(self._workers, key=lambda worker: len(worker.jobs))
+            job = worker.submit((self._numbers[pipeline], inputs), about=(pipeline.verbs, rows_of(inputs)))
+        return _SharedJob(job, self._turn)

@@ -390,8 +390,8 @@ class Epoch:
         reader.release(batches_before(self._floor, lane, self.lanes))
         if self._policy.repeats_lanes and not self._plan.endless and not self.shares_rows:
             reader.early_bytes = _FILLER_BYTES
-        # Users' functions stay in the loop's own thread, and only one thread at a time talks to the workers.
-        reader.may_work_ahead = len(self.own_lanes) == 1 if executor.workers else not executor.runs_user_code
+        # Users' functions stay in the loop's own thread, unless workers run them.
+        reader.may_work_ahead = executor.workers > 0 or not executor.runs_user_code
         missed = batches_before(self.start.position, lane, self.lanes)
         if missed and saved is None and not self._flow.seekable:
             reader.on_read = _replay_bar(lane, missed)

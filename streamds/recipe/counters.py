@@ -7,6 +7,9 @@ import numpy as np
 
 from streamds.errors import notice
 
+# A key in ``Counters.counts``, for the rows on which a stage that usually releases the GIL had to run Python.
+ROWS_IN_PYTHON = "\0rows in Python"
+
 
 @dataclass
 class Counters:

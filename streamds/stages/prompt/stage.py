@@ -17,7 +17,7 @@ from streamds.columns.span import Span
 from streamds.errors import StreamdsError, suggest
 from streamds.format.features import WHOLE_OR_FRACTION
 from streamds.hashing import below, derive, scramble
-from streamds.recipe.counters import Counters
+from streamds.recipe.counters import ROWS_IN_PYTHON, Counters
 from streamds.recipe.nodes import describe, revisions_of
 from streamds.recipe.stage import RowStage, Wanted
 from streamds.recipe.trace import Description, Trace, shortened
@@ -84,6 +84,7 @@ class Prompt(RowStage):
         self.shows_data = () if examples is None else (examples.source.reader.fingerprint,)
         has_functions = any(isinstance(maker, Function) for maker in self._makers(self.fields))
         self.runs_user_code = has_functions or examples is not None  # The examples' own recipe may have some.
+        self.releases_gil = not self.runs_user_code
         self.few_shot_fields = [name for name, makers in self.fields.items() if any(map(self._sees_examples, makers))]
         if examples is not None and not self.few_shot_fields:
             raise StreamdsError(
@@ -185,7 +186,7 @@ class Prompt(RowStage):
         keys = span.random("prompt", self.seed, self.draw)
         variants = self._fitting(below(keys, self.variants), names, source, keys, counters)
         if self.examples is None or not set(names) & set(self.few_shot_fields):
-            return span.with_columns({name: self._field(name, source, variants, keys) for name in names})
+            return span.with_columns({name: self._field(name, source, variants, keys, counters) for name in names})
 
         rows = source.rows()
         examples = self.examples.draw(span, rows, span.random("examples", self.seed, self.draw), self.shots)
@@ -200,7 +201,7 @@ class Prompt(RowStage):
             f"some prompts have fewer than {self.shots} examples, as there are no more besides the row itself.",
         )
         source = source.with_columns({EXAMPLES: cols.object_column(examples)})
-        made = {name: self._field(name, source, variants, keys) for name in names}
+        made = {name: self._field(name, source, variants, keys, counters) for name in names}
         fields = [self.fields[name] for name in self.few_shot_fields]
         makers = [[field[variant % len(field)] for field in fields] for variant in range(self.variants)]
         values = zip(*(cols.to_values(made[name]) for name in self.few_shot_fields), strict=True)
@@ -233,27 +234,32 @@ class Prompt(RowStage):
                 counters.count("rows_without_prompt", 1, f"no template fits {span.locate(index)}. {advice}.")
         return variants
 
-    def _field(self, name: str, span: Span, variants: np.ndarray, keys: np.ndarray) -> Column:
+    def _field(self, name: str, span: Span, variants: np.ndarray, keys: np.ndarray, counters: Counters) -> Column:
         """One field, each row made by its own variant."""
         makers = self.fields[name]
         if len(makers) == 1:
-            return self._render(name, makers[0], span, keys)
+            return self._render(name, makers[0], span, keys, counters)
         groups = {variant: np.flatnonzero(variants == variant) for variant in np.unique(variants).tolist()}
         parts = [
-            self._render(name, makers[variant], span.only(self._reads([makers[variant]])).take(rows), keys[rows])
+            self._render(
+                name, makers[variant], span.only(self._reads([makers[variant]])).take(rows), keys[rows], counters
+            )
             for variant, rows in groups.items()
         ]
         places = np.empty(len(span), np.int64)
         places[np.concatenate(list(groups.values()))] = np.arange(len(span))
         return cols.concatenate(parts).take(places)
 
-    def _render(self, name: str, maker: Template | Function, span: Span, keys: np.ndarray) -> Column:
+    def _render(
+        self, name: str, maker: Template | Function, span: Span, keys: np.ndarray, counters: Counters
+    ) -> Column:
         if isinstance(maker, Template):
             if (texts := render_columns(maker, span.columns, len(span))) is not None:
                 return texts
             span = span.only(list(maker.inputs.values()))
 
         def work(seeding: Iterable[None]) -> Column:
+            counters.count(ROWS_IN_PYTHON, len(span))
             values: list[object] = []
             rows = span.rows()
             try:

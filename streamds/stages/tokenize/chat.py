@@ -15,7 +15,7 @@ from streamds.columns.paths import as_text_array, read_field
 from streamds.columns.ragged import Part, Ragged, offsets_of
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
-from streamds.recipe.counters import Counters
+from streamds.recipe.counters import ROWS_IN_PYTHON, Counters
 from streamds.recipe.traits import IGNORED_LABEL
 from streamds.stages.tokenize.encoders import Encoder
 from streamds.stages.tokenize.sequences import Sequences
@@ -40,7 +40,6 @@ class ChatEncoder(Encoder):
     tools: str | Tools | None  # A column, or the tools of every row.
     literal_tokenizer: Tokenizer | None  # Set if special-token text in messages is to stay text.
     system: str | None = SYSTEM  # The column of system prompts, which rows need not have.
-    releases_gil = False
 
     @property
     def has_labels(self) -> bool:
@@ -69,7 +68,7 @@ class ChatEncoder(Encoder):
         }
 
     def encode(self, span: Span, counters: Counters) -> Sequences:
-        (_, texts, targets, notes), quoted = self._render(span)
+        (_, texts, targets, notes), quoted = self._render(span, counters)
         for note, rows in notes.items():
             if rows:
                 notice = f"in {span.locate(min(rows))}, {NOTICES[note]} Loader.stats counts this as {note}."
@@ -85,7 +84,7 @@ class ChatEncoder(Encoder):
         labels = _labels(ids, starts, ends, targets) if self.has_labels else None
         return Sequences((Part.of(ids, labels),), self.layout)
 
-    def _render(self, span: Span) -> tuple[Rendered, dict[int, list[int]]]:
+    def _render(self, span: Span, counters: Counters) -> tuple[Rendered, dict[int, list[int]]]:
         """All rows as text, and by row the bytes at which data spells a special token."""
         chats, tools = read_field(span, self.fields[0], "tokenize"), self._tools(span)
         systems = None
@@ -101,6 +100,7 @@ class ChatEncoder(Encoder):
         if plain is not None and len(plain.rows) == len(span):
             return plain, {}
         rows = np.setdiff1d(np.arange(len(span)), [] if plain is None else plain.rows)
+        counters.count(ROWS_IN_PYTHON, len(rows))
         prompts = [None] * len(rows) if systems is None else cols.with_nulls(systems.take(rows))
         rest, quoted = self._render_rows(span, rows, cols.to_values(chats.take(rows)), prompts, tools)
         if plain is None:
