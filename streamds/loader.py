@@ -111,6 +111,7 @@ class Loader:
             timeout=timeout,
             skip_errors=whole_number("skip_errors", skip_errors),
             worker_timeout=worker_timeout,
+            seeds_globals=not isinstance(self, _PlainLoop),
             site=None if world_size == 1 else building_site(),
         )
         if skip_errors:
@@ -246,9 +247,13 @@ def progress_of(loader: Loader) -> Progress:
     return loader._progress
 
 
+class _PlainLoop(Loader):
+    """It begins at the same epoch each time, so seeded global generators would repeat their numbers."""
+
+
 def whole_loop(stream: "Stream") -> Iterator[Any]:
     """``iter(stream)``. In a job it gives only a peek at batches, since every rank would train on the same."""
-    items = iter(Loader(stream, world_size=1))
+    items = iter(_PlainLoop(stream, world_size=1))
     if not is_batched(stream):
         return items
 

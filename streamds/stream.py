@@ -201,8 +201,11 @@ class Stream(metaclass=StreamType):
         return self._then(Shuffle.of(self._node, buffer, seed))
 
     def take(self, count: int) -> "Stream":
-        """The first rows, or batches after ``batch``, of the whole stream, not of each rank: ``stream.take(100)``."""
-        return self._then(Take(whole_number("count", count)))
+        """The first rows, or batches after ``batch``, of the whole stream, not of each rank: ``stream.take(100)``.
+
+        Of shuffled rows it is one sample, in one order, in every epoch. After ``repeat`` it is not.
+        """
+        return self._then(Take.of(self._node, count))
 
     def skip(self, count: int) -> "Stream":
         """All but the first rows, or batches after ``batch``, of the whole stream: ``stream.skip(100)``."""

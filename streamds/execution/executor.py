@@ -63,7 +63,7 @@ class Executor(PipelineRunner):
         workers: int = 0,
         context: BaseContext | str | None = None,
         limits: FailureLimits = DEFAULT_LIMITS,
-        is_loader: bool = False,
+        seeds_globals: bool = False,
     ) -> None:
         self._pipelines = [pipeline for pipeline in pipelines if not pipeline.is_light]
         self._asked_workers = workers if self._pipelines else 0
@@ -73,7 +73,7 @@ class Executor(PipelineRunner):
         self._starting = new_lock()
         self._has_met_python = False  # Whether the rows have shown that their templates need Jinja.
         # Global generators are seeded only in this thread. If another reads a loader, this one may draw meanwhile.
-        self._loop_thread = threading.get_ident() if is_loader else None
+        self._loop_thread = threading.get_ident() if seeds_globals else None
 
     @cached_property
     def _releases_gil(self) -> bool:

@@ -37,11 +37,11 @@ class Execution:
         context: BaseContext | str | None = None,
         counters: Counters | None = None,
         limits: FailureLimits = DEFAULT_LIMITS,
-        is_loader: bool = False,
+        seeds_globals: bool = False,
     ) -> None:
         self.plan, self.limits = plan, limits
         self.counters = counters or Counters()
-        self.executor = Executor(plan.pipelines(), plan.tokenizers(), workers, context, limits, is_loader)
+        self.executor = Executor(plan.pipelines(), plan.tokenizers(), workers, context, limits, seeds_globals)
 
     def lane(self, number: int, epoch: int, places: Places | None = None, earlier_batches: int = 0) -> Lane:
         """What the plan's flow needs in order to count, seek in and read one lane."""

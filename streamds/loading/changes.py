@@ -223,8 +223,9 @@ def _places(state: State, carried: Carried | None, lane: int, cursor: ReadCursor
         return route.places(cursor["at"])
     places = layout.lane(share, Cut(state["lanes"], unit, whole_units), turn).places(cursor["at"])
     inner = split_take(layout)[0]
-    if inner is not layout and isinstance(inner, SourcePass) and inner.shuffle is None and share == state["lanes"] - 1:
-        # Without a shuffle, the rows beyond a take are in no lane's piece. The last lane gets them, for a larger take.
+    is_last = share == state["lanes"] - 1
+    if inner is not layout and isinstance(inner, SourcePass) and is_last and (not inner.shuffle or inner.shuffle.fixed):
+        # In a fixed order, the rows beyond a take are in no lane's piece. The last lane gets them, for a larger take.
         place = places[inner.name]
         places[inner.name] = place._replace(piece=place.piece._replace(high=inner.rows))
     return places

@@ -26,4 +26,5 @@ class Options(NamedTuple):
     timeout: float | None = None
     skip_errors: int = 0
     worker_timeout: float | None = None
+    seeds_globals: bool = True  # The global generators, for each row that a user's function sees.
     site: str | None = None  # Where the program built the loader, if all ranks must build the same one there.

@@ -328,7 +328,9 @@ class Progress:
         """Run this plan as this rank from now on."""
         meter = Meter(plan, self.counters)
         limits = FailureLimits(self.options.skip_errors, self.options.worker_timeout)
-        run = Execution(plan, self.options.workers, self.options.context, self.counters, limits, is_loader=True)
+        run = Execution(
+            plan, self.options.workers, self.options.context, self.counters, limits, self.options.seeds_globals
+        )
         leave_out = partial(self._skipped_rows.leave_out, plan)
         setting = Setting(
             run, rank_info, self.options.uneven, meter.count, leave_out, lambda at: self.peers.agreement(at)

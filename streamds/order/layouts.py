@@ -124,7 +124,7 @@ class SourcePass(Layout):
 
     def cut(self, own: LaneRange, turn: Turn) -> Route:
         piece = own
-        if self.shuffle is not None and 0 < own.end < self.rows:
+        if self.shuffle is not None and not self.shuffle.fixed and 0 < own.end < self.rows:
             # In part of a shuffled pass each lane begins a full-sized piece, so that it samples whole windows.
             # Of 100 rows, take(10) on 2 lanes reads positions 0 to 4 and 50 to 54.
             piece = own.moved(lambda edge: edge * self.rows // own.end)

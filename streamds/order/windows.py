@@ -18,6 +18,9 @@ RUNS_PER_WINDOW = 64
 SHARDS_PER_GROUP = 32
 WINDOWS_PER_GROUP = 4
 
+# The shuffle of a sample is the same on any number of lanes and in every "epoch", or in every "pass" too.
+Fixed = Literal["", "epoch", "pass"]
+
 
 class SourceShuffle(NamedTuple):
     """How one source is shuffled: all shuffles that reach it, folded into one."""
@@ -26,9 +29,14 @@ class SourceShuffle(NamedTuple):
     buffer: int
     # With "spread" there are no windows: see ``spread_rows``. A ``buffer`` of 0 then keeps a lane's rows in order.
     unit: Literal["rows", "bytes", "spread"]
+    fixed: Fixed = ""
 
     def to_json(self) -> list[object]:
-        return [self.key, self.buffer, self.unit]
+        return list(self if self.fixed else self[:3])
+
+    def moment(self, epoch: int, turn: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
+        """The epoch and the pass whose order these have."""
+        return 0 if self.fixed else epoch, () if self.fixed == "pass" else turn
 
 
 class Shards(Protocol):

@@ -7,8 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from streamds.columns.span import Span
+from streamds.columns.span import ROW, Span
 from streamds.errors import StreamdsError
+from streamds.hashing import derive, permutation
 from streamds.order.layouts import Repeated, Sliced
 from streamds.order.quotas import ENDLESS
 from streamds.plan.flows.apply import Apply
@@ -87,6 +88,8 @@ def repeated(flow: Flow, lanes: int, times: int | None) -> Flow:
 
 def shuffled(flow: Flow, groups: ShuffleGroups) -> Flow:
     def shuffle(span: Span, counters: Counters) -> Span:
+        if groups.fixed:  # A row's key is new in each epoch, but its number is not.
+            return span.take(permutation(derive("shuffle", list(groups.seeds), int(span.marks[0, ROW])), len(span)))
         return span.take(np.argsort(span.random("shuffle", list(groups.seeds)), kind="stable"))
 
     return Apply(flow, Pipeline("", (Action("shuffle", shuffle, True, "order"),), True, groups.rows))

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import reduce
 from itertools import compress
 
+from streamds.order.windows import Fixed
 from streamds.plan.planned import Cap, Finish, FormBatches, ShuffleGroups, SourceScan
 from streamds.plan.sizes import shuffled_rows, weights_by_size
 from streamds.recipe.nodes import Mix, Node, Source, Step, batching_of, is_mixed, with_inputs
@@ -16,7 +17,7 @@ from streamds.recipe.stage import BatchStage, CutStage, RangeStage, RepeatStage,
 from streamds.recipe.style import INPUT_IDS
 from streamds.stages.holdout import HashRows, Holdout, has_stored_values
 from streamds.stages.mix import CountTokens, NameTask, RecountTokens
-from streamds.stages.ordering import Repeat
+from streamds.stages.ordering import Repeat, Take
 
 
 def planned(node: Node) -> Node:
@@ -28,6 +29,7 @@ def planned(node: Node) -> Node:
     node = weigh_tasks_by_size(node)  # mix(a, b, temperature=2) -> mix(a, b, weights=[1, 0.3])
     node = move_skips_into_scans(node)  # jsonl.map(f).skip(5) -> jsonl.scan(skipped=5).map(f)
     node = move_shuffles_into_scans(node)  # mix(a, b.map(f)).shuffle() -> mix(a.scan(shuffle), b.scan(shuffle).map(f))
+    node = fix_samples(node)  # a.scan(shuffle).take(5) -> a.scan(fixed shuffle).take(5)
     node = drop_unused_tasks(node)  # mix(a, b, weights=[1, 0]) -> mix(a)
     node = finish_tasks(node)  # mix(a, b, cap=9) -> mix(a.cap(9).name_task(), b.cap(9).name_task())
     # Each step is to have the asked shares, so a mixture must see its output as the batches will.
@@ -125,6 +127,19 @@ def move_shuffles_into_scans(node: Node, shuffles: tuple[ShuffleStage, ...] = ()
         earlier = tuple(each for each in shuffles if each.also_before and isinstance(stage, RowStage))
         return _then(replace(node, before=move_shuffles_into_scans(node.before, earlier)), groups)
     return replace(node, before=move_shuffles_into_scans(node.before, shuffles))
+
+
+def fix_samples(node: Node, fixed: Fixed = "") -> Node:
+    """Before a take that is a sample, each order is that of the first epoch."""
+    if isinstance(node, Source):
+        return node
+    if isinstance(node, Mix):  # It may pass over a small task many times, and each pass still gets a new order.
+        fixed = "epoch" if fixed and node.mixture.is_weighted else fixed
+    elif isinstance(node.stage, Take) and node.stage.is_sample:
+        fixed = "pass"
+    elif isinstance(node.stage, SourceScan | ShuffleGroups):
+        node = replace(node, stage=replace(node.stage, fixed=fixed))
+    return with_inputs(node, lambda before: fix_samples(before, fixed))
 
 
 def drop_unused_tasks(node: Node) -> Node:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from streamds.order.windows import Fixed
 from streamds.recipe.stage import BatchStage, RowStage, ShuffleStage, Size, Stage, Wanted
 
 
@@ -11,6 +12,7 @@ class SourceScan(Stage):
 
     skipped: int = 0
     shuffles: tuple[ShuffleStage, ...] = ()
+    fixed: Fixed = ""
     is_drawn: bool = False  # All lanes of a mixture draw from it alike, so each needs a like part of it.
     is_filtered: bool = False  # A later stage decides how many rows each stored one gives.
 
@@ -24,6 +26,7 @@ class ShuffleGroups(Stage):
 
     rows: int
     seeds: tuple[int, ...]
+    fixed: Fixed = ""
 
 
 @dataclass(frozen=True)

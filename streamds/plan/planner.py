@@ -44,7 +44,6 @@ from streamds.recipe.stage import (
     RangeStage,
     RepeatStage,
     RowStage,
-    ShuffleStage,
     Size,
     Stage,
     Wanted,
@@ -198,16 +197,18 @@ class Plan:
             )
         else:
             parts = PartSource(reader, demand.wanted, demand.identities, None, scan.skipped)
-        shuffle = _shuffle_of(source, name, scan.shuffles)
+        shuffle = _shuffle_of(source, name, scan)
         is_dealt = scan.is_drawn and 1 < self.lanes <= _MOST_DEALT_LANES and reader.stored_size <= _MOST_DEALT_BYTES
         return ReadParts(parts, shuffle, self.numbers[name], self.infos, Pipeline(name), is_dealt=is_dealt)
 
     def _read(self, source: Source, scan: SourceScan, demand: _Demand) -> Flow:
         if isinstance(source.reader, SequentialReader):
             return self._read_parts(source, source.reader, scan, demand)
+        if scan.fixed and source.selection.varies:
+            source = replace(source, selection=source.selection.picking(slice(None), epoch=0))
         if scan.skipped:  # Of a copy that stands in for a sequential source.
             source = replace(source, selection=source.selection.picking(slice(scan.skipped, None), 0))
-        name, shuffle = demand.path, _shuffle_of(source, demand.path, scan.shuffles)
+        name, shuffle = demand.path, _shuffle_of(source, demand.path, scan)
         small = int(_SMALL_SOURCE_BYTES * portion(len(self.sources)))
         if scan.shuffles and self.lanes == 1:
             small = max(small, *(int(request.in_bytes(source.row_size)) for request in scan.shuffles))
@@ -313,12 +314,12 @@ def _clock_at(mix: Mix, node: Node) -> Clock:
     return Clock(1, clock.measure or partial(token_counts, tokens=mix.traits.tokens)) if counts_tokens else clock
 
 
-def _shuffle_of(source: Source, path: str, shuffles: tuple[ShuffleStage, ...]) -> SourceShuffle | None:
+def _shuffle_of(source: Source, path: str, scan: SourceScan) -> SourceShuffle | None:
     """All shuffles that have reached a source, as one with the largest of their buffers."""
-    if not shuffles:
+    if not (shuffles := scan.shuffles):
         return None
     largest, *others = shuffles
     if others:  # Only then, since the size of a row may take a sample to tell.
         largest = max(shuffles, key=lambda request: request.in_bytes(source.row_size))
     key = derive(path, [request.seed for request in shuffles]) >> 11  # Exact in any reader of JSON.
-    return SourceShuffle(key, largest.buffer, largest.unit)
+    return SourceShuffle(key, largest.buffer, largest.unit, scan.fixed)

@@ -113,8 +113,9 @@ class Fetcher:
     def expect(self, piece: Piece, position: int) -> None:
         """Begin the first read, so that the sources of a mixture do not wait for one another."""
         if self._piece is None and self._range is not None and not _is_spread(piece):
+            piece, before = self._windowed(piece)
             self._enter(piece, self._range)
-            self._ahead.begin(position)
+            self._ahead.begin(before + position)
 
     def span(self, asked: Sequence[tuple[Piece, np.ndarray]]) -> Span:
         """The rows at rising positions of some pieces."""
@@ -128,6 +129,8 @@ class Fetcher:
         if _is_spread(piece):  # After a change of recipe, it may come together with pieces that have windows.
             yield self.span([(piece, positions)])
             return
+        piece, before = self._windowed(piece)
+        positions = before + positions
         if piece != self._piece:
             self._enter(piece, source_rows)
         reader = self._reader
@@ -147,7 +150,7 @@ class Fetcher:
         # With no windows to keep to, the shuffle is a true one.
         if piece.shuffle is None:
             return piece.low + positions
-        key = derive("shuffle", piece.shuffle.key, (self._epoch, piece.plain_turn))
+        key = derive("shuffle", piece.shuffle.key, piece.shuffle.moment(self._epoch, piece.plain_turn))
         count = self._reader.source.count
         if not _is_spread(piece):
             return permute(key, count, piece.low + positions)
@@ -156,15 +159,22 @@ class Fetcher:
         rows = spread_rows(count, key % count, piece.low, piece.high)
         return rows[permute(derive(key, piece.low), len(rows), positions)]
 
+    def _windowed(self, piece: Piece) -> tuple[Piece, int]:
+        """The piece to cut into windows, and where this one begins in it. A sample has the windows of a single lane."""
+        if piece.shuffle is not None and piece.shuffle.fixed:
+            return piece._replace(low=0, high=self._reader.source.count), piece.low
+        return piece, 0
+
     def _enter(self, piece: Piece, rows: range) -> None:
-        self._piece, moment = piece, (self._epoch, piece.plain_turn)
+        self._piece, moment = piece, piece.shuffle and piece.shuffle.moment(self._epoch, piece.plain_turn)
+        lanes = 1 if piece.shuffle and piece.shuffle.fixed else self._lanes
         positions, in_order = range(piece.low, piece.high), int(_IN_ORDER_BYTES * portion(len(self._reader.infos))) + 1
         shards = self._stored if isinstance(self._stored, SubsetReader) else self._stored.reader
         windows: Windows | PartWindows
         if shards.large_groups is not None and piece.shuffle is not None:
             windows = PartWindows(shards, shards.large_groups, rows, piece.shuffle, moment, positions)
         else:
-            windows = Windows(shards, rows, piece.shuffle, moment, self._lanes, positions, in_order)
+            windows = Windows(shards, rows, piece.shuffle, moment, lanes, positions, in_order)
         self._ahead.follow(_PieceWindows(self._stored, windows, len(positions)), piece.shuffle is not None)
 
     def close(self) -> None:

@@ -6,8 +6,8 @@ from typing import Literal
 
 from streamds.arguments import byte_size, describe_size, whole_number
 from streamds.errors import StreamdsError
-from streamds.recipe.nodes import Mix, Node, Source, sources_of, stages_of
-from streamds.recipe.stage import RangeStage, RepeatStage, RowStage, ShuffleStage, Size
+from streamds.recipe.nodes import Mix, Node, Source, is_mixed, sources_of, stages_of
+from streamds.recipe.stage import BatchStage, RangeStage, RepeatStage, RowStage, ShuffleStage, Size
 from streamds.recipe.trace import Description
 
 _DEFAULT_BUFFER = 64 << 20
@@ -15,9 +15,13 @@ _DEFAULT_BUFFER = 64 << 20
 
 def reordering_verb(node: Node) -> Literal["permute", "shuffle"] | None:
     """The verb that gives a recipe's rows a new order in each epoch, if it has one."""
-    if any(source.selection.varies for source in sources_of(node).values()):
-        return "permute"
-    return "shuffle" if any(isinstance(stage, ShuffleStage) for stage in stages_of(node)) else None
+    if isinstance(node, Source):
+        return "permute" if node.selection.varies else None
+    if isinstance(node, Mix):
+        return next(filter(None, map(reordering_verb, node.parts)), None)
+    if isinstance(node.stage, Take) and node.stage.is_sample:
+        return None
+    return reordering_verb(node.before) or ("shuffle" if isinstance(node.stage, ShuffleStage) else None)
 
 
 def _multiplies_stored_order(node: Node, is_multiplied: bool = False) -> bool:
@@ -60,8 +64,23 @@ class Shuffle(ShuffleStage):
         return Description((), {"buffer": buffer, "seed": self.seed})
 
 
+@dataclass(frozen=True)
 class Take(RangeStage):
+    is_sample: bool = False  # The shuffles before it are then the same in every epoch, so that its rows are.
     verb = "take"
+
+    @classmethod
+    def of(cls, before: Node, count: int) -> "Take":
+        """After ``batch`` or ``repeat``, a take says how long an epoch is. One that keeps every row samples nothing."""
+        count, stages, sources = whole_number("count", count), stages_of(before), sources_of(before).values()
+        is_length = any(isinstance(stage, BatchStage | RepeatStage) for stage in stages)
+        is_bounded = not is_mixed(before) and not any(stage.stops_shuffle for stage in stages)
+        keeps_all = is_bounded and all(source.reader.is_exact and source.count <= count for source in sources)
+        return cls(count, reordering_verb(before) is not None and not is_length and not keeps_all)
+
+    @property
+    def revision(self) -> int:
+        return int(self.is_sample)
 
     @property
     def edges(self) -> tuple[int, int | None]:

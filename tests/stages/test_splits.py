@@ -9,7 +9,7 @@ import pytest
 import streamds as sds
 from streamds.columns.arrays import object_column
 from streamds.columns.value_hashes import row_hashes
-from tests.numbered import ids, loader
+from tests.numbered import ids, loader, numbered
 from tests.release import running
 from tests.release.test_record import LATEST, RECORDS, RUNS
 
@@ -150,3 +150,31 @@ def test_a_resumed_split_holds_for_the_other_side_and_for_examples(ds, how, capl
     assert ids(training) == ids(training) == ids(train) == ids(saved_train)
     assert ids(scoring) == ids(held) == ids(saved_held)
     assert not shown(train) & set(ids(held))
+
+
+SAMPLES = {
+    "stored": lambda rows, lines: rows.shuffle(buffer=40).take(50),
+    "in memory": lambda rows, lines: rows.in_memory().shuffle().take(50),
+    "permuted": lambda rows, lines: rows.permute().shuffle(buffer=40).take(50),
+    "lines": lambda rows, lines: lines.shuffle(buffer=40).take(50),
+    "mixed": lambda rows, lines: sds.mix({"a": rows[:200], "b": rows[200:]}).shuffle(buffer=40).take(50),
+    "filtered": lambda rows, lines: rows.shuffle(buffer=40).filter(lambda row: row["id"] % 2).take(50),
+    "multiplied": lambda rows, lines: rows.flat_map(lambda row: [row]).shuffle(buffer=90).take(50),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_a_take_of_shuffled_rows_is_one_sample(tmp_path, name):
+    rows = numbered(tmp_path / "rows", [100] * 4)
+    rows.export(tmp_path / "rows.jsonl")
+    sample = SAMPLES[name](rows, sds.open(tmp_path / "rows.jsonl", cache=False))
+    first = sorted(ids(sample))
+    assert len(set(first)) == 50 and first[-1] > 50
+    for lanes in (1,) if name in ("filtered", "multiplied") else (1, 3):
+        assert sorted(ids(loader(sample.at_epoch(2), lanes=lanes))) == first
+        assert sorted(ids(loader(sample.repeat(3), lanes=lanes))) == sorted(first * 3)
+
+
+def test_other_takes_only_end_an_epoch(ds):
+    for stream in (ds.shuffle().repeat().take(50), ds.shuffle().batch(10).take(5), ds.shuffle().take(400)):
+        assert ids(stream) != ids(stream.at_epoch(1))

@@ -89,7 +89,8 @@ class ReadParts(Flow):
         dealt = (0, 1) if cursor["turns_of"] else (cursor["share"], lane.lanes)
         places = [(index, taken) for index, taken in cursor["chains"]]
         windows = ReadAhead[PartWindow](self.source.reader.is_local, len(self.infos))
-        supply = LaneWindows(self.source, shuffle, moment, dealt, range(cursor["before"], self.stop), places)
+        order = shuffle.moment(*moment) if shuffle else moment
+        supply = LaneWindows(self.source, shuffle, order, dealt, range(cursor["before"], self.stop), places)
         windows.follow(supply, shuffle is not None)
         pace = Pace(1, ENDLESS, portion(len(self.infos)), self.pipeline.runs_user_code)
         jobs = self._jobs(lane, windows, cursor, derive("row", name, *moment), pace)
