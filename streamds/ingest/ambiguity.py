@@ -91,13 +91,13 @@ class Checks:
 
     def one_format(self, units: Sequence[Unit]) -> None:
         if len(groups := grouped(units, lambda unit: family_of(unit.format))) > 1:
+            parts = {name: self._tables(own) or {"": own} for name, own in groups.items()}
+            groups = {f"{name} {columns}".strip(): own for name in parts for columns, own in parts[name].items()}
             self.refuse("its files are of several formats", groups)
 
     def one_table(self, units: Sequence[Unit]) -> None:
-        """The files have the same columns. One file stands for its series, and a few series for all."""
-        series = list(grouped(units, lambda unit: _SERIAL.sub("", unit.name)).values())
-        if len(series) > 1 and len(self._by_columns([*series[: -1 : len(series) // _PROBED + 1], series[-1]])) > 1:
-            self.refuse("its files have unlike columns", self._by_columns(series))
+        if tables := self._tables(units):
+            self.refuse("its files have unlike columns", tables)
 
     def one_subset(self, units: Sequence[Unit]) -> None:
         """Folders that each have their own training file, as en/train.csv and fr/train.csv, may be subsets."""
@@ -105,6 +105,12 @@ class Checks:
         if len(folders := grouped(own, lambda unit: _SERIAL.sub("", posixpath.dirname(unit.name)))) > 1:
             beside = grouped(self._units, lambda unit: _SERIAL.sub("", posixpath.dirname(unit.name)))
             self.refuse("several folders have a training file", {name or ".": beside[name] for name in folders})
+
+    def _tables(self, units: Sequence[Unit]) -> Groups:
+        """The files by their columns, if these differ. One file stands for its series, and a few series for all."""
+        series = list(grouped(units, lambda unit: _SERIAL.sub("", unit.name)).values())
+        sample = [*series[: -1 : len(series) // _PROBED + 1], series[-1]]
+        return self._by_columns(series) if len(series) > 1 and len(self._by_columns(sample)) > 1 else {}
 
     def _by_columns(self, series: list[list[Unit]]) -> Groups:
         """A column sets a file apart if all its first rows have it, and none of another file's."""

@@ -37,7 +37,7 @@ def test_a_sync_converts_one_bundle_and_equals_a_fresh_run(raw, dest, tmp_path, 
     if change in ("edit", "add"):
         jsonl(paths[70] if change == "edit" else raw / "70b.jsonl", numbered(1000, 1003))
     assert 0 < run(raw, dest, mode="sync").files_converted < FILES / 2
-    run(raw, tmp_path / "fresh", workers=2)
+    run(raw / "*", tmp_path / "fresh", workers=2)
     assert open_split(dest).fingerprint == open_split(tmp_path / "fresh").fingerprint
     assert ids_of(dest) == ids_of(tmp_path / "fresh")
 

@@ -103,6 +103,7 @@ def test_files_with_unlike_columns_are_not_one_table(raw, saved):
     write(raw, texts | {f"scores/en.{suffix}": save({"id": 1, "score": 3})})
     assert choices(raw)[:2] == [f"scores/en.{suffix}", " ".join(texts)]
     assert len(found(raw / "**")[0]["train"]) == 3
+    assert choices(write(raw, {"urls.txt": "a"}))[:3] == [f"scores/en.{suffix}", " ".join(texts), "urls.txt"]
 
 
 def test_a_key_that_only_some_rows_have_sets_no_file_apart(raw):

@@ -130,7 +130,7 @@ def test_sync_reads_only_what_changed(raw, dest, tmp_path, monkeypatch):
     summary = run(raw, dest, mode="sync")
     assert inspected == ["part-1.jsonl", "part-2b.jsonl"]
     assert (summary.rows_written, summary.files_unchanged, summary.files_removed) == (12, 4, 1)
-    run(raw, tmp_path / "fresh")
+    run(raw / "*", tmp_path / "fresh")
     assert open_split(dest).fingerprint == open_split(tmp_path / "fresh").fingerprint
     assert all(before[id] == identity for id, identity in identities(dest).items() if id < 60)
     assert ids_of(dest, version=1) == list(range(60))

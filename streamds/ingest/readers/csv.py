@@ -22,7 +22,7 @@ from streamds.ingest.readers.csv_types import ColumnType, read_as
 _MOST_THREADS = 4  # Of a survey. One thread finds the ends of rows for them, and could not feed more.
 _FENCE = "it is a code fence, not a row. Remove it."
 _GROUPED = re.compile(r"\s*-?[1-9]\d*([.,' \xa0\u202f]\d{3})*[.,' \xa0\u202f]\d+\s*", re.ASCII)
-_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum", re.IGNORECASE)
+_IF_DATA = "Remove that row. If it is data, give --header or --no-header, after which every row counts."
 
 
 @dataclass
@@ -111,6 +111,8 @@ class CsvRows(TextReader):
             raise StreamdsError(f"{self.locate(findings['skip'] + first.line + 1)}: {NOT_UTF8}")
         if len(first.cells) > MAX_COLUMNS:
             raise StreamdsError(f"{self.file.url} has over {MAX_COLUMNS:,} columns. Is {delimiter!r} its --delimiter?")
+        if options.header is None and csv_head.starts_with_units(body):
+            raise StreamdsError(f"{self.locate(findings['skip'] + body[0].line + 1)}: it looks like units. {_IF_DATA}")
         self._name_columns(first, body)
         texts = [cell for cell in first.cells if re.search(r"[^\d.,eE+-]", cell)]
         return first.text.count(b'"') >= 2 * len(texts) > 0 and not any('"' in cell for cell in texts)
@@ -186,7 +188,9 @@ class CsvRows(TextReader):
         survey = _FileSurvey(
             [ColumnType(self.options.decimal, findings["delimiter"] == ";") for _ in findings["names"]]
         )
-        syntax, offset, lines, last = self._syntax, 0, findings["skip"], []
+        syntax, offset, lines = self._syntax, 0, findings["skip"]
+        above: list[str] = []  # The last two rows.
+        last: list[str] = []
 
         def look_at(chunk: bytes) -> tuple[int, Counter[str], Report, list[pa.Array], Callable[[int], int]]:
             report = Report(strict=False)
@@ -201,7 +205,11 @@ class CsvRows(TextReader):
             survey.bad_rows += len(report.bad_rows)
             if columns:
                 survey.rows += len(columns[0])
-                last = [column[-1].as_py().strip() for column in columns[:100]]
+                ends = (
+                    [column[index].as_py().strip() for column in columns[:100]]
+                    for index in range(-min(2, len(columns[0])), 0)
+                )
+                above, last = [last, *ends][-2:]
                 for name, kind, cells in zip(findings["names"], survey.types, columns, strict=True):
                     kind.see(cells)
                     if kind.obstacle and name not in self.options.as_text and len(survey.notes) < 5:
@@ -212,8 +220,8 @@ class CsvRows(TextReader):
                         )
             lines += report.lines
         del self._syntax
-        if len(last) > 1 and _TOTAL.fullmatch(next(filter(None, last), "")):
-            survey.notes.append("its last row looks like totals, and was kept")
+        if self.options.header is None and csv_head.is_totals(last, above):
+            raise StreamdsError(f"{self.file.url}: its last row looks like totals. {_IF_DATA}")
         return survey
 
     @cached_property

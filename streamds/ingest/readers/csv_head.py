@@ -15,6 +15,7 @@ NO_DELIMITER = "\x1f"  # For a file of one column: a control character that text
 _SAMPLE_ROWS = 200
 _MAX_TITLE_ROWS = 30
 _VALUE = re.compile(r"[-+]?\.?\d[\d.,:/ TZ+-]*(e[-+]?\d+)?|true|false", re.IGNORECASE)
+_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum", re.IGNORECASE)
 _MISSING = {"", "na", "n/a", "nan", "null", "none", "-", "?"}
 _NAME = re.compile(r"(?!\s)(\S+\s?){1,5}(?<![.!?。])")
 
@@ -162,6 +163,22 @@ def could_be_data(first: Row, body: Sequence[Row]) -> bool:
     """Whether nothing but habit speaks for a header: no numbers are below it, and it is not written like code."""
     like_code = all(re.fullmatch(r"[a-z_][\w.]*|", cell.strip()) for cell in first.cells)
     return not (like_code or _over_values(first, body))
+
+
+def starts_with_units(body: Sequence[Row]) -> bool:
+    """Whether the row below the header has nothing but words, each above a column of numbers, as in ",kg,$"."""
+    if len(body) < 3 or len(body[0].cells) < 2:
+        return False
+    words = [cell for cell in _over_values(body[0], body[1:]) if not _VALUE.search(cell)]
+    return 0 < len(words) == body[0].filled
+
+
+def is_totals(last: Sequence[str], above: Sequence[str]) -> bool:
+    """Whether a row is "Total" and numbers, and unlike the one above. In a list of words, "total,12" is data."""
+    label, *others = [cell for cell in last if cell] or [""]
+    if not (above and others and _TOTAL.fullmatch(label) and all(map(_VALUE.search, others))):
+        return False
+    return last.count("") > above.count("") or bool(_VALUE.fullmatch(above[last.index(label)]))
 
 
 def column_names(cells: Sequence[str]) -> list[str]:

@@ -238,8 +238,14 @@ def test_refusals(table, text, message):
         table(text)
 
 
-def test_rows_that_are_probably_not_data_are_pointed_out(table):
-    assert "totals" in table("name,note,size\na,x,1\nb,y,2\nTotal,,3\n").notes
+@pytest.mark.parametrize("text", ["name,note,size\na,x,1\nb,y,2\nTotal,,3\n", "name,size\n,kg\na,1\nb,2\n"])
+def test_a_row_of_totals_or_units_is_data_only_on_request(table, text):
+    with pytest.raises(StreamdsError, match=r"(last row looks like totals|line 2: it looks like units).*--header"):
+        table(text)
+    assert len(table(text, header=True).rows) == len(table("word,count\nthe,9\nof,7\ntotal,2\n").rows) == 3
+
+
+def test_doubtful_cells_are_pointed_out(table):
     assert "--skip-lines" in table("Group,\nquestion,answer\nwhy,because\n").notes
     assert "(--decimal)" in table('id,price\n1,4.5\n2,"1,000.5"\n').notes
 
