@@ -49,8 +49,8 @@ def recorded(folder, run):
 
 
 def real(steps):
-    """The batches that are not filler, whichever rank got each."""
-    return sorted(batch for step in steps for batch in step if batch is not None)
+    """The rows that are not filler, without their padding, whichever rank got each."""
+    return sorted([id for id in row if id != 256] for step in steps for batch in step for row in batch or ())
 
 
 def model():
