@@ -46,7 +46,7 @@ def convert(
         source: A path, glob, folder or URL, or a list of them; an iterable of dicts; a pandas, Polars or Arrow table;
             a Hugging Face dataset; or a dict from split names to any of these.
         dest: A folder or URL. It changes only if the whole conversion succeeds.
-        split: The split that gets all rows. By default the card or the files' names say, and otherwise it is "train".
+        split: The one split to take, or a name for a source of one split. By default the card or the names say.
         subset: For a repository or a folder with a dataset card, the config to convert. By default the card's default.
         mode: "create" refuses a split that holds other data, "append" adds rows or new files to it, and "overwrite"
             replaces it. "sync" converts the files that were added or edited, and drops the rows of removed ones.
@@ -117,7 +117,7 @@ def index(
         source: A file, glob, folder or repository of Parquet files.
         dest: Where the index goes: by default, into the files' folder. If the files lie outside it, ``open`` needs
             ``allow_outside=True``.
-        split: The split that gets all rows. By default the card or the files' names say, and otherwise it is "train".
+        split: The one split to take, or a name for a source of one split. By default the card or the names say.
         subset: For a repository or a folder with a dataset card, the config to index. By default the card's default.
         storage_options: For fsspec: credentials, an endpoint and so on.
         progress: Whether to show a progress bar: by default, on a terminal and in a notebook.

@@ -51,7 +51,7 @@ progress = click.option("--progress/--no-progress", default=None, help="Show a p
 columns = click.option("--columns", metavar="A,B", callback=names, help="Only these columns, in this order.")
 split = click.option("--split", metavar="NAME", help="The split. [default: the only one, or train]")
 new_split = click.option(
-    "--split", metavar="NAME", help="The split for all rows. [default: by the files' names, or train]"
+    "--split", metavar="NAME", help="The split to take, or a name for the only one. [default: each split]"
 )
 full = click.option("--full", is_flag=True, help="Do not shorten long values.")
 subset = click.option("--subset", metavar="NAME", help="A config of the dataset card. [default: the card's default]")
