@@ -157,7 +157,7 @@ def test_no_later_stage_cuts_a_picture_and_no_processor_a_sound():
         with pytest.raises(sds.StreamdsError, match=r"of row 0 .* take 8 tokens"):
             list(cut)
     with pytest.raises(sds.StreamdsError, match="would split row 0"):
-        list(stream.pack(30, too_long="split"))
+        list(stream.pack(20, too_long="split"))
     with pytest.raises(sds.StreamdsError, match=r"lasts 3\.0 s"):
         tokenized([{"messages": chat(1, "audio"), "audio": file_of(np.zeros(48_000))}], qwen2_audio())[0]
 

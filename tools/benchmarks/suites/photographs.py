@@ -53,7 +53,8 @@ def photographs(bench: Bench) -> Report:
 
 def _processors() -> dict[str, transformers.ProcessorMixin]:
     """SmolVLM's at 1,024 pixels, which keeps a photograph's size, and LLaVA 1.5's built from parts."""
-    tiles = transformers.AutoProcessor.from_pretrained(SMOLVLM, size={"longest_edge": 1024})
+    tiles = transformers.AutoProcessor.from_pretrained(SMOLVLM)
+    tiles.image_processor.size = {"longest_edge": 1024}
     clip = transformers.CLIPImageProcessorPil(size={"shortest_edge": 336}, crop_size={"height": 336, "width": 336})
     parts = clip, tiles.tokenizer, 14, "default", tiles.chat_template
     return {"SmolVLM": tiles, "LLaVA": transformers.LlavaProcessor(*parts, num_additional_image_tokens=1)}
