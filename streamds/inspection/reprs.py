@@ -112,7 +112,8 @@ def describe_source(source: Source) -> str:
     if reader.url == "memory":
         words = f"in memory: {rows}, {size}"
     else:
-        version = f"version {reader.version}" if reader.file_map is None else "read in place"
+        how = "converted into the cache" if reader.copy_folder else "read in place"
+        version = f"version {reader.version}" if reader.file_map is None else how
         words = f"{reader.url}, split {reader.split}, {version}: {rows}"
         words += f", {describe_size(reader.stored_size)} stored, {size} unpacked"
     for step in source.selection.steps[:_MOST_LISTED]:

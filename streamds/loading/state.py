@@ -237,6 +237,9 @@ def corrections(saved: IdentityFields, node: Node) -> list[str]:
     lines = recipe_of(node)
     matched = zip(lines, revisions_of(node), counterparts(lines, saved["recipe"]), strict=True)
     changed = [line for line, revision, index in matched if index is not None and saved["revisions"][index] != revision]
+    # The revision of a converted copy follows its rows, so where the files have changed it tells of no correction.
+    data, sources = saved["data"], sources_of(node)
+    changed = [line for line in changed if line[1] != "open" or data[line[0]][2] == sources[line[0]].reader.fingerprint]
     return [f"this release of streamds has corrected {_stages(changed)}"] if changed else []
 
 
