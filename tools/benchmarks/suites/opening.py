@@ -26,7 +26,9 @@ def _table(bench: Bench, corpus: Corpus, megabytes: int) -> Path:
             writer, size = csv.writer(file), 0
             writer.writerow(["id", "text", "label"])
             for number, row in enumerate(cycle(corpus.read(bench))):
-                if (size := size + writer.writerow([number, row["text"], row.get("label", 0)])) > megabytes * 1e6:
+                if (
+                    size := size + writer.writerow([number, row.get("sentence") or row["text"], row.get("label", 0)])
+                ) > megabytes * 1e6:
                     break
 
     return bench.prepared(f"{corpus.name}/csv-{megabytes}", write) / "rows.csv"
