@@ -4,6 +4,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike, DTypeLike
+
+try:
+    from streamds.compiled import core
+except ImportError:
+    core = None  # type: ignore[assignment]
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
@@ -19,6 +25,32 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     joined = (starts - offsets[:-1]).repeat(lengths)
     joined += np.arange(offsets[-1])
     return joined
+
+
+def pooled(size: int, dtype: DTypeLike) -> np.ndarray:
+    """An empty array of numbers in Arrow's memory, which is reused. NumPy's would cost a page fault for each page."""
+    return np.frombuffer(memoryview(pa.allocate_buffer(int(size) * np.dtype(dtype).itemsize)), dtype)
+
+
+def copy_runs(
+    source: np.ndarray, starts: np.ndarray, lengths: np.ndarray, target: np.ndarray, places: np.ndarray
+) -> np.ndarray:
+    """``target``, with each run of ``source`` from ``starts[i]`` copied to ``places[i]``."""
+    source = np.ascontiguousarray(source, target.dtype)
+    if core is None or target.dtype.kind not in "biuf":
+        target[ranges(places, lengths)] = source[ranges(starts, lengths)]
+    else:
+        starts, lengths, places = (np.ascontiguousarray(each, np.int64) for each in (starts, lengths, places))
+        core.copy_runs(source.view(np.uint8), starts, lengths, target.view(np.uint8), places, target.itemsize)
+    return target
+
+
+def inserted(values: np.ndarray, places: np.ndarray, added: ArrayLike) -> np.ndarray:
+    """``np.insert`` for numbers and for places that are in order."""
+    result, starts = pooled(len(values) + len(places), values.dtype), np.append(0, places)
+    moved = starts + np.arange(len(starts))
+    result[moved[1:] - 1] = added
+    return copy_runs(values, starts, np.append(places, len(values)) - starts, result, moved)
 
 
 def as_lists(offsets: np.ndarray, items: pa.Array, is_null: pa.Array | None = None) -> pa.LargeListArray:
@@ -61,7 +93,9 @@ class Ragged(NamedTuple):
 
     def cut(self, starts: np.ndarray, lengths: np.ndarray) -> "Ragged":
         """New lists, each ``lengths[i]`` values from flat position ``starts[i]``."""
-        return Ragged(self.values[ranges(starts, lengths)], offsets_of(lengths))
+        offsets = offsets_of(lengths)
+        values = np.empty(offsets[-1], self.values.dtype)
+        return Ragged(copy_runs(self.values, starts, lengths, values, offsets[:-1]), offsets)
 
     def take(self, rows: np.ndarray) -> "Ragged":
         return self.cut(self.offsets[rows], self.lengths[rows])

@@ -82,3 +82,7 @@ class Encoder:
         learn: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]],
         locates: bool,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]: ...
+
+def copy_runs(
+    source: np.ndarray, starts: np.ndarray, lengths: np.ndarray, target: np.ndarray, places: np.ndarray, width: int
+) -> None: ...

@@ -1,6 +1,6 @@
 # distutils: language = c++
 # cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
-"""The loops of the fast engines. They run without the GIL, and any number of threads may share their objects.
+"""The loops of the fast engines and of packing. They run without the GIL, and threads may share their objects.
 
 Offsets and lengths that come from Python are checked before they are used, and text need not be valid UTF-8.
 Nothing here knows Unicode. What a tokenizer does to a character is looked up in a table that Python fills.
@@ -14,7 +14,7 @@ cimport cython
 from cython cimport view
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.stdlib cimport free
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memmove
 from libcpp.algorithm cimport reverse
 from libcpp.string cimport string
 from libcpp.vector cimport vector
@@ -32,6 +32,7 @@ cdef extern from *:
     void prefetch(const void* address) noexcept nogil  # Begins to load memory into the cache. It never faults.
 
 include "arrays.pxi"
+include "runs.pxi"
 include "table.pxi"
 include "trie.pxi"
 include "models.pxi"

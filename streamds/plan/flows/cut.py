@@ -12,7 +12,7 @@ from streamds.columns.bad_rows import Faults, sound_rows, with_faults
 from streamds.columns.span import BAD, Span
 from streamds.plan.chunk import Chunk
 from streamds.plan.cursors import Cursor
-from streamds.plan.flows.base import UnaryFlow
+from streamds.plan.flows.base import Flow, UnaryFlow
 from streamds.plan.isolation import Work, holes_at, no_rows
 from streamds.plan.lane import Lane
 from streamds.recipe.counters import Counters
@@ -27,6 +27,10 @@ class Recut(UnaryFlow):
     """Its cursor is an input row and an offset in that row's tokens."""
 
     stage: CutStage
+    unit: int = 1  # Chunks end with a batch where they can, so that no packs are copied to join two of them.
+
+    def aligned(self, unit: int, whole_units: bool) -> Flow:
+        return replace(self, unit=unit)
 
     def has_repeated(self, lane: Lane, cursor: Cursor) -> bool:
         assert "done" in cursor and "input" in cursor
@@ -36,15 +40,19 @@ class Recut(UnaryFlow):
     def read(self, lane: Lane, cursor: Cursor) -> Iterator[Chunk]:
         assert "done" in cursor and "input" in cursor
         backlog, offset = self.input.backlog(lane, cursor["input"]), cursor["done"]
+        given = 0
         while not backlog.ended and backlog.fill(backlog.rows + 1):
             began = time.perf_counter()
             held = backlog.peek(backlog.rows)
             span, rows, offsets = self._cut(held.span, offset, backlog.ended, lane.counters)
             lane.counters.spend(self.stage.verb, time.perf_counter() - began)
-            if len(span):
-                backlog.drop(int(rows[-1]))
-                offset = int(offsets[-1])
-                yield Chunk(span, partial(_at_cut, replace(held, span=held.span.only(())), rows, offsets))
+            if count := len(span):
+                if not backlog.ended and count > self.unit:
+                    count -= (given + count) % self.unit
+                backlog.drop(int(rows[count - 1]))
+                given, offset = given + count, int(offsets[count - 1])
+                cursor_at = partial(_at_cut, replace(held, span=held.span.only(())), rows, offsets)
+                yield Chunk(span.slice(0, count), cursor_at)
 
     def _cut(self, span: Span, offset: int, final: bool, counters: Counters) -> Cuts:
         if BAD not in span.columns:

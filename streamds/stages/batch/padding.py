@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import ArrayLike, DTypeLike
 
 from streamds.columns.arrays import ListArray, is_number
-from streamds.columns.ragged import offsets_of, ranges
+from streamds.columns.ragged import copy_runs, offsets_of, pooled, ranges
 from streamds.columns.span import Span
 from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError
@@ -77,11 +77,6 @@ class Nested(NamedTuple):
         return Nested(self.values[kept], tuple(lengths), valid, self.has_null_lists)
 
 
-def _pooled(size: int, dtype: DTypeLike) -> np.ndarray:
-    """An empty array in Arrow's memory, which is reused. NumPy's would cost a page fault for each page."""
-    return np.frombuffer(memoryview(pa.allocate_buffer(size * np.dtype(dtype).itemsize)), dtype)
-
-
 class Grid:
     """Where the values of nested lists go when level ``k`` of batch ``i`` is padded to ``widths[k][i]``."""
 
@@ -109,6 +104,7 @@ class Grid:
 
     @cached_property
     def _places(self) -> np.ndarray:
+        """Where each innermost list begins."""
         starts, batches = self.row_starts, np.arange(len(self._rows)).repeat(self._rows)
         for level, (lengths, stride) in enumerate(zip(self._lengths, self._strides[1:], strict=True)):
             if level == self._tokens_level and self._left is not False:
@@ -117,22 +113,19 @@ class Grid:
             if level < len(self._lengths) - 1:
                 batches = batches.repeat(lengths)
                 starts = starts.repeat(lengths) + ranges(np.zeros_like(lengths), lengths) * stride[batches]
-        return ranges(starts, self._lengths[-1])
+        return starts
 
     def place(self, values: ArrayLike, pad: float, dtype: DTypeLike) -> np.ndarray:
-        """A new flat buffer of all batches."""
-        buffer = _pooled(self.size, dtype)
-        if self.padding:
-            buffer.fill(pad)
-            buffer[self._places] = np.asarray(values, dtype)
-        else:
+        """A new flat buffer of all batches. A single value stands for the same in every place."""
+        buffer = pooled(self.size, dtype)
+        if not self.padding:
             buffer[:] = values
-        return buffer
-
-    @cached_property
-    def real(self) -> np.ndarray:
-        """A flat mask of the positions that are not padding."""
-        return self.place(True, False, np.bool_)
+            return buffer
+        buffer.fill(pad)
+        lengths = self._lengths[-1]
+        if np.ndim(values):
+            return copy_runs(np.asarray(values), offsets_of(lengths)[:-1], lengths, buffer, self._places)
+        return copy_runs(np.full(lengths.max(initial=0), values), np.zeros_like(lengths), lengths, buffer, self._places)
 
     @cached_property
     def _parts(self) -> list[tuple[list[int], int]]:
@@ -207,9 +200,7 @@ class Padding:
         return grid.split(grid.place(values, pad, dtype))
 
     def masks(self, name: str, grid: Grid, dtype: DTypeLike = np.bool_) -> list[np.ndarray]:
-        mask = _pooled(grid.size, self.dtypes.get(name, dtype))
-        mask[:] = grid.real
-        return grid.split(mask)
+        return grid.split(grid.place(True, False, self.dtypes.get(name, dtype)))
 
     def numbers(self, name: str, grid: Grid, nested: Nested, pad: float) -> list[np.ndarray]:
         """As ``arrays``, with nulls as ``pad``, in the usual type for these values and this ``pad``."""

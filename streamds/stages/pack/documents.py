@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from streamds.columns.ragged import Ragged, offsets_of
+from streamds.columns.ragged import Ragged, inserted, offsets_of
 from streamds.columns.span import Span
 from streamds.recipe.style import ATTENTION_MASK, INPUT_IDS, LABELS
 from streamds.recipe.traits import IGNORED_LABEL
@@ -106,11 +106,11 @@ class DocumentReader:
         result = {}
         for name, values in flat.items():
             if name in (INPUT_IDS, LABELS):
-                result[name] = np.insert(signed(values), places, np.asarray(id if name == INPUT_IDS else label))
+                result[name] = inserted(signed(values), places, np.asarray(id if name == INPUT_IDS else label))
             else:
                 added = np.full(len(places), self.kept.get(name, True), values.dtype)
                 added[filled] = values[places[filled] - (not at_start)]
-                result[name] = np.insert(values, places, added)
+                result[name] = inserted(values, places, added)
         return result
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from streamds.columns.arrays import Column
 from streamds.columns.media import refuse_left_out
-from streamds.columns.ragged import Ragged, offsets_of, ranges
+from streamds.columns.ragged import Ragged, copy_runs, offsets_of, pooled, ranges
 from streamds.columns.span import SOURCE, Span
 from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
@@ -17,7 +17,7 @@ from streamds.recipe.stage import Cuts, CutStage, GroupStage, Stage, Wanted, rec
 from streamds.recipe.style import ATTENTION_MASK, INPUT_IDS, LABELS, LOSS_MASKS, POSITION_IDS, SEQ_IDX
 from streamds.recipe.traits import IGNORED_LABEL, Traits
 from streamds.stages.ids import list_lengths
-from streamds.stages.pack.documents import DocumentReader, Documents, Flat, signed
+from streamds.stages.pack.documents import DocumentReader, Documents, signed
 from streamds.stages.provenance import as_packs
 
 SEQ_LENGTHS = "seq_lengths"  # A packed row that has this column asks ``batch`` for ``cu_seq_lens_q`` and its kin.
@@ -102,40 +102,43 @@ class _Pack(Stage):
                     flat[name][ends[ends > 0] - 1] = pad
         return documents
 
-    def _rows(self, span: Span, flat: Flat, pieces: tuple[np.ndarray, ...], firsts: np.ndarray) -> Span:
-        """Packs from the pieces' tokens laid end to end. ``as_packs`` describes ``pieces`` and ``firsts``."""
-        rows, _, lengths = pieces
+    def _rows(self, span: Span, documents: Documents, pieces: tuple[np.ndarray, ...], firsts: np.ndarray) -> Span:
+        """Packs from pieces of documents. ``as_packs`` describes ``pieces`` and ``firsts``."""
+        (rows, starts, lengths), flat = pieces, documents.flat
         if self.task_ids:
-            flat = {**flat, TASK_IDS: span.marks[rows, SOURCE].astype(np.int32).repeat(lengths)}
-        used = np.diff(offsets_of(lengths)[firsts])
-        tails = self.length - used
-        runs = np.column_stack([used, tails]).ravel()
-        real = np.repeat(np.tile([True, False], len(used)), runs)
+            flat = {**flat, TASK_IDS: span.marks[:, SOURCE].astype(np.int32).repeat(np.diff(documents.offsets))}
+        tails = self.length - np.diff(offsets_of(lengths)[firsts])
+        size, starts = len(tails) * self.length, documents.offsets[rows] + starts
+        places = offsets_of(lengths)[:-1] + offsets_of(tails)[:-1].repeat(np.diff(firsts))
+        shifts = starts - places
 
-        def padded(values: np.ndarray, pad: int) -> np.ndarray:
-            if len(values) == len(real):
-                return values
-            result = np.full(len(real), pad, signed(values).dtype if pad else values.dtype)
-            result[real] = values
-            return result
+        def laid_out(values: np.ndarray, pad: int) -> np.ndarray:
+            if size and not tails.any() and (shifts == shifts[0]).all():  # As text that is cut nearly always is.
+                return values[starts[0] : starts[0] + size]
+            result = pooled(size, signed(values[:0]).dtype if pad else values.dtype)
+            result.fill(pad)
+            return copy_runs(values, starts, lengths, result, places)
 
         pads = {INPUT_IDS: self.pad_id, LABELS: IGNORED_LABEL, **self._extras}
-        made = {name: padded(values, pads[name]) for name, values in flat.items()}
+        made = {name: laid_out(values, pads[name]) for name, values in flat.items()}
         if self.isolate:
             # The tail is one more sequence, so that the sequences of a batch cover all of its positions.
             sequences = np.insert(lengths, firsts[1:][tails > 0], tails[tails > 0])
             beginnings = offsets_of(sequences)[:-1]
-            made[POSITION_IDS] = np.arange(len(real), dtype=np.int32) - beginnings.astype(np.int32).repeat(sequences)
+            counting, positions = np.arange(self.length), pooled(size, np.int32)
+            made[POSITION_IDS] = copy_runs(counting, np.zeros_like(sequences), sequences, positions, beginnings)
             sequence_offsets = firsts + offsets_of(tails > 0)
             if self.seq_idx:
-                numbers = ranges(np.zeros_like(used), np.diff(sequence_offsets))
+                numbers = ranges(np.zeros_like(tails), np.diff(sequence_offsets))
                 made[SEQ_IDX] = numbers.astype(np.int32).repeat(sequences)
             for name in (name for name, pad in pads.items() if pad == IGNORED_LABEL and not self.shift):
                 made[name] = signed(made[name]).copy()
                 made[name][beginnings] = IGNORED_LABEL  # Else the end of one example is trained to predict the next.
         else:
-            made[ATTENTION_MASK] = real.view(np.int8)
-        offsets = np.arange(len(used) + 1) * self.length
+            made[ATTENTION_MASK] = pooled(size, np.int8)
+            made[ATTENTION_MASK].fill(1)
+            made[ATTENTION_MASK][ranges(np.arange(1, len(tails) + 1) * self.length - tails, tails)] = 0
+        offsets = np.arange(len(tails) + 1) * self.length
         columns: dict[str, Column] = {
             name: Ragged(made[name], offsets).to_arrow() for name in (*self._inputs, *self._extras) if name in made
         }
@@ -160,8 +163,8 @@ class JoinAndCut(_Pack, CutStage):
                     f"{span.locate(rows[0])} has {name!r} of its own, which says what to train on. Pass whole=True to "
                     "keep each example whole with its targets, or whole=False to train on every token."
                 )
-        flat, offsets, _ = self._documents(span)
-        total = offsets[-1]
+        documents = self._documents(span)
+        offsets, total = documents.offsets, documents.offsets[-1]
         # With ``shift``, a pack waits for the token after it, and a last token alone has nothing to predict.
         last = max(total - self.shift, offset)
         edges = np.arange(offset, last + 1, self.length)
@@ -169,12 +172,12 @@ class JoinAndCut(_Pack, CutStage):
             counters.count("padding_tokens", edges[-1] + self.length - total)
             edges = np.append(edges, total)
         # Every row has at least its end token, so no two rows start at the same place.
-        breaks = np.union1d(edges, offsets[(offsets > offset) & (offsets < edges[-1])])
+        inner = offsets[(offsets > offset) & (offsets < edges[-1])]
+        breaks = np.sort(np.append(edges, inner[(inner - offset) % self.length != 0]))
         rows = np.searchsorted(offsets, breaks, side="right") - 1
         starts = breaks - offsets[rows]
         firsts = np.searchsorted(breaks, edges)
-        flat = {name: values[offset : edges[-1]] for name, values in flat.items()}
-        packs = self._rows(span, flat, (rows[:-1], starts[:-1], np.diff(breaks)), firsts)
+        packs = self._rows(span, documents, (rows[:-1], starts[:-1], np.diff(breaks)), firsts)
         return Cuts(packs, rows[firsts[1:]], starts[firsts[1:]])
 
 
@@ -192,8 +195,8 @@ class BestFit(_Pack, GroupStage):
         return {**super().arguments(), **group, **recorded(self, "too_long", "splits_text")}
 
     def regroup(self, span: Span, counters: Counters) -> Span:
-        flat, offsets, has_targets = self._documents(span)
-        lengths = self._kept_lengths(span, np.diff(offsets), has_targets, counters)
+        documents = self._documents(span)
+        lengths = self._kept_lengths(span, np.diff(documents.offsets), documents.has_targets, counters)
 
         # A row is one piece, unless it is left out or split.
         counts = -(-lengths // self.length)
@@ -205,8 +208,7 @@ class BestFit(_Pack, GroupStage):
         rows, starts, lengths = rows[order], starts[order], lengths[order]
         firsts = np.append(np.flatnonzero(np.diff(packs[order], prepend=-1)), len(rows))
         counters.count("padding_tokens", (len(firsts) - 1) * self.length - lengths.sum())
-        taken = ranges(offsets[rows] + starts, lengths)
-        return self._rows(span, {name: values[taken] for name, values in flat.items()}, (rows, starts, lengths), firsts)
+        return self._rows(span, documents, (rows, starts, lengths), firsts)
 
     def _kept_lengths(self, span: Span, lengths: np.ndarray, has_targets: np.ndarray, counters: Counters) -> np.ndarray:
         """How many of each document's tokens are packed."""

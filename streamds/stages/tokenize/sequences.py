@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from streamds.columns.ragged import Part, Ragged, offsets_of, ranges
+from streamds.columns.ragged import Part, Ragged, copy_runs, offsets_of, pooled, ranges
 from streamds.concurrency.forking import cached_property
 from streamds.recipe.style import INPUT_IDS, LABELS, TOKEN_TYPE_IDS, Side
 from streamds.recipe.traits import IGNORED_LABEL
@@ -114,28 +114,21 @@ class Sequences:
         for place, slot in enumerate(self.layout):
             if slot.sequence is not None:
                 widths[:, place] = self.parts[slot.sequence].lengths
-
-        def spread(by_slot: Sequence[int], dtype: type = np.int32) -> np.ndarray:
-            return np.repeat(np.tile(np.array(by_slot, dtype), len(widths)), widths.ravel())
-
-        made = {INPUT_IDS: np.empty(offsets[-1], np.int32)}
-        is_text, starts = np.ones(offsets[-1], bool), offsets_of(widths.ravel())[:-1].reshape(widths.shape)
-        has_one_text = len(self.layout) - special_count(self.layout) == 1
-        for place, slot in enumerate(self.layout):
-            if slot.sequence is None:
-                made[INPUT_IDS][starts[:, place]], is_text[starts[:, place]] = slot.id, False
+        starts = offsets_of(widths.ravel())[:-1].reshape(widths.shape)
+        made = {INPUT_IDS: pooled(offsets[-1], np.int32)}
         if with_type_ids:
-            made[TOKEN_TYPE_IDS] = spread([slot.type_id for slot in self.layout])
+            types = np.array([slot.type_id for slot in self.layout], np.int32)
+            made[TOKEN_TYPE_IDS] = np.tile(types, len(widths)).repeat(widths.ravel())
         if any(part.labels is not None for part in self.parts):
             made[LABELS] = np.full(offsets[-1], IGNORED_LABEL, np.int32)
-        for place, slot in enumerate(self.layout):
-            if slot.sequence is not None:
-                part = self.parts[slot.sequence]
-                is_here = [other == place for other in range(len(self.layout))]
-                here, positions = is_text if has_one_text else spread(is_here, bool), part.positions()
-                made[INPUT_IDS][here] = part.ids[positions]
-                if part.labels is not None:
-                    made[LABELS][here] = part.labels[positions]
+        for slot, places in zip(self.layout, starts.T, strict=True):
+            if slot.sequence is None:
+                made[INPUT_IDS][places] = slot.id
+                continue
+            part = self.parts[slot.sequence]
+            copy_runs(part.ids, part.starts, part.lengths, made[INPUT_IDS], places)
+            if part.labels is not None:
+                copy_runs(part.labels, part.starts, part.lengths, made[LABELS], places)
         return {name: Ragged(values, offsets) for name, values in made.items()}
 
 
