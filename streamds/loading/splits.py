@@ -29,11 +29,11 @@ def keep_splits(node: Node, saved: Sequence[RecipeLine]) -> None:
 
 def _keep_sets(sets: Sets, digest: str | None) -> None:
     own = (sets.train, sets.test)
-    if digest in (each.digest for each in own):
+    if digest in [each.digest for each in own]:
         return
     former = sets.by_origin()
     # Datasets and loaders have counted their rows, so sets of other sizes cannot take their place. Those are refused.
-    if digest in (each.digest for each in former) and list(map(len, former)) == list(map(len, own)):
+    if digest in [each.digest for each in former] and list(map(len, former)) == list(map(len, own)):
         _announce("train_test_split")
         for chosen, other in zip(own, former, strict=True):
             chosen.rows, chosen.digest, chosen.is_rising = other.rows, other.digest, other.is_rising

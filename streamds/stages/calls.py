@@ -35,10 +35,10 @@ class Removal:
 
     def __init__(self, names: Iterable[str], before: Traits, search: ColumnSearch) -> None:
         self.unknown = self._unseen = frozenset(names) - before.column_set
-        self._search = search
+        self._search = search if self.unknown else None  # It holds the data, which workers need not be sent.
 
     def check(self, span: Span) -> None:
         """The first rows nearly always have the columns. Only if they do not are others searched, once."""
-        if self._unseen and (unseen := self._unseen - present_columns(span)):
+        if self._search and self._unseen and (unseen := self._unseen - present_columns(span)):
             self._search(unseen)
         self._unseen = frozenset()

@@ -167,13 +167,7 @@ class Map(_OnRows):
         self._removal.check(span)
         function = partial(self._removing, self.captured.function) if self.removed else self.captured.function
         rows, results = self._call(span, function, *self._indices(span))
-        for name in span.only(wanted).visible:
-            if not all(map(contains, rows, repeat(name))):  # The function may have deleted it from some rows.
-                old = zip(rows, cols.to_values(span.columns[name]), strict=True)
-                span = span.with_columns(
-                    {name: cols.from_values([value if name in row else ABSENT for row, value in old])}
-                )
-                span = span if any(map(contains, rows, repeat(name))) else span.without([name])
+        span = _without_deleted(span, rows)
         names, added = self._names(results, span, None), {}
         for name in names:
             if not is_wanted(name, (result.get(name) for result in results), wanted):
@@ -185,6 +179,19 @@ class Map(_OnRows):
                 values = [result.get(name, ABSENT) for result in results]
             added[name] = cols.from_values(values)
         return self._merge(span, names, added)
+
+
+def _without_deleted(span: Span, rows: list[dict[str, Any]]) -> Span:
+    """The span without the cells whose keys a function has deleted from ``rows``."""
+    for name in span.visible:
+        if all(map(contains, rows, repeat(name))):
+            continue
+        cells = list(zip(rows, cols.to_values(span.columns[name]), strict=True))
+        if any(name not in row and value is not ABSENT for row, value in cells):
+            left = [value if name in row else ABSENT for row, value in cells]
+            is_gone = all(value is ABSENT for value in left)
+            span = span.without([name]) if is_gone else span.with_columns({name: cols.from_values(left)})
+    return span
 
 
 class Filter(_OnRows):
@@ -263,7 +270,7 @@ class MapBatches(Map):
         added = {name: _as_column(values) for name, values in result.items() if is_wanted(name, values, wanted)}
         return self._merge(span.without(deleted), result, added).only(wanted)
 
-    def _call_once(self, span: Span) -> tuple[Mapping[str, object], list[str]]:
+    def _call_once(self, span: Span) -> tuple[Mapping[str, Any], list[str]]:
         """What the function returns, and the columns that it deletes from the dict that it gets."""
         where = f"the {len(span)} rows that begin with {span.locate(0)}"
 

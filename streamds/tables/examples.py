@@ -120,7 +120,7 @@ class _Rest:
         if rules not in self._readers:
             self._readers[rules] = RowsByNumber(Recipe(self._node), ())
         is_split = (self._range.start <= rows) & (rows < self._range.stop)
-        left = self._readers[rules].take(rows[is_split]).marks[:, ROW] if is_split.any() else []
+        left = self._readers[rules].take(rows[is_split]).marks[:, ROW] if is_split.any() else rows
         return ~is_split | np.isin(rows, left)
 
     def __reduce__(self) -> tuple[object, ...]:

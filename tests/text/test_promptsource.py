@@ -5,7 +5,6 @@ from collections import Counter
 import pytest
 
 import streamds as sds
-from tests.stages.counting import run_counting
 
 
 @pytest.fixture
@@ -59,12 +58,13 @@ def test_a_random_choice_is_the_same_in_the_input_and_the_target(prompted):
 
 def test_a_row_draws_among_the_templates_that_fit_it(prompted):
     templates = [f"{{% if n % 3 {test} %}}{{{{ n }}}} ||| {test}{{% endif %}}" for test in ("== 0", "< 2", "<= 1")]
-    stream = prompted([{"n": n} for n in range(600)], *templates)
-    rows, stats = run_counting(stream)
+    with pytest.raises(sds.StreamdsError, match="No template of prompt fits row 1"):
+        list(prompted([{"n": 1}, {"n": 2}], *templates))
+    stream = prompted([{"n": n} for n in range(600) if n % 3 < 2], *templates)
+    rows = list(stream)
     drawn = Counter((row["n"] % 3, row["target"]) for row in rows)
-    assert drawn.keys() == {(0, "== 0"), (0, "< 2"), (0, "<= 1"), (1, "< 2"), (1, "<= 1"), (2, "")}
+    assert drawn.keys() == {(0, "== 0"), (0, "< 2"), (0, "<= 1"), (1, "< 2"), (1, "<= 1")}
     assert 70 < drawn[1, "< 2"] < 130
-    assert stats["rows_without_prompt"] == 200
     assert [row["target"] for row in stream.select("target")] == [row["target"] for row in rows]
 
 

@@ -184,7 +184,7 @@ class Prompt(RowStage):
             values = list(map(_as_written, cols.to_values(source.columns[name])))
             source = source.with_columns({name: cols.from_values(values)})
         keys = span.random("prompt", self.seed, self.draw)
-        variants = self._fitting(below(keys, self.variants), names, source, keys, counters)
+        variants = self._fitting(below(keys, self.variants), names, source, keys)
         if self.examples is None or not set(names) & set(self.few_shot_fields):
             return span.with_columns({name: self._field(name, source, variants, keys, counters) for name in names})
 
@@ -204,15 +204,13 @@ class Prompt(RowStage):
         made = {name: self._field(name, source, variants, keys, counters) for name in names}
         fields = [self.fields[name] for name in self.few_shot_fields]
         makers = [[field[variant % len(field)] for field in fields] for variant in range(self.variants)]
-        values = zip(*(cols.to_values(made[name]) for name in self.few_shot_fields), strict=True)
+        texts = zip(*(cols.to_values(made[name]) for name in self.few_shot_fields), strict=True)
         made[SHOTS] = cols.object_column(
-            list(map(Shots, [makers[variant] for variant in variants], values, rows, examples, keys.tolist()))
+            list(map(Shots, [makers[variant] for variant in variants], texts, rows, examples, keys.tolist()))
         )
         return span.with_columns(made)
 
-    def _fitting(
-        self, variants: np.ndarray, names: list[str], span: Span, keys: np.ndarray, counters: Counters
-    ) -> np.ndarray:
+    def _fitting(self, variants: np.ndarray, names: list[str], span: Span, keys: np.ndarray) -> np.ndarray:
         """A row that its variant passes over draws again, among those that fit it."""
         if not (choosy := self._choosy(names)):
             return variants
@@ -230,8 +228,7 @@ class Prompt(RowStage):
             if others := [variant for variant in range(self.variants) if fits(variant, row, index)]:
                 variants[index] = others[int(second_keys[index]) % len(others)]
             else:
-                advice = "Its input and target are empty; filter such rows out. See rows_without_prompt in Loader.stats"
-                counters.count("rows_without_prompt", 1, f"no template fits {span.locate(index)}. {advice}.")
+                raise StreamdsError(f"No template of prompt fits {span.locate(index)}. Filter such rows out first.")
         return variants
 
     def _field(self, name: str, span: Span, variants: np.ndarray, keys: np.ndarray, counters: Counters) -> Column:
