@@ -13,6 +13,8 @@ from streamds.recipe.nodes import Node, Source, Step, sources_of, walk, with_sou
 from streamds.recipe.stage import ShuffleStage
 from streamds.sources import SequentialReader
 
+_LEAST_STORED = 16 << 10  # Less is not worth the sample that tells the size of its rows.
+
 
 def with_copies(node: Node) -> Node:
     """The recipe, with each such source replaced by its copy. It is converted now, unless the cache has it."""
@@ -50,7 +52,7 @@ def _parts(source: Source) -> float:
 
 def _mixes_weakly(source: Source, shuffles: list[ShuffleStage]) -> bool:
     """Whether it outgrows the buffer, which would draw from more places in a copy than it can in the files."""
-    if (parts := _parts(source)) >= MOST_CHAINS:
+    if (parts := _parts(source)) >= MOST_CHAINS or source.reader.stored_size < _LEAST_STORED:
         return False
     buffer = max(shuffle.in_bytes(source.row_size) for shuffle in shuffles)
     block = min(BLOCK_SIZE, BLOCK_ROWS * source.row_size)
