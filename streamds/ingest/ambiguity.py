@@ -32,6 +32,11 @@ _NUMBERED = re.compile(r"(.*?)(\d+)(?:-of-(\d+)[^/]*|(?:\.[A-Za-z]\w*)+)")
 _PROBED = 8  # The first rows of so many series are compared.
 
 
+def _folder(unit: Unit) -> str:
+    """The same for all folders of a series."""
+    return _SERIAL.sub("", posixpath.dirname(unit.name))
+
+
 def _ending(unit: Unit) -> str:
     return posixpath.basename(unit.files[0].path).partition(".")[2]
 
@@ -90,8 +95,11 @@ class Checks:
                 )
 
     def one_format(self, units: Sequence[Unit]) -> None:
-        if len(groups := grouped(units, lambda unit: family_of(unit.format))) > 1:
-            parts = {name: self._tables(own) or {"": own} for name, own in groups.items()}
+        """Tables side by side may differ in format. In a folder for each format, they are likely the same rows."""
+        formats = grouped(units, lambda unit: family_of(unit.format))
+        are_tables = formats.keys() <= {"json", "csv", "parquet", "arrow"}
+        if len(formats) > 1 and not (are_tables and len(set(map(_folder, units))) == 1):
+            parts = {name: self._tables(own) or {"": own} for name, own in formats.items()}
             groups = {f"{name} {columns}".strip(): own for name in parts for columns, own in parts[name].items()}
             self.refuse("its files are of several formats", groups)
 
@@ -102,8 +110,8 @@ class Checks:
     def one_subset(self, units: Sequence[Unit]) -> None:
         """Folders that each have their own training file, as en/train.csv and fr/train.csv, may be subsets."""
         own = [unit for unit in units if split_of(posixpath.basename(unit.name)) == DEFAULT_SPLIT]
-        if len(folders := grouped(own, lambda unit: _SERIAL.sub("", posixpath.dirname(unit.name)))) > 1:
-            beside = grouped(self._units, lambda unit: _SERIAL.sub("", posixpath.dirname(unit.name)))
+        if len(folders := grouped(own, _folder)) > 1:
+            beside = grouped(self._units, _folder)
             self.refuse("several folders have a training file", {name or ".": beside[name] for name in folders})
 
     def _tables(self, units: Sequence[Unit]) -> Groups:

@@ -72,6 +72,7 @@ def choices(source):
         ("extra/1.csv extra/2.csv train.csv", "extra/1.csv extra/2.csv|train.csv|*"),
         ("en/test.csv en/train.csv fr/train.csv", "en/test.csv en/train.csv|fr/train.csv|*"),
         ("dev/test.jsonl dev/train.jsonl", "dev/test.jsonl dev/train.jsonl|*"),
+        ("csv/a.csv json/a.jsonl", "csv/a.csv|json/a.jsonl|*"),
         ("a.txt b.txt labels.csv", "a.txt b.txt|labels.csv|*"),
         ("p/1.png p/2.png p/3.png p/4.png train.jsonl", "p/1.png p/2.png p/3.png p/4.png|train.jsonl|*"),
     ],

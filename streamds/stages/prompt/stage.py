@@ -181,8 +181,8 @@ class Prompt(RowStage):
         names = self._to_make(wanted)
         source = span.only(self._reads(self._makers(names)))
         for name in self.whole.intersection(source.columns):
-            values = list(map(_as_written, cols.to_values(source.columns[name])))
-            source = source.with_columns({name: cols.from_values(values)})
+            written = list(map(_as_written, cols.to_values(source.columns[name])))
+            source = source.with_columns({name: cols.from_values(written)})
         keys = span.random("prompt", self.seed, self.draw)
         variants = self._fitting(below(keys, self.variants), names, source, keys)
         if self.examples is None or not set(names) & set(self.few_shot_fields):
