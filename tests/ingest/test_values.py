@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from streamds.errors import StreamdsError
 from streamds.ingest import exporting
 from streamds.sources import open_split
+from streamds.tables.frames import stored_rows
 from tests.ingest.converting import jsonl, numbered, rows_of, run
 from tests.ingest.readers.reading import exactly
 
@@ -29,7 +30,7 @@ tables = st.lists(st.dictionaries(keys, values, min_size=1), min_size=2, max_siz
 
 
 def export(dataset, dest, format=None, raw=False, overwrite=False):
-    return exporting.export(exporting.stored_rows(open_split(dataset)), dest, format, raw, overwrite, None)
+    return exporting.export(stored_rows(open_split(dataset)), dest, format, raw, overwrite, None)
 
 
 def exported(dataset, format="jsonl", **options):
