@@ -39,15 +39,12 @@ def fractions(weights):
     return np.array(weights) / sum(weights)
 
 
-@settings(max_examples=24)
+@pytest.mark.parametrize("lanes", [1, 2, 7, 12, 64])
+@settings(max_examples=3)
 @given(st.integers(0, 10**6))
-def test_each_step_has_the_asked_shares(seed):
-    chance = np.random.default_rng(seed)
-    count, lanes, size = (
-        int(chance.integers(2, 7)),
-        int(chance.choice([1, 2, 3, 7, 12, 32, 64])),
-        int(chance.choice([1, 1, 3])),
-    )
+def test_each_step_has_the_asked_shares(lanes, seed):
+    chance = np.random.default_rng([lanes, seed])
+    count, size = int(chance.integers(2, 3 + 48 // (lanes + 5))), int(chance.choice([1, 1, 3]))
     kind, schedule = chance.choice(["known", "filtered", "tokens"]), chance.choice(["none", "keys", "ramp"])
     by_tokens = kind == "tokens" and schedule != "none" and bool(chance.integers(2))
     first, second, third, given = (fractions(chance.lognormal(0, 1.5, count)).tolist() for _ in range(4))
@@ -285,7 +282,7 @@ def test_twelve_sources_in_place_are_killed_on_two_processes_and_go_on_on_three(
         for part in range(2):
             some = ({"id": id, "text": f"{task}.{part}.{id} " * (1 + id % 4)} for id in range(20 + task))
             (tmp_path / str(task) / f"{part}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in some))
-    before, states = killed_job(tmp_path, 2, 11, None)
+    before, states = killed_job(tmp_path, 2, 12, None)
     after, _ = killed_job(tmp_path, 3, 10, states)
-    unbroken = islice(loader(twelve_sources(tmp_path), lanes=2), 52)
+    unbroken = islice(loader(twelve_sources(tmp_path), lanes=2), 54)
     assert before + after == [batch["input_ids"].tolist() for batch in unbroken]

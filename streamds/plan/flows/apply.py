@@ -53,7 +53,7 @@ class Apply(UnaryFlow):
                 first, last = span.marks[[0, -1], SLOT].tolist()
             if is_endless and (was_barren or span is None):
                 reached = group.after(len(group) if span is None else first)
-                drought.check(self.input.turns(lane, reached) - self.input.turns(lane, fruitful()))
+                drought.check(self.input.turns(lane, reached) - self.input.turns(lane, fruitful()), span is not None)
             was_barren = span is None
             if span is not None:
                 fruitful = partial(group.after, last + 1)

@@ -7,6 +7,7 @@ items. So one flow serves all lanes and epochs, and can begin again anywhere.
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import inf
 
 from streamds.errors import StreamdsError
 from streamds.order.quotas import ENDLESS
@@ -122,13 +123,13 @@ class Drought:
             turns = max(turns, min(_SURE_TURNS * stored // rows, _MOST_TURNS))
         if rows:  # A filter may draw at random, and so turn down all of a few rows many times over.
             turns = max(turns, min(_SURE_ROWS // rows, _MANY_TURNS))
-        self._sources, self._most_turns, self._began = flow.sources, turns, 0.0
+        self._sources, self._most_turns, self._began = flow.sources, turns, inf
 
-    def check(self, turns: float) -> None:
-        """Raise if so many turns since the last item are too many."""
-        if turns < _MANY_TURNS or not self._began:
-            self._began = time.process_time()
-        if turns > self._most_turns or time.process_time() - self._began > _MOST_SECONDS:
+    def check(self, turns: float, is_over: bool = False) -> None:
+        """Raise if so many turns without an item are too many. ``is_over`` says that an item has come after them."""
+        now = time.process_time()
+        self._began = inf if is_over or turns < _MANY_TURNS else min(self._began, now)
+        if turns > self._most_turns or now - self._began > _MOST_SECONDS:
             raise nothing_to_repeat(self._sources)
 
 

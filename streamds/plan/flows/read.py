@@ -167,7 +167,7 @@ class Read(Flow):
                 end += sum(read.values())
                 if drought is not None:
                     barren = (end if span is None else int(span.marks[0, SLOT])) - barren_from
-                    drought.check(barren / self.layout.period)
+                    drought.check(barren / self.layout.period, span is not None)
                 if span is not None:
                     barren_from = int(span.marks[-1, SLOT]) + 1
                     yield span
