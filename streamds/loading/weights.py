@@ -84,7 +84,7 @@ def _with_weights(node: Node, weights: Weights) -> Node:
 def _outline(flow: Flow) -> object:
     """What decides the shape of cursors, if the flow comes from one ``Mixer`` that never begins anew."""
     if isinstance(flow, Mixer):
-        return flow.mixture.names, flow.mixture.by, flow.until
+        return flow.mixture.names, flow.mixture.by, flow.until, list(map(type, flow.parts))
     inner = _outline(flow.inputs[0]) if flow.inputs and not isinstance(flow, Repetition) else None
     return inner and (type(flow), inner)
 

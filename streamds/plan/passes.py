@@ -11,7 +11,7 @@ from itertools import compress
 
 from streamds.order.windows import Fixed
 from streamds.plan.planned import Cap, Finish, FormBatches, ShuffleGroups, SourceScan
-from streamds.plan.sizes import shuffled_rows, weights_by_size
+from streamds.plan.sizes import shuffled_rows, size_of, weights_by_size
 from streamds.recipe.nodes import Mix, Node, Source, Step, batching_of, is_mixed, with_inputs
 from streamds.recipe.stage import BatchStage, CutStage, RangeStage, RepeatStage, RowStage, ShuffleStage, Stage
 from streamds.recipe.style import INPUT_IDS
@@ -37,7 +37,6 @@ def planned(node: Node) -> Node:
     node = flatten_mixtures(node)  # mix(a, mix(b, c)) -> mix(a, b, c)
     node = move_row_stages_into_mix(node)  # mix(a, b).filter(f) -> mix(a.filter(f), b.filter(f))
     node = pack_each_task(node)  # mix(a, b, by="tokens").pack() -> mix(a.pack(), b.pack())
-    node = move_repeat_into_mix(node)  # A shuffle of packs no longer lies between the two.
     return mark_drawn_sources(node)  # mix(a.filter(f), b, weights) -> mix(a.scan(drawn, filtered).filter(f), ...)
 
 
@@ -176,6 +175,8 @@ def move_repeat_into_mix(node: Node) -> Node:
         return node
     mixture, stages = mix.mixture, [step.stage for step in steps]
     if repeat.times is None:
+        if mixture.by_tokens and any(isinstance(stage, CutStage) for stage in stages):
+            stages = [stage for stage in stages if not isinstance(stage, ShuffleGroups)]  # Each task does these.
         # Other stages gather rows from far apart, and would put a small dataset's copies of a row side by side.
         if mixture.schedule or mixture.given or (mixture.is_weighted and all(map(_keeps_order, stages))):
             return _chained(replace(mix, mixture=replace(mixture, endless=True)), steps)
@@ -235,10 +236,12 @@ def pack_each_task(node: Node) -> Node:
         return with_inputs(node, pack_each_task)
     parts = []
     for part in mix.parts:
-        part = _then(part, Repeat(None)) if mix.mixture.endless else part
+        size, part = size_of(part), _then(part, Repeat(None)) if mix.mixture.endless else part
         for step in steps:
+            size = step.stage.output_size(size)
             if isinstance(stage := step.stage, ShuffleGroups):
-                stage = replace(stage, rows=-(-stage.rows // len(mix.parts)))
+                pass_rows = int(size.rows) if mix.mixture.endless else None
+                stage = replace(stage, rows=-(-stage.rows // len(mix.parts)), pass_rows=pass_rows)
             part = Step(part, stage, step.traits)
         parts.append(part)
     return Mix(tuple(parts), replace(mix.mixture, by="rows"), node.traits)

@@ -26,6 +26,9 @@ class ShuffleGroups(Stage):
 
     rows: int
     seeds: tuple[int, ...]
+    pass_rows: int | None = (
+        None  # If set, no group is larger than a lane's share of so many, so that it holds no copies.
+    )
     fixed: Fixed = ""
 
 

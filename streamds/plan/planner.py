@@ -59,6 +59,7 @@ if TYPE_CHECKING:
 _SMALL_SOURCE_BYTES = 8 << 20  # Kept decoded, since a mixture may pass over it many times.
 # These are part of the order. Each lane reads all of a source that is spread over the lanes.
 _MOST_SPREAD_BYTES = 128 << 20  # Of all sources together, and half of it for one.
+_ENOUGH_BLOCKS = 128  # Lanes that have so many each are alike without it.
 _MOST_DEALT_BYTES, _MOST_DEALT_LANES = 8 << 20, 64  # Of JSON Lines or tars, which each lane parses again in every pass.
 
 AnyFlow = TypeVar("AnyFlow", bound=Flow)
@@ -109,10 +110,10 @@ class Plan:
         return {name: of_part.get(name, 0.0) for name in self.sources}
 
     def rows_in_pass(self, name: str, stored: float) -> float:
-        """Of so many rows of a source, those that its own ``take`` or ``skip`` leaves, if always the same ones."""
+        """Of so many rows of a source, those that its own ``take`` or ``skip`` leaves."""
         size = Size(stored, 0)
         for stage in (node.stage for path, node in walk(self.node) if path == name and isinstance(node, Step)):
-            if not (isinstance(stage, RangeStage) or (isinstance(stage, RowStage) and stage.one_to_one)):
+            if not (isinstance(stage, RangeStage | ShuffleStage) or (isinstance(stage, RowStage) and stage.one_to_one)):
                 break
             size = stage.output_size(size)
         return size.rows
@@ -165,7 +166,8 @@ class Plan:
             case Finish():
                 return finished(rows, stage.stage, wanted)
             case ShuffleGroups():
-                return shuffled(rows, stage)
+                most = ENDLESS if stage.pass_rows is None else stage.pass_rows // self.lanes + 1
+                return shuffled(rows, replace(stage, rows=min(stage.rows, most)))
             case RangeStage():
                 start, stop = (ENDLESS if edge is None else min(edge, ENDLESS) for edge in stage.edges)
                 return limited(rows, self.lanes, start, stop, stage.verb)
@@ -215,7 +217,8 @@ class Plan:
         columns = [column for column in source.traits.columns if demand.wanted is None or column in demand.wanted]
         spread_bytes = _MOST_SPREAD_BYTES // max(len(self.sources), 2)
         is_small = source.reader.num_rows * source.row_size <= spread_bytes
-        if scan.is_drawn and scan.is_filtered and self.lanes > 1 and is_small:
+        has_few_blocks = self.lanes > 1 and source.counted.shard_blocks.sum() < _ENOUGH_BLOCKS * self.lanes
+        if scan.is_drawn and scan.is_filtered and is_small and has_few_blocks:
             # The rows that pass a filter often lie together, so a lane with blocks of its own might have none of them.
             shuffle = shuffle._replace(unit="spread") if shuffle else SourceShuffle(0, 0, "spread")
             cache = 2 * spread_bytes

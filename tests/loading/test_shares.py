@@ -192,6 +192,20 @@ def test_weights_set_at_every_step_repeat_no_row_and_are_in_the_state(name):
     assert list(map(plain, islice(going_on, 20))) == [plain(next(loop)) for _ in range(10) for loop in loops]
 
 
+@pytest.mark.parametrize("whole", [{}, {"whole": True, "window_packs": 3}])
+def test_weights_set_inside_a_pack_or_a_group_repeat_no_token(whole):
+    tasks = {
+        name: sds.from_rows([{"input_ids": list(range(at, at + size))} for at in range(first, first + 3000, size)])
+        for name, first, size in (("a", 10, 5), ("b", 10_000, 15))
+    }
+    mixture = sds.mix(tasks, weights=[1, 1], by="tokens").repeat()
+    running, seen = loader(mixture.pack(24, end_id=0, **whole).shuffle(buffer=6).batch(2)), []
+    for step, batch in enumerate(islice(running, 30)):
+        seen += batch["input_ids"][batch["input_ids"] > 0].tolist()
+        running.set_weights([1, 3 + step / 100])
+    assert len(seen) == len(set(seen)) and np.mean(np.array(seen[400:]) >= 10_000) == pytest.approx(0.77, abs=0.05)
+
+
 def test_an_epoch_ends_with_every_row_however_often_weights_are_set():
     running, seen = loader(sds.mix({"a": rows(200), "b": rows(7, 10_000)}, weights=[1, 1]).batch(8), lanes=2), []
     for step, batch in enumerate(islice(running, 200)):
