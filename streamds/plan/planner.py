@@ -44,6 +44,7 @@ from streamds.recipe.stage import (
     RangeStage,
     RepeatStage,
     RowStage,
+    ShuffleStage,
     Size,
     Stage,
     Wanted,
