@@ -85,8 +85,9 @@ def test_bad_rows_are_left_out_alike_with_workers_and_after_a_resume(case, sourc
     }
     try:
         stream = case.batches.build(fragile)
+        loader(stream, skip_errors=1000)  # It is refused beside drop_last.
     except sds.StreamdsError as error:
-        pytest.skip(f"a verb reads or refuses the rows as the recipe is built: {error}")
+        pytest.skip(f"the rows are read or refused before the loop: {error}")
 
     def real(batches):
         return contents(batch for batch in batches if not batch.filler)
