@@ -3,6 +3,7 @@
 import inspect
 import os
 import posixpath
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -186,7 +187,8 @@ class RecipeFile:
                     raise self._error(f"{tasks_key}.{name}.weight", "each task needs a number, once any has a weight.")
             options["weights"] = weights
         if isinstance(schedule := options.get("schedule"), dict):  # TOML's keys are always text.
-            options["schedule"] = {int(at) if str(at).isdecimal() else at: each for at, each in schedule.items()}
+            is_number = re.compile(r"\d+(_\d+)*(\.\d+)?(e\d+)?").fullmatch
+            options["schedule"] = {float(at) if is_number(str(at)) else at: each for at, each in schedule.items()}
         with self._at(at if "mix" in table else tasks_key):
             return mix(streams, **options)
 

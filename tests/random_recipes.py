@@ -129,6 +129,11 @@ MIXTURES = [
     Verb(", weights=[1, 2], by='tokens'", needs="tokens", adds="inexact uncounted"),
     Verb(", schedule={0: [1, 4], 3: [2, 1]}", adds="inexact uncounted scheduled"),
     Verb(", schedule={0: [1, 1], 2: [1, 3]}, by='tokens'", needs="tokens", adds="inexact uncounted scheduled"),
+    Verb(
+        ", schedule={0: [1, 2], 900: [3, 1]}, schedule_by='tokens', ramp=True",
+        needs="tokens",
+        adds="inexact uncounted scheduled",
+    ),
 ]
 
 BATCHES = [

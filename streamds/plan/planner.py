@@ -313,9 +313,12 @@ def _clock_at(mix: Mix, node: Node) -> Clock:
             "A schedule must know which rows reach which batch, so it cannot be nested in another mixture, or be "
             'followed by skip or repeat(times). After it, max_tokens and group_by need schedule_by="tokens".'
         )
-    if counts_tokens and not may_have_tokens(mix.traits):
+    if not counts_tokens:
+        return clock
+    if not may_have_tokens(mix.traits):
         raise StreamdsError('schedule_by="tokens" needs tokens to count, and these rows have none. Tokenize them.')
-    return Clock(1, clock.measure or partial(token_counts, tokens=mix.traits.tokens)) if counts_tokens else clock
+    pack = max((each.length for each in stages_of(mix) if isinstance(each, PackStage)), default=1)
+    return Clock(1, clock.measure or partial(token_counts, tokens=mix.traits.tokens), pack)
 
 
 def _shuffle_of(source: Source, path: str, scan: SourceScan) -> SourceShuffle | None:

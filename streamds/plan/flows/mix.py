@@ -33,6 +33,7 @@ class Clock(NamedTuple):
 
     per_key: int  # So many ticks are one batch, or one token.
     measure: Callable[[Span], np.ndarray] | None = None  # None counts rows.
+    stair: int = 1  # A ramp's stairs are multiples of so many batches or tokens, so that none ends inside a pack.
 
     def ticks(self, span: Span) -> np.ndarray:
         return np.ones(len(span), np.int64) if self.measure is None else sizes_past_holes(self.measure, span)
@@ -113,7 +114,7 @@ class Mixer(Flow):
             return mixture.shares(key), awaited, ENDLESS
         ends = batches_before(later[0][0] - first, lane.share, lane.lanes)
         if mixture.ramp:  # It is climbed in stairs, on each of which all lanes have the shares of its middle.
-            width = max((later[0][0] - begins) // (_RAMP_STAIRS * lane.lanes), 1)
+            width = max((later[0][0] - begins) // (_RAMP_STAIRS * lane.lanes * self.clock.stair), 1) * self.clock.stair
             stair = own - own % width
             ends, middle = min(ends, stair + width), first + (stair + width / 2) * lane.lanes - 0.5
             return mixture.shares(middle), awaited, ends * self.clock.per_key - clock
