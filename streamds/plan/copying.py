@@ -4,6 +4,7 @@ This is part of the order. It follows from the files and the recipe alone, and n
 """
 
 import math
+from dataclasses import replace
 
 from streamds.format.blocks import BLOCK_ROWS, BLOCK_SIZE
 from streamds.order.parts import MOST_CHAINS
@@ -30,8 +31,10 @@ def with_copies(node: Node) -> Node:
             return source
         reader = source.reader.for_shuffling(all(shuffle.copying == "required" for shuffle in own))
         if source.traits.complete or reader is source.reader:
-            return Source(reader, source.traits, source.selection)
-        return Source.of(reader)  # The columns of JSON Lines and tars are known only now.
+            return replace(source, reader=reader)
+        # The columns of JSON Lines and tars are known only now.
+        traits = replace(source.traits, columns=tuple(reader.schema.names), complete=True)
+        return replace(source, reader=reader, traits=traits)
 
     changed = with_sources(node, copied)
     before, after = ([source.reader for source in sources_of(each).values()] for each in (node, changed))

@@ -40,7 +40,7 @@ def obstacle(opening: Opening, data: DataFiles) -> str | None:
     return "a converted copy may not fit the cache's limit" if limit is not None and size > limit else None
 
 
-class ConvertedSplit(ListedSplit, StoredSplit):
+class ConvertedSplit(ListedSplit, StoredSplit):  # type: ignore[misc]  # Its versions are those of the files.
     """To a state it is the files, wherever the copy lies. A pickle that reaches another machine converts them there.
 
     All of ``data`` is converted together, so that its splits agree on types and classes.

@@ -35,7 +35,7 @@ class Store:
     """Files under one folder, local or remote. Picklable, thread-safe and fork-safe.
 
     Names are relative and may not leave the folder, since they come from an index that anyone may have written. With
-    ``allow_outside`` they may, and may be URLs. A pickle holds the credentials that were passed in; nothing else does.
+    ``allow_outside`` they may, and may be URLs. ``pickling.py`` keeps its credentials out of a pickled stream.
 
     Example::
 

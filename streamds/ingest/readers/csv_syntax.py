@@ -170,7 +170,7 @@ class Syntax:
         # The first cell of a blank row is empty or begins with a space, and so sorts before any other.
         if (pc.min(table.column(0)).as_py() or "") < "!" and self._holds_blank.search(b"\n" + outside()):
             return None
-        return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
+        return [column.combine_chunks() for column in table.columns]
 
 
 def _has_lone_return(data: bytes) -> bool:
