@@ -19,6 +19,9 @@ from streamds.hashing import derive, scramble
 HIDDEN = "\0"
 BAD = HIDDEN + "bad"  # The errors of rows on which something failed. See bad_rows.py.
 
+# Each column has a fixed cost at every step, so limits in bytes leave room for at least so many of each.
+COLUMN_BYTES = 8 << 10
+
 # The fields of ``Span.marks``.
 SOURCE = 0  # Index into ``Span.sources``.
 ROW = 1  # The row's number in its split.

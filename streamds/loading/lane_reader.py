@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamds.columns.span import Span
+from streamds.columns.span import COLUMN_BYTES, Span
 from streamds.concurrency.ahead import Ahead
 from streamds.concurrency.waiting import Wait, where_thread_stands
 from streamds.errors import StreamdsError
@@ -243,7 +243,8 @@ class LaneReader:
         made = first_items(self._run.items, span, bounds, counters := Counters(), self._run.limits.skip_errors)
         if isinstance(batch := made.items[0], Batch):
             size = sum(value.nbytes for value in batch.values() if isinstance(value, np.ndarray))
-            self._batches_at_once = min(max(_ASSEMBLED_BYTES // (size or 1), _FEWEST_BATCHES), _MOST_BATCHES)
+            room = max(_ASSEMBLED_BYTES, COLUMN_BYTES * len(batch))
+            self._batches_at_once = min(max(room // (size or 1), _FEWEST_BATCHES), _MOST_BATCHES)
         return _Assembled(number, *made, counters)
 
     def _waiting(self, what: str) -> Wait:

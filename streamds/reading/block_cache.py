@@ -48,13 +48,14 @@ class BlockCache:
     """Some columns of a split, with the most recently used ``cache_bytes`` of blocks kept decoded."""
 
     def __init__(self, reader: CountedReader, columns: Sequence[str], cache_bytes: int) -> None:
-        self.reader, self._columns = reader, list(columns)
-        self.large_groups = reader.large_groups
+        self.reader, self.columns = reader, list(columns)
+        self.large_groups, table = reader.large_groups, reader.table
+        self.table = table.select(columns) if table and columns and set(columns) <= set(table.column_names) else None
         self._shard_starts = offsets_of(reader.shard_rows)
         self._cache: LRUCache[tuple[int, int], Arrays] = LRUCache(cache_bytes, _size_of)
 
     def with_cache(self, cache_bytes: int) -> "BlockCache":
-        return BlockCache(self.reader, self._columns, cache_bytes)
+        return BlockCache(self.reader, self.columns, cache_bytes)
 
     def for_one_lane(self) -> "BlockCache":
         """With the same cache, and a reader that keeps the lane's own row groups open."""
@@ -72,7 +73,7 @@ class BlockCache:
                 runs[-1] = Run(shard, runs[-1].first, number + 1)
             else:
                 runs.append(Run(shard, number, number + 1))
-        fetched = self.reader.read(runs, self._columns) if runs else iter(())
+        fetched = self.reader.read(runs, self.columns) if runs else iter(())
         for key in keys:
             yield held[key] if key in held else self._keep(key, next(fetched))
 
@@ -101,8 +102,8 @@ class BlockCache:
             parts.append(self._picked(keys[first : first + _BLOCKS_AT_ONCE], owners[mine] - first, offsets[mine]))
             order.append(mine)
         places = _inverse(np.concatenate(order))
-        return {name: pa.concat_arrays([part[name] for part in parts]).take(places) for name in self._columns}
+        return {name: pa.concat_arrays([part[name] for part in parts]).take(places) for name in self.columns}
 
     def _picked(self, keys: Sequence[tuple[int, int]], owners: np.ndarray, offsets: np.ndarray) -> Arrays:
         blocks = list(self.blocks(keys))
-        return {name: gather([block[name] for block in blocks], owners, offsets) for name in self._columns}
+        return {name: gather([block[name] for block in blocks], owners, offsets) for name in self.columns}

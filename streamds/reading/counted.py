@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from itertools import pairwise, takewhile
 
 import numpy as np
+import pyarrow as pa
 
 from streamds.columns.ragged import offsets_of
-from streamds.columns.span import SourceInfo, Span
+from streamds.columns.span import COLUMN_BYTES, SourceInfo, Span
 from streamds.concurrency.ordered import in_threads
 from streamds.hashing import derive, permute
 from streamds.order.lattice import spread_rows
@@ -64,12 +65,14 @@ class _PieceWindows:
     def read(self, position: int, stop: threading.Event, threads: int) -> ShuffleBuffer:
         window = self.windows.at(position)
         blocks, size = window.blocks, int(window.blocks.size.sum())  # In stored bytes, whichever columns are read.
+        if (table := self.stored.table) is not None:  # A wide table's blocks have too few rows to be worth a call each.
+            runs = blocks.first_row, blocks.rows
+            return ShuffleBuffer(_stretches(table, *runs), runs, window.order(), window.start, size)
         keys = list(zip(blocks.shard.tolist(), blocks.number.tolist(), strict=True))
         threads = max(1, min(threads, len(keys), size // _BYTES_PER_THREAD))
         bounds = np.arange(threads + 1) * len(keys) // threads
-        if (
-            large := self.stored.large_groups
-        ) is not None:  # A thread that began inside one would decode its start too.
+        # A thread that began inside a large group would decode its start too.
+        if (large := self.stored.large_groups) is not None:
             groups = np.searchsorted(offsets_of(large.rows), blocks.first_row, "right")
             bounds = np.unique([0, *np.searchsorted(groups, groups[bounds[1:] - 1], "right")])
         read = self._blocks([keys[low:high] for low, high in pairwise(bounds.tolist())], stop)
@@ -91,6 +94,14 @@ class _PieceWindows:
         for blocks in in_threads(lambda keys: deque(read(keys)), shares, len(shares)):
             while blocks:
                 yield blocks.popleft()
+
+
+def _stretches(table: pa.Table, firsts: np.ndarray, counts: np.ndarray) -> Iterator[Arrays]:
+    """Runs of a table's rows, with adjacent runs as one."""
+    heads = np.flatnonzero(np.append(True, firsts[1:] != (firsts + counts)[:-1]))
+    for first, count in zip(firsts[heads].tolist(), np.add.reduceat(counts, heads).tolist(), strict=True):
+        for batch in table.slice(first, count).to_batches():
+            yield dict(zip(batch.schema.names, batch.columns, strict=True))
 
 
 def _is_spread(piece: Piece) -> bool:
@@ -168,7 +179,8 @@ class Fetcher:
     def _enter(self, piece: Piece, rows: range) -> None:
         self._piece, moment = piece, piece.shuffle and piece.shuffle.moment(self._epoch, piece.plain_turn)
         lanes = 1 if piece.shuffle and piece.shuffle.fixed else self._lanes
-        positions, in_order = range(piece.low, piece.high), int(_IN_ORDER_BYTES * portion(len(self._reader.infos))) + 1
+        room = max(_IN_ORDER_BYTES, COLUMN_BYTES * len(self._reader.stored.columns))
+        positions, in_order = range(piece.low, piece.high), int(room * portion(len(self._reader.infos))) + 1
         shards = self._stored if isinstance(self._stored, SubsetReader) else self._stored.reader
         windows: Windows | PartWindows
         if shards.large_groups is not None and piece.shuffle is not None:

@@ -13,6 +13,8 @@ from streamds.sources.interface import Arrays
 class SubsetReader:
     """It has the split's shards and blocks, each with only the chosen ``rows``. Some may have none."""
 
+    table = None
+
     def __init__(self, stored: BlockCache, rows: np.ndarray) -> None:
         self._stored, self._rows, reader = stored, rows, stored.reader
         self._shard_starts = offsets_of(reader.shard_rows)

@@ -139,7 +139,8 @@ class RowStage(Stage):
     multiplies: bool = False  # It makes several rows of one.
     runs_user_code: bool = False
     is_light: bool = False  # Cheaper than handing a span to a worker.
-    releases_gil: bool = False  # For nearly all of its work, if its tokenizer does. Threads then serve as workers.
+    # For nearly all of its work, but for what its tokenizer holds and for the ``ROWS_IN_PYTHON`` that it counts.
+    releases_gil: bool = False
     group_rows: int | None = None  # Set if it sees several rows at once: spans then follow a fixed grid.
     inflates: bool = False  # Its rows are far larger than its input's, so it should run as late as it can.
     traces: bool = False  # It has ``trace``.

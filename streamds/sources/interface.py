@@ -112,6 +112,7 @@ class CountedReader(SplitReader):
     shard_blocks: np.ndarray
     column_sizes: dict[str, int]  # Uncompressed.
     large_groups: RowGroups | None = None  # If set, a block is cheap to read only right after the one before it.
+    table: pa.Table | None = None  # All rows, if they are in memory. They are then had without regard to blocks.
 
     @abstractmethod
     def block_tables(self, shards: Sequence[int]) -> list[BlockTable]:

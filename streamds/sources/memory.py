@@ -17,6 +17,8 @@ from streamds.format.schema import conform_batch, describe_schema, plain_batches
 from streamds.format.statistics import measure
 from streamds.sources.interface import CountedReader, Run
 
+_BLOCKS_IN_ARRAY = 128
+
 
 def memory_split(
     table: pa.Table | pa.RecordBatch, label_names: Mapping[str, Sequence[str]] | None = None
@@ -36,7 +38,7 @@ def _blocks(batches: list[pa.RecordBatch], schema: pa.Schema, bounds: list[tuple
 
 
 class _MemorySplit(CountedReader):
-    """One shard. Each block owns its buffers, so pickling one never drags the whole table along.
+    """One shard, held in a copy of the rows whose arrays are each of many blocks.
 
     The blocks' bounds and sizes are part of the order, and the fingerprint is part of a state. Neither may change with
     how values are held, so both are those of the rows with every column of an ``ObjectType`` as MSGPACK.
@@ -50,7 +52,9 @@ class _MemorySplit(CountedReader):
         packed_batches = [conform_batch(batch, packed_schema) for batch in batches]
         bounds = list(cut_blocks(table_row_ends(packed_batches), BLOCK_SIZE))
         packed = _blocks(packed_batches, packed_schema, bounds)
-        self._blocks = packed if packed_schema == schema else _blocks(batches, schema, bounds)
+        groups = [bounds[at : at + _BLOCKS_IN_ARRAY] for at in range(0, len(bounds), _BLOCKS_IN_ARRAY)]
+        self._arrays = _blocks(batches, schema, [(group[0][0], group[-1][1]) for group in groups])
+        self.table = whole = pa.Table.from_batches(self._arrays, schema)
 
         rows = np.array([block.num_rows for block in packed], np.int64)
         self._table = BlockTable(rows, np.array([max(block.nbytes, 1) for block in packed], np.int64))
@@ -58,8 +62,7 @@ class _MemorySplit(CountedReader):
         self.num_rows = int(rows.sum())
         totals = [(self.num_rows, self._table.sizes.sum(), len(packed))] if packed else []
         self.shard_rows, self.shard_sizes, self.shard_blocks = np.array(totals, np.int64).reshape(-1, 3).T
-        self.column_sizes = {name: sum(block[name].nbytes for block in packed) for name in self.schema.names}
-        whole = pa.Table.from_batches(self._blocks, schema)
+        self.column_sizes = {name: sum(batch[name].nbytes for batch in packed_batches) for name in self.schema.names}
         self.statistics = {name: measure(whole[name]) for name in self.schema.names}
         described = [describe_schema(packed_schema), {name: list(names) for name, names in label_names.items()}]
         digest = xxhash.xxh3_128(packer()(described))
@@ -74,7 +77,9 @@ class _MemorySplit(CountedReader):
         names = self.column_types(columns)
         for run in runs:
             for number in range(run.first, run.stop):
-                block = self._blocks[number]
+                group, inside = divmod(number, _BLOCKS_IN_ARRAY)
+                start = self._starts[number] - self._starts[number - inside]
+                block = self._arrays[group].slice(start, self._table.rows[number])
                 arrays = dict(zip(block.schema.names, block.columns, strict=True))
                 if IDENTITY in names and IDENTITY not in arrays:
                     arrays[IDENTITY] = pa.array(identities(0, self._starts[number], block.num_rows))

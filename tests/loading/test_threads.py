@@ -50,8 +50,14 @@ def test_workers_that_only_tokenize_are_threads_with_the_same_ids_and_counts(row
     assert threaded.stats["texts_sent_to_reference"] == forked.stats["texts_sent_to_reference"] > 0
 
 
+def test_prompts_that_are_made_by_columns_stay_in_threads(rows):
+    stream = batched(rows.take(3000).prompt(text="Say: {{ text }}").tokenize(sample("bert")))
+    ids, _, children = run(stream, num_workers=2)
+    assert children == 0 and ids == run(stream)[0]
+
+
 def test_work_that_holds_the_gil_still_gets_processes(rows):
-    few = rows.take(1000)
+    few = rows.take(3000)
     for stream in (
         few.tokenize(sample("bert"), engine="reference"),
         few.tokenize(sample("clip")),  # The reference works out each new word under this pre-tokenizer.

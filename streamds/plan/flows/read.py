@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from streamds.columns.ragged import ranges
-from streamds.columns.span import SLOT, SOURCE, Span
+from streamds.columns.span import COLUMN_BYTES, SLOT, SOURCE, Span
 from streamds.order.lanes import Cut
 from streamds.order.layouts import Layout, split_take
 from streamds.order.quotas import ENDLESS
@@ -51,7 +51,7 @@ class Pace:
     def learn(self, rows: int, seconds: float, made: Span | None) -> None:
         """Adjust to a span of so many ``rows``, which took ``seconds`` and gave ``made``."""
         size = made.size if made is not None else 0
-        load = max(seconds / SPAN_SECONDS, size / (2 * SPAN_BYTES), 1 / 8)
+        load = max(max(seconds / SPAN_SECONDS, size / (2 * SPAN_BYTES)) / max(1, self._limits[1]), 1 / 8)
         fitting = max(1, min(self._most, int(rows / load)))
         self.rows = fitting if load > 1 else max(self.rows, fitting)
 
@@ -146,6 +146,7 @@ class Read(Flow):
             sources = [reader.source for reader in self.readers.values()]
             pass_rows = -(-sum(source.count for source in sources) // lane.lanes)
             room = min(1.0, sum(portion(len(reader.infos)) for reader in self.readers.values()))
+            room *= max(1, COLUMN_BYTES * max(len(each.stored.columns) for each in self.readers.values()) / SPAN_BYTES)
             row_size = max(source.row_size for source in sources)
             self._paces[lane.lanes] = Pace(row_size, pass_rows, room, self.pipeline.runs_user_code)
         return self._paces[lane.lanes]

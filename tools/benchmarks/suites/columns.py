@@ -16,7 +16,7 @@ import streamds as sds
 
 from .. import fresh
 from ..corpus import SST2
-from ..harness import Bench, format_version
+from ..harness import Bench, format_version, seconds_of
 from ..report import Report
 from ..sides import our_folder
 from ..tokenizing import BERT, streamds_tokenizer, transformers_tokenizer
@@ -53,6 +53,11 @@ def _timed(load: Callable, ask: Callable) -> tuple[float, int]:
     began = time.perf_counter()
     answer = ask(data)
     return time.perf_counter() - began, int(np.sum(answer))
+
+
+def _batching_seconds(count: int) -> float:
+    wide = sds.from_rows(pa.table({f"column {number}": np.arange(1000) + number for number in range(count)}))
+    return seconds_of(lambda: list(sds.Loader(wide.batch(32), format="numpy")))
 
 
 def columns(bench: Bench) -> Report:
@@ -97,4 +102,6 @@ def columns(bench: Bench) -> Report:
     report.table(["Question", "Side", "Time (ms)"], rows)
     small, large = (fresh.in_new_interpreter(fresh.median_length, _stored(bench, n))["peak"] for n in (1, 10))
     report.at_most("Peak memory for the median length, at ten times the rows", large / small, 1.2)
+    narrow, wide = bench.medians({count: partial(_batching_seconds, count) for count in (500, 5000)}).values()
+    report.at_most("Time to batch 5,000 columns in memory, over 500", wide / narrow, 15)
     return report
