@@ -14,7 +14,7 @@ import trl
 from PIL import Image
 
 import streamds as sds
-from streamds.integrations.trl import DPOTrainer, SFTTrainer
+from streamds.integrations.trl import DPOTrainer, GRPOTrainer, SFTTrainer
 from streamds.stages.media.processor import Processor
 from tests.stages.processors import file_of, llava, noise, qwen2_audio, qwen2_vl, smolvlm, tiny_model
 
@@ -242,6 +242,18 @@ class TestTrainers:
         rows = sds.mix({name: sds.from_rows(own) for name, own in tasks.items()})
         (batch,) = self.batches(tmp_path, rows, DPOTrainer, trl.DPOConfig, models=2)
         assert len(batch["pixel_values"]) == 2
+
+    def test_grpo_gets_decoded_pictures_and_no_url(self, tmp_path):
+        args = trl.GRPOConfig(tmp_path, per_device_train_batch_size=2, num_generations=2, use_cpu=True, bf16=False)
+        args.shuffle_dataset, question = (
+            False,
+            {"role": "user", "content": [{"type": "image", "url": "http://localhost/a"}]},
+        )
+        rows = sds.from_rows([{"prompt": chat(1)[:1], "image": file_of(noise(4, 2))}, {"prompt": [question]}])
+        trainer = GRPOTrainer(tiny_model(llava()), lambda **_: [0], args, rows, processing_class=llava())
+        assert next(iter(trainer._prompts(rows)))["image"].size == (4, 2)
+        with pytest.raises(sds.StreamdsError, match=r"row 1 .* none is ever fetched"):
+            list(trainer.get_train_dataloader())
 
 
 def test_the_example_trains_and_resumes(tmp_path, monkeypatch, capsys):

@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 import trl
 
+from streamds.columns.media import COLUMNS
 from streamds.errors import StreamdsError
 from streamds.integrations.trl.base import Row, StreamTrainer
 from streamds.integrations.trl.hooks import require_hooks
-from streamds.integrations.trl.stages import Require
+from streamds.integrations.trl.pictures import RequireDecoded
 from streamds.loader import Loader, is_batched, progress_of
 from streamds.loading.state import State
-from streamds.stream import Stream, with_stage
+from streamds.stream import Stream, recipe_of, with_stage
 
 # The key in a state for the steps that were taken on its generation batch, and the steps that this has in all.
 _STEPS_TAKEN = "generation_batch_steps"
@@ -148,7 +149,9 @@ class GRPOTrainer(StreamTrainer, trl.GRPOTrainer):
             raise StreamdsError("GRPOTrainer repeats and batches prompts itself. Pass a stream of rows, without batch.")
         if getattr(self, "environment_factories", None) is not None:  # An environment may supply the prompts.
             return data
-        return with_stage(data, Require("prompt", _is_prompt, "a text or a list of messages with a 'role' as a prompt"))
+        traits, needed = recipe_of(data).node.traits, "a text or a list of messages with a 'role' as a prompt"
+        is_light = traits.column_set.isdisjoint(COLUMNS["image"])
+        return with_stage(data, RequireDecoded("prompt", _is_prompt, needed, traits.folders, is_light))
 
     def _groups(self, rows: int, copies: int, steps: int) -> PromptGroups:
         if rows % copies:
