@@ -47,6 +47,8 @@ class Progress:
     peers: Peers
     _setting: Setting
 
+    free_verbs: tuple[str, ...] = ()  # A state may differ in these stages without ``allow_changes``.
+
     def __init__(self, recipe: Recipe, options: Options) -> None:
         self.recipe, self.options, self.counters = recipe, options, Counters()
         self.revision = 0  # Grows whenever the position is set, so that the active loop drops what it has ready.

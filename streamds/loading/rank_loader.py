@@ -116,8 +116,10 @@ class RankLoader:
             )
         node = with_saved_weights(progress.recipe.node, saved)
         keep_splits(node, saved["recipe"])
-        differences = recipe_differences(saved["recipe"], recipe_of(node))
-        if differences and not allow_changes:
+        recipes = saved["recipe"], recipe_of(node)
+        differences = recipe_differences(*recipes)
+        fixed = ([line for line in recipe if line[1] not in progress.free_verbs] for recipe in recipes)
+        if not allow_changes and recipe_differences(*fixed):
             raise StreamdsError(
                 f"The state is of another recipe: {'; '.join(differences)}. Build the same stream, or pass "
                 "allow_changes=True to keep each source's place under the new one."
