@@ -59,7 +59,7 @@ def test_filler_is_flagged(tmp_path, rows, steps, filler):
     assert sum(batch.filler for batches in ranks for batch in batches) == filler
 
 
-@pytest.mark.parametrize(("rows", "ranks", "lanes"), [(218, 16, None), (65, 2, None), (103, 5, 1), (103, 3, 7)])
+@pytest.mark.parametrize(("rows", "ranks", "lanes"), [(109, 8, None), (65, 2, None), (103, 5, 1), (103, 3, 7)])
 @pytest.mark.parametrize("shape", ["plain", "buckets", "repeated batches"])
 def test_the_last_rows_are_divided_in_place_of_filler(tmp_path, rows, ranks, lanes, shape):
     stream = numbered(tmp_path, rows).shuffle().tokenize("bytes").batch(16, keep="id", bucket=shape == "buckets")
