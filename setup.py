@@ -10,7 +10,7 @@ core = Extension(
     depends=sorted(glob("streamds/compiled/*.pxi") + glob("streamds/compiled/*.h")),
     include_dirs=["streamds/compiled"],
     language="c++",
-    extra_compile_args=["-std=c++17", "-O3"],
+    extra_compile_args=["-std=c++17"],
     optional=True,  # With no compiler the install goes on, and the tokenizers library does the extension's work.
 )
 setup(ext_modules=[core])

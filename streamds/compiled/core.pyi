@@ -78,9 +78,9 @@ class Encoder:
         self,
         data: np.ndarray,
         offsets: np.ndarray,
-        pieces: Table,
+        table: Table,
         learn: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]],
-        locates: bool,
+        locate: bool,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]: ...
 
 def copy_runs(

@@ -121,8 +121,10 @@ class Encoding {
     void cut_where_nothing_joins(size_t size) {
         const uint8_t *joins = vocabulary->joins.data(), *bytes = text.data(), *symbol = symbols.data();
         uint16_t* begins = cuts.data();
-        for (size_t at = 1; at < size; at++)
-            begins[at] = (!joins[bytes[at - 1] << 8 | bytes[at]] & (symbol[at] != 128)) | (symbol[at] >> 7 & symbol[at]);
+        for (size_t at = 1; at < size; at++) {
+            bool begins_part = symbol[at] >> 7 & symbol[at], begins_character = symbol[at] != 128;
+            begins[at] = begins_part | (begins_character & !joins[bytes[at - 1] << 8 | bytes[at]]);
+        }
     }
 
     void look_up(const size_t* edges, size_t pieces) {

@@ -72,9 +72,9 @@ cdef class Encoder:
         self.vocabulary.added[normalized].add(content, id, flags)
 
     def encode(
-        self, const uint8_t[::1] data not None, const int64_t[::1] offsets not None, Table pieces not None, learn, locates
+        self, const uint8_t[::1] data not None, const int64_t[::1] offsets not None, Table table not None, learn, locate
     ):
-        """The ids, their offsets, each text's flags and, if it ``locates``, each token's start and end.
+        """The ids, their offsets, each text's flags and, with ``locate``, each token's start and end.
 
         ``learn`` takes pages of characters, and returns a table of characters that has them and the automata for it.
         """
@@ -83,7 +83,7 @@ cdef class Encoder:
         cdef const uint16_t[::1] tables
         cdef Range bounds
         cdef Encoding work
-        work.vocabulary, work.table, work.locates = self.vocabulary, &pieces.table, locates
+        work.vocabulary, work.table, work.locates = self.vocabulary, &table.table, locate
         work.offsets.push_back(0)
         work.reserve(data.shape[0] // 3)
         while work.flags.size() < rows:

@@ -86,7 +86,8 @@ class Merger {
         for (size_t node = leaves - 1; node; node--) offers[node] = std::min(offers[2 * node], offers[2 * node + 1]);
         while (offers[1] >> 32 != ABSENT >> 32) {
             const uint32_t at = uint32_t(offers[1]), before = tokens[at].before, gone = tokens[at].after;
-            tokens[at].id = tokens[at].made, tokens[at].after = tokens[gone].after, tokens[tokens[at].after].before = at;
+            tokens[at].id = tokens[at].made, tokens[at].after = tokens[gone].after;
+            tokens[tokens[at].after].before = at;
             const uint64_t left = offer(before), right = offer(at);
             update(gone, ABSENT), update(before, left), update(at, right);
         }

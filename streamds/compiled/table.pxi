@@ -23,7 +23,7 @@ cdef extern from "table.h" namespace "streamds" nogil:
 
 @cython.final
 cdef class Table:
-    """Maps byte strings to lists of int32, each with a flag below 4. It fills ``size`` bytes, and then takes no more."""
+    """Maps byte strings to lists of int32, each with a flag below 4. It takes no more than ``size`` bytes."""
 
     cdef uint8_t[::1] memory
     cdef WordTable table
