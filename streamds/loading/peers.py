@@ -19,7 +19,7 @@ from streamds.loading.agreement import Agreement
 from streamds.loading.channel import Channel, LostTouch
 from streamds.loading.options import Options
 from streamds.loading.ranks import RankInfo, can_reach
-from streamds.loading.state import Bookmark, Identity, IdentityFields, Start, bookmarks
+from streamds.loading.state import Bookmark, Identity, IdentityFields, RecipeLine, Start, bookmarks
 
 STEPS_A_MARK = 64  # Where only reading finds a lane's place, its rank posts that place after every so many steps.
 _MARKS_KEPT = 4  # Ranks may be this many marks apart.
@@ -190,8 +190,8 @@ class Peers:
 
 def _difference(one: IdentityFields, other: IdentityFields) -> str | None:
     """The first thing in which two ranks' streams differ, in words."""
-    for lines in zip_longest(one["recipe"], other["recipe"], fillvalue=("", "nothing", {})):
-        (_, verb, arguments), (_, other_verb, others) = lines
+    nothing: RecipeLine = ("", "nothing", {})
+    for (_, verb, arguments), (_, other_verb, others) in zip_longest(one["recipe"], other["recipe"], fillvalue=nothing):
         if verb != other_verb:
             return f"one has {verb} where the other has {other_verb}"
         for name in arguments | others:
