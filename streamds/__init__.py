@@ -3,7 +3,7 @@
 import sys
 from typing import TYPE_CHECKING
 
-from streamds.dataset import Dataset, concat, from_rows, open
+from streamds.dataset import Dataset, concat, from_rows, open, open_tokens
 from streamds.errors import StreamdsError
 from streamds.habits import missing_from_package
 from streamds.loader import Loader
@@ -34,6 +34,7 @@ __all__ = [
     "index",
     "mix",
     "open",
+    "open_tokens",
     "read_recipe",
     "read_templates",
 ]

@@ -7,6 +7,7 @@ from typing import Any, Self, overload
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import DTypeLike
 
 from streamds.arguments import column_names, whole_number
 from streamds.columns.span import Span
@@ -311,6 +312,35 @@ def open(
     opening = Opening(as_url(url), split, subset, names, version, storage_options, cache, retry, allow_outside, given)
     reader = opening.reader()
     return (Dataset if reader.is_exact else Stream)._from(Source.of(reader, names, allow_outside))
+
+
+@explain_arguments
+def open_tokens(
+    url: str | os.PathLike[str],
+    dtype: DTypeLike | None = None,
+    length: int | None = None,
+    offset: int = 0,
+    *,
+    split: str | None = None,
+    storage_options: dict[str, Any] | None = None,
+    cache: Cache | str | os.PathLike[str] | bool | None = None,
+    retry: Retry | None = None,
+) -> Dataset:
+    """A dataset of ``input_ids``, read where they lie: ``sds.open_tokens("s3://lab/pile_text_document.idx")``.
+
+    ``url`` is a file, a glob or a folder. Megatron's ``.idx`` and ``.bin`` give a row for each document. A flat file or
+    an ``.npy`` gives rows of ``length``, and a shorter last one. The keywords are those of ``open``.
+
+    Args:
+        dtype: The type of the ids in a file that has no header, such as ``"uint16"``.
+        length: The ids in a row. By default the width of an array that has two dimensions.
+        offset: The bytes to skip at the start of each flat file.
+    """
+    from streamds.sources.token_files import TokenOptions
+
+    options = TokenOptions.of(dtype, length, offset)
+    opening = Opening(as_url(url), split, storage_options=storage_options, cache=cache, retry=retry, tokens=options)
+    return Dataset._of(opening.reader())
 
 
 @explain_arguments

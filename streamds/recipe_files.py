@@ -20,7 +20,8 @@ from streamds.storage import redact
 from streamds.stream import Stream
 from streamds.text.templates.files import SUFFIXES, parse_file, read_template, read_templates, read_text, suffix_of
 
-_SOURCE_KEYS = ("dataset", "split", "subset", "columns", "version", "reading")
+_SOURCE_KEYS = ("dataset", "split", "subset", "columns", "version", "reading", "tokens")
+_TOKEN_KEYS = ("dtype", "length", "offset")
 _OPENING = ("storage_options", "cache", "retry", "allow_outside")
 _VERBS = (
     "select",
@@ -168,8 +169,16 @@ class RecipeFile:
         given |= self._table(given.pop("reading", {}), _join(key, "reading"), reading_names())
         if split is not None:
             given["split"] = split
+        tokens = given.pop("tokens", table["dataset"].endswith(".idx"))
         try:
+            if tokens is not False:
+                options = {} if tokens is True else self._table(tokens, _join(key, "tokens"), _TOKEN_KEYS)
+                options |= self._table(given, key, ("split",)) | self._opening
+                options.pop("allow_outside", None)
+                return dataset.open_tokens(self._resolve(table["dataset"]), **options)
             return dataset.open(self._resolve(table["dataset"]), **given, **self._opening)
+        except _RecipeError:
+            raise
         except StreamdsError as error:
             blamed = next((name for name in given if name.removesuffix("s") + " " in str(error)), "dataset")
             raise self._error(_join(key, blamed), str(error)) from error

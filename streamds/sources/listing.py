@@ -33,15 +33,7 @@ class NotInPlace(StreamdsError):
 
 def read_files(opening: Opening, every: bool) -> list[SplitReader]:
     """Readers of the split that is named; else of ``every`` split, or of the only one or ``train``."""
-    url, reading = redact(opening.url), Settings.of(**opening.reading).reading
-    data = find_data(
-        [opening.url],
-        lambda _: opening.storage_options,
-        subset=opening.subset,
-        retry=opening.retry,
-        reading=reading,
-        split="all" if opening.split == "all" else None,  # That name stands for every file, as one split.
-    )
+    url, data = redact(opening.url), _find(opening)
     splits = tuple(data.splits)
     chosen = splits if every and opening.split is None else [choose_split(url, splits, opening.split)]
     readers = [_reader(opening, data, split) for split in chosen]
@@ -50,8 +42,27 @@ def read_files(opening: Opening, every: bool) -> list[SplitReader]:
     return readers
 
 
+def _find(opening: Opening) -> DataFiles:
+    if opening.tokens is not None:
+        from streamds.sources.tokens import find_tokens
+
+        return find_tokens(opening, opening.tokens)
+    return find_data(
+        [opening.url],
+        lambda _: opening.storage_options,
+        subset=opening.subset,
+        retry=opening.retry,
+        reading=Settings.of(**opening.reading).reading,
+        split="all" if opening.split == "all" else None,  # That name stands for every file, as one split.
+    )
+
+
 def _reader(opening: Opening, data: DataFiles, split: str) -> SplitReader:
     """Each kind is imported only when it is needed, to start sooner."""
+    if opening.tokens is not None:
+        from streamds.sources.tokens import TokenSplit
+
+        return TokenSplit(opening, data, split, opening.tokens)
     try:
         _require_readable(opening, data.splits[split])
         if data.splits[split][0].format == "parquet":

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from streamds.errors import StreamdsError
@@ -14,9 +14,12 @@ from streamds.sources.interface import SplitReader
 from streamds.sources.stored import read_split
 from streamds.storage import Cache, Denied, Missing, Retry, Store, redact
 
+if TYPE_CHECKING:
+    from streamds.sources.token_files import TokenOptions
+
 _PATTERN = re.compile(r"\*|\{.*(,|\.\.).*\}")
 _FILE_ON_THE_WEB = re.compile(
-    r"(?i)https?://[^?]*/[^?/]*\.(parquet|(nd)?jsonl?|[ct]sv|txt|arrow|tar|tgz|zip)(\.\w+)?(\?.*)?"
+    r"(?i)https?://[^?]*/[^?/]*\.(parquet|(nd)?jsonl?|[ct]sv|txt|arrow|tar|tgz|zip|idx|bin|npy)(\.\w+)?(\?.*)?"
 )
 
 
@@ -41,6 +44,7 @@ class Opening:
     retry: Retry | None = None
     allow_outside: bool = False
     reading: Mapping[str, Any] = field(default_factory=dict)  # The options of ``convert`` that were given.
+    tokens: "TokenOptions | None" = None  # Set by ``open_tokens``.
 
     def reader(self) -> SplitReader:
         """A reader of one split: by default the only one, or else ``train``."""
@@ -52,7 +56,7 @@ class Opening:
 
     def _readers(self, every: bool) -> list[SplitReader]:
         names_files = _PATTERN.search(self.url.partition("?")[0]) and not os.path.exists(self.url)
-        if self.subset is not None or self.reading or names_files:
+        if self.subset is not None or self.reading or self.tokens or names_files:
             return self._in_place(every, None)
         if _FILE_ON_THE_WEB.fullmatch(self.url):  # A server may answer anything when asked for a name under a file.
             try:

@@ -38,6 +38,7 @@ MEDIA = {
 }
 SUFFIXES = {f".{suffix}": name for name, format in FORMATS.items() for suffix in format.suffixes.split()}
 SUFFIXES |= {f".{suffix}": kind for kind, suffixes in MEDIA.items() for suffix in suffixes.split()}
+TOKEN_SUFFIXES = (".idx", ".bin", ".npy")  # Such files are for ``open_tokens``.
 
 
 def format_by_name(file: SourceFile) -> str | None:

@@ -12,7 +12,15 @@ from urllib.parse import unquote
 from streamds.errors import StreamdsError
 from streamds.ingest.files import SourceFile, suffix_of, without_compression
 from streamds.ingest.readers.base import MIB, Details, Unit, file_groups, grouped
-from streamds.ingest.readers.formats import FORMATS, MEDIA, SUFFIXES, family_of, format_by_name, is_under
+from streamds.ingest.readers.formats import (
+    FORMATS,
+    MEDIA,
+    SUFFIXES,
+    TOKEN_SUFFIXES,
+    family_of,
+    format_by_name,
+    is_under,
+)
 from streamds.ingest.readers.media import media_units
 from streamds.ingest.readers.options import ReadOptions
 from streamds.ingest.splits import split_of, without_split_word
@@ -81,7 +89,8 @@ def find_units(
     used = {file.name for unit in units for file in unit.files}
     passed = [name for name in unclaimed if name not in used]
     if files and not units:
-        raise StreamdsError(f"No data in a known format among {some(file.url for file in files)}. Name its --format.")
+        known = f"No data in a known format among {some(file.url for file in files)}."
+        raise StreamdsError(f"{known} {_if_tokens(files)}Name its --format.")
     units.sort(key=lambda unit: position[unit.files[0].name])
     return units, [f"Passed over: {some(passed)}"] if passed else []
 
@@ -124,8 +133,17 @@ def _format_of(file: SourceFile, options: ReadOptions, sure: bool) -> str | None
         advice = "Name its --format, or export it as CSV or JSON."
         if head[:1] == b"\x80":
             advice = "Pickles can run code, so none is ever loaded: export it as CSV or JSON."
-        raise StreamdsError(f"{file.url} is in no format that streamds knows. {advice}")
+        raise StreamdsError(f"{file.url} is in no format that streamds knows. {_if_tokens([file])}{advice}")
     return None
+
+
+def _if_tokens(files: Sequence[SourceFile]) -> str:
+    """The line that opens files which may hold token ids."""
+    urls = [file.url for file in files if suffix_of(file.name) in TOKEN_SUFFIXES]
+    if not urls:
+        return ""
+    url = urls[0] if len(urls) == 1 else posixpath.dirname(posixpath.commonprefix(urls))
+    return f'If it holds token ids, use sds.open_tokens("{url}"). If not: '
 
 
 def brief_list(names: list[str]) -> str:
