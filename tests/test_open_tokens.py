@@ -10,6 +10,8 @@ import pytest
 
 import streamds as sds
 from streamds.sources import tokens
+from streamds.storage import Store
+from tests.servers.fixtures import remote, running_s3, running_web, s3, web  # noqa: F401
 
 END = 0
 
@@ -179,3 +181,11 @@ def test_recipe_files_name_them(tmp_path):
     (tmp_path / "flat.toml").write_text('dataset = "a.bin"\ntokens = {dtype = "uint16", length = 3}')
     assert ids_of(sds.read_recipe(tmp_path / "pair.toml")) == documents
     assert ids_of(sds.read_recipe(tmp_path / "flat.toml"))[0] == [1, END, 2]
+
+
+def test_a_remote_pair_gives_the_local_order(tmp_path, remote):  # noqa: F811
+    write_pair(tmp_path / "a", documents_of(500), sentence=9)
+    for path in tmp_path.iterdir():
+        Store(remote.home, storage_options=remote.home_options).write(path.name, path.read_bytes())
+    far = sds.open_tokens(f"{remote.url}/a.idx", storage_options=remote.options)
+    assert ids_of(far.shuffle(buffer="4kB")) == ids_of(sds.open_tokens(tmp_path).shuffle(buffer="4kB"))

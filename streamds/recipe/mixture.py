@@ -155,12 +155,14 @@ def joined_traits(parts: Mapping[str, Traits]) -> Traits:
             if all(described(traits).get(name) == value for traits in every if name in traits.columns)
         }
 
+    some = {own.tokenizer.fingerprint: own for traits in every if (own := traits.tokens or traits.some_tokens)}
     return Traits(
         columns,
         complete=all(traits.complete for traits in every),
         label_names=agreed(lambda traits: traits.label_names),
         features=agreed(lambda traits: traits.features),
         tokens=mixed_tokens({name: traits.tokens for name, traits in parts.items()}),
+        some_tokens=some.popitem()[1] if len(some) == 1 else None,
         pad_values={name: value for traits in every for name, value in traits.pad_values.items()},
         folders={url: folder for traits in every for url, folder in traits.folders.items()},
         late=late[0] if late else None,

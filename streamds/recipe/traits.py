@@ -112,6 +112,7 @@ class Traits:
     label_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     features: Mapping[str, str] = field(default_factory=dict)  # Such as images; see format/features.py.
     tokens: Tokens | None = None
+    some_tokens: Tokens | None = None  # Where only some tasks are tokenized, theirs, if they have one tokenizer.
     pad_values: Mapping[str, int] = field(default_factory=dict)  # For ids and labels that have been renamed.
     folders: Mapping[str, "Folder"] = field(default_factory=dict)  # By source, where paths in its rows start from.
     late: "RowStage | None" = None  # What is still to be done to the rows, once nothing holds many of them.

@@ -45,7 +45,7 @@ def pack_stage(traits: Traits, given: SimpleNamespace) -> Stage:
     if window_packs is not None and (window is not None or not keeps_whole):
         raise StreamdsError("window_packs goes with neither window nor whole=False. Leave one of them out.")
 
-    end_id = _end_id(tokens) if given.end_id is None else whole_number("end_id", given.end_id)
+    end_id = _end_id(tokens or traits.some_tokens) if given.end_id is None else whole_number("end_id", given.end_id)
     pad_id = None if tokens is None else tokens.tokenizer.pad_id
     # A mask that was there before ``tokenize`` belongs to other ids.
     reads_padding = may_gain(traits, ATTENTION_MASK) or (tokens is None and ATTENTION_MASK in traits.columns)
