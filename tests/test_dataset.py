@@ -94,7 +94,7 @@ def test_columns(data, tmp_path):
 
 
 def test_unused_columns_are_not_fetched(tmp_path):
-    data = numbered(tmp_path, 64, image=lambda id: np.random.default_rng(id).bytes(50_000))
+    data = numbered(tmp_path, 64, page=lambda id: np.random.default_rng(id).bytes(50_000))
     running = loader(data.tokenize("bytes").batch(8))
     assert len(list(running)) == 8 and running.stats["bytes_fetched"] < 50_000
 

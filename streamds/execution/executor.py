@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from streamds.text import Tokenizer
 
 JOBS_PER_WORKER = 3
+_BYTES_UNDER_WAY = 256 << 20  # Large results, such as pixels, are asked for only as far as keeps the workers busy.
 _SHARE_IN_PYTHON = 0.05  # A row in Python costs about as much as twenty in columns.
 DEFAULT_THREADS = 4  # At most. Beyond this, the rest of a batch's way, which holds the GIL, cannot keep up.
 
@@ -108,7 +109,8 @@ class Executor(PipelineRunner):
         outcomes = ordered_map(lambda job: submit(job[0]), jobs, lambda begun: len(begun) < depth)
         with closing(outcomes):
             for (_, note), (span, counted, seconds) in outcomes:
-                depth = min(depth + 1, most)
+                fitting = _BYTES_UNDER_WAY // (span.size + 1) if workers and span is not None else most
+                depth = min(depth + 1, most, max(fitting, workers + 1))
                 counters.add(counted)
                 if counted.counts[ROWS_IN_PYTHON] > _SHARE_IN_PYTHON * len(span or ()):
                     self._has_met_python = True

@@ -26,7 +26,7 @@ class Folder:
         """The folder of what ``open`` was given: itself, or the one that holds the file or the pattern."""
         path = re.sub(r"^(file|local)://", "", url)
         if _URL.match(path):
-            return store and cls(store, allow_outside)
+            return None if store is None else cls(store, allow_outside)
         path = os.path.abspath(os.path.expanduser(path))
         while not os.path.isdir(path):
             path = os.path.dirname(path)

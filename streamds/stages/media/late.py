@@ -101,8 +101,9 @@ class JoinArrays(RowStage):
             for row, own in enumerate(media):
                 self.processor.require_whole(own, ids[row], rows.locate(row), _CUT)
             # If padding has since found a bad row, the arrays must be made again without it.
-            is_current = isinstance(joined, _Joined) and joined.rows == len(rows)
-            yield {**(joined.arrays if is_current else self.processor.make(media)), **self.processor.by_token(ids)}
+            if not isinstance(joined, _Joined) or joined.rows != len(rows):
+                joined = _Joined(len(rows), self.processor.make(media))
+            yield {**joined.arrays, **self.processor.by_token(ids)}
 
 
 @dataclass(frozen=True)
