@@ -11,7 +11,7 @@ from streamds.cli import flags
 from streamds.display.terminal import paragraphs, safe
 from streamds.errors import StreamdsError
 
-COMMANDS = ("convert", "info", "head", "preview", "stats", "index", "export", "verify", "gc", "cache")
+COMMANDS = ("convert", "info", "head", "preview", "stats", "trace", "index", "export", "verify", "gc", "cache")
 INTERRUPTED = 130
 
 

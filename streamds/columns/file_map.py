@@ -1,9 +1,10 @@
-"""From a row's number to its file, for data that is read where it lies."""
+"""From a row's number to its file."""
 
 import zlib
 from bisect import bisect_right
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple, Protocol
+from weakref import WeakValueDictionary
 
 import msgpack
 
@@ -19,14 +20,46 @@ class FileRows(NamedTuple):
 
 
 class FileMap:
-    """It travels to workers with every span, so it is kept packed, and is unpacked only for an error."""
+    """For data that is read where it lies. It travels to workers with every span, so it is kept packed."""
 
     def __init__(self, files: Sequence[FileRows]) -> None:
         self._packed = zlib.compress(msgpack.packb(files, unicode_errors="surrogateescape"), 1)
 
-    def locate(self, row: int) -> str:
+    def find(self, row: int) -> tuple[FileRows, int, int]:
+        """A row's file, its section, and its number in that section."""
         files = msgpack.unpackb(zlib.decompress(self._packed), unicode_errors="surrogateescape")
         file = FileRows(*files[bisect_right(files, row, key=lambda file: file[0]) - 1])
         section, number = divmod(row - file.first, file.section_rows) if file.section_rows else (0, row - file.first)
+        return file, section, number
+
+    def locate(self, row: int) -> str:
+        file, section, number = self.find(row)
         after = f" after byte {section * file.section_bytes}" if section else ""
         return f"{file.noun} {number + (file.noun != 'row')}{after} of {file.url}"
+
+
+class _Reader(Protocol):
+    def place_of(self, row: int) -> tuple[str, int]: ...
+
+
+class ReaderLink:
+    """Leads from rows back to their reader, which can look up what a file map lacks.
+
+    A reader may hold credentials or all of its data, so a pickle has only the key. In a process that has the same data
+    open, that leads to the reader again.
+    """
+
+    _open: ClassVar[WeakValueDictionary[tuple[object, ...], "ReaderLink"]] = WeakValueDictionary()
+
+    def __init__(self, key: tuple[object, ...]) -> None:
+        self._key = key
+        self.reader: _Reader | None = None
+
+    @classmethod
+    def of(cls, key: tuple[object, ...], reader: _Reader | None = None) -> "ReaderLink":
+        link = cls._open.setdefault(key, cls(key))
+        link.reader = reader or link.reader
+        return link
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return ReaderLink.of, (self._key,)

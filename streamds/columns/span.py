@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import ABSENT, Column
-from streamds.columns.file_map import FileMap
+from streamds.columns.file_map import FileMap, ReaderLink
 from streamds.columns.media import is_wanted
 from streamds.columns.rows import LazyRecords
 from streamds.errors import StreamdsError, suggest
@@ -37,6 +37,15 @@ class SourceInfo(NamedTuple):
     fingerprint: str  # Of the split's contents.
     files: FileMap | None = None  # For data that is read where it lies.
     num_rows: int | None = None  # Of the version that is read, which after a resume may be an earlier one.
+    link: ReaderLink | None = None
+
+    def place_of(self, row: int) -> tuple[str, int]:
+        """As ``SplitReader.place_of``."""
+        if self.link is not None and self.link.reader is not None:
+            return self.link.reader.place_of(row)
+        if self.files is not None and not (found := self.files.find(row))[1]:
+            return found[0].url, found[2]
+        raise StreamdsError(f"To find the files of these rows, {self.url} must be open in this process.")
 
 
 @dataclass(frozen=True, slots=True)

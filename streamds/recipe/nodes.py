@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
+from streamds.columns.file_map import ReaderLink
 from streamds.columns.span import SourceInfo
 from streamds.errors import StreamdsError
 from streamds.order.selection import Selection
@@ -22,6 +23,13 @@ class Source:
     reader: SplitReader
     traits: Traits
     selection: Selection
+
+    def __post_init__(self) -> None:
+        # The link lives as long as the recipe, so that it also leads back from the batches of a DataLoader's workers.
+        object.__setattr__(self, "_held_link", self._link())
+
+    def _link(self) -> ReaderLink:
+        return ReaderLink.of((self.reader.url, self.reader.fingerprint, self.reader.revision), self.reader)
 
     @classmethod
     def of(cls, reader: SplitReader, columns: tuple[str, ...] | None = None, allow_outside: bool = False) -> "Source":
@@ -43,7 +51,7 @@ class Source:
         """What spans know of this source."""
         reader = self.reader
         rows = reader.num_rows if reader.is_exact else None  # An estimate would take a sample.
-        return SourceInfo(task, reader.url, reader.fingerprint, reader.file_map, rows)
+        return SourceInfo(task, reader.url, reader.fingerprint, reader.file_map, rows, self._link())
 
     @property
     def counted(self) -> CountedReader:

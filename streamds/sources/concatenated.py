@@ -66,9 +66,16 @@ class ConcatenatedSplit(CountedReader):
         unknown = [part.samples for part in self.parts if part.file_map is not None]
         return [xxhash.xxh3_64_hexdigest("".join(each).encode()) for each in zip(*unknown, strict=False)]
 
-    def origin_of(self, row: int) -> str | None:
+    def _in_part(self, row: int) -> tuple[CountedReader, int]:
         number = int(self.first_rows.searchsorted(row, "right")) - 1
-        part, row = self.parts[number], row - int(self.first_rows[number])
+        return self.parts[number], row - int(self.first_rows[number])
+
+    def place_of(self, row: int) -> tuple[str, int]:
+        part, row = self._in_part(row)
+        return part.place_of(row)
+
+    def origin_of(self, row: int) -> str | None:
+        part, row = self._in_part(row)
         if part.file_map is not None:
             return part.file_map.locate(row)
         origin = part.origin_of(row)

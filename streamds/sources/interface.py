@@ -91,6 +91,13 @@ class SplitReader(ABC):
         """Words by which a user can find a row. Unlike ``file_map``, it may read a file to count lines."""
         return f"row {row:,}"
 
+    def place_of(self, row: int) -> tuple[str, int]:
+        """The file that a row came from, and its number there from 0. Where none is recorded, the split stands in."""
+        if self.file_map is None:
+            return self.url, row
+        file, _, number = self.file_map.find(row)
+        return file.url, number
+
     def origin_of(self, row: int) -> str | None:
         """Words for the file that a row was converted from, and its place there, if that was recorded."""
         return None

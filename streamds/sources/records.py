@@ -141,6 +141,10 @@ class RecordSplit(ListedSplit, SequentialReader):
         assert self.file_map is not None
         return self.file_map.locate(row)
 
+    def place_of(self, row: int) -> tuple[str, int]:
+        part, record = divmod(row, 1 << RECORD_BITS)
+        return self._files.files[self._place(part)[0]].url, self._before(part)[0] + record
+
     def _place(self, part: int) -> tuple[int, int]:
         """A part's file, and which of its sections the part is."""
         file = int(np.searchsorted(self._first_parts, part, "right")) - 1
@@ -223,9 +227,7 @@ class RecordSplit(ListedSplit, SequentialReader):
         uncounted = [each for each in range(part - section, part) if each not in self._counts]
         if len(uncounted) * self._section > _MOST_COUNTED:
             size = describe_size(len(uncounted) * self._section)
-            self._say(
-                "counting", f"holdout goes by line numbers, so {size} of {self._files.files[file].url} are read first."
-            )
+            self._say("counting", f"To number its lines, {size} of {self._files.files[file].url} are read first.")
         for each in uncounted:
             if each not in self._counts:  # Another thread may have come first.
                 blanks = [chunk.is_blank for chunk in self._chunks(each)]

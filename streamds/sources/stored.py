@@ -102,9 +102,15 @@ class StoredSplit(CountedReader):
             raise StreamdsError("it is a commit of the Hub")
         return self if version == self.version else read_split(self._store, self.split, version)
 
+    def place_of(self, row: int) -> tuple[str, int]:
+        return (self.file_map is None and self._converted_from(row)) or super().place_of(row)
+
+    def _converted_from(self, row: int) -> tuple[str, int] | None:
+        return find_origin(self.row(row, [IDENTITY])[IDENTITY][0].as_py(), self._source_files)
+
     def origin_of(self, row: int) -> str | None:
         try:
-            found = find_origin(self.row(row, [IDENTITY])[IDENTITY][0].as_py(), self._source_files)
+            found = self._converted_from(row)
         except StreamdsError as error:  # This serves the message of another error, which it must not hide.
             return f"a file that cannot be looked up ({error})"
         return found and f"record {found[1] + 1} of {found[0]}"

@@ -29,6 +29,16 @@ class Origin(NamedTuple):
     row: int
 
 
+class Piece(NamedTuple):
+    """One row's part of a line of a batch: see ``Batch.origins``."""
+
+    task: str
+    file: str
+    row: int
+    start: int
+    stop: int
+
+
 def as_packs(span: Span, columns: Mapping[str, Column], pieces: tuple[np.ndarray, ...], firsts: np.ndarray) -> Span:
     """The span of packs that were made of the rows of ``span``, and have these columns.
 
@@ -103,18 +113,35 @@ class Origins(NamedTuple):
     sources: tuple[SourceInfo, ...]
     pieces: np.ndarray  # Lines that start with (source, row).
     offsets: np.ndarray | None  # Where each packed row's pieces begin; None if rows are not packed.
+    extents: np.ndarray  # Where each row's tokens start and stop in its line of a batch.
 
     @classmethod
-    def of(cls, span: Span) -> "Origins":
+    def of(cls, span: Span, extents: np.ndarray | None = None) -> "Origins":
+        extents = np.zeros((len(span), 2), np.int64) if extents is None else extents
         if PIECES in span.columns:
-            return cls(span.sources, *pieces_of(span, None))
-        return cls(span.sources, span.marks[:, [SOURCE, ROW]], None)
+            return cls(span.sources, *pieces_of(span, None), extents)
+        return cls(span.sources, span.marks[:, [SOURCE, ROW]], None, extents)
 
     def slice(self, start: int, stop: int) -> "Origins":
+        extents = self.extents[start:stop]
         if self.offsets is None:
-            return Origins(self.sources, self.pieces[start:stop], None)
+            return Origins(self.sources, self.pieces[start:stop], None, extents)
         offsets = self.offsets[start : stop + 1]
-        return Origins(self.sources, self.pieces[offsets[0] : offsets[-1]], offsets - offsets[0])
+        return Origins(self.sources, self.pieces[offsets[0] : offsets[-1]], offsets - offsets[0], extents)
+
+    def in_files(self) -> list[list[Piece]]:
+        lines = []
+        offsets = np.arange(len(self.extents) + 1) if self.offsets is None else self.offsets
+        for (first, last), (start, stop) in zip(pairwise(offsets), self.extents.tolist(), strict=True):
+            own = self.pieces[first:last]
+            edges = [start, stop] if self.offsets is None else (start + offsets_of(own[:, _LENGTH])).clip(max=stop)
+            lines.append(
+                [
+                    Piece(self.sources[source].name, *self.sources[source].place_of(row), int(low), int(high))
+                    for (source, row), (low, high) in zip(own[:, :2].tolist(), pairwise(edges), strict=True)
+                ]
+            )
+        return lines
 
     def listed(self) -> list[Origin] | list[list[Origin]]:
         origins = [Origin(self.sources[source].name, row) for source, row in self.pieces[:, :2].tolist()]

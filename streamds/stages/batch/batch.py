@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from streamds.stages.provenance import Origin, Origins
+from streamds.stages.provenance import Origin, Origins, Piece
 
 if TYPE_CHECKING:
     import torch
@@ -29,6 +29,7 @@ class Batch(dict[str, Any]):
 
     filler = False
     _origins: tuple[Origins, int, int] | None = None  # Those of a whole span, and this batch's range in it.
+    _lines: tuple[Origins, int, int] | None = None  # Likewise for its lines, where a row takes several.
 
     @property
     def rows(self) -> list[Origin] | list[list[Origin]]:
@@ -40,6 +41,22 @@ class Batch(dict[str, Any]):
             return []
         origins, start, stop = self._origins
         return origins.slice(start, stop).listed()
+
+    def origins(self) -> list[list[Piece]]:
+        """For each line of the batch, its pieces: one for each document or example in it.
+
+        A piece has its ``task``, its ``file``, its ``row`` in that file from 0, and the ``start`` and ``stop`` of its
+        tokens in the line's ``input_ids``. Finding the row may read from the source, so this is not for every step.
+
+        >>> import streamds as sds
+        >>> packs = sds.from_rows([{"input_ids": [5, 6]}, {"input_ids": [7]}]).pack(5, end_id=0).batch(1)
+        >>> next(iter(sds.Loader(packs, format="numpy"))).origins()[0][1]
+        Piece(task='', file='memory', row=1, start=3, stop=5)
+        """
+        if (found := self._lines or self._origins) is None:
+            return []
+        origins, start, stop = found
+        return origins.slice(start, stop).in_files()
 
     def to(self, device: "torch.device | str | int", non_blocking: bool = False) -> "Batch":
         """A batch with every array as a tensor on ``device``. Lists stay as they are."""
@@ -59,9 +76,9 @@ class Batch(dict[str, Any]):
 
     def __getstate__(self) -> dict[str, object]:
         state = dict(vars(self))
-        if self._origins is not None:
-            origins, start, stop = self._origins
-            state["_origins"] = origins.slice(start, stop), 0, stop - start
+        for name in state.keys() & {"_origins", "_lines"}:
+            origins, start, stop = state[name]
+            state[name] = origins.slice(start, stop), 0, stop - start
         return state
 
     def _with_tensors(self, change: "Callable[[torch.Tensor], torch.Tensor]") -> "Batch":
@@ -77,10 +94,10 @@ class Batch(dict[str, Any]):
         return result
 
 
-def set_origins(batches: list[Batch], origins: Origins, bounds: np.ndarray) -> None:
+def set_origins(batches: list[Batch], origins: Origins, bounds: np.ndarray, name: str = "_origins") -> None:
     """Let batch ``i`` know that it holds the rows ``bounds[i]:bounds[i + 1]`` of ``origins``."""
     for batch, (start, stop) in zip(batches, pairwise(bounds.tolist()), strict=True):
-        batch._origins = origins, start, stop
+        setattr(batch, name, (origins, start, stop))
 
 
 def as_torch(batch: _Batch) -> _Batch:

@@ -36,6 +36,14 @@ class TokenShape(NamedTuple):
 
     lengths: np.ndarray  # By row, before any truncation.
     widths: np.ndarray  # By batch.
+    lines: Span  # The rows themselves, unless they take several lines each.
+    bounds: np.ndarray  # Of the batches among ``lines``.
+
+    def extents(self, left: bool) -> np.ndarray:
+        """Where the ids of each line start and stop."""
+        widths = self.widths.repeat(np.diff(self.bounds))
+        kept = np.minimum(self.lengths, widths)
+        return np.column_stack([widths - kept, widths] if left else [np.zeros_like(kept), kept])
 
 
 def no_pad_id(name: str, reason: str, suggested: int | None) -> StreamdsError:
@@ -75,11 +83,11 @@ class ModelInputs:
         is_target = self.style.has_target_sequence and name in (LABELS, DECODER_INPUT_IDS)
         return self.padding.fixed_length(LABELS if is_target else INPUT_IDS)
 
-    def make(self, span: Span, bounds: np.ndarray, counters: Counters) -> tuple[Made, TokenShape | None]:
-        """The inputs of the batches ``bounds[i]:bounds[i + 1]``, and their shape if each row is one line."""
+    def make(self, span: Span, bounds: np.ndarray, counters: Counters) -> tuple[Made, TokenShape]:
+        """The inputs of the batches ``bounds[i]:bounds[i + 1]``, and their shape."""
         padder = _SpanPadder(self, *self.style.as_lines(span, bounds), counters)
         self.style.pad(padder)
-        return padder.made, padder.shape if padder.span is span else None
+        return padder.made, padder.shape
 
     def mask_labels(self, made: Made, span: Span) -> None:
         """Set the labels to -100 where a loss mask in the batch is 0, or in a causal batch the rows' own mask."""
@@ -121,7 +129,7 @@ class _SpanPadder:
         self.made: Made = {}
         self._ids = read_ids(span, INPUT_IDS, _USER)
         self._grid, self._kept_ids = self._lay_out(INPUT_IDS, self._ids, left=self._padding.side == "left")
-        self.shape = TokenShape(self._ids.lengths, self._grid.widths[0])
+        self.shape = TokenShape(self._ids.lengths, self._grid.widths[0], span, bounds)
 
     def add_inputs(self, aligned: Sequence[str]) -> Ragged:
         ids, grid, pad_id = self._ids, self._grid, self._model.pad_id

@@ -31,7 +31,7 @@ from streamds.recipe.style import (
 from streamds.recipe.traits import Traits
 from streamds.stages.batch.batch import Batch, set_origins
 from streamds.stages.batch.grouping import Grouping
-from streamds.stages.batch.model_inputs import Made, ModelInputs
+from streamds.stages.batch.model_inputs import Made, ModelInputs, TokenShape
 from streamds.stages.batch.padding import Padding
 from streamds.stages.batch.stacking import Stacker
 from streamds.stages.batch.tables import Tables
@@ -208,7 +208,7 @@ class Batcher(BatchStage):
             parts = (span.slice(start, stop) for start, stop in pairwise(bounds.tolist()))
             return [self.assemble(part, np.array([0, len(part)]), counters)[0] for part in parts]
         span = _without_absent_columns(span)
-        made = self._make(span, bounds, counters)
+        made, shape = self._make(span, bounds, counters)
         values = zip(*made.values(), strict=True) if made else [()] * (len(bounds) - 1)
         batches = list(map(Batch, map(zip, repeat(list(made)), values)))
         if self._model is not None and POSITION_IDS in made and (ATTENTION_MASK in made or not self._model.makes_mask):
@@ -220,7 +220,11 @@ class Batcher(BatchStage):
                     batch[name] = self.padding.cast(name, value) if isinstance(value, np.ndarray) else value
         for batch, name in product(batches, (*self.drop, *self._masks)):
             batch.pop(name, None)
-        set_origins(batches, Origins.of(span), bounds)
+        extents = shape and shape.extents(self.padding.side == "left")
+        if shape is not None and shape.lines is not span:
+            set_origins(batches, Origins.of(shape.lines, extents), shape.bounds, "_lines")
+            extents = None
+        set_origins(batches, Origins.of(span, extents), bounds)
         return batches
 
     def _point_out_left_columns(self, span: Span, counters: Counters) -> Span:
@@ -258,11 +262,12 @@ class Batcher(BatchStage):
                     f"collate failed on the batch starting with {span.locate(start)}: {type(error).__name__}: {error}"
                 ) from error
 
-    def _make(self, span: Span, bounds: np.ndarray, counters: Counters) -> Made:
+    def _make(self, span: Span, bounds: np.ndarray, counters: Counters) -> tuple[Made, TokenShape | None]:
         made: Made = {}
-        shape = None
+        padded = None
         if self._model is not None and (self.tokens is not None or _has_ids(span)):
-            made, shape = self._model.make(span, bounds, counters)
+            made, padded = self._model.make(span, bounds, counters)
+        shape = padded if padded is not None and padded.lines is span else None
         if self.table or self._tables.cells:
             made |= self._tables.make(span, bounds, counters)
         stacker = Stacker(self.padding, span, bounds, shape, counters, self._has_classes)
@@ -270,14 +275,14 @@ class Batcher(BatchStage):
             made[name] = stacker.stack(name, column)
         if shape is not None and self.tokens is not None and self.padding.side == "left":
             # Padding on the left moves the tokens that an answer's positions point at.
-            shifts = np.split(np.maximum(shape.widths.repeat(np.diff(bounds)) - shape.lengths, 0), bounds[1:-1])
+            shifts = np.split(shape.extents(left=True)[:, 0], bounds[1:-1])
             for name in {START_POSITIONS, END_POSITIONS}.intersection(self.tokens.kept, made):
                 made[name] = [np.asarray(each) + shift for each, shift in zip(made[name], shifts, strict=True)]
         if self._model is not None:
             self._model.mask_labels(made, span)
         if self._labels and any(map(_holds_text, made.get(LABELS, ()))):
             counters.notices.setdefault("text labels", _TEXT_LABELS)
-        return made
+        return made, padded
 
     def _others(self, span: Span, made: Made) -> dict[str, Column]:
         """The columns that are stacked as they are, by the names they get."""

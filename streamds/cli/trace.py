@@ -1,0 +1,110 @@
+"""``streamds trace``"""
+
+import json
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+import click
+
+from streamds.adapters.checkpoints import unpacked
+from streamds.cli import shared
+from streamds.display.terminal import safe
+from streamds.errors import StreamdsError
+from streamds.loader import Loader, is_batched, progress_of
+from streamds.loading.state import checked
+from streamds.recipe_files import read_recipe
+from streamds.stages.batch.batch import Batch
+from streamds.stages.provenance import Piece
+from streamds.text import Tokenizer, load_tokenizer
+
+_SHOWN = 200  # Characters of each piece.
+
+
+@click.command()
+@click.argument("recipe")
+@click.option(
+    "--state",
+    "files",
+    type=click.File(encoding="utf-8-sig"),
+    required=True,
+    multiple=True,
+    metavar="FILE",
+    help="A loader's state as JSON, or a list of them. Repeatable.",
+)
+@click.option("--steps", type=click.IntRange(1), default=1, metavar="N", help="How many steps. [default: 1]")
+@click.option("--skip", type=click.IntRange(0), default=0, metavar="N", help="Pass over so many steps first.")
+@click.option("--world-size", type=click.IntRange(1), metavar="N", help="The ranks of the run. [default: the state's]")
+@click.option("--rank", type=click.IntRange(0), metavar="N", help="Only this rank.")
+@click.option("--tokenizer", metavar="NAME", help="Decode stored ids with this. [default: the recipe's]")
+@shared.full
+@shared.as_json
+@shared.storage_options
+def trace(
+    recipe: str,
+    files: tuple[TextIO, ...],
+    steps: int,
+    skip: int,
+    world_size: int | None,
+    rank: int | None,
+    tokenizer: str | None,
+    full: bool,
+    as_json: bool,
+    storage_options: dict[str, object] | None,
+) -> None:
+    """Show the files, rows and text of the steps after a checkpoint.
+
+    RECIPE is the run's recipe file. A step is one batch on each rank.
+    """
+    stream, states = read_recipe(recipe, storage_options=storage_options), [s for file in files for s in _read(file)]
+    if not is_batched(stream):
+        raise StreamdsError("A step is a batch on each rank, but this recipe makes none. Add the run's batch to it.")
+    tokens = stream._traits.tokens or stream._traits.some_tokens
+    decoder = load_tokenizer(tokenizer) if tokenizer else tokens and tokens.tokenizer
+    world_size = world_size or (states[0]["rank"][1] if "rank" in states[0] else states[0]["lanes"])
+    # One rank is run after another, so that only one's shuffle buffer is in memory.
+    for own in range(world_size) if rank is None else [rank]:
+        loader = Loader(stream, rank=own, world_size=world_size, format="numpy")
+        loader.load_state_dict(states)
+        loader.skip(skip)
+        for _, (epoch, step, batch) in zip(range(steps), _steps(loader, world_size), strict=False):
+            place = {"rank": own, "epoch": epoch, "step": step, "filler": batch.filler}
+            if not as_json:
+                click.echo(f"rank {own}, epoch {epoch}, step {step:,}{' (filler)' * batch.filler}")
+            for line, pieces in enumerate(batch.origins()):
+                for piece in pieces:
+                    text = _text(batch, line, piece, decoder)
+                    found = place | {"line": line, **piece._asdict(), "text": text}
+                    click.echo(json.dumps(found) if as_json else _described(line, piece, text, full))
+        loader.close()
+
+
+def _read(file: TextIO) -> list[Any]:
+    try:
+        return checked(unpacked(json.load(file)))
+    except (ValueError, StreamdsError) as error:
+        raise StreamdsError(f"{file.name} must hold json.dumps(loader.state_dict()). {error}") from None
+
+
+def _steps(loader: Loader, world_size: int) -> Iterator[tuple[int, int, Batch]]:
+    """Each batch after its epoch and its step in that epoch, up to an epoch that has none."""
+    while True:
+        epoch, first = loader.epoch, progress_of(loader).position // world_size
+        step = -1
+        for step, batch in enumerate(loader, first):
+            yield epoch, step, batch
+        if step < 0 and not first:
+            return
+
+
+def _text(batch: Batch, line: int, piece: Piece, decoder: Tokenizer | None) -> str:
+    """A piece's decoded tokens. With no tokenizer it is their ids, and with no tokens the row's values."""
+    if "input_ids" not in batch:
+        return str({name: str(column[line]) for name, column in batch.items() if not isinstance(column, dict)})
+    ids = batch["input_ids"][line][piece.start : piece.stop].tolist()
+    return decoder.decode(ids) if decoder else " ".join(map(str, ids))
+
+
+def _described(line: int, piece: Piece, text: str, full: bool) -> str:
+    task = f" (task {piece.task})" if piece.task else ""
+    where = f"line {line} [{piece.start}:{piece.stop}] row {piece.row} of {piece.file}{task}"
+    return f"  {safe(where)}\n    {safe(text if full or len(text) <= _SHOWN else text[:_SHOWN] + '...')}"
