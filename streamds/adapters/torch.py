@@ -7,13 +7,13 @@ equal numbers of steps come from arithmetic on the lanes' lengths alone.
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
 from streamds.adapters.callers import callers
+from streamds.adapters.piping import PipedBatch
 from streamds.arguments import one_of, whole_number
 from streamds.errors import StreamdsError, UnknownLength
 from streamds.loading.channel import LostTouch
@@ -25,7 +25,7 @@ from streamds.loading.state import Identity, State
 from streamds.order.lanes import deal
 from streamds.plan.planner import Plan
 from streamds.recipe.nodes import Recipe, batching_of, followed_by
-from streamds.stages.batch.batch import Batch, as_torch
+from streamds.stages.batch.batch import Batch
 from streamds.stages.batch.options import lists_of_rows
 from streamds.stages.batch.rebuilding import FillerBatch
 from streamds.storage import pickling
@@ -33,7 +33,6 @@ from streamds.storage import pickling
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_MOST_BYTES_BY_PIPE = 256 << 10
 # The cells that a dataset shares with its workers. From ``_ENDED`` on, each worker has one for the epoch that it ended.
 _EPOCH, _CHOICES, _USED_WORKERS, _ENDED = range(4)
 _MOST_WORKERS = 1024
@@ -265,7 +264,7 @@ class _WorkerPass:
             for part in [item] if reading.rows is None else item:
                 if is_filler and isinstance(part, dict):
                     part = FillerBatch.of(part)
-                yield _PipedBatch.of(part) if info and type(part) is Batch and self._is_for_torch else part
+                yield PipedBatch.of(part) if info and type(part) is Batch and self._is_for_torch else part
             # Worker 0 is asked for this one only once the loop has had a batch of each, so all have read the epoch.
             if worker == 0 and count == peeked:
                 move_on()
@@ -373,31 +372,3 @@ class _WorkerPass:
                 self._given = 0  # The rest of the epoch counts from the change.
         self._loader = loader
         return loader
-
-
-class _PipedBatch(Batch):
-    """A batch that leaves its worker as NumPy arrays: for small ones, shared memory costs five times as much."""
-
-    @classmethod
-    def of(cls, batch: Batch) -> "_PipedBatch":
-        piped = cls(batch)
-        vars(piped).update(vars(batch))
-        return piped
-
-    def __copy__(self) -> "_PipedBatch":
-        return self.of(self)
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
-        batch = self.copy()
-        if any(type(value) is np.ndarray for value in batch.values()):
-            return Batch.copy, (batch,)  # A ``collate_fn`` made that array, and it must not become a tensor.
-        batch.update({name: value.numpy() for name, value in batch.items() if _is_small(value)})
-        return as_torch, (batch,)
-
-
-_NUMPY_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool, torch.float32)
-
-
-def _is_small(value: torch.Tensor) -> bool:
-    is_plain = type(value) is torch.Tensor and value.dtype in _NUMPY_TYPES and value.is_cpu and not value.requires_grad
-    return is_plain and value.layout == torch.strided and value.nbytes <= _MOST_BYTES_BY_PIPE

@@ -15,14 +15,14 @@ import numpy as np
 from streamds.columns.bad_rows import FailedRow
 from streamds.columns.span import Span
 from streamds.concurrency.forking import cached_property
-from streamds.errors import StreamdsError, notice
 from streamds.execution.items import Faulty, Items, first_items
 from streamds.execution.run import Execution
 from streamds.loading.agreement import Agreement
-from streamds.loading.lane_reader import LaneReader
+from streamds.loading.lane_reader import LaneReader, replay_bar
 from streamds.loading.memory import note_memory
 from streamds.loading.options import Uneven
 from streamds.loading.ranks import RankInfo, unreachable
+from streamds.loading.skipping import nothing_but_bad_rows
 from streamds.loading.state import Bookmark, Start
 from streamds.loading.takes import takes_of
 from streamds.loading.uneven import policy_for, share_of_step
@@ -394,27 +394,6 @@ class Epoch:
         reader.may_work_ahead = executor.workers > 0 or not executor.runs_user_code
         missed = batches_before(self.start.position, lane, self.lanes)
         if missed and saved is None and not self._flow.seekable:
-            reader.on_read = _replay_bar(lane, missed)
+            reader.on_read = replay_bar(lane, missed)
         self._readers[lane] = reader
         return reader
-
-
-def nothing_but_bad_rows() -> StreamdsError:
-    return StreamdsError("The stream gives nothing but bad rows. The log has the error of each.")
-
-
-def _replay_bar(lane: int, total: int) -> Callable[[int, bool], None]:
-    from tqdm.auto import tqdm
-
-    notice(
-        f"The state has no place for lane {lane}, so its {total} steps are being made again to find it. "
-        "To resume at once, give the loader its group=, or load the list of all ranks' states."
-    )
-    bar = tqdm(total=total, desc=f"Replaying lane {lane}", unit="batch", leave=False)
-
-    def show(items_read: int, ended: bool) -> None:
-        bar.update(min(items_read, total) - bar.n)
-        if ended or items_read >= total:
-            bar.close()
-
-    return show

@@ -16,7 +16,7 @@ import numpy as np
 from streamds.columns.span import COLUMN_BYTES, Span
 from streamds.concurrency.ahead import Ahead
 from streamds.concurrency.waiting import Wait, where_thread_stands
-from streamds.errors import StreamdsError
+from streamds.errors import StreamdsError, notice
 from streamds.execution.items import first_items
 from streamds.execution.run import Execution
 from streamds.loading.state import Bookmark
@@ -266,3 +266,20 @@ def _numbered(chunks: Iterator[Chunk], first: int, spacing: int) -> Iterator[tup
     for chunk in chunks:
         yield first, chunk
         first += len(chunk) * spacing
+
+
+def replay_bar(lane: int, total: int) -> Callable[[int, bool], None]:
+    from tqdm.auto import tqdm
+
+    notice(
+        f"The state has no place for lane {lane}, so its {total} steps are being made again to find it. "
+        "To resume at once, give the loader its group=, or load the list of all ranks' states."
+    )
+    bar = tqdm(total=total, desc=f"Replaying lane {lane}", unit="batch", leave=False)
+
+    def show(items_read: int, ended: bool) -> None:
+        bar.update(min(items_read, total) - bar.n)
+        if ended or items_read >= total:
+            bar.close()
+
+    return show

@@ -10,11 +10,11 @@ from streamds.errors import StreamdsError, notice
 from streamds.execution.run import Execution
 from streamds.execution.workers import FailureLimits
 from streamds.loading.combining import combine, part_of, totals_of_rank
-from streamds.loading.epoch import MOST_EMPTY_ITEMS, Epoch, Setting, Upcoming, nothing_but_bad_rows
+from streamds.loading.epoch import MOST_EMPTY_ITEMS, Epoch, Setting, Upcoming
 from streamds.loading.options import Options
 from streamds.loading.peers import STEPS_A_MARK, Peers
 from streamds.loading.ranks import RankInfo, can_reach, unreachable
-from streamds.loading.skipping import SkippedRows
+from streamds.loading.skipping import SkippedRows, nothing_but_bad_rows
 from streamds.loading.splits import has_other_splits
 from streamds.loading.state import Identity, Start, State, Totals, checked, start_of
 from streamds.loading.stats import Meter

@@ -49,3 +49,7 @@ class SkippedRows:
             self._known.add(origin)
             notice(f"Left out bad row {len(self._known)} of at most {self._limit}. {error_of(plan, bad)}")
         self._counters.count("bad_rows", len(bad_rows))
+
+
+def nothing_but_bad_rows() -> StreamdsError:
+    return StreamdsError("The stream gives nothing but bad rows. The log has the error of each.")
