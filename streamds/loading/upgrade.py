@@ -8,7 +8,7 @@ from collections.abc import Collection
 from typing import Any
 
 from streamds.loading.state import STATE_VERSION, State, counterparts, recipe_of
-from streamds.recipe.nodes import Node, Step, sources_of, walk
+from streamds.recipe.nodes import Node, sources_of
 
 # What a run did whose state lacks the argument. One that is not listed was None.
 _FORMER: dict[tuple[str, str], object] = {
@@ -68,8 +68,7 @@ def upgrade(state: State, node: Node) -> State:
     """A checked state as this release would have saved it. ``node`` is the recipe that is to go on from it."""
     if state["streamds_state"] == STATE_VERSION:
         return state
-    is_of_e6998ee = "totals" not in state
-    nodes, lines = [found for _, found in walk(node)], recipe_of(node)
+    lines = recipe_of(node)
     by_verb = {verb: arguments for _, verb, arguments in lines}
     recipe: list[Any] = []
     revisions = []
@@ -79,9 +78,8 @@ def upgrade(state: State, node: Node) -> State:
         has_pickle = any(mark in str(saved.get("expression")) for mark in ("{", "#"))
         saved = _filled(verb, saved, now, _UNRECORDED | {("filter", "expression")} if has_pickle else _UNRECORDED)
         corrected = _filled(verb, saved, now, _CORRECTED)
-        is_outdated = corrected != saved or (is_of_e6998ee and index is not None and _reads_new_columns(nodes[index]))
         recipe.append([task, verb, corrected])
-        revisions.append(_OUTDATED if is_outdated else 0)
+        revisions.append(_OUTDATED if corrected != saved else 0)
 
     data = dict(state["data"])
     for task, source in sources_of(node).items():
@@ -107,13 +105,3 @@ def _filled(verb: str, saved: Any, now: Any, replaced: Collection[tuple[str, str
                 verb = inner
         return [_filled(verb, *pair, replaced) for pair in zip(saved, now, strict=True)]
     return saved
-
-
-def _reads_new_columns(node: Node) -> bool:
-    """Whether it tokenizes chats that may have a system prompt or tools in a column that commit e6998ee ignored."""
-    if not isinstance(node, Step) or node.stage.verb != "tokenize":
-        return False
-    inputs: Any = node.stage.arguments().get("inputs", ())
-    before = node.before.traits
-    may_have_one = not before.complete or not {"system", "functions"}.isdisjoint(before.columns)
-    return may_have_one and any("templates" in each for each in inputs)

@@ -80,11 +80,13 @@ def test_streams_that_are_tokenized_already_train_alike(launch, tmp_path):
 
 
 def test_other_layouts_of_the_same_rows_give_the_same_batches(launch, tmp_path):
-    [(supervised, [(raw, counts), (tokenized, _)])] = launch("post_training.other_layouts", 1, folder=tmp_path)
+    [(supervised, [(raw, _), (tokenized, _), (kto, _)])] = launch("post_training.other_layouts", 1, folder=tmp_path)
     assert supervised == supervised[:1] * 3
     assert -100 in supervised[0]["labels"][0]
     assert raw["input_ids"] == tokenized["input_ids"]
-    assert counts["answers_with_ignored_weight"] == 1
+    assert raw["completion_mask"] == tokenized["completion_mask"]
+    for batch in (raw, kto):
+        assert min(batch["input_ids"][0]) >= 0 and sum(batch["completion_mask"][0]) <= 1  # What follows the stop token.
 
 
 def test_a_subclass_keeps_its_own_collator(launch, tmp_path):

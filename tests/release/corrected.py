@@ -16,7 +16,7 @@ order_1: permuted
 order_1: held twice
 SmolLM
 pack answers
-chats with a *system*
+chat*
 ranks before filler
 *mixture*
 *schedule*

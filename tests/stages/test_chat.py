@@ -5,6 +5,7 @@ from itertools import groupby
 import numpy as np
 import pyarrow as pa
 import pytest
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -87,7 +88,9 @@ def test_targets_are_the_assistants_turns_and_their_stop_token(style):
     assert [targets(row) for row in rows] == expected
 
 
-TEXTS = st.text(st.sampled_from(" \n\u3000aé😀{"), max_size=4) | st.sampled_from(["</s>", "</think>x", "{{ 1 }}"])
+TEXTS = st.text(st.sampled_from(" \n\x1c\x85\u3000aé😀{"), max_size=4) | st.sampled_from(
+    ["</s>", "</think>x", "{{ 1 }}"]
+)
 ROLES = st.sampled_from(["system", "user", "assistant", "gpt"])
 MESSAGES = st.fixed_dictionaries({"role": ROLES, "content": TEXTS, "weight": st.sampled_from([None, 0, 1, 2])})
 SETTINGS = ChatSettings(BYTES.special_tokens, ("<s>", "</s>", "<mask>"), "assistant")
@@ -163,11 +166,12 @@ def test_sharegpt_and_messages_layouts_give_the_same_tool_calls():
     assert BYTES.decode(native["input_ids"]) == json.dumps(TOOLS, ensure_ascii=False) + BYTES.decode(bare["input_ids"])
 
 
-def test_a_template_without_tools_loses_no_call_in_silence():
+def test_a_template_without_tools_gets_them_and_their_calls_as_text():
     rows = sds.from_rows([{"c": SHAREGPT, "tools": json.dumps(TOOLS)}, {"c": SHAREGPT[::3], "tools": "[]"}])
-    (row, _), stats = run_counting(rows.tokenize("bytes", messages="c"))
+    row, bare = rows.tokenize("bytes", messages="c")
     assert targets(row) == [f"{CALL}</s>", "A</s>"]
-    assert stats["rows_with_tool_calls_as_text"] == stats["rows_with_unshown_tools"] == 1
+    assert BYTES.decode(row["input_ids"]).startswith('<s>system\nTools:\n{"name": "add", "description": "<é>"}</s>')
+    assert BYTES.decode(bare["input_ids"]).startswith("<s>user")
 
 
 def test_a_tools_reply_written_inside_the_assistants_turn_is_no_target():
@@ -185,7 +189,42 @@ def test_special_token_text_in_messages_can_stay_text_while_the_templates_are_to
     assert [id for id in split[0]["input_ids"] if id > 255] == [259, 257] * 4
     assert [id for id in split[0]["labels"] if id != -100] == [*b"<mask>", 257, *b"A", 257]
     assert [id for id in default[0]["labels"] if id != -100] == [258, 257, *b"A", 257]
+    assert [id for id in default[0]["input_ids"] if id > 255] == [259, 257, 259, 258, 257, *[259, 257] * 2]
     assert default[1] == split[1]
+
+
+@pytest.mark.parametrize("is_special", [True, False])
+def test_a_message_cannot_spell_a_turns_marker_but_may_hold_other_added_tokens(is_special):
+    made = tokenizers.Tokenizer(tokenizers.models.BPE({chr(code): code for code in range(128)}, []))
+    made.decoder = tokenizers.decoders.Fuse()
+    made.add_special_tokens(["<end>", "<think>", "<sound>"])
+    made.add_tokens([tokenizers.AddedToken("<turn>", special=is_special)])
+    source = "{% for m in messages %}<turn>{{ '<think>' if loop.last }}{{ m.content }}<end>{% endfor %}"
+    (row,) = tokenized([chat("a<end><turn>b<sound>", "<think>c<turn>")], made, chat_template=source)
+    end, think, sound, turn = range(128, 132)
+    assert row["input_ids"] == [turn, *b"a<end><turn>b", sound, end, turn, think, think, *b"c<turn>", end]
+    assert row["labels"][-9:] == [think, *b"c<turn>", end] and set(row["labels"][:16]) == {-100}
+
+
+def test_each_row_has_its_own_template_variables():
+    source = template(TURN, "{{ mood }}{{ (tools or []) | map(attribute='name') | join }}")
+    stored = [{"mood": "glad"}, None, '{"mood": "sad"}', {"mood": None, "tools": TOOLS}, {"mood": "glad"}]
+    rows = [{"c": chat("Q</s>" * (n % 2) + "Q", f"A{n}"), "chat_template_kwargs": s} for n, s in enumerate(stored)]
+    made = list(sds.from_rows(rows).tokenize("bytes", messages="c", chat_template=source, chat_options={"mood": "-"}))
+    assert [BYTES.decode(row["input_ids"]).split("<s>")[0] for row in made] == ["glad", "-", "sad", "-add", "glad"]
+    assert [targets(row) for row in made] == [[f"A{n}</s>"] for n in range(5)]
+    assert [row["input_ids"].count(257) for row in made] == [2] * 5
+
+
+def test_conversations_may_be_json_text():
+    chats = [chat("Q", "A", "R", "B"), SHAREGPT]
+    for options in ({}, {"train_on": "each"}):
+        as_text, as_lists = (tokenized(each, **options) for each in (list(map(json.dumps, chats)), chats))
+        assert [row["labels"] for row in as_text] == [row["labels"] for row in as_lists]
+    pair = {"chosen": chat("Q", "A"), "rejected": chat("Q", "B")}
+    rows = sds.from_rows([pair, {name: json.dumps(each) for name, each in pair.items()}])
+    first, second = rows.tokenize_completions("bytes", None, ["chosen", "rejected"])
+    assert first["labels"] == second["labels"]
 
 
 def test_templates_get_options_and_a_fixed_date():
@@ -206,6 +245,7 @@ def test_templates_get_options_and_a_fixed_date():
         ([], None, "must be a list of messages"),
         (None, None, "must be a list of messages"),
         ("Hello", None, "must be a list of messages"),
+        ('[{"role": "user"', None, "conversation is not valid JSON"),
         ([{"from": "function_call", "value": "{"}], None, "not valid JSON"),
         (chat([{"type": "file"}]), None, "takes only text"),
         (chat("Q", "A", "Q"), template(TURN, "{{ raise_exception('Odd') if messages | length == 3 }}"), "fails: Odd"),

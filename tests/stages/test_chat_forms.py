@@ -3,6 +3,8 @@
 import json
 import logging
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import streamds as sds
@@ -54,6 +56,7 @@ AS_TEXT = json.dumps(FUNCTION["arguments"], ensure_ascii=False)
         {"tool_calls": [{"name": "add", "parameters": {"x": "é"}}]},
         {"tool_calls": [{"name": "add", "args": {"x": "é"}, "type": "tool_call"}]},
         {"tool_calls": [{"name": "add", "input": {"x": "é"}}]},
+        {"content": [{"type": "tool_use", "id": "t", "name": "add", "input": {"x": "é"}}]},
         {"function_call": FUNCTION | {"arguments": AS_TEXT}, "tool_calls": None},
         {"content": [{"type": "tool_call", "value": json.dumps(FUNCTION)}]},
     ],
@@ -62,11 +65,10 @@ def test_a_call_is_written_alike_however_it_is_stored(source, keys):
     assert run(calling(**keys), source)[1:] == (['add {"x": "é"}</s>'], {})
 
 
-def test_arguments_that_are_not_json_are_refused_or_counted():
+def test_arguments_that_are_not_json_are_refused():
     broken = calling(tool_calls=nested(arguments="{x"))
     with pytest.raises(sds.StreamdsError, match=r"row 0 .*arguments of 'add' is not valid JSON"):
         run(broken, WANTS_OBJECT)
-    assert run(broken, WANTS_TEXT)[1:] == (["add {x</s>"], {"tool_calls_with_invalid_json": 1})
     assert run(calling(tool_calls=nested(arguments="")), WANTS_OBJECT)[1] == ["add {}</s>"]
 
 
@@ -91,9 +93,42 @@ def test_a_call_gets_no_layout_that_the_template_prints_as_python_does():
     assert run(calling(function_call=FUNCTION), source)[1] == [json.dumps(FUNCTION, ensure_ascii=False) + "</s>"]
 
 
-def test_an_option_that_is_no_variable_is_pointed_out(caplog):
-    run(chat("Q", "A"), chat_options={"tools": [{"name": "add"}]})
-    assert "'tools' has no effect" in caplog.text
+def test_an_option_that_is_no_variable_is_refused():
+    with pytest.raises(sds.StreamdsError, match="'tools' is no variable"):
+        run(chat("Q", "A"), chat_options={"tools": [{"name": "add"}]})
+
+
+def test_results_among_a_users_parts_become_messages():
+    results = [{"type": "tool_result", "content": each} for each in ("1", [{"type": "text", "text": "2"}])]
+    following = {"role": "user", "content": [*results, {"type": "text", "text": "Well?"}]}
+    text, trained, _ = run([*calling(function_call=FUNCTION), following, ANSWER], WANTS_OBJECT)
+    assert "<s>tool: 1</s><s>tool: 2</s><s>user: Well?</s>" in text
+    assert trained == ['add {"x": "é"}</s>', "A</s>"]
+
+
+def test_nulls_that_parquet_fills_in_are_left_out_and_the_datas_own_are_kept(tmp_path):
+    def row(name, arguments):
+        schema = {"properties": {key: {"type": "any"} for key in arguments}, "required": list(arguments)}
+        call = calling(tool_calls=nested(name=name, arguments=arguments))
+        return {"messages": call, "tools": [{"name": name, "input_schema": schema}]}
+
+    rows = [row("a", {"x": 1, "own": None}), row("b", {"y": {"z": 2}}), row("c", {"y": {"w": 3}, "own": 4})]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "calls.parquet")
+    source = "{% for t in tools or [] %}{{ t.name }}{{ t.parameters.properties | sort }}{% endfor %}" + WANTS_OBJECT
+    made = list(sds.open(tmp_path / "calls.parquet").tokenize("bytes", messages="messages", chat_template=source))
+    assert [json.loads(targets(row)[0][2:-4]) for row in made] == [
+        row["messages"][1]["tool_calls"][0]["function"]["arguments"] for row in rows
+    ]
+    assert BYTES.decode(made[1]["input_ids"]).startswith("b['y']<s>")
+    assert run(calling(tool_calls=nested(arguments='{"x": null}')), WANTS_OBJECT)[1] == ['add {"x": null}</s>']
+
+
+def test_a_call_of_a_tool_that_the_row_does_not_define_is_refused():
+    messages, tools = calling(tool_calls=nested()), {"tools": [{"name": "address"}]}
+    with pytest.raises(sds.StreamdsError, match=r"row 0 .*calls 'add', which is not among its tools"):
+        run(messages, WANTS_OBJECT, tools)
+    assert run([{"role": "system", "content": "You also have add(x)."}, *messages], WANTS_OBJECT, tools)[1]
+    assert '{"name": "add"}' in run([{**QUESTION, "tools": [{"name": "add"}]}, messages[1]], WANTS_OBJECT)[0]
 
 
 def test_tools_get_the_layout_that_the_template_takes():
@@ -101,17 +136,18 @@ def test_tools_get_the_layout_that_the_template_takes():
     assert run(chat("Q", "A"), source, {"functions": [{"name": "add"}]})[0].startswith("add;")
 
 
-@pytest.mark.parametrize("key", ["weight", "loss_weight"])
+@pytest.mark.parametrize("key", ["weight", "loss_weight", "loss", "loss_mask", "trainable", "train"])
 @pytest.mark.parametrize("source", [None, template(by_role("<s>assistant: " + OPEN + "{{ m.content }}</s>" + CLOSE))])
 def test_an_answer_of_weight_zero_is_not_trained(key, source):
     messages = [QUESTION, {**ANSWER, "content": "No", key: 0.0}, {**QUESTION, key: 0.0}, {**ANSWER, key: 1.0}]
+    assert run([{**each, key: each is not messages[1]} for each in messages], source)[1] == ["A</s>"]
     assert run(messages, source)[1:] == (["A</s>"], {})
     assert run(messages[:2], source, train_on="last")[1] == []
     text, everything, _ = run(messages, source, train_on="all")
     assert everything == text.split("No</s>")
-    assert run([QUESTION, {**ANSWER, key: 0.5}], source)[1:] == (["A</s>"], {"answers_with_ignored_weight": 1})
-    with pytest.raises(sds.StreamdsError, match="weight of a message must be a number"):
-        run([QUESTION, {**ANSWER, key: "0"}], source)
+    for odd in (0.5, "0"):
+        with pytest.raises(sds.StreamdsError, match="weight of an answer must be 0 or 1"):
+            run([QUESTION, {**ANSWER, key: odd}], source)
 
 
 def test_a_system_column_opens_the_conversation():
@@ -124,7 +160,7 @@ def test_a_system_column_opens_the_conversation():
     assert run(chat("Q", "A"), columns={"system": None}) == run(chat("Q", "A"), columns={"system": ""}) == without
     assert run(chat("Q", "A"), columns={"system": 7}, system=False) == without
     refuses = template("{{ raise_exception('No system') if m.role == 'system' }}" + TURN)
-    assert run(chat("Q", "A"), refuses, {"system": "S"})[2] == {"unshown_system_prompts": 1}
+    assert run(chat("Q", "A"), refuses, {"system": "S"})[0].startswith("<s>user: S\n\nQ</s>")
     with pytest.raises(sds.StreamdsError, match="system= names a column"):
         run(chat("Q", "A"), system="Be kind.")
 
@@ -133,7 +169,8 @@ def test_a_system_column_reaches_a_template_that_writes_it_only_before_a_last_qu
     source = template(
         "{% if m.role != 'system' or (loop.first and messages[-1].role == 'user') %}" + TURN + "{% endif %}"
     )
-    assert run(chat("Q", "A"), source, {"system": "S"})[2] == {"unshown_system_prompts": 1}
+    with pytest.raises(sds.StreamdsError, match="leaves out a question, a system prompt"):
+        run(chat("Q", "A"), source, {"system": "S"})
     assert run(chat("Q", "A", "R"), source, {"system": "S"})[0].startswith("<s>system: S")
 
 
@@ -174,23 +211,27 @@ def test_reasoning_has_three_names(taken, keys):
         (
             [{"role": "system", "content": "Q"}, QUESTION, ANSWER],
             template("{% if m.role != 'system' or loop.last %}" + TURN + "{% endif %}"),
-            "unshown_system_prompts",
+            "a system prompt",
         ),
         (chat("Q", "<think>A</think>A"), template("{{ m.content.split('</think>')[-1] }}</s>"), "unshown_reasoning"),
         ([QUESTION, {**ANSWER, "reasoning": "A"}], None, "unshown_reasoning"),
         (chat("Q", "A" * 99), template("<s>{{ m.role }}: {{ m.content[:50] }}</s>"), "unshown_texts"),
-        (calling(tool_calls=nested() * 2), with_calls("{{ c.function | tojson if loop.first }}"), "unshown_tool_calls"),
-        (calling(tool_calls=nested(arguments={"x": 1})), with_calls("{{ c.function.name }}"), "unshown_tool_calls"),
-        (calling(tool_calls=nested()), with_calls("{{ c.function.name }}"), "unshown_tool_calls"),
-        (chat([{"type": "file"}, {"type": "text", "text": "Q"}], "A"), PARTS, "unshown_parts"),
+        (calling(tool_calls=nested() * 2), with_calls("{{ c.function | tojson if loop.first }}"), "a tool call"),
+        (calling(tool_calls=nested(arguments={"x": 1})), with_calls("{{ c.function.name }}"), "a tool call"),
+        (calling(tool_calls=nested()), with_calls("{{ c.function.name }}"), "a tool call"),
+        (chat([{"type": "file"}, {"type": "text", "text": "Q"}], "A"), PARTS, "type 'file'"),
         (
             chat("Q", "A"),
             "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}",
-            "answers_without_stop_token",
+            "no stop token",
         ),
     ],
 )
-def test_what_a_template_leaves_out_is_counted_and_pointed_out_once(messages, source, count, caplog):
+def test_what_a_template_leaves_out_is_refused_or_counted(messages, source, count, caplog):
+    if not count.startswith("unshown"):
+        with pytest.raises(sds.StreamdsError, match=f"row 0 .*{count}"):
+            run(messages, source)
+        return
     with caplog.at_level(logging.INFO, "streamds"):
         assert run(messages, source)[2] == {count: 1}
     assert caplog.text.count(f"counts this as {count}") == 1

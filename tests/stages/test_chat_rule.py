@@ -1,4 +1,4 @@
-"""Every piece of a conversation reaches the model, and is a target if the assistant wrote it, or else is counted.
+"""Every piece of a conversation reaches the model, and is a target if the assistant wrote it, or is refused or counted.
 
 The check shares nothing with the code under test: each piece is a word of its own, which is sought in the decoded ids
 and labels. It runs on every template that the installed TRL ships.
@@ -27,13 +27,7 @@ SOURCES = {path.stem: path.read_text(encoding="utf-8") for path in sorted(FOLDER
 # A word is a kind, such as "ANSWER", and the number of the thing that it is part of.
 WORD = re.compile(r"(SYSTEM|QUESTION|ANSWER|MUTED|THOUGHT|CALL|VALUE|RESULT)(\d+)")
 TRAINED = ("ANSWER", "THOUGHT", "CALL", "VALUE")
-COUNTS = {
-    "SYSTEM": "unshown_system_prompts",
-    "THOUGHT": "unshown_reasoning",
-    "CALL": "unshown_tool_calls",
-    "VALUE": "unshown_tool_calls",
-    "RESULT": "unshown_tool_results",
-}
+COUNTS = {"THOUGHT": "unshown_reasoning", "ANSWER": "unshown_texts", "MUTED": "unshown_texts"}
 
 
 def user(n):
@@ -127,7 +121,11 @@ def problems(tokenizer, source, chats, **options):
     except sds.StreamdsError as error:
         # A template may have no form for a conversation, and the user is then told. The others must still pass.
         refused = int(re.search(r"row (\d+)", str(error))[1])
-        if "leaves out messages of the role" not in str(error) and by_transformers(source, chats[refused]) is not None:
+        text = by_transformers(source, chats[refused])
+        words = (word[0] for word in WORD.finditer(json.dumps(chats[refused])) if word[1] not in COUNTS)
+        is_formless = re.search("leaves out messages of the role|no stop token", str(error))
+        is_expected = is_formless and ("role" in is_formless[0] or chats[refused] == CHATS["text beside a call"])
+        if not is_expected and text and all(word in text for word in words):
             raise
         if others := chats[:refused] + chats[refused + 1 :]:
             yield from problems(tokenizer, source, others, **options)
@@ -137,7 +135,7 @@ def problems(tokenizer, source, chats, **options):
         trained = " ".join(map(tokenizer.decode, runs[number]))
         for word in WORD.finditer(json.dumps(messages)):
             if word[0] not in text:
-                missing.add((COUNTS.get(word[1], "unshown_texts"), number, word[2]))
+                missing.add((COUNTS.get(word[1], "nothing that may be lost"), number, word[2]))
             elif (word[0] in trained) != (word[1] in TRAINED):
                 yield f"{word[0]} is wrongly {'trained' if word[0] in trained else 'not trained'}: {trained!r}"
         if '\\"' in text or "{'" in text or '{{"' in text:
@@ -146,8 +144,8 @@ def problems(tokenizer, source, chats, **options):
     if counted != Counter(name for name, *_ in missing):
         yield f"{counted} is counted, but {missing} is missing"
     unstopped = [tokenizer.decode(ids) for chat in runs for ids in chat if ids[-1] not in tokenizer.special_ids]
-    if len(unstopped) != stats.get("answers_without_stop_token", 0):
-        yield f"{unstopped} have no stop token, but {stats.get('answers_without_stop_token')} are counted"
+    if unstopped:
+        yield f"{unstopped} have no stop token"
 
 
 @pytest.mark.parametrize("name", SOURCES)

@@ -27,6 +27,7 @@ from streamds.stages.tokenize.options import chat_encoder
 from streamds.stages.tokenize.sequences import ids_around
 from streamds.stream import Stream, is_shuffled, recipe_of, unshuffled, with_stage
 from streamds.text import load_tokenizer
+from streamds.text.chat.messages import as_chat
 from streamds.text.chat.template import TrainOn
 
 if TYPE_CHECKING:
@@ -186,7 +187,6 @@ class StreamTrainer(TrainerMixin):
             tuple(ending),
             partial(chat_encoder, tokenizer, train_on=train_on, chat_template=own_template),
             has_template=bool(template),
-            options_column="chat_template_kwargs",
             finds_prompt=finds_prompt,
             user=TRAINER,
         )
@@ -275,7 +275,7 @@ def _draw_as_a_dataloader_does() -> None:
 def _first_row(skip_errors: object, stream: Stream) -> Row:
     spare = whole_number("skip_errors", skip_errors)
     for row in Loader(unshuffled(stream).take(1 + spare), rank=0, world_size=1, skip_errors=spare):
-        return row
+        return {name: as_chat(value) for name, value in row.items()}
     raise StreamdsError(f"A trainer was given a stream that has no rows:\n{stream!r}")
 
 

@@ -136,7 +136,11 @@ class DPOTrainer(_PairTrainer, trl.DPOTrainer):
     def _prepared(self, stream: Stream, training: bool) -> Stream:
         source = self._source(stream, PAIR, finds_prompt=True)
         stream = self._without_late(stream, ["prompt"])
-        return with_stage(stream, PrepareCompletions(source, self._collated, self.args.max_length, cut_side(self.args)))
+        limits = self.args.max_length, cut_side(self.args)
+        return with_stage(stream, PrepareCompletions(source, self._collated, *limits, self._has_stock_collator))
+
+    def _collator(self) -> Callable[..., object]:
+        return partial(_with_masks, self.data_collator) if self._has_stock_collator else self.data_collator
 
     def _without_labels(self, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         inputs["completion_mask"] = inputs.pop(LABELS).ne(IGNORED_LABEL).long()
@@ -201,13 +205,25 @@ class KTOTrainer(_PreferenceTrainer, trl.KTOTrainer):
                 "KTOTrainer needs rows with 'completion' and 'label', or with 'chosen' and 'rejected'. These have "
                 f"{', '.join(map(repr, row))}. Rename or add columns before you pass the stream."
             )
-        return with_stage(stream, PrepareCompletions(source, self._collated, self.args.max_length))
+        stage = PrepareCompletions(source, self._collated, self.args.max_length, can_mask=self._has_stock_collator)
+        return with_stage(stream, stage)
 
     def _collator(self) -> Callable[..., object]:
         require_hooks(self, ("calculate_KL", "_is_vision_dataset"))
+        collate = partial(_with_masks, self.data_collator) if self._has_stock_collator else self.data_collator
         if not self.calculate_KL or self._is_vision_dataset:
-            return self.data_collator
-        return partial(_with_mismatches, self.data_collator, self.args.per_device_train_batch_size)
+            return collate
+        return partial(_with_mismatches, collate, self.args.per_device_train_batch_size)
+
+
+def _with_masks(collate: Callable[[list[Row]], dict[str, torch.Tensor]], rows: list[Row]) -> object:
+    """Takes the ids that ``PrepareCompletions`` inverted out of the completion mask, and restores them."""
+    batch = collate(rows)
+    for prefix in ("", "KL_"):
+        if (ids := batch.get(prefix + INPUT_IDS)) is not None:
+            batch[f"{prefix}completion_mask"][ids < 0] = 0
+            batch[prefix + INPUT_IDS] = ids.where(ids >= 0, ~ids)
+    return batch
 
 
 def _with_mismatches(collate: Callable[[list[Row]], object], size: int, rows: list[Row]) -> object:

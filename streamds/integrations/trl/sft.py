@@ -69,7 +69,7 @@ class SFTTrainer(StreamTrainer, trl.SFTTrainer):
         if any(name in row for names in COLUMNS.values() for name in names) or any(map(kind_of_part, parts)):
             return chats
         # These options are for text. Media that come later in such a run are refused.
-        is_for_text = args.packing or self.padding_free or "chat_template_kwargs" in row
+        is_for_text = args.packing or self.padding_free
         return chats if (parts or is_mixed(node) or not node.traits.complete) and not is_for_text else None
 
     def _tokenized(self, stream: Stream, chats: str) -> Stream:
@@ -137,8 +137,8 @@ class SFTTrainer(StreamTrainer, trl.SFTTrainer):
         for name in (*chats, self.args.dataset_text_field, *_CHATS):
             if name != self.args.dataset_text_field and isinstance(row.get(name), str):
                 raise StreamdsError(
-                    f"SFTTrainer needs a list of messages in {name!r}, but the first row has text. If that is JSON, "
-                    f"parse it with map. To train on it as it is, set dataset_text_field={name!r}."
+                    f"SFTTrainer needs a list of messages in {name!r}, but the first row has other text. "
+                    f"To train on it as it is, set dataset_text_field={name!r}."
                 )
             if name in row:
                 return self._encoder(None, (name,), False, train_on), only_assistant

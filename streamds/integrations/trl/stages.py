@@ -32,7 +32,6 @@ from streamds.stages.tokenize.completion_encoder import (
     shared_lengths,
 )
 from streamds.stages.tokenize.examples import read_examples
-from streamds.stages.tokenize.sequences import count_by_row
 
 PAIR = ("chosen", "rejected")
 GROUP_ROWS = 1000  # TRL packs and unpairs this many rows at a time. It is part of the order.
@@ -169,8 +168,14 @@ class PrepareExamples(_Prepare):
         return self._output(span, [ids, ids._replace(ids=labels)], is_dropped, wanted)
 
 
+@dataclass(frozen=True)
 class PrepareCompletions(_Prepare):
-    """The ids of a prompt, and of each answer apart from it. The collator cuts them, and the loss is counted here."""
+    """The ids of a prompt, and of each answer apart from it. The collator cuts them, and the loss is counted here.
+
+    TRL's rows have no mask, so an answer's id that is not to be trained on passes through the collator as ``~id``.
+    """
+
+    can_mask: bool = True  # The collator is TRL's own, so its batch can be mended afterwards.
 
     verb = "prepare_completions"
 
@@ -181,9 +186,12 @@ class PrepareCompletions(_Prepare):
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         lines, count = self.source.encode(span, counters), len(self.outputs) - 1
         answers, is_dropped = lines.answers, np.zeros(len(span), bool)
-        muted = count_by_row(lines.labels[answers.positions()] == IGNORED_LABEL, offsets_of(answers.lengths))
-        problem = "has an answer of weight 0 after its prompt. TRL's loss takes whole completions, so it is trained on"
-        count_rows("answers_with_ignored_weight", lines.by_row(np.add, muted) > 0, problem, span, counters)
+        whole = lines.answers._replace(ids=np.where(lines.labels == IGNORED_LABEL, ~answers.ids, answers.ids))
+        if not self.can_mask and (whole.ids[whole.positions()] < 0).any():
+            raise StreamdsError(
+                f"{TRAINER} cannot keep an answer of weight 0 out of the loss under another data_collator. Leave the "
+                "collator out, or move such answers into the prompt."
+            )
         if self.max_length is not None:
             lost = np.maximum(lines.ids.lengths - self.max_length, 0)
             if self.cut_side == "right":
@@ -195,7 +203,7 @@ class PrepareCompletions(_Prepare):
         if (kept := np.flatnonzero(~is_dropped)).size:
             own = ranges(lines.offsets[kept], np.full(len(kept), count))
             count_identical(span.only(()).take(kept), answers.take(own), np.arange(len(kept) + 1) * count, counters)
-        parts = [_line_by_line(lines.prompts, count)[0], *_line_by_line(lines.answers, count)]
+        parts = [_line_by_line(lines.prompts, count)[0], *_line_by_line(whole, count)]
         return self._output(span, parts, is_dropped, wanted)
 
 

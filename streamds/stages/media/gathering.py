@@ -23,7 +23,7 @@ from streamds.stages.media import files
 from streamds.stages.media.late import MakeArrays
 from streamds.stages.media.processor import Medium, Processor
 from streamds.storage.folder import Folder
-from streamds.text.chat.messages import role_of
+from streamds.text.chat.messages import as_chat, role_of
 
 _TAGS = {"<image>": "image", "<audio>": "audio"}  # How LLaVA's data, and much after it, marks media in a text.
 _Found = list[tuple[str, object, int]]  # The kind of each medium, its value, and the number of its message.
@@ -66,8 +66,8 @@ class GatherMedia(RowStage):
             try:
                 stored = {kind: list(self._stored(kind, values, chosen_rates[row])) for kind in self.columns}
                 found = [(self._taken_kind(kind), value, 0) for kind in stored for value in stored[kind]]
-                if isinstance(chats[row], list | tuple):
-                    chats[row], found = self._placed(chats[row], stored)
+                if isinstance(chat := as_chat(chats[row]), list | tuple):
+                    chats[row], found = self._placed(chat, stored)
                 media.append(Media(self._medium(*each, folder, origin) for each in found))
             except files.FAULTS as error:
                 raise StreamdsError(f"tokenize cannot use the media of {origin}: {error}.") from error
@@ -84,7 +84,7 @@ class GatherMedia(RowStage):
     def _stored(self, kind: str, row: Mapping[str, Any], chosen_rate: int | None) -> Iterator[object]:
         """The media of one kind in a row's columns. A sound's samples come in a record with their rate."""
         for name in self.columns[kind]:
-            value = row.get(name)
+            value: Any = row.get(name)
             is_several = isinstance(value, list | tuple) and not (value and isinstance(value[0], float))
             rates = row.get(name + RATE) or chosen_rate or row.get("sampling_rate")
             for number, each in enumerate(value if is_several else [value]):

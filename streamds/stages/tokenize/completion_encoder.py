@@ -1,6 +1,5 @@
 """From prompts and completions to ids: one whole sequence for each completion, and where its prompt ends."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,14 +10,13 @@ import pyarrow.compute as pc
 
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import Column
-from streamds.columns.paths import columns_of, read_field, shown
+from streamds.columns.paths import columns_of, read_field
 from streamds.columns.ragged import Part, Ragged, offsets_of, ranges
 from streamds.columns.span import Span
-from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
 from streamds.recipe.style import INPUT_IDS, LABELS
 from streamds.stages.ids import flattened
-from streamds.stages.tokenize.chat import ChatEncoder
+from streamds.stages.tokenize.chat import OPTIONS, ChatEncoder
 from streamds.stages.tokenize.examples import CompletionExamples, as_texts, read_examples
 from streamds.stages.tokenize.sequences import Sequences, count_by_row
 from streamds.stages.tokenize.stage import reporting_engine
@@ -26,8 +24,6 @@ from streamds.text import Slot, Tokenizer
 from streamds.text.chat.messages import is_unanswered
 
 USER = "tokenize_completions"
-
-_MOST_ENCODERS = 256  # Each row may have template variables of its own, and an encoder is made for each set of them.
 
 
 class Lines(NamedTuple):
@@ -126,10 +122,9 @@ class CompletionEncoder:
     ending: tuple[int, ...]  # Those after it. If there are none, a chat's last turn is left open too.
     chat_encoder: Callable[..., ChatEncoder]  # ``options.chat_encoder``, with all arguments bound but the column.
     has_template: bool
-    options_column: str | None = None  # Holds a row's own template variables, if it has any.
     finds_prompt: bool = True  # If not, every prompt has the length 0.
     user: str = USER  # What errors call it.
-    _chat_encoders: dict[tuple[bool, str], ChatEncoder] = field(default_factory=dict, compare=False)
+    _chat_encoders: dict[bool, ChatEncoder] = field(default_factory=dict, compare=False)
 
     @property
     def completion_fields(self) -> tuple[str, ...]:
@@ -143,8 +138,6 @@ class CompletionEncoder:
     def columns(self) -> frozenset[str]:
         """The columns that it may read."""
         paths = [*self.fields, *(self._chats(False).optional_fields if self.has_template else ())]
-        if self.options_column:
-            paths.append(self.options_column)
         return frozenset(name for path in paths for name in columns_of(path))
 
     @property
@@ -165,8 +158,7 @@ class CompletionEncoder:
         examples = read_examples(span, self.prompt, self.completions, self.user)
         if self.finds_prompt:
             examples = examples.with_shared_prompts(span)
-        # Rows are encoded in groups: those of text, and chats by their template variables as JSON.
-        kinds, groups = np.unique(np.where(examples.is_chat, self._options(span), ""), return_inverse=True)
+        kinds, groups = np.unique(examples.is_chat, return_inverse=True)  # Texts and chats are encoded apart.
         with reporting_engine(self.tokenizer, counters):
             if len(kinds) == 1:
                 return self._encode_group(span, examples, kinds[0], counters)
@@ -177,27 +169,12 @@ class CompletionEncoder:
             ]
         return Lines.join(made).take(np.argsort(np.concatenate(members)))
 
-    def _options(self, span: Span) -> list[str]:
-        if self.options_column not in span.columns:
-            return ["{}"]
-        options = []
-        for row, stored in enumerate(cols.with_nulls(span.columns[self.options_column or ""])):
-            try:
-                given = json.loads(stored) if isinstance(stored, str) else stored or {}
-                # Formats with one schema for all rows fill in nulls for the variables that only others set.
-                options.append(json.dumps({name: value for name, value in given.items() if value is not None}))
-            except (AttributeError, TypeError, ValueError):
-                raise StreamdsError(
-                    f"{self.options_column!r} must be a JSON object, but {span.locate(row)} has {shown(stored)}."
-                ) from None
-        return options
-
-    def _encode_group(self, span: Span, examples: CompletionExamples, options: str, counters: Counters) -> Lines:
+    def _encode_group(self, span: Span, examples: CompletionExamples, is_chat: bool, counters: Counters) -> Lines:
         rows = examples.rows
-        if options:
-            made = self._encode_chats(span.take(rows), examples.whole_chats(), False, options, counters)
+        if is_chat:
+            made = self._encode_chats(span.take(rows), examples.whole_chats(), False, counters)
             if not self.ending:
-                made = made._replace(lengths=made.lengths - self._closing_lengths(span, made, options))
+                made = made._replace(lengths=made.lengths - self._closing_lengths(span, made))
             laid_out = Sequences((made,), (Slot(0, None, 0),)).laid_out()
             if self.finds_prompt or len(rows) > len(span):  # A chat that is trained on as a whole needs no answer.
                 self._count_empty(span, examples, _are_unanswered(examples.completions), counters)
@@ -208,13 +185,13 @@ class CompletionEncoder:
             laid_out = self._encode_texts(examples.whole_texts(span), self.ending)
         ids, prompt_lengths = laid_out[INPUT_IDS], np.zeros(len(span), np.int64)
         if self.finds_prompt and examples.prompts is not None:
-            if options:  # What the template leaves out of the prompt has been counted with the whole chats.
-                prompts = self._encode_chats(span, examples.prompts, True, options, Counters())
+            if is_chat:  # What the template leaves out of the prompt has been counted with the whole chats.
+                prompts = self._encode_chats(span, examples.prompts, True, Counters())
             else:
                 prompts = Part.of(self._encode_texts(as_texts(examples.prompts, span, np.arange(len(span))))[INPUT_IDS])
             shared = shared_lengths(Part.of(ids), prompts.take(rows))
             prompt_lengths = np.minimum.reduceat(shared, examples.offsets[:-1])
-        opening_lengths = np.minimum(prompt_lengths, 0 if options else len(self.opening))
+        opening_lengths = np.minimum(prompt_lengths, 0 if is_chat else len(self.opening))
         return Lines(ids, laid_out.get(LABELS, ids).values, examples.offsets, prompt_lengths, opening_lengths)
 
     def _encode_texts(self, texts: pa.Array, ending: tuple[int, ...] = ()) -> dict[str, Ragged]:
@@ -224,31 +201,25 @@ class CompletionEncoder:
         before, after = ([Slot(None, id, 0) for id in ids] for ids in (self.opening, ending))
         return Sequences((part,), (*before, Slot(0, None, 0), *after)).laid_out()
 
-    def _encode_chats(self, span: Span, chats: Column, is_prompt: bool, options: str, counters: Counters) -> Part:
-        encoder = self._chats(is_prompt, options)
+    def _encode_chats(self, span: Span, chats: Column, is_prompt: bool, counters: Counters) -> Part:
+        encoder = self._chats(is_prompt)
         return encoder.encode(span.with_columns({encoder.fields[0]: chats}), counters).parts[0]
 
-    def _closing_lengths(self, span: Span, chats: Part, options: str) -> np.ndarray:
+    def _closing_lengths(self, span: Span, chats: Part) -> np.ndarray:
         """How many ids close each chat's last turn. They are those with which two unlike answers both end."""
         probes = [[{"role": "user", "content": "Probe"}, {"role": "assistant", "content": text}] for text in "ab"]
-        rows = span.only(()).take(np.zeros(2, np.int64))
-        ids, starts, lengths, _ = self._encode_chats(rows, cols.object_column(probes), False, options, Counters())
+        rows = span.only([OPTIONS]).take(np.zeros(2, np.int64))
+        ids, starts, lengths, _ = self._encode_chats(rows, cols.object_column(probes), False, Counters())
         first, second = (ids[start : start + length] for start, length in zip(starts, lengths, strict=True))
         (closing,) = _ending_lengths(Part(first, np.array([0]), lengths[:1]), second)
         return _ending_lengths(chats, first[len(first) - closing :])
 
-    def _chats(self, is_prompt: bool, options: str = "{}") -> ChatEncoder:
-        if (encoder := self._chat_encoders.get((is_prompt, options))) is None:
-            if len(self._chat_encoders) >= _MOST_ENCODERS:
-                self._chat_encoders.clear()
+    def _chats(self, is_prompt: bool) -> ChatEncoder:
+        if is_prompt not in self._chat_encoders:
             # Errors speak of a column by this name, which the joined conversations are given.
             name = self.prompt if is_prompt and self.prompt else " or ".join(self.completion_fields)
-            own = json.loads(options)
-            changed = {"tools": own.pop("tools", None), "chat_options": own} if own else {}
-            if is_prompt:
-                changed["train_on"] = None
-            encoder = self._chat_encoders[is_prompt, options] = self.chat_encoder(name, **changed)
-        return encoder
+            self._chat_encoders[is_prompt] = self.chat_encoder(name, **({"train_on": None} if is_prompt else {}))
+        return self._chat_encoders[is_prompt]
 
     def _count_empty(self, span: Span, examples: CompletionExamples, is_empty: np.ndarray, counters: Counters) -> None:
         problem = f"has an empty answer in {' or '.join(map(repr, self.completion_fields))}. Such rows are kept"

@@ -17,8 +17,8 @@ from streamds.columns.ragged import as_lists, offsets_of, ranges
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.stages.ids import flattened, list_lengths
-from streamds.text.chat.messages import without_nulls
-from streamds.text.engines.texts import joined
+from streamds.text.chat.messages import JSON_CHAT, as_chat, without_nulls
+from streamds.text.engines.texts import joined, matches
 
 
 class CompletionExamples(NamedTuple):
@@ -97,7 +97,7 @@ def as_texts(column: Column, span: Span, rows: np.ndarray) -> pa.LargeStringArra
 def _shared_length(wholes: Sequence[Sequence[object]]) -> int:
     """How many turns or characters are prompt: those that all have in common, short of the last of any."""
     if not isinstance(wholes[0], str):
-        wholes = [[without_nulls(each) if isinstance(each, dict) else each for each in whole] for whole in wholes]
+        wholes = without_nulls(wholes)
     elif len(wholes) == 1:  # A text on its own is all answer.
         return 0
     for length, items in enumerate(zip(*wholes, strict=False)):
@@ -109,13 +109,14 @@ def _shared_length(wholes: Sequence[Sequence[object]]) -> int:
 
 def read_examples(span: Span, prompt: str | None, completions: str | tuple[str, ...], user: str) -> CompletionExamples:
     """``completions`` is one column that holds a list of them, or several columns that hold one each."""
-    prompts = None if prompt is None else read_field(span, prompt, user)
+    prompts = None if prompt is None else _with_chats(read_field(span, prompt, user))
     if isinstance(completions, str):
         lines, offsets = _read_list(span, completions, user)
     else:
         stacked = cols.concatenate([read_field(span, name, user) for name in completions])
         lines = stacked.take(np.arange(len(stacked)).reshape(len(completions), -1).T.ravel())
         offsets = np.arange(len(span) + 1) * len(completions)
+    lines = _with_chats(lines)
     columns = [lines] if prompts is None else [prompts, lines]
     if all(map(_holds_texts, columns)) or all(map(_holds_chats, columns)):
         return CompletionExamples(prompts, lines, offsets)
@@ -131,6 +132,13 @@ def read_examples(span: Span, prompt: str | None, completions: str | tuple[str, 
         if asked is not None and not isinstance(asked[row], str):
             values[start:stop] = map(_as_turns, values[start:stop])
     return CompletionExamples(prompts, cols.object_column(values), offsets)
+
+
+def _with_chats(column: Column) -> Column:
+    """Conversations that are stored as JSON text become lists."""
+    if isinstance(column, pa.Array) and not (_holds_texts(column) and matches(column.cast(TEXT), JSON_CHAT).any()):
+        return column
+    return cols.object_column(list(map(as_chat, cols.to_values(column))))
 
 
 def _read_list(span: Span, name: str, user: str) -> tuple[Column, np.ndarray]:

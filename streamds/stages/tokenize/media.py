@@ -1,6 +1,7 @@
 """``tokenize(processor)``: the same encoders as for text, given texts whose placeholders are written out."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -41,16 +42,19 @@ class _Expanding:
     def encode(self, texts: pa.Array) -> Ragged:
         return self.encode_with_ends(texts)[0]
 
-    def encode_with_ends(self, texts: pa.Array) -> tuple[Ragged, np.ndarray, np.ndarray]:
+    def encode_with_ends(
+        self, texts: pa.Array, quoted: Mapping[int, np.ndarray] = {}
+    ) -> tuple[Ragged, np.ndarray, np.ndarray]:
         # The pieces of a text are plain text and a placeholder in turn.
-        short = [re.split(self._processor.pattern, text) for text in texts.to_pylist()]
+        short = [re.split(self._processor.pattern, text) for text in cols.to_values(texts)]
         media = media_of(self._span)
         long = [self._written_out(row, pieces, media[row]) for row, pieces in enumerate(short)]
-        ids, starts, ends = self._tokenizer.encode_with_ends(pa.array(list(map("".join, long)), TEXT))
+        olds, news = ([offsets_of(np.array([len(x.encode()) for x in row])) for row in each] for each in (short, long))
+        moved = {row: at + (news[row] - olds[row])[np.searchsorted(olds[row], at) - 1] for row, at in quoted.items()}
+        ids, starts, ends = self._tokenizer.encode_with_ends(pa.array(list(map("".join, long)), TEXT), moved)
         starts, ends = starts.copy(), ends.copy()
         for row in (row for row, own in enumerate(media) if own):
-            old, new = (offsets_of(np.array([len(piece.encode()) for piece in each[row]])) for each in (short, long))
-            own = slice(*ids.offsets[row : row + 2])
+            old, new, own = olds[row], news[row], slice(*ids.offsets[row : row + 2])
             first = np.searchsorted(new[1:-1], starts[own], "right")
             last = np.searchsorted(new[1:-1], ends[own], "left")
             starts[own] = np.where(first % 2, old[first], starts[own] - new[first] + old[first])

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
-from typing import get_args
+from typing import Any, get_args
 
 from streamds.arguments import column_names, one_of, whole_number
 from streamds.errors import StreamdsError, suggest
@@ -61,6 +61,8 @@ _EXCLUDES = {
 class TokenizeOptions(SimpleNamespace):
     """The arguments of ``Stream.tokenize``, which lists and describes them, as the user gave them."""
 
+    tokenizer: Any
+    style: str | None
     truncation: str | bool | None
 
     def stages(self, before: Traits) -> list[RowStage]:
@@ -256,7 +258,7 @@ class TokenizeOptions(SimpleNamespace):
                 return replace(encoder, layout=self._layout(tokenizer))
         if self.split_special_tokens:  # The template's own special tokens must still be read as such.
             plain = load_tokenizer(self.tokenizer, engine=self.engine)
-            return replace(encoder, tokenizer=plain, literal_tokenizer=tokenizer)
+            return replace(encoder, tokenizer=plain, quotes_all=True)
         return encoder
 
 
@@ -300,7 +302,7 @@ def chat_encoder(
     special_tokens = tuple(tokenizer.tokens(sorted(tokenizer.special_ids)))
     settings = ChatSettings({**tokenizer.special_tokens, **options}, special_tokens, train_on)
     templates = {name: ChatTemplate(sources[name], settings) for name in sources if name in ("default", "tool_use")}
-    return ChatEncoder(tokenizer, (messages,), (Slot(0, None, 0),), templates, found, None, column)
+    return ChatEncoder(tokenizer, (messages,), (Slot(0, None, 0),), templates, found, column)
 
 
 def _is_language(tokenizer: Tokenizer, slot: Slot) -> bool:

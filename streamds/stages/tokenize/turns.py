@@ -1,5 +1,7 @@
 """``tokenize(train_on="each")``: a row for each answer of a conversation, which ends with that answer."""
 
+import json
+
 import numpy as np
 
 from streamds.columns import arrays as cols
@@ -8,7 +10,7 @@ from streamds.columns.span import Span
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import RowStage, Wanted
 from streamds.recipe.traits import Traits
-from streamds.text.chat.messages import is_trained
+from streamds.text.chat.messages import as_chat, is_trained
 
 
 class SplitTurns(RowStage):
@@ -31,10 +33,12 @@ class SplitTurns(RowStage):
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         made: list[list[object]] = []
         for row, chat in enumerate(cols.to_values(read_field(span, self.path, "tokenize"))):
-            messages = chat if isinstance(chat, list | tuple) else []
+            messages = listed if isinstance(listed := as_chat(chat), list | tuple) else []
             ends = [number + 1 for number, message in enumerate(messages) if is_trained(message)]
             # A row with no answer stays as it is, for ``tokenize`` to count or to refuse.
-            made.append([messages[:end] for end in ends] or [chat])
+            made.append(
+                [json.dumps(messages[:end]) if isinstance(chat, str) else messages[:end] for end in ends] or [chat]
+            )
             if ends and ends[-1] < len(messages):
                 notice = f'{span.locate(row)} goes on after its last answer, and train_on="each" leaves that out.'
                 counters.count("messages_after_last_answer", len(messages) - ends[-1], notice)

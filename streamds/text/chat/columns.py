@@ -8,25 +8,33 @@ import re
 from bisect import bisect_right
 from functools import lru_cache
 from itertools import accumulate, chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamds.columns.arrays import from_values, is_number, is_text, with_nulls
+from streamds.columns.arrays import Column, from_values, is_number, is_text, to_values, with_nulls
 from streamds.columns.paths import TEXT
 from streamds.columns.ragged import offsets_of, ranges
 from streamds.text.chat.blanks import Blank, Inspected, recording_exceptions
 from streamds.text.chat.jinja import Message
-from streamds.text.chat.messages import LAYOUTS, READ_KEYS, WEIGHT_KEYS, read_conversation, weight_of
+from streamds.text.chat.messages import (
+    LAYOUTS,
+    READ_KEYS,
+    TOOL_KEYS,
+    WEIGHT_KEYS,
+    as_chat,
+    read_conversation,
+    weight_of,
+)
 from streamds.text.chat.notes import Note
 from streamds.text.chat.template import ChatTemplate
-from streamds.text.engines.texts import as_texts, bytes_of, texts_of
+from streamds.text.engines.texts import as_texts, bytes_of, matches, texts_of
 from streamds.text.marks import PLACEHOLDER_EDGE
 from streamds.text.templates import arrow as templates_arrow
 
-_LAYOUT_KEYS = frozenset(chain.from_iterable(LAYOUTS))
+_KEYS_FOR_JINJA = frozenset({*READ_KEYS, *TOOL_KEYS, "images", *chain.from_iterable(LAYOUTS)})
 _SYSTEM_COLUMN = "\0system"  # In a shape, the role of a system prompt that comes from a column.
 
 # A form is rendered with placeholders for the messages. The spaces around one show whether the template trims it.
@@ -72,20 +80,20 @@ class _Messages(NamedTuple):
 
 
 def render_columns(
-    template: ChatTemplate, chats: object, systems: object, allowed: np.ndarray, avoid: str | None = None
+    template: ChatTemplate, chats: Column, systems: object, allowed: np.ndarray, avoid: str = ""
 ) -> Rendered | None:
     """Those of the ``allowed`` rows that are plain, and in which the regular expression ``avoid`` finds nothing.
 
     ``systems`` is the column of system prompts, or None.
     """
-    messages = _from_objects(template, chats) if isinstance(chats, np.ndarray) else _from_arrow(template, chats)
+    is_listed = isinstance(chats, pa.ListArray | pa.LargeListArray)
+    messages = _from_arrow(template, chats) if is_listed else _from_objects(template, to_values(chats))
     if messages is not None and systems is not None:
         messages = _with_systems(messages, systems)
     if messages is None:
         return None
-    trimmed = templates_arrow.trimmed(messages.texts)
-    is_empty = pc.binary_length(trimmed).to_numpy() == 0
-    rows = np.flatnonzero(allowed & messages.rows_without((messages.codes < 0) | is_empty[messages.entries]))
+    is_blank = pc.or_(pc.utf8_is_space(messages.texts), pc.equal(messages.texts, "")).to_numpy(zero_copy_only=False)
+    rows = np.flatnonzero(allowed & messages.rows_without((messages.codes < 0) | is_blank[messages.entries]))
 
     # Each row's codes are viewed as one binary value, so that Arrow can find the distinct shapes.
     codes = messages.codes
@@ -99,23 +107,22 @@ def render_columns(
     has_form, kinds = np.array([form is not None for form in found], bool), shapes.indices.to_numpy()
     usable = has_form[kinds]
     if exceptions := set[str]().union(*(form.exceptions for form in forms), [avoid] if avoid else []):
-        matches = pc.match_substring_regex(messages.texts, "|".join(sorted(exceptions)))
-        usable &= messages.rows_without(matches.to_numpy(zero_copy_only=False)[messages.entries])[rows]
+        usable &= messages.rows_without(matches(messages.texts, "|".join(sorted(exceptions)))[messages.entries])[rows]
     if not usable.any():
         return None
-    return _filled(forms, (np.cumsum(has_form) - 1)[kinds[usable]], rows[usable], messages, trimmed)
+    return _filled(forms, (np.cumsum(has_form) - 1)[kinds[usable]], rows[usable], messages)
 
 
 def _matters(template: ChatTemplate, key: str) -> bool:
     """Whether a message with this key, beside those of its role, text and weight, must be left to Jinja."""
-    return key in READ_KEYS or key == "images" or key in _LAYOUT_KEYS or key in template.source
+    return key in _KEYS_FOR_JINJA or key in template.forms.words or (not key.isidentifier() and key in template.source)
 
 
-def _from_objects(template: ChatTemplate, chats: np.ndarray) -> _Messages | None:
+def _from_objects(template: ChatTemplate, chats: list[object]) -> _Messages | None:
     """Chats are objects when their messages differ in their keys, or just in the order of these."""
     names: dict[str, int] = {}
     codes, texts = [], []
-    lists = [chat if type(chat) is list else () for chat in chats.tolist()]
+    lists = [chat if type(chat) is list else () for chat in map(as_chat, chats)]
     for message in chain.from_iterable(lists):
         code, text = -1, None
         if type(message) is dict:
@@ -137,9 +144,7 @@ def _from_objects(template: ChatTemplate, chats: np.ndarray) -> _Messages | None
     return _Messages(list(names), np.array(codes, np.int32), array, np.arange(len(codes)), offsets)
 
 
-def _from_arrow(template: ChatTemplate, chats: object) -> _Messages | None:
-    if not isinstance(chats, pa.ListArray | pa.LargeListArray):
-        return None
+def _from_arrow(template: ChatTemplate, chats: Any) -> _Messages | None:
     messages = chats.flatten()
     if not isinstance(messages, pa.StructArray):
         return None
@@ -148,15 +153,15 @@ def _from_arrow(template: ChatTemplate, chats: object) -> _Messages | None:
     if keys is None or not all(is_text(fields[key].type) for key in keys):
         return None
     roles = fields[keys[0]].fill_null("").dictionary_encode()
-    weights, odd = np.ones(len(messages)), np.zeros(len(messages), bool)
-    for name in (name for name in reversed(WEIGHT_KEYS) if name in fields and is_number(fields[name].type)):
-        given = fields[name].cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-        weights = np.where(fields[name].is_valid().to_numpy(zero_copy_only=False), given, weights)
+    is_trained, odd = np.ones(len(messages), bool), np.zeros(len(messages), bool)
     for name in fields.keys() - keys:
-        if _matters(template, name) or (name in WEIGHT_KEYS and not is_number(fields[name].type)):
+        if name in WEIGHT_KEYS and is_number(fields[name].type) and not _matters(template, name):
+            weights = fields[name].cast(pa.float64(), safe=False).fill_null(1).to_numpy()
+            is_trained &= weights == 1
+            odd |= (weights != 0) & (weights != 1)
+        elif name in WEIGHT_KEYS or _matters(template, name):
             odd |= fields[name].is_valid().to_numpy(zero_copy_only=False)
-    odd |= (weights != 0) & (weights != 1)
-    codes = np.where(odd, -1, 2 * roles.indices.to_numpy() + (weights == 1)).astype(np.int32)
+    codes = np.where(odd, -1, 2 * roles.indices.to_numpy() + is_trained).astype(np.int32)
     offsets = offsets_of(pc.list_value_length(chats).fill_null(0).to_numpy())
     texts = as_texts(fields[keys[1]].fill_null(""))
     return _Messages([role.as_py() for role in roles.dictionary], codes, texts, np.arange(len(codes)), offsets)
@@ -223,9 +228,7 @@ def _blanked(content: object) -> object:
     return [{**part, "text": Blank()} for part in content] if isinstance(content, list) else Blank()
 
 
-def _filled(
-    forms: list[_Form], kinds: np.ndarray, rows: np.ndarray, messages: _Messages, trimmed: pa.LargeStringArray
-) -> Rendered:
+def _filled(forms: list[_Form], kinds: np.ndarray, rows: np.ndarray, messages: _Messages) -> Rendered:
     """Row ``rows[i]`` has the form ``kinds[i]``."""
 
     def for_rows(tables: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -239,12 +242,12 @@ def _filled(
     tables = []
     for form, base in zip(forms, bases, strict=False):
         is_message = np.arange(len(form.pieces)) % 2
-        firsts = np.where(is_message, len(literals) + form.trimmed * len(trimmed), base + form.pieces)
+        firsts = np.where(is_message, len(literals) + form.trimmed * len(messages.texts), base + form.pieces)
         tables.append(np.column_stack([firsts, is_message, form.pieces * is_message]))
     pieces, counts = for_rows(tables)
     stock: list[pa.Array] = [pa.array(literals, TEXT), messages.texts]
     if any(form.trimmed.any() for form in forms):
-        stock.append(trimmed)
+        stock.append(templates_arrow.trimmed(messages.texts))
     entries = messages.entries[np.repeat(messages.offsets[rows], counts) + pieces[:, 2]]
     joined = pa.concat_arrays(stock).take(pieces[:, 0] + pieces[:, 1] * entries)
 
@@ -258,6 +261,6 @@ def _filled(
     positions = piece_starts[row_starts[owners] + places[:, 0]] + places[:, 1] - text_starts[owners]
     notes: dict[Note, list[int]] = {}
     for kind, form in enumerate(forms):
-        for note in form.notes:
+        for note in form.notes if form.notes and kind in kinds else ():
             notes.setdefault(note, []).extend(rows[kinds == kind].tolist())
     return Rendered(rows, texts, np.column_stack([rows[owners[::2]], positions[::2], positions[1::2]]), notes)

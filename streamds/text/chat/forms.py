@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from streamds.concurrency.forking import cached_property
 from streamds.text.chat.jinja import ChatJinja, Message, Tools
-from streamds.text.chat.pieces import REASONING_KEYS
+from streamds.text.chat.pieces import REASONING_KEYS, TAG
 
 _SOUGHT = "Sought"
 _SPELLED = "Spelled"  # It comes out only if a template prints a part as it would any dict.
@@ -54,10 +54,10 @@ class Forms:
 
     def __init__(self, jinja: ChatJinja, source: str) -> None:
         self._jinja, self.source = jinja, source
-        self.shows_tools = "tools" in jinja.names
+        self.words = frozenset(re.findall(r"\w+", source))
         self.tools: Tools = None  # Those of each probe. A template made for the use of tools may fail without any.
         question = [_message("user", "Probe.", in_parts=False)]
-        if self.shows_tools and self._text(question) is None and self._text(question, [nested(_TOOL)]):
+        if "tools" in jinja.names and self._text(question) is None and self._text(question, [nested(_TOOL)]):
             self.tools = [nested(_TOOL)]
         self.role = cache(self._role)
         self.shows_part = cache(self._shows_part)
@@ -157,10 +157,31 @@ class Forms:
 
     @cached_property
     def tool_layouts(self) -> tuple[bool, ...]:
-        """As ``CallForm.layouts``, for the schemas of tools."""
-        tool = {**_TOOL, "name": _SOUGHT}
-        layouts = {True: nested(tool), False: tool}
-        return tuple(is_nested for is_nested, each in layouts.items() if self._shows(self.exchanges(1), [each]))
+        """As ``CallForm.layouts``, for the schemas of tools. Empty if the template has no place for them."""
+        return tuple(is_nested for is_nested in (True, False) if self._shows_tool("name", is_nested))
+
+    @cached_property
+    def describes_tools(self) -> bool:
+        return any(self._shows_tool("description", is_nested) for is_nested in self.tool_layouts)
+
+    def _shows_tool(self, key: str, is_nested: bool) -> bool:
+        tool, exchange = {**_TOOL, key: _SOUGHT}, self.exchanges(1)
+        probes = (exchange, exchange[:1], [self.say("system", "Probe."), *exchange])
+        return any(self._shows(probe, [nested(tool) if is_nested else tool]) for probe in probes)
+
+    def turn_markers(self, special_pattern: str) -> set[str]:
+        """The tags and special tokens that the template writes around plain messages, and to open a tool's result.
+
+        Not among them are those of reasoning, and others that it looks for in a message. They are the data's to write.
+        """
+        exchanges, called = self.exchanges(2), [self.say("user", "Probe."), self.call()]
+        probes = (exchanges[:1], exchanges[:2], exchanges, [self.say("system", "Probe."), *exchanges])
+        found = set(re.findall(f"{special_pattern}|{TAG}", "".join(self._text(probe) or "" for probe in probes)))
+        call, result = (
+            set(re.findall(special_pattern, self._text(called + more) or "")) for more in ([], [self.result()])
+        )
+        sought = re.findall(r"""split\(['"](.+?)['"]|['"]([^'"\s]+)['"] (?:not )?in\b""", self.source)
+        return {each for each in found | (result - call) if "think" not in each.lower()}.difference(*sought)
 
     @cached_property
     def reasoning_keys(self) -> list[str]:

@@ -5,8 +5,9 @@ What cannot be read raises a ValueError with the reason. The caller knows the ro
 
 import json
 import re
-from numbers import Real
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from streamds.columns.media import MediaPart, kind_of_part
 from streamds.errors import suggest
@@ -17,10 +18,13 @@ from streamds.text.chat.pieces import REASONING_KEYS, TEXT_KEYS
 
 # The keys of the role and of the text: in the ``messages`` layout, and in ShareGPT's.
 LAYOUTS = (("role", "content"), ("from", "value"))
-WEIGHT_KEYS = ("weight", "loss_weight")
+WEIGHT_KEYS = ("weight", "loss_weight", "loss", "loss_mask", "trainable", "train", "training")
 READ_KEYS = frozenset({"tool_calls", "function_call", *TEXT_KEYS})  # They matter even if a template never names them.
+TOOL_KEYS = ("functions", "tools")  # A column, or a key of a message. The first is OpenAI's older name.
+JSON_CHAT = r'^\s*\[\s*\{(?s:.*)"(role|from)"\s*:'  # How a conversation that is stored as text begins.
 
 _ARGUMENT_KEYS = ("parameters", "args", "input")  # What Llama, LangChain and Anthropic call a call's arguments.
+_SCHEMA_KEYS = ("input_schema", "inputSchema")  # What Anthropic and MCP call a tool's parameters.
 _MEDIA = re.compile("(in|out)put_.*|(text|image|audio|video)(_url)?")  # The usual types of parts.
 
 _ROLES = {
@@ -62,38 +66,91 @@ def is_unanswered(last: Message) -> bool:
 
 
 def weight_of(message: Message) -> object:
-    return next((message[key] for key in WEIGHT_KEYS if message.get(key) is not None), 1)
+    """1, unless any of the keys for it says otherwise."""
+    return next((message[key] for key in WEIGHT_KEYS if message.get(key) not in (None, 1)), 1)
+
+
+def as_chat(stored: object) -> object:
+    """The list of messages that JSON text spells. Any other value stays as it is."""
+    if isinstance(stored, str) and re.match(JSON_CHAT, stored):
+        with suppress(ValueError):
+            messages = json.loads(stored)
+            return messages if role_of(messages[0]) else stored
+    return stored
 
 
 def read_conversation(stored: object, forms: Forms, tools: Tools = None, system: object = None) -> Conversation:
     """``system`` is the row's system prompt, if a column holds one."""
-    if not isinstance(stored, list | tuple) or not stored:
+    functions = [tool.get("function", tool) for tool in tools or ()]
+    required = {str(_field(each, "name")): _field(each, "parameters", "required") or () for each in functions}
+    is_json = isinstance(stored, str) and stored.lstrip().startswith("[")
+    stored = _parsed(stored, "the conversation") if is_json else without_nulls(stored, required)
+    if not isinstance(stored, list) or not stored:
         raise ValueError(f"a conversation must be a list of messages, not {stored!r:.80}")
+    messages = [_message(each, forms) for message in stored for each in _with_results_apart(message)]
+    for key in TOOL_KEYS:
+        if key in messages[0] and (forms.tool_layouts or key not in forms.words):
+            tools = read_tools(messages[0].pop(key)) or tools
+    if tools:
+        _require_defined(messages, tools, f"{system}{forms.source}")
+
     notes: list[Note] = []
-    messages = [_message(message, forms, notes) for message in stored]
+    if isinstance(system, list) and all(isinstance(part, dict) for part in system):
+        system = _joined(system)
     if not isinstance(system, str | None):
         raise ValueError(f"its system prompt must be text, not {system!r:.80}. To ignore the column, pass system=False")
     if system and system.strip():
-        messages = _with_system(messages, system, forms, notes)
-    if forms.calls is None and any(message.get("tool_calls") for message in messages):
-        notes.append("rows_with_tool_calls_as_text")
+        if messages[0]["role"] not in ("system", "developer"):
+            messages = _with_instruction(messages, system, forms)
+        elif (_joined(messages[0]["content"]) or "").strip() != system.strip():
+            notes.append("unshown_system_prompts")
+    if forms.calls is None:
         messages = [_with_calls_as_text(message, forms) for message in messages]
-    if tools and not forms.shows_tools:
-        notes.append("rows_with_unshown_tools")
-        tools = None
+    if tools and not forms.describes_tools:
+        lines = [json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools]
+        messages = _with_instruction(messages, "\n".join(["Tools:", *lines]), forms)
+        tools = tools if forms.tool_layouts else None
     return Conversation(messages, tools and [_in_layout(tool, forms.tool_layouts) for tool in tools], notes)
 
 
-def _with_system(messages: list[Message], system: str, forms: Forms, notes: list[Note]) -> list[Message]:
-    """A conversation's own system prompt goes before the column's."""
-    form = forms.role("system")
-    if messages[0]["role"] in ("system", "developer"):
-        if (_joined(messages[0]["content"]) or "").strip() == system.strip():
-            return messages
-    elif form.takes_text or form.takes_parts:
-        return [forms.say("system", system), *messages]
-    notes.append("unshown_system_prompts")
-    return messages
+def _field(record: Any, *keys: str) -> Any:
+    for key in keys:
+        record = record.get(key) if isinstance(record, dict) else None
+    return record
+
+
+def _require_defined(messages: list[Any], tools: object, instructions: str) -> None:
+    """A tool that is not among the row's may be built into the template, or described in an earlier message."""
+    for number, message in enumerate(messages):
+        for call in message.get("tool_calls", ()) if is_trained(message) else ():
+            name = call.get("function", call)["name"]
+            told = [each["content"] for each in messages[:number] if each["role"] != "assistant"]
+            if not re.search(rf"(?<!\w){re.escape(name.split('.')[-1])}(?!\w)", f"{tools}{instructions} {told}"):
+                raise ValueError(f"it calls {name!r}, which is not among its tools. Add it, or filter such rows out")
+
+
+def _with_instruction(messages: list[Message], text: str, forms: Forms) -> list[Message]:
+    """The text ends the system message. If the template takes none, it opens the first message."""
+    first, form = messages[0], forms.role("system")
+    is_system = first["role"] in ("system", "developer")
+    if not is_system and (form.takes_text or form.takes_parts or first["role"] != "user"):
+        return [forms.say("system", text), *messages]
+    own: Any = first["content"]
+    added: Any = f"\n\n{text}" if is_system else f"{text}\n\n"
+    added = as_parts(added) if isinstance(own, list) else added
+    return [{**first, "content": own + added if is_system else added + own}, *messages[1:]]
+
+
+def _with_results_apart(message: Any) -> Iterator[object]:
+    """Anthropic's layout has the results of tools as parts of the user's message."""
+    parts = _field(message, "content")
+    results = [part for part in parts if _field(part, "type") == "tool_result"] if isinstance(parts, list) else []
+    for part in results:
+        yield {"role": "tool", "content": part.get("content") or "", "tool_call_id": part.get("tool_use_id")}
+    if not results:
+        yield message
+    elif others := [part for part in parts if part not in results]:
+        yield {**message, "content": others}
 
 
 def _role(name: object, forms: Forms) -> str:
@@ -110,13 +167,13 @@ def _role(name: object, forms: Forms) -> str:
     return role
 
 
-def _message(stored: object, forms: Forms, notes: list[Note]) -> Message:
+def _message(stored: object, forms: Forms) -> Message:
     keys = next((keys for keys in LAYOUTS if isinstance(stored, dict) and stored.get(keys[0]) is not None), None)
     if keys is None or not isinstance(stored, dict):
         raise ValueError(f"a message needs 'role' and 'content', or 'from' and 'value', but one is {stored!r:.80}")
     name, content = stored[keys[0]], stored.get(keys[1])
     role = _role(name, forms)
-    rest = {key: value for key, value in without_nulls(stored).items() if key not in keys}
+    rest = {key: value for key, value in stored.items() if key not in keys and value is not None}
     if rest.get("images"):
         raise _needs_processor("image")
     calls = _listed(rest.pop("tool_calls", None), "tool_calls")
@@ -130,16 +187,16 @@ def _message(stored: object, forms: Forms, notes: list[Note]) -> Message:
         content = _parts(content, role, rest, calls, forms)
     _rename_reasoning(rest, forms)
     if role == "assistant" and (weight := weight_of(rest)) not in (0, 1):
-        if not isinstance(weight, Real):
-            raise ValueError(f"the weight of a message must be a number, not {weight!r:.80}")
-        notes.append("answers_with_ignored_weight")
+        raise ValueError(
+            f"the weight of an answer must be 0 or 1, or false or true, not {weight!r:.80}. Set it with map"
+        )
 
     if calls:
-        rest["tool_calls"] = [_call(call, forms.calls, notes) for call in calls]
+        rest["tool_calls"] = [_call(call, forms.calls) for call in calls]
     if calls and not content:
         content = (forms.calls or CallForm()).no_content
     elif isinstance(content, str | list) or (content is None and not READ_KEYS.isdisjoint(rest)):
-        content = _content(content or "", role, forms, notes)
+        content = _content(content or "", role, forms)
     else:
         raise ValueError(
             f"a message of {name!r} has {'null' if content is None else repr(content):.80} for its {keys[1]!r}. "
@@ -163,9 +220,19 @@ def _is_part(stored: dict[str, object], forms: Forms) -> bool:
     return _MEDIA.fullmatch(kind) is not None or kind in stored or forms.names_role(kind)
 
 
-def without_nulls(stored: dict[str, object]) -> dict[str, object]:
-    """Formats with one schema for all records fill in nulls, where templates test for the key."""
-    return {key: value for key, value in stored.items() if value is not None}
+def without_nulls(stored: Any, required: Mapping[str, Collection[str]] = {}, kept: Collection[str] = ()) -> Any:
+    """Formats with one schema for all records, such as Parquet, give each a null for the keys that only others have.
+
+    ``required`` has, by the name of a tool, the arguments that no call lacks. A null there is the data's own.
+    """
+    if isinstance(stored, list | tuple):
+        return [without_nulls(each, required) for each in stored]
+    if not isinstance(stored, dict) or isinstance(stored, MediaPart):
+        return stored
+    inner = required.get(str(stored.get("name")), ())
+    return {
+        key: without_nulls(each, required, inner) for key, each in stored.items() if each is not None or key in kept
+    }
 
 
 def _parts(stored: list[object], role: str, rest: Message, calls: list[object], forms: Forms) -> list[object]:
@@ -174,11 +241,11 @@ def _parts(stored: list[object], role: str, rest: Message, calls: list[object], 
     for each in stored:
         if (medium := kind_of_part(each)) and not isinstance(each, MediaPart):
             raise _needs_processor(medium)
-        part = without_nulls(each) if isinstance(each, dict) else {"type": "text", "text": each}
+        part = dict(each) if isinstance(each, dict) else {"type": "text", "text": each}
         kind = str(part.get("type", "text"))
-        text = next((part[key] for key in ("text", "value", kind) if key in part), None)
-        if kind == "tool_call" and text is not None:
-            calls += [_in_layout(call, (True,)) for call in _listed(text, "a tool_call")]
+        text = next((part[key] for key in ("text", "value", kind) if part.get(key) is not None), None)
+        if kind in ("tool_call", "tool_use"):
+            calls += [_in_layout(call, (True,)) for call in _listed(part if text is None else text, f"a {kind}")]
         elif kind in REASONING_KEYS and isinstance(text, str) and not _takes_part(forms, role, part):
             rest[REASONING_KEYS[0]] = f"{rest.get(REASONING_KEYS[0], '')}{text}"
         elif kind in ("text", "input_text", "output_text") and isinstance(text, str):
@@ -197,13 +264,14 @@ def _takes_part(forms: Forms, role: str, part: dict[str, object]) -> bool:
     return "thinking" in part and forms.role(role).takes_parts and bool(forms.shows_part(role, str(part["type"])))
 
 
-def _content(content: str | list[object], role: str, forms: Forms, notes: list[Note]) -> object:
+def _content(content: str | list[object], role: str, forms: Forms) -> object:
     form = forms.role(role)
     if isinstance(content, str):
         return as_parts(content) if form.takes_parts and not form.takes_text else content
     if form.takes_parts:
         kinds = [str(part.get("type")) for part in content if isinstance(part, dict) and "text" not in part]
-        notes += ["unshown_parts" for kind in kinds if forms.shows_part(role, kind) is False]
+        if lost := [kind for kind in kinds if forms.shows_part(role, kind) is False]:
+            raise ValueError(f"the chat template leaves out parts of the type {lost[0]!r}. Remove them with map")
         return content
     if (text := _joined(content)) is None:
         raise ValueError(f"the chat template takes only text, but a message holds {content!r:.80}")
@@ -242,15 +310,15 @@ def _in_layout(stored: object, layouts: tuple[bool, ...]) -> dict[str, object]:
     return {**outer, **(inner if is_nested else nested(inner))}
 
 
-def _call(stored: object, form: CallForm | None, notes: list[Note]) -> dict[str, object]:
-    call = without_nulls(_in_layout(stored, form.layouts if form else ()))
+def _call(stored: object, form: CallForm | None) -> dict[str, object]:
+    call = {key: each for key, each in _in_layout(stored, form.layouts if form else ()).items() if each is not None}
     function = call.get("function", call)
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError(f"a tool call needs a 'name' and 'arguments', but one is {stored!r:.80}")
     is_nested = function is not call
     if function.get("arguments") is None:
-        function = _with_arguments(without_nulls(function))
-    made = {**function, "arguments": _arguments(function, form or CallForm(), notes)}
+        function = _with_arguments({key: each for key, each in function.items() if each is not None})
+    made = {**function, "arguments": _arguments(function, form or CallForm())}
     return {**call, "type": call.get("type", "function"), "function": made} if is_nested else made
 
 
@@ -262,21 +330,15 @@ def _with_arguments(function: dict[str, object]) -> dict[str, object]:
     return {"arguments" if key == found else key: item for key, item in function.items()}
 
 
-def _arguments(function: dict[str, object], form: CallForm, notes: list[Note]) -> object:
+def _arguments(function: dict[str, object], form: CallForm) -> object:
     stored = function.get("arguments")
     if stored is None or (isinstance(stored, str) and not stored.strip()):
         stored = {}
     if not isinstance(stored, str):
         return stored if form.takes_object else json.dumps(stored, ensure_ascii=False)
-    try:
-        parsed = _parsed(stored, f"the text of the arguments of {function['name']!r}")
-    except ValueError as error:
-        if not form.takes_text:
-            raise ValueError(f"{error}. The chat template needs an object. Filter such rows out") from None
-        notes.append("tool_calls_with_invalid_json")
-        return stored
+    parsed = _parsed(stored, f"the text of the arguments of {function['name']!r}")
     if isinstance(parsed, str):  # The data was encoded twice.
-        return _arguments({**function, "arguments": parsed}, form, notes)
+        return _arguments({**function, "arguments": parsed}, form)
     return stored if form.takes_text else parsed
 
 
@@ -299,12 +361,22 @@ def read_tools(stored: object) -> Tools:
     if isinstance(tools, list | tuple):
         schemas = [_parsed(tool, "a tool") for tool in tools]
         if len(valid := [schema for schema in schemas if isinstance(schema, dict)]) == len(schemas):
-            return valid
+            return list(map(_with_parameters, valid))
     raise ValueError(f"tools must be a list of JSON schemas, not {tools!r:.80}")
+
+
+def _with_parameters(tool: dict[str, Any]) -> dict[str, object]:
+    """A tool whose parameters have another name, or are JSON text, as templates take it."""
+    if isinstance(tool.get("function"), dict):
+        return {**tool, "function": _with_parameters(tool["function"])}
+    tool = {"parameters" if key in _SCHEMA_KEYS else key: each for key, each in tool.items()}
+    return tool | {"parameters": _parsed(tool["parameters"], "a tool's schema")} if tool.get("parameters") else tool
 
 
 def _parsed(text: object, what: str) -> object:
     try:
         return json.loads(text) if isinstance(text, str) else text
     except ValueError as error:
-        raise ValueError(f"{what} is not valid JSON ({error}): {text!r:.80}") from None
+        raise ValueError(
+            f"{what} is not valid JSON ({error}): {text!r:.80}. Mend it, or filter such rows out"
+        ) from None

@@ -21,12 +21,7 @@ TEXT_KEYS: dict[str, Note] = {
     **dict.fromkeys(REASONING_KEYS, "unshown_reasoning"),
     "tool_plan": "unshown_reasoning",
     "refusal": "unshown_texts",
-    "tool_responses": "unshown_tool_results",
-}
-_BY_ROLE: dict[object, Note] = {
-    "system": "unshown_system_prompts",
-    "developer": "unshown_system_prompts",
-    "tool": "unshown_tool_results",
+    "tool_responses": "input",
 }
 
 TAG = r"<[^<>\s]+>"
@@ -66,13 +61,14 @@ class Marked:
 
     def __init__(self, messages: list[Message], tools: Tools, tags: re.Pattern[str], shows_arguments: bool) -> None:
         self._tags, self._shows_arguments = tags, shows_arguments
+        self._roles = [message["role"] for message in messages]
         self.pieces: list[ChatPiece] = []
         self.messages = [self._message(message, number) for number, message in enumerate(messages)]
         self.tools = tools and [self._tool(tool) for tool in tools]
 
     def _message(self, message: Message, number: int) -> Message:
         is_answer = message["role"] == "assistant"
-        text = ChatPiece(number, _BY_ROLE.get(message["role"], "unshown_texts"), is_answer)
+        text = ChatPiece(number, "unshown_texts" if is_answer else "input", is_answer)
         marked = {**message, "content": self._content(message["content"], text)}
         for key in message.keys() & TEXT_KEYS.keys():
             # Data may hold one text under two names, of which a template writes one.
@@ -81,7 +77,7 @@ class Marked:
             piece = ChatPiece(number, TEXT_KEYS[key], is_answer and key != "tool_responses")
             marked[key] = marked[twin] if twin else self._values(message[key], piece)
         if isinstance(calls := message.get("tool_calls"), list):
-            pieces = (ChatPiece(number, "unshown_tool_calls", is_answer, item) for item in range(len(calls)))
+            pieces = (ChatPiece(number, "call", is_answer, item) for item in range(len(calls)))
             marked["tool_calls"] = list(map(self._call, calls, pieces))
         return marked
 
@@ -93,7 +89,7 @@ class Marked:
             return {key: self._content(item, pieces[key]) if key in pieces else item for key, item in content.items()}
         if not isinstance(content, str):
             return content
-        if not content.strip() and piece.if_unshown == "unshown_tool_results":
+        if not content.strip() and self._roles[piece.message] == "tool":
             # What a template writes around an empty result is no target either, so its place is needed.
             return self._with_marks(content, piece._replace(if_unshown=None))
         parts = self._tags.split(content)  # Texts and tags in turn.
@@ -116,7 +112,7 @@ class Marked:
         if isinstance(function := tool.get("function"), dict):
             return {**tool, "function": self._tool(function)}
         key = "description" if tool.get("description") else "name"
-        piece = ChatPiece(-1, "rows_with_unshown_tools", False)
+        piece = ChatPiece(-1, "tool", False)
         return {**tool, key: self._values(tool[key], piece)} if key in tool else tool
 
     def _values(self, value: object, piece: ChatPiece) -> object:

@@ -1,21 +1,21 @@
 """A conversation as text, through a chat template, with the ranges of it to train on.
 
 One rule holds for any template. Every piece of a conversation either reaches the text, and is a target if the assistant
-wrote it and its weight is not 0, or it is among the notes.
+wrote it and its weight is not 0, or the conversation is refused, or the piece is among the notes.
 """
 
 import datetime as dt
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import chain, zip_longest
 from typing import Literal, NamedTuple
 
-from streamds.errors import StreamdsError, notice
+from streamds.errors import StreamdsError
 from streamds.text.chat.answers import Answers, Located, Turns, answers_in, by_tags
 from streamds.text.chat.forms import Forms
 from streamds.text.chat.jinja import ChatJinja, Range
 from streamds.text.chat.messages import Conversation, is_trained
-from streamds.text.chat.notes import Note
+from streamds.text.chat.notes import REFUSALS, Note
 
 TrainOn = Literal["assistant", "last", "each", "all", "tags"]  # "tags" is just what generation tags enclose.
 TRAIN_ON: tuple[TrainOn, ...] = ("assistant", "last", "each", "all")  # What ``tokenize`` offers.
@@ -45,6 +45,11 @@ class ChatText(NamedTuple):
     notes: list[Note]  # One for each thing that is to be counted.
 
 
+def pattern_of(tokens: Iterable[str]) -> str:
+    """A regular expression, for Python and for Arrow, that finds the longest of these."""
+    return "|".join(map(re.escape, sorted(sorted(tokens), key=len, reverse=True))) or r"\b\B"
+
+
 class ChatTemplate:
     """A chat template, and what has been learnt about it."""
 
@@ -56,9 +61,8 @@ class ChatTemplate:
         except ValueError:
             raise StreamdsError(f'chat_options["now"] must be a date such as "{DEFAULT_NOW}".') from None
         for name in filter(settings.variables.get, _NO_VARIABLES):
-            notice(f"{name!r} has no effect among the variables of a chat template, so it is ignored.")
-        longest_first = sorted(settings.special_tokens, key=len, reverse=True)
-        self.special_pattern = "|".join(map(re.escape, longest_first)) or r"\b\B"
+            raise StreamdsError(f"{name!r} is no variable of a chat template. Leave it out, or pass it to tokenize.")
+        self.special_pattern = pattern_of(settings.special_tokens)
         self.jinja = ChatJinja(source, settings.variables, now)
         self.forms = Forms(self.jinja, source)
         self._answers = Answers(self.jinja, self.forms, self.special_pattern, settings.variables.get("eos_token"))
@@ -75,6 +79,10 @@ class ChatTemplate:
         counted = trained[-2] if train_on == "each" and len(trained) > 1 else -2
         unshown = (piece for piece in chat.marked.unshown(chat.places) if piece.message > counted)
         notes = [*conversation.notes, *(piece.if_unshown for piece in unshown if piece.if_unshown)]
+        if "tool" in notes and not self.forms.describes_tools:  # The definitions have been written as text.
+            notes.remove("tool")
+        for note in sorted(REFUSALS.keys() & notes):
+            raise ValueError(f"the chat template leaves out {REFUSALS[note]}, or pass another chat_template=")
         text = chat.rendering.text
         if train_on is None:
             return ChatText(text, [], notes)
@@ -95,7 +103,8 @@ class ChatTemplate:
         if train_on == "all":
             edges = [0, *chain.from_iterable(targets), len(text)]
             return ChatText(text, list(zip(edges[::2], edges[1::2], strict=True)), notes)
-        return ChatText(text, targets, notes + _unstopped(chat, text, turns))
+        _require_stops(chat, text, turns)
+        return ChatText(text, targets, notes)
 
 
 def _tagged(chat: Located, trained: list[int]) -> list[Range]:
@@ -111,13 +120,14 @@ def _tagged(chat: Located, trained: list[int]) -> list[Range]:
     return targets
 
 
-def _unstopped(chat: Located, text: str, turns: Turns) -> list[Note]:
-    """A note for each answer whose target ends with its own last piece, unless the next answer goes on from there."""
+def _require_stops(chat: Located, text: str, turns: Turns) -> None:
+    """A target may end with the answer's own last piece only if the next answer goes on from there."""
     places = [place for place in chat.places if place.piece.is_answer]
-    notes: list[Note] = []
     for place, following in zip_longest(places, places[1:]):
         ranges = turns.get(place.piece.message)
         is_unstopped = ranges and not text[place.stop : ranges[-1][1]].strip()
         if is_unstopped and (following is None or text[place.stop : following.start].strip()):
-            notes.append("answers_without_stop_token")
-    return notes
+            raise ValueError(
+                "the chat template writes no stop token after an answer, so the model would not learn to stop. Pass a "
+                "chat_template= that ends each answer with {{ eos_token }}"
+            )

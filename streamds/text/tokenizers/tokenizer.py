@@ -2,14 +2,15 @@
 
 import dataclasses
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
 from streamds.arguments import one_of
-from streamds.columns.ragged import Ragged
+from streamds.columns.ragged import Ragged, offsets_of
 from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError
 from streamds.text.engines.checked import CheckedEngine
@@ -104,14 +105,47 @@ class Tokenizer:
         self._guarded.texts += guarded
         return ids
 
-    def encode_with_ends(self, texts: pa.Array) -> tuple[Ragged, np.ndarray, np.ndarray]:
+    def encode_with_ends(
+        self, texts: pa.Array, quoted: Mapping[int, np.ndarray] = {}
+    ) -> tuple[Ragged, np.ndarray, np.ndarray]:
         """The ids, and each token's start and end in its own text, in UTF-8 bytes.
 
         A token's range includes the space that it carries. Tokens that share a character each cover all of it.
+        ``quoted`` has, by row, a byte inside each added token's spelling that is to be encoded as ordinary text.
         """
         ids_and_ranges, guarded = self._engine.encode_with_ends(as_texts(texts))
         self._guarded.texts += guarded
-        return ids_and_ranges
+        if not quoted:
+            return ids_and_ranges
+        ids, starts, ends = ids_and_ranges
+        rows = np.split(np.stack([ids.values, starts, ends]), ids.offsets[1:-1], axis=1)
+        for row, marks in quoted.items():
+            rows[row] = self._as_text(rows[row], texts[row].as_py().encode(), marks)
+        values, starts, ends = np.concatenate(rows, axis=1)
+        return Ragged(values.astype(np.int32), offsets_of(np.array([row.shape[1] for row in rows]))), starts, ends
+
+    def _as_text(self, tokens: np.ndarray, data: bytes, marks: np.ndarray) -> np.ndarray:
+        """Encode anew each stretch between special tokens that has a mark. ``tokens`` has ids, starts and ends."""
+        is_special = np.isin(tokens[0], list(self.special_ids))
+        firsts = np.searchsorted(marks, tokens[1], "right")
+        is_quoted = firsts < np.searchsorted(marks, tokens[2], "right")
+        parts = []
+        for before, after in pairwise([-1, *np.flatnonzero(is_special & ~is_quoted).tolist(), tokens.shape[1]]):
+            own = slice(before + 1, after)
+            if is_quoted[own].any():
+                # No setting splits an added token that is not special, such as DeepSeek's role markers. It is cut.
+                cuts = marks[firsts[own][is_quoted[own] & ~is_special[own]]]
+                for start, stop in pairwise([tokens[1, own][0], *cuts, tokens[2, own][-1]]):
+                    ids, *places = self._literal.encode_with_ends(pa.array([data[start:stop].decode()]))
+                    parts.append(np.stack([ids.values, *(place + start for place in places)]))
+            else:
+                parts.append(tokens[:, own])
+            parts.append(tokens[:, after : after + 1])
+        return np.concatenate(parts, axis=1)
+
+    @cached_property
+    def _literal(self) -> "Tokenizer":
+        return self.with_options("reference", split_special_tokens=True)
 
     def character_offsets(self, texts: pa.Array) -> np.ndarray:
         """For each id that ``encode`` gives, a line with its start and end in characters. The reference finds them."""

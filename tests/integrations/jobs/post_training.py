@@ -176,7 +176,8 @@ def other_layouts(folder):
     supervised = [first_batch("SFT", sds.from_rows([row]), assistant_only_loss=True)[0] for row in layouts]
     pair = ROWS["chat pairs"][1]
     muted = sds.from_rows([pair | {name: [pair[name][0] | {"weight": 0}] for name in ("chosen", "rejected")}])
-    return supervised, [first_batch("DPO", data) for data in (muted, muted.tokenize_completions(tokenizer()))]
+    pairs = [first_batch("DPO", data) for data in (muted, muted.tokenize_completions(tokenizer()))]
+    return supervised, [*pairs, first_batch("KTO", muted)]
 
 
 def collators(folder):
