@@ -213,7 +213,7 @@ def test_each_row_has_its_own_template_variables():
     made = list(sds.from_rows(rows).tokenize("bytes", messages="c", chat_template=source, chat_options={"mood": "-"}))
     assert [BYTES.decode(row["input_ids"]).split("<s>")[0] for row in made] == ["glad", "-", "sad", "-add", "glad"]
     assert [targets(row) for row in made] == [[f"A{n}</s>"] for n in range(5)]
-    assert [row["input_ids"].count(257) for row in made] == [2] * 5
+    assert [row["input_ids"].count(257) for row in made] == [2, 2, 2, 3, 2]  # One has a message for its tools.
 
 
 def test_conversations_may_be_json_text():
