@@ -125,8 +125,8 @@ def _places_by_lane(state: State, saved: Start) -> tuple[list[dict[str, Place]],
     for lane, (_, outermost) in saved.cursors.items():
         for cursor in _begun(outermost):
             if cursor.get("done"):  # A row or a group is part-used, and will be read again whole.
-                # A group may be one of packs, each of at most as many rows as it has tokens.
-                of_packs = "of" in cursor and sum("done" in each and "input" in each for each in _begun(cursor)) > 1
+                # Either may be of packs, each of at most as many rows as it has tokens.
+                of_packs = sum("done" in each and "input" in each for each in _begun(cursor)) > 1
                 items = cursor["of"] if "of" in cursor else 1  # noqa: SIM401  # mypy narrows only by ``in``.
                 repeated_rows += items * (max(lengths, default=1) if of_packs else 1)
             if "read" in cursor:

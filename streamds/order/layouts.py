@@ -171,7 +171,7 @@ class Sliced(Layout):
     def lane(self, lane: int, cut: Cut, turn: Turn) -> Route:
         inner, start = self.inner, self.start
         while isinstance(inner, Sliced):
-            inner, start = inner.inner, start + inner.start
+            start, inner = start + inner.start, inner.inner
         if isinstance(inner, Staggered) and cut.lanes > 1 and 0 < self.count < ENDLESS:
             return inner.dealt(start, start + self.count, lane, cut, turn)
         return super().lane(lane, cut, turn)

@@ -253,7 +253,7 @@ class Plan:
             weights = mixture.phases[0][1]
             reads = list(compress(reads, weights))
             for read in reads:
-                if repeats and not read.layout.count:
+                if not read.layout.count and (repeats or (weighted and any(each.layout.count for each in reads))):
                     raise nothing_to_repeat(read.sources)
             layouts = tuple(self._endless(read).layout if mixture.endless else read.layout for read in reads)
             asked = tuple(filter(None, weights)) if weighted else None

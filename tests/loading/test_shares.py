@@ -241,6 +241,17 @@ def test_a_capped_task_that_gives_nothing_is_refused(monkeypatch):
         list(sds.mix(tasks, schedule={0: [1, 1], 2: [1, 2]}, cap=1).filter(lambda row: row["task"] == "some"))
 
 
+@pytest.mark.parametrize("lanes", [1, 4])
+def test_an_empty_task_does_not_end_the_epoch_in_silence(lanes):
+    def mixture(task):
+        return loader(sds.mix({"a": rows(40), "b": task}, weights=[1, 1], until="first"), lanes=lanes)
+
+    for empty in (rows(40).filter(lambda row: False), rows(40)[:0]):
+        with pytest.raises(sds.StreamdsError, match="'b' gave nothing"):
+            list(mixture(empty))
+    assert "b" in {row["task"] for row in mixture(rows(40).filter(lambda row: row["id"] == 7))}
+
+
 def test_passes_count_the_rows_that_a_take_leaves(tmp_path):
     (tmp_path / "a.jsonl").write_text("".join(f'{{"id": {id}}}\n' for id in range(900)))
     stream = sds.mix({"lines": sds.open(tmp_path).take(60), "rows": rows(60)}, weights=[1, 1])

@@ -38,7 +38,8 @@ def test_every_recorded_state_goes_on_after_a_correction(name, monkeypatch):
     is_endless = fresh._progress.plan.endless
     items = list(islice(fresh, 20 if is_endless else 400))
     assert_owed_rows_come("37bbc88", name, items)
-    if not is_endless and not is_listed(OWE_NO_SET, "37bbc88", name) and "mix" not in str(changes):
+    # Of an epoch of over 400 steps, the record has only the next few.
+    if len(items) < 400 and not is_endless and not is_listed(OWE_NO_SET, "37bbc88", name) and "mix" not in str(changes):
         come, owed = (sum(map(len, rows.values())) for rows in (running.rows_of(items), RECORD[name]["owed"]))
         assert come - owed <= changes.repeated_rows
 

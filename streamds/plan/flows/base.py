@@ -118,9 +118,10 @@ class Drought:
 
     def __init__(self, flow: Flow, lane: Lane) -> None:
         turns = 2 if lane.lanes == 1 else _SURE_TURNS  # A lane's share of a shuffled pass differs from pass to pass.
-        rows, stored = flow.rows_in_turn
+        (rows, stored), self._many_turns = flow.rows_in_turn, _MANY_TURNS
         if 0 < rows < stored:  # So does a slice of it, which is drawn often before every row has had its chance.
             turns = max(turns, min(_SURE_TURNS * stored // rows, _MOST_TURNS))
+            self._many_turns = max(_MANY_TURNS // lane.lanes, 2)  # A turn is then a pass for each lane.
         if rows:  # A filter may draw at random, and so turn down all of a few rows many times over.
             turns = max(turns, min(_SURE_ROWS // rows, _MANY_TURNS))
         self._sources, self._most_turns, self._began = flow.sources, turns, inf
@@ -128,7 +129,7 @@ class Drought:
     def check(self, turns: float, is_over: bool = False) -> None:
         """Raise if so many turns without an item are too many. ``is_over`` says that an item has come after them."""
         now = time.process_time()
-        self._began = inf if is_over or turns < _MANY_TURNS else min(self._began, now)
+        self._began = inf if is_over or turns < self._many_turns else min(self._began, now)
         if turns > self._most_turns or now - self._began > _MOST_SECONDS:
             raise nothing_to_repeat(self._sources)
 

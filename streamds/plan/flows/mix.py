@@ -9,6 +9,7 @@ import numpy as np
 
 from streamds.columns.ragged import offsets_of
 from streamds.columns.span import Span
+from streamds.errors import StreamdsError
 from streamds.order.lanes import batches_before
 from streamds.order.quotas import ENDLESS
 from streamds.plan.backlog import Backlog
@@ -19,6 +20,7 @@ from streamds.plan.flows.cut import Recut
 from streamds.plan.flows.turns import FIRST_TASKS, ByBalance, ByLattice, Turns, Until, leads_of, weights_of
 from streamds.plan.isolation import sizes_past_holes
 from streamds.plan.lane import Lane
+from streamds.recipe.counters import Counters
 from streamds.recipe.mixture import Mixture, Weights
 from streamds.recipe.nodes import task_path
 from streamds.stages.mix import TOKEN_COUNT
@@ -93,6 +95,8 @@ class Mixer(Flow):
                 new = Balance(names=old["names"], lead=leads_of(old), sent=[0] * len(feeds), shares=list(shares))
                 cursor = cursor | {"balance": new}
             if (turns := rule.turns(cursor, shares, awaited, most)) is None:
+                if self.until == "first" and not (lane.places or lane.turn):  # A repetition judges by many passes.
+                    self._refuse_empty_tasks(lane, feeds)
                 return
             before = cursor["draws"]
             if len(turns.tasks):
@@ -103,6 +107,17 @@ class Mixer(Flow):
             else:
                 cursor = _drawn(cursor, turns.passed)
             most = min(max(4 * (cursor["draws"] - before), FIRST_TASKS), _MOST_TURNS)
+
+    def _refuse_empty_tasks(self, lane: Lane, feeds: list[Backlog]) -> None:
+        """A task may end the mixture before its first row because a lane has none of it, but not if no lane has."""
+        lanes = [replace(lane, share=share, counters=Counters()) for share in range(lane.lanes)]
+        for part, feed in zip(self.parts, feeds, strict=True):
+            gave_nothing = feed.ended and not feed.latest and feed.cursor == part.seek(lane, 0)
+            if gave_nothing and not any(part.backlog(each, part.seek(each, 0)).fill(1) for each in lanes):
+                raise StreamdsError(
+                    f"Task {', '.join(map(repr, part.sources))} gave nothing, so the mixture would end at once. "
+                    "Check its filter, or give it the weight 0."
+                )
 
     def _phase(self, mixture: Mixture, lane: Lane, clock: int) -> tuple[Weights, list[int], int]:
         """The shares that hold, the tasks that have a share now or later, and for how many ticks that stays so."""
