@@ -174,6 +174,7 @@ class Encoding {
     // Works out the places of the tokens between two stops from their sizes, and adds that of an added token.
     void locate(const Stop& stop, const Stop& before) {
         int64_t at = stop.start - (stop.at - before.at), size = stop.source_size;  // A prefix lies before the part.
+        starts.reserve(capacity), ends.reserve(capacity);  // Growing step by step would copy them many times.
         for (size_t token = starts.size(); token < count; token++) {
             int64_t start = std::max(at, before.stop);
             at += vocabulary->tokens.at(ids[token]).size();

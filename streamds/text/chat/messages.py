@@ -91,8 +91,6 @@ def read_conversation(stored: object, forms: Forms, tools: Tools = None, system:
     for key in TOOL_KEYS:
         if key in messages[0] and (forms.tool_layouts or key not in forms.words):
             tools = read_tools(messages[0].pop(key)) or tools
-    if tools:
-        _require_defined(messages, tools, f"{system}{forms.source}")
 
     notes: list[Note] = []
     if isinstance(system, list) and all(isinstance(part, dict) for part in system):
@@ -104,13 +102,16 @@ def read_conversation(stored: object, forms: Forms, tools: Tools = None, system:
             messages = _with_instruction(messages, system, forms)
         elif (_joined(messages[0]["content"]) or "").strip() != system.strip():
             notes.append("unshown_system_prompts")
+    if tools:
+        functions = [tool.get("function", tool) for tool in tools]
+        _require_defined(messages, forms.words | {str(_field(each, "name")) for each in functions})
+        if not forms.tool_layouts or (not forms.describes_tools and any(_field(f, "description") for f in functions)):
+            lines = [json.dumps(each, ensure_ascii=False) for each in functions]
+            messages = _with_instruction(messages, "\n".join(["Tools:", *lines]), forms)
+        tools = [_in_layout(tool, forms.tool_layouts) for tool in tools] if forms.tool_layouts else None
     if forms.calls is None:
         messages = [_with_calls_as_text(message, forms) for message in messages]
-    if tools and not forms.describes_tools:
-        lines = [json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools]
-        messages = _with_instruction(messages, "\n".join(["Tools:", *lines]), forms)
-        tools = tools if forms.tool_layouts else None
-    return Conversation(messages, tools and [_in_layout(tool, forms.tool_layouts) for tool in tools], notes)
+    return Conversation(messages, tools, notes)
 
 
 def _field(record: Any, *keys: str) -> Any:
@@ -119,13 +120,13 @@ def _field(record: Any, *keys: str) -> Any:
     return record
 
 
-def _require_defined(messages: list[Any], tools: object, instructions: str) -> None:
-    """A tool that is not among the row's may be built into the template, or described in an earlier message."""
-    for number, message in enumerate(messages):
+def _require_defined(messages: list[Any], names: frozenset[str]) -> None:
+    """``names`` has the row's tools, and those built into the template. A system prompt or a result may add others."""
+    for message in messages:
+        if message["role"] not in ("user", "assistant"):
+            names = names.union(re.findall(r"[\w-]+", str(message["content"])))
         for call in message.get("tool_calls", ()) if is_trained(message) else ():
-            name = call.get("function", call)["name"]
-            told = [each["content"] for each in messages[:number] if each["role"] != "assistant"]
-            if not re.search(rf"(?<!\w){re.escape(name.split('.')[-1])}(?!\w)", f"{tools}{instructions} {told}"):
+            if (name := call.get("function", call)["name"]) not in names and name.split(".")[-1] not in names:
                 raise ValueError(f"it calls {name!r}, which is not among its tools. Add it, or filter such rows out")
 
 
