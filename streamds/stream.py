@@ -328,7 +328,7 @@ class Stream(metaclass=StreamType):
             truncation_side: ``"right"`` drops the end and ``"left"`` the beginning. A mapping gives a side by column.
             overlap: Instead of cutting a long row, make it several that share this many tokens.
             add_special_tokens: Whether to put the tokenizer's special ids around the text.
-            split_special_tokens: Keep text such as ``"</s>"`` in the data as text. By default it becomes that token.
+            split_special_tokens: Keep text such as ``"</s>"`` in the data as text. In a chat, turn markers always are.
             label_all_tokens: Give a word's label to all of its tokens, not just the first.
             decoder_start_id: The first of ``decoder_input_ids``; by default from the model's config. If that has
                 none, or this is False, the model is left to make them.
