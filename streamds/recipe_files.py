@@ -270,9 +270,14 @@ class RecipeFile:
         with self._at(key):
             return read_template(self._resolve(value["file"]), self._opening.get("storage_options"))
 
-    def _tokenizer(self, name: object, key: str) -> str:
+    def _tokenizer(self, name: object, key: str) -> object:
         if not isinstance(name, str):
             raise self._error(key, f'a hub name, a path or "bytes" is needed, not {name!r:.60}.')
+        from streamds.text.tokenizers import loading, makers  # These load ``tokenizers``.
+
+        if makers.is_makers_name(name) and not name.startswith("tiktoken:"):
+            with self._at(key):
+                return loading.load_tokenizer(self._resolve(name), storage_options=self._opening.get("storage_options"))
         is_path = name.startswith((".", "~")) or (name not in ("bytes", "") and Path(self._resolve(name)).exists())
         return self._resolve(name) if self._is_local and is_path else name
 

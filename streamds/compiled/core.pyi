@@ -45,7 +45,7 @@ class WordPiece(Model):
     def __init__(self, trie: Trie, prefix: str, unknown: int, longest: int) -> None: ...
 
 class Unigram(Model):
-    def __init__(self, trie: Trie, scores: list[float], unknown: int) -> None: ...
+    def __init__(self, trie: Trie, scores: list[float], unknown: int, longest: float = 0) -> None: ...
 
 class BPE(Model):
     def __init__(
@@ -71,7 +71,12 @@ def look_up(
 
 class Encoder:
     def __init__(
-        self, model: bytes | dict[bytes, int], by_character: bool = False, takes_whole: bool = False, prefix: int = ...
+        self,
+        model: bytes | dict[bytes, int],
+        by_character: bool = False,
+        takes_whole: bool = False,
+        prefix: int = ...,
+        ranks: dict[bytes, int] | None = None,
     ) -> None: ...
     def add_token(self, content: bytes, id: int, flags: int, normalized: bool) -> None: ...
     def encode(

@@ -13,7 +13,7 @@ cdef extern from "encoding.h" namespace "streamds" nogil:
         int prefix
         AddedTokens* added
         void add(const string& token, int64_t id) except +
-        void merge_by_id() except +
+        void add_merges(const string& token, uint32_t rank) except +
         void find_bytes() except +
 
     cdef struct Cutter:
@@ -44,12 +44,13 @@ cdef class Encoder:
     """A BPE tokenizer. vocabulary.h explains the options.
 
     Args:
-        model: Its JSON, or its ranks: the id of each token's bytes, which also orders the merges that make it.
+        model: Its JSON, or the id of each token's bytes.
+        ranks: With the latter, the order of the merges that make each token, if it is not that of the ids.
     """
 
     cdef Vocabulary* vocabulary
 
-    def __cinit__(self, model, bint by_character=False, bint takes_whole=False, int prefix=NO_PREFIX):
+    def __cinit__(self, model, bint by_character=False, bint takes_whole=False, int prefix=NO_PREFIX, ranks=None):
         self.vocabulary = new Vocabulary()
         self.vocabulary.by_character, self.vocabulary.takes_whole = by_character, takes_whole
         self.vocabulary.prefix = prefix
@@ -61,7 +62,8 @@ cdef class Encoder:
         else:
             for token, id in model.items():
                 self.vocabulary.add(token, id)
-            self.vocabulary.merge_by_id()
+            for token, rank in (model if ranks is None else ranks).items():
+                self.vocabulary.add_merges(token, rank)
         self.vocabulary.find_bytes()
 
     def __dealloc__(self):

@@ -12,10 +12,15 @@ cdef extern from "merges.h" namespace "streamds" nogil:
         void merge(const NumberMap& merges) except +
 
 
+cdef enum:
+    FAR = 1 << 20  # The lead of a path that has no rival.
+
+
 cdef struct Path:  # The best way found so far to spell a piece up to some place.
     double score
     size_t start  # Of its last token.
     int32_t id
+    double lead  # Over the next best way.
 
 
 cdef struct Prefix:  # Characters of a piece that some token begins with.
@@ -71,13 +76,18 @@ cdef class WordPiece(Model):
 
 @cython.final
 cdef class Unigram(Model):
-    """Takes the tokens whose scores have the highest sum. It adds in the reference's order, to have the same ties."""
+    """Takes the tokens whose scores have the highest sum. It adds in the reference's order, to have the same ties.
+
+    SentencePiece adds up a whole text's scores as float32, so far into a text its rounding decides a close call. A
+    piece whose ids are sure only while that sum is nearer to 0 than ``longest`` is followed by a negative number: the
+    sum down to which they are.
+    """
 
     cdef vector[double] scores
-    cdef double unknown_score
+    cdef double unknown_score, longest
 
-    def __cinit__(self, Trie trie not None, list scores not None, int32_t unknown):
-        self.trie, self.unknown = trie, unknown
+    def __cinit__(self, Trie trie not None, list scores not None, int32_t unknown, double longest=0):
+        self.trie, self.unknown, self.longest = trie, unknown, longest
         for score in scores:
             self.scores.push_back(score)
         if self.scores.size() < trie.size:
@@ -94,10 +104,10 @@ cdef class Unigram(Model):
         scratch.prefixes.resize(size)
         cdef Path* paths = scratch.paths.data()
         cdef Prefix* prefixes = scratch.prefixes.data()  # All that may yet become tokens, the earliest first.
-        paths[0] = Path(0.0, 0, NONE)
+        paths[0] = Path(0.0, 0, NONE, FAR)
         for stop in range(1, size + 1):
             prefixes[count] = Prefix(stop - 1, ROOT)
-            best, kept, is_spelled = Path(0.0, 0, NONE), 0, False
+            best, kept, is_spelled = Path(0.0, 0, NONE, FAR), 0, False
             for index in range(count + 1):
                 start, node = prefixes[index].start, self.trie.child(prefixes[index].node, codes[stop - 1])
                 if node == NONE:
@@ -107,17 +117,19 @@ cdef class Unigram(Model):
                     kept += 1
                 id = self.trie.nodes[node].id
                 if id != NONE:
-                    offer(&best, Path(paths[start].score + self.scores[id], start, id))
+                    offer(&best, Path(paths[start].score + self.scores[id], start, id, FAR))
                     is_spelled = start == stop - 1
             if not is_spelled:
                 if self.unknown < 0:
                     return False
-                offer(&best, Path(paths[stop - 1].score + self.unknown_score, stop - 1, self.unknown))
+                offer(&best, Path(paths[stop - 1].score + self.unknown_score, stop - 1, self.unknown, FAR))
             paths[stop], count = best, kept
 
         cdef size_t before = ids.size()
+        cdef double sure = self.longest
         stop = size
         while stop:
+            sure = min(sure, paths[stop].lead * (1 << 23) / stop)  # Each character may add a rounding to both ways.
             start, id = paths[stop].start, paths[stop].id
             if id == self.unknown:  # Unknown tokens side by side become one, which the reference looks up again.
                 while start and paths[start].id == self.unknown:
@@ -126,10 +138,15 @@ cdef class Unigram(Model):
             ids.push_back(self.unknown if id == NONE else id)
             stop = start
         reverse(ids.begin() + before, ids.end())
+        if sure < self.longest:
+            ids.push_back(-1 - <int32_t>sure)
         return True
 
 
 cdef inline void offer(Path* best, Path path) noexcept nogil:
     """Of equal sums the first stays, which is the one with the longest last token."""
     if best.id == NONE or path.score > best.score:
+        path.lead = FAR if best.id == NONE else path.score - best.score
         best[0] = path
+    else:
+        best.lead = min(best.lead, best.score - path.score)

@@ -100,10 +100,9 @@ struct Vocabulary {
         merges.set(pair_of(left, right), pair_of(rank, id_of(token.data(), token.size())));
     }
 
-    // Any two tokens that spell a third merge, and its id is their rank.
-    void merge_by_id() {
-        for (uint32_t id = 0; id < tokens.size(); id++)
-            for (size_t cut = 1; cut < tokens[id].size(); cut++) add_merge(tokens[id], cut, id);
+    // Lets any two tokens that spell this one merge.
+    void add_merges(const std::string& token, uint32_t rank) {
+        for (size_t cut = 1; cut < token.size(); cut++) add_merge(token, cut, rank);
     }
 
     // The last step of loading. From here on, the token for a byte has the size of one, however it is spelled.

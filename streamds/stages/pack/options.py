@@ -50,7 +50,7 @@ def pack_stage(traits: Traits, given: SimpleNamespace) -> Stage:
     # A mask that was there before ``tokenize`` belongs to other ids.
     reads_padding = may_gain(traits, ATTENTION_MASK) or (tokens is None and ATTENTION_MASK in traits.columns)
     reader = DocumentReader(
-        start_id=None if given.start_id is None else whole_number("start_id", given.start_id),
+        start_id=_start_id(given.start_id, tokens or traits.some_tokens),
         end_id=end_id,
         kept=kept,
         reads_labels=keeps_whole and (has_labels or LABELS in unseen),
@@ -121,6 +121,12 @@ def _require_targets_kept(traits: Traits, kept: Mapping[str, int]) -> None:
                 f"pack would discard {name!r}, which says what to train on. Pack it along with keep=[{name!r}] "
                 "and use it in your loss, or drop it first."
             )
+
+
+def _start_id(given: object, tokens: Tokens | None) -> int | None:
+    if given is True and (given := tokens.tokenizer.bos_id if tokens else None) is None:
+        raise StreamdsError("start_id=True takes the tokenizer's start token, and none is known. Pass its id.")
+    return None if given is None else whole_number("start_id", given)
 
 
 def _end_id(tokens: Tokens | None) -> int | None:

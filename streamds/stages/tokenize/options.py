@@ -277,6 +277,11 @@ def chat_encoder(
 
     ``own_templates`` are those of a processor, which take the place of its tokenizer's.
     """
+    if tokenizer.is_makers:  # Most would spell out a template's special tokens as ordinary text.
+        raise StreamdsError(
+            f"The tokenizer {tokenizer.name!r} has no chat template, and cannot follow one. For chats, pass the "
+            "model's hub name or tokenizer.json."
+        )
     given = read_template(chat_template) if isinstance(chat_template, os.PathLike) else chat_template
     own = {"default": own_templates} if isinstance(own_templates, str) else own_templates
     sources = {} if given and "{" in given else own or tokenizer.chat_templates()

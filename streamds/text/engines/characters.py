@@ -1,10 +1,11 @@
 """What the compiled BPE knows of characters. Each page of them is learned from the reference when it is first met."""
 
 import unicodedata
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from tokenizers import Regex, normalizers, pre_tokenizers
+from tokenizers import Regex, pre_tokenizers
 
 from streamds.compiled import core
 from streamds.text.engines.engine import Refused
@@ -23,15 +24,12 @@ def _codes(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le"), "<u4")
 
 
-def _matched(atom: str, characters: str) -> np.ndarray:
-    """Which of some characters, all different and in order, an atom matches."""
+def _find(atom: str, characters: str) -> str:
+    """Those of some characters that an atom matches, in the tokenizers library."""
     if atom == DIGIT:
-        others = "".join(run for run, _ in pre_tokenizers.Digits().pre_tokenize_str("a" + characters)[::2])[1:]
-    else:
-        others = normalizers.Replace(Regex(f"{atom}+"), "").normalize_str(characters)
-    found = np.ones(len(characters), np.int64)
-    found[_codes(characters).searchsorted(_codes(others))] = 0
-    return found
+        return "".join(run for run, _ in pre_tokenizers.Digits().pre_tokenize_str("a" + characters)[1::2])
+    runs = pre_tokenizers.Split(Regex(f"{atom}+"), "removed", invert=True).pre_tokenize_str(characters)
+    return "".join(run for run, _ in runs)
 
 
 def _may_compose(character: str) -> bool:
@@ -46,12 +44,19 @@ class Characters:
     Args:
         patterns: Those that cut the text, in turn, each with whether what it does not match is dropped.
         guarded: Characters beyond ASCII that leave a text to the reference.
+        find: Gives those of some characters that an atom matches. Libraries differ in their version of Unicode.
     """
 
-    def __init__(self, patterns: list[tuple[str, bool]], guarded: str = "", checks_nfc: bool = False) -> None:
+    def __init__(
+        self,
+        patterns: list[tuple[str, bool]],
+        guarded: str = "",
+        checks_nfc: bool = False,
+        find: Callable[[str, str], str] = _find,
+    ) -> None:
         self._atoms: list[str] = []
         self._patterns = [Pattern(source, self._atoms, drops_rest) for source, drops_rest in patterns]
-        self._guarded, self._checks_nfc = [*map(ord, guarded)], checks_nfc
+        self._guarded, self._checks_nfc, self._find = [*map(ord, guarded)], checks_nfc, find
         nothing = _Known(np.zeros(core.CHARACTERS, np.uint8), np.empty(0, np.uint16), {})
         self._known = self._with(nothing, np.arange(128))
 
@@ -73,7 +78,7 @@ class Characters:
             raise Refused("its patterns have too many atoms")
         text, atoms = codes.astype("<u4").tobytes().decode("utf-32-le"), np.zeros(len(codes), np.int64)
         for bit, atom in enumerate(self._atoms):
-            atoms |= _matched(atom, text) << bit
+            atoms[codes.searchsorted(_codes(self._find(atom, text)))] |= 1 << bit
         characters, automata, classes = known.characters.copy(), known.automata, dict(known.classes)
         characters[codes] = [classes.setdefault(each, len(classes) + 1) for each in atoms.tolist()]
         if len(classes) > core.CLASS:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -10,6 +11,7 @@ import pyarrow as pa
 from streamds.columns.ragged import Ragged
 from streamds.errors import StreamdsError, notice
 from streamds.text.engines.engine import Engine, Refused
+from streamds.text.engines.makers import SentencePiece, Tiktoken
 from streamds.text.engines.probes import probes
 from streamds.text.engines.python import PythonReference
 from streamds.text.engines.reference import Reference
@@ -34,19 +36,26 @@ class CheckedEngine:
         self.engine = engine
         self.name = engine.name if engine else "reference"
         self._until_audit = 0  # Threads may overwrite each other's count, which changes only which texts are audited.
-        self._passed_with_ends: bool | None = None
+        self._passed_with_ends = None if isinstance(reference, Reference) else False
 
     @classmethod
-    def admit(cls, reference: Reference) -> "CheckedEngine":
+    def admit(cls, reference: Reference | SentencePiece | Tiktoken) -> "CheckedEngine":
         try:
             from streamds.text.engines.bpe_setup import bpe_for
+            from streamds.text.engines.makers_setup import engine_for
             from streamds.text.engines.memo import Memo
+            from streamds.text.engines.words import SingleWords
         except ImportError as error:
             _tell_of_missing_core(str(error))
             return cls(reference, None)
-        for name, make in (("bpe", bpe_for), ("memo", Memo)):  # In order of preference.
+        setups: dict[str, Callable[[], Engine]]  # In order of preference.
+        if isinstance(reference, Reference):
+            setups = {"bpe": lambda: bpe_for(reference), "memo": lambda: Memo(SingleWords(reference))}
+        else:
+            setups = {"fast": lambda: engine_for(reference)}
+        for name, make in setups.items():
             try:
-                engine = make(reference)
+                engine = make()
                 _probe(engine, reference, with_ends=False)
                 return cls(reference, engine)
             except (KeyboardInterrupt, SystemExit):
@@ -92,7 +101,6 @@ class CheckedEngine:
     def _finds_ends(self, engine: Engine) -> bool:
         """Whether the engine passes the probes with offsets too. Most recipes never ask, so it is found out late."""
         if self._passed_with_ends is None:
-            assert isinstance(self.reference, Reference)
             try:
                 _probe(engine, self.reference, with_ends=True)
                 self._passed_with_ends = True
@@ -116,7 +124,7 @@ class CheckedEngine:
                 found, exempt = _found(row, ids, *places), guarded[row]
             if not exempt and (difference := _difference(found, _expected(self.reference, text, bool(places)))):
                 raise StreamdsError(
-                    f"The {engine.name} engine and the tokenizers library give different {difference} for the text "
+                    f"The {engine.name} engine and the tokenizer itself give different {difference} for the text "
                     f'{text[:200]!r}, so earlier batches may be wrong too. Pass engine="reference" to tokenize, '
                     "and please report this text and the tokenizer."
                 )
@@ -127,7 +135,7 @@ class CheckedEngine:
 @cache
 def _tell_of_missing_core(cause: str) -> None:
     notice(
-        f"the compiled core is missing ({cause}), so tokenizers run on the tokenizers library, with the same ids "
+        f"the compiled core is missing ({cause}), so tokenizers run on their own library, with the same ids "
         "but many times slower. To get the speed, install a C++ compiler and Python's headers, and then install "
         "streamds again with pip's --force-reinstall --no-deps --no-cache-dir."
     )
@@ -151,7 +159,7 @@ def _difference(found: _Tokens, expected: _Tokens) -> str | None:
     return "ids" if found[0] != expected[0] else "token offsets"
 
 
-def _probe(engine: Engine, reference: Reference, with_ends: bool) -> None:
+def _probe(engine: Engine, reference: Reference | PythonReference, with_ends: bool) -> None:
     expected = {}
     for text in probes(reference):
         with contextlib.suppress(StreamdsError):  # A model with no token for the unknown fails on many.

@@ -1,5 +1,6 @@
 """Texts on which an engine must match the reference before it is used."""
 
+from streamds.text.engines.python import PythonReference
 from streamds.text.engines.reference import Reference
 
 AWKWARD_TEXTS = (
@@ -27,14 +28,17 @@ _SAMPLED_WORDS = 400
 _TOKENS_OF_EACH_KIND = 3
 
 
-def probes(reference: Reference) -> list[str]:
+def probes(reference: Reference | PythonReference) -> list[str]:
     """The awkward texts, then each kind of added token in several places, then words from all over the vocabulary."""
     kinds: dict[tuple, list[str]] = {}
-    for token in reference.settings["added_tokens"]:
-        flags = tuple(value for value in token.values() if isinstance(value, bool))
-        kinds.setdefault(flags, []).append(token["content"])
+    if isinstance(reference, Reference):
+        size = reference.backend.get_vocab_size(with_added_tokens=False)
+        for token in reference.settings["added_tokens"]:
+            flags = tuple(value for value in token.values() if isinstance(value, bool))
+            kinds.setdefault(flags, []).append(token["content"])
+    else:
+        size, kinds[()] = reference.vocab_size, reference.tokens(sorted(reference.special_ids)) or ["</s>"]
     tokens = [token for kind in kinds.values() for token in kind[:: -(-len(kind) // _TOKENS_OF_EACH_KIND)]]
-    size = reference.backend.get_vocab_size(with_added_tokens=False)
     words = [reference.decode([id]) for id in range(0, size, size // _SAMPLED_WORDS + 1)]
     return [
         *AWKWARD_TEXTS,

@@ -60,38 +60,24 @@ def _may_join(character: str) -> bool:
 
 
 class Spelling:
-    """The speller, if the tokenizer's steps are ones that it runs, and the table of characters that it reads.
+    """The speller, if there is one, and the table of characters that it reads.
 
     Args:
-        stops: Strings that leave a word to the reference, in the text as it is and once normalized.
         space: What spells a space for the model.
         spaces_count: Whether it matters that the normalizer may merge or strip spaces.
+        split: Cuts normalized text into pieces.
     """
 
     def __init__(
         self,
-        reference: Reference,
         normalize: Callable[[str], str],
-        stops: tuple[list[str], list[str]],
         space: str,
-        spaces_count: bool,
+        spaces_count: bool = False,
+        split: Callable[[str], list] | None = None,
     ) -> None:
-        self._normalize, self._space, self._spaces_count = normalize, space, spaces_count
+        self._normalize, self._space, self._spaces_count, self._split = normalize, space, spaces_count, split
         self.characters = core.Table(_CHARACTER_BYTES)
         self.speller: core.Speller | None = None
-
-        steps, normalizers = reference.steps("pre_tokenizer"), reference.steps("normalizer")
-        ends_in_metaspace = steps[-1].get("prepend_scheme") == "always" and steps[-1]["split"]
-        others = [step["type"] for step in (steps[:-1] if ends_in_metaspace else steps)]
-        # A string that is replaced first of all, as in ALBERT, can be seen in the word. A later one cannot.
-        replaced = [string for string in map(_replaced_string, normalizers) if string]
-        replaces_later = any(map(_replaced_string, dropwhile(_replaced_string, normalizers)))
-        if others not in ([], ["BertPreTokenizer"], ["WhitespaceSplit"]) or replaces_later or "0" in "".join(replaced):
-            return
-        self._split = getattr(pre_tokenizers, others[0])().pre_tokenize_str if others else None
-        if model := _model(reference):
-            raw, normalized = core.Trie(stops[0] + replaced), core.Trie(stops[1])
-            self.speller = core.Speller(model, raw, normalized, space if ends_in_metaspace else "", spaces_count)
 
     def learn(self, strings: pa.LargeStringArray) -> None:
         """Add characters to the table, and clusters: a base character with the marks after it."""
@@ -124,3 +110,27 @@ class Spelling:
         forms = list(map(self._form, cluster))
         is_plain = forms[0].strip() and not _is_mark(cluster[0]) and self._form(cluster) == "".join(forms)
         return core.ALONE if is_plain else core.IN_CONTEXT, []
+
+
+def spelling_for(
+    reference: Reference,
+    normalize: Callable[[str], str],
+    stops: tuple[list[str], list[str]],
+    space: str,
+    spaces_count: bool,
+) -> Spelling:
+    """``stops`` are strings that leave a word to the reference, in the text as it is and once normalized."""
+    steps, normalizers = reference.steps("pre_tokenizer"), reference.steps("normalizer")
+    ends_in_metaspace = steps[-1].get("prepend_scheme") == "always" and steps[-1]["split"]
+    others = [step["type"] for step in (steps[:-1] if ends_in_metaspace else steps)]
+    # A string that is replaced first of all, as in ALBERT, can be seen in the word. A later one cannot.
+    replaced = [string for string in map(_replaced_string, normalizers) if string]
+    replaces_later = any(map(_replaced_string, dropwhile(_replaced_string, normalizers)))
+    if others not in ([], ["BertPreTokenizer"], ["WhitespaceSplit"]) or replaces_later or "0" in "".join(replaced):
+        return Spelling(normalize, space)
+    split = getattr(pre_tokenizers, others[0])().pre_tokenize_str if others else None
+    spelling = Spelling(normalize, space, spaces_count, split)
+    if model := _model(reference):
+        raw, normalized = core.Trie(stops[0] + replaced), core.Trie(stops[1])
+        spelling.speller = core.Speller(model, raw, normalized, space if ends_in_metaspace else "", spaces_count)
+    return spelling

@@ -7,15 +7,17 @@ from streamds.columns.ragged import Ragged
 from streamds.text.engines.engine import Refused
 from streamds.text.engines.reference import Reference
 from streamds.text.engines.separable import spacing_of
-from streamds.text.engines.speller import Spelling
+from streamds.text.engines.speller import spelling_for
 from streamds.text.engines.texts import any_of, as_list, matches
 
 _WHITESPACE = r"[\s\pZ\x85\v]"
 
 
 class SingleWords:
+    """The memo's ``Words`` for a tokenizer.json."""
+
     def __init__(self, reference: Reference) -> None:
-        self._reference = reference
+        self.reference = reference
         self._ignores_whitespace, strips, self._space = spacing_of(reference)
         self._normalize = reference.backend.normalizer.normalize_str if reference.steps("normalizer") else str
         spaces = [f"0{space}0" for space in (" \t\n\r" if self._ignores_whitespace else " ")]
@@ -38,10 +40,9 @@ class SingleWords:
         self._reaches_raw, self._reaches_normalized = (p and f"({p}){_WHITESPACE}*$" for p in map(any_of, reaching))
         self._spaces_count = not self._ignores_whitespace or bool(self._reaches_normalized)
         stops = contents[0] + reaching[0], contents[1] + reaching[1]
-        self.spelling = Spelling(reference, self._normalize, stops, self._space, self._spaces_count)
+        self.spelling = spelling_for(reference, self._normalize, stops, self._space, self._spaces_count)
 
     def encode(self, words: pa.LargeStringArray) -> tuple[Ragged, np.ndarray]:
-        """The ids of each word, and whether it is entangled: a word after it may change it, or be changed by it."""
         entangled = matches(words, self._reaches_raw)
         if self._spaces_count:
             originals = as_list(words)
@@ -49,7 +50,7 @@ class SingleWords:
             entangled |= matches(pa.array(forms, pa.large_string()), self._reaches_normalized)
             if not self._ignores_whitespace:
                 entangled |= np.array(list(map(self._may_change_next_space, originals, forms)), bool)
-        return self._reference.encode(words), entangled
+        return self.reference.encode(words), entangled
 
     def _may_change_next_space(self, word: str, form: str) -> bool:
         return not form or form[-1].isspace() or form[-1] == self._space or self._normalize(f"{word} 0") != f"{form} 0"

@@ -17,9 +17,16 @@ def suffix_of(path: str) -> str:
 
 
 def read_text(path: str | os.PathLike, storage_options: Mapping[str, object] | None, kind: str = "template") -> str:
+    try:
+        return read_bytes(path, storage_options, kind).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise StreamdsError(f"Cannot read the {kind} file {redact(os.fspath(path))}: it is not UTF-8.") from None
+
+
+def read_bytes(path: str | os.PathLike, storage_options: Mapping[str, object] | None, kind: str) -> bytes:
     files, name = filesystem(os.fspath(path), storage_options)
     try:
-        return files.cat_file(name).decode("utf-8-sig")
+        return files.cat_file(name)
     except Exception as error:  # Each filesystem has errors of its own, and their texts may quote credentials.
         reason = "there is no such file" if isinstance(error, FileNotFoundError) else type(error).__name__
         raise StreamdsError(f"Cannot read the {kind} file {redact(os.fspath(path))}: {reason}.") from None

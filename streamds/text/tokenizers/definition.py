@@ -8,6 +8,7 @@ import tokenizers
 import xxhash
 
 from streamds.concurrency.forking import cached_property
+from streamds.errors import StreamdsError
 
 STAND_INS = (2**31, 2**31 + 1)  # For sequences 0 and 1: ids that no vocabulary reaches.
 
@@ -31,7 +32,7 @@ class Layouts(NamedTuple):
 class Definition:
     """All that a process needs to rebuild a tokenizer. It is what a ``Tokenizer`` pickles."""
 
-    # The text of a tokenizer.json, or the pickle of a transformers tokenizer that is written in Python.
+    # The text of a tokenizer.json, or the pickle of what makes a ``PythonReference`` from the two options below.
     source: str | bytes = dataclasses.field(repr=False)
     split_special_tokens: bool
     special_tokens: dict[str, str]
@@ -42,6 +43,7 @@ class Definition:
     # A pickle differs from one process to the next, so the fingerprint uses this hash of what it holds.
     summary: str | None = dataclasses.field(default=None, repr=False)
     for_targets: bool = False  # Only a tokenizer written in Python can have a second model for targets.
+    is_makers: bool = False  # It is a maker's own or a function, and so has no form for pairs or chats.
     repository: str | None = None  # The hub's, which may hold more chat templates. It is no part of the fingerprint.
     # Where its config pads and cuts. The stages record these, so they are no part of the fingerprint either.
     padding_side: str = "right"
@@ -66,6 +68,17 @@ class Definition:
         contents = [self.summary, self.split_special_tokens] if self.summary else self.encoding_key
         facts = [contents, self.special_tokens, self.chat_template, self.uses_type_ids, self.layouts, targets]
         return xxhash.xxh3_128_hexdigest(json.dumps(facts, sort_keys=True).encode())
+
+
+def pickled(make: object, name: str) -> bytes:
+    import cloudpickle
+
+    try:
+        return cloudpickle.dumps(make)
+    except Exception as error:
+        raise StreamdsError(
+            f"{name} cannot be copied to workers ({error}). Call it yourself in map_batches."
+        ) from error
 
 
 def layouts_of(post_processor: tokenizers.processors.PostProcessor | None) -> Layouts:

@@ -16,7 +16,7 @@ from streamds.text.tokenizers.definition import Definition, layouts_of
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 # Older repositories leave these roles to the defaults of a transformers class. A name counts only if it is special.
-_CUSTOMARY = {
+CUSTOMARY = {
     "bos_token": ("<s>", "<bos>", "[BOS]", "<|begin_of_text|>"),
     "eos_token": ("</s>", "<eos>", "[EOS]", "<|end_of_text|>", "<|endoftext|>"),
     "unk_token": ("<unk>", "[UNK]"),
@@ -107,7 +107,8 @@ class ModelFiles:
             problem = self._not_found()
             if self.text("tokenizer_config.json") or self.text("config.json"):
                 problem = StreamdsError(
-                    f"The model {self.name!r} has no tokenizer.json. In place of its name, pass the object "
+                    f"The model {self.name!r} has no tokenizer.json. In place of its name, pass the path of its "
+                    f"SentencePiece .model or tekken.json, or else the object "
                     f"transformers.AutoTokenizer.from_pretrained({self.name!r})."
                 )
             raise problem from self._problem
@@ -261,6 +262,6 @@ def _special_tokens(
         found.setdefault("pad_token", backend.padding["pad_token"])
     for role in ROLES:
         id = model_config.get(f"{role}_id")
-        customary = next((name for name in _CUSTOMARY[role] if name in special.values()), None)
+        customary = next((name for name in CUSTOMARY[role] if name in special.values()), None)
         found.setdefault(role, special[id] if isinstance(id, int) and id in special else customary)
     return {role: token for role, token in found.items() if token is not None}

@@ -1,5 +1,6 @@
 """The engines of this process: each is loaded once, and found again by its tokenizer's contents."""
 
+import pickle
 from typing import Literal
 
 import cachetools
@@ -7,6 +8,7 @@ import cachetools
 from streamds.concurrency.forking import brief_lock, new_lock
 from streamds.errors import notice
 from streamds.text.engines.checked import CheckedEngine
+from streamds.text.engines.makers import SentencePiece, Tiktoken
 from streamds.text.engines.python import PythonReference
 from streamds.text.engines.reference import Reference
 from streamds.text.tokenizers.definition import Definition
@@ -27,12 +29,12 @@ class Engines:
             if getattr(self.reference.backend.model, "dropout", None):
                 notice("the tokenizer has BPE dropout, so it runs slowly and no two runs give the same ids.")
         else:
-            self.reference = PythonReference(source, split, definition.for_targets)
+            self.reference = pickle.loads(source)(split, definition.for_targets)
         self._plain = CheckedEngine(self.reference, None)
         self._fast: CheckedEngine | None = None
 
     def engine(self, choice: EngineChoice) -> CheckedEngine:
-        if choice == "reference" or isinstance(self.reference, PythonReference):
+        if choice == "reference" or not isinstance(self.reference, Reference | SentencePiece | Tiktoken):
             return self._plain
         if self._fast is None:
             with _loading:

@@ -1,21 +1,30 @@
 """From whatever a user passes as a tokenizer to a ``Tokenizer``."""
 
 import os
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import get_args
 
 from streamds.arguments import one_of
 from streamds.errors import StreamdsError
+from streamds.storage import redact
 from streamds.text.tokenizers.builtin import DECODER_START_ID, define_bytes
 from streamds.text.tokenizers.definition import Definition
 from streamds.text.tokenizers.files import ModelFiles, define_from_files
 from streamds.text.tokenizers.loaded import EngineChoice
+from streamds.text.tokenizers.makers import is_makers_name, open_makers
 from streamds.text.tokenizers.objects import define_from_object
 from streamds.text.tokenizers.tokenizer import Tokenizer
 
 
-def load_tokenizer(spec: object, *, engine: str = "auto", split_special_tokens: bool = False) -> Tokenizer:
-    """Load a hub name, a path, ``"bytes"``, or a copy of a ``tokenizers`` or ``transformers`` object.
+def load_tokenizer(
+    spec: object,
+    *,
+    engine: str = "auto",
+    split_special_tokens: bool = False,
+    storage_options: Mapping[str, object] | None = None,
+) -> Tokenizer:
+    """Load a hub name, a path, ``"bytes"``, or a copy of a tokenizer object or of a function.
 
     >>> load_tokenizer("bytes").decode([72, 105, 257])
     'Hi</s>'
@@ -30,12 +39,15 @@ def load_tokenizer(spec: object, *, engine: str = "auto", split_special_tokens: 
         name = os.fspath(spec)
         if not name:
             raise StreamdsError('tokenizer is an empty string. Give a hub name, a path or "bytes".')
+        if is_makers_name(name):
+            definition = define_from_object(open_makers(name, storage_options), split_special_tokens)
+            return Tokenizer(redact(name), definition, choice, None)
         definition, decoder_start_id = _read_files(name, split_special_tokens, ModelFiles(name).stamp())
         return Tokenizer(name, definition, choice, decoder_start_id)
     # An object is read anew each time, since it may have been changed. Its engine is found again by its contents.
     definition = define_from_object(spec, split_special_tokens)
     model = str(getattr(spec, "name_or_path", "") or "")
-    return Tokenizer(model or type(spec).__name__, definition, choice, model or None)
+    return Tokenizer(model or getattr(spec, "__name__", type(spec).__name__), definition, choice, model or None)
 
 
 @lru_cache(maxsize=16)

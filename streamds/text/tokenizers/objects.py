@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import tokenizers
@@ -10,8 +11,10 @@ import xxhash
 
 from streamds.errors import StreamdsError
 from streamds.text.engines.probes import AWKWARD_TEXTS
-from streamds.text.tokenizers.definition import STAND_INS, Definition, Layouts, Slot, layouts_of, slots_of
+from streamds.text.engines.python import Transformers
+from streamds.text.tokenizers.definition import STAND_INS, Definition, Layouts, Slot, layouts_of, pickled, slots_of
 from streamds.text.tokenizers.files import define, source_of
+from streamds.text.tokenizers.makers import define_from_maker
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -22,6 +25,8 @@ def define_from_object(spec: object, split_special_tokens: bool) -> Definition:
         spec = spec._tokenizer
     if isinstance(spec, tokenizers.Tokenizer):
         return define(spec, split_special_tokens or spec.encode_special_tokens, {}, {}, None)
+    if definition := define_from_maker(spec, split_special_tokens):
+        return definition
     if not hasattr(spec, "special_tokens_map"):  # transformers is optional and slow to import, so no isinstance.
         hint = (
             " Only tokenize takes a processor. For text alone, pass its .tokenizer."
@@ -29,8 +34,8 @@ def define_from_object(spec: object, split_special_tokens: bool) -> Definition:
             else ""
         )
         raise StreamdsError(
-            'tokenizer must be a hub name, a path, "bytes", or a tokenizers or transformers tokenizer, '
-            f"not {type(spec).__name__}.{hint}"
+            'tokenizer must be a hub name, a path, "bytes", a function from text to ids, or an object of tokenizers, '
+            f"transformers, sentencepiece, tiktoken or mistral-common, not {type(spec).__name__}.{hint}"
         )
     return _define_from_transformers(spec, split_special_tokens)
 
@@ -40,7 +45,9 @@ def _define_from_transformers(spec: "PreTrainedTokenizerBase", split_special_tok
     in_rust = isinstance(backend, tokenizers.Tokenizer)
     layouts, target_layouts = _both_modes(spec, _backend_layouts if in_rust else _python_layouts)
     return Definition(
-        source=source_of(spec.backend_tokenizer) if in_rust else _pickled(spec),
+        source=source_of(spec.backend_tokenizer)
+        if in_rust
+        else pickled(partial(Transformers, spec), type(spec).__name__),
         split_special_tokens=split_special_tokens or bool(getattr(spec, "split_special_tokens", False)),
         special_tokens={role: token for role, token in spec.special_tokens_map.items() if isinstance(token, str)},
         chat_template=copy.copy(getattr(spec, "chat_template", None)),
@@ -79,17 +86,6 @@ def _python_layouts(spec: "PreTrainedTokenizerBase") -> Layouts:
 
     first, second = STAND_INS
     return Layouts(slots([first]), slots([first], [second]))
-
-
-def _pickled(spec: "PreTrainedTokenizerBase") -> bytes:
-    import cloudpickle
-
-    try:
-        return cloudpickle.dumps(spec)
-    except Exception as error:
-        raise StreamdsError(
-            f"{type(spec).__name__} cannot be copied to workers ({error}). Call it yourself in map_batches."
-        ) from error
 
 
 def _summary(spec: "PreTrainedTokenizerBase") -> str:

@@ -43,6 +43,7 @@ class Tokenizer:
         self.padding_side = one_of("The tokenizer's padding_side", definition.padding_side, _SIDES)
         self.truncation_side = one_of("The tokenizer's truncation_side", definition.truncation_side, _SIDES)
         self.is_python = not isinstance(definition.source, str)
+        self.is_makers = definition.is_makers
         self._guarded = _Count()
         self._definition = definition
         self._choice = engine
@@ -156,6 +157,10 @@ class Tokenizer:
         layouts = self._definition.target_layouts if target else self._definition.layouts
         if isinstance(layouts, str):
             raise StreamdsError(f"The tokenizer {self.name!r} cannot encode targets: {layouts}.")
+        if pair and not layouts.pair:
+            raise StreamdsError(
+                f"The tokenizer {self.name!r} has no form for a pair. Join the texts with prompt first."
+            )
         return layouts.pair if pair else layouts.single
 
     def chat_templates(self) -> dict[str, str]:
@@ -191,6 +196,10 @@ class Tokenizer:
     @property
     def eos_id(self) -> int | None:
         return self._id_of("eos_token")
+
+    @property
+    def bos_id(self) -> int | None:
+        return self._id_of("bos_token")
 
     @property
     def mask_id(self) -> int | None:
