@@ -18,6 +18,8 @@ except ImportError as error:
 
 __all__ = ["prepare"]
 
+_MICRO_BATCH = "train_micro_batch_size_per_gpu"
+
 
 def prepare(accelerator: Accelerator, loader: Loader) -> "PreparedLoader":
     """What ``accelerator.prepare`` does for a ``DataLoader``, and the loader's state in ``save_state`` too.
@@ -33,6 +35,9 @@ def prepare(accelerator: Accelerator, loader: Loader) -> "PreparedLoader":
                 ...
     """
     prepared = PreparedLoader(accelerator, loader)
+    plugin, batching = accelerator.deepspeed_plugin, progress_of(loader).plan.batching
+    if plugin and plugin.is_auto(_MICRO_BATCH):  # Accelerate would ask a DataLoader for it.
+        plugin.deepspeed_config[_MICRO_BATCH] = (batching and batching.size) or 1
     accelerator.register_for_checkpointing(prepared)
     accelerator.gather_for_metrics = partial(gather_for_metrics, accelerator)
     return prepared
@@ -47,30 +52,30 @@ class PreparedLoader:
         if not isinstance(loader, Loader):
             raise StreamdsError(f"prepare takes a loader, such as sds.Loader(stream), not {type(loader).__name__}.")
         require_own_share(accelerator, loader)
-        self._accelerator, self._loader = accelerator, loader
+        self._accelerator, self.loader = accelerator, loader
         self.end_of_dataloader = False
         self.latest: object = None
 
     def state_dict(self, gather: bool = True) -> dict[str, Any]:
         """For all ranks by default, since only one of them writes the checkpoint."""
-        return self._loader.state_dict(gather)
+        return self.loader.state_dict(gather)
 
     def load_state_dict(self, state: Mapping[str, object], allow_changes: bool = False) -> Changes | None:
-        return self._loader.load_state_dict(state, allow_changes)
+        return self.loader.load_state_dict(state, allow_changes)
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return len(self.loader)
 
     def __bool__(self) -> bool:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        accelerator, epoch = self._accelerator, self._loader.epoch
+        accelerator, epoch = self._accelerator, self.loader.epoch
         self.end_of_dataloader = False
         accelerator.gradient_state._add_dataloader(self)
         try:
-            for batch in self._loader:
-                self.end_of_dataloader = self._loader.epoch != epoch
+            for batch in self.loader:
+                self.end_of_dataloader = self.loader.epoch != epoch
                 if accelerator.device_placement:
                     batch = send_to_device(batch, accelerator.device, accelerator.non_blocking)
                 self.latest = batch
@@ -80,20 +85,24 @@ class PreparedLoader:
             accelerator.gradient_state._remove_dataloader(self)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name.startswith("_") or name == "loader":
             raise AttributeError(name)
-        return getattr(self._loader, name)
+        return getattr(self.loader, name)
 
 
 def require_own_share(accelerator: Accelerator, loader: Loader) -> None:
     """Refuse a loader that is split in another way than the job is."""
-    layout = getattr(accelerator, "parallelism_config", None)
-    replicas = accelerator.num_processes // (layout.non_data_parallel_size if layout else 1)
-    ranks = progress_of(loader).find_rank().world_size
+    layout, plugin = getattr(accelerator, "parallelism_config", None), accelerator.deepspeed_plugin
+    # These ranks need the same batches. Those of sequence parallelism each read their own, and exchange them.
+    sharing = layout.tp_size * layout.cp_size if layout else 1
+    if plugin:
+        sharing = plugin.deepspeed_config.get("tensor_parallel", {}).get("autotp_size") or sharing
+    replicas, ranks = accelerator.num_processes // sharing, progress_of(loader).find_rank().world_size
     if ranks != replicas:
+        mesh = f'init_device_mesh("{accelerator.device.type}", ({replicas}, {sharing})).get_group(0)'
         raise StreamdsError(
             f"The job has {replicas} data-parallel ranks, but the loader is split among {ranks}. "
-            "Leave out rank= and world_size=, or under tensor or context parallelism give the loader group=."
+            + (f"Use sds.Loader(batches, group={mesh})." if sharing > 1 else "Leave out rank=, world_size= and group=.")
         )
 
 

@@ -11,7 +11,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from streamds.errors import StreamdsError, needs_extra, notice
+from streamds.errors import StreamdsError, needs_extra
 from streamds.loader import Loader, is_batched, progress_of
 from streamds.loading.state import State
 from streamds.stages.batch.batch import Batch
@@ -38,6 +38,7 @@ class DataModule(pl.LightningDataModule):
     """Batched streams, or loaders, for each of Lightning's loops. ``options`` go to the ``Loader`` of each stream.
 
     ``val``, ``test`` and ``predict`` may be lists. A subclass may set all four as attributes, in ``setup``.
+    ``ignore_data_skip`` accepts a checkpoint that has no state of a loader, and reads the stream from its beginning.
 
     Example::
 
@@ -51,9 +52,12 @@ class DataModule(pl.LightningDataModule):
         val: _Data | Sequence[_Data] | None = None,
         test: _Data | Sequence[_Data] | None = None,
         predict: _Data | Sequence[_Data] | None = None,
+        *,
+        ignore_data_skip: bool = False,
         **options: Any,
     ) -> None:
         super().__init__()
+        self._may_restart = ignore_data_skip
         self.train, self.val, self.test, self.predict, self._options = train, val, test, predict, options
         if val is None and type(self) is DataModule:
             self.val_dataloader = None  # type: ignore[assignment]  # Else Lightning asks for a ``validation_step``.
@@ -65,7 +69,8 @@ class DataModule(pl.LightningDataModule):
             loader = self._loader("train", self.train)
             if self._saved is not None:
                 loader.load_state_dict(self._saved)
-            self._training, self._saved = _Training(loader, self.trainer, self._saved is not None), None
+            has_place = self._saved is not None or self._may_restart
+            self._training, self._saved = _Training(loader, self.trainer, has_place), None
         self._follow()
         return self._training
 
@@ -143,8 +148,8 @@ class _Evaluation:
 class _Training:
     """The training loader, and its place without the batch that Lightning may have read ahead."""
 
-    def __init__(self, loader: Loader, trainer: "Trainer", is_resumed: bool) -> None:
-        self.loader, self.progress, self.trainer, self._is_resumed = loader, progress_of(loader), trainer, is_resumed
+    def __init__(self, loader: Loader, trainer: "Trainer", has_place: bool) -> None:
+        self.loader, self.progress, self.trainer, self._has_place = loader, progress_of(loader), trainer, has_place
         self._before_latest: State | None = None
         self._epoch = loader.epoch  # That of the latest pass.
 
@@ -159,8 +164,11 @@ class _Training:
         counted = loop.batch_progress
         if not self.trainer.fit_loop.is_resuming:
             return
-        if not self._is_resumed:
-            notice("The checkpoint has no state of a loader, so the stream is read from its beginning.")
+        if self.trainer.global_step and not self._has_place:
+            raise StreamdsError(
+                "The checkpoint has no state of a loader. To read the stream from its beginning, pass "
+                "ignore_data_skip=True to DataModule."
+            )
         if not counted.is_last_batch:
             if (taken := self.progress.steps_taken()) is not None:
                 counted.current.increment_by(taken - counted.current.ready)
@@ -188,7 +196,7 @@ class _Training:
     def load_state_dict(self, state: Mapping[str, object]) -> None:
         if state:  # From a run that gave Lightning a plain ``Loader``.
             self.loader.load_state_dict(state)
-            self._is_resumed = True
+            self._has_place = True
 
     def __len__(self) -> int:
         return len(self.loader)

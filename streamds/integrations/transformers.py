@@ -1,30 +1,37 @@
 """Hugging Face trainers that take streams and loaders, and keep their place in each checkpoint."""
 
+import copy
 import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
+from tqdm.auto import tqdm
 
 from streamds.dataset import Dataset
 from streamds.errors import StreamdsError, needs_extra, notice
 from streamds.integrations.accelerate import PreparedLoader, gather_for_metrics, require_own_share
+from streamds.integrations.order import is_shuffled, shuffled, unbucketed
 from streamds.loader import Loader, is_batched, progress_of
-from streamds.recipe.style import USE_CACHE
-from streamds.stream import Stream, is_shuffled, recipe_of
+from streamds.loading.rank_loader import RankLoader
+from streamds.recipe.nodes import Node, Recipe, batching_of
+from streamds.recipe.style import INPUT_IDS, USE_CACHE
+from streamds.stages.batch.stage import Batcher
+from streamds.stream import Stream, recipe_of
 
 try:
     import transformers
     from accelerate.utils import find_batch_size
-    from transformers.trainer_utils import has_length
+    from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 except ImportError as error:
     raise StreamdsError(needs_extra("This integration", "transformers")) from error
 
 __all__ = ["Seq2SeqTrainer", "Trainer", "TrainerMixin"]
 
 STATE_FILE = "streamds_state.json"
+_OWN_VERBS = ("shuffle", "select", "rename", "batch")  # What a trainer adds to a stream, as its arguments say.
 
 if TYPE_CHECKING:
     from torch.utils.data import DataLoader
@@ -49,6 +56,8 @@ class TrainerMixin(_Host):
         class MyTrainer(TrainerMixin, SomeTrainer): ...
     """
 
+    _stock: ClassVar[type] = transformers.Seq2SeqTrainer  # The samplers of this class and its bases are followed.
+
     train_dataset: object
 
     def __init__(self, *arguments: object, **options: object) -> None:
@@ -59,6 +68,8 @@ class TrainerMixin(_Host):
         }
         self._loader: Loader | None = None  # That of the latest training, if it is ours.
         self._checkpoint: str | None = None  # The folder that the loader is resumed from.
+        self._counted: tuple[int, int] | None = None  # The updates in an epoch, and the step at which the first began.
+        self._signal_saver: JITCheckpointCallback | None = None
         self._evaluation_loaders: dict[Stream, Loader] = {}
         super().__init__(*arguments, **options)
         # Trainer makes a collator if it gets none. Any other is the user's or a subclass's, and takes the place of
@@ -68,12 +79,16 @@ class TrainerMixin(_Host):
         self._default_collator = self.data_collator if self.data_collator in defaults and not is_given else None
 
     def get_train_dataloader(self) -> "Loader | DataLoader":
-        data, args, self._loader = self.train_dataset, self.args, None
+        data, args, self._loader, self._counted = self.train_dataset, self.args, None, None
         if not isinstance(data, Stream | Loader):
             return super().get_train_dataloader()
+        self._refuse_own_order("train")
         if isinstance(data, Stream) and self._shuffles(data):
-            data = data.shuffle(seed=args.seed if args.data_seed is None else args.data_seed)
+            node, epoch = recipe_of(data)
+            data = Stream._from(shuffled(node, args.seed if args.data_seed is None else args.data_seed), epoch)
         loader = self._train_loader(data)
+        if loader is not data:
+            progress_of(loader).free_verbs = _OWN_VERBS
         if self._checkpoint:
             loader.load_state_dict(_saved_state(self._checkpoint))
         self._loader = loader
@@ -88,27 +103,78 @@ class TrainerMixin(_Host):
         return self._evaluating(data) or super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: object) -> "PreparedLoader | DataLoader":
-        return self._evaluating(test_dataset) or super().get_test_dataloader(test_dataset)
+        loader = self._evaluating(test_dataset)
+        if isinstance(loader, PreparedLoader) and isinstance(
+            batching := progress_of(loader.loader).plan.batching, Batcher
+        ):
+            grouping = batching.grouping
+            if grouping.bucket or grouping.group_by or grouping.distinct or progress_of(loader.loader).plan.lanes > 1:
+                raise StreamdsError(
+                    "These batches are not in the order of the rows, so neither would the predictions be. Leave out "
+                    "group_by and distinct. With a Loader, also leave out bucket, and pass lanes=1."
+                )
+        return loader or super().get_test_dataloader(test_dataset)
 
     def set_initial_training_values(self, args: "TrainingArguments", dataloader: object) -> tuple[object, ...]:
-        if self._loader and args.max_steps <= 0 and not has_length(dataloader):
-            raise _StepsNeeded(
-                "train_dataset has no length, as after filter, pack or repeat(), or for JSON Lines that are read in "
-                "place. Set max_steps. Or, to train by epochs, make it a Dataset with in_memory() or save(folder)."
-            )
+        if self._loader and args.max_steps <= 0 and progress_of(self._loader).steps_per_epoch() is None:
+            args, self._counted = copy.copy(args), self._count_updates(self._loader)
+            args.max_steps = self._counted[1] + math.ceil(args.num_train_epochs * self._counted[0])
+            _, *others = super().set_initial_training_values(args, dataloader)
+            return math.ceil(args.num_train_epochs), *others
         values = super().set_initial_training_values(args, dataloader)
         loader = self._loader
         if not (loader and self._checkpoint) or progress_of(loader).steps_left() is None:
             return values
         # On another number of ranks an epoch has another number of steps, so count on from the checkpoint's.
         epochs, per_epoch, *unchanged, max_steps = values
-        step = trainer_state(self._checkpoint)["global_step"]
+        step = _trainer_state(self._checkpoint)["global_step"]
         as_if = loader.epoch * per_epoch + self._updates_taken(loader)
         if args.max_steps > 0:
             epochs = math.ceil((max_steps - step + as_if) / per_epoch)
         else:
             max_steps += step - as_if
         return epochs, per_epoch, *unchanged, max_steps
+
+    def _count_updates(self, loader: Loader) -> tuple[int, int]:
+        """Read a stream whose length only reading tells. Returns the value for ``_counted``."""
+        if progress_of(loader).plan.endless:
+            raise _StepsNeeded("train_dataset is endless, so it has no epochs. Set max_steps, or leave out repeat().")
+        if self.is_world_process_zero():
+            notice("the data is read once to count the steps of an epoch. To begin at once, set max_steps.")
+        steps = self._count_steps(loader, progress_of(loader).recipe.node) * self.get_sp_size()
+        if not (updates := math.ceil(steps / self.args.gradient_accumulation_steps)):
+            raise StreamdsError("train_dataset has too few rows for one step, once those that do not fit are left out.")
+        if not self._checkpoint:
+            return updates, 0
+        # With updates of another size, the steps so far stand for another share of the data.
+        saved = _trainer_state(self._checkpoint)
+        return updates, saved["global_step"] - math.floor(round(saved["epoch"] * updates, 3))
+
+    def _count_steps(self, loader: Loader, node: Node) -> int:
+        """The steps of the first epoch of ``node``, if it is run as the loader is."""
+        progress, is_hidden = progress_of(loader), self.args.disable_tqdm or not self.is_world_process_zero()
+        site = progress.options.site and f"{progress.options.site}/count"
+        counter = RankLoader(Recipe(node), progress.options._replace(lanes=progress.plan.lanes, site=site))
+        try:
+            return sum(1 for _ in tqdm(counter, "Counting", disable=is_hidden, leave=False))
+        finally:
+            counter.progress.close()
+            progress.counters.skip_notices_of(counter.progress.counters)
+
+    def _maybe_log_save_evaluate(self, *arguments: object, **options: object) -> None:
+        if self._counted and self._loader:
+            updates, began = self._counted
+            self.state.epoch = (self.state.global_step - began) / updates
+            # Later epochs may be a few steps shorter than the first. The run then ends as it would at its last step.
+            if self._loader.epoch >= self.state.num_train_epochs and not self.control.should_training_stop:
+                self.control.should_training_stop = True
+                self.control.should_save |= self.args.save_strategy == "steps"
+        if saver := self._signal_saver:  # Each rank gets the signal at a moment of its own, and all must save.
+            is_asked = torch.tensor([int(saver.jit_manager.is_checkpoint_requested)], device=self.args.device)
+            if self.accelerator.gather(is_asked).any():
+                saver.jit_manager.is_checkpoint_requested = True
+                saver.on_step_end(self.args, self.state, self.control)
+        super()._maybe_log_save_evaluate(*arguments, **options)
 
     def evaluation_loop(self, dataloader: object, *arguments: object, **options: object) -> "EvalLoopOutput":
         if not isinstance(dataloader, PreparedLoader):
@@ -138,19 +204,26 @@ class TrainerMixin(_Host):
 
     def _validate_args(self) -> None:
         data = self.train_dataset
-        if isinstance(data, Stream):  # It has no length of its own; its loader's is checked when training begins.
+        if isinstance(data, Stream | Loader):  # Its steps are counted when training begins.
             self.train_dataset = None
         super()._validate_args()
         self.train_dataset = data
 
     def _inner_training_loop(self, *arguments: object, **options: Any) -> object:
         self._checkpoint = None if self.args.ignore_data_skip else options.get("resume_from_checkpoint")
+        if isinstance(self.train_dataset, Stream | Loader):
+            # On SIGTERM it would save in mid-update, when the loader has given out batches that are not yet learned.
+            self._signal_saver = self.pop_callback(JITCheckpointCallback)
         try:
             return super()._inner_training_loop(*arguments, **options)
         finally:
             self._checkpoint = None
             if self._loader:
                 self._loader.close()
+            if saver := self._signal_saver:
+                self._signal_saver = None
+                self.add_callback(saver)
+                saver.on_train_end(self.args, self.state, self.control)
 
     def _init_training_state(self, *arguments: object, **options: object) -> tuple[int, int]:
         place = super()._init_training_state(*arguments, **options)
@@ -169,7 +242,7 @@ class TrainerMixin(_Host):
 
     def _updates_taken(self, loader: Loader) -> int:
         """In the resumed epoch. Rounded down, so that Trainer never ends the epoch before the loader does."""
-        return self._steps_taken(loader) // self.args.gradient_accumulation_steps
+        return self._steps_taken(loader) * self.get_sp_size() // self.args.gradient_accumulation_steps
 
     def _steps_taken(self, loader: Loader) -> int:
         return progress_of(loader).steps_taken() or 0
@@ -179,11 +252,18 @@ class TrainerMixin(_Host):
         return find_batch_size(batch)
 
     def _shuffles(self, stream: Stream) -> bool:
-        return isinstance(stream, Dataset) and self.args.train_sampling_strategy != "sequential"
+        return self.args.train_sampling_strategy != "sequential" and self._lacks_shuffle(stream)
+
+    def _lacks_shuffle(self, stream: Stream) -> bool:
+        return isinstance(stream, Dataset) or not is_shuffled(recipe_of(stream).node)
 
     def _train_loader(self, data: Stream | Loader) -> Loader:
-        self._refuse_groups()
         self._refuse_shifted(data)
+        if self.args.gradient_accumulation_steps % (size := self.get_sp_size()) and self.args.save_strategy != "no":
+            raise StreamdsError(
+                f"Sequence parallelism holds {size} batches at once, of which a checkpoint would lose some. Set "
+                f"gradient_accumulation_steps to a multiple of {size}."
+            )
         loader = data if isinstance(data, Loader) else self._load(data, self._train_batch_size, training=True)
         require_own_share(self.accelerator, loader)
         return loader
@@ -199,18 +279,23 @@ class TrainerMixin(_Host):
         if recipe.node.traits.shifted and self.compute_loss_func is None:
             raise StreamdsError("A transformers model shifts its labels itself. Leave shift=True out of pack.")
 
-    def _refuse_groups(self) -> None:
-        """Such a trainer would take rows that follow each other for generations from one prompt."""
-        if (getattr(self.args, "num_generations", None) or 1) > 1:
-            raise StreamdsError(
-                f"{type(self).__name__} needs each prompt num_generations times in a row, which TrainerMixin does not "
-                "arrange. For GRPO, use or subclass streamds.integrations.trl.GRPOTrainer."
-            )
+    def _refuse_own_order(self, role: str) -> None:
+        """A stream goes through no sampler, and no loader is built by the classes that come after this one."""
+        kinds = type(self).__mro__
+        for kind in (kind for kind in kinds if kind not in self._stock.__mro__):
+            names = [f"_get_{role}_sampler", "get_batch_sampler", "_get_dataloader"]
+            names += [f"get_{role}_dataloader"] * (kinds.index(kind) > kinds.index(TrainerMixin))
+            if own := [name for name in names if name in vars(kind)]:
+                raise StreamdsError(
+                    f"{kind.__name__} chooses the rows of its batches itself, in {own[0]}, which cannot be done to a "
+                    "stream. Give it a datasets.Dataset, or do without that method and use mix or batch(distinct=). "
+                    "For GRPO, use streamds.integrations.trl.GRPOTrainer."
+                )
 
     def _evaluating(self, data: object) -> PreparedLoader | None:
         if not isinstance(data, Stream | Loader):
             return None
-        self._refuse_groups()
+        self._refuse_own_order("eval")
         self._refuse_shifted(data)
         if isinstance(data, Stream):
             if data not in self._evaluation_loaders:
@@ -220,33 +305,33 @@ class TrainerMixin(_Host):
         return PreparedLoader(self.accelerator, data)
 
     def _load(self, stream: Stream, batch_size: int, training: bool) -> Loader:
-        # With one lane, gathered predictions are in the stream's order.
-        lanes = None if training else 1
-        return Loader(self._batched(stream, batch_size, training), lanes=lanes, **self._loader_options())
+        if self.args.accelerator_config.split_batches:
+            raise StreamdsError("accelerator_config's split_batches does not go with a stream. Divide the batch size.")
+        strategy = self.args.train_sampling_strategy if training else "sequential"
+        if strategy not in ("random", "sequential", "group_by_length"):
+            raise StreamdsError(f'train_sampling_strategy="{strategy}" does not go with a stream. Use another.')
+        batching = batching_of(recipe_of(stream).node)
+        if strategy == "group_by_length" and isinstance(batching, Batcher) and not batching.grouping.bucket:
+            raise StreamdsError('"group_by_length" cannot regroup batches. Use batch(size, bucket=True).')
+        batches = self._batched(stream, batch_size, training, bucket=strategy == "group_by_length")
+        if training:
+            return Loader(batches, **self._loader_options())
+        node, epoch = recipe_of(batches)  # With one lane and no buckets, gathered predictions are in the rows' order.
+        return Loader(Stream._from(unbucketed(node), epoch), lanes=1, **self._loader_options())
 
-    def _batched(self, stream: Stream, batch_size: int, training: bool) -> Stream:
+    def _batched(self, stream: Stream, batch_size: int, training: bool, bucket: bool) -> Stream:
         if is_batched(stream):
             return stream
-        if training and self.is_world_process_zero():
-            self._point_out_order(stream)
         is_stock, traits = self.data_collator is self._default_collator, recipe_of(stream).node.traits
         has_model_inputs = traits.tokens is not None or traits.has_packs  # ``batch`` knows what to hold and pad.
-        # The rows are left as they are if a checkpoint was saved on them so, or its state would be refused.
-        is_raw = is_stock and not has_model_inputs and not (training and self._was_saved_on(stream))
+        is_raw = is_stock and not has_model_inputs
         collate = None
         if not is_stock or (is_raw and self.data_collator is not transformers.default_data_collator):
             collate = self._get_collator_with_removed_columns(self.data_collator)
         elif is_raw:
             stream = self._as_model_inputs(stream)
-        return stream.batch(batch_size, drop_last=training and self.args.dataloader_drop_last, collate=collate)
-
-    def _point_out_order(self, stream: Stream) -> None:
-        """The stock trainer has a sampler for each strategy, while a stream keeps the order that it was given."""
-        strategy = self.args.train_sampling_strategy
-        if strategy != "sequential" and not is_shuffled(stream):
-            notice("train_dataset is a Stream, which Trainer reads in its own order. To mix it, call shuffle().")
-        if strategy == "group_by_length":
-            notice('"group_by_length" has no effect on a stream. For that, end it with batch(size, bucket=True).')
+        drop_last = training and self.args.dataloader_drop_last
+        return stream.batch(batch_size, drop_last=drop_last, collate=collate, bucket=bucket and INPUT_IDS)
 
     def _as_model_inputs(self, stream: Stream) -> Stream:
         """The columns that the model takes, under the names that the stock collator gives them."""
@@ -262,13 +347,6 @@ class TrainerMixin(_Host):
             stream, names = stream if used == names else stream.select(used), used
         label = next((name for name in ("label", "label_ids") if name in names), None)
         return stream if label is None or "labels" in names else stream.rename(label, "labels")
-
-    def _was_saved_on(self, stream: Stream) -> bool:
-        """Whether the checkpoint's recipe is this stream followed by a ``batch`` that pads by itself."""
-        if not self._checkpoint:
-            return False
-        *stages, (_, _, batch) = _saved_state(self._checkpoint)["recipe"]
-        return not batch.get("collate") and len(stages) == len(Loader(stream).state_dict()["recipe"])
 
     def _loader_options(self) -> dict[str, Any]:
         args = self.args
@@ -295,7 +373,7 @@ class Seq2SeqTrainer(TrainerMixin, transformers.Seq2SeqTrainer):
     """The same for ``transformers.Seq2SeqTrainer``: ``Seq2SeqTrainer(model, args, train_dataset=stream)``."""
 
 
-def trainer_state(checkpoint: str) -> Mapping[str, Any]:
+def _trainer_state(checkpoint: str) -> Mapping[str, Any]:
     return json.loads(Path(checkpoint, "trainer_state.json").read_text())
 
 

@@ -78,6 +78,12 @@ def test_trainer_resumes_exactly(launch, tmp_path, kind, options):
     assert len(alone) >= len(expected) - 2
 
 
+def test_a_signal_to_one_rank_saves_after_the_update_and_loses_no_row(launch, tmp_path):
+    (before, after), (other_before, other_after) = launch("hugging_face.signalled", 2, folder=tmp_path)
+    assert len(before) == len(other_before) == 8
+    assert Counter(before + after + other_before + other_after) == dict.fromkeys(range(32), 2)
+
+
 def test_trainer_finishes_its_epochs_on_more_ranks(launch, tmp_path):
     options = {"folder": tmp_path, "kind": "sized", "num_train_epochs": 2}
     launch("hugging_face.train", 1, run="whole", **options)

@@ -90,7 +90,13 @@ def test_evaluation_counts_each_row_once(launch):
 
 
 def test_a_batch_that_is_rebuilt_keeps_its_rows_and_its_flag(launch):
-    assert launch("lightning.rebuilt_batches", 2) == [[(False, [0]), (False, [1])], [(False, [2]), (True, [1])]]
+    first, second = launch("lightning.rebuilt_batches", 2)  # Training, and then validation.
+    assert (first, second) == (2 * [(False, [0]), (False, [1])], 2 * [(False, [2]), (True, [1])])
+
+
+def test_a_checkpoint_with_no_state_is_refused_unless_told(launch, tmp_path):
+    [(error, steps)] = launch("lightning.resumed_without_a_state", 1, folder=tmp_path)
+    assert "ignore_data_skip=True" in error and steps == 3
 
 
 @pytest.mark.parametrize("given", ["stream", "loader"])

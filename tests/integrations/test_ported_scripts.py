@@ -125,28 +125,3 @@ def test_a_checkpoint_of_stored_ids_that_batch_stacked_by_itself_resumes(bert, t
     ds = sds.from_rows([{"input_ids": [101, 2000 + n, 102], "labels": n % 2} for n in range(8)])
     due = losses(Trainer, classifier, ds.batch(4), tmp_path)
     assert_same(losses(Trainer, classifier, ds, tmp_path, resume=tmp_path / "checkpoint-1", processing_class=bert), due)
-
-
-@pytest.mark.parametrize(
-    ("build", "strategy", "said"),
-    [
-        (lambda ds: ds.filter(bool), "random", "call shuffle()"),
-        (lambda ds: ds.filter(bool), "sequential", None),
-        (lambda ds: ds.filter(bool).shuffle(), "random", None),
-        (lambda ds: ds.permute().filter(bool), "random", None),
-        (lambda ds: ds, "random", None),
-        (lambda ds: ds, "group_by_length", "bucket=True"),
-    ],
-)
-def test_an_order_that_differs_from_the_stock_one_gets_a_notice(tmp_path, caplog, build, strategy, said):
-    ds = sds.from_rows([{"input_ids": [101, 102], "labels": 0}])
-    args = transformers.TrainingArguments(tmp_path, max_steps=1, train_sampling_strategy=strategy)
-    Trainer(classifier(), args, train_dataset=build(ds)).get_train_dataloader()
-    notices = [record.getMessage() for record in caplog.records if record.name == "streamds"]
-    assert [said in message for message in notices] == ([] if said is None else [True])
-
-
-def test_epochs_of_filtered_rows_name_the_way_to_a_length(tmp_path):
-    rows = sds.from_rows([{"input_ids": [101, 102], "labels": 0}]).filter(bool)
-    with pytest.raises(ValueError, match=r"max_steps.*in_memory"):
-        Trainer(classifier(), transformers.TrainingArguments(tmp_path), train_dataset=rows).train()

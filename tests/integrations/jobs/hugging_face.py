@@ -116,6 +116,28 @@ def trained_on(folder):
     ]
 
 
+def signalled(folder):
+    """The ids up to a checkpoint that only rank 1 is asked for, in the middle of an update, and those after it."""
+
+    def trainer():
+        sizes = {"num_train_epochs": 2, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+        args = arguments(folder, enable_jit_checkpoint=True, **sizes)
+        return Trainer(Echo(), args, train_dataset=numbers(32).filter(bool))
+
+    first, second = trainer(), trainer()
+    (saver,) = (each for each in first.callback_handler.callbacks if hasattr(each, "jit_manager"))
+
+    def ask(model, inputs):
+        if tiny.rank() == 1 and len(model.seen) == 4:
+            saver.jit_manager._enable_checkpoint()
+
+    first.model.register_forward_pre_hook(ask)
+    first.train()
+    first.accelerator.wait_for_everyone()
+    second.train(resume_from_checkpoint=True)
+    return first.model.seen, second.model.seen
+
+
 def past_bad_rows(folder):
     """The ids trained on with ``skip_errors``, and the error without it."""
 

@@ -76,15 +76,34 @@ def evaluate():
     return scores, running.predict(model, datamodule=data), refusal(lambda: running.test(model, DataModule(test=rows)))
 
 
+def resumed_without_a_state(folder):
+    """The error for a checkpoint from a stock DataLoader, and the steps that follow with ``ignore_data_skip``."""
+    seen, path, first = [], Path(folder, "stock.ckpt"), trainer(max_steps=2)
+    first.fit(Language(id), torch.utils.data.DataLoader(list(tiny.stream("sized")), batch_size=None))
+    first.save_checkpoint(path)
+
+    def resume(**options):
+        trainer(max_steps=5).fit(Language(seen.append), DataModule(tiny.stream("sized"), **options), ckpt_path=path)
+
+    error = refusal(resume)
+    resume(ignore_data_skip=True)
+    return error, len(seen)
+
+
 class Looking(Language):
+    def training_step(self, batch):
+        self.validation_step(batch)
+        return self.layers(batch["id"]).sum()
+
     def validation_step(self, batch):
         self.note((batch.filler, [origin.row for origin in batch.rows]))
 
 
 def rebuilt_batches():
     """This precision builds each batch anew, as DDP does on a GPU."""
-    seen = []
-    trainer(precision="bf16-true").validate(Looking(seen.append), DataModule(val=tiny.rows(3).batch(1)), verbose=False)
+    seen, batches = [], tiny.rows(3).batch(1)
+    running = trainer(precision="bf16-true", max_epochs=1, num_sanity_val_steps=0)
+    running.fit(Looking(seen.append), DataModule(batches, batches))
     return seen
 
 
