@@ -73,6 +73,9 @@ def test_trainer_resumes_exactly(launch, tmp_path, kind, options):
         assert train(f"resumed{update}", 2, update) == (result, whole[steps:])
 
     _, alone = train("alone", 1, last + 1, accumulation=4)
+    if kind == "sized":  # Two ranks divide an epoch's last rows, so those come in other batches.
+        assert tiny.real(alone) == tiny.real(whole[epoch + 2 :])
+        return
     expected = [batch for step in whole[epoch + 2 :] for batch in step if batch]
     assert [batch for (batch,) in alone][: len(expected)] == expected[: len(alone)]
     assert len(alone) >= len(expected) - 2
