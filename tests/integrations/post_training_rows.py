@@ -61,6 +61,7 @@ ROWS = {
     "chats with tools as options": _rows(
         lambda n: {"messages": _whole(_chat_pair(n))["chosen"], "chat_template_kwargs": {"tools": json.loads(_TOOLS)}}
     ),
+    "opened texts": _rows(lambda n: {**_text_pair(n), "prompt": "<s>" * (n % 2) + _text(n, 1)}),
     "completions": _rows(lambda n: _completion(_text_pair(n))),
     "chat completions": _rows(lambda n: _completion(_chat_pair(n))),
     "ids": _rows(lambda n: {"input_ids": _ids(n), "completion_mask": [int(at > n % 9) for at in range(len(_ids(n)))]}),

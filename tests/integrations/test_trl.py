@@ -89,6 +89,10 @@ def test_other_layouts_of_the_same_rows_give_the_same_batches(launch, tmp_path):
         assert min(batch["input_ids"][0]) >= 0 and sum(batch["completion_mask"][0]) <= 1  # What follows the stop token.
 
 
+def test_one_start_token_mixed_labels_and_one_share_for_a_tensor_parallel_group(launch, tmp_path):
+    assert launch("post_training.first_rows", 1, folder=tmp_path) == [([1] * 8, {False, True}, [1] * 4)]
+
+
 def test_a_subclass_keeps_its_own_collator(launch, tmp_path):
     [used] = launch("post_training.collators", 1, folder=tmp_path)
     assert used == [("DPO", ["chosen_ids", "prompt_ids", "rejected_ids"]), ("mixin", ["input_ids"])]

@@ -1,31 +1,28 @@
 """What TRL's five trainers need alike to take a stream: being built around one, and counting its steps."""
 
-import copy
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
-from tqdm.auto import tqdm
 from transformers import ProcessorMixin, TrainingArguments
 
 from streamds.arguments import one_of, whole_number
 from streamds.columns.media import COLUMNS
-from streamds.errors import StreamdsError, notice
-from streamds.integrations.transformers import TrainerMixin, trainer_state
+from streamds.errors import StreamdsError
+from streamds.integrations.transformers import TrainerMixin
 from streamds.integrations.trl.hooks import StandIn, moved, point_out_untested_release, require_hooks
 from streamds.integrations.trl.pictures import Collate, collated
 from streamds.integrations.trl.stages import TRAINER, KeepColumns, Require
 from streamds.loader import Loader, is_batched, progress_of
-from streamds.recipe.nodes import stages_of
+from streamds.recipe.nodes import Node, stages_of
 from streamds.recipe.stage import GroupStage, RowStage, ShuffleStage
 from streamds.recipe.style import Side
 from streamds.stages.tokenize.completion_encoder import CompletionEncoder
 from streamds.stages.tokenize.options import chat_encoder
 from streamds.stages.tokenize.sequences import ids_around
-from streamds.stream import Stream, is_shuffled, recipe_of, unshuffled, with_stage
+from streamds.stream import Stream, recipe_of, unshuffled, with_stage
 from streamds.text import load_tokenizer
 from streamds.text.chat.messages import as_chat
 from streamds.text.chat.template import TrainOn
@@ -48,9 +45,8 @@ class StreamTrainer(TrainerMixin):
 
     def __init__(self, *arguments: object, **options: object) -> None:
         self._first_row: Callable[[Stream], Row] = cache(partial(_first_row, options.get("skip_errors", 0)))
-        self._train_rows: Stream | None = None  # What the latest training's batches are made of, or these themselves.
+        self._train_rows: Stream | None = None  # The rows of the latest training, if the collator batches them.
         self._epoch_iterator: object = None  # The latest from which Trainer has taken batches.
-        self._counted: tuple[int, int] | None = None  # The updates in an epoch, and the step at which the first began.
         super().__init__(
             *map(self._stand_in, arguments), **{name: self._stand_in(value) for name, value in options.items()}
         )
@@ -98,27 +94,21 @@ class StreamTrainer(TrainerMixin):
     def _has_stock_collator(self) -> bool:
         return type(self.data_collator).__module__.startswith("trl.")
 
-    def _batched(self, stream: Stream, batch_size: int, training: bool) -> Stream:
+    def _batched(self, stream: Stream, batch_size: int, training: bool, bucket: bool) -> Stream:
         args, drop_last = self.args, training and self.args.dataloader_drop_last
-        if args.accelerator_config.split_batches:
-            raise StreamdsError("accelerator_config's split_batches does not go with a stream. Divide the batch size.")
         if is_batched(stream) or recipe_of(stream).node.traits.has_packs:
             # TRL's own collator would overlook the position_ids that keep the examples of our packs apart.
             collate = None if self._has_stock_collator else self.data_collator
-            batches = stream if is_batched(stream) else stream.batch(batch_size, drop_last=drop_last, collate=collate)
             if training:
                 self._refuse(self._row_options, "a stream that is packed or batched already")
-                self._train_rows = batches
-            return batches
+            return stream if is_batched(stream) else stream.batch(batch_size, drop_last=drop_last, collate=collate)
         is_vision = getattr(self, "_is_vision_dataset", False) and recipe_of(stream).node.traits.late is None
         rows = stream if is_vision else self._prepared(stream, training)
         if training:
             self._train_rows = rows
-            if args.train_sampling_strategy == "random" and not is_shuffled(stream):
-                notice("train_dataset is read in its own order, unlike a dataset of TRL's. To mix it, call shuffle().")
-        bucket = self._length_column() if training else False
+        sorted_by = bucket and self._collated[-1]
         if recipe_of(rows).node.traits.late is not None and self._has_stock_collator:
-            return self._with_media(rows, batch_size, drop_last, bucket)
+            return self._with_media(rows, batch_size, drop_last, sorted_by)
         if args.remove_unused_columns:
             self._set_signature_columns_if_needed()
             if rows is not stream and not set(self._collated) <= set(self._signature_columns):
@@ -127,19 +117,11 @@ class StreamTrainer(TrainerMixin):
         collate = self._collator()
         if is_vision and self._has_stock_collator:
             rows, collate = with_late(rows, Collate(collate, recipe_of(rows).node.traits.folders)), collated
-        return rows.batch(batch_size, drop_last=drop_last, collate=collate, bucket=bucket)
+        return rows.batch(batch_size, drop_last=drop_last, collate=collate, bucket=sorted_by)
 
     def _with_media(self, rows: Stream, batch_size: int, drop_last: bool, bucket: str | bool) -> Stream:
         """The batches of prepared rows whose media ``tokenize`` has taken."""
         raise StreamdsError(f"{self._stock.__name__} cannot take rows from tokenize(processor). Pass them as they are.")
-
-    def _length_column(self) -> str | bool:
-        """The column of ids by whose length rows are grouped, or False."""
-        if (strategy := self.args.train_sampling_strategy) == "group_by_length":
-            return self._collated[-1]
-        if strategy not in ("random", "sequential"):
-            raise StreamdsError(f'train_sampling_strategy="{strategy}" does not go with a stream. Use another.')
-        return False
 
     def _refuse(self, options: Sequence[str], what: str) -> None:
         for name in options:
@@ -189,51 +171,23 @@ class StreamTrainer(TrainerMixin):
             has_template=bool(template),
             finds_prompt=finds_prompt,
             user=TRAINER,
+            may_spell_opening=bool(opening) and opening[0] == source.bos_token_id,
         )
 
     def get_train_dataloader(self) -> object:
-        self._train_rows = self._counted = None
+        self._train_rows = None
         if isinstance(self.train_dataset, Stream):
             point_out_untested_release()
         elif isinstance(self.train_dataset, Loader):
             self._refuse(self._row_options, "a Loader")
         return super().get_train_dataloader()
 
-    def set_initial_training_values(self, args: TrainingArguments, dataloader: object) -> tuple[object, ...]:
-        """A stream whose length only reading tells is read once, so that ``num_train_epochs`` works for it too."""
-        loader, rows = self._loader, self._train_rows
-        if loader is None or rows is None or args.max_steps > 0 or progress_of(loader).plan.endless:
-            return super().set_initial_training_values(args, dataloader)
-        if progress_of(loader).steps_per_epoch() is not None:
-            return super().set_initial_training_values(args, dataloader)
-        if self.is_world_process_zero():
-            notice("the data is read once to count the steps of an epoch. To begin at once, set max_steps.")
-        updates = math.ceil(self._count_steps(rows, progress_of(loader).plan.lanes) / args.gradient_accumulation_steps)
-        if not updates:
-            raise StreamdsError("train_dataset has too few rows for one step, once those that do not fit are left out.")
-        began = 0
-        if self._checkpoint:  # With updates of another size, the steps so far stand for another share of the data.
-            saved = trainer_state(self._checkpoint)
-            began = saved["global_step"] - math.floor(round(saved["epoch"] * updates, 3))
-        self._counted, args = (updates, began), copy.copy(args)
-        args.max_steps = began + math.ceil(args.num_train_epochs * updates)
-        _, *others = super().set_initial_training_values(args, dataloader)
-        return math.ceil(args.num_train_epochs), *others
-
-    def _count_steps(self, rows: Stream, lanes: int) -> int:
-        if not is_batched(rows):
-            rows = with_late(with_stage(rows, KeepColumns(frozenset())), None)
-            rows = rows.batch(self._train_batch_size, drop_last=self.args.dataloader_drop_last, collate=len)
-        return self._count(Loader(rows, lanes=lanes, **self._loader_options()))
-
-    def _count(self, loader: Loader) -> int:
-        is_hidden = self.args.disable_tqdm or not self.is_world_process_zero()
-        try:
-            return sum(1 for _ in tqdm(iter(loader), "Counting", disable=is_hidden, leave=False))
-        finally:
-            loader.close()
-            if self._loader:
-                progress_of(self._loader).counters.skip_notices_of(progress_of(loader).counters)
+    def _count_steps(self, loader: Loader, node: Node) -> int:
+        if self._train_rows is not None:  # They need not be collated for this, nor their pictures decoded.
+            rows = with_late(with_stage(self._train_rows, KeepColumns(frozenset())), None)
+            batches = rows.batch(self._train_batch_size, drop_last=self.args.dataloader_drop_last, collate=len)
+            node = recipe_of(batches).node
+        return super()._count_steps(loader, node)
 
     def get_batch_samples(self, epoch_iterator: object, *arguments: object, **options: object) -> object:
         if self._loader and epoch_iterator is not self._epoch_iterator:
@@ -249,16 +203,6 @@ class StreamTrainer(TrainerMixin):
         if not isinstance(dataloader, torch.utils.data.DataLoader):
             _draw_as_a_dataloader_does()
         return super().evaluation_loop(dataloader, *arguments, **options)
-
-    def _maybe_log_save_evaluate(self, *arguments: object, **options: object) -> None:
-        if self._counted and self._loader:
-            updates, began = self._counted
-            self.state.epoch = (self.state.global_step - began) / updates
-            # Later epochs may be a few steps shorter than the first. The run then ends as it would at its last step.
-            if self._loader.epoch >= self.state.num_train_epochs and not self.control.should_training_stop:
-                self.control.should_training_stop = True
-                self.control.should_save |= self.args.save_strategy == "steps"
-        super()._maybe_log_save_evaluate(*arguments, **options)
 
 
 def with_late(stream: Stream, stage: RowStage | None) -> Stream:

@@ -18,6 +18,7 @@ from streamds.integrations.trl.hooks import require_hooks
 from streamds.integrations.trl.pictures import RequireDecoded
 from streamds.loader import Loader, is_batched, progress_of
 from streamds.loading.state import State
+from streamds.recipe.nodes import Node
 from streamds.stream import Stream, recipe_of, with_stage
 
 # The key in a state for the steps that were taken on its generation batch, and the steps that this has in all.
@@ -126,8 +127,8 @@ class GRPOTrainer(StreamTrainer, trl.GRPOTrainer):
 
     def _train_loader(self, data: Stream | Loader) -> Loader:
         require_hooks(self, ("_step", "_buffered_inputs", "num_iterations"))
-        self._train_rows, self._buffered_inputs = self._prompts(data), None
-        loader = GenerationBatches(self._train_rows, rank=0, world_size=1, **self._loader_options())
+        self._buffered_inputs = None
+        loader = GenerationBatches(self._prompts(data), rank=0, world_size=1, **self._loader_options())
         steps = self.args.steps_per_generation * self.num_iterations
         loader.groups = self._groups(self.args.generation_batch_size, self.num_generations, steps)
         if progress_of(loader).steps_per_epoch() in range(loader.groups.prompts):
@@ -154,17 +155,16 @@ class GRPOTrainer(StreamTrainer, trl.GRPOTrainer):
         return with_stage(data, RequireDecoded("prompt", _is_prompt, needed, traits.folders, is_light))
 
     def _groups(self, rows: int, copies: int, steps: int) -> PromptGroups:
-        if rows % copies:
+        sharing = getattr(self, "_tp_size", 1)  # From TRL 1.21, a tensor-parallel group has the same prompts.
+        if (rows := rows // sharing) % copies:
             raise StreamdsError(f"All ranks' batches have {rows} rows, which num_generations={copies} must divide.")
         collate = self._get_collator_with_removed_columns(self.data_collator)
-        return PromptGroups(
-            rows // copies, copies, steps, self.accelerator.process_index, self.accelerator.num_processes, collate
-        )
+        rank, world_size = self.accelerator.process_index // sharing, self.accelerator.num_processes // sharing
+        return PromptGroups(rows // copies, copies, steps, rank, world_size, collate)
 
-    def _count_steps(self, rows: Stream, lanes: int) -> int:
-        assert isinstance(self._loader, GenerationBatches)
-        prompts, groups = self._count(Loader(rows, rank=0, world_size=1, **self._loader_options())), self._loader.groups
-        return prompts // groups.prompts * groups.steps
+    def _count_steps(self, loader: Loader, node: Node) -> int:
+        assert isinstance(loader, GenerationBatches)
+        return super()._count_steps(loader, node) // loader.groups.prompts * loader.groups.steps
 
     def _steps_taken(self, loader: Loader) -> int:
         assert isinstance(loader, GenerationBatches)

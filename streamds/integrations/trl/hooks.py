@@ -10,7 +10,7 @@ from streamds.errors import StreamdsError, notice
 from streamds.loader import Loader
 from streamds.stream import Stream
 
-_TESTED_RELEASE = "1.20"
+_TESTED_RELEASE = "1.21"
 
 
 def moved(what: str) -> StreamdsError:
@@ -28,7 +28,7 @@ def require_hooks(owner: object, names: Iterable[str]) -> None:
 
 
 def point_out_untested_release() -> None:
-    if not trl.__version__.startswith(f"{_TESTED_RELEASE}."):
+    if not trl.__version__.startswith(("1.20.", f"{_TESTED_RELEASE}.")):
         notice(
             f"rows are prepared as TRL {_TESTED_RELEASE} prepares them, and this is TRL {trl.__version__}. An option "
             "for the data that only this release has would have no effect."

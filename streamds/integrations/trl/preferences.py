@@ -9,7 +9,6 @@ import numpy as np
 import torch
 import trl
 
-from streamds.dataset import Dataset
 from streamds.errors import StreamdsError
 from streamds.integrations.accelerate import PreparedLoader, gather_rows
 from streamds.integrations.trl.base import Row, StreamTrainer, cut_side
@@ -181,7 +180,7 @@ class KTOTrainer(_PreferenceTrainer, trl.KTOTrainer):
 
     def _shuffles(self, stream: Stream) -> bool:
         """TRL shuffles a dataset itself, and then needs the "sequential" strategy."""
-        return isinstance(stream, Dataset)
+        return self._lacks_shuffle(stream)
 
     def _prepared(self, stream: Stream, training: bool) -> Stream:
         row = self._columns_of(stream)

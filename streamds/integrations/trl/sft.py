@@ -8,7 +8,7 @@ from trl import data_utils
 
 from streamds.arguments import one_of
 from streamds.columns.media import COLUMNS, kind_of_part
-from streamds.errors import StreamdsError, notice
+from streamds.errors import StreamdsError
 from streamds.integrations.trl.base import Row, StreamTrainer, cut_side
 from streamds.integrations.trl.hooks import require_hooks
 from streamds.integrations.trl.pictures import parts_of
@@ -38,8 +38,6 @@ class SFTTrainer(StreamTrainer, trl.SFTTrainer):
     _row_options = ("packing", "padding_free", "assistant_only_loss", "completion_only_loss")
 
     def _shuffles(self, stream: Stream) -> bool:
-        if is_batched(stream):
-            self._refuse(["shuffle_dataset"], "a stream that is batched already")
         return self.args.shuffle_dataset or super()._shuffles(stream)
 
     def _sample(self, stream: Stream) -> Row:
@@ -51,10 +49,10 @@ class SFTTrainer(StreamTrainer, trl.SFTTrainer):
         judged = (row.keys() & {"prompt", "completion", "chosen", "rejected"}) | {"messages"}
         return {**row, **{name: [{"role": "user", "content": ""}] for name in judged}}
 
-    def _batched(self, stream: Stream, batch_size: int, training: bool) -> Stream:
+    def _batched(self, stream: Stream, batch_size: int, training: bool, bucket: bool) -> Stream:
         if chats := self._chats_with_media(stream):
             stream = self._tokenized(stream, chats)
-        return super()._batched(stream, batch_size, training)
+        return super()._batched(stream, batch_size, training, bucket)
 
     def _chats_with_media(self, stream: Stream) -> str | None:
         """The column of chats, if a processor is to make the batches since any row may turn out to have media."""
@@ -102,7 +100,7 @@ class SFTTrainer(StreamTrainer, trl.SFTTrainer):
         if INPUT_IDS in row and LABELS not in row:
             stream = self._without_late(stream, self._masks)
         if format_row is not None and "text" not in source.columns:
-            notice("formatting_func has no effect, as in TRL, since the rows have a layout that the trainer knows.")
+            raise StreamdsError("formatting_func has no effect on ids, chats or completions. Rename those columns.")
         packs = args.packing if training or args.eval_packing is None else args.eval_packing
         max_length = None if packs else args.max_length
         if packs and has_media and args.max_length is not None:

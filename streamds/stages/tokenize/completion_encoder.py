@@ -124,6 +124,7 @@ class CompletionEncoder:
     has_template: bool
     finds_prompt: bool = True  # If not, every prompt has the length 0.
     user: str = USER  # What errors call it.
+    may_spell_opening: bool = False  # A text that begins with the start token then gets no second one.
     _chat_encoders: dict[bool, ChatEncoder] = field(default_factory=dict, compare=False)
 
     @property
@@ -198,6 +199,10 @@ class CompletionEncoder:
         part = Part.of(self.tokenizer.encode(texts))
         if ending:  # A text that spells the end token itself does not get a second one.
             part = part._replace(lengths=part.lengths - _ending_lengths(part, np.array(ending[:1])))
+        if self.may_spell_opening:
+            zeros = np.zeros_like(part.lengths)
+            spelled = shared_lengths(part, Part(np.array(self.opening), zeros, zeros + 1))
+            part = part._replace(starts=part.starts + spelled, lengths=part.lengths - spelled)
         before, after = ([Slot(None, id, 0) for id in ids] for ids in (self.opening, ending))
         return Sequences((part,), (*before, Slot(0, None, 0), *after)).laid_out()
 

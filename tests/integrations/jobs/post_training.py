@@ -6,6 +6,7 @@ import os
 import signal
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import torch
@@ -39,6 +40,7 @@ def tokenizer(template="smollm2", adds=""):
         ids = [(token, backend.token_to_id(token)) for token in ("<s>", "<|im_end|>")]
         backend.post_processor = tokenizers.processors.TemplateProcessing(adds, special_tokens=ids)
     made = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", pad_token="<pad>")
+    made.bos_token = "<s>" if "<s>" in adds else None
     made.chat_template = (Path(trl.__file__).parent / "chat_templates" / f"{template}.jinja").read_text()
     return made
 
@@ -84,10 +86,11 @@ def against_stock(folder, kind):
         config = {"num_train_epochs": 1, "train_sampling_strategy": "sequential", **case.config}
         stock = datasets.Dataset.from_list(rows)
         for library, data in ((ours, sds.from_rows(rows)), (trl, stock)):
-            training = data
-            if case.kind == "KTO":  # Both shuffle a dataset, each in its own way, and leave a stream as it is.
-                training = data.repeat(1) if library is ours else data.to_iterable_dataset()
+            is_stock_kto = case.kind == "KTO" and library is trl
+            training = data.to_iterable_dataset() if is_stock_kto else data  # It would shuffle a Dataset in any case.
             trainer = build(case.kind, folder, training, config, library=library, tokens=case.tokens, **case.given)
+            if case.kind == "KTO":
+                trainer._shuffles = lambda stream: False
             trainer.train()
             scores = {} if case.kind == "GRPO" else trainer.evaluate(data)
             found.append([*losses(trainer), scores.get("eval_loss", 0), trainer.state.epoch])
@@ -180,6 +183,22 @@ def other_layouts(folder):
     return supervised, [*pairs, first_batch("KTO", muted)]
 
 
+def first_rows(folder):
+    """The start tokens in DPO's lines, KTO's first labels, and the prompts of one rank of two tensor-parallel pairs."""
+
+    def first_batch(trainer):
+        return next(iter(trainer.get_train_dataloader()))
+
+    trainer = build("DPO", folder, sds.from_rows(ROWS["opened texts"][:4]), tokens={"adds": "<s> $A"})
+    starts = (first_batch(trainer)["input_ids"] == trainer.processing_class.bos_token_id).sum(1).tolist()
+    rated = sds.from_rows([row | {"label": row["id"] > 10} for row in ROWS["rated texts"]]).filter(bool)
+    labels = first_batch(build("KTO", folder, rated, {"per_device_train_batch_size": 10}))["label"]
+    trainer = build("GRPO", folder, sds.from_rows(ROWS["prompts"]), {"shuffle_dataset": False})
+    trainer._tp_size, trainer.args.generation_batch_size = 2, 16
+    trainer.accelerator = SimpleNamespace(process_index=3, num_processes=4)
+    return starts, set(map(bool, labels)), [row["id"] for row in first_batch(trainer)]
+
+
 def collators(folder):
     used = []
 
@@ -260,6 +279,7 @@ def refusals(folder):
         "needs rows with 'chosen' and 'rejected'": run("Reward", "texts"),
         "'completion' and 'label'": run("KTO", "completions"),
         "dataset_text_field": run("SFT", "text pairs"),
+        "formatting_func has no effect": run("SFT", "chats", formatting_func=str),
         "no rows": run("SFT", sds.from_rows(ROWS["texts"])[:0]),
         "too few rows": run("DPO", "text pairs", {"max_length": 2, "max_steps": -1}),
         "precompute_ref_log_probs=True": run("DPO", "text pairs", {"precompute_ref_log_probs": True}),
