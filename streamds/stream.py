@@ -30,7 +30,7 @@ from streamds.stages.expression_filter import ExpressionFilter
 from streamds.stages.functions import Filter, FlatMap, map_stage
 from streamds.stages.holdout import Holdout
 from streamds.stages.media.late import packing_media
-from streamds.stages.ordering import Repeat, Shuffle, Skip, Take, reordering_verb
+from streamds.stages.ordering import Repeat, Shuffle, Skip, Take
 from streamds.stages.pack.options import pack_stage
 from streamds.stages.reshape import DropColumns, Rename, Select
 from streamds.stages.with_format import WithFormat
@@ -790,11 +790,6 @@ def recipe_of(stream: Stream) -> Recipe:
 def unshuffled(stream: Stream) -> Stream:
     """The same rows, for a quick look at the first of them."""
     return Stream._from(without_shuffles(stream._node), stream._epoch)
-
-
-def is_shuffled(stream: Stream) -> bool:
-    """Whether it has a ``shuffle``, or a ``permute`` that is drawn anew in each epoch."""
-    return reordering_verb(stream._node) is not None
 
 
 def _unpickle(kind: type[Stream], node: bytes, epoch: int) -> Stream:

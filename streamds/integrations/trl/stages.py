@@ -112,6 +112,10 @@ class _Prepare(RowStage):
     max_length: int | None
     cut_side: Side = "right"
 
+    @property
+    def revision(self) -> int:
+        return self.source.revision if isinstance(self.source, CompletionEncoder) else 0
+
     def arguments(self) -> dict[str, object]:
         return {**self.source.arguments(), "max_length": self.max_length, "cut_side": self.cut_side}
 

@@ -143,7 +143,7 @@ class CompletionEncoder:
 
     @property
     def revision(self) -> int:
-        return self._chats(False).revision if self.has_template else 0
+        return (self._chats(False).revision if self.has_template else 0) + self.may_spell_opening
 
     def arguments(self) -> dict[str, object]:
         return {
