@@ -9,6 +9,7 @@ SUITES = {
     "chat": "epochs",
     "multilingual": "epochs",
     "images": "epochs",
+    "makers": "makers",
     "start": "start",
     "map_style": "map_style",
     "workers": "workers",
