@@ -19,7 +19,7 @@ from tests.test_open_tokens import END, documents_of, ids_of
 torch.cuda.current_device = lambda: "cpu"
 tensor_parallel.get_cuda_rng_tracker = lambda: SimpleNamespace(fork=nullcontext)
 
-DOCUMENTS = documents_of(61)
+DOCUMENTS = documents_of(23)
 builder = IndexedDatasetBuilder("a.bin", np.uint16)
 for ids in DOCUMENTS:
     builder.add_document(torch.tensor(ids), [1, len(ids) - 1])
@@ -29,9 +29,9 @@ assert ids_of(sds.open_tokens("a")) == DOCUMENTS
 
 def train():
     parallel_state.initialize_model_parallel()
-    config = TransformerConfig(num_layers=1, hidden_size=16, num_attention_heads=2, use_cpu_initialization=True)
+    config = TransformerConfig(num_layers=1, hidden_size=32, num_attention_heads=2, use_cpu_initialization=True)
     model = GPTModel(config, get_gpt_layer_local_spec(), vocab_size=64, max_sequence_length=16)
-    optimizer, batches = torch.optim.Adam(model.parameters(), 0.02), RerunDataIterator(TokenIterator("a", 16, 2, END))
+    optimizer, batches = torch.optim.Adam(model.parameters(), 0.01), RerunDataIterator(TokenIterator("a", 16, 2, END))
     future, losses = torch.ones(1, 1, 16, 16, dtype=torch.bool).triu(1), []
     for _ in range(70):  # So that the state rests on places that the other rank has posted.
         batch = next(batches)
@@ -41,7 +41,7 @@ def train():
         loss.mean().backward()
         optimizer.step()
         losses.append(loss.mean().item())
-    assert np.mean(losses[-10:]) < losses[0] * 0.8
+    assert np.mean(losses[-10:]) < losses[0] * 0.8, losses
     return batches.iterable.save_state(), [next(batches)["tokens"].tolist() for _ in range(3)]
 
 

@@ -1,24 +1,21 @@
-import sys
 from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 
-sys.modules["tensorflow"] = None  # TensorBoard, which torchtitan imports, would spend seconds on importing it.
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from pretrain_torchtitan import TokenLoader
+from torchtitan.components.loss import CrossEntropyLoss
+from torchtitan.components.validate import Validator
+from torchtitan.config import ParallelismConfig
+from torchtitan.distributed import ParallelDims, parallel_dims
+from torchtitan.tools import utils
 
-import pytest  # noqa: E402
-import torch  # noqa: E402
-import torch.distributed as dist  # noqa: E402
-import torch.distributed.checkpoint as dcp  # noqa: E402
-from pretrain_torchtitan import TokenLoader  # noqa: E402
-from torchtitan.components.loss import CrossEntropyLoss  # noqa: E402
-from torchtitan.components.validate import Validator  # noqa: E402
-from torchtitan.config import ParallelismConfig  # noqa: E402
-from torchtitan.distributed import ParallelDims, parallel_dims  # noqa: E402
-from torchtitan.tools import utils  # noqa: E402
-
-from tests.stacks.ranks import on_ranks  # noqa: E402
-from tests.test_open_tokens import END, documents_of, write_pair  # noqa: E402
+from tests.stacks.ranks import on_ranks
+from tests.test_open_tokens import END, documents_of, write_pair
 
 utils.device_type = parallel_dims.device_type = "cpu"
 START = 99

@@ -67,9 +67,9 @@ class Stacker:
     def _alone(self, index: int) -> "Stacker":
         """The stacker of one of the batches."""
         start, stop = self.bounds[index : index + 2]
-        tokens = self.tokens and TokenShape(self.tokens.lengths[start:stop], self.tokens.widths[index : index + 1])
-        marks = Span({}, self.span.marks[start:stop], self.span.sources)
-        return replace(self, span=marks, bounds=np.array([0, stop - start]), tokens=tokens)
+        marks, bounds = Span({}, self.span.marks[start:stop], self.span.sources), np.array([0, stop - start])
+        tokens = self.tokens and TokenShape(self.tokens.lengths[start:stop], self.tokens.widths[[index]], marks, bounds)
+        return replace(self, span=marks, bounds=bounds, tokens=tokens)
 
     def _records(self, name: str, fields: dict[str, Column]) -> list[dict[str, object]]:
         stacked = [self.stack(f"{name}.{key}", column) for key, column in fields.items()]
