@@ -62,6 +62,13 @@ def select(folder: str, name: str) -> dict:
     return {"seconds": time.perf_counter() - began, "growth": _status("VmHWM") - before}
 
 
+def first_pack(prefix: str, length: int, batch: int, end_id: int) -> dict:
+    began = time.perf_counter()
+    packs = sds.open_tokens(prefix).shuffle().pack(length, shift=True, end_id=end_id)
+    next(iter(sds.Loader(packs.batch(batch), format="numpy")))
+    return {"seconds": time.perf_counter() - began}
+
+
 def plan_huge() -> dict:
     from tests.format.huge import huge_url
 

@@ -22,6 +22,7 @@ SUITES = {
     "cloud": "cloud",
     "in_place": "in_place",
     "opening": "opening",
+    "tokens": "tokens",
     "convert": "convert",
     "columns": "columns",
     "selections": "selections",
