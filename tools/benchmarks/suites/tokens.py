@@ -1,7 +1,7 @@
 """Megatron's files: an epoch of shuffled packs, and the first batch from an index of 50 million documents.
 
-The ids are random, since no side looks at them, and the files are in the page cache. ``GPTDataset`` is timed once it has
-built and saved its indexes.
+The ids are random, since no side looks at them, and the files are in the page cache. ``GPTDataset`` is timed once it
+has built and saved its indexes.
 """
 
 import struct
