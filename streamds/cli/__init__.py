@@ -1,4 +1,4 @@
-"""The ``streamds`` command. Each subcommand is the function of its name in the file of its name."""
+"""The ``streamds`` command. A subcommand is the function of its name, in a file that is imported on demand."""
 
 import json
 import logging
@@ -11,7 +11,19 @@ from streamds.cli import flags
 from streamds.display.terminal import paragraphs, safe
 from streamds.errors import StreamdsError
 
-COMMANDS = ("convert", "info", "head", "preview", "stats", "trace", "index", "export", "verify", "gc", "cache")
+COMMANDS = {
+    "convert": "making",
+    "info": "describing",
+    "head": "rows",
+    "preview": "inspecting",
+    "stats": "inspecting",
+    "trace": "trace",
+    "index": "making",
+    "export": "rows",
+    "verify": "upkeep",
+    "gc": "upkeep",
+    "cache": "upkeep",
+}
 INTERRUPTED = 130
 
 
@@ -36,7 +48,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command = getattr(import_module(f"{__name__}.{cmd_name}"), cmd_name)
+        command = getattr(import_module(f"{__name__}.{COMMANDS[cmd_name]}"), cmd_name)
         flags.offer(ctx, command)
         return command
 

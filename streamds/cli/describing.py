@@ -1,17 +1,19 @@
-"""What ``info`` says of a dataset, and ``convert`` and ``index`` of the one that they made."""
+"""``info``, and the same description of the dataset that ``convert`` or ``index`` has made."""
 
 import dataclasses
 import json
 import math
-from typing import TYPE_CHECKING
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from streamds.arguments import describe_size
-from streamds.cli import flags
+from streamds.cli import flags, shared
 from streamds.display.terminal import count, paragraphs, table, type_name
-from streamds.format import ColumnStatistics
+from streamds.format import ColumnStatistics, list_versions
 from streamds.sources import SplitReader, read_split
+from streamds.sources.opening import Opening
 from streamds.storage import Store
 
 if TYPE_CHECKING:
@@ -21,12 +23,12 @@ _MOST_LABELS = 40
 _MOST_COLUMNS = 40  # In the summary of a conversion.
 
 
-def describe(url: str, version: int | str, readers: list[SplitReader]) -> dict[str, object]:
+def _describe(url: str, version: int | str, readers: list[SplitReader]) -> dict[str, object]:
     """The facts that ``--json`` prints."""
     return {"url": url, "version": version, "splits": {each.split: _describe_split(each) for each in readers}}
 
 
-def show_tables(readers: list[SplitReader], most_columns: int | None = None) -> None:
+def _show_tables(readers: list[SplitReader], most_columns: int | None = None) -> None:
     rows = []
     for reader in readers:
         stored, unpacked = map(describe_size, (int(reader.stored_size), int(reader.shard_sizes.sum())))
@@ -51,7 +53,7 @@ def report(store: Store, summary: "Summary", verb: str, as_json: bool) -> None:
     splits = sorted(summary.splits, key=lambda split: split != "train")
     readers: list[SplitReader] = [read_split(store, split, summary.version) for split in splits]
     if as_json:
-        click.echo(json.dumps(dataclasses.asdict(summary) | describe(store.url, summary.version, readers), indent=2))
+        click.echo(json.dumps(dataclasses.asdict(summary) | _describe(store.url, summary.version, readers), indent=2))
         return
     done = [f"{verb} {count(summary.files_converted, 'file')}"]
     done += [f"kept {summary.files_unchanged:,}"] if summary.files_unchanged else []
@@ -59,7 +61,7 @@ def report(store: Store, summary: "Summary", verb: str, as_json: bool) -> None:
     rows = f": {count(summary.rows_written, 'row')} in {summary.seconds:.1f} s" if summary.seconds else ""
     state = f"{store.url} is {'now' if summary.changed else 'still'} at version {summary.version}."
     click.echo(paragraphs(f"{', '.join(done)}{rows}.\n{state}" if summary.changed else f"Nothing changed.\n{state}"))
-    show_tables(readers, _MOST_COLUMNS)
+    _show_tables(readers, _MOST_COLUMNS)
     if summary.notes:
         click.echo("\nNotes:")
         for note in summary.notes:
@@ -91,3 +93,40 @@ def _values(reader: SplitReader, name: str, kind: str) -> str:
     elif len(ends) == 2:
         parts.insert(0, " to ".join(f"{end:.6g}" if isinstance(end, float) else str(end) for end in ends))
     return "; ".join(parts)
+
+
+@click.command()
+@shared.dataset
+@click.option("--split", metavar="NAME", help="Only this split.")
+@shared.subset
+@shared.unlisted_reading_options
+@click.option("--versions", is_flag=True, help="List the versions too.")
+@shared.as_json
+def info(versions: bool, as_json: bool, **given: Any) -> None:
+    """Show a dataset's splits, columns and sizes.
+
+    Only the index is read. Other files are opened as by sds.open, which converts some formats into the cache.
+    """
+    readers = Opening(**given, reading=shared.reading()).readers()
+    shown, found, is_in_place = readers[0].url, readers[0].version, readers[0].file_map is not None
+    if versions and is_in_place:
+        raise click.UsageError("--versions is for a converted dataset.")
+    listed = list_versions(Store(given["url"], storage_options=given["storage_options"])) if versions else []
+    if as_json:
+        facts = _describe(shown, found, readers)
+        if versions:
+            facts["versions"] = [each._asdict() for each in listed]
+        click.echo(json.dumps(facts, indent=2))
+        return
+    if is_in_place:
+        how = f"converted into {readers[0].copy_folder}" if readers[0].copy_folder else "read in place"
+        click.echo(paragraphs(f"{shown}, {how}" + (f", commit {found}" if found else "")))
+    else:
+        click.echo(paragraphs(f"{shown}, version {found}"))
+    _show_tables(readers)
+    if versions:
+        rows = []
+        for number, modified, sizes in listed:
+            held = ", ".join(f"{split} {count:,}" for split, count in sizes.items())
+            rows.append([number, f"{datetime.fromtimestamp(modified):%Y-%m-%d %H:%M}", held])
+        click.echo("\n" + table(["version", "written", "rows"], rows, numeric=[0]))

@@ -8,8 +8,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import takewhile
-from typing import Literal, NamedTuple, TypedDict
+from typing import Literal, NamedTuple
 
 from fsspec import AbstractFileSystem
 
@@ -20,8 +19,7 @@ from streamds.ingest.files import SourceFile, is_local, reading
 from streamds.ingest.table_logs import refuse_tables
 from streamds.storage import Denied, Retry, redact
 from streamds.storage.hub import HubPath
-from streamds.storage.hub_files import HubFiles
-from streamds.storage.source_files import StoreFiles, source_filesystem
+from streamds.storage.source_files import HubFiles, Info, source_filesystem
 
 # What filesystems call the facts that change along with a file's contents.
 _HASHES = ("ETag", "etag", "generation", "blob_id", "Content-MD5", "Digest")
@@ -37,16 +35,6 @@ _LARGEST_CARD = 64 << 20
 
 class NoFiles(StreamdsError):
     """Nothing at all lies where a source was looked for."""
-
-
-class _Info(TypedDict, total=False):
-    """What fsspec says of a file. Each filesystem adds keys, such as those in _STAMPS."""
-
-    name: str
-    size: int
-    type: str
-    islink: bool
-    ranged: bool  # Added here: whether a web server sends parts of the file.
 
 
 class FoundFiles(NamedTuple):
@@ -77,7 +65,7 @@ def find_files(
             f"{redact(sources[0])} has no subset {subset!r}. Subsets are listed in a dataset card, so name the one "
             "folder or repository whose README.md lists it."
         )
-    root = _common_folder([listing.base for listing in listings])
+    root = "/".join(posixpath.commonprefix([listing.base.split("/") for listing in listings]))
     files: dict[str, SourceFile] = {}
     named = all(listing.kind == "file" for listing in listings)
     for fs, base, infos, kind, _ in listings:
@@ -137,7 +125,7 @@ def natural_order(name: str) -> tuple[str, str]:
 class _FolderListing(NamedTuple):
     fs: AbstractFileSystem
     base: str
-    infos: dict[str, _Info]
+    infos: dict[str, Info]
     kind: Literal["file", "folder", "glob"]
     subset: Subset | None = None
 
@@ -159,7 +147,7 @@ def _list(
         with reading(url, fs):
             return _list_path(fs, path, url, subset)
 
-    threads = 32 if _is_web(fs) or (isinstance(fs, StoreFiles) and fs.is_thread_safe) else 1
+    threads = 32 if not is_local(fs) and fs.is_thread_safe else 1
     return list(in_threads(list_one, paths, threads, ahead=len(paths)))
 
 
@@ -207,7 +195,7 @@ def _list_path(fs: AbstractFileSystem, path: str, url: str, subset: str | None) 
     return listing
 
 
-def _look_up(fs: AbstractFileSystem, path: str) -> _Info | None:
+def _look_up(fs: AbstractFileSystem, path: str) -> Info | None:
     """None if nothing is there. fsspec's ``exists`` and ``isdir`` say the same of a store that fails to answer."""
     # Credentials that may list a bucket need not allow a request for the pattern itself.
     with suppress(FileNotFoundError, NotADirectoryError, *([PermissionError, Denied] if glob.has_magic(path) else [])):
@@ -250,11 +238,11 @@ def _around(listing: _FolderListing) -> list[str]:
     return [path[len(top) :] for path in paths]
 
 
-def _walk(fs: AbstractFileSystem, folder: str, above: tuple[str, ...] = ()) -> dict[str, _Info]:
+def _walk(fs: AbstractFileSystem, folder: str, above: tuple[str, ...] = ()) -> dict[str, Info]:
     if not is_local(fs):
         return {path: info for path, info in fs.find(folder, detail=True).items() if not path.endswith("/")}
     real = os.path.realpath(folder)
-    infos: dict[str, _Info] = {}
+    infos: dict[str, Info] = {}
     # Unlike fsspec's own walk, this follows links (but not in a circle) and fails on a folder that it may not read.
     for info in fs.ls(folder, detail=True) if real not in above else ():
         path = info["name"]
@@ -268,7 +256,7 @@ def _walk(fs: AbstractFileSystem, folder: str, above: tuple[str, ...] = ()) -> d
     return infos
 
 
-def _file_info(fs: AbstractFileSystem, path: str, info: _Info) -> _Info:
+def _file_info(fs: AbstractFileSystem, path: str, info: Info) -> Info:
     if _is_web(fs) and "ranged" not in info:  # An index page tells no sizes.
         return fs.info(path)
     if not is_local(fs):
@@ -280,7 +268,7 @@ def _file_info(fs: AbstractFileSystem, path: str, info: _Info) -> _Info:
     return info
 
 
-def _stamp(info: _Info) -> str | None:
+def _stamp(info: Info) -> str | None:
     return " ".join(str(fact) for fact in map(info.get, _STAMPS) if fact) or None
 
 
@@ -312,8 +300,3 @@ def _is_web(fs: AbstractFileSystem) -> bool:
 
 def _without_query(fs: AbstractFileSystem, path: str) -> str:
     return path.partition("?")[0] if _is_web(fs) else path
-
-
-def _common_folder(folders: list[str]) -> str:
-    levels = zip(*(folder.split("/") for folder in folders), strict=False)
-    return "/".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))

@@ -49,16 +49,11 @@ class Copies:
 
     def remove(self, name: str) -> bool:
         """False if it is in use."""
-        lock = self._open_lock(name)
-        try:
+        with open(self._open_lock(name), "rb") as lock, suppress(OSError):
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            return False
-        else:
             shutil.rmtree(self.root / name, ignore_errors=True)
             return True
-        finally:
-            os.close(lock)
+        return False
 
     def _open_lock(self, name: str) -> int:
         return os.open(self.root / f"{name}.used", os.O_RDWR | os.O_CREAT, 0o600)

@@ -10,20 +10,21 @@ import re
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
 from streamds.concurrency.forking import Lock, cached_property, new_lock
 from streamds.concurrency.threads import PerProcess
 from streamds.storage.backend import Count, Entry, FsspecBackend
 from streamds.storage.faults import Fault, Kind
+from streamds.storage.retry import arriving
 from streamds.storage.web import Address, AddressBook, WebBackend, fault_of, redirected
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
-
-T = TypeVar("T")
 
 _URL = re.compile(
     r"hf://(?:(datasets|spaces|models|buckets)/)?+([^/@]+/[^/@]+)"
@@ -90,14 +91,39 @@ class HubBackend(WebBackend):
         self._files = f"{self._endpoint}/{where.page}/resolve/{quote(where.revision, safe='')}".rstrip("/")
         super().__init__(self.resolve, count, book=_books()[self._files, self._token])
 
-    def ask(self, request: Callable[["HfApi"], T]) -> T:
-        """One attempt at the Hub's API."""
+    def latest_commit(self) -> str:
+        kind, name, revision, _ = self._where
+        only_the_commit: Any = ["sha"]  # The library's annotation asks for one name, and its code for a list.
+        with self._api() as api:
+            info = api.repo_info(name, revision=revision, repo_type=kind.removesuffix("s"), expand=only_the_commit)
+        return str(info.sha)
+
+    def tree(self, folder: str, recursive: bool) -> list[Any]:
+        """The library's entries for what lies in a folder of the repository. One that is not there holds nothing."""
+        from huggingface_hub.errors import EntryNotFoundError
+
+        kind, name, commit, _ = self._where
+        entries = []
+        with self._api() as api:
+            pages = partial(api.list_repo_tree, revision=commit, repo_type=kind.removesuffix("s"))
+            try:
+                for entry in (pages if commit else api.list_bucket_tree)(name, folder, recursive=recursive):
+                    arriving()
+                    entries.append(entry)
+            except EntryNotFoundError:
+                if entries:  # Only the first page can tell of absence.
+                    raise
+        # A bucket lists all names that begin alike.
+        return [entry for entry in entries if not folder or entry.path.startswith(f"{folder}/")]
+
+    @contextmanager
+    def _api(self) -> Iterator["HfApi"]:
         from huggingface_hub import HfApi
         from huggingface_hub.errors import HfHubHTTPError
 
         _require_online()
         try:
-            return request(HfApi(self._endpoint, self._token))
+            yield HfApi(self._endpoint, self._token)
         except HfHubHTTPError as error:
             raise self._explained(error.response.status_code, error.response.headers) from None
 

@@ -1,29 +1,35 @@
-"""The filesystems on which raw files are found and read: for the web, and for any store that fsspec can reach."""
+"""The filesystems on which raw files are found and read: for the Hub, the web, and any store that fsspec can reach."""
 
 import html
 import io
+import posixpath
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any, TypeVar
 from urllib.parse import unquote, urljoin, urlsplit
 
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.spec import AbstractBufferedFile
 from fsspec.utils import glob_translate
 
+from streamds.errors import StreamdsError
 from streamds.storage.backend import turn_at, uncounted
-from streamds.storage.faults import Fault, Kind, Missing, diagnose
+from streamds.storage.faults import Fault, Interrupted, Kind, Missing, diagnose
 from streamds.storage.filesystems import as_stored, filesystem, scheme_of, size_of
-from streamds.storage.hub import HubPath, resolved
-from streamds.storage.hub_files import HubFiles, RangedFile
-from streamds.storage.retry import BRIEF, TRUSTING, Retry, retried
+from streamds.storage.hub import HubBackend, HubPath, resolved
+from streamds.storage.retry import BRIEF, PATIENT, TRUSTING, Retry, retried
 from streamds.storage.web import Address, WebBackend, quoted
 
 T = TypeVar("T")
-_Info = dict[str, Any]
+# What fsspec says of a file: its name, size and type, and what each filesystem adds, such as an ETag. Added here is
+# "ranged": whether its server sends parts of it.
+Info = dict[str, Any]
 _LARGEST_PAGE = 256 << 20
+_LIMIT_SECONDS = 300  # The longest that the Hub asks anyone to wait.
 
 
 def source_filesystem(
@@ -31,8 +37,11 @@ def source_filesystem(
 ) -> tuple[AbstractFileSystem, str]:
     """Like ``filesystem``, for raw files. It gives their bytes as they are stored."""
     options = as_stored(url, storage_options)
-    if HubPath.parse(url):
-        return HubFiles.at_latest_commit(url, options, retry), url.partition("://")[2]
+    if where := HubPath.parse(url):
+        if where.revision:  # Its present commit is pinned, so that a push changes nothing that is being read.
+            commit = retried("list", url, options, HubBackend(where, options, uncounted).latest_commit, retry)
+            where = where._replace(revision=commit)
+        return HubFiles(url, retry, where, **options), url.partition("://")[2]
     if scheme_of(url) in WebFiles.protocol and options.keys() <= {"headers"}:
         return WebFiles(url, retry, **options), url
     files, path = filesystem(url, options)
@@ -43,8 +52,9 @@ class _RemoteFiles(AbstractFileSystem):
     """Asks by the one retry policy. Absence is a ``FileNotFoundError``, and other lasting failures are worded."""
 
     cachable = False
+    is_thread_safe = True
     _patience = BRIEF
-    _describe: Callable[[str], _Info]
+    _describe: Callable[[str], Info]
     _get: Callable[[str, int, int], bytes]
     _download: Callable[[str], AbstractContextManager[Any]]
 
@@ -56,7 +66,7 @@ class _RemoteFiles(AbstractFileSystem):
     def _strip_protocol(cls, path: str) -> str:
         return path
 
-    def info(self, path: str, **_: object) -> _Info:
+    def info(self, path: str, **_: object) -> Info:
         try:
             return self._ask(path, partial(self._describe, path))
         except Missing:
@@ -68,16 +78,19 @@ class _RemoteFiles(AbstractFileSystem):
                 raise Fault(Kind.DAMAGED, f"it ends after {start + len(data):,} bytes, sooner than when it was listed")
             return data[start:end] if len(data) > end - start else data  # The server ignored the range.
 
-        return self._ask(path, attempt, end - start)
+        url, retry = self.unstrip_protocol(path), self._retry or Retry()  # The address has answered, so it is right.
+        try:
+            return retried("read", url, self.storage_options, attempt, retry, PATIENT, end - start)
+        except StreamdsError as error:
+            raise Interrupted(str(error)) from None
 
     def _open(self, path: str, mode: str = "rb", *, block_size: int, size: int, **_: object) -> io.IOBase:
         if not block_size:
             return _Download(partial(self._download, path), size)
-        return RangedFile(self, path, mode, block_size, size=size)
+        return AbstractBufferedFile(self, path, mode, block_size, size=size)
 
-    def _ask(self, path: str, attempt: Callable[[], T], size: int = 0) -> T:
-        url, patience = self.unstrip_protocol(path), BRIEF if size else self._patience
-        return retried("read", url, self.storage_options, attempt, self._retry, patience, size)
+    def _ask(self, path: str, attempt: Callable[[], T]) -> T:
+        return retried("read", self.unstrip_protocol(path), self.storage_options, attempt, self._retry, self._patience)
 
 
 class StoreFiles(_RemoteFiles):
@@ -100,7 +113,7 @@ class StoreFiles(_RemoteFiles):
         is_inside = "::" not in self.url and f"{name}/".startswith(f"{top}/")
         return host + name.removeprefix(top) if is_inside else self._files.unstrip_protocol(name)
 
-    def _describe(self, path: str) -> _Info:
+    def _describe(self, path: str) -> Info:
         with turn_at(self._files):
             info = self._files.info(path)
             if info["type"] == "directory":
@@ -122,7 +135,7 @@ class WebFiles(_RemoteFiles):
         self._web = WebBackend(lambda url: resolved(Address(quoted(url), headers or {}), uncounted), uncounted)
         self._get, self._download = self._web.get, partial(self._web.open, extra={})
 
-    def glob(self, path: str, **_: object) -> dict[str, _Info]:
+    def glob(self, path: str, **_: object) -> dict[str, Info]:
         """Follows the links of a server's index pages. A folder that matches gives all its files."""
         top = re.split(r"[*\[]", path)[0].rpartition("/")[0] + "/"
         pattern = unquote(path.removeprefix(top))
@@ -146,10 +159,63 @@ class WebFiles(_RemoteFiles):
         urls = (quoted(urljoin(folder, html.unescape(link))) for _, link in re.findall(r"""href=(["'])(.*?)\1""", page))
         return sorted({url for url in urls if re.fullmatch(re.escape(folder) + r"[^/?]+/?", url)})
 
-    def _describe(self, path: str) -> _Info:
+    def _describe(self, path: str) -> Info:
         size, ranged, headers = self._web.describe(path)
         stamps = {name: headers.get(name) for name in ("ETag", "Last-Modified")}
         return {"name": path, "type": "file", "size": size, "ranged": ranged, **stamps}
+
+
+class HubFiles(_RemoteFiles):
+    """A bucket of the Hub or one commit of a repository. Paths are as in the URL, such as ``datasets/owner/name/a``.
+
+    The Hub's own filesystem resolves a file anew for each read, and takes a refused request for an absent file.
+    """
+
+    protocol = "hf"
+    is_thread_safe = False  # Threads would each ask for the same listing.
+
+    def __init__(self, url: str, retry: Retry | None, where: HubPath, /, **options: object) -> None:
+        super().__init__(url, retry)
+        self._pinned, self.commit = where, where.revision or None  # A bucket has none.
+        self._top = url.removeprefix("hf://").rstrip("/").removesuffix(where.path).rstrip("/")
+        self._hub = HubBackend(where._replace(path=""), options, uncounted)
+        self._listing = cache(self._list)
+
+    def unstrip_protocol(self, name: str) -> str:
+        return self._pinned._replace(path=self._inside(name)).url
+
+    def ls(self, path: str, detail: bool = True, **_: object) -> list[Info] | list[str]:
+        listing = self._listing(self._inside(path), False)
+        return list(listing.values()) if detail else list(listing)
+
+    def find(self, path: str, maxdepth: int | None = None, withdirs: bool = False, **_: object) -> dict[str, Info]:
+        listing = self._listing(self._inside(path), maxdepth != 1)
+        return {name: info for name, info in listing.items() if withdirs or info["type"] == "file"}
+
+    def info(self, path: str, **_: object) -> Info:
+        if not self._inside(path):
+            return {"name": path, "type": "directory", "size": 0}
+        if info := self._listing(posixpath.dirname(self._inside(path)), False).get(path):
+            return info
+        raise FileNotFoundError(path)
+
+    def _inside(self, path: str) -> str:
+        return path.removeprefix(self._top).strip("/")
+
+    def _get(self, path: str, start: int, stop: int) -> bytes:
+        return self._hub.get(self._inside(path), start, stop)
+
+    def _list(self, folder: str, recursive: bool) -> dict[str, Info]:
+        retry = self._retry or Retry()  # HfApi sits out a rate limit by itself, which the deadline must allow for.
+        retry = replace(retry, deadline=retry.deadline + _LIMIT_SECONDS)
+        listing: dict[str, Info] = {}
+        for entry in retried("list", self.url, self.storage_options, partial(self._hub.tree, folder, recursive), retry):
+            path = f"{self._top}/{entry.path}"
+            facts = {fact: getattr(entry, fact) for fact in ("size", "blob_id", "mtime") if hasattr(entry, fact)}
+            listing[path] = {"name": path, "type": "file" if "size" in facts else "directory", "size": 0, **facts}
+            while self._inside(path := posixpath.dirname(path)) != folder:  # A bucket may leave folders out.
+                listing.setdefault(path, {"name": path, "type": "directory", "size": 0})
+        return listing
 
 
 class _Download(io.RawIOBase):

@@ -9,7 +9,7 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from streamds.cli.cache import cache as command
+from streamds.cli.upkeep import cache as command
 from streamds.storage import Cache, Range, Store, cache
 from tests.storage.blocks import BLOCK, CONTENTS, UNRACED, expected, read, stocked
 

@@ -1,5 +1,6 @@
-"""What ``preview`` and ``stats`` look at: a recipe file, or a dataset and how to tokenize it."""
+"""``preview`` and ``stats``. They look at a recipe file, or at a dataset that they are told how to tokenize."""
 
+import json
 import os
 import re
 import sys
@@ -13,7 +14,7 @@ from streamds.cli import flags, shared
 from streamds.dataset import Dataset
 from streamds.dataset import open as open_dataset
 from streamds.display.terminal import safe
-from streamds.errors import StreamdsError
+from streamds.errors import StreamdsError, UnknownLength
 from streamds.ingest.files import replacing
 from streamds.inspection.page import Page
 from streamds.recipe_files import RecipeFile
@@ -28,13 +29,21 @@ _TOKENIZING = ("text", "pair", "target", "messages", "style", "max_length")
 _WITHOUT_UNICODE = str.maketrans({**dict.fromkeys("█▏▎▍▌▋▊▉", "#"), "▁": "_", "→": "->", "…": "~", "µ": "u"})
 
 
-def options(command: shared.Command) -> shared.Command:
+def _page_name(ctx: click.Context, option: click.Parameter, path: str | None) -> str | None:
+    """``--html DATASET`` or ``--html recipe.toml`` must not replace what was meant to be read."""
+    if path is not None and suffix_of(path) not in (".html", ".htm"):
+        raise click.UsageError("The file after --html must end in .html.")
+    return path
+
+
+def _subject(command: shared.Command) -> shared.Command:
     for decorate in (
         click.option(
             "--html",
             is_flag=False,
             flag_value=f"{command.__name__}.html",
             metavar="[FILE]",
+            callback=_page_name,
             help=f"Also write one self-contained page. [default: {command.__name__}.html]",
         ),
         click.option("--max-length", type=click.IntRange(1), metavar="N", help="Cut rows to so many tokens."),
@@ -56,7 +65,7 @@ def options(command: shared.Command) -> shared.Command:
     return command
 
 
-def stream_of(url: str, tokenizer: str | None, columns: list[str] | None, **given: Any) -> Stream:
+def _stream_of(url: str, tokenizer: str | None, columns: list[str] | None, **given: Any) -> Stream:
     tokenizing = {name: value for name in _TOKENIZING if (value := given.pop(name)) is not None}
     if tokenizing and tokenizer is None:
         raise click.UsageError(f"--{next(iter(tokenizing)).replace('_', '-')} needs --tokenizer.")
@@ -112,21 +121,70 @@ def _texts(path: str, kind: pa.DataType, in_list: bool) -> Iterator[str]:
         yield from _texts(path, kind.value_type, True)
 
 
-def show(page: Page) -> None:
+def _show(page: Page) -> None:
     text, encoding = str(page), getattr(sys.stdout, "encoding", None) or "utf-8"
     if not encoding.lower().startswith("utf"):
         text = text.translate(_WITHOUT_UNICODE).encode(encoding, "backslashreplace").decode(encoding)
     click.echo(text)
 
 
-def write_html(page: Page, path: str | None) -> None:
+def _write_html(page: Page, path: str | None) -> None:
     if path is not None:
         with replacing(path, None) as file:
             file.write(page.to_html().encode())
         click.echo(f"Wrote {safe(redact(path))}", err=True)
 
 
-def require_page_name(path: str | None) -> None:
-    """``--html DATASET`` or ``--html recipe.toml`` must not replace what was meant to be read."""
-    if path is not None and suffix_of(path) not in (".html", ".htm"):
-        raise click.UsageError("The file after --html must end in .html.")
+@click.command()
+@_subject
+@click.option("-n", "--rows", type=click.IntRange(0), default=3, metavar="N", help="How many rows. [default: 3]")
+@click.option("--epoch", type=click.IntRange(0), default=0, metavar="N", help="Use this epoch's shuffle and prompts.")
+@shared.full
+def preview(html: str | None, rows: int, epoch: int, full: bool, **given: Any) -> None:
+    """Show rows as a model gets them: prompts and tokens.
+
+    DATASET may also be a recipe file: a .toml or .yaml file.
+    """
+    shown = _stream_of(**given).at_epoch(epoch).preview(rows, full=full)
+    _show(shown)
+    _write_html(shown, html)
+
+
+@click.command()
+@_subject
+@click.option("--batch-size", type=click.IntRange(1), metavar="N", help="Measure padding in batches of this size.")
+@click.option("--sample", default="16MiB", metavar="SIZE", help='Rows, bytes or "all". [default: 16MiB]')
+@click.option("--tokens", type=float, metavar="N", help="Plan a run of so many tokens, such as 20e9.")
+@click.option("--steps", type=int, metavar="N", help="Plan a run of so many steps. [default: an epoch, or 10,000]")
+@click.option("--world-size", type=int, default=1, metavar="N", help="The ranks of that run. [default: 1]")
+@shared.as_json
+def stats(
+    html: str | None,
+    batch_size: int | None,
+    sample: str,
+    tokens: float | None,
+    steps: int | None,
+    world_size: int,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Show lengths, labels, task shares, timings and the plan of a run.
+
+    DATASET may also be a recipe file: a .toml or .yaml file.
+    """
+    stream = _stream_of(**given)
+    if batch_size is not None:
+        # Some tokenizers have no pad id, and which one is used makes no difference to a profile.
+        has_ids = any("input_ids" in row.tokens for row in stream.preview(1).rows)
+        stream = stream.batch(batch_size, pad_values={"input_ids": 0} if has_ids else {})
+    profile = stream.profile(None if sample == "all" else int(sample) if sample.isdecimal() else sample)
+    if tokens is not None or steps is not None or profile.tokens or (profile.tasks and profile.rows):
+        try:
+            profile.plan = stream.plan(tokens=tokens, steps=steps, world_size=world_size)
+        except UnknownLength:
+            profile.plan = stream.plan(steps=10_000, world_size=world_size)
+    if as_json:
+        click.echo(json.dumps(profile.to_dict(), indent=2))
+    else:
+        _show(profile)
+    _write_html(profile, html)

@@ -1,4 +1,4 @@
-"""``streamds convert``"""
+"""The commands that make a dataset: ``convert`` and ``index``."""
 
 import os
 import re
@@ -16,6 +16,7 @@ from streamds.cli.describing import report
 from streamds.ingest.conversion import Conversion
 from streamds.ingest.convert_source import ENGINES, convert_source
 from streamds.ingest.settings import MODES, Settings
+from streamds.storage import Store
 
 
 def _labels(ctx: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, list[str] | None]:
@@ -63,18 +64,7 @@ def _labels(ctx: click.Context, option: click.Parameter, given: tuple[str, ...])
 @shared.progress
 @shared.as_json
 def convert(
-    sources: tuple[str, ...],
-    dest: str,
-    split: str | None,
-    subset: str | None,
-    mode: str,
-    rejects: str | None,
-    workers: int | None,
-    engine: str,
-    storage_options: dict[str, object] | None,
-    progress: bool | None,
-    as_json: bool,
-    **options: Any,
+    sources: tuple[str, ...], split: str | None, workers: int | None, engine: str, as_json: bool, **options: Any
 ) -> None:
     """Convert files into a dataset.
 
@@ -86,10 +76,8 @@ def convert(
       streamds convert train=a.jsonl test=b.jsonl s3://lab/qa
       streamds convert "crawl/*.jsonl.gz" data/crawl --mode sync
     """
-    settings = Settings.of(**options, **shared.reading())
-    conversion = Conversion(
-        dest, mode, settings, subset=subset, rejects=rejects, storage_options=storage_options, progress=progress
-    )
+    given = {name: options.pop(name) for name in ("dest", "mode", "subset", "rejects", "storage_options", "progress")}
+    conversion = Conversion(settings=Settings.of(**options, **shared.reading()), **given)
     with _standard_input() if sources == ("-",) else nullcontext(_by_split(sources)) as source:
         summary = convert_source(conversion, source, split, workers, engine)
     report(conversion.store, summary, "Converted", as_json)
@@ -113,3 +101,23 @@ def _by_split(sources: tuple[str, ...]) -> list[str] | dict[str, list[str]]:
     if "" in splits and len(splits) > 1:
         raise click.UsageError("Give every source as SPLIT=PATH, or none.")
     return splits.get("", splits)
+
+
+@click.command()
+@click.argument("source")
+@click.argument("dest", required=False)
+@shared.new_split
+@shared.subset
+@shared.storage_options
+@shared.progress
+@shared.as_json
+def index(as_json: bool, **given: Any) -> None:
+    """Make Parquet files streamable where they lie, with no copy.
+
+    SOURCE is a folder, glob, file or repository. The index goes into its folder, or into DEST. Reading a file that
+    has changed since is an error; run this again to take in changes.
+    """
+    from streamds.ingest.indexing import index_files  # Only here, as Parquet's reader is slow to import.
+
+    dest, summary = index_files(**given)
+    report(Store(dest, storage_options=given["storage_options"]), summary, "Indexed", as_json)
