@@ -14,7 +14,7 @@ from streamds.display.terminal import count
 from streamds.errors import StreamdsError, UnknownLength
 from streamds.habits import explain_methods, missing_attribute
 from streamds.inspection.page import Fields, Page
-from streamds.inspection.reprs import never_failing, steps
+from streamds.inspection.reprs import steps
 from streamds.loading.changes import Changes
 from streamds.loading.options import Format, Options, Uneven
 from streamds.loading.peers import building_site
@@ -216,11 +216,9 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         return self._rank_loader.items(partial(follow_lightning, self, self._stream, self._progress), self._after_peek)
 
-    @never_failing
     def __repr__(self) -> str:
         return str(self._page())
 
-    @never_failing
     def _repr_html_(self) -> str:
         return self._page()._repr_html_()
 

@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike
 from streamds.arguments import distinct_names, whole_number
 from streamds.errors import StreamdsError, UnknownLength
 from streamds.habits import StreamType, explain_methods, missing_attribute
-from streamds.inspection.reprs import describe_stream, never_failing
+from streamds.inspection.reprs import describe_stream
 from streamds.loader import whole_loop
 from streamds.recipe.indexing import indexed_source
 from streamds.recipe.nodes import Node, Recipe, followed_by, without_shuffles
@@ -27,7 +27,7 @@ from streamds.recipe.traits import Traits
 from streamds.stages.batch.options import batch_stage
 from streamds.stages.decode import Decode
 from streamds.stages.expression_filter import ExpressionFilter
-from streamds.stages.functions import Filter, FlatMap, map_stage
+from streamds.stages.functions import Filter, FlatMap, Map, MapBatches
 from streamds.stages.holdout import Holdout
 from streamds.stages.media.late import packing_media
 from streamds.stages.ordering import Repeat, Shuffle, Skip, Take
@@ -121,7 +121,8 @@ class Stream(metaclass=StreamType):
             fn_kwargs: Keywords for the function.
             with_rng: Also pass a NumPy generator, seeded by ``seed``, the row and the epoch.
         """
-        return self._then(map_stage(self._node, SimpleNamespace(**locals()), partial(search_columns, self._recipe)))
+        given, stage = SimpleNamespace(**locals()), MapBatches if batched else Map
+        return self._then(stage(self._node, given, partial(search_columns, self._recipe)))
 
     def filter(
         self, function: Callable[..., object] | pc.Expression, *, with_rng: bool = False, seed: int = 0
@@ -734,11 +735,9 @@ class Stream(metaclass=StreamType):
     def __reduce__(self) -> tuple[object, ...]:
         return _unpickle, (type(self), pickling.dumps(self._node), self._epoch)
 
-    @never_failing
     def __repr__(self) -> str:
         return str(describe_stream(self._recipe))
 
-    @never_failing
     def _repr_html_(self) -> str:
         return describe_stream(self._recipe)._repr_html_()
 

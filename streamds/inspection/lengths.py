@@ -6,8 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from streamds.display.terminal import screen_width, table
-from streamds.inspection.page import Note, PageBlock, Table, bar, escaped
+from streamds.inspection.page import Note, PageBlock, Table, chart
 
 Unit = Literal["tokens", "characters", "items"]
 
@@ -115,7 +114,7 @@ def percent(share: float) -> str:
 
 
 @dataclass(frozen=True)
-class Histogram:
+class Histogram(PageBlock):
     lengths: Lengths
 
     def _bins(self, most: int) -> tuple[list[int], list[str], np.ndarray]:
@@ -133,12 +132,8 @@ class Histogram:
 
     def text(self, indent: str) -> str:
         _, names, counts = self._bins(10)
-        room = min(screen_width() - len(indent) - max(map(len, names)) - 10, 48)
-        rows = [
-            (name, percent(count / counts.sum()), bar(count / counts.max(), room))
-            for name, count in zip(names, counts.tolist(), strict=True)
-        ]
-        return f"\n{table((), rows, (0, 1), indent)}\n"
+        rows = [(name, percent(count / counts.sum())) for name, count in zip(names, counts.tolist(), strict=True)]
+        return Table(("", ""), rows, (0, 1), (counts / counts.max()).tolist()).text(indent) + "\n"
 
     def html(self) -> str:
         starts, names, counts = self._bins(48)
@@ -162,5 +157,4 @@ class Histogram:
                 shapes.append(f'<text x="{x + width / 2:.1f}" y="127" text-anchor="middle">{label}</text>')
         if limit is not None and starts[-1] > limit:
             shapes.append(f'<text x="456" y="20" text-anchor="end">red: cut to {limit:,}</text>')
-        described = escaped(f"Histogram of {self.lengths.name} in {self.lengths.unit}")
-        return f'<svg viewBox="0 0 470 132" role="img" aria-label="{described}">{"".join(shapes)}</svg>'
+        return chart(f"Histogram of {self.lengths.name} in {self.lengths.unit}", shapes)

@@ -7,7 +7,6 @@ import html
 from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from streamds.display import terminal
 from streamds.display.terminal import safe
@@ -15,6 +14,7 @@ from streamds.display.terminal import safe
 Field = tuple[str, str | list[str]]  # A name, and a text or tokens.
 
 INDENT = "  "
+_BAR_CELLS = 24
 _MOST_LINES = 4  # About, of one value at a terminal.
 _MOST_CHARACTERS = 1200  # Of one value in HTML.
 
@@ -48,15 +48,22 @@ def escaped(text: object) -> str:
     return html.escape(safe(text))
 
 
-class PageBlock(Protocol):
-    """A part of a page, which can draw itself for a terminal and as HTML."""
+def chart(description: str, shapes: Iterable[str]) -> str:
+    return f'<svg viewBox="0 0 470 132" role="img" aria-label="{escaped(description)}">{"".join(shapes)}</svg>'
 
-    def text(self, indent: str) -> str: ...
-    def html(self) -> str: ...
+
+class PageBlock:
+    """A part of a page, which can draw itself as HTML and, unless it is a picture, for a terminal."""
+
+    def text(self, indent: str) -> str:
+        return ""
+
+    def html(self) -> str:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class Note:
+class Note(PageBlock):
     """A paragraph."""
 
     words: str
@@ -69,7 +76,7 @@ class Note:
 
 
 @dataclass(frozen=True)
-class Table:
+class Table(PageBlock):
     header: Sequence[str]
     rows: Sequence[Sequence[object]]
     numeric: Sequence[int] = ()  # The columns that are set to the right.
@@ -78,7 +85,7 @@ class Table:
     def text(self, indent: str) -> str:
         if not self.bars:
             return terminal.table(self.header, self.rows, self.numeric, indent)
-        rows = [[*row, bar(share, 24)] for row, share in zip(self.rows, self.bars, strict=True)]
+        rows = [[*row, _bar(share)] for row, share in zip(self.rows, self.bars, strict=True)]
         return terminal.table([*self.header, ""], rows, self.numeric, indent)
 
     def html(self) -> str:
@@ -92,13 +99,13 @@ class Table:
         return f"<table><tr>{cells('th', self.header)}</tr>{body}</table>"
 
 
-def bar(share: float, cells: int) -> str:
-    whole, eighths = divmod(max(round(share * cells * 8), share > 0), 8)
+def _bar(share: float) -> str:
+    whole, eighths = divmod(max(round(share * _BAR_CELLS * 8), share > 0), 8)
     return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
 
 
 @dataclass(frozen=True)
-class Fields:
+class Fields(PageBlock):
     """Names, each with a text that may be long or with tokens. For tokens the name also sets the colour."""
 
     pairs: Sequence[Field]
@@ -131,13 +138,10 @@ class Fields:
 
 
 @dataclass(frozen=True)
-class Pictures:
-    """Thumbnails as PNG files, each with a caption. A terminal shows none."""
+class Pictures(PageBlock):
+    """Thumbnails as PNG files, each with a caption."""
 
     pictures: Sequence[tuple[str, bytes]]
-
-    def text(self, indent: str) -> str:
-        return ""
 
     def html(self) -> str:
         return "".join(
@@ -147,15 +151,12 @@ class Pictures:
 
 
 @dataclass(frozen=True)
-class ShareChart:
-    """Each task's share over the steps of a run, as bands that lie on one another. A terminal shows none."""
+class ShareChart(PageBlock):
+    """Each task's share over the steps of a run, as bands that lie on one another."""
 
     title: str
     steps: Sequence[int]
     shares: Mapping[str, Sequence[float]]
-
-    def text(self, indent: str) -> str:
-        return ""
 
     def html(self) -> str:
         xs = [42 + 414 * step / max(self.steps[-1], 1) for step in self.steps]
@@ -170,12 +171,11 @@ class ShareChart:
             legend.append(f'<span style="color:{colour}">■</span>&nbsp;{escaped(name)}')
         ticks = [(38, 16, "100%"), (38, 112, "0%"), (72, 127, "step 0"), (456, 127, f"{self.steps[-1]:,}")]
         shapes += [f'<text x="{x}" y="{y}" text-anchor="end">{words}</text>' for x, y, words in ticks]
-        chart = f'<svg viewBox="0 0 470 132" role="img" aria-label="{escaped(self.title)}">{"".join(shapes)}</svg>'
-        return f"<h4>{escaped(self.title)}</h4>{chart}<p>{' '.join(legend)}</p>"
+        return f"<h4>{escaped(self.title)}</h4>{chart(self.title, shapes)}<p>{' '.join(legend)}</p>"
 
 
 @dataclass(frozen=True)
-class PageSection:
+class PageSection(PageBlock):
     title: str
     blocks: Sequence[PageBlock]
 

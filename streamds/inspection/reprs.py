@@ -1,8 +1,6 @@
 """What datasets, streams and loaders say of themselves. It comes from the index and the recipe: no row is read."""
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import wraps
-from typing import TypeVar
+from collections.abc import Iterator, Mapping
 
 from streamds.arguments import describe_size
 from streamds.display.terminal import count, type_name
@@ -19,21 +17,6 @@ _MOST_LISTED = 30
 _DEFAULTS = {"side": "right", "multiple_of": 1, "too_long": "error", "by": "rows", "until": "all"}
 _DEFAULTS |= {"schedule_by": "batches"}
 _INTERNAL = ("tasks", "measured", "pad_id", "end_id", "start", "group_rows", "group_tokens", "splits_text", "fn_kwargs")
-
-Shown = TypeVar("Shown")
-
-
-def never_failing(method: Callable[[Shown], str]) -> Callable[[Shown], str]:
-    """Debuggers and tracebacks ask for the repr of objects in any state, such as half built."""
-
-    @wraps(method)
-    def guarded(self: Shown) -> str:
-        try:
-            return method(self)
-        except Exception:
-            return f"{type(self).__name__}(...)"
-
-    return guarded
 
 
 def describe_stream(recipe: Recipe) -> Page:

@@ -33,11 +33,6 @@ from streamds.stages.global_draws import GlobalDraws
 ADDED = HIDDEN + "added "
 
 
-def map_stage(before: Node, given: SimpleNamespace, search: ColumnSearch) -> RowStage:
-    """The stage of ``Stream.map``, which describes the arguments."""
-    return (MapBatches if given.batched else Map)(before, given, search)
-
-
 def _recorded(value: object) -> str | None:
     """A number as it is typed, and other plain data as its hash, since it may be large or secret. Else None."""
     if isinstance(value, int | float | None):
@@ -117,7 +112,7 @@ def _require_names(verb: str, names: Iterable[object]) -> None:
 
 
 class Map(_OnRows):
-    """Merges the dict that the function returns into the row."""
+    """Merges the dict that the function returns into the row. ``given`` has the arguments of ``Stream.map``."""
 
     verb = "map"
 

@@ -56,9 +56,7 @@ def test_no_credential_is_shown(reviews, tmp_path):
         assert "***@" in repr(ds)
 
 
-def test_a_repr_never_raises():
-    assert repr(sds.Stream.__new__(sds.Stream)) == "Stream(...)"
-    assert sds.Loader.__new__(sds.Loader)._repr_html_() == "Loader(...)"
+def test_an_empty_dataset_says_so():
     assert "Dataset of 0 rows" in repr(sds.from_rows([]))
 
 
