@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from streamds.arguments import one_of
 from streamds.errors import StreamdsError, notice
+from streamds.storage.filesystems import as_url
 
 if TYPE_CHECKING:
     from streamds.dataset import Dataset
@@ -129,10 +130,9 @@ def index(
     {'text': 'hi', 'lang': 'en'}
     """
     from streamds.ingest.indexing import index_files
-    from streamds.ingest.settings import location
 
-    given = None if dest is None else location("dest", dest)
-    url, summary = index_files(location("source", source), given, split, subset, storage_options, progress)
+    given = None if dest is None else as_url(dest, "dest")
+    url, summary = index_files(as_url(source, "source"), given, split, subset, storage_options, progress)
     _announce(summary)
     return _opened(url, summary, storage_options, allow_outside=True)
 

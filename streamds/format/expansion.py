@@ -29,13 +29,13 @@ class ExpansionLimit:
         self._total = sum(max(metadata.row_group(group).total_byte_size, 0) for group in range(metadata.num_row_groups))
         self._stored: dict[int, int] = {}  # Bytes, by row group.
 
-    def check(self, file: _File, group: int, leaves: Iterable[int] | None = None, most: int | None = None) -> None:
+    def check(self, file: _File, group: int, leaves: Iterable[int], most: int | None) -> None:
         """Raises ValueError if these leaf columns decode to more than the group's limit, or than ``most`` bytes."""
         about = self._metadata.row_group(group)
         if group not in self._stored:
             self._stored[group] = sum(about.column(leaf).total_compressed_size for leaf in self._readable)
         limit = FREE_BYTES * max(about.total_byte_size, 0) // max(self._total, 1) + MOST_RATIO * self._stored[group]
-        if self._fits(file, group, self._readable if leaves is None else leaves, min(limit, most or limit)):
+        if self._fits(file, group, leaves, min(limit, most or limit)):
             return
         if most is not None and most < limit:
             raise ValueError(f"a row group holds over {describe_size(most)}")

@@ -4,18 +4,20 @@ A damaged file raises ValueError, OSError or an error of Arrow, which the caller
 """
 
 import io
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import IO, Literal, Self
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from streamds.columns.expressions import Condition
+from streamds.columns.values import MSGPACK
 from streamds.concurrency.forking import cached_property
 from streamds.format.expansion import ExpansionLimit
-from streamds.format.pruning import passing_groups
-from streamds.format.schema import plain_array
+from streamds.format.schema import plain_array, plain_type
 
 DAMAGE = (ValueError, OSError, pa.ArrowException)
 
@@ -124,10 +126,29 @@ class ParquetFile:
     def may_pass(self, group: int, condition: Condition) -> bool:
         """False if statistics, or the names of the folders, show that no row of the group meets the condition."""
         if condition.spelled not in self._passing:
-            self._passing[condition.spelled] = passing_groups(
-                self.footer, self.schema, self.int96, self.constants, condition
-            )
+            self._passing[condition.spelled] = self.passing_groups(condition)
         return (passing := self._passing[condition.spelled]) is None or group in passing
+
+    def passing_groups(self, condition: Condition) -> set[int] | None:
+        """The row groups that may have a row which meets the condition. None if there is no telling."""
+        import pyarrow.dataset
+
+        for field in self.schema:
+            # Statistics leave NaN out, and pyarrow 21 to 25 the nulls of dictionaries. JSON has those of its text.
+            hides = field.name in condition.computed_with and re.search("float|double|dictionary", str(field.type))
+            if hides or (field.name in condition.columns and plain_type(field.type) == MSGPACK):
+                return None
+        schema, partition = self.schema, pc.scalar(True)
+        for name, value in self.constants.items():
+            if name not in self.schema.names:
+                schema = schema.append(pa.field(name, pa.repeat(value, 1).type))
+                partition &= pc.field(name).is_null() if value is None else pc.field(name) == value
+        schema = pa.schema([*schema, *(pa.field(name, pa.bool_()) for name in condition.sets)])
+        with suppress(pa.ArrowException, OSError):  # Such as where this file lacks a column.
+            parquet = pyarrow.dataset.ParquetFileFormat(coerce_int96_timestamp_unit=self.int96)
+            whole = parquet.make_fragment(io.BytesIO(_MAGIC + self.footer), partition_expression=partition)
+            return {group.id for group in whole.subset(condition.without_sets, schema).row_groups}  # type: ignore[attr-defined]
+        return None
 
     def batches(
         self,

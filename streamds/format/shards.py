@@ -111,7 +111,6 @@ class Selection:
 
     def __init__(self, schema: pa.Schema, names: Sequence[str], outline: bool = False) -> None:
         wanted = {STORED_IDENTITY if name == IDENTITY else name for name in names}
-        self.whole = schema
         self.columns = np.array([index for index, name in enumerate(schema.names) if name in wanted], np.intp)
         self.schema = pa.schema([schema.field(index) for index in self.columns.tolist()])
         self.names = [IDENTITY if name == STORED_IDENTITY else name for name in self.schema.names]

@@ -23,10 +23,10 @@ from streamds.format.schema import plain_schema
 from streamds.format.upkeep import JOURNAL, remove_unneeded
 from streamds.ingest.files import Interrupted, is_local, reading, replacing, size_if_present
 from streamds.ingest.readers.base import BadRow
-from streamds.ingest.settings import MODES, Mode, Settings, location
+from streamds.ingest.settings import MODES, Mode, Settings
 from streamds.ingest.splits import DEFAULT_SPLIT, check_split_name
 from streamds.storage import Store, filesystem, redact
-from streamds.storage.filesystems import as_options, scheme_of
+from streamds.storage.filesystems import as_options, as_url, scheme_of
 
 
 @dataclass
@@ -65,10 +65,10 @@ class Conversion:
         progress: bool | None = None,
     ) -> None:
         self._started = time.monotonic()
-        self.dest = location("dest", dest)
+        self.dest = as_url(dest, "dest")
         self.mode: Mode = one_of("mode", mode, MODES)
         self.subset = subset
-        self.rejects = None if rejects is None else location("rejects", rejects)
+        self.rejects = None if rejects is None else as_url(rejects, "rejects")
         self.settings, self.progress, self._storage_options = settings, progress, as_options(storage_options)
         self.store = Store(self.dest, storage_options=self.options_for(self.dest))
         if not self.store.can_list:

@@ -18,7 +18,7 @@ from streamds.ingest.finding import has_changed, natural_order
 from streamds.ingest.manifest import SourceEntry
 from streamds.ingest.progress import ProgressBar
 from streamds.ingest.readers.base import Report, choose_readings, reader_for
-from streamds.ingest.readers.layouts import brief_list
+from streamds.ingest.readers.layouts import some
 from streamds.ingest.runners import TaskRunner, local_runner
 
 Engine = Literal["local", "ray"]
@@ -150,7 +150,7 @@ def _write(conversion: Conversion, entries: list[SourceEntry], runner: TaskRunne
             raise Interrupted(f"{file.url} changed while it was read. Convert again once it is complete.")
     filled = {(e.split, segment[0]) for e in entries for shard in e.shards for segment in shard["segments"]}
     if empty := [entry.unit.name for entry in entries if (entry.split, entry.unit.name) not in filled]:
-        conversion.summary.notes.append(f"{brief_list(empty)}: gave no rows")
+        conversion.summary.notes.append(f"{some(empty)}: gave no rows")
     for entry in entries:
         entry.record |= {"shards": len(entry.shards), "columns": list(seen[entry])}
         conversion.summary.bytes_read += entry.unit.size
@@ -234,6 +234,6 @@ def _note_assumptions(conversion: Conversion, entries: list[SourceEntry]) -> Non
         for note in entry.record["plan"].get("notes", ()):
             units[note].append(entry.unit.name)
     for note, names in units.items():
-        conversion.summary.notes.append(f"{brief_list(names)}: {note}")
+        conversion.summary.notes.append(f"{some(names)}: {note}")
     if conversion.summary.pieces_resumed:
         conversion.summary.notes.append("Went on from where an earlier conversion stopped.")

@@ -29,8 +29,6 @@ class DataFiles:
 
     units: list[Unit]  # In order, each with its split. A card may put one file into several splits.
     root: str  # The URL of the folder from which they are named. On the Hub it holds the commit.
-    subset: str | None  # None if the source is neither a repository of the Hub nor has a card.
-    subsets: tuple[str, ...]
     commit: str | None  # Of a repository of the Hub.
     notes: list[str]  # What was left out or assumed, for the user.
 
@@ -84,7 +82,7 @@ def find_data(
         units = _by_their_names(units, found, split or default_split, checks)
     if split is not None:
         units = _selected(units, split, found)
-    data = DataFiles(units, found.url, card.name if card else None, card.known if card else (), found.commit, notes)
+    data = DataFiles(units, found.url, found.commit, notes)
     for members in data.splits.values() if not found.named else ():
         checks.no_copies(members)
         if split != ALL:

@@ -23,9 +23,9 @@ from streamds.ingest.files import reading, replacing, size_if_present, suffix_of
 from streamds.ingest.objects import RowSource
 from streamds.ingest.progress import ProgressBar
 from streamds.ingest.readers.base import gather
-from streamds.ingest.settings import location
 from streamds.ingest.shuffling import Spool
 from streamds.storage import filesystem, redact
+from streamds.storage.filesystems import as_url
 
 FORMATS = ("parquet", "jsonl", "csv", "tsv")
 
@@ -49,7 +49,7 @@ def export(
     """Writes to a path or to a binary file, and returns the number of rows."""
     if isinstance(dest, io.TextIOBase):
         raise StreamdsError('Rows are exported to a path or to a binary file. Open the file with "wb".')
-    name = "" if hasattr(dest, "write") else location("dest", dest)
+    name = "" if hasattr(dest, "write") else as_url(dest, "dest")
     format = one_of("format", format, FORMATS) if format else _SUFFIXES.get(suffix_of(name))
     if format is None:
         raise StreamdsError(

@@ -18,7 +18,7 @@ from streamds.ingest.file_tasks import fingerprint
 from streamds.ingest.finding import location_of
 from streamds.ingest.progress import ProgressBar
 from streamds.ingest.readers.base import MIB, Findings, Unit, reader_for
-from streamds.ingest.readers.layouts import brief_list
+from streamds.ingest.readers.layouts import some
 from streamds.ingest.row_writer import RowWriter
 from streamds.storage import filesystem
 
@@ -206,8 +206,7 @@ def assemble(conversion: Conversion, split: str, entries: list[SourceEntry]) -> 
             summary.files_converted += len(entry.unit.files)
     shapes = {frozenset(entry.record["columns"]): entry.unit.name for entry in entries if entry.record["columns"]}
     if len(shapes) > 1 and not conversion.settings.column_changes.columns:
-        names = brief_list(list(shapes.values()))
-        summary.notes.append(f"{names}: share the split {split} but differ in their columns")
+        summary.notes.append(f"{some(shapes.values())}: share the split {split} but differ in their columns")
     if conversion.settings.shuffle is None:
         for entry in entries:
             if entry.old is None:

@@ -1,7 +1,6 @@
 """The arguments of ``convert`` and ``Writer`` that decide what is written, checked once."""
 
 import dataclasses
-import os
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -67,9 +66,3 @@ class Settings:
             f"types={changes.types!a}, labels={changes.labels!a}), {self.shuffle!a})"
         )
         return xxhash.xxh3_128_hexdigest(text.encode())
-
-
-def location(name: str, value: object) -> str:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise StreamdsError(f"{name} must be a path or a URL, not {repr(value)[:80]}.")
-    return os.fspath(value)

@@ -21,11 +21,7 @@ _SUFFIXES = re.compile(r"(\.[a-z][a-z0-9]*)?(\.(gz|gzip|zstd?|bz2|xz|lz4))?$", r
 
 # The patterns of Hugging Face datasets. It knows fewer words, in lower case only, and any name in a sharded layout.
 _SHARD = r"([^/]*)-[0-9]{5}-of-[0-9]{5}[^/]*\.[^/]*"
-_HUB_WORDS = {
-    "train": "train|training",
-    "validation": "validation|valid|dev|val",
-    "test": "test|testing|eval|evaluation",
-}
+_HUB_WORDS = {split: "|".join(word for word in words if not word.endswith("set")) for split, words in _WORDS.items()}
 _HUB_PATTERNS = (r"(^|[-._ 0-9/])(WORDS)([-._ 0-9][^/]*)?/", r"(^|[-._ 0-9/])(WORDS)[-._ 0-9][^/]*$")
 
 

@@ -85,7 +85,7 @@ def find_tokens(opening: Opening, options: TokenOptions) -> DataFiles:
     listed = [replace(unit, split=splits[name] or DEFAULT_SPLIT) for name, unit in units.items()]
     passed = files.keys() - {file.name for unit in listed for file in unit.files}
     notes = [f"Passed over: {some(sorted(passed))}"] if passed else []
-    return DataFiles(listed, found.url, None, (), found.commit, notes)
+    return DataFiles(listed, found.url, found.commit, notes)
 
 
 class TokenSplit(ListedSplit, CountedReader):

@@ -21,10 +21,10 @@ _EXTRAS = {
 _in_use: dict[int, "AbstractFileSystem"] = {}
 
 
-def as_url(url: object) -> str:
+def as_url(url: object, argument: str = "url") -> str:
     text = os.fspath(url) if isinstance(url, os.PathLike) else url
     if not isinstance(text, str) or not text or "\0" in text:
-        raise StreamdsError(f"Expected a path or a URL, not {redact(repr(url))[:200]}.")
+        raise StreamdsError(f"Expected a path or a URL as {argument}, not {redact(repr(url))[:200]}.")
     return text
 
 

@@ -77,7 +77,6 @@ class Section(NamedTuple):
     start: int = 0
     stop: int = 0
     chunks: Sequence[Any] | None = None
-    carried: int = 0  # The bytes in ``chunks``.
     share: float = 1.0  # Of the unit, for the progress bar; a guess is enough.
 
 
@@ -162,7 +161,7 @@ class Reader:
         limit = min(self.section_size, MAX_CARRIED)
         expected = max(1, self.unit.size * (1 if self.findings.get("seekable", True) else 3))
         for chunks, size in gather(self.chunks(), limit):
-            yield Section(chunks=chunks, carried=size, share=size / expected)
+            yield Section(chunks=chunks, share=size / expected)
 
     def read(self, section: Section, report: Report) -> Iterator[Rows]:
         for chunk in self.chunks_in(section):

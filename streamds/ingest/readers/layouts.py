@@ -146,10 +146,6 @@ def _if_tokens(files: Sequence[SourceFile]) -> str:
     return f'If it holds token ids, use sds.open_tokens("{url}"). If not: '
 
 
-def brief_list(names: list[str]) -> str:
-    return ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1:,} more"
-
-
 def some(names: Iterable[str]) -> str:
     names = list(names)
     return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")

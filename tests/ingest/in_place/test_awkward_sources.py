@@ -1,6 +1,7 @@
 """Wide rows, files that cannot be cut, statistics that mislead, and edits that keep a file's size."""
 
 import gzip
+import io
 import json
 import shutil
 from itertools import islice
@@ -11,7 +12,7 @@ import pytest
 
 import streamds as sds
 from streamds.columns import expressions
-from streamds.format.pruning import passing_groups
+from streamds.format.parquet import ParquetFile
 from streamds.storage import Store
 from tests.ingest.in_place.writing import SUFFIXES, encoded, numbers, parquet, put, row
 from tests.numbered import loader, resumed
@@ -50,7 +51,7 @@ def test_a_dictionary_s_count_of_nulls_is_not_trusted():
     table = pa.table({"kind": pa.array(["a", "b"]).dictionary_encode(), "id": [0, 1]})
 
     def groups(expression):
-        return passing_groups(parquet(table, 1)[4:], table.schema, "us", {}, expressions.Condition(expression))
+        return ParquetFile.open(io.BytesIO(parquet(table, 1))).passing_groups(expressions.Condition(expression))
 
     assert groups(pc.field("kind").is_null() & (pc.field("id") >= 0)) is None
     assert groups((pc.field("kind") == "b") & (pc.field("id") > 0)) == {1}
