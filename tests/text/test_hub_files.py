@@ -6,7 +6,7 @@ import threading
 import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import huggingface_hub
+import huggingface_hub.hf_api
 import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils import _http

@@ -75,7 +75,7 @@ class ChatEncoder(Encoder):
         """Finds the tokens that stay text where a message spells them."""
         template, tokenizer = self.templates["default"], self.tokenizer
         tokens = template.forms.turn_markers(template.special_pattern)
-        tokens |= {tokenizer.special_tokens.get(f"{role}_token", "") for role in ("bos", "eos", "pad")}
+        tokens |= {tokenizer.special_tokens.get(f"{role}_token", "") for role in ("bos", "eos", "pad", "unk")}
         tokens |= set(template.settings.special_tokens if self.quotes_all else ())
         return pattern_of(token for token in tokens if token and tokenizer.token_id(token) is not None)
 
@@ -200,7 +200,7 @@ def _varied(template: ChatTemplate, options: str) -> ChatTemplate:
     return ChatTemplate(template.source, template.settings._replace(variables=variables))
 
 
-def _merged(parts: list[tuple[np.ndarray, Rendered]], span: Span, counters: Counters) -> tuple[pa.Array, np.ndarray]:
+def _merged(parts: list[tuple[np.ndarray, Rendered]], span: Span, counters: Counters) -> tuple[Any, np.ndarray]:
     """The texts and targets of all rows in order. Each part comes with the span's numbers for its rows."""
     for rows, part in parts:
         for note, own in part.notes.items():

@@ -170,18 +170,17 @@ class Forms:
         return any(self._shows(probe, [nested(tool) if is_nested else tool]) for probe in probes)
 
     def turn_markers(self, special_pattern: str) -> set[str]:
-        """The tags and special tokens that the template writes around plain messages, and to open a tool's result.
+        """The tags and special tokens that the template writes around plain messages, and between a call and its result.
 
-        Not among them are those of reasoning, and others that it looks for in a message. They are the data's to write.
+        Those of reasoning and of lists of functions, and any that it looks for in a message, are the data's to write.
         """
         exchanges, called = self.exchanges(2), [self.say("user", "Probe."), self.call()]
         probes = (exchanges[:1], exchanges[:2], exchanges, [self.say("system", "Probe."), *exchanges])
         found = set(re.findall(f"{special_pattern}|{TAG}", "".join(self._text(probe) or "" for probe in probes)))
-        call, result = (
-            set(re.findall(special_pattern, self._text(called + more) or "")) for more in ([], [self.result()])
-        )
+        call, result = (re.findall(special_pattern, self._text(each) or "") for each in (called, [*called, self.result()]))
+        found |= {*call[-1:], *set(result).difference(call)}
         sought = re.findall(r"""split\(['"](.+?)['"]|['"]([^'"\s]+)['"] (?:not )?in\b""", self.source)
-        return {each for each in found | (result - call) if "think" not in each.lower()}.difference(*sought)
+        return {each for each in found if not re.search("(?i)think|functions", each)}.difference(*sought)
 
     @cached_property
     def reasoning_keys(self) -> list[str]:

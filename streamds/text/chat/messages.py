@@ -89,7 +89,7 @@ def read_conversation(stored: object, forms: Forms, tools: Tools = None, system:
         raise ValueError(f"a conversation must be a list of messages, not {stored!r:.80}")
     messages = [_message(each, forms) for message in stored for each in _with_results_apart(message)]
     for key in TOOL_KEYS:
-        if key in messages[0] and (forms.tool_layouts or key not in forms.words):
+        if key in messages[0] and not re.search(rf"""['".]{key}\b""", forms.source):  # Some templates read it there.
             tools = read_tools(messages[0].pop(key)) or tools
 
     notes: list[Note] = []
