@@ -177,7 +177,9 @@ class Forms:
         exchanges, called = self.exchanges(2), [self.say("user", "Probe."), self.call()]
         probes = (exchanges[:1], exchanges[:2], exchanges, [self.say("system", "Probe."), *exchanges])
         found = set(re.findall(f"{special_pattern}|{TAG}", "".join(self._text(probe) or "" for probe in probes)))
-        call, result = (re.findall(special_pattern, self._text(each) or "") for each in (called, [*called, self.result()]))
+        call, result = (
+            re.findall(special_pattern, self._text(each) or "") for each in (called, [*called, self.result()])
+        )
         found |= {*call[-1:], *set(result).difference(call)}
         sought = re.findall(r"""split\(['"](.+?)['"]|['"]([^'"\s]+)['"] (?:not )?in\b""", self.source)
         return {each for each in found if not re.search("(?i)think|functions", each)}.difference(*sought)
