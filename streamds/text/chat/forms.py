@@ -170,7 +170,7 @@ class Forms:
         return any(self._shows(probe, [nested(tool) if is_nested else tool]) for probe in probes)
 
     def turn_markers(self, special_pattern: str) -> set[str]:
-        """The tags and special tokens that the template writes around plain messages, and between a call and its result.
+        """The tags and special tokens that are written around plain messages, and between a call and its result.
 
         Those of reasoning and of lists of functions, and any that it looks for in a message, are the data's to write.
         """
