@@ -31,7 +31,6 @@ except ImportError as error:
 __all__ = ["Seq2SeqTrainer", "Trainer", "TrainerMixin"]
 
 STATE_FILE = "streamds_state.json"
-_OWN_VERBS = ("shuffle", "select", "rename", "batch")  # What a trainer adds to a stream, as its arguments say.
 
 if TYPE_CHECKING:
     from torch.utils.data import DataLoader
@@ -57,6 +56,8 @@ class TrainerMixin(_Host):
     """
 
     _stock: ClassVar[type] = transformers.Seq2SeqTrainer  # The samplers of this class and its bases are followed.
+    # What it adds to a stream. These follow its arguments and its release, so a checkpoint may differ in them.
+    _own_verbs: tuple[str, ...] = ("shuffle", "select", "rename", "batch")
 
     train_dataset: object
 
@@ -88,7 +89,7 @@ class TrainerMixin(_Host):
             data = Stream._from(shuffled(node, args.seed if args.data_seed is None else args.data_seed), epoch)
         loader = self._train_loader(data)
         if loader is not data:
-            progress_of(loader).free_verbs = _OWN_VERBS
+            progress_of(loader).free_verbs = self._own_verbs
         if self._checkpoint:
             loader.load_state_dict(_saved_state(self._checkpoint))
         self._loader = loader

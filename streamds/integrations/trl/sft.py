@@ -52,6 +52,7 @@ class SFTTrainer(StreamTrainer, trl.SFTTrainer):
     def _batched(self, stream: Stream, batch_size: int, training: bool, bucket: bool) -> Stream:
         if chats := self._chats_with_media(stream):
             stream = self._tokenized(stream, chats)
+            self._own_verbs = (*SFTTrainer._own_verbs, "tokenize", "prepare_examples", "pack", "keep_columns")
         return super()._batched(stream, batch_size, training, bucket)
 
     def _chats_with_media(self, stream: Stream) -> str | None:
