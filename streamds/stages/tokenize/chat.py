@@ -80,7 +80,7 @@ class ChatEncoder(Encoder):
         return pattern_of(token for token in tokens if token and tokenizer.token_id(token) is not None)
 
     def encode(self, span: Span, counters: Counters) -> Sequences:
-        parts, quoted = [], {}
+        parts, quoted = [], dict[int, np.ndarray]()
         for options, rows in _by_options(span).items():
             own = span if len(rows) == len(span) else span.take(rows)
             made, marks = self._with_options(options, own)._render(own, counters)

@@ -5,7 +5,7 @@ A *completion* is one answer to a row's prompt. Each becomes a *line* of a batch
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -136,7 +136,8 @@ def read_examples(span: Span, prompt: str | None, completions: str | tuple[str, 
 
 def _with_chats(column: Column) -> Column:
     """Conversations that are stored as JSON text become lists."""
-    if isinstance(column, pa.Array) and not (_holds_texts(column) and matches(column.cast(TEXT), JSON_CHAT).any()):
+    texts: Any = column
+    if isinstance(column, pa.Array) and not (_holds_texts(column) and matches(texts.cast(TEXT), JSON_CHAT).any()):
         return column
     return cols.object_column(list(map(as_chat, cols.to_values(column))))
 

@@ -92,7 +92,8 @@ def render_columns(
         messages = _with_systems(messages, systems)
     if messages is None:
         return None
-    is_blank = pc.or_(pc.utf8_is_space(messages.texts), pc.equal(messages.texts, "")).to_numpy(zero_copy_only=False)
+    is_blank = pc.utf8_is_space(messages.texts).to_numpy(zero_copy_only=False)
+    is_blank = is_blank | (pc.binary_length(messages.texts).to_numpy() == 0)
     rows = np.flatnonzero(allowed & messages.rows_without((messages.codes < 0) | is_blank[messages.entries]))
 
     # Each row's codes are viewed as one binary value, so that Arrow can find the distinct shapes.
