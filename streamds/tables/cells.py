@@ -1,5 +1,6 @@
 """What is done to a run of one column's cells: measuring them, typing them, finding their numbers."""
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 
@@ -11,7 +12,7 @@ from streamds.columns import arrays as cols
 from streamds.columns.arrays import Column, is_list, is_number, is_text
 from streamds.columns.extensions import NumpyType, ObjectType, absent_as_null, ndarray_lengths
 from streamds.columns.paths import shown
-from streamds.columns.values import MSGPACK, UnstorableValue, decode_values, encode_values
+from streamds.columns.values import MSGPACK, UnstorableValue, decode_values, encode_values, pack_values
 from streamds.display.terminal import type_name
 from streamds.errors import StreamdsError
 from streamds.format.schema import conform, plain_array, unify
@@ -78,6 +79,9 @@ def numbers(cells: pa.Array, path: str, user: str) -> pa.Array:
 
 
 def nan_as_null(cells: pa.Array) -> pa.Array:
+    if cells.type == MSGPACK:
+        values = decode_values(cells)
+        return pack_values([None if isinstance(value, float) and math.isnan(value) else value for value in values])
     if not pa.types.is_floating(cells.type):
         return cells
     cells = cells.cast(pa.float64())

@@ -97,13 +97,7 @@ class Column:
         """How many values are neither null nor NaN: ``len(column) - column.count()`` are missing."""
         if known := self._scan.statistics():
             return known[1]
-
-        def present(part: pa.Array) -> int:
-            if part.type == MSGPACK:
-                return sum(not _is_missing(value) for value in decode_values(part))
-            return len(part) - cells.nan_as_null(part).null_count
-
-        return sum(self._scan.map(present, ordered=False))
+        return sum(self._scan.map(lambda part: len(part) - cells.nan_as_null(part).null_count, ordered=False))
 
     @overload
     def quantile(self, q: float = 0.5) -> float | None: ...
@@ -212,7 +206,7 @@ class Column:
 
         def of_part(part: pa.Array) -> list[Any]:
             if part.type == MSGPACK:
-                values = [value for value in decode_values(part) if not _is_missing(value)]
+                values = decode_values(cells.nan_as_null(part).drop_null())
                 if not all(isinstance(value, int | float) for value in values):
                     raise cells.unfit(part.type, self.name, which)
                 return [best(values)] if values else []
@@ -248,7 +242,7 @@ class Column:
         def of_part(part: pa.Array) -> Iterable[tuple[object, int]]:
             try:
                 if isinstance(part.type, pa.BaseExtensionType):
-                    return Counter(None if _is_missing(value) else value for value in decode_values(part)).items()
+                    return Counter(decode_values(cells.nan_as_null(part))).items()
                 values, counts = pc.value_counts(cells.nan_as_null(part)).flatten()
             except (pa.ArrowNotImplementedError, TypeError):
                 raise cells.unfit(part.type, self.name, user) from None
@@ -258,7 +252,3 @@ class Column:
         for value, count in chain.from_iterable(self._scan.map(of_part)):
             counts[value] = counts.get(value, 0) + count  # Even within one part: Arrow tells 0.0 from -0.0.
         return counts
-
-
-def _is_missing(value: object) -> bool:
-    return value is None or (isinstance(value, float) and value != value)

@@ -49,22 +49,12 @@ def stored_column(node: Node, name: str) -> tuple[Source, str] | None:
     """The source and the name there of a column that every stage passes on, row for row, as it is."""
     while isinstance(node, Step):
         stage = node.stage
-        if not (isinstance(stage, RowStage) and stage.one_to_one) or name not in node.traits.columns:
+        origin = stage.origin_of(name) if isinstance(stage, RowStage) and stage.one_to_one else None
+        if origin is None or name not in node.traits.columns:
             return None
-        if (origin := stage.origin_of(name)) is None:
-            return None
-        name = origin
-        node = node.before
+        node, name = node.before, origin
     is_stored = isinstance(node, Source) and name in node.traits.columns and name in node.reader.schema.names
     return (node, name) if isinstance(node, Source) and is_stored else None
-
-
-class _Stored(NamedTuple):
-    """Where a path leads in a source: the column's name there, and the keys that lead on from it."""
-
-    source: Source
-    name: str
-    keys: list[str]
 
 
 class _BlockRange(NamedTuple):
@@ -88,10 +78,11 @@ class Scan:
     measured: bool = False  # It gives the values' lengths.
 
     @cached_property
-    def _stored(self) -> _Stored | None:
+    def _stored(self) -> tuple[Source, str, list[str]] | None:
+        """For a stored column: its source, its name there, and the keys that lead on from it."""
         name, keys = paths.split(self.path, self.recipe.node.traits.columns)
         found = stored_column(self.recipe.node, name)
-        return None if found is None else _Stored(*found, keys)
+        return None if found is None else (*found, keys)
 
     @cached_property
     def _by_number(self) -> run.RowsByNumber:
