@@ -303,7 +303,8 @@ class Stream(metaclass=StreamType):
         [-100, -100, -100, -100, 50, 257]
 
         Args:
-            tokenizer: A hub name, a path, a ``tokenizers`` or ``transformers`` object, or ``"bytes"``. With a
+            tokenizer: A hub name, a path, ``"bytes"``, a function from text to ids, or an object of ``tokenizers``,
+                ``transformers``, ``sentencepiece``, ``tiktoken`` or ``mistral_common``. With a
                 ``transformers`` processor, the media of a chat or of a text with a target reach the model.
             text: The column to encode, ``"text"`` by default. ``"translation.en"`` reaches into a record.
             pair: A second text, laid out with the first as the tokenizer does for pairs.
@@ -465,7 +466,7 @@ class Stream(metaclass=StreamType):
             window_packs: In place of ``window``, fit enough examples at a time to fill so many packs.
             end_id: The id that ends each document, if not the tokenizer's. It is never doubled, nor added to a row
                 that has labels of its own.
-            start_id: The id that begins each document. It is never doubled.
+            start_id: The id that begins each document, or True for the tokenizer's own. It is never doubled.
             shift: Make each label the next token, for a loss that does not shift labels itself. The last label of a
                 pack is the first token of the next. Not for a transformers model, which shifts them.
             task_ids: Add ``task_ids``: each token's task, as its place in ``Loader.stats["tasks"]``. Padding has -1.

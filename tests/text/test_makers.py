@@ -156,6 +156,12 @@ def test_packs_have_the_makers_end_and_start():
         assert next(iter(sds.Loader(packs)))["input_ids"].tolist() == [[1, a, 2, 1, b, 2]]
 
 
+def test_a_decoders_target_ends():
+    ids = SentencePieceProcessor(V1).encode("a")
+    row = rows("a").tokenize(V1, target="text", style="seq2seq")[0]
+    assert (row["input_ids"], row["labels"]) == (ids, [*ids, 2])
+
+
 def test_a_state_knows_a_model_by_its_contents():
     def loader(spec):
         return sds.Loader(rows("a", "b").tokenize(spec).pack(4).batch(1))

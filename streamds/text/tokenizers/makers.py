@@ -1,5 +1,6 @@
 """A tokenizer from its maker's own file or object, or from a function. Nothing is converted, so the ids are theirs."""
 
+import os
 import re
 import tempfile
 from collections.abc import Mapping
@@ -20,11 +21,11 @@ from streamds.text.templates.files import read_bytes
 from streamds.text.tokenizers.definition import STAND_INS, Definition, Layouts, pickled, slots_of
 from streamds.text.tokenizers.files import CUSTOMARY
 
-_NAME = re.compile(r"^tiktoken:(?P<tiktoken>\w+)$|(\.model(\.v\w+)?|(?P<mistral>tekken[^/]*\.json))(\?.*)?$")
+_NAME = re.compile(r"^tiktoken:(?P<tiktoken>\w+)$|(\.model(\.v\w+)?|(?P<mistral>tekken(_\d+)?\.json))(\?.*)?$")
 
 
 def is_makers_name(name: str) -> bool:
-    return bool(_NAME.search(name)) and not Path(name).is_dir()
+    return bool(_NAME.search(name)) and not os.path.isdir(name)
 
 
 def open_makers(name: str, storage_options: Mapping[str, object] | None) -> object:
@@ -59,6 +60,7 @@ def open_makers(name: str, storage_options: Mapping[str, object] | None) -> obje
 def define_from_maker(spec: Any, split_special_tokens: bool) -> Definition | None:
     """None for an object of another kind. The packages are optional, so their objects are known by attribute."""
     around = [STAND_INS[0]]  # The ids that the object puts around a text, if it is called with no option.
+    names: dict[str, int] = {}  # Of its special tokens.
     if type(spec).__name__ == "MistralCommonBackend":
         around, spec = spec.build_inputs_with_special_tokens(around), spec.tokenizer
     if hasattr(spec, "instruct_tokenizer"):
@@ -68,6 +70,7 @@ def define_from_maker(spec: Any, split_special_tokens: bool) -> Definition | Non
         make = partial(SentencePiece, model.serialized_model_proto())
         contents, roles = make.args, {role: getattr(model, f"{role}_id")() for role in ("bos", "eos", "pad", "unk")}
         special = {f"{role}_token": model.id_to_piece(id) for role, id in roles.items() if id >= 0}
+        names = {model.id_to_piece(id): id for id in roles.values() if id >= 0}
         ends = model.encode("", out_type=int)
         start, end = ([id] * (id in ends) for id in (roles["bos"], roles["eos"]))
         own, around = make(), [*start, *around, *end]
@@ -90,7 +93,9 @@ def define_from_maker(spec: Any, split_special_tokens: bool) -> Definition | Non
                 contents += (function.ids_of(text),)
     else:
         return None
-    layouts = Layouts(slots_of(around, [0] * len(around)), ())
+    # A decoder learns to stop only from an end token.
+    ended = list(dict.fromkeys([*around, names[special["eos_token"]]])) if "eos_token" in special else around
+    layouts, targets = (Layouts(slots_of(ids, [0] * len(ids)), ()) for ids in (around, ended))
     summary = xxhash.xxh3_128_hexdigest(msgpack.packb(contents))
     source = pickled(make, type(spec).__name__)
-    return Definition(source, split_special_tokens, special, None, False, layouts, layouts, summary, is_makers=True)
+    return Definition(source, split_special_tokens, special, None, False, layouts, targets, summary, is_makers=True)
