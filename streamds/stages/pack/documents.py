@@ -127,4 +127,4 @@ def _flags(span: Span, name: str, ids: Ragged) -> np.ndarray:
 
 def signed(values: np.ndarray) -> np.ndarray:
     """Stored ids may be of a type, such as uint16, that has no room for -100 or for an added token."""
-    return values if values.dtype in (np.int32, np.int64) else values.astype(np.int64)
+    return values.astype(np.int32 if np.can_cast(values.dtype, np.int32) else np.int64, copy=False)

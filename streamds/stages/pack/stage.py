@@ -98,7 +98,9 @@ class _Pack(Stage):
             ends = offsets[1:] if self.isolate else offsets[-1:]
             for name, pad in {LABELS: IGNORED_LABEL, **self.kept}.items():
                 if pad == IGNORED_LABEL or name in LOSS_MASKS:
-                    flat[name] = np.roll(signed(flat[name]) if pad else flat[name], -1)
+                    values = flat[name]
+                    flat[name] = pooled(len(values), signed(values[:0]).dtype if pad else values.dtype)
+                    flat[name][:-1] = values[1:]
                     flat[name][ends[ends > 0] - 1] = pad
         return documents
 
