@@ -10,7 +10,7 @@ from streamds.inspection.lengths import Lengths, percent
 from streamds.inspection.page import Field, Fields, Note, Page, PageBlock, PageSection, Table
 
 _MOST_LABELS = 20
-_ADVICE = {"read": "Fewer columns may help, or cache=True for a URL.", "pack": "", "batch": "", "shuffle": ""}
+_ADVICE = {"read": "Reading fewer columns may help.", "pack": "", "batch": "", "shuffle": ""}
 
 
 @dataclass(repr=False)
@@ -27,6 +27,7 @@ class Profile(Page):
     counts: dict[str, int] = field(default_factory=dict)  # What stages cut or dropped, named as in ``Loader.stats``.
     seconds: dict[str, float] = field(default_factory=dict)  # By stage, in one process.
     recipe: list[Field] = field(default_factory=list)
+    remote: bool = False  # Whether any source is read from a URL, which a disk cache could serve.
     plan: Forecast | None = None  # ``streamds stats`` adds one.
 
     _side_by_side = True
@@ -81,6 +82,8 @@ class Profile(Page):
         rows = [[verb, f"{1e6 * each / self.rows:,.1f}", percent(each / total)] for verb, each in self.seconds.items()]
         yield Table(["stage", "µs a row", "share"], rows, [1, 2], [each / total for each in self.seconds.values()])
         advice = _ADVICE.get(str(self.bottleneck), "Loader(num_workers=) runs it on more cores.")
+        if self.bottleneck == "read" and self.remote:
+            advice += " So may a disk cache, as with sds.open(url, cache=True)."
         yield Note(f"{self.rows / total:,.0f} rows a second. The bottleneck is {self.bottleneck}. {advice}".strip())
 
 

@@ -34,6 +34,7 @@ from streamds.recipe.trace import Trace
 from streamds.stages.ids import is_present
 from streamds.stages.ordering import Shuffle, Take
 from streamds.stages.provenance import task_totals
+from streamds.storage.filesystems import scheme_of
 from streamds.tables import cells
 
 _MOST_ROWS = 100_000  # In a sample that is given in bytes.
@@ -48,6 +49,7 @@ _MOST_FIELDS = 24  # Of text that is not tokenized, for each task.
 
 def profile(recipe: Recipe, sample: int | str | None) -> Profile:
     plan, made = Plan(recipe.node, 1), Profile(recipe=steps(recipe.node))
+    made.remote = any(scheme_of(source.reader.url) for source in plan.sources.values())
     limit, total = _most_rows(plan, sample), plan.flow.count(Lane(1))
     size = 1 if plan.batching is None else plan.batching.size
     # Where rows can be counted the sample is exact. Elsewhere it ends with the span in which it is full.
