@@ -31,6 +31,7 @@ from streamds.storage import redact
 # the whole index. So that the mean holds where books lie beside short texts, large files are cut into several shards.
 _SHARDS, _SMALLEST_SHARD = 256, 16 << 20
 _BLOCK_BYTES, _BLOCK_ROWS, _MOST_BLOCKS = 256 << 10, 8192, 16384
+_ROW_BYTES = 24  # What a row takes beside its ids. Where documents are short, that is most of a window's memory.
 
 _THREADS = 32
 _MEGATRON_CACHE = re.compile(r".*_(index|idx)\.npy")  # The orders of samples that Megatron saves beside its tokens.
@@ -111,7 +112,8 @@ class TokenSplit(ListedSplit, CountedReader):
             )
         self._shards = [(layout, rows) for layout, parts in found for rows, _ in parts]
         self.shard_rows = np.array([len(rows) for _, rows in self._shards], np.int64)
-        self.shard_sizes = np.array([max(size, len(rows)) for _, parts in found for rows, size in parts], np.int64)
+        self.shard_sizes = np.array([size for _, parts in found for _, size in parts], np.int64)
+        self.shard_sizes += _ROW_BYTES * self.shard_rows
         blocks = np.maximum(-(-self.shard_sizes // _BLOCK_BYTES), -(-self.shard_rows // _BLOCK_ROWS))
         self._block_rows = -(-self.shard_rows // np.minimum(blocks, _MOST_BLOCKS))
         self.shard_blocks = -(-self.shard_rows // self._block_rows)

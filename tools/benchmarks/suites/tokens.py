@@ -70,11 +70,14 @@ def _gpt_dataset(prefix: Path, workers: int):
 
 
 def _memory_map(prefix: Path, workers: int):
-    """One copy a batch, with no regard to documents, and no labels."""
+    """Inputs and next tokens as int64, which the other sides give too, but with no regard to documents."""
     ids = np.asarray(np.memmap(prefix.with_suffix(".bin"), np.uint16, "r"))
-    packs = ids[: len(ids) // LENGTH * LENGTH].reshape(-1, LENGTH)
+    packs = np.lib.stride_tricks.sliding_window_view(ids, LENGTH + 1)[::LENGTH]
     order = np.random.default_rng(0).permutation(len(packs))
-    return (torch.from_numpy(packs[order[at : at + BATCH]].astype(np.int64)) for at in range(0, len(order), BATCH))
+    for at in range(0, len(order), BATCH):
+        rows = packs[order[at : at + BATCH]]
+        inputs, _ = torch.from_numpy(rows[:, :-1].astype(np.int64)), torch.from_numpy(rows[:, 1:].astype(np.int64))
+        yield inputs
 
 
 def tokens(bench: Bench) -> Report:
