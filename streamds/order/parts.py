@@ -2,7 +2,10 @@
 
 Parts are permuted, and each lane gets a stretch of them. It cuts its stretch into a few *chains* of whole parts, and
 keeps one part of each chain open. Every window takes the next rows of all chains, from each in proportion to its size,
-so that the chains end together. All of this is part of the order.
+so that the chains end together. The tasks of a mixture divide the chains as they do the buffer, down to one each.
+
+A pass that a cap cuts short would only ever see the starts of parts. So it is *rotated*: its chains begin at a random
+depth, and end with what they passed over. All of this is part of the order.
 
 Parquet's footers count each part's rows, so ``PartWindows`` finds any window by arithmetic. The rows of other files are
 known only once they are read, so ``deal`` goes by stored bytes, and a cursor says where each chain stands.
@@ -50,13 +53,28 @@ class Share(NamedTuple):
     part: int
     low: int
     high: int
+    records: range = range(WHOLE)  # Of a rotated chain's first part, which is read in two stretches.
 
     def owns(self, records: np.ndarray) -> np.ndarray:
         spread = (records.astype(np.uint64) * np.uint64(_GOLDEN)) % np.uint64(WHOLE)
         return (spread >= self.low) & (spread < self.high)
 
 
-def deal(sizes: np.ndarray, parts: range, key: int | None, lane: int, lanes: int) -> list[list[Share]]:
+def most_chains(shuffle: SourceShuffle | None, alone: int = MOST_CHAINS) -> int:
+    """Of a source that would have so many if it were ``alone`` in its lane."""
+    return 1 if shuffle is None else max(int(alone * shuffle.portion), 1)
+
+
+def rotated(chain: list[Share], key: int, records: int) -> list[Share]:
+    """The chain, begun inside its first part. That has about so many ``records``."""
+    first, *others = chain
+    draw = derive(key, "depth", first.part)
+    doublings, depth = (draw & -draw).bit_length() // 6, draw >> 32  # Now and then it goes beyond the estimate.
+    start = min((records << doublings) * depth // WHOLE, WHOLE - 1)
+    return [first._replace(records=range(start, WHOLE)), *others, first._replace(records=range(start))]
+
+
+def deal(sizes: np.ndarray, parts: range, key: int | None, lane: int, lanes: int, chains: int) -> list[list[Share]]:
     """A lane's chains. Lanes get about equal stored bytes. A part that lies across a cut is read by both sides."""
     if not parts:
         return []
@@ -77,7 +95,7 @@ def deal(sizes: np.ndarray, parts: range, key: int | None, lane: int, lanes: int
             order[first:stop].tolist(), pairwise(ends[first : stop + 1].tolist()), strict=True
         )
     ]
-    bounds = [0, len(shares)] if key is None else chain_bounds(sizes[first:stop], MOST_CHAINS)
+    bounds = [0, len(shares)] if key is None else chain_bounds(sizes[first:stop], chains)
     return [shares[start:end] for start, end in pairwise(bounds)]
 
 
@@ -102,12 +120,15 @@ class PartWindows:
         weights = counts if shuffle.unit == "rows" else counts * -(-groups.sizes[parts] // groups.rows[parts])
         self._filled = offsets_of(weights)
         chains = min(max(_OPEN_BYTES // groups.open_size, FEWEST_CHAINS), MOST_CHAINS)
-        self._bounds = chain_bounds(weights, chains)
+        self._bounds = chain_bounds(weights, most_chains(shuffle, chains))
         self._windows = -(-int(self._filled[-1]) // shuffle.buffer)
+        first = derive(self._key, "depth", piece.start) % self._windows if shuffle.is_rotated else 0
+        self._passed_over = self._start_of(first)
 
     def at(self, position: int) -> Window:
         """The window that holds a position of the piece."""
-        number = bisect_right(range(self._windows), position, key=self._start_of) - 1
+        unrotated = (position + self._passed_over) % int(self._starts[-1])
+        number = bisect_right(range(self._windows), unrotated, key=self._start_of) - 1
         stretches = []
         for low, high in zip(self._reached(number), self._reached(number + 1), strict=True):
             part = int(np.searchsorted(self._starts, low, "right")) - 1
@@ -116,9 +137,9 @@ class PartWindows:
                 stretches.append((low + shift, stop + shift))
                 low, part = stop, part + 1
         found = [self._blocks_of(*stretch) for stretch in sorted(stretches)]
-        start = self._start_of(number)
+        start, stop = (self._start_of(edge) + position - unrotated for edge in (number, number + 1))
         key = derive(self._key, "rows", self._low + start)
-        return Window(start, self._start_of(number + 1), Blocks(*map(np.concatenate, zip(*found, strict=True))), key)
+        return Window(start, stop, Blocks(*map(np.concatenate, zip(*found, strict=True))), key)
 
     def _reached(self, window: int) -> list[int]:
         """Where each chain stands as a window begins."""

@@ -30,9 +30,12 @@ class SourceShuffle(NamedTuple):
     # With "spread" there are no windows: see ``spread_rows``. A ``buffer`` of 0 then keeps a lane's rows in order.
     unit: Literal["rows", "bytes", "spread"]
     fixed: Fixed = ""
+    # These two are only for data in parts: see ``parts.py``.
+    portion: float = 1.0  # Of the parts that a lane may keep open.
+    is_rotated: bool = False
 
     def to_json(self) -> list[object]:
-        return list(self if self.fixed else self[:3])
+        return list(self if self.portion < 1 or self.is_rotated else self[: 4 if self.fixed else 3])
 
     def moment(self, epoch: int, turn: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
         """The epoch and the pass whose order these have."""

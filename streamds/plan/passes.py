@@ -111,10 +111,10 @@ def move_shuffles_into_scans(node: Node, shuffles: tuple[ShuffleStage, ...] = ()
         mixture = replace(node.mixture, given=None)
         by_phase = [mixture.shares(begins) for begins, _ in mixture.phases]
         parts = []
-        for part, shares in zip(node.parts, zip(*by_phase, strict=True), strict=True):
+        for part, cap, shares in zip(node.parts, mixture.caps, zip(*by_phase, strict=True), strict=True):
             share = sum(shares) / len(shares) or 1 / len(node.parts)
             own = tuple(replace(each, buffer=max(1, round(each.buffer * share))) for each in shuffles)
-            parts.append(move_shuffles_into_scans(part, own))
+            parts.append(_as_task(move_shuffles_into_scans(part, own), share, cap is not None))
         return replace(node, parts=tuple(parts))
     if isinstance(stage := node.stage, SourceScan):
         return replace(node, stage=replace(stage, shuffles=shuffles))
@@ -126,6 +126,15 @@ def move_shuffles_into_scans(node: Node, shuffles: tuple[ShuffleStage, ...] = ()
         earlier = tuple(each for each in shuffles if each.also_before and isinstance(stage, RowStage))
         return _then(replace(node, before=move_shuffles_into_scans(node.before, earlier)), groups)
     return replace(node, before=move_shuffles_into_scans(node.before, shuffles))
+
+
+def _as_task(node: Node, share: float, is_capped: bool) -> Node:
+    """Tells the scans of a task what their mixture does with it."""
+    if isinstance(node, Step) and isinstance(node.stage, RangeStage):
+        return node  # Another order would give it other rows.
+    if isinstance(node, Step) and isinstance(scan := node.stage, SourceScan):
+        return replace(node, stage=replace(scan, share=scan.share * share, is_capped=scan.is_capped or is_capped))
+    return with_inputs(node, lambda before: _as_task(before, share, is_capped))
 
 
 def fix_samples(node: Node, fixed: Fixed = "") -> Node:

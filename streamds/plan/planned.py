@@ -13,6 +13,8 @@ class SourceScan(Stage):
     skipped: int = 0
     shuffles: tuple[ShuffleStage, ...] = ()
     fixed: Fixed = ""
+    share: float = 1.0  # Its mean share of the mixtures around it.
+    is_capped: bool = False
     is_drawn: bool = False  # All lanes of a mixture draw from it alike, so each needs a like part of it.
     is_filtered: bool = False  # A later stage decides how many rows each stored one gives.
 

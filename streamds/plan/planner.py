@@ -61,7 +61,10 @@ _SMALL_SOURCE_BYTES = 8 << 20  # Kept decoded, since a mixture may pass over it 
 # These are part of the order. Each lane reads all of a source that is spread over the lanes.
 _MOST_SPREAD_BYTES = 128 << 20  # Of all sources together, and half of it for one.
 _ENOUGH_BLOCKS = 128  # Lanes that have so many each are alike without it.
-_MOST_DEALT_BYTES, _MOST_DEALT_LANES = 8 << 20, 64  # Of JSON Lines or tars, which each lane parses again in every pass.
+_MOST_DEALT_BYTES, _MOST_DEALT_LANES = (
+    8 << 20,
+    64,
+)  # Of JSON Lines or tars, all of which each lane goes through in every pass.
 
 AnyFlow = TypeVar("AnyFlow", bound=Flow)
 
@@ -194,12 +197,11 @@ class Plan:
     def _read_parts(self, source: Source, reader: SequentialReader, scan: SourceScan, demand: _Demand) -> ReadParts:
         name, traits = demand.path, source.traits
         only = tuple(each for each in traits.columns if demand.wanted is None or each in demand.wanted)
+        may_repeat = bool(name) or any(isinstance(stage, RepeatStage) for stage in stages_of(self.node))
+        room = int(_SMALL_SOURCE_BYTES * portion(len(self.sources))) if may_repeat else 0
+        parts = PartSource(reader, demand.wanted, demand.identities, None, scan.skipped, room)
         if traits.complete:
-            parts = PartSource(
-                reader, only, demand.identities, (*only, IDENTITY) if demand.identities else only, scan.skipped
-            )
-        else:
-            parts = PartSource(reader, demand.wanted, demand.identities, None, scan.skipped)
+            parts = replace(parts, columns=only, only=(*only, IDENTITY) if demand.identities else only)
         shuffle = _shuffle_of(source, name, scan)
         is_dealt = scan.is_drawn and 1 < self.lanes <= _MOST_DEALT_LANES and reader.stored_size <= _MOST_DEALT_BYTES
         return ReadParts(parts, shuffle, self.numbers[name], self.infos, Pipeline(name), is_dealt=is_dealt)
@@ -329,4 +331,7 @@ def _shuffle_of(source: Source, path: str, scan: SourceScan) -> SourceShuffle | 
     if others:  # Only then, since the size of a row may take a sample to tell.
         largest = max(shuffles, key=lambda request: request.in_bytes(source.row_size))
     key = derive(path, [request.seed for request in shuffles]) >> 11  # Exact in any reader of JSON.
-    return SourceShuffle(key, largest.buffer, largest.unit, scan.fixed)
+    shuffle = SourceShuffle(key, largest.buffer, largest.unit, scan.fixed)
+    if isinstance(source.reader, SequentialReader) or source.counted.large_groups is not None:
+        return shuffle._replace(portion=round(scan.share, 6), is_rotated=scan.is_capped)
+    return shuffle

@@ -57,10 +57,10 @@ class BlockCache:
     def with_cache(self, cache_bytes: int) -> "BlockCache":
         return BlockCache(self.reader, self.columns, cache_bytes)
 
-    def for_one_lane(self) -> "BlockCache":
+    def for_one_lane(self, chains: int) -> "BlockCache":
         """With the same cache, and a reader that keeps the lane's own row groups open."""
         own = copy(self)
-        own.reader = self.reader.for_one_lane()
+        own.reader = self.reader.for_one_lane(chains)
         return own
 
     def blocks(self, keys: Sequence[tuple[int, int]]) -> Iterator[Arrays]:

@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import pairwise, takewhile
 
 import numpy as np
@@ -14,7 +15,7 @@ from streamds.columns.span import COLUMN_BYTES, SourceInfo, Span
 from streamds.concurrency.ordered import in_threads
 from streamds.hashing import derive, permute
 from streamds.order.lattice import spread_rows
-from streamds.order.parts import PartWindows
+from streamds.order.parts import PartWindows, most_chains
 from streamds.order.quotas import ENDLESS
 from streamds.order.routes import Piece, Turn
 from streamds.order.windows import Windows
@@ -104,6 +105,10 @@ def _stretches(table: pa.Table, firsts: np.ndarray, counts: np.ndarray) -> Itera
             yield dict(zip(batch.schema.names, batch.columns, strict=True))
 
 
+def _for_one_lane(stored: BlockCache, subset: np.ndarray | None, chains: int) -> BlockCache | SubsetReader:
+    return stored.for_one_lane(chains) if subset is None else SubsetReader(stored.for_one_lane(chains), subset)
+
+
 def _is_spread(piece: Piece) -> bool:
     return piece.shuffle is not None and piece.shuffle.unit == "spread"
 
@@ -115,8 +120,7 @@ class Fetcher:
         self._reader, self._epoch, self._lanes = reader, epoch, lanes
         self._range = reader.source.windowed_rows
         self._subset = reader.source.selection.subset
-        stored = reader.stored.for_one_lane()
-        self._stored = stored if self._subset is None else SubsetReader(stored, self._subset)
+        self._stored = cache(partial(_for_one_lane, reader.stored, self._subset))
         self._piece: Piece | None = None
         self._ahead = ReadAhead[ShuffleBuffer](reader.source.reader.is_local, len(reader.infos))
         self.window_rows = reader.source.count if self._range else ENDLESS  # Of the latest window, once there is one.
@@ -181,13 +185,14 @@ class Fetcher:
         lanes = 1 if piece.shuffle and piece.shuffle.fixed else self._lanes
         room = max(_IN_ORDER_BYTES, COLUMN_BYTES * len(self._reader.stored.columns))
         positions, in_order = range(piece.low, piece.high), int(room * portion(len(self._reader.infos))) + 1
-        shards = self._stored if isinstance(self._stored, SubsetReader) else self._stored.reader
+        stored = self._stored(most_chains(piece.shuffle))
+        shards = stored if isinstance(stored, SubsetReader) else stored.reader
         windows: Windows | PartWindows
         if shards.large_groups is not None and piece.shuffle is not None:
             windows = PartWindows(shards, shards.large_groups, rows, piece.shuffle, moment, positions)
         else:
             windows = Windows(shards, rows, piece.shuffle, moment, lanes, positions, in_order)
-        self._ahead.follow(_PieceWindows(self._stored, windows, len(positions)), piece.shuffle is not None)
+        self._ahead.follow(_PieceWindows(stored, windows, len(positions)), piece.shuffle is not None)
 
     def close(self) -> None:
         self._ahead.close()

@@ -6,7 +6,8 @@
 import threading
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -17,12 +18,12 @@ from streamds.concurrency.forking import cached_property
 from streamds.concurrency.ordered import in_threads
 from streamds.format.schema import unify_schemas
 from streamds.hashing import derive, permutation
-from streamds.order.parts import WHOLE, Share, deal, pass_key
+from streamds.order.parts import WHOLE, Share, deal, most_chains, pass_key, rotated
 from streamds.order.windows import SourceShuffle
 from streamds.reading.shuffle_buffer import ShuffleBuffer
 from streamds.sources.interface import RECORD_BITS, Parsed, Segment, SequentialReader, conform_columns
 
-_IN_ORDER_BYTES = 2 << 20  # A window, if there is no shuffle. Cursors count from its start, so it is part of the order.
+_IN_ORDER_BYTES = 2 << 20  # A window, if there is no shuffle. Cursors count from its start, so states depend on it.
 _THREADS = 4
 _BYTES_AHEAD = 2 << 20  # A chain of small parts opens the next ones early, or it would wait a round trip for each.
 _PARTS_AHEAD = 8
@@ -32,13 +33,28 @@ ChainPlace = tuple[int, int]  # The open part's index in its chain, and the reco
 
 @dataclass(frozen=True)
 class PartSource:
-    """What is read of a source."""
+    """What is read of a source, and what is kept of it for later passes. All lanes share it."""
 
     reader: SequentialReader
     columns: Collection[str] | None  # None for all.
     identities: bool
     only: tuple[str, ...] | None  # If set, spans have exactly these columns, also where no row has them.
     skipped: int = 0  # So many of the first rows are left out.
+    room: int = 0  # A source of no more bytes is read only once.
+    _kept: dict[int, list[Segment]] = field(default_factory=dict, init=False)
+    # If every pass is the same rows of one window, as under a short take, that window by the order that it is of.
+    only_window: dict[object, "PartWindow"] = field(default_factory=dict, init=False)
+
+    def segments(self, part: int) -> Iterator[Segment]:
+        if part in self._kept:
+            return iter(self._kept[part])
+        is_small = self.reader.stored_size < self.room and self.reader.shard_sizes.sum() < self.room
+        segments = self.reader.segments(part, self.columns, self.identities)
+        return self._keeping(part, segments) if is_small else segments
+
+    def _keeping(self, part: int, segments: Iterator[Segment]) -> Iterator[Segment]:
+        self._kept[part] = [Segment(each.sizes, partial(Parsed, *each.parse())) for each in segments]
+        yield from self._kept[part]
 
     @cached_property
     def first_row(self) -> int:
@@ -73,10 +89,12 @@ class _Chain:
         """The next records, as many as begin within ``quota``. They are numbered as rows of the split."""
         taken = Parsed([], {})
         while quota > 0 and not self.has_ended and not stop.is_set():
-            if self._segment is None or self.taken >= self._stop:
-                self._advance()
+            records = self._shares[self.index].records
+            self.taken = max(self.taken, records.start)
+            if self._segment is None or self.taken >= min(self._stop, records.stop):
+                self._advance(self.taken < records.stop)
                 continue
-            sizes = self._segment.sizes[self.taken - self._first :]
+            sizes = self._segment.sizes[self.taken - self._first : records.stop - self._first]
             filled = np.arange(len(sizes) + 1) if self._by_rows else offsets_of(sizes)
             count = min(int(np.searchsorted(filled, quota)), len(sizes))
             self._parsed = self._parsed or self._segment.parse()
@@ -84,8 +102,9 @@ class _Chain:
             self.taken, quota = self.taken + count, quota - int(filled[count])
         return taken
 
-    def _advance(self) -> None:
-        self._segment, self._parsed = next(self._opened[0], None), None
+    def _advance(self, wants_more: bool) -> None:
+        """Go on to the part's next segment, or else to the next part."""
+        self._segment, self._parsed = next(self._opened[0], None) if wants_more else None, None
         if self._segment is not None:
             self._first, self._stop = self._stop, self._stop + len(self._segment.sizes)
         else:
@@ -97,7 +116,7 @@ class _Chain:
         source, size = self._source, 0
         for ahead, share in enumerate(self._shares[self.index : self.index + _PARTS_AHEAD]):
             if ahead == len(self._opened):
-                self._opened.append(source.reader.segments(share.part, source.columns, source.identities))
+                self._opened.append(source.segments(share.part))
             if (size := size + source.reader.part_sizes[share.part]) >= _BYTES_AHEAD:
                 break
 
@@ -159,23 +178,33 @@ class LaneWindows:
         lane: tuple[int, int],  # Its number, and the count of lanes.
         rows: range,
         places: Sequence[ChainPlace],  # Empty at the start of the pass.
+        portion: float,  # Of a window with no shuffle.
     ) -> None:
         self._source, self._key, self._lane = source, pass_key(shuffle, moment), lane
+        self._reached, self._wanted = rows.start, rows.stop
+        is_alike = source.room and not rows.start and (shuffle is None or shuffle.fixed == "pass")
+        self._order = (shuffle, lane) if is_alike else None
+        self._only = source.only_window.get(self._order)
         first_part, sizes = source.first_row >> RECORD_BITS, source.reader.part_sizes
-        dealt = deal(sizes, range(first_part, len(sizes)), self._key, *lane)
+        parts = range(0) if self._only else range(first_part, len(sizes))
+        dealt = deal(sizes, parts, self._key, *lane, most_chains(shuffle))
         weights = [sum(max(int(sizes[share.part]), 1) for share in shares) for shares in dealt]
-        buffer = _IN_ORDER_BYTES if shuffle is None else shuffle.buffer
+        if shuffle and shuffle.is_rotated and self._key is not None:
+            density = source.reader.num_rows / max(source.reader.stored_size, 1)
+            dealt = [rotated(chain, self._key, int(sizes[chain[0].part] * density)) for chain in dealt]
+        buffer = int(_IN_ORDER_BYTES * portion) if shuffle is None else shuffle.buffer
         self._quotas = [max(buffer * weight // sum(weights), 1) for weight in weights]
         by_rows = shuffle is not None and shuffle.unit == "rows"
-        starts = places or [(0, 0)] * len(dealt)
+        starts = places if places and not self._only else [(0, 0)] * len(dealt)
         self._chains = [_Chain(source, shares, place, by_rows) for shares, place in zip(dealt, starts, strict=True)]
-        self._reached, self._wanted = rows.start, rows.stop
 
     def goes_on(self, position: int) -> bool:
         return position < self._wanted and not all(chain.has_ended for chain in self._chains)
 
     def read(self, position: int, stop: threading.Event, threads: int) -> PartWindow | None:
         """Parsing is slow, so it takes its own count of threads."""
+        if self._only is not None:
+            return self._only
         while self.goes_on(position) and not stop.is_set():
             places = [(chain.index, chain.taken) for chain in self._chains]
             chains = zip(self._chains, self._quotas, strict=True)
@@ -185,6 +214,8 @@ class LaneWindows:
             key = None if self._key is None else derive(self._key, "rows", self._lane, places)
             window = PartWindow(self._source, self._reached, places, taken, key)
             self._reached = window.stop
+            if self._order and not window.before and window.stop >= self._wanted and not stop.is_set():
+                self._source.only_window[self._order] = window
             if position < window.stop:
                 return window
             del window

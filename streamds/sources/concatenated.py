@@ -89,9 +89,9 @@ class ConcatenatedSplit(CountedReader):
             self if parts == list(self.parts) else ConcatenatedSplit(parts, [list(own.values()) for own in self.names])
         )
 
-    def for_one_lane(self) -> Self:
+    def for_one_lane(self, chains: int) -> Self:
         own = copy(self)
-        own.parts = [part.for_one_lane() for part in self.parts]
+        own.parts = [part.for_one_lane(chains) for part in self.parts]
         return own
 
     @property

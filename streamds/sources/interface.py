@@ -133,8 +133,8 @@ class CountedReader(SplitReader):
         """A column of lists, block by block, for its lengths alone: the items may be left undecoded, as nulls."""
         return (block[column] for block in self.read(runs, [column]))
 
-    def for_one_lane(self) -> Self:
-        """The same rows, from a reader that keeps its own ``large_groups`` open between calls."""
+    def for_one_lane(self, chains: int) -> Self:
+        """The same rows, from a reader that keeps the ``large_groups`` of so many chains open between calls."""
         return self
 
     def skipping(self, condition: Condition) -> Self:

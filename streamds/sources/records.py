@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from heapq import nlargest
 from typing import NamedTuple
 
 import numpy as np
@@ -237,9 +238,15 @@ class RecordSplit(ListedSplit, SequentialReader):
 
     @cached_property
     def _per_stored_byte(self) -> tuple[float, float]:
-        """Rows and uncompressed bytes, judged by the start of the first, the middle and the last file."""
+        """Rows and uncompressed bytes, judged by the start of the first, the middle and the last file.
+
+        For each of them that is empty, the largest of the others stands in.
+        """
         rows = unpacked = stored = 0
-        for file in sorted({0, len(self._units) // 2, len(self._units) - 1}):
+        files = sorted({0, len(self._units) // 2, len(self._units) - 1})
+        others = nlargest(_PROBED, set(range(len(self._units))) - set(files), lambda at: (self._units[at].size, at))
+        while files:
+            file = files.pop()
             part, chunks = int(self._first_parts[file]), []
             with suppress(_SampleEnds):
                 for chunk in self._chunks(part, is_sample=True):
@@ -247,7 +254,10 @@ class RecordSplit(ListedSplit, SequentialReader):
             size = sum(int(chunk.sizes.sum()) for chunk in chunks)
             is_plain_text = bool(chunks) and isinstance(chunks[0].reader, JsonRows) and chunks[0].reader.can_seek
             stored += size if is_plain_text else min(self._units[file].size, _SAMPLE_BYTES)
-            rows, unpacked = rows + sum(int(np.count_nonzero(~chunk.is_blank)) for chunk in chunks), unpacked + size
+            found = sum(int(np.count_nonzero(~chunk.is_blank)) for chunk in chunks)
+            rows, unpacked = rows + found, unpacked + size
+            if not found and self._units[file].size < _SAMPLE_BYTES and others:
+                files.append(others.pop(0))
         if not rows and stored >= _SAMPLE_BYTES:  # One row is larger than a sample.
             return 1 / _SAMPLE_BYTES, 1.0
         return rows / max(stored, 1), unpacked / max(stored, 1)

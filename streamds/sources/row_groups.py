@@ -17,7 +17,6 @@ from streamds.columns.values import MSGPACK
 from streamds.concurrency.forking import brief_lock, cached_property
 from streamds.format.parquet import DAMAGE, Decoder, ParquetFile
 from streamds.format.row_groups import Block
-from streamds.order.parts import MOST_CHAINS
 from streamds.sources.interface import Arrays, CountedReader
 from streamds.storage import Damaged
 from streamds.storage.extents import PIECE_BYTES, PIECE_UNIT, Extent, ExtentFile, Files
@@ -32,8 +31,8 @@ class GroupReader(CountedReader):
     def _decoders(self) -> LRUCache[tuple[int, int, tuple[str, ...]], Decoder]:
         return LRUCache(2)
 
-    def for_one_lane(self) -> Self:
-        return self._with(_decoders=LRUCache(2 * MOST_CHAINS))
+    def for_one_lane(self, chains: int) -> Self:
+        return self._with(_decoders=LRUCache(2 * chains))
 
     def skipping(self, condition: Condition) -> Self:
         types = self.column_types([name for name in condition.columns if name in self.schema.names])

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamds.arguments import is_name
-from streamds.columns.values import count_absent
+from streamds.columns.values import UnstorableValue, count_absent, pack_values
 from streamds.errors import StreamdsError, suggest
 from streamds.ingest.decoding import NOT_UTF8, TextFindings, TextReader
 from streamds.ingest.readers.base import Report, Rows, from_dicts
@@ -260,12 +260,21 @@ class JsonRows(TextReader):
                     report.reject(line, _explain(error, text), text.rstrip())
             values, places = [value for value, _ in found], [place for _, place in found]
         else:
-            if self.wanted is not None and "width" in self.findings and set(map(type, values)) == {dict}:
+            if self.wanted is not None and "width" in self.findings and _are_storable(values):
                 names = dict.fromkeys([*islice(values[0], 16), *self.wanted])  # A few more, for an error to list.
                 values = [{name: row[name] for name in row if name in names} for row in values]
         if "wrap" in self.findings:
             values = [{self.findings["wrap"]: value} for value in values]
         return from_dicts(values, places, report)
+
+
+def _are_storable(rows: list[Any]) -> bool:
+    """Only then may columns be left out, since one of them may be what makes a row a bad one."""
+    try:
+        pack_values(rows)
+    except UnstorableValue:
+        return False
+    return set(map(type, rows)) == {dict} and all(map(is_name, set().union(*rows)))
 
 
 class Outline:

@@ -90,9 +90,9 @@ class ReadParts(Flow):
         places = [(index, taken) for index, taken in cursor["chains"]]
         windows = ReadAhead[PartWindow](self.source.reader.is_local, len(self.infos))
         order = shuffle.moment(*moment) if shuffle else moment
-        supply = LaneWindows(self.source, shuffle, order, dealt, range(cursor["before"], self.stop), places)
-        windows.follow(supply, shuffle is not None)
-        pace = Pace(1, ENDLESS, portion(len(self.infos)), self.pipeline.runs_user_code)
+        rows, room = range(cursor["before"], self.stop), portion(len(self.infos))
+        windows.follow(LaneWindows(self.source, shuffle, order, dealt, rows, places, room), shuffle is not None)
+        pace = Pace(1, ENDLESS, room, self.pipeline.runs_user_code)
         jobs = self._jobs(lane, windows, cursor, derive("row", name, *moment), pace)
         try:
             for span, (window, read), seconds in lane.executor.results(self.pipeline, jobs, lane.counters):
@@ -101,7 +101,7 @@ class ReadParts(Flow):
                     count_yield(lane, name, read, 0 if span is None else len(span))
                 if span is not None:
                     slots = span.marks[:, SLOT].copy()
-                    used = done if (window["before"], slots[0]) == (cursor["before"], at) else 0
+                    used = done if window["before"] + slots[0] == cursor["before"] + at else 0
                     if used < len(span):
                         yield Chunk(span, partial(_cursor_among, window, slots)).slice(used, len(span))
         finally:
