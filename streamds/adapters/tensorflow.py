@@ -1,6 +1,7 @@
 """Batches as a ``tf.data.Dataset``."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -39,14 +40,15 @@ def to_tf(
     samples = list(islice(sampler, _SAMPLED_BATCHES))
     if not samples:
         raise StreamdsError("to_tf finds the element spec from the first batches, and this stream has none.")
-    spec = _infer(samples, "", stage, recipe.node.traits.packed, dict(element_spec or {}))
+    given: dict[str, tf.TypeSpec] = {}
+    _map_leaves(given.__setitem__, "", element_spec or {})
+    for name in given:
+        if isinstance(first := samples[0], Mapping) and "." not in name and name not in first:
+            raise StreamdsError(f"element_spec names {name!r}, which the batches lack. {suggest(name, first)}")
+    spec = _map_leaves(partial(_infer, stage, recipe.node.traits.packed, given), "", *samples)
     batches = RankLoader(recipe, alone) if loader is None else loader
-
-    def elements() -> Iterator[object]:
-        for batch in batches:
-            yield _conform(batch, spec, "")
-
-    dataset = tf.data.Dataset.from_generator(elements, output_signature=spec)
+    conform = partial(_map_leaves, _conform, "", spec)
+    dataset = tf.data.Dataset.from_generator(lambda: map(conform, batches), output_signature=spec)
     if loader is None and length is not None:
         # A user's loader may resume in the middle of an epoch, so the length of its passes is not known.
         dataset = dataset.apply(tf.data.experimental.assert_cardinality(length))
@@ -71,27 +73,20 @@ def _with_labels(dataset: tf.data.Dataset, labels: str | Iterable[str]) -> tf.da
     return dataset.map(tf.autograph.experimental.do_not_convert(split))
 
 
-def _within(name: str, key: object) -> str:
-    return f"{name}.{key}" if name else str(key)
+def _map_leaves(function: Callable[..., object], name: str, first: object, *others: object) -> object:
+    """``function(name, *values)`` at each place of values that have the same dicts and tuples. Lists are leaves."""
+    if not isinstance(first, Mapping | tuple):
+        return function(name, first, *others)
+    keys = list(first) if isinstance(first, Mapping) else range(len(first))
+    places = zip(keys, *(_parts(value, keys, name) for value in (first, *others)), strict=True)
+    made = {key: _map_leaves(function, f"{name}.{key}" if name else str(key), *parts) for key, *parts in places}
+    return made if isinstance(first, Mapping) else tuple(made.values())
 
 
-def _infer(samples: list[object], name: str, stage: Batcher, packed: bool, given: dict[str, tf.TypeSpec]) -> object:
+def _infer(stage: Batcher, packed: bool, given: dict[str, tf.TypeSpec], name: str, *samples: object) -> tf.TypeSpec:
     """The spec of one part of a batch, which ``samples`` has from several batches."""
-    first = samples[0]
     if name in given:
         return given[name]
-    if isinstance(first, Mapping | tuple):
-        keys = list(first) if isinstance(first, Mapping) else range(len(first))
-        parts = [_parts(sample, keys, name) for sample in samples]
-        specs = [
-            _infer(list(part), _within(name, key), stage, packed, given)
-            for key, part in zip(keys, zip(*parts, strict=True), strict=True)
-        ]
-        for column in given:
-            if not name and "." not in column and column not in keys:
-                raise StreamdsError(f"element_spec names {column!r}, which the batches lack. {suggest(column, first)}")
-        return dict(zip(keys, specs, strict=True)) if isinstance(first, Mapping) else tuple(specs)
-
     rows = stage.fixed_rows(name)
     if depth := max(map(_text_depth, samples)):
         if depth == 1:
@@ -147,13 +142,8 @@ def _numbers(value: object, name: str) -> np.ndarray:
     return array
 
 
-def _conform(value: object, spec: "tf.TypeSpec | dict[str | int, object] | tuple[object, ...]", name: str) -> object:
+def _conform(name: str, spec: tf.TypeSpec, value: object) -> object:
     """One part of a batch as its spec has it. TensorFlow's own conversion would round fractions in silence."""
-    if isinstance(spec, dict | tuple):
-        specs: dict[str | int, object] = spec if isinstance(spec, dict) else dict(enumerate(spec))
-        parts = zip(specs, _parts(value, list(specs), name), strict=True)
-        made = {key: _conform(part, specs[key], _within(name, key)) for key, part in parts}
-        return made if isinstance(spec, dict) else tuple(made.values())
     if spec.dtype == tf.string:
         try:
             if isinstance(spec, tf.RaggedTensorSpec):
