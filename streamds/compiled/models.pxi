@@ -133,6 +133,8 @@ cdef class Unigram(Model):
             start, id = paths[stop].start, paths[stop].id
             if id == self.unknown:  # Unknown tokens side by side become one, which the reference looks up again.
                 while start and paths[start].id == self.unknown:
+                    if self.longest:  # The sum of the scores could no longer be told from the ids.
+                        return False
                     start = paths[start].start
                 id = self.trie.id_of(codes + start, stop - start)
             ids.push_back(self.unknown if id == NONE else id)

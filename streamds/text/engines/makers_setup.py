@@ -102,7 +102,8 @@ class _Words:
         if self._is_unigram:
             ids = [id for id, piece in enumerate(model.pieces) if piece.type == _NORMAL]
             trie = core.Trie([model.pieces[id].piece for id in ids], ids)
-            unigram = core.Unigram(trie, [piece.score for piece in model.pieces], -1, _LONGEST_SUM)
+            unknown = -1 if model.trainer_spec.byte_fallback else reference.processor.unk_id()
+            unigram = core.Unigram(trie, [piece.score for piece in model.pieces], unknown, _LONGEST_SUM)
             stop = core.Trie(list({"▁", *(each.removeprefix("▁") for each in stops)}))
             self.spelling.speller = core.Speller(unigram, stop, stop, "▁", False)
 
@@ -117,6 +118,7 @@ class _UnigramMemo(Memo):
     def __init__(self, words: _Words, model: "ModelProto") -> None:
         super().__init__(words)
         self._scores = np.array([-abs(piece.score) for piece in model.pieces])
+        self._scores[words.reference.processor.unk_id()] = self._scores.min() - 10  # As in ``core.Unigram``.
 
     def encode(self, texts: pa.LargeStringArray) -> tuple[Ragged, np.ndarray]:
         (values, offsets), entangled_parts = self.look_up(texts)
