@@ -91,7 +91,13 @@ class TrainerMixin(_Host):
         if loader is not data:
             progress_of(loader).free_verbs = self._own_verbs
         if self._checkpoint:
-            loader.load_state_dict(_saved_state(self._checkpoint))
+            state = _saved_state(self._checkpoint)
+            try:
+                loader.load_state_dict(state)
+            except StreamdsError as error:
+                raise StreamdsError(
+                    f"{error} Under a trainer, ignore_data_skip=True begins the epoch again."
+                ) from error
         self._loader = loader
         return loader
 

@@ -233,6 +233,19 @@ class TestTrainers:
         assert len(batch["pixel_values"]) == 4 and len(batch["labels"]) == (1 if packing else 4)
         assert llava().decode(batch["labels"][batch["labels"] != -100]) == "A pattern.<|im_end|>" * 4
 
+    def test_sft_goes_on_from_a_checkpoint_whose_chats_trl_collated(self, tmp_path):
+        def trainer(steps):
+            args = trl.SFTConfig(tmp_path, max_steps=steps, per_device_train_batch_size=1, use_cpu=True, bf16=False)
+            rows = sds.from_rows(rows_for(llava()))
+            return SFTTrainer(tiny_model(llava()), args, train_dataset=rows, processing_class=llava())
+
+        first, second = trainer(1), trainer(4)
+        first._chats_with_media = lambda stream: None
+        first.train()
+        second.train(resume_from_checkpoint=True)
+        loader = second.callback_handler.train_dataloader
+        assert (loader.stats["rows"], loader.epoch) == (4, 1)
+
     def test_dpo_gets_decoded_pictures_after_a_row_of_text(self, tmp_path):
         def pairs(count):
             question, answer = chat(count)

@@ -22,6 +22,7 @@ from streamds.stream import Stream, recipe_of, with_stage
 from streamds.text.chat.template import TrainOn
 
 _CHATS = ("messages", "conversations")
+_MEDIA_VERBS = ("gather_media", "tokenize", "prepare_examples", "pack", "keep_columns")
 _MASKS = ("completion_mask", "assistant_masks")
 
 
@@ -52,7 +53,7 @@ class SFTTrainer(StreamTrainer, trl.SFTTrainer):
     def _batched(self, stream: Stream, batch_size: int, training: bool, bucket: bool) -> Stream:
         if chats := self._chats_with_media(stream):
             stream = self._tokenized(stream, chats)
-            self._own_verbs = (*SFTTrainer._own_verbs, "tokenize", "prepare_examples", "pack", "keep_columns")
+            self._own_verbs = (*SFTTrainer._own_verbs, *_MEDIA_VERBS)
         return super()._batched(stream, batch_size, training, bucket)
 
     def _chats_with_media(self, stream: Stream) -> str | None:
