@@ -32,7 +32,7 @@ class Bpe(Engine):
         ids, guarded, rows, _ = self._encode_unnormalized(texts, locates=False)
         if self._nfc and len(rows):
             originals = texts.take(rows)
-            forms = pa.array(map(self._nfc.normalize, originals.to_pylist()), pa.large_string())
+            forms = pa.array(map(self._nfc.normalize, as_list(originals)), pa.large_string())
             more, guarded[rows], _, _ = self._encode_unnormalized(forms, locates=False)
             for either in originals, forms:
                 guarded[rows] |= matches(either, self._nfc.guard)

@@ -17,11 +17,11 @@ class SentencePiece(PythonReference):
         self.processor = SentencePieceProcessor(model_proto=model)
 
     @cached_property
-    def vocabulary(self) -> dict[str, int]:  # type: ignore[override]
+    def vocabulary(self) -> dict[str, int]:
         return {piece: id for id, piece in enumerate(self.tokens(list(range(len(self.processor)))))}
 
     @cached_property
-    def special_ids(self) -> frozenset[int]:  # type: ignore[override]
+    def special_ids(self) -> frozenset[int]:
         return frozenset(filter(self.processor.is_control, range(len(self.processor))))
 
     def ids_of(self, text: str) -> list[int]:

@@ -95,7 +95,8 @@ class Pattern:
         places = list(enumerate(self._places))
         fitting = [sum(1 << place for place, (bit, _) in places if bit & atoms) for atoms in classes]
         # A state of the first is a character's class and the places that can take it. State 0 is the end of the text.
-        states, steps, choices = {(0, 1 << _DONE): 0}, [], []
+        states, choices = {(0, 1 << _DONE): 0}, []
+        steps: list[list[int]] = []
         while len(steps) < len(states) <= 128:
             kind, viable = list(states)[len(steps)]
             atoms = classes[kind - 1] if kind else 0

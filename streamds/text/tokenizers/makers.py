@@ -65,9 +65,10 @@ def define_from_maker(spec: Any, split_special_tokens: bool) -> Definition | Non
         around, spec = spec.build_inputs_with_special_tokens(around), spec.tokenizer
     if hasattr(spec, "instruct_tokenizer"):
         spec = spec.instruct_tokenizer.tokenizer
-    model = getattr(spec, "_model", None) if hasattr(spec, "n_words") else spec  # mistral-common's wrap the others.
+    # Those of mistral-common wrap one of the other two.
+    model: Any = getattr(spec, "_model", None) if hasattr(spec, "n_words") else spec
     if hasattr(model, "serialized_model_proto"):
-        make = partial(SentencePiece, model.serialized_model_proto())
+        make: partial[Any] = partial(SentencePiece, model.serialized_model_proto())
         contents, roles = make.args, {role: getattr(model, f"{role}_id")() for role in ("bos", "eos", "pad", "unk")}
         special = {f"{role}_token": model.id_to_piece(id) for role, id in roles.items() if id >= 0}
         names = {model.id_to_piece(id): id for id in roles.values() if id >= 0}
