@@ -129,7 +129,34 @@ def may_have_tokens(traits: Traits) -> bool:
 
 def mixed_traits(parts: Mapping[str, Traits]) -> Traits:
     joined = joined_traits(parts)
-    return replace(joined, columns=tuple(dict.fromkeys((*joined.columns, TASK))))
+    classes: dict[str, dict[str, tuple[str, ...]]] = {}
+    for task, traits in parts.items():
+        for column, inner in traits.unlike_classes.items():
+            classes.setdefault(column, {}).update({f"{task}/{name}": names for name, names in inner.items()})
+        for column, names in traits.label_names.items():
+            classes.setdefault(column, {})[task] = names
+    unlike = {column: tasks for column, tasks in classes.items() if column not in joined.label_names}
+    return replace(joined, columns=tuple(dict.fromkeys((*joined.columns, TASK))), unlike_classes=unlike)
+
+
+def require_one_numbering(traits: Traits, columns: Sequence[str], shows_task: bool) -> None:
+    """Refuse to batch these columns as one, where a number means other classes in other tasks.
+
+    A batch that ``shows_task`` may hold unlike sets of classes, since a model may have a head for each.
+    """
+    numbers: dict[str, int] = {}
+    orders: dict[frozenset[str], tuple[str, ...]] = {}
+    for column in columns:
+        for task, names in traits.unlike_classes.get(column, {}).items():
+            known, own = list(numbers), [numbers.setdefault(name, len(numbers)) for name in names]
+            is_first_order = orders.setdefault(frozenset(names), names) == names
+            if own != list(range(len(own))) and not (shows_task and is_first_order):
+                raise StreamdsError(
+                    f"The classes of {column!r} are {list(names)} in task {task!r} and {known} in those before it, so "
+                    f"a number would have two meanings in a batch. To join them by name, add this to task {task!r}: "
+                    f".map(lambda row: {{{column!r}: {own}[row[{column!r}]]}}, remove_columns=[{column!r}]). "
+                    f'For batches of one task, use batch(group_by="task"). If they are not needed, drop the column.'
+                )
 
 
 def joined_traits(parts: Mapping[str, Traits]) -> Traits:

@@ -45,7 +45,7 @@ class Source:
         else:
             folder = Folder.around(reader.url, reader.store, allow_outside)
             folders = {reader.url: folder} if folder else {}
-        return cls(reader, Traits(names, complete, label_names, features, folders=folders), Selection())
+        return cls(reader, Traits(names, complete, label_names, features=features, folders=folders), Selection())
 
     def info(self, task: str) -> SourceInfo:
         """What spans know of this source."""

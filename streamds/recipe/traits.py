@@ -42,6 +42,7 @@ class Tokens:
     partial: frozenset[str] = frozenset()  # The ``inputs`` that only some tasks of a mixture have.
     masked: bool = False  # The ``labels`` are the tokens that ``mask_tokens`` hid in ``input_ids``.
     kept: tuple[str, ...] = ()  # Other columns that a batch holds without being told, such as those of ``pack(keep=)``.
+    word_labels: tuple[str, ...] = ()  # The columns whose classes became the ``labels`` of words.
 
     def renamed(self, names: Mapping[str, str]) -> "Tokens | None":
         """As ``Traits.renamed``. Rows that lose their ``input_ids`` no longer count as tokenized."""
@@ -95,6 +96,7 @@ def mixed_tokens(parts: Mapping[str, Tokens | None]) -> Tokens | None:
             cells=mixed.cells + tuple(each for each in tokens.cells if each.column not in mixed.inputs),
             partial=mixed.partial | tokens.partial | (set(mixed.inputs) ^ set(tokens.inputs)),
             kept=tuple(dict.fromkeys(mixed.kept + tokens.kept)),
+            word_labels=mixed.word_labels + tokens.word_labels,
         )
     return mixed
 
@@ -110,6 +112,8 @@ class Traits:
     columns: tuple[str, ...]
     complete: bool = True  # False once a user's function may have added columns.
     label_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # Where the tasks of a mixture give a column's classes other numbers: by column, the names of each task.
+    unlike_classes: Mapping[str, Mapping[str, tuple[str, ...]]] = field(default_factory=dict)
     features: Mapping[str, str] = field(default_factory=dict)  # Such as images; see format/features.py.
     tokens: Tokens | None = None
     some_tokens: Tokens | None = None  # Where only some tasks are tokenized, theirs, if they have one tokenizer.
@@ -150,7 +154,9 @@ class Traits:
         pad_values = {name: value for name, value in self.pad_values.items() if name not in added}
         features = {name: feature for name, feature in self.features.items() if name not in added}
         columns = tuple(dict.fromkeys(self.columns + added))
-        return replace(self, columns=columns, label_names=label_names, features=features, pad_values=pad_values)
+        unlike = {name: tasks for name, tasks in self.unlike_classes.items() if name not in added}
+        changed = replace(self, columns=columns, features=features, pad_values=pad_values)
+        return replace(changed, label_names=label_names, unlike_classes=unlike)
 
     def renamed(self, names: Mapping[str, str]) -> "Traits":
         """With the columns in ``names`` under their new names, and without all others."""
@@ -164,6 +170,6 @@ class Traits:
         pad_values = {new: known[old] for old, new in names.items() if old in known and new not in (INPUT_IDS, LABELS)}
         features = {names[name]: feature for name, feature in self.features.items() if name in names}
         columns = tuple(names.values())
-        return replace(
-            self, columns=columns, label_names=label_names, features=features, tokens=tokens, pad_values=pad_values
-        )
+        unlike = {names[name]: tasks for name, tasks in self.unlike_classes.items() if name in names}
+        changed = replace(self, columns=columns, features=features, tokens=tokens, pad_values=pad_values)
+        return replace(changed, label_names=label_names, unlike_classes=unlike)

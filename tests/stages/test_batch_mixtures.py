@@ -1,5 +1,6 @@
 """Batches of tasks whose columns, labels or model inputs differ."""
 
+import pyarrow as pa
 import pytest
 
 import streamds as sds
@@ -58,3 +59,40 @@ def test_packs_of_a_tokenizer_with_no_pad_token_can_be_widened():
         "attention_mask": [[1, 1, 0, 0]],
         "labels": [[64, 50256, -100, -100]],
     }
+
+
+def classified(folder, *names):
+    return sds.convert([{"text": "a", "label": "good"}], folder, labels={"label": list(names)}, workers=1)
+
+
+def test_classes_that_are_numbered_differently_share_no_tensor(tmp_path):
+    first, second = classified(tmp_path / "1", "bad", "good"), classified(tmp_path / "2", "good", "bad")
+    mixture = sds.mix({"a": first, "b": second})
+    nested = sds.mix({"x": sds.mix({"a": first, "plain": SINGLE}), "b": second})
+    for stream in (mixture, mixture.tokenize("bytes"), nested.rename(label="labels").tokenize("bytes")):
+        with pytest.raises(sds.StreamdsError, match=r"task 'b': .map\(lambda row: {'labels?': \[1, 0\]"):
+            stream.batch(2)
+    assert len(batches(mixture.tokenize("bytes").batch(2, group_by="task"))) == 2
+    assert "labels" not in only(mixture.drop("label").tokenize("bytes").batch(2))
+    joined = second.map(lambda row: {"label": [1, 0][row["label"]]}, remove_columns=["label"])
+    assert only(sds.mix({"a": first, "b": joined}).tokenize("bytes").batch(2))["labels"].tolist() == [1, 1]
+
+
+def test_other_sets_of_classes_need_the_task_beside_them(tmp_path):
+    tasks = {"a": classified(tmp_path / "1", "bad", "good"), "b": classified(tmp_path / "2", "good", "fair", "poor")}
+    mixture = sds.mix(tasks).tokenize("bytes")
+    with pytest.raises(sds.StreamdsError, match="two meanings"):
+        mixture.batch(2)
+    assert sorted(only(mixture.batch(2, keep=["task"]))["labels"].tolist()) == [0, 1]
+
+
+def test_the_classes_of_words_must_agree_too(tmp_path):
+    table = pa.table({"words": [["a"]], "tags": [[0]]})
+    tasks = {
+        name: sds.convert(table, tmp_path / name, labels={"tags": list(name)}, workers=1).tokenize(
+            letters(), "words", word_labels="tags"
+        )
+        for name in ("xy", "yx")
+    }
+    with pytest.raises(sds.StreamdsError, match="classes of 'tags'"):
+        sds.mix(tasks).batch(2)

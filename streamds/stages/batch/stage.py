@@ -15,6 +15,7 @@ from streamds.columns.paths import columns_of
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError, notice, suggest
 from streamds.recipe.counters import Counters
+from streamds.recipe.mixture import TASK, require_one_numbering
 from streamds.recipe.stage import BatchStage, RowStage, Wanted
 from streamds.recipe.style import (
     ATTENTION_MASK,
@@ -82,6 +83,10 @@ class Batcher(BatchStage):
         for path in (*table, *grouping.paths):
             before.require_path(path, self.verb)
         self._labels = () if LABELS in drop else tuple(name for name in self._label_column(before) if name not in drop)
+        if grouping.group_by != TASK:
+            tokens = before.tokens
+            classes = (*self._labels, *tokens.word_labels) if tokens else sorted({LABELS, "label"} - set(drop))
+            require_one_numbering(before, classes, tokens is None or TASK in self._kept)
         # What a function may have added, to be used in place of what ``batch`` would make.
         self._overrides = {name for name in (LABELS, ATTENTION_MASK) if may_gain(before, name)}
         is_causal = self.tokens is not None and self.tokens.style.predicts_next_token and collate is None

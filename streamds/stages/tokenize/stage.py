@@ -18,7 +18,7 @@ from streamds.recipe.trace import Description, Encoded, Trace
 from streamds.recipe.traits import IGNORED_LABEL, Tokens, Traits
 from streamds.stages.prompt.few_shot import SHOTS, with_fewer_shots
 from streamds.stages.tokenize.answers import Locator
-from streamds.stages.tokenize.encoders import AnswerEncoder, Encoder
+from streamds.stages.tokenize.encoders import AnswerEncoder, Encoder, WordEncoder
 from streamds.stages.tokenize.sequences import Sequences, Strategy, count_by_row, special_count
 from streamds.text import Slot, Tokenizer
 
@@ -119,6 +119,8 @@ class Tokenize(RowStage):
             )
         cells = before.tokens.cells if before.tokens else ()
         tokens = replace(self.tokens, inputs=(*self.tokens.inputs, *(each.column for each in cells)), cells=cells)
+        if isinstance(self.encoder, WordEncoder):
+            tokens = replace(tokens, word_labels=self.encoder.fields[1:])
         return replace(before.adding(self.makes), tokens=tokens)
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
