@@ -36,6 +36,14 @@ def read_classes(url: str, storage_options: dict, steps: int) -> dict:
     return {"classes": sum(len(set(batch["label"])) for batch in islice(batches, steps)) / steps}
 
 
+def read_mixture(folder: str, tasks: int, size: int) -> dict:
+    mixture = sds.mix({f"task {number}": sds.open(folder) for number in range(tasks)}, weights=[1] * tasks)
+    for batch in sds.Loader(mixture.shuffle().batch(64), format="numpy"):
+        if (size := size - sum(map(len, batch["text"]))) <= 0:
+            return {}
+    raise AssertionError("the epoch ended too soon")
+
+
 def read_lanes(folder: str, lanes: int) -> dict:
     return {"items": sum(1 for _ in sds.Loader(sds.open(folder).shuffle().batch(512), format="numpy", lanes=lanes))}
 

@@ -21,6 +21,7 @@ SUITES = {
     "photographs": "photographs",
     "cloud": "cloud",
     "in_place": "in_place",
+    "many_tasks": "many_tasks",
     "opening": "opening",
     "tokens": "tokens",
     "convert": "convert",
