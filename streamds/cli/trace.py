@@ -59,7 +59,7 @@ def trace(
     if not is_batched(stream):
         raise StreamdsError("A step is a batch on each rank, but this recipe makes none. Add the run's batch to it.")
     tokens = stream._traits.tokens or stream._traits.some_tokens
-    decoder = load_tokenizer(tokenizer) if tokenizer else tokens and tokens.tokenizer
+    decoder = load_tokenizer(tokenizer) if tokenizer else (tokens.tokenizer if tokens else None)
     world_size = world_size or (states[0]["rank"][1] if "rank" in states[0] else states[0]["lanes"])
     # One rank is run after another, so that only one's shuffle buffer is in memory.
     for own in range(world_size) if rank is None else [rank]:
