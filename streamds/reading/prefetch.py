@@ -65,18 +65,18 @@ class ReadAhead(Generic[Buffer]):
         window, self._next = self._next.result() if self._next else None, None
         if window is None or position >= window.stop:
             window, began = None, time.perf_counter()
-            window = _read(self._supply, position, _most_threads(), threading.Event())
+            window = self._read(self._supply, position, _most_threads(), threading.Event())
             self._usual_wait += (time.perf_counter() - began - self._usual_wait) / 4
         if window is None:
             return None
         self._current = window
-        window.release_freed_memory()
+        window.release_freed_memory(self._sources)
         return self.at(position) if was_reading else window
 
     def begin(self, position: int) -> None:
         """Read the window that holds a position in the background."""
         threads = _most_threads() if self._is_behind and self not in self._holding_two_windows else 1
-        self._next = BackgroundTask(partial(_read, self._supply, position, threads))
+        self._next = BackgroundTask(partial(self._read, self._supply, position, threads))
 
     def close(self) -> None:
         if self._next is not None:
@@ -90,7 +90,7 @@ class ReadAhead(Generic[Buffer]):
 
     def _make_room_and_begin(self, window: ShuffleBuffer, position: int) -> None:
         """The next window waits until most of a large one is used and freed, unless this lane may hold two."""
-        is_large = window.size * min(self._sources, _FULL_PORTIONS) > _LARGE_BYTES
+        is_large = window.size * self._sources > _LARGE_BYTES
         if self._is_shuffled and is_large and not self._may_hold_two_windows():
             if window.stop - position > _LEFT_AT_READ_AHEAD * (window.stop - window.start):
                 return
@@ -103,13 +103,15 @@ class ReadAhead(Generic[Buffer]):
             self._holding_two_windows.add(self)
         return self in self._holding_two_windows
 
-
-def _read(supply: Supply[Buffer], position: int, threads: int, stop: threading.Event) -> Buffer | None:
-    try:
-        return supply.read(position, stop, threads)
-    except BaseException:
-        stop.set()  # So that the threads that share the work give up too.
-        raise
+    def _read(self, supply: Supply[Buffer], position: int, threads: int, stop: threading.Event) -> Buffer | None:
+        try:
+            window = supply.read(position, stop, threads)
+        except BaseException:
+            stop.set()  # So that the threads that share the work give up too.
+            raise
+        if window is not None:
+            window.release_freed_memory(self._sources)
+        return window
 
 
 def _most_threads() -> int:

@@ -118,7 +118,6 @@ class ShuffleBuffer:
         self._with_values = len(self._order) - len(self.bad)
         self._runs = np.arange(len(counts), dtype=np.min_scalar_type(len(counts))).repeat(counts)
         self._shifts = firsts - offsets_of(counts)[:-1]  # From a place in the window to a row's number.
-        self.release_freed_memory()
 
     def pick(self, positions: np.ndarray) -> tuple[Arrays, np.ndarray]:
         """The columns at these positions, and the rows' numbers in their split."""
@@ -140,9 +139,9 @@ class ShuffleBuffer:
         self._runs, self._shifts = self._order, rows - self._order  # From here on each row is a run of its own.
         self.release_freed_memory()
 
-    def release_freed_memory(self) -> None:
-        """Arrow keeps what a thread has freed for that thread, but each window is read by a new one."""
-        if self.size > _PART_BYTES:
+    def release_freed_memory(self, sources: int = 1) -> None:
+        """Arrow keeps what a thread has freed for that thread, but each window of so many ``sources`` has a new one."""
+        if self.size * sources > _PART_BYTES:
             pa.default_memory_pool().release_unused()
 
     def _find(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
