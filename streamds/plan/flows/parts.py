@@ -25,6 +25,8 @@ from streamds.plan.pipeline import Inputs, Pipeline
 from streamds.reading.parts import LaneWindows, PartSource, PartWindow
 from streamds.reading.prefetch import ReadAhead, portion
 
+_LEAST_SPAN_ROOM = 1 / 32
+
 
 @dataclass(frozen=True, eq=False)
 class ReadParts(Flow):
@@ -92,7 +94,8 @@ class ReadParts(Flow):
         order = shuffle.moment(*moment) if shuffle else moment
         rows, room = range(cursor["before"], self.stop), portion(len(self.infos))
         windows.follow(LaneWindows(self.source, shuffle, order, dealt, rows, places, room), shuffle is not None)
-        pace = Pace(1, ENDLESS, room, self.pipeline.runs_user_code)
+        # Each task has spans of its own under way, and its mixture copies them, so they get less room than windows do.
+        pace = Pace(1, ENDLESS, min(max(2 / len(self.infos), _LEAST_SPAN_ROOM), 1), self.pipeline.runs_user_code)
         jobs = self._jobs(lane, windows, cursor, derive("row", name, *moment), pace)
         try:
             for span, (window, read), seconds in lane.executor.results(self.pipeline, jobs, lane.counters):
