@@ -51,7 +51,7 @@ def as_packs(span: Span, columns: Mapping[str, Column], pieces: tuple[np.ndarray
     marks[:, KEY] = scramble(marks[:, KEY].view(np.uint64), starts[firsts[:-1]]).view(np.int64)
     hidden: dict[str, Column] = {PIECES: Ragged(fields.ravel(), firsts * _FIELDS).to_arrow()}
     if MEDIA in span.columns:  # A row that has media is never split.
-        own = [each if isinstance(each, Media) else () for each in span.columns[MEDIA][rows]]
+        own = [each if isinstance(each, Media) else () for each in np.asarray(span.columns[MEDIA])[rows]]
         hidden[MEDIA] = object_column([Media(chain(*own[start:stop])) for start, stop in pairwise(firsts)])
     return Span({**columns, **hidden}, marks, span.sources)
 
@@ -130,17 +130,15 @@ class Origins(NamedTuple):
         return Origins(self.sources, self.pieces[offsets[0] : offsets[-1]], offsets - offsets[0], extents)
 
     def in_files(self) -> list[list[Piece]]:
-        lines = []
+        lines: list[list[Piece]] = []
         offsets = np.arange(len(self.extents) + 1) if self.offsets is None else self.offsets
         for (first, last), (start, stop) in zip(pairwise(offsets), self.extents.tolist(), strict=True):
             own = self.pieces[first:last]
             edges = [start, stop] if self.offsets is None else (start + offsets_of(own[:, _LENGTH])).clip(max=stop)
-            lines.append(
-                [
-                    Piece(self.sources[source].name, *self.sources[source].place_of(row), int(low), int(high))
-                    for (source, row), (low, high) in zip(own[:, :2].tolist(), pairwise(edges), strict=True)
-                ]
-            )
+            lines.append([])
+            for (source, row), (low, high) in zip(own[:, :2].tolist(), pairwise(edges), strict=True):
+                file, number = self.sources[source].place_of(row)
+                lines[-1].append(Piece(self.sources[source].name, file, number, int(low), int(high)))
         return lines
 
     def listed(self) -> list[Origin] | list[list[Origin]]:
