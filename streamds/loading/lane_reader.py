@@ -27,7 +27,7 @@ from streamds.stages.batch.batch import Batch
 
 # Each assembly has a fixed cost, so as many batches are made at once as fill a processor's cache, within these bounds.
 _ASSEMBLED_BYTES = 4 << 20
-_FEWEST_BATCHES, _MOST_BATCHES = 4, 256
+_FIRST_BATCHES, _FEWEST_BATCHES, _MOST_BATCHES = 4, 16, 256
 _ROWS_AT_ONCE = 8192
 _CHUNKS_AHEAD = 2  # So that the next is there to be assembled while the one after it is read.
 _PATIENCE_SECONDS = 1.0
@@ -61,7 +61,7 @@ class LaneReader:
         self._floor = 0  # Items before this will not be asked for again.
         self._assembled: _Assembled | None = None
         self._following: tuple[int, Ahead[_Assembled]] | None = None  # With the number of its next item.
-        self._batches_at_once = _FEWEST_BATCHES
+        self._batches_at_once = _FIRST_BATCHES
         self._early: list[tuple[int, Chunk]] = []  # The lane's first chunks, kept for filler.
         self.early_bytes = 0  # How much more of them to keep.
         self.may_work_ahead = False

@@ -3,8 +3,11 @@
 import threading
 import time
 from functools import partial
+from math import inf
 from typing import ClassVar, Generic, Protocol, TypeVar
 from weakref import WeakSet
+
+import pyarrow as pa
 
 from streamds.concurrency.background import BackgroundTask
 from streamds.cores import cores_per_rank
@@ -16,6 +19,7 @@ _FULL_PORTIONS = 8
 _QUICK_BYTES, _QUICK_SECONDS = 2 << 20, 0.015
 _LARGE_BYTES = 24 << 20  # Of all sources' windows in a lane.
 _LEFT_AT_READ_AHEAD = 0.2
+_RELEASED_BYTES, _SOON_SECONDS = 4 << 20, 1.0
 
 Buffer = TypeVar("Buffer", bound=ShuffleBuffer, covariant=True)
 
@@ -44,6 +48,7 @@ class ReadAhead(Generic[Buffer]):
         self._is_local, self._sources = is_local, sources
         self._current: Buffer | None = None
         self._next: BackgroundTask[Buffer | None] | None = None
+        self._arrived_at = -inf  # When the window at hand came.
         self._is_behind = False  # Whether a window that was read ahead has had to be waited for.
         self._usual_wait = 0.0  # A moving average of the seconds taken by windows that were not read ahead.
 
@@ -70,7 +75,8 @@ class ReadAhead(Generic[Buffer]):
         if window is None:
             return None
         self._current = window
-        window.release_freed_memory(self._sources)
+        self._release_freed_memory(window)
+        self._arrived_at = time.monotonic()
         return self.at(position) if was_reading else window
 
     def begin(self, position: int) -> None:
@@ -95,7 +101,16 @@ class ReadAhead(Generic[Buffer]):
             if window.stop - position > _LEFT_AT_READ_AHEAD * (window.stop - window.start):
                 return
             window.drop_before(position)
+            self._release_freed_memory(window)
         self.begin(window.stop)
+
+    def _release_freed_memory(self, window: ShuffleBuffer) -> None:
+        """Arrow keeps what a thread has freed for that thread, but each window has a new one.
+
+        Where windows follow each other quickly, their memory is soon used again. Fresh pages would cost a sixth more.
+        """
+        if window.size * self._sources > _RELEASED_BYTES and time.monotonic() - self._arrived_at > _SOON_SECONDS:
+            pa.default_memory_pool().release_unused()
 
     def _may_hold_two_windows(self) -> bool:
         """A slow source that has kept the loop waiting needs more time. Only one lane gets it, to bound the memory."""
@@ -110,7 +125,7 @@ class ReadAhead(Generic[Buffer]):
             stop.set()  # So that the threads that share the work give up too.
             raise
         if window is not None:
-            window.release_freed_memory(self._sources)
+            self._release_freed_memory(window)
         return window
 
 

@@ -137,12 +137,6 @@ class ShuffleBuffer:
             kept.finish()
         self.start, self._order, self._with_values = position, np.arange(len(rest), dtype=self._order.dtype), len(rest)
         self._runs, self._shifts = self._order, rows - self._order  # From here on each row is a run of its own.
-        self.release_freed_memory()
-
-    def release_freed_memory(self, sources: int = 1) -> None:
-        """Arrow keeps what a thread has freed for that thread, but each window of so many ``sources`` has a new one."""
-        if self.size * sources > _PART_BYTES:
-            pa.default_memory_pool().release_unused()
 
     def _find(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where the values of these positions lie, and the numbers of their rows."""
