@@ -1,8 +1,9 @@
 """``Dataset``: a stream whose rows can be counted and reached by number, and the ways to get one."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self, overload
 
 import numpy as np
@@ -17,7 +18,7 @@ from streamds.errors import StreamdsError
 from streamds.execution.row_cache import RowCache
 from streamds.execution.run import RowsByNumber
 from streamds.habits import Splits, explain_arguments, explain_methods, refuse_unknown
-from streamds.order.selection import Selection
+from streamds.order.selection import Chosen, Selection, following
 from streamds.recipe.indexing import indexed_source, positions, selected
 from streamds.recipe.nodes import Source, sources_of, stages_of, with_sources
 from streamds.recipe.stage import RowStage
@@ -111,7 +112,7 @@ class Dataset(Stream):
         """
         dataset = self
         for name, falls in reversed(ranking.sort_keys(column, reverse)):
-            dataset = dataset._choosing(ranking.sorted_rows(dataset._scan(name, "sort"), len(self), falls))
+            dataset = dataset._choosing(partial(ranking.sorted_rows, dataset._scan(name, "sort"), len(self), falls))
         return dataset
 
     def deduplicate(self, columns: str | Sequence[str] | None = None) -> Self:
@@ -124,7 +125,8 @@ class Dataset(Stream):
         names = all_columns(self._recipe) if columns is None else column_names("deduplicate", columns)
         if len(self) and not names:
             raise StreamdsError("deduplicate needs at least one column to compare.")
-        return self._choosing(ranking.first_rows([self._scan(name, "deduplicate") for name in names], len(self)))
+        scans = [self._scan(name, "deduplicate") for name in names]
+        return self._choosing(partial(ranking.first_rows, scans, len(self)))
 
     def train_test_split(
         self,
@@ -180,7 +182,7 @@ class Dataset(Stream):
         if isinstance(index, str):
             return super().__getitem__(index)
         if isinstance(index, slice) or np.ndim(index):
-            return self._from(*selected(self._recipe, index))
+            return self._from(*selected(self._recipe, index))._sliced(None)
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, object]]:
@@ -195,8 +197,11 @@ class Dataset(Stream):
     def _selecting(self, selection: Selection) -> Self:
         return self._from(with_sources(self._node, lambda _, source: replace(source, selection=selection)), self._epoch)
 
-    def _choosing(self, rows: np.ndarray) -> Self:
-        return self._selecting(Selection((self._source.selection.chosen(self._reader.num_rows, rows, self._epoch),)))
+    def _choosing(self, find_rows: Callable[[], np.ndarray]) -> Self:
+        def choose() -> Chosen:
+            return self._source.selection.chosen(self._reader.num_rows, find_rows(), self._epoch)
+
+        return self._selecting(Selection((following([self._source.selection], choose(), choose),)))
 
     def _scan(self, path: str, user: str) -> Scan:
         self._traits.require_path(path, user)
@@ -268,7 +273,7 @@ def example_source(stream: Stream, examples: Stream | None, shots: int | None) -
     if not source.count:
         raise StreamdsError("The dataset to draw examples from has no rows.")
     guards = guards_of(stream._node, source) + ([] if examples is None else guards_of(examples._node, source))
-    return ExampleSource(Dataset._from(pool, given._epoch)._take, pool, tuple(guards))
+    return ExampleSource(Dataset._from(pool, given._epoch)._take, pool, tuple(guards), given is stream)
 
 
 @explain_arguments

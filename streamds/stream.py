@@ -36,7 +36,7 @@ from streamds.stages.reshape import DropColumns, Rename, Select
 from streamds.stages.with_format import WithFormat
 from streamds.storage import pickling
 from streamds.tables.column import NOT_INDEXED, Column, column, column_in_brackets
-from streamds.tables.examples import guarded_by_holdout
+from streamds.tables.examples import guarded_by_holdout, within_slice
 from streamds.tables.rows import first_columns, search_columns
 
 if TYPE_CHECKING:
@@ -206,11 +206,13 @@ class Stream(metaclass=StreamType):
 
         Of shuffled rows it is one sample, in one order, in every epoch. After ``repeat`` it is not.
         """
-        return self._then(Take.of(self._node, count))
+        take = Take.of(self._node, count)
+        return self._sliced(slice(take.count))._then(take)
 
     def skip(self, count: int) -> "Stream":
         """All but the first rows, or batches after ``batch``, of the whole stream: ``stream.skip(100)``."""
-        return self._then(Skip.of(self._node, count))
+        skip = Skip.of(self._node, count)
+        return self._sliced(slice(skip.count, None))._then(skip)
 
     def repeat(self, times: int | None = None) -> "Stream":
         """Pass over the stream so many times, or without end, with new shuffles and draws: ``stream.repeat()``."""
@@ -769,6 +771,11 @@ class Stream(metaclass=StreamType):
     @property
     def _traits(self) -> Traits:
         return self._node.traits
+
+    def _sliced(self, cut: slice | None) -> Self:
+        from streamds.dataset import Dataset
+
+        return self._from(within_slice(self._node, cut, self._epoch, Dataset._from), self._epoch)
 
     def _then(self, *stages: Stage) -> Self:
         """This stream followed by ``stages``. A ``Dataset`` stays one only if they keep rows one for one."""

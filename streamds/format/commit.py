@@ -40,7 +40,8 @@ def read_contents(store: Store, index: Index, split: str) -> Contents:
         ledger = unseal(data, LEDGER)
         shards = [shard | {"schema": ledger["schemas"][shard["schema"]]} for shard in ledger["shards"]]
         require([shard["name"] for shard in shards] == checked.names(), "it lists other shards than the index does")
-        return Contents(shards, dict(checked.label_names), dict(ledger["metadata"]), checked.schema, checked.features)
+        labels, metadata = dict(checked.label_names), dict(ledger["metadata"])
+        return Contents(shards, labels, metadata, checked.schema, checked.features, checked.holdouts)
 
 
 class Destination:
@@ -286,7 +287,8 @@ class Destination:
             both_maps = isinstance(value, dict) and isinstance(metadata.get(key), dict)
             metadata[key] = metadata[key] | value if both_maps else value
         features = {**old.features, **new.features}
-        return Contents([*old.shards, *new.shards], labels, metadata, old.schema or new.schema, features)
+        holdouts = (old if old.shards else new).holdouts  # An append moves no row to another side.
+        return Contents([*old.shards, *new.shards], labels, metadata, old.schema or new.schema, features, holdouts)
 
 
 def _is_from_files(contents: Contents) -> bool:

@@ -14,6 +14,8 @@ import pyarrow as pa
 _PLAIN = {"Value", "List", "LargeList", "Sequence", "Json"}
 # Of a column of floats whose file wrote whole numbers without a fraction. Prompts then write them so too.
 WHOLE_OR_FRACTION = '{"dtype": "float64", "id": "whole or fraction", "_type": "Value"}'
+# Of labels that are the next tokens, by ``pack(shift=True)``.
+SHIFTED = '{"feature": {"dtype": "int32", "_type": "Value"}, "id": "shifted", "_type": "List"}'
 
 
 def features_of(schema: pa.Schema) -> dict[str, str]:

@@ -32,6 +32,7 @@ class Contents:
     metadata: dict[str, Any] = field(default_factory=dict)
     schema: pa.Schema | None = None
     features: dict[str, str] = field(default_factory=dict)  # As in features.py.
+    holdouts: int = 0
 
 
 class SplitEntry(TypedDict, total=False):
@@ -42,6 +43,7 @@ class SplitEntry(TypedDict, total=False):
     columns: list[dict[str, Any]]
     labels: dict[str, list[str]]
     hf_features: dict[str, str]
+    holdouts: int
     stored_size: int
     formats: list[str]
     shards: dict[str, bytes]
@@ -85,6 +87,8 @@ def describe_split(contents: Contents) -> SplitEntry:
         entry["shards"]["parts"] = pack_numbers(parts)
     if features := {name: text for name, text in contents.features.items() if name in schema.names}:
         entry["hf_features"] = features
+    if contents.holdouts:
+        entry["holdouts"] = contents.holdouts
     return entry
 
 
@@ -104,7 +108,7 @@ class SplitIndex:
         require(all(type(label) is str for names in self.label_names.values() for label in names), "a label is no text")
         self.features = {name: text for name, text in entry.get("hf_features", {}).items() if name in columns}
         require(all(isinstance(json.loads(text), dict | list) for text in self.features.values()), "a feature is false")
-        self.stored_size = _count(entry["stored_size"])
+        self.stored_size, self.holdouts = _count(entry["stored_size"]), _count(entry.get("holdouts", 0))
 
         shards = entry["shards"]
         self.rows = unpack_numbers(shards["rows"], -1, low=1)

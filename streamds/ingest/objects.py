@@ -34,6 +34,7 @@ class RowSource:
     label_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
     exact: bool = False  # Every batch has that very schema.
     features: Mapping[str, str] = field(default_factory=dict)  # As in format/features.py.
+    holdouts: int = 0  # How many the rows have been through.
 
 
 def as_source(source: Any) -> RowSource:

@@ -54,6 +54,7 @@ class RowWriter:
             if not column_changes.labels.get(name):
                 extend_labels(conversion.label_names, name, names)
         conversion.changes[self._split].features |= column_changes.renamed(source.features)
+        conversion.changes[self._split].holdouts = source.holdouts
         with ProgressBar(conversion.progress, self._split, source.size, " rows") as progress:
             for item in source.items:
                 if source.tabular:

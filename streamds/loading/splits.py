@@ -4,11 +4,13 @@ A state is loaded into one loader, but a split has two sides. So the change is m
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
 
 from streamds.concurrency.processes import may_have_children
 from streamds.errors import StreamdsError, notice
 from streamds.loading.state import RecipeLine, counterparts, recipe_of
-from streamds.order.selection import Sets, chosen_digest
+from streamds.order.selection import Chosen, Selection, chosen_digest, derived
 from streamds.recipe.nodes import Node, Source, Step, walk
 from streamds.stages.holdout import BY_ORIGIN, Holdout
 
@@ -23,20 +25,29 @@ def keep_splits(node: Node, saved: Sequence[RecipeLine]) -> None:
             if found.stage.rule.by is None and arguments["by"] == list(BY_ORIGIN):
                 _announce("holdout")
                 found.stage.rule.by = BY_ORIGIN
-        elif isinstance(found, Source) and found.selection.sets is not None:
-            _keep_sets(found.selection.sets, chosen_digest(arguments["rows"]))
+        elif isinstance(found, Source) and found.selection.first_splits:
+            _keep_sets(found.selection, chosen_digest(arguments["rows"]))
 
 
-def _keep_sets(sets: Sets, digest: str | None) -> None:
-    own = (sets.train, sets.test)
-    if digest in [each.digest for each in own]:
+def _keep_sets(selection: Selection, digest: str | None) -> None:
+    """Have the sets behind a selection go by origin, with all that was made of them, if that gives it this digest."""
+    if chosen_digest(selection.describe()) == digest:
         return
-    former = sets.by_origin()
-    # Datasets and loaders have counted their rows, so sets of other sizes cannot take their place. Those are refused.
-    if digest in [each.digest for each in former] and list(map(len, former)) == list(map(len, own)):
-        _announce("train_test_split")
-        for chosen, other in zip(own, former, strict=True):
-            chosen.rows, chosen.digest, chosen.is_rising = other.rows, other.digest, other.is_rising
+    splits, before = selection.first_splits, dict[Chosen, Chosen]()
+    firsts = (pair for sets in splits for pair in zip((sets.train, sets.test), sets.by_origin(), strict=True))
+    later = ((chosen, again()) for chosen, (roots, again) in list(derived.items()) if set(roots) & set(splits))
+    try:
+        for chosen, other in chain(firsts, later):
+            if len(other) != len(chosen):  # Datasets and loaders have counted their rows, so the state is refused.
+                return
+            before.setdefault(chosen, replace(chosen))
+            chosen.take_rows_of(other)
+        if chosen_digest(selection.describe()) == digest:
+            _announce("train_test_split")
+            before.clear()
+    finally:
+        for chosen, other in before.items():
+            chosen.take_rows_of(other)
 
 
 def _announce(verb: str) -> None:

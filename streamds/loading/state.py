@@ -267,7 +267,8 @@ def _change(stage: str, name: str, old: object, new: object) -> str:
     if name == "rows" and None not in (chosen := (chosen_digest(old), chosen_digest(new))) and chosen[0] != chosen[1]:
         return (
             f"{stage} has other rows from sort, deduplicate, train_test_split or concat (if the data has changed "
-            'since, pass sds.open the version= that is in state["data"])'
+            'since, pass sds.open the version= that is in state["data"]; for a state of 0.1.0, write '
+            'train_test_split(..., by="@origin"))'
         )
     return f"{stage} had {name}={old!r}, now {new!r}"
 

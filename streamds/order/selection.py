@@ -1,8 +1,9 @@
 """Which rows of a split a dataset shows, and in what order: slices, lists of rows and true shuffles."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import xxhash
@@ -38,6 +39,9 @@ class Chosen:
             digest.update(rows[places].astype("<i8").tobytes())
         return cls(rows, digest.hexdigest(), bool((rows[1:] > rows[:-1]).all()))
 
+    def take_rows_of(self, other: "Chosen") -> None:
+        self.rows, self.digest, self.is_rising = other.rows, other.digest, other.is_rising
+
     def __len__(self) -> int:
         return len(self.rows)
 
@@ -48,6 +52,18 @@ class Sets(NamedTuple):
     train: Chosen
     test: Chosen
     by_origin: Callable[[], list[Chosen]]  # The two as ``by="@origin"`` would make them.
+
+
+# For rows that were computed from such sets, in the order of their making: the first splits behind them, and a way to
+# compute them again once those go by origin.
+derived: WeakKeyDictionary[Chosen, tuple[list[Sets], Callable[[], Chosen]]] = WeakKeyDictionary()
+
+
+def following(selections: Sequence["Selection"], chosen: Chosen, again: Callable[[], Chosen]) -> Chosen:
+    """Note that ``chosen`` was computed from these selections."""
+    if splits := [sets for selection in selections for sets in selection.first_splits]:
+        derived[chosen] = splits, again
+    return chosen
 
 
 class Permutation(NamedTuple):
@@ -82,6 +98,13 @@ class Selection:
     def sets(self) -> Sets | None:
         """The sets of ``train_test_split``, if the rows are from one of them."""
         return first.sets if self.steps and isinstance(first := self.steps[0], Chosen) else None
+
+    @property
+    def first_splits(self) -> list[Sets]:
+        """The earliest calls of ``train_test_split`` on which the rows depend."""
+        if self.steps and isinstance(first := self.steps[0], Chosen) and first in derived:
+            return derived[first][0]
+        return [self.sets] if self.sets else []
 
     @property
     def is_computed(self) -> bool:

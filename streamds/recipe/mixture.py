@@ -194,7 +194,6 @@ def joined_traits(parts: Mapping[str, Traits]) -> Traits:
         folders={url: folder for traits in every for url, folder in traits.folders.items()},
         late=late[0] if late else None,
         packed=any(traits.packed for traits in every),
-        shifted=any(traits.shifted for traits in every),
         draws=max(traits.draws for traits in every),
         holdouts=max(traits.holdouts for traits in every),
     )

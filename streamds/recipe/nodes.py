@@ -45,7 +45,8 @@ class Source:
         else:
             folder = Folder.around(reader.url, reader.store, allow_outside)
             folders = {reader.url: folder} if folder else {}
-        return cls(reader, Traits(names, complete, label_names, features=features, folders=folders), Selection())
+        traits = Traits(names, complete, label_names, features=features, folders=folders, holdouts=reader.holdouts)
+        return cls(reader, traits, Selection())
 
     def info(self, task: str) -> SourceInfo:
         """What spans know of this source."""

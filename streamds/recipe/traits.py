@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from streamds.columns.paths import columns_of
 from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError, suggest
+from streamds.format.features import SHIFTED
 from streamds.recipe.style import ATTENTION_MASK, INPUT_IDS, LABELS, POSITION_IDS, Side, Style
 
 if TYPE_CHECKING:
@@ -121,7 +122,6 @@ class Traits:
     folders: Mapping[str, "Folder"] = field(default_factory=dict)  # By source, where paths in its rows start from.
     late: "RowStage | None" = None  # What is still to be done to the rows, once nothing holds many of them.
     packed: bool = False  # Rows come from ``pack``.
-    shifted: bool = False  # Their ``labels`` are the next tokens, by ``pack(shift=True)``.
     draws: int = 0  # How many stages so far draw at random. Each hashes its own number, so none repeats another.
     holdouts: int = 0  # Likewise for ``holdout``, or a second one would find nothing among the rest.
 
@@ -129,6 +129,10 @@ class Traits:
     def column_set(self) -> frozenset[str]:
         """For look-ups, since there may be thousands of columns."""
         return frozenset(self.columns)
+
+    @property
+    def shifted(self) -> bool:
+        return self.features.get(LABELS) == SHIFTED
 
     @property
     def has_packs(self) -> bool:

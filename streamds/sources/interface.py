@@ -43,6 +43,7 @@ class SplitReader(ABC):
     schema: pa.Schema  # The columns that are known before any row is read.
     label_names: dict[str, tuple[str, ...]]
     features: Mapping[str, str] = MappingProxyType({})  # What else columns mean, such as images: see features.py.
+    holdouts = 0  # How many the rows had been through when they were saved.
     num_rows: int
     shard_sizes: np.ndarray  # Uncompressed bytes of each shard or part, as int64.
     stored_size: int

@@ -84,7 +84,7 @@ class StoredSplit(CountedReader):
         self.fingerprint, self.schema, self.label_names = own.fingerprint, own.schema, own.label_names
         self.shard_rows, self.shard_sizes, self.shard_blocks = own.rows, own.sizes, own.blocks
         self.column_sizes, self.stored_size, self.statistics = own.column_sizes, own.stored_size, own.statistics
-        self.num_rows, self.features = own.num_rows, own.features
+        self.num_rows, self.features, self.holdouts = own.num_rows, own.features, own.holdouts
         self._tables: LRUCache[int, ShardTable] = LRUCache(
             TABLE_CACHE_SIZE, lambda table: min(table.nbytes, TABLE_CACHE_SIZE)
         )

@@ -30,7 +30,9 @@ class Captured:
         self._functions: set[FunctionType] = set()
         self._cells: dict[int, tuple[CellType, object]] = {}
         self._globals: dict[tuple[int, str], tuple[Namespace, object]] = {}
-        self._note(function)
+        is_object = isinstance(type(function).__call__, FunctionType)
+        self._called = function.__call__ if is_object else function  # type: ignore[operator]
+        self._note(self._called)
         self._assigned = [(each.__globals__, name) for each in self._functions for name in _names(each, "GLOBAL", True)]
         for namespace, name in self._assigned:
             self._globals.pop((id(namespace), name), None)
@@ -41,8 +43,11 @@ class Captured:
 
     def _note(self, value: object, module: Namespace | None = None) -> None:
         """A function that is reached by a global name counts only in the same module, so libraries are not walked."""
-        if isinstance(value, partial | MethodType):
-            self._note(value.func if isinstance(value, partial) else value.__func__, module)
+        if isinstance(value, partial):
+            for part in (value.func, *value.args, *value.keywords.values()):
+                self._note(part, module)
+        elif isinstance(value, MethodType):
+            self._note(value.__func__, module)
         if not isinstance(value, FunctionType) or value in self._functions:
             return
         if module is not None and value.__globals__ is not module:
@@ -79,7 +84,8 @@ class Captured:
 
         def copied(value: Any) -> Any:
             if type(value) is partial:
-                return partial(copied(value.func), *value.args, **value.keywords)
+                keywords = {name: copied(each) for name, each in value.keywords.items()}
+                return partial(copied(value.func), *map(copied, value.args), **keywords)
             if isinstance(value, MethodType):
                 return MethodType(copied(value.__func__), value.__self__)
             return copies.get(value, value) if isinstance(value, FunctionType) else value
@@ -88,7 +94,7 @@ class Captured:
             cells[key].cell_contents = copied(held)
         for (key, name), (_, held) in self._globals.items():
             layers[key][name] = copied(held)
-        function, assigned = copied(self.given), [(layers[id(namespace)], name) for namespace, name in self._assigned]
+        function, assigned = copied(self._called), [(layers[id(namespace)], name) for namespace, name in self._assigned]
         return partial(_sharing, function, assigned) if assigned else function
 
     def __reduce__(self) -> tuple[object, ...]:

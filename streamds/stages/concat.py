@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from streamds.columns.arrays import ABSENT
 from streamds.columns.span import HIDDEN, ROW, SOURCE, SourceInfo, Span
 from streamds.errors import StreamdsError
-from streamds.order.selection import Chosen, Selection, chunks, row_number_type
+from streamds.order.selection import Chosen, Selection, chunks, following, row_number_type
 from streamds.recipe.counters import Counters
 from streamds.recipe.mixture import joined_traits
 from streamds.recipe.nodes import Node, Recipe, Source, Step, describe, sources_of, stages_of
@@ -25,7 +26,8 @@ def concatenated(recipes: Sequence[Recipe]) -> Node:
     _require_same_classes([node.traits for node in nodes])
     traits = joined_traits({f"dataset {number}": node.traits for number, node in enumerate(nodes)})
     reader = ConcatenatedSplit([source.counted for source in sources], [source.traits.columns for source in sources])
-    selection = _selection(reader, sources, recipes[0].epoch)
+    selections, choose = [source.selection for source in sources], partial(_chosen, reader, sources, recipes[0].epoch)
+    selection = Selection((following(selections, choose(), choose),) if any(each.steps for each in selections) else ())
     if all(isinstance(node, Source) for node in nodes) and all(tuple(own) == traits.columns for own in reader.names):
         return Source(reader, traits, selection)
     stored = Source(reader, Traits(tuple(reader.schema.names)), selection)
@@ -44,16 +46,14 @@ def _require_same_classes(parts: Sequence[Traits]) -> None:
                 )
 
 
-def _selection(reader: ConcatenatedSplit, sources: Sequence[Source], epoch: int) -> Selection:
-    if not any(source.selection.steps for source in sources):
-        return Selection()
+def _chosen(reader: ConcatenatedSplit, sources: Sequence[Source], epoch: int) -> Chosen:
     rows = np.empty(sum(source.count for source in sources), row_number_type(reader.num_rows))
     filled = 0
     for source, first in zip(sources, reader.first_rows.tolist(), strict=False):
         for positions in chunks(source.count):
             rows[filled + positions] = first + source.selection.rows(source.reader.num_rows, positions, epoch)
         filled += source.count
-    return Selection((Chosen.of(rows),))
+    return Chosen.of(rows)
 
 
 class ByDataset(RowStage):

@@ -6,6 +6,7 @@ Examples are drawn from all rows of a dataset. A *guard* then turns down those t
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -14,8 +15,19 @@ from streamds.columns.span import ROW
 from streamds.errors import StreamdsError
 from streamds.execution.run import RowsByNumber
 from streamds.order.selection import Chosen, Selection
-from streamds.recipe.nodes import Mix, Node, Recipe, Source, Step, sources_of, stages_of, walk, with_inputs
-from streamds.recipe.stage import RowStage, ShuffleStage
+from streamds.recipe.nodes import (
+    Mix,
+    Node,
+    Recipe,
+    Source,
+    Step,
+    sources_of,
+    stages_of,
+    walk,
+    with_inputs,
+    with_sources,
+)
+from streamds.recipe.stage import RangeStage, RowStage, ShuffleStage
 from streamds.stages.holdout import Holdout
 from streamds.stages.prompt.few_shot import Guard
 
@@ -82,10 +94,36 @@ def guarded(node: Node, guard: Callable[[Step], Guard]) -> Node:
         if isinstance(inner, Step) and isinstance(made, Step):
             for data in filter(partial(_includes, node), inner.stage.shows_data):
                 _require_numbered_alike(inner, data)
-                made = replace(made, stage=made.stage.with_guard(guard(inner)))  # type: ignore[attr-defined]
+                prompt: Any = made.stage
+                examples = prompt.examples._replace(guards=(*prompt.examples.guards, guard(inner)))
+                made = replace(made, stage=prompt.with_examples(examples))
         return made
 
     return rewritten(node)
+
+
+def within_slice(node: Node, cut: slice | None, epoch: int, dataset: Callable[[Node, int], Any]) -> Node:
+    """A sliced recipe, whose prompts show no row from outside the slice. ``dataset`` makes a ``Dataset``.
+
+    A dataset's source says which rows it has. For a stream, ``cut`` says which are about to be taken.
+    """
+    keeps_order = all(isinstance(each, RangeStage) or getattr(each, "one_to_one", False) for each in stages_of(node))
+    if not isinstance(node, Step) or not any(stage.shows_data for stage in stages_of(node)) or not keeps_order:
+        return node
+    prompt: Any = node.stage
+    made = replace(node, before=within_slice(node.before, cut, epoch, dataset))
+    if (examples := getattr(prompt, "examples", None)) is None or not examples.is_own:
+        return made
+    rows = sources_of(node)[""].selection if cut is None else examples.source.selection.picking(cut, epoch)
+    source = replace(examples.source, selection=rows)
+    if source.count <= prompt.shots:  # Too few to fill a prompt, as in a look at the first rows.
+        return made
+    first = rows.rows(source.reader.num_rows, np.zeros(1, np.int64), epoch)
+    if not all(guard(first).all() for guard in examples.guards):  # A part of a test set draws from the train set.
+        return made
+    pool = with_sources(examples.node, lambda *_: source)
+    examples = examples._replace(take=dataset(pool, epoch)._take, node=pool, whole=examples.whole or examples.node)
+    return replace(made, stage=prompt.with_examples(examples))
 
 
 def _includes(node: Node, data: str) -> bool:

@@ -49,7 +49,7 @@ def stored_rows(reader: CountedReader, columns: list[str] | None = None) -> obje
     asked = names or [IDENTITY]  # Without a column, a block's length would be unknown.
     blocks = (record_batch(block, 0).select(names) for block in reader.read(runs, asked))
     return objects.RowSource(
-        blocks, True, reader.num_rows, schema, reader.label_names, exact=True, features=reader.features
+        blocks, True, reader.num_rows, schema, reader.label_names, True, reader.features, reader.holdouts
     )
 
 
@@ -60,7 +60,8 @@ def saved_rows(recipe: Recipe) -> objects.RowSource:
     source = indexed_source(node)
     size = None if source is None else source.count
     batches, traits = _stored_batches(run.spans(recipe)), node.traits
-    return objects.RowSource(batches, True, size, _untyped_schema(node), traits.label_names, features=traits.features)
+    rows = objects.RowSource(batches, True, size, _untyped_schema(node), traits.label_names, features=traits.features)
+    return replace(rows, holdouts=traits.holdouts)
 
 
 def in_memory(recipe: Recipe) -> Source:

@@ -15,7 +15,7 @@ import numpy as np
 from streamds.errors import StreamdsError
 from streamds.execution import run
 from streamds.hashing import derive, permute, scramble
-from streamds.order.selection import Chosen, Selection, Sets, chunks
+from streamds.order.selection import Chosen, Selection, Sets, chunks, following
 from streamds.recipe.nodes import Node, Recipe, Step, followed_by, sources_of
 from streamds.stages.holdout import BY_ORIGIN, ROW_HASH, HashRows, has_stored_values
 
@@ -35,11 +35,7 @@ def split(
         draws = np.concatenate([permute(derive("train_test_split", seed), count, rows) for rows in chunks(count)])
         return choose(((test <= draws) & (draws < test + train), draws < test))
 
-    if by == BY_ORIGIN:
-        if stratify is not None:
-            raise StreamdsError(f'stratify= cannot go with by="{BY_ORIGIN[0]}".')
-        chosen = by_origin()
-    else:
+    def by_values() -> list[Chosen]:
         keys = scramble(derive("train_test_split", seed), _hashes(recipe, by))
         classes = None if stratify is None else _hashes(recipe, (stratify,))
         masks = _by_groups(keys, classes, train, test)
@@ -49,7 +45,14 @@ def split(
                 f"groups are too large to make {train} train rows and {test} test rows. Ask for other sizes, or pass "
                 "by= a column with more distinct values."
             )
-        chosen = choose(masks)
+        return choose(masks)
+
+    if by == BY_ORIGIN and stratify is not None:
+        raise StreamdsError(f'stratify= cannot go with by="{BY_ORIGIN[0]}".')
+    chosen = by_origin() if by == BY_ORIGIN else by_values()
+    again = by_origin if by in (None, BY_ORIGIN) and stratify is None else by_values
+    following([source.selection], chosen[0], lambda: again()[0])
+    following([source.selection], chosen[1], lambda: again()[1])
     sets = Sets(chosen[0], chosen[1], by_origin)
     sets.train.sets = sets.test.sets = sets
     return sets

@@ -152,6 +152,45 @@ def test_a_resumed_split_holds_for_the_other_side_and_for_examples(ds, how, capl
     assert not shown(train) & set(ids(held))
 
 
+MADE_OF_SETS = {
+    "sorted": lambda sets, **by: [each.sort(["user", "text"]) for each in sets.values()],
+    "split again": lambda sets, **by: [*sets["train"].train_test_split(0.2, **by).values(), sets["test"]],
+    "joined": lambda sets, **by: [sds.concat([each, sds.from_rows([{"id": -1}])]) for each in sets.values()],
+}
+
+
+@pytest.mark.parametrize("name", MADE_OF_SETS)
+def test_a_resumed_split_holds_for_what_was_made_of_it(ds, name):
+    saved, now = (MADE_OF_SETS[name](ds.train_test_split(0.3, **by), **by) for by in ({"by": "@origin"}, {}))
+    before = list(map(ids, now))
+    other = MADE_OF_SETS[name](ds.train_test_split(0.3, seed=9))[0]
+    with pytest.raises(sds.StreamdsError, match='by="@origin"'):
+        loader(now[0]).load_state_dict(loader(other).state_dict())
+    assert list(map(ids, now)) == before
+    loader(now[0]).load_state_dict(loader(saved[0]).state_dict())
+    assert list(map(ids, now)) == list(map(ids, saved)) != before
+
+
+def test_a_slice_of_prompts_shows_only_its_own_rows(ds, tmp_path):
+    ds.export(tmp_path / "rows.jsonl")
+    prompted, lines = (each.prompt(input=SHOWN, shots=3) for each in (ds, sds.open(tmp_path / "rows.jsonl")))
+    sets = prompted.train_test_split(0.3)
+    parts = [prompted[:300], prompted.skip(300), prompted.permute()[40:], sets["train"][:200]]
+    for part in (*parts, lines.take(300), lines.skip(300).take(50), prompted.tokenize("bytes", "input")[::2]):
+        assert shown(part) <= set(ids(part)) and {len(row["input"].split()) for row in part} == {3}
+    assert list(prompted[:2]) == [prompted[0], prompted[1]]
+    assert set() < shown(sets["test"][:20]) <= set(ids(sets["train"]))
+    assert list(loader(parts[0], num_workers=1)) == list(parts[0])
+
+
+def test_a_saved_side_is_split_again_as_the_side_itself_is(ds, tmp_path):
+    train = ds.holdout(0.2)[0]
+    held = ids(train.holdout(0.2)[1])
+    assert len(held) > 40 and ids(train.save(tmp_path / "train").holdout(0.2)[1]) == held
+    grown = sds.convert([{"id": -1}], tmp_path / "train", mode="append")
+    assert ids(grown[:-1].holdout(0.2)[1]) == held
+
+
 SAMPLES = {
     "stored": lambda rows, lines: rows.shuffle(buffer=40).take(50),
     "in memory": lambda rows, lines: rows.in_memory().shuffle().take(50),

@@ -36,6 +36,7 @@ from streamds.stages.batch.model_inputs import Made, ModelInputs, TokenShape
 from streamds.stages.batch.padding import Padding
 from streamds.stages.batch.stacking import Stacker
 from streamds.stages.batch.tables import Tables
+from streamds.stages.captured import Captured
 from streamds.stages.functions import ADDED
 from streamds.stages.ids import is_present, may_gain
 from streamds.stages.media.late import JoinArrays, MakeArrays
@@ -67,7 +68,7 @@ class Batcher(BatchStage):
         collate: Callable[[list[dict[str, Any]]], object] | None,
     ) -> None:
         self.grouping, self.padding, self.keep, self.table, self.collate = grouping, padding, keep, table, collate
-        self.drop = drop
+        self.drop, self._captured = drop, None if collate is None else Captured(collate)
         self.size = grouping.size if grouping.has_one_size else None
         self.drop_last = grouping.drop_last and grouping.has_one_size
         self.group_rows = grouping.window
@@ -207,8 +208,8 @@ class Batcher(BatchStage):
             advice = "Give tokenize the model's processor, or pass keep=[{name!r}]."
             refuse_left_out(span.without(self.drop), self._watched, self._used, self.verb, advice)
         span = self._point_out_left_columns(span, counters)
-        if self.collate is not None:
-            return list(self._collated(self.collate, span, bounds))
+        if self._captured is not None:
+            return list(self._collated(self._captured.function, span, bounds))
         if len(bounds) > 2 and not self._is_uniform(span, bounds):
             parts = (span.slice(start, stop) for start, stop in pairwise(bounds.tolist()))
             return [self.assemble(part, np.array([0, len(part)]), counters)[0] for part in parts]

@@ -12,6 +12,7 @@ from streamds.columns.media import refuse_left_out
 from streamds.columns.ragged import Ragged, copy_runs, offsets_of, pooled, ranges
 from streamds.columns.span import SOURCE, Span
 from streamds.errors import StreamdsError
+from streamds.format.features import SHIFTED
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import Cuts, CutStage, GroupStage, Stage, Wanted, recorded
 from streamds.recipe.style import ATTENTION_MASK, INPUT_IDS, LABELS, LOSS_MASKS, POSITION_IDS, SEQ_IDX
@@ -71,6 +72,8 @@ class _Pack(Stage):
         return {**self.kept, TASK_IDS: -1} if self.task_ids else self.kept
 
     def traits(self, before: Traits) -> Traits:
+        if self.shift and before.shifted:
+            raise StreamdsError("These labels are shifted already. Leave shift=True out of this pack.")
         return replace(
             before,
             columns=(*self._inputs, *self._extras),
@@ -79,7 +82,7 @@ class _Pack(Stage):
             tokens=before.tokens and replace(before.tokens, inputs=self._inputs, cells=(), kept=tuple(self._extras)),
             pad_values={name: pad for name, pad in self._extras.items() if pad},
             packed=True,
-            shifted=self.shift,
+            features={**before.features, LABELS: SHIFTED} if self.shift else before.features,
         )
 
     def needs(self, wanted: Wanted) -> Wanted:

@@ -31,6 +31,8 @@ class ExampleSource(NamedTuple):
     take: Callable[[np.ndarray], Span]  # Gives rows by number.
     node: Node  # Their recipe.
     guards: tuple[Guard, ...]
+    is_own: bool = False  # They are the prompted rows themselves, so a slice of those has only its own to draw from.
+    whole: Node | None = None  # Their recipe before any such slice.
 
     @property
     def source(self) -> Source:

@@ -25,7 +25,7 @@ from streamds.recipe.traits import Traits
 from streamds.stages.calls import user_error
 from streamds.stages.captured import Captured
 from streamds.stages.global_draws import GlobalDraws
-from streamds.stages.prompt.few_shot import EXAMPLES, SHOTS, ExampleSource, Guard, Row, Shots
+from streamds.stages.prompt.few_shot import EXAMPLES, SHOTS, ExampleSource, Row, Shots
 from streamds.text.templates.arrow import render_columns
 from streamds.text.templates.files import read_template
 from streamds.text.templates.jinja import Template
@@ -51,7 +51,9 @@ def _load_function(pickled: bytes) -> Function:
 
 
 # A field of ``str.format``, such as {text} or {score:.2f}, unless it is the argument of a command such as \boxed.
-_SINGLE_BRACES = re.compile(r"(?<![{\\])(\\\w+)?\{(([^\W\d]\w*)(?:\.\w+|\[\w+\])*)(?:[:!][^\s{}]+)?\}(?!\})")
+_SINGLE_BRACES = re.compile(
+    r"(?<![{\\])(\\\w+)?\{(([^\W\d]\w*)(?:\.\w+|\[[\w'\"]+\])*)(?:[:!][^\s{}]+)?\}(?!\})"
+)
 
 Field: TypeAlias = str | os.PathLike[str] | Callable[..., object]
 
@@ -103,19 +105,19 @@ class Prompt(RowStage):
             name: [[maker.source, maker.label_names] if isinstance(maker, Template) else None for maker in makers]
             for name, makers in self.fields.items()
         }
-        examples = self.examples and [describe(self.examples.node), list(self.shows_data)]
+        examples = self.examples and [describe(self.examples.whole or self.examples.node), list(self.shows_data)]
         return {"fields": fields, "seed": self.seed, "examples": examples, "shots": self.shots}
 
     @property
     def revision(self) -> int:
-        return 0 if self.examples is None else sum(revisions_of(self.examples.node)) + bool(self.examples.guards)
+        if (examples := self.examples) is None:
+            return 0
+        return sum(revisions_of(examples.node)) + bool(examples.guards) + bool(examples.whole)
 
-    def with_guard(self, guard: Guard) -> "Prompt":
-        """This stage, with no examples that the guard turns down."""
-        assert self.examples is not None
-        guarded = copy.copy(self)
-        guarded.examples = self.examples._replace(guards=(*self.examples.guards, guard))
-        return guarded
+    def with_examples(self, examples: ExampleSource) -> "Prompt":
+        changed = copy.copy(self)
+        changed.examples = examples
+        return changed
 
     def describe(self) -> Description:
         words = []

@@ -109,7 +109,7 @@ class ChatEncoder(Encoder):
 
     def _render(self, span: Span, counters: Counters) -> tuple[list[Rendered], dict[int, np.ndarray]]:
         """All rows as text, and by row the bytes at which data spells a token that is to stay text."""
-        chats, tools = read_field(span, self.fields[0], "tokenize"), self._tools(span)
+        chats, tools = read_field(span, self.fields[0], "tokenize"), self.tools_by_row(span)
         systems = None
         if self.system is not None and (self.system != SYSTEM or SYSTEM in span.columns):
             systems = span.columns[SYSTEM] if self.system == SYSTEM else read_field(span, self.system, "tokenize")
@@ -126,7 +126,7 @@ class ChatEncoder(Encoder):
         rest, quoted = self._render_rows(span, rows, cols.to_values(chats.take(rows)), prompts, tools)
         return [rest] if plain is None else [plain, rest], quoted
 
-    def _tools(self, span: Span) -> dict[int, Tools]:
+    def tools_by_row(self, span: Span) -> dict[int, Tools]:
         if not isinstance(self.tools, str):
             return dict.fromkeys(range(len(span)), self.tools) if self.tools else {}
         found = {}

@@ -199,7 +199,14 @@ class Tokenize(RowStage):
             raise too_long_error(span, row, lengths[row], name, limit)
         if self.strategy == "prompt_first":
             start = encoder.tokenizer.special_tokens.get("bos_token")
-            return sequences.with_prompts_cut(limit, encoder.tokenizer.token_id(start) if start else None)
+            cut = sequences.with_prompts_cut(limit, encoder.tokenizer.token_id(start) if start else None)
+            rows = np.flatnonzero(cut.parts[0].starts > sequences.parts[0].starts)
+            if encoder.has_labels and (with_tools := encoder.tools_by_row(span.take(rows))):
+                raise StreamdsError(
+                    f"Cutting {span.locate(rows[min(with_tools)])} to {name}={limit} would train calls without the "
+                    f"definitions of their tools. Raise {name}, or filter such rows out."
+                )
+            return cut
         if self.strategy in ("only_first", "only_second") and len(sequences.parts) == 2:
             self._require_room(span, sequences, limit, 0)
         sides = [self.limits.side_of(field) for field in encoder.fields]

@@ -1,0 +1,49 @@
+"""Ordinary programs that once trained on the wrong data with no sign of it."""
+
+import pytest
+
+import streamds as sds
+from tests.numbered import loader
+
+
+def test_every_kind_of_function_keeps_its_variables():
+    class Tagger:
+        def __call__(self, row):
+            return {"name": name}
+
+    def through(row, get):
+        return {"name": get()}
+
+    one, streams = sds.from_rows([{"id": 0}]), []
+    for name in "ab":
+        streams += [one.map(Tagger()), one.map(through, fn_kwargs={"get": lambda: name})]  # noqa: B023
+        streams.append(one.batch(1, collate=lambda rows: {"name": name}))  # noqa: B023
+    assert "".join(next(iter(stream))["name"] for stream in streams) == "aaabbb"
+
+
+def test_a_quoted_key_in_single_braces_is_refused():
+    with pytest.raises(sds.StreamdsError, match="would be plain text"):
+        sds.from_rows([{"pair": {"en": "Hi"}}]).prompt(input="Translate {pair['en']}")
+
+
+def test_saved_packs_are_still_shifted(tmp_path):
+    texts = sds.from_rows([{"q": "ab", "a": "c"}] * 3).tokenize("bytes", "q", target="a", style="causal")
+    packs, plain = texts.pack(8, shift=True), texts.pack(8).save(tmp_path / "plain")
+    saved = packs.save(tmp_path / "shifted")
+    assert saved.shuffle().batch(2)._traits.shifted and not plain._traits.shifted
+    assert next(iter(loader(saved.batch(2))))["labels"].tolist() == [row["labels"] for row in packs]
+    with pytest.raises(sds.StreamdsError, match="shifted labels"):
+        sds.mix({"shifted": saved, "plain": plain})
+    with pytest.raises(sds.StreamdsError, match="shifted already"):
+        saved.drop("position_ids").pack(16, shift=True, end_id=257)
+
+
+def test_truncation_never_cuts_tools_from_before_their_call():
+    asked = {"role": "user", "content": "Rain? " * 20}
+    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "rain", "arguments": {}}]}
+    rows = [{"messages": [asked, {"role": "assistant", "content": "No"}]}]
+    rows.append({"messages": [asked, call], "tools": [{"name": "rain"}]})
+    chats = sds.from_rows(rows).tokenize("bytes", messages="messages", max_length=100)
+    assert len(chats[0]["input_ids"]) == 100
+    with pytest.raises(sds.StreamdsError, match=r"row 1 .* definitions of their tools"):
+        list(chats)
