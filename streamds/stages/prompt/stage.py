@@ -51,9 +51,7 @@ def _load_function(pickled: bytes) -> Function:
 
 
 # A field of ``str.format``, such as {text} or {score:.2f}, unless it is the argument of a command such as \boxed.
-_SINGLE_BRACES = re.compile(
-    r"(?<![{\\])(\\\w+)?\{(([^\W\d]\w*)(?:\.\w+|\[[\w'\"]+\])*)(?:[:!][^\s{}]+)?\}(?!\})"
-)
+_SINGLE_BRACES = re.compile(r"(?<![{\\])(\\\w+)?\{(([^\W\d]\w*)(?:\.\w+|\[[\w'\"]+\])*)(?:[:!][^\s{}]+)?\}(?!\})")
 
 Field: TypeAlias = str | os.PathLike[str] | Callable[..., object]
 
