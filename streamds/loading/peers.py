@@ -29,9 +29,8 @@ _ALONE = "To read all rows on one rank, as in `if rank == 0: evaluate()`, use sd
 _Mark: TypeAlias = tuple[str, int, Mapping[Any, Bookmark]]  # An epoch's name, a position, and a rank's lanes there.
 
 _built: Counter[int] = Counter()
-_epochs_ended: Counter[str] = (
-    Counter()
-)  # By the topic of an epoch, how often any loader of this process ran it through.
+# By the topic of an epoch, how often any loader of this process ran it through.
+_epochs_ended: Counter[str] = Counter()
 
 
 def building_site() -> str:
@@ -49,6 +48,9 @@ class Peers:
 
     def __init__(self, options: Options, rank_info: RankInfo, identity: Identity) -> None:
         self._options, self._rank_info, self._identity = options, rank_info, identity
+        self._as_built = identity.fields  # A state may change them later, when one rank has peeked already.
+        # Weights may come back to earlier ones. Notes on lanes hold only since the position at which they were set.
+        self._weighed_at = 0
         self._channel: Channel | None = None  # This loader's own.
         self._agreements: dict[str, Agreement] = {}
         self._is_peek = True  # Nothing has happened yet that all ranks must take part in.
@@ -57,8 +59,9 @@ class Peers:
         self._marks: list[_Mark] = []
         self._heard: list[list[_Mark]] = []  # Each rank's.
 
-    def adopt(self, options: Options, rank_info: RankInfo, identity: Identity) -> None:
+    def adopt(self, options: Options, rank_info: RankInfo, identity: Identity, position: int) -> None:
         self._options, self._rank_info, self._identity = options, rank_info, identity
+        self._weighed_at = position if "weights" in identity.fields else 0
 
     @property
     def in_touch(self) -> bool:
@@ -77,7 +80,8 @@ class Peers:
 
     def require_same_stream(self) -> None:
         """Of two ranks that differ, the later to come finds out at once, and the earlier when it next asks."""
-        fields, channel = self._identity.fields, self._board
+        fields, channel = self._as_built.copy(), self._board
+        fields["lanes"] = self._options.lanes or self._rank_info.world_size
         own = json.dumps([self._rank_info.rank, {key: fields[key] for key in ("recipe", "data", "lanes")}])
         rank, other = json.loads(channel.first(f"built/{self._options.site}", own))
         if _difference(other, fields):
@@ -141,7 +145,7 @@ class Peers:
         if not can_reach(self._rank_info, self._options.group):
             return None
         # Ranks that each went on from a state of their own agree on when the recipe changed, but not on all places.
-        topic = self._name_of(Start(start.epoch, start.carried.batches if start.carried else 0))
+        topic = self._name_of(Start(start.epoch, self._weighed_at + (start.carried.batches if start.carried else 0)))
         if topic not in self._agreements:
             self._agreements = {topic: Agreement(self._open(), topic)}
         return self._agreements[topic]
@@ -175,7 +179,7 @@ class Peers:
         return f"began/{group}/{self._name_of(Start(0))}/{epoch}"
 
     def _name_of_epoch(self, start: Start) -> str:
-        return self._name_of(Start(start.epoch, carried=start.carried))
+        return self._name_of(Start(start.epoch, self._weighed_at, carried=start.carried))
 
     def _name_of(self, start: Start) -> str:
         return self._identity.state(start)["check"]

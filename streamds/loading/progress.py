@@ -207,14 +207,12 @@ class Progress:
         """
         if has_other_splits(self.plan.node, self.identity.fields["recipe"]):
             self._adopt(self.rank_info, Plan(self.plan.node, self.plan.lanes), Start(self.epoch))
-        was_left = not (self.is_resuming or self.plan.endless or self._is_at_beginning)
-        moves_on = was_left and self._loop_steps > 1
-        if was_left and self._loop_began is not None and not moves_on:
-            self._go_to(replace(self.current.start, position=self._loop_began))
-        elif was_left:
-            self._enter(self.epoch + moves_on)
+        if moves_on := self._was_left and self._loop_steps > 1:
+            self._enter(self.epoch + 1)
         elif self.peeked_at is not None:
             self._go_to(self.peeked_at)
+        else:
+            self.undo_peek()
         self.peeked_at = None
         self.report_delivered()
         self._steps_before_loop, self._loop_began = self.meter.steps, self.position
@@ -222,6 +220,14 @@ class Progress:
         self.active_loop = object()
         self.revision += 1
         return self.active_loop, moves_on
+
+    def undo_peek(self) -> None:
+        """Go back to where the latest loop began, if it was a peek, or to where ``set_epoch`` asked for."""
+        if self._was_left and self._loop_steps <= 1:
+            if self._loop_began is None:
+                self._enter(self.epoch)
+            else:
+                self._go_to(replace(self.current.start, position=self._loop_began))
 
     def upcoming(self) -> Upcoming:
         """The active loop's next items. It adds ``world_size`` to the position as it hands out each of them."""
@@ -286,6 +292,11 @@ class Progress:
         return self.position == 0 and self.current.start.carried is None
 
     @property
+    def _was_left(self) -> bool:
+        """Whether a loop has stopped within a finite epoch."""
+        return not (self.is_resuming or self.plan.endless or self._is_at_beginning)
+
+    @property
     def _loop_steps(self) -> int:
         return self.meter.steps - self._steps_before_loop
 
@@ -345,7 +356,7 @@ class Progress:
             self.report_delivered()
             self.close()
             meter.take_over(self.meter)
-            self.peers.adopt(self.options, rank_info, identity)
+            self.peers.adopt(self.options, rank_info, identity, start.position)
         else:
             self.peers = Peers(self.options, rank_info, identity)
         self.rank_info, self.plan, self.identity, self._setting = rank_info, plan, identity, setting

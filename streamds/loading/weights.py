@@ -29,7 +29,10 @@ def set_weights(progress: Progress, given: GivenWeights) -> None:
     """Go on from the next step with these weights. If they are refused, nothing has changed."""
     if (mixture := mixture_of(progress.plan.node)) is None:
         raise StreamdsError("set_weights needs a mixture, and this loader's stream is none. Make one with sds.mix.")
-    weights, state = checked_weights("weights", mixture.names, given), progress.state()
+    weights = checked_weights("weights", mixture.names, given)
+    if progress.active_loop is None:
+        progress.undo_peek()
+    state = progress.state()
     plan = Plan(_with_weights(progress.plan.node, weights), progress.plan.lanes)
     keeps_cursors = _outline(plan.flow) is not None and _outline(plan.flow) == _outline(progress.plan.flow)
     notes: list[Any] = [[weights, state, _held_cursors(progress, state) if keeps_cursors else {}]]

@@ -13,8 +13,9 @@ from torch.distributed import HashStore
 
 from streamds.concurrency import job
 from tests.integrations.jobs import tiny
+from tests.integrations.jobs.ranks import steered
 from tests.integrations.launcher import ENVIRONMENT, ROOT, free_port
-from tests.numbered import loader, numbered, plain, resumed
+from tests.numbered import ids, loader, numbered, plain, resumed
 
 
 @pytest.fixture(scope="module")
@@ -125,6 +126,20 @@ def test_ranks_that_would_lose_or_repeat_rows_are_refused(launch):
 def test_one_rank_may_peek(launch):
     (padded, dropped), (other_padded, other_dropped) = launch("ranks.peeks", 2)
     assert (padded + other_padded, dropped + other_dropped) == (list(range(18, 40)), [18, 19, 20, 21])
+
+
+def test_a_peek_may_come_before_a_state_of_other_lanes(launch):
+    (first, expected), (second, _) = launch("ranks.peek_before_loading", 2)
+    assert sorted(first + second) == sorted(expected)
+
+
+def test_ranks_forget_what_they_knew_when_earlier_weights_come_back(launch):
+    (state, first), (_, second) = launch("ranks.weights_that_return", 2)
+    stream, _, expected = steered(2, lanes=2)
+    steps = list(zip(first, second, strict=True))
+    assert all(map(any, steps)), "no step should be all filler"
+    assert [batch for step in steps for batch in step if batch] == expected
+    assert [ids([batch]) for batch in resumed(stream, state)] == expected
 
 
 def test_one_ranks_state_has_recent_places_of_all_lanes(launch, caplog):

@@ -214,6 +214,17 @@ def test_an_epoch_ends_with_every_row_however_often_weights_are_set():
     assert running.epoch == 1 and len(set(seen)) == 207
 
 
+@pytest.mark.parametrize("filtered", [False, True])
+@pytest.mark.parametrize("steps", [1, 5])
+def test_weights_set_after_a_peek_or_a_restart_lose_no_row(filtered, steps):
+    running = loader(two(filtered, weights=[1, 3]).batch(8))
+    list(islice(running, steps))
+    if steps > 1:
+        running.set_epoch(0)
+    running.set_weights([1, 1])
+    assert sorted(ids(running)) == [*range(600), *range(10_000, 10_600)]
+
+
 def test_bad_weights_are_refused_and_change_nothing():
     stream = two(True, weights=[1, 1]).repeat().batch(2)
     ranks = [loader(stream, rank=rank, world_size=2) for rank in range(2)]

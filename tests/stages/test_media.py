@@ -54,6 +54,14 @@ def test_batches_are_the_processors_own(family):
         assert processor.decode(own[own != -100], skip_special_tokens=True).strip() == "A pattern."
 
 
+def test_a_ranks_part_of_two_batches_has_its_own_pictures():
+    rows = [{"messages": chat(1), "images": [file_of(noise(40, 40, number))]} for number in range(8)]
+    # Four ranks divide batches of 3, 2 and 3 rows. The third gets as many rows as the batch in which they begin.
+    (part,) = sds.Loader(tokenized(rows, llava()).batch(3), rank=2, world_size=4, lanes=2)
+    assert [origin.row for origin in part.rows] == [7, 3]
+    assert same(part, next(iter(sds.Loader(tokenized([rows[7], rows[3]], llava()).batch(2)))))
+
+
 @pytest.mark.parametrize("family", [smolvlm, llava, qwen2_audio])
 def test_the_loss_is_the_same_packed_and_unpacked(family):
     stream, model = tokenized(rows_for(family()), family()), tiny_model(family())

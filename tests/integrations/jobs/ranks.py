@@ -218,6 +218,35 @@ def saved_by_one_rank(steps):
     return running.state_dict()
 
 
+def steered(batches_a_step, **options):
+    """The stream, the state right after its weights have come back to what they were, and the later batches' ids."""
+    tasks = {"a": tiny.rows(40), "b": tiny.rows(40, 200)}
+    stream = sds.mix({name: task.filter(bool) for name, task in tasks.items()}, weights=[1, 1]).batch(2)
+    running = loader(stream, **options)
+    batches = iter(running)
+    for steps, weights in [(2, [1, 2]), (2, [1, 0]), (6, [1, 2])]:
+        list(islice(batches, steps * batches_a_step))
+        running.set_weights(weights)
+    return stream, running.state_dict(), [ids([batch]) for batch in batches]
+
+
+def weights_that_return():
+    dist.init_process_group("gloo")
+    return steered(1, timeout=20)[1:]
+
+
+def peek_before_loading():
+    dist.init_process_group("gloo")
+    stream = tiny.rows(40).batch(2)
+    saved, running = loader(stream, world_size=1, lanes=4), loader(stream)
+    saved.skip(4)
+    if dist.get_rank() == 0:
+        next(iter(running))
+    dist.barrier()
+    running.load_state_dict(saved.state_dict())
+    return ids(in_step(running)), ids(saved)
+
+
 def before_init(url):
     ds = sds.open(url)
     results = {"counted": ids(loader(ds.batch(4)))}
