@@ -47,6 +47,10 @@ class Summary:
     notes: list[str] = field(default_factory=list)
 
 
+class BadRowMet(StreamdsError):
+    """A conversion with no file for rejects has met a bad row."""
+
+
 class Conversion:
     """One change to a dataset. ``convert_files`` and ``RowWriter`` add shards to it, and ``commit`` publishes them.
 
@@ -148,7 +152,7 @@ class Conversion:
         """Set a bad row aside with ``facts`` on its place, or raise if there is no file for rejects."""
         if self.rejects is None:
             hint = "To set bad rows aside and go on, name a file for them with rejects=."
-            raise StreamdsError(f"{where}: {row.reason}\n{hint}")
+            raise BadRowMet(f"{where}: {row.reason}\n{hint}")
         self._rejected = self._rejected or tempfile.TemporaryFile()  # noqa: SIM115
         line = json.dumps(facts | {"reason": row.reason, "text": row.text}, ensure_ascii=False)
         self._rejected.write(line.encode(errors="backslashreplace") + b"\n")

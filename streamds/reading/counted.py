@@ -10,9 +10,11 @@ from itertools import pairwise, takewhile
 import numpy as np
 import pyarrow as pa
 
+from streamds.columns.bad_rows import mark_bad
 from streamds.columns.ragged import offsets_of
 from streamds.columns.span import COLUMN_BYTES, SourceInfo, Span
 from streamds.concurrency.ordered import in_threads
+from streamds.errors import StreamdsError
 from streamds.hashing import derive, permute
 from streamds.order.lattice import spread_rows
 from streamds.order.parts import PartWindows, most_chains
@@ -49,7 +51,13 @@ class SourceReader:
         rows = np.concatenate([selection.rows(total, positions, epoch, turn) for turn, positions in passes])
         keys = np.array([self.key(epoch, turn) for turn, _ in passes], np.uint64)
         keys = keys.repeat([len(positions) for _, positions in passes])
-        return Span.of(self.stored.take(rows), rows, keys, self.infos, self.number)
+        return self.span(self.stored.take(rows), rows, keys)
+
+    def span(self, arrays: Arrays, rows: np.ndarray, keys: np.ndarray | int) -> Span:
+        """The values of these rows, with a hole for each that is known to be bad."""
+        span, bad = Span.of(arrays, rows, keys, self.infos, self.number), self.source.reader.bad_rows
+        errors = {at: StreamdsError(bad[row]) for at, row in enumerate(rows.tolist()) if row in bad} if bad else {}
+        return mark_bad(span, errors) if errors else span
 
 
 @dataclass(frozen=True)
@@ -158,7 +166,7 @@ class Fetcher:
             if self._subset is not None:
                 rows = self._subset[rows].astype(np.int64)
             del window  # The next one must not arrive while this one is still held here.
-            yield Span.of(arrays, rows, reader.key(self._epoch, piece.plain_turn), reader.infos, reader.number)
+            yield reader.span(arrays, rows, reader.key(self._epoch, piece.plain_turn))
             positions = positions[inside:]
 
     def _scattered(self, piece: Piece, positions: np.ndarray) -> np.ndarray:

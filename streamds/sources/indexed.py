@@ -9,7 +9,7 @@ import pyarrow as pa
 from streamds.format import IDENTITY
 from streamds.format.parquet_shards import ParquetTable
 from streamds.format.shards import ShardTable
-from streamds.sources.interface import Arrays, Run
+from streamds.sources.interface import Arrays, Run, SplitReader
 from streamds.sources.row_groups import GroupReader
 from streamds.sources.stored import StoredSplit, next_piece
 from streamds.storage import Store
@@ -18,6 +18,12 @@ from streamds.storage.extents import Files
 
 class IndexedSplit(StoredSplit, GroupReader):
     """Its Parquet files are read as they are with no index, except that every byte is checked against a hash."""
+
+    def for_shuffling(self, required: bool) -> SplitReader:
+        from streamds.sources.converted import RecutSplit, may_copy
+
+        convert = f"sds.open({self.url!r}, split={self.split!r}).save(DEST)"
+        return RecutSplit(self, convert) if may_copy(self, required, convert) else self
 
     def _table(self, shard: int, document: dict[str, Any]) -> ShardTable:
         if self.index.format(shard) == "arrow":

@@ -55,6 +55,7 @@ class SplitReader(ABC):
     store: Store | None = None  # The folder of its files.
     copy_folder: str | None = None  # Where its files were converted to, if they are read from the disk cache.
     was_sequential = False  # It is such a copy, and stands in for a sequential source.
+    bad_rows: Mapping[int, str] = MappingProxyType({})  # In such a copy, the rows that only hold a place, with errors.
 
     @abstractmethod
     def row(self, number: int, columns: Collection[str] | None) -> Arrays:

@@ -76,7 +76,7 @@ def _reader(opening: Opening, data: DataFiles, split: str) -> SplitReader:
         problem = error.problem
     from streamds.sources.converted import ConvertedSplit, obstacle
 
-    if reason := obstacle(opening, data):
+    if reason := obstacle(opening.cache, sum(unit.size for unit in data.units)):
         raise NotInPlace(f"{problem}, so it cannot be read where it lies, and {reason}", convert_line(opening))
     return ConvertedSplit(opening, data, split)
 
@@ -131,17 +131,11 @@ class ListedSplit(SplitReader):
         return read_files(opening, False)[0]
 
     def for_shuffling(self, required: bool) -> SplitReader:
-        from streamds.sources.converted import ConvertedSplit, obstacle
+        from streamds.sources.converted import ConvertedSplit, may_copy
 
-        data = replace(self._data, units=self._units)
-        if (reason := obstacle(self._opening, data)) is None:
-            return ConvertedSplit(self._opening, data, self.split, self)
-        if required:
-            raise StreamdsError(
-                f"{self.url} is in too few pieces for shuffle to mix it, and {reason}. If its rows are in a random "
-                f'order already, name a buffer, as in shuffle(buffer="64MiB"). Or convert it first: {self._convert}'
-            )
-        return self
+        if not may_copy(self, required, self._convert):
+            return self
+        return ConvertedSplit(self._opening, replace(self._data, units=self._units), self.split, self)
 
     def _name_contents(self, evidence: object) -> None:
         """Set the fingerprint, from the files' relative names and sizes and other ``evidence`` of what they hold."""

@@ -23,6 +23,7 @@ from streamds.concurrency.forking import cached_property
 from streamds.concurrency.ordered import in_threads
 from streamds.errors import StreamdsError, notice, suggest
 from streamds.format.identity import IDENTITY, identities_at, origin_key
+from streamds.format.schema import conform_batch, unify_schemas
 from streamds.ingest.column_changes import ColumnChanges
 from streamds.ingest.data_files import DataFiles
 from streamds.ingest.files import SourceFile
@@ -133,6 +134,26 @@ class RecordSplit(ListedSplit, SequentialReader):
 
     def segments(self, part: int, columns: Collection[str] | None, identities: bool = False) -> Iterator[Segment]:
         return self._segments(part, self._chunks(part), columns, identities)
+
+    def with_stand_ins(self, bad_rows: list[tuple[int, str]]) -> Iterator[tuple[pa.Table, str]]:
+        """All rows, with the names of their files. A neighbour stands in for a bad one, which joins ``bad_rows``."""
+        count = 0
+        for part in range(len(self.part_sizes)):
+            for segment in self.segments(part, None):
+                batches, bad = segment.parse()
+                good = np.concatenate([np.zeros(0, np.int64), *(numbers for _, numbers in batches)])
+                records, order = np.union1d(good, np.array(list(bad), np.int64)), np.argsort(good)
+                for record, reason in bad.items():
+                    where = self.locate((part << RECORD_BITS) + record)
+                    bad_rows.append((count + int(records.searchsorted(record)), f"{where}: {reason}"))
+                schema = unify_schemas(batch.schema for batch, _ in batches)
+                table = pa.Table.from_batches([conform_batch(batch, schema) for batch, _ in batches], schema)
+                if len(good) and schema.names:
+                    table = table.take(order[good[order].searchsorted(records).clip(max=len(good) - 1)])
+                else:
+                    table = pa.Table.from_batches([record_batch({}, len(records))])
+                yield table, self._units[self._place(part)[0]].name
+                count += len(records)
 
     def locate(self, row: int) -> str:
         part, record = divmod(row, 1 << RECORD_BITS)

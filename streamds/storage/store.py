@@ -64,7 +64,7 @@ class Store:
         self._context = RetryContext(
             retry, self.stats, functools.partial(scrub, url=self._url, storage_options=self._options)
         )
-        disk = as_cache(cache)
+        self.cache, disk = cache, as_cache(cache)
         self._cache = StoreCache(disk, self.url) if disk else None
         self._backends: PerProcess[dict[str, Backend]] = PerProcess(dict)
         self._backend(self._url)  # A missing package or a wrong option shows now.

@@ -52,7 +52,8 @@ def _numbered(source: Source) -> Source:
     """JSON Lines and tars have rows by number in a converted copy, if one may be made."""
     if source.reader.is_exact:
         return source
-    return Source.of(source.reader.for_shuffling(False), source.traits.columns if source.traits.complete else None)
+    copy = source.reader.for_shuffling(False)
+    return source if copy.bad_rows else Source.of(copy, source.traits.columns if source.traits.complete else None)
 
 
 def guards_of(node: Node, pool: Source) -> list[Guard]:

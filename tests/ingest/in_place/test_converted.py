@@ -229,6 +229,35 @@ def test_with_no_copy_a_named_buffer_accepts_weak_mixing_and_its_state_loses_no_
     assert sorted(numbers(resumed)) == list(range(4000))
 
 
+@pytest.mark.parametrize("one_part", ["a.jsonl.gz"], indirect=True)
+def test_bad_lines_in_a_copy_stop_a_run_unless_they_may_be_skipped(one_part):
+    lines = [json.dumps(row) if row["n"] not in (0, 1700, 3999) else '{"n": ' for row in SORTED]
+    one_part.write_bytes(gzip.compress("\n".join([*lines[:5], "", *lines[5:]]).encode(), 1))
+    good = [n for n in range(4000) if n not in (0, 1700, 3999)]
+    with pytest.raises(sds.StreamdsError, match=r"(?s)line (1|1702|4001) of .*a.jsonl.gz.*skip_errors"):
+        list(loader(sds.open(one_part).shuffle().batch(64)))
+    batches = list(skipping := loader(sds.open(one_part).shuffle().batch(64), skip_errors=3))
+    assert len(set(batches[0]["kind"].tolist())) == 4
+    assert sorted(numbers(batches)) == good and skipping.stats["bad_rows"] == 3
+    rest, held = sds.open(one_part).holdout(0.3)
+    assert sorted(n for part in (rest.shuffle(), held) for n in numbers(loader(part.batch(64), skip_errors=3))) == good
+
+
+@pytest.mark.parametrize("one_part", ["a.parquet"], indirect=True)
+def test_an_index_does_not_weaken_a_shuffle(one_part):
+    data = sds.index(one_part.parent)
+    batches = iter(first := loader(data.shuffle().batch(64)))
+    seen = next(batches)
+    assert len(set(seen["kind"].tolist())) == 4
+    second = loader(pickle.loads(pickle.dumps(data)).shuffle().batch(64), num_workers=1)
+    assert second.load_state_dict(first.state_dict()) is None
+    assert (rest := numbers(second)) == numbers(batches) and sorted(numbers([seen]) + rest) == list(range(4000))
+    rest, held = data.holdout(0.3)
+    assert sorted(row["n"] for row in [*rest.shuffle(), *held]) == list(range(4000))
+    with pytest.raises(sds.StreamdsError, match=r"too few pieces.*save\(DEST\)"):
+        loader(sds.open(one_part.parent, cache=False).shuffle())
+
+
 def test_joined_and_mixed_sources_are_copied_too(one_part):
     data, few = sds.open(one_part), sds.from_rows([{"n": -1, "kind": 0, "text": ""}])
     joined = sds.concat([data, few]) if isinstance(data, sds.Dataset) else sds.mix({"a": data, "b": few})
