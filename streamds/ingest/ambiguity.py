@@ -4,7 +4,7 @@ import os
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
@@ -23,7 +23,8 @@ Groups = Mapping[str, Sequence[Unit]]  # By what sets each apart.
 
 # What the names of a file, of its copies and of its first shard differ in: a.jsonl, a (1).csv, a-000-of-008.parquet.
 _VARIATION = re.compile(
-    rf"(([-_.]0+)?-of-\d+[^/]*|[-_.]0+| \(\d+\)| (- )?copy)?({'|'.join(map(re.escape, SUFFIXES))})?(\.zip)?$",
+    r"(([-_.]0+)?-of-\d+[^/]*|[-_.](0+|small|tiny|mini|sample|subset|old|backup|copy|shuffled)| \(\d+\)| (- )?copy)?"
+    rf"({'|'.join(map(re.escape, SUFFIXES))})?(\.zip)?$",
     re.IGNORECASE,
 )
 # What the names in one series differ in: numbers, hashes and the values of partitions.
@@ -113,6 +114,13 @@ class Checks:
         if len(folders := grouped(own, _folder)) > 1:
             beside = grouped(self._units, _folder)
             self.refuse("several folders have a training file", {name or ".": beside[name] for name in folders})
+
+    def like_the_rest(self, names: Collection[str]) -> list[str]:
+        """Those of the named units that have the format and the columns of one that is not named."""
+        formats = grouped(self._units, lambda unit: family_of(unit.format)).values()
+        tables = [table for own in formats for table in self._tables(own).values() or [own]]
+        mixed = (table for table in tables if any(unit.name not in names for unit in table))
+        return [unit.name for table in mixed for unit in table if unit.name in names]
 
     def _tables(self, units: Sequence[Unit]) -> Groups:
         """The files by their columns, if these differ. One file stands for its series, and a few series for all."""

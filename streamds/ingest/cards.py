@@ -122,6 +122,8 @@ def _choose(listed: list[dict[str, object]], infos: list[dict[str, object]], nam
     if unknown := sorted(_UNKNOWN_OPTIONS & config.keys()):
         raise ValueError(f"it sets {unknown[0]}, which changes the rows and which only Hugging Face datasets applies")
     options = {ours: config[theirs] for theirs, ours in _OPTIONS.items() if theirs in config}
+    if "header" in config or "names" in options:  # As in pandas, names mean that there is no header.
+        options["header"] = config.get("header") is not None
     folder = f"{posixpath.normpath(str(config.get('data_dir') or '.'))}/".removeprefix("./")
     return Subset(
         name,
@@ -129,7 +131,7 @@ def _choose(listed: list[dict[str, object]], infos: list[dict[str, object]], nam
         folder,
         _patterns(config.get("data_files"), folder),
         features_in_card(config.get("features") or features.get(name)),
-        options | ({"header": config["header"] is not None} if "header" in config else {}),
+        options,
     )
 
 

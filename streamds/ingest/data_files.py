@@ -19,7 +19,7 @@ from streamds.ingest.readers.base import Details, Unit, grouped
 from streamds.ingest.readers.formats import format_by_name
 from streamds.ingest.readers.layouts import find_units, some
 from streamds.ingest.readers.options import ReadOptions
-from streamds.ingest.splits import ALL, DEFAULT_SPLIT, assign_splits, contradicts_folder, hub_splits
+from streamds.ingest.splits import ALL, DEFAULT_SPLIT, assign_splits, contradicts_folder, hub_splits, sharded_splits
 from streamds.storage import Retry, redact
 
 
@@ -75,7 +75,7 @@ def find_data(
         units, notes = find_units(files, reading, named=found.named)
     checks = Checks(found.url, units, reading)
     if card:
-        units = _described(units if card.patterns else _as_on_the_hub(units, card, notes, checks, found), card)
+        units = _described(units if card.patterns else _as_on_the_hub(units, card, notes, checks, found, split), card)
     elif split == ALL or (split and found.named):
         units = [replace(unit, split=split) for unit in units]
     else:
@@ -98,7 +98,7 @@ def find_data(
 
 def _selected(units: list[Unit], split: str, found: FoundFiles) -> list[Unit]:
     splits = grouped(units, lambda unit: unit.split)
-    if split in splits:
+    if split in splits and split != ALL:
         return splits[split]
     # A lone split may take another name, but a folder of evaluation files never becomes training data by it.
     if split != ALL and (len(splits) > 1 or (found.is_folder and split == DEFAULT_SPLIT)):
@@ -128,12 +128,21 @@ def _listed_in_card(
     return units, notes
 
 
-def _as_on_the_hub(units: list[Unit], card: Subset, notes: list[str], checks: Checks, found: FoundFiles) -> list[Unit]:
+def _as_on_the_hub(
+    units: list[Unit], card: Subset, notes: list[str], checks: Checks, found: FoundFiles, asked: str | None
+) -> list[Unit]:
     """The splits that ``datasets`` finds where a card lists no files."""
     if all(unit.format == "media" or unit.split for unit in units):
         return _by_their_names(units, found, DEFAULT_SPLIT, checks)  # Their folders tell splits from classes.
     names = [unit.files[0].name.removeprefix(card.folder) for unit in units]
     splits = hub_splits(names)
+    outside = {unit.name: name for unit, name in zip(units, names, strict=True) if not splits[name]}
+    # A file that is like those of a split may well be data. Beside what push_to_hub wrote, it is left over from before.
+    if outside and not sharded_splits(names) and (alike := checks.like_the_rest(outside)):
+        if asked != ALL:
+            groups = grouped(units, lambda unit: "+".join(splits[unit.files[0].name.removeprefix(card.folder)]))
+            checks.refuse("only some of its files name a split", {k or "no split": own for k, own in groups.items()})
+        splits |= {outside[name]: [ALL] for name in alike}
     if strays := [name for name in names if not splits[name]]:
         notes.append(f"Passed over, as in none of the splits: {some(strays)}. Name such a file to read it.")
     return [replace(unit, split=split) for unit, name in zip(units, names, strict=True) for split in splits[name]]

@@ -42,7 +42,7 @@ def contradicts_folder(name: str) -> bool:
 
 def assign_splits(names: Sequence[str]) -> dict[str, str | None]:
     """``split_of`` for the files of one source. Unlike evaluation sets, as in dev_matched and dev_hard, stay apart."""
-    if sharded := _sharded_splits(names):
+    if sharded := sharded_splits(names):
         return {name: sharded.get(name) for name in names}
     splits = {name: split_of(name) for name in names}
     stems: dict[str, dict[str, str]] = defaultdict(dict)
@@ -60,7 +60,7 @@ def assign_splits(names: Sequence[str]) -> dict[str, str | None]:
     return splits | {name: match[2] for name, match in shards.items() if match[1] in folders and not splits[name]}
 
 
-def _sharded_splits(names: Sequence[str]) -> dict[str, str]:
+def sharded_splits(names: Sequence[str]) -> dict[str, str]:
     """The splits of the files that are named as ``push_to_hub`` names them: data/SPLIT-00000-of-00001.parquet."""
     matches = (re.fullmatch(f"data/{_SHARD}", name) for name in names)
     return {match[0]: match[1] for match in matches if match and re.fullmatch(r"\w+(\.\w+)*", match[1])}
@@ -72,7 +72,7 @@ def hub_splits(names: Sequence[str]) -> dict[str, list[str]]:
     >>> hub_splits(["train/a.csv", "test.csv"])
     {'train/a.csv': ['train'], 'test.csv': []}
     """
-    if sharded := _sharded_splits(names):
+    if sharded := sharded_splits(names):
         return {name: [sharded[name]] if name in sharded else [] for name in names}
     for pattern in _HUB_PATTERNS:
         searches = {split: re.compile(pattern.replace("WORDS", words)).search for split, words in _HUB_WORDS.items()}

@@ -2,6 +2,7 @@
 
 import os
 import random
+from unittest import mock
 
 import pytest
 import yaml
@@ -10,6 +11,7 @@ from click.testing import CliRunner
 import streamds as sds
 from streamds.cli import main
 from streamds.errors import StreamdsError
+from streamds.ingest.ambiguity import Checks
 from tests.ingest.converting import found, parquet_bytes, sizes_of
 from tests.ingest.readers.reading import write
 
@@ -44,7 +46,31 @@ def as_datasets_finds(folder, subset=None):
 
 
 def as_we_find(folder, subset=None):
-    return {split: sorted(names) for split, names in found(folder, subset=subset)[0].items()}
+    """As if the files that are in no split had other columns. With the same ones, they would be refused."""
+    with mock.patch.object(Checks, "like_the_rest", return_value=[]):
+        return {split: sorted(names) for split, names in found(folder, subset=subset)[0].items()}
+
+
+def test_a_file_in_no_split_is_passed_over_only_if_it_is_unlike_the_data(raw):
+    repository(raw, "dog_training.jsonl", configs=[{"config_name": "default"}])
+    write(raw, {"scores.jsonl": '{"score": 1}\n'})
+    assert list(sds.open(raw)) == [{"id": 1}]
+    write(raw, {"law.jsonl": '{"id": 2}\n'})
+    with pytest.raises(StreamdsError, match=r"(?s)only some of its files name a split.*law.jsonl"):
+        sds.open(raw)
+    assert list(sds.open(raw, split="all")) == [{"id": 1}, {"id": 2}]
+
+
+def test_a_card_that_names_the_columns_says_that_there_is_no_header(raw):
+    write(
+        raw, {"a.csv": "cat,chat\ndog,chien\n", "README.md": card(configs=[{"config_name": "a", "names": ["x", "y"]}])}
+    )
+    assert list(sds.open(raw)["x"]) == ["cat", "dog"]
+
+
+def test_a_sample_beside_its_file_is_a_copy(raw):
+    with pytest.raises(StreamdsError, match="seem to be copies"):
+        sds.open(repository(raw, "train.jsonl train_small.jsonl"))
 
 
 @pytest.mark.parametrize("subset", [None, *(config["config_name"] for config in CONFIGS)])

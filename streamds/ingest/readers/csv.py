@@ -122,9 +122,14 @@ class CsvRows(TextReader):
         header = options.header
         if header is None:
             header = csv_head.has_header(first, body, self.file.url)
+            repeats_names = [cell.strip().lower() for cell in cells] == [name.lower() for name in options.names or ()]
+            is_doubtful = header and not repeats_names and csv_head.could_be_data(first, body)
+            # Data that is taken for a header shows in the columns' names, unless the user has given others.
+            if is_doubtful and (options.names or any(len(cell.split()) > 2 for cell in cells)):
+                raise csv_head.undecided(first, self.file.url)
             if not header and not options.names:
                 self.note("has no header, so its columns are numbered (--names, or --header if it has one)")
-            elif header and not options.names and csv_head.could_be_data(first, body):
+            elif is_doubtful and not all(re.fullmatch(r"[a-z_][\w.]*", cell.strip()) for cell in cells):
                 self.note("its first row was taken for column names (--no-header if it is data)")
             elif header and options.names:
                 self.note(

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import count, islice
+from statistics import median
 from typing import NamedTuple
 
 from streamds.errors import StreamdsError
@@ -152,17 +153,24 @@ def has_header(first: Row, body: Sequence[Row], url: str) -> bool:
     if all(ended):
         return False
     if any(len(cell) > 100 or (end and cell.count(" ") > 1) for cell, end in zip(cells, ended, strict=True)):
-        raise StreamdsError(
-            f"{url}: its first row, {first.text[:80].decode(errors='replace').strip()!r}, could be column names or "
-            "data. Say which with --header or --no-header."
-        )
+        raise undecided(first, url)
     return True
 
 
 def could_be_data(first: Row, body: Sequence[Row]) -> bool:
-    """Whether nothing but habit speaks for a header: no numbers are below it, and it is not written like code."""
-    like_code = all(re.fullmatch(r"[a-z_][\w.]*|", cell.strip()) for cell in first.cells)
-    return not (like_code or _over_values(first, body))
+    """Whether nothing but habit speaks for a header: no numbers are below it, and it is about as long as the rows."""
+    for index, cell in enumerate(first.cells[:1000]):
+        below = [len(row.cells[index].split()) for row in body if len(row.cells) > index]
+        if not below or not median(below) / 2 < len(cell.split()) < median(below) * 2:
+            return False
+    return not _over_values(first, body)
+
+
+def undecided(first: Row, url: str) -> StreamdsError:
+    return StreamdsError(
+        f"{url}: its first row, {first.text[:80].decode(errors='replace').strip()!r}, could be column names or "
+        "data. Say which with --header or --no-header (header=True or header=False in Python)."
+    )
 
 
 def starts_with_units(body: Sequence[Row]) -> bool:

@@ -274,8 +274,15 @@ def test_the_headers_of_joined_files_are_no_rows(table):
     assert column(table("word\na\nword\n"), "word") == ["a", "word"]
 
 
+def test_a_first_row_like_the_others_is_not_lost(table):
+    for text, names in ("a man walks,he moves\nthe dog runs,it moves\n", None), ("cat,chat\ndog,chien\n", ["en", "fr"]):
+        with pytest.raises(StreamdsError, match="--header or --no-header"):
+            table(text, names=names)
+    assert table("En,Fr\ndog,chien\n", names=["en", "fr"]).rows == [{"en": "dog", "fr": "chien"}]
+
+
 def test_a_header_that_is_only_a_guess_is_pointed_out(table):
-    assert "--no-header" in table("a man walks,a person moves\nthe dog runs,an animal runs\n").notes
+    assert "--no-header" in table("Cat,Chat\nDog,Chien\n").notes and not table("Question,Answer\nWho is it?,Me\n").notes
     assert not table("premise,hypothesis\na,b\n").notes and not table("Full name,Age\nA B,3\n").notes
 
 
