@@ -36,6 +36,7 @@ def planned(node: Node) -> Node:
     node = move_repeat_into_mix(node)  # mix(a, b).pack().repeat() -> mix(a, b, endless).pack()
     node = flatten_mixtures(node)  # mix(a, mix(b, c)) -> mix(a, b, c)
     node = move_row_stages_into_mix(node)  # mix(a, b).filter(f) -> mix(a.filter(f), b.filter(f))
+    node = flatten_mixtures(node)  # Again, for those that a filter stood after.
     node = pack_each_task(node)  # mix(a, b, by="tokens").pack() -> mix(a.pack(), b.pack())
     return mark_drawn_sources(node)  # mix(a.filter(f), b, weights) -> mix(a.scan(drawn, filtered).filter(f), ...)
 
@@ -214,16 +215,21 @@ def flatten_mixtures(node: Node) -> Node:
 
 
 def move_row_stages_into_mix(node: Node, moved: tuple[Step, ...] = ()) -> Node:
-    """Row stages after a mixture with a schedule run on each task, so that it counts the rows that they give."""
+    """Row stages run on each task, so that weights count the rows that they give.
+
+    Those are all that follow a schedule, and otherwise the stages up to the last filter.
+    """
     if isinstance(node, Step):
         mix, _ = _mix_before(node, lambda stage: isinstance(stage, RowStage | ShuffleGroups))
-        if isinstance(node.stage, RowStage) and mix and mix.mixture.schedule:
-            return move_row_stages_into_mix(node.before, (node, *moved))
+        if isinstance(node.stage, RowStage) and mix:
+            is_filtered = bool(moved) or node.stage.verb == "filter"
+            if mix.mixture.schedule or (mix.mixture.is_weighted and is_filtered):
+                return move_row_stages_into_mix(node.before, (node, *moved))
         return replace(node, before=move_row_stages_into_mix(node.before, moved))
-    if not (moved and isinstance(node, Mix)):
-        return node
-    steps = [_recounting(step, node) for step in moved]
-    return replace(node, parts=tuple(_chained(part, steps) for part in node.parts), traits=moved[-1].traits)
+    if moved and isinstance(node, Mix):
+        steps = [_recounting(step, node) for step in moved]
+        node = replace(node, parts=tuple(_chained(part, steps) for part in node.parts), traits=moved[-1].traits)
+    return with_inputs(node, move_row_stages_into_mix)
 
 
 def _recounting(step: Step, mix: Mix) -> Step:

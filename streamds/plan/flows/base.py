@@ -136,7 +136,8 @@ class Drought:
 
 def nothing_to_repeat(sources: tuple[str, ...]) -> StreamdsError:
     what = f"task {', '.join(map(repr, sources))}" if any(sources) else "the stream"
+    way_out = " To leave a task out, give it the weight 0." if any(sources) else ""
     return StreamdsError(
         f"Pass after pass over {what} gave nothing, so repeating it would never end. "
-        "Check its filter, and that it has rows enough for a batch."
+        f"Check its filter, and that it has rows enough for a batch.{way_out}"
     )
