@@ -108,6 +108,47 @@ def test_they_mix_with_text_by_tokens_pack_and_resume(tmp_path):
         assert (ours["labels"] == again["labels"]).all()
 
 
+def tokens_of(packs, column="input_ids"):
+    return [id for pack in packs for id in pack[column]]
+
+
+@pytest.mark.parametrize("options", [{}, {"end_id": 900, "start_id": 901}])
+def test_rows_that_are_cut_anywhere_get_no_tokens(tmp_path, options):
+    np.save(tmp_path / "a.npy", np.arange(1, 62))
+    packs = list(sds.open_tokens(tmp_path, length=7).pack(10, shift=True, **options))
+    assert (tokens_of(packs), tokens_of(packs, "labels")) == ([*range(1, 61)], [*range(2, 62)])
+
+
+def test_only_the_documents_beside_them_get_tokens(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(300, 306))
+    write_pair(tmp_path / "b", [[7], [8]])
+    np.save(tmp_path / "c.npy", np.arange(310, 314))
+    stored, text = sds.open_tokens(tmp_path, length=4), sds.from_rows([{"text": "ab"}]).tokenize("bytes")
+    expected = [1, *b"ab", 257, *range(300, 306), 1, 7, 257, 1, 8, 257, *range(310, 314)]
+    assert tokens_of(sds.concat([text, stored]).pack(5, start_id=1)) == expected
+    assert sorted(tokens_of(sds.mix({"text": text, "stored": stored}).pack(5, start_id=1))) == sorted(expected)
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_documents_pack_as_they_are_stored(tmp_path, isolate):
+    dataset = sds.open_tokens(write_pair(tmp_path / "a", [[], [1, 2], [], [], [3, 4, 5, 6], [], [7, 8], []]))
+    packs = list(dataset.pack(4, cu_seqlens=isolate))
+    assert ids_of(packs) == [[1, 2, 3, 4], [5, 6, 7, 8]]
+    assert not isolate or tokens_of(packs, "seq_lengths") == [2, 2, 2, 2]
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_documents_in_a_flat_file_are_kept_apart(tmp_path, whole):
+    np.save(tmp_path / "a.npy", [1, 2, END, 3, END, 4, 5, END])
+    dataset = sds.open_tokens(tmp_path, length=8)
+    (pack,) = dataset.pack(10, shift=True, cu_seqlens=True, end_id=END, whole=whole)
+    assert list(pack["position_ids"]) == [0, 1, 2, 0, 1, 0, 1, 2, 0, 1]
+    assert list(pack["labels"]) == [2, END, -100, END, -100, 5, END, -100, -100, -100]
+    assert list(pack["seq_lengths"]) == [3, 2, 3, 2]
+    with pytest.raises(sds.StreamdsError, match="end_id="):
+        dataset.pack(10, isolate=True)
+
+
 @pytest.mark.parametrize("change", ["ids", "size", "length"])
 def test_a_state_refuses_changed_files(tmp_path, change):
     path = tmp_path / "a.bin"

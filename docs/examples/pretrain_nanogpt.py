@@ -11,8 +11,8 @@ from torch.nn.functional import cross_entropy
 import streamds as sds
 
 
-def batches_of(rows, block_size, batch_size, end_id):
-    return rows.pack(block_size, shift=True, end_id=end_id).batch(batch_size)
+def batches_of(rows, block_size, batch_size):
+    return rows.pack(block_size, shift=True).batch(batch_size)
 
 
 @torch.no_grad()
@@ -24,10 +24,10 @@ def evaluate(model, batches):
     return total / targets
 
 
-def train(model, optimizer, folder, checkpoint, steps, save_every, block_size=1024, batch_size=12, end_id=50256):
-    # pack ends each row with end_id, since the next one comes from elsewhere. Long rows make that rare.
+def train(model, optimizer, folder, checkpoint, steps, save_every, block_size=1024, batch_size=12):
+    # The text jumps where two shuffled rows meet. Long rows make that rare.
     rows = {name: sds.open_tokens(f"{folder}/{name}.bin", "uint16", 16 * block_size) for name in ("train", "val")}
-    loader = sds.Loader(batches_of(rows["train"].shuffle().repeat(), block_size, batch_size, end_id))
+    loader = sds.Loader(batches_of(rows["train"].shuffle().repeat(), block_size, batch_size))
     plain, done = getattr(model, "module", model), 0
     if os.path.exists(checkpoint):
         saved = torch.load(checkpoint)
@@ -47,8 +47,6 @@ def train(model, optimizer, folder, checkpoint, steps, save_every, block_size=10
         optimizer.step()
         optimizer.zero_grad()
         if state is not None:
-            print(
-                f"step {step}: val loss {evaluate(plain, batches_of(rows['val'], block_size, batch_size, end_id)):.4f}"
-            )
+            print(f"step {step}: val loss {evaluate(plain, batches_of(rows['val'], block_size, batch_size)):.4f}")
             weights = {"model": plain.state_dict(), "optimizer": optimizer.state_dict()}
             torch.save({**weights, "loader": state, "step": step}, checkpoint)

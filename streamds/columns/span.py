@@ -38,6 +38,7 @@ class SourceInfo(NamedTuple):
     files: FileMap | None = None  # For data that is read where it lies.
     num_rows: int | None = None  # Of the version that is read, which after a resume may be an earlier one.
     link: ReaderLink | None = None
+    running: tuple[range, ...] = ()  # As ``SplitReader.running``.
 
     def place_of(self, row: int) -> tuple[str, int]:
         """As ``SplitReader.place_of``."""

@@ -193,6 +193,8 @@ def joined_traits(parts: Mapping[str, Traits]) -> Traits:
         pad_values={name: value for traits in every for name, value in traits.pad_values.items()},
         folders={url: folder for traits in every for url, folder in traits.folders.items()},
         late=late[0] if late else None,
+        has_ends=all(traits.has_ends for traits in every),
+        has_running=any(traits.has_running for traits in every),
         packed=any(traits.packed for traits in every),
         draws=max(traits.draws for traits in every),
         holdouts=max(traits.holdouts for traits in every),

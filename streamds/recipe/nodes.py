@@ -46,13 +46,13 @@ class Source:
             folder = Folder.around(reader.url, reader.store, allow_outside)
             folders = {reader.url: folder} if folder else {}
         traits = Traits(names, complete, label_names, features=features, folders=folders, holdouts=reader.holdouts)
-        return cls(reader, traits, Selection())
+        return cls(reader, replace(traits, has_ends=reader.has_ends, has_running=bool(reader.running)), Selection())
 
     def info(self, task: str) -> SourceInfo:
         """What spans know of this source."""
         reader = self.reader
         rows = reader.num_rows if reader.is_exact else None  # An estimate would take a sample.
-        return SourceInfo(task, reader.url, reader.fingerprint, reader.file_map, rows, self._link())
+        return SourceInfo(task, reader.url, reader.fingerprint, reader.file_map, rows, self._link(), reader.running)
 
     @property
     def counted(self) -> CountedReader:

@@ -121,6 +121,8 @@ class Traits:
     pad_values: Mapping[str, int] = field(default_factory=dict)  # For ids and labels that have been renamed.
     folders: Mapping[str, "Folder"] = field(default_factory=dict)  # By source, where paths in its rows start from.
     late: "RowStage | None" = None  # What is still to be done to the rows, once nothing holds many of them.
+    has_ends: bool = False  # All rows are from token files, so ``pack`` needs no end token to join them.
+    has_running: bool = False  # Some are running text: see ``SplitReader.running``.
     packed: bool = False  # Rows come from ``pack``.
     draws: int = 0  # How many stages so far draw at random. Each hashes its own number, so none repeats another.
     holdouts: int = 0  # Likewise for ``holdout``, or a second one would find nothing among the rest.

@@ -53,6 +53,11 @@ class ConcatenatedSplit(CountedReader):
         self.shard_sizes = np.concatenate([part.shard_sizes for part in parts])
         self.shard_blocks = np.concatenate([part.shard_blocks for part in parts])
         self.first_rows = offsets_of(np.array([part.num_rows for part in parts]))
+        self.running = tuple(
+            range(first + rows.start, first + rows.stop)
+            for part, first in zip(parts, self.first_rows.tolist(), strict=False)
+            for rows in part.running
+        )
         self.num_rows, self.stored_size = int(self.first_rows[-1]), sum(part.stored_size for part in parts)
         self._first_shards = offsets_of(np.array([len(part.shard_rows) for part in parts])).tolist()
         if any(part.large_groups for part in parts):  # Then each shard of the others is read as one large group.

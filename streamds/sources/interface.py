@@ -55,6 +55,8 @@ class SplitReader(ABC):
     store: Store | None = None  # The folder of its files.
     copy_folder: str | None = None  # Where its files were converted to, if they are read from the disk cache.
     was_sequential = False  # It is such a copy, and stands in for a sequential source.
+    has_ends = False  # Its ids were joined for training when they were stored, so they need no end token.
+    running: tuple[range, ...] = ()  # The rows that are *running text*: ids that are cut anywhere, and no documents.
     bad_rows: Mapping[int, str] = MappingProxyType({})  # In such a copy, the rows that only hold a place, with errors.
 
     @abstractmethod

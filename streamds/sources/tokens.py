@@ -92,6 +92,8 @@ def find_tokens(opening: Opening, options: TokenOptions) -> DataFiles:
 class TokenSplit(ListedSplit, CountedReader):
     """One column of ``input_ids``, in the type that they are stored in. A shard is a range of one file's rows."""
 
+    has_ends = True
+
     def __init__(self, opening: Opening, data: DataFiles, split: str, options: TokenOptions) -> None:
         super().__init__(opening, data, split)
         files, self.is_local, self.label_names = self._files, self._files.store.is_local, {}
@@ -119,6 +121,9 @@ class TokenSplit(ListedSplit, CountedReader):
         self.shard_blocks = -(-self.shard_rows // self._block_rows)
         starts = offsets_of(np.array([layout.rows for layout, _ in found])).tolist()
         self.num_rows = starts[-1]
+        for is_flat, files_alike in groupby(range(len(found)), lambda number: isinstance(found[number][0], Flat)):
+            numbers = list(files_alike)
+            self.running += (range(starts[numbers[0]], starts[numbers[-1] + 1]),) if is_flat else ()
         self.file_map = FileMap(
             [FileRows(start, unit.files[0].url, "row") for start, unit in zip(starts, self._units, strict=False)]
         )

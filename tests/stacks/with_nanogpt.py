@@ -13,9 +13,7 @@ torch.optim.AdamW([torch.zeros(1)])  # Its imports are slow, and the ranks inher
 def run(checkpoint, steps):
     torch.manual_seed(0)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Embedding(32, 32))
-    train(
-        model, torch.optim.AdamW(model.parameters()), ".", checkpoint, steps, 35, block_size=8, batch_size=2, end_id=0
-    )
+    train(model, torch.optim.AdamW(model.parameters()), ".", checkpoint, steps, 35, block_size=8, batch_size=2)
     return model.module.weight.tolist()
 
 

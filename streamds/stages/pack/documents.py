@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from streamds.columns.ragged import Ragged, inserted, offsets_of
-from streamds.columns.span import Span
+from streamds.columns.span import ROW, SOURCE, Span
 from streamds.recipe.style import ATTENTION_MASK, INPUT_IDS, LABELS
 from streamds.recipe.traits import IGNORED_LABEL
 from streamds.stages.ids import is_present, list_lengths, read_aligned, read_ids, read_per_token
@@ -44,7 +44,7 @@ class DocumentReader:
     def sizes(self, span: Span) -> np.ndarray:
         """The lengths of the documents, without the work of making them."""
         ids, _ = self._unpadded(span, read_ids(span, INPUT_IDS, _USER))
-        lacks_start, lacks_end = self._lacking(ids, self._labelled(span))
+        lacks_start, lacks_end = self._lacking(span, ids, self._labelled(span))
         return ids.lengths + lacks_start + lacks_end
 
     def read(self, span: Span) -> Documents:
@@ -58,7 +58,7 @@ class DocumentReader:
 
         ids, real = self._unpadded(span, stored)
         flat = {name: values[real] for name, values in flat.items()} | {INPUT_IDS: ids.values}
-        lacks_start, lacks_end = self._lacking(ids, labelled)
+        lacks_start, lacks_end = self._lacking(span, ids, labelled)
         if lacks_end.any():
             flat = self._inserted(flat, ids, lacks_end, self.end_id, self.end_id, at_start=False)
             ids = Ragged(flat[INPUT_IDS], offsets_of(ids.lengths + lacks_end))
@@ -73,6 +73,12 @@ class DocumentReader:
             flat[LABELS] = np.where(trained, signed(flat[LABELS]), IGNORED_LABEL)
         return Documents(flat, ids.offsets, has_targets)
 
+    def inner_ends(self, span: Span, documents: Documents) -> np.ndarray | None:
+        """For each token, whether it ends a document within running text. None if there is no such text."""
+        if not (is_running := _is_running(span)).any():
+            return None
+        return (documents.flat[INPUT_IDS] == self.end_id) & is_running.repeat(np.diff(documents.offsets))
+
     def _labelled(self, span: Span) -> np.ndarray:
         has_column = self.reads_labels and LABELS in span.columns
         return is_present(span.columns[LABELS]) if has_column else np.zeros(len(span), bool)
@@ -84,9 +90,9 @@ class DocumentReader:
         real = _flags(span, ATTENTION_MASK, ids)
         return Ragged(ids.values[real], offsets_of(real)[ids.offsets]), real
 
-    def _lacking(self, ids: Ragged, labelled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _lacking(self, span: Span, ids: Ragged, labelled: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rows that get a start token, and those that get an end token."""
-        filled = ids.lengths > 0
+        filled, is_document = ids.lengths > 0, ~_is_running(span)
 
         def lacks(id: int | None, places: np.ndarray) -> np.ndarray:
             found = np.full(len(filled), id is not None)
@@ -96,7 +102,7 @@ class DocumentReader:
 
         # Whatever made a row's labels has decided how it ends, and whether it is empty.
         starts, ends = lacks(self.start_id, ids.offsets[:-1]), lacks(self.end_id, ids.offsets[1:] - 1)
-        return starts & (filled | ~labelled), ends & ~labelled
+        return starts & is_document & (filled | ~labelled), ends & is_document & ~labelled
 
     def _inserted(
         self, flat: Flat, ids: Ragged, rows: np.ndarray, id: int | None, label: np.ndarray | int | None, at_start: bool
@@ -112,6 +118,15 @@ class DocumentReader:
                 added[filled] = values[places[filled] - (not at_start)]
                 result[name] = inserted(values, places, added)
         return result
+
+
+def _is_running(span: Span) -> np.ndarray:
+    """Which rows are cut anywhere from a file's ids. They hold their documents' start and end tokens already."""
+    found, numbers = np.zeros(len(span), bool), span.marks[:, ROW]
+    for number, source in enumerate(span.sources):
+        for rows in source.running:
+            found |= (span.marks[:, SOURCE] == number) & (rows.start <= numbers) & (numbers < rows.stop)
+    return found
 
 
 def _flags(span: Span, name: str, ids: Ragged) -> np.ndarray:

@@ -69,6 +69,8 @@ def pack_stage(traits: Traits, given: SimpleNamespace) -> Stage:
         "watched": watched(traits.features),
         "obeys_masks": bool(masks) or (tokens is None and reads_padding),
     }
+    if end_id is None and shared["isolate"] and traits.has_running:
+        raise StreamdsError("In a flat file, pack tells the documents to keep apart by their end token. Pass end_id=.")
     if keeps_whole:
         least, most = _WINDOW_PACKS
         packs = min(max(_WINDOW_TOKENS // length, least), most) if window_packs is None else window_packs
@@ -82,7 +84,7 @@ def pack_stage(traits: Traits, given: SimpleNamespace) -> Stage:
             # Beside examples, ``too_long`` is a choice about those. Only where all is plain text is it about text.
             splits_text=too_long != "split" and not has_no_text and (has_targets or too_long is None),
         )
-    if end_id is None:
+    if end_id is None and not traits.has_ends:
         raise StreamdsError("pack joins documents with an end token, and knows of none for these ids. Pass end_id=.")
     return JoinAndCut(**shared, refused=unseen if whole is None else ())
 

@@ -10,7 +10,7 @@ import numpy as np
 from streamds.columns.arrays import Column
 from streamds.columns.media import refuse_left_out
 from streamds.columns.ragged import Ragged, copy_runs, offsets_of, pooled, ranges
-from streamds.columns.span import SOURCE, Span
+from streamds.columns.span import HIDDEN, SOURCE, Span
 from streamds.errors import StreamdsError
 from streamds.format.features import SHIFTED
 from streamds.recipe.counters import Counters
@@ -24,6 +24,7 @@ from streamds.stages.provenance import as_packs
 SEQ_LENGTHS = "seq_lengths"  # A packed row that has this column asks ``batch`` for ``cu_seq_lens_q`` and its kin.
 PACKED = (INPUT_IDS, ATTENTION_MASK, POSITION_IDS, LABELS, SEQ_LENGTHS, SEQ_IDX)  # All that ``pack`` itself may make.
 TASK_IDS = "task_ids"
+_INNER_ENDS = HIDDEN + "inner ends"  # See ``DocumentReader.inner_ends``.
 
 TooLong: TypeAlias = Literal["drop", "truncate", "split", "error"]
 
@@ -95,10 +96,13 @@ class _Pack(Stage):
         """With ``shift``, labels and loss masks move one place forward, before any document is cut."""
         refuse_left_out(span, self.watched, self.reader.columns, self.verb, "Give tokenize the model's processor.")
         documents = self.reader.read(span)
+        if self.isolate and (inner_ends := self.reader.inner_ends(span, documents)) is not None:
+            documents.flat[_INNER_ENDS] = inner_ends
         if self.shift:
             flat, offsets, _ = documents
             # Nothing follows the last token, nor a document that is kept apart from the next.
             ends = offsets[1:] if self.isolate else offsets[-1:]
+            ends = np.append(ends, np.flatnonzero(flat.get(_INNER_ENDS, ())) + 1)
             for name, pad in {LABELS: IGNORED_LABEL, **self.kept}.items():
                 if pad == IGNORED_LABEL or name in LOSS_MASKS:
                     values = flat[name]
@@ -124,15 +128,18 @@ class _Pack(Stage):
             result.fill(pad)
             return copy_runs(values, starts, lengths, result, places)
 
-        pads = {INPUT_IDS: self.pad_id, LABELS: IGNORED_LABEL, **self._extras}
+        pads = {INPUT_IDS: self.pad_id, LABELS: IGNORED_LABEL, _INNER_ENDS: False, **self._extras}
         made = {name: laid_out(values, pads[name]) for name, values in flat.items()}
         if self.isolate:
             # The tail is one more sequence, so that the sequences of a batch cover all of its positions.
             sequences = np.insert(lengths, firsts[1:][tails > 0], tails[tails > 0])
             beginnings = offsets_of(sequences)[:-1]
+            if _INNER_ENDS in made:
+                beginnings = np.union1d(beginnings, np.flatnonzero(made[_INNER_ENDS][:-1]) + 1)
+                sequences = np.diff(beginnings, append=size)
             counting, positions = np.arange(self.length), pooled(size, np.int32)
             made[POSITION_IDS] = copy_runs(counting, np.zeros_like(sequences), sequences, positions, beginnings)
-            sequence_offsets = firsts + offsets_of(tails > 0)
+            sequence_offsets = np.searchsorted(beginnings, np.arange(len(tails) + 1) * self.length)
             if self.seq_idx:
                 numbers = ranges(np.zeros_like(tails), np.diff(sequence_offsets))
                 made[SEQ_IDX] = numbers.astype(np.int32).repeat(sequences)
@@ -176,8 +183,8 @@ class JoinAndCut(_Pack, CutStage):
         if final and edges[-1] < last:
             counters.count("padding_tokens", edges[-1] + self.length - total)
             edges = np.append(edges, total)
-        # Every row has at least its end token, so no two rows start at the same place.
-        inner = offsets[(offsets > offset) & (offsets < edges[-1])]
+        # Empty rows are passed over, so that no two start at the same place.
+        inner = offsets[(offsets > offset) & (offsets < edges[-1]) & (np.diff(offsets, prepend=0) > 0)]
         breaks = np.sort(np.append(edges, inner[(inner - offset) % self.length != 0]))
         rows = np.searchsorted(offsets, breaks, side="right") - 1
         starts = breaks - offsets[rows]
