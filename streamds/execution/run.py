@@ -13,7 +13,6 @@ from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.execution.executor import Executor
 from streamds.execution.workers import DEFAULT_LIMITS, FailureLimits
-from streamds.order.layouts import Places
 from streamds.plan.chunk import Chunk
 from streamds.plan.cursors import NoCursor
 from streamds.plan.flows.read import Read
@@ -43,9 +42,9 @@ class Execution:
         self.counters = counters or Counters()
         self.executor = Executor(plan.pipelines(), plan.tokenizers(), workers, context, limits, seeds_globals)
 
-    def lane(self, number: int, epoch: int, places: Places | None = None, earlier_batches: int = 0) -> Lane:
+    def lane(self, number: int, epoch: int) -> Lane:
         """What the plan's flow needs in order to count, seek in and read one lane."""
-        return Lane(self.plan.lanes, number, epoch, self.executor, self.counters, (), places or {}, earlier_batches)
+        return Lane(self.plan.lanes, number, epoch, self.executor, self.counters)
 
     def chunks(self, epoch: int, is_sample: bool = False) -> Generator[Chunk, None, None]:
         """A whole epoch of a plan with one lane. The workers stop when it ends or is closed.

@@ -374,13 +374,14 @@ class Epoch:
         )
 
     def _lane(self, lane: int) -> Lane:
+        fresh = self._run.lane(lane, self.start.epoch)
         if (carried := self.start.carried) is None:
-            return self._run.lane(lane, self.start.epoch)
+            return fresh
         takes: dict[object, int] = {
             flow: carried.takes[name][1][lane] for flow, name in self._takes.items() if name in carried.takes
         }
-        changed = self._run.lane(lane, self.start.epoch, carried.places[lane], carried.batches)
-        return replace(changed, takes=takes, balances=carried.balances.get(str(lane), {}))
+        places, balances = carried.places[lane], carried.balances.get(str(lane), {})
+        return replace(fresh, places=places, earlier_batches=carried.batches, takes=takes, balances=balances)
 
     def _reader(self, lane: int) -> LaneReader:
         if lane in self._readers:

@@ -60,6 +60,7 @@ class Peers:
         self._heard: list[list[_Mark]] = []  # Each rank's.
 
     def adopt(self, options: Options, rank_info: RankInfo, identity: Identity, position: int) -> None:
+        self.end_loop()  # The iterator of a peek may still be open, and its channel has the old identity's name.
         self._options, self._rank_info, self._identity = options, rank_info, identity
         self._weighed_at = position if "weights" in identity.fields else 0
 

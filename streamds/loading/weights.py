@@ -12,6 +12,7 @@ from streamds.errors import StreamdsError, notice
 from streamds.loading.changes import carry_over
 from streamds.loading.combining import combine
 from streamds.loading.progress import Progress
+from streamds.loading.ranks import unreachable
 from streamds.loading.state import Bookmark, State, bookmarks, checked, start_of
 from streamds.plan.cursors import Cursor, mix_cursor
 from streamds.plan.flows.base import Flow
@@ -50,6 +51,9 @@ def set_weights(progress: Progress, given: GivenWeights) -> None:
         return
     if not saved["position"] and not saved["carried"]:
         start = replace(start_of(saved), cursors={}, earlier={})
+    elif len(saved["cursors"]) < plan.lanes and not plan.endless and progress.options.uneven != "keep":
+        # Each rank finds the end of the epoch by reading the others' lanes, and cannot tell where those now stand.
+        raise unreachable(progress.rank_info, 'set weights between epochs, or use uneven="keep" or an endless repeat()')
     elif keeps_cursors:
         cursors = {lane: place for _, _, own in notes for lane, place in bookmarks(own).items()}
         start = replace(start_of(saved), cursors=cursors, earlier={})

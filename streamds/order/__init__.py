@@ -5,7 +5,7 @@ the outermost in. A *position* is a place in the order in which something is rea
 A *layout* is what a whole epoch reads, and a *route* what one lane reads of that. A route leads to *pieces*, which are
 ranges of positions in one pass over one source, and a piece is read a *window* of blocks at a time.
 
-Take 10 rows, repeated twice, on 2 lanes. The layout is ``Repeated(Rows(10), 2)``, and has 20 positions. Lane 1's route
+Take 10 rows, repeated twice, on 2 lanes. The layout repeats a ``SourcePass``, and has 20 positions. Lane 1's route
 has 10, and leads to two pieces: positions 5 to 9 of turn (0,), and then positions 5 to 9 of turn (1,).
 """
 

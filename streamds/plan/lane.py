@@ -25,7 +25,7 @@ class PipelineRunner:
         self, pipeline: Pipeline, jobs: Iterable[tuple[Inputs, Note]], counters: Counters, eager: bool = True
     ) -> Iterator[tuple[Span | None, Note, float]]:
         """For each job in order: the pipeline's output, the job's note, and the seconds that it took."""
-        raise AssertionError("A lane that is read must come from Run.lane.")
+        raise AssertionError("A lane that is read must come from Execution.lane.")
 
 
 @dataclass(frozen=True)

@@ -28,9 +28,7 @@ class ShuffleGroups(Stage):
 
     rows: int
     seeds: tuple[int, ...]
-    pass_rows: int | None = (
-        None  # If set, no group is larger than a lane's share of so many, so that it holds no copies.
-    )
+    pass_rows: int | None = None  # No group is larger than a lane's share of so many, so that it holds no copies.
     fixed: Fixed = ""
 
 

@@ -153,7 +153,7 @@ class Plan:
         ]
 
     def _flow(self, node: Node, demand: _Demand) -> Flow:
-        assert not isinstance(node, Source), "The passes put a Scan after each source."
+        assert not isinstance(node, Source), "The passes put a SourceScan after each source."
         if isinstance(node, Mix):
             flow = self._mix(node, demand)
         elif isinstance(node.stage, SourceScan):
@@ -191,7 +191,7 @@ class Plan:
             case FormBatches(batching):
                 return Batches(rows.aligned(batching.size, batching.drop_last) if batching.size else rows, batching)
             case BatchStage():
-                return rows  # Padding waits until a batch is known to be wanted: see ``Run.items``.
+                return rows  # Padding waits until a batch is known to be wanted: see ``Execution.items``.
         raise NotImplementedError(stage)
 
     def _read_parts(self, source: Source, reader: SequentialReader, scan: SourceScan, demand: _Demand) -> ReadParts:

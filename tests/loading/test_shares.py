@@ -225,6 +225,14 @@ def test_weights_set_after_a_peek_or_a_restart_lose_no_row(filtered, steps):
     assert sorted(ids(running)) == [*range(600), *range(10_000, 10_600)]
 
 
+def test_weights_that_would_put_unconnected_ranks_out_of_step_are_refused():
+    running = loader(two(True, weights=[1, 1]).batch(8), rank=0, world_size=2)
+    running.set_weights([1, 2])
+    list(islice(running, 3))
+    with pytest.raises(sds.StreamdsError, match="set weights between epochs"):
+        running.set_weights([1, 3])
+
+
 def test_bad_weights_are_refused_and_change_nothing():
     stream = two(True, weights=[1, 1]).repeat().batch(2)
     ranks = [loader(stream, rank=rank, world_size=2) for rank in range(2)]

@@ -237,11 +237,12 @@ def weights_that_return():
 
 def peek_before_loading():
     dist.init_process_group("gloo")
-    stream = tiny.rows(40).batch(2)
-    saved, running = loader(stream, world_size=1, lanes=4), loader(stream)
+    stream = tiny.rows(40).filter(lambda row: row["id"] < 35).batch(2)
+    saved, running = loader(stream, world_size=1, lanes=4), loader(stream, timeout=20)
     saved.skip(4)
     if dist.get_rank() == 0:
-        next(iter(running))
+        left_open = iter(running)
+        next(left_open)
     dist.barrier()
     running.load_state_dict(saved.state_dict())
     return ids(in_step(running)), ids(saved)
