@@ -40,8 +40,8 @@ def read_contents(store: Store, index: Index, split: str) -> Contents:
         ledger = unseal(data, LEDGER)
         shards = [shard | {"schema": ledger["schemas"][shard["schema"]]} for shard in ledger["shards"]]
         require([shard["name"] for shard in shards] == checked.names(), "it lists other shards than the index does")
-        labels, metadata = dict(checked.label_names), dict(ledger["metadata"])
-        return Contents(shards, labels, metadata, checked.schema, checked.features, checked.holdouts)
+        metadata = dict(ledger["metadata"])
+        return Contents(shards, dict(checked.label_names), metadata, checked.schema, checked.features, checked.holdouts)
 
 
 class Destination:
