@@ -24,7 +24,7 @@ class Ahead(Generic[T]):
     """
 
     def __init__(self, items: Iterator[T | None], room: int) -> None:
-        self._items, self._room = items, room
+        self._items, self.room = items, room
         self.ready: deque[T] = deque()
         self._error: BaseException | None = None  # It is raised after the items that came before it.
         self._turn, self._was_taken = new_lock(), threading.Event()
@@ -41,7 +41,7 @@ class Ahead(Generic[T]):
                 if not self.ready and not self._make():
                     return None
         item = self.ready.popleft()
-        if self._room:
+        if self.room:
             self._was_taken.set()
             if self._task is None or not self._task.thread.is_alive():
                 self._task = BackgroundTask(self._work)
@@ -69,7 +69,7 @@ class Ahead(Generic[T]):
         while self._was_taken.wait(_IDLE_SECONDS) and not stop.is_set():
             time.sleep(DELAY_SECONDS)
             self._was_taken.clear()
-            while len(self.ready) < self._room and not self._is_wanted:
+            while len(self.ready) < self.room and not self._is_wanted:
                 with self._turn:
                     try:
                         if stop.is_set() or self._error is not None or not self._make():

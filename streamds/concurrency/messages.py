@@ -2,6 +2,9 @@
 
 import pickle
 import socket
+import weakref
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -9,8 +12,30 @@ import numpy as np
 import pyarrow as pa
 
 _LARGE_BYTES = 64 << 10
+_REUSED_BYTES = 16 << 20  # Arrow's allocator keeps smaller blocks by itself.
+_SPARE_BLOCKS = 2  # Such as the pixels and the mask of one batch.
 
 Message = list[memoryview]  # A pickle, and the buffers that it leaves out.
+
+
+class ReusedMemory:
+    """Memory for one thread at a time to receive into. The system takes ten times as long to give it as to fill it."""
+
+    def __init__(self) -> None:
+        self._spare: deque[pa.Buffer] = deque(maxlen=_SPARE_BLOCKS)
+
+    def allocate(self, size: int) -> Any:
+        """A buffer, which becomes spare once nothing refers to any part of it."""
+        if size < _REUSED_BYTES:
+            return pa.allocate_buffer(size)
+        for _ in range(len(self._spare)):
+            if size <= len(block := self._spare.popleft()) <= 1.5 * size:
+                break
+            self._spare.append(block)
+        else:
+            block = pa.allocate_buffer(size + size // 8)  # So that it fits a slightly larger array next time.
+        weakref.finalize(lent := np.frombuffer(block, np.uint8, size), self._spare.append, block)
+        return lent
 
 
 def encode(value: object) -> Message:
@@ -34,11 +59,11 @@ def send(channel: socket.socket, message: Message) -> None:
         channel.sendall(part)
 
 
-def receive(channel: socket.socket) -> Message | None:
+def receive(channel: socket.socket, allocate: Callable[[int], Any] = pa.allocate_buffer) -> Message | None:
     """One message, or None if the other side is gone."""
 
     def exactly(size: int) -> memoryview:
-        data = missing = memoryview(pa.allocate_buffer(size)).cast("B")
+        data = missing = memoryview(allocate(size)).cast("B")
         while missing:
             if not (received := channel.recv_into(missing, 0, socket.MSG_WAITALL)):
                 raise ConnectionResetError

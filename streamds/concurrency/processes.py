@@ -9,6 +9,7 @@ each worker, which takes over a second where a fork takes 20 ms, and it leaves t
 """
 
 import contextlib
+import ctypes
 import errno
 import gc
 import multiprocessing
@@ -31,7 +32,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from streamds.concurrency.forking import free_output_streams
-from streamds.concurrency.messages import Message, decode, encode, receive, send
+from streamds.concurrency.messages import Message, ReusedMemory, decode, encode, receive, send
 from streamds.concurrency.status import StatusReader, StatusWriter
 from streamds.errors import MORE_FILES, NoRowAtFault, StreamdsError
 
@@ -41,6 +42,10 @@ _FRESH_START = (
     "import socket, sys; sys.path[:] = sys.argv[3:]; from streamds.concurrency.processes import _serve; "
     "_serve(*(socket.socket(fileno=int(number)) for number in sys.argv[1:3]), None)"
 )
+
+_LIBC = ctypes.CDLL(None)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h. Other C libraries are left as they are.
+_IDLE_SECONDS = 0.1
 
 # A child learns of its parent's death from the end of its socket, which no other child may hold open.
 _parent_ends: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
@@ -89,10 +94,11 @@ class Child:
 
     Args:
         context: How to start it. With None it is a fresh interpreter, which does not run the user's main script.
+        memory: For the replies, if several children are to share it.
     """
 
-    def __init__(self, answer: Answer, context: BaseContext | None) -> None:
-        self._answer, self._context = answer, context
+    def __init__(self, answer: Answer, context: BaseContext | None, memory: ReusedMemory | None = None) -> None:
+        self._answer, self._context, self._memory = answer, context, memory or ReusedMemory()
         self.jobs: deque[Job] = deque()  # Those with no reply yet.
         self._is_stopped = False  # For good. A thread that still waits for a reply must not replace the process.
         self._start()
@@ -109,7 +115,7 @@ class Child:
     def collect(self) -> None:
         """Wait for the oldest job's reply, or for the process to die."""
         with self._waiting():
-            reply = receive(self._socket)
+            reply = receive(self._socket, self._memory.allocate)
         self._status.read()
         if reply is not None:
             job = self.jobs.popleft()
@@ -277,7 +283,7 @@ def _serve(channel: socket.socket, status_channel: socket.socket, parcel: _Parce
         threading.Thread(target=loop, daemon=True).start()
     while True:
         try:
-            reply = _encoded_value(answer(decode(requests.get()), status.report))
+            reply = _encoded_value(answer(decode(_next_request(requests)), status.report))
         except Exception as error:
             reply = _encoded_error(error)
         for stream in (sys.stdout, sys.stderr):  # Children end by being killed, which flushes nothing.
@@ -286,6 +292,15 @@ def _serve(channel: socket.socket, status_channel: socket.socket, parcel: _Parce
         status.report("")
         replies.put(reply)
         del reply
+
+
+def _next_request(requests: queue.SimpleQueue[Message]) -> Message:
+    """A child keeps the memory that it frees for its next job, unless none comes."""
+    with contextlib.suppress(queue.Empty):
+        return requests.get(timeout=_IDLE_SECONDS)
+    with contextlib.suppress(AttributeError):
+        _LIBC.malloc_trim(0)
+    return requests.get()
 
 
 def _encoded_value(value: object) -> Message:
@@ -312,6 +327,9 @@ def _reset_inherited_settings() -> None:
     sys.setswitchinterval(0.001)  # The parent waits while ``listen`` waits for the GIL.
     with contextlib.suppress(AttributeError, OSError):  # Else, on waking, it would push the training loop off its core.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    with contextlib.suppress(AttributeError):  # Else a third of the time for pixels goes on getting memory back.
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
     gc.freeze()  # A collection would touch, and so copy, every page that a forked child shares with its parent.
     free_output_streams()
     # Else forked children would all draw alike from the global generators. Seeding NumPy's would need its lock.

@@ -4,14 +4,15 @@ import multiprocessing
 import os
 import time
 import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import cycle
 from multiprocessing.context import BaseContext
 from typing import NamedTuple
 
 from streamds.columns.span import Span
 from streamds.concurrency.forking import Lock, new_lock
+from streamds.concurrency.messages import ReusedMemory
 from streamds.concurrency.processes import Answer, Child, Job, may_have_children, stop
 from streamds.concurrency.waiting import Wait
 from streamds.errors import StreamdsError, notice
@@ -69,10 +70,12 @@ def _answer(
 class _Worker(Child):
     """A child that is watched while it is waited for, and replaced when it dies. A job is about its verbs and rows."""
 
-    def __init__(self, answer: Answer, context: BaseContext, counters: Counters, timeout: float | None) -> None:
+    def __init__(
+        self, answer: Answer, context: BaseContext, memory: ReusedMemory, counters: Counters, timeout: float | None
+    ) -> None:
         self._counters, self._timeout = counters, timeout
         self._timed_out: str | None = None  # Where the process stood when it was killed for taking too long.
-        super().__init__(answer, context)
+        super().__init__(answer, context, memory)
 
     def _died(self, how: str) -> None:
         job = self.jobs[0]
@@ -144,20 +147,21 @@ class WorkerPool:
             method = context or multiprocessing.get_start_method(allow_none=True)
             context = multiprocessing.get_context(method or multiprocessing.get_all_start_methods()[0])
         self._numbers = {pipeline: number for number, pipeline in enumerate(pipelines)}
-        self._workers: deque[_Worker] = deque()
+        self._workers: list[_Worker] = []
         self._turn = new_lock()
         self.close = weakref.finalize(self, stop, self._workers, os.getpid())
-        answer = partial(_answer, pipelines, limits.skip_errors)
+        answer, memory = partial(_answer, pipelines, limits.skip_errors), ReusedMemory()
         try:
             for _ in range(size):
-                self._workers.append(_Worker(answer, context, counters, limits.worker_timeout))
+                self._workers.append(_Worker(answer, context, memory, counters, limits.worker_timeout))
         except BaseException:
             self.close()  # The error's traceback would keep those that did start, and their open files.
             raise
+        # Each pipeline deals its own jobs round, or one worker might get the quick ones and another the slow ones.
+        self._rounds = {pipeline: cycle(self._workers) for pipeline in pipelines}
 
     def submit(self, pipeline: Pipeline, inputs: Inputs) -> _SharedJob:
         with self._turn:
-            self._workers.rotate()
-            worker = min(self._workers, key=lambda worker: len(worker.jobs))
+            worker = next(self._rounds[pipeline])
             job = worker.submit((self._numbers[pipeline], inputs), about=(pipeline.verbs, rows_of(inputs)))
         return _SharedJob(job, self._turn)

@@ -119,7 +119,7 @@ class BatchesBeforeStages(Batches):
     def _through_stages(self, lane: Lane, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         # One job for each batch, so that a batched function gets the same rows after a resume.
         batches = (chunk.slice(at, at + 1) for chunk in chunks for at in range(len(chunk)))
-        for span, batch, _ in lane.executor.results(self.pipeline, map(_job, batches), lane.counters, eager=False):
+        for span, batch, _ in lane.executor.results(self.pipeline, map(_job, batches), lane.counters):
             assert span is not None
             yield replace(batch, span=span)
 

@@ -4,6 +4,7 @@ All that differs between model families is learnt by calling it. The text follow
 length, so it is found without making the arrays. Those are made by one call for a whole batch, which also joins them.
 """
 
+import contextlib
 import copy
 import json
 import re
@@ -23,9 +24,10 @@ if TYPE_CHECKING:
 
 _OFFSETS = "text_replacement_offsets"
 _MOST_SIZES = 4096  # So many sizes' texts are remembered.
-_PROBE_SIDE, _PROBE_SAMPLES = 224, 16_000
+_PROBE_SIDE, _PROBE_SAMPLES, _OBLONG = 224, 16_000, (333, 150)
 # A blank picture's pixels do not matter, so the processor is spared most of its work on them.
 _HURRIED = {"resample": 0, "do_rescale": False, "do_normalize": False}
+_GREY = _HURRIED | {"do_convert_rgb": False, "do_pad": False}  # Up to eight times as quick, if it is accepted.
 
 
 class Medium(NamedTuple):
@@ -71,6 +73,9 @@ class Processor:
                 self._probe(kind)
             except (ValueError, LookupError, TypeError, NotImplementedError) as error:
                 raise self._unusable(f"it fails on a trial {kind} ({type(error).__name__}: {error})") from error
+        self._takes_grey = False
+        with contextlib.suppress(Exception):  # Each processor fails in its own way on a picture with one channel.
+            self._takes_grey = self._blank_text(_OBLONG, grey=True) == self._blank_text(_OBLONG, grey=False)
 
     def _unusable(self, reason: str) -> StreamdsError:
         return StreamdsError(
@@ -117,11 +122,19 @@ class Processor:
     def _blank(self, kind: str, size: Any) -> object:
         return files.library("PIL.Image").new("RGB", size) if kind == "image" else np.zeros(size, np.float32)
 
-    def _text_by_size(self, kind: str, size: object) -> tuple[str, int]:
+    def _blank_text(self, size: tuple[int, int], grey: bool) -> str:
+        mode, options = ("L", _GREY) if grey else ("RGB", _HURRIED)
+        return self._text("image", files.library("PIL.Image").new(mode, size), **options)
+
+    def _text_by_size(self, kind: str, size: Any) -> tuple[str, int]:
         if (found := self._texts.get((kind, size))) is None:
             if len(self._texts) > _MOST_SIZES:
                 self._texts.clear()
-            text = self._text(kind, self._blank(kind, size), **(_HURRIED if kind == "image" else {}))
+            text = (
+                self._blank_text(size, self._takes_grey)
+                if kind == "image"
+                else self._text(kind, self._blank(kind, size))
+            )
             found = self._texts[kind, size] = text, self.count_marks(self._ids(text))
         return found
 
