@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -14,6 +15,7 @@ from streamds.concurrency.ordered import in_threads
 from streamds.cores import usable_cores
 from streamds.errors import StreamdsError
 from streamds.ingest.decoding import NOT_UTF8, RowTooLarge, TextFindings, TextReader, count_lines
+from streamds.ingest.files import is_local
 from streamds.ingest.readers import csv_head
 from streamds.ingest.readers.base import Report, Rows
 from streamds.ingest.readers.csv_syntax import MAX_COLUMNS, RawRow, Syntax
@@ -32,9 +34,18 @@ class _FileSurvey:
     types: list[ColumnType]
     rows: int = 0
     bad_rows: int = 0
+    regular: bool = True
     quotes: Counter[str] = field(default_factory=Counter)
     cuts: list[int] = field(default_factory=lambda: [0])
     notes: list[str] = field(default_factory=list)
+
+
+class _Cells(NamedTuple):
+    """The good rows of a chunk."""
+
+    columns: list[pa.Array]  # Of text. There are none if there are no rows.
+    place: Callable[[int], int]  # From a row's index to its line.
+    regular: bool  # Whether Arrow's parser took the chunk as it is.
 
 
 class CsvFindings(TextFindings, total=False):
@@ -44,6 +55,7 @@ class CsvFindings(TextFindings, total=False):
     names: list[str]  # One for each cell of a row. Only those in "readings" become columns.
     nameless: list[int]  # The cells that are blank in the header.
     header: str  # The header's bytes as Latin-1, by which its repeats are known.
+    regular: bool  # As in ``Syntax``, and no header is repeated. Reading then repeats none of the survey's checks.
     cuts: list[int]  # Where each section starts, in bytes from the first row.
 
 
@@ -56,7 +68,9 @@ class CsvRows(TextReader):
         self.findings.update(self.inspect_text(self.file))
         quotes_all = self._inspect_head()
         survey = self._survey_quoting(quotes_all)
-        self.findings.update({"cuts": survey.cuts, "readings": {}})
+        # Only of a local file is it checked afterwards that it stayed as the survey saw it.
+        regular = survey.regular and is_local(self.file.fs) and self.file.member is None
+        self.findings.update({"cuts": survey.cuts, "regular": regular, "readings": {}})
         for note in survey.notes:
             self.note(note)
         for index, (name, kind) in enumerate(zip(self.findings["names"], survey.types, strict=True)):
@@ -197,16 +211,18 @@ class CsvRows(TextReader):
         above: list[str] = []  # The last two rows.
         last: list[str] = []
 
-        def look_at(chunk: bytes) -> tuple[int, Counter[str], Report, list[pa.Array], Callable[[int], int]]:
-            report = Report(strict=False)
-            return len(chunk), syntax.quotes(chunk), report, *self._cells(chunk, report)
+        def look_at(chunk: bytes) -> tuple[int, Counter[str], Report, _Cells]:
+            report, quotes = Report(strict=False), syntax.quotes(chunk)
+            return len(chunk), quotes, report, self._cells(chunk, report, quotes)
 
         threads = min(usable_cores(), _MOST_THREADS, self.file.size // self.section_size)
-        for size, quotes, report, columns, place in in_threads(look_at, self.whole_rows(self.blocks()), threads):
+        chunks = self.whole_rows(self.blocks())
+        for size, quotes, report, (columns, place, regular) in in_threads(look_at, chunks, threads):
             if offset - survey.cuts[-1] >= self.section_size:
                 survey.cuts.append(offset)
             offset += size
             survey.quotes += quotes
+            survey.regular &= regular and not quotes["inner"]
             survey.bad_rows += len(report.bad_rows)
             if columns:
                 survey.rows += len(columns[0])
@@ -231,7 +247,8 @@ class CsvRows(TextReader):
 
     @cached_property
     def _syntax(self) -> Syntax:
-        return Syntax(self.findings["delimiter"], self.findings["quoting"], self.findings["padded"])
+        findings = self.findings
+        return Syntax(findings["delimiter"], findings["quoting"], findings["padded"], findings.get("regular", False))
 
     def last_row_end(self, data: bytes) -> int:
         return self._syntax.last_row_end(data)
@@ -244,7 +261,7 @@ class CsvRows(TextReader):
         return [start + cut for cut in self.findings["cuts"]]
 
     def parse(self, chunk: bytes, report: Report) -> Iterator[Rows]:
-        cells, place = self._cells(chunk, report)
+        cells, place, _ = self._cells(chunk, report)
         if cells:
             columns, chosen = dict(zip(self.findings["names"], cells, strict=True)), self.findings["chosen"]
             try:
@@ -253,14 +270,14 @@ class CsvRows(TextReader):
                 raise StreamdsError(f"{self.file.url} changed while it was read. Convert it again.") from None
             yield Rows(typed, len(cells[0]), place)
 
-    def _cells(self, chunk: bytes, report: Report) -> tuple[list[pa.Array], Callable[[int], int]]:
-        """The good rows as columns of text (none if there are no rows), and the line of each."""
+    def _cells(self, chunk: bytes, report: Report, quotes: Counter[str] | None = None) -> _Cells:
         syntax, width = self._syntax, len(self.findings["names"])
         first = report.advance(count_lines(chunk)).start
         header = self.findings.get("header", "").encode("latin-1")  # Files that were joined have it again.
-        if width and not (header and header in chunk) and (columns := syntax.regular_columns(chunk, width)):
+        may_repeat = header and not syntax.regular and header in chunk
+        if width and not may_repeat and (columns := syntax.regular_columns(chunk, width, quotes)):
             lines = cache(lambda: [record.line for record in syntax.records(chunk)])
-            return columns, lambda index: first + lines()[index]
+            return _Cells(columns, lambda index: first + lines()[index], regular=True)
         kept = []
         for record in syntax.records(chunk, join_blank=not self.options.keep_blank):
             if syntax.is_blank(record) and not (self.options.keep_blank and len(record.cells) == width):
@@ -272,7 +289,7 @@ class CsvRows(TextReader):
             else:
                 kept.append(record)
         columns = [pa.array(cells, pa.string()) for cells in zip(*(record.cells for record in kept), strict=True)]
-        return columns, lambda index: first + kept[index].line
+        return _Cells(columns, lambda index: first + kept[index].line, regular=False)
 
     def _fault(self, record: RawRow) -> str | None:
         found, width = len(record.cells), len(self.findings["names"])

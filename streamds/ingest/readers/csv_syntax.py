@@ -14,6 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from streamds.ingest.decoding import count_bytes
+
 MAX_COLUMNS = 100_000
 _EMPTY_LINES = re.compile(rb"(?:\r?\n)++")
 _INSIDE_QUOTES = rb'[^"]*+(?:""[^"]*+)*+'
@@ -31,9 +33,12 @@ class RawRow(NamedTuple):
 class Syntax:
     """One dialect of CSV: its delimiter, and whether quotes enclose cells."""
 
-    def __init__(self, delimiter: str, quoting: bool, padded: bool = False) -> None:
-        """``padded`` is whether spaces after a delimiter belong to it."""
-        self.delimiter, self.quoting, self.padded = delimiter.encode(), quoting, padded
+    def __init__(self, delimiter: str, quoting: bool, padded: bool = False, regular: bool = False) -> None:
+        """``padded`` is whether spaces after a delimiter belong to it.
+
+        ``regular`` is whether ``regular_columns`` is known to take all the text, with no quote outside a quoted cell.
+        """
+        self.delimiter, self.quoting, self.padded, self.regular = delimiter.encode(), quoting, padded, regular
         self._last: tuple[bytes, bytes, list[bytes]] = b"", b"", []
         mark = re.escape(self.delimiter)
         between = mark + (b" *+" if padded else b"")
@@ -53,7 +58,12 @@ class Syntax:
         end = data.rfind(b"\n") + 1
         if not self.quoting or data.find(b'"', 0, end) < 0:
             return end
-        if (quotes := self._standard_quotes(memoryview(data)[:end])) is not None:
+        if self.regular:  # A line ends inside a cell if an odd number of quotes come before.
+            before = count_bytes(data, _QUOTE, end)
+            while before % 2:
+                start = data.rfind(b"\n", 0, data.rfind(b'"', 0, end)) + 1
+                before, end = before - data.count(b'"', start, end), start
+        elif (quotes := self._standard_quotes(memoryview(data)[:end])) is not None:
             while (before := int(quotes.searchsorted(end))) % 2:
                 end = data.rfind(b"\n", 0, quotes[before - 1]) + 1
         else:
@@ -135,23 +145,23 @@ class Syntax:
         doubled = sum(not cell or b'"' in cell for cell in cells)
         return Counter(quoted=len(cells), doubled=doubled, stray=stray, inner=outside.count(b'"') - stray)
 
-    def regular_columns(self, data: bytes, width: int) -> list[pa.Array] | None:
-        """The columns by Arrow's parser, or None for text that it might cut otherwise than ``records`` does."""
+    def regular_columns(self, data: bytes, width: int, quotes: Counter[str] | None = None) -> list[pa.Array] | None:
+        """The columns by Arrow's parser, or None for text that it might cut otherwise than ``records`` does.
+
+        ``quotes`` are those of ``data``, if they have been counted.
+        """
         quoted = self.quoting and b'"' in data
 
         def outside() -> bytes:
             return self._apart(data)[0] if quoted else data
 
-        if self.padded or len(self.delimiter) > 1 or data.startswith(b"\xef\xbb\xbf") or b"\0" in data:
+        if self.padded or len(self.delimiter) > 1 or data.startswith(b"\xef\xbb\xbf"):
             return None
-        if (
-            quoted
-            and ((quotes := self._standard_quotes(data)) is None or len(quotes) % 2)
-            and self._opens.search(outside())
-        ):
-            return None
-        if _has_lone_return(data) and _has_lone_return(outside()):
-            return None
+        if not self.regular:
+            if b"\0" in data or (quotes or self.quotes(data))["stray"] or not _is_utf8(data):
+                return None
+            if _has_lone_return(data) and _has_lone_return(outside()):
+                return None
         names = list(map(str, range(width)))
         try:
             table = pyarrow.csv.read_csv(
@@ -163,18 +173,30 @@ class Syntax:
                     newlines_in_values=quoted,
                     ignore_empty_lines=False,
                 ),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
             )
         except pa.ArrowInvalid:
             return None
         # The first cell of a blank row is empty or begins with a space, and so sorts before any other.
-        if (pc.min(table.column(0)).as_py() or "") < "!" and self._holds_blank.search(b"\n" + outside()):
+        may_hold_blank = not self.regular and (pc.min(table.column(0)).as_py() or "") < "!"
+        if may_hold_blank and self._holds_blank.search(b"\n" + outside()):
             return None
-        return [column.combine_chunks() for column in table.columns]
+        # Combining copies even a single chunk.
+        return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
+
+
+def _is_utf8(data: bytes) -> bool:
+    """One check of all the text is faster than one for each cell."""
+    try:
+        return data.isascii() or bool(pa.array([data], pa.large_binary()).cast(pa.large_string()))
+    except pa.ArrowInvalid:
+        return False
 
 
 def _has_lone_return(data: bytes) -> bool:
     if b"\r" not in data:
         return False
     codes = np.frombuffer(data, np.uint8)
-    return bool((codes.take(np.flatnonzero(codes == _RETURN) + 1, mode="clip") != _NEWLINE).any())
+    is_return = codes == _RETURN
+    is_return[:-1] &= codes[1:] != _NEWLINE
+    return bool(is_return.any())
