@@ -300,3 +300,14 @@ def test_the_shortcut_for_standard_quotes_agrees_with_the_patterns(pieces):
     slow._standard_quotes = lambda _: None
     assert quick.last_row_end(data) == slow.last_row_end(data) and +quick.quotes(data) == +slow.quotes(data)
     assert quick.regular_columns(data, 2) == slow.regular_columns(data, 2)
+
+
+@given(st.lists(st.tuples(*[st.text('aé ,"\n\r', max_size=4)] * 2), min_size=1), st.integers(0, 40))
+def test_regular_text_is_cut_as_if_it_were_checked(rows, cut):
+    out = io.StringIO()
+    csv.writer(out).writerows(("x" + first, second) for first, second in rows)
+    data, trusting, checking = out.getvalue().encode(), Syntax(",", True, regular=True), Syntax(",", True)
+    start = data[: max(len(data) - cut, 0)]
+    assert trusting.last_row_end(start) == checking.last_row_end(start)
+    cells = [["x" + first for first, _ in rows], [second for _, second in rows]]
+    assert [column.to_pylist() for column in trusting.regular_columns(data, 2)] == cells
