@@ -467,7 +467,7 @@ class Stream(metaclass=StreamType):
             window: How many whole examples are fitted at a time. By default, those of 16 to 256 packs.
             window_packs: In place of ``window``, fit enough examples at a time to fill so many packs.
             end_id: The id that ends each document, if not the tokenizer's. It is never doubled, nor added to a row
-                that has labels of its own.
+                that has labels of its own. Token files need none, and the rows of flat ones never get one.
             start_id: The id that begins each document, or True for the tokenizer's own. It is never doubled.
             shift: Make each label the next token, for a loss that does not shift labels itself. The last label of a
                 pack is the first token of the next. Not for a transformers model, which shifts them.

@@ -13,6 +13,7 @@ from streamds.loading.state import Carried, Identity, IdentityFields, Start, Sta
 from streamds.loading.takes import extends_take, sources_under_other_takes, with_takes
 from streamds.order.lanes import Cut
 from streamds.order.layouts import Layout, Mixed, Repeated, Sliced, SourcePass, cannot_go_on, split_take
+from streamds.order.quotas import ENDLESS
 from streamds.order.routes import Place
 from streamds.plan.cursors import Cursor, ReadCursor, inner_cursors
 from streamds.plan.flows.mix import TOKENS, balances_of
@@ -135,6 +136,8 @@ def _places_by_lane(state: State, saved: Start) -> tuple[list[dict[str, Place]],
                     outer_turns.setdefault(rows, []).append(cursor.get("turn"))
             elif "chains" in cursor:
                 places[lane][cursor["source"]] = place_of(cursor)
+    if not saved.carried:
+        _deal_rows_beyond_takes(state, places)
     useless = set()
     for rows, turns in outer_turns.items():
         if turns == turns[:1] * state["lanes"]:
@@ -142,6 +145,19 @@ def _places_by_lane(state: State, saved: Start) -> tuple[list[dict[str, Place]],
         else:
             useless.add(rows.name)
     return places, repeated_rows, useless
+
+
+def _deal_rows_beyond_takes(state: State, places: list[dict[str, Place]]) -> None:
+    """Under a take, a mixture's lanes hold just the rows that its weights asked for. Other weights may ask for more."""
+    for fields, *_ in state["layouts"].values():
+        inner, stop = split_take(Layout.from_json(fields))
+        for rows in _under_counted_repeats(inner, True) if stop < ENDLESS and len(inner.sources) > 1 else ():
+            pieces = [lane[rows.name].piece for lane in places if rows.name in lane]
+            if len(pieces) == len(places) and len({piece.turn for piece in pieces}) == 1:
+                end = max(piece.high for piece in pieces)
+                for number, lane in enumerate(places):
+                    low, high = Cut(len(places)).share(rows.count - end, number)
+                    lane[rows.name] = lane[rows.name]._replace(spare=(end + low, end + high) if low < high else ())
 
 
 def _begun(cursor: Cursor) -> Iterator[Cursor]:

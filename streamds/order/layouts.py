@@ -13,7 +13,7 @@ from streamds.errors import StreamdsError
 from streamds.order.lanes import Cut
 from streamds.order.lattice import ending_after, endless_lattice, exact_lattice, seat_of
 from streamds.order.quotas import ENDLESS, Schedule, quotas
-from streamds.order.routes import Interleaving, Passes, Piece, Place, Portions, Route, Stretch, Turn
+from streamds.order.routes import Extended, Interleaving, Passes, Piece, Place, Portions, Route, Stretch, Turn
 from streamds.order.windows import SourceShuffle
 
 Places = Mapping[str, Place]
@@ -133,8 +133,9 @@ class SourcePass(Layout):
     def go_on(self, places: Places, lane: int, lanes: int, turn: Turn, steps: int) -> Route:
         if self.name not in places:
             return self.lane(lane, Cut(lanes), turn)
-        piece, done, left, _, is_sliced = places[self.name]
-        return Stretch(piece, done, left if is_sliced else piece.high - piece.low - done)
+        piece, done, left, _, is_sliced, spare = places[self.name]
+        stretch = Stretch(piece, done, left if is_sliced else piece.high - piece.low - done)
+        return Extended(stretch, *spare) if spare and not is_sliced else stretch
 
     def to_json(self) -> list[object]:
         return ["rows", self.name, self.rows, self.shuffle and self.shuffle.to_json()]

@@ -44,17 +44,21 @@ class Place(NamedTuple):
     left: int
     cursor: Mapping[str, object] | None = None  # In a source of unknown length. Then only ``piece.turn`` counts too.
     is_sliced: bool = False  # A slice passes its places on so. Then just ``left`` rows are read, not the whole piece.
+    spare: tuple[int, ...] = ()  # The ``low`` and ``high`` of more of this pass, to be read after the piece.
 
     def to_json(self) -> list[object]:
         piece = self.piece
         shuffle = piece.shuffle and piece.shuffle.to_json()
         fields: list[object] = [shuffle, list(piece.turn), piece.low, piece.high, self.done, self.left]
+        if self.spare:
+            return [*fields, None, list(self.spare)]
         return fields if self.cursor is None else [*fields, self.cursor]
 
     @classmethod
     def from_json(cls, source: str, fields: list[Any]) -> "Place":
-        shuffle, turn, low, high, done, left, *cursor = fields
-        return cls(Piece(source, shuffle and SourceShuffle(*shuffle), tuple(turn), low, high), done, left, *cursor)
+        shuffle, turn, low, high, done, left, cursor, spare, *_ = *fields, None, None
+        piece = Piece(source, shuffle and SourceShuffle(*shuffle), tuple(turn), low, high)
+        return cls(piece, done, left, cursor, spare=tuple(spare or ()))
 
 
 Located = tuple[Piece, np.ndarray, np.ndarray]  # A piece, positions in it, and their slots.
@@ -87,6 +91,26 @@ class Stretch(Route):
 
     def places(self, position: int) -> dict[str, Place]:
         return {self.piece.source: Place(self.piece, self.start + position, self.length - position)}
+
+
+class Extended(Route):
+    """A stretch to the end of its piece, and then positions [low, high) of the same pass."""
+
+    def __init__(self, head: Stretch, low: int, high: int) -> None:
+        self._head, self._tail = head, Stretch(head.piece._replace(low=low, high=high), 0, high - low)
+        self.length = head.length + high - low
+
+    def locate(self, positions: np.ndarray, slots: np.ndarray) -> Iterator[Located]:
+        if in_head := int(np.searchsorted(positions, self._head.length)):
+            yield from self._head.locate(positions[:in_head], slots[:in_head])
+        if in_head < len(positions):
+            yield from self._tail.locate(positions[in_head:] - self._head.length, slots[in_head:])
+
+    def places(self, position: int) -> dict[str, Place]:
+        if position > self._head.length:
+            return self._tail.places(position - self._head.length)
+        spare = self._tail.piece.low, self._tail.piece.high
+        return {name: place._replace(spare=spare) for name, place in self._head.places(position).items()}
 
 
 class Passes(Route):

@@ -119,6 +119,9 @@ def mixture(weights=(1, 1)):
 TAKES = {
     "rows": lambda weights, size: mixture(weights).repeat().take(400).batch(size),
     "rows of a finite mixture": lambda weights, size: mixture(weights).take(400).batch(size),
+    "rows of a mixture in order": lambda weights, size: (
+        sds.mix({"a": rows(900), "b": rows(900, 1000)}, weights=list(weights)).take(400).batch(size)
+    ),
     "rows after a filter": lambda weights, size: mixture(weights).filter(bool).take(400).batch(size),
     "rows of one source": lambda weights, size: rows(900).shuffle(buffer=100).take(400).batch(size),
     "batches of one source": lambda weights, size: rows(900).shuffle(buffer=100).batch(size).take(30),

@@ -100,6 +100,17 @@ def test_known_counts_have_the_shares_in_every_shape_of_recipe(build):
         assert np.abs(amounts(list(islice(batches, 32)), 3) - [19.2, 9.6, 3.2]).max() <= 2
 
 
+@pytest.mark.parametrize("nested", [False, True])
+def test_weights_count_the_rows_that_pass_a_later_filter(nested):
+    mixture = sds.mix({"a": rows(600), "b": rows(600, 10_000)}, weights=[1, 3]).shuffle()
+    stream, expected = mixture.filter(lambda row: row["id"] < 10_000 or row["id"] % 6 == 0), [4, 12, 0]
+    if nested:
+        stream, expected = sds.mix({"ab": stream, "c": rows(600, 20_000)}, weights=[1, 1]), [2, 6, 8]
+    batches = iter(loader(stream.repeat().batch(1), lanes=16))
+    for _ in range(20):
+        assert np.abs(amounts(list(islice(batches, 16)), 3) - expected).max() <= 1
+
+
 @pytest.mark.parametrize("lanes", [1, 4])
 def test_whole_rows_keep_their_balance_over_keys_and_changes(lanes):
     tasks = {"web": documents(0, [10] * 999), "books": documents(1, [500] * 40)}
