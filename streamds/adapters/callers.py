@@ -60,7 +60,8 @@ def _follow_fit(loop: Any, loader: object, stream: object, progress: Progress) -
 def refuse_unprepared(progress: Progress) -> None:
     """Refuse a plain loader in a job of Accelerate, which would neither save its place nor gather its last rows."""
     state = sys.modules.get("accelerate.state")
-    if state is None or not state.AcceleratorState._shared_state or progress.rank_info.world_size == 1:
+    processes = state.AcceleratorState._shared_state.get("num_processes", 1) if state else 1
+    if processes == 1 or progress.rank_info.world_size == 1:
         return
     modules = (str(frame.f_globals.get("__name__")) for frame in frames_of(""))
     if not any(module.startswith(("streamds.integrations.", "transformers.trainer")) for module in modules):
