@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from streamds.arguments import column_names, whole_number
 from streamds.columns.span import Span
-from streamds.columns.values import MSGPACK, encode_rows
+from streamds.columns.values import MSGPACK
 from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError
 from streamds.execution.row_cache import RowCache
@@ -22,7 +22,8 @@ from streamds.order.selection import Chosen, Selection, following
 from streamds.recipe.indexing import indexed_source, positions, selected
 from streamds.recipe.nodes import Source, sources_of, stages_of, with_sources
 from streamds.recipe.stage import RowStage
-from streamds.sources import SplitReader, memory_split
+from streamds.sources import SplitReader
+from streamds.sources.memory import split_of_rows
 from streamds.sources.opening import Opening, reading_names
 from streamds.stages.concat import concatenated
 from streamds.stages.holdout import checked_by
@@ -353,10 +354,10 @@ def from_rows(rows: object) -> Dataset:
     """A dataset in memory, with no files: ``sds.from_rows([{"text": "Hi", "label": 1}])``.
 
     ``rows`` is an iterable of dicts, an Arrow table, a pandas or Polars DataFrame, a Hugging Face dataset, or anything
-    else that offers an Arrow stream.
+    else that offers an Arrow stream. A PIL image is kept as the bytes of a lossless file, which ``decode`` reads.
     """
     if isinstance(rows, list):
-        return Dataset._from(Source.of(memory_split(encode_rows(rows)), allow_outside=True))
+        return Dataset._from(Source.of(split_of_rows(rows), allow_outside=True))
     from streamds.tables.frames import read_into_memory, saved_rows
 
     if isinstance(rows, Stream):  # The paths in a stream's rows are no more to be trusted than before.

@@ -22,6 +22,8 @@ _MODEL_INPUTS = ("pixel_values", "pixel_values_videos", "input_features", "input
 # A tar's columns are named by its files' suffixes.
 _NAMES = frozenset([*(name for names in COLUMNS.values() for name in names), *_SUFFIXES, *_MODEL_INPUTS])
 _FILE = re.compile(rf"^data:(image|audio|video)/|\.({'|'.join(_SUFFIXES)})(\?|$)", re.IGNORECASE)
+_COLUMN_OF_FILES = re.compile("image|img|photo|picture|audio|sound|path|file", re.IGNORECASE)
+_SIGNATURE = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF|II\*\0|MM\0\*|fLaC|OggS|ID3")
 _PART = re.compile("(?:(?:in|out)put_)?(image|audio|video)(?:_url)?")
 
 
@@ -67,6 +69,17 @@ def _is_stored(value: object) -> bool:
     if isinstance(value, Mapping):
         return any(map(_is_stored, value.values()))
     return bool(_FILE.search(value)) if isinstance(value, str) else isinstance(value, bytes) or is_decoded(value)
+
+
+def is_media_file(value: object, column: str) -> bool:
+    """Whether a value is plainly a picture's or a sound's file: by its first bytes, or by its name and the column's."""
+    if isinstance(value, list):
+        return bool(value) and is_media_file(value[0], column)
+    if isinstance(value, Mapping):
+        return is_media_file(value.get("bytes") or value.get("path"), column)
+    if isinstance(value, str):
+        return bool(_COLUMN_OF_FILES.search(column) and _FILE.search(value))
+    return isinstance(value, bytes) and bool(_SIGNATURE.match(value))
 
 
 def watched(features: Mapping[str, str]) -> frozenset[str]:

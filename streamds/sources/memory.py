@@ -1,7 +1,10 @@
 """A split held in memory, with no files."""
 
+import io
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +12,7 @@ import xxhash
 
 from streamds.columns.extensions import MSGPACK, ObjectType
 from streamds.columns.packing import packer
+from streamds.columns.values import UnstorableValue, encode_rows
 from streamds.errors import StreamdsError
 from streamds.format import BlockTable
 from streamds.format.blocks import BLOCK_SIZE, cut_blocks, table_row_ends, take_block
@@ -18,6 +22,7 @@ from streamds.format.statistics import measure
 from streamds.sources.interface import CountedReader, Run
 
 _BLOCKS_IN_ARRAY = 128
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
 def memory_split(
@@ -30,6 +35,28 @@ def memory_split(
     """
     labels = {name: tuple(names) for name, names in (label_names or {}).items()}
     return _MemorySplit(list(plain_batches(table)), plain_schema(table.schema), labels)
+
+
+def split_of_rows(rows: Sequence[Mapping[str, object]]) -> CountedReader:
+    """A reader over rows from Python. Their PIL images become files, in Hugging Face's records."""
+    with suppress(UnstorableValue):
+        return memory_split(encode_rows(rows))
+    reader = memory_split(encode_rows(list(map(_with_files, rows))))
+    pictures = (name for row in rows for name, value in row.items() if hasattr(value, "getpixel"))
+    reader.features = dict.fromkeys(pictures, '{"_type": "Image"}')
+    return reader
+
+
+def _with_files(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_files(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_files, value))
+    if not hasattr(value, "getpixel"):
+        return value
+    # The copy of a TIFF has no tags, so nothing turns the picture as it is decoded. PNG lacks the other modes.
+    value.copy().save(file := io.BytesIO(), "PNG" if value.mode in _PNG_MODES else "TIFF", compress_level=1)
+    return {"bytes": file.getvalue(), "path": None}
 
 
 def _blocks(batches: list[pa.RecordBatch], schema: pa.Schema, bounds: list[tuple[int, int]]) -> list[pa.RecordBatch]:

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from streamds.columns.arrays import is_number, is_text
 from streamds.columns.extensions import NumpyType, ObjectType, present_type, storage_of
 from streamds.columns.span import HIDDEN, Span
-from streamds.columns.values import MSGPACK, UnstorableValue, decode_values, encode_rows, encode_values, record_batch
+from streamds.columns.values import MSGPACK, UnstorableValue, decode_values, encode_values, record_batch
 from streamds.display.terminal import type_name
 from streamds.errors import StreamdsError, notice
 from streamds.execution import run
@@ -28,6 +28,7 @@ from streamds.ingest.exporting import json_encoder
 from streamds.recipe.indexing import indexed_source
 from streamds.recipe.nodes import Node, Recipe, Source
 from streamds.sources import CountedReader, Run, SplitReader, memory_split
+from streamds.sources.memory import split_of_rows
 from streamds.tables import cells
 from streamds.tables.rows import require_rows
 
@@ -230,7 +231,7 @@ def read_into_memory(given: object) -> SplitReader:
     given, labels = _with_class_numbers(given)
     source = objects.as_source(given)
     if not source.tabular:
-        return memory_split(encode_rows(list(source.items)))
+        return split_of_rows(list(source.items))
     reader = _split_of(source.items, source.schema, {**source.label_names, **labels})
     reader.features = source.features
     return reader

@@ -17,6 +17,7 @@ from streamds.stages.media import files
 from streamds.stages.media.gathering import value_of
 from streamds.stages.media.processor import rgb
 from streamds.storage.folder import Folder
+from streamds.text.chat.messages import is_trained, role_of
 
 _BATCH = "batch"
 
@@ -35,6 +36,12 @@ class Collate(RowStage):
         refuse_left_out(span.without(COLUMNS["image"]), watched({}), (), "The trainer", "It takes only 'images'.")
         rows = span.rows()
         for number, row in enumerate(rows):
+            chats = (value for name, value in row.items() if name != "prompt" and isinstance(value, list))
+            if any(role_of(each) == "assistant" and not is_trained(each) for chat in chats for each in chat):
+                raise StreamdsError(
+                    f"{span.locate(number)} has an answer of weight 0, which TRL's collator for pictures would train "
+                    "on. Move that answer into 'prompt', or filter such rows out."
+                )
             try:
                 row["images"] = _pictures(row, files.folder_of(span, number, self.folders))
             except files.FAULTS as error:

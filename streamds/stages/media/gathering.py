@@ -10,8 +10,8 @@ import numpy as np
 
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import ABSENT, Column
-from streamds.columns.media import COLUMNS, MEDIA, Media, MediaPart, is_decoded, kind_of_part
-from streamds.columns.paths import columns_of, read_field
+from streamds.columns.media import COLUMNS, MEDIA, Media, MediaPart, is_decoded, is_media_file, kind_of_part
+from streamds.columns.paths import read_field
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
@@ -44,7 +44,8 @@ class GatherMedia(RowStage):
         self.columns = {**COLUMNS, **named}
         self._taken = [name for names in self.columns.values() for name in names]
         rates = [name + RATE for name in self.columns["audio"]]
-        self.reads = (*self._taken, *rates, "sampling_rate", *(columns_of(messages) if messages else ()))
+        self._values = [*self._taken, *rates, "sampling_rate"]
+        self.reads = None  # A picture under any other name must not be overlooked.
 
     def arguments(self) -> dict[str, object]:
         return {"processor": self.processor.fingerprint, **{kind: list(names) for kind, names in self.named.items()}}
@@ -57,7 +58,7 @@ class GatherMedia(RowStage):
         return replace(left, late=MakeArrays(self.processor))
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
-        rows = span.only([name for name in self.reads or () if name != self.messages]).rows()
+        rows = span.only(self._values).rows()
         chats = cols.to_values(read_field(span, self.messages, "tokenize")) if self.messages else [None] * len(span)
         chosen_rates = cols.with_nulls(span.columns[CHOSEN_RATE]) if CHOSEN_RATE in span.columns else [None] * len(span)
         media = []
@@ -71,10 +72,21 @@ class GatherMedia(RowStage):
                 media.append(Media(self._medium(*each, folder, origin) for each in found))
             except files.FAULTS as error:
                 raise StreamdsError(f"tokenize cannot use the media of {origin}: {error}.") from error
+        self._refuse_overlooked(span.take(np.flatnonzero([not own for own in media])))
         made: dict[str, Column] = {MEDIA: cols.object_column(media)}
         if self.messages and any(media):
             made[self.messages] = cols.object_column(chats)
         return span.without(self._taken).with_columns(made)
+
+    def _refuse_overlooked(self, span: Span) -> None:
+        """Raise if one of these rows, in which no media were found, has a file of some in another column."""
+        for name in span.visible:
+            for row, value in enumerate(cols.to_values(span.columns[name])):
+                if is_media_file(value, name):
+                    raise StreamdsError(
+                        f"{name!r} of {span.locate(row)} holds a picture or a sound, which the model would not get. "
+                        f"Pass images={name!r} or audio={name!r} to tokenize, or call drop({name!r}) first."
+                    )
 
     def _taken_kind(self, kind: str) -> str:
         if kind not in self.processor.placeholders:

@@ -21,6 +21,7 @@ from streamds.stages.ids import list_lengths
 from streamds.stages.media.gathering import GatherMedia, mismatch
 from streamds.stages.media.late import ids_by_row, media_of
 from streamds.stages.media.processor import Processor
+from streamds.stages.tokenize.encoders import Encoder
 from streamds.stages.tokenize.sequences import Sequences
 from streamds.stages.tokenize.stage import Tokenize
 from streamds.text import Tokenizer
@@ -94,6 +95,13 @@ class TokenizeMedia(Tokenize):
         for row, places in tokenizer.media_tokens.items():
             labels[sequences.parts[0].starts[row] + places] = IGNORED_LABEL
         return replace(sequences, parts=(*others, last._replace(labels=labels)))
+
+    def _truncate(self, span: Span, sequences: Sequences, encoder: Encoder, name: str, limit: int | None) -> Sequences:
+        # Some processors, such as SmolVLM's, come with a tokenizer that cuts from the left.
+        from_left = self.limits.truncation is None and self.limits.side_of(encoder.fields[0]) == "left"
+        if limit is not None and (from_left or self.strategy == "prompt_first"):
+            sequences = sequences.with_media_kept(limit, self._processor.marks, from_left)
+        return super()._truncate(span, sequences, encoder, name, limit)
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         made = self._with_own_media(super().apply(span, wanted, counters))

@@ -15,6 +15,7 @@ from streamds.text import Slot
 # Which of two parts gives up tokens. "joined" cuts them as if they were one, and "error" refuses to cut.
 # "prompt_first" is ``Sequences.with_prompts_cut``.
 Strategy: TypeAlias = Literal["longest_first", "only_first", "only_second", "joined", "prompt_first", "error"]
+_LEAST_QUESTION = 16  # So many last tokens of a prompt stay behind its media. They hold the answer's header.
 
 
 def special_count(layout: tuple[Slot, ...]) -> int:
@@ -90,6 +91,28 @@ class Sequences:
         ids = chats.ids.copy()
         ids[cut.starts[rows[ids[chats.starts[rows]] == start_id]]] = start_id or 0
         return replace(self, parts=(cut._replace(ids=ids, lengths=np.minimum(cut.lengths, room)),))
+
+    def with_media_kept(self, max_length: int, marks: Sequence[int], from_left: bool) -> "Sequences":
+        """Fit the rows whose cut would reach one of the ids ``marks``, by cutting the text after the last of them.
+
+        That cut is the one of ``with_prompts_cut``, or else takes all that is too much ``from_left``.
+        """
+        room, first, last = max_length - special_count(self.layout), self.parts[0], self.parts[-1]
+        asked, answered = _first_turns(first) if len(self.parts) == 1 else (first.lengths, last.lengths)
+        shares, ids = prompt_share(asked, answered, room), first.ids.copy()
+        reach = self.lengths - max_length if from_left else asked - shares
+        lost, is_fitted = np.zeros_like(asked), np.zeros(len(asked), bool)
+        for row in np.flatnonzero(self.lengths > max_length):
+            prompt = ids[first.starts[row] :][: asked[row]]
+            if len(places := np.flatnonzero(np.isin(prompt, marks))) and places[0] <= reach[row]:
+                head = min(places[-1] + 2, asked[row])  # A template may close a picture with a token of its own.
+                if (kept := max(shares[row], min(asked[row], head + _LEAST_QUESTION))) < room:
+                    lost[row], is_fitted[row] = asked[row] - kept, True
+                    prompt[lost[row] : lost[row] + head] = prompt[:head].copy()
+        parts = [first._replace(ids=ids).cut(first.lengths - lost, "left"), *self.parts[1:]]
+        excess = np.maximum(self.lengths - lost - max_length, 0) * is_fitted
+        parts[-1] = parts[-1].cut(parts[-1].lengths - excess, "right")
+        return replace(self, parts=tuple(parts))
 
     def windows(self, part: int, max_length: int, overlap: int, side: Side) -> tuple["Sequences", np.ndarray]:
         """Each row as overlapping windows over one part, the other repeated; and how many each row became."""
