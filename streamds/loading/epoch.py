@@ -130,11 +130,8 @@ class Epoch:
         is_filler = not self.wait_for_item(slot) or self._was_delivered(slot)
         if is_filler and not self._policy.keeps_step:
             return Upcoming([])
-        if (
-            self.shares_rows
-            and not self.full_steps_from(step)
-            and not all(map(self.wait_for_item, self.slots_of(step)))
-        ):
+        may_share = self.shares_rows and not self.full_steps_from(step)
+        if may_share and not all(map(self.wait_for_item, self.slots_of(step))):
             items, is_filler = self._share(step)
         elif is_filler:
             items = [self._filler(step, lane, number)]
