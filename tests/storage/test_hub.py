@@ -96,6 +96,9 @@ def test_finding_reads_only_the_card_and_the_subsets_folders(hub):
 @pytest.mark.parametrize("path", ["small", "small/train-*", "*/train-[0-4].parquet", "small/train-{0..4}.parquet"])
 def test_folders_globs_and_braces(hub, path):
     hub.push("lab/rows", FILES)
+    with pytest.raises(StreamdsError, match=r'small/holdout-0.parquet"\)  # no split'):
+        found(f"{URL}/small")
+    hub.push("lab/rows", {"small/holdout-0.parquet": None})
     hub.page_size = 2
     assert [name[-15:] for name in found(f"{URL}/{path}")[0]["train"]] == [f"train-{n}.parquet" for n in range(5)]
     with pytest.raises(StreamdsError, match="no file or folder"):
