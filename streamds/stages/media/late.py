@@ -98,11 +98,11 @@ class JoinArrays(RowStage):
         for (start, stop), ids in zip(pairwise(bounds.tolist()), map(np.asarray, padded_ids), strict=True):
             rows = span.slice(start, stop)
             media, held = media_of(rows), rows.columns.get(_JOINED, [None])
-            joined = held[0]
+            joined = held[0] if held[0] is held[-1] else None
             for row, own in enumerate(media):
                 self.processor.require_whole(own, ids[row], rows.locate(row), _CUT)
             # The arrays are of other rows if padding has since found a bad one, or if ranks have divided the batches.
-            if not isinstance(joined, _Joined) or joined.rows != len(rows) or joined is not held[-1]:
+            if not isinstance(joined, _Joined) or joined.rows != len(rows):
                 joined = _Joined(len(rows), self.processor.make(media))
             yield {**joined.arrays, **self.processor.by_token(ids)}
 
