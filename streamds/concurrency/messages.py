@@ -22,10 +22,10 @@ class ReusedMemory:
     """Memory for one thread at a time to receive into. The system takes ten times as long to give it as to fill it."""
 
     def __init__(self) -> None:
-        self._spare: deque[pa.Buffer] = deque(maxlen=_SPARE_BLOCKS)
+        self._spare: deque[np.ndarray] = deque(maxlen=_SPARE_BLOCKS)
 
     def allocate(self, size: int) -> Any:
-        """A buffer, which becomes spare once nothing refers to any part of it."""
+        """A buffer to take a ``memoryview`` of. It becomes spare once nothing refers to any part of that."""
         if size < _REUSED_BYTES:
             return pa.allocate_buffer(size)
         for _ in range(len(self._spare)):
@@ -33,8 +33,8 @@ class ReusedMemory:
                 break
             self._spare.append(block)
         else:
-            block = pa.allocate_buffer(size + size // 8)  # So that it fits a slightly larger array next time.
-        weakref.finalize(lent := np.frombuffer(block, np.uint8, size), self._spare.append, block)
+            block = np.empty(size + size // 8, np.uint8)  # So that it fits a slightly larger array next time.
+        weakref.finalize(lent := block[:size], self._spare.append, block)
         return lent
 
 

@@ -30,7 +30,7 @@ _ASSEMBLED_BYTES = 4 << 20
 _FIRST_BATCHES, _FEWEST_BATCHES, _MOST_BATCHES = 4, 16, 256
 _ROWS_AT_ONCE = 8192
 _CHUNKS_AHEAD = 2  # So that the next is there to be assembled while the one after it is read.
-_LARGE_CHUNK_BYTES = 32 << 20  # Of larger ones, such as pixels, only one is read ahead.
+_LARGE_CHUNK_BYTES = 32 << 20  # Of larger ones, such as pixels, only one is read ahead, and none kept for filler.
 _PATIENCE_SECONDS = 1.0
 _CHUNK_BYTES = 1 << 18  # Added to each kept chunk's size, so that many small ones are bounded too.
 
@@ -185,9 +185,9 @@ class LaneReader:
                 self._chunks = None
                 chunks.close(0)
             else:
+                if read[1].span.size > _LARGE_CHUNK_BYTES:
+                    chunks.room, self.early_bytes = min(chunks.room, 1), 0
                 self._hold(read[1])
-                if chunks.room > 1 and read[1].span.size > _LARGE_CHUNK_BYTES:
-                    chunks.room = 1
         except BaseException:
             self.close()  # A generator that has raised would look as if it had ended.
             raise
