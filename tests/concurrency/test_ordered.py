@@ -41,16 +41,20 @@ def test_work_ahead_is_bounded_and_cancelled_on_closing(eager, at_first, after_o
 
 
 def test_a_forked_child_begins_again_what_was_under_way():
-    pool, in_parent = ThreadPool(2), threading.Event()
+    pool, in_parent, running = ThreadPool(2), threading.Event(), threading.Barrier(3)
+
+    def block():
+        running.wait(60)
+        in_parent.wait(60)
 
     def begin(number):
-        is_parent = multiprocessing.parent_process() is None
-        return pool.submit(lambda: in_parent.wait(60) if is_parent else number)
+        return pool.submit(block if multiprocessing.parent_process() is None else lambda: number)
 
     def in_child():
         assert [result for _, result in results] == [0, 1, 2, 3]
 
     results = ordered_map(begin, range(4), lambda ahead: len(ahead) < 2, eager=True)
+    running.wait(60)  # A job that was still queued would block in the child too.
     child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
     child.start()
     child.join(60)
