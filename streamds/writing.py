@@ -209,11 +209,16 @@ class Writer:
 
 def _without_streams(source: object) -> object:
     """The source with each of our own streams as its rows, since conversion knows nothing of streams."""
+    from streamds.recipe.mixture import TASK, require_one_numbering
     from streamds.stream import Stream
     from streamds.tables.frames import saved_rows
 
     def plain(value: object) -> object:
-        return saved_rows(value._recipe) if isinstance(value, Stream) else value
+        if not isinstance(value, Stream):
+            return value
+        rows, traits = saved_rows(value._recipe), value._traits
+        require_one_numbering(traits, traits.columns, TASK in traits.columns)
+        return rows
 
     return {split: plain(value) for split, value in source.items()} if isinstance(source, Mapping) else plain(source)
 

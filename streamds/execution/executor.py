@@ -74,7 +74,7 @@ class Executor(PipelineRunner):
         self._starting = new_lock()
         self._has_met_python = False  # Whether the rows have shown that their templates need Jinja.
         # Global generators are seeded only in this thread. If another reads a loader, this one may draw meanwhile.
-        self._loop_thread = threading.get_ident() if seeds_globals else None
+        self.loop_thread = threading.get_ident() if seeds_globals else None
 
     @cached_property
     def _releases_gil(self) -> bool:
@@ -120,7 +120,7 @@ class Executor(PipelineRunner):
 
     def _place(self, pipeline: Pipeline, counters: Counters) -> tuple[Callable[[Inputs], Pending[Outcome]], int]:
         """How to submit a job, and how many jobs may be under way."""
-        run = partial(_run_here, pipeline, self._limits.skip_errors, self._loop_thread)
+        run = partial(_run_here, pipeline, self._limits.skip_errors, self.loop_thread)
         if not pipeline.is_light and self.workers:
             return partial(self._started(counters).submit, pipeline), JOBS_PER_WORKER * self.workers
         if pipeline.is_light or pipeline.runs_user_code or (threads := self._threads) is None:

@@ -1,5 +1,6 @@
 """The one way to run a recipe: in order, as spans or batches, or by row number."""
 
+import threading
 import time
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
@@ -21,6 +22,7 @@ from streamds.plan.planner import Plan
 from streamds.reading.block_cache import CACHE_BYTES
 from streamds.recipe.counters import Counters
 from streamds.recipe.nodes import Recipe
+from streamds.stages import global_draws
 
 
 class Execution:
@@ -71,7 +73,11 @@ class Execution:
         if self.plan.batching is None or bounds is None:
             return span.lazy_rows()
         began = time.perf_counter()
-        batches = self.plan.batching.assemble(span, bounds, counters)
+        earlier = global_draws.seeds_globals.set(threading.get_ident() == self.executor.loop_thread)
+        try:
+            batches = self.plan.batching.assemble(span, bounds, counters)
+        finally:
+            global_draws.seeds_globals.reset(earlier)
         counters.spend("batch", time.perf_counter() - began)
         return batches
 

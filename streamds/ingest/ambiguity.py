@@ -30,6 +30,7 @@ _VARIATION = re.compile(
 # What the names in one series differ in: numbers, hashes and the values of partitions.
 _SERIAL = re.compile(r"=[^/]*|[0-9a-f-]{8,}|\d+")
 _NUMBERED = re.compile(r"(.*?)(\d+)(?:-of-(\d+)[^/]*|(?:\.[A-Za-z]\w*)+)")
+_BEFORE_DATE = re.compile(r"(\d|=|month|week|day|hour)[-_./]?$", re.IGNORECASE)  # As "2024-" is in 2024-01.csv.
 _PROBED = 8  # The first rows of so many series are compared.
 
 
@@ -79,7 +80,7 @@ class Checks:
                 self.refuse(f"{some(groups)} seem to be copies, of which one should go", groups, can_join=False)
 
     def no_gaps(self, units: Sequence[Unit], counted_only: bool) -> None:
-        """A series is whole if it has as many files as its names count or, if it starts at 0 or 001, no hole."""
+        """A series is whole if it has as many files as its names count or, if it starts at 0 or 1, no hole."""
         series = defaultdict(list)
         for unit in units:
             if (match := _NUMBERED.fullmatch(unit.name)) and (match[3] or family_of(unit.format) != "text"):
@@ -88,7 +89,8 @@ class Checks:
             numbers, first = set(map(int, digits)), min(digits, key=int)
             count = stated or max(numbers) - int(first) + 1
             # Years, dates and catalogue numbers have holes too, but they start elsewhere or are mostly holes.
-            is_series = stated or (not counted_only and re.fullmatch(r"0+|00+1", first) and count <= 2 * len(numbers))
+            is_first = re.fullmatch(r"0+|00+1", first) or (int(first) == 1 and not _BEFORE_DATE.search(start))
+            is_series = stated or (not counted_only and is_first and count <= 2 * len(numbers))
             if is_series and len(numbers) < count:
                 raise StreamdsError(
                     f"{self._root} has only {len(numbers):,} of the {count:,} files of the series {start}*. Copy the "

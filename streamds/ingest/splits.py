@@ -16,6 +16,7 @@ _WORDS = {
     "test": ("test", "testing", "testset", "eval", "evaluation"),
 }
 _SPLITS = {word: split for split, words in _WORDS.items() for word in words}
+_HOLDOUT = re.compile(r"\bh[eo]ld ?out(s|set)?\b")
 _NUMBERING = re.compile(r"[-_. ]*\d+-of-\d+.*|([-_. ]*(part|shard|chunk)?[-_. ]*\d+)+$", re.IGNORECASE)
 _SUFFIXES = re.compile(r"(\.[a-z][a-z0-9]*)?(\.(gz|gzip|zstd?|bz2|xz|lz4))?$", re.IGNORECASE)
 
@@ -54,6 +55,9 @@ def assign_splits(names: Sequence[str]) -> dict[str, str | None]:
     for members in stems.values():
         if len(set(members.values())) > 1:
             splits.update(members)
+    held = [name for name in names if not splits[name] and _HOLDOUT.search(" ".join(_words(name)))]
+    if len(held) < len(names):  # The word sets files apart from others, but says neither "validation" nor "test".
+        splits |= dict.fromkeys(held, "holdout")
     # Beside train-00000-of-00001.parquet, any other word in that place is a split too.
     shards = {name: match for name in splits if (match := re.fullmatch(f"(.*/|){_SHARD}", name))}
     folders = {match[1] for match in shards.values() if match[2] == DEFAULT_SPLIT}

@@ -140,7 +140,7 @@ def mixed_traits(parts: Mapping[str, Traits]) -> Traits:
 
 
 def require_one_numbering(traits: Traits, columns: Sequence[str], shows_task: bool) -> None:
-    """Refuse to batch these columns as one, where a number means other classes in other tasks.
+    """Refuse to batch or save these columns as one, where a number means other classes in other tasks.
 
     A batch that ``shows_task`` may hold unlike sets of classes, since a model may have a head for each.
     """
@@ -153,7 +153,7 @@ def require_one_numbering(traits: Traits, columns: Sequence[str], shows_task: bo
             if own != list(range(len(own))) and not (shows_task and is_first_order):
                 raise StreamdsError(
                     f"The classes of {column!r} are {list(names)} in task {task!r} and {known} in those before it, so "
-                    f"a number would have two meanings in a batch. To join them by name, add this to task {task!r}: "
+                    f"a number would have two meanings. To join them by name, add this to task {task!r}: "
                     f".map(lambda row: {{{column!r}: {own}[row[{column!r}]]}}, remove_columns=[{column!r}]). "
                     f'For batches of one task, use batch(group_by="task"). If they are not needed, drop the column.'
                 )

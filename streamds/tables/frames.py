@@ -29,6 +29,7 @@ from streamds.recipe.indexing import indexed_source
 from streamds.recipe.nodes import Node, Recipe, Source
 from streamds.sources import CountedReader, Run, SplitReader, memory_split
 from streamds.sources.memory import split_of_rows
+from streamds.stages.media.late import MakeArrays
 from streamds.tables import cells
 from streamds.tables.rows import require_rows
 
@@ -60,7 +61,7 @@ def saved_rows(recipe: Recipe) -> objects.RowSource:
     require_rows(node, "Saving")
     source = indexed_source(node)
     size = None if source is None else source.count
-    batches, traits = _stored_batches(run.spans(recipe)), node.traits
+    batches, traits = _stored_batches(_spans_to_keep(recipe)), node.traits
     rows = objects.RowSource(batches, True, size, _untyped_schema(node), traits.label_names, features=traits.features)
     return replace(rows, holdouts=traits.holdouts)
 
@@ -70,10 +71,22 @@ def in_memory(recipe: Recipe) -> Source:
     require_rows(recipe.node, "in_memory")
     traits = recipe.node.traits
     # Rows keep their identities, so that a later holdout by origin agrees with one of the stored data.
-    batches = list(_stored_batches(run.spans(recipe, identities=True), hidden=(IDENTITY,)))
+    batches = list(_stored_batches(_spans_to_keep(recipe, identities=True), hidden=(IDENTITY,)))
     source = Source.of(_split_of(batches, _schema_without_rows(recipe.node), traits.label_names))
     kept = replace(traits, columns=source.traits.columns, complete=True, label_names=source.traits.label_names)
     return replace(source, traits=replace(kept, late=None))
+
+
+def _spans_to_keep(recipe: Recipe, identities: bool = False) -> Iterator[Span]:
+    """A recipe's rows, unless they have arrays that only their processor can join into a batch."""
+    late = recipe.node.traits.late
+    for span in run.spans(recipe, identities=identities):
+        if isinstance(late, MakeArrays) and (names := sorted(span.columns.keys() & late.processor.arrays)):
+            raise StreamdsError(
+                f"Rows with a processor's {names[0]!r} cannot be kept, since only the processor can batch them. Keep "
+                "the rows before tokenize, as in ds.save(folder).tokenize(processor, ...); in_memory goes there too."
+            )
+        yield span
 
 
 def _stored_batches(spans: Iterator[Span], hidden: tuple[str, ...] = ()) -> Iterator[pa.RecordBatch]:

@@ -96,3 +96,10 @@ def test_the_classes_of_words_must_agree_too(tmp_path):
     }
     with pytest.raises(sds.StreamdsError, match="classes of 'tags'"):
         sds.mix(tasks).batch(2)
+
+
+def test_classes_that_are_numbered_differently_are_not_saved(tmp_path):
+    mixture = sds.mix({"a": classified(tmp_path / "1", "bad", "good"), "b": classified(tmp_path / "2", "good", "bad")})
+    with pytest.raises(sds.StreamdsError, match="two meanings"):
+        mixture.save(tmp_path / "out")
+    assert len(mixture.drop("label").save(tmp_path / "out")) == 2

@@ -290,3 +290,10 @@ def test_the_example_trains_and_resumes(tmp_path, monkeypatch, capsys):
     whole = losses(4, "whole")
     assert losses(2, "parts") + losses(4, "parts") == whole and len(set(whole)) == 4
     assert torch.load(tmp_path / "parts/checkpoint.pt")["step"] == 4
+
+
+def test_a_processors_arrays_are_not_kept(tmp_path):
+    stream = tokenized(rows_for(llava()), llava())
+    for keep in (stream.in_memory, lambda: stream.save(tmp_path / "out")):
+        with pytest.raises(sds.StreamdsError, match="before tokenize"):
+            keep()

@@ -72,7 +72,8 @@ def test_label_names_are_those_stored_with_the_data(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "template", ["{id}", "Row {idd}", "{id:03d}", "{{ id }} of {id}", "{% if id %}{a.b}{% endif %}"]
+    "template",
+    ["{id}", "Row {idd}", "{id:03d}", "{{ id }} of {id}", "{% if id %}{a.b}{% endif %}", "Say {}", "{0}", "{ id }"],
 )
 def test_single_braces_are_refused(template):
     with pytest.raises(sds.StreamdsError, match="would be plain text"):
@@ -80,7 +81,14 @@ def test_single_braces_are_refused(template):
 
 
 @pytest.mark.parametrize(
-    "template", ['{"id": 1}', r"\boxed{x}", r"{{ id }} \boxed{id} {x}", "{% raw %}{id}{% endraw %}"]
+    "template",
+    [
+        '{"id": 1}',
+        r"\boxed{x}",
+        r"{{ id }} \boxed{id} {x}",
+        "{% raw %}{id}{% endraw %}",
+        r"\boxed{} \frac{1}{2} x^{2} { x }",
+    ],
 )
 def test_other_braces_are_text(template):
     assert "{" in numbered(1).prompt(input=template)[0]["input"]

@@ -1,5 +1,7 @@
 """Ordinary programs that once trained on the wrong data with no sign of it."""
 
+import random
+
 import pytest
 
 import streamds as sds
@@ -47,3 +49,32 @@ def test_truncation_never_cuts_tools_from_before_their_call():
     assert len(chats[0]["input_ids"]) == 100
     with pytest.raises(sds.StreamdsError, match=r"row 1 .* definitions of their tools"):
         list(chats)
+
+
+def test_draws_in_collate_resume():
+    stream = sds.from_rows([{"id": id} for id in range(40)]).batch(2, collate=lambda rows: random.random())
+    whole, first, second = list(sds.Loader(stream)), sds.Loader(stream), sds.Loader(stream)
+    begun = [batch for _, batch in zip(range(7), first, strict=False)]
+    second.load_state_dict(first.state_dict())
+    assert begun + list(second) == whole and len(set(whole)) == 20
+
+
+def folder_of(path, names):
+    for name in names.split():
+        (path / f"{name}.jsonl").write_text(f'{{"name": "{name}"}}\n')
+    return path
+
+
+def test_a_hole_in_unpadded_numbers_is_refused(tmp_path):
+    with pytest.raises(sds.StreamdsError, match="only 4 of the 5"):
+        sds.open(folder_of(tmp_path, "part-1 part-2 part-4 part-5"))
+
+
+def test_months_may_have_holes(tmp_path):
+    assert len(list(sds.open(folder_of(tmp_path, "2024-01 2024-02 2024-04")))) == 3
+
+
+@pytest.mark.parametrize("name", ["holdout", "heldout", "news_held-out", "HoldOut2", "eval"])
+def test_a_held_out_file_does_not_join_the_rest(tmp_path, name):
+    with pytest.raises(sds.StreamdsError, match="only some of its files name a split"):
+        sds.open(folder_of(tmp_path, f"books {name}"))

@@ -38,6 +38,7 @@ from streamds.stages.batch.stacking import Stacker
 from streamds.stages.batch.tables import Tables
 from streamds.stages.captured import Captured
 from streamds.stages.functions import ADDED
+from streamds.stages.global_draws import GlobalDraws
 from streamds.stages.ids import is_present, may_gain
 from streamds.stages.media.late import JoinArrays, MakeArrays
 from streamds.stages.pack.stage import PACKED
@@ -69,6 +70,7 @@ class Batcher(BatchStage):
     ) -> None:
         self.grouping, self.padding, self.keep, self.table, self.collate = grouping, padding, keep, table, collate
         self.drop, self._captured = drop, None if collate is None else Captured(collate)
+        self._global_draws = GlobalDraws()
         self.size = grouping.size if grouping.has_one_size else None
         self.drop_last = grouping.drop_last and grouping.has_one_size
         self.group_rows = grouping.window
@@ -209,7 +211,8 @@ class Batcher(BatchStage):
             refuse_left_out(span.without(self.drop), self._watched, self._used, self.verb, advice)
         span = self._point_out_left_columns(span, counters)
         if self._captured is not None:
-            return list(self._collated(self._captured.function, span, bounds))
+            collate, keys = self._captured.function, span.random("collate")[bounds[:-1]]
+            return self._global_draws.run(keys, lambda seeding: list(self._collated(collate, span, bounds, seeding)))
         if len(bounds) > 2 and not self._is_uniform(span, bounds):
             parts = (span.slice(start, stop) for start, stop in pairwise(bounds.tolist()))
             return [self.assemble(part, np.array([0, len(part)]), counters)[0] for part in parts]
@@ -255,12 +258,14 @@ class Batcher(BatchStage):
         found = (np.logical_or.reduceat(is_present(c), bounds[:-1]) for c in columns if isinstance(c, np.ndarray))
         return all(by_batch.all() or not by_batch.any() for by_batch in found)
 
-    def _collated(self, collate: Callable[..., object], span: Span, bounds: np.ndarray) -> Iterator[object]:
+    def _collated(
+        self, collate: Callable[..., object], span: Span, bounds: np.ndarray, seeding: Iterator[None]
+    ) -> Iterator[object]:
         shown = self._shown
         if shown is None and self.keep is not None and INPUT_IDS in span.columns:  # The ids are not from ``tokenize``.
             shown = frozenset([*_MODEL_INPUTS, TOKEN_TYPE_IDS, "label", *PACKED, *self.keep])
         rows = span.only(shown).without(self.drop).rows()
-        for start, stop in pairwise(bounds.tolist()):
+        for _, (start, stop) in zip(seeding, pairwise(bounds.tolist()), strict=True):
             try:
                 yield collate(rows[start:stop])
             except Exception as error:

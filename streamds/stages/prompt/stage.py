@@ -52,6 +52,8 @@ def _load_function(pickled: bytes) -> Function:
 
 # A field of ``str.format``, such as {text} or {score:.2f}, unless it is the argument of a command such as \boxed.
 _SINGLE_BRACES = re.compile(r"(?<![{\\])(\\\w+)?\{(([^\W\d]\w*)(?:\.\w+|\[[\w'\"]+\])*)(?:[:!][^\s{}]+)?\}(?!\})")
+# Likewise {} and {0}, unless they are attached to something, as in x^{2} or [a-z]{3}.
+_POSITIONAL = re.compile(r"(?<![\w\\{}^\])])\{\d*(?:[:!][^\s{}]+)?\}(?!\})")
 
 Field: TypeAlias = str | os.PathLike[str] | Callable[..., object]
 
@@ -276,6 +278,13 @@ class Prompt(RowStage):
 def _refuse_single_braces(name: str, template: str, before: Traits) -> None:
     """Beside real Jinja, braces are taken for a slip only if they hold a column's name and follow no LaTeX command."""
     text = re.sub(r"\{%-?\s*raw.*?endraw\s*-?%\}|\{\{.*?\}\}|\{%.*?%\}|\{#.*?#\}", " ", template, flags=re.DOTALL)
+    if "{{" not in template and (field := _POSITIONAL.search(text)):
+        raise StreamdsError(
+            f"{field[0]} in the template of {name!r} would be plain text. For a column, write its name, as in "
+            f"{{{{ text }}}}. For the text, write {{% raw %}}{field[0]}{{% endraw %}}."
+        )
+    # With spaces inside, braces are common in code, so only a column's name counts there.
+    text = re.sub(r"\{ *((\w+)[^\s{}]*) *\}", lambda at: f"{{{at[1]}}}" if at[2] in before.column_set else at[0], text)
     for command, path, column in _SINGLE_BRACES.findall(text):
         is_column = column in before.column_set
         if (is_column and not command) if "{{" in template else (is_column or not command):
