@@ -24,7 +24,7 @@ from streamds.recipe.nodes import Source, sources_of, stages_of, with_sources
 from streamds.recipe.stage import RowStage
 from streamds.sources import SplitReader
 from streamds.sources.memory import split_of_rows
-from streamds.sources.opening import Opening, reading_names
+from streamds.sources.opening import Opening, one_url, reading_names
 from streamds.stages.concat import concatenated
 from streamds.stages.holdout import checked_by
 from streamds.stages.prompt.few_shot import ExampleSource
@@ -33,7 +33,7 @@ from streamds.storage.filesystems import as_url
 from streamds.stream import Stream
 from streamds.tables import ranking, splitting
 from streamds.tables.column import Column
-from streamds.tables.examples import guarded, guards_of, outside, pool_of
+from streamds.tables.examples import guarded, guards_of, outside, pool_of, require_guarded_rest
 from streamds.tables.rows import all_columns
 from streamds.tables.scan import Scan
 
@@ -182,6 +182,8 @@ class Dataset(Stream):
         """A row for a number; a ``Dataset`` for a slice or a list of numbers; a ``Column`` for a name."""
         if isinstance(index, str):
             return super().__getitem__(index)
+        if isinstance(index, slice) and index.start:
+            require_guarded_rest(self._node)
         if isinstance(index, slice) or np.ndim(index):
             return self._from(*selected(self._recipe, index))._sliced(None)
         return self.__getitems__([index])[0]
@@ -279,7 +281,7 @@ def example_source(stream: Stream, examples: Stream | None, shots: int | None) -
 
 @explain_arguments
 def open(
-    url: str | os.PathLike[str],
+    url: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     *,
     split: str | None = None,
     subset: str | None = None,
@@ -293,7 +295,7 @@ def open(
 ) -> Dataset | Stream:
     """Open a dataset, or any files that ``convert`` reads: ``sds.open("s3://lab/reviews", split="validation")``.
 
-    ``url`` may also be a file, a glob, a folder or a repository of the Hub:
+    ``url`` may also be a file, a list of files, a glob, a folder or a repository of the Hub:
     ``sds.open("hf://datasets/owner/name", subset="en")``. Parquet, JSON Lines and WebDataset tars are read where they
     lie. Other formats are converted into the disk cache, up to 8 GB, and again only when the files change.
     JSON Lines and tars give a ``Stream``, since their rows cannot be counted without reading them. All else gives a
@@ -315,7 +317,7 @@ def open(
         refuse_unknown(open, reading, reading_names())
     names = None if columns is None else column_names("columns", columns)
     given = {name: value for name, value in reading.items() if value is not None}
-    opening = Opening(as_url(url), split, subset, names, version, storage_options, cache, retry, allow_outside, given)
+    opening = Opening(one_url(url), split, subset, names, version, storage_options, cache, retry, allow_outside, given)
     reader = opening.reader()
     return (Dataset if reader.is_exact else Stream)._from(Source.of(reader, names, allow_outside))
 

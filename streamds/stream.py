@@ -36,7 +36,7 @@ from streamds.stages.reshape import DropColumns, Rename, Select
 from streamds.stages.with_format import WithFormat
 from streamds.storage import pickling
 from streamds.tables.column import NOT_INDEXED, Column, column, column_in_brackets
-from streamds.tables.examples import guarded_by_holdout, within_slice
+from streamds.tables.examples import guarded_by_holdout, require_guarded_rest, within_slice
 from streamds.tables.rows import first_columns, search_columns
 
 if TYPE_CHECKING:
@@ -212,6 +212,8 @@ class Stream(metaclass=StreamType):
     def skip(self, count: int) -> "Stream":
         """All but the first rows, or batches after ``batch``, of the whole stream: ``stream.skip(100)``."""
         skip = Skip.of(self._node, count)
+        if skip.count:
+            require_guarded_rest(self._node)
         return self._sliced(slice(skip.count, None))._then(skip)
 
     def repeat(self, times: int | None = None) -> "Stream":

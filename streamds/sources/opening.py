@@ -13,6 +13,7 @@ from streamds.format.versions import NoDataset, require_index
 from streamds.sources.interface import SplitReader
 from streamds.sources.stored import read_split
 from streamds.storage import Cache, Denied, Missing, Retry, Store, redact
+from streamds.storage.filesystems import as_url, scheme_of
 
 if TYPE_CHECKING:
     from streamds.sources.token_files import TokenOptions
@@ -28,6 +29,24 @@ def reading_names() -> tuple[str, ...]:
     from streamds.ingest.settings import READING_OPTIONS
 
     return (*READING_OPTIONS, "rename", "types", "labels")
+
+
+def one_url(given: object) -> str:
+    """A path or a URL as it is, and a list of them as one with braces, which names the same files."""
+    if not isinstance(given, list | tuple) or not given:
+        return as_url(given)
+    urls = [url if scheme_of(url) else os.path.abspath(os.path.expanduser(url)) for url in map(as_url, given)]
+    if len(urls) == 1:
+        return urls[0]
+    folder = "".join(os.path.commonprefix(urls).rpartition("/")[:2])  # noqa: RUF071
+    names = [url.removeprefix(folder) for url in urls]
+    is_one_store = urlsplit(folder).netloc or not any(map(scheme_of, urls))
+    if not is_one_store or not all(re.fullmatch(r"[^{},?]+", name) for name in names):
+        raise StreamdsError(
+            "open takes a list of files that lie in one place and have none of {},? in their names. For these, use "
+            "sds.convert(files, folder), or open each and join them with sds.mix."
+        )
+    return f"{folder}{{{','.join(names)}}}"
 
 
 @dataclass(frozen=True)

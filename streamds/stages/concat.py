@@ -67,6 +67,7 @@ class ByDataset(RowStage):
         self._stages = [[stage for stage in stages_of(node) if isinstance(stage, RowStage)] for node in nodes]
         self._described = [describe(node)[1:] for node in nodes]
         every = [stage for stages in self._stages for stage in stages]
+        self.inner_stages = every
         self.runs_user_code = any(stage.runs_user_code for stage in every)
         self.is_light = all(stage.is_light for stage in every)
         self.shows_data = tuple(data for stage in every for data in stage.shows_data)

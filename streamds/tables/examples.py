@@ -27,7 +27,8 @@ from streamds.recipe.nodes import (
     with_inputs,
     with_sources,
 )
-from streamds.recipe.stage import RangeStage, RowStage, ShuffleStage
+from streamds.recipe.stage import RangeStage, RowStage, ShuffleStage, Stage
+from streamds.stages.concat import ByDataset
 from streamds.stages.holdout import Holdout
 from streamds.stages.prompt.few_shot import Guard
 
@@ -125,6 +126,26 @@ def within_slice(node: Node, cut: slice | None, epoch: int, dataset: Callable[[N
     pool = with_sources(examples.node, lambda *_: source)
     examples = examples._replace(take=dataset(pool, epoch)._take, node=pool, whole=examples.whole or examples.node)
     return replace(made, stage=prompt.with_examples(examples))
+
+
+def require_guarded_rest(node: Node) -> None:
+    """Refuse to leave out the first rows where prompts would still show them. A split needs that; a look does not."""
+    stages = stages_of(node)
+    if not all(isinstance(stage, RowStage | RangeStage | ShuffleStage) for stage in stages):
+        return
+    for at, stage in enumerate(stages):
+        if _shows_own_rows(stage):
+            if isinstance(stage, ByDataset):
+                raise _cannot_tell("they are sliced after concat")
+            if any(later.verb == "filter" for later in stages[at:]):
+                raise _cannot_tell("they are sliced after filter")
+
+
+def _shows_own_rows(stage: Stage) -> bool:
+    if isinstance(stage, ByDataset):
+        return any(map(_shows_own_rows, stage.inner_stages))
+    examples = getattr(stage, "examples", None)
+    return examples is not None and examples.is_own
 
 
 def _includes(node: Node, data: str) -> bool:

@@ -78,3 +78,21 @@ def test_months_may_have_holes(tmp_path):
 def test_a_held_out_file_does_not_join_the_rest(tmp_path, name):
     with pytest.raises(sds.StreamdsError, match="only some of its files name a split"):
         sds.open(folder_of(tmp_path, f"books {name}"))
+
+
+def test_open_takes_a_list_of_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(folder_of(tmp_path, "a b c d,e"))
+    assert [row["name"] for row in sds.open(["a.jsonl", tmp_path / "c.jsonl"])] == ["a", "c"]
+    with pytest.raises(sds.StreamdsError, match=r"lost\.jsonl"):
+        sds.open(["a.jsonl", "lost.jsonl"])
+    with pytest.raises(sds.StreamdsError, match=r"sds\.convert"):
+        sds.open(["a.jsonl", "d,e.jsonl"])
+
+
+def test_few_shot_rows_are_not_split_by_place_after_concat_or_filter():
+    rows, template = sds.from_rows([{"id": id} for id in range(20)]), "{{ examples[0].id }}"
+    own, given = rows.prompt(input=template, shots=1), rows.prompt(input=template, shots=1, examples=rows[:4])
+    for change in (lambda ds: sds.concat([ds, ds]), lambda ds: ds.filter(lambda row: row["id"] % 2)):
+        with pytest.raises(sds.StreamdsError, match="sliced after"):
+            change(own).skip(5)
+        assert len(list(change(own).take(5))) == len(list(change(given).skip(5).take(5))) == 5
