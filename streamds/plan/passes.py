@@ -154,7 +154,7 @@ def fix_samples(node: Node, fixed: Fixed = "") -> Node:
 def drop_unused_tasks(node: Node) -> Node:
     """A task whose weight is always 0 is never opened. Weights that were set may be set again, so they drop none."""
     if isinstance(node, Mix) and node.mixture.given is None:
-        used = list(map(any, zip(*(weights for _, weights in node.mixture.phases), strict=True)))
+        used = node.mixture.used
         node = replace(node, parts=tuple(compress(node.parts, used)), mixture=node.mixture.only(used))
     return with_inputs(node, drop_unused_tasks)
 

@@ -267,12 +267,14 @@ class Plan:
         if not repeats:
             return Mixer(tuple(parts), mixture, demand.path, "first" if weighted else "last", clock)
         until: Until = "last" if mixture.endless or any(endless) else "all"
-        return Mixer(tuple(map(self._endless, parts)), mixture, demand.path, until, clock)
+        return Mixer(tuple(map(self._endless, parts, mixture.used)), mixture, demand.path, until, clock)
 
-    def _endless(self, task: AnyFlow) -> AnyFlow:
+    def _endless(self, task: AnyFlow, is_used: bool = True) -> AnyFlow:
         """A task that is repeated before it is cut into packs, so that no pass ends in a padded one."""
         if isinstance(task, Recut):
-            return replace(task, input=self._endless(task.input))
+            return replace(task, input=self._endless(task.input, is_used))
+        if not is_used and isinstance(task, Read) and not task.layout.count:
+            return task  # A task of weight 0 may be empty, and then has nothing to repeat.
         return cast(AnyFlow, repeated(task, self.lanes, None))
 
 

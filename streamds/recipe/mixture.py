@@ -84,6 +84,11 @@ class Mixture:
             given=self.given and split(self.given),
         )
 
+    @property
+    def used(self) -> list[bool]:
+        """For each task, whether it ever has a weight above 0."""
+        return list(map(any, zip(*(weights for _, weights in self.phases), strict=True)))
+
     def only(self, used: Sequence[bool]) -> "Mixture":
         """Without the tasks that are not ``used``."""
 

@@ -96,3 +96,15 @@ def test_few_shot_rows_are_not_split_by_place_after_concat_or_filter():
         with pytest.raises(sds.StreamdsError, match="sliced after"):
             change(own).skip(5)
         assert len(list(change(own).take(5))) == len(list(change(given).skip(5).take(5))) == 5
+
+
+def test_an_empty_task_of_weight_0_stays_harmless_after_set_weights():
+    rows = sds.from_rows([{"text": "ab"}] * 20)
+    mixture = sds.mix({"a": rows, "b": rows, "empty": rows[:0]}, weights=[1, 1, 0])
+    running = sds.Loader(mixture.tokenize("bytes").pack(4).repeat().batch(2), lanes=2)
+    batches = iter(running)
+    next(batches)
+    running.set_weights([2, 1, 0])
+    assert len([next(batches) for _ in range(50)]) == 50
+    with pytest.raises(sds.StreamdsError, match="gave nothing"):
+        running.set_weights([1, 1, 1])

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -56,7 +57,8 @@ class Mixer(Flow):
         return self.parts
 
     def count(self, lane: Lane) -> int | None:
-        return ENDLESS if self.until != "all" and all(part.count(lane) == ENDLESS for part in self.parts) else None
+        used = compress(self.parts, self.mixture.used)
+        return ENDLESS if self.until != "all" and all(part.count(lane) == ENDLESS for part in used) else None
 
     def seek(self, lane: Lane, items: int) -> Cursor:
         mixture, parts = self.mixture, [part.seek(lane, 0) for part in self.parts]
