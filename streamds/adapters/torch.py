@@ -266,7 +266,8 @@ class _WorkerPass:
                     part = FillerBatch.of(part)
                 yield PipedBatch.of(part) if info and type(part) is Batch and self._is_for_torch else part
             # Worker 0 is asked for this one only once the loop has had a batch of each, so all have read the epoch.
-            if worker == 0 and count == peeked:
+            # That does not hold after a short list of rows, which the ``DataLoader`` tries to fill up at once.
+            if worker == 0 and count == peeked and (reading.rows is None or len(item) == reading.rows):
                 move_on()
         shared[_ENDED + worker] = self._epoch
         if (shared[_ENDED : _ENDED + reading.workers] == self._epoch).all():

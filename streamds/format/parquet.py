@@ -116,6 +116,8 @@ class ParquetFile:
 
     def extents(self, group: int, names: Collection[str]) -> list[tuple[int, int]]:
         """The start and the stop of each chunk of these columns, in file order."""
+        if group >= self.metadata.num_row_groups:
+            raise ValueError("the file has no such row group")
         extents = []
         for chunk in map(self.metadata.row_group(group).column, self._leaves(names)):
             start = min(filter(None, (chunk.data_page_offset, chunk.dictionary_page_offset)), default=0)

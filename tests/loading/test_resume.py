@@ -160,17 +160,17 @@ def test_stats_are_right_at_every_step(tmp_path):
 
 
 def test_a_state_is_right_after_an_error(tmp_path):
-    broken = True
+    broken = {300}
 
     def fragile(row):
-        assert not broken or row["id"] != 300
+        assert row["id"] not in broken
         return True
 
     stream, seen = numbered(tmp_path, 400).filter(fragile), []
     running = loader(stream)
     with pytest.raises(sds.StreamdsError):
         seen.extend(running)
-    broken = False
+    broken.clear()
     assert seen and ids(seen) + ids(resumed(stream, running.state_dict())) == list(range(400))
 
 

@@ -94,8 +94,8 @@ def test_each_rank_fetches_its_own_blocks_once(s3):
     seen, fetched = [], []
     for rank in range(4):
         s3.proxy.set()
-        batches = loader(opened(s3), size=70, rank=rank, world_size=4)
-        seen += [number for batch in batches if not batch.filler for number in batch["number"]]
+        batches = loader(opened(s3), size=70, rank=rank, world_size=4, uneven="keep")
+        seen += [number for batch in batches for number in batch["number"]]
         assert max(Counter((each.path, *each.span) for each in s3.proxy.log("/shards/")).values()) == 1
         fetched.append(s3.proxy.bytes_sent("/shards/"))
         assert batches.stats["bytes_fetched"] >= 0.2 * size

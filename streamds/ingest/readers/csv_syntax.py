@@ -182,7 +182,7 @@ class Syntax:
         if may_hold_blank and self._holds_blank.search(b"\n" + outside()):
             return None
         # Combining copies even a single chunk.
-        return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
+        return [each.chunks[0] if each.num_chunks == 1 else each.combine_chunks() for each in table.columns]
 
 
 def _is_utf8(data: bytes) -> bool:
