@@ -34,10 +34,12 @@ cdef int append_codes(vector[uint32_t]& codes, str text) except -1:
 
 
 cdef object to_array(const void* items, size_t count, object dtype):
-    array = np.empty(count, dtype)
+    """A copy in Arrow's memory, which is reused. NumPy's would cost a page fault for each page."""
+    array = np.frombuffer(pa.allocate_buffer(count * np.dtype(dtype).itemsize), dtype)
     cdef uint8_t[::1] target = array.view(np.uint8)
     if count:
-        memcpy(&target[0], items, target.shape[0])
+        with nogil:
+            memcpy(&target[0], items, target.shape[0])
     return array
 
 

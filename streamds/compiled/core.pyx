@@ -11,15 +11,14 @@ is not used here. Nor does it guard a member's constructor, so a member that all
 """
 
 cimport cython
-from cython cimport view
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
-from libc.stdlib cimport free
 from libc.string cimport memcpy, memmove
 from libcpp.algorithm cimport reverse
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
 import numpy as np
+import pyarrow as pa
 
 cdef extern from *:
     """

@@ -8,20 +8,25 @@
 
 namespace streamds {
 
-// The work of one call, and its results.
+// The work of one call, and its results. Its memory can serve another call, which then touches no fresh pages.
 class Encoding {
   public:
     const Vocabulary* vocabulary;
     WordTable* table;
     Cutter cutter;
     bool locates;
-    int32_t* ids = nullptr;  // From malloc, so that an array can take them over.
+    int32_t* ids = nullptr;
     size_t count = 0;
     std::vector<int64_t> offsets, starts, ends;
     std::vector<uint8_t> flags;  // Of each text.
     std::vector<uint32_t> unlearned;
 
     ~Encoding() { std::free(ids); }
+
+    void begin() {
+        count = 0, offsets.assign(1, 0);
+        starts.clear(), ends.clear(), flags.clear(), unlearned.clear();
+    }
 
     // Makes room for so many ids, beyond those that the pieces of a block may write with no check.
     void reserve(size_t more) {

@@ -31,12 +31,21 @@ cdef extern from "encoding.h" namespace "streamds" nogil:
         vector[int64_t] offsets, starts, ends
         vector[uint8_t] flags
         vector[uint32_t] unlearned
+        void begin() except +
         void reserve(size_t more) except +
         void add(const uint8_t* data, size_t size) except +
         void flush() except +
 
 cdef extern from "model_json.h" namespace "streamds" nogil:
     void read_model(const uint8_t* at, const uint8_t* end, Vocabulary& vocabulary) except +
+
+
+cdef size_t _MOST_KEPT_BYTES = 8 << 20  # The memory of a call with more text than this is not kept.
+
+
+@cython.final
+cdef class _Workspace:
+    cdef Encoding encoding
 
 
 @cython.final
@@ -49,9 +58,10 @@ cdef class Encoder:
     """
 
     cdef Vocabulary* vocabulary
+    cdef list idle  # Workspaces that no call is using.
 
     def __cinit__(self, model, bint by_character=False, bint takes_whole=False, int prefix=NO_PREFIX, ranks=None):
-        self.vocabulary = new Vocabulary()
+        self.vocabulary, self.idle = new Vocabulary(), []
         self.vocabulary.by_character, self.vocabulary.takes_whole = by_character, takes_whole
         self.vocabulary.prefix = prefix
         cdef const uint8_t* json
@@ -84,9 +94,10 @@ cdef class Encoder:
         cdef const uint8_t[::1] characters
         cdef const uint16_t[::1] tables
         cdef Range bounds
-        cdef Encoding work
+        cdef _Workspace workspace = self.idle.pop() if self.idle else _Workspace()
+        cdef Encoding* work = &workspace.encoding
         work.vocabulary, work.table, work.locates = self.vocabulary, &table.table, locate
-        work.offsets.push_back(0)
+        work.begin()
         work.reserve(data.shape[0] // 3)
         while work.flags.size() < rows:
             characters, tables = learn(to_array(work.unlearned.data(), work.unlearned.size(), np.uint32))
@@ -100,13 +111,13 @@ cdef class Encoder:
                     read_range(&offsets[0], row, data.shape[0], &bounds)
                     work.add(&data[bounds.start], bounds.stop - bounds.start)
                 work.flush()
-        cdef view.array ids = <int32_t[:work.count + 1]>work.ids  # Such an array cannot be empty.
-        ids.callback_free_data = free
-        work.ids = NULL
-        return (
-            np.asarray(ids)[:work.count],
+        results = (
+            to_array(work.ids, work.count, np.int32),
             to_array(work.offsets.data(), work.offsets.size(), np.int64),
             to_array(work.flags.data(), work.flags.size(), np.uint8),
             to_array(work.starts.data(), work.starts.size(), np.int64),
             to_array(work.ends.data(), work.ends.size(), np.int64),
         )
+        if <size_t>data.shape[0] <= _MOST_KEPT_BYTES:
+            self.idle.append(workspace)
+        return results

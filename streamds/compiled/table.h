@@ -65,6 +65,7 @@ class WordTable {
     }
 
     size_t size() const { return count; }
+    bool is_half_full() const { return count > mask / 2 || used > capacity / 2; }
     bool is_full() const { return count > mask / 4 * 3 || used > capacity; }
 
     // Where a key most likely is. That begins to load, so that several keys can wait for memory side by side.
@@ -110,6 +111,17 @@ class WordTable {
             slot->state.store(4 * (entry.count + 1) + entry.flag % 4, std::memory_order_release);
             count++;
             return;
+        }
+    }
+
+    // Adds the entries that another table has published.
+    void add_all(const WordTable& other) {
+        for (const Slot* slot = other.slots; slot <= other.slots + other.mask; slot++) {
+            uint32_t state = slot->state.load(std::memory_order_acquire), count = state / 4 - 1;
+            if (state < 4) continue;
+            size_t size = slot->key.high >> 63 ? slot->key.high << 8 >> 8 : slot->key.high >> 56;
+            const int32_t* values = size < KEY_BYTES && count <= INLINE ? slot->values : other.spilled + slot->values[0];
+            insert(slot->key, reinterpret_cast<const uint8_t*>(values + count), size, {values, count, state & 3});
         }
     }
 

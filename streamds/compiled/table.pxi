@@ -15,7 +15,9 @@ cdef extern from "table.h" namespace "streamds" nogil:
     cdef cppclass WordTable:
         void place_in(uint8_t* memory, size_t size)
         size_t size()
+        bint is_half_full()
         bint is_full()
+        void add_all(const WordTable& other)
         void fetch(Key key)
         Entry find(Key key, const uint8_t* data, size_t size)
         void insert(Key key, const uint8_t* data, size_t size, Entry entry)
@@ -23,20 +25,31 @@ cdef extern from "table.h" namespace "streamds" nogil:
 
 @cython.final
 cdef class Table:
-    """Maps byte strings to lists of int32, each with a flag below 4. It takes no more than ``size`` bytes."""
+    """Maps byte strings to lists of int32, each with a flag below 4. It takes no more than ``size`` bytes.
 
+    It begins with the entries of an ``earlier`` table.
+    """
+
+    cdef readonly size_t size
     cdef uint8_t[::1] memory
     cdef WordTable table
 
-    def __cinit__(self, size):
+    def __cinit__(self, size, Table earlier=None):
         if not 1 << 10 <= size <= 1 << 29:
             raise ValueError(f"A table has from 1 KiB to 512 MiB, not {size} bytes.")
         # The system provides these pages only as they are touched, and NumPy asks it for large ones.
-        self.memory = np.zeros(size, np.uint8)
+        self.memory, self.size = np.zeros(size, np.uint8), size
         self.table.place_in(&self.memory[0], size)
+        if earlier is not None:
+            with nogil:
+                self.table.add_all(earlier.table)
 
     def __len__(self):
         return self.table.size()
+
+    @property
+    def is_half_full(self):
+        return self.table.is_half_full()
 
     @property
     def is_full(self):

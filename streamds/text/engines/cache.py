@@ -5,6 +5,7 @@ import os
 from streamds.compiled import core
 
 CACHE_BYTES = 64 << 20
+_FIRST_BYTES, _GROWTH = 8 << 20, 8  # Fresh pages take time, so a short job makes do with a small table.
 
 
 class Cache:
@@ -18,8 +19,12 @@ class Cache:
         self._process = 0
 
     def table(self) -> core.Table:
-        if self._table is None or self._table.is_full or self._process != os.getpid():
-            # Clearing memory takes time, so a short job makes do with a smaller table.
-            size = CACHE_BYTES if self._process == os.getpid() else CACHE_BYTES // 2
-            self._table, self._process = core.Table(size), os.getpid()
-        return self._table
+        table = self._table
+        if table is None or self._process != os.getpid():
+            table = core.Table(min(_FIRST_BYTES, CACHE_BYTES))
+        elif table.size < CACHE_BYTES and table.is_half_full:
+            table = core.Table(min(_GROWTH * table.size, CACHE_BYTES), table)
+        elif table.is_full:
+            table = core.Table(CACHE_BYTES)
+        self._table, self._process = table, os.getpid()
+        return table
