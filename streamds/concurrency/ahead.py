@@ -4,6 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
+from math import inf
 from typing import Generic, TypeVar
 
 from streamds.concurrency.background import BackgroundTask
@@ -11,8 +12,8 @@ from streamds.concurrency.forking import new_lock
 
 T = TypeVar("T")
 
-# After an item is taken, the thread waits this long, so that it does not compete for the GIL with the item's delivery.
-DELAY_SECONDS = 0.002
+# The thread looks for work several times between two items. Waking it would cost the reader more than an item does.
+SHORTEST_PAUSE, _LONGEST_PAUSE, _LOOKS = 0.002, 0.05, 8
 _IDLE_SECONDS = 2.0  # Then the thread ends, so that it keeps nothing alive. The next ``take`` starts another.
 
 
@@ -20,14 +21,15 @@ class Ahead(Generic[T]):
     """Keeps up to ``room`` items ready. Either the reader or a thread makes an item, never both at once.
 
     A reader that finds nothing ready makes the item itself, so a quick one loses no time to handovers. ``items`` may
-    give None, which means that the next item cannot be made until another has been taken.
+    give None, which means that the next item cannot be made yet.
     """
 
     def __init__(self, items: Iterator[T | None], room: int) -> None:
         self._items, self.room = items, room
         self.ready: deque[T] = deque()
         self._error: BaseException | None = None  # It is raised after the items that came before it.
-        self._turn, self._was_taken = new_lock(), threading.Event()
+        self._turn = new_lock()
+        self._taken_at, self._pause = inf, SHORTEST_PAUSE
         self._is_wanted = False  # The reader waits for its turn.
         self._task: BackgroundTask[None] | None = None
 
@@ -42,17 +44,17 @@ class Ahead(Generic[T]):
                     return None
         item = self.ready.popleft()
         if self.room:
-            self._was_taken.set()
+            earlier, self._taken_at = self._taken_at, time.monotonic()
+            self._pause = min(max((self._taken_at - earlier) / _LOOKS, SHORTEST_PAUSE), _LONGEST_PAUSE)
             if self._task is None or not self._task.thread.is_alive():
                 self._task = BackgroundTask(self._work)
         return item
 
     def close(self, patience: float) -> bool:
         """Stop the thread, and say whether it has let go of ``items`` within so many seconds."""
-        if self._task is None:
+        if self._task is None or not self._task.thread.is_alive():
             return True
         self._task.stop.set()
-        self._was_taken.set()
         # The garbage collector may close from the thread itself.
         if self._task.thread is threading.current_thread() or not self._turn.acquire(timeout=patience):
             return False
@@ -66,9 +68,7 @@ class Ahead(Generic[T]):
         return item is not None
 
     def _work(self, stop: threading.Event) -> None:
-        while self._was_taken.wait(_IDLE_SECONDS) and not stop.is_set():
-            time.sleep(DELAY_SECONDS)
-            self._was_taken.clear()
+        while not stop.wait(self._pause) and time.monotonic() - self._taken_at < _IDLE_SECONDS:
             while len(self.ready) < self.room and not self._is_wanted:
                 with self._turn:
                     try:
@@ -76,5 +76,3 @@ class Ahead(Generic[T]):
                             break
                     except BaseException as error:  # A panic in Rust is no Exception.
                         self._error = error
-            if stop.is_set():
-                return

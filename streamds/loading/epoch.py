@@ -18,7 +18,7 @@ from streamds.concurrency.forking import cached_property
 from streamds.execution.items import Faulty, Items, first_items
 from streamds.execution.run import Execution
 from streamds.loading.agreement import Agreement
-from streamds.loading.lane_reader import LaneReader, replay_bar
+from streamds.loading.lane_reader import LaneReader, Tally, replay_bar
 from streamds.loading.memory import note_memory
 from streamds.loading.options import Uneven
 from streamds.loading.ranks import RankInfo, unreachable
@@ -43,7 +43,7 @@ class Setting(NamedTuple):
     run: Execution
     rank_info: RankInfo
     uneven: Uneven
-    on_delivered: Callable[[Span], None]
+    tally: Tally
     on_bad_rows: Callable[[Sequence[FailedRow]], None]  # Raises unless they may be left out.
     agreement: Callable[[Start], Agreement | None]  # None if the other ranks cannot be reached.
 
@@ -174,7 +174,7 @@ class Epoch:
             reader.report_delivered(batches_before(position, lane, self.lanes))
         if self._shared is not None and self._shared[0] < position:
             (_, rows), self._shared = self._shared, None
-            self._setting.on_delivered(rows)
+            self._setting.tally(rows)()
 
     def forget_undelivered(self) -> None:
         self._shared = None
@@ -314,7 +314,7 @@ class Epoch:
             for reader in self._readers.values():
                 reader.close()
         saved = None if from_start else self._saved_place(lane)
-        return LaneReader(self._run, self.uncounted_lane(lane), 1, saved, lambda span: None)
+        return LaneReader(self._run, self.uncounted_lane(lane), 1, saved, lambda span: lambda: None)
 
     def _saved_place(self, lane: int) -> Bookmark | None:
         return None if self._flow.seekable else self.start.cursors.get(lane) or self.start.earlier.get(lane)
@@ -384,7 +384,7 @@ class Epoch:
         if lane in self._readers:
             return self._readers[lane]
         executor, saved = self._run.executor, self._saved_place(lane)
-        reader = LaneReader(self._run, self._lane(lane), self._stride, saved, self._setting.on_delivered)
+        reader = LaneReader(self._run, self._lane(lane), self._stride, saved, self._setting.tally)
         reader.release(batches_before(self._floor, lane, self.lanes))
         if self._policy.repeats_lanes and not self._plan.endless and not self.shares_rows:
             reader.early_bytes = _FILLER_BYTES

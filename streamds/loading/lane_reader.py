@@ -27,12 +27,15 @@ from streamds.stages.batch.batch import Batch
 
 # Each assembly has a fixed cost, so as many batches are made at once as fill a processor's cache, within these bounds.
 _ASSEMBLED_BYTES = 4 << 20
-_FIRST_BATCHES, _FEWEST_BATCHES, _MOST_BATCHES = 4, 16, 256
+_FIRST_BATCHES, _FEWEST_BATCHES, _MOST_BATCHES = 2, 16, 256
+_GROWTH = 2  # From the first on, the next batches must be ready by the time that these are used.
 _ROWS_AT_ONCE = 8192
-_CHUNKS_AHEAD = 2  # So that the next is there to be assembled while the one after it is read.
+_AHEAD = 2  # Of chunks, and of assemblies. One would not do, since it may be the small rest of a larger one.
 _LARGE_CHUNK_BYTES = 32 << 20  # Of larger ones, such as pixels, only one is read ahead, and none kept for filler.
 _PATIENCE_SECONDS = 1.0
 _CHUNK_BYTES = 1 << 18  # Added to each kept chunk's size, so that many small ones are bounded too.
+
+Tally = Callable[[Span], Callable[[], None]]  # Counts rows, and gives what adds them to the statistics.
 
 
 class _Assembled(NamedTuple):
@@ -43,16 +46,15 @@ class _Assembled(NamedTuple):
     span: Span
     bounds: np.ndarray  # Item i is made of the span's rows from ``bounds[i]`` to ``bounds[i + 1]``.
     counters: Counters  # What assembling them has counted.
+    report_all: Callable[[], None]
     reported: int = 0  # So many of the items are in the statistics.
 
 
 class LaneReader:
     """Reads a lane from ``start``. Every ``stride``-th item is this rank's, and all numbers count the lane's items."""
 
-    def __init__(
-        self, run: Execution, lane: Lane, stride: int, start: Bookmark | None, on_delivered: Callable[[Span], None]
-    ) -> None:
-        self._run, self._flow, self._lane, self._on_delivered = run, run.plan.flow, lane, on_delivered
+    def __init__(self, run: Execution, lane: Lane, stride: int, start: Bookmark | None, tally: Tally) -> None:
+        self._run, self._flow, self._lane, self._tally = run, run.plan.flow, lane, tally
         self._stride = stride
         # A flow that strides leaves other ranks' items out of its chunks, so their numbers lie this far apart.
         self._spacing = stride if self._flow.strides else 1
@@ -134,8 +136,10 @@ class LaneReader:
             count = min(len(range(ready.first, number, self._stride)), len(ready.items))
             if count > ready.reported:
                 self._assembled = ready._replace(reported=count)
-                if len(ready.span):
-                    self._on_delivered(ready.span.slice(int(ready.bounds[ready.reported]), int(ready.bounds[count])))
+                if count - ready.reported == len(ready.items):
+                    ready.report_all()
+                elif len(ready.span):
+                    self._tally(ready.span.slice(int(ready.bounds[ready.reported]), int(ready.bounds[count])))()
 
     def forget_undelivered(self) -> None:
         """Drop the assembled items, so that those which are skipped are never reported."""
@@ -169,7 +173,7 @@ class LaneReader:
             self._open(self._flow.read(self._lane, self._flow.seek(self._lane, number)))
 
     def _open(self, chunks: Iterator[Chunk]) -> Ahead[tuple[int, Chunk]]:
-        self._chunks = Ahead(_numbered(chunks, self.items_read, self._spacing), _CHUNKS_AHEAD * self.may_work_ahead)
+        self._chunks = Ahead(_numbered(chunks, self.items_read, self._spacing), _AHEAD * self.may_work_ahead)
         return self._chunks
 
     def _read_chunk(self) -> None:
@@ -217,7 +221,7 @@ class LaneReader:
             self._stop_assembling()
             batching = self._run.plan.batching
             has_room = self.may_work_ahead and (batching is None or batching.collate is None)
-            self._following = number, Ahead(self._assembled_in_turn(number), int(has_room))
+            self._following = number, Ahead(self._assembled_in_turn(number), _AHEAD * has_room)
         # It is taken out while it runs, for the same reason as a generator of chunks is dropped after an error.
         (_, ahead), self._following = self._following, None
         with nullcontext() if ahead.ready else self._waiting("the next batches to be put together"):
@@ -242,13 +246,15 @@ class LaneReader:
         else:
             return None
         own = range((number - first) // self._spacing, len(chunk), self._stride // self._spacing)
-        span, bounds = chunk.pick(own[: _ROWS_AT_ONCE if chunk.bounds is None else self._batches_at_once])
+        most = _ROWS_AT_ONCE if chunk.bounds is None else self._batches_at_once
+        span, bounds = chunk.pick(own if len(own) < 1.5 * most else own[:most])
         made = first_items(self._run.items, span, bounds, counters := Counters(), self._run.limits.skip_errors)
         if isinstance(batch := made.items[0], Batch):
             size = sum(value.nbytes for value in batch.values() if isinstance(value, np.ndarray))
             room = max(_ASSEMBLED_BYTES, COLUMN_BYTES * len(batch))
-            self._batches_at_once = min(max(room // (size or 1), _FEWEST_BATCHES), _MOST_BATCHES)
-        return _Assembled(number, *made, counters)
+            fitting = min(max(room // (size or 1), _FEWEST_BATCHES), _MOST_BATCHES)
+            self._batches_at_once = min(fitting, _GROWTH * self._batches_at_once)
+        return _Assembled(number, *made, counters, self._tally(made.span) if len(made.span) else lambda: None)
 
     def _waiting(self, what: str) -> Wait:
         thread, counts = threading.get_ident(), self._lane.counters.counts

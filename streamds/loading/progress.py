@@ -346,7 +346,7 @@ class Progress:
         )
         leave_out = partial(self._skipped_rows.leave_out, plan)
         setting = Setting(
-            run, rank_info, self.options.uneven, meter.count, leave_out, lambda at: self.peers.agreement(at)
+            run, rank_info, self.options.uneven, meter.tally, leave_out, lambda at: self.peers.agreement(at)
         )
         epoch = Epoch(setting, start)
         if start.carried:

@@ -60,7 +60,8 @@ class RankLoader:
                     items = items[:1]
                 else:
                     peers.call_roll(is_last, has_moved_on)
-                if convert is not None:
+                is_converted_late = len(items) > 1 and not is_rebuilt  # So that no one step pays for many.
+                if convert is not None and not is_converted_late:
                     items = list(map(convert, items))
                 if self.filler:
                     progress.counters.count("filler", 1)
@@ -81,8 +82,8 @@ class RankLoader:
                         peers.call_roll(True, has_moved_on)
                     epoch.linger()
                     return
-                # This runs for every batch, so it calls nothing, and no interrupt comes between count and yield.
-                for item in items:
+                # The body calls nothing, so no interrupt comes between count and yield.
+                for item in map(convert, items) if convert and is_converted_late else items:
                     progress.position += world_size
                     meter.steps += 1
                     yield item

@@ -1,6 +1,7 @@
 """What a loader has done, as ``Loader.stats`` shows it."""
 
 from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 
@@ -45,10 +46,15 @@ class Meter:
         self._rows, self._tokens = counts.copy()
         self._before_shares = counts * is_changed
 
-    def count(self, span: Span) -> None:
+    def tally(self, span: Span) -> Callable[[], None]:
+        """What to call once these rows are delivered. The counting is done now, and any thread may do it."""
         rows, tokens = task_totals(span, self._plan.node.traits.tokens)
-        self._rows += rows
-        self._tokens += tokens
+
+        def add() -> None:
+            self._rows += rows
+            self._tokens += tokens
+
+        return add
 
     def report(self, key: int, world_size: int) -> dict[str, object]:
         counts = {name: count for name, count in dict(self._counters.counts).items() if not name.startswith(HIDDEN)}
