@@ -28,7 +28,6 @@ from streamds.stages.batch.batch import Batch
 # Each assembly has a fixed cost, so as many batches are made at once as fill a processor's cache, within these bounds.
 _ASSEMBLED_BYTES = 4 << 20
 _FIRST_BATCHES, _FEWEST_BATCHES, _MOST_BATCHES = 2, 16, 256
-_GROWTH = 2  # From the first on, the next batches must be ready by the time that these are used.
 _ROWS_AT_ONCE = 8192
 _AHEAD = 2  # Of chunks, and of assemblies. One would not do, since it may be the small rest of a larger one.
 _LARGE_CHUNK_BYTES = 32 << 20  # Of larger ones, such as pixels, only one is read ahead, and none kept for filler.
@@ -253,7 +252,8 @@ class LaneReader:
             size = sum(value.nbytes for value in batch.values() if isinstance(value, np.ndarray))
             room = max(_ASSEMBLED_BYTES, COLUMN_BYTES * len(batch))
             fitting = min(max(room // (size or 1), _FEWEST_BATCHES), _MOST_BATCHES)
-            self._batches_at_once = min(fitting, _GROWTH * self._batches_at_once)
+            # The first few come in growing steps, so that each is ready by the time that the one before is used.
+            self._batches_at_once = fitting if 2 * most >= _FEWEST_BATCHES else 2 * most
         return _Assembled(number, *made, counters, self._tally(made.span) if len(made.span) else lambda: None)
 
     def _waiting(self, what: str) -> Wait:

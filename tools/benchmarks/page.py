@@ -11,6 +11,11 @@ from .suites import SUITES
 
 README, PAGE, CHART = ROOT / "README.md", ROOT / "docs/benchmarks.md", ROOT / "docs/benchmarks.svg"
 HEADLINES = {"sst2": "rows/s", "novels": "tokens/s", "multilingual": "rows/s", "rows": "rows/s"}
+_STEADY = (
+    "**The steady state**, with all defaults, beside a bare loop of zstd, `gigatoken` and tensors that shuffles and\n"
+    "checks nothing:"
+)
+_SHORT = "**Short epochs from cold**, beside other libraries:"
 _CAPTION = "Each side's speed on the headline workloads"
 # Each column of the README's table: the sides whose fastest it compares with, and what they are.
 _RIVALS = {
@@ -53,7 +58,7 @@ def write(reports: dict[str, Report]) -> None:
 
 def _readme(reports: dict[str, Report]) -> str:
     method = (
-        "Each figure is the median speed of one shuffled epoch from a local disk, with no model behind the loader. "
+        "Each of these is the median speed of one shuffled epoch from a local disk, with no model behind the loader. "
         f"{_machines({name: reports[name] for name in HEADLINES})} Imports and loading the tokenizer are not counted, "
         "and nothing ran on a GPU. Slow peers are stopped about a second after their first batch, and the rest of "
         "their epoch is reckoned at that rate. A ratio is streamds' speed over the other side's."
@@ -61,6 +66,7 @@ def _readme(reports: dict[str, Report]) -> str:
     rivals = [_wrapped(f"- **{column}**: {meaning}.", "  ") for column, (_, meaning) in _RIVALS.items()]
     blocks = [
         "<!-- headline -->",
+        *([_STEADY, reports["steady"].blocks[0], _SHORT] if "steady" in reports else []),
         _headlines(reports),
         _wrapped(method),
         "\n".join(rivals),

@@ -24,7 +24,7 @@ from streamds.text.tokenizers.loading import load_tokenizer
 
 from ..corpus import CODE, NOVELS, Corpus, parts
 from ..fresh import resident_megabytes
-from ..harness import Bench, isolated
+from ..harness import Bench, isolated, measured
 from ..report import Report, ratio
 from ..sides import our_folder
 from ..tokenizing import GPT2, large_vocabulary
@@ -45,18 +45,19 @@ def steady(bench: Bench) -> Report:
         for vocabulary, file in vocabularies.items():
             runs = {
                 "bare": partial(_bare, frames, file),
-                "ours": partial(_ours, folder, file, 2, time.process_time),
-                1: partial(_ours, folder, file, 1, time.perf_counter),
-                2: partial(_ours, folder, file, 2, time.perf_counter),
+                1: partial(_ours, folder, file, 1),
+                2: partial(_ours, folder, file, 2),
             }
-            bare, ours, one, two = bench.medians(runs).values()
+            # The sides take turns, so that a slow spell of the machine falls on all of them.
+            rounds = [[measured(run) for run in runs.values()] for _ in range(bench.repeats)]
+            (bare, _), (_, one), (ours, two) = np.median(rounds, axis=0).tolist()
             size = f"{corpus.megabytes(bench):.0f} MB"
             rows.append([text, size, vocabulary, ours, bare, f"{ours / bare:.0%}", two, ratio(two / one)])
             case = f"{text}, {vocabulary}"
             report.figures |= {case: two, f"{case}, of the bare loop": ours / bare}
             report.at_least(f"{case}: of the bare loop", 100 * ours / bare, 70, "%", is_listed=False)
             report.at_least(f"{case}: two cores over one", two / one, 1.7, is_listed=False)
-    header = ["Text", "Size", "Vocabulary", "Tokens a CPU second", "Bare loop", "Share", "Tokens/s", "Over one core"]
+    header = ["Text", "Size", "Vocabulary", "Tokens a CPU second", "Bare loop", "Of that", "Tokens/s", "2 cores over 1"]
     report.table(header, rows)
     tokens = 10**8 if bench.quick else 10**9
     growth = isolated(partial(_growth, our_folder(bench, corpora["Code"]), vocabularies["GPT-2"], tokens))
@@ -75,12 +76,14 @@ def _frames(bench: Bench, corpus: Corpus) -> Path:
     return bench.prepared(f"{corpus.name}/frames", write)
 
 
-def _rate(batches: Callable[[], Iterable], clock: Callable[[], float]) -> float:
-    began = clock()
-    return sum(batch["input_ids"].numel() for batch in batches()) / (clock() - began)
+def _rates(batches: Callable[[], Iterable]) -> tuple[float, float]:
+    """Tokens a CPU second, and tokens a second."""
+    worked, began = time.process_time(), time.perf_counter()
+    tokens = sum(batch["input_ids"].numel() for batch in batches())
+    return tokens / (time.process_time() - worked), tokens / (time.perf_counter() - began)
 
 
-def _bare(frames: Path, file: str) -> float:
+def _bare(frames: Path, file: str) -> tuple[float, float]:
     tokenizer, stored = gigatoken.Tokenizer(file), [path.read_bytes() for path in sorted(frames.iterdir())]
 
     def batches() -> Iterator[dict]:
@@ -95,7 +98,7 @@ def _bare(frames: Path, file: str) -> float:
             yield from ({"input_ids": torch.from_numpy(each)} for each in left[:whole].reshape(-1, SIZE, LENGTH))
             left = left[whole:]
 
-    return _rate(batches, time.process_time)
+    return _rates(batches)
 
 
 def _packs(file: str) -> Callable[[sds.Stream], sds.Loader]:
@@ -104,10 +107,10 @@ def _packs(file: str) -> Callable[[sds.Stream], sds.Loader]:
     return lambda rows: sds.Loader(rows.tokenize(tokenizer).pack(LENGTH, end_id=0).batch(SIZE))
 
 
-def _ours(folder: Path, file: str, cores: int, clock: Callable[[], float]) -> float:
+def _ours(folder: Path, file: str, cores: int) -> tuple[float, float]:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     packs = _packs(file)
-    return _rate(lambda: packs(sds.open(folder).shuffle()), clock)
+    return _rates(lambda: packs(sds.open(folder).shuffle()))
 
 
 def _growth(folder: Path, file: str, tokens: int) -> float:
