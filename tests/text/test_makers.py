@@ -6,6 +6,7 @@ import pickle
 import random
 from functools import cache
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import mistral_common
 import pyarrow as pa
@@ -21,7 +22,6 @@ from streamds.text import load_tokenizer
 from streamds.text.engines.probes import AWKWARD_TEXTS
 from streamds.text.engines.texts import BYTE_CHARACTERS
 
-ROOT = Path(__file__).parents[2]
 MISTRAL = Path(mistral_common.__file__).parent / "data"
 V1, V7 = str(MISTRAL / "tokenizer.model.v1"), str(MISTRAL / "mistral_instruct_tokenizer_241114.model.v7")
 R50K = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"""
@@ -29,7 +29,7 @@ CL100K = (
     r"""'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+| ?[^\s\p{L}\p{N}]++[\r\n]*+|\s++$|\s*[\r\n]"""
     r"""|\s+(?!\S)|\s"""
 )
-PROSE = (ROOT / "docs/architecture.md").read_text()
+PROSE = topics["types"][:14_000]
 
 
 @cache
