@@ -13,7 +13,8 @@ from streamds.concurrency.forking import new_lock
 T = TypeVar("T")
 
 # The thread looks for work several times between two items. Waking it would cost the reader more than an item does.
-SHORTEST_PAUSE, _LONGEST_PAUSE, _LOOKS = 0.002, 0.05, 8
+_SHORTEST_PAUSE, _LONGEST_PAUSE, _LOOKS = 0.005, 0.05, 8
+AWAY_SECONDS = 0.004  # A reader that comes back sooner makes its items itself, and needs no memory for those ahead.
 _IDLE_SECONDS = 2.0  # Then the thread ends, so that it keeps nothing alive. The next ``take`` starts another.
 
 
@@ -29,23 +30,24 @@ class Ahead(Generic[T]):
         self.ready: deque[T] = deque()
         self._error: BaseException | None = None  # It is raised after the items that came before it.
         self._turn = new_lock()
-        self._taken_at, self._pause = inf, SHORTEST_PAUSE
-        self._is_wanted = False  # The reader waits for its turn.
+        self._taken_at, self._pause = inf, _SHORTEST_PAUSE
         self._task: BackgroundTask[None] | None = None
 
     def take(self) -> T | None:
+        earlier = self._taken_at
         if not self.ready:
-            self._is_wanted = True
-            with self._turn:
-                self._is_wanted = False
-                if not self.ready and self._error is not None:
-                    raise self._error
-                if not self.ready and not self._make():
-                    return None
-        item = self.ready.popleft()
+            self._taken_at = inf  # So the thread begins nothing more.
+            try:
+                with self._turn:
+                    if not self.ready and self._error is not None:
+                        raise self._error
+                    if not self.ready and not self._make():
+                        return None
+            finally:
+                self._taken_at = time.monotonic()
+        item, self._taken_at = self.ready.popleft(), time.monotonic()
         if self.room:
-            earlier, self._taken_at = self._taken_at, time.monotonic()
-            self._pause = min(max((self._taken_at - earlier) / _LOOKS, SHORTEST_PAUSE), _LONGEST_PAUSE)
+            self._pause = min(max((self._taken_at - earlier) / _LOOKS, _SHORTEST_PAUSE), _LONGEST_PAUSE)
             if self._task is None or not self._task.thread.is_alive():
                 self._task = BackgroundTask(self._work)
         return item
@@ -69,10 +71,15 @@ class Ahead(Generic[T]):
 
     def _work(self, stop: threading.Event) -> None:
         while not stop.wait(self._pause) and time.monotonic() - self._taken_at < _IDLE_SECONDS:
-            while len(self.ready) < self.room and not self._is_wanted:
-                with self._turn:
-                    try:
-                        if stop.is_set() or self._error is not None or not self._make():
-                            break
-                    except BaseException as error:  # A panic in Rust is no Exception.
-                        self._error = error
+            while len(self.ready) < self.room and self._is_reader_away and self._turn.acquire(blocking=False):
+                try:
+                    if stop.is_set() or self._error is not None or not self._make():
+                        break
+                except BaseException as error:  # A panic in Rust is no Exception.
+                    self._error = error
+                finally:
+                    self._turn.release()
+
+    @property
+    def _is_reader_away(self) -> bool:
+        return time.monotonic() - self._taken_at > AWAY_SECONDS

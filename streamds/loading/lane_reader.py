@@ -26,7 +26,7 @@ from streamds.recipe.counters import Counters
 from streamds.stages.batch.batch import Batch
 
 # Each assembly has a fixed cost, so as many batches are made at once as fill a processor's cache, within these bounds.
-_ASSEMBLED_BYTES = 4 << 20
+_ASSEMBLED_BYTES = 2 << 20
 _FIRST_BATCHES, _FEWEST_BATCHES, _MOST_BATCHES = 2, 16, 256
 _ROWS_AT_ONCE = 8192
 _AHEAD = 2  # Of chunks, and of assemblies. One would not do, since it may be the small rest of a larger one.

@@ -188,7 +188,7 @@ def test_working_ahead_of_a_slow_loop_changes_nothing(tmp_path, monkeypatch, wor
     monkeypatch.setattr(
         LaneReader, "_assemble", lambda *given: threads.append(threading.get_ident()) or assemble(*given)
     )
-    monkeypatch.setattr(ahead, "SHORTEST_PAUSE", 0.0001)
+    monkeypatch.setattr(ahead, "AWAY_SECONDS", 0)
     for stream in (data.batch(4), data.pack(32).batch(2)):  # noqa: B007
         with monkeypatch.context() as patched:
             patched.setattr(ahead.Ahead, "_work", lambda *given: None)
@@ -199,7 +199,7 @@ def test_working_ahead_of_a_slow_loop_changes_nothing(tmp_path, monkeypatch, wor
 
 
 def test_leaving_a_loop_does_not_wait_for_stalled_work_ahead(tmp_path, monkeypatch):
-    monkeypatch.setattr(ahead, "SHORTEST_PAUSE", 0.0001)
+    monkeypatch.setattr(ahead, "AWAY_SECONDS", 0)
     monkeypatch.setattr(read, "SPAN_ROWS", 10)
     stream = numbered(tmp_path, 100).map(lambda row: time.sleep(600) if row["id"] >= 20 else {})
     assert ids(islice(loader(stream, num_workers=2), 15)) == list(range(15))

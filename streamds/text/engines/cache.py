@@ -3,9 +3,10 @@
 import os
 
 from streamds.compiled import core
+from streamds.concurrency.forking import new_lock
 
 CACHE_BYTES = 64 << 20
-_FIRST_BYTES, _GROWTH = 8 << 20, 8  # Fresh pages take time, so a short job makes do with a small table.
+_FIRST_BYTES = 16 << 20  # Fresh pages take time, so a short job makes do with a small table.
 
 
 class Cache:
@@ -16,15 +17,18 @@ class Cache:
 
     def __init__(self) -> None:
         self._table: core.Table | None = None
-        self._process = 0
+        self._process, self._lock = 0, new_lock()
 
     def table(self) -> core.Table:
-        table = self._table
+        with self._lock:
+            self._table, self._process = self._renewed(self._table), os.getpid()
+            return self._table
+
+    def _renewed(self, table: core.Table | None) -> core.Table:
         if table is None or self._process != os.getpid():
             table = core.Table(min(_FIRST_BYTES, CACHE_BYTES))
         elif table.size < CACHE_BYTES and table.is_half_full:
-            table = core.Table(min(_GROWTH * table.size, CACHE_BYTES), table)
+            table = core.Table(min(2 * table.size, CACHE_BYTES), table)
         elif table.is_full:
             table = core.Table(CACHE_BYTES)
-        self._table, self._process = table, os.getpid()
         return table
