@@ -49,6 +49,15 @@ def test_a_table_keeps_keys_of_every_length_apart():
     assert look_up(table, [*keys, b"b"]) == ([*entries.values(), []], [b"b"])
 
 
+def test_a_larger_table_begins_with_all_entries_of_an_earlier_one():
+    entries = {b"k" * size + b"%d" % count: [size] * count for size in range(40) for count in range(8)}
+    earlier = core.Table(1 << 16)
+    add(earlier, entries)
+    larger = core.Table(1 << 17, earlier)
+    del earlier
+    assert len(larger) == len(entries) and look_up(larger, list(entries)) == ([*entries.values()], [])
+
+
 @pytest.mark.parametrize("values", [1, 100])
 def test_a_full_table_takes_no_more_and_keeps_what_it_has(values):
     table, entries = core.Table(1 << 14), {b"%d" % number: [number] * values for number in range(1000)}
