@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 
 from streamds.concurrency.background import BackgroundTask
 from streamds.concurrency.forking import new_lock
+from streamds.concurrency.waiting import SIGNAL_SECONDS
 
 T = TypeVar("T")
 
@@ -37,13 +38,15 @@ class Ahead(Generic[T]):
         earlier = self._taken_at
         if not self.ready:
             self._taken_at = inf  # So the thread begins nothing more.
+            while not self._turn.acquire(timeout=SIGNAL_SECONDS):
+                pass
             try:
-                with self._turn:
-                    if not self.ready and self._error is not None:
-                        raise self._error
-                    if not self.ready and not self._make():
-                        return None
+                if not self.ready and self._error is not None:
+                    raise self._error
+                if not self.ready and not self._make():
+                    return None
             finally:
+                self._turn.release()
                 self._taken_at = time.monotonic()
         item, self._taken_at = self.ready.popleft(), time.monotonic()
         if self.room:

@@ -15,6 +15,7 @@ import gc
 import multiprocessing
 import os
 import queue
+import select
 import signal
 import socket
 import subprocess
@@ -34,6 +35,7 @@ import numpy as np
 from streamds.concurrency.forking import free_output_streams
 from streamds.concurrency.messages import Message, ReusedMemory, decode, encode, receive, send
 from streamds.concurrency.status import StatusReader, StatusWriter
+from streamds.concurrency.waiting import SIGNAL_SECONDS
 from streamds.errors import MORE_FILES, NoRowAtFault, StreamdsError
 
 Answer = Callable[[Any, Callable[[str], None]], object]  # From a request, and a way to report a stage, to the reply.
@@ -115,7 +117,11 @@ class Child:
     def collect(self) -> None:
         """Wait for the oldest job's reply, or for the process to die."""
         with self._waiting():
-            reply = receive(self._socket, self._memory.allocate)
+            readable = select.poll()
+            readable.register(self._socket, select.POLLIN)
+            while not self._is_stopped and not readable.poll(1000 * SIGNAL_SECONDS):
+                pass
+            reply = None if self._is_stopped else receive(self._socket, self._memory.allocate)
         self._status.read()
         if reply is not None:
             job = self.jobs.popleft()

@@ -17,6 +17,9 @@ from streamds.errors import notice
 
 NOTICE_SECONDS = 30.0  # The first notice. Each later one comes when the wait has doubled.
 _TICK_SECONDS = 0.25
+# Python acts on a signal only between calls. One that comes just before a blocking call would wait for that to end, so
+# the loop's thread blocks no longer than this at a time.
+SIGNAL_SECONDS = 0.25
 
 _waits: set["Wait"] = set()
 _is_watched = False
