@@ -1,11 +1,11 @@
 """``read_recipe``: a stream from a TOML or YAML file. A recipe file names verbs and plain values, and never code."""
 
-import inspect
 import os
 import posixpath
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from inspect import signature
 from pathlib import Path
 from typing import Any
 from urllib.parse import urljoin
@@ -45,6 +45,7 @@ _VERBS = (
     "pack",
     "batch",
 )
+_IN_PYTHON = ("streams", "collate")  # Arguments that no file can give.
 _MOST_VALUES = 1_000_000
 
 
@@ -64,29 +65,28 @@ def read_recipe(path: str | os.PathLike[str], *, split: str | None = None, **ope
         split: Read this split of every task, whichever the file names. Few-shot examples keep theirs.
         opening: ``storage_options``, ``cache``, ``retry`` and ``allow_outside``, as for ``open``.
     """
-    return RecipeFile(os.fspath(path), split, opening).stream()
+    for name in opening:
+        if name not in _OPENING:
+            raise StreamdsError(f"{name}= is not for a recipe file. {suggest(name, ['split', *_OPENING])}")
+    return _RecipeFile(os.fspath(path), split, opening).stream()
 
 
-class _RecipeError(StreamdsError):
+class RecipeError(StreamdsError):
     """It names the file and the key already."""
 
 
-class RecipeFile:
+class _RecipeFile:
     """Builds the stream of one file. A ``key`` says where in the file a value stands, as in ``tasks.news.take``."""
 
     def __init__(self, path: str, split: str | None, opening: dict[str, Any]) -> None:
         self._path, self._split, self._opening = path, split, opening
-        self._is_local = "://" not in path
-        self.verbs: set[str] = set()  # Those that ``stream`` has applied.
-        for name in opening:
-            if name not in _OPENING:
-                raise StreamdsError(f"read_recipe has no option {name!r}. {suggest(name, ['split', *_OPENING])}")
+        self._is_local, self._storage_options = "://" not in path, opening.get("storage_options")
 
     def stream(self) -> Stream:
         where, suffix = redact(self._path), suffix_of(self._path)
         if suffix not in SUFFIXES:
             raise StreamdsError(f"A recipe file is a .toml, .yaml or .json file, which {where} is not.")
-        text = read_text(self._path, self._opening.get("storage_options"), "recipe")
+        text = read_text(self._path, self._storage_options, "recipe")
         try:
             content = parse_file(text, suffix, where)
             if suffix != ".toml":
@@ -118,13 +118,13 @@ class RecipeFile:
                 waiting += [(item, f"{key}[{place}]") for place, item in enumerate(node.value)]
 
     def _error(self, key: str, problem: str) -> StreamdsError:
-        return _RecipeError(f"{redact(self._path)}{f', at {key}' if key else ''}: {problem}")
+        return RecipeError(f"{redact(self._path)}{f', at {key}' if key else ''}: {problem}")
 
     @contextmanager
     def _at(self, key: str) -> Iterator[None]:
         try:
             yield
-        except _RecipeError:
+        except RecipeError:
             raise
         except StreamdsError as error:
             raise self._error(key, str(error)) from error
@@ -170,24 +170,19 @@ class RecipeFile:
         if split is not None:
             given["split"] = split
         tokens = given.pop("tokens", table["dataset"].endswith(".idx"))
-        try:
-            if tokens is not False:
-                options = {} if tokens is True else self._table(tokens, _join(key, "tokens"), _TOKEN_KEYS)
-                options |= self._table(given, key, ("split",)) | self._opening
-                options.pop("allow_outside", None)
-                return dataset.open_tokens(self._resolve(table["dataset"]), **options)
-            return dataset.open(self._resolve(table["dataset"]), **given, **self._opening)
-        except _RecipeError:
-            raise
-        except StreamdsError as error:
-            blamed = next((name for name in given if name.removesuffix("s") + " " in str(error)), "dataset")
-            raise self._error(_join(key, blamed), str(error)) from error
+        with self._at(_join(key, "dataset")):
+            if tokens is False:
+                return dataset.open(self._resolve(table["dataset"]), **given, **self._opening)
+            options = {} if tokens is True else self._table(tokens, _join(key, "tokens"), _TOKEN_KEYS)
+            options |= self._table(given, key, ("split",)) | self._opening
+            options.pop("allow_outside", None)
+            return dataset.open_tokens(self._resolve(table["dataset"]), **options)
 
     def _mixture(self, table: dict[str, Any], key: str) -> Stream:
         at, tasks_key = _join(key, "mix"), _join(key, "tasks")
         tasks = self._table(table["tasks"], tasks_key)
         streams = {name: self._build(task, _join(tasks_key, name)) for name, task in tasks.items()}
-        options = self._options(mix, table.get("mix", {}), at, skipped=("streams",))
+        options = self._options(mix, table.get("mix", {}), at)
         if weights := {name: task["weight"] for name, task in tasks.items() if "weight" in task}:
             if "weights" in options:
                 raise self._error(_join(at, "weights"), "tasks have weights of their own. Give them in one place.")
@@ -201,12 +196,11 @@ class RecipeFile:
         with self._at(at if "mix" in table else tasks_key):
             return mix(streams, **options)
 
-    def _options(
-        self, function: Callable[..., object], value: object, key: str, skipped: tuple[str, ...]
-    ) -> dict[str, Any]:
-        parameters = {
-            name: each for name, each in inspect.signature(function).parameters.items() if name not in skipped
-        }
+    def _options(self, function: Callable[..., object], value: object, key: str) -> dict[str, Any]:
+        """A table is the function's keywords, true stands for no arguments, and any other value is the first."""
+        parameters = {name: each for name, each in signature(function).parameters.items() if name not in _IN_PYTHON}
+        if not isinstance(value, dict):
+            value = {} if value is None or value is True else {next(iter(parameters)): value}
         options = self._table(value, key, tuple(parameters))
         for name, each in parameters.items():
             if name not in options and each.default is each.empty:
@@ -216,13 +210,11 @@ class RecipeFile:
         return options
 
     def _apply(self, stream: Stream, verb: str, value: object, key: str) -> Stream:
-        """A table is the verb's keywords, true stands for no arguments, and any other value is the first."""
         if value is False:
             return stream
         if not hasattr(stream, verb):
             raise self._error(key, f"{verb} needs rows by number, so it must come before shuffle, holdout and mixing.")
         method = getattr(stream, verb)
-        self.verbs.add(verb)
         with self._at(key):
             if verb in ("select", "drop", "rename"):
                 return method(self._table(value, key) if verb == "rename" else value)
@@ -230,14 +222,11 @@ class RecipeFile:
                 return method(parse_expression(value))
             if verb == "prompt":
                 return method(**self._prompt(value, key))
-            if not isinstance(value, dict):
-                value = {} if value is None or value is True else {_first(method): value}
             if verb == "holdout":
-                with self._at(_join(key, "side")):
-                    side = one_of("side", value.get("side", "rest"), ("rest", "held"))
-                given = {name: each for name, each in value.items() if name != "side"}
-                return method(**self._options(method, given, key, ()))[side == "held"]
-            options = self._options(method, value, key, skipped=("collate",))
+                given = dict(value) if isinstance(value, dict) else {"fraction": value}
+                side = one_of("side", given.pop("side", "rest"), ("rest", "held"))
+                return method(**self._options(method, given, key))[side == "held"]
+            options = self._options(method, value, key)
             if verb == "tokenize_completions" and options.get("prompt") is False:  # TOML has no null.
                 options["prompt"] = None
             if verb in ("tokenize", "tokenize_completions"):
@@ -255,7 +244,7 @@ class RecipeFile:
             options["examples"] = self._open(table, at, None)
         if "file" in fields:
             path = self._resolve(fields.pop("file"))
-            options |= read_templates(path, storage_options=self._opening.get("storage_options"))
+            options |= read_templates(path, storage_options=self._storage_options)
         for name, given in fields.items():
             at = _join(key, name)
             is_list = isinstance(given, list)
@@ -268,7 +257,7 @@ class RecipeFile:
         if not (isinstance(value, Mapping) and list(value) == ["file"]):
             raise self._error(key, f'a template in quotes, or {{file = "a.jinja"}}, is needed, not {value!r:.60}.')
         with self._at(key):
-            return read_template(self._resolve(value["file"]), self._opening.get("storage_options"))
+            return read_template(self._resolve(value["file"]), self._storage_options)
 
     def _tokenizer(self, name: object, key: str) -> object:
         if not isinstance(name, str):
@@ -277,7 +266,7 @@ class RecipeFile:
 
         if makers.is_makers_name(name) and not name.startswith("tiktoken:"):
             with self._at(key):
-                return loading.load_tokenizer(self._resolve(name), storage_options=self._opening.get("storage_options"))
+                return loading.load_tokenizer(self._resolve(name), storage_options=self._storage_options)
         is_path = name.startswith((".", "~")) or (name not in ("bytes", "") and Path(self._resolve(name)).exists())
         return self._resolve(name) if self._is_local and is_path else name
 
@@ -290,10 +279,6 @@ class RecipeFile:
             return urljoin(self._path, path)
         scheme, _, rest = self._path.rpartition("://")
         return f"{scheme}://{posixpath.normpath(posixpath.join(posixpath.dirname(rest), path))}"
-
-
-def _first(method: Callable[..., object]) -> str:
-    return next(iter(inspect.signature(method).parameters))
 
 
 def _join(key: str, name: object) -> str:

@@ -18,54 +18,33 @@ from streamds.ingest.convert_source import ENGINES, convert_source
 from streamds.ingest.settings import MODES, Settings
 from streamds.storage import Store
 
-
-def _labels(ctx: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, list[str] | None]:
-    parts = (label.partition("=") for label in given)
-    return {column: shared.names(ctx, option, names or None) for column, _, names in parts}
+_split = click.option("--split", metavar="NAME", help="The split to take, or a name for the only one. [default: each]")
 
 
 @click.command()
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 @click.argument("dest")
-@shared.new_split
+@_split
 @shared.subset
-@click.option(
-    "--mode", type=click.Choice(MODES), default="create", metavar="MODE", help=f"{', '.join(MODES)}. [default: create]"
-)
+@click.option("--mode", type=click.Choice(MODES), default="create", help="[default: create]")
 @shared.columns
-@click.option("--rename", multiple=True, metavar="OLD=NEW", callback=shared.pairs, help="Rename a column. Repeatable.")
-@click.option(
-    "--type",
-    "types",
-    multiple=True,
-    metavar="COLUMN=TYPE",
-    callback=shared.pairs,
-    help="Cast a column, as in id=string. Repeatable.",
-)
-@click.option(
-    "--label",
-    "labels",
-    multiple=True,
-    metavar="COLUMN[=A,B]",
-    callback=_labels,
-    help="Name a column's classes, or find their names. Repeatable.",
-)
+@shared.entries("--rename", "rename", "OLD=NEW", "Rename a column.")
+@shared.entries("--type", "types", "COLUMN=TYPE", "Cast a column, as in id=string.")
+@shared.entries("--label", "labels", "COLUMN[=A,B]", "Name a column's classes, or find their names.", shared.names)
 @click.option("--shuffle", is_flag=True, help="Store the rows in a random order.")
-@click.option("--seed", type=int, default=0, metavar="N", help="The shuffle's seed. [default: 0]")
+@shared.number("--seed", default=0, help="The shuffle's seed. [default: 0]")
 @click.option("--rejects", metavar="FILE", help="Set bad rows aside in this file and go on.")
-@shared.reading_options
+@shared.reading_options(hidden=False)
 @click.option("--block-size", metavar="SIZE", help="Bytes in a block. [default: 256KiB]")
-@click.option("--block-rows", type=int, metavar="N", help="The most rows in a block. [default: 1024]")
+@shared.number("--block-rows", help="The most rows in a block. [default: 1024]")
 @click.option("--shard-size", metavar="SIZE", help="The most bytes in a shard. [default: 64MiB]")
-@click.option("--compression-level", type=int, metavar="N", help="Of zstd, up to 22. [default: 1]")
-@click.option("--workers", type=int, metavar="N", help="Processes to use. [default: all cores]")
+@shared.number("--compression-level", help="Of zstd, up to 22. [default: 1]")
+@shared.number("--workers", help="Processes to use. [default: all cores]")
 @click.option("--engine", type=click.Choice(ENGINES), default="local", help="Where they run. [default: local]")
 @shared.storage_options
 @shared.progress
 @shared.as_json
-def convert(
-    sources: tuple[str, ...], split: str | None, workers: int | None, engine: str, as_json: bool, **options: Any
-) -> None:
+def convert(sources: tuple[str, ...], split: str | None, workers: int | None, engine: str, **options: Any) -> None:
     """Convert files into a dataset.
 
     Each SOURCE is a file, folder, glob or URL, or - for standard input. DEST is a folder or URL. Formats, encodings
@@ -80,7 +59,7 @@ def convert(
     conversion = Conversion(settings=Settings.of(**options, **shared.reading()), **given)
     with _standard_input() if sources == ("-",) else nullcontext(_by_split(sources)) as source:
         summary = convert_source(conversion, source, split, workers, engine)
-    report(conversion.store, summary, "Converted", as_json)
+    report(conversion.store, summary, "Converted")
 
 
 @contextmanager
@@ -106,12 +85,12 @@ def _by_split(sources: tuple[str, ...]) -> list[str] | dict[str, list[str]]:
 @click.command()
 @click.argument("source")
 @click.argument("dest", required=False)
-@shared.new_split
+@_split
 @shared.subset
 @shared.storage_options
 @shared.progress
 @shared.as_json
-def index(as_json: bool, **given: Any) -> None:
+def index(**given: Any) -> None:
     """Make Parquet files streamable where they lie, with no copy.
 
     SOURCE is a folder, glob, file or repository. The index goes into its folder, or into DEST. Reading a file that
@@ -120,4 +99,4 @@ def index(as_json: bool, **given: Any) -> None:
     from streamds.ingest.indexing import index_files  # Only here, as Parquet's reader is slow to import.
 
     dest, summary = index_files(**given)
-    report(Store(dest, storage_options=given["storage_options"]), summary, "Indexed", as_json)
+    report(Store(dest, storage_options=given["storage_options"]), summary, "Indexed")

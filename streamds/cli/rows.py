@@ -4,7 +4,6 @@ import json
 import re
 import sys
 from collections import Counter
-from functools import partial
 from typing import Any
 
 import click
@@ -12,7 +11,7 @@ import click
 from streamds.cli import shared
 from streamds.dataset import Dataset
 from streamds.dataset import open as open_dataset
-from streamds.display.terminal import count, paragraphs, safe, spelled
+from streamds.display.terminal import count, spelled
 from streamds.ingest import exporting
 from streamds.ingest.exporting import json_encoder
 from streamds.inspection.page import INDENT, Field, Fields
@@ -27,16 +26,13 @@ _UNSAFE_IN_JSON = re.compile(r"[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 @click.command()
-@shared.dataset
-@shared.split
-@shared.subset
-@click.option("-n", "--rows", type=click.IntRange(0), default=5, metavar="N", help="How many rows. [default: 5]")
-@click.option("--skip", type=click.IntRange(0), default=0, metavar="N", help="Start at this row.")
-@shared.columns
-@shared.unlisted_reading_options
+@shared.rows
+@shared.number("-n", "--rows", default=5, minimum=0, help="How many rows.")
+@shared.number("--skip", default=0, minimum=0, help="Start at this row.")
+@shared.reading_options()
 @shared.full
 @shared.as_json
-def head(rows: int, skip: int, full: bool, as_json: bool, **opening: Any) -> None:
+def head(rows: int, skip: int, full: bool, **opening: Any) -> None:
     """Show the first rows of a dataset.
 
     With --json, each is printed in full as a line of JSON.
@@ -45,34 +41,27 @@ def head(rows: int, skip: int, full: bool, as_json: bool, **opening: Any) -> Non
     encode, labels = json_encoder(Counter()), dataset.label_names if isinstance(dataset, Dataset) else {}
     number = None
     for number, row in enumerate(dataset.skip(skip).take(rows), skip):
-        if as_json:
+        if shared.wants_json():
             click.echo(_UNSAFE_IN_JSON.sub(lambda match: json.dumps(match[0])[1:-1], encode(row)))
         else:
             fields: list[Field] = [(name, spelled(value, labels.get(name, ()))) for name, value in row.items()]
             click.echo(f"row {number:,}" if number == skip else f"\nrow {number:,}")
             click.echo(Fields(fields, full).text(INDENT))
     if rows and number is None:
-        if isinstance(dataset, Dataset):
-            click.echo(f"The split {safe(dataset.split)} has {count(len(dataset), 'row')}.", err=True)
-        else:
-            click.echo(f"The data ends before row {skip:,}.", err=True)
+        size = f"has {count(len(dataset), 'row')}" if isinstance(dataset, Dataset) else f"ends before row {skip:,}"
+        click.echo(f"The split {size}.", err=True)
 
 
 @click.command()
-@shared.dataset
+@shared.rows
 @click.argument("file")
-@shared.split
-@shared.subset
-@shared.columns
-@partial(shared.unlisted_reading_options, without="format")
+@shared.reading_options(without="format")
 @click.option("--format", type=click.Choice(exporting.FORMATS), help="[default: by FILE's name]")
 @click.option("--raw", is_flag=True, help="In CSV, leave cells that look like formulas as they are.")
 @click.option("--overwrite", is_flag=True, help="Replace FILE if it exists.")
 @shared.progress
 @shared.as_json
-def export(
-    file: str, format: str | None, raw: bool, overwrite: bool, progress: bool | None, as_json: bool, **opening: Any
-) -> None:
+def export(file: str, format: str | None, raw: bool, overwrite: bool, progress: bool | None, **opening: Any) -> None:
     """Write one split as Parquet, JSON Lines, CSV or TSV.
 
     FILE is a path or URL, or - for a pipe. A text format is compressed if the name ends in .gz, .zst, .bz2 or .lz4.
@@ -88,7 +77,5 @@ def export(
         exporting.export(source, sys.stdout.buffer, format or "jsonl", raw, True, None, progress)
         return
     rows = exporting.export(source, file, format, raw, overwrite, opening["storage_options"], progress)
-    if as_json:
-        click.echo(json.dumps({"file": redact(file), "split": reader.split, "version": reader.version, "rows": rows}))
-    else:
-        click.echo(paragraphs(f"Wrote {count(rows, 'row')} of {reader.split} to {redact(file)}."))
+    facts = {"file": redact(file), "split": reader.split, "version": reader.version, "rows": rows}
+    shared.answer(facts, f"Wrote {count(rows, 'row')} of {reader.split} to {redact(file)}.")

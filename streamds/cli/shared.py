@@ -1,102 +1,98 @@
-"""The options that several commands have."""
+"""The options that several commands have, and how they answer. An option is named as the keyword that it sets."""
 
 import contextlib
 import json
 from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeVar
+from functools import reduce
+from typing import Any, TypeAlias
 
 import click
 
+from streamds.display.terminal import paragraphs
 from streamds.ingest.settings import READING_OPTIONS
 
-Command = TypeVar("Command", bound=Callable[..., object])
+Decorator: TypeAlias = Callable[[Any], Any]
 
 
-def pairs(ctx: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
-    for pair in given:
-        if "=" not in pair:
-            raise click.BadParameter(f"give it as {option.metavar}.")
-    return dict(pair.split("=", 1) for pair in given)
+def together(*options: Decorator) -> Decorator:
+    return lambda command: reduce(lambda made, option: option(made), reversed(options), command)
 
 
-def names(ctx: click.Context, option: click.Parameter, given: str | None) -> list[str] | None:
-    return None if given is None else [name.strip() for name in given.split(",")]
+def number(*flags: str, help: str, default: int | None = None, minimum: int | None = None) -> Decorator:
+    kind = int if minimum is None else click.IntRange(minimum)
+    return click.option(*flags, type=kind, default=default, show_default=bool(default), metavar="N", help=help)
 
 
-def _storage_options(ctx: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, object] | None:
-    options: dict[str, object] = {}
-    for name, value in pairs(ctx, option, given).items():
-        options[name] = value
-        with contextlib.suppress(ValueError):
-            options[name] = json.loads(value.lower() if value in ("True", "False") else value)
-    return options or None
+def entries(flag: str, keyword: str, metavar: str, help: str, value: Callable[[str], object] = str) -> Decorator:
+    """An option that is repeated for each entry of a dict. ``value`` reads what follows the equals sign."""
+
+    def as_dict(ctx: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, object] | None:
+        if "[=" not in metavar and not all("=" in pair for pair in given):
+            raise click.BadParameter(f"give it as {metavar}.")
+        return {key: value(text) for key, _, text in (pair.partition("=") for pair in given)} or None
+
+    return click.option(flag, keyword, multiple=True, metavar=metavar, callback=as_dict, help=f"{help} Repeatable.")
 
 
-def _remember_json(ctx: click.Context, option: click.Parameter, given: bool) -> bool:
-    ctx.meta["json"] = given  # An error is then given as JSON too.
-    return given
+def names(given: str) -> list[str] | None:
+    return [name.strip() for name in given.split(",")] if given else None
 
 
-as_json = click.option("--json", "as_json", is_flag=True, callback=_remember_json, help="Print JSON.")
-storage_options = click.option(
-    "--storage-option",
-    "storage_options",
-    multiple=True,
-    metavar="KEY=VALUE",
-    callback=_storage_options,
-    help="An fsspec option, such as anon=true. Repeatable.",
-)
-progress = click.option("--progress/--no-progress", default=None, help="Show a progress bar. [default: on a terminal]")
-columns = click.option("--columns", metavar="A,B", callback=names, help="Only these columns, in this order.")
-split = click.option("--split", metavar="NAME", help="The split. [default: the only one, or train]")
-new_split = click.option(
-    "--split", metavar="NAME", help="The split to take, or a name for the only one. [default: each split]"
-)
-full = click.option("--full", is_flag=True, help="Do not shorten long values.")
-subset = click.option("--subset", metavar="NAME", help="A config of the dataset card. [default: the card's default]")
+def _json_or_text(value: str) -> object:
+    with contextlib.suppress(ValueError):
+        return json.loads(value.lower() if value in ("True", "False") else value)
+    return value
+
+
+def _remember(ctx: click.Context, option: click.Parameter, given: object) -> None:
+    ctx.meta[str(option.name)] = given
+
+
+def wants_json() -> bool:
+    return click.get_current_context().meta["json"]
+
+
+def answer(facts: object, text: str) -> None:
+    """Print one or the other, as ``--json`` says."""
+    click.echo(json.dumps(facts, indent=2) if wants_json() else paragraphs(text))
 
 
 def reading() -> dict[str, Any]:
     """The reading options that the running command was given."""
-    return click.get_current_context().meta.setdefault("reading", {})
+    given = {name: click.get_current_context().meta.get(name) for name in READING_OPTIONS}
+    return {name: value for name, value in given.items() if value not in (None, READING_OPTIONS[name].default)}
 
 
-def _remember_reading(ctx: click.Context, option: click.Parameter, given: object) -> None:
-    if given != READING_OPTIONS[str(option.name)].default:
-        reading()[str(option.name)] = given
-
-
-def reading_options(command: Command, hidden: bool = False, without: str = "") -> Command:
-    """A flag for each thing that a reader can be told. Their values are in ``reading()``."""
-    for name, field in reversed(READING_OPTIONS.items()):
+def reading_options(hidden: bool = True, without: str = "") -> Decorator:
+    """A flag for each thing that a reader can be told. A command that only looks at data hides them from its help."""
+    options = []
+    for name, field in READING_OPTIONS.items():
         flag, kind, settings = name.replace("_", "-"), str(field.type), {"help": field.metadata["help"]}
         if "bool" in kind:
             flag = flag if field.default is False else f"{flag}/--no-{flag}"
             settings["is_flag"] = True
-        elif "choices" in field.metadata:
-            settings["type"] = click.Choice(choices := field.metadata["choices"])
-            if len(choices) > 3:
-                settings |= {"metavar": "NAME", "help": f"{settings['help'][:-1]}: {', '.join(choices)}."}
+        elif choices := field.metadata.get("choices"):  # ``ReadOptions`` checks the value.
+            settings["help"] += f" One of {', '.join(map(repr, choices))}."
         elif "str" not in kind:
             settings |= {"type": int, "metavar": "N"}
-        settings |= {"hidden": hidden, "expose_value": False, "callback": _remember_reading}
-        option = click.option(f"--{flag}", default=field.default, show_default=bool(field.default), **settings)
-        command = command if name == without else option(command)
-    return command
+        settings |= {"hidden": hidden, "expose_value": False, "callback": _remember}
+        if name != without:
+            options.append(click.option(f"--{flag}", default=field.default, show_default=True, **settings))
+    return together(*options)
 
 
-# The help of a command that only looks at data leaves them out, to stay short.
-unlisted_reading_options = partial(reading_options, hidden=True)
-
-
-def dataset(command: Command) -> Command:
-    """The argument DATASET and the options for opening it. They are keywords of ``open``."""
-    for decorate in (
-        storage_options,
-        click.option("--allow-outside", is_flag=True, help="Let the index name files outside its folder."),
-        click.option("--version", type=int, metavar="N", help="The version. [default: the newest]"),
-        click.argument("url", metavar="DATASET"),
-    ):
-        command = decorate(command)
-    return command
+as_json = click.option("--json", is_flag=True, expose_value=False, callback=_remember, help="Print JSON.")
+storage_options = entries("--storage-option", "storage_options", "KEY=VALUE", "An fsspec option.", _json_or_text)
+progress = click.option("--progress/--no-progress", default=None, help="Show a progress bar. [default: on a terminal]")
+columns = click.option("--columns", type=names, metavar="A,B", help="Only these columns, in this order.")
+split = click.option("--split", metavar="NAME", help="The split. [default: the only one, or train]")
+any_split = click.option("--split", metavar="NAME", help="Only this split. [default: each split]")
+full = click.option("--full", is_flag=True, help="Do not shorten long values.")
+subset = click.option("--subset", metavar="NAME", help="A config of the dataset card. [default: the card's default]")
+dataset = together(
+    click.argument("url", metavar="DATASET"),
+    number("--version", help="The version. [default: the newest]"),
+    click.option("--allow-outside", is_flag=True, help="Let the index name files outside its folder."),
+    storage_options,
+)
+rows = together(dataset, split, subset, columns)

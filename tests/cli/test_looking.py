@@ -1,14 +1,12 @@
 import json
 from pathlib import Path
 
-import click
 import pytest
 from click.testing import CliRunner
 from rich.cells import cell_len
 
 import streamds as sds
 from streamds.cli import main
-from streamds.cli.flags import reworded
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +29,7 @@ def test_stats_of_a_dataset():
     assert max(map(cell_len, shown.split("\n"))) <= 80
     page = Path("stats.html").read_text()
     assert "<svg" in page and not any(outside in page for outside in ("<script", "src=", "href=", "url(", "@import"))
-    assert "###" in cli("stats ds", charset="ascii").stdout
+    assert "█".encode() in cli("stats ds", charset="cp1252").stdout_bytes
 
 
 def test_a_recipe_serves_both_commands():
@@ -90,6 +88,7 @@ def test_a_cache_is_advised_for_remote_data_only(url, advised):
         ("export ds a.jsonl", "give --overwrite."),
         ("preview ds --tokenizer bytes --target text", "--style seq2seq for an encoder"),
         ("stats ds --tokens 1e6", "give --steps."),
+        ("stats r.toml --subset a", "--subset is not for a recipe file"),
         ("stats ds --tokens 1e6 --steps 3", "takes --tokens or --steps,"),
         ("stats ds --tokenizer bytes --world-size 0", "--world-size must be"),
         # Paths, the data's own names and the keys of a recipe file are no flags.
@@ -106,9 +105,3 @@ def test_messages_name_flags_and_not_keywords(line, said):
     sds.open("ds").export("rows.parquet")
     sds.index("rows.parquet", "elsewhere")
     assert said in cli(line, 1).stderr
-
-
-def test_a_dict_of_options_is_reworded_as_a_pair():
-    ctx = click.Context(main)
-    main.get_command(ctx, "head")
-    assert reworded(ctx, 'It needs storage_options={"anon": True}.') == "It needs --storage-option anon=true."
