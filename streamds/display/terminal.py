@@ -5,13 +5,13 @@ import re
 import shutil
 from collections.abc import Sequence
 from textwrap import TextWrapper
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from streamds.arguments import describe_size
 from streamds.columns.extensions import MSGPACK, NumpyType, present_type
-from streamds.display.thumbnails import as_image
 
 # Control codes, line separators, marks that reorder text, and bytes of a file's name that are no characters.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -60,6 +60,11 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def percent(share: float) -> str:
+    """Never 0% of something, nor 100% of less than all."""
+    return "<0.1%" if 0 < share < 0.0005 else ">99.9%" if 0.9995 <= share < 1 else f"{share:.1%}"
+
+
 def type_name(kind: pa.DataType) -> str:
     kind = present_type(kind)
     if kind == MSGPACK:
@@ -73,7 +78,7 @@ def type_name(kind: pa.DataType) -> str:
     return {"halffloat": "float16", "float": "float32", "double": "float64"}.get(str(kind), str(kind))
 
 
-def spelled(value: object, labels: Sequence[str] = ()) -> str:
+def spelled(value: Any, labels: Sequence[str] = ()) -> str:
     """A value of a row in words. A class number is followed by its name among ``labels``."""
     if type(value) is int and 0 <= value < len(labels):
         return f"{value} ({labels[value]})"
@@ -83,8 +88,8 @@ def spelled(value: object, labels: Sequence[str] = ()) -> str:
         return f"<{describe_size(len(value))} of binary>"
     if isinstance(value, np.ndarray):
         return f"<{value.dtype} array of shape {value.shape}>"
-    if (image := as_image(value)) is not None:
-        return f"<{image.mode} image of {image.width} x {image.height}>"
+    if hasattr(value, "getpixel"):
+        return f"<{value.mode} image of {value.width} x {value.height}>"
     if value is None or isinstance(value, bool | list | dict):
         return json.dumps(value, ensure_ascii=False, default=spelled, skipkeys=True)
     return str(value)

@@ -40,7 +40,7 @@ _ARRANGED_ROWS = 16_384  # if that is fewer rows than this.
 _RAMP_KNOTS = 12
 
 
-class _SampleShare(NamedTuple):
+class _Share(NamedTuple):
     """The part of a pass that one sample stands for: one source's rows or, after ``pack``, packs of several."""
 
     amounts: np.ndarray
@@ -50,7 +50,7 @@ class _SampleShare(NamedTuple):
 class Pass(NamedTuple):
     """One pass over a node. If it is endless, its amounts are those of any stretch of it."""
 
-    shares: list[_SampleShare]
+    shares: list[_Share]
     is_endless: bool = False
 
     @property
@@ -65,9 +65,7 @@ class Pass(NamedTuple):
         return np.hstack([own[ITEMS] * ratio(_sum(each, measure), _sum(each))[:, None] for own, each in self.shares])
 
     def times(self, factor: np.ndarray) -> "Pass":
-        return self._replace(
-            shares=[_SampleShare(amounts * factor[:, None], sample) for amounts, sample in self.shares]
-        )
+        return Pass([_Share(amounts * factor[:, None], sample) for amounts, sample in self.shares], self.is_endless)
 
     def resized(self, kind: int, resize: Callable[[Size], Size]) -> "Pass":
         """Scaled so that it has as many rows of this kind as ``resize`` leaves."""
@@ -87,9 +85,7 @@ class Estimator:
     def __init__(self, plan: Plan, rows: int, size: int) -> None:
         self.plan, self._rows, self._size = plan, rows // len(plan.sources), size // len(plan.sources)
         self._identities = any(stage.needs_identities for stage in stages_of(plan.node))
-        self.counts: dict[
-            str, np.ndarray
-        ] = {}  # The rows in a pass over each source that is read, in the order of amounts.
+        self.counts: dict[str, np.ndarray] = {}  # The rows in a pass over each source, in the order of amounts.
         self.sampled_rows = self.bad_rows = 0
         self.is_whole = True  # Every row was read.
         self.barren: list[str] = []  # The tasks of which no sampled row is left, though others may be.
@@ -117,7 +113,7 @@ class Estimator:
             self.is_whole &= sample.is_whole
         rows = _sum(sample)
         self.counts[path] = np.array([self.plan.rows_in_pass(path, stored) for stored in rows])
-        return Pass([_SampleShare(np.array([rows, rows, _sum(sample, token_counts)])[:, :, None], sample)])
+        return Pass([_Share(np.array([rows, rows, _sum(sample, token_counts)])[:, :, None], sample)])
 
     def _step(self, before: Pass, step: Step, wanted: Wanted) -> Pass:
         match stage := step.stage:
@@ -133,9 +129,7 @@ class Estimator:
                 return before.resized(kind, lambda size: size.at_most(rows))
         return before.resized(ITEMS, stage.output_size)
 
-    def _rows_through(
-        self, share: _SampleShare, stage: RowStage, wanted: Wanted, tokens: Tokens | None
-    ) -> _SampleShare:
+    def _rows_through(self, share: _Share, stage: RowStage, wanted: Wanted, tokens: Tokens | None) -> _Share:
         (stored, items, shared), sample = share
         made = sample and self._apply(stage, wanted, sample)
         if sample and not made and not sample.is_whole:
@@ -144,7 +138,7 @@ class Estimator:
         total = items.sum(axis=1) * ratio(_sum(made, lambda span: token_counts(span, tokens)), _sum(made))
         # The tokens of packs stay divided among their sources as they were.
         shared = shared if items.shape[1] > 1 else np.ones_like(items)
-        return _SampleShare(np.array([stored, items, shared * ratio(total, shared.sum(axis=1))[:, None]]), made)
+        return _Share(np.array([stored, items, shared * ratio(total, shared.sum(axis=1))[:, None]]), made)
 
     def _apply(self, stage: RowStage, wanted: Wanted, sample: Sample) -> Sample | None:
         span = _numbered(sample.span, SLOT)
@@ -252,4 +246,4 @@ def _joined(before: Pass, items: np.ndarray, tokens: np.ndarray, sample: Sample 
     if not before.is_endless:
         total = items.sum(axis=1, keepdims=True)
         items = items * ratio(np.ceil(total - 1e-6), total)
-    return Pass([_SampleShare(np.array([before.amounts[STORED], items, tokens]), sample)], before.is_endless)
+    return Pass([_Share(np.array([before.amounts[STORED], items, tokens]), sample)], before.is_endless)

@@ -8,10 +8,9 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 from streamds.arguments import whole_number
-from streamds.display.terminal import count
+from streamds.display.terminal import count, percent
 from streamds.errors import StreamdsError, UnknownLength
 from streamds.inspection.estimating import ITEMS, STORED, TOKENS, Estimator, knots, ratio
-from streamds.inspection.lengths import percent
 from streamds.inspection.page import Note, Page, PageBlock, ShareChart, Table
 from streamds.inspection.sampling import VARIATION, VARIATIONS
 from streamds.order.quotas import mixture_end
@@ -24,21 +23,17 @@ _ROUNDS, _MOST_BYTES = 7, 256 << 20
 _GOOD_ERROR = 0.015
 _MOST_SECONDS = 12
 _FEWEST_ROUNDS = 3  # A smaller sample can seem precise only because it has missed what is rare.
-_MOST_TASKS_SHOWN = 50
 _RAMP_STAIRS = 256
 _CHART_STEPS = 201
 
 
 @dataclass(frozen=True)
 class TaskForecast:
-    """What one task gives to a run. Its figures can also be read by key, like those in ``Loader.stats``."""
+    """What one task gives to a run."""
 
     tokens: int
     passes: float
     error: float  # The larger of the two figures' likely errors.
-
-    def __getitem__(self, name: str) -> float:
-        return vars(self)[name]
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,15 +46,13 @@ class Forecast(Page):
     epochs: float | None  # None for an endless stream.
     world_size: int
     tasks: dict[str, TaskForecast]  # A stream that is no mixture has one, whose name is "".
-    notes: tuple[str, ...]
+    notes: list[str]
     at_steps: list[int]  # Some steps from all over the run.
-    shares: dict[
-        str, list[float]
-    ]  # By task, its share of the tokens at each of them or, if there are none, of the rows.
+    shares: dict[str, list[float]]  # Each task's, of the tokens at those steps or, if there are none, of the rows.
 
     def to_dict(self) -> dict[str, object]:
         """The figures, as plain JSON."""
-        return asdict(self) | {"notes": list(self.notes)}
+        return asdict(self)
 
     @property
     def title(self) -> str:
@@ -70,12 +63,8 @@ class Forecast(Page):
         return self.title, self.blocks()
 
     def blocks(self) -> Iterator[PageBlock]:
-        shown = self.tasks
-        if len(shown) > _MOST_TASKS_SHOWN:
-            shown = dict(sorted(shown.items(), key=lambda item: -item[1].passes)[:_MOST_TASKS_SHOWN])
-            yield Note(f"Of {len(self.tasks):,} tasks, these are repeated most.")
         rows = []
-        for name, task in shown.items():
+        for name, task in self.tasks.items():
             tokens = [f"{task.tokens:,}", percent(task.tokens / self.tokens)] if self.tokens else []
             passes = f"{task.passes:,.2f}" if task.passes >= 0.1 else f"{task.passes:.2g}"
             rows.append([name or "(all)", *tokens, passes, f"±{task.error:.1%}"])
@@ -109,18 +98,15 @@ def forecast(node: Node, tokens: float | None, steps: int | None, world_size: in
 
 
 def _budget(name: str, value: float | None) -> int | None:
-    if value is None:
-        return None
-    return whole_number(name, round(value) if isinstance(value, float) and math.isfinite(value) else value, 1)
+    whole = round(value) if isinstance(value, float) and math.isfinite(value) else value
+    return None if whole is None else whole_number(name, whole, 1)
 
 
 def _forecast(estimate: Estimator, tokens: int | None, steps: int | None, ranks: int) -> Forecast:
     runs = [_ProjectedRun(estimate, variation, ranks) for variation in range(1 + VARIATIONS)]
     if not runs[0].rates[-1, ITEMS].sum():
         rows = "row" if estimate.is_whole else f"row of a sample of {estimate.sampled_rows:,}"
-        raise StreamdsError(
-            f"No {rows} reaches the end of this stream, so there is nothing to plan. Check its filters."
-        )
+        raise StreamdsError(f"No {rows} reaches the end of this stream. Check its filters.")
     if tokens and not runs[0].rates[-1, TOKENS].sum():
         raise StreamdsError("This stream has no tokens to count. Tokenize it first, or give steps=.")
     all_steps = np.array([steps or (run.steps_for(tokens) if tokens else run.epoch_steps) for run in runs])
@@ -135,10 +121,7 @@ def _forecast(estimate: Estimator, tokens: int | None, steps: int | None, ranks:
     notes = [f"From a sample of {count(estimate.sampled_rows, 'row')}. Steps and tokens are likely within {error:.1%}."]
     notes = [f"From all {count(estimate.sampled_rows, 'row')}."] if estimate.is_whole else notes
     if epochs is not None:
-        notes.append(
-            f"An epoch has {count(int(runs[0].epoch_steps), 'step')}."
-            + (f" This is {epochs:,.3g} of them." if epochs != 1 else "")
-        )
+        notes.append(f"An epoch has {count(int(runs[0].epoch_steps), 'step')}. This is {epochs:,.3g} of them.")
     if estimate.barren:
         notes.append(f"No sampled row of {', '.join(map(repr, estimate.barren))} was kept, so nothing is known of it.")
     if estimate.bad_rows:
@@ -149,7 +132,7 @@ def _forecast(estimate: Estimator, tokens: int | None, steps: int | None, ranks:
     kind = TOKENS if by_task[0].any() else ITEMS
     amounts = np.array([(runs[0].after(step + 1) - runs[0].after(step))[kind] for step in at_steps])
     shares = dict(zip(estimate.counts, ratio(amounts, amounts.sum(axis=1, keepdims=True)).T.tolist(), strict=True))
-    return Forecast(whole_steps, round(by_task[0].sum()), error, epochs, ranks, by_name, tuple(notes), at_steps, shares)
+    return Forecast(whole_steps, round(by_task[0].sum()), error, epochs, ranks, by_name, notes, at_steps, shares)
 
 
 def _error(values: np.ndarray) -> np.ndarray:

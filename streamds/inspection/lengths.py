@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from streamds.display.terminal import percent
 from streamds.inspection.page import Note, PageBlock, Table, chart
 
 Unit = Literal["tokens", "characters", "items"]
@@ -79,9 +80,7 @@ class Lengths:
         return sorted({*powers, *filter(None, [self.max_length])})
 
     def to_dict(self) -> dict[str, object]:
-        facts: dict[str, object] = {
-            name: getattr(self, name) for name in ("task", "name", "unit", "min", "mean", "max")
-        }
+        facts = {name: getattr(self, name) for name in ("task", "name", "unit", "min", "mean", "max")}
         facts |= {"values": self.counts.total(), "percentiles": {str(p): self.percentile(p) for p in PERCENTILES}}
         if self.is_sequence:
             facts["max_length"] = self.max_length
@@ -95,22 +94,12 @@ class Lengths:
         blocks: list[PageBlock] = [Table(header, [[f"{self.min:,}", f"{self.mean:,.1f}", *figures]], range(8))]
         blocks += [Histogram(self)] if self.min < self.max else []
         if self.is_sequence and (self.min < self.max or self.max > (self.max_length or self.max)):
-            rows = [
-                [
-                    f"(yours) {limit:,}" if limit == self.max_length else f"{limit:,}",
-                    *map(percent, self.at(limit).values()),
-                ]
-                for limit in self.likely_limits()
-            ]
+            names = {limit: "(yours) " * (limit == self.max_length) + f"{limit:,}" for limit in self.likely_limits()}
+            rows = [[name, *map(percent, self.at(limit).values())] for limit, name in names.items()]
             sizes = ", ".join(f"{percent(self.padding(size))} at {size}" for size in BATCH_SIZES)
             blocks.append(Table(["max_length", "rows cut", "tokens cut", "padding if fixed"], rows, range(4)))
             blocks.append(Note(f"Padding by batch size: {sizes}."))
         return blocks
-
-
-def percent(share: float) -> str:
-    """Never 0% of something, nor 100% of less than all."""
-    return "<0.1%" if 0 < share < 0.0005 else ">99.9%" if 0.9995 <= share < 1 else f"{share:.1%}"
 
 
 @dataclass(frozen=True)
@@ -137,24 +126,14 @@ class Histogram(PageBlock):
 
     def html(self) -> str:
         starts, names, counts = self._bins(48)
-        left, floor, width = 42, 112, 410 / len(starts)
-        step = starts[1] - starts[0] if len(starts) > 1 else 1
-        shapes = [
-            f'<line x1="{left}" x2="456" y1="{floor}" y2="{floor}"/>',
-            f'<text x="{left - 4}" y="20" text-anchor="end">{percent(counts.max() / counts.sum())}</text>',
-        ]
-        every, limit = next(n for n in (1, 2, 5, 10) if len(starts) <= 9 * n), self.lengths.max_length
+        width, limit, shapes = 1 / len(starts), self.lengths.max_length or self.lengths.max, []
         for place, (start, name, count) in enumerate(zip(starts, names, counts.tolist(), strict=True)):
-            x, height = left + place * width, max(100 * count / counts.max(), count > 0)
+            height = max(count / counts.max(), 0.01 * (count > 0))
             shapes.append(
-                f'<rect class="{"cut" if limit is not None and start > limit else ""}" x="{x:.1f}" '
-                f'y="{floor - height:.1f}" width="{width - 1:.1f}" height="{height:.1f}">'
-                f"<title>{name} {self.lengths.unit}: {count:,}</title></rect>"
+                f'<rect class="{"cut" * (start > limit)}" x="{place * width:.4f}" width="{0.9 * width:.4f}" '
+                f'height="{height:.3f}"><title>{name} {self.lengths.unit}: {count:,}</title></rect>'
             )
-            is_last = place == len(starts) - 1
-            if is_last or (start // step % every == 0 and len(starts) - place > every * 0.8):
-                label = name if name.endswith("+") else f"{start:,}"
-                shapes.append(f'<text x="{x + width / 2:.1f}" y="127" text-anchor="middle">{label}</text>')
-        if limit is not None and starts[-1] > limit:
-            shapes.append(f'<text x="456" y="20" text-anchor="end">red: cut to {limit:,}</text>')
-        return chart(f"Histogram of {self.lengths.name} in {self.lengths.unit}", shapes)
+        ticks = {(place + 0.5) * width: f"{starts[place]:,}" for place in range(0, len(starts), len(starts) // 8 + 1)}
+        title = f"Histogram of {self.lengths.name} in {self.lengths.unit}"
+        note = Note(f"Red rows are cut to {limit:,}.").html() if starts[-1] > limit else ""
+        return chart(title, shapes, percent(counts.max() / counts.sum()), ticks) + note

@@ -4,19 +4,25 @@ Blocks hold plain text, and only their ``text`` and ``html`` methods escape it, 
 """
 
 import html
+import io
+import math
 from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from streamds.display import terminal
 from streamds.display.terminal import safe
+from streamds.errors import StreamdsError
+from streamds.stages.media import files
 
 Field = tuple[str, str | list[str]]  # A name, and a text or tokens.
 
 INDENT = "  "
 _BAR_CELLS = 24
-_MOST_LINES = 4  # About, of one value at a terminal.
-_MOST_CHARACTERS = 1200  # Of one value in HTML.
+_MOST_CHARACTERS = 320  # Of one value at a terminal. HTML shows four times as many.
+_THUMBNAIL, _MOST_THUMBNAILS = (160, 160), 8
 
 # Colours follow the text's, so that a notebook's dark theme needs no second set.
 _STYLE = """
@@ -48,8 +54,13 @@ def escaped(text: object) -> str:
     return html.escape(safe(text))
 
 
-def chart(description: str, shapes: Iterable[str]) -> str:
-    return f'<svg viewBox="0 0 470 132" role="img" aria-label="{escaped(description)}">{"".join(shapes)}</svg>'
+def chart(title: str, shapes: Iterable[str], top: str, ticks: Mapping[float, str]) -> str:
+    """The shapes lie in a square of side 1, whose y points up. ``top`` names its height, and ``ticks`` places on x."""
+    plot = f'<g transform="translate(42 112) scale(414 -100)">{"".join(shapes)}</g>'
+    axes = f'<line x1="42" x2="456" y1="112" y2="112"/><text x="38" y="20" text-anchor="end">{escaped(top)}</text>'
+    for x, words in ticks.items():
+        axes += f'<text x="{42 + 414 * x:.1f}" y="127" text-anchor="middle">{words}</text>'
+    return f'<svg viewBox="0 0 490 132" role="img" aria-label="{escaped(title)}">{plot}{axes}</svg>'
 
 
 class PageBlock:
@@ -85,7 +96,7 @@ class Table(PageBlock):
     def text(self, indent: str) -> str:
         if not self.bars:
             return terminal.table(self.header, self.rows, self.numeric, indent)
-        rows = [[*row, _bar(share)] for row, share in zip(self.rows, self.bars, strict=True)]
+        rows = [[*row, "█" * math.ceil(share * _BAR_CELLS)] for row, share in zip(self.rows, self.bars, strict=True)]
         return terminal.table([*self.header, ""], rows, self.numeric, indent)
 
     def html(self) -> str:
@@ -99,11 +110,6 @@ class Table(PageBlock):
         return f"<table><tr>{cells('th', self.header)}</tr>{body}</table>"
 
 
-def _bar(share: float) -> str:
-    whole, eighths = divmod(max(round(share * _BAR_CELLS * 8), share > 0), 8)
-    return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
-
-
 @dataclass(frozen=True)
 class Fields(PageBlock):
     """Names, each with a text that may be long or with tokens. For tokens the name also sets the colour."""
@@ -113,15 +119,11 @@ class Fields(PageBlock):
     title: str = ""
 
     def text(self, indent: str) -> str:
-        most = _MOST_LINES * terminal.screen_width()
-        rows = [
-            (name, " ".join(value) if isinstance(value, list) else self._shortened(value, most))
-            for name, value in self.pairs
-        ]
+        rows = [(name, " ".join(text) if isinstance(text, list) else self._short(text)) for name, text in self.pairs]
         drawn = terminal.table((), rows, indent=indent + (INDENT if self.title else ""), wraps=True)
         return "\n".join(filter(None, [Note(self.title).text(indent), drawn]))
 
-    def _shortened(self, text: str, most: int) -> str:
+    def _short(self, text: str, most: int = _MOST_CHARACTERS) -> str:
         return text if self.full or len(text) <= most else f"{text[:most]}... ({len(text):,} characters)"
 
     def html(self) -> str:
@@ -131,7 +133,7 @@ class Fields(PageBlock):
                 kind = "t " + (name if name in ("trained", "cut") else "")
                 cell = " ".join(f"<span>{escaped(token)}</span>" for token in value)
             else:
-                kind, cell = "", "<br>".join(map(escaped, self._shortened(value, _MOST_CHARACTERS).split("\n")))
+                kind, cell = "", "<br>".join(map(escaped, self._short(value, 4 * _MOST_CHARACTERS).split("\n")))
             rows.append(f'<tr><th>{escaped(name)}</th><td class="v {kind}">{cell}</td></tr>')
         heading = f"<h4>{escaped(self.title)}</h4>" if self.title else ""
         return f"{heading}<table>{''.join(rows)}</table>"
@@ -139,15 +141,23 @@ class Fields(PageBlock):
 
 @dataclass(frozen=True)
 class Pictures(PageBlock):
-    """Thumbnails as PNG files, each with a caption."""
+    """Thumbnails of the images among a row's values, decoded or not."""
 
-    pictures: Sequence[tuple[str, bytes]]
+    values: Mapping[str, Any]
 
     def html(self) -> str:
-        return "".join(
-            f'<img title="{escaped(name)}" alt="{escaped(name)}" src="data:image/png;base64,{b64encode(png).decode()}">'
-            for name, png in self.pictures
-        )
+        drawn = ""
+        for name, value in self.values.items():
+            for each in value[:_MOST_THUMBNAILS] if isinstance(value, list) else [value]:
+                with suppress(StreamdsError, *files.FAULTS):  # Pillow is absent, or the image is damaged.
+                    image: Any = files.open_image(data) if (data := files.encoded_bytes(each)) else each
+                    if hasattr(image, "getpixel"):
+                        small, png = image.convert("RGBA"), io.BytesIO()
+                        small.thumbnail(_THUMBNAIL)
+                        small.save(png, "PNG")
+                        source = f"data:image/png;base64,{b64encode(png.getvalue()).decode()}"
+                        drawn += f'<img title="{escaped(name)}" alt="{escaped(name)}" src="{source}">'
+        return drawn
 
 
 @dataclass(frozen=True)
@@ -159,19 +169,17 @@ class ShareChart(PageBlock):
     shares: Mapping[str, Sequence[float]]
 
     def html(self) -> str:
-        xs = [42 + 414 * step / max(self.steps[-1], 1) for step in self.steps]
+        xs = [step / max(self.steps[-1], 1) for step in self.steps]
         shapes, legend, below = [], [], [0.0] * len(xs)
         for number, (name, shares) in enumerate(self.shares.items()):
             above = [low + share for low, share in zip(below, shares, strict=True)]
-            corners = zip([*xs, *xs[::-1]], [*above, *below[::-1]], strict=True)
-            points = " ".join(f"{x:.1f},{112 - 100 * height:.1f}" for x, height in corners)
+            points = " ".join(f"{x:.3f},{y:.3f}" for x, y in zip([*xs, *xs[::-1]], [*above, *below[::-1]], strict=True))
             colour, below = f"hsl({(215 + 137 * number) % 360} 55% 55%)", above
             label = escaped(f"{name}: {shares[0]:.1%} to {shares[-1]:.1%}")
             shapes.append(f'<polygon points="{points}" fill="{colour}"><title>{label}</title></polygon>')
             legend.append(f'<span style="color:{colour}">■</span>&nbsp;{escaped(name)}')
-        ticks = [(38, 16, "100%"), (38, 112, "0%"), (72, 127, "step 0"), (456, 127, f"{self.steps[-1]:,}")]
-        shapes += [f'<text x="{x}" y="{y}" text-anchor="end">{words}</text>' for x, y, words in ticks]
-        return f"<h4>{escaped(self.title)}</h4>{chart(self.title, shapes)}<p>{' '.join(legend)}</p>"
+        drawn = chart(self.title, shapes, "100%", {0: "step 0", 1: f"{self.steps[-1]:,}"})
+        return f"<h4>{escaped(self.title)}</h4>{drawn}<p>{' '.join(legend)}</p>"
 
 
 @dataclass(frozen=True)

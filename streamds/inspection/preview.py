@@ -11,10 +11,9 @@ from streamds.columns.arrays import ABSENT
 from streamds.columns.span import ROW, SOURCE, Span
 from streamds.columns.values import decode_values
 from streamds.display.terminal import count, spelled
-from streamds.display.thumbnails import thumbnails
 from streamds.execution import run
 from streamds.inspection.page import Field, Fields, Note, Page, PageBlock, PageSection, Pictures
-from streamds.inspection.tracing import Lost, Silent, before_batching, trace_columns, traced, traits_along
+from streamds.inspection.tracing import Silent, before_batching, trace_columns, traced, traits_along
 from streamds.recipe.nodes import Recipe, Source, sources_of, walk
 from streamds.recipe.style import INPUT_IDS, LABELS, TOKEN_TYPE_IDS
 from streamds.recipe.trace import Trace
@@ -24,7 +23,6 @@ from streamds.stages.provenance import PIECES, pieces_of
 from streamds.text import Tokenizer
 
 _EDGE_TOKENS = 48  # Of a long run, this many are shown from each end.
-_MOST_RUNS = 24
 _MOST_PIECES = 6
 _MOST_SHARING = 12  # Tokens in a row of which none ends where a character does.
 
@@ -36,7 +34,6 @@ class PackedPart(NamedTuple):
     row: int
     start: int  # Among that row's tokens.
     length: int
-    cut: int  # Tokens that ``tokenize`` had cut from that row.
 
 
 @dataclass
@@ -52,7 +49,6 @@ class PreviewRow:
     trained: dict[str, list[bool]] = field(default_factory=dict)  # Beside the tokens, for columns that have a loss.
     cut: dict[str, list[str]] = field(default_factory=dict)  # By field of text.
     pieces: list[PackedPart] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
     answers: dict[int, str] = field(default_factory=dict)  # By place in ``input_ids``: a label that is not the token.
     lines: list[int] = field(default_factory=list)  # If ``input_ids`` has several sequences, the bounds of these.
 
@@ -65,80 +61,60 @@ class Preview(Page):
 
     def _content(self) -> tuple[str, list[PageBlock]]:
         title = f"Preview of {count(len(self.rows), 'row')}" if self.rows else "There are no rows to show."
-        return title, [
-            PageSection(f"Packed row {number}", list(self._packed(row)))
-            if row.pieces
-            else PageSection(self._origin(row.task, row.row), list(self._single(row)))
-            for number, row in enumerate(self.rows)
-        ]
+        sections: list[PageBlock] = []
+        for number, row in enumerate(self.rows):
+            heading = f"Packed row {number}" if row.pieces else self._origin(row.task, row.row)
+            sections.append(PageSection(heading, list(self._packed(row) if row.pieces else self._single(row))))
+        return title, sections
 
     def _single(self, row: PreviewRow) -> Iterator[PageBlock]:
         labels = self._sources[row.task].traits.label_names
-        shown_elsewhere = {*row.tokens, *row.prompt}
-        if row.task:
-            shown_elsewhere.add("task")
-        if INPUT_IDS in row.tokens:
-            shown_elsewhere |= {LABELS, TOKEN_TYPE_IDS}
-        added = {
-            name: value
-            for name, value in row.values.items()
-            if name not in shown_elsewhere and (name not in row.source or spelled(value) != spelled(row.source[name]))
-        }
+        shown = {*row.tokens, *row.prompt, *([LABELS, TOKEN_TYPE_IDS] if INPUT_IDS in row.tokens else [])}
+        stored = {name: spelled(value) for name, value in ({"task": row.task} | row.source).items()}
+        added = {name: v for name, v in row.values.items() if name not in shown and spelled(v) != stored.get(name)}
         for title, values in (("source", row.source), ("prompt", row.prompt), ("computed", added)):
-            if values:
-                names = labels if title == "source" else {}
-                pairs: list[Field] = [(name, spelled(value, names.get(name, ()))) for name, value in values.items()]
+            names = labels if title == "source" else {}
+            if pairs := [(name, spelled(value, names.get(name, ()))) for name, value in values.items()]:
                 yield Fields(pairs, self._full, title)
-        yield Pictures(list(thumbnails(row.source | row.values)))
+        yield Pictures(row.source | row.values)
         for name, tokens in row.tokens.items():
-            trained, has_lines = row.trained.get(name), name == INPUT_IDS and bool(row.lines)
-            for line, (start, stop) in enumerate(pairwise(row.lines if has_lines else [0, len(tokens)])):
-                title = f"{name}{f'[{line}]' if has_lines else ''}: {count(stop - start, 'token')}"
-                title += "" if trained is None else f", {sum(trained[start:stop]):,} trained on"
-                yield Fields(self._runs(row, name, start, stop), True, title)
+            lines = row.lines if name == INPUT_IDS else []
+            for line, (start, stop) in enumerate(pairwise(lines or [0, len(tokens)])):
+                title = f"{name}{f'[{line}]' if lines else ''}: {count(stop - start, 'token')}"
+                title += f", {sum(row.trained[name][start:stop]):,} trained on" if name in row.trained else ""
+                yield Fields(self._runs(row, name, range(start, stop)), True, title)
         for name, tokens in row.cut.items():
             yield Fields([("cut", self._shortened(tokens))], True, f"{count(len(tokens), 'token')} cut from {name}")
-        yield from map(Note, row.notes)
 
     def _packed(self, row: PreviewRow) -> Iterator[PageBlock]:
-        used, length = sum(piece.length for piece in row.pieces), len(row.values.get(INPUT_IDS, ()))
-        facts = [f"{count(used, 'token')} joined from {count(len(row.pieces), 'row')}"]
-        facts += [f"{sum(row.trained[INPUT_IDS]):,} trained on"] if INPUT_IDS in row.trained else []
-        yield Note(", ".join([*facts, f"{max(length - used, 0):,} of padding"]))
-        shown, start = row.pieces if self._full else row.pieces[:_MOST_PIECES], 0
-        for piece in shown:
-            title = self._origin(piece.task, piece.row)
-            title += f": its tokens {piece.start:,} to {piece.start + piece.length - 1:,}"
-            title += " (it began in an earlier pack)" if piece.start else ""
-            title += f"; tokenize cut {piece.cut:,} more" if piece.cut else ""
-            is_whole = INPUT_IDS in row.tokens and length >= used
-            yield Fields(self._runs(row, INPUT_IDS, start, start + piece.length) if is_whole else [], True, title)
-            start += piece.length
+        *starts, used = accumulate((piece.length for piece in row.pieces), initial=0)
+        padding = len(row.tokens.get(INPUT_IDS, ())) - used  # Below 0 if a later stage has changed the tokens.
+        trained = f", {sum(row.trained[INPUT_IDS]):,} trained on" if INPUT_IDS in row.trained else ""
+        joined = f"{count(used, 'token')} joined from {count(len(row.pieces), 'row')}"
+        yield Note(f"{joined}{trained}, {max(padding, 0):,} of padding")
+        shown = row.pieces if self._full else row.pieces[:_MOST_PIECES]
+        for (task, number, first, length), start in zip(shown, starts, strict=False):
+            title = f"{self._origin(task, number)}: its tokens {first:,} to {first + length - 1:,}"
+            title += " (it began in an earlier pack)" if first else ""
+            yield Fields(self._runs(row, INPUT_IDS, range(start, start + length)) if padding >= 0 else [], True, title)
         if len(shown) < len(row.pieces):
             yield Note(f"... and {len(row.pieces) - len(shown):,} more rows")
-        if length < used:
+        if padding < 0:
             yield from self._single(row)
-        else:
-            yield from map(Note, row.notes)
 
-    def _runs(self, row: PreviewRow, name: str, start: int, stop: int) -> list[Field]:
-        tokens, trained = row.tokens[name], row.trained.get(name)
-        if trained is None or (row.answers and name == INPUT_IDS):
-            answers = row.answers if name == INPUT_IDS else {}
-            marked = [tokens[at] + (f"→{answers[at]}" if at in answers else "") for at in range(start, stop)]
-            return [("input", self._shortened(marked))]
-        runs: list[Field] = [
-            ("trained" if is_trained else "input", self._shortened([tokens[at] for at in places]))
-            for is_trained, places in groupby(range(start, stop), trained.__getitem__)
-        ]
-        if len(runs) > _MOST_RUNS and not self._full:
-            runs[_MOST_RUNS - 4 : -4] = [("...", f"{len(runs) - _MOST_RUNS:,} more stretches")]
+    def _runs(self, row: PreviewRow, name: str, places: range) -> list[Field]:
+        """The tokens at these places, in runs of those that are trained on and those that are not."""
+        answers = row.answers if name == INPUT_IDS else {}
+        tokens, trained = row.tokens[name], None if answers else row.trained.get(name)
+        runs: list[Field] = []
+        for kind, own in groupby(places, lambda at: "trained" if trained and trained[at] else "input"):
+            marked = [f"{tokens[at]}→{answers[at]}" if at in answers else tokens[at] for at in own]
+            runs.append((kind, self._shortened(marked)))
         return runs
 
     def _origin(self, task: str, row: int) -> str:
-        reader = self._sources[task].reader
-        place = reader.locate(row)
-        return place[0].upper() + place[1:] + (f"{' of' if reader.is_exact else ', in'} {task}" if task else "")
+        place = self._sources[task].reader.locate(row)
+        return place[0].upper() + place[1:] + (f", in {task}" if task else "")
 
     def _shortened(self, tokens: list[str]) -> list[str]:
         if self._full or len(tokens) <= 2 * _EDGE_TOKENS + 8:
@@ -148,30 +124,27 @@ class Preview(Page):
 
 def preview(recipe: Recipe, n: int, full: bool) -> Preview:
     n = whole_number("n", n)
-    lost: Lost = {}
     node = before_batching(recipe.node)
     sources, rows = sources_of(node), list[PreviewRow]()
     # A mixture's own tokens are None if some task has none, so each task keeps the last that it had.
     tokens = {task: [each.tokens for each in traits_along(node, task) if each.tokens][-1:] for task in sources}
     is_masked = any(found.traits.tokens and found.traits.tokens.masked for _, found in walk(node))
-    spans = run.spans(Recipe(traced(node, lost), recipe.epoch), counters=Silent())
+    spans = run.spans(Recipe(traced(node), recipe.epoch), counters=Silent())
     with closing(spans):
         for single in islice((span.slice(at, at + 1) for span in spans for at in range(len(span))), n):
-            row = _row(single, sources, lost)
+            row = _row(single, sources)
             for own in tokens[row.task]:
                 _add_tokens(row, own, is_masked)
             rows.append(row)
     return Preview(rows, sources, full)
 
 
-def _row(span: Span, sources: dict[str, Source], lost: Lost) -> PreviewRow:
+def _row(span: Span, sources: dict[str, Source]) -> PreviewRow:
     task, number = span.sources[span.marks[0, SOURCE]].name, int(span.marks[0, ROW])
     row = PreviewRow(task, number, span.rows()[0])
     if PIECES in span.columns and span.columns[PIECES][0] is not ABSENT:
-        row.pieces = [
-            PackedPart(span.sources[source].name, at, start, length, lost.get((source, at), 0))
-            for source, at, start, length in pieces_of(span, None)[0].tolist()
-        ]
+        pieces = pieces_of(span, None)[0].tolist()
+        row.pieces = [PackedPart(span.sources[source].name, *place) for source, *place in pieces]
         return row
     reader, traits = sources[task].reader, sources[task].traits
     stored = reader.row(number, traits.columns if traits.complete else None)
@@ -189,8 +162,6 @@ def _add_trace(row: PreviewRow, trace: Trace, index: int) -> None:
     for encoded in trace.encoded:
         assert trace.tokenizer is not None
         row.cut |= {name: spell(trace.tokenizer, ids) for name, ids in encoded.cut(index).items()}
-    if trace.in_windows and (first := trace.encoded[0]).lengths[index] > (first.limit or 0):
-        row.notes.append(f"This is one of several overlapping windows on {first.lengths[index]:,} tokens.")
 
 
 def _add_tokens(row: PreviewRow, tokens: Tokens, is_masked: bool) -> None:
@@ -214,8 +185,6 @@ def _add_tokens(row: PreviewRow, tokens: Tokens, is_masked: bool) -> None:
             row.answers = {at: str(labels[at]) for at in places}
     elif style.predicts_next_token and INPUT_IDS in row.tokens:
         row.trained[INPUT_IDS] = [True] * len(ids)
-    if row.trained and not any(map(any, row.trained.values())):
-        row.notes.append("No token of this row is trained on.")
 
 
 def _flat(value: Any) -> list[int]:

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from streamds.display.terminal import count
+from streamds.display.terminal import count, percent
 from streamds.inspection.forecast import Forecast
-from streamds.inspection.lengths import Lengths, percent
+from streamds.inspection.lengths import Lengths
 from streamds.inspection.page import Field, Fields, Note, Page, PageBlock, PageSection, Table
 
 _MOST_LABELS = 20
-_ADVICE = {"read": "Reading fewer columns may help.", "pack": "", "batch": "", "shuffle": ""}
 
 
 @dataclass(repr=False)
@@ -27,7 +26,6 @@ class Profile(Page):
     counts: dict[str, int] = field(default_factory=dict)  # What stages cut or dropped, named as in ``Loader.stats``.
     seconds: dict[str, float] = field(default_factory=dict)  # By stage, in one process.
     recipe: list[Field] = field(default_factory=list)
-    remote: bool = False  # Whether any source is read from a URL, which a disk cache could serve.
     plan: Forecast | None = None  # ``streamds stats`` adds one.
 
     _side_by_side = True
@@ -43,11 +41,7 @@ class Profile(Page):
         return figures if self.plan is None else figures | {"plan": self.plan.to_dict()}
 
     def _content(self) -> tuple[str, Iterator[PageBlock]]:
-        rows = count(self.rows, "row")
-        if self.sampled:
-            title = f"Profile of a sample of {rows}"
-        else:
-            title = f"Profile of all {rows}" if self.rows > 1 else f"Profile of {rows}"
+        title = f"Profile of {'a sample of' if self.sampled else 'all'} {count(self.rows, 'row')}"
         return title + (f", {count(self.tokens, 'token')}" if self.tokens else ""), self._blocks()
 
     def _blocks(self) -> Iterator[PageBlock]:
@@ -81,10 +75,7 @@ class Profile(Page):
     def _times(self, total: float) -> Iterator[PageBlock]:
         rows = [[verb, f"{1e6 * each / self.rows:,.1f}", percent(each / total)] for verb, each in self.seconds.items()]
         yield Table(["stage", "µs a row", "share"], rows, [1, 2], [each / total for each in self.seconds.values()])
-        advice = _ADVICE.get(str(self.bottleneck), "Loader(num_workers=) runs it on more cores.")
-        if self.bottleneck == "read" and self.remote:
-            advice += " So may a disk cache, as with sds.open(url, cache=True)."
-        yield Note(f"{self.rows / total:,.0f} rows a second. The bottleneck is {self.bottleneck}. {advice}".strip())
+        yield Note(f"{self.rows / total:,.0f} rows a second. The bottleneck is {self.bottleneck}.")
 
 
 def _of(task: str, name: str) -> str:
@@ -96,6 +87,4 @@ def _balance(counts: dict[str, int]) -> Iterator[PageBlock]:
     rows = [[name, f"{number:,}", percent(number / total)] for name, number in shown]
     yield Table(["value", "count", "share"], rows, [1, 2], [number / total for _, number in shown])
     if len(counts) > len(shown):
-        yield Note(
-            f"... and {len(counts) - len(shown):,} more; the rarest comes {count(min(counts.values()), 'time')}."
-        )
+        yield Note(f"... and {len(counts) - len(shown):,} more, down to a count of {min(counts.values()):,}.")

@@ -1,7 +1,6 @@
 """Making a profile, in two runs: the recipe as it is, for times and shares; and traced, for lengths and labels."""
 
 import math
-import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
@@ -23,24 +22,21 @@ from streamds.inspection.profile import Profile
 from streamds.inspection.reprs import steps
 from streamds.inspection.tracing import Silent, trace_columns, traced, traits_along, up_to
 from streamds.order.quotas import ENDLESS
-from streamds.plan.flows.read import READ, Read
+from streamds.plan.flows.read import READ
 from streamds.plan.lane import Lane
 from streamds.plan.planner import Plan
-from streamds.reading.counted import SourceReader
 from streamds.recipe.nodes import Mix, Node, Recipe, Source, Step, followed_by, sources_of, stages_of
-from streamds.recipe.stage import BatchStage, PackStage, RangeStage, RepeatStage
+from streamds.recipe.stage import BatchStage, PackStage, RangeStage, RepeatStage, ShuffleStage
 from streamds.recipe.style import INPUT_IDS, LABELS, TOKEN_TYPE_IDS
 from streamds.recipe.trace import Trace
 from streamds.stages.ids import is_present
 from streamds.stages.ordering import Shuffle, Take
 from streamds.stages.provenance import task_totals
-from streamds.storage.filesystems import scheme_of
 from streamds.tables import cells
 
 _MOST_ROWS = 100_000  # In a sample that is given in bytes.
 _BATCHES_AT_ONCE = 32
 _SHUFFLED_BYTES = 64 << 20
-_TIMED_BYTES = 8 << 20
 _MOST_CLASSES = 12  # A column with no label names and more distinct values than this is not taken for labels,
 _MOST_LABELS = 10_000  # unless its name says so.
 _LABEL_COLUMNS = ("label", "labels", "class", "category")
@@ -49,7 +45,6 @@ _MOST_FIELDS = 24  # Of text that is not tokenized, for each task.
 
 def profile(recipe: Recipe, sample: int | str | None) -> Profile:
     plan, made = Plan(recipe.node, 1), Profile(recipe=steps(recipe.node))
-    made.remote = any(scheme_of(source.reader.url) for source in plan.sources.values())
     limit, total = _most_rows(plan, sample), plan.flow.count(Lane(1))
     size = 1 if plan.batching is None else plan.batching.size
     # Where rows can be counted the sample is exact. Elsewhere it ends with the span in which it is full.
@@ -105,7 +100,7 @@ def _run(plan: Plan, epoch: int, limit: float, made: Profile) -> None:
     pa.array([0])  # Arrow's first conversion imports pandas. That and loading an engine are no part of a row's cost.
     for tokenizer in plan.tokenizers():
         tokenizer.prepare()
-    counters, first_read = Silent(), None
+    counters = Silent()
     running = run.Execution(plan, counters=counters)
     rows, tokens = np.zeros((2, len(plan.sources)), np.int64)
     with closing(running.chunks(epoch)) as chunks:
@@ -113,7 +108,6 @@ def _run(plan: Plan, epoch: int, limit: float, made: Profile) -> None:
             if rows.sum() >= limit:
                 made.sampled = True
                 break
-            first_read = counters.seconds.get("read", 0.0) if first_read is None else first_read
             if chunk.bounds is not None:
                 for at in range(0, len(chunk), _BATCHES_AT_ONCE):
                     running.items(chunk.span, chunk.bounds[at : at + _BATCHES_AT_ONCE + 1], counters)
@@ -126,32 +120,16 @@ def _run(plan: Plan, epoch: int, limit: float, made: Profile) -> None:
     if made.tokens and (plan.batching is not None or plan.node.traits.packed):
         made.padding = padding / (padding + made.tokens)
     by_task = dict(zip(plan.sources, rows.tolist(), strict=True))
-    if made.sampled:
-        # The first read fills a whole shuffle buffer, of which a sample uses a part.
-        readers = {
-            name: reader for flow in plan.flows() if isinstance(flow, Read) for name, reader in flow.readers.items()
-        }
-        fetching = sum(
-            _cost_of_a_row(reader) * (counters.counts[READ + n] or by_task[n]) for n, reader in readers.items()
-        )
-        made.seconds["read"] = max(made.seconds.get("read", 0.0) - (first_read or 0.0), fetching)
+    if made.sampled and "read" in made.seconds:  # Reading has filled whole shuffle buffers, of which a part was used.
+        sizes = {name: source.row_size for name, source in plan.sources.items()}
+        used = sum(size * (counters.counts[READ + name] or by_task[name]) for name, size in sizes.items())
+        buffers = [one.in_bytes(max(sizes.values())) for one in stages_of(plan.node) if isinstance(one, ShuffleStage)]
+        held = min(sum(buffers), sum(source.row_size * source.count for source in plan.sources.values()))
+        made.seconds["read"] *= used / max(used, held, 1)
     if list(plan.sources) != [""]:
         for (name, asked), own_tokens in zip(plan.shares(0).items(), tokens.tolist(), strict=True):
             shares = by_task[name] / max(made.rows, 1), own_tokens / max(made.tokens, 1)
             made.tasks[name] = dict(zip(("asked", "rows", "tokens"), (asked, *shares), strict=True))
-
-
-def _cost_of_a_row(source: SourceReader) -> float:
-    """Seconds to fetch and decode one, judged by some blocks."""
-    reader = source.stored.reader
-    if not reader.num_rows:
-        return 0.0
-    (table,) = reader.block_tables([0])
-    blocks = min(int(np.searchsorted(np.cumsum(table.sizes), _TIMED_BYTES)) + 1, len(table.rows))
-    began = time.perf_counter()
-    for _ in source.stored.with_cache(0).blocks([(0, number) for number in range(blocks)]):
-        pass
-    return (time.perf_counter() - began) / int(table.rows[:blocks].sum())
 
 
 class _Survey:
@@ -241,11 +219,8 @@ class _Survey:
 
     def lengths(self) -> list[Lengths]:
         labels = self.labels()
-        shown = (
-            each
-            for each in self._lengths.values()
-            if each.counts and (each.unit == "tokens" or each.name not in labels.get(each.task, ()))
-        )
+        found = (each for each in self._lengths.values() if each.counts)
+        shown = (each for each in found if each.unit == "tokens" or each.name not in labels.get(each.task, ()))
         return sorted(shown, key=lambda each: self._tasks.index(each.task))
 
 

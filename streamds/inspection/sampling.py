@@ -12,15 +12,16 @@ import pyarrow as pa
 
 from streamds.columns.arrays import unpacked
 from streamds.columns.ragged import offsets_of
-from streamds.columns.span import SourceInfo, Span
+from streamds.columns.span import ROW, SourceInfo, Span
 from streamds.columns.values import record_batch
+from streamds.execution import run
 from streamds.format import IDENTITY
 from streamds.format.blocks import row_ends
 from streamds.hashing import derive, scramble, uniform
 from streamds.order.selection import Permutation, Selection
 from streamds.reading.block_cache import BlockCache
-from streamds.recipe.nodes import Source
-from streamds.sources.interface import RECORD_BITS, Segment, SequentialReader
+from streamds.recipe.nodes import Recipe, Source
+from streamds.sources.interface import RECORD_BITS, SequentialReader
 
 # Each row has a weight in the estimate itself, and one in each of these variations on it. In a variation, one spot of
 # each two counts for 1 + VARIATION and the other for 1 - VARIATION. How far the results differ shows the error.
@@ -73,22 +74,26 @@ class Sampler:
     def draw(self, wanted: Collection[str] | None, identities: bool) -> Sample | None:
         """None if there are no rows. With ``identities``, IDENTITY is among the columns."""
         source, reader = self._source, self._source.reader
+        if source.count <= self._rows:
+            return self._whole(wanted, identities)
         if isinstance(reader, SequentialReader):
-            return self._from_parts(reader, wanted, identities)
+            spots = self._spots(min(reader.shard_sizes.mean(), _LARGE_GROUP_BYTES / 4))
+            return self._thinned(self._in_parts(reader, wanted, identities, spots), spots)
         reader = source.counted
-        if not source.count:
-            return None
         columns = [name for name in source.traits.columns if wanted is None or name in wanted]
         stored = BlockCache(reader, [*columns, IDENTITY] if identities else columns, 0)
-        selected = self._selected()
-        if source.count <= self._rows:
-            rows = np.asarray(selected)
-            return Sample(self._span(stored.take(rows), rows), np.ones((1 + VARIATIONS, len(rows))), True)
-        cost = _LARGE_GROUP_BYTES if reader.large_groups else reader.shard_sizes.sum() / reader.shard_blocks.sum()
-        spots = self._spots(cost, int(reader.shard_sizes.sum()))
-        sample = self._thinned(self._in_blocks(stored, selected, spots), spots)
+        block_size = reader.shard_sizes.sum() / reader.shard_blocks.sum()
+        spots = self._spots(_LARGE_GROUP_BYTES if reader.large_groups else block_size)
+        sample = self._thinned(self._in_blocks(stored, self._selected(), spots), spots)
         assert sample is not None
         return sample._replace(weights=sample.weights * source.count / sample.weights.sum(axis=1, keepdims=True))
+
+    def _whole(self, wanted: Collection[str] | None, identities: bool) -> Sample | None:
+        if not (spans := list(run.spans(Recipe(self._source), columns=wanted, identities=identities, is_sample=True))):
+            return None
+        rows = Span.join(spans)
+        span = Span.of(rows.columns, rows.marks[:, ROW], self._key, self._infos, self._number)
+        return Sample(span, np.ones((1 + VARIATIONS, len(span))), True)
 
     def _selected(self) -> range | np.ndarray:
         """The source's row numbers in its split, rising. Of very many scattered ones, a sample."""
@@ -100,9 +105,11 @@ class Sampler:
         places = np.linspace(0, count, min(count, _MOST_CANDIDATES), endpoint=False).astype(np.int64)
         return np.sort(Selection(steps).rows(total, places, 0))
 
-    def _spots(self, cost: float, total: int) -> int:
-        """An even number of them, if reading at one takes ``cost`` bytes, and at all of them ``total`` at most."""
-        affordable = _MOST_SPOTS if total <= self._read_bytes else self._read_bytes / cost
+    def _spots(self, cost: float) -> int:
+        """An even number of them, if reading at one takes ``cost`` bytes. No byte is read twice."""
+        affordable = (
+            _MOST_SPOTS if self._source.reader.shard_sizes.sum() <= self._read_bytes else self._read_bytes / cost
+        )
         return 2 * int(max(min(self._rows / _ROWS_A_SPOT, affordable, _MOST_SPOTS) // 2, 1))
 
     def _in_blocks(self, stored: BlockCache, selected: range | np.ndarray, spots: int) -> Iterator[_Found]:
@@ -137,42 +144,32 @@ class Sampler:
                 columns = {name: column.take(rows - edges[0]) for name, column in block.items()}
                 yield _Found(next(numbers), columns, rows, weight)
 
-    def _from_parts(self, reader: SequentialReader, wanted: Collection[str] | None, identities: bool) -> Sample | None:
-        """Of a part that is too large to read to its end, the start stands for the rest."""
-        sizes = reader.shard_sizes
-        spots = self._spots(min(sizes.mean(), _LARGE_GROUP_BYTES / 4), int(sizes.sum()))
-        is_whole = reader.num_rows <= self._rows
-        if sizes.sum() <= self._read_bytes or is_whole:  # Every part is read, and shared out among the spots.
-            parts, weights = np.arange(len(sizes)), np.ones(len(sizes))
-        else:
-            parts, counts = np.unique(spread(sizes, spots, self._key), return_counts=True)
-            weights = counts * sizes.sum() / (spots * sizes[parts])
-        spots_a_part = -(-spots // len(parts))
-
-        def found() -> Iterator[_Found]:
-            for number, (part, weight) in enumerate(zip(parts.tolist(), weights.tolist(), strict=True)):
-                most = np.inf if sizes.sum() <= self._read_bytes else self._read_bytes / len(parts)
-                segments, size = _start_of(reader.segments(part, wanted, False), most)
-                if not segments:
-                    continue
-                weight *= max(sizes[part] / size, 1) if size > most else 1
-                firsts = np.array([len(each.sizes) for each in segments])
-                shares = _shares(firsts, np.array([each.sizes.sum() for each in segments]))
-                picks = range(len(segments)) if is_whole else spread(shares, spots_a_part, derive(self._key, part))
-                parsed = {pick: segments[pick].parse() for pick in set(picks)}
-                for place, pick in enumerate(picks):
-                    own = weight if is_whole else weight / (spots_a_part * shares[pick])
-                    for batch, records in parsed[pick].batches:
-                        rows = records + (part << RECORD_BITS)
-                        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
-                        if identities:  # True ones would take counting lines, and any others hold out as many rows.
-                            columns[IDENTITY] = pa.array(scramble(0, rows))
-                        yield _Found(number * spots_a_part + place, columns, rows, own)
-
-        if not is_whole:
-            return self._thinned(found(), spots_a_part * len(parts))
-        spans = [self._span(each.columns, each.rows) for each in found()]
-        return Sample(Span.join(spans), np.ones((1 + VARIATIONS, sum(map(len, spans)))), True) if spans else None
+    def _in_parts(
+        self, reader: SequentialReader, wanted: Collection[str] | None, identities: bool, spots: int
+    ) -> Iterator[_Found]:
+        """One segment at each spot. Of a part that is too large to read to its end, the start stands for the rest."""
+        sizes, numbers = reader.shard_sizes, iter(range(spots))
+        parts, counts = np.unique(spread(sizes, spots, self._key), return_counts=True)
+        for part, count in zip(parts.tolist(), counts.tolist(), strict=True):
+            segments, size, weight = [], 0, sizes.sum() / (spots * sizes[part])
+            for segment in reader.segments(part, wanted, False):
+                segments.append(segment)
+                size += int(segment.sizes.sum())
+                if size > self._read_bytes * count / spots and sizes.sum() > self._read_bytes:
+                    weight *= max(sizes[part] / size, 1)
+                    break
+            if not segments:
+                continue
+            shares = _shares(*np.array([(len(each.sizes), each.sizes.sum()) for each in segments]).T)
+            picks = spread(shares, count, derive(self._key, part))
+            parsed = {pick: segments[pick].parse() for pick in set(picks)}
+            for pick, spot in zip(picks, numbers, strict=False):
+                for batch, records in parsed[pick].batches:
+                    rows = records + (part << RECORD_BITS)
+                    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+                    if identities:  # True ones would take counting lines, and any others hold out as many rows.
+                        columns[IDENTITY] = pa.array(scramble(0, rows))
+                    yield _Found(spot, columns, rows, weight / shares[pick])
 
     def _thinned(self, found: Iterator[_Found], spots: int) -> Sample | None:
         """An equal number of rows from each spot."""
@@ -185,19 +182,6 @@ class Sampler:
                 own = weight * times / (count * shares[kept])
             signs = (scramble(derive(self._key, "signs", spot // 2), np.arange(VARIATIONS)) % 2 == spot % 2) * 2 - 1
             weights.append(np.outer(np.append(1, 1 + VARIATION * signs), own))
-            spans.append(self._span({name: column.take(kept) for name, column in columns.items()}, rows[kept]))
+            taken = {name: unpacked(column.take(kept)) for name, column in columns.items()}
+            spans.append(Span.of(taken, rows[kept], self._key, self._infos, self._number))
         return Sample(Span.join(spans), np.hstack(weights)) if spans else None
-
-    def _span(self, columns: dict[str, pa.Array], rows: np.ndarray) -> Span:
-        plain = {name: unpacked(column) for name, column in columns.items()}
-        return Span.of(plain, rows, self._key, self._infos, self._number)
-
-
-def _start_of(segments: Iterator[Segment], most: float) -> tuple[list[Segment], int]:
-    """Segments until they have over ``most`` bytes, and their bytes."""
-    taken, size = [], 0
-    for segment in segments:
-        taken.append(segment)
-        if (size := size + int(segment.sizes.sum())) > most:
-            break
-    return taken, size

@@ -69,13 +69,6 @@ def test_refusals(line, code, message):
     assert message in cli(line, code).stderr
 
 
-@pytest.mark.parametrize(("url", "advised"), [("local", False), ("memory://lab/profiled", True)])
-def test_a_cache_is_advised_for_remote_data_only(url, advised):
-    sds.convert([{"text": "a"}], url, mode="overwrite")
-    shown = " ".join(cli(f"stats {url}").stdout.split())
-    assert "The bottleneck is read" in shown and ("disk cache" in shown) == advised
-
-
 @pytest.mark.parametrize(
     ("line", "said"),
     [

@@ -89,7 +89,7 @@ def test_a_forecast_is_within_five_percent_of_the_run(data, name, monkeypatch):
     assert tokens == pytest.approx(6e6, rel=0.05) and plan.tokens == pytest.approx(6e6, rel=0.01)
     for task, real in tasks.items():
         assert plan.tasks[task].tokens == pytest.approx(real["tokens"], rel=0.05), task
-        assert plan.tasks[task]["passes"] == pytest.approx(real["passes"], rel=0.05), task
+        assert plan.tasks[task].passes == pytest.approx(real["passes"], rel=0.05), task
     assert plan.error < 0.05 and plan.epochs is None
 
 
