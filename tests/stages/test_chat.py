@@ -102,14 +102,14 @@ def test_rendering_by_columns_equals_rendering_by_rows(rows, as_objects):
     chats, systems = zip((chat("Q", "A"), "S"), *rows, strict=True)
     for style, made in TEMPLATES.items():
         column = (object_column if as_objects else pa.array)([chat("sliced off"), *chats])[1:]
-        rendered = render_columns(made, column, pa.array(systems), np.ones(len(chats), bool))
-        assert (rendered is None) == (style == "measures")
-        for row, text in zip(rendered.rows, rendered.texts.to_pylist(), strict=True) if rendered else ():
+        rendered = render_columns(made, column, pa.array(systems), np.arange(len(chats)))
+        assert (not len(rendered.rows)) == (style == "measures")
+        for row, text in zip(rendered.rows, rendered.texts.to_pylist(), strict=True):
             expected, ranges, notes = made.render(read_conversation(chats[row], made.forms, system=systems[row]))
             assert text == expected
             in_bytes = [[row, len(text[:start].encode()), len(text[:stop].encode())] for start, stop in ranges]
             assert rendered.targets[rendered.targets[:, 0] == row].tolist() == in_bytes
-            assert sorted(notes) == sorted(note for note, at in rendered.notes.items() for each in at if each == row)
+            assert notes == []
 
 
 @pytest.mark.parametrize("test", ["m.content is sequence", "m.content | length < 3", "'A' in m.content ~ ''"])
@@ -214,6 +214,19 @@ def test_each_row_has_its_own_template_variables():
     assert [BYTES.decode(row["input_ids"]).split("<s>")[0] for row in made] == ["glad", "-", "sad", "-add", "glad"]
     assert [targets(row) for row in made] == [[f"A{n}</s>"] for n in range(5)]
     assert [row["input_ids"].count(257) for row in made] == [2, 2, 2, 3, 2]  # One has a message for its tools.
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"c": chat("Q", "A"), "chat_template_kwargs": {"tools": TOOLS}},
+        {"c": [{"role": "user", "content": "Q", "tools": TOOLS}, {"role": "assistant", "content": "A"}]},
+    ],
+)
+def test_a_cut_may_not_take_the_tools_wherever_they_are_stored(row):
+    rows = sds.from_rows([{"c": chat("Q" * 50, "A")}, row])
+    with pytest.raises(StreamdsError, match=r"Cutting row 1 .* definitions of their tools"):
+        list(rows.tokenize("bytes", messages="c", max_length=30))
 
 
 def test_conversations_may_be_json_text():

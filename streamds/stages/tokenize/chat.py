@@ -3,17 +3,16 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from streamds.columns import arrays as cols
 from streamds.columns.paths import as_text_array, read_field
-from streamds.columns.ragged import Part, Ragged
+from streamds.columns.ragged import Part, Ragged, copy_runs, pooled
 from streamds.columns.span import Span
 from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError
@@ -23,8 +22,9 @@ from streamds.stages.tokenize.encoders import Encoder
 from streamds.stages.tokenize.sequences import Sequences
 from streamds.text.chat.columns import Rendered, render_columns
 from streamds.text.chat.messages import TOOL_KEYS, read_conversation, read_tools, without_nulls
-from streamds.text.chat.notes import NOTICES, Note
+from streamds.text.chat.pieces import NOTICES
 from streamds.text.chat.template import ChatTemplate, pattern_of
+from streamds.text.engines.texts import as_texts, bytes_of
 from streamds.text.marks import QUOTED
 
 SYSTEM = "system"
@@ -80,53 +80,32 @@ class ChatEncoder(Encoder):
         return pattern_of(token for token in tokens if token and tokenizer.token_id(token) is not None)
 
     def encode(self, span: Span, counters: Counters) -> Sequences:
-        parts, quoted = [], dict[int, np.ndarray]()
-        for options, rows in _by_options(span).items():
-            own = span if len(rows) == len(span) else span.take(rows)
-            made, marks = self._with_options(options, own)._render(own, counters)
-            parts += [(rows, each) for each in made]
-            quoted |= {int(rows[row]): each for row, each in marks.items()}
-        texts, targets = _merged(parts, span, counters)
-        sizes = pc.binary_length(texts).to_numpy()
-        trains_on_all = (targets[:, 2] - targets[:, 1]).sum() == sizes.sum() and len(targets) == len(span)
-        if not quoted and (trains_on_all or not self.has_labels):
-            ids = self.tokenizer.encode(texts)
-            return Sequences((Part.of(ids, ids.values if self.has_labels else None),), self.layout)
-        ids, starts, ends = self.tokenizer.encode_with_ends(texts, quoted)
-        labels = _labels(ids, starts, ends, targets) if self.has_labels else None
-        return Sequences((Part.of(ids, labels),), self.layout)
-
-    def _with_options(self, options: str, span: Span) -> "ChatEncoder":
-        """The encoder for rows that have these variables. It is only asked to render."""
-        if options == "{}":
-            return self
-        try:
-            tools = read_tools(json.loads(options).get("tools")) or self.tools
-            templates = {name: _varied(template, options) for name, template in self.templates.items()}
-        except (StreamdsError, ValueError) as error:
-            raise StreamdsError(f"tokenize cannot use {OPTIONS!r} of {span.locate(0)}: {error}") from None
-        return replace(self, templates=templates, tools=tools)
-
-    def _render(self, span: Span, counters: Counters) -> tuple[list[Rendered], dict[int, np.ndarray]]:
-        """All rows as text, and by row the bytes at which data spells a token that is to stay text."""
-        chats, tools = read_field(span, self.fields[0], "tokenize"), self.tools_by_row(span)
-        systems = None
-        if self.system is not None and (self.system != SYSTEM or SYSTEM in span.columns):
-            systems = span.columns[SYSTEM] if self.system == SYSTEM else read_field(span, self.system, "tokenize")
+        chats, tools = read_field(span, self.fields[0], "tokenize"), self._tools_by_row(span)
+        if self.system in (None, SYSTEM):
+            systems = span.columns[SYSTEM] if self.system in span.columns else pa.nulls(len(span))
+        else:
+            systems = read_field(span, self.system, "tokenize")
 
         # Rows without tools may be plain enough to be rendered a column at a time. The rest go through Jinja.
-        remains = np.zeros(len(span), bool)
-        remains[list(tools)] = True
-        plain = render_columns(self.templates["default"], chats, systems, ~remains, self._quoted_pattern)
-        if plain is not None and len(plain.rows) == len(span):
-            return [plain], {}
-        rows = np.setdiff1d(np.arange(len(span)), [] if plain is None else plain.rows)
-        counters.count(ROWS_IN_PYTHON, len(rows))
-        prompts = [None] * len(rows) if systems is None else cols.with_nulls(systems.take(rows))
-        rest, quoted = self._render_rows(span, rows, cols.to_values(chats.take(rows)), prompts, tools)
-        return [rest] if plain is None else [plain, rest], quoted
+        parts, remaining = [], dict[int, Mapping[str, ChatTemplate]]()
+        for options, rows in _by_options(span).items():
+            try:
+                templates = {name: _varied(template, options) for name, template in self.templates.items()}
+                if own_tools := read_tools(json.loads(options).get("tools")):
+                    tools |= dict.fromkeys(rows.tolist(), own_tools)
+            except (StreamdsError, ValueError) as error:
+                raise StreamdsError(f"tokenize cannot use {OPTIONS!r} of {span.locate(rows[0])}: {error}") from None
+            bare = np.setdiff1d(rows, list(tools), assume_unique=True) if tools else rows
+            parts.append(render_columns(templates["default"], chats, systems, bare, self._quoted_pattern))
+            if len(parts[-1].rows) < len(rows):
+                remaining |= dict.fromkeys(np.setdiff1d(rows, parts[-1].rows).tolist(), templates)
+        quoted, with_tools = dict[int, np.ndarray](), set[int]()
+        if remaining:
+            rest, quoted, with_tools = self._render_rows(span, remaining, chats, systems, tools, counters)
+            parts.append(rest)
+        return Sequences((self._labelled(parts, quoted),), self.layout, frozenset(with_tools))
 
-    def tools_by_row(self, span: Span) -> dict[int, Tools]:
+    def _tools_by_row(self, span: Span) -> dict[int, Tools]:
         if not isinstance(self.tools, str):
             return dict.fromkeys(range(len(span)), self.tools) if self.tools else {}
         found = {}
@@ -142,31 +121,53 @@ class ChatEncoder(Encoder):
         return found
 
     def _render_rows(
-        self, span: Span, rows: np.ndarray, chats: list[object], systems: list[object], tools: Mapping[int, Tools]
-    ) -> tuple[Rendered, dict[int, np.ndarray]]:
-        texts, targets, quoted = [], [], {}
-        notes: dict[Note, list[int]] = {}
-        for row, chat, system in zip(rows.tolist(), chats, systems, strict=True):
-            template = self.templates["tool_use" if row in tools and "tool_use" in self.templates else "default"]
+        self,
+        span: Span,
+        templates: Mapping[int, Mapping[str, ChatTemplate]],
+        chats: cols.Column,
+        systems: cols.Column,
+        tools: Mapping[int, Tools],
+        counters: Counters,
+    ) -> tuple[Rendered, dict[int, np.ndarray], set[int]]:
+        """The rows that have ``templates``; by row, the bytes at which a token is to stay text; the rows with tools."""
+        rows, texts, targets, quoted, with_tools = np.array(list(templates)), [], [], {}, set()
+        counters.count(ROWS_IN_PYTHON, len(rows))
+        prompts = cols.with_nulls(systems.take(rows))
+        for (row, own), chat, system in zip(templates.items(), cols.to_values(chats.take(rows)), prompts, strict=True):
+            template = own["tool_use" if row in tools and "tool_use" in own else "default"]
             try:
                 read = read_conversation(chat, template.forms, tools.get(row), system)
                 read = read._replace(messages=self._quote(read.messages), tools=self._quote(read.tools))
-                text, answers, found = template.render(read)
+                text, answers, notes = template.render(read)
             except Exception as error:
                 reason = error if type(error) is ValueError else f"the chat template fails: {error}"
                 raise StreamdsError(
                     f"tokenize cannot use {self.fields[0]!r} of {span.locate(row)}: {reason}."
                 ) from error
-            for note in found:
-                notes.setdefault(note, []).append(row)
+            for note in notes:
+                counters.count(note, 1, f"in {span.locate(row)}, {NOTICES[note]} Loader.stats counts this as {note}.")
+            if read.has_tools:
+                with_tools.add(row)
             targets += [(row, _size(text[:start]), _size(text[:stop])) for start, stop in answers]
             stretches = text.replace(_ESCAPED_QUOTED, QUOTED).split(QUOTED)
             if len(stretches) > 1:
-                quoted[row], text = np.cumsum(list(map(_size, stretches[:-1]))), "".join(stretches)
-            texts.append(text)
-        array = as_text_array(texts, lambda index: span.locate(rows[index]), self.fields[0])
-        assert isinstance(array, pa.LargeStringArray)
-        return Rendered(rows, array, np.array(targets, np.int64).reshape(-1, 3), notes), quoted
+                quoted[row] = np.cumsum(list(map(_size, stretches[:-1])))
+            texts.append("".join(stretches))
+        array = as_texts(as_text_array(texts, lambda index: span.locate(rows[index]), self.fields[0]))
+        return Rendered(rows, array, np.array(targets, np.int64).reshape(-1, 3)), quoted, with_tools
+
+    def _labelled(self, parts: list[Rendered], quoted: Mapping[int, np.ndarray]) -> Part:
+        """The ids and labels of all rows, in order."""
+        texts, targets = parts[0].texts, np.concatenate([part.targets for part in parts])
+        if len(parts) > 1:
+            order = np.argsort(np.concatenate([part.rows for part in parts]))
+            texts = as_texts(pa.concat_arrays([part.texts for part in parts]).take(order))
+        trains_on_all = (targets[:, 2] - targets[:, 1]).sum() == len(bytes_of(texts)[0]) and len(targets) == len(texts)
+        if not quoted and (trains_on_all or not self.has_labels):
+            ids = self.tokenizer.encode(texts)
+            return Part.of(ids, ids.values if self.has_labels else None)
+        ids, starts, ends = self.tokenizer.encode_with_ends(texts, quoted)
+        return Part.of(ids, _labels(ids, starts, ends, targets) if self.has_labels else None)
 
     def _quote(self, value: Any) -> Any:
         """A JSON value in whose texts each token that is to stay text is marked."""
@@ -195,37 +196,22 @@ def _by_options(span: Span) -> dict[str, np.ndarray]:
 
 @lru_cache(maxsize=256)
 def _varied(template: ChatTemplate, options: str) -> ChatTemplate:
+    if options == "{}":
+        return template
     variables = {**template.settings.variables, **json.loads(options)}
     variables.pop("tools", None)
     return ChatTemplate(template.source, template.settings._replace(variables=variables))
 
 
-def _merged(parts: list[tuple[np.ndarray, Rendered]], span: Span, counters: Counters) -> tuple[Any, np.ndarray]:
-    """The texts and targets of all rows in order. Each part comes with the span's numbers for its rows."""
-    for rows, part in parts:
-        for note, own in part.notes.items():
-            notice = f"in {span.locate(rows[min(own)])}, {NOTICES[note]} Loader.stats counts this as {note}."
-            counters.count(note, len(own), notice)
-    if len(parts) == 1:
-        return parts[0][1].texts, parts[0][1].targets
-    order = np.argsort(np.concatenate([rows[part.rows] for rows, part in parts]))
-    targets = np.concatenate([np.column_stack([rows[part.targets[:, 0]], part.targets[:, 1:]]) for rows, part in parts])
-    texts = pa.concat_arrays([part.texts for _, part in parts]).take(order)
-    return texts, targets[np.argsort(targets[:, 0], kind="stable")]
-
-
 def _labels(ids: Ragged, starts: np.ndarray, ends: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """A token is a target if any of its bytes is. The ``targets`` are in order."""
+    """A token is a target if any of its bytes is."""
     rows, target_starts, target_stops = targets[targets[:, 1] < targets[:, 2]].T
     lows, highs = ids.offsets[rows], ids.offsets[rows + 1]
     firsts = np.where(target_starts == 0, lows, _first_above(ends, target_starts, lows, highs))
     stops = np.maximum(_first_above(starts, target_stops - 1, lows, highs), firsts)
-    # Two targets may share a token, so an edge never steps back.
-    edges = np.maximum.accumulate(np.column_stack([firsts, stops]).ravel())
-    runs = np.diff(edges, prepend=0, append=len(ids.values))
-    labels = ids.values.astype(np.int32)
-    np.putmask(labels, np.repeat(np.arange(len(runs)) % 2 == 0, runs), IGNORED_LABEL)
-    return labels
+    labels = pooled(len(ids.values), np.int32)
+    labels.fill(IGNORED_LABEL)
+    return copy_runs(ids.values, firsts, stops - firsts, labels, firsts)
 
 
 def _first_above(values: np.ndarray, limits: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:

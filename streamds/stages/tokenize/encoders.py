@@ -1,6 +1,5 @@
 """The ways in which ``tokenize`` turns a row's fields into sequences."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,9 +49,6 @@ class Encoder:
     @property
     def optional_fields(self) -> tuple[str, ...]:
         return ()
-
-    def tools_by_row(self, span: Span) -> Mapping[int, object]:
-        return {}
 
     def arguments(self) -> dict[str, object]:
         return {"fields": list(self.fields), "layout": [list(slot) for slot in self.layout]}

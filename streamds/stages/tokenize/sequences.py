@@ -35,6 +35,7 @@ class Sequences:
 
     parts: tuple[Part, ...]  # One or two.
     layout: tuple[Slot, ...]
+    with_tools: frozenset[int] = frozenset()  # The rows whose prompts define tools.
 
     @cached_property
     def lengths(self) -> np.ndarray:

@@ -19,7 +19,7 @@ from streamds.recipe.traits import IGNORED_LABEL, Tokens, Traits
 from streamds.stages.prompt.few_shot import SHOTS, with_fewer_shots
 from streamds.stages.tokenize.answers import Locator
 from streamds.stages.tokenize.encoders import AnswerEncoder, Encoder, WordEncoder
-from streamds.stages.tokenize.sequences import Sequences, Strategy, count_by_row, special_count
+from streamds.stages.tokenize.sequences import Sequences, Strategy, special_count
 from streamds.text import Slot, Tokenizer
 
 
@@ -201,9 +201,9 @@ class Tokenize(RowStage):
             start = encoder.tokenizer.special_tokens.get("bos_token")
             cut = sequences.with_prompts_cut(limit, encoder.tokenizer.token_id(start) if start else None)
             rows = np.flatnonzero(cut.parts[0].starts > sequences.parts[0].starts)
-            if encoder.has_labels and (with_tools := encoder.tools_by_row(span.take(rows))):
+            if encoder.has_labels and (with_tools := sequences.with_tools.intersection(rows.tolist())):
                 raise StreamdsError(
-                    f"Cutting {span.locate(rows[min(with_tools)])} to {name}={limit} would train calls without the "
+                    f"Cutting {span.locate(min(with_tools))} to {name}={limit} would train calls without the "
                     f"definitions of their tools. Raise {name}, or filter such rows out."
                 )
             return cut
@@ -229,10 +229,11 @@ class Tokenize(RowStage):
             )
 
     def _count_untrained(self, span: Span, labels: Ragged, counters: Counters) -> None:
-        trained = labels.values != IGNORED_LABEL
+        trained, starts = labels.values != IGNORED_LABEL, labels.offsets[:-1][labels.lengths > 0]
         if self.tokens.style.predicts_next_token:
-            trained[labels.offsets[:-1][labels.lengths > 0]] = False  # Nothing predicts a row's first token.
-        untrained = count_by_row(trained, labels.offsets) == 0
+            trained[starts] = False  # Nothing predicts a row's first token.
+        untrained = labels.lengths == 0
+        untrained[~untrained] = ~np.logical_or.reduceat(trained, starts)
         _count_rows("rows_without_target", "has no token to train on", span, untrained, counters)
 
 

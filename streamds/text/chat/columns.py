@@ -7,8 +7,8 @@ sequence of roles and weights, and Arrow fills it in. Every other conversation, 
 import re
 from bisect import bisect_right
 from functools import lru_cache
-from itertools import accumulate, chain
-from typing import Any, NamedTuple
+from itertools import accumulate, chain, repeat
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,20 +19,11 @@ from streamds.columns.paths import TEXT
 from streamds.columns.ragged import offsets_of, ranges
 from streamds.text.chat.blanks import Blank, Inspected, recording_exceptions
 from streamds.text.chat.jinja import Message
-from streamds.text.chat.messages import (
-    LAYOUTS,
-    READ_KEYS,
-    TOOL_KEYS,
-    WEIGHT_KEYS,
-    as_chat,
-    read_conversation,
-    weight_of,
-)
-from streamds.text.chat.notes import Note
+from streamds.text.chat.messages import LAYOUTS, READ_KEYS, TOOL_KEYS, WEIGHT_KEYS, as_chat, read_conversation
 from streamds.text.chat.template import ChatTemplate
 from streamds.text.engines.texts import as_texts, bytes_of, matches, texts_of
 from streamds.text.marks import PLACEHOLDER_EDGE
-from streamds.text.templates import arrow as templates_arrow
+from streamds.text.templates.arrow import trimmed
 
 _KEYS_FOR_JINJA = frozenset({*READ_KEYS, *TOOL_KEYS, "images", *chain.from_iterable(LAYOUTS)})
 _SYSTEM_COLUMN = "\0system"  # In a shape, the role of a system prompt that comes from a column.
@@ -51,17 +42,17 @@ class Rendered(NamedTuple):
     rows: np.ndarray
     texts: pa.LargeStringArray
     targets: np.ndarray  # One line a range: row, start, stop.
-    notes: dict[Note, list[int]]  # A row for each thing that is to be counted.
+
+
+_NOTHING = Rendered(np.zeros(0, np.int64), pa.array([], TEXT), np.zeros((0, 3), np.int64))
 
 
 class _Form(NamedTuple):
     """A conversation's text as pieces: the template's own, a message, the template's own, and so on."""
 
     literals: list[str]
-    pieces: np.ndarray  # The index of a literal or of a message, in turn.
-    trimmed: np.ndarray  # For each piece, whether it is a message that loses the whitespace at its ends.
+    pieces: np.ndarray  # One line a piece: its number, whether it is a message, and whether that is trimmed.
     targets: np.ndarray  # Starts and stops in turn, each as a literal's piece and a count of bytes into it.
-    notes: list[Note]
     exceptions: set[str]  # The form does not hold for a message in which one of these regular expressions is found.
 
 
@@ -71,7 +62,6 @@ class _Messages(NamedTuple):
     role_names: list[str]
     codes: np.ndarray  # Twice the index of the role, plus the weight. -1 for a message that is left to Jinja.
     texts: pa.LargeStringArray
-    entries: np.ndarray  # Each message's index in ``texts``.
     offsets: np.ndarray  # Where each row's messages begin.
 
     def rows_without(self, flags: np.ndarray) -> np.ndarray:
@@ -80,38 +70,33 @@ class _Messages(NamedTuple):
 
 
 def render_columns(
-    template: ChatTemplate, chats: Column, systems: object, allowed: np.ndarray, avoid: str = ""
-) -> Rendered | None:
-    """Those of the ``allowed`` rows that are plain, and in which the regular expression ``avoid`` finds nothing.
-
-    ``systems`` is the column of system prompts, or None.
-    """
-    is_listed = isinstance(chats, pa.ListArray | pa.LargeListArray)
-    messages = _from_arrow(template, chats) if is_listed else _from_objects(template, to_values(chats))
-    if messages is not None and systems is not None:
-        messages = _with_systems(messages, systems)
+    template: ChatTemplate, chats: Column, systems: Column, rows: np.ndarray, avoid: str = ""
+) -> Rendered:
+    """Those of the ``rows``, which rise, that are plain and in which the regular expression ``avoid`` finds nothing."""
+    messages = _read(template, chats if len(rows) == len(chats) else chats.take(rows))
     if messages is None:
-        return None
-    is_blank = pc.utf8_is_space(messages.texts).to_numpy(zero_copy_only=False)
-    is_blank = is_blank | (pc.binary_length(messages.texts).to_numpy() == 0)
-    rows = np.flatnonzero(allowed & messages.rows_without((messages.codes < 0) | is_blank[messages.entries]))
+        return _NOTHING
+    if not isinstance(systems, pa.NullArray):
+        messages = _with_systems(messages, systems.take(rows))
+    is_blank = pc.utf8_is_space(messages.texts).to_numpy(zero_copy_only=False) | _is_empty(messages.texts)
+    plain = np.flatnonzero(messages.rows_without((messages.codes < 0) | is_blank))
 
     # Each row's codes are viewed as one binary value, so that Arrow can find the distinct shapes.
     codes = messages.codes
     buffers = [None, pa.py_buffer((messages.offsets * codes.itemsize).data), pa.py_buffer(codes.data)]
-    shapes = pa.Array.from_buffers(pa.large_binary(), len(allowed), buffers).take(rows).dictionary_encode()
+    shapes = pa.Array.from_buffers(pa.large_binary(), len(rows), buffers).take(plain).dictionary_encode()
     found = []
-    for shape in shapes.dictionary:
-        row_codes = np.frombuffer(shape.as_py(), codes.dtype).tolist()
+    for shape in shapes.dictionary.to_pylist():
+        row_codes = np.frombuffer(shape, codes.dtype).tolist()
         found.append(_form(template, tuple((messages.role_names[code // 2], code % 2) for code in row_codes)))
     forms = [form for form in found if form is not None]
     has_form, kinds = np.array([form is not None for form in found], bool), shapes.indices.to_numpy()
-    usable = has_form[kinds]
-    if exceptions := set[str]().union(*(form.exceptions for form in forms), [avoid] if avoid else []):
-        usable &= messages.rows_without(matches(messages.texts, "|".join(sorted(exceptions)))[messages.entries])[rows]
+    exceptions = set[str]().union(*(form.exceptions for form in forms), [avoid] if avoid else [])
+    usable = has_form[kinds] & messages.rows_without(matches(messages.texts, "|".join(sorted(exceptions))))[plain]
     if not usable.any():
-        return None
-    return _filled(forms, (np.cumsum(has_form) - 1)[kinds[usable]], rows[usable], messages)
+        return _NOTHING
+    plain, kinds = plain[usable], (np.cumsum(has_form) - 1)[kinds[usable]]
+    return _filled(forms, kinds, rows[plain], messages.texts, messages.offsets[plain])
 
 
 def _matters(template: ChatTemplate, key: str) -> bool:
@@ -119,70 +104,70 @@ def _matters(template: ChatTemplate, key: str) -> bool:
     return key in _KEYS_FOR_JINJA or key in template.forms.words or (not key.isidentifier() and key in template.source)
 
 
-def _from_objects(template: ChatTemplate, chats: list[object]) -> _Messages | None:
-    """Chats are objects when their messages differ in their keys, or just in the order of these."""
-    names: dict[str, int] = {}
-    codes, texts = [], []
-    lists = [chat if type(chat) is list else () for chat in map(as_chat, chats)]
-    for message in chain.from_iterable(lists):
-        code, text = -1, None
-        if type(message) is dict:
-            role_key, text_key = keys = LAYOUTS[LAYOUTS[0][0] not in message]
-            role, text = message.get(role_key), message.get(text_key)
-            weight: object = 1
-            if len(message) > 2:
-                others = (key for key in message if key not in keys and message[key] is not None)
-                weight = None if any(_matters(template, key) for key in others) else weight_of(message)
-            if type(role) is str and type(weight) in (int, float, bool) and weight in (0, 1):
-                code = 2 * names.setdefault(role, len(names)) + (weight == 1)
-        codes.append(code)
-        texts.append(text if type(text) is str else "")
-    try:
-        array = pa.array(texts, TEXT)
-    except UnicodeError:
-        return None
-    offsets = offsets_of(np.fromiter(map(len, lists), np.int64, len(lists)))
-    return _Messages(list(names), np.array(codes, np.int32), array, np.arange(len(codes)), offsets)
+def _fields(template: ChatTemplate, chats: Column) -> tuple[dict[str, Column], np.ndarray]:
+    """A column for each key of the messages that may matter, and how many messages each row has."""
+    if isinstance(chats, pa.ListArray | pa.LargeListArray) and isinstance(structs := chats.flatten(), pa.StructArray):
+        counts = pc.list_value_length(chats).fill_null(0).to_numpy()
+        return dict(zip(structs.type.names, structs.flatten(), strict=True)), counts
+    # Chats are objects when their messages differ in their keys, or just in the order of these. That is common, so
+    # no function of Python's is called for a message.
+    stored = [chat if type(chat) is list else as_chat(chat) for chat in to_values(chats)]
+    lists = [chat if type(chat) is list else () for chat in stored]
+    records = [message if type(message) is dict else {} for message in chain.from_iterable(lists)]
+    keys = [key for key in set(chain.from_iterable(records)) if key in WEIGHT_KEYS or _matters(template, str(key))]
+    fields = {str(key): from_values(list(map(dict.get, records, repeat(key)))) for key in keys}
+    return fields, np.fromiter(map(len, lists), np.int64, len(lists))
 
 
-def _from_arrow(template: ChatTemplate, chats: Any) -> _Messages | None:
-    messages = chats.flatten()
-    if not isinstance(messages, pa.StructArray):
-        return None
-    fields = dict(zip(messages.type.names, messages.flatten(), strict=True))
+def _read(template: ChatTemplate, chats: Column) -> _Messages | None:
+    fields, counts = _fields(template, chats)
     keys = next((keys for keys in LAYOUTS if set(keys) <= fields.keys()), None)
-    if keys is None or not all(is_text(fields[key].type) for key in keys):
+    if keys is None:
         return None
-    roles = fields[keys[0]].fill_null("").dictionary_encode()
-    is_trained, odd = np.ones(len(messages), bool), np.zeros(len(messages), bool)
-    for name in fields.keys() - keys:
-        if name in WEIGHT_KEYS and is_number(fields[name].type) and not _matters(template, name):
-            weights = fields[name].cast(pa.float64(), safe=False).fill_null(1).to_numpy()
+    names, texts = (_texts(fields.pop(key)) for key in keys)
+    is_trained, odd = np.ones(len(texts), bool), np.zeros(len(texts), bool)
+    for key, field in fields.items():
+        if key in WEIGHT_KEYS and isinstance(field, pa.Array) and is_number(field.type) and not _matters(template, key):
+            weights = field.cast(pa.float64(), safe=False).fill_null(1).to_numpy()
             is_trained &= weights == 1
             odd |= (weights != 0) & (weights != 1)
-        elif name in WEIGHT_KEYS or _matters(template, name):
-            odd |= fields[name].is_valid().to_numpy(zero_copy_only=False)
+        elif key in WEIGHT_KEYS or _matters(template, key):
+            odd |= _is_set(field)
+    roles = names.dictionary_encode()
     codes = np.where(odd, -1, 2 * roles.indices.to_numpy() + is_trained).astype(np.int32)
-    offsets = offsets_of(pc.list_value_length(chats).fill_null(0).to_numpy())
-    texts = as_texts(fields[keys[1]].fill_null(""))
-    return _Messages([role.as_py() for role in roles.dictionary], codes, texts, np.arange(len(codes)), offsets)
+    return _Messages([role.as_py() for role in roles.dictionary], codes, texts, offsets_of(counts))
 
 
-def _with_systems(messages: _Messages, systems: object) -> _Messages | None:
-    if isinstance(systems, np.ndarray):  # Some tasks of a mixture lack the column.
-        systems = from_values(with_nulls(systems))
-    if isinstance(systems, pa.NullArray):
-        return messages
-    if not isinstance(systems, pa.Array) or not is_text(systems.type):
-        return None
-    texts = as_texts(systems.fill_null(""))
-    has_one = pc.binary_length(texts).to_numpy() > 0
-    places = messages.offsets[:-1][has_one]
+def _texts(column: Column) -> pa.LargeStringArray:
+    """A null becomes an empty text. Any other value that is no text becomes a space, which leaves its row to Jinja."""
+    if isinstance(column, pa.Array) and (is_text(column.type) or pa.types.is_null(column.type)):
+        return as_texts(column.cast(TEXT).fill_null(""))
+    texts = [value if type(value) is str else "" if value is None else " " for value in with_nulls(column)]
+    try:
+        return pa.array(texts, TEXT)
+    except UnicodeError:
+        return pa.array([" "] * len(texts), TEXT)
+
+
+def _is_set(column: Column) -> np.ndarray:
+    if isinstance(column, pa.Array):
+        return column.is_valid().to_numpy(zero_copy_only=False)
+    return np.array([value is not None for value in column], bool)
+
+
+def _is_empty(texts: pa.LargeStringArray) -> np.ndarray:
+    return np.diff(bytes_of(texts)[1]) == 0
+
+
+def _with_systems(messages: _Messages, systems: Column) -> _Messages:
+    texts = _texts(systems)
+    has_one = ~_is_empty(texts)
+    places, count = messages.offsets[:-1][has_one], len(messages.texts)
+    order = np.insert(np.arange(count), places, count + np.flatnonzero(has_one))
     return _Messages(
         [*messages.role_names, _SYSTEM_COLUMN],
         np.insert(messages.codes, places, 2 * len(messages.role_names) + 1),
-        pa.concat_arrays([messages.texts, texts]),
-        np.insert(messages.entries, places, len(messages.texts) + np.flatnonzero(has_one)),
+        as_texts(pa.concat_arrays([messages.texts, texts]).take(order)),
         messages.offsets + offsets_of(has_one),
     )
 
@@ -209,6 +194,8 @@ def _form(template: ChatTemplate, shape: _Shape) -> _Form | None:
         text, targets, notes = template.render(conversation)
     except (Exception, Inspected):
         return None
+    if notes:  # They are counted row by row.
+        return None
     parts = _PLACEHOLDERS.split(text)
     starts = list(accumulate(map(len, parts), initial=0))
     places = []
@@ -218,50 +205,38 @@ def _form(template: ChatTemplate, shape: _Shape) -> _Form | None:
             return None  # It lies inside a message.
         places.append((literal, len(parts[literal][: position - starts[literal]].encode())))
     pieces = [
-        int(part.strip(_SPACE + PLACEHOLDER_EDGE)) if place % 2 else place // 2 for place, part in enumerate(parts)
+        (int(part.strip(_SPACE + PLACEHOLDER_EDGE)), True, _SPACE not in part) if place % 2 else (place // 2, 0, 0)
+        for place, part in enumerate(parts)
     ]
-    trimmed = [place % 2 and _SPACE not in part for place, part in enumerate(parts)]
-    edges = np.array(places, np.int64).reshape(-1, 2)
-    return _Form(parts[::2], np.array(pieces), np.array(trimmed, bool), edges, notes, exceptions)
+    return _Form(parts[::2], np.array(pieces), np.array(places, np.int64).reshape(-1, 2), exceptions)
 
 
 def _blanked(content: object) -> object:
     return [{**part, "text": Blank()} for part in content] if isinstance(content, list) else Blank()
 
 
-def _filled(forms: list[_Form], kinds: np.ndarray, rows: np.ndarray, messages: _Messages) -> Rendered:
-    """Row ``rows[i]`` has the form ``kinds[i]``."""
+def _filled(
+    forms: list[_Form], kinds: np.ndarray, rows: np.ndarray, texts: pa.LargeStringArray, firsts: np.ndarray
+) -> Rendered:
+    """Row ``rows[i]`` has the form ``kinds[i]``, and its messages begin at ``texts[firsts[i]]``."""
 
     def for_rows(tables: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         bounds = offsets_of(np.array([len(table) for table in tables]))
         counts = np.diff(bounds)[kinds]
-        return np.concatenate(tables)[ranges(bounds[kinds], counts)], counts
+        return np.concatenate(tables).take(ranges(bounds[kinds], counts), axis=0).T, counts
 
     # Every piece is an entry of one array: the literals, then the messages, then the messages trimmed.
-    literals = [literal for form in forms for literal in form.literals]
-    bases = offsets_of(np.array([len(form.literals) for form in forms]))
-    tables = []
-    for form, base in zip(forms, bases, strict=False):
-        is_message = np.arange(len(form.pieces)) % 2
-        firsts = np.where(is_message, len(literals) + form.trimmed * len(messages.texts), base + form.pieces)
-        tables.append(np.column_stack([firsts, is_message, form.pieces * is_message]))
-    pieces, counts = for_rows(tables)
-    stock: list[pa.Array] = [pa.array(literals, TEXT), messages.texts]
-    if any(form.trimmed.any() for form in forms):
-        stock.append(templates_arrow.trimmed(messages.texts))
-    entries = messages.entries[np.repeat(messages.offsets[rows], counts) + pieces[:, 2]]
-    joined = pa.concat_arrays(stock).take(pieces[:, 0] + pieces[:, 1] * entries)
+    (numbers, is_message, is_trimmed), counts = for_rows([form.pieces for form in forms])
+    literals = pa.array([literal for form in forms for literal in form.literals], TEXT)
+    stock = pa.concat_arrays([literals, texts, trimmed(texts)] if is_trimmed.any() else [literals, texts])
+    first_literals = offsets_of(np.array([len(form.literals) for form in forms]))[kinds].repeat(counts)
+    first_messages = len(literals) + is_trimmed * len(texts) + firsts.repeat(counts)
+    data, piece_starts = bytes_of(stock.take(np.where(is_message, first_messages, first_literals) + numbers))
 
-    # The pieces now lie end to end, so the texts are the same bytes under fewer offsets.
-    data, piece_starts = bytes_of(joined)
-    row_starts = offsets_of(counts)
-    text_starts = piece_starts[row_starts]
-    texts = texts_of(data, text_starts)
-    places, counts = for_rows([form.targets for form in forms])
+    # The pieces now lie end to end, so the rows' texts are the same bytes under fewer offsets.
+    first_pieces = offsets_of(counts)
+    row_starts = piece_starts[first_pieces]
+    (pieces, into), counts = for_rows([form.targets for form in forms])
     owners = np.repeat(np.arange(len(rows)), counts)
-    positions = piece_starts[row_starts[owners] + places[:, 0]] + places[:, 1] - text_starts[owners]
-    notes: dict[Note, list[int]] = {}
-    for kind, form in enumerate(forms):
-        for note in form.notes if form.notes and kind in kinds else ():
-            notes.setdefault(note, []).extend(rows[kinds == kind].tolist())
-    return Rendered(rows, texts, np.column_stack([rows[owners[::2]], positions[::2], positions[1::2]]), notes)
+    edges = piece_starts[first_pieces[owners] + pieces] + into - row_starts[owners]
+    return Rendered(rows, texts_of(data, row_starts), np.column_stack([rows[owners[::2]], edges[::2], edges[1::2]]))

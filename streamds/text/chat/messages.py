@@ -13,8 +13,7 @@ from streamds.columns.media import MediaPart, kind_of_part
 from streamds.errors import suggest
 from streamds.text.chat.forms import CallForm, Forms, as_parts, nested
 from streamds.text.chat.jinja import Message, Tools
-from streamds.text.chat.notes import Note
-from streamds.text.chat.pieces import REASONING_KEYS, TEXT_KEYS
+from streamds.text.chat.pieces import REASONING_KEYS, TEXT_KEYS, Note
 
 # The keys of the role and of the text: in the ``messages`` layout, and in ShareGPT's.
 LAYOUTS = (("role", "content"), ("from", "value"))
@@ -45,6 +44,7 @@ class Conversation(NamedTuple):
     messages: list[Message]
     tools: Tools
     notes: list[Note]  # What reading it has shown.
+    has_tools: bool  # Also if their definitions have become the text of a message.
 
 
 def is_trained(message: object) -> bool:
@@ -102,6 +102,7 @@ def read_conversation(stored: object, forms: Forms, tools: Tools = None, system:
             messages = _with_instruction(messages, system, forms)
         elif (_joined(messages[0]["content"]) or "").strip() != system.strip():
             notes.append("unshown_system_prompts")
+    has_tools = bool(tools)
     if tools:
         functions = [tool.get("function", tool) for tool in tools]
         _require_defined(messages, forms.words | {str(_field(each, "name")) for each in functions})
@@ -111,7 +112,7 @@ def read_conversation(stored: object, forms: Forms, tools: Tools = None, system:
         tools = [_in_layout(tool, forms.tool_layouts) for tool in tools] if forms.tool_layouts else None
     if forms.calls is None:
         messages = [_with_calls_as_text(message, forms) for message in messages]
-    return Conversation(messages, tools, notes)
+    return Conversation(messages, tools, notes, has_tools)
 
 
 def _field(record: Any, *keys: str) -> Any:

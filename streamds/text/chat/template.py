@@ -15,7 +15,7 @@ from streamds.text.chat.answers import Answers, Located, Turns, answers_in, by_t
 from streamds.text.chat.forms import Forms
 from streamds.text.chat.jinja import ChatJinja, Range
 from streamds.text.chat.messages import Conversation, is_trained
-from streamds.text.chat.notes import REFUSALS, Note
+from streamds.text.chat.pieces import REFUSALS, Note
 
 TrainOn = Literal["assistant", "last", "each", "all", "tags"]  # "tags" is just what generation tags enclose.
 TRAIN_ON: tuple[TrainOn, ...] = ("assistant", "last", "each", "all")  # What ``tokenize`` offers.
