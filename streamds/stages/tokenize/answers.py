@@ -26,7 +26,7 @@ class Locator:
 
     encoder: Encoder
     with_offsets: bool
-    answers: str | None  # The path of the answers.
+    answers: str | None  # The path of the answers. With neither, it makes nothing.
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -44,7 +44,7 @@ class Locator:
         offsets = {
             number: self.encoder.tokenizer.character_offsets(read_texts(span, field, _USER))
             for number, field in enumerate(self.encoder.fields)
-            if self.with_offsets or number == context
+            if self.with_offsets or (number == context and self.answers is not None)
         }
         made: dict[str, pa.Array] = {}
         if self.answers is not None:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import Column, ListArray
 from streamds.columns.paths import TEXT, as_text_array, columns_of, follow, shown, split
-from streamds.columns.ragged import Part, Ragged, offsets_of
+from streamds.columns.ragged import Part, as_lists, offsets_of
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
@@ -19,7 +19,7 @@ from streamds.recipe.trace import Description, Encoded, Trace
 from streamds.recipe.traits import Cells, Tokens, Traits
 from streamds.stages.ids import list_lengths
 from streamds.stages.tokenize.sequences import Sequences
-from streamds.stages.tokenize.stage import LengthLimits, check_room, count_losses, reporting_engine, too_long_error
+from streamds.stages.tokenize.stage import LengthLimits, check_room, count_losses, must_cut, reporting_engine
 from streamds.text import Slot
 
 
@@ -64,50 +64,31 @@ class TokenizeCells(RowStage):
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         made: dict[str, Column] = {}
-        lost = np.zeros(len(span), np.int64)
-        for each in self.cells:
-            texts, lines = _read(span, each.path, counters)
-            rows = np.arange(len(span) + 1) if lines is None else lines
-            present = texts.is_valid().to_numpy(zero_copy_only=False)
-            with reporting_engine(self.tokenizer, counters):
-                sequences = Sequences((Part.of(self.tokenizer.encode(texts.drop_null())),), self.layout)
-            lengths = np.zeros(len(texts), np.int64)
-            lengths[present] = sequences.lengths
-            if each.max_length is not None and lengths.max(initial=0) > each.max_length:
-                if self.limits.truncation == "error":
-                    cell = int(np.argmax(lengths > each.max_length))
-                    name = f"columns[{each.path!r}]"
-                    raise too_long_error(span, _row_of(cell, rows), lengths[cell], name, each.max_length)
-                sequences = self._truncate(sequences, each)
-                lost += np.diff(offsets_of(np.maximum(lengths - each.max_length, 0))[rows])
-                lengths = np.minimum(lengths, each.max_length)
-            ids = Ragged(sequences.laid_out()[INPUT_IDS].values, offsets_of(lengths)).to_arrow()
-            made[each.column] = ids if lines is None else pa.LargeListArray.from_arrays(pa.array(lines), ids)
-            if texts.null_count:
-                counters.count("null_cells", texts.null_count)
-        if any(each.max_length is not None for each in self.cells):
-            count_losses(span, lost, counters)
+        with reporting_engine(self.tokenizer, counters):
+            columns = [self._encode(span, each, counters) for each in self.cells]
+        for encoded, is_null in columns:
+            ids = Sequences(encoded.kept, self.layout).laid_out()[INPUT_IDS]
+            if is_null.any():
+                ids = ids.cut(ids.offsets[:-1], ids.lengths * ~is_null)
+                counters.count("null_cells", is_null.sum())
+            made[encoded.column] = ids.to_arrow() if encoded.lines is None else as_lists(encoded.lines, ids.to_arrow())
+        count_losses(span, [encoded for encoded, _ in columns], counters)
         return span.with_columns(made)
 
     def trace(self, before: Span, after: Span) -> Trace:
-        encoded = []
-        for each in self.cells:
-            texts, lines = _read(before, each.path, Counters())
-            whole = Sequences((Part.of(self.tokenizer.encode(texts.fill_null(""))),), self.layout)
-            kept = self._truncate(whole, each)
-            encoded.append(
-                Encoded(each.column, (each.path,), each.max_length, whole.lengths, whole.parts, kept.parts, lines)
-            )
-        return Trace(before, (), self.tokenizer, tuple(encoded))
+        encoded = tuple(self._encode(before, each, Counters())[0] for each in self.cells)
+        return Trace(before, (), self.tokenizer, encoded)
 
-    def _truncate(self, sequences: Sequences, cells: Cells) -> Sequences:
-        if cells.max_length is None:
-            return sequences
-        return sequences.truncated(cells.max_length, "only_first", [self.limits.side_of(cells.path)])
-
-
-def _row_of(cell: int, lines: np.ndarray) -> int:
-    return int(np.searchsorted(lines, cell, side="right")) - 1
+    def _encode(self, span: Span, cells: Cells, counters: Counters) -> tuple[Encoded, np.ndarray]:
+        """The ids of a column's cells, and which of these are null."""
+        path, column, limit = cells
+        texts, lines = _read(span, path, counters)
+        kept = whole = Sequences((Part.of(self.tokenizer.encode(texts.fill_null(""))),), self.layout)
+        name = f"columns[{path!r}]"
+        if limit is not None and must_cut(span, whole.lengths, name, limit, self.limits.truncation, lines):
+            kept = whole.truncated(limit, "only_first", [self.limits.side_of(path)])
+        is_null = texts.is_null().to_numpy(zero_copy_only=False)
+        return Encoded(column, (path,), limit, whole.lengths, whole.parts, kept.parts, lines), is_null
 
 
 def _read(span: Span, path: str, counters: Counters) -> tuple[pa.Array, np.ndarray | None]:
@@ -121,36 +102,27 @@ def _read(span: Span, path: str, counters: Counters) -> tuple[pa.Array, np.ndarr
             raise StreamdsError(gap.message(span, path, "tokenize"))
     lacking = sum(isinstance(gap.holder, dict) for gap in gaps)
     if lacking:
-        counters.count(
-            "missing_cells", lacking, f"some records lack the field of {path!r}, so their cells have no ids."
-        )
+        notice = f"some records lack the field of {path!r}, so their cells have no ids."
+        counters.count("missing_cells", lacking, notice)
 
     if isinstance(column, ListArray) and column.type.value_type in (pa.string(), TEXT):
         return column.flatten().cast(TEXT), offsets_of(list_lengths(column))
     if isinstance(column, pa.Array) and column.type in (pa.string(), TEXT):
         return column.cast(TEXT), None
-    return _read_objects(span, cols.with_nulls(column), path)
 
-
-def _read_objects(span: Span, values: Sequence[object], path: str) -> tuple[pa.Array, np.ndarray | None]:
-    """As ``_read``, for values that Arrow does not hold as text, such as the fields of records whose keys vary."""
-    has_single_texts = any(isinstance(value, str) for value in values)
-    texts, counts = [], []
+    # Arrow does not hold these values as text, as with the fields of records whose keys vary.
+    values = cols.with_nulls(column)
+    is_table = not any(isinstance(value, str) for value in values)
+    texts, rows = [], []
     for row, value in enumerate(values):
-        cells: Sequence[object]
-        if isinstance(value, list | tuple):
-            if has_single_texts:
-                raise StreamdsError(f"{path!r} holds a list in {span.locate(row)}, but one text in other rows.")
-            cells = value
-        else:
-            cells = [] if value is None and not has_single_texts else [value]
-        for cell in cells:
+        if isinstance(value, list | tuple) and not is_table:
+            raise StreamdsError(f"{path!r} holds a list in {span.locate(row)}, but one text in other rows.")
+        for cell in value if isinstance(value, list | tuple) else () if value is None and is_table else [value]:
             if not isinstance(cell, str | None):
                 raise StreamdsError(
                     f"tokenize needs text in {path!r}, but {span.locate(row)} has {shown(cell)}. Make it text with map."
                 )
             texts.append(cell)
-        counts.append(len(cells))
-    lines = offsets_of(np.array(counts))
-    array = as_text_array(texts, lambda cell: span.locate(_row_of(cell, lines)), path)
-    return array, None if has_single_texts else lines
+            rows.append(row)
+    array = as_text_array(texts, lambda cell: span.locate(rows[cell]), path)
+    return array, np.searchsorted(rows, np.arange(len(span) + 1)) if is_table else None

@@ -11,17 +11,18 @@ import numpy as np
 import pyarrow as pa
 
 from streamds.columns import arrays as cols
-from streamds.columns.paths import as_text_array, read_field
+from streamds.columns.paths import as_text_array, columns_of, read_field
 from streamds.columns.ragged import Part, Ragged, copy_runs, pooled
 from streamds.columns.span import Span
 from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError
 from streamds.recipe.counters import ROWS_IN_PYTHON, Counters
-from streamds.recipe.traits import IGNORED_LABEL
+from streamds.recipe.stage import RowStage, Wanted
+from streamds.recipe.traits import IGNORED_LABEL, Traits
 from streamds.stages.tokenize.encoders import Encoder
 from streamds.stages.tokenize.sequences import Sequences
 from streamds.text.chat.columns import Rendered, render_columns
-from streamds.text.chat.messages import TOOL_KEYS, read_conversation, read_tools, without_nulls
+from streamds.text.chat.messages import TOOL_KEYS, as_chat, is_trained, read_conversation, read_tools, without_nulls
 from streamds.text.chat.pieces import NOTICES
 from streamds.text.chat.template import ChatTemplate, pattern_of
 from streamds.text.engines.texts import as_texts, bytes_of
@@ -32,6 +33,42 @@ OPTIONS = "chat_template_kwargs"  # The column of a row's own template variables
 _ESCAPED_QUOTED = ascii(QUOTED)[1:-1]  # As JSON and ``repr`` may spell it.
 
 Tools: TypeAlias = list[dict[str, object]]  # JSON schemas.
+
+
+class SplitTurns(RowStage):
+    """For ``train_on="each"``: a row for each answer of a conversation, which ends with that answer.
+
+    Each answer then is a last turn, which templates write as the model generates it, with its reasoning.
+    """
+
+    verb = "split_turns"
+    one_to_one = False
+    multiplies = True
+
+    def __init__(self, path: str) -> None:
+        self.path, self.makes, self.reads = path, (path,), columns_of(path)
+
+    def arguments(self) -> dict[str, object]:
+        return {"messages": self.path}
+
+    def traits(self, before: Traits) -> Traits:
+        before.require_path(self.path, "tokenize")
+        return before.adding([self.path])
+
+    def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
+        made: list[list[object]] = []
+        for row, chat in enumerate(cols.to_values(read_field(span, self.path, "tokenize"))):
+            messages = listed if isinstance(listed := as_chat(chat), list | tuple) else []
+            ends = [number + 1 for number, message in enumerate(messages) if is_trained(message)]
+            # A row with no answer stays as it is, for ``tokenize`` to count or to refuse.
+            made.append(
+                [json.dumps(messages[:end]) if isinstance(chat, str) else messages[:end] for end in ends] or [chat]
+            )
+            if ends and ends[-1] < len(messages):
+                notice = f'{span.locate(row)} goes on after its last answer, and train_on="each" leaves that out.'
+                counters.count("messages_after_last_answer", len(messages) - ends[-1], notice)
+        chats = cols.from_values([chat for chats in made for chat in chats])
+        return span.expand(np.array(list(map(len, made)))).with_columns({self.path: chats})
 
 
 @dataclass(frozen=True)
@@ -45,7 +82,7 @@ class ChatEncoder(Encoder):
     revision = 1
 
     @property
-    def has_labels(self) -> bool:
+    def has_labels(self) -> bool:  # type: ignore[override]
         return self.templates["default"].settings.train_on is not None
 
     @property

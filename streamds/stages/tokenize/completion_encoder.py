@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import Column
@@ -18,10 +18,11 @@ from streamds.recipe.style import INPUT_IDS, LABELS
 from streamds.stages.ids import flattened
 from streamds.stages.tokenize.chat import OPTIONS, ChatEncoder
 from streamds.stages.tokenize.examples import CompletionExamples, as_texts, read_examples
-from streamds.stages.tokenize.sequences import Sequences, count_by_row
+from streamds.stages.tokenize.sequences import Sequences, count_by_row, layout_of
 from streamds.stages.tokenize.stage import reporting_engine
-from streamds.text import Slot, Tokenizer
+from streamds.text import Tokenizer
 from streamds.text.chat.messages import is_unanswered
+from streamds.text.engines.texts import bytes_of
 
 USER = "tokenize_completions"
 
@@ -37,22 +38,9 @@ class Lines(NamedTuple):
 
     @classmethod
     def join(cls, groups: list["Lines"]) -> "Lines":
-        ids = Ragged(
-            np.concatenate([each.ids.values for each in groups]), _joined([each.ids.offsets for each in groups])
-        )
-        return cls(
-            ids,
-            np.concatenate([each.labels for each in groups]),
-            _joined([each.offsets for each in groups]),
-            np.concatenate([each.prompt_lengths for each in groups]),
-            np.concatenate([each.opening_lengths for each in groups]),
-        )
-
-    def take(self, rows: np.ndarray) -> "Lines":
-        counts = np.diff(self.offsets)[rows]
-        lines = ranges(self.offsets[rows], counts)
-        ids, labels = self.ids.take(lines), self.ids._replace(values=self.labels).take(lines).values
-        return Lines(ids, labels, offsets_of(counts), self.prompt_lengths[rows], self.opening_lengths[rows])
+        arrays = ((each.ids.values, each.ids.lengths, each.labels, np.diff(each.offsets), *each[3:]) for each in groups)
+        ids, lengths, labels, counts, prompts, openings = map(np.concatenate, zip(*arrays, strict=True))
+        return cls(Ragged(ids, offsets_of(lengths)), labels, offsets_of(counts), prompts, openings)
 
     def by_line(self, by_row: np.ndarray) -> np.ndarray:
         return np.repeat(by_row, np.diff(self.offsets))
@@ -93,10 +81,6 @@ def count_truncation(span: Span, lost: np.ndarray, counters: Counters) -> None:
     """``lost`` is how many tokens each row had beyond ``max_length``."""
     counters.count("truncated_tokens", lost.sum())
     count_rows("truncated_rows", lost > 0, "is longer than max_length. Such rows are cut", span, counters)
-
-
-def _joined(offsets: list[np.ndarray]) -> np.ndarray:
-    return offsets_of(np.concatenate([np.diff(each) for each in offsets]))
 
 
 def shared_lengths(first: Part, second: Part) -> np.ndarray:
@@ -157,30 +141,25 @@ class CompletionEncoder:
 
     def encode(self, span: Span, counters: Counters) -> Lines:
         examples = read_examples(span, self.prompt, self.completions, self.user)
+        # Texts and chats are encoded apart.
+        if changes := (np.flatnonzero(np.diff(examples.is_chat)) + 1).tolist():
+            return Lines.join([self.encode(span.slice(*run), counters) for run in pairwise([0, *changes, len(span)])])
         if self.finds_prompt:
             examples = examples.with_shared_prompts(span)
-        kinds, groups = np.unique(examples.is_chat, return_inverse=True)  # Texts and chats are encoded apart.
         with reporting_engine(self.tokenizer, counters):
-            if len(kinds) == 1:
-                return self._encode_group(span, examples, kinds[0], counters)
-            members = [np.flatnonzero(groups == number) for number in range(len(kinds))]
-            made = [
-                self._encode_group(span.take(rows), examples.take(rows), kind, counters)
-                for kind, rows in zip(kinds, members, strict=True)
-            ]
-        return Lines.join(made).take(np.argsort(np.concatenate(members)))
+            return self._encode_alike(span, examples, examples.is_chat[0], counters)
 
-    def _encode_group(self, span: Span, examples: CompletionExamples, is_chat: bool, counters: Counters) -> Lines:
+    def _encode_alike(self, span: Span, examples: CompletionExamples, is_chat: bool, counters: Counters) -> Lines:
         rows = examples.rows
         if is_chat:
             made = self._encode_chats(span.take(rows), examples.whole_chats(), False, counters)
             if not self.ending:
                 made = made._replace(lengths=made.lengths - self._closing_lengths(span, made))
-            laid_out = Sequences((made,), (Slot(0, None, 0),)).laid_out()
+            laid_out = Sequences((made,), layout_of()).laid_out()
             if self.finds_prompt or len(rows) > len(span):  # A chat that is trained on as a whole needs no answer.
                 self._count_empty(span, examples, _are_unanswered(examples.completions), counters)
         else:
-            lengths = pc.binary_length(as_texts(examples.completions, span, rows)).to_numpy()
+            lengths = np.diff(bytes_of(as_texts(examples.completions, span, rows))[1])
             self._count_empty(span, examples, lengths == 0, counters)
             self._count_system_prompts(span, examples, counters)
             laid_out = self._encode_texts(examples.whole_texts(span), self.ending)
@@ -203,8 +182,7 @@ class CompletionEncoder:
             zeros = np.zeros_like(part.lengths)
             spelled = shared_lengths(part, Part(np.array(self.opening), zeros, zeros + 1))
             part = part._replace(starts=part.starts + spelled, lengths=part.lengths - spelled)
-        before, after = ([Slot(None, id, 0) for id in ids] for ids in (self.opening, ending))
-        return Sequences((part,), (*before, Slot(0, None, 0), *after)).laid_out()
+        return Sequences((part,), layout_of(self.opening, ending)).laid_out()
 
     def _encode_chats(self, span: Span, chats: Column, is_prompt: bool, counters: Counters) -> Part:
         encoder = self._chats(is_prompt)

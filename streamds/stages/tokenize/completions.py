@@ -25,11 +25,12 @@ from streamds.stages.tokenize.completion_encoder import (
     count_rows,
     count_truncation,
 )
+from streamds.stages.tokenize.encoders import ending_of
 from streamds.stages.tokenize.examples import as_texts, read_examples
 from streamds.stages.tokenize.options import chat_encoder
-from streamds.stages.tokenize.sequences import Sequences, count_by_row, ids_around, prompt_share
-from streamds.stages.tokenize.stage import check_room, reporting_engine, too_long_error
-from streamds.text import Slot, Tokenizer, load_tokenizer
+from streamds.stages.tokenize.sequences import Sequences, count_by_row, ids_around, layout_of, prompt_share
+from streamds.stages.tokenize.stage import check_room, must_cut, reporting_engine, with_tokens
+from streamds.text import Tokenizer, load_tokenizer
 
 _INPUTS = (INPUT_IDS, LABELS)
 _UNSCORED = "has a completion with no token to score. Such rows are kept"
@@ -60,21 +61,14 @@ def _encoder(before: Traits, given: SimpleNamespace) -> CompletionEncoder:
         if isinstance(column, str):
             before.require_path(column, USER)
     loaded = load_tokenizer(given.tokenizer, engine=given.engine)
-    opening, ending = ids_around(loaded.layout()) if given.add_special_tokens else ([], [])
-    if loaded.eos_id is not None and loaded.eos_id not in ending:
-        ending.append(loaded.eos_id)
-    if given.end_token and not ending:
-        raise StreamdsError(
-            f"The tokenizer {loaded.name!r} has no end token, so a model could not learn to stop. Pass a transformers "
-            "tokenizer with eos_token set, or end_token=False."
-        )
+    opening, closing = ids_around(loaded.layout()) if given.add_special_tokens else ([], [])
     chat = {name: getattr(given, name) for name in ("tools", "system", "chat_template", "chat_options")}
     return CompletionEncoder(
         loaded,
         prompt,
         completions if isinstance(completions, str) else tuple(completions),
         tuple(opening),
-        tuple(ending) if given.end_token else (),
+        ending_of(loaded, closing, "end_token=False") if given.end_token else (),
         partial(chat_encoder, loaded, train_on="all", **chat),
         has_template=bool(loaded.chat_template or given.chat_template),
     )
@@ -89,7 +83,7 @@ class TokenizeCompletions(RowStage):
     is_seq2seq = False
 
     def __init__(self, encoder: CompletionEncoder, given: SimpleNamespace) -> None:
-        self.encoder = encoder
+        self.encoder, self.reads = encoder, encoder.columns
         least = len(encoder.opening) + 2
         self.max_length = None if given.max_length is None else whole_number("max_length", given.max_length, least)
         self.truncation = one_of("truncation", given.truncation, ("prompt", "completions", "error"))
@@ -119,17 +113,12 @@ class TokenizeCompletions(RowStage):
             before.require_path(path, self.verb)
         if self.encoder.prompt is not None:
             before.require_path(self.encoder.prompt, f"Unless it is given prompt=None, {self.verb}")
-        cells = before.tokens.cells if before.tokens else ()
-        tokens = replace(self.tokens, inputs=(*_INPUTS, *(each.column for each in cells)), cells=cells)
-        return replace(before.adding(_INPUTS), tokens=tokens)
-
-    def needs(self, wanted: Wanted) -> Wanted:
-        return None if wanted is None else (wanted - set(_INPUTS)) | self.encoder.columns
+        return with_tokens(before, self.tokens, _INPUTS)
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         lines = self.encoder.encode(span, counters)
         parts = self._truncate(span, lines)
-        sequences = Sequences(parts, tuple(Slot(number, None, 0) for number in range(len(parts))))
+        sequences = Sequences(parts, layout_of(parts=len(parts)))
         if self.max_length is not None:
             count_truncation(span, lines.by_row(np.add, lines.ids.lengths - sequences.lengths), counters)
         count_identical(span, parts[-1], lines.offsets, counters)
@@ -156,11 +145,8 @@ class TokenizeCompletions(RowStage):
         """A prompt loses its beginning, alike in all lines of its row, and an answer loses its end."""
         openings, prompts, answers = _parts(lines)
         lengths = lines.by_row(np.maximum, lines.ids.lengths)
-        if self.max_length is None or lengths.max() <= self.max_length:
+        if self.max_length is None or not must_cut(span, lengths, "max_length", self.max_length, self.truncation):
             return openings, prompts, answers
-        if self.truncation == "error":
-            row = int(np.argmax(lengths > self.max_length))
-            raise too_long_error(span, row, lengths[row], "max_length", self.max_length)
         room = self.max_length - openings.lengths
         longest = lines.by_line(lengths - lines.prompt_lengths)
         # The part that is named gives way, unless it would be left with nothing. Then each may keep half of the room.
@@ -182,13 +168,11 @@ class Seq2SeqCompletions(TokenizeCompletions):
         if encoder.prompt is None:
             raise StreamdsError(f"For an encoder and decoder, {USER} needs the column of prompts. Pass prompt=.")
         self.tokens = replace(self.tokens, decoder_start_id=encoder.tokenizer.decoder_start_id)
-        text = (Slot(0, None, 0),)
         source, target = (
-            encoder.tokenizer.layout(target=each) if given.add_special_tokens else text for each in (False, True)
+            encoder.tokenizer.layout(target=each) if given.add_special_tokens else layout_of() for each in (False, True)
         )
-        opening = (Slot(None, id, 0) for id in ids_around(target)[0])
-        ending = (Slot(None, id, 0) for id in (ids_around(target)[1] or encoder.ending) if given.end_token)
-        self.layouts = source, (*opening, *text, *ending)
+        opening, closing = ids_around(target)
+        self.layouts = source, layout_of(opening, (closing or encoder.ending) if given.end_token else ())
         for layout in self.layouts:
             check_room("max_length", self.max_length, layout)
 
@@ -225,11 +209,8 @@ class Seq2SeqCompletions(TokenizeCompletions):
         answers = Part.of(tokenizer.for_targets().encode(as_texts(examples.completions, span, rows)))
         whole = [Sequences((prompts,), self.layouts[0]), Sequences((answers,), self.layouts[1])]
         lengths = np.maximum(whole[0].lengths, whole[1].lengths)
-        if limit is None or lengths.max() <= limit:
+        if limit is None or not must_cut(span, lengths, "max_length", limit, self.truncation, examples.offsets):
             return whole, whole, examples.offsets
-        if self.truncation == "error":
-            line = int(np.argmax(lengths > limit))
-            raise too_long_error(span, rows[line], lengths[line], "max_length", limit)
         kept = [whole[0].truncated(limit, "only_first", ["left"]), whole[1].truncated(limit, "only_first", ["right"])]
         return whole, kept, examples.offsets
 

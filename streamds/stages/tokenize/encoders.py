@@ -7,15 +7,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamds.columns.paths import TEXT, columns_of, read_lists, read_texts
-from streamds.columns.ragged import Part, Ragged, offsets_of, ranges
+from streamds.columns.ragged import Part, Ragged, inserted, offsets_of, ranges
 from streamds.columns.span import Span
 from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError
 from streamds.recipe.counters import Counters
 from streamds.recipe.traits import IGNORED_LABEL
-from streamds.stages.tokenize.sequences import Sequences, count_by_row, ids_around
+from streamds.stages.tokenize.sequences import Sequences, count_by_row, ids_around, layout_of
 from streamds.text import Slot, Tokenizer
-from streamds.text.engines.texts import joined
+from streamds.text.engines.texts import bytes_of, joined
 
 _USER = "tokenize"
 # In the tagging schemes BIO, BIOES and BILOU: by a word's mark, those of its first, middle and last tokens.
@@ -30,11 +30,7 @@ class Encoder:
     fields: tuple[str, ...]
     layout: tuple[Slot, ...]
     revision = 0  # Its part of the stage's revision.
-    releases_gil = True  # It leaves nearly all of its work to the tokenizer and NumPy, and runs no Python for each row.
-
-    @property
-    def has_labels(self) -> bool:
-        return False
+    has_labels = False
 
     @property
     def is_pair(self) -> bool:
@@ -42,13 +38,14 @@ class Encoder:
         return any(slot.sequence == 1 for slot in self.layout)
 
     @property
+    def optional_fields(self) -> tuple[str, ...]:
+        """The paths that it reads in the rows that have them."""
+        return ()
+
+    @property
     def columns(self) -> list[str]:
         """The columns that it may read."""
         return list(dict.fromkeys(name for field in self.fields + self.optional_fields for name in columns_of(field)))
-
-    @property
-    def optional_fields(self) -> tuple[str, ...]:
-        return ()
 
     def arguments(self) -> dict[str, object]:
         return {"fields": list(self.fields), "layout": [list(slot) for slot in self.layout]}
@@ -56,6 +53,17 @@ class Encoder:
     def encode(self, span: Span, counters: Counters) -> Sequences:
         texts = [read_texts(span, field, _USER) for field in self.fields]
         return Sequences(tuple(Part.of(self.tokenizer.encode(column)) for column in texts), self.layout)
+
+
+def ending_of(tokenizer: Tokenizer, closing: list[int], way_out: str) -> tuple[int, ...]:
+    """What follows an answer: the ``closing`` ids of a text, and the end token if it is not among them."""
+    ending = closing if tokenizer.eos_id is None or tokenizer.eos_id in closing else [*closing, tokenizer.eos_id]
+    if not ending:
+        raise StreamdsError(
+            f"The tokenizer {tokenizer.name!r} has no end token, so a model could not learn to stop. Pass a "
+            f"transformers tokenizer with eos_token set, or {way_out}."
+        )
+    return tuple(ending)
 
 
 @dataclass(frozen=True)
@@ -68,17 +76,11 @@ class AnswerEncoder(Encoder):
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, text: str, target: str, add_special_tokens: bool) -> "AnswerEncoder":
-        opening, ending = ids_around(tokenizer.layout()) if add_special_tokens else ([], [])
-        if add_special_tokens and tokenizer.eos_id is not None and tokenizer.eos_id not in ending:
-            ending.append(tokenizer.eos_id)
-        if add_special_tokens and not ending:
-            raise StreamdsError(
-                f"The tokenizer {tokenizer.name!r} has no end token, so a model could not learn to stop. Pass a "
-                "transformers tokenizer with eos_token set, or end the target yourself and pass "
-                "add_special_tokens=False."
-            )
-        layout = (*(Slot(None, id, 0) for id in opening), Slot(0, None, 0), Slot(1, None, 0))
-        return cls(tokenizer, (text, target), layout, tuple(ending))
+        if not add_special_tokens:
+            return cls(tokenizer, (text, target), layout_of(parts=2), ())
+        opening, closing = ids_around(tokenizer.layout())
+        ending = ending_of(tokenizer, closing, "end the target yourself and pass add_special_tokens=False")
+        return cls(tokenizer, (text, target), layout_of(opening, parts=2), ending)
 
     def arguments(self) -> dict[str, object]:
         return {**super().arguments(), "ending": list(self.ending)}
@@ -87,8 +89,7 @@ class AnswerEncoder(Encoder):
         prompts, answers = (read_texts(span, field, _USER) for field in self.fields)
         # Encoded apart, the two would not give the tokens of the whole: "Answer: " + "yes" ends in " yes".
         ids, _, ends = self.tokenizer.encode_with_ends(joined(prompts, answers))
-        assert isinstance(prompts, pa.LargeStringArray)
-        boundaries = np.repeat(pc.binary_length(prompts).to_numpy(), ids.lengths)
+        boundaries = np.repeat(np.diff(bytes_of(prompts)[1]), ids.lengths)
         answer_lengths = count_by_row(ends > boundaries, ids.offsets)
         prompt_lengths = ids.lengths - answer_lengths
 
@@ -97,9 +98,7 @@ class AnswerEncoder(Encoder):
             answered = answer_lengths > 0
             unended[answered] = ids.values[ids.offsets[1:][answered] - 1] != self.ending[0]
         added = unended * len(self.ending)
-        values = np.insert(
-            ids.values, np.repeat(ids.offsets[1:], added), np.tile(np.array(self.ending, np.int32), unended.sum())
-        )
+        values = inserted(ids.values, ids.offsets[1:].repeat(added), np.tile(self.ending, unended.sum()))
         starts = offsets_of(ids.lengths + added)[:-1]
         answer = Part(values, starts + prompt_lengths, answer_lengths + added, labels=values)
         return Sequences((Part(values, starts, prompt_lengths), answer), self.layout)
@@ -154,11 +153,8 @@ class WordEncoder(Encoder):
             texts = joined(pa.array(["", " "], TEXT).take(follows), texts)
         ids = self.tokenizer.encode(texts)
         spelled = ids.lengths > 0
-        counters.count(
-            "words_without_tokens",
-            np.count_nonzero(~spelled),
-            "the tokenizer gives some words no token, so their labels are unused.",
-        )
+        notice = "the tokenizer gives some words no token, so their labels are unused."
+        counters.count("words_without_tokens", np.count_nonzero(~spelled), notice)
         if self.label_all_tokens:
             aligned = np.repeat(labels.values.astype(np.int32), ids.lengths)
             places, sizes = ranges(np.zeros_like(ids.lengths), ids.lengths), ids.lengths.repeat(ids.lengths)

@@ -40,13 +40,6 @@ class CompletionExamples(NamedTuple):
             return np.full(len(self.offsets) - 1, not cols.is_text(self.completions.type))
         return np.array([not isinstance(first, str) for first in self.completions[self.offsets[:-1]]])
 
-    def take(self, rows: np.ndarray) -> "CompletionExamples":
-        counts = np.diff(self.offsets)[rows]
-        prompts = None if self.prompts is None else self.prompts.take(rows)
-        return CompletionExamples(
-            prompts, self.completions.take(ranges(self.offsets[rows], counts)), offsets_of(counts)
-        )
-
     def with_shared_prompts(self, span: Span) -> "CompletionExamples":
         """With what a row's completions begin with as its prompt, unless the rows have prompts."""
         if self.prompts is not None:
@@ -85,13 +78,11 @@ class CompletionExamples(NamedTuple):
         return cols.object_column([[*prompt, *completion] for prompt, completion in pairs])
 
 
-def as_texts(column: Column, span: Span, rows: np.ndarray) -> pa.LargeStringArray:
+def as_texts(column: Column, span: Span, rows: np.ndarray) -> pa.Array:
     """A column that is known to hold texts, of which number ``i`` is from row ``rows[i]`` of the span."""
     if isinstance(column, np.ndarray):
         column = as_text_array(column.tolist(), lambda at: span.locate(rows[at]), "a prompt or completion")
-    texts = column.cast(TEXT)
-    assert isinstance(texts, pa.LargeStringArray)
-    return texts
+    return column.cast(TEXT)
 
 
 def _shared_length(wholes: Sequence[Sequence[object]]) -> int:

@@ -20,12 +20,11 @@ from streamds.stages.styles.causal import CAUSAL
 from streamds.stages.styles.plain import PLAIN
 from streamds.stages.tokenize.answers import Locator
 from streamds.stages.tokenize.cells import TokenizeCells
-from streamds.stages.tokenize.chat import SYSTEM, ChatEncoder, Tools
+from streamds.stages.tokenize.chat import SYSTEM, ChatEncoder, SplitTurns, Tools
 from streamds.stages.tokenize.encoders import AnswerEncoder, Encoder, WordEncoder
 from streamds.stages.tokenize.media import TokenizeMedia
-from streamds.stages.tokenize.sequences import Strategy
+from streamds.stages.tokenize.sequences import Strategy, layout_of
 from streamds.stages.tokenize.stage import LengthLimits, Tokenize, decoder_start
-from streamds.stages.tokenize.turns import SplitTurns
 from streamds.text import Slot, Tokenizer, load_tokenizer
 from streamds.text.chat.messages import read_tools
 from streamds.text.chat.template import TRAIN_ON, ChatSettings, ChatTemplate, TrainOn
@@ -83,7 +82,7 @@ class TokenizeOptions(SimpleNamespace):
             styled = replace(tokens, style=self._style, decoder_start_id=start)
             if self.messages and self.train_on == "each":
                 stages.append(SplitTurns(self.messages))
-            locator = Locator(encoder, bool(self.offsets), self.answers) if self.answers or self.offsets else None
+            locator = Locator(encoder, bool(self.offsets), self.answers)
             type_ids = one_of("token_type_ids", self.token_type_ids, (None, True, False))
             make = partial(TokenizeMedia, gathering) if gathering else Tokenize
             stages.append(make(styled, encoder, target_encoder, limits, locator, type_ids))
@@ -173,12 +172,7 @@ class TokenizeOptions(SimpleNamespace):
 
     def _limits(self, tokenizer: Tokenizer, fields: list[str], cells: list[Cells]) -> LengthLimits:
         # These are the fields that share ``max_length``. A user may name one of them as the one to cut.
-        if self.word_labels:
-            sharing = fields[:1]
-        elif self.target and self._style.has_target_sequence:
-            sharing = fields[:-1]
-        else:
-            sharing = fields
+        sharing = fields[:-1] if self.word_labels or (self.target and self._style.has_target_sequence) else fields
         strategies: tuple[Strategy, ...] = ("only_first", "only_second")
         truncation = dict(zip(sharing, strategies, strict=False)).get(str(self.truncation))
         if truncation is None and self.truncation is not None:
@@ -307,7 +301,7 @@ def chat_encoder(
     special_tokens = tuple(tokenizer.tokens(sorted(tokenizer.special_ids)))
     settings = ChatSettings({**tokenizer.special_tokens, **options}, special_tokens, train_on)
     templates = {name: ChatTemplate(sources[name], settings) for name in sources if name in ("default", "tool_use")}
-    return ChatEncoder(tokenizer, (messages,), (Slot(0, None, 0),), templates, found, column)
+    return ChatEncoder(tokenizer, (messages,), layout_of(), templates, found, column)
 
 
 def _is_language(tokenizer: Tokenizer, slot: Slot) -> bool:

@@ -22,6 +22,12 @@ def special_count(layout: tuple[Slot, ...]) -> int:
     return sum(slot.sequence is None for slot in layout)
 
 
+def layout_of(opening: Sequence[int] = (), ending: Sequence[int] = (), parts: int = 1) -> tuple[Slot, ...]:
+    """So many parts in turn, between these special ids."""
+    before, after = ([Slot(None, id, 0) for id in ids] for ids in (opening, ending))
+    return (*before, *(Slot(part, None, 0) for part in range(parts)), *after)
+
+
 def ids_around(layout: tuple[Slot, ...]) -> tuple[list[int], list[int]]:
     """The special ids before and after the text, in the layout of a single text."""
     ids = [slot.id for slot in layout if slot.id is not None]
@@ -33,7 +39,7 @@ def ids_around(layout: tuple[Slot, ...]) -> tuple[list[int], list[int]]:
 class Sequences:
     """One sequence a row, held as its parts and the layout that puts special ids around them."""
 
-    parts: tuple[Part, ...]  # One or two.
+    parts: tuple[Part, ...]
     layout: tuple[Slot, ...]
     with_tools: frozenset[int] = frozenset()  # The rows whose prompts define tools.
 
@@ -73,47 +79,42 @@ class Sequences:
         return replace(self, parts=(self.parts[0].cut(first, sides[0]), self.parts[1].cut(second, sides[1])))
 
     def with_prompts_cut(self, max_length: int, start_id: int | None) -> "Sequences":
-        """Cut a prompt's beginning until its answer fits, and then the end of what is still too long.
-
-        The parts are a prompt and its answer, or one chat, whose prompt is all that comes before its first target.
-        A chat that begins with ``start_id`` still does.
-        """
-        room = max_length - special_count(self.layout)
-        if len(self.parts) == 2:
-            prompts, answers = self.parts
-            prompts = prompts.cut(prompt_share(prompts.lengths, answers.lengths, room), "left")
-            answers = answers.cut(np.minimum(answers.lengths, room - prompts.lengths), "right")
-            return replace(self, parts=(prompts, answers))
-        (chats,) = self.parts
-        asked, answered = _first_turns(chats)
-        lost = np.where(chats.lengths > room, asked - prompt_share(asked, answered, room), 0)
-        cut = chats.cut(chats.lengths - lost, "left")
-        rows = np.flatnonzero((lost > 0) & (lost < asked))
-        ids = chats.ids.copy()
-        ids[cut.starts[rows[ids[chats.starts[rows]] == start_id]]] = start_id or 0
-        return replace(self, parts=(cut._replace(ids=ids, lengths=np.minimum(cut.lengths, room)),))
+        """Cut a prompt's beginning until its answer fits. A chat that begins with ``start_id`` still does."""
+        first, (asked, shares) = self.parts[0], self._prompts(max_length)
+        lost = np.where(self.lengths > max_length, asked - shares, 0)
+        heads = (lost > 0) & (lost < asked) & (len(self.parts) == 1)
+        heads[heads] = first.ids[first.starts[heads]] == start_id
+        return self._with_gaps(heads.astype(np.int64), lost, max_length)
 
     def with_media_kept(self, max_length: int, marks: Sequence[int], from_left: bool) -> "Sequences":
         """Fit the rows whose cut would reach one of the ids ``marks``, by cutting the text after the last of them.
 
         That cut is the one of ``with_prompts_cut``, or else takes all that is too much ``from_left``.
         """
-        room, first, last = max_length - special_count(self.layout), self.parts[0], self.parts[-1]
-        asked, answered = _first_turns(first) if len(self.parts) == 1 else (first.lengths, last.lengths)
-        shares, ids = prompt_share(asked, answered, room), first.ids.copy()
+        first, (asked, shares) = self.parts[0], self._prompts(max_length)
         reach = self.lengths - max_length if from_left else asked - shares
-        lost, is_fitted = np.zeros_like(asked), np.zeros(len(asked), bool)
+        heads, lost, limits = np.zeros_like(asked), np.zeros_like(asked), self.lengths.copy()
         for row in np.flatnonzero(self.lengths > max_length):
-            prompt = ids[first.starts[row] :][: asked[row]]
-            if len(places := np.flatnonzero(np.isin(prompt, marks))) and places[0] <= reach[row]:
+            places = np.flatnonzero(np.isin(first.ids[first.starts[row] :][: asked[row]], marks))
+            if len(places) and places[0] <= reach[row]:
                 head = min(places[-1] + 2, asked[row])  # A template may close a picture with a token of its own.
-                if (kept := max(shares[row], min(asked[row], head + _LEAST_QUESTION))) < room:
-                    lost[row], is_fitted[row] = asked[row] - kept, True
-                    prompt[lost[row] : lost[row] + head] = prompt[:head].copy()
-        parts = [first._replace(ids=ids).cut(first.lengths - lost, "left"), *self.parts[1:]]
-        excess = np.maximum(self.lengths - lost - max_length, 0) * is_fitted
-        parts[-1] = parts[-1].cut(parts[-1].lengths - excess, "right")
-        return replace(self, parts=tuple(parts))
+                kept = max(shares[row], min(asked[row], head + _LEAST_QUESTION))
+                if kept + special_count(self.layout) < max_length:
+                    heads[row], lost[row], limits[row] = head, asked[row] - kept, max_length
+        return self._with_gaps(heads, lost, limits)
+
+    def _prompts(self, max_length: int) -> tuple[np.ndarray, np.ndarray]:
+        """How many tokens each prompt has, and may keep. A chat's prompt is all that comes before its first target."""
+        asked, answered = _first_turns(*self.parts) if len(self.parts) == 1 else (part.lengths for part in self.parts)
+        return asked, prompt_share(asked, answered, max_length - special_count(self.layout))
+
+    def _with_gaps(self, heads: np.ndarray, lost: np.ndarray, limits: np.ndarray | int) -> "Sequences":
+        """Each prompt has ``lost`` the tokens after its first ``heads``, and what is still too long loses its end."""
+        first, *others = self.parts
+        ids = copy_runs(first.ids, first.starts, heads, first.ids.copy(), first.starts + lost)
+        *others, last = first._replace(ids=ids).cut(first.lengths - lost, "left"), *others
+        excess = np.maximum(self.lengths - lost - limits, 0)
+        return replace(self, parts=(*others, last.cut(last.lengths - excess, "right")))
 
     def windows(self, part: int, max_length: int, overlap: int, side: Side) -> tuple["Sequences", np.ndarray]:
         """Each row as overlapping windows over one part, the other repeated; and how many each row became."""

@@ -1,6 +1,6 @@
 """``tokenize``: text to unpadded ids, cut to length."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -42,6 +42,7 @@ class Tokenize(RowStage):
 
     verb = "tokenize"
     traces = True
+    releases_gil = True
 
     def __init__(
         self,
@@ -49,18 +50,19 @@ class Tokenize(RowStage):
         encoder: Encoder,
         target_encoder: Encoder | None,
         limits: LengthLimits,
-        locator: Locator | None = None,
-        type_ids: bool | None = None,
+        locator: Locator,
+        type_ids: bool | None,
     ) -> None:
         """``tokens`` has the tokenizer and the style. The columns are added here."""
         self.locator, self.type_ids = locator, type_ids
         self.encoder, self.target_encoder, self.limits = encoder, target_encoder, limits
         self.one_to_one, self.multiplies = limits.overlap is None, limits.overlap is not None
-        self.releases_gil = encoder.releases_gil
         self.strategy = _strategy(encoder, limits)
         check_room("max_length", limits.max_length, encoder.layout, limits.overlap or 0)
+        self._encoders = [encoder]
         if target_encoder is not None:
             check_room("max_target_length", limits.max_target_length, target_encoder.layout)
+            self._encoders.append(target_encoder)
 
         inputs = [INPUT_IDS]
         has_types = tokens.tokenizer.uses_type_ids if encoder.is_pair else any(slot.type_id for slot in encoder.layout)
@@ -68,16 +70,13 @@ class Tokenize(RowStage):
             inputs.append(TOKEN_TYPE_IDS)
         if encoder.has_labels or target_encoder is not None:
             inputs.append(LABELS)
-        self.tokens = replace(tokens, inputs=tuple(inputs), has_targets=LABELS in inputs)
-        self.makes: tuple[str, ...] = (*inputs, *(locator.columns if locator else ()))
-        answers = columns_of(locator.answers) if locator and locator.answers else ()
-        self.reads = {name for each in self._encoders for name in each.columns}.union(answers)
-        if locator is not None:
-            self.tokens = replace(self.tokens, kept=locator.positions)
-
-    @property
-    def _encoders(self) -> list[Encoder]:
-        return [self.encoder] if self.target_encoder is None else [self.encoder, self.target_encoder]
+        self.tokens = replace(tokens, inputs=tuple(inputs), has_targets=LABELS in inputs, kept=locator.positions)
+        if isinstance(encoder, WordEncoder):
+            self.tokens = replace(self.tokens, word_labels=encoder.fields[1:])
+        self.makes: tuple[str, ...] = (*inputs, *locator.columns)
+        self._fields = [field for each in self._encoders for field in each.fields]
+        self.reads = {name for each in self._encoders for name in each.columns}
+        self.reads.update(columns_of(locator.answers) if locator.answers else ())
 
     def arguments(self) -> dict[str, object]:
         return {
@@ -91,84 +90,68 @@ class Tokenize(RowStage):
             "sides": dict(self.limits.sides),
             "overlap": self.limits.overlap,
             "token_type_ids": self.type_ids,
-            "answers": self.locator and self.locator.answers,
-            "offsets": bool(self.locator and self.locator.with_offsets),
+            "answers": self.locator.answers,
+            "offsets": self.locator.with_offsets,
         }
 
     @property
     def revision(self) -> int:
-        has_answers = self.locator is not None and self.locator.answers is not None
-        return sum(encoder.revision for encoder in self._encoders) + has_answers
+        return sum(encoder.revision for encoder in self._encoders) + (self.locator.answers is not None)
 
     def describe(self) -> Description:
-        fields = [repr(name) for encoder in self._encoders for name in encoder.fields]
         shown = ("style", "max_length", "max_target_length", "truncation", "overlap", "answers", "offsets")
-        arguments = self.arguments()
-        return Description([self.tokens.tokenizer.name, *fields], {name: arguments[name] for name in shown})
+        arguments, words = self.arguments(), [self.tokens.tokenizer.name, *map(repr, self._fields)]
+        return Description(words, {name: arguments[name] for name in shown})
 
     def traits(self, before: Traits) -> Traits:
-        for encoder in self._encoders:
-            for field in encoder.fields:
-                before.require_path(field, self.verb)
-        if self.locator and self.locator.answers:
-            before.require_path(self.locator.answers, self.verb)
+        for path in filter(None, [*self._fields, self.locator.answers]):
+            before.require_path(path, self.verb)
         if before.tokens and before.tokens.has_targets and not self.tokens.has_targets:
             raise StreamdsError(
                 "These rows have labels that belong to the input_ids which this tokenize would replace. Drop the "
                 "labels first, or encode the second text beside the first with columns=."
             )
-        cells = before.tokens.cells if before.tokens else ()
-        tokens = replace(self.tokens, inputs=(*self.tokens.inputs, *(each.column for each in cells)), cells=cells)
-        if isinstance(self.encoder, WordEncoder):
-            tokens = replace(tokens, word_labels=self.encoder.fields[1:])
-        return replace(before.adding(self.makes), tokens=tokens)
+        return with_tokens(before, self.tokens, self.makes)
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
-        max_length, overlap = self.limits.max_length, self.limits.overlap
-        lost, targets = np.zeros(len(span), np.int64), None
         with reporting_engine(self.encoder.tokenizer, counters):
-            span, whole = self._encode_with_fitting_shots(span, counters)
-            if self.target_encoder is not None:
-                answers = self.target_encoder.encode(span, counters)
-                cut = self._truncate(
-                    span, answers, self.target_encoder, "max_target_length", self.limits.max_target_length
-                )
-                targets, lost = cut.laid_out()[INPUT_IDS], answers.lengths - cut.lengths
-        counts = None
-        if max_length is not None and overlap is not None:
-            self._require_room(span, whole, max_length, overlap)
+            span, encoded = self._encode_columns(span, counters)
+        count_losses(span, encoded, counters)
+        sequences, counts = Sequences(encoded[0].kept, self.encoder.layout), np.ones(len(span), np.int64)
+        if (limit := self.limits.max_length) is not None and (overlap := self.limits.overlap) is not None:
+            self._require_room(span, sequences, limit, overlap)
             side = self.limits.side_of(self.encoder.fields[self._part_to_cut])
-            sequences, counts = whole.windows(self._part_to_cut, max_length, overlap, side)
-        else:
-            sequences = self._truncate(span, whole, self.encoder, "max_length", max_length)
-            lost = lost + whole.lengths - sequences.lengths
-        if max_length is not None or self.limits.max_target_length is not None:
-            count_losses(span, lost, counters)
-        parents = np.arange(len(span)).repeat(1 if counts is None else counts)
-        located = self.locator.locate(span, sequences, parents, self._part_to_cut, counters) if self.locator else {}
-        if counts is not None:
-            targets = None if targets is None else targets.take(parents)
+            sequences, counts = sequences.windows(self._part_to_cut, limit, overlap, side)
+        parents = np.arange(len(span)).repeat(counts)
+        located = self.locator.locate(span, sequences, parents, self._part_to_cut, counters)
+        if self.multiplies:
             span = span.only(wanted).expand(counts)
 
         made = sequences.laid_out(TOKEN_TYPE_IDS in self.tokens.inputs)
-        if targets is not None:
-            made[LABELS] = targets
+        if self.target_encoder is not None:
+            targets = Sequences((encoded[1].kept[0].take(parents),), self.target_encoder.layout)
+            made[LABELS] = targets.laid_out()[INPUT_IDS]
         if LABELS in made:
             self._count_untrained(span, made[LABELS], counters)
         return span.with_columns({name: ids.to_arrow() for name, ids in made.items()} | located)
 
     def trace(self, before: Span, after: Span) -> Trace:
-        limit, target_limit = self.limits.max_length, self.limits.max_target_length
-        span, whole = self._encode_with_fitting_shots(before, Counters())
+        span, encoded = self._encode_columns(before, Counters())
+        shown = tuple(field for each in encoded for field in each.fields)
+        return Trace(span, shown, self.tokens.tokenizer, tuple(encoded), self.multiplies)
+
+    def _encode_columns(self, span: Span, counters: Counters) -> tuple[Span, list[Encoded]]:
+        """The rows, and their ids before and after truncation: ``input_ids``, and then a target's ``labels``."""
+        limit = self.limits.max_length
+        span, whole = self._encode_with_fitting_shots(span, counters)
         kept = whole if self.multiplies else self._truncate(span, whole, self.encoder, "max_length", limit)
         fields = self.encoder.fields[: len(whole.parts)]
         encoded = [Encoded(INPUT_IDS, fields, limit, whole.lengths, whole.parts, kept.parts)]
         if (encoder := self.target_encoder) is not None:
-            whole = encoder.encode(span, Counters())
-            kept = self._truncate(span, whole, encoder, "max_target_length", target_limit)
-            encoded.append(Encoded(LABELS, encoder.fields, target_limit, whole.lengths, whole.parts, kept.parts))
-        shown = tuple(field for each in encoded for field in each.fields)
-        return Trace(span, shown, self.tokens.tokenizer, tuple(encoded), self.multiplies)
+            whole, limit = encoder.encode(span, counters), self.limits.max_target_length
+            kept = self._truncate(span, whole, encoder, "max_target_length", limit)
+            encoded.append(Encoded(LABELS, encoder.fields, limit, whole.lengths, whole.parts, kept.parts))
+        return span, encoded
 
     def _encode(self, span: Span, counters: Counters) -> Sequences:
         return self.encoder.encode(span, counters)
@@ -191,15 +174,10 @@ class Tokenize(RowStage):
 
     def _truncate(self, span: Span, sequences: Sequences, encoder: Encoder, name: str, limit: int | None) -> Sequences:
         """``name`` is the argument that set the limit."""
-        lengths = sequences.lengths
-        if limit is None or lengths.max() <= limit:
+        if limit is None or not must_cut(span, sequences.lengths, name, limit, self.strategy):
             return sequences
-        if self.strategy == "error":
-            row = int(np.argmax(lengths > limit))
-            raise too_long_error(span, row, lengths[row], name, limit)
         if self.strategy == "prompt_first":
-            start = encoder.tokenizer.special_tokens.get("bos_token")
-            cut = sequences.with_prompts_cut(limit, encoder.tokenizer.token_id(start) if start else None)
+            cut = sequences.with_prompts_cut(limit, encoder.tokenizer.bos_id)
             rows = np.flatnonzero(cut.parts[0].starts > sequences.parts[0].starts)
             if encoder.has_labels and (with_tools := sequences.with_tools.intersection(rows.tolist())):
                 raise StreamdsError(
@@ -256,16 +234,32 @@ def check_room(name: str, limit: int | None, layout: tuple[Slot, ...], overlap: 
         raise StreamdsError(f"{name}={limit} leaves no room for text beside {taken}. Raise it.")
 
 
-def too_long_error(span: Span, row: int, length: int, name: str, limit: int) -> StreamdsError:
-    return StreamdsError(
-        f'{span.locate(row)} has {length} tokens, more than {name}={limit}, and truncation is "error". '
-        f"Raise {name}, or choose another truncation."
-    )
+def with_tokens(before: Traits, tokens: Tokens, made: Sequence[str]) -> Traits:
+    """The traits of rows with new ``input_ids``. The cells that were tokenized earlier stay."""
+    cells = before.tokens.cells if before.tokens else ()
+    tokens = replace(tokens, inputs=(*tokens.inputs, *(each.column for each in cells)), cells=cells)
+    return replace(before.adding(made), tokens=tokens)
 
 
-def count_losses(span: Span, lost: np.ndarray, counters: Counters) -> None:
-    counters.count("truncated_tokens", lost.sum())
-    _count_rows("truncated_rows", "was too long, so tokenize cut it", span, lost > 0, counters)
+def must_cut(
+    span: Span, lengths: np.ndarray, name: str, limit: int, truncation: str | None, lines: np.ndarray | None = None
+) -> bool:
+    """Whether any length is over the argument ``name``. If rows have several, ``lines`` says where each row's begin."""
+    too_long = np.flatnonzero(lengths > limit)
+    if len(too_long) and truncation == "error":
+        row = too_long[0] if lines is None else np.searchsorted(lines, too_long[0], "right") - 1
+        raise StreamdsError(
+            f"{span.locate(row)} has {lengths[too_long[0]]} tokens, more than {name}={limit}, and truncation is "
+            f'"error". Raise {name}, or choose another truncation.'
+        )
+    return len(too_long) > 0
+
+
+def count_losses(span: Span, encoded: Sequence[Encoded], counters: Counters) -> None:
+    if limited := [each for each in encoded if each.limit is not None]:
+        lost = np.sum([each.lost() for each in limited], axis=0)
+        counters.count("truncated_tokens", lost.sum())
+        _count_rows("truncated_rows", "was too long, so tokenize cut it", span, lost > 0, counters)
 
 
 def _count_rows(name: str, problem: str, span: Span, flags: np.ndarray, counters: Counters) -> None:

@@ -86,8 +86,8 @@ def render_columns(
     buffers = [None, pa.py_buffer((messages.offsets * codes.itemsize).data), pa.py_buffer(codes.data)]
     shapes = pa.Array.from_buffers(pa.large_binary(), len(rows), buffers).take(plain).dictionary_encode()
     found = []
-    for shape in shapes.dictionary.to_pylist():
-        row_codes = np.frombuffer(shape, codes.dtype).tolist()
+    for shape in shapes.dictionary:
+        row_codes = np.frombuffer(shape.as_py(), codes.dtype).tolist()
         found.append(_form(template, tuple((messages.role_names[code // 2], code % 2) for code in row_codes)))
     forms = [form for form in found if form is not None]
     has_form, kinds = np.array([form is not None for form in found], bool), shapes.indices.to_numpy()

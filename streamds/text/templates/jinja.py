@@ -270,7 +270,7 @@ class Template:
 
     @cached_property
     def _compiled(self) -> jinja2.Template:
-        return _JINJA.from_string(self.tree)
+        return _JINJA.from_string(copy.deepcopy(self.tree, {id(_JINJA): _JINJA}))  # Compiling changes a tree.
 
     def fits(self, row: Mapping[str, object], key: int) -> bool:
         """Whether the template has a prompt for this row."""

@@ -4,7 +4,6 @@ It counts steps (each turn of a loop and each call of a macro) and characters (w
 ``**`` make). Neither depends on time, so every machine refuses the same rows.
 """
 
-import copy
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import BuiltinMethodType
@@ -141,9 +140,8 @@ def _add_counting(node: nodes.Node, is_captured: bool) -> None:
 
 class _CountingGenerator(CodeGenerator):
     def visit_Template(self, node: nodes.Template, frame: Frame | None = None) -> None:
-        counted = copy.deepcopy(node, {id(self.environment): self.environment})  # Others read the tree as written.
-        _add_counting(counted, False)
-        super().visit_Template(counted, frame)
+        _add_counting(node, False)
+        super().visit_Template(node, frame)
 
 
 class Sandbox(ImmutableSandboxedEnvironment):

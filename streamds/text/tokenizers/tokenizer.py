@@ -1,28 +1,62 @@
 """A loaded tokenizer: its facts, and texts to ids a column at a time."""
 
 import dataclasses
+import pickle
 import threading
 from collections.abc import Iterable, Mapping
 from itertools import pairwise
+from operator import attrgetter
 from typing import Literal
 
+import cachetools
 import numpy as np
 import pyarrow as pa
 
 from streamds.arguments import one_of
 from streamds.columns.ragged import Ragged, offsets_of
-from streamds.concurrency.forking import cached_property
-from streamds.errors import StreamdsError
+from streamds.concurrency.forking import brief_lock, cached_property, new_lock
+from streamds.errors import StreamdsError, notice
 from streamds.text.engines.checked import CheckedEngine
+from streamds.text.engines.makers import SentencePiece, Tiktoken
 from streamds.text.engines.python import PythonReference
 from streamds.text.engines.reference import Reference
 from streamds.text.engines.texts import as_texts
-from streamds.text.tokenizers import loaded
 from streamds.text.tokenizers.definition import Definition, Slot
 from streamds.text.tokenizers.files import ModelFiles, hub_templates
-from streamds.text.tokenizers.loaded import EngineChoice
 
+EngineChoice = Literal["auto", "reference"]
 _SIDES: tuple[Literal["right", "left"], ...] = ("right", "left")
+_loading = new_lock()  # So that threads which start together load an engine once.
+
+
+class _Engines:
+    """A tokenizer's reference, and its fast engine once that has been asked for."""
+
+    def __init__(self, definition: Definition) -> None:
+        source, split = definition.source, definition.split_special_tokens
+        self.reference: Reference | PythonReference
+        if isinstance(source, str):
+            self.reference = Reference(source, split, definition.model)
+            if getattr(self.reference.backend.model, "dropout", None):
+                notice("the tokenizer has BPE dropout, so it runs slowly and no two runs give the same ids.")
+        else:
+            self.reference = pickle.loads(source)(split, definition.for_targets)
+        self._plain = CheckedEngine(self.reference, None)
+        self._fast: CheckedEngine | None = None
+
+    def engine(self, choice: EngineChoice) -> CheckedEngine:
+        if choice == "reference" or not isinstance(self.reference, Reference | SentencePiece | Tiktoken):
+            return self._plain
+        if self._fast is None:
+            with _loading:
+                self._fast = self._fast or CheckedEngine.admit(self.reference)
+        return self._fast
+
+
+@cachetools.cached(cachetools.LRUCache(maxsize=8), key=attrgetter("encoding_key"), lock=brief_lock)
+def _engines_of(definition: Definition) -> _Engines:
+    """They are found again by their tokenizer's contents. The most recent stay loaded after their last user is gone."""
+    return _Engines(definition)
 
 
 class _Count(threading.local):
@@ -69,8 +103,9 @@ class Tokenizer:
         return f"Tokenizer({self.name!r})"
 
     @cached_property
-    def _loaded(self) -> loaded.Engines:
-        return loaded.load(self._definition)
+    def _loaded(self) -> _Engines:
+        with _loading:
+            return _engines_of(self._definition)
 
     @property
     def _reference(self) -> Reference | PythonReference:
