@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +15,9 @@ from streamds.errors import StreamdsError
 from streamds.format import ipc
 from streamds.format.blocks import MAX_BLOCK_SIZE, take_block
 from streamds.format.documents import TABLE, pack_numbers, require, seal, unpack_numbers
+from streamds.format.identity import IDENTITY, STORED_IDENTITY
+from streamds.format.schema import has_outline
 from streamds.format.shards import (
-    Selection,
     Shard,
     ShardTable,
     hashed_range,
@@ -83,14 +85,6 @@ def encode_shard(table: pa.Table, bounds: Sequence[tuple[int, int]], level: int)
     return data, shard_record("arrow", data, slice(place, place + len(sealed)), schema, rows, sizes, statistics)
 
 
-class Fetched(NamedTuple):
-    """A block's bytes, one piece for each of its ranges."""
-
-    table: "ArrowTable"
-    block: int
-    pieces: list[memoryview]
-
-
 class ArrowTable(ShardTable):
     """The block table of an Arrow shard. It also repeats each block's header, so that none has to be fetched."""
 
@@ -103,25 +97,49 @@ class ArrowTable(ShardTable):
         require((self.starts[:, 1:] == (self.starts + self.lengths)[:, :-1]).all(), "columns are not adjacent")
         require(not self.nodes[:, layout.never_null, 1].any(), "a map has a null key")
 
-    def ranges(self, first: int, stop: int, selection: Selection) -> Iterator[list[Range]]:
-        for extents in self.extents(first, stop, selection.columns):
-            groups = (extents[group] for group in selection.groups)
-            yield [hashed_range(self.name, group) for group in groups if group[0][0] < group[-1][1]]
 
-    @staticmethod
-    def decode(blocks: Sequence[Fetched], selection: Selection) -> list[list[pa.Array]]:
-        """The selected columns of blocks with one schema, validated. To be called under ``untrusted``."""
-        tables = [(table, block) for table, block, _ in blocks]
-        layout, columns = _layout(tables[0][0].packed_schema), selection.columns
-        nodes, buffers = (ranges(ends[columns], np.diff(ends)[columns]) for ends in (layout.nodes, layout.buffers))
-        schema, bodies = selection.schema, [block.pieces for block in blocks]
-        counts = np.array([table.nodes[block] for table, block in tables])[:, nodes]
-        lengths = np.array([table.buffers[block] for table, block in tables])[:, buffers]
-        if selection.outline:  # A list's own two buffers come first, and items of type null have none.
-            schema, counts, lengths = pa.schema([("", pa.list_(pa.null()))]), counts[:, :2], lengths[:, :2]
-            counts[:, 1, 1] = counts[:, 1, 0]
+class Selection:
+    """Some columns of the shards that have one schema, in stored order.
+
+    With ``outline``, a lone column of lists is decoded without its items.
+    """
+
+    def __init__(self, packed_schema: bytes, names: Sequence[str], outline: bool) -> None:
+        stored, layout = unpack_schema(packed_schema), _layout(packed_schema)
+        wanted = {STORED_IDENTITY if name == IDENTITY else name for name in names}
+        self._columns = columns = np.array([at for at, name in enumerate(stored.names) if name in wanted], np.intp)
+        schema = pa.schema(map(stored.field, columns.tolist()))
+        self.names = [IDENTITY if name == STORED_IDENTITY else name for name in schema.names]
+        self._nodes, self._buffers = (
+            ranges(at[columns], np.diff(at)[columns]) for at in (layout.nodes, layout.buffers)
+        )
+        self.outline = outline and len(schema) == 1 and has_outline(schema.field(0).type)
+        if self.outline:  # A list's own two buffers come first, and items of type null have none.
+            schema = pa.schema([("", pa.list_(pa.null()))])
+            self._nodes, self._buffers = self._nodes[:2], self._buffers[:2]
+        self._schema = schema.serialize()
+        adjacent = (list(group) for _, group in groupby(range(len(columns)), lambda place: columns[place] - place))
+        self._groups = [slice(places[0], places[-1] + 1) for places in adjacent]
+
+    def ranges(self, table: ShardTable, first: int, stop: int) -> Iterator[list[Range]]:
+        """For each of these blocks, a range for each group of adjacent columns that has any bytes."""
+        starts, lengths, hashes = (
+            numbers[first:stop].take(self._columns, 1) for numbers in (table.starts, table.lengths, table.hashes)
+        )
+        for extents in map(list, map(zip, starts.tolist(), (starts + lengths).tolist(), hashes.tolist())):
+            groups = map(extents.__getitem__, self._groups)
+            yield [hashed_range(table.name, group) for group in groups if group[0][0] < group[-1][1]]
+
+    def decode(self, blocks: Sequence[tuple[ArrowTable, int]], bodies: list[list[memoryview]]) -> list[list[pa.Array]]:
+        """The valid columns of blocks, from the bytes of their ``ranges``. To be called under ``untrusted``."""
+        if not self.names:
+            return [[] for _ in blocks]
+        nodes = np.array([table.nodes[block] for table, block in blocks])[:, self._nodes]
+        lengths = np.array([table.buffers[block] for table, block in blocks])[:, self._buffers]
+        if self.outline:
+            nodes[:, 1, 1] = nodes[:, 1, 0]
             ends = ipc.padded(lengths).sum(axis=1).tolist()
             bodies = [[piece[:end] for piece in body] for body, end in zip(bodies, ends, strict=True)]
-        rows = np.array([table.blocks.rows[block] for table, block in tables])
-        size = int(np.array([table.sizes[block] for table, block in tables])[:, columns].sum())
-        return [batch.columns for batch in ipc.read_blocks(schema.serialize(), rows, counts, lengths, bodies, size)]
+        rows = np.array([table.blocks.rows[block] for table, block in blocks])
+        size = int(np.array([table.sizes[block] for table, block in blocks])[:, self._columns].sum())
+        return [batch.columns for batch in ipc.read_blocks(self._schema, rows, nodes, lengths, bodies, size)]

@@ -107,14 +107,14 @@ class Destination:
         """
         self.check(changes)
         added = {split: [shard["name"] for shard in each.shards] for split, each in changes.items() if each}
-        earlier = list(read_intents(self._store, "commit"))
-        same = [
-            each
-            for each in earlier
+        earlier = read_intents(self._store, "commit")
+        same = {
+            name: each
+            for name, each in earlier.items()
             if {split: names for split, (_, names) in each.appended.items()} == added
             or (rows_hash and each.rows_hash == rows_hash)
-        ]
-        self.was_rerun = self._mode == "append" and any(map(self._was_stopped_after_landing, same))
+        }
+        self.was_rerun = self._mode == "append" and any(map(self._was_stopped_after_landing, same, same.values()))
         own = None
         if self.was_rerun:
             self.refresh()
@@ -125,16 +125,16 @@ class Destination:
         except StreamdsError as error:  # To fail now would invite a second append of the same rows.
             notice(f"Version {self.version} is committed and can be read, but its pointer was not updated: {error}")
         finish()
-        spent = [each.name for each in earlier if each.version <= self.version and (each in same or not each.appended)]
-        self._withdraw(*spent, own)
+        spent = {name: each for name, each in earlier.items() if each.version <= self.version}
+        self._withdraw(*(name for name, each in spent.items() if name in same or not each.appended), own)
         return self.version
 
-    def _was_stopped_after_landing(self, intent: Intent) -> bool:
+    def _was_stopped_after_landing(self, name: str, intent: Intent) -> bool:
         if not intent.has_landed(self._newest()):
             return False
         # An equal append that is still running withdraws its intent at once, and then both are meant.
         deadline = time.monotonic() + _FINISHING_SECONDS
-        while self._store.exists(intent.name):
+        while self._store.exists(name):
             if time.monotonic() > deadline:
                 return True
             time.sleep(0.05)
@@ -162,9 +162,9 @@ class Destination:
                 return None
             version, appended = newest.version + 1, {}
             if self._mode == "append" and not all(map(_is_from_files, filter(None, changes.values()))):
-                appended = {s: (len(newest.split(s).rows) if s in newest.entries else 0, added[s]) for s in added}
+                appended = {s: [len(newest.split(s).rows) if s in newest.entries else 0, added[s]] for s in added}
             files.update(ledger_name(entries[split]) for split in added)
-            intent = write_intent(self._store, "commit", files, version, appended, rows_hash)
+            intent = write_intent(self._store, "commit", Intent(sorted(files), version, appended, rows_hash))
             may_have_landed = False
             try:
                 self._check_present(files)
@@ -212,7 +212,7 @@ class Destination:
 
     def _check_present(self, files: set[str]) -> None:
         """Intents are read first, since a clean-up deletes its own only after the files that it names."""
-        doomed = {name for intent in read_intents(self._store, "remove") for name in intent.files}
+        doomed = {name for intent in read_intents(self._store, "remove").values() for name in intent.files}
         if len(files) <= _FEW_FILES:
             present = set(filter(self._store.exists, files))
         else:

@@ -7,8 +7,8 @@ least one of them sees the other, whatever the timing, and gives way.
 import contextlib
 import re
 import uuid
-from collections.abc import Collection, Iterator, Mapping
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
 from streamds.format.documents import INDEX, LEDGER, seal, unseal, untrusted
 from streamds.format.versions import Index
@@ -19,10 +19,9 @@ Kind = Literal["commit", "remove"]
 
 
 class Intent(NamedTuple):
-    name: str
     files: list[str]
     version: int = 0  # That a commit tries to create. Once it is taken, the intent protects nothing.
-    appended: Mapping[str, tuple[int, list[str]]] = {}  # By split: the position of an append's shards, and their names.
+    appended: Mapping[str, Any] = {}  # By split: the position of an append's shards, and a list of their names.
     rows_hash: str | None = None  # Of an append that is shuffled, whose rerun makes other shards of the same rows.
 
     def has_landed(self, index: Index) -> bool:
@@ -37,27 +36,19 @@ class Intent(NamedTuple):
         )
 
 
-def write_intent(
-    store: Store,
-    kind: Kind,
-    files: Collection[str],
-    version: int = 0,
-    appended: Mapping[str, tuple[int, list[str]]] | None = None,
-    rows_hash: str | None = None,
-) -> str:
+def write_intent(store: Store, kind: Kind, intent: Intent) -> str:
     """Returns its name. Whoever wrote it deletes it when the work is done."""
     name = f"{INTENTS}/{uuid.uuid4().hex}.{kind}"
-    places = {split: list(place) for split, place in (appended or {}).items()}
-    document = {"files": sorted(files), "version": version, "appended": places, "rows_hash": rows_hash}
-    store.write(name, seal(document, LEDGER, "An intent"))
+    store.write(name, seal(intent._asdict(), LEDGER, "An intent"))
     return name
 
 
-def read_intents(store: Store, kind: Kind) -> Iterator[Intent]:
-    for entry in store.list(INTENTS):
-        if re.fullmatch(rf"{INTENTS}/[0-9a-f]{{32}}\.{kind}", entry.name):
-            with contextlib.suppress(Missing), untrusted(store.locate(entry.name)):  # Missing: its work is done.
-                stored = unseal(store.read(entry.name, limit=INDEX.size), LEDGER)
-                yield Intent(
-                    entry.name, stored["files"], stored["version"], stored["appended"], stored.get("rows_hash")
-                )
+def read_intents(store: Store, kind: Kind) -> dict[str, Intent]:
+    """By their names."""
+    intents = {}
+    for name, _, _ in store.list(INTENTS):
+        if re.fullmatch(rf"{INTENTS}/[0-9a-f]{{32}}\.{kind}", name):
+            with contextlib.suppress(Missing), untrusted(store.locate(name)):  # Missing: its work is done.
+                stored = unseal(store.read(name, limit=INDEX.size), LEDGER)
+                intents[name] = Intent(stored["files"], stored["version"], stored["appended"], stored.get("rows_hash"))
+    return intents

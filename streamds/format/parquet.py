@@ -5,19 +5,23 @@ A damaged file raises ValueError, OSError or an error of Arrow, which the caller
 
 import io
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import IO, Literal, Self
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import IO, Literal, NamedTuple, Self
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from streamds.columns.expressions import Condition
+from streamds.columns.ragged import offsets_of
 from streamds.columns.values import MSGPACK
 from streamds.concurrency.forking import cached_property
+from streamds.format.blocks import BlockTable
 from streamds.format.expansion import ExpansionLimit
 from streamds.format.schema import plain_array, plain_type
+from streamds.storage.extents import PIECE_UNIT, Extent, ExtentFile
 
 DAMAGE = (ValueError, OSError, pa.ArrowException)
 
@@ -27,12 +31,23 @@ Bytes = IO[bytes] | io.RawIOBase
 
 _MAGIC = b"PAR1"
 _LARGEST_FOOTER = 256 << 20
+# These are part of the order.
+_LARGEST_BLOCK = 8 << 20  # A larger row group is a part.
+_BLOCK_BYTES = 1 << 20  # Of the blocks that a part is cut into.
+_LEAST_VALUE_BYTES = 8  # Footers give sizes after encoding, in which a run of equal values takes almost nothing.
+_PAGE_BYTES, _PAGE_ROWS = 1 << 20, 1024  # Writers end a page at this size, but look only after so many rows.
 
 
 def footer_size(end: bytes | memoryview, size: int) -> int | None:
     """With the eight bytes that end a file of ``size`` bytes. None if it does not ``end`` as Parquet does."""
     length = int.from_bytes(end[-8:-4], "little") + 8
     return length if end[-4:] == _MAGIC and length <= min(size - len(_MAGIC), _LARGEST_FOOTER) else None
+
+
+def with_constants(schema: pa.Schema, constants: Constants) -> pa.Schema:
+    """A file's schema, followed by those of its constants that it does not hold."""
+    added = [(name, pa.repeat(value, 1).type) for name, value in constants.items() if name not in schema.names]
+    return pa.schema([*schema, *added])
 
 
 class ParquetFile:
@@ -42,6 +57,7 @@ class ParquetFile:
 
     def __init__(self, footer: bytes, size: int, int96: TimeUnit = "us", constants: Constants | None = None) -> None:
         self.footer, self.size, self.int96, self.constants = footer, size, int96, constants or {}
+        self.nbytes = 8 * len(footer)  # About what Arrow makes of it.
         self._passing: dict[str, set[int] | None] = {}  # By condition: the row groups that may have a row for it.
 
     @classmethod
@@ -140,12 +156,11 @@ class ParquetFile:
             hides = field.name in condition.computed_with and re.search("float|double|dictionary", str(field.type))
             if hides or (field.name in condition.columns and plain_type(field.type) == MSGPACK):
                 return None
-        schema, partition = self.schema, pc.scalar(True)
+        partition = pc.scalar(True)
         for name, value in self.constants.items():
             if name not in self.schema.names:
-                schema = schema.append(pa.field(name, pa.repeat(value, 1).type))
                 partition &= pc.field(name).is_null() if value is None else pc.field(name) == value
-        schema = pa.schema([*schema, *(pa.field(name, pa.bool_()) for name in condition.sets)])
+        schema = with_constants(self.schema, {**self.constants, **dict.fromkeys(condition.sets, True)})
         with suppress(pa.ArrowException, OSError):  # Such as where this file lacks a column.
             parquet = pyarrow.dataset.ParquetFileFormat(coerce_int96_timestamp_unit=self.int96)
             whole = parquet.make_fragment(io.BytesIO(_MAGIC + self.footer), partition_expression=partition)
@@ -159,18 +174,17 @@ class ParquetFile:
         names: Collection[str] | None,
         rows: int | Callable[[], int],
         buffer: int = 1 << 20,
-        peeking: AbstractContextManager | None = None,
+        measured: Bytes | None = None,
     ) -> Iterator[pa.RecordBatch]:
         """These columns of a row group, at most ``rows`` at a time, in the file's own types and not yet validated.
 
         Args:
             rows: A function is asked again before each batch.
             buffer: Arrow reads each chunk so many bytes or a page at a time, or with 0 all at once.
-            peeking: Entered while the group is measured, which may read the start of its chunks.
+            measured: Stands in for ``source`` while the group is measured, which may read the start of its chunks.
         """
         leaves = self._leaves(names)
-        with peeking or nullcontext():
-            self._limit.check(source, group, leaves, self.largest_group)
+        self._limit.check(measured or source, group, leaves, self.largest_group)
         reader = self._reader(source, self.metadata, buffer)
         for batch in reader.iter_batches(rows() if callable(rows) else rows, [group], leaves, use_threads=False):
             yield batch
@@ -202,12 +216,74 @@ class ParquetFile:
         ).reader
 
 
-class Decoder:
-    """The ``batches`` of a row group as blocks of ``rows``. It holds the latest block, and can only go forward."""
+class Block(NamedTuple):
+    """Where a block lies."""
 
-    def __init__(self, file: ParquetFile, group: int, rows: int, batches: Iterator[pa.RecordBatch] | None) -> None:
-        self._file, self._rows, self._batches = file, rows, batches
-        self._total = file.metadata.row_group(group).num_rows
+    file: int
+    group: int
+    number: int  # Within its row group.
+    first_row: int  # In the file.
+    rows: int
+    step: int  # The rows of each block of the group but the last. It is 0 if the group is one block.
+
+
+class Groups(NamedTuple):
+    """The row groups of one file that have rows, as parallel arrays. A small one is a block, a large one a part."""
+
+    numbers: np.ndarray
+    rows: np.ndarray
+    sizes: np.ndarray  # Uncompressed.
+    steps: np.ndarray  # The rows of each block but the last.
+
+    @classmethod
+    def of(cls, rows: Sequence[int], sizes: Sequence[int], leaves: int) -> "Groups":
+        """From the figures of a footer."""
+        numbers = np.flatnonzero(rows)
+        counts = np.array(rows, np.int64)[numbers]
+        least = counts * max(leaves, 1) * _LEAST_VALUE_BYTES
+        return cls(numbers, counts, np.maximum(np.array(sizes, np.int64)[numbers], least), counts).cut()
+
+    def cut(self) -> "Groups":
+        """With steps that are no longer than its sizes call for."""
+        blocks = np.where(self.sizes > _LARGEST_BLOCK, self.sizes // _BLOCK_BYTES, 1)
+        return self._replace(steps=np.minimum(self.steps, -(-self.rows // blocks)))
+
+    @property
+    def counts(self) -> np.ndarray:
+        """The blocks of each."""
+        return -(-self.rows // self.steps)
+
+    def open_size(self, leaves: int) -> int:
+        """About the most memory that one takes while it is being read."""
+        pages = np.maximum(leaves * _PAGE_BYTES, _PAGE_ROWS * (self.sizes // self.rows))
+        return int(np.minimum(self.sizes, pages).max())
+
+    def table(self) -> BlockTable:
+        counts = self.counts
+        rows = self.steps.repeat(counts)
+        rows[counts.cumsum() - 1] = self.rows - self.steps * (counts - 1)
+        sizes = rows * (self.sizes / self.rows).repeat(counts)
+        return BlockTable(rows, np.maximum(sizes.round().astype(np.int64), 1))
+
+    def blocks(self, file: int, first: int, stop: int) -> Iterator[Block]:
+        first_rows, first_blocks = offsets_of(self.rows), offsets_of(self.counts)
+        for block in range(first, stop):
+            at = int(first_blocks.searchsorted(block, "right")) - 1
+            number, step, rows = block - int(first_blocks[at]), int(self.steps[at]), int(self.rows[at])
+            first_row, count = int(first_rows[at]) + number * step, min(step, rows - number * step)
+            yield Block(file, int(self.numbers[at]), number, first_row, count, step if step < rows else 0)
+
+
+class Decoder:
+    """Columns of a row group as blocks of ``rows``. It holds the latest block, and can only go forward."""
+
+    def __init__(
+        self, file: ParquetFile, group: int, names: Collection[str], rows: int, chunks: Sequence[Extent]
+    ) -> None:
+        self._file, self._rows, self._total = file, rows, file.metadata.row_group(group).num_rows
+        source, measured = ExtentFile(chunks, file.size), ExtentFile(chunks, file.size, keep=True)
+        buffer = PIECE_UNIT if rows < self._total else 0
+        self._batches = file.batches(source, group, names, rows, buffer, measured) if chunks else None
         self._arrays: dict[str, pa.Array] = {}
         self.reached = -1  # The number of the latest block.
 

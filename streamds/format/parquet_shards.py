@@ -1,24 +1,23 @@
 """Shards that are Parquet files, left where they lie. The table is a file of its own, with the hashes of all chunks."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
-from streamds.columns.ragged import offsets_of
+from streamds.columns.ragged import ranges
 from streamds.columns.values import MSGPACK
 from streamds.errors import StreamdsError
 from streamds.format.blocks import MAX_BLOCK_ROWS, MAX_BLOCK_SIZE
 from streamds.format.documents import TABLE, pack_numbers, require, seal, unpack_hashes, unpack_numbers
-from streamds.format.parquet import DAMAGE, Constants, Decoder, ParquetFile, TimeUnit
-from streamds.format.row_groups import Groups
+from streamds.format.parquet import DAMAGE, Constants, Decoder, Groups, ParquetFile, TimeUnit, with_constants
 from streamds.format.schema import holds_json, plain_array, plain_schema
 from streamds.format.shards import Shard, ShardTable, block_sizes, hashed_range, shard_record, table_document
 from streamds.format.statistics import ColumnStatistics, measure, merge
 from streamds.storage import Damaged, Range, Store, redact
-from streamds.storage.extents import PIECE_UNIT, Extent, ExtentFile, Files
+from streamds.storage.extents import PIECE_UNIT, Extent, ExtentFile
 
 
 def index_parquet(
@@ -31,64 +30,51 @@ def index_parquet(
     if redact(name) != name:
         raise StreamdsError(f"{redact(name)} holds credentials, which an index must not. Pass them as storage_options.")
     try:
-        return _index(_Unchecked(store, name), name if origin is None else origin, constants or {})
+        return _index(store, name, name if origin is None else origin, constants or {})
     except DAMAGE as error:
         raise StreamdsError(
             f"{store.locate(name)} cannot be indexed as Parquet: {error}. If it is sound, use `streamds convert`."
         ) from error
 
 
-class _Unchecked(Files):
-    """A file that has no hashes yet."""
+def _index(store: Store, name: str, origin: str, constants: Constants) -> Shard | None:
+    def fetch(extents: Sequence[tuple[int, int, int]]) -> Iterator[memoryview]:
+        return store.read_ranges([Range(name, start, stop) for _, start, stop in extents])
 
-    def __init__(self, store: Store, name: str) -> None:
-        self.store, self.name, self.size = store, name, store.info(name).size
-
-    def fetch(self, extents: Collection[tuple[int, int, int]]) -> Iterator[memoryview]:
-        return self.store.read_ranges([Range(self.name, start, stop) for _, start, stop in extents])
-
-    def limit(self, file: int, stop: int) -> int:
-        return self.size
-
-
-def _index(source: _Unchecked, origin: str, constants: Constants) -> Shard | None:
-    store, name, size = source.store, source.name, source.size
-    whole = ExtentFile([Extent(source, 0, 0, 0)], size)
+    size = store.info(name).size
+    whole = ExtentFile([Extent(fetch, 0)], size)
     file = ParquetFile.open(whole).in_fitting_unit(whole)
     require(len(file.footer) <= TABLE.size, "its footer is larger than 64 MiB")
     file.largest_group, leaves = MAX_BLOCK_SIZE, file.metadata.num_columns
     stated = Groups.of(*file.groups(), leaves)
-    numbers, rows, schema = stated.numbers.tolist(), stated.rows, plain_schema(file.schema)
+    numbers, rows, held = stated.numbers.tolist(), stated.rows, plain_schema(file.schema)
     if not numbers:
         return None
     require(rows.max() <= MAX_BLOCK_ROWS, f"a row group has over {MAX_BLOCK_ROWS:,} rows")
-    chunks = [[file.extents(group, [column]) for column in schema.names] for group in numbers]
-    places = [(min(each)[0], max(stop for _, stop in each)) for group in chunks for each in group]
-    require(all(start < stop for start, stop in places), "a column lies outside the file")
-    starts, stops = np.array(places, np.int64).reshape(len(rows), len(schema), 2).transpose(2, 0, 1)
-    sizes, hashes = np.zeros_like(starts), np.zeros(starts.shape, np.uint64)
+    constants = {column: value for column, value in constants.items() if column not in held.names}
+    schema = with_constants(held, constants)  # Each constant is a column of the table with an empty range.
+    chunks = [[file.extents(group, [column]) for column in held.names] for group in numbers]
+    places = [(0, min(each)[0], max(stop for _, stop in each)) for group in chunks for each in group]
+    require(all(start < stop for _, start, stop in places), "a column lies outside the file")
+    fetched = zip(places, fetch(places), strict=True)
+
+    shape = len(rows), len(schema)
+    (starts, stops, sizes), hashes = np.zeros((3, *shape), np.int64), np.zeros(shape, np.uint64)
     parts: dict[str, list[ColumnStatistics]] = {column: [] for column in schema.names}
     pieces: list[list[int]] = [[] for _ in rows]  # The hashes of each group's pieces, in case it turns out large.
-    fetched = source.fetch([(0, *place) for place in places])
-    for (at, place), (start, _), data in zip(np.ndindex(starts.shape), places, fetched, strict=True):
-        column, count = schema.names[place], int(rows[at])
-        batches = file.batches(
-            ExtentFile([Extent.holding(source, 0, start, data)], size), numbers[at], [column], count, 0
-        )
-        array = Decoder(file, numbers[at], count, batches).block(0)[column]
-        sizes[at, place], hashes[at, place] = array.nbytes, xxh3_64_intdigest(data)
+    for at, place in np.ndindex(shape):
+        column, count = schema.field(place).name, int(rows[at])
+        if column in constants:
+            array: pa.Array = pa.repeat(constants[column], count)
+        else:
+            (_, start, stop), data = next(fetched)
+            array = Decoder(file, numbers[at], [column], count, [Extent(fetch, 0, start, held=data)]).block(0)[column]
+            starts[at, place], stops[at, place], hashes[at, place] = start, stop, xxh3_64_intdigest(data)
+            own = _pieces(chunks[at][place])
+            pieces[at] += (xxh3_64_intdigest(data[low - start : high - start]) for low, high in own)
+        sizes[at, place] = array.nbytes
         require(sizes[at].sum() <= MAX_BLOCK_SIZE, "a row group holds over 2 GiB")
         parts[column].append(measure(pa.chunked_array([array])))
-        pieces[at] += (xxh3_64_intdigest(data[low - start : high - start]) for low, high in _pieces(chunks[at][place]))
-
-    constants = {column: value for column, value in constants.items() if column not in schema.names}
-    for column, value in constants.items():  # Each is a column of the table with an empty range.
-        arrays = [pa.repeat(value, count) for count in rows.tolist()]
-        schema = schema.append(pa.field(column, arrays[0].type))
-        parts[column] = [measure(pa.chunked_array(arrays))]
-        one_more = (0, 0), (0, 1)
-        starts, stops, hashes = np.pad(starts, one_more), np.pad(stops, one_more), np.pad(hashes, one_more)
-        sizes = np.column_stack([sizes, [array.nbytes for array in arrays]])
 
     document: dict[str, object] = {**table_document(schema, rows, starts, stops, sizes, hashes)}
     if constants:
@@ -136,24 +122,24 @@ class ParquetTable(ShardTable):
         self._unit: TimeUnit = "us" if document.get("int96") == "us" else "ns"
         rows = self.blocks.rows
         steps = unpack_numbers(document["steps"], len(rows), low=1) if "steps" in document else rows
-        self.groups = Groups(
-            unpack_numbers(document["groups"], len(rows), high=2**31 - 1), rows, self.blocks.sizes, steps
-        )
+        numbers = unpack_numbers(document["groups"], len(rows), high=2**31 - 1)
+        self.groups = Groups(numbers, rows, self.blocks.sizes, steps)
         require(self.groups.counts.sum() <= TABLE.size // 8, "it has too many blocks")
         self.blocks = self.groups.table()
 
         # All that is hashed, by its start: the columns of groups that are read whole, and the pieces of the others.
         is_whole = (steps >= rows)[:, None] & in_file
-        starts, lengths, hashes = self.starts[is_whole], self.lengths[is_whole], self.hashes[is_whole]
-        chunks = unpack_numbers(document["chunks"], -1, 2) if "steps" in document else np.zeros((0, 2), np.int64)
-        counts = -(-(chunks[:, 1] - chunks[:, 0]) // PIECE_UNIT)
-        if len(chunks):
+        starts, stops, hashes = self.starts[is_whole], (self.starts + self.lengths)[is_whole], self.hashes[is_whole]
+        if "steps" in document:
+            firsts, ends = unpack_numbers(document["chunks"], -1, 2).T
+            counts = -(-(ends - firsts) // PIECE_UNIT)
             hashes = np.append(hashes, unpack_hashes(document["pieces"], int(counts.sum())))
-        lows = (chunks[:, 0] - PIECE_UNIT * offsets_of(counts)[:-1]).repeat(counts) + PIECE_UNIT * np.arange(
-            counts.sum()
-        )
-        stops = np.append(starts + lengths, np.minimum(lows + PIECE_UNIT, chunks[:, 1].repeat(counts)))
-        order = np.argsort(starts := np.append(starts, lows))
+            lows = firsts.repeat(counts) + PIECE_UNIT * ranges(np.zeros_like(counts), counts)
+            starts, stops = (
+                np.append(starts, lows),
+                np.append(stops, np.minimum(lows + PIECE_UNIT, ends.repeat(counts))),
+            )
+        order = np.argsort(starts)
         self._hashed = starts[order], stops[order], hashes[order]
         # Fetched from the file, not copied to the table: then a file that has changed is found out at once.
         self.footer = hashed_range(path, [(start, stop, hashed)])
@@ -171,9 +157,8 @@ class ParquetTable(ShardTable):
             last += 1
         if first < 0 or stops[last] < stop:
             raise Damaged(f"The index has no hash of a chunk of {self.name}. {self.advice}")
-        return hashed_range(
-            self.name, list(zip(*(each[first : last + 1].tolist() for each in self._hashed), strict=True))
-        )
+        extents = zip(*(each[first : last + 1].tolist() for each in self._hashed), strict=True)
+        return hashed_range(self.name, list(extents))
 
 
 class _IndexedFile(ParquetFile):

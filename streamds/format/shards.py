@@ -1,9 +1,8 @@
 """What every kind of shard has: a record for its writer to commit, and a table of its blocks for readers."""
 
 import builtins
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
-from itertools import groupby
 from typing import NotRequired, TypedDict
 
 import numpy as np
@@ -14,8 +13,8 @@ from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 from streamds.columns.packing import packer, unpack
 from streamds.format.blocks import MAX_BLOCK_ROWS, MAX_BLOCK_SIZE, BlockTable
 from streamds.format.documents import INDEX, pack_numbers, require, unpack_hashes, unpack_numbers
-from streamds.format.identity import IDENTITY, STORED_IDENTITY, Segment
-from streamds.format.schema import describe_schema, has_outline, parse_schema
+from streamds.format.identity import STORED_IDENTITY, Segment
+from streamds.format.schema import describe_schema, parse_schema
 from streamds.format.statistics import ColumnStatistics
 from streamds.storage import Range
 
@@ -96,28 +95,12 @@ def block_sizes(sizes: np.ndarray) -> np.ndarray:
 
 def hashed_range(name: str, extents: Sequence[Sequence[int]]) -> Range:
     """One range over adjacent (start, stop, hash), which checks each."""
-    start, stop = extents[0][0], extents[-1][1]
-    key = xxh3_128_hexdigest(repr(extents).encode())
-    return Range(name, start, stop, partial(_matches, extents), key)
+    return Range(name, extents[0][0], extents[-1][1], partial(_matches, extents), extents)
 
 
 def _matches(extents: Sequence[Sequence[int]], data: memoryview) -> bool:
     base = extents[0][0]
     return all(xxh3_64_intdigest(data[start - base : stop - base]) == hashed for start, stop, hashed in extents)
-
-
-class Selection:
-    """Some columns of the shards that have one schema, in stored order."""
-
-    def __init__(self, schema: pa.Schema, names: Sequence[str], outline: bool = False) -> None:
-        wanted = {STORED_IDENTITY if name == IDENTITY else name for name in names}
-        self.columns = np.array([index for index, name in enumerate(schema.names) if name in wanted], np.intp)
-        self.schema = pa.schema([schema.field(index) for index in self.columns.tolist()])
-        self.names = [IDENTITY if name == STORED_IDENTITY else name for name in self.schema.names]
-        # It is one column of lists, whose items need not be decoded.
-        self.outline = outline and len(self.schema) == 1 and has_outline(self.schema.field(0).type)
-        adjacent = groupby(range(len(self.columns)), lambda place: self.columns[place] - place)
-        self.groups = [slice(places[0], places[-1] + 1) for places in (list(group) for _, group in adjacent)]
 
 
 class ShardTable:
@@ -140,10 +123,3 @@ class ShardTable:
         require((self.lengths.sum(axis=1) <= 2 * MAX_BLOCK_SIZE).all(), "a block is stored in more than 4 GiB")
         self.first_rows = rows.cumsum() - rows
         self.nbytes = 2000 + sum(len(value) for value in document.values() if isinstance(value, bytes))
-
-    def extents(self, first: int, stop: int, columns: np.ndarray) -> Iterator[list[tuple[int, int, int]]]:
-        """For each block, the (start, stop, hash) of these columns."""
-        starts, lengths, hashes = (
-            numbers[first:stop].take(columns, 1) for numbers in (self.starts, self.lengths, self.hashes)
-        )
-        return map(list, map(zip, starts.tolist(), (starts + lengths).tolist(), hashes.tolist()))

@@ -11,7 +11,7 @@ from streamds.arguments import whole_number
 from streamds.errors import StreamdsError, notice
 from streamds.format.commit import ledger_name
 from streamds.format.documents import untrusted
-from streamds.format.intents import INTENTS, read_intents, write_intent
+from streamds.format.intents import INTENTS, Intent, read_intents, write_intent
 from streamds.format.versions import (
     Index,
     newest_index,
@@ -107,10 +107,10 @@ def remove_unneeded(store: Store, names: set[str], after: int = 0) -> set[str]:
         return names
     own = []
     with contextlib.suppress(Full):  # Then nothing can be committed either.
-        own.append(write_intent(store, "remove", names))
+        own.append(write_intent(store, "remove", Intent(sorted(names))))
     try:
         # In this order, since a commit deletes its intent only after it has created its version.
-        commits, versions = list(read_intents(store, "commit")), stored_versions(store)
+        commits, versions = read_intents(store, "commit").values(), stored_versions(store)
         needed = {name for commit in commits if commit.version > max(versions, default=0) for name in commit.files}
         for number in versions:
             if number > after:
@@ -123,9 +123,9 @@ def remove_unneeded(store: Store, names: set[str], after: int = 0) -> set[str]:
 
 def _spent_intents(store: Store) -> list[str]:
     """Those that killed processes left. That of an append which landed stays, for its rerun to find."""
-    spent = [intent.name for intent in read_intents(store, "remove")]
-    if (commits := list(read_intents(store, "commit"))) and (newest := newest_index(store)):
-        spent += [each.name for each in commits if each.version <= newest.version and not each.has_landed(newest)]
+    spent = list(read_intents(store, "remove"))
+    if (commits := read_intents(store, "commit")) and (newest := newest_index(store)):
+        spent += [name for name, it in commits.items() if it.version <= newest.version and not it.has_landed(newest)]
     return spent
 
 

@@ -1,7 +1,7 @@
 """Where rows come from during training. ``interface.py`` defines the two kinds of source, and ``opening.py`` picks one.
 
-Counted: ``stored.py`` (converted or indexed), ``parquet.py`` (in place), ``converted.py`` (a copy in the disk
-cache), ``memory.py`` and ``concatenated.py``.
+Counted: ``stored.py`` (converted), ``row_groups.py`` (indexed Parquet, and the blocks of all Parquet), ``parquet.py``
+(in place), ``tokens.py``, ``converted.py`` (a copy in the disk cache), ``memory.py`` and ``concatenated.py``.
 Sequential: ``records.py`` (JSON Lines and tars).
 
 Files that are read in place are found by ``listing.py`` and fetched through ``fetching.py``.

@@ -61,9 +61,8 @@ class ConcatenatedSplit(CountedReader):
         self.num_rows, self.stored_size = int(self.first_rows[-1]), sum(part.stored_size for part in parts)
         self._first_shards = offsets_of(np.array([len(part.shard_rows) for part in parts])).tolist()
         if any(part.large_groups for part in parts):  # Then each shard of the others is read as one large group.
-            rows, sizes, open_sizes = zip(
-                *(part.large_groups or RowGroups(part.shard_rows, part.shard_sizes, 1) for part in parts), strict=True
-            )
+            groups = (part.large_groups or RowGroups(part.shard_rows, part.shard_sizes, 1) for part in parts)
+            rows, sizes, open_sizes = zip(*groups, strict=True)
             self.large_groups = RowGroups(np.concatenate(rows), np.concatenate(sizes), max(open_sizes))
 
     @property
@@ -87,12 +86,10 @@ class ConcatenatedSplit(CountedReader):
         return f"row {row} of {part.url}" + (f", and before that from {origin}" if origin else "")
 
     def for_shuffling(self, required: bool) -> "ConcatenatedSplit":
-        parts = [
-            cast("CountedReader", part.for_shuffling(required)) if part.large_groups else part for part in self.parts
-        ]
-        return (
-            self if parts == list(self.parts) else ConcatenatedSplit(parts, [list(own.values()) for own in self.names])
-        )
+        parts = [part.for_shuffling(required) if part.large_groups else part for part in self.parts]
+        if parts == list(self.parts):
+            return self
+        return ConcatenatedSplit(cast("list[CountedReader]", parts), [list(own.values()) for own in self.names])
 
     def for_one_lane(self, chains: int) -> Self:
         own = copy(self)
@@ -100,7 +97,7 @@ class ConcatenatedSplit(CountedReader):
         return own
 
     @property
-    def io_stats(self) -> Counter[str]:  # type: ignore[override]
+    def io_stats(self) -> Counter[str]:
         distinct = {id(stats): stats for stats in (part.io_stats for part in self.parts)}
         return sum((stats.copy() for stats in distinct.values()), Counter())
 

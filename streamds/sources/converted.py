@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -32,8 +31,7 @@ from streamds.sources.opening import Opening
 from streamds.sources.records import RecordSplit
 from streamds.sources.stored import StoredSplit, read_split
 from streamds.storage import Cache, Store, redact
-from streamds.storage.cache import as_cache
-from streamds.storage.copies import Copies
+from streamds.storage.cache import Copies, as_cache
 
 LARGEST = 8 * 10**9  # Stored bytes. More is converted only when the user asks, and says where to.
 _BAD_ROWS = "bad_rows"  # The key of a copy's metadata that lists their numbers and errors.
@@ -95,13 +93,6 @@ class ConvertedSplit(ListedSplit, StoredSplit):  # type: ignore[misc]  # Its ver
 
     def __reduce__(self) -> tuple[object, ...]:
         return ConvertedSplit, self._arguments
-
-    @property
-    def io_stats(self) -> Counter[str]:  # type: ignore[override]
-        return self._store.stats
-
-    def origin_of(self, row: int) -> None:
-        """The file map has said it."""
 
     def _map_files(self, contents: Contents) -> FileMap:
         urls = {unit.name: unit.files[0].url if len(unit.files) == 1 else self.url for unit in self._units}

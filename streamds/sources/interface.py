@@ -48,7 +48,6 @@ class SplitReader(ABC):
     shard_sizes: np.ndarray  # Uncompressed bytes of each shard or part, as int64.
     stored_size: int
     statistics: dict[str, ColumnStatistics]
-    io_stats: Counter[str]
     is_exact: bool  # If not, ``num_rows`` and ``shard_sizes`` are estimates, and rows may have more than ``schema``.
     is_local = False  # It is read with no request to a server.
     file_map: FileMap | None = None
@@ -82,6 +81,10 @@ class SplitReader(ABC):
         A copy elsewhere has the same ones, but may have more or fewer.
         """
         return ()
+
+    @property
+    def io_stats(self) -> Counter[str]:
+        return self.store.stats if self.store else Counter()
 
     @property
     def file_count(self) -> int:

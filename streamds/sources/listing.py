@@ -1,7 +1,6 @@
 """From a URL to the files of one split, and a reader of them."""
 
 import shlex
-from collections import Counter
 from dataclasses import replace
 from urllib.parse import unquote
 
@@ -14,7 +13,6 @@ from streamds.ingest.settings import READING_OPTIONS, Settings
 from streamds.sources.fetching import FileSet
 from streamds.sources.interface import SplitReader
 from streamds.sources.opening import Opening
-from streamds.sources.samples import hash_samples
 from streamds.sources.stored import choose_split
 from streamds.storage import Store, redact
 from streamds.storage.filesystems import as_stored
@@ -98,30 +96,20 @@ class ListedSplit(SplitReader):
 
     def __init__(self, opening: Opening, data: DataFiles, split: str) -> None:
         self._opening, self._data, self._units = opening, data, data.splits[split]
-        self.url, self.split, self.splits, self.version = (
-            redact(opening.url),
-            split,
-            tuple(data.splits),
-            data.commit or 0,
-        )
+        self.url, self.split, self.splits = redact(opening.url), split, tuple(data.splits)
+        self.version, self._convert = data.commit or 0, convert_line(opening)
         self.stored_size, self.statistics = sum(unit.size for unit in self._units), {}
-        self._convert = convert_line(opening)
         files = [file for unit in self._units for file in unit.files]
         root, names = data.root, [file.name for file in files]
         if root.startswith(("http://", "https://")):  # The store quotes names itself, and adds the query to each.
             root, names = root + "".join(files[0].path.partition("?")[1:]), list(map(unquote, names))
         options = as_stored(root, opening.storage_options)
-        store = Store(root, storage_options=options, cache=opening.cache, retry=opening.retry)
-        self.store = store
-        self._files = FileSet(store, files, names, is_pinned=data.commit is not None)
-
-    @property
-    def io_stats(self) -> Counter[str]:  # type: ignore[override]
-        return self._files.store.stats
+        self.store = Store(root, storage_options=options, cache=opening.cache, retry=opening.retry)
+        self._files = FileSet(self.store, files, names, is_pinned=data.commit is not None)
 
     @cached_property
     def samples(self) -> list[str]:
-        return [] if self.version else hash_samples(self._files)  # The files of a commit cannot be edited.
+        return [] if self.version else self._files.hash_samples()  # The files of a commit cannot be edited.
 
     def at_version(self, version: int | str) -> SplitReader:
         path = HubPath.parse(self.url)

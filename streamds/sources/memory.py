@@ -1,7 +1,6 @@
 """A split held in memory, with no files."""
 
 import io
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -74,23 +73,22 @@ class _MemorySplit(CountedReader):
     def __init__(self, batches: list[pa.RecordBatch], schema: pa.Schema, label_names: dict[str, tuple[str, ...]]):
         self.url, self.split, self.splits, self.version = "memory", "train", ("train",), 1
         self.schema = pa.schema([field for field in schema if field.name != IDENTITY])
-        self.label_names, self.stored_size, self.io_stats, self.is_local = label_names, 0, Counter(), True
+        self.label_names, self.stored_size, self.is_local = label_names, 0, True
         packed_schema = pa.schema({f.name: MSGPACK if isinstance(f.type, ObjectType) else f.type for f in schema})
         packed_batches = [conform_batch(batch, packed_schema) for batch in batches]
         bounds = list(cut_blocks(table_row_ends(packed_batches), BLOCK_SIZE))
         packed = _blocks(packed_batches, packed_schema, bounds)
         groups = [bounds[at : at + _BLOCKS_IN_ARRAY] for at in range(0, len(bounds), _BLOCKS_IN_ARRAY)]
-        self._arrays = _blocks(batches, schema, [(group[0][0], group[-1][1]) for group in groups])
-        self.table = whole = pa.Table.from_batches(self._arrays, schema)
+        arrays = _blocks(batches, schema, [(group[0][0], group[-1][1]) for group in groups])
+        self.table: pa.Table = pa.Table.from_batches(arrays, schema)
 
         rows = np.array([block.num_rows for block in packed], np.int64)
         self._table = BlockTable(rows, np.array([max(block.nbytes, 1) for block in packed], np.int64))
-        self._starts = np.cumsum(rows) - rows
-        self.num_rows = int(rows.sum())
+        self._bounds, self.num_rows = bounds, int(rows.sum())
         totals = [(self.num_rows, self._table.sizes.sum(), len(packed))] if packed else []
         self.shard_rows, self.shard_sizes, self.shard_blocks = np.array(totals, np.int64).reshape(-1, 3).T
         self.column_sizes = {name: sum(batch[name].nbytes for batch in packed_batches) for name in self.schema.names}
-        self.statistics = {name: measure(whole[name]) for name in self.schema.names}
+        self.statistics = {name: measure(self.table[name]) for name in self.schema.names}
         described = [describe_schema(packed_schema), {name: list(names) for name, names in label_names.items()}]
         digest = xxhash.xxh3_128(packer()(described))
         for block in packed:
@@ -102,15 +100,12 @@ class _MemorySplit(CountedReader):
 
     def read(self, runs: Sequence[Run], columns: Sequence[str]) -> Iterator[dict[str, pa.Array]]:
         names = self.column_types(columns)
-        for run in runs:
-            for number in range(run.first, run.stop):
-                group, inside = divmod(number, _BLOCKS_IN_ARRAY)
-                start = self._starts[number] - self._starts[number - inside]
-                block = self._arrays[group].slice(start, self._table.rows[number])
-                arrays = dict(zip(block.schema.names, block.columns, strict=True))
-                if IDENTITY in names and IDENTITY not in arrays:
-                    arrays[IDENTITY] = pa.array(identities(0, self._starts[number], block.num_rows))
-                yield {name: arrays[name] for name in names}
+        held = dict(zip(self.table.schema.names, self.table.columns, strict=True))
+        for start, stop in (pair for run in runs for pair in self._bounds[run.first : run.stop]):
+            arrays = {name: held[name][start:stop].chunk(0) for name in names if name in held}
+            if IDENTITY in names and IDENTITY not in held:
+                arrays[IDENTITY] = pa.array(identities(0, start, stop - start))
+            yield arrays
 
     def at_version(self, version: int | str) -> CountedReader:
         if version != self.version:

@@ -1,22 +1,18 @@
 """Parquet files with no index, as a split. A file is a shard."""
 
 from collections.abc import Collection, Iterator, Sequence
-from typing import Self
 
 import numpy as np
 import pyarrow as pa
 import xxhash
-from cachetools import LRUCache
 
 from streamds.columns.file_map import FileMap, FileRows
 from streamds.columns.ragged import offsets_of
 from streamds.columns.values import MSGPACK
-from streamds.concurrency.forking import brief_lock, cached_property
 from streamds.errors import StreamdsError
 from streamds.format import IDENTITY, BlockTable, RowGroups, identities
 from streamds.format.features import class_names, other_features
-from streamds.format.parquet import ParquetFile, TimeUnit
-from streamds.format.row_groups import Block, Groups
+from streamds.format.parquet import Block, Groups, ParquetFile, TimeUnit, with_constants
 from streamds.format.schema import unify, unify_schemas
 from streamds.format.shards import unpack_schema
 from streamds.ingest.column_changes import ColumnChanges
@@ -27,9 +23,9 @@ from streamds.sources.interface import Arrays, Run, conform_columns
 from streamds.sources.listing import ListedSplit
 from streamds.sources.opening import Opening
 from streamds.sources.row_groups import GroupReader
+from streamds.sources.stored import TABLE_CACHE_SIZE, Recent
 from streamds.storage.cache import Cache, as_cache, footers_folder
 
-_FOOTER_CACHE_BYTES = 16 << 20  # As stored. Arrow makes about eight times as much of them.
 _FILES_AT_ONCE = 64
 
 
@@ -39,6 +35,7 @@ class ParquetSplit(ListedSplit, GroupReader):
     def __init__(self, opening: Opening, data: DataFiles, split: str) -> None:
         super().__init__(opening, data, split)
         folder = None if opening.cache is False else footers_folder(as_cache(opening.cache) or Cache())
+        self._loaded = Recent[ParquetFile](TABLE_CACHE_SIZE)
         self._footers = footers = read_footers(self._files, folder, self._keep_footer)
         self._name_contents([footer.digest for footer in footers])
         self._describe_columns(opening.columns)
@@ -52,35 +49,25 @@ class ParquetSplit(ListedSplit, GroupReader):
         urls = (self._files.files[file].url for file in self._shards)
         self.file_map = FileMap([FileRows(start, url, "row") for start, url in zip(starts, urls, strict=False)])
         # Footers give each column's size too, but for thousands of row groups that takes too long to add up.
-        weights = {
-            field.name: 16 if field.type.num_buffers != 2 or field.type.num_fields else 1 for field in self.schema
-        }
+        weights = {each.name: 16 if each.type.num_buffers != 2 or each.type.num_fields else 1 for each in self.schema}
         total = int(self.shard_sizes.sum())
         self.column_sizes = {name: total * weight // sum(weights.values()) for name, weight in weights.items()}
         if any(each.counts.max() > 1 for each in groups):
             joined = Groups(*map(np.concatenate, zip(*groups, strict=True)))
-            self.large_groups = RowGroups(
-                joined.rows, joined.sizes, joined.open_size(max(each.leaves for each in footers))
-            )
-
-    def _with(self, **changes: object) -> Self:
-        return super()._with(_loaded=self._loaded, **changes)
-
-    def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if not isinstance(value, LRUCache)}
+            open_size = joined.open_size(max(each.leaves for each in footers))
+            self.large_groups = RowGroups(joined.rows, joined.sizes, open_size)
 
     def block_tables(self, shards: Sequence[int]) -> list[BlockTable]:
         return [self._groups(self._shards[shard]).table() for shard in shards]
 
     def read(self, runs: Sequence[Run], columns: Sequence[str]) -> Iterator[Arrays]:
-        return self._read(runs, self.column_types(columns))
-
-    def _read(self, runs: Sequence[Run], types: dict[str, pa.DataType]) -> Iterator[Arrays]:
+        types = self.column_types(columns)
         names = tuple(name for name in types if name != IDENTITY)
         for at in range(0, len(runs), _FILES_AT_ONCE):
             some = [(self._shards[shard], first, stop) for shard, first, stop in runs[at : at + _FILES_AT_ONCE]]
             blocks = [block for run in some for block in self._groups(run[0]).blocks(*run)]
-            decoded = self._decode_blocks(blocks, self._load({file: None for file, _, _ in some}), self._files, names)
+            files = dict(self._loaded.load((file for file, _, _ in some), self._fetch_footers))
+            decoded = self._decode_blocks(blocks, files, self._files.fetch, names)
             for block, arrays in zip(blocks, decoded, strict=True):
                 yield self._conformed(block, arrays, types)
 
@@ -96,16 +83,13 @@ class ParquetSplit(ListedSplit, GroupReader):
         unit = self._units[block.file]
         if IDENTITY in types:
             arrays[IDENTITY] = pa.array(identities(unit.name, block.first_row, block.rows))
-        if named := {
-            name: arrays[name] for name in self._named_classes if name in arrays and arrays[name].type != pa.null()
-        }:
+        named = {name: arrays[name] for name in self._named_classes if name in arrays}
+        if named := {name: array for name, array in named.items() if array.type != pa.null()}:
             report = Report(strict=False)
             rows = Rows(named, block.rows, lambda index: block.first_row + index)
             numbered = list(ColumnChanges().apply(rows, self.label_names, self.label_names, report))
-            if report.bad_rows:
-                raise StreamdsError(
-                    f"row {report.bad_rows[0].place} of {unit.files[0].url}: {report.bad_rows[0].reason}"
-                )
+            if bad := next(iter(report.bad_rows), None):
+                raise StreamdsError(f"row {bad.place} of {unit.files[0].url}: {bad.reason}")
             arrays |= numbered[0].columns
         return conform_columns(arrays, block.rows, types)
 
@@ -117,9 +101,7 @@ class ParquetSplit(ListedSplit, GroupReader):
             constants = unit.details.get("constants", {})
             key = footer.schema, tuple(constants), tuple(map(type, constants.values()))
             if key not in schemas and (any(footer.rows) or not has_rows):
-                own = unpack_schema(footer.schema)
-                added = [(name, pa.repeat(value, 1).type) for name, value in constants.items() if name not in own.names]
-                schemas[key] = pa.schema([*own, *added]), unit.files[0].url
+                schemas[key] = with_constants(unpack_schema(footer.schema), constants), unit.files[0].url
         _require_joinable(list(schemas.values()), wanted, self._convert)
         schema = unify_schemas(schema for schema, _ in schemas.values())
 
@@ -146,30 +128,19 @@ class ParquetSplit(ListedSplit, GroupReader):
             (field.name, pa.int64() if field.name in self._named_classes else field.type) for field in schema
         )
 
-    def _load(self, numbers: Collection[int]) -> dict[int, ParquetFile]:
-        """These files with their whole footers. Those that are not at hand are fetched together."""
-        loaded = self._loaded
-        with brief_lock:
-            files = {number: loaded[number] for number in numbers if number in loaded}
-        lacking = [(number, self._units[number].size) for number in numbers if number not in files]
-        pieces = self._files.fetch([(number, size - self._footers[number].size, size) for number, size in lacking])
-        for (number, _), footer in zip(lacking, pieces, strict=True):
+    def _fetch_footers(self, numbers: list[int]) -> Iterator[ParquetFile]:
+        sizes = {number: self._units[number].size for number in numbers}
+        pieces = self._files.fetch(
+            [(number, size - self._footers[number].size, size) for number, size in sizes.items()]
+        )
+        for number, footer in zip(numbers, pieces, strict=True):
             if xxhash.xxh3_64_intdigest(footer) != self._footers[number].digest:
                 raise self._files.changed(number, "its footer is another")
-            files[number] = self._keep_footer(number, bytes(footer), self._footers[number].int96)
-        return files
+            yield self._keep_footer(number, bytes(footer), self._footers[number].int96)
 
     def _keep_footer(self, number: int, footer: bytes, int96: TimeUnit) -> ParquetFile:
         unit = self._units[number]
-        file = ParquetFile(footer, unit.size, int96, unit.details.get("constants", {}))
-        if len(footer) <= self._loaded.maxsize:
-            with brief_lock:
-                self._loaded[number] = file
-        return file
-
-    @cached_property
-    def _loaded(self) -> LRUCache[int, ParquetFile]:
-        return LRUCache(_FOOTER_CACHE_BYTES, lambda file: len(file.footer))
+        return self._loaded.keep(number, ParquetFile(footer, unit.size, int96, unit.details.get("constants")))
 
 
 def _require_joinable(schemas: list[tuple[pa.Schema, str]], wanted: Collection[str] | None, convert: str) -> None:

@@ -177,7 +177,7 @@ class RecordSplit(ListedSplit, SequentialReader):
         file, section = self._place(part)
         size, start = self._units[file].size, section * self._section
         stop = start + int(self.part_sizes[part])
-        extent = Extent(self._files, file, max(start - 1, 0), min(stop + _LAST_LINE_BYTES, size))
+        extent = Extent(self._files.fetch, file, max(start - 1, 0), min(stop + _LAST_LINE_BYTES, size))
         return self._read(file, Section(start, stop), extent, is_sample)
 
     def _read(self, file: int, section: Section, extent: Extent, is_sample: bool) -> Iterator[_Unparsed]:
@@ -209,7 +209,7 @@ class RecordSplit(ListedSplit, SequentialReader):
     def _can_seek(self, file: int) -> bool:
         """Whether a file that is named as plain JSON Lines can be read from any line. Its findings are kept."""
         stop = 0 if file in self._findings else min(2 * _SEGMENT_BYTES, self._units[file].size)
-        reader = self._reader(file, Extent(self._files, file, 0, stop))
+        reader = self._reader(file, Extent(self._files.fetch, file, 0, stop))
         self._findings[file] = reader.findings
         return isinstance(reader, JsonRows) and reader.can_seek
 

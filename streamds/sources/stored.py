@@ -2,8 +2,10 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial
+from itertools import groupby
+from typing import Any, TypeVar
 
 import pyarrow as pa
 from cachetools import LRUCache
@@ -13,39 +15,57 @@ from streamds.columns.extensions import ALL_ABSENT
 from streamds.concurrency.forking import brief_lock, cached_property
 from streamds.errors import StreamdsError, suggest
 from streamds.format import BlockTable
-from streamds.format.arrow_shards import ArrowTable, Fetched
+from streamds.format.arrow_shards import ArrowTable, Selection
 from streamds.format.commit import read_contents
 from streamds.format.documents import TABLE, require, unseal, untrusted
 from streamds.format.identity import IDENTITY, STORED_IDENTITY, find_origin
 from streamds.format.index import SplitIndex
 from streamds.format.schema import unify
-from streamds.format.shards import Selection, ShardTable
+from streamds.format.shards import ShardTable
 from streamds.format.versions import Index, require_index
 from streamds.sources.interface import Arrays, CountedReader, Run, conform_columns
-from streamds.storage import Cache, Damaged, Missing, Range, Retry, Store
+from streamds.storage import Damaged, Missing, Range, Store
+
+T = TypeVar("T")
 
 TABLE_CACHE_SIZE = 128 << 20
-_PLANNED_BLOCKS = 4096  # Ranges are handed to the store this many blocks at a time.
-_PLANNED_SHARDS = 256
+_PLANNED_BLOCKS, _PLANNED_SHARDS = 4096, 256  # The most whose ranges and tables are held at once.
 _DECODED_SIZE = 2 << 20  # Enough to make the cost of a call to Arrow, and of winning back the GIL, small.
 
 
+class Recent(LRUCache[Any, T]):
+    """The values that were used last. Each counts as its ``nbytes``, or else as 1. A pickle of it is empty."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Recent, (self.maxsize,)
+
+    def getsizeof(self, value: T) -> float:  # type: ignore[override]
+        return min(getattr(value, "nbytes", 1), self.maxsize)
+
+    def keep(self, key: object, value: T) -> T:
+        with brief_lock:
+            self[key] = value
+        return value
+
+    def load(self, keys: Iterable[int], fetch: Callable[[list[int]], Iterator[T]]) -> Iterator[tuple[int, T]]:
+        """Each key once with its value, in any order. Those that are not at hand are fetched together."""
+        keys = dict.fromkeys(keys)
+        with brief_lock:
+            held = {key: self[key] for key in keys if key in self}
+        yield from held.items()
+        if lacking := [key for key in keys if key not in held]:
+            yield from ((key, self.keep(key, value)) for key, value in zip(lacking, fetch(lacking), strict=True))
+
+
 def open_split(
-    url: str | os.PathLike[str],
-    *,
-    split: str | None = None,
-    version: int | None = None,
-    storage_options: dict[str, object] | None = None,
-    cache: Cache | str | os.PathLike[str] | bool | None = None,
-    retry: Retry | None = None,
-    allow_outside: bool = False,
+    url: str | os.PathLike[str], split: str | None = None, version: int | None = None, **options: Any
 ) -> CountedReader:
-    """A reader of one split: by default the only one or else ``train``, in the newest version."""
-    store = Store(url, storage_options=storage_options, cache=cache, retry=retry, allow_outside=allow_outside)
-    return read_split(store, split, version)
+    """``read_split`` from a ``Store`` with these options."""
+    return read_split(Store(url, **options), split, version)
 
 
 def read_split(store: Store, split: str | None = None, version: int | None = None) -> "StoredSplit":
+    """A reader of one split: by default the only one or else ``train``, in the newest version."""
     index = require_index(store, None if version is None else whole_number("version", version, 1))
     splits = tuple(index.entries)
     name = choose_split(store.url, splits, split)
@@ -56,7 +76,7 @@ def stored_split(store: Store, index: Index, split: str, splits: tuple[str, ...]
     own = index.split(split)
     if set(own.formats) <= {"arrow"}:
         return StoredSplit(store, index, own, split, splits)
-    from streamds.sources.indexed import IndexedSplit  # Only here, as Parquet is slow to import.
+    from streamds.sources.row_groups import IndexedSplit  # Only here, as Parquet is slow to import.
 
     return IndexedSplit(store, index, own, split, splits)
 
@@ -85,16 +105,14 @@ class StoredSplit(CountedReader):
         self.shard_rows, self.shard_sizes, self.shard_blocks = own.rows, own.sizes, own.blocks
         self.column_sizes, self.stored_size, self.statistics = own.column_sizes, own.stored_size, own.statistics
         self.num_rows, self.features, self.holdouts = own.num_rows, own.features, own.holdouts
-        self._tables: LRUCache[int, ShardTable] = LRUCache(
-            TABLE_CACHE_SIZE, lambda table: min(table.nbytes, TABLE_CACHE_SIZE)
-        )
+        self._tables = Recent[ShardTable](TABLE_CACHE_SIZE)
         self._fitting: set[bytes] = set()  # Shards' schemas that were found to fit the split's.
 
     def __reduce__(self) -> tuple[object, ...]:
         return stored_split, (self._store, self._source, self.split, self.splits)
 
     @property
-    def io_stats(self) -> Counter[str]:  # type: ignore[override]
+    def io_stats(self) -> Counter[str]:
         return self._store.stats
 
     def at_version(self, version: int | str) -> CountedReader:
@@ -103,9 +121,11 @@ class StoredSplit(CountedReader):
         return self if version == self.version else read_split(self._store, self.split, version)
 
     def place_of(self, row: int) -> tuple[str, int]:
-        return (self.file_map is None and self._converted_from(row)) or super().place_of(row)
+        return self._converted_from(row) or super().place_of(row)
 
     def _converted_from(self, row: int) -> tuple[str, int] | None:
+        if self.file_map is not None:
+            return None
         return find_origin(self.row(row, [IDENTITY])[IDENTITY][0].as_py(), self._source_files)
 
     def origin_of(self, row: int) -> str | None:
@@ -123,7 +143,7 @@ class StoredSplit(CountedReader):
         return {origin for origin in origins.union(contents.metadata.get("units", ())) if isinstance(origin, str)}
 
     def block_tables(self, shards: Sequence[int]) -> list[BlockTable]:
-        found = {shard: table.blocks for shard, table in self._load(shards)}
+        found = {shard: table.blocks for shard, table in self._tables.load(shards, self._fetch_tables)}
         return [found[shard] for shard in shards]
 
     def read(self, runs: Sequence[Run], columns: Sequence[str]) -> Iterator[Arrays]:
@@ -133,57 +153,43 @@ class StoredSplit(CountedReader):
         return (block[column] for block in self._read(runs, self.column_types([column]), outline=True))
 
     def _read(self, runs: Sequence[Run], types: dict[str, pa.DataType], outline: bool) -> Iterator[Arrays]:
-        for some in _bounded(runs):
-            tables = dict(self._load(run.shard for run in some))
-            for shard, first, stop in some:
-                if not 0 <= first <= stop <= len(tables[shard].blocks.rows):
-                    raise IndexError(f"shard {shard} has no blocks {first} to {stop}")
+        least = _PLANNED_BLOCKS // _PLANNED_SHARDS
+        for some in _in_groups(runs, lambda run: max(run.stop - run.first, least), _PLANNED_BLOCKS):
+            tables = dict(self._tables.load((run.shard for run in some), self._fetch_tables))
             yield from self._read_runs(some, tables, types, outline)
 
     def _read_runs(
-        self, runs: Sequence[Run], tables: Mapping[int, ShardTable], types: dict[str, pa.DataType], outline: bool
+        self, runs: Sequence[Run], tables: Mapping[int, Any], types: dict[str, pa.DataType], outline: bool
     ) -> Iterator[Arrays]:
-        selections: dict[bytes, Selection] = {}
-        wanted = []
+        select = cache(partial(Selection, names=list(types), outline=outline))
+        planned: list[tuple[int, int, list[Range]]] = []  # Each block's shard, number and ranges.
         for shard, first, stop in runs:
-            table = cast("ArrowTable", tables[shard])
-            if (selection := selections.get(table.packed_schema)) is None:
-                selection = selections[table.packed_schema] = Selection(table.schema, list(types), outline)
-            for block, ranges in enumerate(table.ranges(first, stop, selection), first):
-                wanted.append((shard, table, block, selection, ranges))
-        for selection, shards, blocks in self._fetch(wanted):
-            for shard, (own, block, _), arrays in zip(shards, blocks, self._decode(blocks, selection), strict=True):
-                named = dict(zip(selection.names, arrays, strict=True))
-                if IDENTITY in named and named[IDENTITY].null_count:
-                    raise Damaged(f"Block {block} of {self._store.locate(own.name)} has a row with no identity.")
-                first_row, rows = int(own.first_rows[block]), int(own.blocks.rows[block])
-                yield named if selection.outline else self._conformed(shard, first_row, rows, named, types)
+            by_block = select(tables[shard].packed_schema).ranges(tables[shard], first, stop)
+            planned += ((shard, block, ranges) for block, ranges in enumerate(by_block, first))
+        pieces = self._store.read_ranges([each for _, _, ranges in planned for each in ranges])
+        for selection, alike in groupby(planned, lambda each: select(tables[each[0]].packed_schema)):
+            for some in _in_groups(alike, lambda each: tables[each[0]].blocks.sizes[each[1]], _DECODED_SIZE):
+                bodies = [[next_piece(pieces, ShardTable.advice) for _ in ranges] for _, _, ranges in some]
+                decoded = self._decode(selection, [(tables[shard], block) for shard, block, _ in some], bodies)
+                for (shard, block, _), arrays in zip(some, decoded, strict=True):
+                    table, named = tables[shard], dict(zip(selection.names, arrays, strict=True))
+                    if IDENTITY in named and named[IDENTITY].null_count:
+                        raise Damaged(f"Block {block} of {self._store.locate(table.name)} has a row with no identity.")
+                    first_row, rows = int(table.first_rows[block]), int(table.blocks.rows[block])
+                    yield named if selection.outline else self._conformed(shard, first_row, rows, named, types)
 
-    def _fetch(
-        self, wanted: list[tuple[int, ArrowTable, int, Selection, list[Range]]]
-    ) -> Iterator[tuple[Selection, list[int], list[Fetched]]]:
-        """The blocks' bytes, in groups that can be decoded together."""
-        pieces = self._store.read_ranges([each for *_, ranges in wanted for each in ranges])
-        shards, blocks, size = [], [], 0
-        for place, (shard, table, block, selection, ranges) in enumerate(wanted, 1):
-            blocks.append(Fetched(table, block, [next_piece(pieces, table.advice) for _ in ranges]))
-            shards.append(shard)
-            size += table.blocks.sizes[block]
-            if size >= _DECODED_SIZE or place == len(wanted) or wanted[place][3] is not selection:
-                yield selection, shards, blocks
-                shards, blocks, size = [], [], 0
-
-    def _decode(self, blocks: list[Fetched], selection: Selection) -> list[list[pa.Array]]:
-        if not selection.names:
-            return [[] for _ in blocks]
-        table, block, _ = blocks[0]
+    def _decode(
+        self, selection: Selection, blocks: list[tuple[ArrowTable, int]], bodies: list[list[memoryview]]
+    ) -> list[list[pa.Array]]:
+        table, block = blocks[0]
         try:
             with untrusted(f"Block {block} of {self._store.locate(table.name)}"):
-                return ArrowTable.decode(blocks, selection)
+                return selection.decode(blocks, bodies)
         except Damaged:
             if len(blocks) == 1:
                 raise
-        return [self._decode([each], selection)[0] for each in blocks]  # To name the one that is at fault.
+        # One at a time, to name the one that is at fault.
+        return [self._decode(selection, [each], [body])[0] for each, body in zip(blocks, bodies, strict=True)]
 
     def _conformed(self, shard: int, first: int, rows: int, arrays: Arrays, types: dict[str, pa.DataType]) -> Arrays:
         """The block that begins at row ``first`` of a shard."""
@@ -191,23 +197,9 @@ class StoredSplit(CountedReader):
             arrays[IDENTITY] = pa.array(self.index.identities(int(self.index.starts[shard]) + first, rows))
         return conform_columns(arrays, rows, types)
 
-    def _load(self, shards: Iterable[int]) -> Iterator[tuple[int, ShardTable]]:
-        """The tables of these shards, in any order. Those that are not at hand are fetched together."""
-        lacking = []
-        for shard in dict.fromkeys(shards):
-            with brief_lock:
-                table = self._tables.get(shard)
-            if table is None:
-                lacking.append(shard)
-            else:
-                yield shard, table
-        if lacking:
-            pieces = self._store.read_ranges(map(self.index.table_range, lacking))
-            for shard in lacking:
-                table = self._parse(shard, next_piece(pieces, ShardTable.advice))
-                with brief_lock:
-                    self._tables[shard] = table
-                yield shard, table
+    def _fetch_tables(self, shards: list[int]) -> Iterator[ShardTable]:
+        pieces = self._store.read_ranges(map(self.index.table_range, shards))
+        return (self._parse(shard, next_piece(pieces, ShardTable.advice)) for shard in shards)
 
     def _table(self, shard: int, document: dict[str, Any]) -> ShardTable:
         return ArrowTable(self.index.name(shard), document)
@@ -234,16 +226,13 @@ def next_piece(pieces: Iterator[memoryview], advice: str) -> memoryview:
         raise type(error)(f"{error} {advice}") from None
 
 
-def _bounded(runs: Sequence[Run]) -> Iterator[list[Run]]:
-    """Bounds the tables and ranges held at once, however much one call asks for."""
-    part: list[Run] = []
-    shards, blocks = set(), 0
-    for run in runs:
-        part.append(run)
-        shards.add(run.shard)
-        blocks += run.stop - run.first
-        if blocks >= _PLANNED_BLOCKS or len(shards) >= _PLANNED_SHARDS:
-            yield part
-            part, shards, blocks = [], set(), 0
-    if part:
-        yield part
+def _in_groups(items: Iterable[T], weigh: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """Consecutive items in lists, each of which ends once it weighs ``limit``."""
+    group, weight = [], 0
+    for item in items:
+        group.append(item)
+        if (weight := weight + weigh(item)) >= limit:
+            yield group
+            group, weight = [], 0
+    if group:
+        yield group

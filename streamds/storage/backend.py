@@ -12,10 +12,13 @@ from typing import Any, NamedTuple
 from streamds.concurrency.forking import Lock, new_lock
 from streamds.concurrency.threads import PerProcess
 from streamds.storage.faults import Fault, Kind, diagnose
-from streamds.storage.filesystems import filesystem, size_of
+from streamds.storage.filesystems import filesystem
 from streamds.storage.retry import interruptible
 
 Count = Callable[..., None]  # Adds to a store's stats, as in count(requests=1).
+# What fsspec says of a file: its name, size and type, and what each filesystem adds, such as an ETag. Added here is
+# "ranged": whether its server sends parts of it.
+Info = dict[str, Any]
 
 
 class Entry(NamedTuple):
@@ -37,8 +40,13 @@ class Backend:
         """The file, or just over ``limit`` bytes of it."""
         return self.get(name, 0, limit + 1)
 
-    def info(self, name: str) -> Entry:
+    def describe(self, name: str) -> Info:
         raise NotImplementedError
+
+    def info(self, name: str) -> Entry:
+        if (about := self.describe(name))["type"] == "directory":
+            raise IsADirectoryError("it is a folder")
+        return entry_of(name, about)
 
     def last_seen(self, name: str) -> tuple[int, str] | None:
         """A file's size, and a stamp that changes with it, as of the latest ``get``. None if that takes a request."""
@@ -66,23 +74,19 @@ def partial_name(path: str) -> str:
 _locks: PerProcess[defaultdict[type, Lock]] = PerProcess(lambda: defaultdict(new_lock))
 
 
-def turn_at(files: Any) -> AbstractContextManager[object]:
-    """Filesystems such as FTP and zip have one channel or one file position for all their users."""
-    return nullcontext() if files.async_impl or "hf" in files.protocol else _locks()[type(files)]
-
-
 def uncounted(**_: int) -> None:
     """The ``Count`` of requests that belong to no store."""
 
 
 class FsspecBackend(Backend):
-    """Anything that fsspec can reach."""
+    """Anything that fsspec can reach. With ``whole_paths``, names are the filesystem's own and not relative."""
 
-    def __init__(self, url: str, options: Mapping[str, object], count: Count) -> None:
+    def __init__(self, url: str, options: Mapping[str, object], count: Count, whole_paths: bool = False) -> None:
         self._fs, root = filesystem(url, options)
-        self._root, self._count = root.rstrip("/"), count
+        self._root, self._count = "" if whole_paths else f"{root.rstrip('/')}/", count
         self._is_bucket = self._fs.async_impl or "hf" in self._fs.protocol
-        self._lock = turn_at(self._fs)
+        # Filesystems such as FTP and zip have one channel or one file position for all their users.
+        self._lock: AbstractContextManager[object] = nullcontext() if self._is_bucket else _locks()[type(self._fs)]
 
     def get(self, name: str, start: int, stop: int) -> bytes:
         data = self._call("cat_file", self._path(name), start=start, end=stop)
@@ -97,12 +101,19 @@ class FsspecBackend(Backend):
                 return b""
             raise
 
+    def open(self, name: str) -> Any:
+        return self._fs.open(self._path(name), block_size=0)
+
+    def describe(self, name: str) -> Info:
+        about = self._call("info", self._path(name))
+        if about["type"] == "directory" or about.get("size") is not None:
+            return about | {"ranged": True}
+        with self._lock, self.open(name) as stream:  # A file that is sent with a Content-Encoding may have no size.
+            return about | {"size": sum(map(len, iter(lambda: stream.read(1 << 20), b""))), "ranged": False}
+
     def info(self, name: str) -> Entry:
         self._fs.invalidate_cache()  # Listings are kept for ever, and hide what others have written since.
-        found = self._call("info", self._path(name))
-        if found["type"] == "directory":
-            raise IsADirectoryError("it is a folder")
-        return entry_of(name, {**found, "size": size_of(self._fs, self._path(name), found)})
+        return super().info(name)
 
     def put(self, name: str, data: bytes | memoryview, claim: str | None) -> None:
         path = self._path(name)
@@ -134,7 +145,7 @@ class FsspecBackend(Backend):
         return {"mode": "create"}
 
     def _path(self, name: str) -> str:
-        return f"{self._root}/{name}".rstrip("/")
+        return f"{self._root}{name}".rstrip("/")
 
     def _call(self, method: str, *arguments: object, **options: object) -> Any:
         """Calls a method of the filesystem, as one request."""
@@ -164,7 +175,7 @@ class FsspecBackend(Backend):
             raise
 
 
-def entry_of(name: str, about: dict[str, Any]) -> Entry:
+def entry_of(name: str, about: Info) -> Entry:
     """From a filesystem's details of a file, which each kind spells in its own way."""
     times = (about.get(key) for key in ("mtime", "LastModified", "last_modified", "updated", "created"))
     modified = next((time for time in times if time), getattr(about.get("last_commit"), "date", 0.0))

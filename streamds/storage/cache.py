@@ -2,27 +2,28 @@
 
 An entry is one file holding one range, so it serves any order and any joins. Readers take no lock and check what they
 read. Writers take turns under a lock that the kernel frees when its holder dies, and rename finished files into place.
-A ledger counts the bytes in each of 256 subfolders. It is charged before a write, so a crash leaves it too high, never
-too low, and each sweep of a subfolder sets it right.
+A ledger counts the bytes in each of 256 subfolders. A crash may leave it a little off, and a sweep sets it right.
 """
 
+import fcntl
 import hashlib
 import os
 import random
 import shutil
 import stat
 import time
+import weakref
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from streamds.arguments import byte_size
 from streamds.concurrency.forking import new_lock
 from streamds.concurrency.threads import PerProcess
 from streamds.errors import StreamdsError, notice
-from streamds.storage.copies import Copies
 from streamds.storage.ranges import Range
 
 _SUBFOLDERS = 256
@@ -119,11 +120,11 @@ class _CacheFiles:
                 for path in (self.partial, *(file.path for file in self.entries(subfolder))):
                     with suppress(FileNotFoundError):
                         os.unlink(path)
-                ledger.set(subfolder, 0)
+                ledger[subfolder] = 0
 
     @contextmanager
-    def ledger(self) -> Iterator["_Ledger"]:
-        """The ledger, locked against other processes. Call with ``_writing`` held."""
+    def ledger(self) -> Iterator[array]:
+        """The bytes in each subfolder, locked against other processes and then saved. Call with ``_writing`` held."""
         from filelock import FileLock  # Importing it takes tens of milliseconds.
 
         if not os.path.isdir(self.root):
@@ -131,7 +132,13 @@ class _CacheFiles:
             self._make_folder(self.root)
         lock = FileLock(f"{self.root}/lock", _LOCK_SECONDS, mode=os.stat(self.root).st_mode & 0o666)
         with lock.acquire(poll_interval=0.001), open(self._create(f"{self.root}/ledger", os.O_RDWR), "rb", 0) as file:
-            yield _Ledger(file.fileno(), self)
+            sizes = array("Q", file.read(8 * _SUBFOLDERS).ljust(8 * _SUBFOLDERS, b"\xff"))
+            if max(sizes) >= 1 << 56:  # It is new, cut short or damaged.
+                sizes = array("Q", (sum(each.size for each in self.entries(at)) for at in range(_SUBFOLDERS)))
+            try:
+                yield sizes
+            finally:
+                os.pwrite(file.fileno(), sizes, 0)
 
     def write(self, digest: bytes, data: memoryview) -> None:
         with suppress(FileNotFoundError):
@@ -163,26 +170,6 @@ class _CacheFiles:
         with suppress(OSError):
             os.fchmod(file, mode)
         return file
-
-
-class _Ledger:
-    """The bytes in each subfolder, as a file of 64-bit counts. A file that makes no sense is counted anew."""
-
-    def __init__(self, file: int, files: _CacheFiles) -> None:
-        self._file = file
-        stored = os.pread(file, 8 * _SUBFOLDERS, 0)
-        if len(stored) == 8 * _SUBFOLDERS and max(array("Q", stored)) < (1 << 56):
-            self.sizes = array("Q", stored)
-        else:
-            self.sizes = array(
-                "Q", (sum(file.size for file in files.entries(subfolder)) for subfolder in range(_SUBFOLDERS))
-            )
-            os.pwrite(file, self.sizes, 0)
-
-    def set(self, subfolder: int, size: int) -> None:
-        if size != self.sizes[subfolder]:
-            self.sizes[subfolder] = size
-            os.pwrite(self._file, self.sizes[subfolder : subfolder + 1], 8 * subfolder)
 
 
 class StoreCache:
@@ -234,8 +221,8 @@ class StoreCache:
         # Keys come from an index, which is not trusted, so one dataset must not be able to name another's entries.
         return hashlib.blake2b(repr((self._url, part.key, part.stop - part.start)).encode(), digest_size=16).digest()
 
-    def _admit(self, ledger: _Ledger, digest: bytes, view: memoryview) -> None:
-        size, used, limit = _on_disk(len(view)), sum(ledger.sizes), self._files.cache.limit
+    def _admit(self, ledger: array, digest: bytes, view: memoryview) -> None:
+        size, used, limit = _on_disk(len(view)), sum(ledger), self._files.cache.limit
         if limit is None:
             limit = (shutil.disk_usage(self._files.root).free + used) // 2
         with suppress(FileNotFoundError):  # Another process was quicker, or the entry failed its check.
@@ -243,35 +230,85 @@ class StoreCache:
                 return self._files.write(digest, view)
         if size > limit or (used + size > limit and not self._sweep(ledger, limit - size)):
             return
-        ledger.set(digest[0], ledger.sizes[digest[0]] + size)
         self._files.write(digest, view)
+        ledger[digest[0]] += size
 
-    def _sweep(self, ledger: _Ledger, target: int) -> bool:
+    def _sweep(self, ledger: array, target: int) -> bool:
         """Evict the stalest among the files of some subfolders. True if that brought the total down to ``target``."""
         began = time.time()
         if began < self._sweep_after:
             return False
-        subfolders = [subfolder for subfolder in range(_SUBFOLDERS) if ledger.sizes[subfolder]]
+        subfolders = [subfolder for subfolder in range(_SUBFOLDERS) if ledger[subfolder]]
         random.Random().shuffle(subfolders)
         files: list[tuple[_CachedFile, int]] = []
         while subfolders and len(files) < _FILES_PER_SWEEP:
             subfolder = subfolders.pop()
             found = self._files.entries(subfolder)
-            ledger.set(subfolder, sum(file.size for file in found))
+            ledger[subfolder] = sum(file.size for file in found)
             files += [(file, subfolder) for file in found]
         # Some more than is needed, so that sweeps are rare.
-        excess = sum(ledger.sizes) - target + sum(file.size for file, _ in files) // 8
+        excess = sum(ledger) - target + sum(file.size for file, _ in files) // 8
         evicted = False
         for file, subfolder in sorted(files):
             if excess <= 0 or file.used >= self._opened:
                 break
             with suppress(FileNotFoundError):
                 os.unlink(file.path)
-            ledger.set(subfolder, ledger.sizes[subfolder] - file.size)
+            ledger[subfolder] -= file.size
             excess, evicted = excess - file.size, True
-        if not evicted and sum(ledger.sizes) > target:
+        if not evicted and sum(ledger) > target:
             self._sweep_after = time.time() + max(1.0, 100 * (time.time() - began))
-        return sum(ledger.sizes) <= target
+        return sum(ledger) <= target
+
+
+class Copies:
+    """One user's converted copies, each a folder named SOURCE-CONTENTS. Another user may not be allowed to read them.
+
+    Whoever reads or writes a copy holds a shared lock on a file beside it. Only one that nobody holds is ever removed.
+    """
+
+    def __init__(self, cache_folder: str) -> None:
+        self.root = Path(cache_folder, f"streamds-converted-{os.getuid()}")
+
+    def hold(self, name: str, user: object) -> Path:
+        """The folder of a copy, which is safe from removal for as long as ``user`` lives."""
+        with suppress(OSError):  # A copy in a read-only cache can still be read, and cannot be removed.
+            self.root.mkdir(0o700, parents=True, exist_ok=True)
+            lock = self._open_lock(name)
+            weakref.finalize(user, os.close, lock)
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            os.utime(self.root / name)
+        return self.root / name
+
+    def sizes(self) -> dict[str, int]:
+        """The bytes of each copy, from the one that has gone unused longest."""
+        found = []
+        for folder in self.root.glob("*-*"):
+            with suppress(FileNotFoundError):  # Another process is writing or removing it.
+                if folder.is_dir():
+                    size = sum(file.stat().st_size for file in folder.rglob("*"))
+                    found.append((folder.stat().st_mtime, folder.name, size))
+        return {name: size for _, name, size in sorted(found)}
+
+    def make_room(self, name: str, size: int, limit: int | None) -> None:
+        """Remove earlier copies of the same source, and then the stalest others until ``size`` more bytes fit."""
+        sizes, source = self.sizes(), name.partition("-")[0]
+        if limit is None:
+            limit = (shutil.disk_usage(self.root).free + sum(sizes.values())) // 2
+        for other in sorted(sizes, key=lambda other: not other.startswith(source)):
+            if (other.startswith(source) or sum(sizes.values()) + size > limit) and self.remove(other):
+                del sizes[other]
+
+    def remove(self, name: str) -> bool:
+        """False if it is in use."""
+        with open(self._open_lock(name), "rb") as lock, suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(self.root / name, ignore_errors=True)
+            return True
+        return False
+
+    def _open_lock(self, name: str) -> int:
+        return os.open(self.root / f"{name}.used", os.O_RDWR | os.O_CREAT, 0o600)
 
 
 def footers_folder(cache: Cache) -> str:

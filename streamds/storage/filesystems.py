@@ -81,11 +81,3 @@ def filesystem(
             problem = needs_extra(f"{scheme}://", extra)
     # Raised out here, so that the original, which may quote credentials, is not chained to it.
     raise StreamdsError(f"Cannot use {redact(url)}: {problem}")
-
-
-def size_of(files: "AbstractFileSystem", path: str, info: Mapping[str, Any]) -> int:
-    """Counts the bytes where ``info`` has no size, as for a file on the web that is sent with a Content-Encoding."""
-    if info.get("size") is not None:
-        return int(info["size"])
-    with files.open(path, block_size=0) as stream:
-        return sum(map(len, iter(lambda: stream.read(1 << 20), b"")))

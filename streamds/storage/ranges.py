@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from streamds.concurrency.ordered import ordered_map
+from streamds.storage.backend import Backend
 from streamds.storage.faults import Fault, Kind
 from streamds.storage.retry import Call
 
@@ -16,15 +17,15 @@ REQUESTS_AHEAD = 256
 class Range(NamedTuple):
     """Bytes ``start`` to ``stop`` of a file.
 
-    ``check`` says whether they are right, and may be called from any thread. ``key`` names their contents (a hash);
-    only ranges that have one are cached.
+    ``check`` says whether they are right, and may be called from any thread. ``key`` names their contents by its
+    ``repr``, among all files of the store. Only ranges that have one are cached.
     """
 
     name: str
     start: int
     stop: int
     check: Callable[[memoryview], bool] | None = None
-    key: str | None = None
+    key: object = None
 
     def accepts(self, data: memoryview) -> bool:
         return len(data) == self.stop - self.start and (self.check is None or bool(self.check(data)))
@@ -55,6 +56,11 @@ class Request:
         self.start, self.stop = start, stop
         self.parts.append(part)
         return True
+
+    def download(self, backend: Backend, path: str) -> list[memoryview]:
+        if not 0 <= self.start <= self.stop:
+            raise Fault(Kind.PERMANENT, f"bytes {self.start} to {self.stop} are no range")
+        return self.cut(backend.get(path, self.start, self.stop) if self.size else b"")
 
     def cut(self, data: bytes) -> list[memoryview]:
         """The checked parts of what was fetched."""

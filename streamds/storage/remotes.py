@@ -60,7 +60,7 @@ class _S3Backend(FsspecBackend):
         self._chances = 3  # How many more times in a row s3fs may succeed where the shortcut failed.
         self._signer: AbstractFileSystem | None = None
         self._fs.retries = 1  # The instance is ours alone, since fsspec tells instances apart by their options.
-        self._bucket, folder, _ = self._fs.split_path(self._root)
+        self._bucket, folder, _ = self._fs.split_path(self._root.rstrip("/"))
         self._prefix = folder and f"{folder}/"
         if verify is False or options.get("requester_pays") or {"proxies", "client_cert"} & theirs.keys():
             self._chances = 0

@@ -131,7 +131,8 @@ class RetryContext:
 
     def count(self, **amounts: int) -> None:
         with _counting():
-            self.stats.update(amounts)
+            for name, amount in amounts.items():
+                self.stats[name] += amount
 
 
 class Call(Generic[T]):

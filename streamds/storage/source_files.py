@@ -5,7 +5,7 @@ import io
 import posixpath
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -16,18 +16,16 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.spec import AbstractBufferedFile
 from fsspec.utils import glob_translate
 
+from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError
-from streamds.storage.backend import turn_at, uncounted
+from streamds.storage.backend import FsspecBackend, Info, uncounted
 from streamds.storage.faults import Fault, Interrupted, Kind, Missing, diagnose
-from streamds.storage.filesystems import as_stored, filesystem, scheme_of, size_of
+from streamds.storage.filesystems import as_stored, filesystem, scheme_of
 from streamds.storage.hub import HubBackend, HubPath, resolved
 from streamds.storage.retry import BRIEF, PATIENT, TRUSTING, Retry, retried
 from streamds.storage.web import Address, WebBackend, quoted
 
 T = TypeVar("T")
-# What fsspec says of a file: its name, size and type, and what each filesystem adds, such as an ETag. Added here is
-# "ranged": whether its server sends parts of it.
-Info = dict[str, Any]
 _LARGEST_PAGE = 256 << 20
 _LIMIT_SECONDS = 300  # The longest that the Hub asks anyone to wait.
 
@@ -54,13 +52,10 @@ class _RemoteFiles(AbstractFileSystem):
     cachable = False
     is_thread_safe = True
     _patience = BRIEF
-    _describe: Callable[[str], Info]
-    _get: Callable[[str, int, int], bytes]
-    _download: Callable[[str], AbstractContextManager[Any]]
 
-    def __init__(self, url: str, retry: Retry | None) -> None:
+    def __init__(self, url: str, retry: Retry | None, backend: FsspecBackend | WebBackend) -> None:
         super().__init__()
-        self.url, self._retry = url, retry
+        self.url, self._retry, self._backend = url, retry, backend
 
     @classmethod
     def _strip_protocol(cls, path: str) -> str:
@@ -68,15 +63,15 @@ class _RemoteFiles(AbstractFileSystem):
 
     def info(self, path: str, **_: object) -> Info:
         try:
-            return self._ask(path, partial(self._describe, path))
+            return self._ask(path, partial(self._backend.describe, path))
         except Missing:
             raise FileNotFoundError(path) from None
 
     def cat_file(self, path: str, start: int = 0, end: int = 0, **_: object) -> bytes:
         def attempt() -> bytes:
-            if len(data := self._get(path, start, end)) < end - start:
+            if len(data := self._backend.get(self._inside(path), start, end)) < end - start:
                 raise Fault(Kind.DAMAGED, f"it ends after {start + len(data):,} bytes, sooner than when it was listed")
-            return data[start:end] if len(data) > end - start else data  # The server ignored the range.
+            return data
 
         url, retry = self.unstrip_protocol(path), self._retry or Retry()  # The address has answered, so it is right.
         try:
@@ -86,8 +81,12 @@ class _RemoteFiles(AbstractFileSystem):
 
     def _open(self, path: str, mode: str = "rb", *, block_size: int, size: int, **_: object) -> io.IOBase:
         if not block_size:
-            return _Download(partial(self._download, path), size)
+            return _Download(partial(self._backend.open, path), size)
         return AbstractBufferedFile(self, path, mode, block_size, size=size)
+
+    def _inside(self, path: str) -> str:
+        """What the back end calls a file."""
+        return path
 
     def _ask(self, path: str, attempt: Callable[[], T]) -> T:
         return retried("read", self.unstrip_protocol(path), self.storage_options, attempt, self._retry, self._patience)
@@ -99,10 +98,9 @@ class StoreFiles(_RemoteFiles):
     _patience = TRUSTING
 
     def __init__(self, url: str, retry: Retry | None, /, **options: object) -> None:
-        super().__init__(url, retry)
+        super().__init__(url, retry, FsspecBackend(url, options, uncounted, whole_paths=True))
         self._files = files = filesystem(url, options)[0]
-        self.protocol, self._download = files.protocol, partial(files.open, block_size=0)
-        self.is_thread_safe = files.async_impl
+        self.protocol, self.is_thread_safe = files.protocol, files.async_impl
         self.ls, self.find, self.glob, self.isdir = files.ls, files.find, files.glob, files.isdir
         files.invalidate_cache()  # Listings are kept for ever, and hide what others have written since.
 
@@ -113,17 +111,6 @@ class StoreFiles(_RemoteFiles):
         is_inside = "::" not in self.url and f"{name}/".startswith(f"{top}/")
         return host + name.removeprefix(top) if is_inside else self._files.unstrip_protocol(name)
 
-    def _describe(self, path: str) -> Info:
-        with turn_at(self._files):
-            info = self._files.info(path)
-            if info["type"] == "directory":
-                return info
-            return info | {"size": size_of(self._files, path, info), "ranged": info.get("size") is not None}
-
-    def _get(self, path: str, start: int, stop: int) -> bytes:
-        with turn_at(self._files):
-            return self._files.cat_file(path, start=start, end=stop)
-
 
 class WebFiles(_RemoteFiles):
     """Paths are whole URLs. fsspec's client would pass over proxies, and ask the Hub anew for each range."""
@@ -131,9 +118,8 @@ class WebFiles(_RemoteFiles):
     protocol = ("https", "http")
 
     def __init__(self, url: str, retry: Retry | None, headers: Mapping[str, str] | None = None) -> None:
-        super().__init__(url, retry)
-        self._web = WebBackend(lambda url: resolved(Address(quoted(url), headers or {}), uncounted), uncounted)
-        self._get, self._download = self._web.get, partial(self._web.open, extra={})
+        web = WebBackend(lambda url: resolved(Address(quoted(url), headers or {}), uncounted), uncounted)
+        super().__init__(url, retry, web)
 
     def glob(self, path: str, **_: object) -> dict[str, Info]:
         """Follows the links of a server's index pages. A folder that matches gives all its files."""
@@ -150,19 +136,13 @@ class WebFiles(_RemoteFiles):
                 elif wanted or "**" in pattern or name.count("/") < pattern.count("/"):
                     yield from below(url, wanted)
 
-        return {
-            url: self.info(url) for url in (top + url.removeprefix(quoted(top)) for url in below(quoted(top), False))
-        }
+        urls = (top + url.removeprefix(quoted(top)) for url in below(quoted(top), False))
+        return {url: self.info(url) for url in urls}
 
     def _links(self, folder: str) -> list[str]:
-        page = self._ask(folder, partial(self._web.get_all, folder, _LARGEST_PAGE)).decode(errors="replace")
+        page = self._ask(folder, partial(self._backend.get_all, folder, _LARGEST_PAGE)).decode(errors="replace")
         urls = (quoted(urljoin(folder, html.unescape(link))) for _, link in re.findall(r"""href=(["'])(.*?)\1""", page))
         return sorted({url for url in urls if re.fullmatch(re.escape(folder) + r"[^/?]+/?", url)})
-
-    def _describe(self, path: str) -> Info:
-        size, ranged, headers = self._web.describe(path)
-        stamps = {name: headers.get(name) for name in ("ETag", "Last-Modified")}
-        return {"name": path, "type": "file", "size": size, "ranged": ranged, **stamps}
 
 
 class HubFiles(_RemoteFiles):
@@ -175,10 +155,10 @@ class HubFiles(_RemoteFiles):
     is_thread_safe = False  # Threads would each ask for the same listing.
 
     def __init__(self, url: str, retry: Retry | None, where: HubPath, /, **options: object) -> None:
-        super().__init__(url, retry)
+        self._hub = HubBackend(where._replace(path=""), options, uncounted)
+        super().__init__(url, retry, self._hub)
         self._pinned, self.commit = where, where.revision or None  # A bucket has none.
         self._top = url.removeprefix("hf://").rstrip("/").removesuffix(where.path).rstrip("/")
-        self._hub = HubBackend(where._replace(path=""), options, uncounted)
         self._listing = cache(self._list)
 
     def unstrip_protocol(self, name: str) -> str:
@@ -202,9 +182,6 @@ class HubFiles(_RemoteFiles):
     def _inside(self, path: str) -> str:
         return path.removeprefix(self._top).strip("/")
 
-    def _get(self, path: str, start: int, stop: int) -> bytes:
-        return self._hub.get(self._inside(path), start, stop)
-
     def _list(self, folder: str, recursive: bool) -> dict[str, Info]:
         retry = self._retry or Retry()  # HfApi sits out a rate limit by itself, which the deadline must allow for.
         retry = replace(retry, deadline=retry.deadline + _LIMIT_SECONDS)
@@ -222,16 +199,20 @@ class _Download(io.RawIOBase):
     """A file whose server can only send it from the start, so that no failure can be retried."""
 
     def __init__(self, start: Callable[[], AbstractContextManager[Any]], size: int) -> None:
-        self._stack, self._left = ExitStack(), size
-        with _as_connection_error():
-            self._response = self._stack.enter_context(start())
+        self._start, self._left, self._stack = start, size, ExitStack()
+
+    @cached_property
+    def _response(self) -> Any:
+        return self._stack.enter_context(self._start())
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        with _as_connection_error():
+        try:
             data = self._response.read(len(buffer))
+        except Exception as error:
+            raise ConnectionError(diagnose(error).cause) from None
         if len(buffer) and not data and self._left > 0:
             raise ConnectionError(f"its last {self._left:,} bytes never came")
         buffer[: len(data)], self._left = data, self._left - len(data)
@@ -240,11 +221,3 @@ class _Download(io.RawIOBase):
     def close(self) -> None:
         self._stack.close()
         super().close()
-
-
-@contextmanager
-def _as_connection_error() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise ConnectionError(diagnose(error).cause) from None

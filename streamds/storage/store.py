@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 _COUNTERS = "requests retries races bytes_fetched bytes_written cache_hits cache_misses bytes_from_cache"
 _OUTSIDE = re.compile(r"^/|^[A-Za-z]:/|://|::|\\|(^|/)\.\.(/|$)")
-_LARGEST_LOCAL_JOIN = 256 << 10  # Larger reads save no time here, and fall out of the processor's cache.
+_LARGEST_LOCAL_JOIN = 1 << 20  # Larger reads save no time here, and fall out of the processor's cache.
 
 
 class Store:
@@ -61,9 +61,8 @@ class Store:
         self.url = self._url if self.is_local else redact(url).rstrip("/")  # For printing: it may not open the store.
         self.stats: Counter[str] = Counter(dict.fromkeys(_COUNTERS.split(), 0))
         self._options, self._allow_outside = as_options(storage_options), allow_outside
-        self._context = RetryContext(
-            retry, self.stats, functools.partial(scrub, url=self._url, storage_options=self._options)
-        )
+        scrubbed = functools.partial(scrub, url=self._url, storage_options=self._options)
+        self._context = RetryContext(retry, self.stats, scrubbed)
         self.cache, disk = cache, as_cache(cache)
         self._cache = StoreCache(disk, self.url) if disk else None
         self._backends: PerProcess[dict[str, Backend]] = PerProcess(dict)
@@ -220,17 +219,12 @@ class Store:
         return self._start("read", request.name, functools.partial(self._fetch, request), PATIENT, request.size)
 
     def _fetch(self, request: Request, backend: Backend, path: str) -> builtins.list[memoryview]:
-        def download(request: Request) -> builtins.list[memoryview]:
-            if not 0 <= request.start <= request.stop:
-                raise Fault(Kind.PERMANENT, f"bytes {request.start} to {request.stop} are no range")
-            return request.cut(backend.get(path, request.start, request.stop) if request.size else b"")
-
         if self._cache is None or isinstance(backend, LocalBackend):
-            return download(request)
+            return request.download(backend, path)
         cached = [self._cache.get(part) for part in request.parts]
         fetched = []
         for missed in join(part for part, view in zip(request.parts, cached, strict=True) if view is None):
-            fetched += (views := download(missed))
+            fetched += (views := missed.download(backend, path))
             self._cache.put(missed.parts, views)
         hits = [len(view) for view in cached if view is not None]
         self._context.count(cache_hits=len(hits), cache_misses=len(fetched), bytes_from_cache=sum(hits))
@@ -240,18 +234,15 @@ class Store:
     def _writer(self, data: bytes | memoryview, exclusive: bool) -> Callable[[Backend, str], None]:
         view, claim = memoryview(data).cast("B"), uuid.uuid4().hex if exclusive else None
 
-        def is_written(backend: Backend, path: str) -> bool:
+        def attempt(backend: Backend, path: str) -> None:
+            is_taken = False
             try:
                 backend.put(path, data if isinstance(data, bytes) else view, claim)
             except Exception as error:
-                if claim and diagnose(error).kind is Kind.TAKEN:
-                    return False
-                raise
-            return True
-
-        def attempt(backend: Backend, path: str) -> None:
+                if not (is_taken := diagnose(error).kind is Kind.TAKEN):
+                    raise
             # Even a first attempt can collide with itself: HTTP clients repeat a request that got no reply.
-            if not is_written(backend, path) and not backend.is_claimed(path, view, claim or ""):
+            if is_taken and not (claim and backend.is_claimed(path, view, claim)):
                 raise Fault(Kind.TAKEN, "it already exists")
             self._context.count(bytes_written=len(view))
 

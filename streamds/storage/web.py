@@ -1,6 +1,5 @@
 """Files that are read by plain GET, which takes a fraction of the CPU that a cloud SDK spends on a request."""
 
-import email.utils
 import http.client
 import re
 import weakref
@@ -13,7 +12,7 @@ import cachetools
 
 from streamds.concurrency.forking import Lock, brief_lock, new_lock
 from streamds.errors import notice
-from streamds.storage.backend import Backend, Count, Entry
+from streamds.storage.backend import Backend, Count, Info
 from streamds.storage.faults import Fault, Kind, kind_of_status
 from streamds.storage.redaction import redact
 from streamds.storage.retry import arriving
@@ -92,11 +91,10 @@ class WebBackend(Backend):
 
     def get(self, name: str, start: int, stop: int) -> bytes:
         with self.open(name, {"Range": f"bytes={start}-{stop - 1}"}) as response:
-            size = response.headers.get("Content-Range", f"/{response.length_remaining}").rpartition("/")[2]
             stamp = response.headers.get("ETag") or response.headers.get("Last-Modified", "")
-            if size.isdecimal():
+            if (size := _file_size(response)) is not None:
                 with brief_lock:
-                    self._seen[name] = int(size), stamp.removeprefix("W/").strip('"')
+                    self._seen[name] = size, stamp.removeprefix("W/").strip('"')
             if response.status == 206:
                 if not response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
                     raise Fault(Kind.DAMAGED, f"the server sent other bytes than {start} to {stop}")
@@ -115,22 +113,17 @@ class WebBackend(Backend):
         with self.open(name, {"Cache-Control": "no-cache"}) as response:
             return self._body(response, limit + 1)
 
-    def info(self, name: str) -> Entry:
-        size, _, headers = self.describe(name)
-        modified = email.utils.parsedate_tz(headers.get("Last-Modified", ""))
-        return Entry(name, size, email.utils.mktime_tz(modified) if modified else 0.0)
-
-    def describe(self, name: str) -> tuple[int, bool, Mapping[str, str]]:
-        """A file's size, whether its server sends ranges of it, and its headers."""
+    def describe(self, name: str) -> Info:
         self._refresh(name)
         # Not HEAD, which a URL signed for GET does not allow.
         with self.open(name, {"Range": "bytes=0-0", "Cache-Control": "no-cache"}, empty_too=True) as response:
-            size = response.headers.get("Content-Range", f"/{response.length_remaining}").rpartition("/")[2]
+            size = 0 if response.status == 416 else _file_size(response)
             self._body(response, 4096)
-        if response.status == 416 or size.isdecimal():
-            return 0 if response.status == 416 else int(size), response.status == 206, response.headers
-        with self.open(name, {}) as whole:  # A server that encodes a file as it sends it cannot tell its size.
-            return sum(map(len, iter(lambda: self._body(whole, _PIECE_BYTES), b""))), False, whole.headers
+        if size is None:  # A server that encodes a file as it sends it cannot tell its size.
+            with self.open(name) as response:
+                size = sum(map(len, iter(lambda: self._body(response, _PIECE_BYTES), b"")))
+        stamps = {header: response.headers.get(header) for header in ("ETag", "Last-Modified")}
+        return {"name": name, "type": "file", "size": size, "ranged": response.status == 206, **stamps}
 
     def last_seen(self, name: str) -> tuple[int, str] | None:
         with brief_lock:
@@ -147,7 +140,7 @@ class WebBackend(Backend):
         return b"".join(pieces)
 
     @contextmanager
-    def open(self, name: str, extra: dict[str, str], empty_too: bool = False) -> Iterator["Response"]:
+    def open(self, name: str, extra: dict[str, str] | None = None, empty_too: bool = False) -> Iterator["Response"]:
         """A successful response, after any redirects. An empty file has no byte 0, which ``empty_too`` allows."""
         from streamds.storage.transport import exchange  # Importing urllib3 takes tens of milliseconds.
 
@@ -155,7 +148,7 @@ class WebBackend(Backend):
         address, may_be_old = book.look_up(key, self._address)
         for _ in range(10):
             self._count(requests=1)
-            with exchange(address.url, {**address.headers, **extra}, self._certificates) as response:
+            with exchange(address.url, {**address.headers, **(extra or {})}, self._certificates) as response:
                 if response.status in (200, 206) or (empty_too and response.status == 416):
                     yield response
                     return
@@ -178,6 +171,11 @@ class WebBackend(Backend):
     def _refresh(self, name: str) -> None:
         """Called for a file that may have been replaced, since a redirect then leads elsewhere."""
         self._book.forget(self._key(name))
+
+
+def _file_size(response: "Response") -> int | None:
+    size = response.headers.get("Content-Range", f"/{response.length_remaining}").rpartition("/")[2]
+    return int(size) if size.isdecimal() else None
 
 
 def quoted(url: str) -> str:

@@ -15,7 +15,6 @@ import pytest
 
 import streamds as sds
 from streamds.errors import StreamdsError
-from streamds.format import row_groups
 from streamds.sources import verify
 from streamds.storage import Store
 from tests.ingest.converting import parquet_bytes
@@ -82,8 +81,8 @@ def test_json_columns_are_objects_at_any_depth(raw, dest, make):
 @pytest.fixture
 def classes(raw, monkeypatch):
     """Twelve files that are sorted by class, each one large row group whose text spans several hashed pieces."""
-    monkeypatch.setattr(row_groups, "_LARGEST_BLOCK", 100_000)
-    monkeypatch.setattr(row_groups, "_BLOCK_BYTES", 10_000)
+    monkeypatch.setattr("streamds.format.parquet._LARGEST_BLOCK", 100_000)
+    monkeypatch.setattr("streamds.format.parquet._BLOCK_BYTES", 10_000)
     raw.mkdir(exist_ok=True)
     random = np.random.default_rng(0)
     for label in range(12):
@@ -109,7 +108,7 @@ def test_a_filter_fetches_no_more_with_an_index(classes, dest, monkeypatch, larg
         assert [row["id"] for row in data.filter(pc.field("label") == 3)] == list(range(1800, 2400))
         return data._reader.io_stats["bytes_fetched"]
 
-    monkeypatch.setattr(row_groups, "_LARGEST_BLOCK", largest_block)
+    monkeypatch.setattr("streamds.format.parquet._LARGEST_BLOCK", largest_block)
     one_file = (classes / "part-03.parquet").stat().st_size
     assert 0.9 * one_file < fetched(sds.index(classes, dest)) < min(fetched(sds.open(classes)) + 8000, 1.3 * one_file)
 

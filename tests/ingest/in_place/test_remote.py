@@ -1,11 +1,13 @@
 """What is fetched from web servers, buckets and the Hub."""
 
 import json
+import os
 import pickle
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import islice
+from pathlib import Path
 
 import pyarrow.compute as pc
 import pytest
@@ -171,6 +173,14 @@ def test_a_disk_cache_serves_the_second_epoch(s3, tmp_path):
     first = list(stream)
     s3.proxy.set()
     assert list(stream) == first and not s3.proxy.log(r"/part-")
+
+
+def test_a_disk_cache_keeps_apart_files_of_one_size_and_time(web, tmp_path):
+    upload(web, {f"{number}.jsonl": b'{"n": %d}\n' % number for number in range(2)})
+    for path in Path(web.home).glob("*.jsonl"):
+        os.utime(path, (1e9, 1e9))
+    stream = opened(web, "/{0..1}.jsonl", cache=tmp_path / "blocks")
+    assert [*stream, *stream] == [{"n": 0}, {"n": 1}] * 2
 
 
 def test_a_download_that_makes_progress_outlasts_the_deadline():
