@@ -1,11 +1,10 @@
 """Stream raw text into training batches near the speed of pre-tokenized data, with exact resume on any hardware."""
 
-import sys
 from typing import TYPE_CHECKING
 
 from streamds.dataset import Dataset, concat, from_rows, open, open_tokens
 from streamds.errors import StreamdsError
-from streamds.habits import missing_from_package
+from streamds.habits import unknown_name
 from streamds.loader import Loader
 from streamds.mixing import mix
 from streamds.recipe_files import read_recipe
@@ -42,4 +41,4 @@ __all__ = [
 if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
 
     def __getattr__(name: str) -> object:
-        return missing_from_package(name, __all__, caller=sys._getframe(1).f_code.co_name)
+        raise unknown_name("streamds", "streamds", name, __all__)

@@ -7,8 +7,7 @@ from itertools import islice
 from multiprocessing.context import BaseContext
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from streamds.adapters.callers import follow_lightning, refuse_unprepared
-from streamds.adapters.checkpoints import for_distributed_checkpoint, unpacked
+from streamds.adapters.callers import follow_lightning, for_distributed_checkpoint, refuse_unprepared, unpacked
 from streamds.arguments import one_of, whole_number
 from streamds.display.terminal import count
 from streamds.errors import StreamdsError, UnknownLength
@@ -214,7 +213,8 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        return self._rank_loader.items(partial(follow_lightning, self, self._stream, self._progress), self._after_peek)
+        on_start = partial(follow_lightning, self, self._stream, self._progress)
+        return self._rank_loader.items(on_start, partial(refuse_unprepared, self._progress))
 
     def __repr__(self) -> str:
         return str(self._page())
@@ -224,9 +224,6 @@ class Loader:
 
     def __getstate__(self) -> None:
         raise StreamdsError("A Loader cannot be pickled or copied. Pickle its stream, and save its state_dict().")
-
-    def _after_peek(self) -> None:
-        refuse_unprepared(self._progress)
 
     def _page(self) -> Page:
         progress, (rank, world_size) = self._progress, self._progress.rank_info

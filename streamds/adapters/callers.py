@@ -1,17 +1,21 @@
 """Who is asking for data.
 
 A ``DataLoader`` tells its dataset nothing of its batch size, Accelerate nothing of splitting it again, and Lightning
-nothing of reading ahead, yet each decides whether rows are lost. The call stack is the only place that says so.
-This module imports no framework.
+nothing of reading ahead, and ``torch.distributed.checkpoint`` nothing of taking a state apart. Yet each decides whether
+rows are lost, and the call stack is the only place that says so. This module imports no framework.
 """
 
+import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
 
-from streamds.errors import StreamdsError
+from streamds.errors import StreamdsError, notice
 from streamds.loading.progress import Progress
+
+_CHECKPOINT = "torch.distributed.checkpoint"
+_KEY = "streamds_json"  # It is in users' checkpoints, and never changes.
 
 
 def frames_of(*modules: str) -> Iterator[FrameType]:
@@ -69,3 +73,38 @@ def refuse_unprepared(progress: Progress) -> None:
             "Accelerate does not know this Loader, so gather_for_metrics would miscount its last batches and "
             "save_state would leave it out. Use streamds.integrations.accelerate.prepare(accelerator, loader)."
         )
+
+
+def for_distributed_checkpoint(progress: Progress) -> dict[str, object] | None:
+    """The state as one string that covers all ranks, if ``torch.distributed.checkpoint`` asks for it.
+
+    That takes a nested state apart, loads only the keys that a fresh loader's has, and keeps each value from one rank.
+    """
+    if _CHECKPOINT not in sys.modules:
+        return None
+    saving = list(frames_of(f"{_CHECKPOINT}.state_dict_saver"))
+    if not saving and not any(frames_of(f"{_CHECKPOINT}.state_dict_loader")):
+        return None
+    state = progress.state()
+    if saving and not any(frame.f_locals.get("no_dist") for frame in saving):  # All ranks are saving.
+        if progress.can_reach_ranks or progress.covers_all_lanes(state):
+            state = progress.gather(state)
+        else:
+            notice(
+                "This checkpoint has the place of only one rank's lanes, so a resume will replay the others. "
+                "Give the loader its data-parallel group=, in place of rank= and world_size=."
+            )
+    return {_KEY: json.dumps(state), "epoch": state["epoch"], "position": state["position"]}
+
+
+def unpacked(state: object) -> object:
+    """A state from its JSON text, or from the form above. Anything else is returned as it is."""
+    text = state.get(_KEY) if isinstance(state, Mapping) else state
+    if not isinstance(text, str):
+        return state
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise StreamdsError(
+            f"This is not a whole loader state, but the text {text[:40]!r}. Give what state_dict() returned."
+        ) from None

@@ -13,7 +13,6 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
 from streamds.adapters.callers import callers
-from streamds.adapters.piping import PipedBatch
 from streamds.arguments import one_of, whole_number
 from streamds.errors import StreamdsError, UnknownLength
 from streamds.loading.channel import LostTouch
@@ -25,7 +24,6 @@ from streamds.loading.state import Identity, State
 from streamds.order.lanes import deal
 from streamds.plan.planner import Plan
 from streamds.recipe.nodes import Recipe, batching_of, followed_by
-from streamds.stages.batch.batch import Batch
 from streamds.stages.batch.options import lists_of_rows
 from streamds.stages.batch.rebuilding import FillerBatch
 from streamds.storage import pickling
@@ -70,6 +68,11 @@ class _Reading(NamedTuple):
     workers: int
     rows: int | None  # How many rows of an unbatched stream the ``DataLoader`` takes from a worker at a time.
     drop_last: bool
+
+
+def _data_loaders() -> list[object]:
+    """The loaders and their iterators that are asking."""
+    return [each["self"] for each in callers("torch.utils.data.dataloader", "stateful_dataloader.stateful_dataloader")]
 
 
 class TorchStream(IterableDataset):
@@ -123,9 +126,7 @@ class TorchStream(IterableDataset):
         self._loaded = state
 
     def __len__(self) -> int:
-        found = callers("torch.utils.data.dataloader", "stateful_dataloader.stateful_dataloader")
-        objects = (caller["self"] for caller in found)
-        asking = next((each for each in objects if isinstance(each, DataLoader) and self._is_in(each)), None)
+        asking = next((each for each in _data_loaders() if isinstance(each, DataLoader) and self._is_in(each)), None)
         reading = self._reading(0, None, False)
         if asking is not None and self._accelerate_split().ranks == 1:
             reading = self._reading(asking.num_workers, asking.batch_size, asking.drop_last)
@@ -173,8 +174,7 @@ class TorchStream(IterableDataset):
 
     def _prefetch(self) -> int:
         """How many batches a ``DataLoader`` asks of each worker before the loop has taken any."""
-        found = callers("torch.utils.data.dataloader", "stateful_dataloader.stateful_dataloader")
-        factors = (getattr(caller["self"], "prefetch_factor", None) for caller in found)
+        factors = (getattr(each, "prefetch_factor", None) for each in _data_loaders())
         return next(filter(None, factors), self._parent.prefetch)
 
     def _own_rank(self) -> RankInfo:
@@ -185,7 +185,9 @@ class TorchStream(IterableDataset):
 
     def _rank_info(self, split: _AccelerateSplit) -> RankInfo:
         way_out = "use streamds.integrations.accelerate.prepare or streamds.integrations.transformers.Trainer"
-        if self._is_batched and (split.ranks > 1 or (split.dispatches and self._has_boundaries)):
+        # Batches of packs that are kept apart hold values that have no line for each row.
+        has_boundaries = self._node.traits.has_packs and "position_ids" in self._node.traits.columns
+        if self._is_batched and (split.ranks > 1 or (split.dispatches and has_boundaries)):
             raise StreamdsError(f"Accelerate would cut this stream's batches apart. Leave out batch(), or {way_out}.")
         if split.ranks == 1:
             return self._own_rank()
@@ -195,12 +197,6 @@ class TorchStream(IterableDataset):
                 f"Leave out rank=, world_size= and group=, or {way_out}."
             )
         return RankInfo(0, 1)
-
-    @property
-    def _has_boundaries(self) -> bool:
-        """Whether batches hold values that have no line for each row, as those of packs that are kept apart do."""
-        traits = self._node.traits
-        return traits.has_packs and "position_ids" in traits.columns
 
     def _reading(self, workers: int, batch_size: int | None, drop_last: bool) -> _Reading:
         split = self._accelerate_split()
@@ -262,9 +258,7 @@ class _WorkerPass:
         for count, (item, is_filler) in enumerate(self._steps(reading, worker), 1):
             self._given += 1
             for part in [item] if reading.rows is None else item:
-                if is_filler and isinstance(part, dict):
-                    part = FillerBatch.of(part)
-                yield PipedBatch.of(part) if info and type(part) is Batch and self._is_for_torch else part
+                yield FillerBatch.of(part) if is_filler and isinstance(part, dict) else part
             # Worker 0 is asked for this one only once the loop has had a batch of each, so all have read the epoch.
             # That does not hold after a short list of rows, which the ``DataLoader`` tries to fill up at once.
             if worker == 0 and count == peeked and (reading.rows is None or len(item) == reading.rows):
@@ -272,10 +266,6 @@ class _WorkerPass:
         shared[_ENDED + worker] = self._epoch
         if (shared[_ENDED : _ENDED + reading.workers] == self._epoch).all():
             move_on()
-
-    @property
-    def _is_for_torch(self) -> bool:
-        return self._dataset._format == "torch" and self._dataset._is_batched
 
     def _batching_outside(self) -> tuple[int | None, bool]:
         """The batch size and ``drop_last`` of the ``DataLoader`` that is asking."""

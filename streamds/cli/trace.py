@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from streamds.adapters.checkpoints import unpacked
+from streamds.adapters.callers import unpacked
 from streamds.cli import shared
 from streamds.display.terminal import safe
 from streamds.errors import StreamdsError

@@ -19,7 +19,7 @@ from streamds.loading.rank_loader import RankLoader
 from streamds.recipe.nodes import Node, Recipe, batching_of
 from streamds.recipe.style import INPUT_IDS, USE_CACHE
 from streamds.stages.batch.stage import Batcher
-from streamds.stream import Stream, recipe_of
+from streamds.stream import Stream
 
 try:
     import transformers
@@ -31,6 +31,7 @@ except ImportError as error:
 __all__ = ["Seq2SeqTrainer", "Trainer", "TrainerMixin"]
 
 STATE_FILE = "streamds_state.json"
+_LIMITS: tuple[str, ...] = ("skip_errors", "worker_timeout")
 
 if TYPE_CHECKING:
     from torch.utils.data import DataLoader
@@ -62,11 +63,7 @@ class TrainerMixin(_Host):
     train_dataset: object
 
     def __init__(self, *arguments: object, **options: object) -> None:
-        if not hasattr(super(), "get_resumed_dataloader"):
-            raise StreamdsError(f"This needs transformers 5.27 or later, not {transformers.__version__}. Upgrade it.")
-        self._limits: dict[str, object] = {
-            name: options.pop(name) for name in ("skip_errors", "worker_timeout") if name in options
-        }
+        self._limits = {name: options.pop(name) for name in _LIMITS if name in options}
         self._loader: Loader | None = None  # That of the latest training, if it is ours.
         self._checkpoint: str | None = None  # The folder that the loader is resumed from.
         self._counted: tuple[int, int] | None = None  # The updates in an epoch, and the step at which the first began.
@@ -85,19 +82,13 @@ class TrainerMixin(_Host):
             return super().get_train_dataloader()
         self._refuse_own_order("train")
         if isinstance(data, Stream) and self._shuffles(data):
-            node, epoch = recipe_of(data)
-            data = Stream._from(shuffled(node, args.seed if args.data_seed is None else args.data_seed), epoch)
+            seed = args.seed if args.data_seed is None else args.data_seed
+            data = Stream._from(shuffled(data._node, seed), data._epoch)
         loader = self._train_loader(data)
         if loader is not data:
             progress_of(loader).free_verbs = self._own_verbs
         if self._checkpoint:
-            state = _saved_state(self._checkpoint)
-            try:
-                loader.load_state_dict(state)
-            except StreamdsError as error:
-                raise StreamdsError(
-                    f"{error} Under a trainer, ignore_data_skip=True begins the epoch again."
-                ) from error
+            _resume(loader, Path(self._checkpoint, STATE_FILE))
         self._loader = loader
         return loader
 
@@ -111,11 +102,10 @@ class TrainerMixin(_Host):
 
     def get_test_dataloader(self, test_dataset: object) -> "PreparedLoader | DataLoader":
         loader = self._evaluating(test_dataset)
-        if isinstance(loader, PreparedLoader) and isinstance(
-            batching := progress_of(loader.loader).plan.batching, Batcher
-        ):
-            grouping = batching.grouping
-            if grouping.bucket or grouping.group_by or grouping.distinct or progress_of(loader.loader).plan.lanes > 1:
+        plan = progress_of(loader.loader).plan if isinstance(loader, PreparedLoader) else None
+        if plan and isinstance(plan.batching, Batcher):
+            grouping = plan.batching.grouping
+            if grouping.bucket or grouping.group_by or grouping.distinct or plan.lanes > 1:
                 raise StreamdsError(
                     "These batches are not in the order of the rows, so neither would the predictions be. Leave out "
                     "group_by and distinct. With a Loader, also leave out bucket, and pass lanes=1."
@@ -262,7 +252,7 @@ class TrainerMixin(_Host):
         return self.args.train_sampling_strategy != "sequential" and self._lacks_shuffle(stream)
 
     def _lacks_shuffle(self, stream: Stream) -> bool:
-        return isinstance(stream, Dataset) or not is_shuffled(recipe_of(stream).node)
+        return isinstance(stream, Dataset) or not is_shuffled(stream._node)
 
     def _train_loader(self, data: Stream | Loader) -> Loader:
         self._refuse_shifted(data)
@@ -282,7 +272,7 @@ class TrainerMixin(_Host):
         return super()._prepare_inputs(inputs)
 
     def _refuse_shifted(self, data: Stream | Loader) -> None:
-        recipe = progress_of(data).recipe if isinstance(data, Loader) else recipe_of(data)
+        recipe = progress_of(data).recipe if isinstance(data, Loader) else data._recipe
         if recipe.node.traits.shifted and self.compute_loss_func is None:
             raise StreamdsError("A transformers model shifts its labels itself. Leave shift=True out of pack.")
 
@@ -317,19 +307,19 @@ class TrainerMixin(_Host):
         strategy = self.args.train_sampling_strategy if training else "sequential"
         if strategy not in ("random", "sequential", "group_by_length"):
             raise StreamdsError(f'train_sampling_strategy="{strategy}" does not go with a stream. Use another.')
-        batching = batching_of(recipe_of(stream).node)
+        batching = batching_of(stream._node)
         if strategy == "group_by_length" and isinstance(batching, Batcher) and not batching.grouping.bucket:
             raise StreamdsError('"group_by_length" cannot regroup batches. Use batch(size, bucket=True).')
         batches = self._batched(stream, batch_size, training, bucket=strategy == "group_by_length")
         if training:
             return Loader(batches, **self._loader_options())
-        node, epoch = recipe_of(batches)  # With one lane and no buckets, gathered predictions are in the rows' order.
-        return Loader(Stream._from(unbucketed(node), epoch), lanes=1, **self._loader_options())
+        # With one lane and no buckets, gathered predictions are in the rows' order.
+        return Loader(Stream._from(unbucketed(batches._node), batches._epoch), lanes=1, **self._loader_options())
 
     def _batched(self, stream: Stream, batch_size: int, training: bool, bucket: bool) -> Stream:
         if is_batched(stream):
             return stream
-        is_stock, traits = self.data_collator is self._default_collator, recipe_of(stream).node.traits
+        is_stock, traits = self.data_collator is self._default_collator, stream._traits
         has_model_inputs = traits.tokens is not None or traits.has_packs  # ``batch`` knows what to hold and pad.
         is_raw = is_stock and not has_model_inputs
         collate = None
@@ -384,12 +374,9 @@ def _trainer_state(checkpoint: str) -> Mapping[str, Any]:
     return json.loads(Path(checkpoint, "trainer_state.json").read_text())
 
 
-def _saved_state(checkpoint: str) -> Mapping[str, Any]:
-    path = Path(checkpoint, STATE_FILE)
+def _resume(loader: Loader, path: Path) -> None:
     try:
-        return json.loads(path.read_text())
-    except (OSError, ValueError) as error:
-        raise StreamdsError(
-            f"The loader's state cannot be read from {path} ({error}). Resume from another checkpoint, or set "
-            "ignore_data_skip=True to begin the epoch again."
-        ) from None
+        loader.load_state_dict(json.loads(path.read_text()))
+    except (OSError, ValueError, StreamdsError) as error:
+        advice = "Under a trainer, ignore_data_skip=True begins the epoch again."
+        raise StreamdsError(f"The loader cannot go on from {path}. {advice}\n{error}") from error

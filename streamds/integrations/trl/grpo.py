@@ -14,12 +14,11 @@ import trl
 from streamds.columns.media import COLUMNS
 from streamds.errors import StreamdsError
 from streamds.integrations.trl.base import Row, StreamTrainer
-from streamds.integrations.trl.hooks import require_hooks
 from streamds.integrations.trl.pictures import RequireDecoded
 from streamds.loader import Loader, is_batched, progress_of
 from streamds.loading.state import State
 from streamds.recipe.nodes import Node
-from streamds.stream import Stream, recipe_of, with_stage
+from streamds.stream import Stream
 
 # The key in a state for the steps that were taken on its generation batch, and the steps that this has in all.
 _STEPS_TAKEN = "generation_batch_steps"
@@ -117,7 +116,6 @@ class GRPOTrainer(StreamTrainer, trl.GRPOTrainer):
     """
 
     _stock = trl.GRPOTrainer
-    _hooks = ("_prepare_inputs", "_generate_and_score_completions")
 
     _step: int
     _buffered_inputs: object
@@ -126,15 +124,12 @@ class GRPOTrainer(StreamTrainer, trl.GRPOTrainer):
         return bool(self.args.shuffle_dataset) and not is_batched(stream)
 
     def _train_loader(self, data: Stream | Loader) -> Loader:
-        require_hooks(self, ("_step", "_buffered_inputs", "num_iterations"))
         self._buffered_inputs = None
         loader = GenerationBatches(self._prompts(data), rank=0, world_size=1, **self._loader_options())
         steps = self.args.steps_per_generation * self.num_iterations
         loader.groups = self._groups(self.args.generation_batch_size, self.num_generations, steps)
-        if progress_of(loader).steps_per_epoch() in range(loader.groups.prompts):
-            raise StreamdsError(
-                f"train_dataset has fewer than the {loader.groups.prompts} prompts of a generation batch."
-            )
+        if progress_of(loader).steps_per_epoch() in range(prompts := loader.groups.prompts):
+            raise StreamdsError(f"train_dataset has fewer than the {prompts} prompts of a generation batch.")
         return loader
 
     def _evaluating(self, data: object) -> EvaluationBatches | None:  # type: ignore[override]
@@ -150,9 +145,9 @@ class GRPOTrainer(StreamTrainer, trl.GRPOTrainer):
             raise StreamdsError("GRPOTrainer repeats and batches prompts itself. Pass a stream of rows, without batch.")
         if getattr(self, "environment_factories", None) is not None:  # An environment may supply the prompts.
             return data
-        traits, needed = recipe_of(data).node.traits, "a text or a list of messages with a 'role' as a prompt"
+        traits, needed = data._traits, "a text or a list of messages with a 'role' as a prompt"
         is_light = traits.column_set.isdisjoint(COLUMNS["image"])
-        return with_stage(data, RequireDecoded("prompt", _is_prompt, needed, traits.folders, is_light))
+        return data._then(RequireDecoded("prompt", _is_prompt, needed, traits.folders, is_light))
 
     def _groups(self, rows: int, copies: int, steps: int) -> PromptGroups:
         sharing = getattr(self, "_tp_size", 1)  # From TRL 1.21, a tensor-parallel group has the same prompts.

@@ -5,12 +5,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from streamds.columns import arrays as cols
-from streamds.columns.arrays import ABSENT
+from streamds.columns.arrays import ABSENT, object_column
 from streamds.columns.media import COLUMNS, is_decoded, kind_of_part, refuse_left_out, watched
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
-from streamds.integrations.trl.stages import Require
+from streamds.integrations.trl.stages import TRAINER, Require
 from streamds.recipe.counters import Counters
 from streamds.recipe.stage import RowStage, Wanted
 from streamds.stages.media import files
@@ -33,8 +32,8 @@ class Collate(RowStage):
     runs_user_code = True
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
-        refuse_left_out(span.without(COLUMNS["image"]), watched({}), (), "The trainer", "It takes only 'images'.")
-        rows = span.rows()
+        refuse_left_out(span.without(COLUMNS["image"]), watched({}), (), TRAINER, "It takes only 'images'.")
+        rows = _decoded_rows(span, self.folders, takes_parts=False)
         for number, row in enumerate(rows):
             chats = (value for name, value in row.items() if name != "prompt" and isinstance(value, list))
             if any(role_of(each) == "assistant" and not is_trained(each) for chat in chats for each in chat):
@@ -42,33 +41,15 @@ class Collate(RowStage):
                     f"{span.locate(number)} has an answer of weight 0, which TRL's collator for pictures would train "
                     "on. Move that answer into 'prompt', or filter such rows out."
                 )
-            try:
-                row["images"] = _pictures(row, files.folder_of(span, number, self.folders))
-            except files.FAULTS as error:
-                raise StreamdsError(f"The trainer cannot use the media of {span.locate(number)}: {error}.") from error
-        return span.only(()).with_columns({_BATCH: cols.object_column([self.collate(rows)] * len(span))})
+            # TRL goes by a batch's first row, so each must get a list, if only an empty one.
+            stored = [row.pop(name, None) for name in COLUMNS["image"]]
+            lists = (value if isinstance(value, list) else [value] for value in stored)
+            row["images"] = [each for values in lists for each in values if each is not None]
+        return span.only(()).with_columns({_BATCH: object_column([self.collate(rows)] * len(span))})
 
 
 def collated(rows: list[dict[str, Any]]) -> object:
     return rows[0][_BATCH]
-
-
-def _pictures(row: dict[str, Any], folder: Folder | None) -> list[object]:
-    """Takes them out of the row. TRL goes by a batch's first row, so each must get a list, if only an empty one."""
-    stored = [row.pop(name, None) for name in COLUMNS["image"]]
-    for part in parts_of(row):
-        if (kind := kind_of_part(part)) and (kind != "image" or value_of(part, kind) is not None):
-            raise ValueError(f"a message holds {kind!r} media, and TRL takes only pictures that are in 'images'")
-    lists = (value if isinstance(value, list) else [value] for value in stored)
-    return [_decoded(each, folder) for values in lists for each in values if each is not None]
-
-
-def _decoded(value: Any, folder: Folder | None) -> object:
-    if isinstance(value, list):
-        return [_decoded(each, folder) for each in value]
-    if value is None or value is ABSENT or is_decoded(value):
-        return value
-    return rgb(files.file_bytes(value, folder))
 
 
 @dataclass(frozen=True)
@@ -79,31 +60,35 @@ class RequireDecoded(Require):
     is_light: bool = True
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
-        super().apply(span, wanted, counters)
-        names = [name for name in (self.name, *COLUMNS["image"]) if name in span.columns]
-        columns = {name: cols.to_values(span.columns[name]) for name in names}
-        changed = names[1:]
-        for row in range(len(span)):
-            folder = files.folder_of(span, row, self.folders)
-            try:
-                for name in names[1:]:
-                    columns[name][row] = _decoded(columns[name][row], folder)
-                if any(map(kind_of_part, parts_of({self.name: columns[self.name][row]}))):
-                    columns[self.name][row], changed = _with_decoded_parts(columns[self.name][row], folder), names
-            except files.FAULTS as error:
-                raise StreamdsError(f"The trainer cannot use the media of {span.locate(row)}: {error}.") from error
-        return span.with_columns({name: cols.object_column(columns[name]) for name in changed})
+        own = super().apply(span, wanted, counters).only([self.name, *COLUMNS["image"]])
+        rows = _decoded_rows(own, self.folders, takes_parts=True)
+        return span.with_columns({name: object_column([row.get(name, ABSENT) for row in rows]) for name in own.visible})
 
 
-def _with_decoded_parts(chat: list[Any], folder: Folder | None) -> list[Any]:
-    chat = copy.deepcopy(chat)
-    for part in parts_of({"": chat}):
-        if (kind := kind_of_part(part)) not in (None, "image"):
-            raise ValueError(f"a message holds {kind!r} media, and TRL takes only pictures")
-        if kind and (value := value_of(part, kind)) is not None:
-            part.clear()
-            part.update(type=kind, image=_decoded(value, folder))
-    return chat
+def _decoded_rows(span: Span, folders: Mapping[str, Folder], takes_parts: bool) -> list[dict[str, Any]]:
+    """With the pictures in their columns decoded and, if the trainer ``takes_parts``, those in their messages."""
+    rows = copy.deepcopy(span.rows()) if takes_parts else span.rows()
+    for number, row in enumerate(rows):
+        folder = files.folder_of(span, number, folders)
+        try:
+            row |= {name: _decoded(row[name], folder) for name in COLUMNS["image"] if name in row}
+            for part in parts_of(row):
+                if (kind := kind_of_part(part)) not in (None, "image"):
+                    raise ValueError(f"a message holds {kind!r} media, and TRL takes only pictures")
+                if kind and (value := value_of(part, kind)) is not None:
+                    if not takes_parts:
+                        raise ValueError("a message holds a picture, and TRL takes only those that are in 'images'")
+                    part.clear()
+                    part.update(type=kind, image=_decoded(value, folder))
+        except files.FAULTS as error:
+            raise StreamdsError(f"{TRAINER} cannot use the media of {span.locate(number)}: {error}.") from error
+    return rows
+
+
+def _decoded(value: Any, folder: Folder | None) -> object:
+    if isinstance(value, list):
+        return [_decoded(each, folder) for each in value]
+    return value if value is None or is_decoded(value) else rgb(files.file_bytes(value, folder))
 
 
 def parts_of(row: Mapping[str, Any]) -> list[Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 from numbers import Real
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -11,8 +11,7 @@ import trl
 
 from streamds.errors import StreamdsError
 from streamds.integrations.accelerate import PreparedLoader, gather_rows
-from streamds.integrations.trl.base import Row, StreamTrainer, cut_side
-from streamds.integrations.trl.hooks import StandIn, require_hooks
+from streamds.integrations.trl.base import Row, StandIn, StreamTrainer, cut_side
 from streamds.integrations.trl.stages import (
     PAIR,
     LineSource,
@@ -27,7 +26,7 @@ from streamds.loader import Loader, progress_of
 from streamds.recipe.style import INPUT_IDS, LABELS, Style
 from streamds.recipe.traits import IGNORED_LABEL
 from streamds.stages.styles.completions import Completions
-from streamds.stream import Stream, recipe_of, with_stage
+from streamds.stream import Stream
 from streamds.text.chat.messages import role_of
 
 
@@ -46,17 +45,13 @@ def _prompt_of(row: Row, completion: str) -> str | None:
 
 def _is_tokenized(stream: Stream) -> bool:
     """Whether the rows are from ``tokenize_completions``."""
-    tokens = recipe_of(stream).node.traits.tokens
+    tokens = stream._traits.tokens
     return tokens is not None and not tokens.style.has_one_line
 
 
 def _is_label(value: object) -> bool:
     """TRL would take any other number for true, even -1."""
     return isinstance(value, Real | np.bool_) and value in (0, 1)
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, Real)
 
 
 class _PreferenceTrainer(StreamTrainer):
@@ -100,11 +95,12 @@ class _PairTrainer(_PreferenceTrainer):
     def _count_rows(self, batch: object) -> int:
         return super()._count_rows(batch) // 2
 
-    def compute_loss(
-        self, model: object, inputs: Mapping[str, object], *arguments: object, **options: object
-    ) -> object:
+    def compute_loss(self, model: object, inputs: Mapping[str, Any], *arguments: object, **options: object) -> object:
         if LABELS in inputs:  # The batch is from ``tokenize_completions``.
-            inputs = self._without_labels(dict(inputs))
+            inputs = dict(inputs)
+            labels = inputs.pop(LABELS)
+            if isinstance(self, DPOTrainer):
+                inputs["completion_mask"] = labels.ne(IGNORED_LABEL).long()
         active = self.accelerator.gradient_state.active_dataloader
         is_ours = isinstance(active, PreparedLoader) or (self.model.training and self._loader is not None)
         if self.accelerator.num_processes == 1 or not is_ours:
@@ -115,10 +111,6 @@ class _PairTrainer(_PreferenceTrainer):
             return super().compute_loss(model, inputs, *arguments, **options)
         finally:
             del self.accelerator.gather
-
-    def _without_labels(self, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        del inputs[LABELS]
-        return inputs
 
 
 class DPOTrainer(_PairTrainer, trl.DPOTrainer):
@@ -134,16 +126,12 @@ class DPOTrainer(_PairTrainer, trl.DPOTrainer):
 
     def _prepared(self, stream: Stream, training: bool) -> Stream:
         source = self._source(stream, PAIR, finds_prompt=True)
-        stream = self._without_late(stream, ["prompt"])
+        stream = self._like_first_row(stream, ["prompt"])
         limits = self.args.max_length, cut_side(self.args)
-        return with_stage(stream, PrepareCompletions(source, self._collated, *limits, self._has_stock_collator))
+        return stream._then(PrepareCompletions(source, self._collated, *limits, self._has_stock_collator))
 
     def _collator(self) -> Callable[..., object]:
         return partial(_with_masks, self.data_collator) if self._has_stock_collator else self.data_collator
-
-    def _without_labels(self, inputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        inputs["completion_mask"] = inputs.pop(LABELS).ne(IGNORED_LABEL).long()
-        return inputs
 
 
 class RewardTrainer(_PairTrainer, trl.RewardTrainer):
@@ -158,13 +146,14 @@ class RewardTrainer(_PairTrainer, trl.RewardTrainer):
     _collated = ("chosen_ids", "rejected_ids")
 
     def _prepared(self, stream: Stream, training: bool) -> Stream:
-        row, layouts = self._columns_of(stream), (self._collated, tuple(f"{name}_{INPUT_IDS}" for name in PAIR))
-        stored = [names for names in layouts if all(name in row for name in names)]
-        source = StoredIds(stored[0]) if stored else self._source(stream, PAIR, finds_prompt=False)
-        stream = self._without_late(stream, ["margin"] if stored else ["prompt", "margin"])
+        row = self._columns_of(stream)
+        is_stored = all(name in row for name in self._collated)
+        source = StoredIds(self._collated) if is_stored else self._source(stream, PAIR, finds_prompt=False)
+        stream = self._like_first_row(stream, ["margin"] if is_stored else ["prompt", "margin"])
         if "margin" in row:
-            stream = with_stage(stream, Require("margin", _is_number, "a margin in every row or in none"))
-        return with_stage(stream, PrepareWholePairs(source, self._collated, self.args.max_length))
+            needed = "a margin in every row or in none"
+            stream = stream._then(Require("margin", lambda value: isinstance(value, Real), needed))
+        return stream._then(PrepareWholePairs(source, self._collated, self.args.max_length))
 
 
 class KTOTrainer(_PreferenceTrainer, trl.KTOTrainer):
@@ -191,24 +180,23 @@ class KTOTrainer(_PreferenceTrainer, trl.KTOTrainer):
                 "without tokenizing them."
             )
         if all(name in row for name in PAIR) and not _is_tokenized(stream):
-            stream = self._regrouped(self._without_late(stream, ["prompt"]), Unpair(_prompt_of(row, PAIR[0])))
+            stream = self._regrouped(self._like_first_row(stream, ["prompt"]), Unpair(_prompt_of(row, PAIR[0])))
             source = self._encoder("prompt", ("completion",), finds_prompt=True)
         elif "label" in row:
             source = self._source(stream, ("completion",), finds_prompt=True)
             if "prompt" not in row and isinstance(row.get("completion"), str) and not _is_tokenized(stream):
                 raise StreamdsError("KTOTrainer needs a 'prompt' beside a 'completion' that is text. Add one with map.")
-            stream = self._without_late(stream, ["prompt"])
-            stream = with_stage(stream, Require("label", _is_label, "a label that is true or false, or 1 or 0"))
+            stream = self._like_first_row(stream, ["prompt"])
+            stream = stream._then(Require("label", _is_label, "a label that is true or false, or 1 or 0"))
         else:
             raise StreamdsError(
                 "KTOTrainer needs rows with 'completion' and 'label', or with 'chosen' and 'rejected'. These have "
                 f"{', '.join(map(repr, row))}. Rename or add columns before you pass the stream."
             )
         stage = PrepareCompletions(source, self._collated, self.args.max_length, can_mask=self._has_stock_collator)
-        return with_stage(stream, stage)
+        return stream._then(stage)
 
     def _collator(self) -> Callable[..., object]:
-        require_hooks(self, ("calculate_KL", "_is_vision_dataset"))
         collate = partial(_with_masks, self.data_collator) if self._has_stock_collator else self.data_collator
         if not self.calculate_KL or self._is_vision_dataset:
             return collate
@@ -228,10 +216,5 @@ def _with_masks(collate: Callable[[list[Row]], dict[str, torch.Tensor]], rows: l
 def _with_mismatches(collate: Callable[[list[Row]], object], size: int, rows: list[Row]) -> object:
     """KTO estimates its KL term from each prompt with the previous row's completion, in groups of ``size`` rows."""
     groups = [rows[start : start + size] for start in range(0, len(rows), size)]
-    return collate(
-        [
-            {**row, "KL_completion_ids": group[place - 1]["completion_ids"]}
-            for group in groups
-            for place, row in enumerate(group)
-        ]
-    )
+    mismatched = [group[place - 1]["completion_ids"] for group in groups for place in range(len(group))]
+    return collate([{**row, "KL_completion_ids": ids} for row, ids in zip(rows, mismatched, strict=True)])

@@ -4,13 +4,11 @@ from collections.abc import Mapping
 from typing import Literal
 
 import trl
-from trl import data_utils
 
 from streamds.arguments import one_of
 from streamds.columns.media import COLUMNS, kind_of_part
 from streamds.errors import StreamdsError
 from streamds.integrations.trl.base import Row, StreamTrainer, cut_side
-from streamds.integrations.trl.hooks import require_hooks
 from streamds.integrations.trl.pictures import parts_of
 from streamds.integrations.trl.stages import KeepColumns, LineSource, PackAsTRL, PrepareExamples, StoredIds
 from streamds.loader import is_batched
@@ -18,7 +16,7 @@ from streamds.recipe.nodes import is_mixed
 from streamds.recipe.style import INPUT_IDS, LABELS, POSITION_IDS
 from streamds.recipe.traits import IGNORED_LABEL
 from streamds.stages.media.processor import is_processor
-from streamds.stream import Stream, recipe_of, with_stage
+from streamds.stream import Stream
 from streamds.text.chat.template import TrainOn
 
 _CHATS = ("messages", "conversations")
@@ -52,13 +50,15 @@ class SFTTrainer(StreamTrainer, trl.SFTTrainer):
 
     def _batched(self, stream: Stream, batch_size: int, training: bool, bucket: bool) -> Stream:
         if chats := self._chats_with_media(stream):
-            stream = self._tokenized(stream, chats)
+            train_on: Literal["assistant", "all"] = "assistant" if self.args.assistant_only_loss else "all"
+            processor, template = self.processing_class, self.chat_template
+            stream = stream.tokenize(processor, messages=chats, train_on=train_on, system=False, chat_template=template)
             self._own_verbs = (*SFTTrainer._own_verbs, *_MEDIA_VERBS)
         return super()._batched(stream, batch_size, training, bucket)
 
     def _chats_with_media(self, stream: Stream) -> str | None:
         """The column of chats, if a processor is to make the batches since any row may turn out to have media."""
-        node, args = recipe_of(stream).node, self.args
+        node, args = stream._node, self.args
         if is_batched(stream) or not (self._has_stock_collator and is_processor(self.processing_class)):
             return None
         row = self._columns_of(stream)
@@ -72,16 +72,11 @@ class SFTTrainer(StreamTrainer, trl.SFTTrainer):
         is_for_text = args.packing or self.padding_free
         return chats if (parts or is_mixed(node) or not node.traits.complete) and not is_for_text else None
 
-    def _tokenized(self, stream: Stream, chats: str) -> Stream:
-        train_on: Literal["assistant", "all"] = "assistant" if self.args.assistant_only_loss else "all"
-        processor, template = self.processing_class, self.chat_template
-        return stream.tokenize(processor, messages=chats, train_on=train_on, system=False, chat_template=template)
-
     def _with_media(self, rows: Stream, batch_size: int, drop_last: bool, bucket: str | bool) -> Stream:
         self._refuse(["padding_free"], "rows with media")
-        if recipe_of(rows).node.traits.packed:
+        if rows._traits.packed:
             return rows.batch(batch_size, drop_last=drop_last)
-        rows = with_stage(rows, KeepColumns(frozenset(self._collated)))
+        rows = rows._then(KeepColumns(frozenset(self._collated)))
         pads = {INPUT_IDS: self._tokenizer.pad_token_id, LABELS: IGNORED_LABEL}
         multiple = self.args.pad_to_multiple_of or 1
         return rows.batch(batch_size, drop_last=drop_last, bucket=bucket, pad_values=pads, multiple_of=multiple)
@@ -91,8 +86,7 @@ class SFTTrainer(StreamTrainer, trl.SFTTrainer):
         super()._reject_skip_prepare_without_labels(checked, *arguments)
 
     def _prepared(self, stream: Stream, training: bool) -> Stream:
-        require_hooks(self, ("_skip_prepare_dataset", "_formatting_func", "completion_only_loss", "chat_template"))
-        has_media = recipe_of(stream).node.traits.late is not None
+        has_media = stream._traits.late is not None
         if self._skip_prepare_dataset and not has_media:
             return stream
         args, row, format_row = self.args, self._columns_of(stream), self._formatting_func
@@ -100,21 +94,18 @@ class SFTTrainer(StreamTrainer, trl.SFTTrainer):
             stream, row = stream.map(lambda row: {"text": format_row(row)}), {**row, "text": ""}
         source, masks_tokens = self._source(row)
         if INPUT_IDS in row and LABELS not in row:
-            stream = self._without_late(stream, self._masks)
+            stream = self._like_first_row(stream, self._masks)
         if format_row is not None and "text" not in source.columns:
             raise StreamdsError("formatting_func has no effect on ids, chats or completions. Rename those columns.")
         packs = args.packing if training or args.eval_packing is None else args.eval_packing
         max_length = None if packs else args.max_length
         if packs and has_media and args.max_length is not None:
             return stream.pack(args.max_length, too_long="truncate")
-        rows = with_stage(
-            stream, PrepareExamples(source, (INPUT_IDS, LABELS), max_length, cut_side(args), masks_tokens)
-        )
+        rows = stream._then(PrepareExamples(source, (INPUT_IDS, LABELS), max_length, cut_side(args), masks_tokens))
         if not packs:
             return rows
         if args.max_length is None:
             raise StreamdsError("packing=True needs a max_length, which is the length of a pack.")
-        require_hooks(data_utils, ("_pack_bfd", "_pack_wrapped"))
         strategy = one_of("packing_strategy", args.packing_strategy, ("bfd", "bfd_split", "wrapped"))
         return self._regrouped(rows, PackAsTRL(args.max_length, strategy))
 

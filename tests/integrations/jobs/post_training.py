@@ -1,5 +1,6 @@
 """Jobs under TRL's trainers, ours and the stock ones."""
 
+import importlib
 import json
 import logging
 import os
@@ -296,10 +297,5 @@ def refusals(folder):
         "integrations.trl.GRPOTrainer": run("GRPO", "prompts", trainer=PlainGRPO),
     }
     # This process ends with the job, so TRL need not be put right again.
-    del trl.DPOTrainer._prepare_dataset, trl.data_utils._pack_bfd
-    trl.RewardTrainer._set_signature_columns_if_needed = lambda self: setattr(self, "_signature_columns", ["ids"])
-    return found | {
-        "DPOTrainer has no _prepare_dataset": run("DPO", "text pairs"),
-        "has no _pack_bfd": run("SFT", "texts", {"packing": True}),
-        "does not take chosen_ids": run("Reward", "text pairs"),
-    }
+    trl.__version__ = "1.22.0"
+    return found | {"cannot work with TRL 1.22.0": outcome(lambda: importlib.reload(ours))}
