@@ -84,12 +84,13 @@ class Opening:
                 with suppress(StreamdsError):
                     return self._converted(every)
                 raise
+        has_suffix = "." in urlsplit(self.url).path.rpartition("/")[2]
         try:
             return self._converted(every)
-        except NoDataset as error:
-            absent: StreamdsError = error
-        except Denied as error:  # To someone who may not list a bucket, S3 says this of an index that is not there.
-            if "." not in urlsplit(self.url).path.rpartition("/")[2]:
+        except (NoDataset, Denied) as error:
+            # To someone who may not list a bucket, S3 denies an index that is not there. Neither that bucket nor a web
+            # server lists folders, so there only a name with a suffix is taken for a file.
+            if not has_suffix and (isinstance(error, Denied) or scheme_of(self.url) in ("http", "https")):
                 raise
             absent = error
         return self._in_place(every, absent)
@@ -115,10 +116,6 @@ class Opening:
 
         if self.version is not None:
             raise absent or StreamdsError(f"version= is for converted datasets, which {redact(self.url)} is not.")
-        # A web server lists no folders, so there only a name with a suffix is taken for a file.
-        is_on_the_web = self.url.startswith(("http://", "https://"))
-        if absent and is_on_the_web and "." not in urlsplit(self.url).path.rpartition("/")[2]:
-            raise absent
         try:
             return read_files(self, every)
         except NoFiles as error:

@@ -24,7 +24,8 @@ from streamds.storage.retry import interruptible
 
 _SILENCE_SECONDS = 20.0  # After which a connection counts as broken.
 
-_current = threading.local()  # While a request is made, `sockets` is a list, to which its connection adds its socket.
+# While a request is made: `query`, for its connection to send, and `sockets`, to which that adds its socket.
+_current = threading.local()
 _making = new_lock()  # Reading the certificates takes tens of milliseconds, so only one thread should.
 _managers = PerProcess(lambda: functools.lru_cache(maxsize=8)(_manager))
 
@@ -42,7 +43,8 @@ def exchange(url: str, headers: Mapping[str, str], certificates: str | None) -> 
     with _making:
         manager = _managers()(parts.scheme, host, certificates or os.environ.get("SSL_CERT_FILE"))
     headers = urllib3.make_headers(user_agent="streamds", basic_auth=_login(url)) | dict(headers)
-    url, response = parts._replace(netloc=host).geturl(), None
+    # urllib3 would go through a long signature twice, a character at a time. It is quoted already.
+    url, response = f"{parts.scheme}://{host}{parts.path or '/'}", None
     sockets: list[socket.socket] = []
 
     def interrupt() -> None:
@@ -51,7 +53,7 @@ def exchange(url: str, headers: Mapping[str, str], certificates: str | None) -> 
                 socket.socket.shutdown(sockets[0], socket.SHUT_RDWR)
 
     with interruptible(interrupt):
-        _current.sockets = sockets
+        _current.query, _current.sockets = parts.query and f"?{parts.query}", sockets
         try:
             response = manager.urlopen(
                 "GET", url, headers=headers, redirect=False, preload_content=False, decode_content=False
@@ -87,9 +89,12 @@ def _manager(scheme: str, host: str, certificates: str | None) -> urllib3.PoolMa
 
 
 def _watched(pool: Any) -> Any:
-    """That class of pool, with connections that tell the exchange their socket before they wait for an answer."""
+    """That class of pool, with connections that send the exchange's query, and tell it their socket before waiting."""
 
     class Connection(pool.ConnectionCls):
+        def request(self, method: str, url: str, **options: Any) -> None:
+            super().request(method, url + _current.query, **options)
+
         def getresponse(self) -> urllib3.HTTPResponse:
             _current.sockets.append(getattr(self.sock, "socket", self.sock))  # TLS within TLS wraps its socket.
             return super().getresponse()

@@ -51,6 +51,8 @@ class AddressBook:
     def look_up(self, key: str, find: Callable[[str], Address]) -> tuple[Address, bool]:
         """The address, and whether it was known already."""
         with self._lock:
+            if (address := self._known.get(key)) is not None:
+                return address, True
             turn = self._turns.setdefault(key, new_lock())
         # In turn, so that many readers of one file sign once; but one that hangs does not hold up the rest for long.
         my_turn = turn.acquire(timeout=2.0)
