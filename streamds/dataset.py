@@ -276,7 +276,8 @@ def example_source(stream: Stream, examples: Stream | None, shots: int | None) -
     if not source.count:
         raise StreamdsError("The dataset to draw examples from has no rows.")
     guards = guards_of(stream._node, source) + ([] if examples is None else guards_of(examples._node, source))
-    return ExampleSource(Dataset._from(pool, given._epoch)._take, pool, tuple(guards), given is stream)
+    take = Dataset._from(pool, given._epoch)._take
+    return ExampleSource(take, pool, tuple(guards), is_own=given is stream, is_given=examples is not None)
 
 
 @explain_arguments

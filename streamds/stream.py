@@ -7,6 +7,7 @@ verb with many arguments hands over its ``locals()``, so that they are listed on
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import IO, TYPE_CHECKING, Any, Literal, Self, cast
@@ -26,8 +27,8 @@ from streamds.recipe.style import Side
 from streamds.recipe.traits import Traits
 from streamds.stages.batch.options import batch_stage
 from streamds.stages.decode import Decode
-from streamds.stages.expression_filter import ExpressionFilter
-from streamds.stages.functions import Filter, FlatMap, Map, MapBatches
+from streamds.stages.filters import ExpressionFilter, Filter
+from streamds.stages.functions import FlatMap, Map, MapBatches
 from streamds.stages.holdout import Holdout
 from streamds.stages.media.late import packing_media
 from streamds.stages.ordering import Repeat, Shuffle, Skip, Take
@@ -37,7 +38,7 @@ from streamds.stages.with_format import WithFormat
 from streamds.storage import pickling
 from streamds.tables.column import NOT_INDEXED, Column, column, column_in_brackets
 from streamds.tables.examples import guarded_by_holdout, require_guarded_rest, within_slice
-from streamds.tables.rows import first_columns, search_columns
+from streamds.tables.rows import HeldRowsCheck, first_columns, search_columns
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -137,7 +138,7 @@ class Stream(metaclass=StreamType):
         [{'score': 4}]
         """
         if isinstance(function, pc.Expression):
-            return self._then(ExpressionFilter(self._traits, function, with_rng))
+            return self._then(ExpressionFilter(self._node, function, with_rng))
         return self._then(Filter(self._node, function, with_rng, seed))
 
     def flat_map(
@@ -228,9 +229,9 @@ class Stream(metaclass=StreamType):
         Copies of a row share a side, and no shuffle, epoch, append or change of format moves one. With ``by``, only
         those columns are hashed, so ``by="user"`` keeps each user's rows together.
         """
-        sides = Holdout.sides(self._node, fraction, seed, by)
-        before = self._from(guarded_by_holdout(self._node, sides[0]), self._epoch)
-        return before._then(sides[0]), before._then(sides[1])
+        rest, held = Holdout.sides(self._node, fraction, seed, by)
+        before = self._from(guarded_by_holdout(self._node, rest), self._epoch)
+        return before._then(rest), before._then(replace(held, check=HeldRowsCheck(before._then(held)._recipe)))
 
     def at_epoch(self, epoch: int) -> Self:
         """The stream with this epoch's shuffle and random draws: ``for row in stream.at_epoch(3): ...``."""

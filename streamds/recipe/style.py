@@ -12,10 +12,11 @@ With the completions "c" and "d" in place of the target, it has a sequence for e
 
     completions    input_ids=[[a, b, c, end], [a, b, d, end]]    labels=[[-100, -100, c, end], [-100, -100, d, end]]
 
-The styles themselves are in ``stages/styles``. Other code asks a style, and never compares its name.
+The styles themselves are in ``stages/styles.py``. Other code asks a style, and never compares its name.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -23,6 +24,7 @@ import numpy as np
 from streamds.columns.arrays import Column
 from streamds.columns.ragged import Ragged
 from streamds.columns.span import Span
+from streamds.errors import StreamdsError
 
 INPUT_IDS = "input_ids"
 ATTENTION_MASK = "attention_mask"
@@ -61,51 +63,53 @@ class Padder(Protocol):
     def add_aligned(self, name: str, values: Ragged) -> None:
         """Pad an output that has a value for each of ``input_ids``."""
 
-    def add_decoder_targets(self, labels: Ragged) -> None:
+    def add_decoder_targets(self) -> None:
         """Pad ``labels`` to a width of their own, and add ``decoder_input_ids`` if the decoder's first id is known."""
 
     def add(self, name: str, batches: Sequence[object]) -> None:
         """Add an output that needs no padding, given as its value in each batch."""
 
 
-class Style(Protocol):
-    """One shape of model input. Styles are immutable, and compare by value."""
+@dataclass(frozen=True)
+class Style:
+    """One shape of model input."""
 
-    @property
-    def name(self) -> str | None:
-        """What users pass as ``style=``, and what a state records."""
-
-    @property
-    def sequences(self) -> tuple[str, ...]:
-        """The columns whose tokens a model reads. They count towards token budgets and shares."""
+    name: str | None = None  # What users pass as ``style=``, and what a state records.
+    # The columns whose tokens a model reads. They count towards token budgets and shares.
+    sequences: tuple[str, ...] = (INPUT_IDS,)
+    has_one_line: bool = True  # Each row is one line of a batch. If not, its ``input_ids`` hold a list for each line.
+    # A model learns each token from those before it, so that a row without labels is its own target.
+    predicts_next_token: bool = False
+    outputs: tuple[str, ...] = ()  # What ``pad`` may add to a batch beside the rows' own inputs and their mask.
 
     @property
     def has_target_sequence(self) -> bool:
         """Whether ``labels`` is a sequence of its own, and not a value for each of ``input_ids``."""
-
-    @property
-    def has_one_line(self) -> bool:
-        """Whether each row is one line of a batch. If not, its ``input_ids`` hold a list for each line."""
-
-    @property
-    def predicts_next_token(self) -> bool:
-        """Whether a model learns each token from those before it, so that a row without labels is its own target."""
-
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        """What ``pad`` may add to a batch beside the rows' own inputs and their mask."""
+        return LABELS in self.sequences
 
     def measure(self, column: Column) -> Sizes:
         """The sizes of the values in one of the ``sequences``."""
+        raise NotImplementedError
 
     def as_lines(self, span: Span, bounds: np.ndarray) -> tuple[Span, np.ndarray]:
         """The batches ``bounds[i]:bounds[i + 1]`` of a span, with one row for each line that they will have."""
+        return span, bounds
 
     def pad(self, padder: Padder) -> None:
-        """Add the model's inputs to the batches."""
+        """Add the model's inputs to the batches. A decoder's ``labels`` are padded to a width of their own."""
+        padder.add_inputs([name for name in padder.columns if name not in self.sequences])
+        if self.has_target_sequence and LABELS in padder.columns:
+            padder.add_decoder_targets()
 
     def require_packable(self, has_targets: bool) -> None:
-        """Raise a ``StreamdsError`` unless several rows may share one sequence."""
+        """Raise unless several rows may share one sequence."""
+        if has_targets and not self.predicts_next_token:
+            examples = "seq2seq examples" if self.has_target_sequence else "examples for an encoder"
+            raise StreamdsError(
+                f"pack cannot keep {examples} from attending to each other; only causal models take position_ids as "
+                "boundaries. To save on padding, use batch(..., bucket=True) or batch(max_tokens=...)."
+            )
 
     def accepts(self, other: "Style") -> bool:
         """Whether a mixture of this style can take rows of the ``other``."""
+        return other == self

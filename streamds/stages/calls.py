@@ -1,44 +1,55 @@
-"""Calling users' functions, and checking the columns that only their results can show."""
+"""Calling users' functions."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
-import pyarrow as pa
+import numpy as np
 
-from streamds.columns.arrays import ABSENT
 from streamds.columns.span import KEY, Span
 from streamds.errors import RowError, StreamdsError
-from streamds.recipe.traits import Traits
+from streamds.stages.captured import Captured
+from streamds.stages.global_draws import GlobalDraws
 
-ColumnSearch = Callable[[frozenset[str]], None]  # It reads a stage's input, and raises if no row has one of these.
-
-
-def user_error(span: Span, index: int, verb: str, error: BaseException) -> StreamdsError:
-    """The error to raise, ``from error``, when a user's function fails on a row."""
-    failed = RowError(f"The function given to {verb} failed on {span.locate(index)}: {type(error).__name__}: {error}")
-    failed.key = int(span.marks[index, KEY])
-    return failed
+Result = TypeVar("Result")
 
 
-def require_function(verb: str, function: object) -> None:
-    if not callable(function):
-        raise StreamdsError(f"{verb} takes a function, not {function!r}.")
+class UserFunction:
+    """It sees its variables as they were when the verb was called, and global generators that follow its rows."""
 
+    def __init__(self, verb: str, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise StreamdsError(f"{verb} takes a function, not {function!r}.")
+        self.verb, self.captured, self._draws = verb, Captured(function), GlobalDraws()
 
-def present_columns(span: Span) -> set[str]:
-    """The columns that at least one row has."""
-    columns = ((name, span.columns[name]) for name in span.visible)
-    return {name for name, each in columns if isinstance(each, pa.Array) or any(cell is not ABSENT for cell in each)}
+    def run(
+        self,
+        span: Span,
+        keys: np.ndarray,
+        calls: Callable[[Callable[..., Any]], Iterator[Result]],
+        bounds: np.ndarray | None = None,
+    ) -> list[Result]:
+        """The results of one call for each row, or for each group of rows ``bounds[i]:bounds[i + 1]``.
 
+        ``keys`` has a seed for each row. ``calls`` is given the function, and calls it once for each result that it
+        yields. It may be begun again, and must then make the arguments anew.
+        """
+        edges = np.arange(len(span) + 1) if bounds is None else bounds
 
-class Removal:
-    """Refuses a name to remove that no row has, since the column that was meant would stay."""
+        def work(seeding: Iterator[None]) -> list[Result]:
+            results, coming = list[Result](), calls(self.captured.function)
+            try:
+                for _, result in zip(seeding, coming, strict=True):
+                    results.append(result)
+            except Exception as error:
+                raise self._failure(span.slice(*edges[len(results) :][:2]), error) from error
+            return results
 
-    def __init__(self, names: Iterable[str], before: Traits, search: ColumnSearch) -> None:
-        self.unknown = self._unseen = frozenset(names) - before.column_set
-        self._search = search if self.unknown else None  # It holds the data, which workers need not be sent.
+        return self._draws.run(keys[edges[:-1]], work)
 
-    def check(self, span: Span) -> None:
-        """The first rows nearly always have the columns. Only if they do not are others searched, once."""
-        if self._search and self._unseen and (unseen := self._unseen - present_columns(span)):
-            self._search(unseen)
-        self._unseen = frozenset()
+    def _failure(self, rows: Span, error: Exception) -> StreamdsError:
+        text = f"The function given to {self.verb} failed on {rows.describe()}: {type(error).__name__}: {error}"
+        if len(rows) > 1:
+            return StreamdsError(text)
+        failure = RowError(text)
+        failure.key = int(rows.marks[0, KEY])
+        return failure

@@ -1,7 +1,7 @@
 """``holdout``: one side of a split, by a hash of each row's values."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -85,6 +85,8 @@ class Holdout(RowStage):
     held: bool
     earlier: int  # How many holdouts the rows have been through.
     rule: _Rule
+    # For the held side. Of each span, it is told how many rows were to be expected there and how many there are.
+    check: Callable[[float, int], None] | None = field(default=None, compare=False)
     verb = "holdout"
     one_to_one = False
     is_light = True
@@ -131,4 +133,6 @@ class Holdout(RowStage):
         else:
             raise NoRowAtFault("A state with another validation split was loaded during this loop. Begin it again.")
         held = uniform(scramble(derive("holdout", self.seed, self.earlier), hashes)) < self.fraction
+        if self.check is not None and self.held:
+            self.check(self.fraction * len(span), np.count_nonzero(held))
         return span.take(np.flatnonzero(held == self.held))

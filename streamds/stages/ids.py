@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from streamds.columns import arrays as cols
 from streamds.columns.arrays import Column, ListArray, is_list
-from streamds.columns.paths import read_lists
+from streamds.columns.paths import shown
 from streamds.columns.ragged import Ragged, list_offsets, offsets_of
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
@@ -36,6 +36,11 @@ def is_present(column: Column) -> np.ndarray:
     return np.fromiter((value is not cols.ABSENT for value in column), bool, len(column))
 
 
+def present_columns(span: Span) -> list[str]:
+    """The visible columns that at least one row has."""
+    return [name for name in span.visible if is_present(span.columns[name]).any()]
+
+
 def list_lengths(column: Column) -> np.ndarray:
     """The length of each row's list or array, and 0 where it has something else."""
     if isinstance(column, np.ndarray):
@@ -58,15 +63,11 @@ def flattened(column: Column) -> tuple[Column, np.ndarray]:
 
 def id_counts(column: Column) -> np.ndarray:
     """How many ids each row has, be they in one list or in a list for each line of a table."""
-    lengths = list_lengths(column)
-    if isinstance(column, np.ndarray):
-        items = [item for value in column if _is_sequence(value) for item in value]
+    items, offsets = flattened(column)
+    if isinstance(items, np.ndarray):
         sizes = np.fromiter((len(item) if _is_sequence(item) else 1 for item in items), np.int64, len(items))
-    elif isinstance(column, ListArray) and is_list(column.type.value_type):
-        sizes = list_lengths(column.flatten())
-    else:
-        return lengths
-    return np.diff(offsets_of(sizes)[offsets_of(lengths)])
+        return np.diff(offsets_of(sizes)[offsets])
+    return np.diff(offsets_of(list_lengths(items))[offsets] if is_list(items.type) else offsets)
 
 
 def _has_nulls(lists: ListArray) -> bool:
@@ -74,18 +75,31 @@ def _has_nulls(lists: ListArray) -> bool:
     return bool(lists.null_count or (lists.values.null_count and lists.flatten().null_count))
 
 
+def _read_numbers(span: Span, name: str, user: str, whole: bool) -> Ragged:
+    """A list, an array or a tensor of numbers from each row."""
+    column = span.column(name, user)
+    is_allowed, kinds = (pa.types.is_integer, "iu") if whole else (cols.is_number, "biuf")
+    if isinstance(column, ListArray) and is_allowed(column.type.value_type) and not _has_nulls(column):
+        return Ragged.from_arrow(column)
+    arrays = []
+    for row, value in enumerate(cols.to_values(column)):
+        array = np.array(None)
+        with suppress(ValueError):  # Lists of unlike lengths make no array.
+            array = np.asarray(value if isinstance(value, np.ndarray) else as_python(value))
+        if array.ndim != 1 or (array.size and array.dtype.kind not in kinds):
+            raise StreamdsError(
+                f"{user} needs a list of {'whole ' * whole}numbers in {name!r}, but {span.locate(row)} has "
+                f"{shown(value)}. Convert it with map."
+            )
+        arrays.append(array)
+    filled = [array for array in arrays if array.size] or [np.zeros(0, np.int64)]  # An empty list counts as floats.
+    values = np.concatenate(filled, dtype=np.int64 if whole else None, casting="unsafe")
+    return Ragged(values, offsets_of(np.array(list(map(len, arrays)), np.int64)))
+
+
 def read_ids(span: Span, name: str, user: str) -> Ragged:
     """A list of whole numbers from each row. The values may be read-only, and of any integer type."""
-    column = span.column(name, user)
-    if isinstance(column, np.ndarray):
-        if all(hasattr(value, "ndim") for value in column):  # Arrays and tensors, which need no look at each id.
-            arrays = list(map(np.asarray, column))
-            if all(array.ndim == 1 and array.dtype.kind in "iu" for array in arrays):
-                values = np.concatenate(arrays, dtype=np.int64, casting="unsafe")
-                return Ragged(values, offsets_of(list_lengths(column)))
-    elif isinstance(column, ListArray) and pa.types.is_integer(column.type.value_type) and not _has_nulls(column):
-        return Ragged.from_arrow(column)
-    return Ragged.from_arrow(read_lists(span, name, int, user))
+    return _read_numbers(span, name, user, whole=True)
 
 
 def read_aligned(span: Span, name: str, default: Ragged, user: str) -> Ragged:
@@ -104,25 +118,9 @@ def read_aligned(span: Span, name: str, default: Ragged, user: str) -> Ragged:
 
 def read_per_token(span: Span, name: str, ids: Ragged, user: str) -> Ragged:
     """A number of any type, such as a weight, for each of the ``ids``."""
-    column = span.column(name, user)
-    if isinstance(column, np.ndarray):
-        with suppress(pa.ArrowException, OverflowError):
-            column = pa.array([as_python(value) for value in column])
-    if isinstance(column, ListArray) and not _has_nulls(column):
-        values = Ragged.from_arrow(column)
-        if values.values.dtype.kind in "biuf" or not len(values.values):
-            require_aligned(span, ids, values, name)
-            return values if len(values.values) else ids
-    rows = cols.to_values(span.columns[name])
-    row = next((row for row, value in enumerate(rows) if not _holds_numbers(as_python(value))), 0)
-    raise StreamdsError(
-        f"{user} needs a number for each token in {name!r}, but {span.locate(row)} has {rows[row]!r:.80}. "
-        "Make it a list as long as input_ids, with map."
-    )
-
-
-def _holds_numbers(value: object) -> bool:
-    return isinstance(value, list | tuple) and all(isinstance(item, int | float) for item in value)
+    values = _read_numbers(span, name, user, whole=False)
+    require_aligned(span, ids, values, name)
+    return values if len(values.values) else ids
 
 
 def require_aligned(span: Span, ids: Ragged, other: Ragged, name: str) -> None:

@@ -18,8 +18,7 @@ from streamds.recipe.style import INPUT_IDS, LABELS
 from streamds.recipe.traits import IGNORED_LABEL, Tokens, Traits
 from streamds.stages.ids import read_ids
 from streamds.stages.provenance import token_counts
-from streamds.stages.styles.plain import PLAIN
-from streamds.stages.styles.seq2seq import SEQ2SEQ
+from streamds.stages.styles import PLAIN, SEQ2SEQ
 from streamds.stages.tokenize.sequences import Sequences, ids_around
 from streamds.stages.tokenize.stage import decoder_start
 

@@ -1,10 +1,10 @@
 """The stages that choose and name columns: select, drop and rename."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 
-from streamds.arguments import column_names
+from streamds.arguments import column_names, is_name
 from streamds.columns.media import ANY_MEDIA
 from streamds.columns.span import HIDDEN, Span
 from streamds.errors import StreamdsError
@@ -13,8 +13,26 @@ from streamds.recipe.counters import Counters
 from streamds.recipe.mixture import TASK
 from streamds.recipe.stage import RowStage, Wanted
 from streamds.recipe.traits import Traits
-from streamds.stages.calls import ColumnSearch, Removal
-from streamds.stages.functions import ADDED
+from streamds.stages.ids import present_columns
+
+# A note for ``batch`` that a function added a column after ``tokenize``. That column's name follows.
+ADDED = HIDDEN + "added "
+
+ColumnSearch = Callable[[frozenset[str]], None]  # It reads a stage's input, and raises if no row has one of these.
+
+
+class Removal:
+    """Refuses a name to remove that no row has, since the column that was meant would stay."""
+
+    def __init__(self, names: Iterable[str], before: Traits, search: ColumnSearch) -> None:
+        self.unknown = frozenset(names) - before.column_set
+        self._search = search if self.unknown else None  # It holds the data, which workers need not be sent.
+
+    def check(self, span: Span) -> None:
+        """The first rows nearly always have the columns. Only if they do not are others searched, once."""
+        if (search := self._search) and (unseen := self.unknown.difference(present_columns(span))):
+            search(unseen)
+        self._search = None
 
 
 def _require(span: Span, name: str, before: Traits, verb: str) -> None:
@@ -52,11 +70,8 @@ class Select(RowStage):
         for name in self.columns:
             if wanted is None or name in wanted:
                 _require(span, name, self.before, self.verb)
-        order = [
-            *self.columns,
-            *(name for name in span.columns if name.startswith(HIDDEN) and not name.startswith(ADDED)),
-        ]
-        return replace(span, columns={name: span.columns[name] for name in order if name in span.columns})
+        chosen = {name: span.columns[name] for name in self.columns if name in span.columns}
+        return span.only(()).without([name for name in span.columns if name.startswith(ADDED)]).with_columns(chosen)
 
 
 class DropColumns(RowStage):
@@ -74,7 +89,7 @@ class DropColumns(RowStage):
 
     def traits(self, before: Traits) -> Traits:
         before.require(self.columns, "drop")
-        return before.renamed({name: name for name in before.columns if name not in self.columns})
+        return before.without(self.columns)
 
     def needs(self, wanted: Wanted) -> Wanted:
         return self.others if wanted is None else (wanted - frozenset(self.columns)) | self._removal.unknown
@@ -96,12 +111,9 @@ class Rename(RowStage):
         self, before: Traits, names: Mapping[str, str] | str | None, new: str | None, more: dict[str, str]
     ) -> None:
         given = {names: new} if isinstance(names, str) and new is not None else names or {}
-        if not isinstance(given, Mapping) or not all(
-            isinstance(name, str) for name in (*given.values(), *more.values())
-        ):
+        if not isinstance(given, Mapping) or not all(map(is_name, (*given, *given.values(), *more, *more.values()))):
             raise StreamdsError('rename takes old names and new ones, as in rename(sentence="text").')
         self.columns, self.before = {**given, **more}, before  # Old names to new ones.
-        column_names(self.verb, *self.columns, *self.columns.values())
 
     def origin_of(self, name: str) -> str:
         return next((old for old, new in self.columns.items() if new == name), name)

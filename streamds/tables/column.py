@@ -21,7 +21,7 @@ from streamds.habits import explain_methods, missing_attribute
 from streamds.recipe.indexing import indexed_source, positions, selected
 from streamds.recipe.nodes import Recipe, Source
 from streamds.tables import cells
-from streamds.tables.quantiles import Counts, count_keys, quantiles
+from streamds.tables.quantiles import quantiles, rising_keys
 from streamds.tables.rows import require_column, require_rows
 from streamds.tables.scan import Scan
 
@@ -110,10 +110,10 @@ class Column:
         if len(shares) < len(given):
             raise StreamdsError(f"quantile takes shares from 0 to 1, such as 0.99, not {q!r}.")
 
-        def counted(part: pa.Array) -> Counts:
-            return count_keys(cells.numbers(part, self.name, "quantile").to_numpy(zero_copy_only=False))
+        def keys(part: pa.Array) -> np.ndarray:
+            return rising_keys(cells.numbers(part, self.name, "quantile").to_numpy(zero_copy_only=False))
 
-        found = quantiles(lambda: self._scan.map(counted, ordered=False), shares)
+        found = quantiles(lambda: self._scan.map(keys, ordered=False), shares)
         return found if isinstance(q, list | tuple | np.ndarray) else found[0]
 
     def value_counts(self, *, dropna: bool = True, label_names: bool = False) -> dict[Any, int]:
@@ -204,22 +204,17 @@ class Column:
             return known[0].min if which == "min" else known[0].max
         best = min if which == "min" else max
 
-        def of_part(part: pa.Array) -> list[Any]:
-            if part.type == MSGPACK:
-                values = decode_values(cells.nan_as_null(part).drop_null())
-                if not all(isinstance(value, int | float) for value in values):
-                    raise cells.unfit(part.type, self.name, which)
-                return [best(values)] if values else []
-            is_duration = pa.types.is_duration(part.type)
+        def of_part(part: pa.Array) -> Any:
+            part = cells.nan_as_null(part).drop_null()
+            if part.type == MSGPACK or pa.types.is_duration(part.type):  # Arrow cannot compare these.
+                return best(decode_values(part), default=None)
             try:
-                found = pc.min_max(part.cast(pa.int64()) if is_duration else cells.nan_as_null(part))[which]
+                return pc.min_max(part)[which].as_py()
             except pa.ArrowNotImplementedError:
                 raise cells.unfit(part.type, self.name, which) from None
-            return [(found.cast(part.type) if is_duration else found).as_py()] if found.is_valid else []
 
-        candidates = list(chain.from_iterable(self._scan.map(of_part, ordered=False)))
         try:
-            return best(candidates, default=None)
+            return best((each for each in self._scan.map(of_part, ordered=False) if each is not None), default=None)
         except TypeError:
             raise cells.unfit(MSGPACK, self.name, which) from None
 
@@ -233,10 +228,8 @@ class Column:
                 return sum(decode_values(numbers)), len(numbers)
             return measure(pa.chunked_array([numbers])).sum or 0, len(numbers)
 
-        total, count = 0, 0
-        for part_total, part_count in self._scan.map(of_part, ordered=False):
-            total, count = total + part_total, count + part_count
-        return total, count
+        parts = list(self._scan.map(of_part, ordered=False))
+        return sum(total for total, _ in parts), sum(count for _, count in parts)
 
     def _counts(self, user: str) -> dict[object, int]:
         def of_part(part: pa.Array) -> Iterable[tuple[object, int]]:

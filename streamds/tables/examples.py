@@ -27,10 +27,10 @@ from streamds.recipe.nodes import (
     with_inputs,
     with_sources,
 )
-from streamds.recipe.stage import RangeStage, RowStage, ShuffleStage, Stage
+from streamds.recipe.stage import RangeStage, RowStage, ShuffleStage
 from streamds.stages.concat import ByDataset
 from streamds.stages.holdout import Holdout
-from streamds.stages.prompt.few_shot import Guard
+from streamds.stages.prompt.few_shot import Guard, own_prompts
 
 
 def pool_of(node: Node, is_given: bool) -> Node:
@@ -134,18 +134,11 @@ def require_guarded_rest(node: Node) -> None:
     if not all(isinstance(stage, RowStage | RangeStage | ShuffleStage) for stage in stages):
         return
     for at, stage in enumerate(stages):
-        if _shows_own_rows(stage):
+        if any(own_prompts([stage])):
             if isinstance(stage, ByDataset):
                 raise _cannot_tell("they are sliced after concat")
             if any(later.verb == "filter" for later in stages[at:]):
                 raise _cannot_tell("they are sliced after filter")
-
-
-def _shows_own_rows(stage: Stage) -> bool:
-    if isinstance(stage, ByDataset):
-        return any(map(_shows_own_rows, stage.inner_stages))
-    examples = getattr(stage, "examples", None)
-    return examples is not None and examples.is_own
 
 
 def _includes(node: Node, data: str) -> bool:

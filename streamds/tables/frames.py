@@ -5,9 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from importlib import import_module
 from itertools import chain
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -15,10 +13,10 @@ import pyarrow.compute as pc
 
 from streamds.columns.arrays import is_number, is_text
 from streamds.columns.extensions import NumpyType, ObjectType, present_type, storage_of
-from streamds.columns.span import HIDDEN, Span
+from streamds.columns.span import HIDDEN
 from streamds.columns.values import MSGPACK, UnstorableValue, decode_values, encode_values, record_batch
 from streamds.display.terminal import type_name
-from streamds.errors import StreamdsError, notice
+from streamds.errors import StreamdsError
 from streamds.execution import run
 from streamds.format import IDENTITY
 from streamds.format.features import feature_metadata
@@ -61,7 +59,7 @@ def saved_rows(recipe: Recipe) -> objects.RowSource:
     require_rows(node, "Saving")
     source = indexed_source(node)
     size = None if source is None else source.count
-    batches, traits = _stored_batches(_spans_to_keep(recipe)), node.traits
+    batches, traits = _stored_batches(recipe), node.traits
     rows = objects.RowSource(batches, True, size, _untyped_schema(node), traits.label_names, features=traits.features)
     return replace(rows, holdouts=traits.holdouts)
 
@@ -71,14 +69,14 @@ def in_memory(recipe: Recipe) -> Source:
     require_rows(recipe.node, "in_memory")
     traits = recipe.node.traits
     # Rows keep their identities, so that a later holdout by origin agrees with one of the stored data.
-    batches = list(_stored_batches(_spans_to_keep(recipe, identities=True), hidden=(IDENTITY,)))
+    batches = _stored_batches(recipe, identities=True)
     source = Source.of(_split_of(batches, _schema_without_rows(recipe.node), traits.label_names))
     kept = replace(traits, columns=source.traits.columns, complete=True, label_names=source.traits.label_names)
     return replace(source, traits=replace(kept, late=None))
 
 
-def _spans_to_keep(recipe: Recipe, identities: bool = False) -> Iterator[Span]:
-    """A recipe's rows, unless they have arrays that only their processor can join into a batch."""
+def _stored_batches(recipe: Recipe, identities: bool = False) -> Iterator[pa.RecordBatch]:
+    """The visible columns of each span, and perhaps its identities, in the types that a shard stores."""
     late = recipe.node.traits.late
     for span in run.spans(recipe, identities=identities):
         if isinstance(late, MakeArrays) and (names := sorted(span.columns.keys() & late.processor.arrays)):
@@ -86,14 +84,8 @@ def _spans_to_keep(recipe: Recipe, identities: bool = False) -> Iterator[Span]:
                 f"Rows with a processor's {names[0]!r} cannot be kept, since only the processor can batch them. Keep "
                 "the rows before tokenize, as in ds.save(folder).tokenize(processor, ...); in_memory goes there too."
             )
-        yield span
-
-
-def _stored_batches(spans: Iterator[Span], hidden: tuple[str, ...] = ()) -> Iterator[pa.RecordBatch]:
-    """The visible columns of each span and those of ``hidden`` that it has, in the types that a shard stores."""
-    for span in spans:
         columns: dict[str, pa.Array] = {}
-        for name in (*span.visible, *(name for name in hidden if name in span.columns)):
+        for name in [*span.visible, IDENTITY] if identities and IDENTITY in span.columns else span.visible:
             column = span.columns[name]
             try:
                 columns[name] = column if isinstance(column, pa.Array) else encode_values(column.tolist())
@@ -108,7 +100,7 @@ def _batches(recipe: Recipe, user: str) -> Iterable[pa.RecordBatch]:
     require_rows(node, user)
     if node is indexed_source(node) and isinstance(node, Source) and not node.selection.steps and node.traits.columns:
         return stored_rows(node.counted, list(node.traits.columns)).items
-    return (plain for batch in _stored_batches(run.spans(recipe)) for plain in plain_batches(batch))
+    return (plain for batch in _stored_batches(recipe) for plain in plain_batches(batch))
 
 
 def _untyped_schema(node: Node) -> pa.Schema:
@@ -176,13 +168,6 @@ def arrow_stream(recipe: Recipe) -> pa.RecordBatchReader:
     return pa.RecordBatchReader.from_batches(schema, made())
 
 
-def _library(name: str) -> ModuleType:
-    try:
-        return import_module(name)
-    except ImportError:
-        raise StreamdsError(f"to_{name} needs {name}. Run: pip install {name}") from None
-
-
 def _classes(table: pa.Table, labels: LabelNames) -> dict[str, Sequence[str]]:
     """The columns whose every value has a name of its own."""
     found = {}
@@ -195,15 +180,16 @@ def _classes(table: pa.Table, labels: LabelNames) -> dict[str, Sequence[str]]:
 
 
 def to_pandas(recipe: Recipe, label_names: bool) -> "pd.DataFrame":
-    pandas, table, labels = _library("pandas"), to_arrow(recipe, "to_pandas"), recipe.node.traits.label_names
+    import pandas
+
+    table, labels = to_arrow(recipe, "to_pandas"), recipe.node.traits.label_names
     classes = _classes(table, labels) if label_names else {}
 
     def series(name: str, column: pa.ChunkedArray) -> object:
         kind = column.type
         if name in classes:
-            return pandas.Categorical.from_codes(
-                column.cast(pa.int64()).fill_null(pa.scalar(-1)).to_numpy(), list(classes[name])
-            )
+            codes = column.cast(pa.int64()).fill_null(pa.scalar(-1))
+            return pandas.Categorical.from_codes(codes.to_numpy(), list(classes[name]))
         if isinstance(kind, ObjectType):
             return pandas.Series(cells.as_numpy(column), dtype=object)
         is_usual = is_text(kind) or pa.types.is_timestamp(kind) or pa.types.is_duration(kind)
@@ -218,11 +204,10 @@ def to_pandas(recipe: Recipe, label_names: bool) -> "pd.DataFrame":
 
 
 def to_polars(recipe: Recipe, label_names: bool) -> "pl.DataFrame":
-    polars, table = _library("polars"), to_arrow(recipe, "to_polars")
-    labels = recipe.node.traits.label_names if label_names else {}
-    classes = _classes(table, labels)
-    for name in labels.keys() - classes.keys():
-        notice(f"{name!r} stays numbers in Polars, without its label names: not every value is one named class.")
+    import polars
+
+    table = to_arrow(recipe, "to_polars")
+    classes = _classes(table, recipe.node.traits.label_names) if label_names else {}
 
     def series(name: str, column: pa.ChunkedArray) -> object:
         if name in classes:

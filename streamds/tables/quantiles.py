@@ -4,22 +4,12 @@ Numbers become integers of the same order, and are counted. If there are too man
 dropped, and a further pass looks only into the buckets that hold the wanted ranks.
 """
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-MOST_BUCKETS = 1 << 18
+MOST_BUCKETS = 1 << 16
 SIGN_BIT = np.uint64(1 << 63)
-
-Window = tuple[int, int]  # The lowest and the highest key.
-Counts = tuple[np.ndarray, np.ndarray]
-
-
-def count_keys(numbers: np.ndarray) -> Counts:
-    """The distinct numbers as unsigned keys that sort as they do, and how often each comes."""
-    values, counts = np.unique(numbers, return_counts=True)
-    return rising_keys(values), counts
 
 
 def rising_keys(numbers: np.ndarray) -> np.ndarray:
@@ -28,68 +18,35 @@ def rising_keys(numbers: np.ndarray) -> np.ndarray:
     return np.where(bits & SIGN_BIT, ~bits, bits | SIGN_BIT)
 
 
-def _number(key: int) -> float:
-    bits = np.uint64(key)
-    return float((bits ^ SIGN_BIT if bits & SIGN_BIT else ~bits).view(np.float64))
+def _buckets(parts: Iterable[np.ndarray], most: int) -> tuple[np.ndarray, np.ndarray, int]:
+    """The distinct keys without their low bits, how often each comes, and how many bits had to be dropped."""
+    buckets, counts, shift = np.zeros(0, np.uint64), np.zeros(0), 0
+    for keys in parts:
+        new, new_counts = np.unique(keys >> shift, return_counts=True)
+        buckets, places = np.unique(np.append(buckets, new), return_inverse=True)
+        while len(buckets) > most:
+            buckets, joined = np.unique(buckets >> 2, return_inverse=True)
+            places, shift = joined[places], shift + 2
+        counts = np.bincount(places, np.append(counts, new_counts))
+    return buckets, counts, shift
 
 
-class _Buckets:
-    """Counts of the keys in one window. The more distinct keys there are, the more low bits are dropped."""
-
-    def __init__(self, window: Window) -> None:
-        self._window, self._shift, self._held = window, 0, 0
-        self._parts: list[Counts] = [(np.zeros(0, np.uint64), np.zeros(0, np.int64))]
-
-    def add(self, keys: np.ndarray, counts: np.ndarray) -> None:
-        inside = (keys >= np.uint64(self._window[0])) & (keys <= np.uint64(self._window[1]))
-        self._parts.append((keys[inside] >> np.uint64(self._shift), counts[inside]))
-        self._held += len(self._parts[-1][0]) + 16
-        if self._held > 2 * MOST_BUCKETS:
-            self.merged()
-
-    def merged(self) -> Counts:
-        keys, counts = map(np.concatenate, zip(*self._parts, strict=True))
-        order = np.argsort(keys, kind="stable")
-        keys, counts = keys[order], counts[order]
-        while len(keys):
-            starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
-            keys, counts = keys[starts], np.add.reduceat(counts, starts)
-            if len(keys) <= MOST_BUCKETS:
-                break
-            keys, self._shift = keys >> np.uint64(2), self._shift + 2
-        self._parts, self._held = [(keys, counts)], len(keys)
-        return keys, counts
-
-    def narrow(self, rank: int) -> tuple[Window, int]:
-        """The bucket that holds a rank, and the rank within it."""
-        keys, counts = self.merged()
-        ends = np.cumsum(counts)
-        place = min(int(np.searchsorted(ends, rank, "right")), len(keys) - 1)
-        low = int(keys[place]) << self._shift
-        return (low, low + (1 << self._shift) - 1), rank - int(ends[place] - counts[place])
-
-
-def quantiles(scan: Callable[[], Iterable[Counts]], shares: Sequence[float]) -> list[float | None]:
-    """Interpolated linearly, as in NumPy and pandas. ``scan`` gives ``count_keys`` of each part of the numbers."""
-
-    def look(windows: Iterable[Window]) -> dict[Window, _Buckets]:
-        buckets = {window: _Buckets(window) for window in windows}
-        for counted in scan():
-            for each in buckets.values():
-                each.add(*counted)
-        return buckets
-
-    (whole,) = look([(0, (1 << 64) - 1)]).values()
-    if not (total := int(whole.merged()[1].sum())):
+def quantiles(scan: Callable[[], Iterable[np.ndarray]], shares: Sequence[float]) -> list[float | None]:
+    """Interpolated linearly, as in NumPy and pandas. ``scan`` gives the ``rising_keys`` of each part of the numbers."""
+    most = max(MOST_BUCKETS, 8 * len(shares))  # Each pass must have room to divide every wanted bucket in four.
+    buckets, counts, shift = _buckets(scan(), most)
+    if not len(buckets) or not shares:
         return [None] * len(shares)
-    places = [share * (total - 1) for share in shares]
-    found = {rank: whole.narrow(rank) for place in places for rank in (math.floor(place), math.ceil(place))}
-    while open_windows := {window for window, _ in found.values() if window[0] < window[1]}:
-        buckets = look(open_windows)
-        found = {rank: buckets[at[0]].narrow(at[1]) if at[0] in buckets else at for rank, at in found.items()}
-
-    def between(place: float) -> float:
-        low, high = (_number(found[rank][0][0]) for rank in (math.floor(place), math.ceil(place)))
-        return low if low == high else low * (1 - place % 1) + high * (place % 1)
-
-    return list(map(between, places))
+    places = np.array(shares) * (counts.sum() - 1)
+    ranks = np.array([np.floor(places), np.ceil(places)])
+    while True:
+        wanted = np.searchsorted(np.cumsum(counts)[:-1], ranks, "right")
+        if not shift:
+            break
+        counts[wanted] = 0
+        ranks -= np.cumsum(counts)[wanted]  # The next pass does not count the other buckets.
+        buckets, counts, shift = _buckets((keys[np.isin(keys >> shift, buckets[wanted])] for keys in scan()), most)
+    keys = buckets[wanted]
+    lows, highs = np.where(keys & SIGN_BIT, keys ^ SIGN_BIT, ~keys).view(np.float64).tolist()
+    pairs = zip(lows, highs, (places % 1).tolist(), strict=True)
+    return [low if low == high else low * (1 - part) + high * part for low, high, part in pairs]

@@ -194,7 +194,7 @@ def first_rows(scans: Sequence[Scan], count: int) -> np.ndarray:
     is_first = np.zeros(count, bool)
     for places, starts in zip(chunks(count), _run_starts(_as_bytes(records, _HASH.itemsize)), strict=True):
         is_first[records["row"][places]] = starts == places
-    return _positions_of(is_first)
+    return np.arange(count, dtype=number)[is_first]
 
 
 def _comparable(value: object) -> object:
@@ -208,7 +208,3 @@ def _comparable(value: object) -> object:
     if isinstance(value, float) and math.isnan(value):
         return math.nan  # NaNs differ in their bits, by how they were made.
     return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _positions_of(chosen: np.ndarray) -> np.ndarray:
-    return np.arange(len(chosen), dtype=row_number_type(len(chosen)))[chosen]

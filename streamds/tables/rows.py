@@ -9,10 +9,11 @@ from streamds.execution import run
 from streamds.habits import UnknownColumn
 from streamds.plan.planner import Plan
 from streamds.recipe.indexing import indexed_source
-from streamds.recipe.nodes import Node, Recipe, batching_of, sources_of
-from streamds.stages.calls import present_columns
+from streamds.recipe.nodes import Node, Recipe, batching_of, sources_of, without_shuffles
+from streamds.stages.ids import present_columns
 
 _SEARCHED_ROWS = 100_000
+_MISSED_ROWS = 3  # Where so many held rows were expected and none has come, the rest of the data is searched for one.
 
 
 def require_rows(node: Node, user: str) -> None:
@@ -45,12 +46,31 @@ def search_columns(recipe: Recipe, names: frozenset[str]) -> None:
     seen, rows = set[str](), 0
     with closing(run.spans(recipe, is_sample=True)) as spans:
         while not names <= seen and rows < _SEARCHED_ROWS and (span := next(spans, None)) is not None:
-            seen, rows = seen | present_columns(span), rows + len(span)
+            seen, rows = seen.union(present_columns(span)), rows + len(span)
     for name in sorted(names - seen):
         if rows < _SEARCHED_ROWS or get_close_matches(name, seen - names):
             raise NoRowAtFault(
                 f"The column {name!r} is to be removed, but none of the {rows:,} rows read has it. "
                 f"{suggest(name, sorted(seen))} If only some data has it, name the columns to keep with select."
+            )
+
+
+class HeldRowsCheck:
+    """Refuses a held side that has no row, as when the rows are a training side that the same seed has made."""
+
+    def __init__(self, held: Recipe) -> None:
+        self._held, self._missed, self._has_rows = Recipe(without_shuffles(held.node), held.epoch), 0.0, False
+
+    def __call__(self, expected: float, found: int) -> None:
+        self._missed, self._has_rows = self._missed + expected, self._has_rows or found > 0
+        if self._missed < _MISSED_ROWS or self._has_rows:
+            return
+        with closing(run.spans(self._held, is_sample=True)) as spans:
+            self._has_rows = any(map(len, spans))
+        if not self._has_rows:
+            raise NoRowAtFault(
+                "holdout holds out none of these rows. If they are the training side of an earlier holdout, pass "
+                "another seed=. If they have few distinct values, pass a larger fraction or another by=."
             )
 
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     import torch
 
 _Batch = TypeVar("_Batch")
+_Columns = TypeVar("_Columns", bound=dict[str, Any])
 
 
 class Batch(dict[str, Any]):
@@ -84,14 +85,7 @@ class Batch(dict[str, Any]):
     def _with_tensors(self, change: "Callable[[torch.Tensor], torch.Tensor]") -> "Batch":
         import torch
 
-        def changed(value: object) -> object:
-            if isinstance(value, dict):
-                return {name: changed(field) for name, field in value.items()}
-            return change(value) if isinstance(value, torch.Tensor) else value
-
-        result = as_torch(self.copy())
-        result.update({name: changed(value) for name, value in result.items()})
-        return result
+        return _convert(self.copy(), (np.ndarray, torch.Tensor), lambda array: change(torch.as_tensor(array)))
 
 
 def set_origins(batches: list[Batch], origins: Origins, bounds: np.ndarray, name: str = "_origins") -> None:
@@ -105,14 +99,14 @@ def as_torch(batch: _Batch) -> _Batch:
     if isinstance(batch, Batch):
         import torch
 
-        _convert(batch, torch.from_numpy)
+        _convert(batch, np.ndarray, torch.from_numpy)
     return batch
 
 
-def _convert(columns: dict[str, object], from_numpy: Callable[[np.ndarray], object]) -> dict[str, object]:
+def _convert(columns: _Columns, kinds: type | tuple[type, ...], change: Callable[[Any], object]) -> _Columns:
     for name, value in columns.items():
-        if type(value) is np.ndarray:
-            columns[name] = from_numpy(value)
-        elif type(value) is dict:
-            columns[name] = _convert(dict(value), from_numpy)  # Copies of a batch share their records.
+        if isinstance(value, kinds):
+            columns[name] = change(value)
+        elif isinstance(value, dict):
+            columns[name] = _convert(dict(value), kinds, change)  # Copies of a batch share their records.
     return columns

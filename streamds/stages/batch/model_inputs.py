@@ -153,10 +153,10 @@ class _SpanPadder:
         kept = padding.fit(Nested(values.values, (values.lengths,)), 0, fixed, name, self.span, Counters()).values
         self.add(name, padding.arrays(name, self._grid, kept, padding.pad_value(name), np.int64))
 
-    def add_decoder_targets(self, labels: Ragged) -> None:
+    def add_decoder_targets(self) -> None:
         padding = self._padding
         # A decoder has no padding mask, so its side is always padded on the right.
-        grid, kept = self._lay_out(LABELS, labels, left=False)
+        grid, kept = self._lay_out(LABELS, read_ids(self.span, LABELS, _USER), left=False)
         self.add(LABELS, padding.arrays(LABELS, grid, kept, padding.pad_value(LABELS), np.int64))
         if self._model.decoder_start_id is not None:
             pad = padding.pad_values.get(DECODER_INPUT_IDS, self._model.pad_id or 0)

@@ -13,7 +13,6 @@ from streamds.recipe.traits import Traits
 from streamds.stages.batch.grouping import Grouping
 from streamds.stages.batch.padding import Padding
 from streamds.stages.batch.stage import Batcher
-from streamds.stages.calls import require_function
 from streamds.stages.styles import style_of
 
 # Default windows decide the order of batches, so changing one would change what saved states mean.
@@ -40,13 +39,11 @@ def batch_stage(traits: Traits, given: SimpleNamespace) -> Batcher:
         traits.pad_values,
     )
     kept, table = None if given.keep is None else listed_names("keep", given.keep), listed_names("table", given.table)
-    if collate is not None:
-        require_function("collate", collate)
-        if padding != Padding() or table:
-            raise StreamdsError(
-                "With collate, padding is up to your function. Leave out pad_values, length, multiple_of, side, "
-                "too_long, dtypes, table and lines."
-            )
+    if collate is not None and (padding != Padding() or table):
+        raise StreamdsError(
+            "With collate, padding is up to your function. Leave out pad_values, length, multiple_of, side, "
+            "too_long, dtypes, table and lines."
+        )
     dropped = listed_names("drop", given.drop or ())
     for name in dropped:
         if name in (*(kept or ()), *table):

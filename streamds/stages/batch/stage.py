@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import pairwise, product, repeat
 from typing import Any, TypeVar
 
@@ -36,21 +36,16 @@ from streamds.stages.batch.model_inputs import Made, ModelInputs, TokenShape
 from streamds.stages.batch.padding import Padding
 from streamds.stages.batch.stacking import Stacker
 from streamds.stages.batch.tables import Tables
-from streamds.stages.captured import Captured
-from streamds.stages.functions import ADDED
-from streamds.stages.global_draws import GlobalDraws
+from streamds.stages.calls import UserFunction
 from streamds.stages.ids import is_present, may_gain
 from streamds.stages.media.late import JoinArrays, MakeArrays
 from streamds.stages.pack.stage import PACKED
 from streamds.stages.provenance import Origins
+from streamds.stages.reshape import ADDED
 
 _Option = TypeVar("_Option")
 
 _MODEL_INPUTS = (INPUT_IDS, ATTENTION_MASK, LABELS, DECODER_INPUT_IDS)
-_TEXT_LABELS = (
-    "the labels are text, so batches hold them as a list, which no loss takes. Number the classes with "
-    'convert(..., labels=["label"]) or map, or train on their text with tokenize(target=).'
-)
 
 
 class Batcher(BatchStage):
@@ -69,14 +64,13 @@ class Batcher(BatchStage):
         collate: Callable[[list[dict[str, Any]]], object] | None,
     ) -> None:
         self.grouping, self.padding, self.keep, self.table, self.collate = grouping, padding, keep, table, collate
-        self.drop, self._captured = drop, None if collate is None else Captured(collate)
-        self._global_draws = GlobalDraws()
+        self.drop, self._function = drop, None if collate is None else UserFunction("collate", collate)
         self.size = grouping.size if grouping.has_one_size else None
         self.drop_last = grouping.drop_last and grouping.has_one_size
         self.group_rows = grouping.window
         self.tokens, self._columns = before.tokens, before.columns
         self._kept = (*(before.tokens.kept if before.tokens else ()), *(keep or ()))
-        self._watched, self.late = watched(before.features).difference(drop), before.late
+        self._watched, self.late = watched(before.features, before.binary).difference(drop), before.late
         self._late_outputs: set[str] = set()
         if isinstance(before.late, MakeArrays):
             self.late = late = JoinArrays(before.late.processor) if collate is None else before.late
@@ -160,9 +154,7 @@ class Batcher(BatchStage):
         return frozenset([*inputs, *self._kept, *self._late_outputs])
 
     def needs(self, wanted: Wanted) -> Wanted:
-        if self._shown is None:
-            return None
-        return self._used | self._watched
+        return None if self._shown is None else self._used | self._watched
 
     @property
     def _used(self) -> frozenset[str]:
@@ -210,13 +202,13 @@ class Batcher(BatchStage):
             advice = "Give tokenize the model's processor, or pass keep=[{name!r}]."
             refuse_left_out(span.without(self.drop), self._watched, self._used, self.verb, advice)
         span = self._point_out_left_columns(span, counters)
-        if self._captured is not None:
-            collate, keys = self._captured.function, span.random("collate")[bounds[:-1]]
-            return self._global_draws.run(keys, lambda seeding: list(self._collated(collate, span, bounds, seeding)))
+        if self._function is not None:
+            return self._function.run(span, span.random("collate"), partial(self._collated, span, bounds), bounds)
         if len(bounds) > 2 and not self._is_uniform(span, bounds):
             parts = (span.slice(start, stop) for start, stop in pairwise(bounds.tolist()))
             return [self.assemble(part, np.array([0, len(part)]), counters)[0] for part in parts]
-        span = _without_absent_columns(span)
+        # A column that none of the rows have is there only because other rows of the span had it.
+        span = span.without([name for name, column in span.columns.items() if not is_present(column).any()])
         made, shape = self._make(span, bounds, counters)
         values = zip(*made.values(), strict=True) if made else [()] * (len(bounds) - 1)
         batches = list(map(Batch, map(zip, repeat(list(made)), values)))
@@ -258,20 +250,12 @@ class Batcher(BatchStage):
         found = (np.logical_or.reduceat(is_present(c), bounds[:-1]) for c in columns if isinstance(c, np.ndarray))
         return all(by_batch.all() or not by_batch.any() for by_batch in found)
 
-    def _collated(
-        self, collate: Callable[..., object], span: Span, bounds: np.ndarray, seeding: Iterator[None]
-    ) -> Iterator[object]:
+    def _collated(self, span: Span, bounds: np.ndarray, collate: Callable[..., object]) -> Iterator[object]:
         shown = self._shown
         if shown is None and self.keep is not None and INPUT_IDS in span.columns:  # The ids are not from ``tokenize``.
             shown = frozenset([*_MODEL_INPUTS, TOKEN_TYPE_IDS, "label", *PACKED, *self.keep])
         rows = span.only(shown).without(self.drop).rows()
-        for _, (start, stop) in zip(seeding, pairwise(bounds.tolist()), strict=True):
-            try:
-                yield collate(rows[start:stop])
-            except Exception as error:
-                raise StreamdsError(
-                    f"collate failed on the batch starting with {span.locate(start)}: {type(error).__name__}: {error}"
-                ) from error
+        return (collate(rows[start:stop]) for start, stop in pairwise(bounds.tolist()))
 
     def _make(self, span: Span, bounds: np.ndarray, counters: Counters) -> tuple[Made, TokenShape | None]:
         made: Made = {}
@@ -291,8 +275,6 @@ class Batcher(BatchStage):
                 made[name] = [np.asarray(each) + shift for each, shift in zip(made[name], shifts, strict=True)]
         if self._model is not None:
             self._model.mask_labels(made, span)
-        if self._labels and any(map(_holds_text, made.get(LABELS, ()))):
-            counters.notices.setdefault("text labels", _TEXT_LABELS)
         return made, padded
 
     def _others(self, span: Span, made: Made) -> dict[str, Column]:
@@ -325,10 +307,6 @@ def _first_present(first: Column, second: Column) -> Column:
     return first if present.all() else np.where(present, first, object_column(to_values(second)))
 
 
-def _holds_text(values: object) -> bool:
-    return isinstance(values, list) and any(isinstance(value, str) for value in values)
-
-
 def _for_labels(options: Mapping[str, _Option]) -> Mapping[str, _Option]:
     return {LABELS: options["label"], **options} if "label" in options else options
 
@@ -343,8 +321,3 @@ def _has_ids(span: Span) -> bool:
 
 def _is_nested(value: object) -> bool:
     return getattr(value, "ndim", 1) != 1 or (isinstance(value, list) and bool(value) and isinstance(value[0], list))
-
-
-def _without_absent_columns(span: Span) -> Span:
-    """A column that none of the rows have is there only because other rows of the span had it."""
-    return replace(span, columns={name: column for name, column in span.columns.items() if is_present(column).any()})

@@ -54,8 +54,7 @@ class GatherMedia(RowStage):
         return Description([self.processor.name, *(repr(name) for names in self.named.values() for name in names)], {})
 
     def traits(self, before: Traits) -> Traits:
-        left = before.renamed({name: name for name in before.columns if name not in self._taken})
-        return replace(left, late=MakeArrays(self.processor))
+        return replace(before.without(self._taken), late=MakeArrays(self.processor))
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         rows = span.only(self._values).rows()
@@ -106,20 +105,16 @@ class GatherMedia(RowStage):
                     yield each
 
     def _medium(self, kind: str, value: Any, message: int, folder: Folder | None, origin: str) -> Medium:
-        processor = self.processor
         if kind == "audio" and is_decoded(value):
             value = {"array": value}
         if isinstance(value, Mapping) and value.get("array") is not None:
-            samples, rate = (
-                np.asarray(value["array"], np.float32),
-                value.get("sampling_rate") or processor.sampling_rate,
-            )
+            samples, rate = np.asarray(value["array"], np.float32), self.processor.sampling_rate
             if samples.ndim == 2:  # Libraries differ in which axis has the channels.
                 samples = samples.mean(axis=int(np.argmin(samples.shape)))
-            value = files.resampled(samples, rate, processor.sampling_rate)
+            value = files.resampled(samples, value.get("sampling_rate") or rate, rate)
         elif not is_decoded(value):
             value = files.file_bytes(value, folder)
-        return Medium(kind, value, *processor.measure(kind, value), message, origin)
+        return Medium(kind, value, *self.processor.measure(kind, value), message, origin)
 
     def _placed(self, chat: Any, stored: Mapping[str, list[object]]) -> tuple[list[object], _Found]:
         """The conversation without its media, and those in order. A place with no value takes the next ``stored``."""

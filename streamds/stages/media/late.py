@@ -41,11 +41,9 @@ class MakeArrays(RowStage):
 
     processor: Processor
     verb = "processor"
-    records = ("fingerprint",)
 
-    @property
-    def fingerprint(self) -> str:
-        return self.processor.fingerprint
+    def arguments(self) -> dict[str, object]:
+        return {"fingerprint": self.processor.fingerprint}
 
     @property
     def outputs(self) -> set[str]:

@@ -75,7 +75,7 @@ class Processor:
                 raise self._unusable(f"it fails on a trial {kind} ({type(error).__name__}: {error})") from error
         self._takes_grey = False
         with contextlib.suppress(Exception):  # Each processor fails in its own way on a picture with one channel.
-            self._takes_grey = self._blank_text(_OBLONG, grey=True) == self._blank_text(_OBLONG, grey=False)
+            self._takes_grey = len({self._blank_text("image", _OBLONG, grey) for grey in (True, False)}) == 1
 
     def _unusable(self, reason: str) -> StreamdsError:
         return StreamdsError(
@@ -119,22 +119,18 @@ class Processor:
         options |= {"return_tensors": None, f"return_{_OFFSETS}": True}
         return self._call([self.placeholders[kind]], [[(kind, value)]], **options)[_OFFSETS][0][0]["replacement"]
 
-    def _blank(self, kind: str, size: Any) -> object:
-        return files.library("PIL.Image").new("RGB", size) if kind == "image" else np.zeros(size, np.float32)
+    def _blank(self, kind: str, size: Any, mode: str = "RGB") -> object:
+        return files.library("PIL.Image").new(mode, size) if kind == "image" else np.zeros(size, np.float32)
 
-    def _blank_text(self, size: tuple[int, int], grey: bool) -> str:
-        mode, options = ("L", _GREY) if grey else ("RGB", _HURRIED)
-        return self._text("image", files.library("PIL.Image").new(mode, size), **options)
+    def _blank_text(self, kind: str, size: Any, grey: bool) -> str:
+        options = {} if kind == "audio" else _GREY if grey else _HURRIED
+        return self._text(kind, self._blank(kind, size, "L" if grey else "RGB"), **options)
 
     def _text_by_size(self, kind: str, size: Any) -> tuple[str, int]:
         if (found := self._texts.get((kind, size))) is None:
             if len(self._texts) > _MOST_SIZES:
                 self._texts.clear()
-            text = (
-                self._blank_text(size, self._takes_grey)
-                if kind == "image"
-                else self._text(kind, self._blank(kind, size))
-            )
+            text = self._blank_text(kind, size, self._takes_grey)
             found = self._texts[kind, size] = text, self.count_marks(self._ids(text))
         return found
 

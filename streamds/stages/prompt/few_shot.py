@@ -1,8 +1,8 @@
 """Few-shot examples: drawing them for ``prompt``, and leaving some out again for ``tokenize``."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -10,7 +10,8 @@ from streamds.columns import arrays as cols
 from streamds.columns.span import HIDDEN, ROW, SOURCE, Span
 from streamds.errors import NoRowAtFault, StreamdsError
 from streamds.hashing import below, scramble
-from streamds.recipe.nodes import Node, Source, sources_of
+from streamds.recipe.nodes import Node, Source, sources_of, stages_of
+from streamds.recipe.stage import Stage
 
 EXAMPLES = "examples"  # What templates and functions call the drawn rows.
 SHOTS = HIDDEN + "shots"  # A column of ``Shots``.
@@ -32,6 +33,7 @@ class ExampleSource(NamedTuple):
     node: Node  # Their recipe.
     guards: tuple[Guard, ...]
     is_own: bool = False  # They are the prompted rows themselves, so a slice of those has only its own to draw from.
+    is_given: bool = False  # The user has named them.
     whole: Node | None = None  # Their recipe before any such slice.
 
     @property
@@ -42,7 +44,7 @@ class ExampleSource(NamedTuple):
     def columns(self) -> tuple[str, ...]:
         return self.node.traits.columns
 
-    def draw(self, span: Span, rows: Sequence[Row], keys: np.ndarray, shots: int) -> list[list[Row]]:
+    def draw(self, span: Span, rows: Sequence[Row], keys: np.ndarray, shots: int, whole: set[str]) -> list[list[Row]]:
         """Distinct examples for each row. Fewer than ``shots`` only if the source has no more."""
         drawn: list[list[Row]] = [[] for _ in rows]
         origins, size = _origins(span), self.source.count
@@ -56,7 +58,7 @@ class ExampleSource(NamedTuple):
                     allowed &= guard(read.marks[:, ROW])
             except StreamdsError as error:
                 raise NoRowAtFault(str(error)) from error.__cause__
-            examples, example_origins = read.rows(), _origins(read)
+            examples, example_origins = as_written(read, whole).rows(), _origins(read)
             for row, choices in zip(short, candidates.reshape(len(short), count).tolist(), strict=True):
                 others = (examples[at] for at in choices if allowed[at] and example_origins[at] != origins[row])
                 drawn[row] = [example for example in others if not self._is_copy(example, rows[row])][:shots]
@@ -68,6 +70,31 @@ class ExampleSource(NamedTuple):
         """A duplicate, or the row as stored elsewhere, gives the answer away just as the row itself does."""
         names = [name for name in self.columns if name in example]
         return bool(names) and all(name in row and _equal(example[name], row[name]) for name in names)
+
+
+def as_written(span: Span, names: set[str]) -> Span:
+    """With the whole numbers of these columns, which a table's file had among fractions, as integers again."""
+
+    def written(value: object) -> object:
+        return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
+
+    values = {name: cols.to_values(span.columns[name]) for name in names & span.columns.keys()}
+    return span.with_columns({name: cols.from_values(list(map(written, values[name]))) for name in values})
+
+
+def own_prompts(stages: Iterable[Stage]) -> Iterator[Any]:
+    """The prompts that draw examples from the rows that they prompt, also those within ``concat``."""
+    for stage in stages:
+        yield from own_prompts(getattr(stage, "inner_stages", ()))
+        if (examples := getattr(stage, "examples", None)) is not None and examples.is_own:
+            yield stage
+
+
+def made_with_own_examples(node: Node) -> set[str]:
+    """The columns that may show any of a recipe's rows, where the user has neither named examples nor split them."""
+    unsplit = [each for each in own_prompts(stages_of(node)) if not (each.examples.is_given or each.examples.guards)]
+    fields, tokens = {name for prompt in unsplit for name in prompt.few_shot_fields}, node.traits.tokens
+    return fields.union(tokens.inputs) if fields and tokens else fields
 
 
 def distinct(keys: np.ndarray, size: int, count: int) -> np.ndarray:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-import cloudpickle
 import numpy as np
 
 from streamds.arguments import whole_number
@@ -22,32 +21,19 @@ from streamds.recipe.nodes import describe, revisions_of
 from streamds.recipe.stage import RowStage, Wanted
 from streamds.recipe.trace import Description, Trace, shortened
 from streamds.recipe.traits import Traits
-from streamds.stages.calls import user_error
-from streamds.stages.captured import Captured
-from streamds.stages.global_draws import GlobalDraws
-from streamds.stages.prompt.few_shot import EXAMPLES, SHOTS, ExampleSource, Row, Shots
+from streamds.stages.calls import UserFunction
+from streamds.stages.prompt.few_shot import EXAMPLES, SHOTS, ExampleSource, Row, Shots, as_written
 from streamds.text.templates.arrow import render_columns
 from streamds.text.templates.files import read_template
 from streamds.text.templates.jinja import Template
 from streamds.text.templates.promptsource import make_template
 
 
-class Function:
+class Function(UserFunction):
     """A user's function in the place of a template."""
-
-    def __init__(self, function: Callable[..., object]) -> None:
-        self.captured, self.global_draws = Captured(function), GlobalDraws()
 
     def render(self, row: Row, key: int) -> object:
         return self.captured.function(dict(row))
-
-    def __reduce__(self) -> tuple[object, ...]:
-        # Few-shot rows carry their makers between processes, where a plain pickle would refuse a lambda.
-        return _load_function, (cloudpickle.dumps(self.captured),)
-
-
-def _load_function(pickled: bytes) -> Function:
-    return Function(cloudpickle.loads(pickled).given)
 
 
 # A field of ``str.format``, such as {text} or {score:.2f}, unless it is the argument of a command such as \boxed.
@@ -181,22 +167,15 @@ class Prompt(RowStage):
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         names = self._to_make(wanted)
-        source = span.only(self._reads(self._makers(names)))
-        for name in self.whole.intersection(source.columns):
-            written = list(map(_as_written, cols.to_values(source.columns[name])))
-            source = source.with_columns({name: cols.from_values(written)})
+        source = as_written(span.only(self._reads(self._makers(names))), self.whole)
         keys = span.random("prompt", self.seed, self.draw)
         variants = self._fitting(below(keys, self.variants), names, source, keys)
         if self.examples is None or not set(names) & set(self.few_shot_fields):
             return span.with_columns({name: self._field(name, source, variants, keys, counters) for name in names})
 
         rows = source.rows()
-        examples = self.examples.draw(span, rows, span.random("examples", self.seed, self.draw), self.shots)
-        if self.whole:
-            examples = [
-                [row | {name: _as_written(row[name]) for name in self.whole & row.keys()} for row in drawn]
-                for drawn in examples
-            ]
+        draws = span.random("examples", self.seed, self.draw)
+        examples = self.examples.draw(span, rows, draws, self.shots, self.whole)
         counters.count(
             "rows_with_fewer_shots",
             sum(len(drawn) < self.shots for drawn in examples),
@@ -238,41 +217,30 @@ class Prompt(RowStage):
         makers = self.fields[name]
         if len(makers) == 1:
             return self._render(name, makers[0], span, keys, counters)
-        groups = {variant: np.flatnonzero(variants == variant) for variant in np.unique(variants).tolist()}
-        parts = [
-            self._render(
-                name, makers[variant], span.only(self._reads([makers[variant]])).take(rows), keys[rows], counters
-            )
-            for variant, rows in groups.items()
-        ]
+        parts = []
+        for variant in np.unique(variants).tolist():
+            rows = np.flatnonzero(variants == variant)
+            own = span.only(self._reads([makers[variant]])).take(rows)
+            parts.append(self._render(name, makers[variant], own, keys[rows], counters))
         places = np.empty(len(span), np.int64)
-        places[np.concatenate(list(groups.values()))] = np.arange(len(span))
+        places[np.argsort(variants, kind="stable")] = np.arange(len(span))
         return cols.concatenate(parts).take(places)
 
     def _render(
         self, name: str, maker: Template | Function, span: Span, keys: np.ndarray, counters: Counters
     ) -> Column:
-        if isinstance(maker, Template):
-            if (texts := render_columns(maker, span.columns, len(span))) is not None:
-                return texts
-            span = span.only(list(maker.inputs.values()))
-
-        def work(seeding: Iterable[None]) -> Column:
-            counters.count(ROWS_IN_PYTHON, len(span))
-            values: list[object] = []
-            rows = span.rows()
-            try:
-                for _, row, key in zip(seeding, rows, keys.tolist(), strict=True):
-                    values.append(maker.render(row, key))
-            except Exception as error:
-                if isinstance(maker, Function):
-                    raise user_error(span, len(values), self.verb, error) from error
-                raise StreamdsError(f"{maker} fails on {span.locate(len(values))}: {error}.") from error
-            return cols.from_values(values)
-
+        if isinstance(maker, Template) and (texts := render_columns(maker, span.columns, len(span))) is not None:
+            return texts
+        counters.count(ROWS_IN_PYTHON, len(span))
         if isinstance(maker, Function):
-            return maker.global_draws.run(scramble(derive("globals", name), keys), work)
-        return work([None] * len(span))
+            seeds = scramble(derive("globals", name), keys)
+            return cols.from_values(maker.run(span, seeds, lambda function: map(function, span.rows())))
+        values, rows = list[object](), span.only(list(maker.inputs.values())).rows()
+        try:
+            values.extend(map(maker.render, rows, keys.tolist()))
+        except Exception as error:
+            raise StreamdsError(f"{maker} fails on {span.locate(len(values))}: {error}.") from error
+        return cols.from_values(values)
 
 
 def _refuse_single_braces(name: str, template: str, before: Traits) -> None:
@@ -294,10 +262,6 @@ def _refuse_single_braces(name: str, template: str, before: Traits) -> None:
             )
 
 
-def _as_written(value: object) -> object:
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
-
-
 def _maker(name: str, value: object, before: Traits) -> Template | Function:
     if isinstance(value, os.PathLike):
         value = read_template(value)
@@ -305,7 +269,7 @@ def _maker(name: str, value: object, before: Traits) -> Template | Function:
         _refuse_single_braces(name, value, before)
         return make_template(value, before.columns, before.label_names)
     if callable(value):
-        return Function(value)
+        return Function("prompt", value)
     raise StreamdsError(
         f"The field {name!r} of prompt must be a template, a pathlib.Path to one, a function of a row, "
         f"or a list of these, not {value!r}."

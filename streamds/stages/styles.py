@@ -1,4 +1,4 @@
-"""The completions style: one prompt with each of several answers, as preference losses and multiple choice take it."""
+"""The shapes of model input. ``recipe/style.py`` explains them."""
 
 from dataclasses import dataclass
 
@@ -10,18 +10,53 @@ from streamds.columns.ragged import offsets_of, ranges
 from streamds.columns.span import Span
 from streamds.errors import StreamdsError
 from streamds.recipe.style import DECODER_INPUT_IDS, INPUT_IDS, LABELS, Padder, Sizes, Style
-from streamds.stages.ids import flattened, list_lengths, read_ids
-from streamds.stages.styles.plain import Plain
+from streamds.recipe.traits import Tokens
+from streamds.stages.ids import flattened, list_lengths, read_aligned
 
 EXAMPLE_INDEX = "example_index"
 
 
-@dataclass(frozen=True)
-class Completions(Plain):
-    """``input_ids`` and ``labels`` hold a list for each completion, and each of these is a line of the batch.
+class Plain(Style):
+    """Each of its ``sequences`` holds one list of ids a row."""
 
-    A batch has the first completions of all its rows, then the second ones, and so on. For an encoder and a
-    decoder, ``input_ids`` are the prompt alone and ``labels`` the completion alone.
+    def measure(self, column: Column) -> Sizes:
+        lengths = list_lengths(column)
+        return Sizes(lines=np.ones_like(lengths), longest=lengths, tokens=lengths)
+
+
+class Causal(Plain):
+    """``labels`` repeat the ids that are trained on. A row that has none is trained on all of its ids."""
+
+    def pad(self, padder: Padder) -> None:
+        ids = padder.add_inputs([name for name in padder.columns if name != LABELS])
+        labels = read_aligned(padder.span, LABELS, ids, "batch") if LABELS in padder.columns else ids
+        padder.add_aligned(LABELS, labels)
+
+    def accepts(self, other: Style) -> bool:
+        """Plain text mixes with prompts and chats, and is then trained on whole."""
+        return other in (self, PLAIN)
+
+
+PLAIN = Plain()  # For a classifier, a tagger or a masked language model. Any ``labels`` have a value for each token.
+CAUSAL = Causal("causal", predicts_next_token=True, outputs=(LABELS,))  # For a decoder such as GPT-2.
+SEQ2SEQ = Plain("seq2seq", (INPUT_IDS, LABELS), outputs=(LABELS, DECODER_INPUT_IDS))  # For an encoder and a decoder.
+
+# What ``tokenize`` takes as ``style=``. A style that has a verb of its own is not listed.
+STYLES: dict[str | None, Style] = {style.name: style for style in (SEQ2SEQ, CAUSAL, PLAIN)}
+
+
+def style_of(tokens: Tokens | None) -> Style:
+    """Ids that were stored, or that a user's function made, are plain."""
+    return PLAIN if tokens is None else tokens.style
+
+
+@dataclass(frozen=True)
+class Completions(Style):
+    """One prompt with each of several answers, as preference losses and multiple choice take it.
+
+    ``input_ids`` and ``labels`` hold a list for each completion, and each of these is a line of the batch. A batch has
+    the first completions of all its rows, then the second ones, and so on. For an encoder and a decoder, ``input_ids``
+    are the prompt alone and ``labels`` the completion alone.
     """
 
     count: int | None = None  # The completions of every row. None if rows may differ in that.
@@ -58,10 +93,8 @@ class Completions(Plain):
         return span.only(()).take(rows).with_columns(columns).take(order), offsets[bounds]
 
     def pad(self, padder: Padder) -> None:
-        names = [name for name in padder.columns if name in padder.span.columns]
-        padder.add_inputs([name for name in names if name not in self.sequences])
-        if self.has_target_sequence and LABELS in names:
-            padder.add_decoder_targets(read_ids(padder.span, LABELS, "batch"))
+        padder.columns = tuple(name for name in padder.columns if name in padder.span.columns)
+        super().pad(padder)
         if self.count is None:
             indexes = np.array(to_values(padder.span.columns[EXAMPLE_INDEX]), np.int64)
             padder.add(EXAMPLE_INDEX, np.split(indexes, padder.bounds[1:-1]))
