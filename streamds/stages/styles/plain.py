@@ -1,0 +1,1 @@
+from streamds.stages.styles import PLAIN as PLAIN
