@@ -2,14 +2,11 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
-from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
-import pyarrow as pa
 
 from streamds.columns import arrays as cols
-from streamds.columns.extensions import present_type
 from streamds.errors import StreamdsError
 
 if TYPE_CHECKING:
@@ -65,15 +62,13 @@ def is_wanted(name: str, values: Iterable[object], wanted: Collection[str] | Non
     return wanted is None or name in wanted or (ANY_MEDIA in wanted and any(map(is_decoded, values)))
 
 
-def _is_stored(column: str, value: object) -> bool:
-    """Whether a value in a watched column holds media. An id or an empty list does not, nor do the bytes of a hash."""
+def _is_stored(value: object) -> bool:
+    """Whether a value in a column that is meant for media holds some. An id or an empty list does not."""
     if isinstance(value, list):
-        return any(isinstance(each, float) or _is_stored(column, each) for each in value)
+        return any(isinstance(each, float) or _is_stored(each) for each in value)
     if isinstance(value, Mapping):
-        return any(isinstance(each, bytes) or _is_stored(column, each) for each in value.values())
-    if isinstance(value, bytes):
-        return column in _NAMES or is_media_file(value, column)
-    return bool(_FILE.search(value)) if isinstance(value, str) else is_decoded(value)
+        return any(map(_is_stored, value.values()))
+    return bool(_FILE.search(value)) if isinstance(value, str) else isinstance(value, bytes) or is_decoded(value)
 
 
 def is_media_file(value: object, column: str) -> bool:
@@ -87,15 +82,10 @@ def is_media_file(value: object, column: str) -> bool:
     return isinstance(value, bytes) and bool(_SIGNATURE.match(value))
 
 
-def holds_bytes(kind: pa.DataType) -> bool:
-    """Whether a column of this type can hold files: as bytes, as Hugging Face's records, or as lists of either."""
-    return bool(re.match(r"(large_|list<\w+: |struct<bytes: )*binary", str(present_type(kind))))
-
-
-def watched(features: Mapping[str, str], binary: Iterable[str] = ()) -> frozenset[str]:
-    """What a stage must want in order to see any media. The arguments are those of the rows' traits."""
+def watched(features: Mapping[str, str]) -> frozenset[str]:
+    """What a stage must want in order to see any media. ``features`` are those of the rows' traits."""
     described = (name for name, feature in features.items() if re.search('"(Image|Audio|Video)"', feature))
-    return _NAMES.union(described, binary, [ANY_MEDIA])
+    return _NAMES.union(described, [ANY_MEDIA])
 
 
 def refuse_left_out(span: "Span", names: Collection[str], kept: Collection[str], verb: str, advice: str) -> None:
@@ -108,8 +98,7 @@ def refuse_left_out(span: "Span", names: Collection[str], kept: Collection[str],
         column = span.columns[name]
         if name not in names and not isinstance(column, np.ndarray):
             return np.zeros(len(span), bool)
-        is_media = partial(_is_stored, name) if name in names else is_decoded
-        return np.array(list(map(is_media, cols.to_values(column))), bool)
+        return np.array(list(map(_is_stored if name in names else is_decoded, cols.to_values(column))), bool)
 
     for name in span.visible:
         if name not in kept and (lost := rows_with_media(name)).any():

@@ -195,7 +195,6 @@ def joined_traits(parts: Mapping[str, Traits]) -> Traits:
         features=agreed(lambda traits: traits.features),
         tokens=mixed_tokens({name: traits.tokens for name, traits in parts.items()}),
         some_tokens=some.popitem()[1] if len(some) == 1 else None,
-        binary={name: True for traits in every for name in traits.binary},
         pad_values={name: value for traits in every for name, value in traits.pad_values.items()},
         folders={url: folder for traits in every for url, folder in traits.folders.items()},
         late=late[0] if late else None,

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from streamds.columns.file_map import ReaderLink
-from streamds.columns.media import holds_bytes
 from streamds.columns.span import SourceInfo
 from streamds.errors import StreamdsError
 from streamds.order.selection import Selection
@@ -47,9 +46,7 @@ class Source:
             folder = Folder.around(reader.url, reader.store, allow_outside)
             folders = {reader.url: folder} if folder else {}
         traits = Traits(names, complete, label_names, features=features, folders=folders, holdouts=reader.holdouts)
-        binary = {field.name: True for field in reader.schema if holds_bytes(field.type) and field.name in names}
-        traits = replace(traits, binary=binary, has_ends=reader.has_ends, has_running=bool(reader.running))
-        return cls(reader, traits, Selection())
+        return cls(reader, replace(traits, has_ends=reader.has_ends, has_running=bool(reader.running)), Selection())
 
     def info(self, task: str) -> SourceInfo:
         """What spans know of this source."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from streamds.columns.paths import columns_of
 from streamds.concurrency.forking import cached_property
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from streamds.text import Tokenizer
 
 IGNORED_LABEL = -100  # The label that losses leave out.
-_BY_COLUMN = ("label_names", "unlike_classes", "features", "binary", "pad_values")  # The traits that go with a column.
 
 
 class Cells(NamedTuple):
@@ -117,7 +116,6 @@ class Traits:
     # Where the tasks of a mixture give a column's classes other numbers: by column, the names of each task.
     unlike_classes: Mapping[str, Mapping[str, tuple[str, ...]]] = field(default_factory=dict)
     features: Mapping[str, str] = field(default_factory=dict)  # Such as images; see format/features.py.
-    binary: Mapping[str, bool] = field(default_factory=dict)  # True for stored columns of bytes, which may be media.
     tokens: Tokens | None = None
     some_tokens: Tokens | None = None  # Where only some tasks are tokenized, theirs, if they have one tokenizer.
     pad_values: Mapping[str, int] = field(default_factory=dict)  # For ids and labels that have been renamed.
@@ -157,28 +155,30 @@ class Traits:
 
     def adding(self, names: Iterable[str]) -> "Traits":
         """With these columns made or replaced."""
-        added = dict.fromkeys(names)
-        others = {name: name for fact in _BY_COLUMN for name in getattr(self, fact) if name not in added}
-        return replace(self._moved(others), columns=tuple(dict.fromkeys([*self.columns, *added])))
+        added = tuple(names)
+        label_names = {name: labels for name, labels in self.label_names.items() if name not in added}
+        pad_values = {name: value for name, value in self.pad_values.items() if name not in added}
+        features = {name: feature for name, feature in self.features.items() if name not in added}
+        columns = tuple(dict.fromkeys(self.columns + added))
+        unlike = {name: tasks for name, tasks in self.unlike_classes.items() if name not in added}
+        changed = replace(self, columns=columns, features=features, pad_values=pad_values)
+        return replace(changed, label_names=label_names, unlike_classes=unlike)
 
     def without(self, names: Collection[str]) -> "Traits":
         return self.renamed({name: name for name in self.columns if name not in names})
 
     def renamed(self, names: Mapping[str, str]) -> "Traits":
         """With the columns in ``names`` under their new names, and without all others."""
+        label_names = {names[name]: labels for name, labels in self.label_names.items() if name in names}
+        tokens = None if self.tokens is None else self.tokens.renamed(names)
         known = dict(self.pad_values)
         if self.packed or (self.tokens is not None and self.tokens.has_targets):
             known[LABELS] = IGNORED_LABEL
         if self.tokens is not None and self.tokens.tokenizer.pad_id is not None:
             known[INPUT_IDS] = self.tokens.tokenizer.pad_id
         pad_values = {new: known[old] for old, new in names.items() if old in known and new not in (INPUT_IDS, LABELS)}
-        tokens = None if self.tokens is None else self.tokens.renamed(names)
-        return replace(self._moved(names), columns=tuple(names.values()), tokens=tokens, pad_values=pad_values)
-
-    def _moved(self, names: Mapping[str, str]) -> "Traits":
-        """With what is known of the columns in ``names`` under their new names, and nothing of the others."""
-        facts: dict[str, Any] = {
-            fact: {names[name]: value for name, value in getattr(self, fact).items() if name in names}
-            for fact in _BY_COLUMN
-        }
-        return replace(self, **facts)
+        features = {names[name]: feature for name, feature in self.features.items() if name in names}
+        columns = tuple(names.values())
+        unlike = {names[name]: tasks for name, tasks in self.unlike_classes.items() if name in names}
+        changed = replace(self, columns=columns, features=features, tokens=tokens, pad_values=pad_values)
+        return replace(changed, label_names=label_names, unlike_classes=unlike)

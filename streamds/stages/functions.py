@@ -86,7 +86,7 @@ class OnRows(RowStage):
                 if not isinstance(result, Mapping):
                     raise StreamdsError(
                         f"The function given to {self.verb} gave {type(result).__name__} for {locate(index)}, "
-                        "where a dict of columns is needed."
+                        f"where a dict of {'lists, arrays or tensors' if self.group_rows else 'columns'} is needed."
                     )
         for name in (names := list(dict.fromkeys(chain.from_iterable(results)))):
             if not isinstance(name, str) or name.startswith(HIDDEN):

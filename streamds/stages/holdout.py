@@ -134,5 +134,5 @@ class Holdout(RowStage):
             raise NoRowAtFault("A state with another validation split was loaded during this loop. Begin it again.")
         held = uniform(scramble(derive("holdout", self.seed, self.earlier), hashes)) < self.fraction
         if self.check is not None and self.held:
-            self.check(self.fraction * len(span), np.count_nonzero(held))
+            self.check(self.fraction * len(span), int(held.sum()))
         return span.take(np.flatnonzero(held == self.held))

@@ -87,9 +87,9 @@ def _read_numbers(span: Span, name: str, user: str, whole: bool) -> Ragged:
         with suppress(ValueError):  # Lists of unlike lengths make no array.
             array = np.asarray(value if isinstance(value, np.ndarray) else as_python(value))
         if array.ndim != 1 or (array.size and array.dtype.kind not in kinds):
+            needed = "a list of whole numbers" if whole else "a number for each token"
             raise StreamdsError(
-                f"{user} needs a list of {'whole ' * whole}numbers in {name!r}, but {span.locate(row)} has "
-                f"{shown(value)}. Convert it with map."
+                f"{user} needs {needed} in {name!r}, but {span.locate(row)} has {shown(value)}. Convert it with map."
             )
         arrays.append(array)
     filled = [array for array in arrays if array.size] or [np.zeros(0, np.int64)]  # An empty list counts as floats.

@@ -20,14 +20,14 @@ def rising_keys(numbers: np.ndarray) -> np.ndarray:
 
 def _buckets(parts: Iterable[np.ndarray], most: int) -> tuple[np.ndarray, np.ndarray, int]:
     """The distinct keys without their low bits, how often each comes, and how many bits had to be dropped."""
-    buckets, counts, shift = np.zeros(0, np.uint64), np.zeros(0), 0
+    buckets, counts, shift = np.zeros(0, np.uint64), np.zeros(0, np.int64), 0
     for keys in parts:
         new, new_counts = np.unique(keys >> shift, return_counts=True)
         buckets, places = np.unique(np.append(buckets, new), return_inverse=True)
         while len(buckets) > most:
             buckets, joined = np.unique(buckets >> 2, return_inverse=True)
             places, shift = joined[places], shift + 2
-        counts = np.bincount(places, np.append(counts, new_counts))
+        counts = np.bincount(places, np.append(counts, new_counts)).astype(np.int64)
     return buckets, counts, shift
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 
 import streamds as sds
@@ -217,3 +218,24 @@ def test_a_take_of_shuffled_rows_is_one_sample(tmp_path, name):
 def test_other_takes_only_end_an_epoch(ds):
     for stream in (ds.shuffle().repeat().take(50), ds.shuffle().batch(10).take(5), ds.shuffle().take(400)):
         assert ids(stream) != ids(stream.at_epoch(1))
+
+
+def test_a_held_side_that_the_seed_leaves_empty_is_refused(ds, tmp_path):
+    ds.holdout(0.1)[0].export(tmp_path / "train.jsonl")
+    train = sds.open(tmp_path / "train.jsonl")
+    for held in (train.holdout(0.1)[1], loader(train.shuffle().holdout(0.1)[1].batch(4), skip_errors=10**6)):
+        with pytest.raises(sds.StreamdsError, match="another seed="):
+            list(held)
+    assert len(ids(train.holdout(0.1, seed=1)[1])) > 20
+    late = sds.concat([train.in_memory()] * 30 + [ds])
+    assert ids(late.holdout(0.1)[1]) == ids(ds.holdout(0.1)[1])
+
+
+def test_a_filter_cannot_split_prompts_from_their_examples(ds):
+    own, given = (ds.prompt(input=SHOWN, shots=2, examples=pool) for pool in (None, ds))
+    for test in (lambda row: row["id"] < 300, pc.field("id") >= 300):
+        with pytest.raises(sds.StreamdsError, match="would still be shown"):
+            list(own.tokenize("bytes", "input").filter(test))
+        assert list(given.filter(test)) and list(own.holdout(0.1)[0].filter(test))
+    for test in (lambda row: len(row["input_ids"]) < 9, pc.utf8_length(pc.field("input")) < 8):
+        assert 0 < len(list(own.tokenize("bytes", "input").filter(test))) < len(ds)

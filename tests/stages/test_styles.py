@@ -12,7 +12,7 @@ from streamds.columns.ragged import offsets_of
 from streamds.recipe.stage import RowStage
 from streamds.recipe.style import Sizes
 from streamds.recipe.traits import Tokens
-from streamds.stages.styles.causal import Causal
+from streamds.stages.styles import Causal
 from streamds.text import load_tokenizer
 
 PAD, END = 256, 257

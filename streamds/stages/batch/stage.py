@@ -70,7 +70,7 @@ class Batcher(BatchStage):
         self.group_rows = grouping.window
         self.tokens, self._columns = before.tokens, before.columns
         self._kept = (*(before.tokens.kept if before.tokens else ()), *(keep or ()))
-        self._watched, self.late = watched(before.features, before.binary).difference(drop), before.late
+        self._watched, self.late = watched(before.features).difference(drop), before.late
         self._late_outputs: set[str] = set()
         if isinstance(before.late, MakeArrays):
             self.late = late = JoinArrays(before.late.processor) if collate is None else before.late
