@@ -1,8 +1,8 @@
 """Making datasets: ``convert`` for a whole source, ``index`` for Parquet in place, ``Writer`` for a row at a time."""
 
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
 from streamds.arguments import one_of
@@ -77,18 +77,10 @@ def convert(
     from streamds.ingest.settings import Settings
     from streamds.loading.ranks import in_job
 
+    changes: dict[str, Any] = {"columns": columns, "rename": rename, "types": types, "labels": labels}
+    sizes: dict[str, Any] = {"block_size": block_size, "block_rows": block_rows, "shard_size": shard_size}
     settings = Settings.of(
-        columns=columns,
-        rename=rename,
-        types=types,
-        labels=labels,
-        shuffle=shuffle,
-        seed=seed,
-        block_size=block_size,
-        block_rows=block_rows,
-        shard_size=shard_size,
-        compression_level=compression_level,
-        **reading,
+        shuffle=shuffle, seed=seed, compression_level=compression_level, **changes, **sizes, **reading
     )
     conversion = Conversion(
         dest, mode, settings, subset=subset, rejects=rejects, storage_options=storage_options, progress=progress
@@ -96,8 +88,7 @@ def convert(
     # Rows from Python must be read to be compared with those that another rank has stored.
     conversion.destination.may_repeat = in_job()
     summary = convert_source(conversion, _without_streams(source), split, workers, engine)
-    _announce(summary)
-    return _opened(conversion.dest, summary, conversion.options_for(conversion.dest))
+    return _finished(conversion.dest, summary, conversion.options_for(conversion.dest))
 
 
 def index(
@@ -133,8 +124,7 @@ def index(
 
     given = None if dest is None else as_url(dest, "dest")
     url, summary = index_files(as_url(source, "source"), given, split, subset, storage_options, progress)
-    _announce(summary)
-    return _opened(url, summary, storage_options, allow_outside=True)
+    return _finished(url, summary, storage_options, allow_outside=True)
 
 
 class Writer:
@@ -167,19 +157,15 @@ class Writer:
         conversion = Conversion(dest, mode, Settings.of(**options), rejects=rejects, storage_options=storage_options)
         conversion.claim([conversion.default_split if split is None else split], chosen=split is not None)
         self._conversion = conversion
-        self._stack: ExitStack | None = None
+        self._block: AbstractContextManager[None] | None = None
         self._rows: RowWriter | None = None
-        self._summary: Summary | None = None
+        self._dataset: Dataset | None = None
 
     def __enter__(self) -> Self:
-        from streamds.ingest.row_writer import RowWriter
-
-        if self._stack is not None:
+        if self._block is not None:
             raise StreamdsError('A Writer writes once. Make another, with mode="append" to add rows.')
-        self._stack = ExitStack()
-        self._stack.enter_context(self._conversion)
-        self._stack.push(self._commit)
-        self._rows = self._stack.enter_context(RowWriter(self._conversion, self._conversion.summary.splits[0]))
+        self._block = self._writing()
+        self._block.__enter__()
         return self
 
     def write(self, row: Mapping[str, object]) -> None:
@@ -190,21 +176,25 @@ class Writer:
 
     def __exit__(self, *exception: Any) -> None:
         self._rows = None
-        if self._stack is not None:
-            self._stack.__exit__(*exception)
+        if self._block is not None:
+            self._block.__exit__(*exception)
 
     @property
     def dataset(self) -> "Dataset":
         """The split as it was committed."""
-        if self._summary is None:
+        if self._dataset is None:
             raise StreamdsError("There is no dataset until the Writer's block has ended cleanly.")
-        dest = self._conversion.dest
-        return _opened(dest, self._summary, self._conversion.options_for(dest))
+        return self._dataset
 
-    def _commit(self, kind: object, *exception: object) -> None:
-        if kind is None:
-            self._summary = self._conversion.commit()
-            _announce(self._summary)
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        from streamds.ingest.row_writer import RowWriter
+
+        with self._conversion as conversion:
+            with RowWriter(conversion, conversion.summary.splits[0]).writing() as self._rows:
+                yield
+            summary = conversion.commit()
+        self._dataset = _finished(conversion.dest, summary, conversion.options_for(conversion.dest))
 
 
 def _without_streams(source: object) -> object:
@@ -223,15 +213,13 @@ def _without_streams(source: object) -> object:
     return {split: plain(value) for split, value in source.items()} if isinstance(source, Mapping) else plain(source)
 
 
-def _announce(summary: "Summary") -> None:
-    for note in summary.notes:
-        notice(note)
-
-
-def _opened(url: str, summary: "Summary", options: dict[str, object] | None, allow_outside: bool = False) -> "Dataset":
+def _finished(url: str, summary: "Summary", options: dict[str, Any] | None, allow_outside: bool = False) -> "Dataset":
+    """Tells the user what was assumed, and opens what was written."""
     from streamds.dataset import Dataset
     from streamds.sources import open_split
 
+    for note in summary.notes:
+        notice(note)
     split = "train" if "train" in summary.splits else summary.splits[0]
     reader = open_split(url, split=split, version=summary.version, storage_options=options, allow_outside=allow_outside)
     return Dataset._of(reader)

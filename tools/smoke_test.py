@@ -31,7 +31,7 @@ ROWS = [
     {"id": n, "text": f"Le café de la rue {n} est très agréable, même en été. " * (1 + n % 5), "label": n % 2}
     for n in range(600)
 ]
-NEED_FRAMEWORKS = ("streamds.adapters.", "streamds.integrations.", "streamds.ingest.ray_runner", "streamds.__main__")
+NEED_FRAMEWORKS = ("streamds.adapters.", "streamds.integrations.", "streamds.__main__")
 
 
 def every_module_imports() -> None:

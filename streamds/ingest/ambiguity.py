@@ -11,13 +11,14 @@ from typing import NoReturn
 from streamds.concurrency.ordered import in_threads
 from streamds.errors import StreamdsError
 from streamds.ingest.cards import matching
-from streamds.ingest.files import Interrupted, without_compression
+from streamds.ingest.files import without_compression
 from streamds.ingest.readers.base import Unit, grouped, reader_for
 from streamds.ingest.readers.formats import SUFFIXES, family_of
 from streamds.ingest.readers.layouts import some
 from streamds.ingest.readers.options import ReadOptions
 from streamds.ingest.splits import ALL, DEFAULT_SPLIT, split_of
 from streamds.storage import redact
+from streamds.storage.faults import Interrupted
 
 Groups = Mapping[str, Sequence[Unit]]  # By what sets each apart.
 

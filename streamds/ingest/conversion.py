@@ -9,9 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import IO
 
-import pyarrow as pa
 import xxhash
 from fsspec import available_protocols
 
@@ -19,13 +17,14 @@ from streamds.arguments import one_of
 from streamds.errors import StreamdsError, notice
 from streamds.format import Contents, Destination, Shard
 from streamds.format.intents import INTENTS
-from streamds.format.schema import plain_schema
 from streamds.format.upkeep import JOURNAL, remove_unneeded
-from streamds.ingest.files import Interrupted, is_local, reading, replacing, size_if_present
+from streamds.ingest.column_changes import Labels, extend_labels
+from streamds.ingest.files import is_local, reading, replacing, size_if_present
 from streamds.ingest.readers.base import BadRow
 from streamds.ingest.settings import MODES, Mode, Settings
 from streamds.ingest.splits import DEFAULT_SPLIT, check_split_name
 from streamds.storage import Store, filesystem, redact
+from streamds.storage.faults import Interrupted
 from streamds.storage.filesystems import as_options, as_url, scheme_of
 
 
@@ -98,7 +97,6 @@ class Conversion:
         self.resumable = False  # Whether a next run could use the shards, should this one be interrupted.
         self._input_is_good = False
         self._old: dict[str, Contents | None] = {}
-        self._rejected: IO[bytes] | None = None
         self._first_rejected = ""
         self.label_names = self._known_labels()
 
@@ -141,19 +139,18 @@ class Conversion:
         self.changes[split].shards.extend(shard if unit is None else shard | {"unit": unit} for shard in shards)
         self.summary.rows_written += sum(shard["rows"] for shard in shards)
 
-    def describe_empty(self, split: str, source: pa.Schema) -> None:
-        """Give a split that has no rows the columns that its source would have filled."""
-        asked = self.settings.column_changes
-        self.columns.update(dict.fromkeys(source.names))
-        types = asked.renamed({column.name: column.type for column in plain_schema(source)})
-        self.changes[split].schema = pa.schema({name: asked.types.get(name, kind) for name, kind in types.items()})
+    def adopt_labels(self, own: Labels, split: str) -> None:
+        """Take over a source's class names, after those that its split has, unless the user has given some."""
+        asked, old = self.settings.column_changes, self.old(split)
+        for column, names in asked.renamed(own).items():
+            if not asked.labels.get(column):
+                extend_labels(self.label_names, column, [*(old.label_names.get(column, ()) if old else ()), *names])
 
     def reject(self, row: BadRow, where: str, /, **facts: object) -> None:
         """Set a bad row aside with ``facts`` on its place, or raise if there is no file for rejects."""
         if self.rejects is None:
             hint = "To set bad rows aside and go on, name a file for them with rejects=."
             raise BadRowMet(f"{where}: {row.reason}\n{hint}")
-        self._rejected = self._rejected or tempfile.TemporaryFile()  # noqa: SIM115
         line = json.dumps(facts | {"reason": row.reason, "text": row.text}, ensure_ascii=False)
         self._rejected.write(line.encode(errors="backslashreplace") + b"\n")
         self._first_rejected = self._first_rejected or f"{where}: {row.reason}"
@@ -161,7 +158,10 @@ class Conversion:
 
     def commit(self) -> Summary:
         summary = self.summary
-        self._save_rejects()
+        if self.rejects is not None:
+            with replacing(self.rejects, self.options_for(self.rejects)) as file:
+                self._rejected.seek(0)
+                file.writelines(self._rejected)
         if summary.rows_rejected and not summary.rows_written and not summary.files_unchanged:
             raise StreamdsError(f"All {summary.rows_rejected:,} rows are bad. The first is {self._first_rejected}")
         if self.columns:
@@ -186,11 +186,11 @@ class Conversion:
         return summary
 
     def __enter__(self) -> "Conversion":
+        self._rejected = tempfile.SpooledTemporaryFile(1 << 20)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._rejected is not None:
-            self._rejected.close()
+        self._rejected.close()
         bad_input = isinstance(error, StreamdsError) and not (isinstance(error, Interrupted) or self._input_is_good)
         if error is not None and (bad_input or not self.resumable):
             self._tidy()
@@ -216,16 +216,7 @@ class Conversion:
         with reading(self.rejects, fs, "written"):
             start = fs.cat_file(path, start=0, end=4096) if size_if_present(fs, path) else None
         if start is not None and not re.match(rb'\{"(file|split)": .*"reason": ', start):
-            raise StreamdsError(
-                f"{redact(self.rejects)} exists and holds no bad rows. Name a new file for the rejects."
-            )
-
-    def _save_rejects(self) -> None:
-        if self.rejects is not None:
-            with replacing(self.rejects, self.options_for(self.rejects)) as file:
-                if self._rejected is not None:
-                    self._rejected.seek(0)
-                    file.writelines(self._rejected)
+            raise StreamdsError(f"{redact(self.rejects)} exists and holds no bad rows. Name a new file for them.")
 
     def _finish(self) -> None:
         if not self.destination.was_rerun:

@@ -1,10 +1,10 @@
 """Converting files: find them, inspect them, name the classes, and write shards, with the tasks on a runner."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, cycle, groupby
 from typing import Literal
 
 from streamds.errors import StreamdsError
@@ -12,46 +12,43 @@ from streamds.format.upkeep import JOURNAL
 from streamds.ingest import file_tasks, manifest
 from streamds.ingest.column_changes import extend_labels
 from streamds.ingest.conversion import Conversion
-from streamds.ingest.file_tasks import Action, Outcome, UnitJob, fingerprint
-from streamds.ingest.files import Interrupted
+from streamds.ingest.file_tasks import Action, Job, Outcome, fingerprint, run_pieces
 from streamds.ingest.finding import has_changed, natural_order
 from streamds.ingest.manifest import SourceEntry
 from streamds.ingest.progress import ProgressBar
-from streamds.ingest.readers.base import Report, choose_readings, reader_for
+from streamds.ingest.readers.base import Report, choose_readings, grouped
 from streamds.ingest.readers.layouts import some
-from streamds.ingest.runners import TaskRunner, local_runner
+from streamds.ingest.runners import RayRunner, TaskRunner, local_runner
+from streamds.storage.faults import Interrupted
 
 Engine = Literal["local", "ray"]
-JobGroup = list[tuple[SourceEntry, UnitJob]]  # One unit, or those of a bundle.
+Group = list[SourceEntry]  # The units of one job.
 
 
 def convert_files(
     conversion: Conversion, entries: list[SourceEntry], chosen: bool, workers: int | None, engine: Engine
 ) -> None:
     """``chosen`` says whether the user has named the splits."""
-    conversion.claim(dict.fromkeys(entry.split for entry in entries), chosen)
+    conversion.claim(dict.fromkeys(entry.unit.split for entry in entries), chosen)
     conversion.resumable = True
-    if conversion.mode == "append":
-        entries = manifest.not_yet_appended(conversion, entries)
+    entries = manifest.not_yet_appended(conversion, entries)
     manifest.mark_bundles(entries)
     if conversion.mode == "sync":
         manifest.find_unchanged(conversion, entries, chosen)
-    runner = _open_runner(conversion, [entry for entry in entries if entry.old is None], workers, engine)
-    try:
+    with closing(_open_runner(conversion, entries, workers, engine)) as runner:
         _inspect(conversion, entries, runner)
-        _name_labels(conversion, entries, runner)
         stale = [entry for entry in entries if entry.old is None]
-        _write(conversion, stale, runner)
-    finally:
-        runner.close()
-    if conversion.mode == "append":
-        entries = manifest.not_yet_appended(conversion, entries)
-    for split in dict.fromkeys(entry.split for entry in entries):
-        manifest.assemble(conversion, split, [entry for entry in entries if entry.split == split])
-    for entry in entries:
-        features = entry.record["plan"].get("features", {})
-        conversion.changes[entry.split].features |= conversion.settings.column_changes.renamed(features)
-    _note_assumptions(conversion, stale)
+        groups = list(grouped(stale, lambda entry: entry.record["bundle"] or entry).values())
+        _name_labels(conversion, entries, groups, runner)
+        _write(conversion, groups, runner)
+    for file in (file for entry in stale for file in entry.unit.files):
+        if has_changed(file):
+            raise Interrupted(f"{file.url} changed while it was read. Convert again once it is complete.")
+    for split, own in grouped(manifest.not_yet_appended(conversion, entries), lambda entry: entry.unit.split).items():
+        manifest.assemble(conversion, split, own)
+    assumed = [(note, entry.unit.name) for entry in stale for note in entry.record["plan"].get("notes", ())]
+    for note, pairs in grouped(assumed, lambda pair: pair[0]).items():
+        conversion.summary.notes.append(f"{some(name for _, name in pairs)}: {note}")
 
 
 def _open_runner(conversion: Conversion, entries: list[SourceEntry], workers: int | None, engine: Engine) -> TaskRunner:
@@ -60,180 +57,118 @@ def _open_runner(conversion: Conversion, entries: list[SourceEntry], workers: in
         if engine == "ray":
             raise StreamdsError("Ray's workers cannot reach memory://, which lies in this process. Use a shared store.")
         return TaskRunner()
-    if engine == "ray":
-        from streamds.ingest.ray_runner import RayRunner
-
-        return RayRunner(workers)
-    for unit in {entry.unit.format: entry.unit for entry in entries}.values():
-        reader_for(unit, conversion.settings.reading, {})  # What is imported now, forked workers need not import.
-    return local_runner(workers, sum(file.size * (3 if file.is_packed else 1) for file in files))
+    size = sum(file.size * (3 if file.is_packed else 1) for file in files)
+    return RayRunner(workers) if engine == "ray" else local_runner(workers, size)
 
 
 def _inspect(conversion: Conversion, entries: list[SourceEntry], runner: TaskRunner) -> None:
     fresh = [entry for entry in entries if entry.old is None]
-    tasks = (partial(file_tasks.inspect_unit, entry.unit, conversion.settings) for entry in fresh)
+    tasks = (partial(file_tasks.inspect_unit, entry.reader) for entry in fresh)
     shown = False if conversion.progress is False else None  # This step is mostly too brief to force a bar for.
     with ProgressBar(shown, "Inspecting", sum(entry.unit.size for entry in fresh)) as progress:
         for entry, findings in zip(fresh, runner.run(tasks), strict=True):
-            entry.record["plan"] = findings
+            entry.record["plan"].update(findings)
             progress.advance(entry.unit.size)
-    for entry in entries:
-        if entry.old is not None:
-            entry.record = entry.old | entry.record | {"plan": entry.old["plan"].copy()}
     # A column has one type throughout, so files that were converted earlier have a say in it.
     others = [s for s in conversion.destination.splits if conversion.mode == "append" or s not in conversion.changes]
     earlier = [record["plan"].copy() for split in others for record in manifest.records_of(conversion, split).values()]
     choose_readings([entry.record["plan"] for entry in entries] + earlier)
-    for entry in entries:
-        if entry.old is not None and entry.old["plan"].get("chosen") != entry.record["plan"].get("chosen"):
-            entry.old = None
     manifest.invalidate_shared(conversion, entries)
 
 
-def _name_labels(conversion: Conversion, entries: list[SourceEntry], runner: TaskRunner) -> None:
+def _name_labels(conversion: Conversion, entries: list[SourceEntry], groups: list[Group], runner: TaskRunner) -> None:
     """Numbers the classes before any row is written, so that all workers number them alike."""
-    asked, names = conversion.settings.column_changes, conversion.label_names
     for entry in entries:
-        old = conversion.old(entry.split)
-        for column, own in asked.renamed(entry.record["plan"].get("labels", {})).items():
-            if not asked.labels.get(column):
-                extend_labels(names, column, [*(old.label_names.get(column, ()) if old else ()), *own])
-    if not all(asked.labels.values()):
+        conversion.adopt_labels(entry.record["plan"].get("labels", {}), entry.unit.split)
+    if not all(conversion.settings.column_changes.labels.values()):
         found: dict[str, set[str]] = defaultdict(set)
         # Bad rows are passed over here, since writing meets them again.
-        groups = [[(entry, _job(conversion, entry, strict=False))] for entry in entries if entry.old is None]
-        for _, outcome in _run(conversion, "Finding labels", file_tasks.find_classes, groups, runner):
-            if outcome.error:
-                raise outcome.error
+        jobs = [_job(conversion, group, strict=False) for group in groups]
+        for _, outcome in _run(conversion, "Finding labels", file_tasks.find_classes, jobs, runner):
             for column, classes in outcome.classes.items():
                 found[column] |= classes
         for column, classes in found.items():
-            extend_labels(names, column, sorted(classes, key=natural_order))
+            extend_labels(conversion.label_names, column, sorted(classes, key=natural_order))
 
 
-def _job(conversion: Conversion, entry: SourceEntry, strict: bool) -> UnitJob:
-    settings, labels = conversion.settings, conversion.label_names
-    return UnitJob(entry.unit, entry.record["plan"], settings, strict, conversion.store, labels)
+def _job(conversion: Conversion, group: Group, strict: bool) -> Job:
+    return Job([entry.reader for entry in group], conversion.settings, strict, conversion.store, conversion.label_names)
 
 
-def _write(conversion: Conversion, entries: list[SourceEntry], runner: TaskRunner) -> None:
-    strict = conversion.rejects is None
-    bundles = groupby(entries, lambda entry: entry.record["bundle"] or entry)
-    groups = [[(entry, _job(conversion, entry, strict)) for entry in members] for _, members in bundles]
+def _write(conversion: Conversion, groups: list[Group], runner: TaskRunner) -> None:
+    jobs = [_job(conversion, group, conversion.rejects is None) for group in groups]
     # A lone small file is converted again sooner than a journal is written.
-    if len(groups) > 1 or any(job.unit.size * 4 > job.reader().section_size for group in groups for _, job in group):
-        _add_journal(conversion, groups)
-    lines: dict[SourceEntry, int] = defaultdict(int)
-    rows: dict[SourceEntry, int] = defaultdict(int)
-    seen: dict[SourceEntry, dict[str, None]] = defaultdict(dict)
-    failure: StreamdsError | None = None
-    for entry, outcome in _run(conversion, "Converting", file_tasks.write_section, groups, runner):
-        conversion.written.update(shard["name"] for shard in outcome.shards)
-        if failure is not None:
-            continue  # The tasks under way are awaited, so that their shards can be removed.
-        try:
-            _reject(conversion, entry, outcome, lines[entry])
-        except StreamdsError as error:
-            failure = error
+    if len(jobs) > 1 or any(job.size * 4 > job.readers[0].section_size for job in jobs):
+        noted = grouped((note.name for note in conversion.store.list(JOURNAL)), lambda name: name.partition("-")[0])
+        shared = fingerprint(conversion.settings, conversion.label_names)
+        for number, group in enumerate(groups):
+            if all(entry.record["stamp"] for entry in group):
+                units = [(each.unit.split, each.unit.name, each.record["stamp"], each.record["plan"]) for each in group]
+                conversion.journal_keys.add(key := f"{JOURNAL}/{fingerprint(shared, units)}")
+                jobs[number] = replace(jobs[number], key=key, noted=set(noted.get(key, ())))
+    lines, rows = Counter[SourceEntry](), Counter[SourceEntry]()  # Those of a unit's earlier sections.
+    for number, outcome in _run(conversion, "Converting", file_tasks.write_section, jobs, runner):
+        for entry, report in zip(groups[number], outcome.reports, strict=True):
+            _reject(conversion, entry, report, lines[entry])
+            lines[entry] += report.lines
+            entry.record["columns"] = list(dict.fromkeys([*entry.record["columns"], *report.columns]))
+            conversion.counts.update(report.counts)
+        last = groups[number][-1]  # It holds the shards of a bundle.
         for shard in outcome.shards:
-            shard["segments"] = [[origin, first + rows[entry], count] for origin, first, count in shard["segments"]]
-        entry.shards += outcome.shards
-        rows[entry] += sum(shard["rows"] for shard in outcome.shards)
-        lines[entry] += outcome.report.lines
-        seen[entry] |= dict.fromkeys(outcome.columns)
-        conversion.counts.update(outcome.report.counts)
+            shard["segments"] = [[origin, first + rows[last], count] for origin, first, count in shard["segments"]]
+        last.shards += outcome.shards
+        rows[last] += sum(shard["rows"] for shard in outcome.shards)
         conversion.summary.pieces_resumed += outcome.resumed
-    if failure is not None:
-        raise failure
-    for file in (file for entry in entries for file in entry.unit.files):
-        if has_changed(file):
-            raise Interrupted(f"{file.url} changed while it was read. Convert again once it is complete.")
-    filled = {(e.split, segment[0]) for e in entries for shard in e.shards for segment in shard["segments"]}
-    if empty := [entry.unit.name for entry in entries if (entry.split, entry.unit.name) not in filled]:
-        conversion.summary.notes.append(f"{some(empty)}: gave no rows")
-    for entry in entries:
-        entry.record |= {"shards": len(entry.shards), "columns": list(seen[entry])}
+    for entry in (entry for group in groups for entry in group):
+        entry.record["shards"] = len(entry.shards)
         conversion.summary.bytes_read += entry.unit.size
 
 
-def _add_journal(conversion: Conversion, groups: list[JobGroup]) -> None:
-    """Gives the last job of each group its key in the journal, and the sections that an earlier run finished."""
-    noted = defaultdict(set)
-    for note in conversion.store.list(JOURNAL):
-        key, _, number = note.name.partition("-")
-        if number.isdecimal():
-            noted[key].add(int(number))
-    shared = fingerprint(conversion.settings, conversion.label_names)
-    for group in groups:
-        if all(entry.record["stamp"] for entry, _ in group):
-            units = [(entry.split, entry.unit.name, entry.record["stamp"], job.findings) for entry, job in group]
-            key = f"{JOURNAL}/{fingerprint(shared, units)}"
-            conversion.journal_keys.add(key)
-            group[-1] = group[-1][0], replace(group[-1][1], key=key, noted=frozenset(noted[key]))
-
-
 def _run(
-    conversion: Conversion, title: str, action: Action, groups: list[JobGroup], runner: TaskRunner
-) -> Iterator[tuple[SourceEntry, Outcome]]:
-    """The outcome of each section, in order. After one that failed, no more are begun."""
-    sizes = {entry: entry.unit.size for group in groups for entry, _ in group}
-    total = sum(sizes.values())
-    owners: list[Iterable[SourceEntry]] = []  # For each task, the entries that its outcomes belong to.
-    failed = False
+    conversion: Conversion, title: str, action: Action, jobs: list[Job], runner: TaskRunner
+) -> Iterator[tuple[int, Outcome]]:
+    """The outcome of each piece with its job's number, in order. The first that failed is the last, or is raised."""
+    left = [job.size for job in jobs]
+    total, owners = sum(left), list[int]()  # For each task, the number of its job.
+    failure: tuple[int, Outcome] | None = None
 
-    def tasks_of(group: JobGroup) -> Iterator[Callable[[], list[Outcome]]]:
-        job = group[0][1]
-        if len(group) > 1:
-            yield partial(file_tasks.write_bundle, [job for _, job in group])
-        elif runner.size > 1 and job.unit.size * runner.size * 4 <= total:
-            # A small unit goes whole, so that a worker also decompresses it.
-            yield partial(file_tasks.run_sections, action, job, None)
-        else:
-            try:
-                for numbered in enumerate(job.reader().sections()):
-                    yield partial(file_tasks.run_sections, action, job, [numbered])
-            except StreamdsError as error:  # It takes its turn, as a worker's would, behind any earlier bad row.
-                yield partial(list, [Outcome(0, Report(), error=error)])
+    def tasks_of(job: Job) -> Iterator[Callable[[], list[Outcome]]]:
+        if runner.size > 1 and job.size * runner.size * 4 <= total:
+            yield partial(run_pieces, action, job)  # A small unit goes whole, so that a worker also decompresses it.
+            return
+        try:
+            yield from (partial(run_pieces, action, job, [piece]) for piece in job.pieces())
+        except StreamdsError as error:  # It takes its turn, as a worker's would, behind any earlier bad row.
+            yield partial(list, [Outcome([], error=error)])
 
     def tasks() -> Iterator[Callable[[], list[Outcome]]]:
-        for group in groups:
-            for task in tasks_of(group):
-                owners.append(cycle([entry for entry, _ in group]))
-                yield task
-                if failed:
-                    return
+        for number, task in ((number, task) for number, job in enumerate(jobs) for task in tasks_of(job)):
+            owners.append(number)
+            yield task
+            if failure:
+                return
 
-    ends = dict(zip(sizes, accumulate(sizes.values()), strict=True))
-    done = 0
     with ProgressBar(conversion.progress, title, total) as progress:
-        for number, outcomes in enumerate(runner.run(tasks())):
-            for entry, outcome in zip(owners[number], outcomes, strict=False):
-                failed = failed or outcome.failed
-                # Shares are guesses, so they are held within the bounds of their unit.
-                reached = min(max(done, ends[entry] - sizes[entry]) + int(outcome.share * sizes[entry]), ends[entry])
-                progress.advance(reached - done)
-                done = reached
-                yield entry, outcome
-        progress.advance(0 if failed else total - done)
+        # After a failure, the tasks under way are awaited, so that their shards can be removed.
+        for outcomes, number in zip(runner.run(tasks()), owners, strict=False):
+            for outcome in outcomes:
+                conversion.written.update(shard["name"] for shard in outcome.shards)
+                failure = failure or ((number, outcome) if outcome.failed else None)
+                if not failure:
+                    progress.advance(step := min(int(outcome.share * jobs[number].size), left[number]))
+                    left[number] -= step  # Shares are guesses, so they are held within the size of their job.
+                    yield number, outcome
+        progress.advance(0 if failure else sum(left))
+    if failure:
+        if failure[1].error:
+            raise failure[1].error
+        yield failure
 
 
-def _reject(conversion: Conversion, entry: SourceEntry, outcome: Outcome, lines_before: int) -> None:
-    reader = _job(conversion, entry, True).reader()
-    for row in sorted(outcome.report.bad_rows):
+def _reject(conversion: Conversion, entry: SourceEntry, report: Report, lines_before: int) -> None:
+    reader = entry.reader
+    for row in sorted(report.bad_rows):
         place = lines_before + row.place
         where = reader.locate(place)
         facts = {"file": where} if reader.place_name == "file" else {"file": reader.file.url, reader.place_name: place}
         conversion.reject(row, where, **facts)
-    if outcome.error:
-        raise outcome.error
-
-
-def _note_assumptions(conversion: Conversion, entries: list[SourceEntry]) -> None:
-    units = defaultdict(list)
-    for entry in entries:
-        for note in entry.record["plan"].get("notes", ()):
-            units[note].append(entry.unit.name)
-    for note, names in units.items():
-        conversion.summary.notes.append(f"{some(names)}: {note}")
-    if conversion.summary.pieces_resumed:
-        conversion.summary.notes.append("Went on from where an earlier conversion stopped.")

@@ -4,8 +4,6 @@ import os
 import tempfile
 from collections.abc import Mapping
 from contextlib import nullcontext
-from itertools import chain, islice
-from types import GeneratorType
 from typing import get_args
 
 from streamds.arguments import one_of, whole_number
@@ -28,7 +26,7 @@ def convert_source(
     runs_on: Engine = one_of("engine", engine, ENGINES)
     if workers is not None:
         workers = whole_number("workers", workers)
-    sources = {name: _listed(value) for name, value in _by_split(source, split).items()}
+    sources = _by_split(source, split)
     files = {name: paths for name, value in sources.items() if (paths := _paths(value))}
     objects = {name: as_source(value) for name, value in sources.items() if name not in files}
     if objects and (conversion.mode == "sync" or engine == "ray"):
@@ -45,7 +43,7 @@ def convert_source(
         entries = [entry for name, paths in files.items() for entry in find_entries(conversion, name, paths)]
         may_be_done = conversion.mode == "create" or (waited and conversion.mode == "overwrite")
         if may_be_done and not objects and is_converted(conversion, entries):
-            splits = list(dict.fromkeys(entry.split for entry in entries))
+            splits = list(dict.fromkeys(entry.unit.split for entry in entries))
             count = sum(entry.record["files"] for entry in entries)
             return Summary(conversion.destination.version, splits=splits, files_unchanged=count)
         if objects:
@@ -53,7 +51,7 @@ def convert_source(
         if files:
             convert_files(conversion, entries, None not in files, workers, runs_on)
         for name, rows in objects.items():
-            with RowWriter(conversion, name or conversion.default_split) as writer:
+            with RowWriter(conversion, name or conversion.default_split).writing() as writer:
                 writer.write_source(rows)
         return conversion.commit()
 
@@ -79,14 +77,6 @@ def _is_column(value: object) -> bool:
     if not isinstance(value, list | tuple) or not value or isinstance(value[0], Mapping | os.PathLike):
         return False
     return not isinstance(value[0], str) or not (os.path.exists(value[0]) or set(value[0]) & set("/*."))
-
-
-def _listed(source: object) -> object:
-    """A generator of paths, as ``Path.glob`` gives, made a list. Any other is left with all its items."""
-    if not isinstance(source, GeneratorType | map | filter):
-        return source
-    first = list(islice(source, 1))
-    return [*first, *source] if first and isinstance(first[0], os.PathLike) else chain(first, source)
 
 
 def _paths(source: object) -> list[str] | None:

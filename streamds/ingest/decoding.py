@@ -1,19 +1,21 @@
 """Text files of any encoding and line end, as chunks of whole lines of UTF-8."""
 
 import codecs
+import io
 import json
 import re
 from collections.abc import Iterable, Iterator
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
 from streamds.errors import StreamdsError
-from streamds.ingest.files import SourceFile, too_large
+from streamds.ingest.files import too_large
 from streamds.ingest.readers.base import MAX_CARRIED, MIB, Findings, Reader, Report, Rows, Section
 
-_NAME_IT = "Name the file's encoding with --encoding (encoding= in Python), such as cp1252 for a file from Excel."
-NOT_UTF8 = f"it is not valid UTF-8. {_NAME_IT}"
+# Bytes that are no text in their encoding become bytes that are no UTF-8 either, and so make a bad row of their line.
+_SPOIL = "streamds.spoil"
+codecs.register_error(_SPOIL, lambda error: ("\udcff", error.end))
 
 _NOT_TEXT = {
     b"PAR1\x15": "Parquet. Give --format parquet",
@@ -35,9 +37,21 @@ def encoding_of(start: bytes, named: str | None, url: str) -> str:
     return named or found
 
 
+def undecodable(encoding: str) -> str:
+    return (
+        f"it is not valid {encoding.replace('utf', 'UTF')}. Name the file's encoding with --encoding (encoding= in "
+        "Python), such as cp1252 for a file from Excel."
+    )
+
+
 def whole_text(data: bytes, named: str | None, url: str) -> str:
     """The contents of a file, without a byte order mark."""
-    return b"".join(_transcode([data], encoding_of(data, named, url), url)).decode().removeprefix("\ufeff")
+    encoding = encoding_of(data, named, url)
+    before, spoilt, _ = data.decode(encoding, _SPOIL).partition("\udcff")
+    if spoilt:
+        line = before.count("\n") + 1
+        raise StreamdsError(f"{url}, line {line}: {undecodable(encoding)}")
+    return before.removeprefix("\ufeff")
 
 
 class TextFindings(Findings, total=False):
@@ -66,42 +80,30 @@ class TextReader(Reader):
         """Whether lines can be found from any byte on."""
         return self.findings["seekable"] and self.findings["encoding"] == "utf-8" and not self.findings["mac"]
 
-    def inspect_text(self, file: SourceFile) -> TextFindings:
-        with file.open(as_text=True) as stream:
+    def inspect(self) -> None:
+        with self.file.open(as_text=True) as stream:
             seekable, start = stream.seekable(), stream.read(_SAMPLE)
         for magic, kind in _NOT_TEXT.items():
             if start.startswith(magic):
-                raise StreamdsError(f"{file.url} is not text, but {kind}.")
-        encoding = encoding_of(start, self.options.encoding, file.url)
+                raise StreamdsError(f"{self.file.url} is not text, but {kind}.")
+        encoding = encoding_of(start, self.options.encoding, self.file.url)
         head = start.decode(encoding, "ignore")
         # A carriage return alone is text, except in a file whose lines end that way.
-        mac = re.match(r"[^\r\n]*\r(?!\r*\n)", head) is not None
-        if mac:
-            head = re.sub(r'"[^"]*"', "", head)
-            mac = len(re.findall(r"\r(?!\r*\n)", head)) > head.count("\n")
-        return {"encoding": encoding, "mac": mac, "seekable": seekable, "skip": self.options.skip_lines or 0}
+        head = re.sub(r'"[^"]*"', "", head) if re.match(r"[^\r\n]*\r(?!\r*\n)", head) else ""
+        mac = len(re.findall(r"\r(?!\r*\n)", head)) > head.count("\n")
+        self.findings |= {"encoding": encoding, "mac": mac, "seekable": seekable, "skip": self.options.skip_lines or 0}
 
-    def blocks(self, file: SourceFile | None = None, findings: TextFindings | None = None) -> Iterator[bytes]:
+    def blocks(self) -> Iterator[bytes]:
         """The file from its first row on, as UTF-8 without a byte order mark, cut anywhere."""
-        file, findings = file or self.file, findings or self.findings
-        with file.open() as stream:
-            blocks: Iterator[bytes] = iter(lambda: stream.read(max(self.chunk_size, 16)), b"")
-            if findings["encoding"] != "utf-8":
-                blocks = _transcode(blocks, findings["encoding"], file.url)
-            held, skip = b"", findings["skip"]
-            for number, block in enumerate(blocks):
-                if number == 0:
-                    block = block.removeprefix(codecs.BOM_UTF8)
-                if findings["mac"]:
-                    block, held = held + block, b"\r" if block.endswith(b"\r") else b""
-                    block = block.removesuffix(held).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-                if skip:
-                    *skipped, block = block.split(b"\n", skip)
-                    skip -= len(skipped)
-                if not skip:
-                    yield block
-            if held and not skip:
-                yield b"\n"
+        encoding, mac, size = self.findings["encoding"], self.findings["mac"], max(self.chunk_size, 16)
+        with self.file.open() as stream:
+            if encoding == "utf-8" and not mac:
+                self._pass_top(stream)
+                yield from iter(lambda: stream.read(size), b"")
+            else:
+                text = io.TextIOWrapper(stream, re.sub("^utf-8$", "utf-8-sig", encoding), _SPOIL, None if mac else "\n")
+                _pass_lines(text, self.findings["skip"])
+                yield from iter(lambda: text.read(size).encode(errors="surrogatepass"), b"")
 
     def head(self, lines: int) -> bytes:
         """The start of the file, with at least this many lines unless they are very long."""
@@ -116,7 +118,7 @@ class TextReader(Reader):
         """Where the last whole row in ``data``, which begins with a row, ends; 0 if there is none."""
         return data.rfind(b"\n") + 1
 
-    def whole_rows(self, blocks: Iterable[bytes], file: SourceFile | None = None) -> Iterator[bytes]:
+    def whole_rows(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
         limit, line = self.options.row_limit, self.findings["skip"] + 1
         parts: list[bytes] = []
         size = tried = 0
@@ -124,7 +126,7 @@ class TextReader(Reader):
         for block in blocks:
             if b"\0" in block and _HOLE in block:  # It may have swallowed any number of rows, so it is no bad row.
                 raise StreamdsError(
-                    f"{(file or self.file).url} has a run of zeros, so it is damaged, not fully downloaded, or no text."
+                    f"{self.file.url} has a run of zeros: it is damaged, not all downloaded, or no text."
                 )
             if skipping:
                 _, ended, block = block.partition(b"\n")
@@ -142,7 +144,7 @@ class TextReader(Reader):
                 parts, size = [data[end:]], len(data) - end
                 if size > limit:
                     if not self.by_line:
-                        raise RowTooLarge(f"{(file or self.file).url}, line {line}: the row {too_large(limit)}")
+                        raise RowTooLarge(f"{self.file.url}, line {line}: the row {too_large(limit)}")
                     start, parts, size, skipping, data = parts[0][:1000], [], 0, True, b""
                     yield _LongLine(start)
                 tried = size
@@ -163,7 +165,7 @@ class TextReader(Reader):
     def sections(self) -> Iterator[Section]:
         if self.can_seek and (size := self.file.size):
             with self.file.open_plain() as stream:
-                self._seek_first_row(stream)
+                self._pass_top(stream)
                 cuts = self.cuts(stream.tell())
             if cuts is not None:
                 for start, stop in zip(cuts, [*cuts[1:], size], strict=True):
@@ -172,12 +174,11 @@ class TextReader(Reader):
         for number, section in enumerate(super().sections()):
             yield section._replace(start=number)
 
-    def _seek_first_row(self, stream: IO[bytes]) -> None:
-        if stream.read(3) != codecs.BOM_UTF8:
-            stream.seek(0)
-        skip = self.findings["skip"]
-        while skip and (line := stream.readline(MIB)):
-            skip -= line.endswith(b"\n")
+    def _pass_top(self, stream: io.BufferedReader) -> None:
+        """Goes from the start of a file in UTF-8 to its first row."""
+        if stream.peek(3).startswith(codecs.BOM_UTF8):
+            stream.read(3)
+        _pass_lines(stream, self.findings["skip"])
 
     def read(self, section: Section, report: Report) -> Iterator[Rows]:
         if section.start == 0:
@@ -199,7 +200,7 @@ class TextReader(Reader):
                 while stream.tell() < section.stop and (skipped := stream.readline(MIB)) and skipped[-1:] != b"\n":
                     pass
             else:
-                self._seek_first_row(stream)
+                self._pass_top(stream)
             block = b"\n"
             while (left := section.stop - stream.tell()) > 0:
                 if not (block := stream.read(min(left, self.chunk_size))):
@@ -222,9 +223,8 @@ def count_bytes(data: bytes, code: int, stop: int | None = None) -> int:
     return int(np.count_nonzero(np.frombuffer(data, np.uint8)[:stop] == code))
 
 
-def count_lines(chunk: bytes) -> int:
-    """The last need not be ended."""
-    return count_bytes(chunk, ord("\n")) + (not chunk.endswith(b"\n"))
+def is_utf8(data: bytes) -> bool:
+    return data.decode(errors="ignore").encode() == data
 
 
 def without_line_ends(chunk: bytes) -> bytes:
@@ -236,16 +236,6 @@ def split_lines(chunk: bytes) -> list[bytes]:
     return without_line_ends(chunk).split(b"\n")
 
 
-def _transcode(blocks: Iterable[bytes], encoding: str, url: str) -> Iterator[bytes]:
-    decoder = codecs.getincrementaldecoder(encoding)()
-    lines = 1
-    try:
-        for block in blocks:
-            data = decoder.decode(block).encode()
-            lines += data.count(b"\n")
-            yield data
-        yield decoder.decode(b"", final=True).encode()
-    except UnicodeError as error:
-        if isinstance(error, UnicodeDecodeError):
-            lines += error.object[: error.start].decode(encoding, "replace").count("\n")
-        raise StreamdsError(f"{url}, line {lines}: it is not valid {encoding}. {_NAME_IT}") from None
+def _pass_lines(stream: IO[Any], count: int) -> None:
+    while count and (line := stream.readline(MIB)):
+        count -= line[-1:] in ("\n", b"\n")

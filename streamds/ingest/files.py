@@ -9,9 +9,10 @@ import tempfile
 import uuid
 import zipfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from typing import IO, Any
 
 import pyarrow as pa
@@ -22,8 +23,7 @@ from streamds.arguments import describe_size
 from streamds.errors import StreamdsError
 from streamds.ingest import compression
 from streamds.storage import filesystem, redact
-from streamds.storage.faults import Interrupted as Interrupted
-from streamds.storage.faults import Missing
+from streamds.storage.faults import Interrupted, Missing
 from streamds.storage.redaction import scrub
 from streamds.storage.retry import retried
 
@@ -33,12 +33,16 @@ FREE_EXPANSION = 256 << 20
 
 _COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz|lz4)$", re.IGNORECASE)
 _NO_TEXT = re.compile(rb"(?!\xff\xfe|\xfe\xff|PAR1).*[\x00-\x08]", re.DOTALL)
-_READ_ERRORS = (OSError, zipfile.BadZipFile, tarfile.TarError, pa.ArrowException, *compression.ERRORS)
+_READ_ERRORS = (OSError, UnicodeError, zipfile.BadZipFile, tarfile.TarError, pa.ArrowException, *compression.ERRORS)
 _CLIENTS = ("aiohttp", "botocore", "gcsfs", "azure", "httpx", "huggingface_hub", "fsspec")
 
 
 def is_local(fs: AbstractFileSystem) -> bool:
     return isinstance(fs, LocalFileSystem)
+
+
+def url_of(fs: AbstractFileSystem, path: str) -> str:
+    return path if is_local(fs) else fs.unstrip_protocol(path)
 
 
 @contextmanager
@@ -118,8 +122,7 @@ class SourceFile:
     @property
     def location(self) -> str:
         """Its path or URL, which may hold credentials."""
-        path = self.path if is_local(self.fs) else self.fs.unstrip_protocol(self.path)
-        return f"{path}/{self.member}" if self.member else path
+        return url_of(self.fs, self.path) + (f"/{self.member}" if self.member else "")
 
     @property
     def is_compressed(self) -> bool:
@@ -132,26 +135,28 @@ class SourceFile:
         return self.member is not None or self.is_compressed or self.name.endswith(".parquet")
 
     @contextmanager
-    def open(self, archive: zipfile.ZipFile | None = None, as_text: bool = False) -> Iterator[IO[bytes]]:
+    def open(self, archive: zipfile.ZipFile | None = None, as_text: bool = False) -> Iterator[io.BufferedReader]:
         """The contents, decompressed. The stream is seekable only where seeking is cheap."""
         with reading(self.location, self.fs), ExitStack() as stack:
             if self.member is None:
                 stream = stack.enter_context(self._open_stored())
             else:
                 archive = archive or stack.enter_context(zipfile.ZipFile(stack.enter_context(self._open_stored())))
-                stream = self._limited(stack.enter_context(self._open_member(archive, self.member)))
+                stream = io.BufferedReader(
+                    _Expanded(stack.enter_context(self._open_member(archive, self.member)), self)
+                )
             magic = stream.peek(512)[:512]
             if magic.startswith(b"version https://git-lfs.github.com/spec/v1\noid "):
                 raise StreamdsError(f"{self.url} is only a pointer to a file in Git LFS. Run `git lfs pull` first.")
             if contents := compression.decompressing(stream, self.name):
-                stream = self._limited(stack.enter_context(contents))
+                stream = io.BufferedReader(_Expanded(stack.enter_context(contents), self))
             elif self.is_compressed and (not magic.strip(b"\0") or (as_text and _NO_TEXT.match(magic))):
                 # Other files pass, since browsers decompress as they download, and keep the name.
                 raise EOFError("it does not begin as a compressed file does, so it is damaged. Copy it again.")
             yield stream
 
     @contextmanager
-    def open_plain(self) -> Iterator[IO[bytes]]:
+    def open_plain(self) -> Iterator[io.BufferedReader]:
         """Like ``open``, for a file that is known not to be compressed. Its start need not be fetched to find out."""
         with reading(self.location, self.fs), self._open_stored() as stream:
             yield stream
@@ -178,9 +183,6 @@ class SourceFile:
         except (RuntimeError, KeyError) as error:  # A password, a method that Python lacks, or a replaced archive.
             raise StreamdsError(f"{self.url} cannot be read: {error}. Unpack the archive first.") from None
 
-    def _limited(self, stream: Any) -> io.BufferedReader:
-        return io.BufferedReader(_Expanded(stream, self))
-
 
 def too_large(limit: int) -> str:
     return f"is larger than {describe_size(limit)}, the limit for one row. If that is meant, raise --max-row-size."
@@ -188,14 +190,10 @@ def too_large(limit: int) -> str:
 
 def with_archives(files: Iterable[SourceFile]) -> Iterator[tuple[SourceFile, zipfile.ZipFile | None]]:
     """Each file with its archive open, so that an archive's directory is read once and not once a member."""
-    with ExitStack() as stack:
-        path, archive = None, None
-        for file in files:
-            if file.member is not None and file.path != path:
-                stack.close()
-                path = file.path
-                archive = stack.enter_context(zipfile.ZipFile(stack.enter_context(file._open_stored())))
-            yield file, archive if file.member else None
+    for _, (first, *rest) in groupby(files, lambda file: file.path):
+        with first._open_stored() if first.member else nullcontext() as stored:
+            archive = zipfile.ZipFile(stored) if stored else None
+            yield from ((file, archive) for file in (first, *rest))
 
 
 class _Expanded(io.RawIOBase):
@@ -209,8 +207,7 @@ class _Expanded(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        count = self._stream.readinto(buffer)
-        self._left -= count
+        self._left -= (count := self._stream.readinto(buffer))
         if self._left < 0:
             raise StreamdsError(
                 f"{self._file.url} expands to more than {MAX_EXPANSION} times its size, as real data does not. "

@@ -5,7 +5,7 @@ import os
 import posixpath
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Literal, NamedTuple
@@ -15,8 +15,7 @@ from fsspec import AbstractFileSystem
 from streamds.concurrency.ordered import in_threads
 from streamds.errors import StreamdsError
 from streamds.ingest.cards import CARD_FILES, Subset, fixed_folder, read_card
-from streamds.ingest.files import SourceFile, is_local, reading
-from streamds.ingest.table_logs import refuse_tables
+from streamds.ingest.files import SourceFile, is_local, reading, url_of
 from streamds.storage import Denied, Retry, redact
 from streamds.storage.hub import HubPath
 from streamds.storage.source_files import HubFiles, Info, source_filesystem
@@ -31,6 +30,13 @@ _OUR_OWN = re.compile(
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _MOST_IN_BRACES = 1_000_000
 _LARGEST_CARD = 64 << 20
+# For each kind of table, a pattern for a path in its log, and how to read its live rows.
+_TABLES = {
+    "a Delta": (r"_delta_log(/|$)", "deltalake.DeltaTable(url).to_pyarrow_dataset()"),
+    "an Iceberg": (r"metadata/[^/]*\.metadata\.json(\.gz)?$", "pyiceberg's table.scan().to_arrow_batch_reader()"),
+    "a Hudi": (r"\.hoodie(/|$|_partition_metadata)", "the batches of hudi's read_snapshot() as a pyarrow.Table"),
+    "a Lance": (r"_versions/[^/]*\.manifest$|[^/]*\.lance$", "lance.dataset(url).scanner().to_reader()"),
+}
 
 
 class NoFiles(StreamdsError):
@@ -76,7 +82,7 @@ def find_files(
             name = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
             file = SourceFile(fs, path, name, info.get("size") or 0, _stamp(info), ranged=info.get("ranged", True))
             members = list(_members(file)) if name.lower().endswith(".zip") else [file]
-            refuse_tables((member.member for member in members if member.member), file.name)
+            _refuse_tables((member.member for member in members if member.member), file.name)
             named = named and len(members) == 1
             for member in members:
                 if files.setdefault(member.name, member).path != path:
@@ -93,7 +99,7 @@ def find_files(
         named,
         len(listings) == 1 and (first.kind == "folder" or (first.kind == "file" and not named)),
         root,
-        (root or "/") if is_local(first.fs) else first.fs.unstrip_protocol(root),
+        url_of(first.fs, root) or "/",
         card,
         first.fs.commit if isinstance(first.fs, HubFiles) else None,
     )
@@ -143,12 +149,10 @@ def _list(
             return [_list_path(fs, path, source, subset)]
 
     def list_one(path: str) -> _FolderListing:
-        url = path if is_local(fs) else fs.unstrip_protocol(path)
-        with reading(url, fs):
+        with reading(url := url_of(fs, path), fs):
             return _list_path(fs, path, url, subset)
 
-    threads = 32 if not is_local(fs) and fs.is_thread_safe else 1
-    return list(in_threads(list_one, paths, threads, ahead=len(paths)))
+    return list(in_threads(list_one, paths, 32 if not is_local(fs) and fs.is_thread_safe else 1, ahead=len(paths)))
 
 
 def expand_braces(pattern: str) -> list[str]:
@@ -175,8 +179,7 @@ def expand_braces(pattern: str) -> list[str]:
 
 def _list_path(fs: AbstractFileSystem, path: str, url: str, subset: str | None) -> _FolderListing:
     if _is_web(fs) and not glob.has_magic(path.partition("?")[0]):  # A web page is no folder of its links.
-        infos = {path: fs.info(path)}
-        return _FolderListing(fs, posixpath.dirname(_without_query(fs, path)), infos, "file")
+        return _FolderListing(fs, posixpath.dirname(_without_query(fs, path)), {path: fs.info(path)}, "file")
     path = path.rstrip("/") or "/"
     own = _look_up(fs, path)
     if own and own["type"] == "directory":
@@ -184,14 +187,14 @@ def _list_path(fs: AbstractFileSystem, path: str, url: str, subset: str | None) 
     elif own:
         return _FolderListing(fs, posixpath.dirname(path), {path: _file_info(fs, path, own)}, "file")
     elif glob.has_magic(path):
-        infos = {}
+        infos: dict[str, Info] = {}
         for match, info in fs.glob(path, detail=True).items():
             is_folder = info["type"] == "directory" or (info.get("islink") and fs.isdir(match))
             infos |= _walk(fs, match) if is_folder else {match: _file_info(fs, match, info)}
         listing = _FolderListing(fs, fixed_folder(path), infos, "glob")
     else:
         raise NoFiles(f"There is no file or folder at {redact(url)}.")
-    refuse_tables([*(path[len(listing.base) :] for path in listing.infos), *_around(listing)], redact(url))
+    _refuse_tables([*(path[len(listing.base) :] for path in listing.infos), *_around(listing)], redact(url))
     return listing
 
 
@@ -223,6 +226,17 @@ def _list_folder(fs: AbstractFileSystem, folder: str, url: str, subset: str | No
     return _FolderListing(fs, base, infos, "folder", card)
 
 
+def _refuse_tables(paths: Iterable[str], place: str) -> None:
+    """Raises if one of ``paths`` belongs to a table's log. Such a table keeps deleted rows beside the live ones."""
+    listing = "\n".join(paths)
+    for kind, (log, advice) in _TABLES.items():
+        if re.search(f"(?m)(^|/){log}", listing):
+            raise StreamdsError(
+                f"{place} has files of {kind} table, where only the log tells live rows from deleted ones. "
+                f"Read the table with its own library, and give convert {advice}."
+            )
+
+
 def _around(listing: _FolderListing) -> list[str]:
     """Paths that could be a table's log, where a glob or a partition's folder took in only the table's data."""
     fs, base = listing.fs, listing.base
@@ -240,15 +254,15 @@ def _around(listing: _FolderListing) -> list[str]:
 
 def _walk(fs: AbstractFileSystem, folder: str, above: tuple[str, ...] = ()) -> dict[str, Info]:
     if not is_local(fs):
-        return {path: info for path, info in fs.find(folder, detail=True).items() if not path.endswith("/")}
+        found = fs.find(folder, detail=True)
+        return {path: _file_info(fs, path, info) for path, info in found.items() if not path.endswith("/")}
     real = os.path.realpath(folder)
     infos: dict[str, Info] = {}
     # Unlike fsspec's own walk, this follows links (but not in a circle) and fails on a folder that it may not read.
     for info in fs.ls(folder, detail=True) if real not in above else ():
         path = info["name"]
-        if _is_hidden(name := posixpath.basename(path)):
-            if name in CARD_FILES or name.startswith(".hoodie"):  # These are no data, but they describe it.
-                infos[path] = fs.info(os.path.realpath(path))
+        if _is_hidden(posixpath.basename(path)):
+            infos[path] = info  # It is no data, but it may be a card or a table's log.
         elif info["type"] == "directory" or (info["islink"] and os.path.isdir(path)):
             infos |= _walk(fs, path, (*above, real))
         else:
@@ -257,15 +271,11 @@ def _walk(fs: AbstractFileSystem, folder: str, above: tuple[str, ...] = ()) -> d
 
 
 def _file_info(fs: AbstractFileSystem, path: str, info: Info) -> Info:
-    if _is_web(fs) and "ranged" not in info:  # An index page tells no sizes.
-        return fs.info(path)
-    if not is_local(fs):
-        return info
-    if info["islink"]:
+    if is_local(fs) and info["islink"]:
         info = fs.info(os.path.realpath(path))
-    if info["type"] != "file":
+    if is_local(fs) and info["type"] != "file":
         raise StreamdsError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
-    return info
+    return fs.info(path) if _is_web(fs) and "ranged" not in info else info  # An index page tells no sizes.
 
 
 def _stamp(info: Info) -> str | None:

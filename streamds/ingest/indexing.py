@@ -14,9 +14,8 @@ from streamds.ingest.data_files import find_data
 from streamds.ingest.file_tasks import fingerprint, inspect_unit
 from streamds.ingest.files import SourceFile
 from streamds.ingest.progress import ProgressBar
-from streamds.ingest.readers.base import Unit
+from streamds.ingest.readers.base import Unit, reader_for
 from streamds.ingest.readers.options import ReadOptions
-from streamds.ingest.settings import Settings
 from streamds.ingest.splits import check_split_name
 from streamds.storage import Store, filesystem, redact
 
@@ -35,11 +34,9 @@ def index_files(
     chosen = split if split is None else check_split_name(split)
     options = ReadOptions(format="parquet")
     data = find_data([source], lambda _: storage_options, subset=subset, reading=options, split=chosen, only="parquet")
-    units, files = data.units, [unit.files[0] for unit in data.units]
-    if any(file.member for file in files):
-        raise StreamdsError(
-            f"{redact(source)} has Parquet files in a zip archive, which cannot be indexed. Use convert."
-        )
+    units = data.units
+    if any(unit.files[0].member for unit in units):
+        raise StreamdsError(f"The files of {redact(source)} are in a zip archive, so cannot be indexed. Use convert.")
     if dest is None and data.commit:
         raise StreamdsError(f"Name a folder for the index of {redact(source)}. To read it with no index, use open.")
     dest = dest or data.root
@@ -47,9 +44,8 @@ def index_files(
     destination = Destination(store, "overwrite")
     earlier = {name: contents for name in destination.splits if (contents := destination.contents(name))}
     known = {shard.get("indexed"): shard for contents in earlier.values() for shard in contents.shards}
-    splits = [check_split_name(unit.split) for unit in units]
     converted = {name for name, old in earlier.items() if not all("indexed" in shard for shard in old.shards)}
-    if clashes := sorted(converted.intersection(splits)):
+    if clashes := sorted(converted.intersection(map(check_split_name, data.splits))):
         raise StreamdsError(f"The split {clashes[0]!r} of {store.url} holds converted rows, which this would replace.")
 
     fs, root = filesystem(dest, storage_options)
@@ -63,22 +59,22 @@ def index_files(
             return known[stamp], False
         shard = index_parquet(store, paths[unit.name], unit.name, unit.details.get("constants"))
         if shard is not None:
-            findings = inspect_unit(unit, Settings.of())
+            findings = inspect_unit(reader_for(unit, options, {}))
             shard |= {"indexed": stamp, "unit": unit.name, "labels": findings.get("labels", {})}
             if "features" in findings:
                 shard["features"] = findings["features"]
         return shard, True
 
-    shards: dict[str, list[Shard]] = {name: [] for name in splits}
-    with ProgressBar(progress, "Indexing", sum(file.size for file in files)) as bar:
-        for name, unit, (shard, fresh) in zip(splits, units, in_threads(index, units, 4, ahead=64), strict=True):
+    shards: dict[str, list[Shard]] = {name: [] for name in data.splits}
+    with ProgressBar(progress, "Indexing", sum(unit.size for unit in units)) as bar:
+        for unit, (shard, fresh) in zip(units, in_threads(index, units, 4, ahead=64), strict=True):
             if shard:
-                shards[name].append(shard)
+                shards[unit.split].append(shard)
             summary.files_converted += fresh
             summary.files_unchanged += not fresh
             bar.advance(unit.size)
     changes: dict[str, Contents | None] = {} if split else dict.fromkeys(set(earlier) - converted)
-    changes |= {name: Contents(listed, _labels(listed), features=_features(listed)) for name, listed in shards.items()}
+    changes |= {name: _contents(listed) for name, listed in shards.items()}
     before = destination.version
     summary.version = destination.commit(changes)
     summary.changed = summary.version != before
@@ -93,14 +89,9 @@ def _path(file: SourceFile, fs: AbstractFileSystem, root: str) -> str:
     return posixpath.relpath(file.path, root) if inside else file.fs.unstrip_protocol(file.path)
 
 
-def _features(shards: list[Shard]) -> dict[str, str]:
-    return {column: text for shard in shards for column, text in shard.get("features", {}).items()}
-
-
-def _labels(shards: list[Shard]) -> dict[str, Sequence[str]]:
+def _contents(shards: list[Shard]) -> Contents:
     labels: dict[str, Sequence[str]] = {}
-    for shard in shards:
-        for column, names in shard["labels"].items():
-            if labels.setdefault(column, names) != names:
-                raise StreamdsError(f"The files number the classes of {column!r} differently. Use convert.")
-    return labels
+    for column, names in (pair for shard in shards for pair in shard["labels"].items()):
+        if labels.setdefault(column, names) != names:
+            raise StreamdsError(f"The files number the classes of {column!r} differently. Use convert.")
+    return Contents(shards, labels, features=dict(pair for each in shards for pair in each.get("features", {}).items()))

@@ -1,9 +1,8 @@
 """The manifest: what a dataset remembers of its source files, and so which of them a sync can leave alone."""
 
 import posixpath
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import TypedDict
 
@@ -17,15 +16,14 @@ from streamds.ingest.data_files import find_data
 from streamds.ingest.file_tasks import fingerprint
 from streamds.ingest.finding import location_of
 from streamds.ingest.progress import ProgressBar
-from streamds.ingest.readers.base import MIB, Findings, Unit, reader_for
-from streamds.ingest.readers.layouts import some
+from streamds.ingest.readers.base import MIB, Findings, Reader, Unit, grouped, reader_for
 from streamds.ingest.row_writer import RowWriter
+from streamds.ingest.settings import Settings
 from streamds.storage import filesystem
 
 # A split's metadata has a record of each unit under this key. Each shard has its unit's name, or "" once shuffled.
 _UNITS = "units"
 _KNOWN_FILES = "Files passed over, since the dataset has their rows already: {}"
-_OTHER_OPTIONS = "Files converted again because the options are not the same as before: {}"
 # Where over _MANY adjacent files are under _SMALL bytes each, they share shards in bundles of about _BUNDLE bytes.
 _MANY, _SMALL, _BUNDLE = 128, MIB, 4 * MIB
 
@@ -46,17 +44,27 @@ class UnitRecord(TypedDict, total=False):
 
 @dataclass(eq=False)
 class SourceEntry:
-    """A unit, its split, and the record that the index is to keep of it."""
+    """A unit, and the record that the index is to keep of it. The record's plan is the reader's findings."""
 
     unit: Unit
-    split: str
+    reader: Reader
     record: UnitRecord
     is_named: bool = False  # The user named this very file, and not a folder or a glob that holds it.
     old: UnitRecord | None = None  # Its record from before, while its shards are good.
     shards: list[Shard] = field(default_factory=list)
 
 
-def find_entries(conversion: Conversion, split: str | None, paths: Sequence[str]) -> Iterator[SourceEntry]:
+def entries_of(
+    units: Iterable[Unit], settings: Settings, place: str | None = None, chosen: bool = False
+) -> list[SourceEntry]:
+    shared, entries = UnitRecord(recipe=settings.recipe(), place=place, chosen=chosen), []
+    for unit in units:
+        record = UnitRecord(stamp=stamp_of(unit), files=len(unit.files), plan={}, columns=[]) | shared
+        entries.append(SourceEntry(unit, reader_for(unit, settings.reading, record["plan"]), record))
+    return entries
+
+
+def find_entries(conversion: Conversion, split: str | None, paths: Sequence[str]) -> list[SourceEntry]:
     """An entry for each unit under ``paths``. With no ``split``, the names of the files choose one."""
     rejects = conversion.rejects and filesystem(conversion.rejects, conversion.options_for(conversion.rejects))[1]
     settings, location = conversion.settings, location_of(paths, conversion.options_for)
@@ -75,11 +83,9 @@ def find_entries(conversion: Conversion, split: str | None, paths: Sequence[str]
         syncing=conversion.mode == "sync",
     )
     conversion.summary.notes += data.notes
-    shared = UnitRecord(recipe=settings.recipe(), place=place, chosen=split is not None)
     named = {posixpath.basename(path.partition("?")[0]) for path in paths}
-    for unit in data.units:
-        record = UnitRecord(stamp=stamp_of(unit)) | shared | UnitRecord(files=len(unit.files))
-        yield SourceEntry(unit, unit.split, record, posixpath.basename(unit.name) in named)
+    entries = entries_of(data.units, settings, place, split is not None)
+    return [replace(entry, is_named=posixpath.basename(entry.unit.name) in named) for entry in entries]
 
 
 def stamp_of(unit: Unit) -> str | None:
@@ -90,23 +96,25 @@ def stamp_of(unit: Unit) -> str | None:
 def is_converted(conversion: Conversion, entries: list[SourceEntry]) -> bool:
     """Whether their splits hold these very files, converted with these options, and nothing else."""
     stored: set[tuple[str, str, str | None, str]] = set()
-    for split in {entry.split for entry in entries}:
+    for split in {entry.unit.split for entry in entries}:
         contents = conversion.destination.contents(split)
         if contents is None or not all("unit" in shard for shard in contents.shards):
             return False
         records = contents.metadata.get(_UNITS, {}).items()
         stored.update((split, name, record["stamp"], record["recipe"]) for name, record in records)
-    return stored == {(e.split, e.unit.name, e.record["stamp"] or "", e.record["recipe"]) for e in entries}
+    return stored == {(e.unit.split, e.unit.name, e.record["stamp"] or "", e.record["recipe"]) for e in entries}
 
 
 def not_yet_appended(conversion: Conversion, entries: list[SourceEntry]) -> list[SourceEntry]:
     """Those that an append has to add. A unit is known by its stamp or, once it has been converted, by its shards."""
+    if conversion.mode != "append":
+        return entries
     olds = {split: old for split in conversion.changes if (old := conversion.old(split))}
     stored = {(split, shard.get("unit"), shard["name"]) for split, old in olds.items() for shard in old.shards}
     new = []
     for entry in entries:
-        before, record = records_of(conversion, entry.split).get(entry.unit.name), entry.record
-        shards = {(entry.split, entry.unit.name, shard["name"]) for shard in entry.shards}
+        before, record = records_of(conversion, entry.unit.split).get(entry.unit.name), entry.record
+        shards = {(entry.unit.split, entry.unit.name, shard["name"]) for shard in entry.shards}
         if (before and record["stamp"] and before["stamp"] == record["stamp"]) or (shards and shards <= stored):
             conversion.counts[_KNOWN_FILES] += record["files"]
             conversion.summary.files_unchanged += record["files"]
@@ -126,22 +134,17 @@ def mark_bundles(entries: list[SourceEntry]) -> None:
 
     A hash of its name says whether a unit ends a run, so that adding or removing one disturbs only its own.
     """
-    for (_, small), adjacent in groupby(entries, lambda entry: (entry.split, entry.unit.size < _SMALL)):
-        members = list(adjacent)
-        runs: list[list[SourceEntry]] = [[]]
-        size = 0
+    for (split, small), adjacent in groupby(entries, lambda entry: (entry.unit.split, entry.unit.size < _SMALL)):
+        members, run, size = list(adjacent), list[SourceEntry](), 0
         for entry in members:
-            runs[-1].append(entry)
-            weight = max(entry.unit.size, 16 << 10)
-            size += weight
+            run.append(entry)
+            size += (weight := max(entry.unit.size, 16 << 10))
             ends = int(fingerprint(entry.unit.name), 16) % _BUNDLE < weight or size >= 4 * _BUNDLE
-            if ends or not small or len(members) <= _MANY:
-                runs.append([])
-                size = 0
-        for run in runs:
-            mark = fingerprint([(entry.split, entry.unit.name) for entry in run]) if len(run) > 1 else None
-            for entry in run:
-                entry.record["bundle"] = mark
+            if ends or not small or len(members) <= _MANY or entry is members[-1]:
+                mark = fingerprint([(split, each.unit.name) for each in run]) if len(run) > 1 else None
+                for each in run:
+                    each.record["bundle"] = mark
+                run, size = [], 0
 
 
 def records_of(conversion: Conversion, split: str) -> dict[str, UnitRecord]:
@@ -155,16 +158,12 @@ def _places(conversion: Conversion, split: str) -> set[tuple[str | None, bool]]:
 
 def find_unchanged(conversion: Conversion, entries: list[SourceEntry], chosen: bool) -> None:
     """Finds which units are as they were, and which splits have lost all their files."""
-    summary = conversion.summary
     for entry in entries:
-        old = records_of(conversion, entry.split).get(entry.unit.name)
-        if old and old["stamp"] is not None and old["stamp"] == entry.record["stamp"]:
-            if old["recipe"] != entry.record["recipe"]:
-                conversion.counts[_OTHER_OPTIONS] += old["files"]
-            elif old.get("bundle") == entry.record["bundle"]:
-                entry.old = old
-    shrunk = set()
-    present = {(entry.split, entry.unit.name) for entry in entries}
+        old, record = records_of(conversion, entry.unit.split).get(entry.unit.name), entry.record
+        if old and record["stamp"] and all(old.get(key) == record.get(key) for key in ("stamp", "recipe", "bundle")):
+            record["plan"].update(old["plan"])
+            entry.old, entry.record = old, old | record | {"columns": old["columns"]}
+    present = {(entry.unit.split, entry.unit.name) for entry in entries}
     places = {(entry.record["place"], False) for entry in entries if entry.record["place"] and not chosen}
     for split in conversion.destination.splits:
         if split not in conversion.changes:
@@ -173,40 +172,32 @@ def find_unchanged(conversion: Conversion, entries: list[SourceEntry], chosen: b
             conversion.removed.add(split)
             _keep_shards_without_file(conversion, split)
         removed = [record for name, record in records_of(conversion, split).items() if (split, name) not in present]
-        summary.files_removed += sum(record["files"] for record in removed)
-        if removed:
-            shrunk.add(split)
-    invalidate_shared(conversion, entries, shrunk)
+        conversion.summary.files_removed += sum(record["files"] for record in removed)
 
 
-def invalidate_shared(conversion: Conversion, entries: list[SourceEntry], shrunk: Collection[str] = ()) -> None:
-    """When a unit changes, so do all that share shards with it: its bundle or, if shuffled, its split."""
-
-    def sharing(entry: SourceEntry) -> object:
-        return (entry.record["bundle"] or entry) if conversion.settings.shuffle is None else entry.split
-
-    invalid = {*shrunk, *(sharing(entry) for entry in entries if entry.old is None)}
-    for entry in entries:
-        if sharing(entry) in invalid:
-            entry.old = None
+def invalidate_shared(conversion: Conversion, entries: list[SourceEntry]) -> None:
+    """When a unit or its types change, so do all that share shards with it: its bundle or, if shuffled, its split."""
+    is_shuffled = conversion.settings.shuffle is not None
+    sharing = grouped(entries, lambda entry: entry.unit.split if is_shuffled else entry.record["bundle"] or entry)
+    for group in sharing.values():
+        has_shrunk = is_shuffled and len(group) < len(records_of(conversion, group[0].unit.split))
+        if has_shrunk or any(not e.old or e.old["plan"].get("chosen") != e.record["plan"].get("chosen") for e in group):
+            for entry in group:
+                entry.old, entry.record["columns"] = None, []
 
 
 def assemble(conversion: Conversion, split: str, entries: list[SourceEntry]) -> None:
     """Lists the split's shards, kept and new, in the order of their files."""
     contents, old, summary = conversion.changes[split], conversion.old(split), conversion.summary
-    kept = defaultdict(list)
-    for shard in old.shards if old else ():
-        kept[shard.get("unit")].append(shard)
+    kept = grouped(old.shards if old else (), lambda shard: shard.get("unit"))
     contents.metadata[_UNITS] = {entry.unit.name: entry.record for entry in entries}
     for entry in entries:
         conversion.columns.update(dict.fromkeys(entry.record["columns"]))
+        contents.features |= conversion.settings.column_changes.renamed(entry.record["plan"].get("features", {}))
         if entry.old:
             summary.files_unchanged += len(entry.unit.files)
         else:
             summary.files_converted += len(entry.unit.files)
-    shapes = {frozenset(entry.record["columns"]): entry.unit.name for entry in entries if entry.record["columns"]}
-    if len(shapes) > 1 and not conversion.settings.column_changes.columns:
-        summary.notes.append(f"{some(shapes.values())}: share the split {split} but differ in their columns")
     if conversion.settings.shuffle is None:
         for entry in entries:
             if entry.old is None:
@@ -214,21 +205,16 @@ def assemble(conversion: Conversion, split: str, entries: list[SourceEntry]) -> 
             elif entry.old["shards"]:  # Any before these are from an earlier append of a file of this name.
                 contents.shards.extend(kept[entry.unit.name][-entry.old["shards"] :])
     elif entries[0].old:
-        contents.shards.extend(kept[""])
+        contents.shards.extend(kept.get("", ()))
     else:
         _shuffle(conversion, split, [shard for entry in entries for shard in entry.shards])
     _keep_shards_without_file(conversion, split)
-    if not contents.shards:
-        for entry in entries:
-            if schema := reader_for(entry.unit, conversion.settings.reading, entry.record["plan"]).schema():
-                conversion.describe_empty(split, schema)
-                break
 
 
 def _shuffle(conversion: Conversion, split: str, shards: list[Shard]) -> None:
     """Writes the rows of ``shards`` again in a random order. They keep their identities."""
     progress = ProgressBar(conversion.progress, "Shuffling", sum(shard["size"] for shard in shards))
-    with progress, RowWriter(conversion, split, unit="") as writer:
+    with progress, RowWriter(conversion, split, unit="").writing() as writer:
         for shard in shards:
             left = np.concatenate([identities(*segment) for segment in shard["segments"]])
             file = pa.ipc.open_file(conversion.store.read(shard["name"], limit=shard["size"]))

@@ -1,20 +1,20 @@
 """Writes rows and batches that this process holds into one split of a conversion."""
 
 import datetime as dt
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext, suppress
 from decimal import Decimal
 from operator import length_hint
 from types import NoneType
-from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
-from streamds.columns.values import UnstorableValue, encode_values, record_batch
+from streamds.columns.packing import packer, unpack
+from streamds.columns.values import record_batch
 from streamds.errors import StreamdsError
 from streamds.format import IDENTITY, ShardWriter
 from streamds.format.identity import identities
+from streamds.format.schema import plain_schema
 from streamds.ingest.column_changes import ColumnChanges, Labels, extend_labels
 from streamds.ingest.conversion import Conversion
 from streamds.ingest.finding import natural_order
@@ -29,7 +29,7 @@ _IMMUTABLE = frozenset({str, int, float, bool, NoneType, bytes, dt.datetime, dt.
 
 
 class RowWriter:
-    """Buffers rows, applies the column changes and writes shards. They join the conversion on a clean exit."""
+    """Buffers rows, applies the column changes and writes shards."""
 
     def __init__(self, conversion: Conversion, split: str, unit: str | None = None) -> None:
         self._conversion, self._split, self._unit = conversion, split, unit
@@ -44,17 +44,15 @@ class RowWriter:
         self._given = self._kept = 0  # Rows so far, with and without the bad ones.
         self._failure: BaseException | None = None
         # New classes get their final numbers once all are known, so the rows wait on disk until then.
-        self._waiting = None if all(settings.column_changes.labels.values()) else Spool()
+        self._waiting = Spool()
         self._settled: dict[str, int] = {}  # For a column with new classes, how many it had before.
 
     def write_source(self, source: RowSource) -> None:
-        conversion = self._conversion
-        column_changes = conversion.settings.column_changes
-        for name, names in column_changes.renamed(source.label_names).items():
-            if not column_changes.labels.get(name):
-                extend_labels(conversion.label_names, name, names)
-        conversion.changes[self._split].features |= column_changes.renamed(source.features)
-        conversion.changes[self._split].holdouts = source.holdouts
+        conversion, column_changes = self._conversion, self._conversion.settings.column_changes
+        contents = conversion.changes[self._split]
+        conversion.adopt_labels(source.label_names, self._split)
+        contents.features |= column_changes.renamed(source.features)
+        contents.holdouts = source.holdouts
         with ProgressBar(conversion.progress, self._split, source.size, " rows") as progress:
             for item in source.items:
                 if source.tabular:
@@ -65,16 +63,19 @@ class RowWriter:
                 else:
                     self.write_row(item)
                 progress.advance(len(item) if source.tabular else 1)
-        if source.schema is not None and not self._given:
-            conversion.describe_empty(self._split, source.schema)
+        if source.schema is not None and not self._given:  # With no rows, the split still has their columns.
+            conversion.columns.update(dict.fromkeys(source.schema.names))
+            types = column_changes.renamed({column.name: column.type for column in plain_schema(source.schema)})
+            contents.schema = pa.schema({name: column_changes.types.get(name, kind) for name, kind in types.items()})
 
     def write_row(self, row: object) -> None:
         """The row is copied, since its maker may go on to change it."""
         if type(row) is dict and _IMMUTABLE.issuperset(map(type, row.values())):
             self._rows.append(row.copy())
             self._size += sum(map(length_hint, row.values()))
-        elif (copy := self._copy_row(row)) is not None:
-            self._rows.append(copy)
+        elif (packed := _packed(row)) is not None:
+            self._rows.append(unpack(packed))
+            self._size += 4 * len(packed)  # Python's objects are larger.
         else:
             self._flush()  # A bad row goes alone, so that it fails now and takes no other row with it.
             self._rows.append(row)
@@ -84,8 +85,7 @@ class RowWriter:
 
     def write_batch(self, batch: pa.RecordBatch, own_labels: Labels) -> None:
         self._flush()
-        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
-        self._write(lambda places, _: [Rows(columns, len(batch), places.__getitem__)], len(batch), own_labels)
+        self._write(lambda places, _: [Rows.of(batch, places)], len(batch), own_labels)
 
     def write_final(self, batch: pa.RecordBatch) -> None:
         """Rows that are ready to be stored. If they are to be shuffled, they bring their identities."""
@@ -94,15 +94,12 @@ class RowWriter:
         else:
             self._shuffler.add(batch)
 
-    def __enter__(self) -> "RowWriter":
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    @contextmanager
+    def writing(self) -> Iterator["RowWriter"]:
+        """The shards join the conversion if the block ends cleanly."""
         try:
-            if kind is not None:
-                self._writer.__exit__(kind, error, traceback)
-                return
-            with self._writer:
+            with closing(self._waiting), closing(self._shuffler) if self._shuffler else nullcontext(), self._writer:
+                yield self
                 self._flush()
                 self._sort_classes()
                 for batch in self._shuffler.batches() if self._shuffler else ():
@@ -110,10 +107,6 @@ class RowWriter:
                 self._conversion.add(self._split, self._writer.close(), self._unit)
         finally:
             self._conversion.written.update(shard["name"] for shard in self._writer.shards)
-            if self._shuffler:
-                self._shuffler.close()
-            if self._waiting:
-                self._waiting.close()
 
     def _flush(self) -> None:
         if self._failure is not None:
@@ -151,9 +144,7 @@ class RowWriter:
                     conversion.shuffled_rows.update(memoryview(record_batch(kept.columns, kept.size).serialize()))
                 kept.columns[IDENTITY] = pa.array(identities(self._origin, self._kept, kept.size))
             self._kept += kept.size
-            (self._waiting.add if self._settled and self._waiting else self.write_final)(
-                record_batch(kept.columns, kept.size)
-            )
+            (self._waiting.add if self._settled else self.write_final)(record_batch(kept.columns, kept.size))
 
     def _sort_classes(self) -> None:
         """Numbers the new classes in the order of their names, whichever rows came first, and writes the rows."""
@@ -161,36 +152,15 @@ class RowWriter:
         met = {name: names[name] for name in self._settled}
         for name, known in self._settled.items():
             names[name] = met[name][:known] + sorted(met[name][known:], key=natural_order)
-        for batch in self._waiting.read() if self._waiting and self._settled else ():
-            rows = Rows(dict(zip(batch.schema.names, batch.columns, strict=True)), len(batch), int)
+        for batch in self._waiting.read():
+            rows = Rows.of(batch, range(len(batch)))
             for kept in ColumnChanges().apply(rows, met, {name: names[name] for name in met}, Report()):
                 self.write_final(record_batch(kept.columns, kept.size))
 
-    def _copy_row(self, row: object) -> object:
-        """None if it plainly cannot be stored."""
-        try:
-            return self._copy(row) if isinstance(row, Mapping) else None
-        except (UnstorableValue, RecursionError):
-            return None
 
-    def _copy(self, value: Any) -> object:
-        kind = type(value)
-        if kind in _IMMUTABLE:
-            self._size += length_hint(value)
-            return value
-        if kind in (list, tuple):
-            kinds = set(map(type, value))
-            self._size += 16 * len(value)
-            if not kinds <= _IMMUTABLE:
-                return kind(map(self._copy, value))
-            self._size += sum(map(length_hint, value)) if kinds & {str, bytes} else 0
-            return kind(value)
-        if isinstance(value, Mapping):
-            self._size += 32 * len(value)
-            return {key: self._copy(item) for key, item in value.items()}
-        if isinstance(value, np.ndarray | bytearray):
-            self._size += value.nbytes if isinstance(value, np.ndarray) else len(value)
-            return value.copy()
-        if not isinstance(value, np.generic):
-            encode_values([value])
-        return value
+def _packed(row: object) -> bytes | None:
+    """None if it plainly cannot be stored."""
+    try:
+        return packer()(row) if isinstance(row, Mapping) and all(isinstance(name, str) for name in row) else None
+    except (TypeError, ValueError, OverflowError):
+        return None

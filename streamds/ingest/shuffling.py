@@ -1,5 +1,6 @@
 """A shuffle of any number of rows in bounded memory: a sort, through a temporary file, by a hash of each identity."""
 
+import io
 import os
 import tempfile
 from array import array
@@ -13,7 +14,7 @@ from streamds.columns.values import record_batch
 from streamds.format import IDENTITY
 from streamds.format.schema import conform_batch, join, unify_schemas
 from streamds.hashing import derive, scramble
-from streamds.ingest.files import Interrupted
+from streamds.storage.faults import Interrupted
 
 MEMORY = 32 << 20  # Of rows held at once. Sorting them takes about three times as much.
 _BITS = 6  # Of the hash, by which one pass deals rows out to piles.
@@ -24,23 +25,19 @@ class Spool:
     """Batches of any schemas, in numbered piles, in one temporary file. It has no name, so even a kill leaves none."""
 
     def __init__(self) -> None:
-        try:
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        except OSError as error:
-            raise Interrupted(f"A temporary file cannot be made: {error}. Check TMPDIR and `ulimit -n`.") from None
+        self._file: io.BufferedIOBase = io.BytesIO()  # Until the first batch comes.
         self.piles: dict[int, array[int]] = {}  # Where each of a pile's batches begins.
 
     def add(self, batch: pa.RecordBatch, pile: int = 0) -> None:
         try:
+            self._file = self._file if self.piles else tempfile.TemporaryFile()  # noqa: SIM115
             self.piles.setdefault(pile, array("q")).append(self._file.seek(0, os.SEEK_END))
             with pa.ipc.new_stream(self._file, batch.schema, options=_OPTIONS) as stream:
                 stream.write_batch(batch)
             self._file.flush()
         except OSError as error:
-            raise Interrupted(
-                f"A temporary file in {tempfile.gettempdir()} cannot be written: {error}. "
-                "Set TMPDIR to a folder with room for the data."
-            ) from None
+            advice = "Set TMPDIR to a folder with room for the data, and check `ulimit -n`."
+            raise Interrupted(f"A temporary file cannot be written: {error}. {advice}") from None
 
     def read(self, pile: int = 0) -> Iterator[pa.RecordBatch]:
         for start in self.piles.get(pile, ()):
@@ -58,8 +55,7 @@ class Shuffler:
     def __init__(self, seed: int, depth: int = 0) -> None:
         self._seed, self._depth = seed, depth
         self._held: list[pa.RecordBatch] = []
-        self._size = 0
-        self._spool: Spool | None = None
+        self._size, self._spool = 0, Spool()
 
     def add(self, batch: pa.RecordBatch) -> None:
         self._held.append(batch)
@@ -68,27 +64,21 @@ class Shuffler:
             self._deal()
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        if self._spool is None:
-            if self._held:
-                yield self._sorted()[0]
-            return
-        self._deal()
-        with closing(self._spool) as spool:
-            for number in sorted(spool.piles):
-                with closing(Shuffler(self._seed, self._depth + 1)) as pile:
-                    for batch in spool.read(number):
-                        pile.add(batch)
-                    yield from pile.batches()
+        if self._held and self._spool.piles:
+            self._deal()
+        if self._held:
+            yield self._sorted()[0]
+        for number in sorted(self._spool.piles):
+            with closing(Shuffler(self._seed, self._depth + 1)) as pile:
+                for batch in self._spool.read(number):
+                    pile.add(batch)
+                yield from pile.batches()
 
     def close(self) -> None:
         self._held.clear()
-        if self._spool is not None:
-            self._spool.close()
+        self._spool.close()
 
     def _deal(self) -> None:
-        if not self._held:
-            return
-        self._spool = self._spool or Spool()
         batch, keys = self._sorted()
         piles = (keys << np.uint64(self._depth * _BITS)) >> np.uint64(64 - _BITS)
         bounds = piles.searchsorted(np.arange((1 << _BITS) + 1, dtype=np.uint64))

@@ -23,7 +23,7 @@ from streamds.ingest.conversion import BadRowMet, Conversion
 from streamds.ingest.convert_files import convert_files
 from streamds.ingest.data_files import DataFiles
 from streamds.ingest.file_tasks import fingerprint
-from streamds.ingest.manifest import SourceEntry, UnitRecord, stamp_of
+from streamds.ingest.manifest import entries_of, stamp_of
 from streamds.ingest.settings import Settings
 from streamds.sources.interface import CountedReader, Run, SplitReader
 from streamds.sources.listing import ListedSplit, convert_line
@@ -193,14 +193,9 @@ def _convert(data: DataFiles, settings: Settings, in_place: ListedSplit | None, 
     if not any(file.is_packed for unit in data.units for file in unit.files):
         # The copy is then about as large as the files. Compressing it would take a third of the time.
         settings = replace(settings, sizes={"compression_level": FASTEST_LEVEL})
-    shared = UnitRecord(recipe=settings.recipe(), place=None, chosen=False)
-    entries = [
-        SourceEntry(unit, unit.split, shared | UnitRecord(stamp=stamp_of(unit), files=len(unit.files)))
-        for unit in data.units
-    ]
     try:
         with Conversion(folder, "create", settings) as conversion:
-            convert_files(conversion, entries, False, None, "local")
+            convert_files(conversion, entries_of(data.units, settings), False, None, "local")
             return conversion.commit().notes
     except BadRowMet:
         if not isinstance(in_place, RecordSplit):

@@ -21,7 +21,7 @@ def test_folders_globs_and_lists_are_read_in_natural_order(raw, tmp_path):
     paths = [jsonl(raw / "deep" / f"part-{n}.jsonl", numbered(n, n + 1)) for n in (10, 2, 1)]
     jsonl(raw / ".ipynb_checkpoints/part-1.jsonl", numbered(0, 5))
     for number, source in enumerate(
-        [raw, f"{raw}/", f"{raw}/*/part-*.jsonl", f"{raw}/**/*.jsonl", paths, raw.glob("deep/*")]
+        [raw, f"{raw}/", f"{raw}/*/part-*.jsonl", f"{raw}/**/*.jsonl", paths, list(raw.glob("deep/*"))]
     ):
         run(source, tmp_path / str(number))
         assert ids_of(tmp_path / str(number)) == [1, 2, 10]
@@ -104,13 +104,6 @@ def test_sources_that_hold_nothing(raw, dest, source, words):
 )
 def test_splits_from_names(expected):
     assert assign_splits(expected) == expected
-
-
-def test_unlike_columns_in_a_glob_are_noted(raw, dest):
-    jsonl(raw / "train.jsonl", numbered(0, 1))
-    jsonl(raw / "other.jsonl", [{"name": "x"}])
-    notes = run(raw / "*.jsonl", dest).notes
-    assert notes == ["other.jsonl, train.jsonl: share the split train but differ in their columns"]
 
 
 def test_splits_that_are_given(raw, dest):

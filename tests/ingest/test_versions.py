@@ -126,7 +126,7 @@ def test_sync_reads_only_what_changed(raw, dest, tmp_path, monkeypatch):
     paths[4].unlink()
     jsonl(raw / "part-2b.jsonl", numbered(90, 92))
     inspected, inspect = [], file_tasks.inspect_unit
-    monkeypatch.setattr(file_tasks, "inspect_unit", lambda unit, s: inspected.append(unit.name) or inspect(unit, s))
+    monkeypatch.setattr(file_tasks, "inspect_unit", lambda each: inspected.append(each.unit.name) or inspect(each))
     summary = run(raw, dest, mode="sync")
     assert inspected == ["part-1.jsonl", "part-2b.jsonl"]
     assert (summary.rows_written, summary.files_unchanged, summary.files_removed) == (12, 4, 1)
@@ -165,7 +165,7 @@ def test_sync_touches_only_what_its_source_made(raw, dest, tmp_path):
 def test_sync_with_other_options_converts_again(raw, dest):
     parts(raw, 2, 1)
     run(raw, dest)
-    assert "options" in run(raw, dest, mode="sync", columns=["id"]).notes[0]
+    assert run(raw, dest, mode="sync", columns=["id"]).files_converted == 2
     assert rows_of(dest) == [{"id": 0}, {"id": 1}]
     with pytest.raises(StreamdsError, match="is for files"):
         run(numbered(0, 1), dest, mode="sync")

@@ -53,9 +53,6 @@ class _Columnar(Reader):
         groups = gather(enumerate(sizes or ()), self.section_size)
         self.findings["stops"] = [0] if sizes is None else [group[-1] + 1 for group, _ in groups]
 
-    def first_columns(self) -> dict[str, bool]:
-        return dict.fromkeys((self.schema() or pa.schema([])).names, True)
-
     def sections(self) -> Iterator[Section]:
         stops = self.findings["stops"]
         return (Section(start, stop, share=1 / len(stops)) for start, stop in zip([0, *stops], stops, strict=False))
@@ -86,8 +83,7 @@ class _Columnar(Reader):
             return
         try:
             for plain in plain_batches(batch):
-                columns = dict(zip(plain.schema.names, plain.columns, strict=True))
-                yield Rows(columns, len(plain), report.advance(len(plain)).__getitem__)
+                yield Rows.of(plain, report.advance(len(plain)))
         except StreamdsError as error:
             raise StreamdsError(f"{self.file.url}: {error}") from None
 
@@ -111,9 +107,9 @@ class ParquetRows(_Columnar):
                 self.findings["int96"] = "ns"
             self._describe(file.schema, file.groups()[1] if self.findings.get("seekable", True) else None)
 
-    def schema(self) -> pa.Schema:
+    def first_columns(self) -> dict[str, bool]:
         with self._parquet() as (file, _):
-            return file.schema
+            return dict.fromkeys(file.schema.names, True)
 
     def read(self, section: Section, report: Report) -> Iterator[Rows]:
         # Stored sizes say little of decoded ones, since a dictionary holds a value once. So batches start small.
@@ -150,9 +146,9 @@ class ArrowRows(_Columnar):
             except MemoryError:
                 raise StreamdsError(f"{self.file.url} is damaged, or has a batch larger than memory.") from None
 
-    def schema(self) -> pa.Schema:
+    def first_columns(self) -> dict[str, bool]:
         with self._open() as file:
-            return file.schema
+            return dict.fromkeys(file.schema.names, True)
 
     def read(self, section: Section, report: Report) -> Iterator[Rows]:
         with self._open() as file:

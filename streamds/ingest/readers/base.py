@@ -87,6 +87,10 @@ class Rows(NamedTuple):
     size: int
     place: Callable[[int], int]  # From a row's index to its line (or row) in the section, counted from 1.
 
+    @classmethod
+    def of(cls, batch: pa.RecordBatch, places: Sequence[int]) -> "Rows":
+        return cls(dict(zip(batch.schema.names, batch.columns, strict=True)), len(batch), places.__getitem__)
+
 
 class BadRow(NamedTuple):
     place: int  # Its line (or row) in the section, counted from 1.
@@ -100,12 +104,13 @@ class BadRowFound(Exception):
 
 @dataclass
 class Report:
-    """What became of a section's lines, other than becoming rows."""
+    """What became of a section's lines."""
 
     strict: bool = True  # Whether the first bad row ends the section.
     lines: int = 0  # Passed so far; rows, in a format without lines.
     counts: Counter[str] = field(default_factory=Counter)  # Keys are sentences with "{}" for the number.
     bad_rows: list[BadRow] = field(default_factory=list)
+    columns: dict[str, None] = field(default_factory=dict)  # Those of the rows.
 
     def reject(self, place: int, reason: str, text: str | bytes = "") -> None:
         if isinstance(text, bytes):
@@ -138,10 +143,6 @@ class Reader:
     def inspect(self) -> None:
         """Fill ``findings`` with whatever must be known of the whole unit before a section can be read."""
 
-    def schema(self) -> pa.Schema | None:
-        """The columns, where the unit states them apart from its rows."""
-        return None
-
     def first_columns(self) -> dict[str, bool]:
         """The columns at the unit's start, and whether every row there has each. Empty if the format has no say."""
         return {}
@@ -170,11 +171,13 @@ class Reader:
     def chunks_in(self, section: Section) -> Iterable[Any]:
         return section.chunks or ()
 
-    def rows_in(self, section: Section, report: Report) -> Iterator[Rows]:
-        """What ``read`` gives, with the columns that only the unit's folders hold, as in year=2024/."""
+    def rows_in(self, section: Section | None, report: Report) -> Iterator[Rows]:
+        """What ``read`` gives, with the columns that only folders hold, as in year=2024/. None is the whole unit."""
         constants = self.unit.details.get("constants", {})
-        for rows in self.read(section, report):
+        sections = self.sections() if section is None else [section]
+        for rows in (rows for each in sections for rows in self.read(each, report)):
             added = {name: pa.repeat(value, rows.size) for name, value in constants.items() if name not in rows.columns}
+            report.columns |= dict.fromkeys([*rows.columns, *added])
             yield rows._replace(columns=rows.columns | added)
 
     @property
@@ -283,14 +286,18 @@ def from_dicts(rows: Sequence[Any], places: Sequence[int], report: Report) -> It
         kept = [(row, place) for row, place in zip(rows, places, strict=True) if _storable(row, place, report)]
         yield from from_dicts([row for row, _ in kept], [place for _, place in kept], report)
     else:
-        yield Rows(dict(zip(batch.schema.names, batch.columns, strict=True)), len(rows), places.__getitem__)
+        yield Rows.of(batch, places)
 
 
 def _storable(row: Any, place: int, report: Report) -> bool:
     try:
         encode_rows([row])
     except UnstorableValue as error:
-        report.reject(place, f"{error.reason}.", _brief(row, 100_000))
+        try:
+            text = repr(row)[:100_000]
+        except (RecursionError, ValueError):  # It is nested too deep, or holds a huge integer.
+            text = ""
+        report.reject(place, f"{error.reason}.", text)
         return False
     return True
 
@@ -306,11 +313,3 @@ def _refuse_sparse(rows: Sequence[object]) -> None:
             f"The rows have over {MAX_SPARSE_COLUMNS:,} different keys between them, such as {list(names)[-1]!r}, "
             'and each key would be a column. Nest them under one, as in {"values": {...}}.'
         )
-
-
-def _brief(value: object, limit: int) -> str:
-    try:
-        text = repr(value)
-    except (RecursionError, ValueError):
-        text = f"<{type(value).__name__}>"
-    return text if len(text) <= limit else text[:limit] + "..."

@@ -4,7 +4,6 @@ import re
 from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
@@ -14,30 +13,25 @@ from streamds.concurrency.forking import cached_property
 from streamds.concurrency.ordered import in_threads
 from streamds.cores import usable_cores
 from streamds.errors import StreamdsError
-from streamds.ingest.decoding import NOT_UTF8, RowTooLarge, TextFindings, TextReader, count_lines
+from streamds.ingest.decoding import RowTooLarge, TextFindings, TextReader, count_bytes, is_utf8, undecodable
 from streamds.ingest.files import is_local
 from streamds.ingest.readers import csv_head
 from streamds.ingest.readers.base import Report, Rows
-from streamds.ingest.readers.csv_syntax import MAX_COLUMNS, RawRow, Syntax
+from streamds.ingest.readers.csv_syntax import MAX_COLUMNS, Row, Syntax
 from streamds.ingest.readers.csv_types import ColumnType, read_as
 
 _MOST_THREADS = 4  # Of a survey. One thread finds the ends of rows for them, and could not feed more.
+_MOST_NOTES = 8
 _FENCE = "it is a code fence, not a row. Remove it."
-_GROUPED = re.compile(r"\s*-?[1-9]\d*([.,' \xa0\u202f]\d{3})*[.,' \xa0\u202f]\d+\s*", re.ASCII)
 _IF_DATA = "Remove that row. If it is data, give --header or --no-header, after which every row counts."
 
 
-@dataclass
-class _FileSurvey:
+class _Survey(NamedTuple):
     """What one pass over the file found."""
 
     types: list[ColumnType]
-    rows: int = 0
-    bad_rows: int = 0
-    regular: bool = True
-    quotes: Counter[str] = field(default_factory=Counter)
-    cuts: list[int] = field(default_factory=lambda: [0])
-    notes: list[str] = field(default_factory=list)
+    tally: Counter[str]  # The sum over its chunks.
+    cuts: list[int]
 
 
 class _Cells(NamedTuple):
@@ -45,7 +39,7 @@ class _Cells(NamedTuple):
 
     columns: list[pa.Array]  # Of text. There are none if there are no rows.
     place: Callable[[int], int]  # From a row's index to its line.
-    regular: bool  # Whether Arrow's parser took the chunk as it is.
+    tally: Counter[str]  # Of quotes as in ``Syntax.quotes``, rows, bad rows, and chunks that Arrow could not take.
 
 
 class CsvFindings(TextFindings, total=False):
@@ -65,33 +59,33 @@ class CsvRows(TextReader):
     findings: CsvFindings
 
     def inspect(self) -> None:
-        self.findings.update(self.inspect_text(self.file))
-        quotes_all = self._inspect_head()
-        survey = self._survey_quoting(quotes_all)
+        findings = self.findings
+        types, tally, cuts = self._survey_quoting(self._inspect_head())
         # Only of a local file is it checked afterwards that it stayed as the survey saw it.
-        regular = survey.regular and is_local(self.file.fs) and self.file.member is None
-        self.findings.update({"cuts": survey.cuts, "regular": regular, "readings": {}})
-        for note in survey.notes:
-            self.note(note)
-        for index, (name, kind) in enumerate(zip(self.findings["names"], survey.types, strict=True)):
-            readings, doubtful = (["text"], "") if name in self.options.as_text else kind.conclude()
-            if doubtful:
-                self.note(f"column {name!r} stays text, as {doubtful} could be a fraction or thousands (--decimal)")
-            if not (index in self.findings["nameless"] and readings[0] == "empty"):
-                self.findings["readings"][name] = readings
+        regular = not (tally["irregular"] or tally["inner"]) and is_local(self.file.fs) and self.file.member is None
+        findings |= {"cuts": cuts, "regular": regular, "readings": {}}
+        if tally["stray"]:
+            self.note(f"quotes that enclose no whole cell were kept as text: {tally['stray']:,}")
+        for index, (name, kind) in enumerate(zip(findings["names"], types, strict=True)):
+            if name in self.options.as_text:
+                findings["readings"][name] = ["text"]
+            elif index not in findings["nameless"] or kind.readings[0] != "empty":
+                findings["readings"][name] = kind.readings
                 if kind.has_whole:
-                    self.findings.setdefault("whole", []).append(name)
-        unnamed = [self.findings["names"][index] for index in self.findings["nameless"]]
-        if blank := ", ".join([name for name in unnamed if name in self.findings["readings"]][:5]):
+                    findings.setdefault("whole", []).append(name)
+                if kind.obstacle and len(findings.get("notes", ())) < _MOST_NOTES:
+                    self.note(f"column {name!r} stays text, as {kind.obstacle}")
+        unnamed = [findings["names"][index] for index in findings["nameless"]]
+        if blank := ", ".join([name for name in unnamed if name in findings["readings"]][:5]):
             self.note(f"blank names in its header became {blank} (--names; --skip-lines if it is a title)")
 
     def first_columns(self) -> dict[str, bool]:
-        self.findings.update(self.inspect_text(self.file))
         self._inspect_head()
         return {name: index not in self.findings["nameless"] for index, name in enumerate(self.findings["names"])}
 
     def _inspect_head(self) -> bool:
         """Finds the delimiter and the names. Returns whether the first row shows a writer that quotes all text."""
+        super().inspect()
         options, findings = self.options, self.findings
         head, quoting = self.head(lines=20), options.quoting is not False
         if re.match(rb"(?i)\s*<!doctype html[^\n,;\t]*\n", head) and not options.format:
@@ -119,10 +113,11 @@ class CsvRows(TextReader):
             self.note(f"the table starts on line {line}, below {rows[0].cells[0][:40]!r} (--skip-lines)")
             rows = rows[start:]
         first, body = rows[0], rows[1:]
+        where = self.locate(findings["skip"] + first.line + 1)
         if first.text.startswith(b"```"):
-            raise StreamdsError(f"{self.locate(findings['skip'] + first.line + 1)}: {_FENCE}")
-        if first.text.decode(errors="ignore").encode() != first.text and not options.names:  # Names are no bad row.
-            raise StreamdsError(f"{self.locate(findings['skip'] + first.line + 1)}: {NOT_UTF8}")
+            raise StreamdsError(f"{where}: {_FENCE}")
+        if not is_utf8(first.text) and not options.names:  # Names are no bad row.
+            raise StreamdsError(f"{where}: {undecodable(findings['encoding'])}")
         if len(first.cells) > MAX_COLUMNS:
             raise StreamdsError(f"{self.file.url} has over {MAX_COLUMNS:,} columns. Is {delimiter!r} its --delimiter?")
         if options.header is None and csv_head.starts_with_units(body):
@@ -131,24 +126,9 @@ class CsvRows(TextReader):
         texts = [cell for cell in first.cells if re.search(r"[^\d.,eE+-]", cell)]
         return first.text.count(b'"') >= 2 * len(texts) > 0 and not any('"' in cell for cell in texts)
 
-    def _name_columns(self, first: csv_head.Row, body: list[csv_head.Row]) -> None:
+    def _name_columns(self, first: Row, body: list[Row]) -> None:
         options, cells = self.options, first.cells
-        header = options.header
-        if header is None:
-            header = csv_head.has_header(first, body, self.file.url)
-            repeats_names = [cell.strip().lower() for cell in cells] == [name.lower() for name in options.names or ()]
-            is_doubtful = header and not repeats_names and csv_head.could_be_data(first, body)
-            # Data that is taken for a header shows in the columns' names, unless the user has given others.
-            if is_doubtful and (options.names or any(len(cell.split()) > 2 for cell in cells)):
-                raise csv_head.undecided(first, self.file.url)
-            if not header and not options.names:
-                self.note("has no header, so its columns are numbered (--names, or --header if it has one)")
-            elif is_doubtful and not all(re.fullmatch(r"[a-z_][\w.]*", cell.strip()) for cell in cells):
-                self.note("its first row was taken for column names (--no-header if it is data)")
-            elif header and options.names:
-                self.note(
-                    f"its header, {first.text[:60].decode(errors='replace').strip()!r}, passed over (--no-header)"
-                )
+        header = self._has_header(first, body) if options.header is None else options.header
         self.findings["skip"] += first.end if header else first.line
         if header and first.filled > 1 and any(map(str.isalpha, "".join(cells))):
             self.findings["header"] = first.text.rstrip(b"\r\n").decode("latin-1")
@@ -162,86 +142,78 @@ class CsvRows(TextReader):
         self.findings["names"] = names
         if header and not options.names:
             self.findings["nameless"] = [index for index, cell in enumerate(cells) if not cell.strip()]
-            if renamed := [name for name, cell in zip(names, cells, strict=True) if cell.strip() not in ("", name)]:
-                self.note(f"repeats names in its header, which became {', '.join(renamed[:5])}")
 
-    def _survey_quoting(self, quotes_all: bool) -> _FileSurvey:
+    def _has_header(self, first: Row, body: list[Row]) -> bool:
+        names, cells = self.options.names or (), [cell.strip() for cell in first.cells]
+        header, shown = csv_head.has_header(first, body), first.text[:80].decode(errors="replace").strip()
+        repeats_names = list(map(str.lower, cells)) == list(map(str.lower, names))
+        is_doubtful = header and not repeats_names and csv_head.could_be_data(first, body)
+        # Data that is taken for a header shows in the columns' names, unless the user has given others.
+        if header is None or (is_doubtful and (names or any(len(cell.split()) > 2 for cell in cells))):
+            raise StreamdsError(
+                f"{self.file.url}: its first row, {shown!r}, could be column names or data. Say which with --header "
+                "or --no-header (header=True or header=False in Python)."
+            )
+        if not header and not names:
+            self.note("has no header, so its columns are numbered (--names, or --header if it has one)")
+        elif header and (names or (is_doubtful and not all(re.fullmatch(r"[a-z_][\w.]*", cell) for cell in cells))):
+            self.note(f"its first row, {shown!r}, was taken for a header (--no-header if it is data)")
+        return header
+
+    def _survey_quoting(self, quotes_all: bool) -> _Survey:
         """Surveys the file with quoting, and again without where its quotes do not look like a CSV writer's."""
         settled = self.options.quoting is not None or quotes_all
         try:
             quoted = self._survey(self.findings["quoting"])
-        except RowTooLarge:  # Perhaps only because a quote is never closed.
-            if settled or (plain := self._survey(quoting=False)).bad_rows:
-                raise
-        else:
-            if settled or (better := self._better_without_quoting(quoted)) is None:
-                if quoted.quotes["stray"]:
-                    self.note(f"quotes that enclose no whole cell were kept as text: {quoted.quotes['stray']:,}")
+            if settled or (better := self._better_without_quoting(quoted.tally)) is None:
                 return quoted
             plain = better
+        except RowTooLarge:  # Perhaps only because a quote is never closed.
+            if settled or (plain := self._survey(quoting=False)).tally["bad"]:
+                raise
         self.findings["quoting"] = False
         self.note("quotes were read as plain text (--quoting)")
         return plain
 
-    def _better_without_quoting(self, quoted: _FileSurvey) -> _FileSurvey | None:
+    def _better_without_quoting(self, quoted: Counter[str]) -> _Survey | None:
         """Between commas, quotes are quoting until shown otherwise. Between tabs they are mostly plain text."""
-        quotes, tabs = quoted.quotes, self.findings["delimiter"] == "\t"
-        against = quotes["stray"] + quotes["inner"]  # A writer that quotes leaves neither.
-        if not quotes["quoted"] or not (against or tabs) or quotes["doubled"] > against:
+        tabs = self.findings["delimiter"] == "\t"
+        against = quoted["stray"] + quoted["inner"]  # A writer that quotes leaves neither.
+        if not quoted["quoted"] or not (against or tabs) or quoted["doubled"] > against:
             return None
-        if not against and quotes["quoted"] >= quoted.rows > 1:
+        if not against and quoted["quoted"] >= quoted["rows"] > 1:
             return None  # It quotes whole columns.
-        plain = self._survey(quoting=False)
-        if plain.bad_rows > (quoted.bad_rows if tabs else max(quoted.bad_rows - 1, 0)):
-            return None
-        if not against and plain.rows != quoted.rows and plain.bad_rows == quoted.bad_rows:
+        plain = (survey := self._survey(quoting=False)).tally
+        if not against and plain["rows"] != quoted["rows"] and plain["bad"] == quoted["bad"]:
             raise StreamdsError(
-                f"{self.file.url} has {plain.rows:,} rows if its quotes are plain text, and {quoted.rows:,} if they "
-                "enclose cells. Say which with --quoting or --no-quoting."
+                f"{self.file.url} has {plain['rows']:,} rows if its quotes are plain text, and {quoted['rows']:,} if "
+                "they enclose cells. Say which with --quoting or --no-quoting."
             )
-        return plain
+        return survey if plain["bad"] <= (quoted["bad"] if tabs else max(quoted["bad"] - 1, 0)) else None
 
-    def _survey(self, quoting: bool) -> _FileSurvey:
-        findings = self.findings
+    def _survey(self, quoting: bool) -> _Survey:
+        findings, semicolons = self.findings, self.findings["delimiter"] == ";"
         self._syntax = Syntax(findings["delimiter"], quoting, findings["padded"])
-        survey = _FileSurvey(
-            [ColumnType(self.options.decimal, findings["delimiter"] == ";") for _ in findings["names"]]
-        )
-        syntax, offset, lines = self._syntax, 0, findings["skip"]
-        above: list[str] = []  # The last two rows.
-        last: list[str] = []
+        survey = _Survey([ColumnType(self.options.decimal, semicolons) for _ in findings["names"]], Counter(), [0])
+        offset, lines = 0, findings["skip"]
+        last_rows: list[tuple[str, ...]] = []
 
-        def look_at(chunk: bytes) -> tuple[int, Counter[str], Report, _Cells]:
-            report, quotes = Report(strict=False), syntax.quotes(chunk)
-            return len(chunk), quotes, report, self._cells(chunk, report, quotes)
+        def look_at(chunk: bytes) -> tuple[int, Report, _Cells]:
+            report = Report(strict=False)
+            return len(chunk), report, self._cells(chunk, report)
 
         threads = min(usable_cores(), _MOST_THREADS, self.file.size // self.section_size)
-        chunks = self.whole_rows(self.blocks())
-        for size, quotes, report, (columns, place, regular) in in_threads(look_at, chunks, threads):
+        for size, report, (columns, place, tally) in in_threads(look_at, self.whole_rows(self.blocks()), threads):
             if offset - survey.cuts[-1] >= self.section_size:
                 survey.cuts.append(offset)
-            offset += size
-            survey.quotes += quotes
-            survey.regular &= regular and not quotes["inner"]
-            survey.bad_rows += len(report.bad_rows)
-            if columns:
-                survey.rows += len(columns[0])
-                ends = (
-                    [column[index].as_py().strip() for column in columns[:100]]
-                    for index in range(-min(2, len(columns[0])), 0)
-                )
-                above, last = [last, *ends][-2:]
-                for name, kind, cells in zip(findings["names"], survey.types, columns, strict=True):
-                    kind.see(cells)
-                    if kind.obstacle and name not in self.options.as_text and len(survey.notes) < 5:
-                        (index, cell), kind.obstacle = kind.obstacle, None
-                        option = "--decimal" if _GROUPED.fullmatch(cell) else "--type"
-                        survey.notes.append(
-                            f"column {name!r} stays text, as line {lines + place(index)} has {cell[:40]!r} ({option})"
-                        )
-            lines += report.lines
+            survey.tally.update(tally)
+            for kind, column in zip(survey.types, columns, strict=False):
+                kind.see(column, lambda index: lines + place(index))  # noqa: B023
+            ends = ([str(cell).strip() for cell in column[-2:]] for column in columns[:100])
+            last_rows = [*last_rows, *zip(*ends, strict=True)][-2:]
+            offset, lines = offset + size, lines + report.lines
         del self._syntax
-        if self.options.header is None and csv_head.is_totals(last, above):
+        if self.options.header is None and len(last_rows) == 2 and csv_head.is_totals(*last_rows):
             raise StreamdsError(f"{self.file.url}: its last row looks like totals. {_IF_DATA}")
         return survey
 
@@ -252,10 +224,6 @@ class CsvRows(TextReader):
 
     def last_row_end(self, data: bytes) -> int:
         return self._syntax.last_row_end(data)
-
-    def schema(self) -> pa.Schema:
-        none = pa.array([], pa.string())
-        return pa.schema({name: read_as(none, reading, None).type for name, reading in self.findings["chosen"].items()})
 
     def cuts(self, start: int) -> list[int]:
         return [start + cut for cut in self.findings["cuts"]]
@@ -270,14 +238,14 @@ class CsvRows(TextReader):
                 raise StreamdsError(f"{self.file.url} changed while it was read. Convert it again.") from None
             yield Rows(typed, len(cells[0]), place)
 
-    def _cells(self, chunk: bytes, report: Report, quotes: Counter[str] | None = None) -> _Cells:
-        syntax, width = self._syntax, len(self.findings["names"])
-        first = report.advance(count_lines(chunk)).start
+    def _cells(self, chunk: bytes, report: Report) -> _Cells:
+        syntax, width, quotes = self._syntax, len(self.findings["names"]), self._syntax.quotes(chunk)
+        first = report.advance(count_bytes(chunk, ord("\n")) + (not chunk.endswith(b"\n"))).start
         header = self.findings.get("header", "").encode("latin-1")  # Files that were joined have it again.
         may_repeat = header and not syntax.regular and header in chunk
-        if width and not may_repeat and (columns := syntax.regular_columns(chunk, width, quotes)):
+        if width and not may_repeat and not quotes["stray"] and (columns := syntax.regular_columns(chunk, width)):
             lines = cache(lambda: [record.line for record in syntax.records(chunk)])
-            return _Cells(columns, lambda index: first + lines()[index], regular=True)
+            return _Cells(columns, lambda index: first + lines()[index], quotes + Counter(rows=len(columns[0])))
         kept = []
         for record in syntax.records(chunk, join_blank=not self.options.keep_blank):
             if syntax.is_blank(record) and not (self.options.keep_blank and len(record.cells) == width):
@@ -289,24 +257,19 @@ class CsvRows(TextReader):
             else:
                 kept.append(record)
         columns = [pa.array(cells, pa.string()) for cells in zip(*(record.cells for record in kept), strict=True)]
-        return _Cells(columns, lambda index: first + kept[index].line, regular=False)
+        quotes.update(rows=len(kept), bad=len(report.bad_rows), irregular=1)
+        return _Cells(columns, lambda index: first + kept[index].line, quotes)
 
-    def _fault(self, record: RawRow) -> str | None:
+    def _fault(self, record: Row) -> str | None:
         found, width = len(record.cells), len(self.findings["names"])
         if record.text.startswith(b"```") and found != width:
             return _FENCE
         if found != width:
-            cells = "1 cell" if found == 1 else f"{found} cells"
-            if found > MAX_COLUMNS:
-                cells = f"over {MAX_COLUMNS:,} cells"
+            cells = "1 cell" if found == 1 else f"{found} cells" if found <= MAX_COLUMNS else "a great many cells"
             hint = "Put quotes around a cell that holds the delimiter or a line break"
             if width == 1:
                 hint = "If the first line is a title, give --skip-lines; if each line is one text, --format text"
             return f"it has {cells} where the first row has {width}. {hint}."
         if self._syntax.breaks_off(record):
             return "the file ends inside a quoted cell. It may be cut short; if not, give --no-quoting."
-        try:
-            record.text.decode()
-        except UnicodeDecodeError:
-            return NOT_UTF8
-        return None
+        return None if is_utf8(record.text) else undecodable(self.findings["encoding"])

@@ -3,12 +3,10 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from itertools import count, islice
+from itertools import count, filterfalse, islice
 from statistics import median
-from typing import NamedTuple
 
-from streamds.errors import StreamdsError
-from streamds.ingest.readers.csv_syntax import Syntax
+from streamds.ingest.readers.csv_syntax import Row, Syntax
 
 _USUAL = ("\t", ",", ";", "|||", "||", "|", "\x01")
 _UNUSUAL = ("::", ":", "^", "~", " ")  # Common in prose, so taken only when they give a table with numbers in it.
@@ -21,24 +19,9 @@ _MISSING = {"", "na", "n/a", "nan", "null", "none", "-", "?"}
 _NAME = re.compile(r"(?!\s)(\S+\s?){1,5}(?<![.!?。])")
 
 
-class Row(NamedTuple):
-    line: int
-    end: int  # The line after it.
-    cells: list[str]
-    text: bytes
-
-    @property
-    def filled(self) -> int:
-        return sum(bool(cell.strip()) for cell in self.cells)
-
-
 def sample(head: bytes, syntax: Syntax) -> list[Row]:
     """The first rows that are not blank."""
-    records = (record for record in islice(syntax.records(head), 20 * _SAMPLE_ROWS) if not syntax.is_blank(record))
-    return [
-        Row(line, line + max(1, text.count(b"\n")), [cell.decode(errors="replace") for cell in cells], text)
-        for line, cells, text in islice(records, _SAMPLE_ROWS)
-    ]
+    return list(islice(filterfalse(syntax.is_blank, islice(syntax.records(head), 20 * _SAMPLE_ROWS)), _SAMPLE_ROWS))
 
 
 def usual_width(rows: Sequence[Row]) -> int:
@@ -102,17 +85,14 @@ def table_start(rows: Sequence[Row], width: int | None = None) -> int:
         if row.filled <= max(title.filled for title in above):
             continue
         full_width = [title for title in above if len(title.cells) == width]
-        if _names_over_values(row, rows[index + 1 :]) and not any(map(_has_value, full_width)):
+        has_value = any(_VALUE.fullmatch(cell.strip()) for each in full_width if each.filled > 2 for cell in each.cells)
+        if _names_over_values(row, rows[index + 1 :]) and not has_value:
             return index
         set_apart = row.line > above[-1].end or not full_width
         like_names = all(map(_NAME.fullmatch, row.cells)) and b", " not in row.text
         if set_apart and like_names and all(title.filled == 1 for title in above):
             return index
     return 0
-
-
-def _has_value(row: Row) -> bool:
-    return row.filled > 2 and any(_VALUE.fullmatch(cell.strip()) for cell in row.cells)
 
 
 def _over_values(first: Row, body: Sequence[Row]) -> list[str]:
@@ -132,7 +112,8 @@ def _names_over_values(first: Row, body: Sequence[Row]) -> bool:
     return bool(cells) and not any(map(_VALUE.fullmatch, cells))
 
 
-def has_header(first: Row, body: Sequence[Row], url: str) -> bool:
+def has_header(first: Row, body: Sequence[Row]) -> bool | None:
+    """None if the first row has a sentence, and so could be either."""
     cells = [cell.strip() for cell in first.cells]
     body = [row for row in body if row.cells != first.cells]
     over = _over_values(first, body)
@@ -153,7 +134,7 @@ def has_header(first: Row, body: Sequence[Row], url: str) -> bool:
     if all(ended):
         return False
     if any(len(cell) > 100 or (end and cell.count(" ") > 1) for cell, end in zip(cells, ended, strict=True)):
-        raise undecided(first, url)
+        return None
     return True
 
 
@@ -166,25 +147,19 @@ def could_be_data(first: Row, body: Sequence[Row]) -> bool:
     return not _over_values(first, body)
 
 
-def undecided(first: Row, url: str) -> StreamdsError:
-    return StreamdsError(
-        f"{url}: its first row, {first.text[:80].decode(errors='replace').strip()!r}, could be column names or "
-        "data. Say which with --header or --no-header (header=True or header=False in Python)."
-    )
-
-
 def starts_with_units(body: Sequence[Row]) -> bool:
     """Whether the row below the header has nothing but words, each above a column of numbers, as in ",kg,$"."""
     if len(body) < 3 or len(body[0].cells) < 2:
         return False
-    words = [cell for cell in _over_values(body[0], body[1:]) if not _VALUE.search(cell)]
+    row = body[0]._replace(cells=["(none)" if cell == "-" else cell for cell in body[0].cells])  # A dash is a unit too.
+    words = [cell for cell in _over_values(row, body[1:]) if not _VALUE.search(cell)]
     return 0 < len(words) == body[0].filled
 
 
-def is_totals(last: Sequence[str], above: Sequence[str]) -> bool:
+def is_totals(above: Sequence[str], last: Sequence[str]) -> bool:
     """Whether a row is "Total" and numbers, and unlike the one above. In a list of words, "total,12" is data."""
     label, *others = [cell for cell in last if cell] or [""]
-    if not (above and others and _TOTAL.fullmatch(label) and all(map(_VALUE.search, others))):
+    if not (others and _TOTAL.fullmatch(label) and all(map(_VALUE.search, others))):
         return False
     return last.count("") > above.count("") or bool(_VALUE.fullmatch(above[last.index(label)]))
 

@@ -5,6 +5,7 @@ cell. Any other quote is text, so it cannot swallow the rows after it.
 """
 
 import re
+from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -22,12 +23,21 @@ _INSIDE_QUOTES = rb'[^"]*+(?:""[^"]*+)*+'
 _QUOTE, _RETURN, _NEWLINE = b'"\r\n'
 
 
-class RawRow(NamedTuple):
-    """A row cut into cells that are not yet decoded."""
+class Row(NamedTuple):
+    """A row cut into cells."""
 
     line: int  # Counted from 0, in the text that was cut.
-    cells: list[bytes]
+    cells: list[str]
     text: bytes
+
+    @property
+    def end(self) -> int:
+        """The line after it."""
+        return self.line + max(1, self.text.count(b"\n"))
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
 
 
 class Syntax:
@@ -39,7 +49,6 @@ class Syntax:
         ``regular`` is whether ``regular_columns`` is known to take all the text, with no quote outside a quoted cell.
         """
         self.delimiter, self.quoting, self.padded, self.regular = delimiter.encode(), quoting, padded, regular
-        self._last: tuple[bytes, bytes, list[bytes]] = b"", b"", []
         mark = re.escape(self.delimiter)
         between = mark + (b" *+" if padded else b"")
         ends = rb"(?=%s|\r*+(?:\n|\Z))" % mark
@@ -58,14 +67,11 @@ class Syntax:
         end = data.rfind(b"\n") + 1
         if not self.quoting or data.find(b'"', 0, end) < 0:
             return end
-        if self.regular:  # A line ends inside a cell if an odd number of quotes come before.
+        if self.regular or self._standard_quotes(memoryview(data)[:end]) is not None:
             before = count_bytes(data, _QUOTE, end)
-            while before % 2:
+            while before % 2:  # A line ends inside a cell if an odd number of quotes come before.
                 start = data.rfind(b"\n", 0, data.rfind(b'"', 0, end)) + 1
                 before, end = before - data.count(b'"', start, end), start
-        elif (quotes := self._standard_quotes(memoryview(data)[:end])) is not None:
-            while (before := int(quotes.searchsorted(end))) % 2:
-                end = data.rfind(b"\n", 0, quotes[before - 1]) + 1
         else:
             for start, stop in reversed([match.span() for match in self._quoted_or_open.finditer(data, 0, end)]):
                 if stop < end:
@@ -73,7 +79,7 @@ class Syntax:
                 end = data.rfind(b"\n", 0, start) + 1
         return end
 
-    def records(self, data: bytes, join_blank: bool = True) -> Iterator[RawRow]:
+    def records(self, data: bytes, join_blank: bool = True) -> Iterator[Row]:
         """All rows; a run of empty lines may come as one. A row with too many cells has only the first of them."""
         line = start = 0
         while start < len(data):
@@ -95,17 +101,16 @@ class Syntax:
                 text = data[start:stop]
             else:
                 cells = text.rstrip(b"\r\n").split(self.delimiter, MAX_COLUMNS)
-            yield RawRow(line, cells, text)
+            yield Row(line, [cell.decode(errors="replace") for cell in cells], text)
             line, start = line + text.count(b"\n"), stop
 
-    def is_blank(self, record: RawRow) -> bool:
+    def is_blank(self, record: Row) -> bool:
         return self._blank.match(record.text) is not None
 
-    def breaks_off(self, record: RawRow) -> bool:
+    def breaks_off(self, record: Row) -> bool:
         """Whether the file ends inside this row's last cell, in the middle of a line."""
-        last = record.cells[-1]
-        unclosed = len(last) > 1 and last.startswith(b'"') and last.count(b'"') == 1
-        return self.quoting and unclosed and record.text.endswith(last)
+        is_open = re.fullmatch('"[^"]+', record.cells[-1]) is not None
+        return self.quoting and is_open and not record.text.endswith((b"\n", b"\r"))
 
     def _standard_quotes(self, data: bytes | memoryview) -> np.ndarray | None:
         """Where the quotes are, if they take turns to open and close as in RFC 4180. The last cell may be left open.
@@ -124,45 +129,28 @@ class Syntax:
         beside = np.concatenate([before, after])
         return quotes if ((beside == self.delimiter[0]) | (beside == _NEWLINE) | (beside == _QUOTE)).all() else None
 
-    def _apart(self, data: bytes) -> tuple[bytes, list[bytes]]:
-        """The text with a mark for each quoted cell, and those cells. A survey asks twice for each chunk."""
-        if data is not (last := self._last)[0]:  # Read once, since other threads survey other chunks.
-            parts = self._quoted.split(data)
-            self._last = last = data, b"_".join(parts[::2]), parts[1::2]
-        return last[1:]
-
     def quotes(self, data: bytes) -> Counter[str]:
         """Counts quoted cells, those with a doubled quote, quotes that open no cell, and quotes inside plain cells."""
-        if not self.quoting or b'"' not in data:
+        if self.regular or not self.quoting or b'"' not in data:
             return Counter()
         if (quotes := self._standard_quotes(data)) is not None and not len(quotes) % 2:
             opening, closing = quotes[::2], quotes[1::2]
             firsts = np.flatnonzero(np.append(True, opening[1:] > closing[:-1] + 1))  # The first pair of each cell.
             is_doubled = (np.diff(firsts, append=len(opening)) > 1) | (closing[firsts] == opening[firsts] + 1)
             return Counter(quoted=len(firsts), doubled=int(is_doubled.sum()))
-        outside, cells = self._apart(data)
+        parts = self._quoted.split(data)
+        outside, cells = b"_".join(parts[::2]), parts[1::2]
         stray = len(self._opens.findall(outside))
         doubled = sum(not cell or b'"' in cell for cell in cells)
         return Counter(quoted=len(cells), doubled=doubled, stray=stray, inner=outside.count(b'"') - stray)
 
-    def regular_columns(self, data: bytes, width: int, quotes: Counter[str] | None = None) -> list[pa.Array] | None:
-        """The columns by Arrow's parser, or None for text that it might cut otherwise than ``records`` does.
-
-        ``quotes`` are those of ``data``, if they have been counted.
-        """
-        quoted = self.quoting and b'"' in data
-
-        def outside() -> bytes:
-            return self._apart(data)[0] if quoted else data
-
-        if self.padded or len(self.delimiter) > 1 or data.startswith(b"\xef\xbb\xbf"):
+    def regular_columns(self, data: bytes, width: int) -> list[pa.Array] | None:
+        """The columns of text with no stray quote, by Arrow's parser. None if that might differ from ``records``."""
+        if self.padded or len(self.delimiter) > 1 or data.startswith(BOM_UTF8):
             return None
-        if not self.regular:
-            if b"\0" in data or (quotes or self.quotes(data))["stray"] or not _is_utf8(data):
-                return None
-            if _has_lone_return(data) and _has_lone_return(outside()):
-                return None
-        names = list(map(str, range(width)))
+        if not self.regular and (b"\0" in data or (b"\r" in data and re.search(rb"\r(?!\n)", data))):
+            return None
+        names, quoted = list(map(str, range(width))), self.quoting and b'"' in data
         try:
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(data),  # type: ignore[arg-type]
@@ -173,30 +161,13 @@ class Syntax:
                     newlines_in_values=quoted,
                     ignore_empty_lines=False,
                 ),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=not self.regular),
             )
         except pa.ArrowInvalid:
             return None
         # The first cell of a blank row is empty or begins with a space, and so sorts before any other.
         may_hold_blank = not self.regular and (pc.min(table.column(0)).as_py() or "") < "!"
-        if may_hold_blank and self._holds_blank.search(b"\n" + outside()):
+        if may_hold_blank and self._holds_blank.search(b"\n" + data):
             return None
         # Combining copies even a single chunk.
         return [each.chunks[0] if each.num_chunks == 1 else each.combine_chunks() for each in table.columns]
-
-
-def _is_utf8(data: bytes) -> bool:
-    """One check of all the text is faster than one for each cell."""
-    try:
-        return data.isascii() or bool(pa.array([data], pa.large_binary()).cast(pa.large_string()))
-    except pa.ArrowInvalid:
-        return False
-
-
-def _has_lone_return(data: bytes) -> bool:
-    if b"\r" not in data:
-        return False
-    codes = np.frombuffer(data, np.uint8)
-    is_return = codes == _RETURN
-    is_return[:-1] &= codes[1:] != _NEWLINE
-    return bool(is_return.any())

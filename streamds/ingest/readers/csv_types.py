@@ -1,6 +1,8 @@
 """The type of a CSV column: a number or a boolean only if every cell is one and would lose nothing by it."""
 
 import math
+import re
+from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
 
@@ -20,6 +22,7 @@ _PATTERNS = {
     "boolean": "(?i:true|false)",
 }
 _THOUSANDS = r"^-?[1-9][0-9]{0,2}([.,][0-9]{3})?$|^0?$"
+_GROUPED = re.compile(r"\s*-?[1-9]\d*([.,' \xa0\u202f]\d{3})*[.,' \xa0\u202f]\d+\s*", re.ASCII)
 _LIKE_A_NUMBER = r"^\s*[-−(]?[0-9][0-9.,\x{a0}\x{202f} ]*[-)]?\s*$"
 
 
@@ -29,43 +32,35 @@ class ColumnType:
     def __init__(self, decimal: str | None, semicolons: bool) -> None:
         # Semicolons separate cells where commas are decimal marks. There 1.234 could be a thousand, or one.
         self._decimal, self._doubtful = decimal, semicolons and decimal is None
-        self.readings = [reading for reading in _PATTERNS if reading != "decimal comma" or self._doubtful]
+        self._fitting = [reading for reading in _PATTERNS if reading != "decimal comma" or self._doubtful]
         self._has_digits = self.has_whole = False
-        self._example = ""
-        self.obstacle: tuple[int, str] | None = None
+        self.obstacle = ""  # Why a column that is mostly numbers stays text.
 
-    def see(self, cells: pa.Array) -> None:
-        """If ``cells`` end the last reading of a column that is mostly numbers, ``obstacle`` is which one, and why."""
-        if not self.readings:
+    def see(self, cells: pa.Array, line: Callable[[int], int]) -> None:
+        """``line`` gives the line of the cell at an index."""
+        if not self._fitting:
             return
-        if self.readings[0] == "empty" and pc.max(_lengths(cells)).as_py():
-            del self.readings[0]
         are_alike = not self._doubtful and _are_short_integers(cells)  # Then any one stands for all.
         distinct = cells[:1] if are_alike else pc.unique(_tidy(cells, self._decimal))
-        misfits = {reading: _misfits(distinct, reading) for reading in self.readings[:1]}
-        if "integer" in misfits and not len(misfits["integer"]):  # Short integers are also floats.
-            rest = pa.concat_arrays([distinct[:2], distinct.filter(pc.greater(_lengths(distinct), pa.scalar(15)))])
-        else:
-            rest = distinct
-        misfits |= {reading: _misfits(rest, reading) for reading in self.readings[1:]}
-        self.readings = [reading for reading in self.readings if not len(misfits[reading])]
-        if self.readings:
+        misfits = {reading: _misfits(distinct, reading) for reading in self._fitting}
+        self._fitting = [reading for reading in self._fitting if not len(misfits[reading])]
+        if self._fitting:
             self._has_digits = self._has_digits or pc.match_substring_regex(distinct, "[0-9]").true_count > 0
             self.has_whole = self.has_whole or pc.ascii_is_decimal(pc.ascii_ltrim(distinct, "-")).true_count > 0
             self._doubtful = self._doubtful and pc.match_substring_regex(distinct, _THOUSANDS).false_count == 0
             if not self._doubtful:
-                self._example = ""
+                self.obstacle = ""
             elif len(marked := distinct.filter(pc.match_substring_regex(distinct, "[.,]"))):
-                self._example = marked[0].as_py()
+                self.obstacle = f"{marked[0]} could be a fraction or thousands (--decimal)"
         elif self._has_digits or pc.match_substring_regex(cells, _LIKE_A_NUMBER).true_count * 2 >= len(cells):
-            first = min(misfits.values(), key=len)[0]
-            index = pc.index(_tidy(cells, self._decimal), first).as_py()
-            self.obstacle = index, cells[index].as_py()
+            index = pc.index(_tidy(cells, self._decimal), min(misfits.values(), key=len)[0]).as_py()
+            option = "--decimal" if _GROUPED.fullmatch(cell := cells[index].as_py()) else "--type"
+            self.obstacle = f"line {line(index)} has {cell[:40]!r} ({option})"
 
-    def conclude(self) -> tuple[list[str], str]:
-        """The readings, and a cell whose decimal mark cannot be told from a thousands mark, if that made it text."""
-        only_words = self.readings[:1] == ["float"] and not self._has_digits  # "Infinity" and "Nan" are also names.
-        return (["text"] if only_words or self._example else [*self.readings, "text"]), self._example
+    @property
+    def readings(self) -> list[str]:
+        only_words = self._fitting[:1] == ["float"] and not self._has_digits  # "Infinity" and "Nan" are also names.
+        return ["text"] if only_words or self.obstacle else [*self._fitting, "text"]
 
 
 def read_as(cells: pa.Array, reading: str, decimal: str | None) -> pa.Array:
@@ -120,14 +115,10 @@ def _misfits(cells: pa.Array, reading: str) -> pa.Array:
     )
     pointed = pc.replace_substring(risky, ",", ".")
     risky = risky.filter(pc.not_equal(pointed.cast(pa.float64()).cast(pa.string()), pointed))
-    return pa.array(
-        [cell for cell in risky.to_pylist() if cell and not _float_holds(cell.replace(",", "."))], pa.string()
-    )
+    return pa.array([cell for cell in map(str, risky) if not _float_holds(cell.replace(",", "."))], pa.string())
 
 
 def _float_holds(text: str) -> bool:
     number, exact = float(text), Decimal(text)
-    if not math.isfinite(number):
-        return False
     digits = len(exact.as_tuple().digits)
-    return exact == Decimal(repr(number)) or exact == Decimal(f"{number:.{digits - 1}e}")
+    return math.isfinite(number) and exact in (Decimal(repr(number)), Decimal(f"{number:.{digits - 1}e}"))

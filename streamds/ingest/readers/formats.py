@@ -12,7 +12,6 @@ class Format(NamedTuple):
     reader: str  # "module.Class" in this package. It is a name, so that a conversion imports only what it needs.
     suffixes: str = ""
     signature: bytes | None = None  # A pattern for the first bytes of a file whose name says nothing.
-    selectable: bool = True  # Whether ``--format`` offers it.
 
 
 FORMATS = {
@@ -23,7 +22,7 @@ FORMATS = {
     "parquet": Format("arrow.ParquetRows", "parquet pq parq", rb"PAR1"),
     "arrow": Format("arrow.ArrowRows", "arrow arrows feather ipc", rb"ARROW1|FEA1|\xff\xff\xff\xff"),
     "text": Format("text.TextLines", "txt text md rst raw tokens"),
-    "text files": Format("text.TextFiles", selectable=False),
+    "text files": Format("text.TextFiles"),  # It is chosen by --text-by, not by --format.
     "aligned": Format("text.AlignedLines"),
     "media": Format("media.MediaFiles"),
     "webdataset": Format("webdataset.TarSamples", "tar tgz", rb"(?s).{257}ustar"),
@@ -49,7 +48,3 @@ def format_by_name(file: SourceFile) -> str | None:
 def family_of(format: str) -> str:
     """Formats that one table's files may be in side by side have the same family."""
     return {"jsonl": "json", "tsv": "csv", "text files": "text"}.get(format, format)
-
-
-def is_under(folder: str, top: str) -> bool:
-    return not top or f"{folder}/".startswith(f"{top}/")

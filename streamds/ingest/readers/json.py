@@ -5,7 +5,6 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
-from functools import cache
 from itertools import islice, pairwise
 from typing import Any, Literal
 
@@ -16,7 +15,7 @@ import pyarrow as pa
 from streamds.arguments import is_name
 from streamds.columns.values import UnstorableValue, count_absent, pack_values
 from streamds.errors import StreamdsError, suggest
-from streamds.ingest.decoding import NOT_UTF8, TextFindings, TextReader
+from streamds.ingest.decoding import TextFindings, TextReader, undecodable
 from streamds.ingest.readers.base import Report, Rows, from_dicts
 from streamds.ingest.readers.json_columns import parse_flat, parse_records
 
@@ -53,7 +52,7 @@ class JsonRows(TextReader):
     _seems_flat = True
 
     def inspect(self) -> None:
-        self.findings.update(self.inspect_text(self.file))
+        super().inspect()
         self.findings["layout"] = "lines"
         head = self.head(lines=2)
         first, _, rest = head.lstrip().partition(b"\n")
@@ -110,9 +109,11 @@ class JsonRows(TextReader):
         if not ended:
             return  # Reading it as values will say where it breaks off.
         field = self.options.field
-        if field is None and offset <= self.options.row_limit:
+        # Lists of rows are read in bounded memory. Only a table of another shape is loaded whole.
+        is_split = self.head(lines=0).translate(None, b" \t\r\n").startswith(b'{"columns":["')
+        if field is None and offset <= self.options.row_limit and (is_split or not arrays):
             with contextlib.suppress(*_FAILURES):
-                if table := _table_in(self._whole(arrays)):
+                if table := _table_in(_decode_leniently(b"".join(self.blocks()))):
                     self.findings["layout"] = "object"
                     return self.note(f"holds one object, read as {table[0]} ({_AS_ROW})")
         if field is not None and field not in arrays:
@@ -129,12 +130,6 @@ class JsonRows(TextReader):
             self.note(f"rows taken from under {choices[0]!r}; any other keys passed over (--field; {_AS_ROW})")
         else:
             self.note("holds one object, which became one row")
-
-    def _whole(self, arrays: dict[str, tuple[int, int]]) -> Any:
-        """The file's one object, unless its start shows lists of rows, which are read in bounded memory instead."""
-        if arrays and not self.head(lines=0).translate(None, b" \t\r\n").startswith(b'{"columns":["'):
-            return None
-        return _decode_leniently(b"".join(self.blocks()))
 
     @property
     def by_line(self) -> bool:
@@ -211,26 +206,14 @@ class JsonRows(TextReader):
         return self._parse_each(texts, places.tolist(), report)
 
     def _parse_values(self, chunk: bytes, report: Report) -> Iterator[Rows]:
-        comma, ends, first_line = self.findings["layout"] == "array", self._ends(chunk), report.lines + 1
-        report.lines += chunk.count(b"\n")
-
-        @cache
-        def apart() -> tuple[list[bytes], list[int]]:
-            texts, places, line = [], [], first_line
-            for start, end in pairwise([0, *ends, len(chunk) + comma]):
-                text = chunk[start : end - comma]
-                if value := text.lstrip():
-                    texts.append(value)
-                    places.append(line + text.count(b"\n", 0, len(text) - len(value)))
-                line += text.count(b"\n")
-            return texts, places
-
-        if comma and ends:
-            spaced = np.frombuffer(chunk, np.uint8).copy()
-            spaced[np.array(ends) - 1] = ord(" ")
-            if columns := self._parse_alike(spaced.tobytes(), ends[0], len(ends)):
-                return iter([Rows(columns, len(ends), lambda index: apart()[1][index])])
-        return self._parse_each(*apart(), report)
+        comma, texts, places = self.findings["layout"] == "array", [], []
+        for start, end in pairwise([0, *self._ends(chunk), len(chunk) + comma]):
+            text = chunk[start : end - comma]
+            if value := text.lstrip():
+                texts.append(value)
+                places.append(report.lines + 1 + text.count(b"\n", 0, len(text) - len(value)))
+            report.lines += text.count(b"\n")
+        return self._parse_each(texts, places, report)
 
     def _parse_alike(self, text: bytes, first_end: int, count: int) -> dict[str, pa.Array] | None:
         """The columns of ``count`` objects that all have the first one's keys, or None. Making dicts is slower."""
@@ -254,10 +237,11 @@ class JsonRows(TextReader):
             for text, place in zip(texts, places, strict=True):
                 try:
                     found.append((_decode_leniently(text), place))
+                except UnicodeDecodeError as error:
+                    line = place + text.count(b"\n", 0, error.start)
+                    report.reject(line, undecodable(self.findings["encoding"]), text.rstrip())
                 except _FAILURES as error:
-                    line = place + error.lineno - 1 if isinstance(error, json.JSONDecodeError) else place
-                    line += text.count(b"\n", 0, error.start) if isinstance(error, UnicodeDecodeError) else 0
-                    report.reject(line, _explain(error, text), text.rstrip())
+                    report.reject(place + getattr(error, "lineno", 1) - 1, _explain(error), text.rstrip())
             values, places = [value for value, _ in found], [place for _, place in found]
         else:
             if self.wanted is not None and "width" in self.findings and _are_storable(values):
@@ -307,8 +291,6 @@ class Outline:
 
 def _table_in(value: Any) -> tuple[str, list[dict[str, object]]] | None:
     """How an object is a table, and its rows; None if it is more like a row. pandas writes the first two ways."""
-    if not value:
-        return None
     parts = list(value.values())
     if set(value) - {"index"} == {"columns", "data"} and set(map(type, value["data"])) == {list}:
         return "column names and rows", [dict(zip(value["columns"], row, strict=True)) for row in value["data"]]
@@ -344,9 +326,7 @@ def _is_json(text: bytes) -> bool:
     return True
 
 
-def _explain(error: BaseException, text: bytes) -> str:
-    if isinstance(error, UnicodeError):
-        return NOT_UTF8
+def _explain(error: BaseException) -> str:
     if isinstance(error, RecursionError):
         return "it is nested too deeply."
     if not isinstance(error, json.JSONDecodeError):

@@ -7,7 +7,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.json
 
-from streamds.columns.values import UnstorableValue, encode_values
+from streamds.columns.values import UnstorableValue, native_array, pack_values
 
 # Floats are not among these, because both parsers would take 1 for 1.0.
 _FLAT_TYPES: dict[type, pa.DataType] = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
@@ -48,7 +48,8 @@ def parse_records(text: bytes, first: dict[str, object], count: int) -> dict[str
         columns = {}
         for number, (name, kind) in enumerate(zip(first, kinds, strict=True)):
             values = list(map(attrgetter(f"f{number}"), rows))
-            columns[name] = encode_values(values) if kind is object else pa.array(values, _FLAT_TYPES[kind])
+            array = native_array(values) if kind is object else pa.array(values, _FLAT_TYPES[kind])
+            columns[name] = pack_values(values) if array is None else array
     except (ValueError, RecursionError, OverflowError, msgspec.MsgspecError, UnstorableValue):
         return None
     return columns if len(rows) == count else None

@@ -12,19 +12,10 @@ from urllib.parse import unquote
 from streamds.errors import StreamdsError
 from streamds.ingest.files import SourceFile, suffix_of, without_compression
 from streamds.ingest.readers.base import MIB, Details, Unit, file_groups, grouped
-from streamds.ingest.readers.formats import (
-    FORMATS,
-    MEDIA,
-    SUFFIXES,
-    TOKEN_SUFFIXES,
-    family_of,
-    format_by_name,
-    is_under,
-)
-from streamds.ingest.readers.media import media_units
+from streamds.ingest.readers.formats import FORMATS, MEDIA, SUFFIXES, TOKEN_SUFFIXES, family_of, format_by_name
+from streamds.ingest.readers.media import is_under, media_units
 from streamds.ingest.readers.options import ReadOptions
 from streamds.ingest.splits import split_of, without_split_word
-from streamds.ingest.table_logs import uncommitted
 
 _PAPERWORK = re.compile(
     r"(?i:readme|licen[cs]e|copying|changelog)([-_][\w-]*|\.\w\w)?(\.(?i:txt|md|rst|html|pdf))?"
@@ -71,13 +62,11 @@ def find_units(
         if units or family_of(options.format) in own.values():
             left = {name: file for name, file in left.items() if own[name] in (family_of(options.format), "")}
 
-    by_format = defaultdict(list)
-    for file in left.values() if options.format != "media" else ():
-        if format := _format_of(file, options, sure=named or len(files) == 1):
-            by_format[format].append(file)
-    if not options.format:
-        for format, shards in _json_series(by_format.pop("json", [])):
-            by_format[format] += shards
+    sure, others = named or len(files) == 1, left.values() if options.format != "media" else ()
+    by_format = grouped(others, lambda file: _format_of(file, options, sure))
+    by_format.pop("", None)
+    for format, shards in _json_series(by_format.pop("json", [])) if not options.format else ():
+        by_format.setdefault(format, []).extend(shards)
     if options.text_by == "file":
         units += _text_files(by_format.pop("text", []))
     for format, group in by_format.items():
@@ -104,7 +93,7 @@ def _without_paperwork(files: Files, listed: bool) -> Files:
         # Spark and Arrow pass over a name with a leading underscore. Cameras and class folders use such names for data.
         return bool(re.search(r"(^|/)_[^/=]*(/|$)", name)) and format_by_name(file) not in MEDIA
 
-    dropped = uncommitted(files) | {name for name in files if _PAPERWORK.fullmatch(posixpath.basename(name))}
+    dropped = _uncommitted(files) | {name for name in files if _PAPERWORK.fullmatch(posixpath.basename(name))}
     files = {name: file for name, file in files.items() if name not in dropped}
     data = {name: file for name, file in files.items() if listed or not is_record(name, file)}
     formats = [format_by_name(file) if suffix_of(name) else "unknown" for name, file in data.items()]
@@ -113,13 +102,26 @@ def _without_paperwork(files: Files, listed: bool) -> Files:
     return data | {name: file for name, file in files.items() if format_by_name(file)}
 
 
-def _format_of(file: SourceFile, options: ReadOptions, sure: bool) -> str | None:
-    """None for a file that seems not to be data, unless one is ``sure`` that it is."""
+def _uncommitted(files: Files) -> set[str]:
+    """The files that Spark has not committed, or has replaced since. On Databricks, markers beside them say so."""
+    markers = {name: match for name in files if (match := re.fullmatch(r".*_(started|committed)_(\d+)", name))}
+    commits = {name: match[2] for name, match in markers.items() if match[1] == "committed"}
+    jobs = {match[2] for match in markers.values()}
+    signs = ["/_temporary/", *(f"-tid-{job}-" for job in jobs - set(commits.values()))]
+    names = {name for name in files if any(sign in f"/{name}" for sign in signs)}
+    for commit in commits if len(jobs) > 1 else ():  # One job alone has replaced nothing.
+        with _description(files[commit]) as changes:
+            names |= {posixpath.join(posixpath.dirname(commit), name) for name in changes["removed"]}
+    return names
+
+
+def _format_of(file: SourceFile, options: ReadOptions, sure: bool) -> str:
+    """Empty for a file that seems not to be data, unless one is ``sure`` that it is."""
     if format := options.format or format_by_name(file):
         return format
     suffix = suffix_of(file.name)[1:]
     if not (sure or not suffix or suffix.isdigit() or split_of(suffix) or _COMMON_LANGUAGE.fullmatch(suffix)):
-        return None
+        return ""
     with file.open() as stream:
         head = stream.read(4096)
     for name, known in FORMATS.items():
@@ -130,20 +132,17 @@ def _format_of(file: SourceFile, options: ReadOptions, sure: bool) -> str | None
     if head.startswith((b"\xff\xfe", b"\xfe\xff")) or options.encoding or not re.search(rb"[\0\x02-\x08]", head):
         return "csv" if options.delimiter else "text"
     if sure:
-        advice = "Name its --format, or export it as CSV or JSON."
-        if head[:1] == b"\x80":
-            advice = "Pickles can run code, so none is ever loaded: export it as CSV or JSON."
-        raise StreamdsError(f"{file.url} is in no format that streamds knows. {_if_tokens([file])}{advice}")
-    return None
+        pickles = "Pickles can run code, so none is ever loaded. " if head[:1] == b"\x80" else ""
+        advice = f"{pickles}{_if_tokens([file])}Name its --format, or export it as CSV or JSON."
+        raise StreamdsError(f"{file.url} is in no format that streamds knows. {advice}")
+    return ""
 
 
 def _if_tokens(files: Sequence[SourceFile]) -> str:
     """The line that opens files which may hold token ids."""
     urls = [file.url for file in files if suffix_of(file.name) in TOKEN_SUFFIXES]
-    if not urls:
-        return ""
     url = urls[0] if len(urls) == 1 else posixpath.dirname(posixpath.commonprefix(urls))
-    return f'If it holds token ids, use sds.open_tokens("{url}"). If not: '
+    return f'If it holds token ids, use sds.open_tokens("{url}"). If not: ' if urls else ""
 
 
 def some(names: Iterable[str]) -> str:
@@ -156,14 +155,11 @@ def _without_company(units: list[Unit]) -> list[Unit]:
     for family in ("text", "media"):
         others = [unit for unit in units if family_of(unit.format) != family]
         own = [file for unit in units if family_of(unit.format) == family for file in unit.files]
-        if others and len(own) <= _FEW and all(map(_is_note_or_figure, own)):
+        are_notes = (format_by_name(file) in MEDIA or _NOTE.fullmatch(posixpath.basename(file.name)) for file in own)
+        if others and len(own) <= _FEW and all(are_notes):
             units = others
     stems = {stem for unit in units if unit.format == "webdataset" for stem in (_stem(unit.files[0]), "metadata")}
     return [unit for unit in units if unit.format not in _TABLES or _stem(unit.files[0]) not in stems]
-
-
-def _is_note_or_figure(file: SourceFile) -> bool:
-    return format_by_name(file) in MEDIA or bool(_NOTE.fullmatch(posixpath.basename(file.name)))
 
 
 def _json_series(files: list[SourceFile]) -> Iterator[tuple[str, list[SourceFile]]]:
@@ -271,16 +267,12 @@ def _text_files(files: list[SourceFile]) -> Iterator[Unit]:
 
 def _partitions(files: list[SourceFile]) -> dict[str, Details]:
     """Spark and Arrow move a column's values into folder names, as in ``year=2024/part-0.parquet``."""
-    found: dict[str, dict[str, str | int | None]] = {
-        file.name: {
-            unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
-            for key, value in re.findall(r"([^/=]+)=([^/]*)/", file.name)
-        }
-        for file in files
+    found = {file.name: dict(re.findall(r"([^/=]+)=([^/]*)/", file.name)) for file in files}
+    pairs = {pair for values in found.values() for pair in values.items() if pair[1] != "__HIVE_DEFAULT_PARTITION__"}
+    texts = {key for key, value in pairs if not re.fullmatch(r"0|-?[1-9][0-9]{0,17}", unquote(value))}
+    typed = {(key, value): unquote(value) if key in texts else int(unquote(value)) for key, value in pairs}
+    return {
+        name: {"constants": {unquote(key): typed.get((key, value)) for key, value in values.items()}}
+        for name, values in found.items()
+        if values
     }
-    for key in {key for values in found.values() for key in values}:
-        texts = {name: str(values[key]) for name, values in found.items() if values.get(key) is not None}
-        if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) for text in texts.values()):
-            for name, text in texts.items():
-                found[name][key] = int(text)
-    return {name: {"constants": values} for name, values in found.items() if values}

@@ -9,18 +9,8 @@ from streamds.columns.values import ABSENT, decode_values
 from streamds.errors import StreamdsError
 from streamds.ingest.decoding import whole_text
 from streamds.ingest.files import SourceFile, with_archives, without_compression
-from streamds.ingest.readers.base import (
-    Details,
-    Findings,
-    Report,
-    Unit,
-    WholeFiles,
-    choose_readings,
-    file_groups,
-    grouped,
-    reader_for,
-)
-from streamds.ingest.readers.formats import MEDIA, format_by_name, is_under
+from streamds.ingest.readers.base import Report, Unit, WholeFiles, choose_readings, file_groups, grouped, reader_for
+from streamds.ingest.readers.formats import MEDIA, format_by_name
 from streamds.ingest.splits import DEFAULT_SPLIT, split_of, without_split_word
 
 
@@ -36,19 +26,23 @@ def media_units(files: dict[str, SourceFile]) -> list[Unit]:
     described: dict[str, list[str]] = defaultdict(list)
     for folder, group in folders.items():
         above = sorted((top for top in listings if is_under(folder, top)), key=len)[-1:]
-        labelled = classes[folder] and len(names) > 1 and not above
-        details: Details = {"label": names.index(classes[folder]), "classes": names} if labelled else {}
         for number, part in enumerate(file_groups(group)):
             extras = {name: captions[name] for name in map(_caption_name, part) if name in captions}
             members = (*part, *extras.values(), *map(listings.__getitem__, above))
-            own: Details = {"described": described[above[0]]} if above and above[0] not in described else {}
-            name = posixpath.join(folder, f"files-{number}")
-            units.append(Unit(name, "media", members, splits[folder], details | own))
+            units.append(unit := Unit(posixpath.join(folder, f"files-{number}"), "media", members, splits[folder]))
+            if classes[folder] and len(names) > 1 and not above:
+                unit.details.update({"label": names.index(classes[folder]), "classes": names})
+            if above and above[0] not in described:
+                unit.details["described"] = described[above[0]]
         for top in above:
             described[top] += [file.name for file in group]
     for name in {file.name for unit in units for file in unit.files}:
         del files[name]
     return units
+
+
+def is_under(folder: str, top: str) -> bool:
+    return not top or f"{folder}/".startswith(f"{top}/")
 
 
 def _is_listing(file: SourceFile) -> bool:
@@ -97,8 +91,8 @@ class MediaFiles(WholeFiles):
     def rows(self, report: Report) -> Iterator[tuple[int, dict[str, object], int]]:
         details, last = self.unit.details, self.unit.files[-1]
         listed = self._listed(last) if _is_listing(last) else None
-        if listed and "described" in details and (lacking := sorted(listed.keys() - set(details["described"]))):
-            for name in lacking:
+        if listed and "described" in details:
+            for name in sorted(listed.keys() - set(details["described"])):
                 report.reject(len(self.unit.files), f"it has a row for {name}, which is not there.")
         captions = {}
         for file, archive in with_archives(file for file in self.unit.files if format_by_name(file) == "text"):
@@ -124,14 +118,13 @@ class MediaFiles(WholeFiles):
 
     def _listed(self, listing: SourceFile) -> dict[str, list[dict[str, object]]]:
         """The rows of a metadata file that describe this unit's files. Other files that it names have none."""
-        findings: Findings = {}
         unit = Unit(listing.name, str(format_by_name(listing)), (listing,))
-        reader = reader_for(unit, replace(self.options, as_text=(*self.options.as_text, "file_name")), findings)
+        reader = reader_for(unit, replace(self.options, as_text=(*self.options.as_text, "file_name")), {})
         reader.inspect()
-        choose_readings([findings])
+        choose_readings([reader.findings])
         wanted, report = {file.name for file in self.unit.files}, Report(strict=False)
         found: dict[str, list[dict[str, object]]] = {}
-        for rows in (rows for section in reader.sections() for rows in reader.read(section, report)):
+        for rows in reader.rows_in(None, report):
             columns = {name: decode_values(column) for name, column in rows.columns.items()}
             if "file_name" not in columns:
                 raise StreamdsError(f"{listing.url} needs a column 'file_name' to say which file each row describes.")

@@ -10,7 +10,7 @@ from streamds.arguments import byte_size, distinct_names, one_of, whole_number
 from streamds.errors import StreamdsError
 from streamds.ingest.readers.formats import FORMATS
 
-_FORMAT_NAMES = tuple(name for name, format in FORMATS.items() if format.selectable)
+_FORMAT_NAMES = tuple(name for name in FORMATS if name != "text files")
 T = TypeVar("T")
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, groupby, zip_longest
 
 import numpy as np
@@ -9,7 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamds.errors import StreamdsError
-from streamds.ingest.decoding import NOT_UTF8, TextFindings, TextReader, split_lines, whole_text, without_line_ends
+from streamds.ingest.decoding import (
+    TextFindings,
+    TextReader,
+    is_utf8,
+    split_lines,
+    undecodable,
+    whole_text,
+    without_line_ends,
+)
 from streamds.ingest.files import with_archives
 from streamds.ingest.readers.base import Report, Rows, WholeFiles, gather
 
@@ -18,7 +27,7 @@ _THROUGH_BLANK_LINE = re.compile(rb".*\n[ \t\r]*\n", re.DOTALL)
 
 class TextLines(TextReader):
     def inspect(self) -> None:
-        self.findings.update(self.inspect_text(self.file))
+        super().inspect()
         if self.by_line and not self.options.format:
             lines = [line.strip() for line in self.head(lines=0)[: 1 << 16].split(b"\n", 50)[:-1] if line.strip()]
             if format := _likely_format(lines):
@@ -38,13 +47,13 @@ class TextLines(TextReader):
         return match.end() if match else 0
 
     def parse(self, chunk: bytes, report: Report) -> Iterator[Rows]:
+        encoding = self.findings["encoding"]
         if self.options.text_by == "paragraph":
             split = split_lines(chunk)
             numbered = zip(report.advance(len(split)), split, strict=True)
             runs = [list(run) for filled, run in groupby(numbered, lambda row: bool(row[1].strip())) if filled]
-            paragraphs = [b"\n".join(line for _, line in run) for run in runs]
-            yield from _text_rows({"text": pa.array(paragraphs, pa.binary())}, [run[0][0] for run in runs], report)
-            return
+            paragraphs = pa.array([b"\n".join(line for _, line in run) for run in runs], pa.binary())
+            return _text_rows({"text": paragraphs}, [run[0][0] for run in runs], encoding, report)
         whole = pa.array([without_line_ends(chunk)], pa.binary())
         lines = pc.split_pattern(whole, b"\n").values  # type: ignore[call-overload]
         places = np.arange(len(lines)) + report.advance(len(lines)).start
@@ -53,7 +62,7 @@ class TextLines(TextReader):
             if blank.true_count:
                 report.counts["Blank lines passed over: {} (--keep-blank keeps them)"] += blank.true_count
                 lines, places = lines.filter(pc.invert(blank)), places[~blank.to_numpy(zero_copy_only=False)]
-        yield from _text_rows({"text": lines}, places, report)
+        return _text_rows({"text": lines}, places, encoding, report)
 
 
 class AlignedFindings(TextFindings, total=False):
@@ -66,9 +75,15 @@ class AlignedLines(TextReader):
     findings: AlignedFindings
 
     def inspect(self) -> None:
-        self.findings["files"] = [self.inspect_text(file) for file in self.unit.files]
+        self.findings["files"] = [{} for _ in self.unit.files]
+        for reader in self._readers():
+            reader.inspect()
         self.findings.update(self.findings["files"][0])
         self.note("read as aligned text, with a column for each file (--format text reads them one after another)")
+
+    def _readers(self) -> Iterator[TextReader]:
+        for file, findings in zip(self.unit.files, self.findings["files"], strict=True):
+            yield TextReader(replace(self.unit, files=(file,)), self.options, findings)
 
     def locate(self, place: int) -> str:
         return f"{' and '.join(file.url for file in self.unit.files)}, line {place}"
@@ -78,24 +93,20 @@ class AlignedLines(TextReader):
 
     def _rows(self) -> Iterator[tuple[bytes, ...]]:
         files = self.unit.files
-        columns = [
-            chain.from_iterable(map(split_lines, self.whole_rows(self.blocks(file, findings), file)))
-            for file, findings in zip(files, self.findings["files"], strict=True)
-        ]
+        columns = [chain.from_iterable(map(split_lines, each.whole_rows(each.blocks()))) for each in self._readers()]
         for number, row in enumerate(zip_longest(*columns), self.findings["skip"]):
             if None not in row:
                 yield row
-            elif any(line and line.strip() for line in row):
-                longer = next(file for file, line in zip(files, row, strict=True) if line and line.strip())
+            elif longer := [file for file, line in zip(files, row, strict=True) if line and line.strip()]:
                 raise StreamdsError(
-                    f"{files[row.index(None)].url} ends after line {number:,}, but {longer.url} goes on, so they are "
-                    "not aligned. To read them as separate texts, give --format text."
+                    f"{files[row.index(None)].url} ends after line {number:,}, but {longer[0].url} goes on, so they "
+                    "are not aligned. To read them as separate texts, give --format text."
                 )
 
     def parse(self, chunk: list[tuple[bytes, ...]], report: Report) -> Iterator[Rows]:
         lines = (pa.array(column, pa.binary()) for column in zip(*chunk, strict=True))
         columns = dict(zip(self.unit.details["columns"], lines, strict=True))
-        return _text_rows(columns, report.advance(len(chunk)), report)
+        return _text_rows(columns, report.advance(len(chunk)), self.findings["encoding"], report)
 
 
 class TextFiles(WholeFiles):
@@ -126,19 +137,18 @@ def _likely_format(lines: list[bytes]) -> str | None:
     return None
 
 
-def _text_rows(columns: Mapping[str, pa.Array], places: Sequence[int] | np.ndarray, report: Report) -> Iterator[Rows]:
+def _text_rows(
+    columns: Mapping[str, pa.Array], places: Sequence[int] | np.ndarray, encoding: str, report: Report
+) -> Iterator[Rows]:
     """From columns of bytes, and the number of each row's line."""
     try:
         texts = {name: column.cast(pa.string()) for name, column in columns.items()}
     except pa.ArrowInvalid:
-        valid = []
-        for index, cells in enumerate(zip(*(column.to_pylist() for column in columns.values()), strict=True)):
-            try:
-                b"\t".join(cells).decode()
-                valid.append(index)
-            except UnicodeDecodeError:
-                report.reject(int(places[index]), NOT_UTF8, b"\t".join(cells))
-        texts = {name: column.take(pa.array(valid, pa.int64())).cast(pa.string()) for name, column in columns.items()}
-        places = [places[index] for index in valid]
+        lines = [b"\t".join(cells) for cells in zip(*(column.to_pylist() for column in columns.values()), strict=True)]
+        is_valid = np.array(list(map(is_utf8, lines)))
+        for index in np.flatnonzero(~is_valid).tolist():
+            report.reject(int(places[index]), undecodable(encoding), lines[index])
+        texts = {name: column.filter(is_valid).cast(pa.string()) for name, column in columns.items()}
+        places = np.asarray(places)[is_valid]
     if len(places):
         yield Rows(texts, len(places), lambda index: int(places[index]))

@@ -238,7 +238,9 @@ def test_refusals(table, text, message):
         table(text)
 
 
-@pytest.mark.parametrize("text", ["name,note,size\na,x,1\nb,y,2\nTotal,,3\n", "name,size\n,kg\na,1\nb,2\n"])
+@pytest.mark.parametrize(
+    "text", ["name,note,size\na,x,1\nb,y,2\nTotal,,3\n", "name,size\n,kg\na,1\nb,2\n", "name,size\n,-\na,1\nb,2\n"]
+)
 def test_a_row_of_totals_or_units_is_data_only_on_request(table, text):
     with pytest.raises(StreamdsError, match=r"(last row looks like totals|line 2: it looks like units).*--header"):
         table(text)
