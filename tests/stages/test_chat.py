@@ -112,6 +112,19 @@ def test_rendering_by_columns_equals_rendering_by_rows(rows, as_objects):
             assert notes == []
 
 
+def test_only_the_odd_rows_among_objects_are_left_to_jinja():
+    question, answer = chat("Q", "A")
+    plain = [[question, answer], [question, dict(reversed(answer.items()))], [{**question, 7: "id"}, answer]]
+    odd = [[question, {**answer, "content": [{"type": "text", "text": "A"}]}], [{**question, "reasoning": "R"}], [7], 7]
+    chats = object_column([*odd, *plain, json.dumps(plain[0])])
+    rendered = render_columns(TEMPLATES["joined"], chats, pa.nulls(len(chats)), np.arange(1, len(chats)))
+    assert rendered.rows.tolist() == [4, 5, 6, 7]
+    assert rendered.texts.to_pylist() == ["<s>user: Q</s>\n<s>assistant: A</s>\n"] * 4
+    with pytest.raises(StreamdsError, match=r"row 1 .* lone surrogate"):
+        rows = sds.from_rows([{"text": "A"}, {"text": ""}]).map(lambda row: {"c": chat("Q", row["text"] or "\udc80")})
+        list(rows.tokenize("bytes", messages="c"))
+
+
 @pytest.mark.parametrize("test", ["m.content is sequence", "m.content | length < 3", "'A' in m.content ~ ''"])
 def test_a_template_that_looks_at_the_text_sees_the_real_text(test):
     source = template("{% if " + test + " %}!{% endif %}" + TURN)

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from streamds.columns.arrays import Column, from_values, is_number, is_text, to_values, with_nulls
 from streamds.columns.paths import TEXT
-from streamds.columns.ragged import offsets_of, ranges
+from streamds.columns.ragged import copy_runs, offsets_of, pooled, ranges
 from streamds.text.chat.blanks import Blank, Inspected, recording_exceptions
 from streamds.text.chat.jinja import Message
 from streamds.text.chat.messages import LAYOUTS, READ_KEYS, TOOL_KEYS, WEIGHT_KEYS, as_chat, read_conversation
@@ -32,6 +32,8 @@ _SYSTEM_COLUMN = "\0system"  # In a shape, the role of a system prompt that come
 _SPACE = "\u2005"
 _PLACEHOLDER = f"{_SPACE}{PLACEHOLDER_EDGE}{{}}{PLACEHOLDER_EDGE}{_SPACE}"
 _PLACEHOLDERS = re.compile(rf"({_SPACE}?{PLACEHOLDER_EDGE}\d+{PLACEHOLDER_EDGE}{_SPACE}?)")
+
+_LITERAL, _MESSAGE, _TRIMMED = range(3)  # The stocks from which the pieces of a text are copied.
 
 _Shape = tuple[tuple[str, int], ...]  # The role and the weight of each message.
 
@@ -51,7 +53,7 @@ class _Form(NamedTuple):
     """A conversation's text as pieces: the template's own, a message, the template's own, and so on."""
 
     literals: list[str]
-    pieces: np.ndarray  # One line a piece: its number, whether it is a message, and whether that is trimmed.
+    pieces: np.ndarray  # One line a piece: its stock, and the number of the literal or of the message.
     targets: np.ndarray  # Starts and stops in turn, each as a literal's piece and a count of bytes into it.
     exceptions: set[str]  # The form does not hold for a message in which one of these regular expressions is found.
 
@@ -204,9 +206,9 @@ def _form(template: ChatTemplate, shape: _Shape) -> _Form | None:
         if position > starts[literal + 1]:
             return None  # It lies inside a message.
         places.append((literal, len(parts[literal][: position - starts[literal]].encode())))
-    pieces = [
-        (int(part.strip(_SPACE + PLACEHOLDER_EDGE)), True, _SPACE not in part) if place % 2 else (place // 2, 0, 0)
-        for place, part in enumerate(parts)
+    pieces = [(_LITERAL, place // 2) for place in range(len(parts))]
+    pieces[1::2] = [
+        (_MESSAGE if _SPACE in part else _TRIMMED, int(part.strip(_SPACE + PLACEHOLDER_EDGE))) for part in parts[1::2]
     ]
     return _Form(parts[::2], np.array(pieces), np.array(places, np.int64).reshape(-1, 2), exceptions)
 
@@ -225,13 +227,19 @@ def _filled(
         counts = np.diff(bounds)[kinds]
         return np.concatenate(tables).take(ranges(bounds[kinds], counts), axis=0).T, counts
 
-    # Every piece is an entry of one array: the literals, then the messages, then the messages trimmed.
-    (numbers, is_message, is_trimmed), counts = for_rows([form.pieces for form in forms])
+    (stock_of, numbers), counts = for_rows([form.pieces for form in forms])
+    first_literals = offsets_of(np.array([len(form.literals) for form in forms]))[kinds]
+    numbers = numbers + np.where(stock_of == _LITERAL, first_literals.repeat(counts), firsts.repeat(counts))
     literals = pa.array([literal for form in forms for literal in form.literals], TEXT)
-    stock = pa.concat_arrays([literals, texts, trimmed(texts)] if is_trimmed.any() else [literals, texts])
-    first_literals = offsets_of(np.array([len(form.literals) for form in forms]))[kinds].repeat(counts)
-    first_messages = len(literals) + is_trimmed * len(texts) + firsts.repeat(counts)
-    data, piece_starts = bytes_of(stock.take(np.where(is_message, first_messages, first_literals) + numbers))
+    stocks = list(map(bytes_of, [literals, texts, trimmed(texts)] if _TRIMMED in stock_of else [literals, texts]))
+    starts, stops = np.zeros((2, len(numbers)), np.int64)
+    for stock, (_, offsets) in enumerate(stocks):
+        own = np.flatnonzero(stock_of == stock)
+        starts[own], stops[own] = offsets[numbers[own]], offsets[numbers[own] + 1]
+    piece_starts = offsets_of(stops - starts)
+    data = pooled(piece_starts[-1], np.uint8)
+    for stock, (source, _) in enumerate(stocks):
+        copy_runs(source, starts, (stops - starts) * (stock_of == stock), data, piece_starts[:-1])
 
     # The pieces now lie end to end, so the rows' texts are the same bytes under fewer offsets.
     first_pieces = offsets_of(counts)

@@ -2,7 +2,6 @@
 
 import copy
 import json
-from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -28,14 +27,10 @@ def define_from_object(spec: object, split_special_tokens: bool) -> Definition:
     if definition := define_from_maker(spec, split_special_tokens):
         return definition
     if not hasattr(spec, "special_tokens_map"):  # transformers is optional and slow to import, so no isinstance.
-        hint = (
-            " Only tokenize takes a processor. For text alone, pass its .tokenizer."
-            if hasattr(spec, "tokenizer")
-            else ""
-        )
         raise StreamdsError(
             'tokenizer must be a hub name, a path, "bytes", a function from text to ids, or an object of tokenizers, '
-            f"transformers, sentencepiece, tiktoken or mistral-common, not {type(spec).__name__}.{hint}"
+            f"transformers, sentencepiece, tiktoken or mistral-common, not {type(spec).__name__}. "
+            "Only tokenize takes a processor. For text alone, pass its .tokenizer."
         )
     return _define_from_transformers(spec, split_special_tokens)
 
@@ -43,7 +38,13 @@ def define_from_object(spec: object, split_special_tokens: bool) -> Definition:
 def _define_from_transformers(spec: "PreTrainedTokenizerBase", split_special_tokens: bool) -> Definition:
     backend = getattr(spec, "backend_tokenizer", None)
     in_rust = isinstance(backend, tokenizers.Tokenizer)
-    layouts, target_layouts = _both_modes(spec, _backend_layouts if in_rust else _python_layouts)
+    target_layouts: Layouts | str
+    try:  # Translation tokenizers swap their special ids for targets. Like a call, this leaves input mode on.
+        getattr(spec, "_switch_to_target_mode", lambda: None)()
+        target_layouts = _layouts(spec, in_rust)
+    except Exception as error:
+        target_layouts = f"its target mode fails with {error!r}; set its tgt_lang"
+    getattr(spec, "_switch_to_input_mode", lambda: None)()
     return Definition(
         source=source_of(spec.backend_tokenizer)
         if in_rust
@@ -52,7 +53,7 @@ def _define_from_transformers(spec: "PreTrainedTokenizerBase", split_special_tok
         special_tokens={role: token for role, token in spec.special_tokens_map.items() if isinstance(token, str)},
         chat_template=copy.copy(getattr(spec, "chat_template", None)),
         uses_type_ids="token_type_ids" in spec.model_input_names,
-        layouts=layouts,
+        layouts=_layouts(spec, in_rust),
         target_layouts=target_layouts,
         summary=None if in_rust else _summary(spec),
         padding_side=getattr(spec, "padding_side", "right"),
@@ -60,25 +61,10 @@ def _define_from_transformers(spec: "PreTrainedTokenizerBase", split_special_tok
     )
 
 
-def _both_modes(
-    spec: "PreTrainedTokenizerBase", read: Callable[["PreTrainedTokenizerBase"], Layouts]
-) -> tuple[Layouts, Layouts | str]:
-    """Translation tokenizers swap their special ids for targets. Like a call, this leaves input mode on."""
-    targets: Layouts | str
-    try:
-        getattr(spec, "_switch_to_target_mode", lambda: None)()
-        targets = read(spec)
-    except Exception as error:
-        targets = f"its target mode fails with {error!r}; set its tgt_lang"
-    getattr(spec, "_switch_to_input_mode", lambda: None)()
-    return read(spec), targets
+def _layouts(spec: "PreTrainedTokenizerBase", in_rust: bool) -> Layouts:
+    if in_rust:
+        return layouts_of(spec.backend_tokenizer.post_processor)
 
-
-def _backend_layouts(spec: "PreTrainedTokenizerBase") -> Layouts:
-    return layouts_of(spec.backend_tokenizer.post_processor)
-
-
-def _python_layouts(spec: "PreTrainedTokenizerBase") -> Layouts:
     def slots(*sequences: list[int]) -> tuple[Slot, ...]:
         ids = spec.build_inputs_with_special_tokens(*sequences)
         type_ids = spec.create_token_type_ids_from_sequences(*sequences)
