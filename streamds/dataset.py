@@ -51,8 +51,8 @@ class Dataset(Stream):
     """
 
     @classmethod
-    def _of(cls, reader: SplitReader, columns: tuple[str, ...] | None = None) -> Self:
-        return cls._from(Source.of(reader, columns))
+    def _of(cls, reader: SplitReader) -> Self:
+        return cls._from(Source.of(reader))
 
     @property
     def split(self) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from streamds.adapters.callers import follow_lightning, for_distributed_checkpoint, refuse_unprepared, unpacked
 from streamds.arguments import one_of, whole_number
-from streamds.display.terminal import count
+from streamds.display import count
 from streamds.errors import StreamdsError, UnknownLength
 from streamds.habits import explain_methods, missing_attribute
 from streamds.inspection.page import Fields, Page

@@ -21,7 +21,7 @@ from streamds.habits import StreamType, explain_methods, missing_attribute
 from streamds.inspection.reprs import describe_stream
 from streamds.loader import whole_loop
 from streamds.recipe.indexing import indexed_source
-from streamds.recipe.nodes import Node, Recipe, followed_by, without_shuffles
+from streamds.recipe.nodes import Node, Recipe, followed_by
 from streamds.recipe.stage import Stage
 from streamds.recipe.style import Side
 from streamds.recipe.traits import Traits
@@ -628,7 +628,7 @@ class Stream(metaclass=StreamType):
         >>> profile.lengths[0].max, round(profile.padding, 2), profile.sampled
         (6, 0.33, False)
         """
-        from streamds.inspection.profiling import profile
+        from streamds.inspection.profile import profile
 
         return profile(self._recipe, sample)
 
@@ -785,21 +785,6 @@ class Stream(metaclass=StreamType):
         node = followed_by(self._node, stages)
         kind = Stream if indexed_source(node) is None else type(self)
         return cast(Self, kind._from(node, self._epoch))
-
-
-def with_stage(stream: Stream, stage: Stage) -> Stream:
-    """How an integration adds a stage that is particular to its framework."""
-    return stream._then(stage)
-
-
-def recipe_of(stream: Stream) -> Recipe:
-    """All that an integration sees of a stream beyond its public methods."""
-    return stream._recipe
-
-
-def unshuffled(stream: Stream) -> Stream:
-    """The same rows, for a quick look at the first of them."""
-    return Stream._from(without_shuffles(stream._node), stream._epoch)
 
 
 def _unpickle(kind: type[Stream], node: bytes, epoch: int) -> Stream:

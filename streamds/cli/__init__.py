@@ -9,7 +9,7 @@ from importlib import import_module
 
 import click
 
-from streamds.display.terminal import paragraphs, safe
+from streamds.display import paragraphs, safe
 from streamds.errors import StreamdsError
 from streamds.recipe_files import RecipeError
 

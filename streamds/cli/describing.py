@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from streamds.arguments import describe_size
 from streamds.cli import shared
-from streamds.display.terminal import count, paragraphs, safe, table, type_name
+from streamds.display import count, paragraphs, safe, table, type_name
 from streamds.format import list_versions
 from streamds.sources import SplitReader, read_split
 from streamds.sources.opening import Opening

@@ -12,7 +12,7 @@ import pyarrow as pa
 from streamds.cli import shared
 from streamds.dataset import Dataset
 from streamds.dataset import open as open_dataset
-from streamds.display.terminal import safe
+from streamds.display import safe
 from streamds.errors import StreamdsError, UnknownLength
 from streamds.ingest.files import replacing
 from streamds.inspection.page import Page

@@ -11,7 +11,7 @@ import click
 from streamds.cli import shared
 from streamds.dataset import Dataset
 from streamds.dataset import open as open_dataset
-from streamds.display.terminal import count, spelled
+from streamds.display import count, spelled
 from streamds.ingest import exporting
 from streamds.ingest.exporting import json_encoder
 from streamds.inspection.page import INDENT, Field, Fields

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import click
 
-from streamds.display.terminal import paragraphs
+from streamds.display import paragraphs
 from streamds.ingest.settings import READING_OPTIONS
 
 Decorator: TypeAlias = Callable[[Any], Any]

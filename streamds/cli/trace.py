@@ -10,7 +10,7 @@ import click
 
 from streamds.adapters.callers import unpacked
 from streamds.cli import shared
-from streamds.display.terminal import safe
+from streamds.display import safe
 from streamds.errors import StreamdsError
 from streamds.loader import Loader, is_batched, progress_of
 from streamds.loading.state import checked

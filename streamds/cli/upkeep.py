@@ -9,7 +9,7 @@ import click
 from streamds import sources
 from streamds.arguments import describe_size
 from streamds.cli import shared
-from streamds.display.terminal import count
+from streamds.display import count
 from streamds.format import collect_garbage
 from streamds.ingest.progress import ProgressBar
 from streamds.storage import Cache, Store

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 from streamds.arguments import whole_number
-from streamds.display.terminal import count, percent
+from streamds.display import count, percent
 from streamds.errors import StreamdsError, UnknownLength
 from streamds.inspection.estimating import ITEMS, STORED, TOKENS, Estimator, knots, ratio
 from streamds.inspection.page import Note, Page, PageBlock, ShareChart, Table

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from streamds.display.terminal import percent
+from streamds.display import percent
 from streamds.inspection.page import Note, PageBlock, Table, chart
 
 Unit = Literal["tokens", "characters", "items"]

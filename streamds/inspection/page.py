@@ -12,8 +12,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from streamds.display import terminal
-from streamds.display.terminal import safe
+from streamds import display
+from streamds.display import safe
 from streamds.errors import StreamdsError
 from streamds.stages.media import files
 
@@ -80,7 +80,7 @@ class Note(PageBlock):
     words: str
 
     def text(self, indent: str) -> str:
-        return terminal.paragraphs(safe(self.words), indent=indent)
+        return display.paragraphs(safe(self.words), indent=indent)
 
     def html(self) -> str:
         return f"<p>{escaped(self.words)}</p>"
@@ -95,9 +95,9 @@ class Table(PageBlock):
 
     def text(self, indent: str) -> str:
         if not self.bars:
-            return terminal.table(self.header, self.rows, self.numeric, indent)
+            return display.table(self.header, self.rows, self.numeric, indent)
         rows = [[*row, "█" * math.ceil(share * _BAR_CELLS)] for row, share in zip(self.rows, self.bars, strict=True)]
-        return terminal.table([*self.header, ""], rows, self.numeric, indent)
+        return display.table([*self.header, ""], rows, self.numeric, indent)
 
     def html(self) -> str:
         def cells(tag: str, row: Sequence[object]) -> str:
@@ -120,7 +120,7 @@ class Fields(PageBlock):
 
     def text(self, indent: str) -> str:
         rows = [(name, " ".join(text) if isinstance(text, list) else self._short(text)) for name, text in self.pairs]
-        drawn = terminal.table((), rows, indent=indent + (INDENT if self.title else ""), wraps=True)
+        drawn = display.table((), rows, indent=indent + (INDENT if self.title else ""), wraps=True)
         return "\n".join(filter(None, [Note(self.title).text(indent), drawn]))
 
     def _short(self, text: str, most: int = _MOST_CHARACTERS) -> str:

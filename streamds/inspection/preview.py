@@ -10,7 +10,7 @@ from streamds.arguments import whole_number
 from streamds.columns.arrays import ABSENT
 from streamds.columns.span import ROW, SOURCE, Span
 from streamds.columns.values import decode_values
-from streamds.display.terminal import count, spelled
+from streamds.display import count, spelled
 from streamds.execution import run
 from streamds.inspection.page import Field, Fields, Note, Page, PageBlock, PageSection, Pictures
 from streamds.inspection.tracing import Silent, before_batching, trace_columns, traced, traits_along

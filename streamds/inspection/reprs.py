@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from streamds.arguments import describe_size
-from streamds.display.terminal import count, type_name
+from streamds.display import count, type_name
 from streamds.inspection.page import Field, Fields, Note, Page, PageBlock, Table
 from streamds.order.selection import Permutation
 from streamds.recipe.indexing import indexed_source
@@ -54,7 +54,10 @@ def _type_of(node: Node, name: str) -> str:
         return kinds.pop() if len(kinds) == 1 else "any"
     if node.traits.tokens is not None and name in node.traits.tokens.inputs:
         return "token ids"
-    name = (node.stage.origin_of(name) if isinstance(node.stage, RowStage) else None) or name
+    if isinstance(node.stage, RowStage):
+        if name in (node.stage.makes or ()):
+            return "computed"
+        name = node.stage.origin_of(name) or name
     return _type_of(node.before, name) if name in node.before.traits.columns else "computed"
 
 

@@ -13,7 +13,7 @@ from streamds.columns.arrays import Column, is_list, is_number, is_text
 from streamds.columns.extensions import NumpyType, ObjectType, absent_as_null, ndarray_lengths
 from streamds.columns.paths import shown
 from streamds.columns.values import MSGPACK, UnstorableValue, decode_values, encode_values, pack_values
-from streamds.display.terminal import type_name
+from streamds.display import type_name
 from streamds.errors import StreamdsError
 from streamds.format.schema import conform, plain_array, unify
 

@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 
 from streamds.arguments import column_names, whole_number
 from streamds.columns.values import MSGPACK, decode_values
-from streamds.display.terminal import safe, type_name
+from streamds.display import safe, type_name
 from streamds.errors import StreamdsError, UnknownLength
 from streamds.format.statistics import measure
 from streamds.habits import explain_methods, missing_attribute

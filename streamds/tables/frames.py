@@ -15,7 +15,7 @@ from streamds.columns.arrays import is_number, is_text
 from streamds.columns.extensions import NumpyType, ObjectType, present_type, storage_of
 from streamds.columns.span import HIDDEN
 from streamds.columns.values import MSGPACK, UnstorableValue, decode_values, encode_values, record_batch
-from streamds.display.terminal import type_name
+from streamds.display import type_name
 from streamds.errors import StreamdsError
 from streamds.execution import run
 from streamds.format import IDENTITY

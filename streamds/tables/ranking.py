@@ -17,7 +17,7 @@ from streamds.arguments import column_names
 from streamds.columns.arrays import is_number, is_text
 from streamds.columns.packing import packer
 from streamds.columns.values import MSGPACK, decode_values
-from streamds.display.terminal import type_name
+from streamds.display import type_name
 from streamds.errors import StreamdsError
 from streamds.order.selection import chunks, row_number_type
 from streamds.tables.quantiles import SIGN_BIT, rising_keys

@@ -1,1 +1,0 @@
-"""How values and tables are shown to a person."""
