@@ -252,8 +252,8 @@ class _Survey:
             places = rows if each.lines is None else ranges(each.lines[rows], np.diff(each.lines)[rows])
             name = f"{each.column} ({' + '.join(each.fields)})" if trace.shown else each.fields[0]
             self._series(task, name, "tokens", True, each.limit).add(each.lengths[places])
-            for field, part in zip(each.fields, each.whole, strict=True) if len(each.whole) > 1 else ():
-                self._series(task, field, "tokens").add(part.lengths[places])
+            for text, part in zip(each.fields, each.whole, strict=True) if len(each.whole) > 1 else ():
+                self._series(task, text, "tokens").add(part.lengths[places])
 
     def _add_column(self, task: str, name: str, column: Column, is_made: bool, is_tokenized: bool) -> None:
         if is_made and not isinstance(column, pa.Array):
@@ -309,8 +309,8 @@ class _Survey:
 def _leaves(path: str, array: pa.Array) -> Iterator[tuple[str, pa.Array]]:
     """The fields of records; for lists of records, the lists and then their fields."""
     if isinstance(array, pa.StructArray):
-        for name, field in zip(array.type.names, array.flatten(), strict=True):
-            yield from _leaves(f"{path}.{name}", field)
+        for name, values in zip(array.type.names, array.flatten(), strict=True):
+            yield from _leaves(f"{path}.{name}", values)
         return
     yield path, array
     if isinstance(array, ListArray) and pa.types.is_struct(array.type.value_type):

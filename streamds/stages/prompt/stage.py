@@ -66,6 +66,7 @@ class Prompt(RowStage):
         self.fields = {
             name: [_maker(name, item, before) for item in lists.get(name, [value])] for name, value in fields.items()
         }
+        self.makes = tuple(self.fields)
         self.whole = {name for name, feature in before.features.items() if feature == WHOLE_OR_FRACTION}
         self.seed, self.draw = whole_number("seed", seed, None), before.draws
         self.examples, self.shots = examples, 0 if shots is None else whole_number("shots", shots)
@@ -114,9 +115,6 @@ class Prompt(RowStage):
 
     def trace(self, before: Span, after: Span) -> Trace:
         return Trace(after, tuple(self.fields))
-
-    def origin_of(self, name: str) -> str | None:
-        return None if name in self.fields else name
 
     def traits(self, before: Traits) -> Traits:
         known = before.columns if self.examples is None else (*before.columns, EXAMPLES)
