@@ -14,6 +14,7 @@ os.environ.update(
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # On any system this keeps Ray to loopback. It is read on import.
     HF_HUB_DISABLE_TELEMETRY="1",
 )
+os.environ["MKL_NUM_THREADS"] = "1"  # torch's threads spin while they wait, on the cores that other tests need.
 for name in [name for name in os.environ if name.startswith("AWS_CONTAINER_CREDENTIALS")]:
     del os.environ[name]
 

@@ -4,7 +4,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike
+
+from streamds.buffers import pooled
 
 try:
     from streamds.compiled import core
@@ -25,11 +27,6 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     joined = (starts - offsets[:-1]).repeat(lengths)
     joined += np.arange(offsets[-1])
     return joined
-
-
-def pooled(size: int, dtype: DTypeLike) -> np.ndarray:
-    """An empty array of numbers in Arrow's memory, which is reused. NumPy's would cost a page fault for each page."""
-    return np.frombuffer(memoryview(pa.allocate_buffer(int(size) * np.dtype(dtype).itemsize)), dtype)
 
 
 def copy_runs(

@@ -34,8 +34,7 @@ cdef int append_codes(vector[uint32_t]& codes, str text) except -1:
 
 
 cdef object to_array(const void* items, size_t count, object dtype):
-    """A copy in Arrow's memory, which is reused. NumPy's would cost a page fault for each page."""
-    array = np.frombuffer(pa.allocate_buffer(count * np.dtype(dtype).itemsize), dtype)
+    array = pooled(count, dtype)
     cdef uint8_t[::1] target = array.view(np.uint8)
     if count:
         with nogil:

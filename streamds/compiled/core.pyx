@@ -18,17 +18,8 @@ from libcpp.string cimport string
 from libcpp.vector cimport vector
 
 import numpy as np
-import pyarrow as pa
 
-cdef extern from *:
-    """
-    #if defined(__GNUC__)
-    #define prefetch(address) __builtin_prefetch(address)
-    #else
-    #define prefetch(address) ((void)0)
-    #endif
-    """
-    void prefetch(const void* address) noexcept nogil  # Begins to load memory into the cache. It never faults.
+from streamds.buffers import pooled
 
 include "arrays.pxi"
 include "runs.pxi"

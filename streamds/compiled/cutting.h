@@ -67,12 +67,27 @@ struct Cutter {
         }
     }
 
+    // The lowest bits of 64 cuts, in order.
+    static uint64_t beginnings(const uint16_t* cuts) {
+        uint64_t bits = 0, four;
+        for (int first = 0; first < 64; first += 16) {
+            uint64_t spread = 0;  // Cut 4 * i + j is at bit 16 * j + 4 * i, and the product moves it to 48 + 4 * i + j.
+            for (int i = 0; i < 4; i++)
+                std::memcpy(&four, cuts + first + 4 * i, 8), spread |= (four & 0x0001000100010001) << 4 * i;
+            bits |= spread * 0x0001000200040008 >> 48 << first;
+        }
+        return bits;
+    }
+
     // A table maps a state and a symbol, as the high and the low byte, to the next state and the symbol to write.
     // Each step waits for the one before. So several lanes run side by side, each from a guess at its first state, and
     // are then corrected until they agree with what they wrote, which takes a few steps.
     template <int DIRECTION, class Symbol>
     static void run(const uint16_t* table, const Symbol* in, uint16_t* out, ptrdiff_t size) {
-        auto step = [&](size_t last, ptrdiff_t at) { return table[(last & 0xFF00) | uint8_t(in[DIRECTION * at])]; };
+        auto step = [&](size_t last, ptrdiff_t at) {
+            std::memcpy(&last, in + DIRECTION * at, 1);  // One instruction replaces the low byte.
+            return table[last];
+        };
         for (ptrdiff_t block = 0; block < size; block += BLOCK) {
             size_t last[LANES] = {};
             for (ptrdiff_t at = block; at < block + LANE; at++)

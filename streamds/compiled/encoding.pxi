@@ -28,7 +28,8 @@ cdef extern from "encoding.h" namespace "streamds" nogil:
         bint locates
         int32_t* ids
         size_t count
-        vector[int64_t] offsets, starts, ends
+        vector[int64_t] offsets
+        vector[int32_t] starts, ends
         vector[uint8_t] flags
         vector[uint32_t] unlearned
         void begin() except +
@@ -115,8 +116,8 @@ cdef class Encoder:
             to_array(work.ids, work.count, np.int32),
             to_array(work.offsets.data(), work.offsets.size(), np.int64),
             to_array(work.flags.data(), work.flags.size(), np.uint8),
-            to_array(work.starts.data(), work.starts.size(), np.int64),
-            to_array(work.ends.data(), work.ends.size(), np.int64),
+            to_array(work.starts.data(), work.starts.size(), np.int32),
+            to_array(work.ends.data(), work.ends.size(), np.int32),
         )
         if <size_t>data.shape[0] <= _MOST_KEPT_BYTES:
             self.idle.append(workspace)

@@ -68,6 +68,7 @@ struct Vocabulary {
     int32_t byte_ids[256];  // Negative for a byte that has no token.
     AddedTokens added[2];  // Those that are found in the text as it is, and once it is normalized.
     std::vector<std::string> tokens;  // By id.
+    std::vector<uint32_t> sizes;  // Of the text that each stands for.
     // Whether some token has two bytes side by side. If not, no merge crosses there, so a text may be cut there.
     std::vector<uint8_t> joins = std::vector<uint8_t>(1 << 16);
     NumberMap ids;  // By a token's hash, or by the next number if another token has that.
@@ -105,33 +106,33 @@ struct Vocabulary {
         for (size_t cut = 1; cut < token.size(); cut++) add_merge(token, cut, rank);
     }
 
-    // The last step of loading. From here on, the token for a byte has the size of one, however it is spelled.
+    // The last step of loading. The token for a byte has the size of one, however it is spelled.
     void find_bytes() {
+        for (const std::string& token : tokens) sizes.push_back(uint32_t(token.size()));
         for (int byte = 0; byte < 256; byte++) {
             char name[KEY_BYTES] = {char(byte)};
             byte_ids[byte] = id_of(name, by_character ? std::snprintf(name, sizeof name, "<0x%02X>", byte) : 1);
-            if (byte_ids[byte] >= 0) tokens[byte_ids[byte]].assign(1, char(byte));
+            if (byte_ids[byte] >= 0) sizes[byte_ids[byte]] = 1;
         }
         if (by_character && id_of(" ", 1) < 0) throw std::invalid_argument("It has no token for a space.");
     }
 
     static bool is_byte(const std::string& token) { return token.size() == 6 && !token.compare(0, 3, "<0x"); }
 
-    // Puts a piece's ids in `merger.ids`. False leaves the piece to the reference.
-    bool encode(const uint8_t* piece, size_t size, Merger& merger) const {
+    // The tokens that merging begins with. False leaves the piece to the reference.
+    bool spell(const uint8_t* piece, size_t size, std::vector<int32_t>& spelled) const {
         int32_t id = takes_whole ? id_of(piece, size) : -1;
-        merger.ids.assign(id >= 0, id);
+        spelled.assign(id >= 0, id);
         if (id >= 0 || size >> 31) return id >= 0;
         for (const uint8_t *at = piece, *next = piece, *end = piece + size; at < end; at = next) {
             if (by_character) decode(next, end), id = id_of(at, next - at);
             else next++;
-            if (id >= 0) merger.ids.push_back(id);
+            if (id >= 0) spelled.push_back(id);
             for (; id < 0 && at < next; at++) {
                 if (byte_ids[*at] < 0) return false;
-                merger.ids.push_back(byte_ids[*at]);
+                spelled.push_back(byte_ids[*at]);
             }
         }
-        merger.merge(merges);
         return true;
     }
 };

@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike, DTypeLike
 
+from streamds.buffers import pooled
 from streamds.columns.arrays import ListArray, is_number
-from streamds.columns.ragged import copy_runs, offsets_of, pooled, ranges
+from streamds.columns.ragged import copy_runs, offsets_of, ranges
 from streamds.columns.span import Span
 from streamds.concurrency.forking import cached_property
 from streamds.errors import StreamdsError

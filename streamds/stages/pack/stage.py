@@ -7,9 +7,10 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from streamds.buffers import pooled
 from streamds.columns.arrays import Column
 from streamds.columns.media import refuse_left_out
-from streamds.columns.ragged import Ragged, copy_runs, offsets_of, pooled, ranges
+from streamds.columns.ragged import Ragged, copy_runs, offsets_of, ranges
 from streamds.columns.span import HIDDEN, SOURCE, Span
 from streamds.errors import StreamdsError
 from streamds.format.features import SHIFTED

@@ -6,7 +6,8 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from streamds.columns.ragged import Part, Ragged, copy_runs, offsets_of, pooled, ranges
+from streamds.buffers import pooled
+from streamds.columns.ragged import Part, Ragged, copy_runs, offsets_of, ranges
 from streamds.concurrency.forking import cached_property
 from streamds.recipe.style import INPUT_IDS, LABELS, TOKEN_TYPE_IDS, Side
 from streamds.recipe.traits import IGNORED_LABEL

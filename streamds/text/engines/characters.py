@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from tokenizers import Regex, pre_tokenizers
+from tokenizers import Regex, normalizers, pre_tokenizers
 
 from streamds.compiled import core
 from streamds.text.engines.engine import Refused
@@ -24,12 +24,16 @@ def _codes(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le"), "<u4")
 
 
+def _text(codes: np.ndarray) -> str:
+    return codes.astype("<u4").tobytes().decode("utf-32-le")
+
+
 def _find(atom: str, characters: str) -> str:
     """Those of some characters that an atom matches, in the tokenizers library."""
     if atom == DIGIT:
         return "".join(run for run, _ in pre_tokenizers.Digits().pre_tokenize_str("a" + characters)[1::2])
-    runs = pre_tokenizers.Split(Regex(f"{atom}+"), "removed", invert=True).pre_tokenize_str(characters)
-    return "".join(run for run, _ in runs)
+    others = normalizers.Replace(Regex(f"{atom}+"), "").normalize_str(characters)
+    return _text(np.setdiff1d(_codes(characters), _codes(others), assume_unique=True))
 
 
 def _may_compose(character: str) -> bool:
@@ -76,11 +80,12 @@ class Characters:
     def _with(self, known: _Known, codes: np.ndarray) -> _Known:
         if len(self._atoms) > 63:
             raise Refused("its patterns have too many atoms")
-        text, atoms = codes.astype("<u4").tobytes().decode("utf-32-le"), np.zeros(len(codes), np.int64)
+        text, atoms = _text(codes), np.zeros(len(codes), np.int64)
         for bit, atom in enumerate(self._atoms):
             atoms[codes.searchsorted(_codes(self._find(atom, text)))] |= 1 << bit
         characters, automata, classes = known.characters.copy(), known.automata, dict(known.classes)
-        characters[codes] = [classes.setdefault(each, len(classes) + 1) for each in atoms.tolist()]
+        distinct, which = np.unique(atoms, return_inverse=True)
+        characters[codes] = np.array([classes.setdefault(each, len(classes) + 1) for each in distinct.tolist()])[which]
         if len(classes) > core.CLASS:
             raise Refused("its patterns tell too many kinds of character apart")
         if self._patterns and len(classes) > len(known.classes):

@@ -17,7 +17,8 @@ from streamds.text.engines.reference import Reference, ragged_of
 from streamds.text.engines.settings import TokenizerStep
 from streamds.text.engines.texts import as_list, bytes_of
 
-_CHARACTER_BYTES = 8 << 20  # Room for 98,000 characters and clusters.
+# The table of characters stays in the processor's cache while it can. At most it holds 98,000 characters and clusters.
+_FIRST_BYTES, _BYTES_EACH, _MOST_BYTES = 64 << 10, 128, 8 << 20
 _MARKS = ("Mn", "Mc", "Me")
 
 
@@ -76,13 +77,16 @@ class Spelling:
         split: Callable[[str], list] | None = None,
     ) -> None:
         self._normalize, self._space, self._spaces_count, self._split = normalize, space, spaces_count, split
-        self.characters = core.Table(_CHARACTER_BYTES)
+        self.characters = core.Table(_FIRST_BYTES)
         self.speller: core.Speller | None = None
 
     def learn(self, strings: pa.LargeStringArray) -> None:
         """Add characters to the table, and clusters: a base character with the marks after it."""
-        if self.characters.is_full:
-            self.characters = core.Table(_CHARACTER_BYTES)
+        needed = min(_BYTES_EACH * (len(self.characters) + len(strings)), _MOST_BYTES)
+        if needed > self.characters.size or self.characters.is_full:
+            self.characters = core.Table(
+                min(2 * needed, _MOST_BYTES), None if self.characters.is_full else self.characters
+            )
         learned = [self._character(each) if len(each) == 1 else self._cluster(each) for each in as_list(strings)]
         flags = np.array([flag for flag, _ in learned], np.uint8)
         self.characters.add(*bytes_of(strings), *ragged_of([codes for _, codes in learned]), flags)
