@@ -33,12 +33,13 @@ class Captured:
         is_object = isinstance(type(function).__call__, FunctionType)
         self._called = function.__call__ if is_object else function  # type: ignore[operator]
         self._note(self._called)
-        self._assigned = [(each.__globals__, name) for each in self._functions for name in _names(each, "GLOBAL", True)]
-        for namespace, name in self._assigned:
-            self._globals.pop((id(namespace), name), None)
+        self._assigned: list[tuple[Namespace, str]] = []
         for each in self._functions:
+            for name in _names(each.__code__, "STORE_GLOBAL", "DELETE_GLOBAL"):
+                self._assigned.append((each.__globals__, name))
+                self._globals.pop((id(each.__globals__), name), None)
             for name, cell in _closure(each):
-                if name in _names(each, "DEREF", True):
+                if name in _names(each.__code__, "STORE_DEREF", "DELETE_DEREF"):
                     self._cells.pop(id(cell), None)
 
     def _note(self, value: object, module: Namespace | None = None) -> None:
@@ -58,7 +59,7 @@ class Captured:
                 self._cells[id(cell)] = cell, held
                 self._note(held)
         namespace = value.__globals__
-        for name in _names(value, "GLOBAL", False):
+        for name in _names(value.__code__, "LOAD_GLOBAL"):
             if name in namespace:
                 self._globals[id(namespace), name] = namespace, namespace[name]
                 self._note(namespace[name], namespace)
@@ -138,15 +139,8 @@ def _contents(cell: CellType) -> object:
         return _GONE
 
 
-def _names(function: FunctionType, kind: str, is_assigned: bool) -> set[str]:
-    """The names of the globals, or of the cells, that a function's code reads or else assigns to."""
-    operations = (f"STORE_{kind}", f"DELETE_{kind}") if is_assigned else (f"LOAD_{kind}",)
-    return {name for operation, name in _accesses(function.__code__) if operation in operations}
-
-
-@lru_cache(1024)
-def _accesses(code: CodeType) -> set[tuple[str, str]]:
-    own = {
-        (step.opname, step.argval) for step in dis.get_instructions(code) if step.opname.endswith(("GLOBAL", "DEREF"))
-    }
-    return own.union(*(_accesses(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+@lru_cache(4096)
+def _names(code: CodeType, *operations: str) -> set[str]:
+    """The names to which this code, or any that is defined in it, applies one of these operations."""
+    own = {step.argval for step in dis.get_instructions(code) if step.opname in operations}
+    return own.union(*(_names(inner, *operations) for inner in code.co_consts if isinstance(inner, CodeType)))

@@ -112,37 +112,31 @@ class Origins(NamedTuple):
 
     sources: tuple[SourceInfo, ...]
     pieces: np.ndarray  # Lines that start with (source, row).
-    offsets: np.ndarray | None  # Where each packed row's pieces begin; None if rows are not packed.
+    offsets: np.ndarray  # Where each row's pieces begin.
     extents: np.ndarray  # Where each row's tokens start and stop in its line of a batch.
+    is_packed: bool
 
     @classmethod
     def of(cls, span: Span, extents: np.ndarray | None = None) -> "Origins":
         extents = np.zeros((len(span), 2), np.int64) if extents is None else extents
         if PIECES in span.columns:
-            return cls(span.sources, *pieces_of(span, None), extents)
-        return cls(span.sources, span.marks[:, [SOURCE, ROW]], None, extents)
+            return cls(span.sources, *pieces_of(span, None), extents, is_packed=True)
+        return cls(span.sources, span.marks[:, [SOURCE, ROW]], np.arange(len(span) + 1), extents, is_packed=False)
 
     def slice(self, start: int, stop: int) -> "Origins":
-        extents = self.extents[start:stop]
-        if self.offsets is None:
-            return Origins(self.sources, self.pieces[start:stop], None, extents)
         offsets = self.offsets[start : stop + 1]
-        return Origins(self.sources, self.pieces[offsets[0] : offsets[-1]], offsets - offsets[0], extents)
+        pieces = self.pieces[offsets[0] : offsets[-1]]
+        return self._replace(pieces=pieces, offsets=offsets - offsets[0], extents=self.extents[start:stop])
 
     def in_files(self) -> list[list[Piece]]:
         lines: list[list[Piece]] = []
-        offsets = np.arange(len(self.extents) + 1) if self.offsets is None else self.offsets
-        for (first, last), (start, stop) in zip(pairwise(offsets), self.extents.tolist(), strict=True):
-            own = self.pieces[first:last]
-            edges = [start, stop] if self.offsets is None else (start + offsets_of(own[:, _LENGTH])).clip(max=stop)
-            lines.append([])
-            for (source, row), (low, high) in zip(own[:, :2].tolist(), pairwise(edges), strict=True):
-                file, number = self.sources[source].place_of(row)
-                lines[-1].append(Piece(self.sources[source].name, file, number, int(low), int(high)))
+        for own, (start, stop) in zip(np.split(self.pieces, self.offsets[1:-1]), self.extents.tolist(), strict=True):
+            edges = (start + offsets_of(own[:, _LENGTH])).clip(max=stop).tolist() if self.is_packed else [start, stop]
+            sources = [self.sources[source] for source in own[:, _SOURCE]]
+            found = zip(sources, own[:, _ROW].tolist(), pairwise(edges), strict=True)
+            lines.append([Piece(source.name, *source.place_of(row), *ends) for source, row, ends in found])
         return lines
 
     def listed(self) -> list[Origin] | list[list[Origin]]:
         origins = [Origin(self.sources[source].name, row) for source, row in self.pieces[:, :2].tolist()]
-        if self.offsets is None:
-            return origins
-        return [origins[start:stop] for start, stop in zip(self.offsets[:-1], self.offsets[1:], strict=True)]
+        return [origins[start:stop] for start, stop in pairwise(self.offsets)] if self.is_packed else origins

@@ -27,9 +27,11 @@ def split(
 ) -> Sets:
     """The train set and the test set of a dataset. With one size given, the other set has all other rows."""
     source = sources_of(recipe.node)[""]
-    train, test = _sizes(source.count, test_size, train_size)
-    choose = partial(_chosen, source.selection, source.reader.num_rows, recipe.epoch)
     count = source.count
+    train, test = _sizes(count, test_size, train_size)
+
+    def choose(masks: Masks) -> list[Chosen]:
+        return [source.selection.chosen(source.reader.num_rows, np.flatnonzero(mask), recipe.epoch) for mask in masks]
 
     def by_origin() -> list[Chosen]:
         draws = np.concatenate([permute(derive("train_test_split", seed), count, rows) for rows in chunks(count)])
@@ -56,10 +58,6 @@ def split(
     sets = Sets(chosen[0], chosen[1], by_origin)
     sets.train.sets = sets.test.sets = sets
     return sets
-
-
-def _chosen(selection: Selection, total: int, epoch: int, masks: Masks) -> list[Chosen]:
-    return [selection.chosen(total, np.flatnonzero(mask), epoch) for mask in masks]
 
 
 def _hashes(recipe: Recipe, by: tuple[str, ...] | None) -> np.ndarray:
