@@ -7,7 +7,6 @@ so new rows move only the few groups at its edge.
 import math
 from collections.abc import Callable
 from fractions import Fraction
-from functools import partial
 from numbers import Integral, Real
 
 import numpy as np
@@ -15,7 +14,7 @@ import numpy as np
 from streamds.errors import StreamdsError
 from streamds.execution import run
 from streamds.hashing import derive, permute, scramble
-from streamds.order.selection import Chosen, Selection, Sets, chunks, following
+from streamds.order.selection import Chosen, Sets, chunks, following
 from streamds.recipe.nodes import Node, Recipe, Step, followed_by, sources_of
 from streamds.stages.holdout import BY_ORIGIN, ROW_HASH, HashRows, has_stored_values
 

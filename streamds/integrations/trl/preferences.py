@@ -25,7 +25,7 @@ from streamds.integrations.trl.stages import (
 from streamds.loader import Loader, progress_of
 from streamds.recipe.style import INPUT_IDS, LABELS, Style
 from streamds.recipe.traits import IGNORED_LABEL
-from streamds.stages.styles.completions import Completions
+from streamds.stages.styles import Completions
 from streamds.stream import Stream
 from streamds.text.chat.messages import role_of
 

@@ -16,7 +16,7 @@ from streamds.recipe.stage import RowStage, Wanted
 from streamds.recipe.style import INPUT_IDS, LABELS
 from streamds.recipe.trace import Description, Encoded, Trace
 from streamds.recipe.traits import IGNORED_LABEL, Tokens, Traits
-from streamds.stages.styles.completions import Completions
+from streamds.stages.styles import Completions
 from streamds.stages.tokenize.completion_encoder import (
     USER,
     CompletionEncoder,

@@ -15,9 +15,7 @@ from streamds.recipe.style import Side, Style
 from streamds.recipe.traits import Cells, Tokens, Traits
 from streamds.stages.media.gathering import GatherMedia
 from streamds.stages.media.processor import Processor, is_processor
-from streamds.stages.styles import STYLES
-from streamds.stages.styles.causal import CAUSAL
-from streamds.stages.styles.plain import PLAIN
+from streamds.stages.styles import CAUSAL, PLAIN, STYLES
 from streamds.stages.tokenize.answers import Locator
 from streamds.stages.tokenize.cells import TokenizeCells
 from streamds.stages.tokenize.chat import SYSTEM, ChatEncoder, SplitTurns, Tools

@@ -1,1 +1,0 @@
-from streamds.stages.styles import CAUSAL as CAUSAL

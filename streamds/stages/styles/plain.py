@@ -1,1 +1,0 @@
-from streamds.stages.styles import PLAIN as PLAIN
