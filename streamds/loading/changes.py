@@ -10,7 +10,7 @@ from typing import Any
 
 from streamds.errors import StreamdsError
 from streamds.loading.state import Carried, Identity, IdentityFields, Start, State, start_of
-from streamds.loading.takes import extends_take, sources_under_other_takes, with_takes
+from streamds.loading.takes import deal_takes, extends_take, sources_under_other_takes
 from streamds.order.lanes import Cut
 from streamds.order.layouts import Layout, Mixed, Repeated, Sliced, SourcePass, cannot_go_on, split_take
 from streamds.order.quotas import ENDLESS
@@ -18,6 +18,7 @@ from streamds.order.routes import Place
 from streamds.plan.cursors import Cursor, ReadCursor, inner_cursors
 from streamds.plan.flows.mix import TOKENS, balances_of
 from streamds.plan.flows.parts import place_of
+from streamds.plan.lane import Lane
 from streamds.plan.planner import Plan
 from streamds.recipe.nodes import mixture_of
 
@@ -43,12 +44,13 @@ class Changes:
 
 
 def carry_over(
-    state: State, plan: Plan, differences: list[str], corrected: list[str], own_lanes: range
+    state: State, plan: Plan, differences: list[str], corrected: list[str], own_lanes: range, next_lane: int = 0
 ) -> tuple[Start, Changes, dict[str, str]]:
     """Where a plan goes on from a state of another recipe, the report, and the old names of the tasks that go on.
 
     The user made the ``differences``, and is refused where a place cannot be kept. What this release has ``corrected``
-    is never refused: a source or a lane whose place is unknown begins its epoch again.
+    is never refused: a source or a lane whose place is unknown begins its epoch again. The slots count from 0 again, so
+    lanes are numbered anew from ``next_lane``.
     """
     identity = Identity(plan).fields
     if "ended" in state and extends_take(state, identity):
@@ -62,7 +64,7 @@ def carry_over(
     anew |= {old for new, old in old_names.items() if before[old] != now[new]}
     anew |= set() if differences else sources_under_other_takes(plan)
 
-    batches = saved.position + (saved.carried.batches if saved.carried else 0)
+    batches = saved.position + saved.earlier_batches
     is_unsure = bool(saved.ahead) or any(lane not in saved.cursors for lane in own_lanes)
     if batches or saved.ahead:
         unsure = [new for new, old in old_names.items() if is_unsure or old in anew]
@@ -79,19 +81,27 @@ def carry_over(
         removed=[name for name in state["data"] if name not in old_names.values() and name not in identity["data"]],
         repeated_rows=repeated_rows,
     )
-    places = [{new: _renamed(found[old], new) for new, old in kept.items() if old in found} for found in places]
-    carried = Carried(places, batches, balances=_balances(state, plan))
-    return Start(saved.epoch, carried=with_takes(carried, state, plan, kept) if batches else None), changes, old_names
+    old_lanes = [(next_lane + lane) % plan.lanes for lane in range(plan.lanes)]
+    carried = Carried(
+        batches=batches,
+        places=[
+            {new: places[lane][old].to_json() for new, old in kept.items() if old in places[lane]} for lane in old_lanes
+        ],
+        takes={},
+        balances={str(new): _balances(state, plan, old) for new, old in enumerate(old_lanes) if old in saved.cursors},
+        first_share=saved.lane(Lane(plan.lanes, next_lane), {}).share,
+    )
+    if batches:
+        deal_takes(carried, state, plan, kept)
+    return Start(saved.epoch, carried=carried if batches else None), changes, old_names
 
 
-def _balances(state: State, plan: Plan) -> dict[str, dict[str, float]]:
-    """By lane, what its mixtures had sent. A new schedule by tokens counts those that were delivered before it."""
+def _balances(state: State, plan: Plan, lane: int) -> dict[str, float]:
+    """What a lane's mixtures had sent. A new schedule by tokens counts those that were delivered before it."""
     mixture, tokens = mixture_of(plan.node), sum(tokens for _, tokens in state["totals"].values())
-    balances = {}
-    for lane, (_, outermost) in state["cursors"].items():
-        balances[lane] = {TOKENS: tokens / state["lanes"]} if mixture and mixture.counts_tokens else {}
-        for cursor in _begun(outermost):
-            balances[lane] |= balances_of(cursor) if "parts" in cursor else {}
+    balances = {TOKENS: tokens / plan.lanes} if mixture and mixture.counts_tokens else {}
+    for cursor in _begun(state["cursors"][str(lane)][1]):
+        balances |= balances_of(cursor) if "parts" in cursor else {}
     return balances
 
 
@@ -119,7 +129,8 @@ def _skips(identity: IdentityFields, source: str) -> list[object]:
 def _places_by_lane(state: State, saved: Start) -> tuple[list[dict[str, Place]], int, set[str]]:
     """Each lane's places, the most rows that come again from there, and the sources whose places are of no use."""
     # After an earlier change, a source that has not been read since is still where that change left it.
-    places = [dict(saved.carried.places[lane]) if saved.carried else {} for lane in range(state["lanes"])]
+    lanes = [saved.lane(Lane(state["lanes"], number), {}) for number in range(state["lanes"])]
+    places = [dict(lane.places) for lane in lanes]
     lengths: list[Any] = [arguments["length"] for _, verb, arguments in state["recipe"] if verb == "pack"]
     outer_turns: dict[SourcePass, list[object]] = {}  # Of each lane, for the sources under a counted repeat.
     repeated_rows = 0
@@ -131,7 +142,7 @@ def _places_by_lane(state: State, saved: Start) -> tuple[list[dict[str, Place]],
                 items = cursor["of"] if "of" in cursor else 1  # noqa: SIM401  # mypy narrows only by ``in``.
                 repeated_rows += items * (max(lengths, default=1) if of_packs else 1)
             if "read" in cursor:
-                places[lane] |= _places(state, saved.carried, lane, cursor)
+                places[lane] |= _places(state, lanes[lane], cursor)
                 for rows in _under_counted_repeats(Layout.from_json(state["layouts"][cursor["read"]][0])):
                     outer_turns.setdefault(rows, []).append(cursor.get("turn"))
             elif "chains" in cursor:
@@ -225,21 +236,18 @@ def _rows_by_task(identity: IdentityFields) -> dict[str, object]:
     return {task: (data[task][2], selection) for task, verb, selection in recipe if verb == "open"}
 
 
-def _renamed(place: Place, name: str) -> Place:
-    return Place.from_json(name, place.to_json())
-
-
-def _places(state: State, carried: Carried | None, lane: int, cursor: ReadCursor) -> dict[str, Place]:
+def _places(state: State, lane: Lane, cursor: ReadCursor) -> dict[str, Place]:
     """The places of the sources under one read, found by laying out the lane's route as the old recipe did."""
     fields, unit, whole_units = state["layouts"][cursor["read"]]
-    layout, share, turn = Layout.from_json(fields), cursor.get("share", lane), tuple(cursor.get("turn", ()))
-    if carried and carried.places[lane] and cursor.get("carried", True):
-        layout = split_take(layout)[0] if carried.takes else layout
-        route = layout.go_on(carried.places[lane], share, state["lanes"], turn, carried.batches // state["lanes"])
-        return route.places(cursor["at"])
-    places = layout.lane(share, Cut(state["lanes"], unit, whole_units), turn).places(cursor["at"])
+    layout, share, turn = Layout.from_json(fields), cursor.get("share", lane.share), tuple(cursor.get("turn", ()))
+    if state["carried"] and lane.places and cursor.get("carried", True):
+        layout = split_take(layout)[0] if state["carried"]["takes"] else layout
+        return layout.go_on(lane.places, share, lane.lanes, turn, lane.earlier_batches // lane.lanes).places(
+            cursor["at"]
+        )
+    places = layout.lane(share, Cut(lane.lanes, unit, whole_units), turn).places(cursor["at"])
     inner = split_take(layout)[0]
-    is_last = share == state["lanes"] - 1
+    is_last = share == lane.lanes - 1
     if inner is not layout and isinstance(inner, SourcePass) and is_last and (not inner.shuffle or inner.shuffle.fixed):
         # In a fixed order, the rows beyond a take are in no lane's piece. The last lane gets them, for a larger take.
         place = places[inner.name]

@@ -108,14 +108,19 @@ class Channel:
             self.wait(all_found, what, timeout)
         finally:
             self.post("heard", self._exchanges)
-        self.linger(lambda: sum(heard >= self._exchanges for heard in self.notes("heard", 0).values()))
+        self.linger("heard", self._exchanges)
         return [found[rank] for rank in ranks]
 
-    def linger(self, count_done: Callable[[], int]) -> None:
+    def all_reached(self, topic: str, count: int) -> bool:
+        """Whether every rank has posted at least this number."""
+        notes = self.notes(topic, self.rank_info.rank)
+        return len(notes) == self.rank_info.world_size and min(notes.values()) >= count
+
+    def linger(self, topic: str, count: int) -> None:
         """The process that serves the store gives slower ranks a while to read it, in case it is about to exit."""
         if self._hosts_store:
             with contextlib.suppress(StreamdsError):
-                self.wait(lambda: count_done() == self.rank_info.world_size, "the others", _LONGEST_LINGER)
+                self.wait(lambda: self.all_reached(topic, count), "the others", _LONGEST_LINGER)
 
     def _key(self, topic: str, rank: int) -> str:
         return f"{self._prefix}/{self._name}/{self._number}/{topic}/{rank}"

@@ -17,16 +17,15 @@ from streamds.columns.span import Span
 from streamds.concurrency.forking import cached_property
 from streamds.execution.items import Faulty, Items, first_items
 from streamds.execution.run import Execution
-from streamds.loading.agreement import Agreement
 from streamds.loading.lane_reader import LaneReader, Tally, replay_bar
-from streamds.loading.memory import note_memory
 from streamds.loading.options import Uneven
+from streamds.loading.peers import Agreement
 from streamds.loading.ranks import RankInfo, unreachable
 from streamds.loading.skipping import nothing_but_bad_rows
 from streamds.loading.state import Bookmark, Start
 from streamds.loading.takes import takes_of
 from streamds.loading.uneven import policy_for, share_of_step
-from streamds.order.lanes import batches_before, lanes_of, ranks_per_lane, slot_of
+from streamds.order.lanes import batches_before, lanes_of, ranks_per_lane
 from streamds.plan.flows.batches import Batches
 from streamds.plan.lane import Lane
 from streamds.recipe.counters import Counters
@@ -56,14 +55,6 @@ class Upcoming(NamedTuple):
     is_last: bool = False
 
 
-class _FillerSource(NamedTuple):
-    """A second reader of a lane, whose work is not counted, and the item that it gave last."""
-
-    lane: int
-    number: int
-    reader: LaneReader
-
-
 class Epoch:
     """One rank's lanes in one epoch. It is told the position, which ``Progress`` owns and only moves forward."""
 
@@ -73,11 +64,10 @@ class Epoch:
         self._rank, self.world_size = setting.rank_info
         self._policy = policy_for(setting.uneven, self.world_size)
         self.own_lanes = lanes_of(self._rank, self.world_size, self.lanes)
-        note_memory(self._plan, len(self.own_lanes), self._run.counters)
         self._stride = ranks_per_lane(self.world_size, self.lanes)  # This rank gets every so many items of a lane.
         self._readers: dict[int, LaneReader] = {}  # Each is made when its lane is first needed.
         self._floor = start.position  # Slots before this will not be asked for again.
-        self._filler_source: _FillerSource | None = None
+        self._filler_source: tuple[int, int, LaneReader] | None = None  # A lane, the item it gave last, its reader.
         self._agreement: Agreement | None = None
         self._lengths: dict[int, int] = {}  # Of other ranks' lanes that were read through here.
         self._shared: tuple[int, Span] | None = None  # A divided step, and this rank's rows that are not yet reported.
@@ -209,7 +199,7 @@ class Epoch:
         return replace(self._lane(lane), counters=Counters())
 
     def own_slot(self, step: int) -> int:
-        return slot_of(self._rank, self.world_size, step)
+        return step + (self._rank - step) % self.world_size
 
     def slots_of(self, step: int) -> Iterator[int]:
         """This rank's own comes first, since the others may be waiting to hear of it."""
@@ -340,12 +330,10 @@ class Epoch:
         """An item that is made a second time, or nothing past the lane's end."""
         if lane in self._readers and (kept := self._readers[lane].early_item(number)):
             return kept
-        source = self._filler_source
-        if source is not None and source.lane == lane and source.number <= number:
-            reader = source.reader
-        else:
+        last_lane, last_number, reader = self._filler_source or (None, 0, None)
+        if reader is None or last_lane != lane or last_number > number:
             reader = self._second_reader(lane, from_start=True)
-        self._filler_source = _FillerSource(lane, number, reader)
+        self._filler_source = lane, number, reader
         reader.release(number)
         exists = number < self.counts[lane] if self.counts else reader.has(number)
         return reader.items(number) if exists else []
@@ -371,14 +359,7 @@ class Epoch:
         )
 
     def _lane(self, lane: int) -> Lane:
-        fresh = self._run.lane(lane, self.start.epoch)
-        if (carried := self.start.carried) is None:
-            return fresh
-        takes: dict[object, int] = {
-            flow: carried.takes[name][1][lane] for flow, name in self._takes.items() if name in carried.takes
-        }
-        places, balances = carried.places[lane], carried.balances.get(str(lane), {})
-        return replace(fresh, places=places, earlier_batches=carried.batches, takes=takes, balances=balances)
+        return self.start.lane(self._run.lane(lane, self.start.epoch), self._takes)
 
     def _reader(self, lane: int) -> LaneReader:
         if lane in self._readers:

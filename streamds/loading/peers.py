@@ -5,8 +5,9 @@ A rank may look at one batch by itself. So nothing here waits for another rank b
 
 import inspect
 import json
+import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import zip_longest
 from typing import Any, TypeAlias
@@ -15,12 +16,13 @@ from streamds.concurrency.forking import cached_property
 from streamds.concurrency.processes import may_have_children
 from streamds.errors import StreamdsError
 from streamds.hashing import derive
-from streamds.loading.agreement import Agreement
 from streamds.loading.channel import Channel, LostTouch
 from streamds.loading.options import Options
 from streamds.loading.ranks import RankInfo, can_reach
 from streamds.loading.state import Bookmark, Identity, IdentityFields, RecipeLine, Start, bookmarks
 
+_PEEK_SECONDS = 5.0
+_PEEKED_ITEMS = 2  # A peek needs to know of its own step, and of whether another follows.
 STEPS_A_MARK = 64  # Where only reading finds a lane's place, its rank posts that place after every so many steps.
 _MARKS_KEPT = 4  # Ranks may be this many marks apart.
 _ALONE_SECONDS = 120.0  # Rank 0 waits no longer for the others to begin. They wait longer, as it may be saving a model.
@@ -43,6 +45,56 @@ def building_site() -> str:
     return f"{site}/{_built[site]}"
 
 
+class Agreement:
+    """What the ranks know of the lengths of lanes in one epoch, where only reading tells.
+
+    A fact is the number of items read, and whether the lane ends there. Each stays true, so stale notes do no harm.
+    """
+
+    def __init__(self, channel: Channel, topic: str) -> None:
+        self._channel, self.topic = channel, topic
+        self._heard: dict[int, tuple[int, bool]] = {}  # By lane. Of two facts, the greater knows more.
+        self._told: dict[int, tuple[int, bool]] = {}
+
+    def tell(self, lane: int, at_least: int, ended: bool) -> None:
+        """Let the others know how far this rank has read a lane, if that is news."""
+        if (at_least, ended) > self._told.get(lane, (0, False)):
+            self._told[lane] = at_least, ended
+            self._channel.post(self.topic, list(self._told.items()))
+
+    def has(self, lane: int, number: int, rank: int, read: Callable[[], bool]) -> bool:
+        """Whether a lane has an item. If that is not yet known, it waits for ``rank``, which reads the lane.
+
+        That rank takes no part in a peek. So if it is silent about one of the first items, ``read`` finds out here.
+        """
+        began = time.monotonic()
+
+        def is_known() -> bool:
+            at_least, ended = self._heard.get(lane, (0, False))
+            return ended or number < at_least
+
+        def has_heard_enough() -> bool:
+            for facts in self._channel.notes(self.topic, rank).values():
+                for other, fact in facts:
+                    self._heard[other] = max(self._heard.get(other, (0, False)), tuple(fact))
+            is_overdue = time.monotonic() - began > min(_PEEK_SECONDS, self._channel.timeout / 2)
+            return is_known() or (number < _PEEKED_ITEMS and is_overdue)
+
+        if not is_known():
+            self._channel.wait(has_heard_enough, f"rank {rank} to say if it has a next batch")
+        return number < self._heard[lane][0] if is_known() else read()
+
+    def finish(self) -> None:
+        self._channel.post(f"{self.topic}/finished", 1)
+
+    def linger(self) -> None:
+        self._channel.linger(f"{self.topic}/finished", 1)
+
+    def withdraw(self) -> None:
+        self._channel.post(self.topic, [])
+        self._channel.post(f"{self.topic}/finished", 0)
+
+
 class Peers:
     """The other ranks of one loader. ``options.site`` is None where each rank is meant to go its own way."""
 
@@ -52,7 +104,7 @@ class Peers:
         # Weights may come back to earlier ones. Notes on lanes hold only since the position at which they were set.
         self._weighed_at = 0
         self._channel: Channel | None = None  # This loader's own.
-        self._agreements: dict[str, Agreement] = {}
+        self._agreement: Agreement | None = None
         self._is_peek = True  # Nothing has happened yet that all ranks must take part in.
         self._roll = ""  # The topic of the loop's epoch, if the other ranks must read that too.
         self._has_answered = self._all_began = False
@@ -107,8 +159,7 @@ class Peers:
         board, (rank, world_size) = self._board, self._rank_info
 
         def all_began() -> bool:
-            notes = board.notes(self._roll, rank)
-            if len(notes) == world_size and min(notes.values()) >= _epochs_ended[self._roll]:
+            if board.all_reached(self._roll, _epochs_ended[self._roll]):
                 return True
             self.require_same_stream()
             return False
@@ -132,10 +183,10 @@ class Peers:
         """After a mere peek, leave no trace that would pair this rank's next loader with the wrong one of another's."""
         if self._is_peek and self._channel is not None:
             with suppress(LostTouch):
-                for topic in self._agreements:
-                    self._channel.post(topic, [False, []])
+                if self._agreement is not None:
+                    self._agreement.withdraw()
             self._channel.give_back()
-            self._channel, self._agreements = None, {}
+            self._channel = self._agreement = None
 
     def exchange(self, note: object, what: str, timeout: float | None) -> list[object]:
         self._is_peek = False
@@ -146,10 +197,10 @@ class Peers:
         if not can_reach(self._rank_info, self._options.group):
             return None
         # Ranks that each went on from a state of their own agree on when the recipe changed, but not on all places.
-        topic = self._name_of(Start(start.epoch, self._weighed_at + (start.carried.batches if start.carried else 0)))
-        if topic not in self._agreements:
-            self._agreements = {topic: Agreement(self._open(), topic)}
-        return self._agreements[topic]
+        topic = self._name_of(Start(start.epoch, self._weighed_at + start.earlier_batches))
+        if self._agreement is None or self._agreement.topic != topic:
+            self._agreement = Agreement(self._open(), topic)
+        return self._agreement
 
     def post_mark(self, start: Start, position: int, cursors: Mapping[int, Bookmark]) -> None:
         self._marks = [*self._marks[1 - _MARKS_KEPT :], (self._name_of_epoch(start), position, cursors)]

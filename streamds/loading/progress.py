@@ -6,6 +6,7 @@ from functools import partial
 from math import lcm
 from typing import TYPE_CHECKING
 
+from streamds.arguments import describe_size
 from streamds.errors import StreamdsError, notice
 from streamds.execution.run import Execution
 from streamds.execution.workers import FailureLimits
@@ -27,6 +28,7 @@ from streamds.recipe.nodes import Recipe
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
+_BUFFERS_A_LANE, _NOTICED_BYTES = 1.5, 2 * 10**9
 _PATIENCE_SECONDS = 25.0  # How long a rank whose own state would do waits for the others'. After one miss, it is 1 s.
 
 
@@ -363,11 +365,21 @@ class Progress:
         self.meter, self.current, self.position = meter, epoch, start.position
         self._loop_began, self.peeked_at = start.position, None
         self.revision += 1
-        sharing = ranks_per_lane(rank_info.world_size, plan.lanes)
+        self._note_costs()
+
+    def _note_costs(self) -> None:
+        plan, world_size, lanes = self.plan, self.rank_info.world_size, len(self.current.own_lanes)
+        if (held := int(lanes * _BUFFERS_A_LANE * plan.buffer_bytes())) > _NOTICED_BYTES:
+            own, way_out = (f"{lanes} lanes", ", or use more ranks") if lanes > 1 else ("lane", "")
+            self.counters.notices["memory"] = (
+                f"this rank will hold about {describe_size(held)} of shuffle buffers for its {own}. If that is too "
+                f"much, give shuffle a smaller buffer{way_out}."
+            )
+        sharing = ranks_per_lane(world_size, plan.lanes)
         if sharing > 1 and not plan.flow.strides:
             notice(
-                f"{rank_info.world_size} ranks share {plan.lanes} lanes, so each rank prepares {sharing} times the "
-                f"rows it uses. To avoid that, begin a run with lanes={lcm(plan.lanes, rank_info.world_size)} or "
+                f"{world_size} ranks share {plan.lanes} lanes, so each rank prepares {sharing} times the "
+                f"rows it uses. To avoid that, begin a run with lanes={lcm(plan.lanes, world_size)} or "
                 "another multiple of every world size."
             )
 

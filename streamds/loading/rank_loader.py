@@ -143,8 +143,7 @@ class RankLoader:
     def stats(self) -> dict[str, object]:
         progress = self.progress
         progress.report_delivered()
-        carried = progress.current.start.carried
-        key = progress.position + (carried.batches if carried else 0)
+        key = progress.position + progress.current.start.earlier_batches
         if (mixture := mixture_of(progress.plan.node)) and mixture.counts_tokens:
             clocks = [mix_cursor(cursor)["clock"] for _, cursor in progress.state()["cursors"].values()]
             key = sum(clocks) * progress.plan.lanes // max(len(clocks), 1)

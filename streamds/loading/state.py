@@ -13,11 +13,11 @@ import xxhash
 
 from streamds.errors import StreamdsError, notice
 from streamds.order import ORDER_VERSION
-from streamds.order.layouts import Places
 from streamds.order.routes import Place
 from streamds.order.selection import chosen_digest
 from streamds.plan.cursors import Cursor
 from streamds.plan.flows.read import Read
+from streamds.plan.lane import Lane
 from streamds.plan.planner import Plan
 from streamds.recipe.nodes import Node, Source, describe, mixture_of, revisions_of, sources_of, with_sources
 
@@ -30,15 +30,16 @@ Totals: TypeAlias = dict[str, list[int]]  # By task, the rows and the tokens tha
 RankPlaces: TypeAlias = list[list[int]]  # Each rank's epoch and position.
 
 
-@dataclass(frozen=True)
-class Carried:
+# The keys of this and of the other typed dicts are in users' checkpoints, and never change. Tuples stand for lists.
+class Carried(TypedDict):
     """Where the recipe was changed in the middle of an epoch. The rest of that epoch counts from slot 0 again."""
 
-    places: Sequence[Places]  # By lane.
     batches: int  # Those of all ranks before the change.
+    places: list[dict[str, list[object]]]  # By lane and source, as ``Place.to_json``.
     # By the name of each take: how many items it had passed before the change, and how many each lane has left.
-    takes: Mapping[str, tuple[int, list[int]]] = field(default_factory=dict)
-    balances: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # By lane, as ``Lane.balances``.
+    takes: dict[str, tuple[int, list[int]]]
+    balances: NotRequired[dict[str, dict[str, float]]]  # By lane, as ``Lane.balances``.
+    first_share: NotRequired[int]  # Lane 0 has taken over this share, whose turn it was, and the others follow it.
 
 
 @dataclass(frozen=True)
@@ -56,11 +57,28 @@ class Start:
     # For lanes that have no cursor: a place not long before the position, from which they are read again.
     earlier: dict[int, Bookmark] = field(default_factory=dict)
 
+    @property
+    def earlier_batches(self) -> int:
+        return self.carried["batches"] if self.carried else 0
+
+    def lane(self, fresh: Lane, takes: Mapping[Any, str]) -> Lane:
+        """A lane as the change of recipe left it, if there was one. ``takes`` are the names of takes, by flow."""
+        if not (carried := self.carried):
+            return fresh
+        number, left = fresh.share, carried["takes"]
+        return replace(
+            fresh,
+            share=(number + carried.get("first_share", 0)) % fresh.lanes,
+            places={name: Place.from_json(name, at) for name, at in carried["places"][number].items()},
+            earlier_batches=carried["batches"],
+            balances=carried.get("balances", {}).get(str(number), {}),
+            takes={flow: left[name][1][number] for flow, name in takes.items() if name in left},
+        )
+
     def ahead_of(self, position: int) -> list[RankPlaces]:
         return [places for places in self.ahead if max(places) > [self.epoch, position]]
 
 
-# The keys below are in users' checkpoints and never change. Tuples stand for JSON's lists.
 class IdentityFields(TypedDict):
     streamds_state: int
     order: int
@@ -72,18 +90,11 @@ class IdentityFields(TypedDict):
     weights: NotRequired[dict[str, float]]  # By task, after ``set_weights``.
 
 
-class CarriedFields(TypedDict):
-    batches: int
-    places: list[dict[str, list[object]]]
-    takes: dict[str, tuple[int, list[int]]]
-    balances: NotRequired[dict[str, Mapping[str, float]]]
-
-
 class PositionFields(TypedDict):
     epoch: int
     position: int
     cursors: dict[str, Bookmark]
-    carried: CarriedFields | None
+    carried: Carried | None
 
 
 class RunFields(TypedDict, total=False):
@@ -152,13 +163,8 @@ class Identity:
 
 
 def _position_fields(start: Start) -> PositionFields:
-    carried: CarriedFields | None = None
-    if start.carried:
-        places = [{name: place.to_json() for name, place in lane.items()} for lane in start.carried.places]
-        carried = {"batches": start.carried.batches, "places": places, "takes": dict(start.carried.takes)}
-        carried["balances"] = dict(start.carried.balances)
     cursors = {str(lane): bookmark for lane, bookmark in start.cursors.items()}
-    return PositionFields(epoch=start.epoch, position=start.position, cursors=cursors, carried=carried)
+    return PositionFields(epoch=start.epoch, position=start.position, cursors=cursors, carried=start.carried)
 
 
 def start_of(state: State) -> Start:
@@ -173,11 +179,7 @@ def bookmarks(saved: Mapping[str, Bookmark]) -> dict[int, Bookmark]:
 
 
 def _start_at(fields: PositionFields) -> Start:
-    carried = None
-    if saved := fields["carried"]:
-        places = [{name: Place.from_json(name, at) for name, at in lane.items()} for lane in saved["places"]]
-        carried = Carried(places, saved["batches"], saved["takes"], saved.get("balances", {}))
-    return Start(fields["epoch"], fields["position"], bookmarks(fields["cursors"]), carried)
+    return Start(fields["epoch"], fields["position"], bookmarks(fields["cursors"]), fields["carried"])
 
 
 def checked(states: object) -> list[State]:

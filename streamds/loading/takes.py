@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from streamds.loading.state import Carried, IdentityFields, State
+from streamds.loading.state import Carried, IdentityFields, Start, State
 from streamds.order.lanes import Cut, deal
 from streamds.order.layouts import Layout, SourcePass, split_take
 from streamds.order.quotas import ENDLESS
@@ -61,9 +61,8 @@ def is_endless_but_for_take(plan: Plan) -> bool:
     flow = next(reversed(takes_of(plan)), None)
     if flow is None or len(flow.sources) < len(plan.sources):
         return False
-    return (
-        split_take(flow.layout)[0].count if isinstance(flow, Read) else flow.input.count(Lane(plan.lanes))
-    ) == ENDLESS
+    uncut = split_take(flow.layout)[0].count if isinstance(flow, Read) else flow.input.count(Lane(plan.lanes))
+    return uncut == ENDLESS
 
 
 def extends_take(saved: IdentityFields, new: IdentityFields) -> bool:
@@ -76,31 +75,26 @@ def extends_take(saved: IdentityFields, new: IdentityFields) -> bool:
     return last_take(new) > last_take(saved)
 
 
-def with_takes(carried: Carried, saved: State, plan: Plan, old_names: Mapping[str, str]) -> Carried:
-    """``carried`` with the number of items that each lane has left under each take of the new plan."""
-    taken, takes = _taken(saved), takes_of(plan)
-    left: dict[str, tuple[int, list[int]]] = {}
-    takes = {flow: name for flow, name in takes.items() if not _keeps_its_shares(flow, name, saved, old_names)}
+def deal_takes(carried: Carried, saved: State, plan: Plan, old_names: Mapping[str, str]) -> None:
+    """Enter in ``carried`` how many items each lane has left under each take of the new plan."""
+    taken, start = _taken(saved), Start(0, carried=carried)
+    takes = {flow: name for flow, name in takes_of(plan).items() if not _keeps_its_shares(flow, name, saved, old_names)}
     for flow, name in takes.items():
         unit = flow.unit if isinstance(flow, Read) else 1
         if name == _BATCHES:
-            before = carried.batches * unit
+            before = carried["batches"] * unit
         elif any(source in old_names for source in flow.sources):
             before = taken[name if name == _ROWS else _TASK + old_names.get(flow.sources[0], "")]
         else:
             continue
-        available = []
-        for share, places in enumerate(carried.places):
-            limits = {each: left[its_name][1][share] for each, its_name in takes.items() if its_name in left}
-            lane = Lane(plan.lanes, share, places=places, takes=limits | {flow: ENDLESS})
-            count = flow.count(lane)
-            available.append(ENDLESS if count is None else count)
+        lanes = (start.lane(Lane(plan.lanes, number), takes) for number in range(plan.lanes))
+        counts = (flow.count(replace(lane, takes={**lane.takes, flow: ENDLESS})) for lane in lanes)
+        available = [ENDLESS if count is None else count for count in counts]
         remaining = max(_stop(flow) - before, 0)
         edges = (Cut(plan.lanes, unit).share(remaining, share) for share in range(plan.lanes))
         shares = [high - low for low, high in edges]
         fits = all(share <= count for share, count in zip(shares, available, strict=True))
-        left[name] = before, shares if fits else deal(remaining, available)
-    return replace(carried, takes=left)
+        carried["takes"][name] = before, shares if fits else deal(remaining, available)
 
 
 def _keeps_its_shares(flow: Limit | Read, name: str, saved: State, old_names: Mapping[str, str]) -> bool:

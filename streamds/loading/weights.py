@@ -58,7 +58,9 @@ def set_weights(progress: Progress, given: GivenWeights) -> None:
         cursors = {lane: place for _, _, own in notes for lane, place in bookmarks(own).items()}
         start = replace(start_of(saved), cursors=cursors, earlier={})
     else:
-        start, changes, _ = carry_over(saved, plan, [], ["set_weights"], progress.current.own_lanes)
+        # The round goes on, by whole steps so that each rank keeps its lanes. Else later lanes might never get a turn.
+        next_lane = (saved["position"] - saved["position"] % progress.rank_info.world_size) % plan.lanes
+        start, changes, _ = carry_over(saved, plan, [], ["set_weights"], progress.current.own_lanes, next_lane)
         if changes.repeated_rows:
             notice(f"After set_weights, at most {changes.repeated_rows} rows come again, since they were part-used.")
     progress.reweigh(plan, start)

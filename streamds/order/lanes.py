@@ -43,11 +43,6 @@ def ranks_per_lane(world_size: int, lanes: int) -> int:
     return world_size // gcd(world_size, lanes)
 
 
-def slot_of(rank: int, world_size: int, step_start: int) -> int:
-    """The global batch that a rank gets in the step that begins at ``step_start``."""
-    return step_start + (rank - step_start) % world_size
-
-
 def deal(items: int, counts: Sequence[int]) -> list[int]:
     """How many of the first ``items`` each lane gives, when those that have any left give one in turn.
 

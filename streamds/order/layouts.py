@@ -87,9 +87,8 @@ class Layout:
                 return Sliced(Layout.from_json(inner), start, stop)
             case ["repeated", inner, times]:
                 return Repeated(Layout.from_json(inner), times)
-            case ["mixed" | "staggered" as kind, parts, weights, *rest]:
-                mixed = Mixed if kind == "mixed" else Staggered
-                return mixed(tuple(map(Layout.from_json, parts)), weights and tuple(weights), *rest)
+            case ["mixed", parts, weights, *rest]:
+                return Mixed(tuple(map(Layout.from_json, parts)), weights and tuple(weights), *rest)
         raise ValueError(f"unknown layout {fields!r}")
 
 
@@ -173,7 +172,7 @@ class Sliced(Layout):
         inner, start = self.inner, self.start
         while isinstance(inner, Sliced):
             start, inner = start + inner.start, inner.inner
-        if isinstance(inner, Staggered) and cut.lanes > 1 and 0 < self.count < ENDLESS:
+        if isinstance(inner, Mixed) and inner.is_staggered and cut.lanes > 1 and 0 < self.count < ENDLESS:
             return inner.dealt(start, start + self.count, lane, cut, turn)
         return super().lane(lane, cut, turn)
 
@@ -287,14 +286,16 @@ class Repeated(Layout):
 
 @dataclass(frozen=True)
 class Mixed(Layout):
-    """Several layouts interleaved by one schedule, of which each lane reads a range.
-
-    Plans use ``Staggered``. This kind is in states, whose places are found by it.
-    """
+    """Several layouts interleaved by one schedule."""
 
     parts: tuple[Layout, ...]
     weights: tuple[float, ...] | None  # None: every row once.
     until: Literal["all", "first"]
+    # Lanes take their turns from a lattice, and together have the shares at every step. Else each reads a range of the
+    # schedule, as only the layouts of old states do.
+    is_staggered: bool = False
+    # After a change, "all" waits only for tasks in their first pass. Else many changes would never let an epoch end.
+    may_change_often: bool = False
 
     @cached_property
     def _schedule(self) -> Schedule:
@@ -332,33 +333,11 @@ class Mixed(Layout):
         return route
 
     def lane(self, lane: int, cut: Cut, turn: Turn) -> Route:
+        is_dealt = self.is_staggered and cut.lanes > 1 and self.count > 0
         if self.count < ENDLESS:
-            return super().lane(lane, cut, turn)
-        return Interleaving([supply.lane(lane, cut, turn) for supply in self._supplies], self._schedule)
-
-    def go_on(self, places: Places, lane: int, lanes: int, turn: Turn, steps: int) -> Route:
-        left = [part.go_on(places, lane, lanes, turn, steps).length for part in self.parts]
-        routes = [supply.go_on(places, lane, lanes, turn, steps) for supply in self._supplies]
-        return Interleaving(routes, Schedule(quotas(left, self.weights, self.until), self.weights))
-
-    def to_json(self) -> list[object]:
-        return ["mixed", [part.to_json() for part in self.parts], self.weights and list(self.weights), self.until]
-
-
-@dataclass(frozen=True)
-class Staggered(Mixed):
-    """The rows of ``Mixed``, dealt so that the lanes together have the shares at every step. See ``lattice.py``."""
-
-    # After a change, "all" waits only for tasks in their first pass. Else many changes would never let an epoch end.
-    may_change_often: bool = False
-
-    def lane(self, lane: int, cut: Cut, turn: Turn) -> Route:
-        if cut.lanes == 1 or not self.count:
-            return super().lane(lane, cut, turn)
-        if self.count < ENDLESS:
-            return self.dealt(0, self.count, lane, cut, turn)
-        routes = [supply.lane(lane, cut, turn) for supply in self._supplies]
-        return Interleaving(routes, endless_lattice(self.weights or (), lane, cut.lanes))
+            return self.dealt(0, self.count, lane, cut, turn) if is_dealt else super().lane(lane, cut, turn)
+        turns = endless_lattice(self.weights or (), lane, cut.lanes) if is_dealt else self._schedule
+        return Interleaving([supply.lane(lane, cut, turn) for supply in self._supplies], turns)
 
     def dealt(self, start: int, stop: int, lane: int, cut: Cut, turn: Turn) -> Route:
         """A lane's route, where all lanes together read the rows that one lane has at positions [start, stop)."""
@@ -372,6 +351,8 @@ class Staggered(Mixed):
     def go_on(self, places: Places, lane: int, lanes: int, turn: Turn, steps: int) -> Route:
         left = [part.go_on(places, lane, lanes, turn, steps).length for part in self.parts]
         routes = [supply.go_on(places, lane, lanes, turn, steps) for supply in self._supplies]
+        if not self.is_staggered:
+            return Interleaving(routes, Schedule(quotas(left, self.weights, self.until), self.weights))
         if self.weights is None:
             whole, _ = exact_lattice(tuple(left), 0, Cut(1))
             return Interleaving(routes, whole._replace(first=seat_of(lane, lanes) * whole.points // lanes))
@@ -388,7 +369,8 @@ class Staggered(Mixed):
         counts = tuple(float(part.count) for part in self.parts)
         if not all(0 < count < ENDLESS for count in counts):
             return self
-        return Staggered(tuple(map(Repeated, self.parts)), self.weights or counts, "all")
+        return Mixed(tuple(map(Repeated, self.parts)), self.weights or counts, "all", is_staggered=True)
 
     def to_json(self) -> list[object]:
-        return ["staggered", *super().to_json()[1:], self.may_change_often]
+        parts, weights = [part.to_json() for part in self.parts], self.weights and list(self.weights)
+        return ["mixed", parts, weights, self.until, self.is_staggered, self.may_change_often]

@@ -93,26 +93,6 @@ class Stretch(Route):
         return {self.piece.source: Place(self.piece, self.start + position, self.length - position)}
 
 
-class Extended(Route):
-    """A stretch to the end of its piece, and then positions [low, high) of the same pass."""
-
-    def __init__(self, head: Stretch, low: int, high: int) -> None:
-        self._head, self._tail = head, Stretch(head.piece._replace(low=low, high=high), 0, high - low)
-        self.length = head.length + high - low
-
-    def locate(self, positions: np.ndarray, slots: np.ndarray) -> Iterator[Located]:
-        if in_head := int(np.searchsorted(positions, self._head.length)):
-            yield from self._head.locate(positions[:in_head], slots[:in_head])
-        if in_head < len(positions):
-            yield from self._tail.locate(positions[in_head:] - self._head.length, slots[in_head:])
-
-    def places(self, position: int) -> dict[str, Place]:
-        if position > self._head.length:
-            return self._tail.places(position - self._head.length)
-        spare = self._tail.piece.low, self._tail.piece.high
-        return {name: place._replace(spare=spare) for name, place in self._head.places(position).items()}
-
-
 class Passes(Route):
     """``head``, then further passes whose sizes go round ``sizes``. Later passes are made when they are reached."""
 
@@ -155,6 +135,19 @@ class Portions(Passes):
     def _pass_at(self, position: int) -> tuple[Route, int]:
         number = max(bisect_right(self._passes, position, key=self._start) - 1, 0)
         return self._later(number), self._start(number)
+
+
+class Extended(Passes):
+    """A stretch to the end of its piece, and then positions [low, high) of the same pass."""
+
+    def __init__(self, head: Stretch, low: int, high: int) -> None:
+        tail = Stretch(head.piece._replace(low=low, high=high), 0, high - low)
+        super().__init__(head, [tail.length], lambda _: tail, head.length + tail.length)
+        self._spare = low, high
+
+    def places(self, position: int) -> dict[str, Place]:
+        spare = self._spare if position <= self.head.length else ()
+        return {name: place._replace(spare=spare) for name, place in super().places(position).items()}
 
 
 class Interleaving(Route):

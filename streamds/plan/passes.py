@@ -217,13 +217,13 @@ def flatten_mixtures(node: Node) -> Node:
 def move_row_stages_into_mix(node: Node, moved: tuple[Step, ...] = ()) -> Node:
     """Row stages run on each task, so that weights count the rows that they give.
 
-    Those are all that follow a schedule, and otherwise the stages up to the last filter.
+    Those are all that follow a schedule, and otherwise the stages up to the last that filters or multiplies rows.
     """
     if isinstance(node, Step):
         mix, _ = _mix_before(node, lambda stage: isinstance(stage, RowStage | ShuffleGroups))
         if isinstance(node.stage, RowStage) and mix:
-            is_filtered = bool(moved) or node.stage.verb == "filter"
-            if mix.mixture.schedule or (mix.mixture.is_weighted and is_filtered):
+            changes_shares = bool(moved) or node.stage.verb == "filter" or node.stage.multiplies
+            if mix.mixture.schedule or (mix.mixture.is_weighted and changes_shares):
                 return move_row_stages_into_mix(node.before, (node, *moved))
         return replace(node, before=move_row_stages_into_mix(node.before, moved))
     if moved and isinstance(node, Mix):

@@ -13,7 +13,7 @@ from streamds.columns.expressions import Condition
 from streamds.errors import StreamdsError
 from streamds.format import IDENTITY
 from streamds.hashing import derive
-from streamds.order.layouts import SourcePass, Staggered
+from streamds.order.layouts import Mixed, SourcePass
 from streamds.order.quotas import ENDLESS
 from streamds.order.windows import SourceShuffle
 from streamds.plan.backlog import Backlog
@@ -61,10 +61,8 @@ _SMALL_SOURCE_BYTES = 8 << 20  # Kept decoded, since a mixture may pass over it 
 # These are part of the order. Each lane reads all of a source that is spread over the lanes.
 _MOST_SPREAD_BYTES = 128 << 20  # Of all sources together, and half of it for one.
 _ENOUGH_BLOCKS = 128  # Lanes that have so many each are alike without it.
-_MOST_DEALT_BYTES, _MOST_DEALT_LANES = (
-    8 << 20,
-    64,
-)  # Of JSON Lines or tars, all of which each lane goes through in every pass.
+# Of JSON Lines or tars, all of which each lane goes through in every pass.
+_MOST_DEALT_BYTES, _MOST_DEALT_LANES = 8 << 20, 64
 
 AnyFlow = TypeVar("AnyFlow", bound=Flow)
 
@@ -178,7 +176,7 @@ class Plan:
             case Cap():
                 return capped(rows, self.lanes, stage.rows)
             case RepeatStage():
-                if stage.times is None and isinstance(rows, Read) and isinstance(rows.layout, Staggered):
+                if stage.times is None and isinstance(rows, Read) and isinstance(rows.layout, Mixed):
                     rows = replace(rows, layout=rows.layout.without_end())
                 return repeated(rows, self.lanes, stage.times)
             case CutStage():
@@ -259,7 +257,7 @@ class Plan:
                     raise nothing_to_repeat(read.sources)
             layouts = tuple(self._endless(read).layout if mixture.endless else read.layout for read in reads)
             asked = tuple(filter(None, weights)) if weighted else None
-            layout = Staggered(layouts, asked, mixture.until, may_change_often=mixture.given is not None)
+            layout = Mixed(layouts, asked, mixture.until, is_staggered=True, may_change_often=mixture.given is not None)
             readers = {name: reader for read in reads for name, reader in read.readers.items()}
             return Read(layout, Pipeline.merging(tuple(read.pipeline for read in reads)), readers)
 
@@ -282,14 +280,9 @@ def _gathers_rows(node: Node) -> bool:
     """Whether a stage after the outermost mixture may have used only part of a row or of a group."""
     if not isinstance(node, Step):
         return False
-    stage = node.stage.batching if isinstance(node.stage, FormBatches) else node.stage
-    if isinstance(stage, RowStage | BatchStage) and stage.group_rows:
-        return True
-    return (
-        isinstance(stage, PackStage | ShuffleGroups)
-        or getattr(stage, "multiplies", False)
-        or _gathers_rows(node.before)
-    )
+    is_grouped = isinstance(stage := node.stage, RowStage | BatchStage) and bool(stage.group_rows)
+    is_regrouped = isinstance(stage, PackStage | ShuffleGroups) or (isinstance(stage, RowStage) and stage.multiplies)
+    return is_grouped or is_regrouped or _gathers_rows(node.before)
 
 
 def _clock_at(mix: Mix, node: Node) -> Clock:

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 import streamds as sds
-from streamds.loading import memory
+from streamds.loading import progress
 from streamds.plan.flows import mix, turns
 from streamds.reading import prefetch
 
@@ -59,7 +59,7 @@ def test_freeing_the_used_part_of_a_window_changes_no_row(tmp_path, monkeypatch)
 
 def test_a_rank_that_holds_much_memory_says_how_much(tmp_path, monkeypatch, caplog):
     stream = sds.convert([{"text": "x" * 1000}] * 2000, tmp_path, block_size="8KiB").shuffle(buffer="100KiB").batch(4)
-    monkeypatch.setattr(memory, "_NOTICED_BYTES", 1 << 20)
+    monkeypatch.setattr(progress, "_NOTICED_BYTES", 1 << 20)
     next(iter(sds.Loader(stream, format="numpy", lanes=8, rank=0, world_size=2)))
     assert not caplog.text
     next(iter(sds.Loader(stream, format="numpy", lanes=8)))

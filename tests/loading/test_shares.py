@@ -111,6 +111,14 @@ def test_weights_count_the_rows_that_pass_a_later_filter(nested):
         assert np.abs(amounts(list(islice(batches, 16)), 3) - expected).max() <= 1
 
 
+def test_weights_count_the_rows_that_a_later_flat_map_makes():
+    mixture = sds.mix({"a": rows(600), "b": rows(600, 10_000)}, weights=[1, 3])
+    stream = mixture.flat_map(lambda row: [row] * (5 if row["task"] == "a" else 1))
+    batches = iter(loader(stream.batch(1), lanes=16))
+    for _ in range(20):
+        assert np.abs(amounts(list(islice(batches, 16)), 2) - [4, 12]).max() <= 1
+
+
 @pytest.mark.parametrize("lanes", [1, 4])
 def test_whole_rows_keep_their_balance_over_keys_and_changes(lanes):
     tasks = {"web": documents(0, [10] * 999), "books": documents(1, [500] * 40)}
@@ -215,6 +223,22 @@ def test_weights_set_inside_a_pack_or_a_group_repeat_no_token(whole):
         seen += batch["input_ids"][batch["input_ids"] > 0].tolist()
         running.set_weights([1, 3 + step / 100])
     assert len(seen) == len(set(seen)) and np.mean(np.array(seen[400:]) >= 10_000) == pytest.approx(0.77, abs=0.05)
+
+
+@pytest.mark.parametrize("take", [None, 100])
+def test_every_lane_gets_its_turn_however_often_weights_are_set(take):
+    stream = two(weights=[1, 1]).repeat().batch(2)
+    stream = stream.take(take) if take else stream
+    running, seen = loader(stream, lanes=4), []
+    for step, batch in enumerate(islice(running, 11)):
+        seen += ids([batch])
+        running.set_weights([1, 1 + step / 1000])
+    state = running.state_dict()
+    rest = ids(islice(running, 200))
+    if not take:
+        assert [id % 10_000 // 150 for id in (seen + rest)[::2]][:40] == [0, 1, 2, 3] * 10
+    assert len(set(seen + rest)) == len(seen + rest) == (2 * take if take else 422)
+    assert ids(islice(resumed(stream, state), 200)) == rest
 
 
 def test_an_epoch_ends_with_every_row_however_often_weights_are_set():
