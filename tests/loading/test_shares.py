@@ -230,11 +230,12 @@ def test_every_lane_gets_its_turn_however_often_weights_are_set(take):
     stream = two(weights=[1, 1]).repeat().batch(2)
     stream = stream.take(take) if take else stream
     running, seen = loader(stream, lanes=4), []
-    for step, batch in enumerate(islice(running, 11)):
+    batches = iter(running)
+    for step, batch in enumerate(islice(batches, 11)):
         seen += ids([batch])
         running.set_weights([1, 1 + step / 1000])
     state = running.state_dict()
-    rest = ids(islice(running, 200))
+    rest = ids(islice(batches, 200))
     if not take:
         assert [id % 10_000 // 150 for id in (seen + rest)[::2]][:40] == [0, 1, 2, 3] * 10
     assert len(set(seen + rest)) == len(seen + rest) == (2 * take if take else 422)
