@@ -63,7 +63,10 @@ OTHERS = {
     "weights": lambda a, b: mixed(a, b, weights=[1, 2]).shuffle(buffer=16).batch(3),
     "first": lambda a, b: mixed(a, b, temperature=2, cap=9, until="first").shuffle(buffer=16).batch(3),
     "weights after filter": lambda a, b: mixed(a.filter(odd), b, weights=[3, 2]).shuffle(buffer=16).batch(2),
-    "first after filter": lambda a, b: mixed(a.filter(odd), b, weights=[1, 1], until="first").flat_map(children),
+    "first after filter": lambda a, b: mixed(a.filter(odd), b, weights=[1, 1], until="first").flat_map(
+        lambda row: [row] if row["id"] == 1000 else children(row)  # A task that gives nothing is refused.
+    ),
+    "flat_map after a group": lambda a, b: a.flat_map(children).shuffle(buffer=7).flat_map(children),
     "by tokens": lambda a, b: (
         mixed(tokens(a), tokens(b), weights=[1, 1], by="tokens").shuffle(buffer=8).pack(32).batch(2)
     ),
