@@ -52,7 +52,7 @@ def convert_files(
 
 
 def _open_runner(conversion: Conversion, entries: list[SourceEntry], workers: int | None, engine: Engine) -> TaskRunner:
-    files = [file for entry in entries for file in entry.unit.files]
+    files = [file for entry in entries if entry.old is None for file in entry.unit.files]
     if any("memory" in fs.protocol for fs in {conversion.fs, *(file.fs for file in files)}):
         if engine == "ray":
             raise StreamdsError("Ray's workers cannot reach memory://, which lies in this process. Use a shared store.")
@@ -73,6 +73,9 @@ def _inspect(conversion: Conversion, entries: list[SourceEntry], runner: TaskRun
     others = [s for s in conversion.destination.splits if conversion.mode == "append" or s not in conversion.changes]
     earlier = [record["plan"].copy() for split in others for record in manifest.records_of(conversion, split).values()]
     choose_readings([entry.record["plan"] for entry in entries] + earlier)
+    for entry in entries:
+        if entry.old and entry.old["plan"].get("chosen") != entry.record["plan"].get("chosen"):
+            entry.old = None
     manifest.invalidate_shared(conversion, entries)
 
 

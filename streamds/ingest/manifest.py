@@ -161,8 +161,7 @@ def find_unchanged(conversion: Conversion, entries: list[SourceEntry], chosen: b
     for entry in entries:
         old, record = records_of(conversion, entry.unit.split).get(entry.unit.name), entry.record
         if old and record["stamp"] and all(old.get(key) == record.get(key) for key in ("stamp", "recipe", "bundle")):
-            record["plan"].update(old["plan"])
-            entry.old, entry.record = old, old | record | {"columns": old["columns"]}
+            entry.old = old
     present = {(entry.unit.split, entry.unit.name) for entry in entries}
     places = {(entry.record["place"], False) for entry in entries if entry.record["place"] and not chosen}
     for split in conversion.destination.splits:
@@ -173,15 +172,20 @@ def find_unchanged(conversion: Conversion, entries: list[SourceEntry], chosen: b
             _keep_shards_without_file(conversion, split)
         removed = [record for name, record in records_of(conversion, split).items() if (split, name) not in present]
         conversion.summary.files_removed += sum(record["files"] for record in removed)
+    invalidate_shared(conversion, entries)
+    for entry in entries:
+        if entry.old:
+            entry.record["plan"].update(entry.old["plan"])
+            entry.record = entry.old | entry.record | {"columns": entry.old["columns"]}
 
 
 def invalidate_shared(conversion: Conversion, entries: list[SourceEntry]) -> None:
-    """When a unit or its types change, so do all that share shards with it: its bundle or, if shuffled, its split."""
+    """When a unit changes, so do all that share shards with it: its bundle or, if shuffled, its split."""
     is_shuffled = conversion.settings.shuffle is not None
     sharing = grouped(entries, lambda entry: entry.unit.split if is_shuffled else entry.record["bundle"] or entry)
     for group in sharing.values():
         has_shrunk = is_shuffled and len(group) < len(records_of(conversion, group[0].unit.split))
-        if has_shrunk or any(not e.old or e.old["plan"].get("chosen") != e.record["plan"].get("chosen") for e in group):
+        if has_shrunk or not all(entry.old for entry in group):
             for entry in group:
                 entry.old, entry.record["columns"] = None, []
 

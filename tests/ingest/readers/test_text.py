@@ -57,6 +57,15 @@ def test_a_broken_byte_in_utf8_is_a_bad_row_and_not_another_encoding(tmp_path):
         read(tmp_path, encoding="ascii")
 
 
+@pytest.mark.parametrize(
+    ("encoding", "broken"), [("cp1252", b"\x81"), ("utf-16-le", b"\x00\xdc"), ("ascii", b"\xc3\xa9")]
+)
+def test_a_line_that_is_broken_in_a_named_encoding_is_a_bad_row(tmp_path, encoding, broken):
+    write(tmp_path, {"a.txt": "first\n".encode(encoding) + broken + "\nlast\n".encode(encoding)})
+    result = read(tmp_path, encoding=encoding, strict=False)
+    assert (result.rows, result.bad) == ([{"text": "first"}, {"text": "last"}], [2])
+
+
 def test_by_file(tmp_path):
     write(tmp_path, {"a.txt": "\ufeffone\r\n\r\ntwo", "b.txt": "été".encode("utf-16")})
     rows = [{"text": "one\r\n\r\ntwo", "file": "a.txt"}, {"text": "été", "file": "b.txt"}]
