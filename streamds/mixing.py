@@ -6,9 +6,19 @@ from typing import Literal
 from streamds.arguments import one_of, whole_number
 from streamds.errors import StreamdsError
 from streamds.habits import explain_arguments
-from streamds.recipe.mixture import TASK, Mixture, Weights, may_have_tokens, mixed_traits, task_taken
+from streamds.recipe.mixture import (
+    TASK,
+    GivenWeights,
+    Mixture,
+    Weights,
+    by_name,
+    checked_weights,
+    is_weight,
+    may_have_tokens,
+    mixed_traits,
+    task_taken,
+)
 from streamds.recipe.nodes import Mix, batching_of, is_mixed
-from streamds.recipe.weights import GivenWeights, by_name, checked_weights, is_weight
 from streamds.stream import Stream
 
 

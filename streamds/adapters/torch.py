@@ -24,8 +24,8 @@ from streamds.loading.state import Identity, State
 from streamds.order.lanes import deal
 from streamds.plan.planner import Plan
 from streamds.recipe.nodes import Recipe, batching_of, followed_by
+from streamds.stages.batch.batch import FillerBatch
 from streamds.stages.batch.options import lists_of_rows
-from streamds.stages.batch.rebuilding import FillerBatch
 from streamds.storage import pickling
 
 if TYPE_CHECKING:

@@ -25,8 +25,7 @@ from streamds.order.lanes import lanes_of
 from streamds.plan.cursors import mix_cursor
 from streamds.plan.planner import Plan
 from streamds.recipe.nodes import Recipe, mixture_of
-from streamds.stages.batch.batch import Batch, as_torch
-from streamds.stages.batch.rebuilding import FillerBatch, LastingBatch
+from streamds.stages.batch.batch import Batch, FillerBatch, LastingBatch, as_torch
 
 
 class RankLoader:

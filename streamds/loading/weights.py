@@ -21,9 +21,8 @@ from streamds.plan.flows.mix import Mixer
 from streamds.plan.flows.repeat import Repetition
 from streamds.plan.lane import Lane
 from streamds.plan.planner import Plan
-from streamds.recipe.mixture import Weights
+from streamds.recipe.mixture import GivenWeights, Weights, checked_weights
 from streamds.recipe.nodes import Mix, Node, mixture_of, with_inputs
-from streamds.recipe.weights import GivenWeights, checked_weights
 
 
 def set_weights(progress: Progress, given: GivenWeights) -> None:

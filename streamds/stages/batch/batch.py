@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -86,6 +86,41 @@ class Batch(dict[str, Any]):
         import torch
 
         return _convert(self.copy(), (np.ndarray, torch.Tensor), lambda array: change(torch.as_tensor(array)))
+
+
+class LastingBatch(Batch):
+    """A batch that keeps ``filler`` and ``rows`` when a framework builds it anew.
+
+    DDP on GPUs, FSDP and Lightning's precision plugins make ``type(batch)(...)`` of what ``batch.items()`` gave them.
+    So a new one has the attributes of the one whose items were asked for last.
+    """
+
+    _latest: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, *arguments: Any, **columns: object) -> None:
+        super().__init__(*arguments, **columns)
+        vars(self).update(LastingBatch._latest)
+
+    @classmethod
+    def of(cls, batch: dict[str, Any]) -> "LastingBatch":
+        made = cls(batch)
+        made.__dict__ = dict(getattr(batch, "__dict__", {}))
+        return made
+
+    def items(self) -> Any:
+        LastingBatch._latest = vars(self)
+        return super().items()
+
+    def copy(self) -> Batch:
+        return self.of(self)
+
+    __copy__ = copy
+
+
+class FillerBatch(LastingBatch):
+    """Its flag is its type's, and so survives any copy."""
+
+    filler = True
 
 
 def set_origins(batches: list[Batch], origins: Origins, bounds: np.ndarray, name: str = "_origins") -> None:
