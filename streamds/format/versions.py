@@ -190,11 +190,18 @@ def _decode(store: Store, version: int, data: bytes) -> Index:
 
 def _explain_absence(store: Store) -> str:
     absent = f"There is no dataset at {store.url}"
+    convert = f"To make one of raw files: streamds convert {store.url} DEST, or sds.convert(source, dest)."
     with contextlib.suppress(StreamdsError):
         if store.list("shards"):
             return f"{absent}, only shards: its conversion is still running, or was stopped and must be run again."
-    if store.is_local and not os.path.exists(store.url):
-        return f"{absent}: no such folder. Check the path. For a dataset of the Hub, write hf://datasets/OWNER/NAME."
-    if store.is_local and (inner := sorted(glob.glob(f"*/{POINTER}", root_dir=store.url))):
-        return f"{absent}, but there is one at {store.locate(os.path.dirname(inner[0]))}."
-    return f"{absent}: it has no {POINTER}. Check the address, or make one of raw files with `streamds convert`."
+    if store.is_local:
+        if inner := sorted(glob.glob(f"*/{POINTER}", root_dir=store.url)):
+            return f"{absent}, but there is one at {store.locate(os.path.dirname(inner[0]))}."
+        if os.path.exists(store.url):
+            return f"{absent}: it {'is a file' if os.path.isfile(store.url) else f'has no {POINTER}'}. {convert}"
+        if not glob.has_magic(store.url):
+            return (
+                f"{absent}: no such folder. Check the path. For a dataset of the Hub, write hf://datasets/OWNER/NAME."
+            )
+    advice = convert if glob.has_magic(store.url) else "Check the address."
+    return f"{absent}: {POINTER} was not found there. {advice}"

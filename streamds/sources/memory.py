@@ -100,7 +100,7 @@ class _MemorySplit(CountedReader):
 
     def read(self, runs: Sequence[Run], columns: Sequence[str]) -> Iterator[dict[str, pa.Array]]:
         names = self.column_types(columns)
-        held = dict(zip(self.table.schema.names, self.table.columns, strict=True))
+        held: dict[str, Any] = dict(zip(self.table.schema.names, self.table.columns, strict=True))
         for start, stop in (pair for run in runs for pair in self._bounds[run.first : run.stop]):
             arrays = {name: held[name][start:stop].chunk(0) for name in names if name in held}
             if IDENTITY in names and IDENTITY not in held:

@@ -30,6 +30,7 @@ class GroupReader(CountedReader):
     """A split that has Parquet files. A subclass knows their footers, and how their bytes are checked."""
 
     _conditions: tuple[Condition, ...] = ()
+    _is_hashed = False  # If so, Arrow is refused the bytes that it asks for beyond the chunks of an old writer's files.
 
     @cached_property
     def _decoders(self) -> Recent[Decoder]:
@@ -98,7 +99,7 @@ class GroupReader(CountedReader):
             extents = []
             for start, stop in chunks:
                 units = max(round(PIECE_BYTES / PIECE_UNIT * (stop - start) / total), 1)
-                extents.append(Extent(fetch, block.file, start, stop, units * PIECE_UNIT))
+                extents.append(Extent(fetch, block.file, start, stop, units * PIECE_UNIT, is_bounded=self._is_hashed))
             decoder = Decoder(file, block.group, names, block.step, extents)
         yield decoder
         kept.keep(key, decoder)
@@ -120,6 +121,8 @@ class GroupReader(CountedReader):
 
 class IndexedSplit(StoredSplit, GroupReader):
     """A stored split with Parquet files among its shards. Only bytes that have a hash are read, and each is checked."""
+
+    _is_hashed = True
 
     def for_shuffling(self, required: bool) -> SplitReader:
         from streamds.sources.converted import RecutSplit, may_copy

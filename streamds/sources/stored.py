@@ -156,6 +156,9 @@ class StoredSplit(CountedReader):
         least = _PLANNED_BLOCKS // _PLANNED_SHARDS
         for some in _in_groups(runs, lambda run: max(run.stop - run.first, least), _PLANNED_BLOCKS):
             tables = dict(self._tables.load((run.shard for run in some), self._fetch_tables))
+            for shard, first, stop in some:
+                if not 0 <= first <= stop <= len(tables[shard].blocks.rows):
+                    raise IndexError(f"shard {shard} has no blocks {first} to {stop}")
             yield from self._read_runs(some, tables, types, outline)
 
     def _read_runs(

@@ -17,19 +17,27 @@ Fetch = Callable[[Sequence[tuple[int, int, int]]], Iterator[memoryview]]
 class Extent:
     """Bytes [start, stop) of a file, fetched a few pieces ahead. Its other bytes are fetched when they are read.
 
-    ``held`` are bytes from ``start`` on that are at hand.
+    ``held`` are bytes from ``start`` on that are at hand. If it ``is_bounded``, the file seems to have no others.
     """
 
     def __init__(
-        self, fetch: Fetch, file: int, start: int = 0, stop: int = 0, piece: int = PIECE_BYTES, held: Any = b""
+        self,
+        fetch: Fetch,
+        file: int,
+        start: int = 0,
+        stop: int = 0,
+        piece: int = PIECE_BYTES,
+        held: Any = b"",
+        is_bounded: bool = False,
     ) -> None:
         self._fetch, self._file, self.start, self._stop, self._piece = fetch, file, start, stop, piece
         self._data, self._data_start = memoryview(held), start
+        self._is_bounded = is_bounded
         self._pieces: dict[int, Iterator[memoryview]] = {}  # Those that have been asked for, by their starts.
         self._ask_from(start)
 
     def read(self, position: int, file_size: int, keep: bool) -> memoryview:
-        """At least one byte from a position on. With ``keep`` they can be read again without another request."""
+        """Some bytes from a position on. With ``keep`` they can be read again without another request."""
         if not 0 <= position - self._data_start < len(self._data):
             if self.start <= position < self._stop:
                 start = position - (position - self.start) % self._piece
@@ -40,6 +48,8 @@ class Extent:
                     self._pieces[start] = iter([data])
                 else:
                     self._pieces = {later: piece for later, piece in self._pieces.items() if later > start}
+            elif self._is_bounded:
+                return memoryview(b"")
             else:
                 start, data = position, next(self._ask(position, _UNPLANNED_BYTES, file_size))
             self._data, self._data_start = data, start

@@ -93,8 +93,9 @@ def test_where_there_is_no_dataset_the_error_says_what_there_is(tmp_path):
     (tmp_path / "raw").mkdir()
     (tmp_path / "raw" / "rows.jsonl").write_text("{}\n")
     for path, words in {
-        "raw/rows.jsonl": "streamds convert",
+        "raw/rows.jsonl": "it is a file.*streamds convert",
         "raw": "has no streamds.json.*streamds convert",
+        "raw/*.jsonl": "streamds convert",
         "outer": "there is one at .*inner",
         "unfinished": "conversion is still running, or was stopped",
         "nowhere": "no such folder",
