@@ -8,7 +8,7 @@ from collections.abc import Collection
 from typing import Any
 
 from streamds.loading.state import STATE_VERSION, State, counterparts, recipe_of
-from streamds.recipe.nodes import Node
+from streamds.recipe.nodes import Node, sources_of
 
 # What a run did whose state lacks the argument. One that is not listed was None.
 _FORMER: dict[tuple[str, str], object] = {
@@ -80,10 +80,15 @@ def upgrade(state: State, node: Node) -> State:
         corrected = _filled(verb, saved, now, _CORRECTED)
         recipe.append([task, verb, corrected])
         revisions.append(_OUTDATED if corrected != saved else 0)
+
+    data = dict(state["data"])
+    for task, source in sources_of(node).items():
+        if task in data and data[task][2] == source.reader.former_fingerprint:
+            data[task] = (data[task][0], data[task][1], source.reader.fingerprint)
     for carried in (state["carried"], state["ended"]["carried"] if "ended" in state else None):
         if carried:
             carried.setdefault("takes", {})
-    return state | {"recipe": recipe, "revisions": revisions, "totals": state.get("totals", {})}
+    return state | {"recipe": recipe, "revisions": revisions, "data": data, "totals": state.get("totals", {})}
 
 
 def _filled(verb: str, saved: Any, now: Any, replaced: Collection[tuple[str, str]]) -> Any:

@@ -87,7 +87,7 @@ class ConvertedSplit(ListedSplit, StoredSplit):  # type: ignore[misc]  # Its ver
         if in_place is None:
             self._name_contents((data.commit, settings.recipe(), checksums))
         else:
-            self.fingerprint = in_place.fingerprint
+            self.fingerprint, self.former_fingerprint = in_place.fingerprint, in_place.former_fingerprint
         contents = read_contents(self._store, self._source, self.split)
         self.file_map, self.bad_rows = self._map_files(contents), dict(contents.metadata.get(_BAD_ROWS, ()))
 

@@ -38,6 +38,7 @@ class SplitReader(ABC):
     splits: tuple[str, ...]
     version: int | str  # For files that are read where they lie, the Hub's commit or else 0.
     fingerprint: str  # Of this split's contents: equal for a copy elsewhere, and when only other splits change.
+    former_fingerprint: str | None = None  # What states of version 1 have for the same contents, if that differs.
     revision = 0  # Rises when a place in its rows comes to mean another. A resumed run then begins the source again.
     schema: pa.Schema  # The columns that are known before any row is read.
     label_names: dict[str, tuple[str, ...]]

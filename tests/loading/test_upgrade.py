@@ -110,6 +110,13 @@ def test_a_source_with_a_new_revision_begins_again(monkeypatch):
     assert (changes.restarted, changes.repeated_rows, len(running.rows_of(fresh)[""])) == ([""], 120, 120)
 
 
+def test_a_source_with_a_stricter_fingerprint_goes_on():
+    stream, record = numbers(), RECORD["plain rows"]
+    reader = stream._node.reader
+    reader.former_fingerprint, reader.fingerprint = reader.fingerprint, "stricter"
+    assert next(iter(resumed(stream, record["states"])))["n"] == 3
+
+
 def test_an_added_argument_takes_one_line(monkeypatch):
     run, record, arguments = RUNS["buckets"], RECORD["buckets"], Grouping.arguments
     monkeypatch.setattr(Grouping, "arguments", lambda self: arguments(self) | {"added": False})
