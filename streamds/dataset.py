@@ -277,7 +277,7 @@ def example_source(stream: Stream, examples: Stream | None, shots: int | None) -
         raise StreamdsError("The dataset to draw examples from has no rows.")
     guards = guards_of(stream._node, source) + ([] if examples is None else guards_of(examples._node, source))
     take = Dataset._from(pool, given._epoch)._take
-    return ExampleSource(take, pool, tuple(guards), is_own=given is stream, is_given=examples is not None)
+    return ExampleSource(take, pool, tuple(guards), is_own=given is stream)
 
 
 @explain_arguments

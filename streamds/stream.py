@@ -138,7 +138,7 @@ class Stream(metaclass=StreamType):
         [{'score': 4}]
         """
         if isinstance(function, pc.Expression):
-            return self._then(ExpressionFilter(self._node, function, with_rng))
+            return self._then(ExpressionFilter(self._traits, function, with_rng))
         return self._then(Filter(self._node, function, with_rng, seed))
 
     def flat_map(

@@ -38,8 +38,8 @@ class UserFunction:
         def work(seeding: Iterator[None]) -> list[Result]:
             results, coming = list[Result](), calls(self.captured.function)
             try:
-                for _, result in zip(seeding, coming, strict=True):
-                    results.append(result)
+                for _ in seeding:
+                    results.append(next(coming))  # A loop over them would take a function's StopIteration for the end.
             except Exception as error:
                 raise self._failure(span.slice(*edges[len(results) :][:2]), error) from error
             return results

@@ -1,7 +1,6 @@
 """``filter``, with a function or with an Arrow expression."""
 
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -12,25 +11,18 @@ from streamds.columns import arrays as cols
 from streamds.columns.expressions import Condition
 from streamds.columns.paths import follow
 from streamds.columns.span import Span
-from streamds.errors import NoRowAtFault, RowError, StreamdsError, suggest
+from streamds.errors import StreamdsError, suggest
 from streamds.recipe.counters import Counters
-from streamds.recipe.nodes import Node
 from streamds.recipe.stage import RowStage, Wanted
 from streamds.recipe.trace import Description
 from streamds.recipe.traits import Traits
 from streamds.stages.functions import OnRows
-from streamds.stages.prompt.few_shot import made_with_own_examples
-
-# A test of a prompt's length is no such filter, since it cannot be made without the prompt.
-_SPLITS_EXAMPLES = (
-    "This filter chooses rows by what they had before prompt, but the rows that it drops would still be shown as "
-    "few-shot examples. Filter first, as in ds.filter(test).in_memory().prompt(...), or give prompt examples=."
-)
 
 
 def _keeping(span: Span, passed: np.ndarray, wanted: Wanted, counters: Counters) -> Span:
-    counters.count("filtered_rows", len(span) - np.count_nonzero(passed))
-    return span.only(wanted).take(np.flatnonzero(passed))
+    kept = np.flatnonzero(passed)
+    counters.count("filtered_rows", len(span) - len(kept))
+    return span.only(wanted).take(kept)
 
 
 class Filter(OnRows):
@@ -40,20 +32,11 @@ class Filter(OnRows):
     makes = ()
     one_to_one = False
 
-    def __init__(self, before: Node, function: Callable[..., object], with_rng: bool, seed: int) -> None:
-        super().__init__(before, function, with_rng, seed)
-        self._prompted = made_with_own_examples(before)
-
     def traits(self, before: Traits) -> Traits:
         return replace(super().traits(before), complete=before.complete)
 
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
-        passed = np.array(self._call(span, bool)[1])
-        if self._prompted and not passed.all():
-            with suppress(RowError):
-                if self._call(span.take(np.flatnonzero(~passed)[:1]).without(self._prompted), bool)[1] == [False]:
-                    raise NoRowAtFault(_SPLITS_EXAMPLES)
-        return _keeping(span, passed, wanted, counters)
+        return _keeping(span, np.array(self._call(span, bool)[1]), wanted, counters)
 
 
 class ExpressionFilter(RowStage):
@@ -64,16 +47,14 @@ class ExpressionFilter(RowStage):
     is_light = True
     makes = ()
 
-    def __init__(self, before: Node, expression: pc.Expression, with_rng: bool) -> None:
+    def __init__(self, before: Traits, expression: pc.Expression, with_rng: bool) -> None:
         if with_rng:
             raise StreamdsError("with_rng=True gives a generator to a function. An expression cannot use one.")
         self.condition = Condition(expression)
         self.reads = self.condition.columns
         # The columns have the same types in all spans, so a field that one lacks is a mistake.
-        self.has_fixed_types = before.traits.complete
-        before.traits.require(self.reads, "filter")
-        if (prompted := made_with_own_examples(before)) and prompted.isdisjoint(self.reads):
-            raise StreamdsError(_SPLITS_EXAMPLES)
+        self.has_fixed_types = before.complete
+        before.require(self.reads, "filter")
 
     def arguments(self) -> Mapping[str, object]:
         return {"expression": self.condition.spelled}

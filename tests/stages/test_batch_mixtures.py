@@ -44,9 +44,12 @@ def test_tasks_cannot_start_the_decoder_differently():
         sds.mix({"first": first, "second": second})
 
 
-def test_labels_that_are_text_stay_a_list():
+def test_labels_that_are_text_draw_a_notice(caplog):
     named = sds.from_rows([{"text": "a", "label": "good"}])
+    batches(SINGLE.tokenize("bytes").batch(2))
+    assert not caplog.text
     assert only(sds.mix({"numbered": SINGLE, "named": named}).tokenize("bytes").batch(3))["labels"] == [1, "good", 0]
+    assert "the labels are text" in caplog.text
 
 
 def test_packs_of_a_tokenizer_with_no_pad_token_can_be_widened():

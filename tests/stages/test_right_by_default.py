@@ -92,7 +92,7 @@ def test_open_takes_a_list_of_files(tmp_path, monkeypatch):
 def test_few_shot_rows_are_not_split_by_place_after_concat_or_filter():
     rows, template = sds.from_rows([{"id": id} for id in range(20)]), "{{ examples[0].id }}"
     own, given = rows.prompt(input=template, shots=1), rows.prompt(input=template, shots=1, examples=rows[:4])
-    for change in (lambda ds: sds.concat([ds, ds]), lambda ds: ds.filter(lambda row: len(row["input"]) < 9)):
+    for change in (lambda ds: sds.concat([ds, ds]), lambda ds: ds.filter(lambda row: row["id"] % 2)):
         with pytest.raises(sds.StreamdsError, match="sliced after"):
             change(own).skip(5)
         assert len(list(change(own).take(5))) == len(list(change(given).skip(5).take(5))) == 5

@@ -231,11 +231,6 @@ def test_a_held_side_that_the_seed_leaves_empty_is_refused(ds, tmp_path):
     assert ids(late.holdout(0.1)[1]) == ids(ds.holdout(0.1)[1])
 
 
-def test_a_filter_cannot_split_prompts_from_their_examples(ds):
-    own, given = (ds.prompt(input=SHOWN, shots=2, examples=pool) for pool in (None, ds))
-    for test in (lambda row: row["id"] < 300, pc.field("id") >= 300):
-        with pytest.raises(sds.StreamdsError, match="would still be shown"):
-            list(own.tokenize("bytes", "input").filter(test))
-        assert list(given.filter(test)) and list(own.holdout(0.1)[0].filter(test))
-    for test in (lambda row: len(row["input_ids"]) < 9, pc.utf8_length(pc.field("input")) < 8):
-        assert 0 < len(list(own.tokenize("bytes", "input").filter(test))) < len(ds)
+def test_any_filter_may_follow_a_few_shot_prompt(ds):
+    for test in (lambda row: row["id"] < 300, pc.field("id") < 300):
+        assert ids(ds.prompt(input=SHOWN, shots=2).filter(test)) == list(range(300))

@@ -46,6 +46,10 @@ from streamds.stages.reshape import ADDED
 _Option = TypeVar("_Option")
 
 _MODEL_INPUTS = (INPUT_IDS, ATTENTION_MASK, LABELS, DECODER_INPUT_IDS)
+_TEXT_LABELS = (
+    "the labels are text, so batches hold them as a list, which no loss takes. Number the classes with "
+    'convert(..., labels=["label"]) or map, or train on their text with tokenize(target=).'
+)
 
 
 class Batcher(BatchStage):
@@ -255,7 +259,7 @@ class Batcher(BatchStage):
         if shown is None and self.keep is not None and INPUT_IDS in span.columns:  # The ids are not from ``tokenize``.
             shown = frozenset([*_MODEL_INPUTS, TOKEN_TYPE_IDS, "label", *PACKED, *self.keep])
         rows = span.only(shown).without(self.drop).rows()
-        return (collate(rows[start:stop]) for start, stop in pairwise(bounds.tolist()))
+        return map(collate, (rows[start:stop] for start, stop in pairwise(bounds.tolist())))
 
     def _make(self, span: Span, bounds: np.ndarray, counters: Counters) -> tuple[Made, TokenShape | None]:
         made: Made = {}
@@ -275,6 +279,8 @@ class Batcher(BatchStage):
                 made[name] = [np.asarray(each) + shift for each, shift in zip(made[name], shifts, strict=True)]
         if self._model is not None:
             self._model.mask_labels(made, span)
+        if self._labels and any(map(_holds_text, made.get(LABELS, ()))):
+            counters.notices.setdefault("text labels", _TEXT_LABELS)
         return made, padded
 
     def _others(self, span: Span, made: Made) -> dict[str, Column]:
@@ -305,6 +311,10 @@ class Batcher(BatchStage):
 def _first_present(first: Column, second: Column) -> Column:
     present = is_present(first)
     return first if present.all() else np.where(present, first, object_column(to_values(second)))
+
+
+def _holds_text(values: object) -> bool:
+    return isinstance(values, list) and any(isinstance(value, str) for value in values)
 
 
 def _for_labels(options: Mapping[str, _Option]) -> Mapping[str, _Option]:

@@ -10,7 +10,7 @@ from streamds.columns import arrays as cols
 from streamds.columns.span import HIDDEN, ROW, SOURCE, Span
 from streamds.errors import NoRowAtFault, StreamdsError
 from streamds.hashing import below, scramble
-from streamds.recipe.nodes import Node, Source, sources_of, stages_of
+from streamds.recipe.nodes import Node, Source, sources_of
 from streamds.recipe.stage import Stage
 
 EXAMPLES = "examples"  # What templates and functions call the drawn rows.
@@ -33,7 +33,6 @@ class ExampleSource(NamedTuple):
     node: Node  # Their recipe.
     guards: tuple[Guard, ...]
     is_own: bool = False  # They are the prompted rows themselves, so a slice of those has only its own to draw from.
-    is_given: bool = False  # The user has named them.
     whole: Node | None = None  # Their recipe before any such slice.
 
     @property
@@ -88,13 +87,6 @@ def own_prompts(stages: Iterable[Stage]) -> Iterator[Any]:
         yield from own_prompts(getattr(stage, "inner_stages", ()))
         if (examples := getattr(stage, "examples", None)) is not None and examples.is_own:
             yield stage
-
-
-def made_with_own_examples(node: Node) -> set[str]:
-    """The columns that may show any of a recipe's rows, where the user has neither named examples nor split them."""
-    unsplit = [each for each in own_prompts(stages_of(node)) if not (each.examples.is_given or each.examples.guards)]
-    fields, tokens = {name for prompt in unsplit for name in prompt.few_shot_fields}, node.traits.tokens
-    return fields.union(tokens.inputs) if fields and tokens else fields
 
 
 def distinct(keys: np.ndarray, size: int, count: int) -> np.ndarray:
