@@ -85,8 +85,8 @@ class Holdout(RowStage):
     held: bool
     earlier: int  # How many holdouts the rows have been through.
     rule: _Rule
-    # For the held side. Of each span, it is told how many rows were to be expected there and how many there are.
-    check: Callable[[float, int], None] | None = field(default=None, compare=False)
+    # For the held side. It gets the hashes that another seed would hold out of a span, and whether this one holds any.
+    check: Callable[[np.ndarray, bool], None] | None = field(default=None, compare=False)
     verb = "holdout"
     one_to_one = False
     is_light = True
@@ -134,5 +134,5 @@ class Holdout(RowStage):
             raise NoRowAtFault("A state with another validation split was loaded during this loop. Begin it again.")
         held = uniform(scramble(derive("holdout", self.seed, self.earlier), hashes)) < self.fraction
         if self.check is not None and self.held:
-            self.check(self.fraction * len(span), int(held.sum()))
+            self.check(hashes[uniform(scramble(derive("another seed"), hashes)) < self.fraction], bool(held.any()))
         return span.take(np.flatnonzero(held == self.held))

@@ -85,7 +85,8 @@ def _read_numbers(span: Span, name: str, user: str, whole: bool) -> Ragged:
     for row, value in enumerate(cols.to_values(column)):
         array = np.array(None)
         with suppress(ValueError):  # Lists of unlike lengths make no array.
-            array = np.asarray(value if isinstance(value, np.ndarray) else as_python(value))
+            # Other numbers get Python's types, since one such as uint8 has no room for every value of padding.
+            array = np.asarray(value if whole else as_python(value))
         if array.ndim != 1 or (array.size and array.dtype.kind not in kinds):
             needed = "a list of whole numbers" if whole else "a number for each token"
             raise StreamdsError(

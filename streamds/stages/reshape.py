@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 
-from streamds.arguments import column_names, is_name
+from streamds.arguments import column_names
 from streamds.columns.media import ANY_MEDIA
 from streamds.columns.span import HIDDEN, Span
 from streamds.errors import StreamdsError
@@ -111,9 +111,12 @@ class Rename(RowStage):
         self, before: Traits, names: Mapping[str, str] | str | None, new: str | None, more: dict[str, str]
     ) -> None:
         given = {names: new} if isinstance(names, str) and new is not None else names or {}
-        if not isinstance(given, Mapping) or not all(map(is_name, (*given, *given.values(), *more, *more.values()))):
+        if not isinstance(given, Mapping) or not all(
+            isinstance(name, str) for name in (*given.values(), *more.values())
+        ):
             raise StreamdsError('rename takes old names and new ones, as in rename(sentence="text").')
         self.columns, self.before = {**given, **more}, before  # Old names to new ones.
+        column_names(self.verb, *self.columns, *self.columns.values())
 
     def origin_of(self, name: str) -> str:
         return next((old for old, new in self.columns.items() if new == name), name)

@@ -207,7 +207,10 @@ class Column:
         def of_part(part: pa.Array) -> Any:
             part = cells.nan_as_null(part).drop_null()
             if part.type == MSGPACK or pa.types.is_duration(part.type):  # Arrow cannot compare these.
-                return best(decode_values(part), default=None)
+                values = decode_values(part)
+                if part.type == MSGPACK and not all(isinstance(value, int | float) for value in values):
+                    raise cells.unfit(part.type, self.name, which)
+                return best(values, default=None)
             try:
                 return pc.min_max(part)[which].as_py()
             except pa.ArrowNotImplementedError:

@@ -5,7 +5,9 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from importlib import import_module
 from itertools import chain
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -13,10 +15,10 @@ import pyarrow.compute as pc
 
 from streamds.columns.arrays import is_number, is_text
 from streamds.columns.extensions import NumpyType, ObjectType, present_type, storage_of
-from streamds.columns.span import HIDDEN
+from streamds.columns.span import HIDDEN, Span
 from streamds.columns.values import MSGPACK, UnstorableValue, decode_values, encode_values, record_batch
 from streamds.display import type_name
-from streamds.errors import StreamdsError
+from streamds.errors import StreamdsError, notice
 from streamds.execution import run
 from streamds.format import IDENTITY
 from streamds.format.features import feature_metadata
@@ -59,7 +61,7 @@ def saved_rows(recipe: Recipe) -> objects.RowSource:
     require_rows(node, "Saving")
     source = indexed_source(node)
     size = None if source is None else source.count
-    batches, traits = _stored_batches(recipe), node.traits
+    batches, traits = _stored_batches(_spans_to_keep(recipe)), node.traits
     rows = objects.RowSource(batches, True, size, _untyped_schema(node), traits.label_names, features=traits.features)
     return replace(rows, holdouts=traits.holdouts)
 
@@ -69,14 +71,14 @@ def in_memory(recipe: Recipe) -> Source:
     require_rows(recipe.node, "in_memory")
     traits = recipe.node.traits
     # Rows keep their identities, so that a later holdout by origin agrees with one of the stored data.
-    batches = _stored_batches(recipe, identities=True)
+    batches = _stored_batches(_spans_to_keep(recipe, identities=True), identities=True)
     source = Source.of(_split_of(batches, _schema_without_rows(recipe.node), traits.label_names))
     kept = replace(traits, columns=source.traits.columns, complete=True, label_names=source.traits.label_names)
     return replace(source, traits=replace(kept, late=None))
 
 
-def _stored_batches(recipe: Recipe, identities: bool = False) -> Iterator[pa.RecordBatch]:
-    """The visible columns of each span, and perhaps its identities, in the types that a shard stores."""
+def _spans_to_keep(recipe: Recipe, identities: bool = False) -> Iterator[Span]:
+    """A recipe's rows, unless they have arrays that only their processor can join into a batch."""
     late = recipe.node.traits.late
     for span in run.spans(recipe, identities=identities):
         if isinstance(late, MakeArrays) and (names := sorted(span.columns.keys() & late.processor.arrays)):
@@ -84,6 +86,12 @@ def _stored_batches(recipe: Recipe, identities: bool = False) -> Iterator[pa.Rec
                 f"Rows with a processor's {names[0]!r} cannot be kept, since only the processor can batch them. Keep "
                 "the rows before tokenize, as in ds.save(folder).tokenize(processor, ...); in_memory goes there too."
             )
+        yield span
+
+
+def _stored_batches(spans: Iterator[Span], identities: bool = False) -> Iterator[pa.RecordBatch]:
+    """The visible columns of each span, and perhaps its identities, in the types that a shard stores."""
+    for span in spans:
         columns: dict[str, pa.Array] = {}
         for name in [*span.visible, IDENTITY] if identities and IDENTITY in span.columns else span.visible:
             column = span.columns[name]
@@ -100,7 +108,7 @@ def _batches(recipe: Recipe, user: str) -> Iterable[pa.RecordBatch]:
     require_rows(node, user)
     if node is indexed_source(node) and isinstance(node, Source) and not node.selection.steps and node.traits.columns:
         return stored_rows(node.counted, list(node.traits.columns)).items
-    return (plain for batch in _stored_batches(recipe) for plain in plain_batches(batch))
+    return (plain for batch in _stored_batches(run.spans(recipe)) for plain in plain_batches(batch))
 
 
 def _untyped_schema(node: Node) -> pa.Schema:
@@ -168,6 +176,13 @@ def arrow_stream(recipe: Recipe) -> pa.RecordBatchReader:
     return pa.RecordBatchReader.from_batches(schema, made())
 
 
+def _library(name: str) -> ModuleType:
+    try:
+        return import_module(name)
+    except ImportError:
+        raise StreamdsError(f"to_{name} needs {name}. Run: pip install {name}") from None
+
+
 def _classes(table: pa.Table, labels: LabelNames) -> dict[str, Sequence[str]]:
     """The columns whose every value has a name of its own."""
     found = {}
@@ -180,9 +195,7 @@ def _classes(table: pa.Table, labels: LabelNames) -> dict[str, Sequence[str]]:
 
 
 def to_pandas(recipe: Recipe, label_names: bool) -> "pd.DataFrame":
-    import pandas
-
-    table, labels = to_arrow(recipe, "to_pandas"), recipe.node.traits.label_names
+    pandas, table, labels = _library("pandas"), to_arrow(recipe, "to_pandas"), recipe.node.traits.label_names
     classes = _classes(table, labels) if label_names else {}
 
     def series(name: str, column: pa.ChunkedArray) -> object:
@@ -204,10 +217,11 @@ def to_pandas(recipe: Recipe, label_names: bool) -> "pd.DataFrame":
 
 
 def to_polars(recipe: Recipe, label_names: bool) -> "pl.DataFrame":
-    import polars
-
-    table = to_arrow(recipe, "to_polars")
-    classes = _classes(table, recipe.node.traits.label_names) if label_names else {}
+    polars, table = _library("polars"), to_arrow(recipe, "to_polars")
+    labels = recipe.node.traits.label_names if label_names else {}
+    classes = _classes(table, labels)
+    for name in labels.keys() - classes.keys():
+        notice(f"{name!r} stays numbers in Polars, without its label names: not every value is one named class.")
 
     def series(name: str, column: pa.ChunkedArray) -> object:
         if name in classes:

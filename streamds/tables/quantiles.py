@@ -4,11 +4,11 @@ Numbers become integers of the same order, and are counted. If there are too man
 dropped, and a further pass looks only into the buckets that hold the wanted ranks.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-MOST_BUCKETS = 1 << 16
+MOST_BUCKETS = 1 << 18
 SIGN_BIT = np.uint64(1 << 63)
 
 
@@ -18,10 +18,22 @@ def rising_keys(numbers: np.ndarray) -> np.ndarray:
     return np.where(bits & SIGN_BIT, ~bits, bits | SIGN_BIT)
 
 
+def _joined(parts: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
+    """Parts of at least this size, but for the last. Each part costs a sort of all buckets, however small it is."""
+    held, count = [np.zeros(0, np.uint64)], 0
+    for keys in parts:
+        if count >= size:
+            yield np.concatenate(held)
+            held, count = [], 0
+        held.append(keys)
+        count += len(keys)
+    yield np.concatenate(held)
+
+
 def _buckets(parts: Iterable[np.ndarray], most: int) -> tuple[np.ndarray, np.ndarray, int]:
     """The distinct keys without their low bits, how often each comes, and how many bits had to be dropped."""
     buckets, counts, shift = np.zeros(0, np.uint64), np.zeros(0, np.int64), 0
-    for keys in parts:
+    for keys in _joined(parts, most):
         new, new_counts = np.unique(keys >> shift, return_counts=True)
         buckets, places = np.unique(np.append(buckets, new), return_inverse=True)
         while len(buckets) > most:

@@ -3,6 +3,8 @@
 from contextlib import closing
 from difflib import get_close_matches
 
+import numpy as np
+
 from streamds.columns.paths import columns_of
 from streamds.errors import NoRowAtFault, StreamdsError, suggest
 from streamds.execution import run
@@ -13,7 +15,7 @@ from streamds.recipe.nodes import Node, Recipe, batching_of, sources_of, without
 from streamds.stages.ids import present_columns
 
 _SEARCHED_ROWS = 100_000
-_MISSED_ROWS = 3  # Where so many held rows were expected and none has come, the rest of the data is searched for one.
+_MISSED_GROUPS = 30  # That one seed holds out so many and another none has a chance of one in a billion.
 
 
 def require_rows(node: Node, user: str) -> None:
@@ -56,22 +58,28 @@ def search_columns(recipe: Recipe, names: frozenset[str]) -> None:
 
 
 class HeldRowsCheck:
-    """Refuses a held side that has no row, as when the rows are a training side that the same seed has made."""
+    """Refuses a held side that is empty since the same seed has made these rows a training side, and not by chance."""
 
-    def __init__(self, held: Recipe) -> None:
-        self._held, self._missed, self._has_rows = Recipe(without_shuffles(held.node), held.epoch), 0.0, False
+    def __init__(self, held: Recipe | None) -> None:
+        self._held, self._missed = held, set[int]()  # The recipe is let go once it is known to have rows.
 
-    def __call__(self, expected: float, found: int) -> None:
-        self._missed, self._has_rows = self._missed + expected, self._has_rows or found > 0
-        if self._missed < _MISSED_ROWS or self._has_rows:
+    def __call__(self, missed: np.ndarray, has_rows: bool) -> None:
+        if has_rows or (held := self._held) is None:
+            self._held = None
             return
-        with closing(run.spans(self._held, is_sample=True)) as spans:
-            self._has_rows = any(map(len, spans))
-        if not self._has_rows:
-            raise NoRowAtFault(
-                "holdout holds out none of these rows. If they are the training side of an earlier holdout, pass "
-                "another seed=. If they have few distinct values, pass a larger fraction or another by=."
-            )
+        self._missed.update(missed.tolist())
+        if len(self._missed) < _MISSED_GROUPS:
+            return
+        with closing(run.spans(Recipe(without_shuffles(held.node), held.epoch), is_sample=True)) as spans:
+            if not any(map(len, spans)):  # Other rows may follow a training side, or lie in other lanes.
+                raise NoRowAtFault(
+                    "holdout holds out none of these rows, since they are the training side of an earlier holdout "
+                    "with the same seed. Pass another seed=."
+                )
+        self._held = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return HeldRowsCheck, (None,)  # The recipe may hold all the data, of which no worker is to get a copy.
 
 
 def require_column(recipe: Recipe, path: str) -> None:

@@ -138,3 +138,14 @@ def test_a_name_to_remove_must_be_in_some_row(tmp_path, remove):
         assert name not in list(remove(stream, name))[-1]
         with pytest.raises(sds.StreamdsError, match=f"Did you mean '{name}'"):
             list(loader(remove(stream, name + "s").select("id"), skip_errors=10**6))
+
+
+@pytest.mark.parametrize("verb", ["map", "filter", "flat_map", "map_batches", "prompt", "batch"])
+def test_a_stop_iteration_is_a_failure_like_any_other(verb):
+    def first_of_none(_):
+        return next(iter(()))
+
+    rows = sds.from_rows([{"id": 0}, {"id": 1}])
+    special = {"prompt": lambda f: rows.prompt(text=f), "batch": lambda f: rows.batch(2, collate=f)}
+    with pytest.raises(sds.StreamdsError, match=r"row 0 .*StopIteration"):
+        list((special.get(verb) or getattr(rows, verb))(first_of_none))

@@ -66,3 +66,10 @@ def test_dpo_refuses_a_weight_that_it_cannot_follow_beside_pictures(tmp_path):
     models = tiny_model(llava()), tiny_model(llava())
     with pytest.raises(sds.StreamdsError, match=r"row 0.* weight 0"):
         DPOTrainer(*models, args=args, train_dataset=sds.from_rows([row]), processing_class=llava()).train()
+
+
+def test_a_table_shows_the_arrays_of_a_processor():
+    rows = sds.from_rows([{"messages": asked("Which?", "This."), "image": PICTURE}])
+    rows = rows.tokenize(llava(), messages="messages")
+    cell = rows.to_arrow()["pixel_values"][0].as_py()
+    assert np.array_equal(np.reshape(cell["data"], cell["shape"]), next(iter(rows))["pixel_values"])

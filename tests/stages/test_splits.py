@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import cloudpickle
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -220,7 +221,8 @@ def test_other_takes_only_end_an_epoch(ds):
         assert ids(stream) != ids(stream.at_epoch(1))
 
 
-def test_a_held_side_that_the_seed_leaves_empty_is_refused(ds, tmp_path):
+def test_a_held_side_that_the_seed_leaves_empty_is_refused(tmp_path):
+    ds = sds.from_rows([{"id": id} for id in range(1000)])
     ds.holdout(0.1)[0].export(tmp_path / "train.jsonl")
     train = sds.open(tmp_path / "train.jsonl")
     for held in (train.holdout(0.1)[1], loader(train.shuffle().holdout(0.1)[1].batch(4), skip_errors=10**6)):
@@ -229,6 +231,16 @@ def test_a_held_side_that_the_seed_leaves_empty_is_refused(ds, tmp_path):
     assert len(ids(train.holdout(0.1, seed=1)[1])) > 20
     late = sds.concat([train.in_memory()] * 30 + [ds])
     assert ids(late.holdout(0.1)[1]) == ids(ds.holdout(0.1)[1])
+
+
+def test_a_held_side_may_be_empty_by_chance(ds):
+    for rows, fraction, by in ((ds, 0.008, None), (ds, 0.3, "label"), (ds.repeat(5), 0.03, "user")):
+        held = next(side for seed in range(200) if not ids(side := rows.holdout(fraction, seed, by=by)[1]))
+        assert not any(ids(held.at_epoch(epoch)) for epoch in range(20))
+
+
+def test_a_held_side_sends_workers_no_data(ds):
+    assert b"row 399" not in cloudpickle.dumps(ds.holdout(0.1)[1]._node.stage)
 
 
 def test_any_filter_may_follow_a_few_shot_prompt(ds):

@@ -221,3 +221,8 @@ def test_a_column_of_the_start_of_a_scheduled_mixture_is_that_of_its_rows(by):
     assert len(rows) == 30
     assert list(stream.column("task")) == [row["task"] for row in rows]
     assert list(stream.column("input_ids").lengths()) == [len(row["input_ids"]) for row in rows]
+
+
+def test_lists_of_unlike_values_have_no_greatest():
+    with pytest.raises(sds.StreamdsError, match=r"lengths\(\)\.max"):
+        sds.from_rows([{"x": [1, "a"]}, {"x": [2]}])["x"].max()

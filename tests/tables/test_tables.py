@@ -1,4 +1,5 @@
 import datetime as dt
+import sys
 from decimal import Decimal
 
 import numpy as np
@@ -153,3 +154,17 @@ def test_in_memory_holds_packs_that_an_objective_has_reshaped():
     expected = list(corrupted)
     assert len(expected) > 10
     assert list(corrupted.in_memory()) == expected
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_a_missing_library_is_named(library, monkeypatch):
+    rows = sds.from_rows([{"id": 0}])
+    monkeypatch.setitem(sys.modules, library, None)
+    with pytest.raises(sds.StreamdsError, match=f"pip install {library}"):
+        getattr(rows, f"to_{library}")()
+
+
+def test_polars_says_which_classes_stay_numbers(tmp_path, caplog):
+    sds.convert([{"label": 0}, {"label": -1}], tmp_path / "ds", labels={"label": ["bad", "good"]})
+    assert sds.open(tmp_path / "ds").to_polars(label_names=True)["label"].to_list() == [0, -1]
+    assert "'label' stays numbers" in caplog.text
