@@ -1,10 +1,11 @@
 """Stream raw text into training batches near the speed of pre-tokenized data, with exact resume on any hardware."""
 
+import sys
 from typing import TYPE_CHECKING
 
 from streamds.dataset import Dataset, concat, from_rows, open, open_tokens
 from streamds.errors import StreamdsError
-from streamds.habits import unknown_name
+from streamds.habits import missing_from_package
 from streamds.loader import Loader
 from streamds.mixing import mix
 from streamds.recipe_files import read_recipe
@@ -41,4 +42,4 @@ __all__ = [
 if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
 
     def __getattr__(name: str) -> object:
-        raise unknown_name("streamds", "streamds", name, __all__)
+        return missing_from_package(name, __all__, caller=sys._getframe(1).f_code.co_name)

@@ -23,6 +23,10 @@ class UnknownArgument(StreamdsError, TypeError):
     """Also a TypeError, as from any call that does not fit."""
 
 
+class UnknownImport(StreamdsError, ImportError):
+    """Also an ImportError, as for any name that a module lacks."""
+
+
 class UnknownColumn(StreamdsError, KeyError):
     """Also a KeyError, as from any mapping."""
 
@@ -188,6 +192,15 @@ def missing_attribute(instance: object, owner: str, name: str) -> object:
     if hasattr(kind, name):
         return object.__getattribute__(instance, name)
     raise unknown_name(owner, f"A {kind.__name__}", name, dir(kind))
+
+
+def missing_from_package(name: str, known: Iterable[str], caller: str) -> NoReturn:
+    """The body of the package's ``__getattr__``. ``caller`` names the function that asked."""
+    error = unknown_name("streamds", "streamds", name, known)
+    # For ``from streamds import name``, Python would replace an AttributeError by an ImportError without the advice.
+    if caller == "_handle_fromlist" and advice("streamds", name):
+        raise UnknownImport(str(error))
+    raise error
 
 
 class StreamType(type):

@@ -67,11 +67,11 @@ def read_recipe(path: str | os.PathLike[str], *, split: str | None = None, **ope
     """
     for name in opening:
         if name not in _OPENING:
-            raise StreamdsError(f"{name}= is not for a recipe file. {suggest(name, ['split', *_OPENING])}")
+            raise StreamdsError(f"read_recipe has no option {name!r}. {suggest(name, ['split', *_OPENING])}")
     return _RecipeFile(os.fspath(path), split, opening).stream()
 
 
-class RecipeError(StreamdsError):
+class _RecipeError(StreamdsError):
     """It names the file and the key already."""
 
 
@@ -118,13 +118,13 @@ class _RecipeFile:
                 waiting += [(item, f"{key}[{place}]") for place, item in enumerate(node.value)]
 
     def _error(self, key: str, problem: str) -> StreamdsError:
-        return RecipeError(f"{redact(self._path)}{f', at {key}' if key else ''}: {problem}")
+        return _RecipeError(f"{redact(self._path)}{f', at {key}' if key else ''}: {problem}")
 
     @contextmanager
     def _at(self, key: str) -> Iterator[None]:
         try:
             yield
-        except RecipeError:
+        except _RecipeError:
             raise
         except StreamdsError as error:
             raise self._error(key, str(error)) from error
@@ -170,13 +170,18 @@ class _RecipeFile:
         if split is not None:
             given["split"] = split
         tokens = given.pop("tokens", table["dataset"].endswith(".idx"))
-        with self._at(_join(key, "dataset")):
-            if tokens is False:
-                return dataset.open(self._resolve(table["dataset"]), **given, **self._opening)
-            options = {} if tokens is True else self._table(tokens, _join(key, "tokens"), _TOKEN_KEYS)
-            options |= self._table(given, key, ("split",)) | self._opening
-            options.pop("allow_outside", None)
-            return dataset.open_tokens(self._resolve(table["dataset"]), **options)
+        try:
+            if tokens is not False:
+                options = {} if tokens is True else self._table(tokens, _join(key, "tokens"), _TOKEN_KEYS)
+                options |= self._table(given, key, ("split",)) | self._opening
+                options.pop("allow_outside", None)
+                return dataset.open_tokens(self._resolve(table["dataset"]), **options)
+            return dataset.open(self._resolve(table["dataset"]), **given, **self._opening)
+        except _RecipeError:
+            raise
+        except StreamdsError as error:
+            blamed = next((name for name in given if name.removesuffix("s") + " " in str(error)), "dataset")
+            raise self._error(_join(key, blamed), str(error)) from error
 
     def _mixture(self, table: dict[str, Any], key: str) -> Stream:
         at, tasks_key = _join(key, "mix"), _join(key, "tasks")
@@ -223,8 +228,9 @@ class _RecipeFile:
             if verb == "prompt":
                 return method(**self._prompt(value, key))
             if verb == "holdout":
-                given = dict(value) if isinstance(value, dict) else {"fraction": value}
-                side = one_of("side", given.pop("side", "rest"), ("rest", "held"))
+                given = dict(value) if isinstance(value, dict) else {} if value is True else {"fraction": value}
+                with self._at(_join(key, "side")):
+                    side = one_of("side", given.pop("side", "rest"), ("rest", "held"))
                 return method(**self._options(method, given, key))[side == "held"]
             options = self._options(method, value, key)
             if verb == "tokenize_completions" and options.get("prompt") is False:  # TOML has no null.

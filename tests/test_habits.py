@@ -66,11 +66,13 @@ def test_an_unknown_name_or_keyword_gets_the_nearest_one(ds):
         ds.take(1, 2)
 
 
-def test_names_on_the_class_get_their_lines_too():
+def test_names_on_the_class_and_in_an_import_get_their_lines_too():
     with pytest.raises(AttributeError, match=r"Write: sds\.from_rows"):
         sds.Dataset.from_dict({"a": [1]})
     with pytest.raises(sds.StreamdsError, match=r"sds\.from_rows"):
         sds.Dataset({"a": [1]})
+    with pytest.raises(ImportError, match=r"Write: sds\.open"):
+        from streamds import load_dataset  # noqa: F401
 
 
 def test_truncation_can_be_switched_off_by_name(ds):

@@ -114,5 +114,7 @@ def test_trace_shows_what_every_rank_got_after_rank_0_saved(tmp_path, verbs):
     assert any(each["text"].startswith(text_at(each["file"], each["row"])) for each in found)
     assert all(each["text"].partition(end)[0] in text_at(each["file"], each["row"]) for each in found)
     assert f"row {found[-1]['row']} of {found[-1]['file']}" in CliRunner().invoke(main, arguments).stdout
+    alone = CliRunner().invoke(main, [*arguments, "--json", "--rank", "1", "--state", "-"], state.read_text())
+    assert list(map(json.loads, alone.stdout.splitlines())) == [each for each in found if each["rank"] == 1]
     state.write_text("[1]")
     assert "state.json must hold" in CliRunner().invoke(main, arguments).stderr

@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
 from streamds.adapters.callers import callers
+from streamds.adapters.piping import PipedBatch
 from streamds.arguments import one_of, whole_number
 from streamds.errors import StreamdsError, UnknownLength
 from streamds.loading.channel import LostTouch
@@ -24,7 +25,7 @@ from streamds.loading.state import Identity, State
 from streamds.order.lanes import deal
 from streamds.plan.planner import Plan
 from streamds.recipe.nodes import Recipe, batching_of, followed_by
-from streamds.stages.batch.batch import FillerBatch
+from streamds.stages.batch.batch import Batch, FillerBatch
 from streamds.stages.batch.options import lists_of_rows
 from streamds.storage import pickling
 
@@ -258,7 +259,9 @@ class _WorkerPass:
         for count, (item, is_filler) in enumerate(self._steps(reading, worker), 1):
             self._given += 1
             for part in [item] if reading.rows is None else item:
-                yield FillerBatch.of(part) if is_filler and isinstance(part, dict) else part
+                if is_filler and isinstance(part, dict):
+                    part = FillerBatch.of(part)
+                yield PipedBatch.of(part) if info and type(part) is Batch and self._is_for_torch else part
             # Worker 0 is asked for this one only once the loop has had a batch of each, so all have read the epoch.
             # That does not hold after a short list of rows, which the ``DataLoader`` tries to fill up at once.
             if worker == 0 and count == peeked and (reading.rows is None or len(item) == reading.rows):
@@ -266,6 +269,10 @@ class _WorkerPass:
         shared[_ENDED + worker] = self._epoch
         if (shared[_ENDED : _ENDED + reading.workers] == self._epoch).all():
             move_on()
+
+    @property
+    def _is_for_torch(self) -> bool:
+        return self._dataset._format == "torch" and self._dataset._is_batched
 
     def _batching_outside(self) -> tuple[int | None, bool]:
         """The batch size and ``drop_last`` of the ``DataLoader`` that is asking."""

@@ -3,15 +3,14 @@
 import io
 import json
 import logging
-import re
 import sys
 from importlib import import_module
 
 import click
 
+from streamds.cli import flags
 from streamds.display import paragraphs, safe
 from streamds.errors import StreamdsError
-from streamds.recipe_files import RecipeError
 
 COMMANDS = {
     "convert": "making",
@@ -28,27 +27,6 @@ COMMANDS = {
 }
 INTERRUPTED = 130
 
-_KEYWORD = re.compile(
-    r"""
-    (?<!\w)'[^'\n]*' | "[^"\n]*" | \w\([^)\n]*\)  # Quoted data and calls in Python are passed over whole.
-    | (?<![^\s(]) (?P<name>[a-z_]+)
-      (?: =True | =(?P<value> \d+ | "[^"\n]*" )? | (?=\ must\ be\ ) )
-      (?= [.,:;)]* (?:\s|$) )  # Anything else would make it a part of a path or a file's name.
-    """,
-    re.VERBOSE,
-)
-
-
-def _with_flags(message: str, command: click.Command) -> str:
-    """The library names Python's keywords. So ``split=`` becomes ``--split``, and ``style="a"`` ``--style a``."""
-    flags = {option.name: option.opts[-1] for option in command.params if isinstance(option, click.Option)}
-
-    def as_flag(match: re.Match[str]) -> str:
-        value = " " + match["value"].strip('"') if match["value"] else ""
-        return flags[match["name"]] + value if match["name"] in flags else match[0]
-
-    return _KEYWORD.sub(as_flag, message)
-
 
 def _complain(text: str) -> None:
     """Wrapped for a terminal, but left whole for a log, where it will be searched for."""
@@ -56,8 +34,12 @@ def _complain(text: str) -> None:
 
 
 class _Notices(logging.Handler):
+    def __init__(self, ctx: click.Context) -> None:
+        super().__init__()
+        self._ctx = ctx  # A notice may come from another thread, in which click has no current context.
+
     def emit(self, record: logging.LogRecord) -> None:
-        _complain(record.getMessage())
+        _complain(flags.reworded(self._ctx, record.getMessage()))
 
 
 class _Commands(click.Group):
@@ -65,20 +47,21 @@ class _Commands(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        file = COMMANDS.get(cmd_name)
-        return None if file is None else getattr(import_module(f"{__name__}.{file}"), cmd_name)
+        if cmd_name not in COMMANDS:
+            return None
+        command = getattr(import_module(f"{__name__}.{COMMANDS[cmd_name]}"), cmd_name)
+        flags.offer(ctx, command)
+        return command
 
     def invoke(self, ctx: click.Context) -> object:
-        logger, handler = logging.getLogger("streamds"), _Notices()
+        logger, handler = logging.getLogger("streamds"), _Notices(ctx)
         logger.addHandler(handler)
         try:
             return super().invoke(ctx)
-        except BrokenPipeError:  # The reader has had enough, and click ends in silence.
-            raise
         except (StreamdsError, OSError) as error:
-            message, command = str(error), self.get_command(ctx, str(ctx.invoked_subcommand))
-            if command and not isinstance(error, RecipeError):  # That means the keys of its file.
-                message = _with_flags(message, command)
+            if isinstance(error, BrokenPipeError):  # The reader has had enough, and click ends in silence.
+                raise
+            message = flags.reworded(ctx, str(error))
             if ctx.meta.get("json"):
                 click.echo(json.dumps({"error": message}))
             _complain(f"Error: {message}")
@@ -95,4 +78,4 @@ class _Commands(click.Group):
 def main() -> None:
     """Turn raw files into datasets that stream, and look after them."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # A pipe on Windows could not hold most text otherwise.
+        sys.stdout.reconfigure(errors="backslashreplace")  # Data may have characters that the terminal lacks.

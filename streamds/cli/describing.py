@@ -9,8 +9,8 @@ import click
 import pyarrow as pa
 
 from streamds.arguments import describe_size
-from streamds.cli import shared
-from streamds.display import count, paragraphs, safe, table, type_name
+from streamds.cli import flags, shared
+from streamds.display import count, paragraphs, table, type_name
 from streamds.format import list_versions
 from streamds.sources import SplitReader, read_split
 from streamds.sources.opening import Opening
@@ -50,7 +50,8 @@ def _show(facts: dict[str, Any], heading: str, pieces: str = "shards", most_colu
         about = "about " if "estimated" in split else ""
         stored, unpacked = describe_size(split["size"]), describe_size(split["unpacked"])
         sizes.append([name, f"{about}{split['rows']:,}", f"{split['shards']:,}", stored, about + unpacked])
-        shapes.setdefault(tuple((key, column["type"]) for key, column in split["columns"].items()), name)
+        if split["columns"]:
+            shapes.setdefault(tuple((key, column["type"]) for key, column in split["columns"].items()), name)
     click.echo("\n" + table(["split", "rows", pieces, "stored", "unpacked"], sizes, numeric=range(1, 5)))
     for name in shapes.values():  # Splits that are alike are shown once.
         rows = [[key, column["type"], _values(column)] for key, column in facts["splits"][name]["columns"].items()]
@@ -85,7 +86,9 @@ def report(store: Store, summary: "Summary", verb: str) -> None:
     state = f"{done}.\n{store.url} is now" if summary.changed else f"Nothing changed.\n{store.url} is still"
     _show(dataclasses.asdict(summary) | facts, f"{state} at version {summary.version}.", most_columns=_MOST_COLUMNS)
     if summary.notes and not shared.wants_json():
-        click.echo("\nNotes:\n" + paragraphs("\n".join(f"- {safe(note)}" for note in summary.notes), hang="  "))
+        click.echo("\nNotes:")
+        for note in summary.notes:
+            click.echo(paragraphs(f"- {flags.reworded(click.get_current_context(), note)}", hang="  "))
 
 
 @click.command()

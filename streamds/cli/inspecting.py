@@ -3,13 +3,14 @@
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import click
 import pyarrow as pa
 
-from streamds.cli import shared
+from streamds.cli import flags, shared
 from streamds.dataset import Dataset
 from streamds.dataset import open as open_dataset
 from streamds.display import safe
@@ -17,6 +18,7 @@ from streamds.errors import StreamdsError, UnknownLength
 from streamds.ingest.files import replacing
 from streamds.inspection.page import Page
 from streamds.loader import is_batched
+from streamds.recipe.nodes import is_mixed
 from streamds.recipe_files import read_recipe
 from streamds.stages.styles import STYLES
 from streamds.storage import redact
@@ -26,6 +28,7 @@ from streamds.text.templates.files import SUFFIXES, suffix_of
 _TEXT = (pa.string(), pa.large_string())
 _JUDGED_ROWS = 1000  # Of JSON Lines or tars, whose columns only the rows show.
 _TOKENIZING = ("text", "pair", "target", "messages", "style", "max_length")
+_WITHOUT_UNICODE = str.maketrans({**dict.fromkeys("█▏▎▍▌▋▊▉", "#"), "▁": "_", "→": "->", "…": "~", "µ": "u"})
 
 _subject = shared.together(
     shared.rows,
@@ -58,12 +61,21 @@ def _stream_of(url: str, tokenizer: str | None, **given: Any) -> Stream:
         raise click.UsageError(f"--{next(iter(tokenizing)).replace('_', '-')} needs --tokenizer.")
     options = {name: value for name, value in given.items() if value is not None} | shared.reading()
     is_recipe = _is_recipe(url)
+    if is_recipe:
+        if options.keys() - {"split", "allow_outside", "storage_options"}:
+            raise click.UsageError(
+                "--version, --subset, --columns and reading options are for a dataset. A recipe file has such keys."
+            )
+        # A recipe file has keys of these names, which is what its messages mean.
+        flags.withdraw(["version", "subset", "columns", *(_TOKENIZING if tokenizer is None else ())])
     stream = read_recipe(url, **options) if is_recipe else open_dataset(url, **options)
     if tokenizer is None:
         return stream
-    if is_recipe and (stream._traits.tokens or is_batched(stream)):
+    if is_recipe and (stream._traits.tokens or stream._traits.some_tokens or is_batched(stream)):
         raise click.UsageError("This recipe file tokenizes or batches its rows itself, so leave --tokenizer out.")
     if not tokenizing.keys() & {"text", "pair", "target", "messages"}:
+        if is_mixed(stream._node):  # Its tasks may differ in their columns, and their names are no text to train on.
+            raise click.UsageError("Say which column of the recipe file to tokenize, with --text or --messages.")
         judged = stream if isinstance(stream, Dataset) else stream.take(_JUDGED_ROWS).in_memory()
         paths = [path for field in judged.schema for path in _texts(field.name, field.type, False)]
         paths = [path for path in paths if path not in judged.label_names]
@@ -96,6 +108,13 @@ def _texts(path: str, kind: pa.DataType, in_list: bool) -> Iterator[str]:
         yield from _texts(path, kind.value_type, True)
 
 
+def _show(page: Page) -> None:
+    text, encoding = str(page), getattr(sys.stdout, "encoding", None) or "utf-8"
+    if not encoding.lower().startswith("utf"):
+        text = text.translate(_WITHOUT_UNICODE).encode(encoding, "backslashreplace").decode(encoding)
+    click.echo(text)
+
+
 def _write_html(page: Page, path: str | None) -> None:
     if path is not None:
         with replacing(path, None) as file:
@@ -115,7 +134,7 @@ def preview(html: str | None, rows: int, epoch: int, full: bool, **given: Any) -
     DATASET may also be a recipe file: a .toml or .yaml file.
     """
     shown = _stream_of(**given).at_epoch(epoch).preview(rows, full=full)
-    click.echo(shown)
+    _show(shown)
     _write_html(shown, html)
 
 
@@ -145,5 +164,8 @@ def stats(html: str | None, batch_size: int | None, sample: str, world_size: int
             profile.plan = stream.plan(tokens=tokens, steps=steps, world_size=world_size)
         except UnknownLength:
             profile.plan = stream.plan(steps=10_000, world_size=world_size)
-    click.echo(json.dumps(profile.to_dict(), indent=2) if shared.wants_json() else profile)
+    if shared.wants_json():
+        click.echo(json.dumps(profile.to_dict(), indent=2))
+    else:
+        _show(profile)
     _write_html(profile, html)

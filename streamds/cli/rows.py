@@ -11,7 +11,7 @@ import click
 from streamds.cli import shared
 from streamds.dataset import Dataset
 from streamds.dataset import open as open_dataset
-from streamds.display import count, spelled
+from streamds.display import count, safe, spelled
 from streamds.ingest import exporting
 from streamds.ingest.exporting import json_encoder
 from streamds.inspection.page import INDENT, Field, Fields
@@ -42,14 +42,17 @@ def head(rows: int, skip: int, full: bool, **opening: Any) -> None:
     number = None
     for number, row in enumerate(dataset.skip(skip).take(rows), skip):
         if shared.wants_json():
-            click.echo(_UNSAFE_IN_JSON.sub(lambda match: json.dumps(match[0])[1:-1], encode(row)))
+            line = _UNSAFE_IN_JSON.sub(lambda match: json.dumps(match[0])[1:-1], encode(row))
+            click.echo(line.encode())  # JSON is UTF-8, whatever the terminal's encoding.
         else:
             fields: list[Field] = [(name, spelled(value, labels.get(name, ()))) for name, value in row.items()]
             click.echo(f"row {number:,}" if number == skip else f"\nrow {number:,}")
             click.echo(Fields(fields, full).text(INDENT))
     if rows and number is None:
-        size = f"has {count(len(dataset), 'row')}" if isinstance(dataset, Dataset) else f"ends before row {skip:,}"
-        click.echo(f"The split {size}.", err=True)
+        if isinstance(dataset, Dataset):
+            click.echo(f"The split {safe(dataset.split)} has {count(len(dataset), 'row')}.", err=True)
+        else:
+            click.echo(f"The data ends before row {skip:,}.", err=True)
 
 
 @click.command()

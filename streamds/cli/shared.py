@@ -52,9 +52,9 @@ def wants_json() -> bool:
     return click.get_current_context().meta["json"]
 
 
-def answer(facts: object, text: str) -> None:
+def answer(facts: object, text: str, hang: str = "") -> None:
     """Print one or the other, as ``--json`` says."""
-    click.echo(json.dumps(facts, indent=2) if wants_json() else paragraphs(text))
+    click.echo(json.dumps(facts, indent=2) if wants_json() else paragraphs(text, hang))
 
 
 def reading() -> dict[str, Any]:
@@ -82,7 +82,9 @@ def reading_options(hidden: bool = True, without: str = "") -> Decorator:
 
 
 as_json = click.option("--json", is_flag=True, expose_value=False, callback=_remember, help="Print JSON.")
-storage_options = entries("--storage-option", "storage_options", "KEY=VALUE", "An fsspec option.", _json_or_text)
+storage_options = entries(
+    "--storage-option", "storage_options", "KEY=VALUE", "An fsspec option, such as anon=true.", _json_or_text
+)
 progress = click.option("--progress/--no-progress", default=None, help="Show a progress bar. [default: on a terminal]")
 columns = click.option("--columns", type=names, metavar="A,B", help="Only these columns, in this order.")
 split = click.option("--split", metavar="NAME", help="The split. [default: the only one, or train]")

@@ -3,8 +3,7 @@
 import json
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import click
 
@@ -22,37 +21,48 @@ from streamds.text import Tokenizer, load_tokenizer
 _SHOWN = 200  # Characters of each piece.
 
 
-def _read(path: str) -> list[Any]:
+def _read(file: TextIO) -> list[Any]:
     try:
-        return checked(unpacked(json.loads(Path(path).read_bytes())))
+        return checked(unpacked(json.load(file)))
     except (ValueError, StreamdsError) as error:
-        raise StreamdsError(f"{path} must hold json.dumps(loader.state_dict()). {error}") from None
+        raise StreamdsError(f"{file.name} must hold json.dumps(loader.state_dict()). {error}") from None
 
 
 @click.command()
 @click.argument("recipe")
-@click.option("--state", type=_read, required=True, metavar="FILE", help="A loader's state, or a list of all ranks'.")
+@click.option(
+    "--state",
+    "files",
+    type=click.File(encoding="utf-8-sig"),
+    required=True,
+    multiple=True,
+    metavar="FILE",
+    help="A loader's state as JSON, or a list of them. Repeatable.",
+)
 @shared.number("--steps", default=1, minimum=1, help="How many steps.")
 @shared.number("--skip", default=0, minimum=0, help="Pass over so many steps first.")
 @shared.number("--world-size", minimum=1, help="The ranks of the run. [default: the state's]")
+@shared.number("--rank", minimum=0, help="Only this rank.")
 @click.option("--tokenizer", metavar="NAME", help="Decode stored ids with this. [default: the recipe's]")
 @shared.full
 @shared.as_json
 @shared.storage_options
-def trace(recipe: str, state: list[Any], steps: int, skip: int, full: bool, **given: Any) -> None:
+def trace(recipe: str, files: tuple[TextIO, ...], steps: int, skip: int, full: bool, **given: Any) -> None:
     """Show the files, rows and text of the steps after a checkpoint.
 
     RECIPE is the run's recipe file. A step is one batch on each rank.
     """
     stream, tokenizer = read_recipe(recipe, storage_options=given["storage_options"]), given["tokenizer"]
+    states = [state for file in files for state in _read(file)]
     if not is_batched(stream):
         raise StreamdsError("A step is a batch on each rank, but this recipe makes none. Add the run's batch to it.")
     tokens = stream._traits.tokens or stream._traits.some_tokens
     decoder = load_tokenizer(tokenizer) if tokenizer else (tokens.tokenizer if tokens else None)
-    world_size = given["world_size"] or (state[0]["rank"][1] if "rank" in state[0] else state[0]["lanes"])
-    for rank in range(world_size):  # One after another, so that only one's shuffle buffer is in memory.
+    world_size = given["world_size"] or (states[0]["rank"][1] if "rank" in states[0] else states[0]["lanes"])
+    # One rank is run after another, so that only one's shuffle buffer is in memory.
+    for rank in range(world_size) if given["rank"] is None else [given["rank"]]:
         loader = Loader(stream, rank=rank, world_size=world_size, format="numpy")
-        loader.load_state_dict(state)
+        loader.load_state_dict(states)
         loader.skip(skip)
         for epoch, step, batch in islice(_steps(loader, world_size), steps):
             place = {"rank": rank, "epoch": epoch, "step": step, "filler": batch.filler}

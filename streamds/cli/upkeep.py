@@ -32,7 +32,7 @@ def verify(url: str, version: int | None, progress: bool | None, **opening: Any)
     held = f"{count(found.rows, 'row')} in {count(found.shards, 'shard')}, {describe_size(found.size)}"
     verdict = f"has {count(len(found.problems), 'problem')}:" if found.problems else f"is sound: {held}."
     lines = [f"Version {found.version} of {store.url} {verdict}", *(f"- {problem}" for problem in found.problems)]
-    shared.answer({"url": store.url, "sound": not found.problems, **found._asdict()}, "\n".join(lines))
+    shared.answer({"url": store.url, "sound": not found.problems, **found._asdict()}, "\n".join(lines), hang="  ")
     if found.problems:
         raise click.exceptions.Exit(1)
 
@@ -46,7 +46,9 @@ def _duration(given: str) -> float:
 @click.command()
 @click.argument("url", metavar="DATASET")
 @shared.number("--keep", default=1, help="How many of the newest versions stay.")
-@click.option("--grace", type=_duration, default="24h", metavar="TIME", help="See above. [default: 24h]")
+@click.option(
+    "--grace", type=_duration, default="24h", metavar="TIME", help="Spare what is this recent. [default: 24h]"
+)
 @click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
 @shared.storage_options
 @shared.as_json

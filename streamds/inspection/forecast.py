@@ -23,17 +23,21 @@ _ROUNDS, _MOST_BYTES = 7, 256 << 20
 _GOOD_ERROR = 0.015
 _MOST_SECONDS = 12
 _FEWEST_ROUNDS = 3  # A smaller sample can seem precise only because it has missed what is rare.
+_MOST_TASKS_SHOWN = 50
 _RAMP_STAIRS = 256
 _CHART_STEPS = 201
 
 
 @dataclass(frozen=True)
 class TaskForecast:
-    """What one task gives to a run."""
+    """What one task gives to a run. Its figures can also be read by key, like those in ``Loader.stats``."""
 
     tokens: int
     passes: float
     error: float  # The larger of the two figures' likely errors.
+
+    def __getitem__(self, name: str) -> float:
+        return vars(self)[name]
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,8 +67,12 @@ class Forecast(Page):
         return self.title, self.blocks()
 
     def blocks(self) -> Iterator[PageBlock]:
+        shown = self.tasks
+        if len(shown) > _MOST_TASKS_SHOWN:
+            shown = dict(sorted(shown.items(), key=lambda item: -item[1].passes)[:_MOST_TASKS_SHOWN])
+            yield Note(f"Of {len(self.tasks):,} tasks, these are repeated most.")
         rows = []
-        for name, task in self.tasks.items():
+        for name, task in shown.items():
             tokens = [f"{task.tokens:,}", percent(task.tokens / self.tokens)] if self.tokens else []
             passes = f"{task.passes:,.2f}" if task.passes >= 0.1 else f"{task.passes:.2g}"
             rows.append([name or "(all)", *tokens, passes, f"±{task.error:.1%}"])
@@ -106,7 +114,9 @@ def _forecast(estimate: Estimator, tokens: int | None, steps: int | None, ranks:
     runs = [_ProjectedRun(estimate, variation, ranks) for variation in range(1 + VARIATIONS)]
     if not runs[0].rates[-1, ITEMS].sum():
         rows = "row" if estimate.is_whole else f"row of a sample of {estimate.sampled_rows:,}"
-        raise StreamdsError(f"No {rows} reaches the end of this stream. Check its filters.")
+        raise StreamdsError(
+            f"No {rows} reaches the end of this stream, so there is nothing to plan. Check its filters."
+        )
     if tokens and not runs[0].rates[-1, TOKENS].sum():
         raise StreamdsError("This stream has no tokens to count. Tokenize it first, or give steps=.")
     all_steps = np.array([steps or (run.steps_for(tokens) if tokens else run.epoch_steps) for run in runs])
@@ -121,7 +131,8 @@ def _forecast(estimate: Estimator, tokens: int | None, steps: int | None, ranks:
     notes = [f"From a sample of {count(estimate.sampled_rows, 'row')}. Steps and tokens are likely within {error:.1%}."]
     notes = [f"From all {count(estimate.sampled_rows, 'row')}."] if estimate.is_whole else notes
     if epochs is not None:
-        notes.append(f"An epoch has {count(int(runs[0].epoch_steps), 'step')}. This is {epochs:,.3g} of them.")
+        share = "" if epochs == 1 else f" This is {epochs:,.3g} of them."
+        notes.append(f"An epoch has {count(int(runs[0].epoch_steps), 'step')}.{share}")
     if estimate.barren:
         notes.append(f"No sampled row of {', '.join(map(repr, estimate.barren))} was kept, so nothing is known of it.")
     if estimate.bad_rows:

@@ -126,14 +126,24 @@ class Histogram(PageBlock):
 
     def html(self) -> str:
         starts, names, counts = self._bins(48)
-        width, limit, shapes = 1 / len(starts), self.lengths.max_length or self.lengths.max, []
+        left, floor, width = 42, 112, 410 / len(starts)
+        step = starts[1] - starts[0] if len(starts) > 1 else 1
+        shapes = [
+            f'<line x1="{left}" x2="456" y1="{floor}" y2="{floor}"/>',
+            f'<text x="{left - 4}" y="20" text-anchor="end">{percent(counts.max() / counts.sum())}</text>',
+        ]
+        every, limit = next(n for n in (1, 2, 5, 10) if len(starts) <= 9 * n), self.lengths.max_length
         for place, (start, name, count) in enumerate(zip(starts, names, counts.tolist(), strict=True)):
-            height = max(count / counts.max(), 0.01 * (count > 0))
+            x, height = left + place * width, max(100 * count / counts.max(), count > 0)
             shapes.append(
-                f'<rect class="{"cut" * (start > limit)}" x="{place * width:.4f}" width="{0.9 * width:.4f}" '
-                f'height="{height:.3f}"><title>{name} {self.lengths.unit}: {count:,}</title></rect>'
+                f'<rect class="{"cut" if limit is not None and start > limit else ""}" x="{x:.1f}" '
+                f'y="{floor - height:.1f}" width="{width - 1:.1f}" height="{height:.1f}">'
+                f"<title>{name} {self.lengths.unit}: {count:,}</title></rect>"
             )
-        ticks = {(place + 0.5) * width: f"{starts[place]:,}" for place in range(0, len(starts), len(starts) // 8 + 1)}
-        title = f"Histogram of {self.lengths.name} in {self.lengths.unit}"
-        note = Note(f"Red rows are cut to {limit:,}.").html() if starts[-1] > limit else ""
-        return chart(title, shapes, percent(counts.max() / counts.sum()), ticks) + note
+            is_last = place == len(starts) - 1
+            if is_last or (start // step % every == 0 and len(starts) - place > every * 0.8):
+                label = name if name.endswith("+") else f"{start:,}"
+                shapes.append(f'<text x="{x + width / 2:.1f}" y="127" text-anchor="middle">{label}</text>')
+        if limit is not None and starts[-1] > limit:
+            shapes.append(f'<text x="456" y="20" text-anchor="end">red: cut to {limit:,}</text>')
+        return chart(f"Histogram of {self.lengths.name} in {self.lengths.unit}", shapes)

@@ -5,7 +5,6 @@ Blocks hold plain text, and only their ``text`` and ``html`` methods escape it, 
 
 import html
 import io
-import math
 from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -21,7 +20,8 @@ Field = tuple[str, str | list[str]]  # A name, and a text or tokens.
 
 INDENT = "  "
 _BAR_CELLS = 24
-_MOST_CHARACTERS = 320  # Of one value at a terminal. HTML shows four times as many.
+_MOST_LINES = 4  # About, of one value at a terminal.
+_MOST_CHARACTERS = 1200  # Of one value in HTML.
 _THUMBNAIL, _MOST_THUMBNAILS = (160, 160), 8
 
 # Colours follow the text's, so that a notebook's dark theme needs no second set.
@@ -54,13 +54,8 @@ def escaped(text: object) -> str:
     return html.escape(safe(text))
 
 
-def chart(title: str, shapes: Iterable[str], top: str, ticks: Mapping[float, str]) -> str:
-    """The shapes lie in a square of side 1, whose y points up. ``top`` names its height, and ``ticks`` places on x."""
-    plot = f'<g transform="translate(42 112) scale(414 -100)">{"".join(shapes)}</g>'
-    axes = f'<line x1="42" x2="456" y1="112" y2="112"/><text x="38" y="20" text-anchor="end">{escaped(top)}</text>'
-    for x, words in ticks.items():
-        axes += f'<text x="{42 + 414 * x:.1f}" y="127" text-anchor="middle">{words}</text>'
-    return f'<svg viewBox="0 0 490 132" role="img" aria-label="{escaped(title)}">{plot}{axes}</svg>'
+def chart(description: str, shapes: Iterable[str]) -> str:
+    return f'<svg viewBox="0 0 470 132" role="img" aria-label="{escaped(description)}">{"".join(shapes)}</svg>'
 
 
 class PageBlock:
@@ -96,7 +91,7 @@ class Table(PageBlock):
     def text(self, indent: str) -> str:
         if not self.bars:
             return display.table(self.header, self.rows, self.numeric, indent)
-        rows = [[*row, "█" * math.ceil(share * _BAR_CELLS)] for row, share in zip(self.rows, self.bars, strict=True)]
+        rows = [[*row, _bar(share)] for row, share in zip(self.rows, self.bars, strict=True)]
         return display.table([*self.header, ""], rows, self.numeric, indent)
 
     def html(self) -> str:
@@ -110,6 +105,11 @@ class Table(PageBlock):
         return f"<table><tr>{cells('th', self.header)}</tr>{body}</table>"
 
 
+def _bar(share: float) -> str:
+    whole, eighths = divmod(max(round(share * _BAR_CELLS * 8), share > 0), 8)
+    return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
+
+
 @dataclass(frozen=True)
 class Fields(PageBlock):
     """Names, each with a text that may be long or with tokens. For tokens the name also sets the colour."""
@@ -119,11 +119,12 @@ class Fields(PageBlock):
     title: str = ""
 
     def text(self, indent: str) -> str:
-        rows = [(name, " ".join(text) if isinstance(text, list) else self._short(text)) for name, text in self.pairs]
+        most = _MOST_LINES * display.screen_width()
+        rows = [(name, " ".join(v) if isinstance(v, list) else self._shortened(v, most)) for name, v in self.pairs]
         drawn = display.table((), rows, indent=indent + (INDENT if self.title else ""), wraps=True)
         return "\n".join(filter(None, [Note(self.title).text(indent), drawn]))
 
-    def _short(self, text: str, most: int = _MOST_CHARACTERS) -> str:
+    def _shortened(self, text: str, most: int) -> str:
         return text if self.full or len(text) <= most else f"{text[:most]}... ({len(text):,} characters)"
 
     def html(self) -> str:
@@ -133,7 +134,7 @@ class Fields(PageBlock):
                 kind = "t " + (name if name in ("trained", "cut") else "")
                 cell = " ".join(f"<span>{escaped(token)}</span>" for token in value)
             else:
-                kind, cell = "", "<br>".join(map(escaped, self._short(value, 4 * _MOST_CHARACTERS).split("\n")))
+                kind, cell = "", "<br>".join(map(escaped, self._shortened(value, _MOST_CHARACTERS).split("\n")))
             rows.append(f'<tr><th>{escaped(name)}</th><td class="v {kind}">{cell}</td></tr>')
         heading = f"<h4>{escaped(self.title)}</h4>" if self.title else ""
         return f"{heading}<table>{''.join(rows)}</table>"
@@ -169,17 +170,19 @@ class ShareChart(PageBlock):
     shares: Mapping[str, Sequence[float]]
 
     def html(self) -> str:
-        xs = [step / max(self.steps[-1], 1) for step in self.steps]
+        xs = [42 + 414 * step / max(self.steps[-1], 1) for step in self.steps]
         shapes, legend, below = [], [], [0.0] * len(xs)
         for number, (name, shares) in enumerate(self.shares.items()):
             above = [low + share for low, share in zip(below, shares, strict=True)]
-            points = " ".join(f"{x:.3f},{y:.3f}" for x, y in zip([*xs, *xs[::-1]], [*above, *below[::-1]], strict=True))
+            corners = zip([*xs, *xs[::-1]], [*above, *below[::-1]], strict=True)
+            points = " ".join(f"{x:.1f},{112 - 100 * height:.1f}" for x, height in corners)
             colour, below = f"hsl({(215 + 137 * number) % 360} 55% 55%)", above
             label = escaped(f"{name}: {shares[0]:.1%} to {shares[-1]:.1%}")
             shapes.append(f'<polygon points="{points}" fill="{colour}"><title>{label}</title></polygon>')
             legend.append(f'<span style="color:{colour}">■</span>&nbsp;{escaped(name)}')
-        drawn = chart(self.title, shapes, "100%", {0: "step 0", 1: f"{self.steps[-1]:,}"})
-        return f"<h4>{escaped(self.title)}</h4>{drawn}<p>{' '.join(legend)}</p>"
+        ticks = [(38, 16, "100%"), (38, 112, "0%"), (72, 127, "step 0"), (456, 127, f"{self.steps[-1]:,}")]
+        shapes += [f'<text x="{x}" y="{y}" text-anchor="end">{words}</text>' for x, y, words in ticks]
+        return f"<h4>{escaped(self.title)}</h4>{chart(self.title, shapes)}<p>{' '.join(legend)}</p>"
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from streamds.columns.values import decode_values
 from streamds.display import count, spelled
 from streamds.execution import run
 from streamds.inspection.page import Field, Fields, Note, Page, PageBlock, PageSection, Pictures
-from streamds.inspection.tracing import Silent, before_batching, trace_columns, traced, traits_along
+from streamds.inspection.tracing import Lost, Silent, before_batching, trace_columns, traced, traits_along
 from streamds.recipe.nodes import Recipe, Source, sources_of, walk
 from streamds.recipe.style import INPUT_IDS, LABELS, TOKEN_TYPE_IDS
 from streamds.recipe.trace import Trace
@@ -23,6 +23,7 @@ from streamds.stages.provenance import PIECES, pieces_of
 from streamds.text import Tokenizer
 
 _EDGE_TOKENS = 48  # Of a long run, this many are shown from each end.
+_MOST_RUNS = 24
 _MOST_PIECES = 6
 _MOST_SHARING = 12  # Tokens in a row of which none ends where a character does.
 
@@ -34,6 +35,7 @@ class PackedPart(NamedTuple):
     row: int
     start: int  # Among that row's tokens.
     length: int
+    cut: int  # Tokens that ``tokenize`` had cut from that row.
 
 
 @dataclass
@@ -49,6 +51,7 @@ class PreviewRow:
     trained: dict[str, list[bool]] = field(default_factory=dict)  # Beside the tokens, for columns that have a loss.
     cut: dict[str, list[str]] = field(default_factory=dict)  # By field of text.
     pieces: list[PackedPart] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     answers: dict[int, str] = field(default_factory=dict)  # By place in ``input_ids``: a label that is not the token.
     lines: list[int] = field(default_factory=list)  # If ``input_ids`` has several sequences, the bounds of these.
 
@@ -85,22 +88,29 @@ class Preview(Page):
                 yield Fields(self._runs(row, name, range(start, stop)), True, title)
         for name, tokens in row.cut.items():
             yield Fields([("cut", self._shortened(tokens))], True, f"{count(len(tokens), 'token')} cut from {name}")
+        yield from map(Note, row.notes)
 
     def _packed(self, row: PreviewRow) -> Iterator[PageBlock]:
-        *starts, used = accumulate((piece.length for piece in row.pieces), initial=0)
-        padding = len(row.tokens.get(INPUT_IDS, ())) - used  # Below 0 if a later stage has changed the tokens.
-        trained = f", {sum(row.trained[INPUT_IDS]):,} trained on" if INPUT_IDS in row.trained else ""
-        joined = f"{count(used, 'token')} joined from {count(len(row.pieces), 'row')}"
-        yield Note(f"{joined}{trained}, {max(padding, 0):,} of padding")
-        shown = row.pieces if self._full else row.pieces[:_MOST_PIECES]
-        for (task, number, first, length), start in zip(shown, starts, strict=False):
-            title = f"{self._origin(task, number)}: its tokens {first:,} to {first + length - 1:,}"
-            title += " (it began in an earlier pack)" if first else ""
-            yield Fields(self._runs(row, INPUT_IDS, range(start, start + length)) if padding >= 0 else [], True, title)
+        used, length = sum(piece.length for piece in row.pieces), len(row.values.get(INPUT_IDS, ()))
+        facts = [f"{count(used, 'token')} joined from {count(len(row.pieces), 'row')}"]
+        facts += [f"{sum(row.trained[INPUT_IDS]):,} trained on"] if INPUT_IDS in row.trained else []
+        yield Note(", ".join([*facts, f"{max(length - used, 0):,} of padding"]))
+        shown, start = row.pieces if self._full else row.pieces[:_MOST_PIECES], 0
+        for piece in shown:
+            title = self._origin(piece.task, piece.row)
+            title += f": its tokens {piece.start:,} to {piece.start + piece.length - 1:,}"
+            title += " (it began in an earlier pack)" if piece.start else ""
+            title += f"; tokenize cut {piece.cut:,} more" if piece.cut else ""
+            is_whole = INPUT_IDS in row.tokens and length >= used
+            runs = self._runs(row, INPUT_IDS, range(start, start + piece.length)) if is_whole else []
+            yield Fields(runs, True, title)
+            start += piece.length
         if len(shown) < len(row.pieces):
             yield Note(f"... and {len(row.pieces) - len(shown):,} more rows")
-        if padding < 0:
+        if length < used:
             yield from self._single(row)
+        else:
+            yield from map(Note, row.notes)
 
     def _runs(self, row: PreviewRow, name: str, places: range) -> list[Field]:
         """The tokens at these places, in runs of those that are trained on and those that are not."""
@@ -110,11 +120,14 @@ class Preview(Page):
         for kind, own in groupby(places, lambda at: "trained" if trained and trained[at] else "input"):
             marked = [f"{tokens[at]}→{answers[at]}" if at in answers else tokens[at] for at in own]
             runs.append((kind, self._shortened(marked)))
+        if len(runs) > _MOST_RUNS and not self._full:
+            runs[_MOST_RUNS - 4 : -4] = [("...", f"{len(runs) - _MOST_RUNS:,} more stretches")]
         return runs
 
     def _origin(self, task: str, row: int) -> str:
-        place = self._sources[task].reader.locate(row)
-        return place[0].upper() + place[1:] + (f", in {task}" if task else "")
+        reader = self._sources[task].reader
+        place = reader.locate(row)
+        return place[0].upper() + place[1:] + (f"{' of' if reader.is_exact else ', in'} {task}" if task else "")
 
     def _shortened(self, tokens: list[str]) -> list[str]:
         if self._full or len(tokens) <= 2 * _EDGE_TOKENS + 8:
@@ -124,27 +137,30 @@ class Preview(Page):
 
 def preview(recipe: Recipe, n: int, full: bool) -> Preview:
     n = whole_number("n", n)
+    lost: Lost = {}
     node = before_batching(recipe.node)
     sources, rows = sources_of(node), list[PreviewRow]()
     # A mixture's own tokens are None if some task has none, so each task keeps the last that it had.
     tokens = {task: [each.tokens for each in traits_along(node, task) if each.tokens][-1:] for task in sources}
     is_masked = any(found.traits.tokens and found.traits.tokens.masked for _, found in walk(node))
-    spans = run.spans(Recipe(traced(node), recipe.epoch), counters=Silent())
+    spans = run.spans(Recipe(traced(node, lost), recipe.epoch), counters=Silent())
     with closing(spans):
         for single in islice((span.slice(at, at + 1) for span in spans for at in range(len(span))), n):
-            row = _row(single, sources)
+            row = _row(single, sources, lost)
             for own in tokens[row.task]:
                 _add_tokens(row, own, is_masked)
             rows.append(row)
     return Preview(rows, sources, full)
 
 
-def _row(span: Span, sources: dict[str, Source]) -> PreviewRow:
+def _row(span: Span, sources: dict[str, Source], lost: Lost) -> PreviewRow:
     task, number = span.sources[span.marks[0, SOURCE]].name, int(span.marks[0, ROW])
     row = PreviewRow(task, number, span.rows()[0])
     if PIECES in span.columns and span.columns[PIECES][0] is not ABSENT:
-        pieces = pieces_of(span, None)[0].tolist()
-        row.pieces = [PackedPart(span.sources[source].name, *place) for source, *place in pieces]
+        row.pieces = [
+            PackedPart(span.sources[source].name, at, start, length, lost.get((source, at), 0))
+            for source, at, start, length in pieces_of(span, None)[0].tolist()
+        ]
         return row
     reader, traits = sources[task].reader, sources[task].traits
     stored = reader.row(number, traits.columns if traits.complete else None)
@@ -162,6 +178,8 @@ def _add_trace(row: PreviewRow, trace: Trace, index: int) -> None:
     for encoded in trace.encoded:
         assert trace.tokenizer is not None
         row.cut |= {name: spell(trace.tokenizer, ids) for name, ids in encoded.cut(index).items()}
+    if trace.in_windows and (first := trace.encoded[0]).lengths[index] > (first.limit or 0):
+        row.notes.append(f"This is one of several overlapping windows on {first.lengths[index]:,} tokens.")
 
 
 def _add_tokens(row: PreviewRow, tokens: Tokens, is_masked: bool) -> None:
@@ -185,6 +203,8 @@ def _add_tokens(row: PreviewRow, tokens: Tokens, is_masked: bool) -> None:
             row.answers = {at: str(labels[at]) for at in places}
     elif style.predicts_next_token and INPUT_IDS in row.tokens:
         row.trained[INPUT_IDS] = [True] * len(ids)
+    if row.trained and not any(map(any, row.trained.values())):
+        row.notes.append("No token of this row is trained on.")
 
 
 def _flat(value: Any) -> list[int]:

@@ -1,6 +1,7 @@
 """``profile``, in two runs: the recipe as it is, for times and shares; and traced, for lengths and labels."""
 
 import math
+import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
@@ -25,26 +26,30 @@ from streamds.inspection.page import Field, Fields, Note, Page, PageBlock, PageS
 from streamds.inspection.reprs import steps
 from streamds.inspection.tracing import Silent, trace_columns, traced, traits_along, up_to
 from streamds.order.quotas import ENDLESS
-from streamds.plan.flows.read import READ
+from streamds.plan.flows.read import READ, Read
 from streamds.plan.lane import Lane
 from streamds.plan.planner import Plan
+from streamds.reading.counted import SourceReader
 from streamds.recipe.nodes import Mix, Node, Recipe, Source, Step, followed_by, sources_of, stages_of
-from streamds.recipe.stage import BatchStage, PackStage, RangeStage, RepeatStage, ShuffleStage
+from streamds.recipe.stage import BatchStage, PackStage, RangeStage, RepeatStage
 from streamds.recipe.style import INPUT_IDS, LABELS, TOKEN_TYPE_IDS
 from streamds.recipe.trace import Trace
 from streamds.stages.ids import is_present
 from streamds.stages.ordering import Shuffle, Take
 from streamds.stages.provenance import task_totals
+from streamds.storage.filesystems import scheme_of
 from streamds.tables import cells
 
 _MOST_ROWS = 100_000  # In a sample that is given in bytes.
 _BATCHES_AT_ONCE = 32
 _SHUFFLED_BYTES = 64 << 20
+_TIMED_BYTES = 8 << 20
 _MOST_CLASSES = 12  # A column with no label names and more distinct values than this is not taken for labels,
 _MOST_LABELS = 10_000  # unless its name says so.
 _LABEL_COLUMNS = ("label", "labels", "class", "category")
 _MOST_FIELDS = 24  # Of text that is not tokenized, for each task.
 _SHOWN_LABELS = 20
+_ADVICE = {"read": "Reading fewer columns may help.", "pack": "", "batch": "", "shuffle": ""}
 
 
 @dataclass(repr=False)
@@ -61,6 +66,7 @@ class Profile(Page):
     counts: dict[str, int] = field(default_factory=dict)  # What stages cut or dropped, named as in ``Loader.stats``.
     seconds: dict[str, float] = field(default_factory=dict)  # By stage, in one process.
     recipe: list[Field] = field(default_factory=list)
+    remote: bool = False  # Whether any source is read from a URL, which a disk cache could serve.
     plan: Forecast | None = None  # ``streamds stats`` adds one.
 
     _side_by_side = True
@@ -76,7 +82,11 @@ class Profile(Page):
         return figures if self.plan is None else figures | {"plan": self.plan.to_dict()}
 
     def _content(self) -> tuple[str, Iterator[PageBlock]]:
-        title = f"Profile of {'a sample of' if self.sampled else 'all'} {count(self.rows, 'row')}"
+        rows = count(self.rows, "row")
+        if self.sampled:
+            title = f"Profile of a sample of {rows}"
+        else:
+            title = f"Profile of all {rows}" if self.rows > 1 else f"Profile of {rows}"
         return title + (f", {count(self.tokens, 'token')}" if self.tokens else ""), self._blocks()
 
     def _blocks(self) -> Iterator[PageBlock]:
@@ -110,7 +120,10 @@ class Profile(Page):
     def _times(self, total: float) -> Iterator[PageBlock]:
         rows = [[verb, f"{1e6 * each / self.rows:,.1f}", percent(each / total)] for verb, each in self.seconds.items()]
         yield Table(["stage", "µs a row", "share"], rows, [1, 2], [each / total for each in self.seconds.values()])
-        yield Note(f"{self.rows / total:,.0f} rows a second. The bottleneck is {self.bottleneck}.")
+        advice = _ADVICE.get(str(self.bottleneck), "Loader(num_workers=) runs it on more cores.")
+        if self.bottleneck == "read" and self.remote:
+            advice += " So may a disk cache, as with sds.open(url, cache=True)."
+        yield Note(f"{self.rows / total:,.0f} rows a second. The bottleneck is {self.bottleneck}. {advice}".strip())
 
 
 def _of(task: str, name: str) -> str:
@@ -127,6 +140,7 @@ def _balance(counts: dict[str, int]) -> Iterator[PageBlock]:
 
 def profile(recipe: Recipe, sample: int | str | None) -> Profile:
     plan, made = Plan(recipe.node, 1), Profile(recipe=steps(recipe.node))
+    made.remote = any(scheme_of(source.reader.url) for source in plan.sources.values())
     limit, total = _most_rows(plan, sample), plan.flow.count(Lane(1))
     size = 1 if plan.batching is None else plan.batching.size
     # Where rows can be counted the sample is exact. Elsewhere it ends with the span in which it is full.
@@ -182,7 +196,7 @@ def _run(plan: Plan, epoch: int, limit: float, made: Profile) -> None:
     pa.array([0])  # Arrow's first conversion imports pandas. That and loading an engine are no part of a row's cost.
     for tokenizer in plan.tokenizers():
         tokenizer.prepare()
-    counters = Silent()
+    counters, first_read = Silent(), None
     running = run.Execution(plan, counters=counters)
     rows, tokens = np.zeros((2, len(plan.sources)), np.int64)
     with closing(running.chunks(epoch)) as chunks:
@@ -190,6 +204,7 @@ def _run(plan: Plan, epoch: int, limit: float, made: Profile) -> None:
             if rows.sum() >= limit:
                 made.sampled = True
                 break
+            first_read = counters.seconds.get("read", 0.0) if first_read is None else first_read
             if chunk.bounds is not None:
                 for at in range(0, len(chunk), _BATCHES_AT_ONCE):
                     running.items(chunk.span, chunk.bounds[at : at + _BATCHES_AT_ONCE + 1], counters)
@@ -202,16 +217,32 @@ def _run(plan: Plan, epoch: int, limit: float, made: Profile) -> None:
     if made.tokens and (plan.batching is not None or plan.node.traits.packed):
         made.padding = padding / (padding + made.tokens)
     by_task = dict(zip(plan.sources, rows.tolist(), strict=True))
-    if made.sampled and "read" in made.seconds:  # Reading has filled whole shuffle buffers, of which a part was used.
-        sizes = {name: source.row_size for name, source in plan.sources.items()}
-        used = sum(size * (counters.counts[READ + name] or by_task[name]) for name, size in sizes.items())
-        buffers = [one.in_bytes(max(sizes.values())) for one in stages_of(plan.node) if isinstance(one, ShuffleStage)]
-        held = min(sum(buffers), sum(source.row_size * source.count for source in plan.sources.values()))
-        made.seconds["read"] *= used / max(used, held, 1)
+    if made.sampled:
+        # The first read fills a whole shuffle buffer, of which a sample uses a part.
+        readers = {
+            name: reader for flow in plan.flows() if isinstance(flow, Read) for name, reader in flow.readers.items()
+        }
+        fetching = sum(
+            _cost_of_a_row(reader) * (counters.counts[READ + n] or by_task[n]) for n, reader in readers.items()
+        )
+        made.seconds["read"] = max(made.seconds.get("read", 0.0) - (first_read or 0.0), fetching)
     if list(plan.sources) != [""]:
         for (name, asked), own_tokens in zip(plan.shares(0).items(), tokens.tolist(), strict=True):
             shares = by_task[name] / max(made.rows, 1), own_tokens / max(made.tokens, 1)
             made.tasks[name] = dict(zip(("asked", "rows", "tokens"), (asked, *shares), strict=True))
+
+
+def _cost_of_a_row(source: SourceReader) -> float:
+    """Seconds to fetch and decode one, judged by some blocks."""
+    reader = source.stored.reader
+    if not reader.num_rows:
+        return 0.0
+    (table,) = reader.block_tables([0])
+    blocks = min(int(np.searchsorted(np.cumsum(table.sizes), _TIMED_BYTES)) + 1, len(table.rows))
+    began = time.perf_counter()
+    for _ in source.stored.with_cache(0).blocks([(0, number) for number in range(blocks)]):
+        pass
+    return (time.perf_counter() - began) / int(table.rows[:blocks].sum())
 
 
 class _Survey:

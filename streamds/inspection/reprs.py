@@ -56,7 +56,7 @@ def _type_of(node: Node, name: str) -> str:
         return "token ids"
     if isinstance(node.stage, RowStage):
         if name in (node.stage.makes or ()):
-            return "computed"
+            return node.stage.type_of(name) or "computed"
         name = node.stage.origin_of(name) or name
     return _type_of(node.before, name) if name in node.before.traits.columns else "computed"
 

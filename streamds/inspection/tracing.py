@@ -6,13 +6,16 @@ import numpy as np
 import pyarrow as pa
 
 from streamds.columns.arrays import object_column, to_values
-from streamds.columns.span import HIDDEN, Span
+from streamds.columns.span import HIDDEN, ROW, SOURCE, Span
 from streamds.recipe.counters import Counters
 from streamds.recipe.nodes import Mix, Node, Step, batching_of, stages_of, walk, with_inputs
 from streamds.recipe.stage import BatchStage, RowStage, Size, Stage, Wanted
+from streamds.recipe.style import INPUT_IDS, LABELS
 from streamds.recipe.traits import Traits
 
 _TRACE = HIDDEN + "trace "
+
+Lost = dict[tuple[int, int], int]  # How many tokens were cut from a row, by its source and its number there.
 
 
 class Silent(Counters):
@@ -25,8 +28,8 @@ class Silent(Counters):
 class Traced(RowStage):
     """Runs a stage unchanged, and leaves for each row, in a hidden column, a ``Trace`` and the row's index in it."""
 
-    def __init__(self, stage: RowStage, number: int) -> None:
-        self.stage, self._column = stage, f"{_TRACE}{number}"
+    def __init__(self, stage: RowStage, number: int, lost: Lost | None) -> None:
+        self.stage, self._column, self._lost = stage, f"{_TRACE}{number}", lost
         self.one_to_one, self.multiplies, self.group_rows = stage.one_to_one, stage.multiplies, stage.group_rows
         self.runs_user_code, self.verb = stage.runs_user_code, stage.verb
 
@@ -39,7 +42,15 @@ class Traced(RowStage):
     def apply(self, span: Span, wanted: Wanted, counters: Counters) -> Span:
         # A stage may make several rows of one, so each row carries its index through it.
         made = self.stage.apply(span.with_columns({self._column: pa.array(np.arange(len(span)))}), None, counters)
-        trace, indexes = self.stage.trace(span, made), to_values(made.columns[self._column])
+        trace = self.stage.trace(span, made)
+        if self._lost is not None:
+            lost = np.zeros(len(span), np.int64)
+            for encoded in trace.encoded:
+                if encoded.column in (INPUT_IDS, LABELS):  # Only these are packed.
+                    lost += encoded.lost()
+            for row in np.flatnonzero(lost).tolist():
+                self._lost[int(span.marks[row, SOURCE]), int(span.marks[row, ROW])] = int(lost[row])
+        indexes = to_values(made.columns[self._column])
         return made.with_columns({self._column: object_column([(trace, index) for index in indexes])})
 
 
@@ -49,11 +60,11 @@ def trace_columns(span: Span) -> list[np.ndarray]:
     return [np.asarray(span.columns[name]) for name in names]
 
 
-def traced(node: Node) -> Node:
-    """The recipe with each stage traced that can be. Stages are numbered by how many come before them."""
-    node = with_inputs(node, traced)
+def traced(node: Node, lost: Lost | None = None) -> Node:
+    """The recipe with each stage traced that can be. A run fills ``lost``, since ``pack`` keeps no hidden column."""
+    node = with_inputs(node, lambda before: traced(before, lost))
     if isinstance(node, Step) and isinstance(node.stage, RowStage) and node.stage.traces:
-        return replace(node, stage=Traced(node.stage, len(stages_of(node))))
+        return replace(node, stage=Traced(node.stage, len(stages_of(node)), lost))  # Later stages have higher numbers.
     return node
 
 

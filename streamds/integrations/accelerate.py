@@ -1,6 +1,6 @@
 """A ``Loader`` under Accelerate, which must not split it among ranks a second time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 
 from streamds.errors import StreamdsError, needs_extra
 from streamds.loader import Loader, progress_of
+from streamds.loading.changes import Changes
 
 try:
     from accelerate import Accelerator
@@ -58,6 +59,10 @@ class PreparedLoader:
     def state_dict(self, gather: bool = True) -> dict[str, Any]:
         """For all ranks by default, since only one of them writes the checkpoint."""
         return self.loader.state_dict(gather)
+
+    def load_state_dict(self, state: Mapping[str, object], allow_changes: bool = False) -> Changes | None:
+        """From Python 3.12, ``torch.distributed.checkpoint`` would overlook a method that ``__getattr__`` gives."""
+        return self.loader.load_state_dict(state, allow_changes)
 
     def __len__(self) -> int:
         return len(self.loader)

@@ -63,6 +63,8 @@ class TrainerMixin(_Host):
     train_dataset: object
 
     def __init__(self, *arguments: object, **options: object) -> None:
+        if not hasattr(super(), "get_resumed_dataloader"):
+            raise StreamdsError(f"This needs transformers 5.27 or later, not {transformers.__version__}. Upgrade it.")
         self._limits = {name: options.pop(name) for name in _LIMITS if name in options}
         self._loader: Loader | None = None  # That of the latest training, if it is ours.
         self._checkpoint: str | None = None  # The folder that the loader is resumed from.

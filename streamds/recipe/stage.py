@@ -175,6 +175,10 @@ class RowStage(Stage):
         """The input column of which the output column ``name`` is an unchanged copy, if that is sure."""
         return None if self.makes is None or name in self.makes else name
 
+    def type_of(self, name: str) -> str | None:
+        """Words for the type of a column that the stage makes, if that is known without reading."""
+        return None
+
 
 def wanted_along(stages: Sequence[RowStage], wanted: Wanted) -> list[Wanted]:
     """The columns wanted before each stage, and after the last."""

@@ -68,3 +68,4 @@ class Trace:
     shown: tuple[str, ...]  # The fields that a prompt made, or that were encoded.
     tokenizer: "Tokenizer | None" = None
     encoded: tuple[Encoded, ...] = ()
+    in_windows: bool = False  # A long row became several overlapping windows.

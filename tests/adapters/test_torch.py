@@ -274,3 +274,10 @@ def test_pinned_batches_reach_the_gpu():
         moved = batch.to("cuda", non_blocking=True)
         assert batch["id"].is_pinned() and moved["id"].is_cuda and moved.filler
         assert (moved["id"].tolist(), moved["text"], moved.rows) == ([0, 1, 2], batch["text"], batch.rows)
+
+
+def test_small_batches_leave_workers_without_shared_memory():
+    stream = sds.from_rows([{"id": n} for n in range(4)])
+    batch = next(iter(stock(stream, True, num_workers=1)))
+    assert batch["id"].tolist() == [0, 1, 2, 3] and not batch["id"].is_shared()
+    assert [origin.row for origin in batch.rows] == [0, 1, 2, 3]

@@ -1,12 +1,15 @@
 import json
 from pathlib import Path
 
+import click
 import pytest
 from click.testing import CliRunner
 from rich.cells import cell_len
 
 import streamds as sds
 from streamds.cli import main
+from streamds.cli.flags import reworded
+from streamds.errors import notice
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +32,7 @@ def test_stats_of_a_dataset():
     assert max(map(cell_len, shown.split("\n"))) <= 80
     page = Path("stats.html").read_text()
     assert "<svg" in page and not any(outside in page for outside in ("<script", "src=", "href=", "url(", "@import"))
-    assert "█".encode() in cli("stats ds", charset="cp1252").stdout_bytes
+    assert "###" in cli("stats ds", charset="ascii").stdout
 
 
 def test_a_recipe_serves_both_commands():
@@ -52,11 +55,26 @@ def test_every_column_of_text_is_tokenized_unless_one_is_named():
     )
 
 
+def test_the_names_of_a_recipes_tasks_are_not_taken_for_text():
+    Path("mix.toml").write_text('tasks.a.dataset = "ds"\ntasks.b.dataset = "ds"')
+    assert "Say which column" in cli("stats mix.toml --tokenizer bytes", 2).stderr
+    found = json.loads(cli("stats mix.toml --tokenizer bytes --text text --json").stdout)["lengths"]
+    assert [each["task"] for each in found] == ["a", "b"]
+
+
+def test_a_terminal_gets_its_own_encoding_and_json_gets_utf_8():
+    sds.convert([{"text": "é 猫"}], "cat")
+    assert "é \\u732b" in cli("head cat", charset="cp1252").stdout
+    assert "é \\u732b" in cli("preview cat", charset="cp1252").stdout
+    assert json.loads(cli("head cat --json", charset="cp1252").stdout_bytes) == {"text": "é 猫"}
+
+
 @pytest.mark.parametrize(
     ("line", "code", "message"),
     [
         ("stats ds --text text", 2, "needs --tokenizer"),
         ("stats r.toml --tokenizer bytes", 2, "leave --tokenizer out"),
+        ("stats r.toml --subset a", 2, "A recipe file has such keys"),
         ("stats ds --html r.toml", 2, "must end in .html"),
         ("stats ds --sample lots", 1, "sample must be"),
         ("stats ds --html r.toml/a.html", 1, "a.html"),
@@ -67,6 +85,13 @@ def test_every_column_of_text_is_tokenized_unless_one_is_named():
 )
 def test_refusals(line, code, message):
     assert message in cli(line, code).stderr
+
+
+@pytest.mark.parametrize(("url", "advised"), [("local", False), ("memory://lab/profiled", True)])
+def test_a_cache_is_advised_for_remote_data_only(url, advised):
+    sds.convert([{"text": "a"}], url, mode="overwrite")
+    shown = " ".join(cli(f"stats {url}").stdout.split())
+    assert "The bottleneck is read" in shown and ("disk cache" in shown) == advised
 
 
 @pytest.mark.parametrize(
@@ -81,7 +106,6 @@ def test_refusals(line, code, message):
         ("export ds a.jsonl", "give --overwrite."),
         ("preview ds --tokenizer bytes --target text", "--style seq2seq for an encoder"),
         ("stats ds --tokens 1e6", "give --steps."),
-        ("stats r.toml --subset a", "--subset is not for a recipe file"),
         ("stats ds --tokens 1e6 --steps 3", "takes --tokens or --steps,"),
         ("stats ds --tokenizer bytes --world-size 0", "--world-size must be"),
         # Paths, the data's own names and the keys of a recipe file are no flags.
@@ -98,3 +122,14 @@ def test_messages_name_flags_and_not_keywords(line, said):
     sds.open("ds").export("rows.parquet")
     sds.index("rows.parquet", "elsewhere")
     assert said in cli(line, 1).stderr
+
+
+def test_a_dict_of_options_is_reworded_as_a_pair():
+    ctx = click.Context(main)
+    main.get_command(ctx, "head")
+    assert reworded(ctx, 'It needs storage_options={"anon": True}.') == "It needs --storage-option anon=true."
+
+
+def test_notices_name_flags_too(monkeypatch):
+    monkeypatch.setattr("streamds.cli.rows.count", lambda *_: notice("Try skip_lines=2."))
+    assert "Try --skip-lines 2." in cli("head ds --skip 99").stderr

@@ -89,7 +89,7 @@ def test_a_forecast_is_within_five_percent_of_the_run(data, name, monkeypatch):
     assert tokens == pytest.approx(6e6, rel=0.05) and plan.tokens == pytest.approx(6e6, rel=0.01)
     for task, real in tasks.items():
         assert plan.tasks[task].tokens == pytest.approx(real["tokens"], rel=0.05), task
-        assert plan.tasks[task].passes == pytest.approx(real["passes"], rel=0.05), task
+        assert plan.tasks[task]["passes"] == pytest.approx(real["passes"], rel=0.05), task
     assert plan.error < 0.05 and plan.epochs is None
 
 
@@ -180,3 +180,9 @@ def test_bad_rows_are_left_out_and_mentioned():
 def test_refusals(make, words):
     with pytest.raises(sds.StreamdsError, match=words):
         make(sds.from_rows([{"text": "a"}] * 5))
+
+
+def test_of_very_many_tasks_the_most_repeated_are_listed():
+    tasks = {f"task{n}x": sds.from_rows([{"n": n}] * (n + 1)) for n in range(52)}
+    shown = repr(sds.mix(tasks, weights=[1] * 52).repeat().plan(steps=1000))
+    assert "Of 52 tasks" in shown and "task0x" in shown and "task51x" not in shown

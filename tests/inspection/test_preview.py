@@ -47,7 +47,7 @@ def test_a_row_from_its_source_to_its_trained_tokens(ds):
 def test_what_truncation_cut(ds, options, kept, cut):
     shown = ds.tokenize("bytes", "q", max_length=4, **options).preview(1)
     assert (joined(shown.rows[0].tokens), joined(shown.rows[0].cut)) == (kept, cut)
-    assert (", 0 trained on" in repr(shown)) == (options.get("truncation_side") == "right")
+    assert ("No token of this row is trained on" in repr(shown)) == (options.get("truncation_side") == "right")
 
 
 def test_the_rows_are_those_of_the_stream(ds):
@@ -62,9 +62,9 @@ def test_the_rows_are_those_of_the_stream(ds):
         assert row.prompt == ({"text": row.values["text"]} if row.task == "a" else {})
 
 
-def test_packs_show_which_rows_were_joined(ds):
+def test_packs_show_which_rows_were_joined_and_cut(ds):
     shown = ds.tokenize("bytes", "q", max_length=6).pack(4).preview(3)
-    assert [row.pieces for row in shown.rows[:2]] == [[("", 0, 0, 4)], [("", 0, 4, 2), ("", 1, 0, 2)]]
+    assert [row.pieces for row in shown.rows[:2]] == [[("", 0, 0, 4, 1)], [("", 0, 4, 2, 1), ("", 1, 0, 2, 0)]]
     text = " ".join(repr(shown).split())
     assert "4 tokens joined from 2 rows" in text and "began in an earlier pack" in text and "3 of padding" in text
     whole = ds.tokenize("bytes", "q", target="a", style="causal").pack(16).preview(1)
@@ -83,7 +83,7 @@ def test_objectives_windows_and_tables(ds):
     assert "<mask>→a" in repr(tokens.mask_tokens(1.0, mask=1.0, random=0.0).preview(1))
     assert "trained on" in repr(tokens.corrupt_spans().preview(1))
     assert "<extra_id_0>" in repr(tokens.pack(10).corrupt_spans().preview(1))
-    assert [row.row for row in ds.tokenize("bytes", "q", max_length=4, overlap=1).preview(2).rows] == [0, 0]
+    assert "windows on 7 tokens" in repr(ds.tokenize("bytes", "q", max_length=4, overlap=1).preview(1))
     words = sds.from_rows([{"text": ["ab"], "tags": [3]}]).tokenize("bytes", word_labels="tags")
     assert "a→3 b" in repr(words.preview())
     table = sds.from_rows([{"lines": [{"name": "abc"}, {"name": "d"}]}]).tokenize("bytes", columns={"lines.name": 3})

@@ -32,8 +32,8 @@ def test_a_dataset_says_what_it_holds_without_reading(reviews):
     shown = words(reviews[:1000].prompt(input="{{ text }}?").tokenize("bytes", "input").map(lambda row: 1 / 0))
     for fact in ("Dataset of 1,000 rows", "split train, version 2: 1,200 rows", "KiB", "[:1000]", "test", "<lambda>"):
         assert fact in shown
-    assert "label int64 no, yes" in shown and "input computed" in shown and "input_ids token ids" in shown
-    assert "label computed" in words(reviews.prompt(label="{{ text }}"))
+    assert "label int64 no, yes" in shown and "input string" in shown and "input_ids token ids" in shown
+    assert "label string" in words(reviews.prompt(label="{{ text }}!"))
     assert reviews._reader.io_stats == before
 
 

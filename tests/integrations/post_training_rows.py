@@ -72,6 +72,7 @@ ROWS = {
     "whole texts": _rows(lambda n: _whole(_text_pair(n))),
     "whole chats": _rows(lambda n: _whole(_chat_pair(n))),
     "id pairs": _rows(lambda n: {"chosen_ids": _ids(n), "rejected_ids": _ids(n, 3)}),
+    "input id pairs": _rows(lambda n: {"chosen_input_ids": _ids(n), "rejected_input_ids": _ids(n, 3)}),
     "rated texts": _rows(lambda n: {**_completion(_text_pair(n)), "label": n % 3 == 0}),
     "rated chats": _rows(lambda n: {**_completion(_chat_pair(n)), "label": n % 3 == 0}),
     "prompts": _rows(lambda n: {"prompt": _asked(n)}, 13),
@@ -117,5 +118,6 @@ CASES = {
     "Reward with margins": Case("Reward", "chat pairs"),
     "Reward on whole chats": Case("Reward", "whole chats", {"max_length": 150}),
     "Reward on ids": Case("Reward", "id pairs", {"max_length": 16}),
+    "Reward on input ids": Case("Reward", "input id pairs", {"max_length": 16}),
     "GRPO": Case("GRPO", "prompts", {"shuffle_dataset": False, "steps_per_generation": 3, "num_iterations": 2}),
 }

@@ -1,12 +1,10 @@
 """What TRL's five trainers need alike to take a stream: being built around one, and counting its steps."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, ClassVar
 
-import datasets
-import pyarrow as pa
 import torch
 from transformers import ProcessorMixin, TrainingArguments
 
@@ -14,6 +12,7 @@ from streamds.arguments import one_of, whole_number
 from streamds.columns.media import COLUMNS
 from streamds.errors import StreamdsError
 from streamds.integrations.transformers import TrainerMixin
+from streamds.integrations.trl.hooks import StandIn, moved, point_out_untested_release, require_hooks
 from streamds.integrations.trl.pictures import Collate, collated
 from streamds.integrations.trl.stages import TRAINER, KeepColumns, Require
 from streamds.loader import Loader, is_batched, progress_of
@@ -34,26 +33,12 @@ if TYPE_CHECKING:
 Row = Mapping[str, object]
 
 
-class StandIn(datasets.Dataset):
-    """Takes a stream's place while a trainer is built, since TRL accepts only its own datasets and reads one row."""
-
-    def __init__(self, stream: Stream | Loader, first_row: Row) -> None:
-        self.stream, self._first_row = stream, first_row
-        super().__init__(pa.table({"row": [0]}), fingerprint="streamds")
-
-    def __iter__(self) -> Iterator[Row]:
-        yield self._first_row
-
-    @property
-    def column_names(self) -> list[str]:
-        return list(self._first_row)
-
-
 class StreamTrainer(TrainerMixin):
     """A TRL trainer that is built around stand-ins for its streams, and prepares each stream when it loads it."""
 
     _stock: ClassVar[type]  # TRL's own class.
-    _collated: ClassVar[tuple[str, ...]] = ()  # The columns that its collator takes.
+    _hooks: ClassVar[tuple[str, ...]] = ("_prepare_dataset", "_set_signature_columns_if_needed")
+    _collated: ClassVar[tuple[str, ...]] = ()  # The columns that its collator must take.
     _row_options: ClassVar[tuple[str, ...]] = ()  # The config's flags that cannot apply to finished batches.
 
     eval_dataset: object
@@ -71,6 +56,7 @@ class StreamTrainer(TrainerMixin):
             return {name: self._stand_in(each) for name, each in value.items()}
         if not isinstance(value, Stream | Loader):
             return value
+        require_hooks(self._stock, self._hooks)
         for kind in type(self).__mro__:
             if "_prepare_dataset" in vars(kind) and kind not in (StreamTrainer, *self._stock.__mro__):
                 raise StreamdsError(
@@ -121,6 +107,8 @@ class StreamTrainer(TrainerMixin):
             return self._with_media(rows, batch_size, drop_last, sorted_by)
         if args.remove_unused_columns:
             self._set_signature_columns_if_needed()
+            if rows is not stream and not set(self._collated) <= set(self._signature_columns):
+                raise moved(f"its {self._stock.__name__} does not take {', '.join(self._collated)}")
             rows = rows._then(KeepColumns(frozenset(self._signature_columns)))
         collate = self._collator()
         if is_vision and self._has_stock_collator:
@@ -184,7 +172,9 @@ class StreamTrainer(TrainerMixin):
 
     def get_train_dataloader(self) -> object:
         self._train_rows = None
-        if isinstance(self.train_dataset, Loader):
+        if isinstance(self.train_dataset, Stream):
+            point_out_untested_release()
+        elif isinstance(self.train_dataset, Loader):
             self._refuse(self._row_options, "a Loader")
         return super().get_train_dataloader()
 
@@ -237,5 +227,5 @@ def _restored(data: object) -> object:
 
 def cut_side(args: TrainingArguments) -> Side:
     """The end of a long sequence that is lost."""
-    mode = one_of("truncation_mode", args.truncation_mode, ("keep_start", "keep_end"))
+    mode = one_of("truncation_mode", getattr(args, "truncation_mode", "keep_start"), ("keep_start", "keep_end"))
     return "right" if mode == "keep_start" else "left"

@@ -14,6 +14,7 @@ import trl
 from streamds.columns.media import COLUMNS
 from streamds.errors import StreamdsError
 from streamds.integrations.trl.base import Row, StreamTrainer
+from streamds.integrations.trl.hooks import require_hooks
 from streamds.integrations.trl.pictures import RequireDecoded
 from streamds.loader import Loader, is_batched, progress_of
 from streamds.loading.state import State
@@ -116,6 +117,7 @@ class GRPOTrainer(StreamTrainer, trl.GRPOTrainer):
     """
 
     _stock = trl.GRPOTrainer
+    _hooks = ("_prepare_inputs", "_generate_and_score_completions")
 
     _step: int
     _buffered_inputs: object
@@ -124,6 +126,7 @@ class GRPOTrainer(StreamTrainer, trl.GRPOTrainer):
         return bool(self.args.shuffle_dataset) and not is_batched(stream)
 
     def _train_loader(self, data: Stream | Loader) -> Loader:
+        require_hooks(self, ("_step", "_buffered_inputs", "num_iterations"))
         self._buffered_inputs = None
         loader = GenerationBatches(self._prompts(data), rank=0, world_size=1, **self._loader_options())
         steps = self.args.steps_per_generation * self.num_iterations

@@ -11,7 +11,8 @@ import trl
 
 from streamds.errors import StreamdsError
 from streamds.integrations.accelerate import PreparedLoader, gather_rows
-from streamds.integrations.trl.base import Row, StandIn, StreamTrainer, cut_side
+from streamds.integrations.trl.base import Row, StreamTrainer, cut_side
+from streamds.integrations.trl.hooks import StandIn, require_hooks
 from streamds.integrations.trl.stages import (
     PAIR,
     LineSource,
@@ -146,10 +147,10 @@ class RewardTrainer(_PairTrainer, trl.RewardTrainer):
     _collated = ("chosen_ids", "rejected_ids")
 
     def _prepared(self, stream: Stream, training: bool) -> Stream:
-        row = self._columns_of(stream)
-        is_stored = all(name in row for name in self._collated)
-        source = StoredIds(self._collated) if is_stored else self._source(stream, PAIR, finds_prompt=False)
-        stream = self._like_first_row(stream, ["margin"] if is_stored else ["prompt", "margin"])
+        row, layouts = self._columns_of(stream), (self._collated, tuple(f"{name}_{INPUT_IDS}" for name in PAIR))
+        stored = [names for names in layouts if all(name in row for name in names)]
+        source = StoredIds(stored[0]) if stored else self._source(stream, PAIR, finds_prompt=False)
+        stream = self._like_first_row(stream, ["margin"] if stored else ["prompt", "margin"])
         if "margin" in row:
             needed = "a margin in every row or in none"
             stream = stream._then(Require("margin", lambda value: isinstance(value, Real), needed))
@@ -197,6 +198,7 @@ class KTOTrainer(_PreferenceTrainer, trl.KTOTrainer):
         return stream._then(stage)
 
     def _collator(self) -> Callable[..., object]:
+        require_hooks(self, ("calculate_KL", "_is_vision_dataset"))
         collate = partial(_with_masks, self.data_collator) if self._has_stock_collator else self.data_collator
         if not self.calculate_KL or self._is_vision_dataset:
             return collate

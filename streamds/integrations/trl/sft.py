@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from typing import Literal
 
 import trl
+from trl import data_utils
 
 from streamds.arguments import one_of
 from streamds.columns.media import COLUMNS, kind_of_part
 from streamds.errors import StreamdsError
 from streamds.integrations.trl.base import Row, StreamTrainer, cut_side
+from streamds.integrations.trl.hooks import require_hooks
 from streamds.integrations.trl.pictures import parts_of
 from streamds.integrations.trl.stages import KeepColumns, LineSource, PackAsTRL, PrepareExamples, StoredIds
 from streamds.loader import is_batched
@@ -86,6 +88,7 @@ class SFTTrainer(StreamTrainer, trl.SFTTrainer):
         super()._reject_skip_prepare_without_labels(checked, *arguments)
 
     def _prepared(self, stream: Stream, training: bool) -> Stream:
+        require_hooks(self, ("_skip_prepare_dataset", "_formatting_func", "completion_only_loss", "chat_template"))
         has_media = stream._traits.late is not None
         if self._skip_prepare_dataset and not has_media:
             return stream
@@ -106,6 +109,7 @@ class SFTTrainer(StreamTrainer, trl.SFTTrainer):
             return rows
         if args.max_length is None:
             raise StreamdsError("packing=True needs a max_length, which is the length of a pack.")
+        require_hooks(data_utils, ("_pack_bfd", "_pack_wrapped"))
         strategy = one_of("packing_strategy", args.packing_strategy, ("bfd", "bfd_split", "wrapped"))
         return self._regrouped(rows, PackAsTRL(args.max_length, strategy))
 

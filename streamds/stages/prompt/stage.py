@@ -116,6 +116,12 @@ class Prompt(RowStage):
     def trace(self, before: Span, after: Span) -> Trace:
         return Trace(after, tuple(self.fields))
 
+    def type_of(self, name: str) -> str | None:
+        if name not in self.fields:
+            return None
+        is_text = all(isinstance(maker, Template) and maker.has_one_text for maker in self.fields[name])
+        return "string" if is_text and not self.runs_user_code else "computed"
+
     def traits(self, before: Traits) -> Traits:
         known = before.columns if self.examples is None else (*before.columns, EXAMPLES)
         templates = [maker for maker in self._makers(self.fields) if isinstance(maker, Template)]

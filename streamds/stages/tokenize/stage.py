@@ -138,7 +138,7 @@ class Tokenize(RowStage):
     def trace(self, before: Span, after: Span) -> Trace:
         span, encoded = self._encode_columns(before, Counters())
         shown = tuple(field for each in encoded for field in each.fields)
-        return Trace(span, shown, self.tokens.tokenizer, tuple(encoded))
+        return Trace(span, shown, self.tokens.tokenizer, tuple(encoded), self.multiplies)
 
     def _encode_columns(self, span: Span, counters: Counters) -> tuple[Span, list[Encoded]]:
         """The rows, and their ids before and after truncation: ``input_ids``, and then a target's ``labels``."""

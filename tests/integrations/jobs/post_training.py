@@ -1,8 +1,7 @@
 """Jobs under TRL's trainers, ours and the stock ones."""
 
-import importlib
 import json
-import logging
+import logging.handlers
 import os
 import signal
 from functools import cache
@@ -297,5 +296,14 @@ def refusals(folder):
         "integrations.trl.GRPOTrainer": run("GRPO", "prompts", trainer=PlainGRPO),
     }
     # This process ends with the job, so TRL need not be put right again.
-    trl.__version__ = "1.22.0"
-    return found | {"cannot work with TRL 1.22.0": outcome(lambda: importlib.reload(ours))}
+    trl.__version__, notices = "1.22.0", logging.handlers.BufferingHandler(100)
+    logging.getLogger("streamds").addHandler(notices)
+    build("SFT", folder, ids, {"max_steps": 1}).train()
+    found["this is TRL 1.22.0"] = " ".join(record.getMessage() for record in notices.buffer)
+    del trl.DPOTrainer._prepare_dataset, trl.data_utils._pack_bfd
+    trl.RewardTrainer._set_signature_columns_if_needed = lambda self: setattr(self, "_signature_columns", ["ids"])
+    return found | {
+        "DPOTrainer has no _prepare_dataset": run("DPO", "text pairs"),
+        "has no _pack_bfd": run("SFT", "texts", {"packing": True}),
+        "does not take chosen_ids": run("Reward", "text pairs"),
+    }
