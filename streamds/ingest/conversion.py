@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+import pyarrow as pa
 import xxhash
 from fsspec import available_protocols
 
@@ -17,6 +18,7 @@ from streamds.arguments import one_of
 from streamds.errors import StreamdsError, notice
 from streamds.format import Contents, Destination, Shard
 from streamds.format.intents import INTENTS
+from streamds.format.schema import plain_schema
 from streamds.format.upkeep import JOURNAL, remove_unneeded
 from streamds.ingest.column_changes import Labels, extend_labels
 from streamds.ingest.files import is_local, reading, replacing, size_if_present
@@ -138,6 +140,13 @@ class Conversion:
         """Put new shards at the end of a split. Shards that come from files are marked with their ``unit``."""
         self.changes[split].shards.extend(shard if unit is None else shard | {"unit": unit} for shard in shards)
         self.summary.rows_written += sum(shard["rows"] for shard in shards)
+
+    def describe_empty(self, split: str, source: pa.Schema) -> None:
+        """Give a split that has no rows the columns that its source would have filled."""
+        asked = self.settings.column_changes
+        self.columns.update(dict.fromkeys(source.names))
+        types = asked.renamed({column.name: column.type for column in plain_schema(source)})
+        self.changes[split].schema = pa.schema({name: asked.types.get(name, kind) for name, kind in types.items()})
 
     def adopt_labels(self, own: Labels, split: str) -> None:
         """Take over a source's class names, after those that its split has, unless the user has given some."""

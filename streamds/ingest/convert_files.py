@@ -49,6 +49,8 @@ def convert_files(
     assumed = [(note, entry.unit.name) for entry in stale for note in entry.record["plan"].get("notes", ())]
     for note, pairs in grouped(assumed, lambda pair: pair[0]).items():
         conversion.summary.notes.append(f"{some(name for _, name in pairs)}: {note}")
+    if conversion.summary.pieces_resumed:
+        conversion.summary.notes.append("Went on from where an earlier conversion stopped.")
 
 
 def _open_runner(conversion: Conversion, entries: list[SourceEntry], workers: int | None, engine: Engine) -> TaskRunner:
@@ -122,7 +124,11 @@ def _write(conversion: Conversion, groups: list[Group], runner: TaskRunner) -> N
         last.shards += outcome.shards
         rows[last] += sum(shard["rows"] for shard in outcome.shards)
         conversion.summary.pieces_resumed += outcome.resumed
-    for entry in (entry for group in groups for entry in group):
+    entries = [entry for group in groups for entry in group]
+    filled = {(e.unit.split, segment[0]) for e in entries for shard in e.shards for segment in shard["segments"]}
+    if empty := [entry.unit.name for entry in entries if (entry.unit.split, entry.unit.name) not in filled]:
+        conversion.summary.notes.append(f"{some(empty)}: gave no rows")
+    for entry in entries:
         entry.record["shards"] = len(entry.shards)
         conversion.summary.bytes_read += entry.unit.size
 

@@ -4,6 +4,8 @@ import os
 import tempfile
 from collections.abc import Mapping
 from contextlib import nullcontext
+from itertools import chain, islice
+from types import GeneratorType
 from typing import get_args
 
 from streamds.arguments import one_of, whole_number
@@ -26,7 +28,7 @@ def convert_source(
     runs_on: Engine = one_of("engine", engine, ENGINES)
     if workers is not None:
         workers = whole_number("workers", workers)
-    sources = _by_split(source, split)
+    sources = {name: _listed(value) for name, value in _by_split(source, split).items()}
     files = {name: paths for name, value in sources.items() if (paths := _paths(value))}
     objects = {name: as_source(value) for name, value in sources.items() if name not in files}
     if objects and (conversion.mode == "sync" or engine == "ray"):
@@ -77,6 +79,14 @@ def _is_column(value: object) -> bool:
     if not isinstance(value, list | tuple) or not value or isinstance(value[0], Mapping | os.PathLike):
         return False
     return not isinstance(value[0], str) or not (os.path.exists(value[0]) or set(value[0]) & set("/*."))
+
+
+def _listed(source: object) -> object:
+    """A generator of paths, as ``Path.glob`` gives, made a list. Any other is left with all its items."""
+    if not isinstance(source, GeneratorType | map | filter):
+        return source
+    first = list(islice(source, 1))
+    return [*first, *source] if first and isinstance(first[0], os.PathLike) else chain(first, source)
 
 
 def _paths(source: object) -> list[str] | None:

@@ -101,9 +101,12 @@ class TextReader(Reader):
                 self._pass_top(stream)
                 yield from iter(lambda: stream.read(size), b"")
             else:
-                text = io.TextIOWrapper(stream, re.sub("^utf-8$", "utf-8-sig", encoding), _SPOIL, None if mac else "\n")
+                text = io.TextIOWrapper(stream, encoding, _SPOIL, None if mac else "\n")
                 _pass_lines(text, self.findings["skip"])
-                yield from iter(lambda: text.read(size).encode(errors="surrogatepass"), b"")
+                block = text.read(size).removeprefix("\ufeff")
+                while block:
+                    yield block.encode(errors="surrogatepass")
+                    block = text.read(size)
 
     def head(self, lines: int) -> bytes:
         """The start of the file, with at least this many lines unless they are very long."""

@@ -17,6 +17,7 @@ from streamds.ingest.file_tasks import fingerprint
 from streamds.ingest.finding import location_of
 from streamds.ingest.progress import ProgressBar
 from streamds.ingest.readers.base import MIB, Findings, Reader, Unit, grouped, reader_for
+from streamds.ingest.readers.layouts import some
 from streamds.ingest.row_writer import RowWriter
 from streamds.ingest.settings import Settings
 from streamds.storage import filesystem
@@ -24,6 +25,7 @@ from streamds.storage import filesystem
 # A split's metadata has a record of each unit under this key. Each shard has its unit's name, or "" once shuffled.
 _UNITS = "units"
 _KNOWN_FILES = "Files passed over, since the dataset has their rows already: {}"
+_OTHER_OPTIONS = "Files converted again because the options are not the same as before: {}"
 # Where over _MANY adjacent files are under _SMALL bytes each, they share shards in bundles of about _BUNDLE bytes.
 _MANY, _SMALL, _BUNDLE = 128, MIB, 4 * MIB
 
@@ -160,8 +162,11 @@ def find_unchanged(conversion: Conversion, entries: list[SourceEntry], chosen: b
     """Finds which units are as they were, and which splits have lost all their files."""
     for entry in entries:
         old, record = records_of(conversion, entry.unit.split).get(entry.unit.name), entry.record
-        if old and record["stamp"] and all(old.get(key) == record.get(key) for key in ("stamp", "recipe", "bundle")):
-            entry.old = old
+        if old and record["stamp"] and old["stamp"] == record["stamp"]:
+            if old["recipe"] != record["recipe"]:
+                conversion.counts[_OTHER_OPTIONS] += old["files"]
+            elif old.get("bundle") == record["bundle"]:
+                entry.old = old
     present = {(entry.unit.split, entry.unit.name) for entry in entries}
     places = {(entry.record["place"], False) for entry in entries if entry.record["place"] and not chosen}
     for split in conversion.destination.splits:
@@ -202,6 +207,9 @@ def assemble(conversion: Conversion, split: str, entries: list[SourceEntry]) -> 
             summary.files_unchanged += len(entry.unit.files)
         else:
             summary.files_converted += len(entry.unit.files)
+    shapes = {frozenset(entry.record["columns"]): entry.unit.name for entry in entries if entry.record["columns"]}
+    if len(shapes) > 1 and not conversion.settings.column_changes.columns:
+        summary.notes.append(f"{some(shapes.values())}: share the split {split} but differ in their columns")
     if conversion.settings.shuffle is None:
         for entry in entries:
             if entry.old is None:
@@ -213,6 +221,8 @@ def assemble(conversion: Conversion, split: str, entries: list[SourceEntry]) -> 
     else:
         _shuffle(conversion, split, [shard for entry in entries for shard in entry.shards])
     _keep_shards_without_file(conversion, split)
+    if not contents.shards and (schema := next(filter(None, (entry.reader.schema() for entry in entries)), None)):
+        conversion.describe_empty(split, schema)
 
 
 def _shuffle(conversion: Conversion, split: str, shards: list[Shard]) -> None:

@@ -6,15 +6,15 @@ from contextlib import closing, contextmanager, nullcontext, suppress
 from decimal import Decimal
 from operator import length_hint
 from types import NoneType
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from streamds.columns.packing import packer, unpack
-from streamds.columns.values import record_batch
+from streamds.columns.values import UnstorableValue, encode_values, record_batch
 from streamds.errors import StreamdsError
 from streamds.format import IDENTITY, ShardWriter
 from streamds.format.identity import identities
-from streamds.format.schema import plain_schema
 from streamds.ingest.column_changes import ColumnChanges, Labels, extend_labels
 from streamds.ingest.conversion import Conversion
 from streamds.ingest.finding import natural_order
@@ -63,19 +63,16 @@ class RowWriter:
                 else:
                     self.write_row(item)
                 progress.advance(len(item) if source.tabular else 1)
-        if source.schema is not None and not self._given:  # With no rows, the split still has their columns.
-            conversion.columns.update(dict.fromkeys(source.schema.names))
-            types = column_changes.renamed({column.name: column.type for column in plain_schema(source.schema)})
-            contents.schema = pa.schema({name: column_changes.types.get(name, kind) for name, kind in types.items()})
+        if source.schema is not None and not self._given:
+            conversion.describe_empty(self._split, source.schema)
 
     def write_row(self, row: object) -> None:
         """The row is copied, since its maker may go on to change it."""
         if type(row) is dict and _IMMUTABLE.issuperset(map(type, row.values())):
             self._rows.append(row.copy())
             self._size += sum(map(length_hint, row.values()))
-        elif (packed := _packed(row)) is not None:
-            self._rows.append(unpack(packed))
-            self._size += 4 * len(packed)  # Python's objects are larger.
+        elif (copy := self._copy_row(row)) is not None:
+            self._rows.append(copy)
         else:
             self._flush()  # A bad row goes alone, so that it fails now and takes no other row with it.
             self._rows.append(row)
@@ -157,10 +154,31 @@ class RowWriter:
             for kept in ColumnChanges().apply(rows, met, {name: names[name] for name in met}, Report()):
                 self.write_final(record_batch(kept.columns, kept.size))
 
+    def _copy_row(self, row: object) -> object:
+        """None if it plainly cannot be stored."""
+        try:
+            return self._copy(row) if isinstance(row, Mapping) else None
+        except (UnstorableValue, RecursionError):
+            return None
 
-def _packed(row: object) -> bytes | None:
-    """None if it plainly cannot be stored."""
-    try:
-        return packer()(row) if isinstance(row, Mapping) and all(isinstance(name, str) for name in row) else None
-    except (TypeError, ValueError, OverflowError):
-        return None
+    def _copy(self, value: Any) -> object:
+        kind = type(value)
+        if kind in _IMMUTABLE:
+            self._size += length_hint(value)
+            return value
+        if kind in (list, tuple):
+            kinds = set(map(type, value))
+            self._size += 16 * len(value)
+            if not kinds <= _IMMUTABLE:
+                return kind(map(self._copy, value))
+            self._size += sum(map(length_hint, value)) if kinds & {str, bytes} else 0
+            return kind(value)
+        if isinstance(value, Mapping):
+            self._size += 32 * len(value)
+            return {key: self._copy(item) for key, item in value.items()}
+        if isinstance(value, np.ndarray | bytearray):
+            self._size += value.nbytes if isinstance(value, np.ndarray) else len(value)
+            return value.copy()
+        if not isinstance(value, np.generic):
+            encode_values([value])
+        return value

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -33,6 +33,7 @@ def reading_names() -> tuple[str, ...]:
 
 def one_url(given: object) -> str:
     """A path or a URL as it is, and a list of them as one with braces, which names the same files."""
+    given = list(given) if isinstance(given, Iterator) else given  # As ``Path.glob`` gives.
     if not isinstance(given, list | tuple) or not given:
         return as_url(given)
     urls = [url if scheme_of(url) else os.path.abspath(os.path.expanduser(url)) for url in map(as_url, given)]

@@ -9,8 +9,10 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 
+import streamds as sds
 from streamds.errors import StreamdsError
 from streamds.ingest import files
+from streamds.ingest.finding import find_files
 from streamds.ingest.splits import assign_splits
 from streamds.storage import Store
 from tests.ingest.converting import ids_of, jsonl, numbered, run, sizes_of
@@ -21,10 +23,11 @@ def test_folders_globs_and_lists_are_read_in_natural_order(raw, tmp_path):
     paths = [jsonl(raw / "deep" / f"part-{n}.jsonl", numbered(n, n + 1)) for n in (10, 2, 1)]
     jsonl(raw / ".ipynb_checkpoints/part-1.jsonl", numbered(0, 5))
     for number, source in enumerate(
-        [raw, f"{raw}/", f"{raw}/*/part-*.jsonl", f"{raw}/**/*.jsonl", paths, list(raw.glob("deep/*"))]
+        [raw, f"{raw}/", f"{raw}/*/part-*.jsonl", f"{raw}/**/*.jsonl", paths, raw.glob("deep/*")]
     ):
         run(source, tmp_path / str(number))
         assert ids_of(tmp_path / str(number)) == [1, 2, 10]
+    assert [row["id"] for row in sds.open(raw.glob("deep/*"), cache=False)] == [1, 2, 10]
 
 
 def test_odd_names_and_links(raw, dest, tmp_path):
@@ -106,6 +109,13 @@ def test_splits_from_names(expected):
     assert assign_splits(expected) == expected
 
 
+def test_unlike_columns_in_a_glob_are_noted(raw, dest):
+    jsonl(raw / "train.jsonl", numbered(0, 1))
+    jsonl(raw / "other.jsonl", [{"name": "x"}])
+    notes = run(raw / "*.jsonl", dest).notes
+    assert notes == ["other.jsonl, train.jsonl: share the split train but differ in their columns"]
+
+
 def test_splits_that_are_given(raw, dest):
     train, test = jsonl(raw / "a.jsonl", numbered(0, 3)), jsonl(raw / "test.jsonl", numbered(3, 5))
     run({"one": train, "two": [train, test], "three": numbered(0, 1)}, dest)
@@ -139,6 +149,12 @@ def test_a_buckets_options_go_to_no_other_store(web, s3, raw):
     assert ids_of(s3.url, storage_options=s3.options) == [0, 1]
     with pytest.raises(StreamdsError, match="read-only"):
         run(numbered(0, 1), web.url)
+
+
+def test_files_in_a_folder_that_a_glob_matches_on_the_web_have_their_sizes(web, raw):
+    data = jsonl(raw / "a", numbered(0, 2)).read_bytes()
+    Store(web.home).write("part-1/a.jsonl", data)
+    assert [file.size for file in find_files([f"{web.url}/part-*"], lambda _: None).files] == [len(data)]
 
 
 def test_from_bucket_to_bucket(s3, raw):

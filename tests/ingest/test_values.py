@@ -80,6 +80,17 @@ def test_a_row_of_nulls_survives_csv(raw, dest):
     assert rows_of(dest) == rows
 
 
+def test_files_without_rows_keep_their_columns(raw, tmp_path):
+    (raw / "a.csv").write_text("id,text\n")
+    pq.write_table(pa.schema({"id": pa.int8(), "text": pa.string()}).empty_table(), raw / "a.parquet")
+    for name in ("a.csv", "a.parquet"):
+        summary = run(raw / name, tmp_path / name, rename={"text": "body"}, types={"id": "int32"})
+        assert open_split(tmp_path / name).schema == pa.schema({"id": pa.int32(), "body": pa.string()})
+        assert summary.notes == [f"{name}: gave no rows"]
+    with pytest.raises(StreamdsError, match="no column 'other'"):
+        run(raw / "a.csv", tmp_path / "c", columns=["other"])
+
+
 def test_cells_that_look_like_something_else(raw, dest):
     cells = ["NA", "null", "007", "", "two\nlines", "x" * 2**20, '"quoted"', " padded "]
     with open(raw / "a.csv", "w", encoding="utf-8-sig", newline="") as file:

@@ -165,7 +165,8 @@ def test_sync_touches_only_what_its_source_made(raw, dest, tmp_path):
 def test_sync_with_other_options_converts_again(raw, dest):
     parts(raw, 2, 1)
     run(raw, dest)
-    assert run(raw, dest, mode="sync", columns=["id"]).files_converted == 2
+    summary = run(raw, dest, mode="sync", columns=["id"])
+    assert summary.files_converted == 2 and "options" in summary.notes[0]
     assert rows_of(dest) == [{"id": 0}, {"id": 1}]
     with pytest.raises(StreamdsError, match="is for files"):
         run(numbered(0, 1), dest, mode="sync")
@@ -282,7 +283,8 @@ def test_a_resumed_conversion_trusts_nothing_stale(raw, dest, monkeypatch):
         shard.unlink()
     notes[0].write_bytes(b"\xc1")
     jsonl(paths[3], numbered(30, 35))
-    assert 1 <= run(raw, dest).pieces_resumed <= 2
+    summary = run(raw, dest)
+    assert 1 <= summary.pieces_resumed <= 2 and summary.notes == ["Went on from where an earlier conversion stopped."]
     assert ids_of(dest) == list(range(35))
     collect_garbage(Store(dest), 1, 0, False)
     assert not any("unfinished" in name for name in files_of(dest))

@@ -319,3 +319,25 @@ def test_real_chats_get_the_ids_and_masks_of_transformers(public_data):
         made = list(tokenized(chats, tokenizer, chat_template=source))
         assert [row["input_ids"] for row in made] == expected["input_ids"]
         assert [[int(label != -100) for label in row["labels"]] for row in made] == expected["assistant_masks"]
+
+
+def test_chats_of_two_layouts_and_unlike_weights_need_no_jinja():
+    question, answer = chat("Q", "A")
+    other = [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]
+    weighed = [[question, {**answer, "weight": weight}] for weight in (1.0, True, 0, 0.5, "1")]
+    chats = object_column([other, [other[0], {**other[1], "content": "B"}], *weighed])
+    rendered = render_columns(TEMPLATES["joined"], chats, pa.nulls(len(chats)), np.arange(len(chats)))
+    assert rendered.rows.tolist() == [0, 2, 3, 4] and rendered.targets[:, 0].tolist() == [0, 2, 3]
+    assert rendered.texts.to_pylist() == ["<s>user: Q</s>\n<s>assistant: A</s>\n"] * 4
+
+
+def test_a_marker_that_a_rows_variables_turn_on_stays_text_in_its_messages():
+    source = template("{% if marked %}<extra_id_0>{% endif %}" + TURN)
+    rows = sds.from_rows([{"c": chat("<extra_id_0>", "A"), "chat_template_kwargs": {"marked": True}}])
+    (row,) = rows.tokenize("bytes", messages="c", chat_template=source)
+    assert row["input_ids"].count(BYTES.token_id("<extra_id_0>")) == 2
+
+
+def test_an_id_out_of_range_has_no_token():
+    with pytest.raises(StreamdsError, match="has ids from 0 to 359, not 360"):
+        BYTES.tokens([360])

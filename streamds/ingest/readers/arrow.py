@@ -53,6 +53,9 @@ class _Columnar(Reader):
         groups = gather(enumerate(sizes or ()), self.section_size)
         self.findings["stops"] = [0] if sizes is None else [group[-1] + 1 for group, _ in groups]
 
+    def first_columns(self) -> dict[str, bool]:
+        return dict.fromkeys((self.schema() or pa.schema([])).names, True)
+
     def sections(self) -> Iterator[Section]:
         stops = self.findings["stops"]
         return (Section(start, stop, share=1 / len(stops)) for start, stop in zip([0, *stops], stops, strict=False))
@@ -107,9 +110,9 @@ class ParquetRows(_Columnar):
                 self.findings["int96"] = "ns"
             self._describe(file.schema, file.groups()[1] if self.findings.get("seekable", True) else None)
 
-    def first_columns(self) -> dict[str, bool]:
+    def schema(self) -> pa.Schema:
         with self._parquet() as (file, _):
-            return dict.fromkeys(file.schema.names, True)
+            return file.schema
 
     def read(self, section: Section, report: Report) -> Iterator[Rows]:
         # Stored sizes say little of decoded ones, since a dictionary holds a value once. So batches start small.
@@ -146,9 +149,9 @@ class ArrowRows(_Columnar):
             except MemoryError:
                 raise StreamdsError(f"{self.file.url} is damaged, or has a batch larger than memory.") from None
 
-    def first_columns(self) -> dict[str, bool]:
+    def schema(self) -> pa.Schema:
         with self._open() as file:
-            return dict.fromkeys(file.schema.names, True)
+            return file.schema
 
     def read(self, section: Section, report: Report) -> Iterator[Rows]:
         with self._open() as file:

@@ -143,6 +143,10 @@ class Reader:
     def inspect(self) -> None:
         """Fill ``findings`` with whatever must be known of the whole unit before a section can be read."""
 
+    def schema(self) -> pa.Schema | None:
+        """The columns, where the unit states them apart from its rows."""
+        return None
+
     def first_columns(self) -> dict[str, bool]:
         """The columns at the unit's start, and whether every row there has each. Empty if the format has no say."""
         return {}

@@ -142,6 +142,8 @@ class CsvRows(TextReader):
         self.findings["names"] = names
         if header and not options.names:
             self.findings["nameless"] = [index for index, cell in enumerate(cells) if not cell.strip()]
+            if renamed := [name for name, cell in zip(names, cells, strict=True) if cell.strip() not in ("", name)]:
+                self.note(f"repeats names in its header, which became {', '.join(renamed[:5])}")
 
     def _has_header(self, first: Row, body: list[Row]) -> bool:
         names, cells = self.options.names or (), [cell.strip() for cell in first.cells]
@@ -224,6 +226,10 @@ class CsvRows(TextReader):
 
     def last_row_end(self, data: bytes) -> int:
         return self._syntax.last_row_end(data)
+
+    def schema(self) -> pa.Schema:
+        none = pa.array([], pa.string())
+        return pa.schema({name: read_as(none, reading, None).type for name, reading in self.findings["chosen"].items()})
 
     def cuts(self, start: int) -> list[int]:
         return [start + cut for cut in self.findings["cuts"]]

@@ -19,6 +19,7 @@ from streamds.ingest.decoding import count_bytes
 
 MAX_COLUMNS = 100_000
 _EMPTY_LINES = re.compile(rb"(?:\r?\n)++")
+_LONE_RETURN = re.compile(rb"\r(?!\n)")
 _INSIDE_QUOTES = rb'[^"]*+(?:""[^"]*+)*+'
 _QUOTE, _RETURN, _NEWLINE = b'"\r\n'
 
@@ -148,9 +149,15 @@ class Syntax:
         """The columns of text with no stray quote, by Arrow's parser. None if that might differ from ``records``."""
         if self.padded or len(self.delimiter) > 1 or data.startswith(BOM_UTF8):
             return None
-        if not self.regular and (b"\0" in data or (b"\r" in data and re.search(rb"\r(?!\n)", data))):
-            return None
         names, quoted = list(map(str, range(width))), self.quoting and b'"' in data
+
+        def is_outside_quotes(pattern: re.Pattern[bytes]) -> bool:
+            """Quoted prose often has blank lines and lone returns, and Arrow reads those rightly."""
+            found = pattern.search(text := b"\n" + data)
+            return bool(pattern.search(self._quoted.sub(b"_", text)) if found and quoted else found)
+
+        if not self.regular and (b"\0" in data or (b"\r" in data and is_outside_quotes(_LONE_RETURN))):
+            return None
         try:
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(data),  # type: ignore[arg-type]
@@ -167,7 +174,7 @@ class Syntax:
             return None
         # The first cell of a blank row is empty or begins with a space, and so sorts before any other.
         may_hold_blank = not self.regular and (pc.min(table.column(0)).as_py() or "") < "!"
-        if may_hold_blank and self._holds_blank.search(b"\n" + data):
+        if may_hold_blank and is_outside_quotes(self._holds_blank):
             return None
         # Combining copies even a single chunk.
         return [each.chunks[0] if each.num_chunks == 1 else each.combine_chunks() for each in table.columns]

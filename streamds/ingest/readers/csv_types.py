@@ -42,7 +42,15 @@ class ColumnType:
             return
         are_alike = not self._doubtful and _are_short_integers(cells)  # Then any one stands for all.
         distinct = cells[:1] if are_alike else pc.unique(_tidy(cells, self._decimal))
-        misfits = {reading: _misfits(distinct, reading) for reading in self._fitting}
+        misfits, unsure = {}, distinct
+        for reading in self._fitting:
+            misfits[reading] = _misfits(unsure, reading)
+            if reading == "integer" and not len(
+                misfits[reading]
+            ):  # Short integers are floats too, so two stand for all.
+                unsure = pa.concat_arrays(
+                    [distinct[:2], distinct.filter(pc.greater(_lengths(distinct), pa.scalar(15)))]
+                )
         self._fitting = [reading for reading in self._fitting if not len(misfits[reading])]
         if self._fitting:
             self._has_digits = self._has_digits or pc.match_substring_regex(distinct, "[0-9]").true_count > 0

@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import islice, pairwise
 from typing import Any, Literal
 
@@ -206,14 +207,26 @@ class JsonRows(TextReader):
         return self._parse_each(texts, places.tolist(), report)
 
     def _parse_values(self, chunk: bytes, report: Report) -> Iterator[Rows]:
-        comma, texts, places = self.findings["layout"] == "array", [], []
-        for start, end in pairwise([0, *self._ends(chunk), len(chunk) + comma]):
-            text = chunk[start : end - comma]
-            if value := text.lstrip():
-                texts.append(value)
-                places.append(report.lines + 1 + text.count(b"\n", 0, len(text) - len(value)))
-            report.lines += text.count(b"\n")
-        return self._parse_each(texts, places, report)
+        comma, ends, first_line = self.findings["layout"] == "array", self._ends(chunk), report.lines + 1
+        report.lines += chunk.count(b"\n")
+
+        @cache
+        def apart() -> tuple[list[bytes], list[int]]:
+            texts, places, line = [], [], first_line
+            for start, end in pairwise([0, *ends, len(chunk) + comma]):
+                text = chunk[start : end - comma]
+                if value := text.lstrip():
+                    texts.append(value)
+                    places.append(line + text.count(b"\n", 0, len(text) - len(value)))
+                line += text.count(b"\n")
+            return texts, places
+
+        if comma and ends:  # Without its commas, an array is parsed as fast as lines are.
+            spaced = np.frombuffer(chunk, np.uint8).copy()
+            spaced[np.array(ends) - 1] = ord(" ")
+            if columns := self._parse_alike(spaced.tobytes(), ends[0], len(ends)):
+                return iter([Rows(columns, len(ends), lambda index: apart()[1][index])])
+        return self._parse_each(*apart(), report)
 
     def _parse_alike(self, text: bytes, first_end: int, count: int) -> dict[str, pa.Array] | None:
         """The columns of ``count`` objects that all have the first one's keys, or None. Making dicts is slower."""

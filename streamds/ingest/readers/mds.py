@@ -32,6 +32,13 @@ _NUMBERS = dict(zip(_DTYPES.values(), "BHIQbhiqefd", strict=True)) | {"int": "q"
 class MdsSamples(RowByRow):
     place_name = "sample"
 
+    def inspect(self) -> None:
+        with self.file.open() as stream:
+            _, columns = self._header(stream)
+        for name, encoding, _ in columns:
+            if _decoder(encoding) is bytes and encoding not in ("bytes", "jpeg", "png"):
+                self.note(f"column {name!r} was kept as bytes in the encoding {encoding!r}, which is never loaded")
+
     def _header(self, stream: IO[bytes]) -> tuple[np.ndarray, list[tuple[str, str, int | None]]]:
         """The samples' offsets, and each column's name, encoding and fixed size."""
         try:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -124,7 +124,7 @@ class ChatEncoder(Encoder):
             systems = read_field(span, self.system, "tokenize")
 
         # Rows without tools may be plain enough to be rendered a column at a time. The rest go through Jinja.
-        parts, remaining = [], dict[int, Mapping[str, ChatTemplate]]()
+        parts, remaining = [], dict[int, ChatEncoder]()
         for options, rows in _by_options(span).items():
             try:
                 templates = {name: _varied(template, options) for name, template in self.templates.items()}
@@ -132,10 +132,11 @@ class ChatEncoder(Encoder):
                     tools |= dict.fromkeys(rows.tolist(), own_tools)
             except (StreamdsError, ValueError) as error:
                 raise StreamdsError(f"tokenize cannot use {OPTIONS!r} of {span.locate(rows[0])}: {error}") from None
+            own = self if options == "{}" else replace(self, templates=templates)  # Its turns may have other markers.
             bare = np.setdiff1d(rows, list(tools), assume_unique=True) if tools else rows
-            parts.append(render_columns(templates["default"], chats, systems, bare, self._quoted_pattern))
+            parts.append(render_columns(templates["default"], chats, systems, bare, own._quoted_pattern))
             if len(parts[-1].rows) < len(rows):
-                remaining |= dict.fromkeys(np.setdiff1d(rows, parts[-1].rows).tolist(), templates)
+                remaining |= dict.fromkeys(np.setdiff1d(rows, parts[-1].rows).tolist(), own)
         quoted, with_tools = dict[int, np.ndarray](), set[int]()
         if remaining:
             rest, quoted, with_tools = self._render_rows(span, remaining, chats, systems, tools, counters)
@@ -160,21 +161,21 @@ class ChatEncoder(Encoder):
     def _render_rows(
         self,
         span: Span,
-        templates: Mapping[int, Mapping[str, ChatTemplate]],
+        encoders: Mapping[int, "ChatEncoder"],
         chats: cols.Column,
         systems: cols.Column,
         tools: Mapping[int, Tools],
         counters: Counters,
     ) -> tuple[Rendered, dict[int, np.ndarray], set[int]]:
-        """The rows that have ``templates``; by row, the bytes at which a token is to stay text; the rows with tools."""
-        rows, texts, targets, quoted, with_tools = np.array(list(templates)), [], [], {}, set()
+        """The rows that have ``encoders``; by row, the bytes at which a token is to stay text; the rows with tools."""
+        rows, texts, targets, quoted, with_tools = np.array(list(encoders)), [], [], {}, set()
         counters.count(ROWS_IN_PYTHON, len(rows))
         prompts = cols.with_nulls(systems.take(rows))
-        for (row, own), chat, system in zip(templates.items(), cols.to_values(chats.take(rows)), prompts, strict=True):
-            template = own["tool_use" if row in tools and "tool_use" in own else "default"]
+        for (row, own), chat, system in zip(encoders.items(), cols.to_values(chats.take(rows)), prompts, strict=True):
+            template = own.templates["tool_use" if row in tools and "tool_use" in own.templates else "default"]
             try:
                 read = read_conversation(chat, template.forms, tools.get(row), system)
-                read = read._replace(messages=self._quote(read.messages), tools=self._quote(read.tools))
+                read = read._replace(messages=own._quote(read.messages), tools=own._quote(read.tools))
                 text, answers, notes = template.render(read)
             except Exception as error:
                 reason = error if type(error) is ValueError else f"the chat template fails: {error}"

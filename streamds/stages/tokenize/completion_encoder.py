@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +40,12 @@ class Lines(NamedTuple):
         arrays = ((each.ids.values, each.ids.lengths, each.labels, np.diff(each.offsets), *each[3:]) for each in groups)
         ids, lengths, labels, counts, prompts, openings = map(np.concatenate, zip(*arrays, strict=True))
         return cls(Ragged(ids, offsets_of(lengths)), labels, offsets_of(counts), prompts, openings)
+
+    def take(self, rows: np.ndarray) -> "Lines":
+        counts = np.diff(self.offsets)[rows]
+        lines = ranges(self.offsets[rows], counts)
+        ids, labels = self.ids.take(lines), self.ids._replace(values=self.labels).take(lines).values
+        return Lines(ids, labels, offsets_of(counts), self.prompt_lengths[rows], self.opening_lengths[rows])
 
     def by_line(self, by_row: np.ndarray) -> np.ndarray:
         return np.repeat(by_row, np.diff(self.offsets))
@@ -141,13 +146,14 @@ class CompletionEncoder:
 
     def encode(self, span: Span, counters: Counters) -> Lines:
         examples = read_examples(span, self.prompt, self.completions, self.user)
-        # Texts and chats are encoded apart.
-        if changes := (np.flatnonzero(np.diff(examples.is_chat)) + 1).tolist():
-            return Lines.join([self.encode(span.slice(*run), counters) for run in pairwise([0, *changes, len(span)])])
+        if (is_chat := examples.is_chat).any() and not is_chat.all():  # Texts and chats are encoded apart.
+            groups = np.flatnonzero(~is_chat), np.flatnonzero(is_chat)
+            made = Lines.join([self.encode(span.take(rows), counters) for rows in groups])
+            return made.take(np.argsort(np.concatenate(groups)))
         if self.finds_prompt:
             examples = examples.with_shared_prompts(span)
         with reporting_engine(self.tokenizer, counters):
-            return self._encode_alike(span, examples, examples.is_chat[0], counters)
+            return self._encode_alike(span, examples, is_chat[0], counters)
 
     def _encode_alike(self, span: Span, examples: CompletionExamples, is_chat: bool, counters: Counters) -> Lines:
         rows = examples.rows

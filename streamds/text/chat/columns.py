@@ -26,6 +26,7 @@ from streamds.text.marks import PLACEHOLDER_EDGE
 from streamds.text.templates.arrow import trimmed
 
 _KEYS_FOR_JINJA = frozenset({*READ_KEYS, *TOOL_KEYS, "images", *chain.from_iterable(LAYOUTS)})
+_SWAPPED = {"from": "role", "value": "content", "content": "value"}
 _SYSTEM_COLUMN = "\0system"  # In a shape, the role of a system prompt that comes from a column.
 
 # A form is rendered with placeholders for the messages. The spaces around one show whether the template trims it.
@@ -116,7 +117,10 @@ def _fields(template: ChatTemplate, chats: Column) -> tuple[dict[str, Column], n
     stored = [chat if type(chat) is list else as_chat(chat) for chat in to_values(chats)]
     lists = [chat if type(chat) is list else () for chat in stored]
     records = [message if type(message) is dict else {} for message in chain.from_iterable(lists)]
-    keys = [key for key in set(chain.from_iterable(records)) if key in WEIGHT_KEYS or _matters(template, str(key))]
+    if {"role", "from"} <= (names := set(chain.from_iterable(records))):  # A mixture's tasks differ in their layouts.
+        records = [each if "role" in each else {_SWAPPED.get(key, key): each[key] for key in each} for each in records]
+        names = set(chain.from_iterable(records))
+    keys = [key for key in names if key in WEIGHT_KEYS or _matters(template, str(key))]
     fields = {str(key): from_values(list(map(dict.get, records, repeat(key)))) for key in keys}
     return fields, np.fromiter(map(len, lists), np.int64, len(lists))
 
@@ -129,12 +133,12 @@ def _read(template: ChatTemplate, chats: Column) -> _Messages | None:
     names, texts = (_texts(fields.pop(key)) for key in keys)
     is_trained, odd = np.ones(len(texts), bool), np.zeros(len(texts), bool)
     for key, field in fields.items():
-        if key in WEIGHT_KEYS and isinstance(field, pa.Array) and is_number(field.type) and not _matters(template, key):
-            weights = field.cast(pa.float64(), safe=False).fill_null(1).to_numpy()
+        if _matters(template, key):
+            odd |= _is_set(field)
+        elif key in WEIGHT_KEYS:
+            weights = _weights(field)
             is_trained &= weights == 1
             odd |= (weights != 0) & (weights != 1)
-        elif key in WEIGHT_KEYS or _matters(template, key):
-            odd |= _is_set(field)
     roles = names.dictionary_encode()
     codes = np.where(odd, -1, 2 * roles.indices.to_numpy() + is_trained).astype(np.int32)
     return _Messages([role.as_py() for role in roles.dictionary], codes, texts, offsets_of(counts))
@@ -149,6 +153,14 @@ def _texts(column: Column) -> pa.LargeStringArray:
         return pa.array(texts, TEXT)
     except UnicodeError:
         return pa.array([" "] * len(texts), TEXT)
+
+
+def _weights(column: Column) -> np.ndarray:
+    """A null becomes 1. What is neither 0 nor 1 stays neither."""
+    if isinstance(column, pa.Array) and (is_number(column.type) or pa.types.is_null(column.type)):
+        return column.cast(pa.float64(), safe=False).fill_null(1).to_numpy()
+    values = (1 if value is None else value for value in to_values(column))
+    return np.array([value if type(value) in (int, float, bool) and value in (0, 1) else -1 for value in values])
 
 
 def _is_set(column: Column) -> np.ndarray:

@@ -27,10 +27,11 @@ def define_from_object(spec: object, split_special_tokens: bool) -> Definition:
     if definition := define_from_maker(spec, split_special_tokens):
         return definition
     if not hasattr(spec, "special_tokens_map"):  # transformers is optional and slow to import, so no isinstance.
+        hint = " Only tokenize takes a processor. For text alone, pass its .tokenizer."
         raise StreamdsError(
             'tokenizer must be a hub name, a path, "bytes", a function from text to ids, or an object of tokenizers, '
-            f"transformers, sentencepiece, tiktoken or mistral-common, not {type(spec).__name__}. "
-            "Only tokenize takes a processor. For text alone, pass its .tokenizer."
+            f"transformers, sentencepiece, tiktoken or mistral-common, not {type(spec).__name__}."
+            + (hint if hasattr(spec, "tokenizer") else "")
         )
     return _define_from_transformers(spec, split_special_tokens)
 

@@ -208,15 +208,18 @@ class Tokenizer:
         return self._reference.token_id(token)
 
     def tokens(self, ids: Iterable[int]) -> list[str]:
-        return self._reference.tokens(list(ids))
+        return self._reference.tokens(self._known(ids))
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of some ids, special tokens included."""
+        return self._reference.decode(self._known(ids))
+
+    def _known(self, ids: Iterable[int]) -> list[int]:
         known = [int(id) for id in ids]
         for id in known:
             if not 0 <= id < self.vocab_size:
                 raise StreamdsError(f"The tokenizer {self.name!r} has ids from 0 to {self.vocab_size - 1}, not {id}.")
-        return self._reference.decode(known)
+        return known
 
     def _id_of(self, role: str) -> int | None:
         return self.token_id(self.special_tokens[role]) if role in self.special_tokens else None

@@ -313,3 +313,15 @@ def test_regular_text_is_cut_as_if_it_were_checked(rows, cut):
     assert trusting.last_row_end(start) == checking.last_row_end(start)
     cells = [["x" + first for first, _ in rows], [second for _, second in rows]]
     assert [column.to_pylist() for column in trusting.regular_columns(data, 2)] == cells
+
+
+def test_repeated_names_are_noted(table):
+    assert "repeats names in its header, which became n_2" in table("n,n\n1,2\n").notes
+
+
+@pytest.mark.parametrize("cell", ["a\n\nb", "a\rb"])
+def test_only_line_ends_outside_quotes_keep_a_chunk_from_arrow(cell):
+    syntax = Syntax(",", quoting=True)
+    columns = syntax.regular_columns(f',"{cell}"\n'.encode(), 2)
+    assert [column.to_pylist() for column in columns] == [[""], [cell]]
+    assert syntax.regular_columns(f',"x"\n,{cell},\n'.encode(), 2) is None

@@ -114,6 +114,7 @@ def mds(tmp_path):
 def test_each_mds_shard_is_read_once_in_every_encoding(mds):
     result = read(mds)
     assert exactly(result.rows) == exactly([{name: value for name, (_, _, value) in MDS_CELLS.items()}] * 4)
+    assert "'pkl' was kept as bytes" in result.notes
 
 
 @pytest.mark.parametrize(

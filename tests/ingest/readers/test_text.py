@@ -66,6 +66,12 @@ def test_a_line_that_is_broken_in_a_named_encoding_is_a_bad_row(tmp_path, encodi
     assert (result.rows, result.bad) == ([{"text": "first"}, {"text": "last"}], [2])
 
 
+@pytest.mark.parametrize(("encoding", "end"), [("gb18030", "\n"), ("utf-8", "\r")])
+def test_a_byte_order_mark_is_no_part_of_the_first_line(tmp_path, encoding, end):
+    write(tmp_path, {"a.txt": f"\ufeff一{end}二{end}".encode(encoding)})
+    assert texts(tmp_path, encoding=encoding) == ["一", "二"]
+
+
 def test_by_file(tmp_path):
     write(tmp_path, {"a.txt": "\ufeffone\r\n\r\ntwo", "b.txt": "été".encode("utf-16")})
     rows = [{"text": "one\r\n\r\ntwo", "file": "a.txt"}, {"text": "été", "file": "b.txt"}]
