@@ -11,11 +11,11 @@ import numpy as np
 
 from streamds.errors import StreamdsError
 from streamds.ingest.files import too_large
-from streamds.ingest.readers.base import MAX_CARRIED, MIB, Findings, Reader, Report, Rows, Section
+from streamds.ingest.readers.base import MAX_CARRIED, MIB, SPOILT, Findings, Reader, Report, Rows, Section
 
-# Bytes that are no text in their encoding become bytes that are no UTF-8 either, and so make a bad row of their line.
+# Bytes that are no text in their encoding are spelled out behind a mark that is no UTF-8, so their line is a bad row.
 _SPOIL = "streamds.spoil"
-codecs.register_error(_SPOIL, lambda error: ("\udcff", error.end))
+codecs.register_error(_SPOIL, lambda error: (SPOILT + str(codecs.backslashreplace_errors(error)[0]), error.end))
 
 _NOT_TEXT = {
     b"PAR1\x15": "Parquet. Give --format parquet",
@@ -47,7 +47,7 @@ def undecodable(encoding: str) -> str:
 def whole_text(data: bytes, named: str | None, url: str) -> str:
     """The contents of a file, without a byte order mark."""
     encoding = encoding_of(data, named, url)
-    before, spoilt, _ = data.decode(encoding, _SPOIL).partition("\udcff")
+    before, spoilt, _ = data.decode(encoding, _SPOIL).partition(SPOILT)
     if spoilt:
         line = before.count("\n") + 1
         raise StreamdsError(f"{url}, line {line}: {undecodable(encoding)}")

@@ -254,8 +254,7 @@ def _around(listing: _FolderListing) -> list[str]:
 
 def _walk(fs: AbstractFileSystem, folder: str, above: tuple[str, ...] = ()) -> dict[str, Info]:
     if not is_local(fs):
-        found = fs.find(folder, detail=True)
-        return {path: _file_info(fs, path, info) for path, info in found.items() if not path.endswith("/")}
+        return {path: info for path, info in fs.find(folder, detail=True).items() if not path.endswith("/")}
     real = os.path.realpath(folder)
     infos: dict[str, Info] = {}
     # Unlike fsspec's own walk, this follows links (but not in a circle) and fails on a folder that it may not read.
@@ -275,7 +274,7 @@ def _file_info(fs: AbstractFileSystem, path: str, info: Info) -> Info:
         info = fs.info(os.path.realpath(path))
     if is_local(fs) and info["type"] != "file":
         raise StreamdsError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
-    return fs.info(path) if _is_web(fs) and "ranged" not in info else info  # An index page tells no sizes.
+    return info
 
 
 def _stamp(info: Info) -> str | None:

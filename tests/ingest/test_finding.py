@@ -12,7 +12,6 @@ import zstandard
 import streamds as sds
 from streamds.errors import StreamdsError
 from streamds.ingest import files
-from streamds.ingest.finding import find_files
 from streamds.ingest.splits import assign_splits
 from streamds.storage import Store
 from tests.ingest.converting import ids_of, jsonl, numbered, run, sizes_of
@@ -149,12 +148,6 @@ def test_a_buckets_options_go_to_no_other_store(web, s3, raw):
     assert ids_of(s3.url, storage_options=s3.options) == [0, 1]
     with pytest.raises(StreamdsError, match="read-only"):
         run(numbered(0, 1), web.url)
-
-
-def test_files_in_a_folder_that_a_glob_matches_on_the_web_have_their_sizes(web, raw):
-    data = jsonl(raw / "a", numbered(0, 2)).read_bytes()
-    Store(web.home).write("part-1/a.jsonl", data)
-    assert [file.size for file in find_files([f"{web.url}/part-*"], lambda _: None).files] == [len(data)]
 
 
 def test_from_bucket_to_bucket(s3, raw):

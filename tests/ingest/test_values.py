@@ -167,3 +167,10 @@ def test_arrays_are_exported_to_parquet_as_lists(raw, dest):
     run([{"a": np.ones(2, np.float32)}], dest)
     export(dest, raw / "a.parquet")
     assert pq.read_table(raw / "a.parquet").to_pylist() == [{"a": [1.0, 1.0]}]
+
+
+def test_a_rejected_line_shows_the_bytes_that_are_no_text(raw, dest, tmp_path):
+    (raw / "a.jsonl").write_bytes(b'{"a": "\xe9"}\n{"a": "\xe9\x81"}\n')
+    run(raw, dest, encoding="cp1252", rejects=tmp_path / "bad")
+    assert rows_of(dest) == [{"a": "é"}]
+    assert json.loads((tmp_path / "bad").read_text())["text"] == '{"a": "é\\x81"}'

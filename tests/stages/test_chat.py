@@ -341,3 +341,10 @@ def test_a_marker_that_a_rows_variables_turn_on_stays_text_in_its_messages():
 def test_an_id_out_of_range_has_no_token():
     with pytest.raises(StreamdsError, match="has ids from 0 to 359, not 360"):
         BYTES.tokens([360])
+
+
+@pytest.mark.parametrize("role", [None, 7])
+def test_a_role_that_is_no_text_is_refused_whatever_the_template_mentions(role):
+    source = template("{% set blanks = ['', ' '] %}" + TURN)
+    with pytest.raises(StreamdsError, match=r"a message needs 'role'|the role 7 is unknown"):
+        list(tokenized([[{"role": role, "content": "S"}, *chat("Q", "A")]], chat_template=source))

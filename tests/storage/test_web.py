@@ -22,6 +22,7 @@ from fsspec import AbstractFileSystem
 
 import streamds as sds
 from streamds.errors import StreamdsError
+from streamds.ingest.finding import find_files
 from streamds.storage import Denied, Retry, Store, redact
 from streamds.storage.redaction import scrub
 from streamds.storage.source_files import source_filesystem
@@ -202,6 +203,7 @@ def test_a_glob_follows_index_pages_through_the_proxy(serve, set_proxy, tmp_path
     pages = {
         "/d/": '<a href="../">up</a> <a href="?sort=1">x</a> <a href="a%20b/">x</a> <a href="/d/1.jsonl">x</a>',
         "/d/a%20b/": "<a href='2.jsonl'>x</a> <a href='2.txt'>x</a> <a href='/elsewhere/3.jsonl'>x</a>",
+        "/d/a%20b/2.txt": "note",
         "/d/1.jsonl": '{"id": 1}',
         "/d/a%20b/2.jsonl": '{"id": 2}',
     }
@@ -215,6 +217,8 @@ def test_a_glob_follows_index_pages_through_the_proxy(serve, set_proxy, tmp_path
     assert list(sds.open(f"{server.url}/d/*.jsonl")) == [{"id": 1}]
     assert list(sds.open(f"{server.url}/d/a b/*.jsonl")) == [{"id": 2}]
     assert list(sds.convert(f"{server.url}/d/**/*.jsonl", tmp_path / "out")) == [{"id": 1}, {"id": 2}]
+    # An index page tells no sizes, so each file of a folder that matches must be asked for its own.
+    assert [file.size for file in find_files([f"{server.url}/d/a*"], lambda _: None).files] == [9, 4]
     assert not server.seen
 
 

@@ -23,6 +23,7 @@ from streamds.ingest.readers.formats import FORMATS
 from streamds.ingest.readers.options import ReadOptions
 
 MIB = 1 << 20
+SPOILT = "\udcff"  # Decoding puts it before bytes that are no text in their encoding.
 MAX_CARRIED = 32 * MIB  # The most data that a section carries to its worker.
 MAX_SPARSE_COLUMNS = 2000
 
@@ -114,7 +115,7 @@ class Report:
 
     def reject(self, place: int, reason: str, text: str | bytes = "") -> None:
         if isinstance(text, bytes):
-            text = text.decode(errors="backslashreplace")
+            text = text.replace(SPOILT.encode(errors="surrogatepass"), b"").decode(errors="backslashreplace")
         self.bad_rows.append(BadRow(place, reason, text.encode(errors="backslashreplace").decode()))
         if self.strict:
             raise BadRowFound

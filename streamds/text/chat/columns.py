@@ -81,8 +81,7 @@ def render_columns(
         return _NOTHING
     if not isinstance(systems, pa.NullArray):
         messages = _with_systems(messages, systems.take(rows))
-    is_blank = pc.utf8_is_space(messages.texts).to_numpy(zero_copy_only=False) | _is_empty(messages.texts)
-    plain = np.flatnonzero(messages.rows_without((messages.codes < 0) | is_blank))
+    plain = np.flatnonzero(messages.rows_without((messages.codes < 0) | _is_blank(messages.texts)))
 
     # Each row's codes are viewed as one binary value, so that Arrow can find the distinct shapes.
     codes = messages.codes
@@ -131,7 +130,7 @@ def _read(template: ChatTemplate, chats: Column) -> _Messages | None:
     if keys is None:
         return None
     names, texts = (_texts(fields.pop(key)) for key in keys)
-    is_trained, odd = np.ones(len(texts), bool), np.zeros(len(texts), bool)
+    is_trained, odd = np.ones(len(texts), bool), _is_blank(names)
     for key, field in fields.items():
         if _matters(template, key):
             odd |= _is_set(field)
@@ -171,6 +170,10 @@ def _is_set(column: Column) -> np.ndarray:
 
 def _is_empty(texts: pa.LargeStringArray) -> np.ndarray:
     return np.diff(bytes_of(texts)[1]) == 0
+
+
+def _is_blank(texts: pa.LargeStringArray) -> np.ndarray:
+    return pc.utf8_is_space(texts).to_numpy(zero_copy_only=False) | _is_empty(texts)
 
 
 def _with_systems(messages: _Messages, systems: Column) -> _Messages:
