@@ -31,6 +31,8 @@ Bytes = IO[bytes] | io.RawIOBase
 
 _MAGIC = b"PAR1"
 _LARGEST_FOOTER = 256 << 20
+# Arrow asks for 100 bytes beyond each chunk of parquet-mr before 1.2.9. It can do without them only where it buffers.
+_OLD_WRITER = re.compile(r"parquet-mr(?! version 1\.([3-9]|\d\d))")
 # These are part of the order.
 _LARGEST_BLOCK = 8 << 20  # A larger row group is a part.
 _BLOCK_BYTES = 1 << 20  # Of the blocks that a part is cut into.
@@ -282,7 +284,7 @@ class Decoder:
     ) -> None:
         self._file, self._rows, self._total = file, rows, file.metadata.row_group(group).num_rows
         source, measured = ExtentFile(chunks, file.size), ExtentFile(chunks, file.size, keep=True)
-        buffer = PIECE_UNIT if rows < self._total else 0
+        buffer = PIECE_UNIT if rows < self._total or _OLD_WRITER.match(file.metadata.created_by or "") else 0
         self._batches = file.batches(source, group, names, rows, buffer, measured) if chunks else None
         self._arrays: dict[str, pa.Array] = {}
         self.reached = -1  # The number of the latest block.

@@ -68,7 +68,8 @@ def _index(store: Store, name: str, origin: str, constants: Constants) -> Shard 
             array: pa.Array = pa.repeat(constants[column], count)
         else:
             (_, start, stop), data = next(fetched)
-            array = Decoder(file, numbers[at], [column], count, [Extent(fetch, 0, start, held=data)]).block(0)[column]
+            hashed_bytes = Extent(fetch, 0, start, held=data, is_bounded=True)  # A reader will have no others.
+            array = Decoder(file, numbers[at], [column], count, [hashed_bytes]).block(0)[column]
             starts[at, place], stops[at, place], hashes[at, place] = start, stop, xxh3_64_intdigest(data)
             own = _pieces(chunks[at][place])
             pieces[at] += (xxh3_64_intdigest(data[low - start : high - start]) for low, high in own)

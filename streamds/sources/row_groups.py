@@ -81,7 +81,10 @@ class GroupReader(CountedReader):
                     with self._decoder(file, fetch, block, names) as decoder:
                         arrays = decoder.block(block.number)
                 else:
-                    held = [Extent(fetch, block.file, start, held=next(pieces)) for start, _ in whole[block]]
+                    held = [
+                        Extent(fetch, block.file, start, held=next(pieces), is_bounded=self._is_hashed)
+                        for start, _ in whole[block]
+                    ]
                     arrays = Decoder(file, block.group, names, block.rows, held).block(0)
             constants = {name: pa.repeat(value, block.rows) for name, value in file.constants.items() if name in names}
             yield constants | arrays

@@ -45,6 +45,18 @@ def test_an_index_elsewhere_gives_a_dataset_that_reads(raw, dest):
         sds.index(raw / "*.csv", dest)
 
 
+@pytest.mark.parametrize("largest_block", [100_000, 10**9])
+def test_files_of_an_early_parquet_mr_are_read_through_an_index(raw, monkeypatch, largest_block):
+    monkeypatch.setattr("streamds.format.parquet._LARGEST_BLOCK", largest_block)
+    monkeypatch.setattr("streamds.format.parquet._BLOCK_BYTES", 50_000)
+    rows = [{"id": id, "text": f"{id:0100}"} for id in range(2000)]
+    data = parquet_bytes(rows, compression="none")
+    writer = pq.read_metadata(pa.BufferReader(data)).created_by.encode()
+    indexed = sds.index(write(raw, {"a.parquet": data.replace(writer, b"parquet-mr version 1.2.8".ljust(len(writer)))}))
+    assert list(indexed) == rows
+    assert list(indexed.select("id")) == [{"id": id} for id in range(2000)]
+
+
 def test_an_index_of_the_first_release_keeps_its_rows():
     """That release left partition columns out, gave JSON as its text, and read all INT96 times as nanoseconds."""
     rows = sds.open(Path(__file__).parent / "indexed_by_release")
