@@ -26,8 +26,9 @@ class FileSet:
         """The bytes of each (file, start, stop). From a remote store they are fetched together, from now on."""
         ranges = []
         for file, start, stop in extents:
-            name, stamp = self._names[file], self.files[file].stamp  # Many files may have one stamp, such as a time.
-            ranges.append(Range(name, start, stop, key=(name, stamp, start) if stamp else None))
+            name, listed = self._names[file], self.files[file]
+            # A stamp may be a mere time, which other files share, and which an edit may keep.
+            ranges.append(Range(name, start, stop, key=listed.stamp and (name, listed.size, listed.stamp, start)))
         return self._checked([file for file, _, _ in extents], self.store.read_ranges(ranges))
 
     def hash_samples(self) -> list[str]:

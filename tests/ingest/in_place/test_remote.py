@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import islice
 from pathlib import Path
 
+import fsspec
 import pyarrow.compute as pc
 import pytest
 import torch.distributed as dist
@@ -181,6 +182,15 @@ def test_a_disk_cache_keeps_apart_files_of_one_size_and_time(web, tmp_path):
         os.utime(path, (1e9, 1e9))
     stream = opened(web, "/{0..1}.jsonl", cache=tmp_path / "blocks")
     assert [*stream, *stream] == [{"n": 0}, {"n": 1}] * 2
+
+
+def test_a_disk_cache_does_not_serve_a_file_that_has_grown_under_one_stamp(tmp_path, monkeypatch):
+    monkeypatch.setattr("streamds.ingest.finding._stamp", lambda info: "noon")
+    url = f"memory://{tmp_path}/a.jsonl"
+    for name, count in [("old", 9000), ("new", 9001)]:
+        with fsspec.open(url, "w") as file:
+            file.write(f'{{"name": "{name}"}}\n' * count)
+        assert {row["name"] for row in sds.open(url, cache=tmp_path / "blocks")} == {name}
 
 
 def test_a_download_that_makes_progress_outlasts_the_deadline():
