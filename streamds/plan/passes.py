@@ -219,6 +219,8 @@ def move_row_stages_into_mix(node: Node, moved: tuple[Step, ...] = ()) -> Node:
 
     Those are all that follow a schedule, and otherwise the stages up to the last that filters or multiplies rows.
     """
+    if isinstance(node, Step) and isinstance(node.stage, Cap):
+        return node  # A cap counts stored rows, and lanes can share it only if they know how many of those they draw.
     if isinstance(node, Step):
         mix, _ = _mix_before(node, lambda stage: isinstance(stage, RowStage | ShuffleGroups))
         if isinstance(node.stage, RowStage) and mix:

@@ -119,6 +119,40 @@ def test_weights_count_the_rows_that_a_later_flat_map_makes():
         assert np.abs(amounts(list(islice(batches, 16)), 2) - [4, 12]).max() <= 1
 
 
+def chats(answers):
+    turns = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}]
+    return sds.from_rows([{"messages": turns * answers, "text": "word " * 4 * answers}] * 64)
+
+
+@pytest.mark.parametrize(
+    "options", [{"text": "text", "max_length": 24, "overlap": 2}, {"messages": "messages", "train_on": "each"}]
+)
+def test_weights_count_the_rows_that_a_later_tokenize_makes(options):
+    def tasks(**weighing):
+        mixture = sds.mix({"long": chats(5), "short": chats(1)}, **weighing)
+        return [row["task"] for row in loader(mixture.tokenize("bytes", **options), lanes=8)]
+
+    assert Counter(tasks()) == {"long": 5 * 64, "short": 64}
+    weighed = tasks(weights=[1, 3])
+    assert all(abs(weighed[at : at + 8].count("long") - 2) <= 1 for at in range(0, 800, 8))
+
+
+def test_weights_by_tokens_count_those_that_a_later_flat_map_makes():
+    mixture = sds.mix({"a": documents(0, [6] * 99), "b": documents(1, [2] * 99)}, weights=[1, 3], by="tokens")
+    stream = mixture.flat_map(lambda row: [row] * (5 if row["task"] == "a" else 1)).repeat()
+    tokens = np.concatenate([row["input_ids"] for row in islice(loader(stream, lanes=2), 400)])
+    assert tokens.mean() == pytest.approx(0.75, abs=0.02)
+
+
+@pytest.mark.parametrize("lanes", [1, 4])
+def test_a_cap_counts_the_stored_rows_of_a_task_that_is_a_mixture(lanes):
+    for task, made in [
+        (two(weights=[1, 1]).flat_map(lambda row: [row] * 3), 120),
+        (two(weights=[1, 1]).filter(lambda row: row["id"] < 10_000), 20),
+    ]:
+        assert len(list(loader(sds.mix({"ab": task, "c": rows(9)}, cap=40), lanes=lanes))) == made + 9
+
+
 @pytest.mark.parametrize("lanes", [1, 4])
 def test_whole_rows_keep_their_balance_over_keys_and_changes(lanes):
     tasks = {"web": documents(0, [10] * 999), "books": documents(1, [500] * 40)}
@@ -223,6 +257,15 @@ def test_weights_set_inside_a_pack_or_a_group_repeat_no_token(whole):
         seen += batch["input_ids"][batch["input_ids"] > 0].tolist()
         running.set_weights([1, 3 + step / 100])
     assert len(seen) == len(set(seen)) and np.mean(np.array(seen[400:]) >= 10_000) == pytest.approx(0.77, abs=0.05)
+
+
+def test_after_weights_set_before_the_first_step_later_ones_repeat_no_row_of_a_window():
+    running, seen = loader(two(weights=[1, 1]).shuffle().repeat().batch(4, group_by="task", window=24), lanes=2), []
+    running.set_weights([1, 1])
+    for step, batch in enumerate(islice(running, 30)):
+        seen += ids([batch])
+        running.set_weights([1, 2 + step])
+    assert len(seen) == len(set(seen))
 
 
 @pytest.mark.parametrize("take", [None, 100])
