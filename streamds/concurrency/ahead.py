@@ -9,13 +9,13 @@ from typing import Generic, TypeVar
 
 from streamds.concurrency.background import BackgroundTask
 from streamds.concurrency.forking import new_lock
+from streamds.concurrency.pacing import AWAY_SECONDS, pacer
 from streamds.concurrency.waiting import SIGNAL_SECONDS
 
 T = TypeVar("T")
 
 # The thread looks for work several times between two items. Waking it would cost the reader more than an item does.
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _LOOKS = 0.005, 0.05, 8
-AWAY_SECONDS = 0.004  # A reader that comes back sooner makes its items itself, and needs no memory for those ahead.
 _IDLE_SECONDS = 2.0  # Then the thread ends, so that it keeps nothing alive. The next ``take`` starts another.
 
 
@@ -36,6 +36,7 @@ class Ahead(Generic[T]):
 
     def take(self) -> T | None:
         earlier = self._taken_at
+        pacer.loop_enters()
         if not self.ready:
             self._taken_at = inf  # So the thread begins nothing more.
             while not self._turn.acquire(timeout=SIGNAL_SECONDS):
@@ -50,6 +51,7 @@ class Ahead(Generic[T]):
                 self._taken_at = time.monotonic()
         item, self._taken_at = self.ready.popleft(), time.monotonic()
         if self.room:
+            pacer.loop_leaves(hurry=0 if self.ready else min(self._taken_at - earlier, _IDLE_SECONDS))
             self._pause = min(max((self._taken_at - earlier) / _LOOKS, _SHORTEST_PAUSE), _LONGEST_PAUSE)
             if self._task is None or not self._task.thread.is_alive():
                 self._task = BackgroundTask(self._work)
@@ -74,7 +76,10 @@ class Ahead(Generic[T]):
 
     def _work(self, stop: threading.Event) -> None:
         while not stop.wait(self._pause) and time.monotonic() - self._taken_at < _IDLE_SECONDS:
-            while len(self.ready) < self.room and self._is_reader_away and self._turn.acquire(blocking=False):
+            while len(self.ready) < self.room and self._is_reader_away:
+                pacer.give_way()
+                if not self._turn.acquire(blocking=False):
+                    break
                 try:
                     if stop.is_set() or self._error is not None or not self._make():
                         break

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from streamds.columns.span import Span
 from streamds.concurrency.forking import cached_property, new_lock
 from streamds.concurrency.ordered import Pending, ThreadPool, ordered_map
+from streamds.concurrency.pacing import pacer
 from streamds.concurrency.waiting import Wait, where_thread_stands
 from streamds.cores import cores_per_rank
 from streamds.execution.workers import DEFAULT_LIMITS, FailureLimits, Outcome, WorkerPool, rows_of, run_job
@@ -36,8 +37,12 @@ def _run_here(pipeline: Pipeline, skip_errors: int, loop_thread: int | None, inp
             f"first:\n{where_thread_stands(thread)}"
         )
 
+    def begin(verb: str) -> None:
+        pacer.give_way()
+        verbs.append(verb)
+
     with Wait(describe):
-        return run_job(pipeline, inputs, skip_errors, verbs.append, thread == loop_thread)
+        return run_job(pipeline, inputs, skip_errors, begin, thread == loop_thread)
 
 
 class _InlineJob(NamedTuple):

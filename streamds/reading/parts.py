@@ -16,6 +16,7 @@ from streamds.columns.extensions import ALL_ABSENT
 from streamds.columns.ragged import offsets_of
 from streamds.concurrency.forking import cached_property
 from streamds.concurrency.ordered import in_threads
+from streamds.concurrency.pacing import pacer
 from streamds.format.schema import unify_schemas
 from streamds.hashing import derive, permutation
 from streamds.order.parts import WHOLE, Share, deal, most_chains, pass_key, rotated
@@ -89,6 +90,7 @@ class _Chain:
         """The next records, as many as begin within ``quota``. They are numbered as rows of the split."""
         taken = Parsed([], {})
         while quota > 0 and not self.has_ended and not stop.is_set():
+            pacer.give_way()
             records = self._shares[self.index].records
             self.taken = max(self.taken, records.start)
             if self._segment is None or self.taken >= min(self._stop, records.stop):

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamds.columns.ragged import offsets_of
+from streamds.concurrency.pacing import pacer
 from streamds.reading.block_cache import gather
 from streamds.sources.interface import Arrays
 
@@ -110,6 +111,7 @@ class ShuffleBuffer:
         del order
         self._columns: dict[str, WindowColumn] = {}
         for block in blocks:
+            pacer.give_way()
             for name, array in block.items():
                 self._columns.setdefault(name, WindowColumn()).add(array)
         for column in self._columns.values():

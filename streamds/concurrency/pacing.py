@@ -1,0 +1,63 @@
+"""Letting a training loop keep the GIL while it launches operations.
+
+Each operation of a model lets go of the GIL, and then has to win it back from any thread that works ahead. A step also
+has stretches in which its thread only waits, as for a backward pass on a GPU. So threads that work ahead pause while
+the loop's thread is running, unless that would leave the loop without its next batch.
+"""
+
+import os
+import threading
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+AWAY_SECONDS = 0.004  # A loop that comes back sooner does little but read.
+_GLANCE, _PAUSE = 0.0005, 0.002  # In seconds: how long the loop's thread is watched, and how long a finding holds.
+_MOST_BUSY = 0.8  # A loop that runs for more of its time leaves too little to work in.
+
+
+class _Absence(NamedTuple):
+    """The loop since it last took something from a loader."""
+
+    thread: int
+    clock: int  # Of that thread's CPU time.
+    began: float
+    worked: float  # What that clock showed then.
+
+
+class _Pacer:
+    def __init__(self) -> None:
+        self._absence: _Absence | None = None
+        self._has_pauses = False  # Whether the loop's latest absence had any.
+        self._free_until = 0.0
+
+    def loop_enters(self) -> None:
+        absence, self._absence = self._absence, None
+        if absence and absence.thread == threading.get_ident():
+            if (away := time.monotonic() - absence.began) > AWAY_SECONDS:
+                self._has_pauses = time.thread_time() - absence.worked < _MOST_BUSY * away
+
+    def loop_leaves(self, hurry: float) -> None:
+        """``hurry`` is for how many seconds work must not pause, since nothing more is ready."""
+        thread, now = threading.get_ident(), time.monotonic()
+        self._free_until = max(self._free_until, now + max(hurry, AWAY_SECONDS))
+        if hasattr(time, "pthread_getcpuclockid"):  # macOS lacks it.
+            self._absence = _Absence(thread, time.pthread_getcpuclockid(thread), now, time.thread_time())
+
+    def give_way(self) -> None:
+        """Returns once the loop's thread waits for something. Call it before a stretch of work that needs the GIL."""
+        while self._has_pauses and time.monotonic() > self._free_until:
+            if (absence := self._absence) is None or absence.thread == threading.get_ident():
+                return
+            with suppress(OSError):  # The thread has ended.
+                before = time.clock_gettime(absence.clock)
+                time.sleep(_GLANCE)
+                if time.clock_gettime(absence.clock) - before > _GLANCE / 5:
+                    time.sleep(_PAUSE)
+                    continue
+            self._free_until = time.monotonic() + _PAUSE
+            return
+
+
+pacer = _Pacer()
+os.register_at_fork(after_in_child=pacer.__init__)  # type: ignore[misc]
