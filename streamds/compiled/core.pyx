@@ -21,6 +21,16 @@ import numpy as np
 
 from streamds.buffers import pooled
 
+cdef extern from *:
+    """
+    #if defined(__GNUC__)
+    #define prefetch(address) __builtin_prefetch(address)
+    #else
+    #define prefetch(address) ((void)0)
+    #endif
+    """
+    void prefetch(const void* address) noexcept nogil  # Begins to load memory into the cache. It never faults.
+
 include "arrays.pxi"
 include "runs.pxi"
 include "table.pxi"

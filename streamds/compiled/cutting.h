@@ -67,18 +67,6 @@ struct Cutter {
         }
     }
 
-    // The lowest bits of 64 cuts, in order.
-    static uint64_t beginnings(const uint16_t* cuts) {
-        uint64_t bits = 0, four;
-        for (int first = 0; first < 64; first += 16) {
-            uint64_t spread = 0;  // Cut 4 * i + j is at bit 16 * j + 4 * i, and the product moves it to 48 + 4 * i + j.
-            for (int i = 0; i < 4; i++)
-                std::memcpy(&four, cuts + first + 4 * i, 8), spread |= (four & 0x0001000100010001) << 4 * i;
-            bits |= spread * 0x0001000200040008 >> 48 << first;
-        }
-        return bits;
-    }
-
     // A table maps a state and a symbol, as the high and the low byte, to the next state and the symbol to write.
     // Each step waits for the one before. So several lanes run side by side, each from a guess at its first state, and
     // are then corrected until they agree with what they wrote, which takes a few steps.

@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <new>
 
-#include "gaps.h"
+#include "vocabulary.h"
 
 namespace streamds {
 
@@ -25,13 +25,13 @@ class Encoding {
     ~Encoding() { std::free(ids); }
 
     void begin() {
-        count = texts_passed = 0, offsets.assign(1, 0);
+        count = 0, offsets.assign(1, 0);
         starts.clear(), ends.clear(), flags.clear(), unlearned.clear();
     }
 
     // Makes room for so many ids, beyond those that the pieces of a block may write with no check.
     void reserve(size_t more) {
-        size_t needed = count + more + WordTable::INLINE * Cutter::BLOCK + 1;
+        size_t needed = count + more + WordTable::INLINE * Cutter::BLOCK;
         if (needed <= capacity) return;
         needed = std::max(needed, capacity + capacity / 2);
         void* larger = std::realloc(ids, needed * sizeof *ids);
@@ -58,20 +58,19 @@ class Encoding {
         cutter.cut(symbols.data(), cuts.data(), ahead.data(), padded);
         if (!cutter.patterns) cut_where_nothing_joins(padded);
         stops.push_back({SIZE_MAX});
-        next_stop = open_stop = stops.data(), cuts[0] = 0;
-        size_t edges[Cutter::BLOCK + AHEAD + 2] = {0};
+        next_stop = stops.data(), cuts[0] = 0;
+        size_t edges[Cutter::BLOCK + 2] = {0};
         for (size_t block = 0; size && block < padded; block += Cutter::BLOCK) {
+            // A branch at the end of each piece would be mispredicted. So each place is noted, and few are kept.
             size_t* edge = edges + 1;
-            for (size_t at = block; at < block + Cutter::BLOCK; at += 64)
-                for (uint64_t bits = Cutter::beginnings(&cuts[at]); bits; bits &= bits - 1)
-                    *edge++ = at + __builtin_ctzll(bits);
+            const uint16_t* begins = cuts.data();
+#pragma GCC unroll 8
+            for (size_t at = block; at < block + Cutter::BLOCK; at++) *edge = at, edge += begins[at] & 1;
             while (edge[-1] > size) edge--;
-            std::fill_n(edge, AHEAD, edge[-1]);  // Empty pieces, which are fetched but not looked up.
             look_up(edges, edge - edges - 1);
             edges[0] = edge[-1];
-            if (gaps.all.size() >= MOST_GAPS) fill_gaps();
         }
-        pass_stops(size), fill_gaps();
+        pass_stops(size);
         text.clear(), symbols.clear(), stops.clear();
     }
 
@@ -82,9 +81,7 @@ class Encoding {
         int64_t start, stop;  // In its own text. At the end of one, `stop` is the start of the next.
         const uint8_t* source;
         size_t source_size;
-        size_t ids_before, gaps_before;  // Once it is passed.
     };
-    static constexpr size_t MOST_GAPS = 256, AHEAD = 32;  // The second counts pieces whose slots are on their way.
 
     static bool is_space(uint32_t code) {  // Unicode's White_Space, which added tokens strip.
         return code == 32 || code - 9 < 5 || code == 0x85 || code == 0xA0 || code == 0x1680 || code - 0x2000 < 11 ||
@@ -137,35 +134,36 @@ class Encoding {
     }
 
     void look_up(const size_t* edges, size_t pieces) {
-        struct { Key key; const WordTable::Slot* slot; } soon[Cutter::BLOCK + AHEAD];
+        Key keys[Cutter::BLOCK];
+        const WordTable::Slot* slots[Cutter::BLOCK];
         const uint8_t* bytes = text.data();
-        const WordTable::Homes homes = table->homes();
-        auto fetch = [&](size_t piece) {
-            const Key key = key_of(bytes + edges[piece], edges[piece + 1] - edges[piece], KEY_BYTES);
-            soon[piece] = {key, homes.fetch(key)};
-        };
-        for (size_t piece = 0; piece < AHEAD; piece++) fetch(piece);
+        for (size_t piece = 0; piece < pieces; piece++) {
+            keys[piece] = key_of(bytes + edges[piece], edges[piece + 1] - edges[piece], KEY_BYTES);
+            slots[piece] = table->fetch(keys[piece]);
+        }
         reserve(0);
         for (size_t piece = 0; piece < pieces;) {
             pass_stops(edges[piece]);
             int32_t* out = ids + count;
             uint32_t found = 0;
-            const size_t stop = std::min(next_stop->at, edges[pieces]);
-            for (; edges[piece] < stop; piece++, out += found) {
-                fetch(piece + AHEAD);
-                if ((found = WordTable::inline_count(soon[piece].slot, soon[piece].key)) > WordTable::INLINE) break;
-                std::memcpy(out, soon[piece].slot->values, 16);  // With the state, so that it is one move.
+            for (const size_t stop = next_stop->at; piece < pieces && edges[piece] < stop; piece++, out += found) {
+                if ((found = WordTable::inline_count(slots[piece], keys[piece])) > WordTable::INLINE) break;
+                std::memcpy(out, slots[piece]->values, sizeof slots[piece]->values);
             }
             count = out - ids;
             if (found <= WordTable::INLINE) continue;
-            look_further(soon[piece].key, bytes + edges[piece], edges[piece + 1] - edges[piece]);
+            look_further(keys[piece], bytes + edges[piece], edges[piece + 1] - edges[piece]);
             piece++;
         }
     }
 
     void look_further(Key key, const uint8_t* piece, size_t size) {
         Entry entry = table->find(key, piece, size);
-        if (!entry.values) return gaps.all.push_back({key, piece, size, texts_passed, count});
+        if (!entry.values) {
+            if (!vocabulary->encode(piece, size, merger)) return void(flags.at(offsets.size() - 1) |= GUARDED);
+            entry = {merger.ids.data(), uint32_t(merger.ids.size()), 0};
+            table->insert(key, piece, size, entry);
+        }
         reserve(entry.count);
         std::copy_n(entry.values, entry.count, ids + count);
         count += entry.count;
@@ -173,31 +171,10 @@ class Encoding {
 
     void pass_stops(size_t at) {
         for (; next_stop->at <= at; next_stop++) {
-            next_stop->ids_before = count, next_stop->gaps_before = gaps.all.size();
-            if (next_stop->id < 0) texts_passed++;
+            if (locates) locate(*next_stop, next_stop == stops.data() ? Stop{} : next_stop[-1]);
+            if (next_stop->id < 0) offsets.push_back(count);
             else reserve(1), ids[count++] = next_stop->id;
         }
-    }
-
-    // Puts the gaps' ids among the others. Only then is it known where the stops that were passed lie among the ids.
-    void fill_gaps() {
-        gaps.encode(*vocabulary, *table);
-        size_t added = 0, end = count;
-        for (const Gap& gap : gaps.all) added += gap.count;
-        reserve(added), count += added;
-        for (auto gap = gaps.all.rbegin(); gap != gaps.all.rend(); end = gap++->place) {
-            std::copy_backward(ids + gap->place, ids + end, ids + end + added);
-            added -= gap->count;
-            std::copy_n(gaps.ids.begin() + gap->first, gap->count, ids + gap->place + added);
-            if (!gap->count) flags.at(gap->text) |= GUARDED;
-        }
-        for (size_t gap = 0; open_stop < next_stop; open_stop++) {
-            while (gap < open_stop->gaps_before) added += gaps.all[gap++].count;
-            open_stop->ids_before += added;
-            if (locates) locate(*open_stop, open_stop == stops.data() ? Stop{} : open_stop[-1]);
-            if (open_stop->id < 0) offsets.push_back(open_stop->ids_before);
-        }
-        gaps.all.clear();
     }
 
     // Works out the places of the tokens between two stops from their sizes, and adds that of an added token.
@@ -205,12 +182,11 @@ class Encoding {
         int64_t at = stop.start - (stop.at - before.at), size = stop.source_size;  // A prefix lies before the part.
         starts.reserve(capacity), ends.reserve(capacity);  // Growing step by step would copy them many times.
         size_t token = starts.size();
-        starts.resize(stop.ids_before), ends.resize(stop.ids_before);
-        for (; token < stop.ids_before; token++) {
+        for (starts.resize(count), ends.resize(count); token < count; token++) {
             int64_t start = std::max(at, before.stop);
             at += vocabulary->sizes[ids[token]];
             int64_t end = std::max(at, start + 1);  // A prefix on its own covers the character after it.
-            while (start < size && is_inside_character(stop.source[start]) && start) start--;
+            while (0 < start && start < size && is_inside_character(stop.source[start])) start--;
             while (end < size && is_inside_character(stop.source[end])) end++;
             starts[token] = int32_t(start), ends[token] = int32_t(end);
         }
@@ -218,14 +194,14 @@ class Encoding {
         if (stop.id >= 0) starts.push_back(stop.start), ends.push_back(stop.stop);
     }
 
-    size_t capacity = 0, source_size, texts_passed;
+    size_t capacity = 0, source_size;
     const uint8_t* source;  // The text that is being gathered.
     uint8_t source_flags;
     std::vector<uint8_t> text, symbols, prefixed;
     std::vector<uint16_t> cuts, ahead;
     std::vector<Stop> stops;
-    Stop *open_stop, *next_stop;  // Those from the first up to the second are passed, and wait for `fill_gaps`.
-    Gaps gaps;
+    const Stop* next_stop;
+    Merger merger;
 };
 
 }  // namespace streamds

@@ -19,8 +19,6 @@ class NumberMap {
         return (first.value | -uint64_t(first.key != key)) & (second.value | -uint64_t(second.key != key));
     }
 
-    void fetch(uint64_t key) const { prefetch(&slot_if_likely(key, 0)), prefetch(&slot_if_likely(key, 1)); }
-
     void set(uint64_t key, uint64_t value) {
         Slot moving{key, value};
         size_t place = place_of(key, slots[place_of(key, 1)].key == key);
@@ -67,53 +65,37 @@ class Merger {
 
     // Joins neighbours: the lowest rank first, and of those the leftmost. `merges` maps two ids to a rank and an id.
     void merge(const NumberMap& merges) {
-        begin(merges);
-        while (step(merges)) continue;
-    }
-
-    void begin(const NumberMap& merges) {
-        size = joined = uint32_t(ids.size());
-        for (leaves = 2; leaves <= size;) leaves *= 2;
+        const uint32_t size = uint32_t(ids.size());
+        size_t leaves = 2;
+        while (leaves <= size) leaves *= 2;
         if (tokens.size() < leaves) offers.resize(2 * leaves), tokens.resize(leaves);
+        auto offer = [&](uint32_t at) {
+            uint64_t merge = merges.get(pair_of(tokens[at].id, tokens[tokens[at].after].id));
+            tokens[at].made = int32_t(merge);
+            return pair_of(merge >> 32, at);
+        };
+        auto update = [&](uint32_t at, uint64_t best) {
+            size_t node = leaves + at;
+            for (offers[node] = best; node > 1; offers[node /= 2] = best) best = std::min(best, offers[node ^ 1]);
+        };
         // The tokens stand in a ring, which is closed by one that merges with nothing.
         for (uint32_t at = 0; at < size; at++) tokens[at] = {ids[at], 0, at ? at - 1 : size, at + 1};
-        tokens[size] = {-1, 0, size, 0};
-        for (uint32_t at = 0; at < size; at++) offers[leaves + at] = offer(at, merges);
+        tokens[size] = {-1, 0, 0, 0};
+        for (uint32_t at = 0; at < size; at++) offers[leaves + at] = offer(at);
         std::fill_n(&offers[leaves + size], leaves - size, ABSENT);
         for (size_t node = leaves - 1; node; node--) offers[node] = std::min(offers[2 * node], offers[2 * node + 1]);
-    }
-
-    // Makes one merge, and begins to load what the next needs. If there is none to make, it fills `ids` and is false.
-    bool step(const NumberMap& merges) {
-        if (joined < size)
-            for (uint32_t at : {tokens[joined].before, joined}) update(at, offer(at, merges));
-        if (offers[1] >> 32 == ABSENT >> 32) {
-            ids.clear();
-            for (uint32_t at = 0; at < size; at = tokens[at].after) ids.push_back(tokens[at].id);
-            return false;
+        while (offers[1] >> 32 != ABSENT >> 32) {
+            const uint32_t at = uint32_t(offers[1]), before = tokens[at].before, gone = tokens[at].after;
+            tokens[at].id = tokens[at].made, tokens[at].after = tokens[gone].after;
+            tokens[tokens[at].after].before = at;
+            const uint64_t left = offer(before), right = offer(at);
+            update(gone, ABSENT), update(before, left), update(at, right);
         }
-        Token& token = tokens[joined = uint32_t(offers[1])];
-        const uint32_t gone = token.after;
-        token.id = token.made, token.after = tokens[gone].after, tokens[token.after].before = joined;
-        merges.fetch(pair_at(token.before)), merges.fetch(pair_at(joined));
-        update(gone, ABSENT);
-        return true;
+        ids.clear();
+        for (uint32_t at = 0; at < size; at = tokens[at].after) ids.push_back(tokens[at].id);
     }
 
   private:
-    uint64_t pair_at(uint32_t at) const { return pair_of(tokens[at].id, tokens[tokens[at].after].id); }
-
-    uint64_t offer(uint32_t at, const NumberMap& merges) {
-        uint64_t merge = merges.get(pair_at(at));
-        tokens[at].made = int32_t(merge);
-        return pair_of(merge >> 32, at);
-    }
-
-    void update(uint32_t at, uint64_t best) {
-        size_t node = leaves + at;
-        for (offers[node] = best; node > 1; offers[node /= 2] = best) best = std::min(best, offers[node ^ 1]);
-    }
-
     struct Token {  // It stays at the place of its first part.
         int32_t id, made;  // The second is what it makes with the token after it.
         uint32_t before, after;
@@ -121,8 +103,6 @@ class Merger {
     std::vector<Token> tokens;
     // A binary tree. A leaf has the rank of a token's merge with the next, and its place. A node has the least below.
     std::vector<uint64_t> offers;
-    size_t leaves;
-    uint32_t size, joined;  // The second is the place of the latest merge, or else `size`.
 };
 
 }  // namespace streamds

@@ -15,9 +15,6 @@ cdef extern from "merges.h" namespace "streamds" nogil:
 cdef enum:
     FAR = 1 << 20  # The lead of a path that has no rival.
 
-# So many characters of a token are fetched ahead, at the start of a piece and inside it.
-cdef size_t LONG_TOKEN = 12, SHORT_TOKEN = 4
-
 
 cdef struct Path:  # The best way found so far to spell a piece up to some place.
     double score
@@ -65,7 +62,6 @@ cdef class WordPiece(Model):
         cdef size_t at = 0, length, size = scratch.piece.size(), before = ids.size()
         cdef int32_t id = NONE, node = ROOT
         while at < size <= self.longest and node != NONE:
-            self.trie.fetch(node, scratch.piece.data() + at, min(size - at, LONG_TOKEN))
             length = self.trie.longest(node, scratch.piece.data() + at, size - at, &id)
             if length == 0:
                 break
@@ -109,12 +105,7 @@ cdef class Unigram(Model):
         cdef Path* paths = scratch.paths.data()
         cdef Prefix* prefixes = scratch.prefixes.data()  # All that may yet become tokens, the earliest first.
         paths[0] = Path(0.0, 0, NONE, FAR)
-        for start in range(min(size, LONG_TOKEN)):
-            self.trie.fetch(ROOT, codes + start, min(size - start, SHORT_TOKEN if start else LONG_TOKEN))
         for stop in range(1, size + 1):
-            start = stop + LONG_TOKEN - 1
-            if start < size:
-                self.trie.fetch(ROOT, codes + start, min(size - start, SHORT_TOKEN))
             prefixes[count] = Prefix(stop - 1, ROOT)
             best, kept, is_spelled = Path(0.0, 0, NONE, FAR), 0, False
             for index in range(count + 1):

@@ -11,12 +11,6 @@
 
 namespace streamds {
 
-// Begins to load memory into the cache. It never faults.
-inline void prefetch(const void* address) {
-    __builtin_prefetch(address);
-    asm volatile("");  // Else GCC finds that a caller has no effect, and drops the call.
-}
-
 constexpr uint64_t MIXER = 0x9E3779B97F4A7C15;
 constexpr size_t KEY_BYTES = 16;
 
@@ -74,19 +68,14 @@ class WordTable {
     bool is_half_full() const { return count > mask / 2 || used > capacity / 2; }
     bool is_full() const { return count > mask / 4 * 3 || used > capacity; }
 
-    // Where keys most likely are. A loop that has its own copy of this can keep it in registers.
-    struct Homes {
-        const Slot* slots;
-        size_t shift;
-
-        // The slot begins to load, so that several keys can wait for memory side by side.
-        const Slot* fetch(Key key) const {
-            const Slot* slot = slots + (hash_of(key) >> shift);
-            return prefetch(slot), slot;
-        }
-    };
-    Homes homes() const { return {slots, shift}; }
-    void fetch(Key key) const { homes().fetch(key); }
+    // Where a key most likely is. That begins to load, so that several keys can wait for memory side by side.
+    const Slot* fetch(Key key) const {
+        const Slot* slot = slot_for(key, 0);
+#if defined(__GNUC__)
+        __builtin_prefetch(slot);
+#endif
+        return slot;
+    }
 
     // How many values a slot holds in itself for this key. Above INLINE, the key needs `find`.
     static uint32_t inline_count(const Slot* slot, Key key) {

@@ -2,7 +2,6 @@
 
 cdef extern from "table.h" namespace "streamds" nogil:
     const uint64_t MIXER
-    void prefetch(const void* address) noexcept
 
     cdef struct Key:
         pass

@@ -115,13 +115,6 @@ cdef class Trie:
         prefetch(self.nodes + self.home_of(edge_of(node, code)))
         return True
 
-    cdef inline void fetch(self, int32_t node, const uint32_t* codes, size_t count) noexcept nogil:
-        """Begin to load a path's nodes all at once. Most lie at their homes, which can be told without loading any."""
-        cdef size_t at
-        for at in range(count):
-            node = self.home_of(edge_of(node, codes[at]))
-            prefetch(self.nodes + node)
-
     cdef int32_t follow(self, const uint32_t* codes, size_t count) noexcept nogil:
         """The node that these characters lead to."""
         cdef int32_t node = ROOT

@@ -119,20 +119,21 @@ struct Vocabulary {
 
     static bool is_byte(const std::string& token) { return token.size() == 6 && !token.compare(0, 3, "<0x"); }
 
-    // The tokens that merging begins with. False leaves the piece to the reference.
-    bool spell(const uint8_t* piece, size_t size, std::vector<int32_t>& spelled) const {
+    // Puts a piece's ids in `merger.ids`. False leaves the piece to the reference.
+    bool encode(const uint8_t* piece, size_t size, Merger& merger) const {
         int32_t id = takes_whole ? id_of(piece, size) : -1;
-        spelled.assign(id >= 0, id);
+        merger.ids.assign(id >= 0, id);
         if (id >= 0 || size >> 31) return id >= 0;
         for (const uint8_t *at = piece, *next = piece, *end = piece + size; at < end; at = next) {
             if (by_character) decode(next, end), id = id_of(at, next - at);
             else next++;
-            if (id >= 0) spelled.push_back(id);
+            if (id >= 0) merger.ids.push_back(id);
             for (; id < 0 && at < next; at++) {
                 if (byte_ids[*at] < 0) return false;
-                spelled.push_back(byte_ids[*at]);
+                merger.ids.push_back(byte_ids[*at]);
             }
         }
+        merger.merge(merges);
         return true;
     }
 };
