@@ -33,9 +33,10 @@ class _Pacer:
 
     def loop_enters(self) -> None:
         absence, self._absence = self._absence, None
-        if absence and absence.thread == threading.get_ident():
-            if (away := time.monotonic() - absence.began) > AWAY_SECONDS:
-                self._has_pauses = time.thread_time() - absence.worked < _MOST_BUSY * away
+        if absence is None or absence.thread != threading.get_ident():
+            return
+        if (away := time.monotonic() - absence.began) > AWAY_SECONDS:
+            self._has_pauses = time.thread_time() - absence.worked < _MOST_BUSY * away
 
     def loop_leaves(self, hurry: float) -> None:
         """``hurry`` is for how many seconds work must not pause, since nothing more is ready."""
