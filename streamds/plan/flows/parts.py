@@ -124,7 +124,8 @@ class ReadParts(Flow):
                 return
             if position == first:
                 pace.begin(max(window.size / window.rows, 1.0))
-            stop = min(position + pace.rows * (lane.lanes if unit else 1), window.stop, self.stop)
+            sharers = lane.lanes if unit else 1
+            stop = min(position + pace.rows_after((position - first) // sharers) * sharers, window.stop, self.stop)
             positions, position = np.arange(position, stop), stop
             if unit:
                 turns = (positions - self.start) // unit

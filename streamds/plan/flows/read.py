@@ -25,10 +25,13 @@ from streamds.reading.prefetch import portion
 FIRST_SPAN_ROWS = 64  # If a user's function, which may be slow, sees them.
 FIRST_SPAN_BYTES = 96 << 10
 SPAN_ROWS = 8192
-SPAN_BYTES = 2 << 20
+SPAN_BYTES = 4 << 20
 SPAN_SECONDS = 0.05
 SPAN_PASSES = 64
 _FEWEST_WINDOW_ROWS = 64
+# A larger span saves calls but touches fresh memory, which pays only in a long run. So beyond this size, a span is at
+# most a sixteenth of what has been read.
+_EARLY_SPAN_BYTES, _LATER_SPANS = 2 << 20, 16
 
 READ, YIELDED = "\0read ", "\0yielded "  # With a source's name after them, these are keys in ``Counters.counts``.
 
@@ -46,14 +49,19 @@ class Pace:
         self._most = int(max(1, min(SPAN_ROWS, SPAN_BYTES * room // row_size, SPAN_PASSES * pass_rows)))
         first = FIRST_SPAN_ROWS if runs_user_code else int(FIRST_SPAN_BYTES * room // row_size) + 1
         # Each pass has a cost of its own, and a mixture that begins again and again may never use a second.
-        self.rows = self.first = min(first, max(pass_rows, 1), self._most)
+        self._fitting = self._first = min(first, max(pass_rows, 1), self._most)
+        self._early = int(_EARLY_SPAN_BYTES * room // row_size) + 1
+
+    def rows_after(self, read: int) -> int:
+        """The next span's rows. Whatever has been learned, the loop should not wait for a large span at the start."""
+        return min(self._fitting, self._first + 3 * read, max(self._early, read // _LATER_SPANS))
 
     def learn(self, rows: int, seconds: float, made: Span | None) -> None:
         """Adjust to a span of so many ``rows``, which took ``seconds`` and gave ``made``."""
         size = made.size if made is not None else 0
         load = max(max(seconds / SPAN_SECONDS, size / (2 * SPAN_BYTES)) / max(1, self._limits[1]), 1 / 8)
         fitting = max(1, min(self._most, int(rows / load)))
-        self.rows = fitting if load > 1 else max(self.rows, fitting)
+        self._fitting = fitting if load > 1 else max(self._fitting, fitting)
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,7 +154,8 @@ class Read(Flow):
             sources = [reader.source for reader in self.readers.values()]
             pass_rows = -(-sum(source.count for source in sources) // lane.lanes)
             room = min(1.0, sum(portion(len(reader.infos)) for reader in self.readers.values()))
-            room *= max(1, COLUMN_BYTES * max(len(each.stored.columns) for each in self.readers.values()) / SPAN_BYTES)
+            columns = max(len(reader.stored.columns) for reader in self.readers.values())
+            room *= max(1, COLUMN_BYTES * columns / _EARLY_SPAN_BYTES)
             row_size = max(source.row_size for source in sources)
             self._paces[lane.lanes] = Pace(row_size, pass_rows, room, self.pipeline.runs_user_code)
         return self._paces[lane.lanes]
@@ -181,12 +190,11 @@ class Read(Flow):
     ) -> Iterator[np.ndarray]:
         """The positions of each span along the route."""
         each_worker = -(-route.length // (2 * step * lane.executor.workers or 1))
-        pace = self._pace(lane)
-        ramp = pace.first  # Whatever the pace, the loop should not wait for a large span at the start.
+        pace, first = self._pace(lane), start
         while start < route.length:
             # A span longer than a window would have to wait for one that is not yet read ahead.
             windows = max(sum(fetcher.window_rows for fetcher in fetchers.values()), _FEWEST_WINDOW_ROWS)
-            rows, ramp = min(pace.rows, each_worker, windows, ramp), min(4 * ramp, SPAN_ROWS)
+            rows = min(pace.rows_after((start - first) // step), each_worker, windows)
             if rows > self.unit:
                 rows -= (start + rows) % self.unit  # So that the span ends with a batch.
             groups = max(1, (self.pipeline.group_rows or rows) // width)
