@@ -29,7 +29,12 @@ class _Pacer:
     def __init__(self) -> None:
         self._absence: _Absence | None = None
         self._has_pauses = False  # Whether the loop's latest absence had any.
-        self._free_until = 0.0
+        self._hurry_until = self._free_until = 0.0
+
+    @property
+    def is_pacing(self) -> bool:
+        """Whether there is a loop to give way to, and enough is ready for it."""
+        return self._has_pauses and time.monotonic() > self._hurry_until
 
     def loop_enters(self) -> None:
         absence, self._absence = self._absence, None
@@ -41,19 +46,19 @@ class _Pacer:
     def loop_leaves(self, hurry: float) -> None:
         """``hurry`` is for how many seconds work must not pause, since nothing more is ready."""
         thread, now = threading.get_ident(), time.monotonic()
-        self._free_until = max(self._free_until, now + max(hurry, AWAY_SECONDS))
+        self._hurry_until, self._free_until = max(self._hurry_until, now + hurry), now + AWAY_SECONDS
         if hasattr(time, "pthread_getcpuclockid"):  # macOS lacks it.
             self._absence = _Absence(thread, time.pthread_getcpuclockid(thread), now, time.thread_time())
 
     def give_way(self) -> None:
         """Returns once the loop's thread waits for something. Call it before a stretch of work that needs the GIL."""
-        while self._has_pauses and time.monotonic() > self._free_until:
+        while self.is_pacing and time.monotonic() > self._free_until:
             if (absence := self._absence) is None or absence.thread == threading.get_ident():
                 return
             with suppress(OSError):  # The thread has ended.
                 before = time.clock_gettime(absence.clock)
                 time.sleep(_GLANCE)
-                if time.clock_gettime(absence.clock) - before > _GLANCE / 5:
+                if time.clock_gettime(absence.clock) != before:
                     time.sleep(_PAUSE)
                     continue
             self._free_until = time.monotonic() + _PAUSE

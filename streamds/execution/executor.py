@@ -42,6 +42,7 @@ def _run_here(pipeline: Pipeline, skip_errors: int, loop_thread: int | None, inp
         verbs.append(verb)
 
     with Wait(describe):
+        pacer.give_way()
         return run_job(pipeline, inputs, skip_errors, begin, thread == loop_thread)
 
 
@@ -114,6 +115,7 @@ class Executor(PipelineRunner):
         outcomes = ordered_map(lambda job: submit(job[0]), jobs, lambda begun: len(begun) < depth)
         with closing(outcomes):
             for (_, note), (span, counted, seconds) in outcomes:
+                pacer.give_way()
                 fitting = _BYTES_UNDER_WAY // (span.size + 1) if workers and span is not None else most
                 depth = min(depth + 1, most, max(fitting, workers + 1))
                 counters.add(counted)

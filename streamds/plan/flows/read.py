@@ -9,6 +9,7 @@ import numpy as np
 
 from streamds.columns.ragged import ranges
 from streamds.columns.span import COLUMN_BYTES, SLOT, SOURCE, Span
+from streamds.concurrency.pacing import pacer
 from streamds.order.lanes import Cut
 from streamds.order.layouts import Layout, split_take
 from streamds.order.quotas import ENDLESS
@@ -23,7 +24,7 @@ from streamds.reading.prefetch import portion
 
 # Spans start small and grow until they meet one of these. No result depends on their size.
 FIRST_SPAN_ROWS = 64  # If a user's function, which may be slow, sees them.
-FIRST_SPAN_BYTES = 96 << 10
+FIRST_SPAN_BYTES = 256 << 10
 SPAN_ROWS = 8192
 SPAN_BYTES = 4 << 20
 SPAN_SECONDS = 0.05
@@ -47,19 +48,22 @@ class Pace:
         """Start again. A sequential source shows how large its rows are only with its first window."""
         pass_rows, room, runs_user_code = self._limits
         self._most = int(max(1, min(SPAN_ROWS, SPAN_BYTES * room // row_size, SPAN_PASSES * pass_rows)))
-        first = FIRST_SPAN_ROWS if runs_user_code else int(FIRST_SPAN_BYTES * room // row_size) + 1
+        self._small, self._early = (int(size * room // row_size) + 1 for size in (FIRST_SPAN_BYTES, _EARLY_SPAN_BYTES))
+        first = FIRST_SPAN_ROWS if runs_user_code else self._small
         # Each pass has a cost of its own, and a mixture that begins again and again may never use a second.
         self._fitting = self._first = min(first, max(pass_rows, 1), self._most)
-        self._early = int(_EARLY_SPAN_BYTES * room // row_size) + 1
 
     def rows_after(self, read: int) -> int:
         """The next span's rows. Whatever has been learned, the loop should not wait for a large span at the start."""
-        return min(self._fitting, self._first + 3 * read, max(self._early, read // _LATER_SPANS))
+        # Work that is to fit into the pauses of a training step comes in small spans.
+        most = 2 * self._small if pacer.is_pacing else max(self._early, read // _LATER_SPANS)
+        return min(self._fitting, max(self._first, read), most)
 
     def learn(self, rows: int, seconds: float, made: Span | None) -> None:
         """Adjust to a span of so many ``rows``, which took ``seconds`` and gave ``made``."""
+        _, room, _ = self._limits
         size = made.size if made is not None else 0
-        load = max(max(seconds / SPAN_SECONDS, size / (2 * SPAN_BYTES)) / max(1, self._limits[1]), 1 / 8)
+        load = max(max(seconds / SPAN_SECONDS, size / (2 * SPAN_BYTES)) / max(1, room), 1 / 8)
         fitting = max(1, min(self._most, int(rows / load)))
         self._fitting = fitting if load > 1 else max(self._fitting, fitting)
 

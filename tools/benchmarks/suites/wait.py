@@ -74,6 +74,7 @@ def _launching() -> Callable[[], None]:
     def launch(count: int) -> None:
         for _ in range(count):
             torch.neg(tensor)
+        bytes(8192)  # A real step allocates more, at which malloc tidies up. Else the loader would pay for that.
 
     count = int(2000 * STEP_SECONDS / 2 / min(seconds_of(partial(launch, 2000)) for _ in range(5)))
     return lambda: launch(count) or time.sleep(STEP_SECONDS / 2)
@@ -82,11 +83,17 @@ def _launching() -> Callable[[], None]:
 def _train(loader: Callable[[], sds.Loader], steps: int, make_step: Callable[[], Callable]) -> tuple[float, float]:
     """The slowest rank's mean wait, and how much longer its whole step is than with no loader, in milliseconds."""
     step = make_step()
-    alone = [seconds_of(step) for _ in range(steps // 6)]
+    alone = [_idle_seconds(step) for _ in range(steps // 6)]
     batches = iter(loader())
     next(batches)
-    works, waits = np.array([(seconds_of(step), seconds_of(partial(next, batches))) for _ in range(steps)]).T
-    return _slowest(waits), _slowest(works + waits) - _slowest(alone)
+    idle, waits = np.array([(_idle_seconds(step), seconds_of(partial(next, batches))) for _ in range(steps)]).T
+    return _slowest(waits), _slowest(idle + waits) - _slowest(alone)
+
+
+def _idle_seconds(step: Callable[[], None]) -> float:
+    """How long a step's thread does not run. Unlike its whole time, that does not follow the machine's speed."""
+    worked = time.thread_time()
+    return seconds_of(step) - (time.thread_time() - worked)
 
 
 def _slowest(seconds) -> float:
