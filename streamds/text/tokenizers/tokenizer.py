@@ -217,7 +217,7 @@ class Tokenizer:
     def _known(self, ids: Iterable[int]) -> list[int]:
         known = [int(id) for id in ids]
         for id in known:
-            if not 0 <= id < self.vocab_size:
+            if id not in self.special_ids and not 0 <= id < self.vocab_size:  # Finding that size takes a while.
                 raise StreamdsError(f"The tokenizer {self.name!r} has ids from 0 to {self.vocab_size - 1}, not {id}.")
         return known
 
