@@ -14,6 +14,7 @@ from typing import NamedTuple
 AWAY_SECONDS = 0.004  # A loop that comes back sooner does little but read.
 _GLANCE, _PAUSE = 0.0005, 0.002  # In seconds: how long the loop's thread is watched, and how long a finding holds.
 _MOST_BUSY = 0.8  # A loop that runs for more of its time leaves too little to work in.
+_PACED_SECONDS = 2.0  # After so long the loop may be over, and other work must not be held up.
 
 
 class _Absence(NamedTuple):
@@ -25,23 +26,25 @@ class _Absence(NamedTuple):
     worked: float  # What that clock showed then.
 
 
-class _Pacer:
+class Pacer:
+    """Threads share it with no lock. At worst one pauses or works when it should not."""
+
     def __init__(self) -> None:
         self._absence: _Absence | None = None
-        self._has_pauses = False  # Whether the loop's latest absence had any.
-        self._hurry_until = self._free_until = 0.0
+        self._pace_until = self._hurry_until = self._free_until = 0.0
 
     @property
     def is_pacing(self) -> bool:
         """Whether there is a loop to give way to, and enough is ready for it."""
-        return self._has_pauses and time.monotonic() > self._hurry_until
+        return self._hurry_until < time.monotonic() < self._pace_until
 
     def loop_enters(self) -> None:
         absence, self._absence = self._absence, None
         if absence is None or absence.thread != threading.get_ident():
             return
         if (away := time.monotonic() - absence.began) > AWAY_SECONDS:
-            self._has_pauses = time.thread_time() - absence.worked < _MOST_BUSY * away
+            has_pauses = time.thread_time() - absence.worked < _MOST_BUSY * away
+            self._pace_until = time.monotonic() + _PACED_SECONDS * has_pauses
 
     def loop_leaves(self, hurry: float) -> None:
         """``hurry`` is for how many seconds work must not pause, since nothing more is ready."""
@@ -65,5 +68,5 @@ class _Pacer:
             return
 
 
-pacer = _Pacer()
+pacer = Pacer()
 os.register_at_fork(after_in_child=pacer.__init__)  # type: ignore[misc]

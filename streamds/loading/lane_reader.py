@@ -207,12 +207,20 @@ class LaneReader:
         self.items_read += len(chunk) * self._spacing
         self.release(self._floor)
 
+    def _find(self, number: int) -> tuple[int, Chunk] | None:
+        """The chunk that has an item, with the number of its first, if that has been read. Any thread may ask."""
+        reading = self._chunks
+        for first, chunk in (*self._held, *(reading.ready if reading else ())):
+            if first <= number < first + len(chunk) * self._spacing:
+                return first, chunk
+        return None
+
     def _chunk_with(self, number: int) -> tuple[int, Chunk]:
-        if not self.has(number):
+        if not self.has(number) or (found := self._find(number)) is None:
             raise StreamdsError(
                 f"The stream ended before item {number} of lane {self._lane.share}, which it counted on."
             )
-        return next((first, chunk) for first, chunk in reversed(self._held) if first <= number)
+        return found
 
     def _assemble_from(self, number: int) -> _Assembled:
         self._chunk_with(number)
@@ -238,12 +246,9 @@ class LaneReader:
             yield made
 
     def _assemble(self, number: int) -> _Assembled | None:
-        reading = self._chunks
-        for first, chunk in (*self._held, *(reading.ready if reading else ())):
-            if first <= number < first + len(chunk) * self._spacing:
-                break
-        else:
+        if (found := self._find(number)) is None:
             return None
+        first, chunk = found
         own = range((number - first) // self._spacing, len(chunk), self._stride // self._spacing)
         most = _ROWS_AT_ONCE if chunk.bounds is None else self._batches_at_once
         span, bounds = chunk.pick(own if len(own) < 1.5 * most else own[:most])

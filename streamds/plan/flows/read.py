@@ -41,29 +41,29 @@ class Pace:
     """How many rows go into the next span."""
 
     def __init__(self, row_size: float, pass_rows: int, room: float, runs_user_code: bool) -> None:
-        self._limits = pass_rows, room, runs_user_code
+        self._pass_rows, self._room, self._runs_user_code = pass_rows, room, runs_user_code
         self.begin(row_size)
 
     def begin(self, row_size: float) -> None:
         """Start again. A sequential source shows how large its rows are only with its first window."""
-        pass_rows, room, runs_user_code = self._limits
-        self._most = int(max(1, min(SPAN_ROWS, SPAN_BYTES * room // row_size, SPAN_PASSES * pass_rows)))
-        self._small, self._early = (int(size * room // row_size) + 1 for size in (FIRST_SPAN_BYTES, _EARLY_SPAN_BYTES))
-        first = FIRST_SPAN_ROWS if runs_user_code else self._small
+        self._small, self._early, large = (
+            int(size * self._room // row_size) + 1 for size in (FIRST_SPAN_BYTES, _EARLY_SPAN_BYTES, SPAN_BYTES)
+        )
+        self._most = max(1, min(SPAN_ROWS, large, SPAN_PASSES * self._pass_rows))
+        first = FIRST_SPAN_ROWS if self._runs_user_code else self._small
         # Each pass has a cost of its own, and a mixture that begins again and again may never use a second.
-        self._fitting = self._first = min(first, max(pass_rows, 1), self._most)
+        self._fitting = self._first = min(first, max(self._pass_rows, 1), self._most)
 
     def rows_after(self, read: int) -> int:
-        """The next span's rows. Whatever has been learned, the loop should not wait for a large span at the start."""
+        """The next span's rows. Spans at most double, so that each is ready when the ones before it are used."""
         # Work that is to fit into the pauses of a training step comes in small spans.
         most = 2 * self._small if pacer.is_pacing else max(self._early, read // _LATER_SPANS)
         return min(self._fitting, max(self._first, read), most)
 
     def learn(self, rows: int, seconds: float, made: Span | None) -> None:
         """Adjust to a span of so many ``rows``, which took ``seconds`` and gave ``made``."""
-        _, room, _ = self._limits
         size = made.size if made is not None else 0
-        load = max(max(seconds / SPAN_SECONDS, size / (2 * SPAN_BYTES)) / max(1, room), 1 / 8)
+        load = max(max(seconds / SPAN_SECONDS, size / (2 * SPAN_BYTES)) / max(1, self._room), 1 / 8)
         fitting = max(1, min(self._most, int(rows / load)))
         self._fitting = fitting if load > 1 else max(self._fitting, fitting)
 
