@@ -17,6 +17,8 @@ from streamds.storage.faults import Interrupted
 
 T = TypeVar("T")
 
+_GRACE_SECONDS = 5
+
 
 class TaskRunner:
     """Runs each task at once, in this process. Subclasses run ``size`` at a time elsewhere."""
@@ -120,8 +122,10 @@ class RayRunner(TaskRunner):
             raise Interrupted(f"A task failed on Ray. Does each node have this version of streamds?\n{error}") from None
 
     def close(self) -> None:
-        for reference in self._running:
-            self._ray.cancel(reference, force=True)  # A task that has ended is left alone.
+        # Ray can abort this process if a task is cancelled just as it ends. So short tasks are let finish.
+        if self._running:
+            for reference in self._ray.wait(self._running, num_returns=len(self._running), timeout=_GRACE_SECONDS)[1]:
+                self._ray.cancel(reference, force=True)
         if self._joined_here:
             self._ray.shutdown()
 
