@@ -182,7 +182,8 @@ class Plan:
             case CutStage():
                 return Recut(rows, stage)
             case GroupStage():
-                pipeline = Pipeline("", (Action(stage.verb, stage.regroup, False),), False, stage.group_rows)
+                action = Action(stage.verb, stage.regroup, is_light=False, releases_gil=stage.releases_gil)
+                pipeline = Pipeline("", (action,), False, stage.group_rows)
                 limit = stage.group_tokens
                 grouper = partial(Backlog.groups_of_size, limit=limit, measure=stage.sizes) if limit else None
                 return Apply(rows, pipeline, grouper)

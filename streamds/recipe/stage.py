@@ -207,6 +207,7 @@ class GroupStage(PackStage):
 
     group_rows: int
     group_tokens: int | None  # If set, a group is as many rows as have this many tokens, in place of ``group_rows``.
+    releases_gil: bool = False  # As for a ``RowStage``.
 
     def regroup(self, span: Span, counters: Counters) -> Span:
         """The output for one group, which may be short at the end of a lane."""

@@ -202,6 +202,7 @@ class BestFit(_Pack, GroupStage):
     group_tokens: int | None
     too_long: TooLong
     splits_text: bool  # Long rows that have no targets are split, whatever ``too_long`` is.
+    releases_gil = True  # Only choosing the packs holds it, for a microsecond a row.
 
     def arguments(self) -> dict[str, object]:
         group = {"group_tokens": self.group_tokens, "group_rows": None if self.group_tokens else self.group_rows}
