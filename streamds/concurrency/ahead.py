@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import inf
 from typing import Generic, TypeVar
 
@@ -17,6 +17,7 @@ T = TypeVar("T")
 # The thread looks for work several times between two items. Waking it would cost the reader more than an item does.
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _LOOKS = 0.005, 0.05, 8
 _IDLE_SECONDS = 2.0  # Then the thread ends, so that it keeps nothing alive. The next ``take`` starts another.
+_RESERVE_SECONDS, _RESERVE_BYTES = 4.0, 64 << 20
 
 
 class Ahead(Generic[T]):
@@ -24,14 +25,17 @@ class Ahead(Generic[T]):
 
     A reader that finds nothing ready makes the item itself, so a quick one loses no time to handovers. ``items`` may
     give None, which means that the next item cannot be made yet.
+
+    With ``size_of``, the pauses of a training loop also go into a *reserve* of a few seconds' items. That bridges a
+    slow stretch, such as the start of a new pass.
     """
 
-    def __init__(self, items: Iterator[T | None], room: int) -> None:
-        self._items, self.room = items, room
+    def __init__(self, items: Iterator[T | None], room: int, size_of: Callable[[T], int] | None = None) -> None:
+        self._items, self.room, self._size_of = items, room, size_of
         self.ready: deque[T] = deque()
         self._error: BaseException | None = None  # It is raised after the items that came before it.
         self._turn = new_lock()
-        self._taken_at, self._pause = inf, _SHORTEST_PAUSE
+        self._taken_at = self._interval = inf  # The second is the time between the last two takes.
         self._task: BackgroundTask[None] | None = None
 
     def take(self) -> T | None:
@@ -51,8 +55,8 @@ class Ahead(Generic[T]):
                 self._taken_at = time.monotonic()
         item, self._taken_at = self.ready.popleft(), time.monotonic()
         if self.room:
-            pacer.loop_leaves(hurry=0 if self.ready else min(self._taken_at - earlier, _IDLE_SECONDS))
-            self._pause = min(max((self._taken_at - earlier) / _LOOKS, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+            self._interval = max(self._taken_at - earlier, 0)
+            pacer.loop_leaves(hurry=0 if self.ready else min(self._interval, _IDLE_SECONDS))
             if self._task is None or not self._task.thread.is_alive():
                 self._task = BackgroundTask(self._work)
         return item
@@ -76,7 +80,7 @@ class Ahead(Generic[T]):
 
     def _work(self, stop: threading.Event) -> None:
         while not stop.wait(self._pause) and time.monotonic() - self._taken_at < _IDLE_SECONDS:
-            while len(self.ready) < self.room and self._is_reader_away:
+            while self._has_room and self._is_reader_away:
                 pacer.give_way()
                 if not self._turn.acquire(blocking=False):
                     break
@@ -87,6 +91,18 @@ class Ahead(Generic[T]):
                     self._error = error
                 finally:
                     self._turn.release()
+
+    @property
+    def _pause(self) -> float:
+        return min(max(self._interval / _LOOKS, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+
+    @property
+    def _has_room(self) -> bool:
+        ready = tuple(self.ready)
+        if len(ready) < self.room:
+            return True
+        is_short = pacer.is_pacing and 0 < len(ready) * self._interval < _RESERVE_SECONDS
+        return is_short and self._size_of is not None and sum(map(self._size_of, ready)) < _RESERVE_BYTES
 
     @property
     def _is_reader_away(self) -> bool:

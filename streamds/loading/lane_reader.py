@@ -172,7 +172,8 @@ class LaneReader:
             self._open(self._flow.read(self._lane, self._flow.seek(self._lane, number)))
 
     def _open(self, chunks: Iterator[Chunk]) -> Ahead[tuple[int, Chunk]]:
-        self._chunks = Ahead(_numbered(chunks, self.items_read, self._spacing), _AHEAD * self.may_work_ahead)
+        numbered = _numbered(chunks, self.items_read, self._spacing)
+        self._chunks = Ahead(numbered, _AHEAD * self.may_work_ahead, lambda read: read[1].span.size + _CHUNK_BYTES)
         return self._chunks
 
     def _read_chunk(self) -> None:

@@ -204,15 +204,14 @@ class LaneWindows:
         return position < self._wanted and not all(chain.has_ended for chain in self._chains)
 
     def read(self, position: int, stop: threading.Event, threads: int) -> PartWindow | None:
-        """Parsing is slow, so it takes its own count of threads."""
+        """Parsing is slow, so it takes its own count of threads. Beside a loop, those would keep the GIL from it."""
         if self._only is not None:
             return self._only
         while self.goes_on(position) and not stop.is_set():
             places = [(chain.index, chain.taken) for chain in self._chains]
             chains = zip(self._chains, self._quotas, strict=True)
-            taken = list(
-                in_threads(lambda each: each[0].take(each[1], stop), chains, min(_THREADS, len(places)), len(places))
-            )
+            threads = 1 if pacer.is_pacing else min(_THREADS, len(places))
+            taken = list(in_threads(lambda each: each[0].take(each[1], stop), chains, threads, len(places)))
             key = None if self._key is None else derive(self._key, "rows", self._lane, places)
             window = PartWindow(self._source, self._reached, places, taken, key)
             self._reached = window.stop
