@@ -44,6 +44,19 @@ def test_a_first_batch_reads_few_of_many_tasks():
     assert next(iter(stream)).rows == [(f"t{number}", 0) for number in range(4)] and len(seen) < 100
 
 
+@pytest.mark.parametrize("lanes", [1, 4])
+def test_many_tasks_that_make_their_own_packs_start_with_few_and_go_on_in_long_runs(monkeypatch, lanes):
+    sources = {f"t{n}": sds.from_rows([{"input_ids": [n + 1] * 3}] * 90) for n in range(200)}
+    packs = sds.mix(sources, weights=[1 + n % 5 for n in range(200)], by="tokens").repeat().pack(200, end_id=0)
+    monkeypatch.setattr("streamds.plan.flows.read.SPAN_ROWS", 50)  # So that each task makes one pack at a time.
+    offered, offer = [], turns.ByBalance._offer
+    monkeypatch.setattr(turns.ByBalance, "_offer", lambda *given: offered.append(given[1]) or offer(*given))
+    monkeypatch.setattr("streamds.loading.lane_reader._AHEAD", 0)
+    batches = iter(sds.Loader(packs.batch(2), rank=0, world_size=lanes, format="numpy"))
+    assert next(batches)["input_ids"].shape == (2, 200) and len(set(offered)) < 100
+    assert len(list(islice(batches, 300))) == 300 and len(offered) < 10 * 600
+
+
 def test_freeing_the_used_part_of_a_window_changes_no_row(tmp_path, monkeypatch):
     table = pa.table({"id": range(30_000), "text": [str(n) * (n % 9) for n in range(30_000)]})
     stream = sds.convert(table, tmp_path, block_size="8KiB").shuffle(buffer=8000).batch(500)

@@ -5,7 +5,8 @@ Each is given the tasks' rows as ``feeds``, and names as many turns as are sure,
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from math import inf
+from math import ceil, inf
+from operator import add
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -48,9 +49,10 @@ class Rule:
         """At most so many turns. Until "all", the mixture goes on until the ``awaited`` tasks have had a pass."""
         raise NotImplementedError
 
-    def _fill(self, task: int) -> int:
-        # The turns end where one task runs out, so many tasks with a few rows left would make many short runs.
-        return self._feeds[task].fill(self._feeds[task].latest // 2 + 1)
+    def _fill(self, task: int, share: float) -> int:
+        """Turns end where one task runs out, and cost time for each task. So each has rows for a round of them all."""
+        feed = self._feeds[task]
+        return feed.fill(max(feed.latest // 2, ceil(share * len(self._feeds))) + 1)
 
     def _fresh_rows(self, task: int, chunk: Chunk) -> int:
         """How many of a chunk's rows belong to the task's first pass."""
@@ -68,7 +70,7 @@ class ByLattice(Rule):
         stop, has_row = most, np.ones(most, bool)
         for task in np.unique(tasks).tolist():
             own = np.flatnonzero(tasks == task)
-            if own[0] < stop and len(lacking := own[self._fill(task) :]):
+            if own[0] < stop and len(lacking := own[self._fill(task, shares[task]) :]):
                 if self._until == "last" and self._feeds[task].ended:
                     has_row[lacking] = False
                 else:
@@ -119,15 +121,16 @@ class ByBalance(Rule):
 
     def turns(self, cursor: MixCursor, shares: Weights, awaited: Sequence[int], most: int) -> Turns | None:
         balance, unread = cursor["balance"], self._unread
-        sent = zip(balance["lead"], balance["sent"], shares, strict=True)
-        now = [(lead + amount) / share if share else inf for lead, amount, share in sent]
-        waiting = sorted((now[task], task) for task in unread if shares[task])
+        sent = list(map(add, balance["lead"], balance["sent"]))
+        now = [amount / share if share else inf for amount, share in zip(sent, shares, strict=True)]
+        # A row weighs at least 1, which tells the earliest time at which an unread task can fall due.
+        waiting = sorted(((sent[task] + self._due[task]) / shares[task], task) for task in unread if shares[task])
         begun = max(FIRST_TASKS, (len(shares) - len(unread)) // 2)
         unread.difference_update(task for _, task in waiting[:begun])
         offers = {
             task: self._offer(task, balance, share, most)
             for task, share in enumerate(shares)
-            if share and task not in unread and self._fill(task)
+            if share and task not in unread and self._fill(task, share)
         }
         end = self._end(cursor, offers, now, awaited)
         # Past the last row of an offer, a row of that task that is not yet read might come first.
