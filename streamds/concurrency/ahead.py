@@ -30,7 +30,7 @@ class Ahead(Generic[T]):
     slow stretch, such as the start of a new pass.
     """
 
-    def __init__(self, items: Iterator[T | None], room: int, size_of: Callable[[T], int] | None = None) -> None:
+    def __init__(self, items: Iterator[T | None], room: int, size_of: Callable[[T], float] | None = None) -> None:
         self._items, self.room, self._size_of = items, room, size_of
         self.ready: deque[T] = deque()
         self._error: BaseException | None = None  # It is raised after the items that came before it.

@@ -33,6 +33,7 @@ from streamds.sources import SequentialReader
 
 _FILLER_BYTES = 8 << 20  # Of each lane's first items, kept so that filler need not fetch their window again.
 _MOST_SHARED_BYTES = 4 * 10**9  # Of data that each rank reads whole, if it cannot ask the others where their lanes end.
+_LEAST_ROOM = 1 / 4  # Smaller spans would cost speed, and save little beside a shuffle buffer.
 MOST_EMPTY_ITEMS = 1000  # So many items in a row with nothing but bad rows mean that there is nothing else.
 
 
@@ -359,7 +360,8 @@ class Epoch:
         )
 
     def _lane(self, lane: int) -> Lane:
-        return self.start.lane(self._run.lane(lane, self.start.epoch), self._takes)
+        room = max(1 / len(self.own_lanes), _LEAST_ROOM)
+        return self.start.lane(replace(self._run.lane(lane, self.start.epoch), room=room), self._takes)
 
     def _reader(self, lane: int) -> LaneReader:
         if lane in self._readers:

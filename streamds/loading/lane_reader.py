@@ -172,8 +172,8 @@ class LaneReader:
             self._open(self._flow.read(self._lane, self._flow.seek(self._lane, number)))
 
     def _open(self, chunks: Iterator[Chunk]) -> Ahead[tuple[int, Chunk]]:
-        numbered = _numbered(chunks, self.items_read, self._spacing)
-        self._chunks = Ahead(numbered, _AHEAD * self.may_work_ahead, lambda read: read[1].span.size + _CHUNK_BYTES)
+        numbered, room = _numbered(chunks, self.items_read, self._spacing), self._lane.room
+        self._chunks = Ahead(numbered, _AHEAD * self.may_work_ahead, lambda read: _size_of(read[1]) / room)
         return self._chunks
 
     def _read_chunk(self) -> None:
@@ -204,7 +204,7 @@ class LaneReader:
         # Early chunks are of use only while they run from item 0 without a gap.
         if self.early_bytes > 0 and self._spacing == 1 and first == sum(len(kept) for _, kept in self._early):
             self._early.append((first, chunk))
-            self.early_bytes -= chunk.span.size + _CHUNK_BYTES
+            self.early_bytes -= _size_of(chunk)
         self.items_read += len(chunk) * self._spacing
         self.release(self._floor)
 
@@ -275,6 +275,10 @@ class LaneReader:
             )
 
         return Wait(describe, is_vague=True)
+
+
+def _size_of(chunk: Chunk) -> int:
+    return chunk.span.size + _CHUNK_BYTES
 
 
 def _numbered(chunks: Iterator[Chunk], first: int, spacing: int) -> Iterator[tuple[int, Chunk]]:

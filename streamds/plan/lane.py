@@ -42,3 +42,4 @@ class Lane:
     earlier_batches: int = 0  # Global batches of this epoch before that change.
     balances: Mapping[str, float] = field(default_factory=dict)  # What its mixtures had sent: see ``balances_of``.
     takes: Mapping[object, int] = field(default_factory=dict)  # By flow, how many items its take has left since then.
+    room: float = 1.0  # Its fraction of the usual size of a span. The lanes that one rank holds share their memory.

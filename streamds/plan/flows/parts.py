@@ -95,7 +95,8 @@ class ReadParts(Flow):
         rows, room = range(cursor["before"], self.stop), portion(len(self.infos))
         windows.follow(LaneWindows(self.source, shuffle, order, dealt, rows, places, room), shuffle is not None)
         # Each task has spans of its own under way, and its mixture copies them, so they get less room than windows do.
-        pace = Pace(1, ENDLESS, min(max(2 / len(self.infos), _LEAST_SPAN_ROOM), 1), self.pipeline.runs_user_code)
+        span_room = min(max(2 / len(self.infos), _LEAST_SPAN_ROOM), lane.room)
+        pace = Pace(1, ENDLESS, span_room, self.pipeline.runs_user_code)
         jobs = self._jobs(lane, windows, cursor, derive("row", name, *moment), pace)
         try:
             for span, (window, read), seconds in lane.executor.results(self.pipeline, jobs, lane.counters):

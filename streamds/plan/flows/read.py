@@ -157,7 +157,7 @@ class Read(Flow):
         if lane.lanes not in self._paces:
             sources = [reader.source for reader in self.readers.values()]
             pass_rows = -(-sum(source.count for source in sources) // lane.lanes)
-            room = min(1.0, sum(portion(len(reader.infos)) for reader in self.readers.values()))
+            room = min(lane.room, sum(portion(len(reader.infos)) for reader in self.readers.values()))
             columns = max(len(reader.stored.columns) for reader in self.readers.values())
             room *= max(1, COLUMN_BYTES * columns / _EARLY_SPAN_BYTES)
             row_size = max(source.row_size for source in sources)
