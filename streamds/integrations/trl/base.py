@@ -181,7 +181,7 @@ class StreamTrainer(TrainerMixin):
     def _count_steps(self, loader: Loader, node: Node) -> int:
         if self._train_rows is not None:  # They need not be collated for this, nor their pictures decoded.
             rows = with_late(self._train_rows._then(KeepColumns(frozenset())), None)
-            batches = rows.batch(self._train_batch_size, drop_last=self.args.dataloader_drop_last, collate=len)
+            batches = rows.batch(self._train_batch_size, drop_last=self.args.dataloader_drop_last)
             node = batches._node
         return super()._count_steps(loader, node)
 
