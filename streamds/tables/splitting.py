@@ -5,7 +5,7 @@ so new rows move only the few groups at its edge.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from numbers import Integral, Real
 
@@ -37,9 +37,10 @@ def split(
         return choose(((test <= draws) & (draws < test + train), draws < test))
 
     def by_values() -> list[Chosen]:
-        keys = scramble(derive("train_test_split", seed), _hashes(recipe, by))
-        classes = None if stratify is None else _hashes(recipe, (stratify,))
-        masks = _by_groups(keys, classes, train, test)
+        key = derive("train_test_split", seed)
+        groups = _groups(np.concatenate([scramble(key, hashes) for hashes in _hashes(recipe, by)]))
+        classes = None if stratify is None else np.concatenate(list(_hashes(recipe, (stratify,))))
+        masks = _by_groups(*groups, classes, train, test)
         if not all(mask.any() for mask in masks):
             raise StreamdsError(
                 f"train_test_split keeps rows together that are equal{f' in {list(by)}' if by else ''}, and such "
@@ -59,19 +60,28 @@ def split(
     return sets
 
 
-def _hashes(recipe: Recipe, by: tuple[str, ...] | None) -> np.ndarray:
+def _hashes(recipe: Recipe, by: tuple[str, ...] | None) -> Iterator[np.ndarray]:
     node: Node = recipe.node
     while by is None and isinstance(node, Step) and not has_stored_values(node):
         node = node.before
     hashed = run.spans(Recipe(followed_by(node, [HashRows(by)]), recipe.epoch), columns=())
-    return np.concatenate([np.asarray(span.columns[ROW_HASH]) for span in hashed])
+    return (np.asarray(span.columns[ROW_HASH]) for span in hashed)
 
 
-def _by_groups(keys: np.ndarray, classes: np.ndarray | None, train: int, test: int) -> Masks:
+def _groups(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows in order of their keys, and the size of each group. ``np.unique`` would take twice the memory."""
+    number = np.int32 if len(keys) < 1 << 31 else np.int64
+    members = np.argsort(keys, kind="stable").astype(number)
+    keys.sort()
+    edges = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1], [True]])).astype(number)
+    return members, np.diff(edges)
+
+
+def _by_groups(members: np.ndarray, sizes: np.ndarray, classes: np.ndarray | None, train: int, test: int) -> Masks:
     """A group counts for the class of its first row."""
-    _, firsts, group_of, sizes = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
-    by_class = [np.arange(len(sizes))]
+    by_class, count = [np.arange(len(sizes), dtype=sizes.dtype)], len(members)
     if classes is not None:
+        firsts = members[sizes.cumsum() - sizes]
         order = np.argsort(classes[firsts], kind="stable")
         by_class = np.split(order, np.flatnonzero(np.diff(classes[firsts][order])) + 1)
     in_train, in_test = np.zeros((2, len(sizes)), bool)
@@ -79,16 +89,18 @@ def _by_groups(keys: np.ndarray, classes: np.ndarray | None, train: int, test: i
     for groups in by_class:
         # Each class makes up for what the rounding of earlier ones left over, so the totals are exact.
         rows += int(sizes[groups].sum())
-        chosen = _filling(groups, sizes, round(Fraction(rows * test, len(keys))) - tested)
+        chosen = _filling(groups, sizes, round(Fraction(rows * test, count)) - tested)
         in_test[chosen], tested = True, tested + int(sizes[chosen].sum())
         chosen = groups[~in_test[groups]]
-        if train + test < len(keys):
-            chosen = _filling(chosen[::-1], sizes, round(Fraction(rows * train, len(keys))) - trained)
+        if train + test < count:
+            chosen = _filling(chosen[::-1], sizes, round(Fraction(rows * train, count)) - trained)
         in_train[chosen], trained = True, trained + int(sizes[chosen].sum())
     if not tested:  # No group is small enough, so the nearest size is the smallest group's.
         smallest = np.argmin(sizes)
         in_train[smallest], in_test[smallest] = False, True
-    return in_train[group_of], in_test[group_of]
+    train_rows, test_rows = np.empty((2, count), bool)
+    train_rows[members], test_rows[members] = in_train.repeat(sizes), in_test.repeat(sizes)
+    return train_rows, test_rows
 
 
 def _filling(groups: np.ndarray, sizes: np.ndarray, room: int) -> np.ndarray:
