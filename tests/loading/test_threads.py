@@ -56,6 +56,12 @@ def test_prompts_that_are_made_by_columns_stay_in_threads(rows):
     assert children == 0 and ids == run(stream)[0]
 
 
+def test_packing_whole_examples_stays_in_threads(rows):
+    stream = rows.take(3000).tokenize(sample("bert")).pack(512, whole=True, end_id=0, too_long="drop").batch(4)
+    ids, _, children = run(stream, num_workers=2)
+    assert children == 0 and ids == run(stream, num_workers=2, multiprocessing_context="fork")[0]
+
+
 def test_work_that_holds_the_gil_still_gets_processes(rows):
     few = rows.take(3000)
     for stream in (
