@@ -37,6 +37,7 @@ class Ahead(Generic[T]):
         self._turn = new_lock()
         self._taken_at = self._interval = inf  # The second is the time between the last two takes.
         self._task: BackgroundTask[None] | None = None
+        self._seen_at = -inf
 
     def take(self) -> T | None:
         earlier = self._taken_at
@@ -60,6 +61,10 @@ class Ahead(Generic[T]):
             if self._task is None or not self._task.thread.is_alive():
                 self._task = BackgroundTask(self._work)
         return item
+
+    def note_reader(self) -> None:
+        """The reader is at work on what it took. A thread would only compete with it for the GIL."""
+        self._seen_at = time.monotonic()
 
     def close(self, patience: float) -> bool:
         """Stop the thread, and say whether it has let go of ``items`` within so many seconds."""
@@ -106,4 +111,4 @@ class Ahead(Generic[T]):
 
     @property
     def _is_reader_away(self) -> bool:
-        return time.monotonic() - self._taken_at > AWAY_SECONDS
+        return time.monotonic() - max(self._taken_at, self._seen_at) > AWAY_SECONDS

@@ -26,7 +26,7 @@ from streamds.recipe.counters import Counters
 from streamds.stages.batch.batch import Batch
 
 # Each assembly has a fixed cost, so as many batches are made at once as fill a processor's cache, within these bounds.
-_ASSEMBLED_BYTES = 2 << 20
+_ASSEMBLED_BYTES = 4 << 20
 _FIRST_BATCHES, _FEWEST_BATCHES, _MOST_BATCHES = 2, 16, 256
 _ROWS_AT_ONCE = 8192
 _AHEAD = 2  # Of chunks, and of assemblies. One would not do, since it may be the small rest of a larger one.
@@ -232,8 +232,11 @@ class LaneReader:
             self._following = number, Ahead(self._assembled_in_turn(number), _AHEAD * has_room)
         # It is taken out while it runs, for the same reason as a generator of chunks is dropped after an error.
         (_, ahead), self._following = self._following, None
+        note_reader = self._chunks.note_reader if self._chunks else lambda: None
+        note_reader()
         with nullcontext() if ahead.ready else self._waiting("the next batches to be put together"):
             made = ahead.take()
+        note_reader()
         assert made is not None
         self._following = number + len(made.items) * self._stride, ahead
         self._lane.counters.add(made.counters)

@@ -34,3 +34,19 @@ def test_a_loop_with_pauses_gets_a_reserve_of_bounded_size(monkeypatch, is_pacin
 def test_a_reserve_of_small_items_is_bounded_by_the_time_that_it_lasts(monkeypatch):
     monkeypatch.setattr(ahead, "_RESERVE_SECONDS", 0.2)
     assert 3 <= most_ready(monkeypatch, True, 1, 3) <= 10
+
+
+def test_nothing_is_made_ahead_of_a_reader_that_is_still_at_work(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(ahead, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    items = ahead.Ahead(count(), 2)
+    assert items.take() == 0
+    for _ in range(20):
+        clock.now += ahead.AWAY_SECONDS / 2
+        items.note_reader()
+        time.sleep(0.002)
+    assert not items.ready
+    clock.now += 2 * ahead.AWAY_SECONDS
+    while len(items.ready) < 2:
+        time.sleep(0.002)
+    assert list(items.ready) == [1, 2] and items.close(10)
